@@ -1,0 +1,6 @@
+"""Tilewright runs convolutional networks on CPUs, on vector kernels that it compiles as it needs them."""
+
+from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
+
+__version__ = "0.1.0"
+__all__ = ["Error", "InvalidArgumentError", "UnsupportedError", "__version__"]

@@ -1,0 +1,256 @@
+"""The core of the kernel language: arguments, control flow and calls, written out as LLVM IR.
+
+Every kernel has the native signature `void kernel(arguments, context, task, scratch)`. `arguments` is an array of
+int64 words in the order that the kernel declared them. `context[0]` is the run's status, and the words after it are
+the base addresses that tensors are relative to, so one table of arguments serves every run.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.jit.target import Target
+from tilewright.jit.value import INT32, INT64, Index, Operand, Value, Variable, llvm_literal, llvm_suffix, llvm_type
+from tilewright.jit.view import View
+
+
+class Status(IntEnum):
+    """Why a run stopped early. When several apply, the largest wins."""
+
+    OK = 0
+    PAUSED = 1
+    BAD_INDEX = 2
+    NOT_FINITE = 3
+    STRAY_ACCESS = 4
+
+
+class Parameter(NamedTuple):
+    """One declared argument: a number (`length` is None), a tuple of `length` numbers, or a tensor of that rank."""
+
+    name: str
+    length: int | None = None
+    dtype: np.dtype | None = None
+    contiguous: bool = False
+
+
+class Builder:
+    """Records what a kernel function does. By convention it is called `k`."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.task = Value(self, "%task", INT64)
+        self.parameters: list[Parameter] = []
+        self.functions: set[str] = set()
+        """The C library's functions that the kernel calls."""
+        self._declarations: dict[str, str] = {}
+        self._slots: list[str] = []
+        self._lines: list[str] = []
+        self._count = self._words = 0
+        self.arguments = View(self, "%arguments", INT64, (0,), (1,))
+        self._context = View(self, "%context", INT64, (0,), (1,))
+
+    # Arguments. Declare them before the first loop or branch.
+
+    def size(self, name: str) -> Value:
+        """An int64 argument."""
+        self.parameters.append(Parameter(name))
+        return self._word()
+
+    def sizes(self, name: str, length: int) -> tuple[Value, ...]:
+        self.parameters.append(Parameter(name, length))
+        return tuple(self._word() for _ in range(length))
+
+    def tensor(self, name: str, dtype: np.dtype, rank: int, *, contiguous: bool = True) -> View:
+        """A tensor argument. `contiguous` promises that its last axis has stride 1."""
+        self.parameters.append(Parameter(name, rank, dtype, contiguous))
+        return self._view(self._context.load(self._word()), dtype, rank, contiguous)
+
+    def scratch(self, name: str, dtype: np.dtype, rank: int) -> View:
+        """A tensor in the running thread's own memory. It holds nothing when a task starts."""
+        self.parameters.append(Parameter(name, rank, dtype, True))
+        self._word()
+        view = self._view(self.emit("ptrtoint ptr %scratch to i64", INT64), dtype, rank, True)
+        if view.bounds is not None:
+            low, high = view.bounds
+            self.call_void("llvm.memset.p0.i64", [f"ptr {view.pointer}", "i8 255", high - low, "i1 0"])
+            self.functions.add("memset")
+        return view
+
+    def local(self, dtype: np.dtype, *shape: int) -> View:
+        """A small tensor of fixed shape on the stack."""
+        strides = [int(np.prod(shape[axis + 1 :])) for axis in range(len(shape))]
+        size = shape[0] * strides[0] * dtype.itemsize
+        view = View(self, self.stack_slot(f"[{size} x i8], align 64"), dtype, shape, tuple(strides))
+        if not self.target.checked:
+            return view
+        return View(self, view.pointer, dtype, shape, view.strides, (view.address, view.address + size))
+
+    def memory(self, address: Value) -> View:
+        """The int64 words at a raw address, never checked. It is for the thread pool."""
+        return View(self, self.name(f"inttoptr {address} to ptr"), INT64, (0,), (1,))
+
+    def _word(self) -> Value:
+        self._words += 1
+        return self.arguments.load(self._words - 1)
+
+    def _view(self, base: Value, dtype: np.dtype, rank: int, contiguous: bool) -> View:
+        start = base + self._word()
+        bounds = (start + self._word(), start + self._word()) if self.target.checked else None
+        shape = tuple(self._word() for _ in range(rank))
+        strides: list[Index] = [self._word() for _ in range(rank)]
+        if contiguous and rank:
+            strides[-1] = 1
+        return View(self, self.memory(start).pointer, dtype, shape, tuple(strides), bounds)
+
+    # Values
+
+    def constant(self, number: float, dtype: np.dtype, lanes: int = 1) -> Value:
+        return Value(self, llvm_literal(number, dtype, lanes), dtype, lanes)
+
+    def zeros(self, dtype: np.dtype) -> Value:
+        """A whole vector of zeros."""
+        return self.constant(0, dtype, self.target.lanes(dtype))
+
+    def index(self, number: Index) -> Value:
+        return number if isinstance(number, Value) else self.constant(number, INT64)
+
+    def variable(self, initial: Index) -> Variable:
+        return Variable(self.index(initial))
+
+    def lane_numbers(self, lanes: int) -> Value:
+        """The int32 vector 0, 1, 2, ..."""
+        return Value(self, f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>", INT32, lanes)
+
+    def first_lanes(self, count: Value, lanes: int) -> Value:
+        """A mask of the lanes below `count`."""
+        return self.lane_numbers(lanes) < self.maximum(self.minimum(count, lanes), 0).astype(INT32)
+
+    def select(self, condition: Value, chosen: Operand, otherwise: Operand) -> Value:
+        model = next((value for value in (chosen, otherwise) if isinstance(value, Value)), self.task)
+        model = model.splat(max(model.lanes, condition.lanes))
+        text = f"select {condition}, {model.like(chosen)}, {model.like(otherwise)}"
+        return self.emit(text, model.dtype, model.lanes)
+
+    def all(self, mask: Value) -> Value:
+        """Whether every lane of a mask holds."""
+        return self.call(f"llvm.vector.reduce.and.v{mask.lanes}i1", [mask], mask.dtype)
+
+    def minimum(self, value: Index, limit: Operand) -> Value:
+        """The smaller one. NaN in `value` is passed on."""
+        value = self.index(value)
+        return self.select(value > limit, limit, value)
+
+    def maximum(self, value: Index, limit: Operand) -> Value:
+        """The larger one. NaN in `value` is passed on."""
+        value = self.index(value)
+        return self.select(value < limit, limit, value)
+
+    def fma(self, left: Value, right: Operand, addend: Operand) -> Value:
+        """left * right + addend. Nothing else is ever fused, so a kernel's rounding is what its source says."""
+        return self.intrinsic("fmuladd", left, left.like(right), left.like(addend))
+
+    def intrinsic(self, name: str, *values: Value) -> Value:
+        """One of LLVM's functions whose operands and result share a type, such as `sqrt` or `fabs`."""
+        first = values[0]
+        return self.call(f"llvm.{name}.{llvm_suffix(first.dtype, first.lanes)}", values, first.dtype, first.lanes)
+
+    def unravel(self, flat: Value, shape: Sequence[Index]) -> list[Value]:
+        """The row-major index whose position in `shape` is `flat`."""
+        index = []
+        for size in reversed(shape[1:]):
+            index.append(flat % size)
+            flat = flat // size
+        return [flat, *reversed(index)] if shape else []
+
+    # Control flow
+
+    @contextmanager
+    def loop(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:
+        """Like `for i in range(...)`, with a positive step."""
+        if stop is None:
+            start, stop = 0, start
+        counter = self.variable(start)
+        with self.repeat() as leave_if:
+            position = counter.value
+            leave_if(position >= stop)
+            yield position
+            counter.value = self.emit(f"add nsw {position}, {self.index(step).ref}", INT64)
+
+    @contextmanager
+    def repeat(self) -> Iterator[Callable[[Value], None]]:
+        """Like `while True`. It gives a function that leaves the loop if its argument holds."""
+        head, done = self._label(), self._label()
+        self._lines += [f"br label %{head}", f"{head}:"]
+        yield lambda condition: self._jump_if(condition, done)
+        self._lines += [f"br label %{head}", f"{done}:"]
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        done = self._label()
+        self._jump_if(~condition, done)
+        yield
+        self._lines += [f"br label %{done}", f"{done}:"]
+
+    def fail_if(self, condition: Value, status: Status = Status.STRAY_ACCESS) -> None:
+        """End the task, and stop the run with `status`."""
+        self._jump_if(condition, status.name)
+
+    def _jump_if(self, condition: Value, label: str) -> None:
+        onward = self._label()
+        self._lines += [f"br {condition}, label %{label}, label %{onward}", f"{onward}:"]
+
+    def _label(self) -> str:
+        self._count += 1
+        return f"block{self._count}"
+
+    # Instructions
+
+    def line(self, text: str) -> None:
+        self._lines.append(text)
+
+    def name(self, instruction: str) -> str:
+        self._count += 1
+        ref = f"%v{self._count}"
+        self._lines.append(f"{ref} = {instruction}")
+        return ref
+
+    def emit(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> Value:
+        return Value(self, self.name(instruction), dtype, lanes)
+
+    def stack_slot(self, type_name: str) -> str:
+        self._slots.append(f"%slot{len(self._slots)} = alloca {type_name}")
+        return f"%slot{len(self._slots) - 1}"
+
+    def call(self, function: str | Value, arguments: Sequence[Value | str], dtype: np.dtype, lanes: int = 1) -> Value:
+        """Call an intrinsic or a function of the C library by name, or any function by address."""
+        return self.emit(self._call(function, arguments, llvm_type(dtype, lanes)), dtype, lanes)
+
+    def call_void(self, function: str | Value, arguments: Sequence[Value | str]) -> None:
+        self.line(self._call(function, arguments, "void"))
+
+    def _call(self, function: str | Value, arguments: Sequence[Value | str], result: str) -> str:
+        if isinstance(function, Value):
+            callee = self.memory(function).pointer
+        else:
+            callee = f"@{function}"
+            types = [value.type if isinstance(value, Value) else value.split()[0] for value in arguments]
+            self._declarations[function] = f"declare {result} {callee}({', '.join(types)})"
+            if not function.startswith("llvm."):
+                self.functions.add(function)
+        return f"call {result} {callee}({', '.join(map(str, arguments))})"
+
+    def module(self) -> str:
+        """The finished kernel as the text of an LLVM module."""
+        failures = [
+            f"{status.name}:\natomicrmw max ptr %context, i64 {status.value} seq_cst\nret void" for status in Status
+        ]
+        # Inline probes let Windows grow the stack. No builtins: LLVM must not turn a loop into a call to memcpy.
+        head = (
+            "define void @kernel(ptr %arguments, ptr %context, i64 %task, ptr %scratch)"
+            ' nounwind "probe-stack"="inline-asm" "no-builtins" {'
+        )
+        body = [head, *self._slots, *self._lines, "ret void", *failures, "}", *self._declarations.values()]
+        return "\n".join(body)

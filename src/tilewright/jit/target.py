@@ -1,0 +1,114 @@
+"""The CPUs that kernels are compiled for, each a record of numbers."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from tilewright.errors import InvalidArgumentError
+
+
+class Tile(NamedTuple):
+    """A block of sums that stays in registers: `rows` pixels by `vectors` vectors of channels."""
+
+    rows: int
+    vectors: int
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """What a kernel and a cost model need to know about a CPU."""
+
+    name: str
+    triple: str
+    cpu: str
+    vector_bytes: int
+    registers: int
+    gemm_tiles: tuple[Tile, ...]
+    """The tallest tile of each width. Eight rows is the limit: each takes an address register."""
+    cheap_masks: bool = False
+    """Whether a masked load or store costs no more than a plain one."""
+    multiply_adds: float = 2
+    """Vector multiply-adds in one cycle."""
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+    checked: bool = False
+    """Whether every load and store is tested against its buffer."""
+
+    def lanes(self, dtype: np.dtype) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+
+# A tile takes rows x vectors sums, one register for each vector of weights and one for the pixel: 6x4 is 29 of 32.
+_TILES_32 = (Tile(6, 4), Tile(8, 3), Tile(5, 5), Tile(8, 2), Tile(8, 1))
+_TILES_16 = (Tile(6, 2), Tile(4, 3), Tile(8, 1))
+_X86 = "x86_64-unknown-linux-gnu"
+
+# Generic CPU levels, not the host's model: the code is as fast, and a cached kernel serves every CPU of its level.
+AVX512 = Target("avx512", _X86, "x86-64-v4", 64, 32, _TILES_32, cheap_masks=True)
+AVX2 = Target("avx2", _X86, "x86-64-v3", 32, 16, _TILES_16)
+NEON = Target("neon", "aarch64-unknown-linux-gnu", "generic", 16, 32, _TILES_32)
+# Without FMA, each product needs a register of its own.
+BASELINE = Target("baseline", _X86, "generic", 16, 16, (Tile(5, 2), Tile(8, 1)), multiply_adds=1)
+
+_AVX2_FEATURES = {"avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe"}
+_NEEDS = (
+    (AVX512, _AVX2_FEATURES | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}),
+    (AVX2, _AVX2_FEATURES),
+    (NEON, {"neon"}),
+    (BASELINE, set()),
+)
+
+
+@cache
+def host_targets() -> tuple[Target, ...]:
+    """The targets that this machine can run, best first."""
+    triple = llvm.get_process_triple()
+    try:
+        features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    except RuntimeError:
+        features = set()
+    if triple.startswith(("aarch64", "arm64")):
+        features.add("neon")
+    l1_bytes, l2_bytes = _cache_bytes(1) or Target.l1_bytes, _cache_bytes(2) or Target.l2_bytes
+    return tuple(
+        replace(target, triple=triple, l1_bytes=l1_bytes, l2_bytes=l2_bytes)
+        for target, needs in _NEEDS
+        if needs <= features
+    )
+
+
+def current_target() -> Target:
+    """The best target of this machine, under the cap `TILEWRIGHT_ISA` and the switch `TILEWRIGHT_CHECK`."""
+    return _choose(os.environ.get("TILEWRIGHT_ISA", "").lower(), os.environ.get("TILEWRIGHT_CHECK", "") not in ("", "0"))
+
+
+def cpu_name() -> str:
+    return str(llvm.get_host_cpu_name())
+
+
+@cache
+def _choose(cap: str, checked: bool) -> Target:
+    names = [target.name for target, _ in _NEEDS]
+    if cap and cap not in names:
+        raise InvalidArgumentError(f"TILEWRIGHT_ISA is {cap!r}, but must be one of {', '.join(names)}.")
+    allowed = names[names.index(cap) :] if cap else names
+    return replace(next(target for target in host_targets() if target.name in allowed), checked=checked)
+
+
+def _cache_bytes(level: int) -> int | None:
+    for folder in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        try:
+            if int((folder / "level").read_text()) == level and "Instruction" not in (folder / "type").read_text():
+                return int((folder / "size").read_text().strip().removesuffix("K")) << 10
+        except (OSError, ValueError):
+            continue
+    return None

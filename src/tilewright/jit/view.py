@@ -1,0 +1,158 @@
+"""Tensors inside a kernel: every load and store goes through a view, which is where checked mode tests it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tilewright.jit.value import BOOL, INT64, UINT8, Index, Value, llvm_suffix, llvm_type
+
+if TYPE_CHECKING:
+    from tilewright.jit.builder import Builder
+
+
+@dataclass(frozen=True)
+class View:
+    """A strided tensor. `view[i, j]` fixes leading axes; loads and stores take one index for each axis left.
+
+    A vector runs along the last axis. Its `count` says how many lanes exist, and may be any number:
+    lanes past it are never touched, and load as zero.
+    """
+
+    k: Builder
+    pointer: str
+    dtype: np.dtype
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    bounds: tuple[Value, Value] | None = None
+    """In checked mode, the first address of the tensor and the one past its end."""
+
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> View:
+        index = index if isinstance(index, tuple) else (index,)
+        return self.shifted(*index).restrided(self.shape[len(index) :], self.strides[len(index) :])
+
+    def shifted(self, *index: Index) -> View:
+        """The same axes, starting at `index`."""
+        view = self
+        for position, stride in zip(index, self.strides):
+            view = view.moved(position * stride)
+        return view
+
+    def moved(self, elements: Index) -> View:
+        """The same axes, starting `elements` further on in memory."""
+        if isinstance(elements, int) and elements == 0:
+            return self
+        step = f"getelementptr {llvm_type(self._stored)}, ptr {self.pointer}, {self.k.index(elements)}"
+        return View(self.k, self.k.name(step), self.dtype, self.shape, self.strides, self.bounds)
+
+    def restrided(self, shape: Sequence[Index], strides: Sequence[Index]) -> View:
+        return View(self.k, self.pointer, self.dtype, tuple(shape), tuple(strides), self.bounds)
+
+    def where(self, condition: Value, other: View) -> View:
+        """This view if `condition` holds, and else the memory of `other` with the same axes."""
+        k = self.k
+        pointer = k.name(f"select {condition}, ptr {self.pointer}, ptr {other.pointer}")
+        if self.bounds is None or other.bounds is None:
+            return replace(self, pointer=pointer)
+        low, high = (k.select(condition, mine, theirs) for mine, theirs in zip(self.bounds, other.bounds))
+        return replace(self, pointer=pointer, bounds=(low, high))
+
+    @property
+    def address(self) -> Value:
+        return self.k.emit(f"ptrtoint ptr {self.pointer} to i64", INT64)
+
+    def load(self, *index: Index) -> Value:
+        return self.vector(*index, lanes=1)
+
+    def broadcast(self, *index: Index, lanes: int | None = None) -> Value:
+        return self.load(*index).splat(lanes or self.k.target.lanes(self.dtype))
+
+    def vector(self, *index: Index, count: Value | None = None, lanes: int | None = None) -> Value:
+        k, stored = self.k, self._stored
+        width = lanes or k.target.lanes(self.dtype)
+        place = self._place(index, width, count)
+        plain = f"load {llvm_type(stored, width)}, ptr {place}, align {stored.itemsize}"
+        if count is None:
+            return k.emit(plain, stored, width).astype(self.dtype)
+
+        def masked() -> Value:
+            zeros = k.constant(0, stored, width)
+            arguments = [f"ptr {place}", f"i32 {stored.itemsize}", k.first_lanes(count, width), zeros]
+            return k.call(f"llvm.masked.load.{llvm_suffix(stored, width)}.p0", arguments, stored, width)
+
+        if k.target.cheap_masks:
+            return masked().astype(self.dtype)
+        result = k.variable(k.constant(0, stored, width))
+        with k.when(count >= width):
+            result.value = k.emit(plain, stored, width)
+        with k.when(count < width):
+            result.value = masked()
+        return result.value.astype(self.dtype)
+
+    def gather(self, *index: Index, count: Value | None = None, lanes: int | None = None) -> Value:
+        """A vector along a last axis of any stride. `count` must be positive; lanes past it repeat the last."""
+        k, start = self.k, self.shifted(*index)
+        result = k.constant(0, self.dtype, lanes or k.target.lanes(self.dtype))
+        for lane in range(result.lanes):
+            position = lane if count is None else k.minimum(count - 1, lane)
+            result = result.with_lane(lane, start.moved(position * self.strides[-1]).restrided((), ()).load())
+        return result
+
+    def store(self, *index: Index, value: Value | int | float, count: Value | None = None) -> None:
+        k, stored = self.k, self._stored
+        if not isinstance(value, Value):
+            value = k.constant(value, self.dtype)
+        if value.dtype != self.dtype:
+            raise TypeError(f"A view of {self.dtype} cannot store {value.dtype}.")
+        value = value.astype(stored)
+        place = self._place(index, value.lanes, count)
+        plain = f"store {value}, ptr {place}, align {stored.itemsize}"
+        if count is None:
+            k.line(plain)
+            return
+        name = f"llvm.masked.store.{llvm_suffix(stored, value.lanes)}.p0"
+        arguments = [value, f"ptr {place}", f"i32 {stored.itemsize}", k.first_lanes(count, value.lanes)]
+        if k.target.cheap_masks:
+            k.call_void(name, arguments)
+            return
+        with k.when(count >= value.lanes):
+            k.line(plain)
+        with k.when(count < value.lanes):
+            k.call_void(name, arguments)
+
+    def prefetch(self, *index: Index, level: int = 2, write: bool = False) -> None:
+        """Ask for a line in the cache of this level. Any address is safe."""
+        place = self.shifted(*index).pointer
+        self.k.call_void("llvm.prefetch.p0", [f"ptr {place}", f"i32 {int(write)}", f"i32 {4 - level}", "i32 1"])
+
+    def atomic_load(self, *index: Index) -> Value:
+        place = self._place(index)
+        return self.k.emit(f"load atomic {llvm_type(self.dtype)}, ptr {place} seq_cst, align 8", self.dtype)
+
+    def atomic(self, operation: str, *index: Index, value: Index) -> Value:
+        """Apply `add`, `max` or `xchg` to an int64 element, and return what it held."""
+        return self.k.emit(f"atomicrmw {operation} ptr {self._place(index)}, {self.k.index(value)} seq_cst", INT64)
+
+    def compare_exchange(self, *index: Index, expected: Index, value: Index) -> Value:
+        """Store `value` if the int64 element holds `expected`, and say whether it did."""
+        k = self.k
+        pair = k.name(f"cmpxchg ptr {self._place(index)}, {k.index(expected)}, {k.index(value)} seq_cst seq_cst")
+        return k.emit(f"extractvalue {{i64, i1}} {pair}, 1", BOOL)
+
+    @property
+    def _stored(self) -> np.dtype:
+        return UINT8 if self.dtype == BOOL else self.dtype
+
+    def _place(self, index: Sequence[Index], lanes: int = 1, count: Value | None = None) -> str:
+        if len(index) != len(self.strides):
+            raise TypeError(f"A view of rank {len(self.strides)} was given {len(index)} indices.")
+        view = self.shifted(*index)
+        if self.bounds is not None:
+            k, first = self.k, view.address
+            touched = k.index(lanes) if count is None else k.minimum(count, lanes)
+            stray = (first < self.bounds[0]) | (first + touched * self.dtype.itemsize > self.bounds[1])
+            k.fail_if(stray & (touched > 0))
+        return view.pointer

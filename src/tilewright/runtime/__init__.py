@@ -1,0 +1,1 @@
+"""The thread pool, buffers, the arena, and plans that run natively."""

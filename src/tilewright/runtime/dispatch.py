@@ -1,0 +1,173 @@
+"""The native side of the thread pool: the code that walks a table of calls, and the workers' loop.
+
+Tasks are numbered across the whole table, so two kinds of counter, which only grow, hold all of a run's state. Each
+thread's share has a cursor: the next task to claim. `DONE` counts finished tasks, and a call may start when it
+reaches the number of that call's first task. A worker can therefore join late, or never.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+
+from tilewright.jit import INT32, INT64, Builder, Status, Value, View
+from tilewright.jit.machine import pause, subnormals
+
+LINE = 16
+"""Words that keep two counters apart: a cache line, and the neighbour that is prefetched with it."""
+
+
+class Call(IntEnum):
+    """The words of one row of a table."""
+
+    FUNCTION, ARGUMENTS, FIRST_TASK, TASKS, WORDS = range(5)
+
+
+class Job(IntEnum):
+    """The words of one run. The counters start at `LEFT`, and are zeroed before each run."""
+
+    TABLE, CALLS, THREADS, CONTEXT, SCRATCH, SCRATCH_BYTES, FLUSH, TIMES, POOL, LAST_CALL = range(10)
+    LEFT = LINE
+    DONE = 2 * LINE
+    CURSORS = 3 * LINE
+
+
+class Pool(IntEnum):
+    """The words that the process shares: the system's functions, and then each worker's words."""
+
+    WORKERS, YIELD, CLOCK, ACQUIRE, RELEASE = range(5)
+    FIRST_WORKER = LINE
+
+
+class Worker(IntEnum):
+    """A worker's words. `MAILBOX` holds `FREE`, `BUSY`, or a job's address plus the worker's place in that job."""
+
+    MAILBOX, ASLEEP, LOCK, POOL = range(4)
+
+
+FREE, BUSY = 0, 1
+MAX_THREADS = 256
+"""A job's address is a multiple of this, which leaves its low bits for a thread's place."""
+
+# About 10 microseconds of pauses, and then the core is offered to other threads.
+_SPINS = 256
+# About a millisecond of yields, which spans the Python between two runs. Then a worker sleeps.
+_YIELDS = 2000
+# Python handles Ctrl-C only when native code returns.
+_PAUSE_NANOSECONDS = 200_000_000
+
+
+def run_job(k: Builder) -> None:
+    """Run the job at `arguments` on this thread, with any workers that are free."""
+    job = k.arguments
+    pool = k.memory(job.load(Job.POOL))
+    helpers = k.local(INT64, MAX_THREADS)
+    invited = k.variable(0)
+    job.store(Job.LEFT, value=0)
+    with k.loop(pool.atomic_load(Pool.WORKERS)) as number:
+        worker, place = pool.moved(number * LINE + int(Pool.FIRST_WORKER)), invited.value + 1
+        with k.when(place < job.load(Job.THREADS)):
+            with k.when(worker.compare_exchange(Worker.MAILBOX, expected=FREE, value=job.address + place)):
+                helpers.store(place - 1, value=worker.address)
+                invited.value = place
+                with k.when(worker.atomic("xchg", Worker.ASLEEP, value=0) > 0):
+                    k.call_void(pool.load(Pool.RELEASE), [worker.load(Worker.LOCK)])
+
+    _work(k, job, pool, k.index(0), is_caller=True)
+
+    # The job's memory is the caller's, so no worker may be left inside it.
+    joined = k.variable(0)
+    with k.loop(invited.value) as number:
+        worker = k.memory(helpers.load(number))
+        withdrawn = worker.compare_exchange(Worker.MAILBOX, expected=job.address + number + 1, value=FREE)
+        joined.value += (~withdrawn).astype(INT64)
+    with _waiting(k, pool) as (leave_if, _):
+        leave_if(job.atomic_load(Job.LEFT) >= joined.value)
+
+
+def serve(k: Builder) -> None:
+    """The whole life of the worker whose words are at `arguments`."""
+    worker = k.arguments
+    pool = k.memory(worker.load(Worker.POOL))
+    with k.repeat():
+        with _waiting(k, pool) as (leave_if, tries):
+            leave_if(worker.atomic_load(Worker.MAILBOX) > BUSY)
+            with k.when(tries > _SPINS + _YIELDS):
+                _sleep(k, worker, pool)
+                leave_if(tries > 0)
+        offer = worker.atomic_load(Worker.MAILBOX)
+        with k.when(offer > BUSY), k.when(worker.compare_exchange(Worker.MAILBOX, expected=offer, value=BUSY)):
+            job = k.memory(offer & -MAX_THREADS)
+            _work(k, job, pool, offer & (MAX_THREADS - 1), is_caller=False)
+            worker.atomic("xchg", Worker.MAILBOX, value=FREE)
+            job.atomic("add", Job.LEFT, value=1)
+
+
+def _sleep(k: Builder, worker: View, pool: View) -> None:
+    """Block on the worker's lock. Whoever clears `ASLEEP` owes one release, unless that is the worker itself."""
+    worker.atomic("xchg", Worker.ASLEEP, value=1)
+    owed = k.variable(1)
+    with k.when(worker.atomic_load(Worker.MAILBOX) > BUSY):
+        owed.value = 1 - worker.atomic("xchg", Worker.ASLEEP, value=0)
+    with k.when(owed.value > 0):
+        k.call(pool.load(Pool.ACQUIRE), [worker.load(Worker.LOCK), "i32 1"], INT32)
+
+
+@contextmanager
+def _waiting(k: Builder, pool: View) -> Iterator[tuple[Callable[[Value], None], Value]]:
+    tries = k.variable(0)
+    with k.repeat() as leave_if:
+        yield leave_if, tries.value
+        tries.value += 1
+        pause(k)
+        with k.when(tries.value > _SPINS):
+            k.call(pool.load(Pool.YIELD), [], INT32)
+
+
+def _now(k: Builder, pool: View) -> Value:
+    """Nanoseconds, by C11's timespec_get."""
+    time = k.local(INT64, 2)
+    k.call(pool.load(Pool.CLOCK), [time.address, "i32 1"], INT32)
+    return time.load(0) * 1_000_000_000 + (time.load(1) & 0xFFFFFFFF)
+
+
+def _work(k: Builder, job: View, pool: View, place: Value, is_caller: bool) -> None:
+    threads, context = job.load(Job.THREADS), k.memory(job.load(Job.CONTEXT))
+    scratch = job.load(Job.SCRATCH) + place * job.load(Job.SCRATCH_BYTES)
+    table, times = k.memory(job.load(Job.TABLE)), job.load(Job.TIMES)
+    started = _now(k, pool) if is_caller else k.index(0)
+    mark = k.variable(started)
+
+    def stopped() -> Value:
+        return context.atomic_load(0) > int(Status.OK)
+
+    with subnormals(k, job.load(Job.FLUSH) > 0), k.loop(job.load(Job.CALLS)) as number, k.when(~stopped()):
+        call = table.moved(number * int(Call.WORDS))
+        first, tasks = call.load(Call.FIRST_TASK), call.load(Call.TASKS)
+        pending = job.atomic_load(Job.DONE) < first + tasks
+        finished = k.variable(0)
+        # A thread starts on its own share, whose inputs it probably wrote, and then takes over the others'.
+        with k.when(pending), k.loop(place, place + threads) as turn:
+            share = k.select(turn < threads, turn, turn - threads)
+            cursor = job.moved(share * LINE + int(Job.CURSORS))
+            start, stop = (first + (tasks * part + threads - 1) // threads for part in (share, share + 1))
+            with k.repeat() as leave_if:
+                seen = cursor.atomic_load(0)
+                task = k.maximum(seen, start)
+                leave_if((task >= stop) | stopped())
+                with k.when(cursor.compare_exchange(0, expected=seen, value=task + 1)):
+                    arguments = [call.load(Call.ARGUMENTS), context.address, task - first, scratch]
+                    k.call_void(call.load(Call.FUNCTION), arguments)
+                    finished.value += 1
+                    if is_caller:
+                        with k.when(~(_now(k, pool) - started).within(_PAUSE_NANOSECONDS)):
+                            context.atomic("max", 0, value=int(Status.PAUSED))
+        with k.when(finished.value > 0):
+            job.atomic("add", Job.DONE, value=finished.value)
+        with _waiting(k, pool) as (leave_if, _):
+            leave_if((job.atomic_load(Job.DONE) >= first + tasks) | stopped())
+        if is_caller:
+            job.store(Job.LAST_CALL, value=number)
+            with k.when(times > 0):
+                now, spent = _now(k, pool), k.memory(times)
+                spent.store(number, value=spent.load(number) + now - mark.value)
+                mark.value = now

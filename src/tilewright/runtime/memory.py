@@ -1,0 +1,63 @@
+"""Aligned memory."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewright.errors import OutOfMemoryError
+
+CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def address_of(array: np.ndarray) -> int:
+    return int(array.ctypes.data)
+
+
+def allocate(size: int, alignment: int = CACHE_LINE) -> np.ndarray:
+    """`size` bytes from the heap, holding anything."""
+    try:
+        raw = np.empty(size + alignment, np.uint8)
+    except (MemoryError, ValueError):
+        raise _out_of_memory(size) from None
+    skip = -address_of(raw) % alignment
+    return raw[skip : skip + size]
+
+
+def allocate_lasting(size: int) -> np.ndarray:
+    """Bytes for weights or an arena: on huge pages if they are many, and given back to the system when dropped."""
+    if size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return allocate(size)
+    try:
+        pages = mmap.mmap(-1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError):
+        raise _out_of_memory(size) from None
+    raw = np.frombuffer(pages, np.uint8)
+    skip = -address_of(raw) % _HUGE_PAGE
+    with contextlib.suppress(OSError):
+        # A last page that would be less than half used stays small.
+        pages.madvise(mmap.MADV_HUGEPAGE, skip, (size + _HUGE_PAGE // 2) // _HUGE_PAGE * _HUGE_PAGE)
+    return raw[skip : skip + size]
+
+
+def fresh_array(shape: Sequence[int], dtype: np.dtype, strides: Sequence[int]) -> np.ndarray:
+    """A new array with dense `strides`, in bytes. Unless it is tiny it is aligned, so no vector spans two lines."""
+    size = math.prod(shape) * dtype.itemsize
+    if size == 0:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, allocate(size) if size > 4096 else None, 0, strides)
+
+
+def _out_of_memory(size: int) -> OutOfMemoryError:
+    return OutOfMemoryError(f"This needs a block of {size / 2**20:,.0f} MiB, which the system refused.")

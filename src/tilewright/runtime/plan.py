@@ -1,0 +1,173 @@
+"""A plan: tables of kernel calls over one arena, with host steps between them. Runs never change it."""
+
+import ctypes
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.errors import Error, InvalidArgumentError
+from tilewright.jit import Status
+from tilewright.runtime.array import ARENA, FIRST_PORT, Array
+from tilewright.runtime.dispatch import LINE, MAX_THREADS, Call, Job
+from tilewright.runtime.memory import address_of, allocate, allocate_lasting
+from tilewright.runtime.pool import thread_pool
+
+
+class NotFiniteError(Error):
+    """A transformed convolution met NaN or infinity. Whoever built the plan runs a direct one instead."""
+
+
+@dataclass
+class Step:
+    """A piece of a plan as a user sees it: some ops, and how they are computed."""
+
+    ops: tuple[str, ...]
+    algorithm: str = ""
+    reason: str = ""
+    name: str = ""
+    shape: tuple[int, ...] = ()
+    flops: int = 0
+    """Multiplications and additions by the ops' definition. An algorithm may do fewer."""
+    is_host: bool = False
+    seconds: float = 0.0
+    kernels: list[str] = field(default_factory=list)
+
+
+class Segment(NamedTuple):
+    """Rows of the table that run in one native call."""
+
+    start: int
+    stop: int
+
+
+class HostCall(NamedTuple):
+    """NumPy code between two segments. `function(*arrays)` writes its results into the last of its arguments."""
+
+    function: Callable[..., object]
+    arrays: Sequence[Array]
+    step: Step
+
+
+class Workspace:
+    """The memory that one run changes. It serves any plan, and grows to fit."""
+
+    def __init__(self) -> None:
+        self.arena = allocate(0)
+        self.arena_address = 0
+        self.context = (ctypes.c_int64 * 0)()
+        self._job_memory = allocate(8 * (Job.CURSORS + MAX_THREADS * LINE), MAX_THREADS)
+        self.job_address = address_of(self._job_memory)
+        self.job = (ctypes.c_int64 * Job.CURSORS).from_address(self.job_address)
+
+    def fit(self, arena_bytes: int, ports: int) -> None:
+        if arena_bytes > self.arena.size:
+            self.arena = allocate(0)  # The old one goes first, so that the two never exist together.
+            self.arena = allocate_lasting(arena_bytes)
+            self.arena_address = address_of(self.arena)
+        if FIRST_PORT + ports > len(self.context):
+            self.context = (ctypes.c_int64 * (FIRST_PORT + ports))()
+
+
+class Workspaces:
+    """Idle workspaces. Each concurrent caller takes its own, so there are as many as the busiest moment needed."""
+
+    def __init__(self) -> None:
+        self._idle: list[Workspace] = []
+
+    def take(self) -> Workspace:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Workspace()
+
+    def give_back(self, workspace: Workspace) -> None:
+        self._idle.append(workspace)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Workspace]:
+        workspace = self.take()
+        try:
+            yield workspace
+        finally:
+            self.give_back(workspace)
+
+    def release(self) -> None:
+        self._idle.clear()
+
+
+@dataclass(frozen=True)
+class Plan:
+    table: np.ndarray
+    parts: Sequence[Segment | HostCall]
+    steps: Sequence[Step]
+    call_steps: Sequence[Step]
+    """The step that each row of the table belongs to."""
+    arena_bytes: int
+    scratch_bytes: int
+    """For each thread. Scratch follows the arena in memory."""
+    threads: int
+    flush_subnormals: bool
+    checked: bool
+    table_address: int
+    owned: Sequence[object]
+    """The argument words, kernels and constants that the table points to."""
+
+    def run(self, ports: Sequence[np.ndarray], workspace: Workspace, seconds: dict[int, float] | None = None) -> None:
+        """Run on `ports`, which must be laid out as when the plan was built.
+
+        If `seconds` is given, each step's time is added to it, under the step's `id`.
+        """
+        workspace.fit(self.arena_bytes + self.threads * self.scratch_bytes, len(ports))
+        if self.checked:
+            workspace.arena[: self.arena_bytes] = 0xFF
+        context = workspace.context
+        context[ARENA] = workspace.arena_address
+        context[FIRST_PORT : FIRST_PORT + len(ports)] = [port.ctypes.data for port in ports]
+        for part in self.parts:
+            if isinstance(part, Segment):
+                self._run_segment(part, workspace, seconds)
+                continue
+            started = time.perf_counter()
+            with np.errstate(all="ignore"):
+                part.function(*(array.numpy(context[array.buffer.base]) for array in part.arrays))
+            if seconds is not None:
+                seconds[id(part.step)] = seconds.get(id(part.step), 0) + time.perf_counter() - started
+
+    def _run_segment(self, segment: Segment, workspace: Workspace, seconds: dict[int, float] | None) -> None:
+        pool, context, calls = thread_pool(self.threads), workspace.context, segment.stop - segment.start
+        times = None if seconds is None else np.zeros(calls, np.int64)
+        ctypes.memset(workspace.job_address, 0, 8 * (Job.CURSORS + self.threads * LINE))
+        workspace.job[: Job.LAST_CALL] = (
+            self.table_address + 8 * Call.WORDS * segment.start,
+            calls,
+            self.threads,
+            ctypes.addressof(context),
+            workspace.arena_address + self.arena_bytes,
+            self.scratch_bytes,
+            self.flush_subnormals,
+            0 if times is None else address_of(times),
+            pool.address,
+        )
+        status = Status.PAUSED.value
+        while status == Status.PAUSED:
+            context[0] = Status.OK
+            pool.run(workspace.job_address)
+            status = context[0]
+        if status:
+            raise _failure(Status(status), self.call_steps[segment.start + workspace.job[Job.LAST_CALL]])
+        if seconds is not None and times is not None:
+            for step, nanoseconds in zip(self.call_steps[segment.start :], times.tolist()):
+                seconds[id(step)] = seconds.get(id(step), 0) + nanoseconds * 1e-9
+
+
+def _failure(status: Status, step: Step) -> Error:
+    subject = "+".join(step.ops) + (f" {step.name!r}" if step.name else "")
+    if status == Status.NOT_FINITE:
+        return NotFiniteError(f"{subject}: a sum is not finite.")
+    if status == Status.BAD_INDEX:
+        return InvalidArgumentError(f"{subject}: an index is out of range.")
+    return Error(f"{subject}: a kernel ({', '.join(step.kernels)}) reached outside its tensor. Please report this bug.")

@@ -1,0 +1,203 @@
+"""Builds a plan, one kernel call at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import OutOfMemoryError
+from tilewright.jit import Kernel, Target, compile_kernel, current_target
+from tilewright.runtime.arena import lay_out
+from tilewright.runtime.array import ABSOLUTE, ARENA, FIRST_PORT, SCRATCH, Array, Buffer, Shape, dense_strides
+from tilewright.runtime.dispatch import Call
+from tilewright.runtime.memory import CACHE_LINE, address_of, allocate_lasting, ceil_div, round_up
+from tilewright.runtime.plan import HostCall, Plan, Segment, Step, Workspace
+
+# Far above any machine's memory, and low enough that no offset or task number can overflow.
+_MAX_BYTES = 1 << 46
+# Handing a task to another thread costs about a microsecond, so it should hold a few.
+_MIN_TASK_CYCLES = 10_000
+# Ctrl-C is seen only between tasks.
+_MAX_TASK_CYCLES = 100_000_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What all the plans of one model or layer share."""
+
+    threads: int
+    exact: bool = False
+    tune: bool = False
+    target: Target = field(default_factory=current_target)
+    prepared: dict[Hashable, Array] = field(default_factory=dict)
+    """Packed weights and the like, by their source and their form."""
+
+
+class Planner:
+    """Collects buffers and calls. `finish` lays out the arena and fills the table."""
+
+    def __init__(self, settings: Settings, *, finite: bool = True) -> None:
+        self.settings, self.target, self.threads = settings, settings.target, settings.threads
+        self.finite = finite
+        """Whether algorithms may assume finite data. If it is not, their plan stops with `NotFiniteError`."""
+        self.step = Step(())
+        self._steps: list[Step] = []
+        self._call_steps: list[Step] = []
+        self._rows: list[int] = []
+        self._words: list[int] = []
+        self._parts: list[Segment | HostCall] = []
+        self._owned: list[object] = []
+        self._buffers: list[Buffer] = []
+        self._relocations: list[tuple[int, Buffer]] = []
+        self._ports = self._moment = self._tasks = self._scratch_used = self._scratch_bytes = self._most_tasks = 0
+
+    def begin(self, *ops: str, name: str = "") -> Step:
+        """Start a step. It is listed only if it comes to do any work."""
+        self.step = Step(ops, name=name)
+        return self.step
+
+    def port(self, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> Array:
+        """The next of the arrays that the caller gives to each run."""
+        self._ports += 1
+        buffer = Buffer(_size_in_bytes(shape, dtype), FIRST_PORT + self._ports - 1)
+        return Array(buffer, dtype, shape, dense_strides(shape) if strides is None else strides)
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> Array:
+        """A tensor in the arena, with its axes in `order`."""
+        shape = tuple(shape)
+        return Array(Buffer(_size_in_bytes(shape, dtype)), dtype, shape, dense_strides(shape, order))
+
+    def scratch(self, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> Array:
+        """A tensor that each thread has to itself, during the next call."""
+        strides = strides or dense_strides(shape)
+        size = round_up(_size_in_bytes((shape[0], strides[0]), dtype), CACHE_LINE)
+        self._scratch_used += size
+        return Array(Buffer(size, SCRATCH, self._scratch_used - size), dtype, shape, strides)
+
+    def prepare(self, source: Array, form: Hashable, shape: Shape, fill: Callable[[Planner, Array], None]) -> Array:
+        """An array that `fill(planner, out)` derives from `source`: once if that is constant, or else in every run."""
+        if not source.is_constant:
+            out = self.empty(shape, source.dtype)
+            fill(self, out)
+            return out
+        key = (source, form)
+        if key not in self.settings.prepared:
+            data = allocate_lasting(_size_in_bytes(shape, source.dtype)).view(source.dtype).reshape(shape)
+            planner = Planner(self.settings)
+            fill(planner, planner.port(shape, source.dtype))
+            planner.finish().run([data], Workspace())
+            self.settings.prepared[key] = Array.of(data)
+        return self.settings.prepared[key]
+
+    def share(self, units: int, unit_cycles: float) -> int:
+        """How many of `units` equal pieces of work one task should take, so that every thread has several tasks."""
+        even = units if self.threads == 1 else ceil_div(units, 4 * self.threads)
+        unit_cycles = max(unit_cycles, 1e-3)
+        return max(1, min(max(even, int(_MIN_TASK_CYCLES / unit_cycles)), int(_MAX_TASK_CYCLES / unit_cycles), units))
+
+    def kernel(self, function: Callable[..., None], *options: Hashable) -> Kernel:
+        return compile_kernel(self.target, function, *options)
+
+    def call(self, kernel: Kernel, tasks: int, /, **arguments: Any) -> None:
+        """Run `kernel` once for each task number below `tasks`, on any threads, after all earlier calls."""
+        scratch_bytes, self._scratch_used = self._scratch_used, 0
+        if tasks == 0:
+            return
+        words = self._words
+        self._rows += (kernel.code.address, 8 * len(words), self._tasks, tasks)
+        assert len(arguments) == len(kernel.parameters), f"{kernel.name} takes {kernel.parameters}"
+        for name, length, dtype, contiguous in kernel.parameters:
+            value = arguments[name]
+            if length is None:
+                words.append(value)
+            elif dtype is None:
+                assert len(value) == length, f"{kernel.name}: {name} is {value}"
+                words += value
+            else:
+                assert value.dtype == dtype and len(value.shape) == length, f"{kernel.name}: {name} is {value}"
+                assert not (contiguous and length) or value.strides[-1] == 1 or value.shape[-1] <= 1, name
+                self._encode(value)
+        start = len(self._call_steps)
+        if self._tasks:
+            previous = self._parts.pop()
+            assert isinstance(previous, Segment)
+            start = previous.start
+        self._call_steps.append(self.step)
+        self._parts.append(Segment(start, len(self._call_steps)))
+        self._tasks += tasks
+        self._most_tasks = max(self._most_tasks, tasks)
+        self._scratch_bytes = max(self._scratch_bytes, scratch_bytes)
+        self._owned.append(kernel)
+        self._record(kernel.name)
+
+    def host(self, function: Callable[..., object], *arrays: Array) -> None:
+        """Call `function` with the NumPy form of each array, between two native segments."""
+        for array in arrays:
+            self._use(array.buffer)
+        self._parts.append(HostCall(function, arrays, self.step))
+        self._tasks = 0
+        self.step.is_host = True
+        self._record("numpy")
+
+    def finish(self) -> Plan:
+        arena_bytes = lay_out(self._buffers)
+        for position, buffer in self._relocations:
+            self._words[position] += buffer.offset
+        words = np.array(self._words, np.int64)
+        table = np.array(self._rows, np.int64).reshape(-1, Call.WORDS)
+        table[:, Call.ARGUMENTS] += address_of(words)
+        return Plan(
+            table=table,
+            parts=self._parts,
+            steps=self._steps,
+            call_steps=self._call_steps,
+            arena_bytes=arena_bytes,
+            scratch_bytes=self._scratch_bytes,
+            threads=max(1, min(self.threads, self._most_tasks)),
+            flush_subnormals=not self.settings.exact,
+            checked=self.target.checked,
+            table_address=address_of(table),
+            owned=[words, *self._owned],
+        )
+
+    def _encode(self, array: Array) -> None:
+        """Append a tensor's words, in the order that `Builder.tensor` reads them."""
+        words, buffer = self._words, array.buffer
+        start = array.offset * array.dtype.itemsize
+        if buffer.base == ARENA:
+            self._relocations.append((len(words) + 1, buffer))
+        words += (buffer.base, start + buffer.offset)
+        self._use(buffer)
+        if self.target.checked:
+            low, high = array.extent()
+            if buffer.base in (ARENA, SCRATCH):
+                low, high = max(low, -start), min(high, buffer.size - start)
+            words += (low, high)
+        words += array.shape
+        words += array.strides
+
+    def _use(self, buffer: Buffer) -> None:
+        if buffer.base == ARENA:
+            if buffer.first < 0:
+                buffer.first = self._moment
+                self._buffers.append(buffer)
+            buffer.last = self._moment
+        elif buffer.base == ABSOLUTE:
+            self._owned.append(buffer)
+
+    def _record(self, kernel_name: str) -> None:
+        if not self.step.kernels:
+            self._steps.append(self.step)
+        self.step.kernels.append(kernel_name)
+        self.step.algorithm = self.step.algorithm or kernel_name
+        self._moment += 1
+
+
+def _size_in_bytes(shape: Shape, dtype: np.dtype) -> int:
+    if math.prod(size or 1 for size in shape) * dtype.itemsize > _MAX_BYTES:
+        raise OutOfMemoryError(f"A {dtype} tensor of shape {shape} is larger than any memory.")
+    return math.prod(shape) * dtype.itemsize

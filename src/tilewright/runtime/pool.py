@@ -1,0 +1,85 @@
+"""The process's one pool of native worker threads, which never take the GIL."""
+
+import ctypes
+import os
+import sys
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.jit import compile_kernel, engine
+from tilewright.jit.target import host_targets
+from tilewright.runtime import dispatch
+from tilewright.runtime.dispatch import LINE, MAX_THREADS, Pool, Worker
+from tilewright.runtime.memory import address_of, allocate
+
+_POINTER = ctypes.c_void_p
+_start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, _POINTER, _POINTER)(("PyThread_start_new_thread", ctypes.pythonapi))
+_new_lock = ctypes.PYFUNCTYPE(_POINTER)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _POINTER, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
+
+
+class ThreadPool:
+    """Workers are started on first need, and live as long as the process."""
+
+    def __init__(self) -> None:
+        target = replace(host_targets()[-1], checked=False)
+        run_job, serve = (compile_kernel(target, entry).code for entry in (dispatch.run_job, dispatch.serve))
+        self._words = allocate(8 * (Pool.FIRST_WORKER + MAX_THREADS * LINE), 8 * LINE).view(np.int64)
+        self._words[:] = 0
+        # Workers outlive the interpreter, so their code and their words are never freed.
+        run_job.keep_for_ever()
+        serve.keep_for_ever()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))
+        self.address = address_of(self._words)
+        self.run = ctypes.CFUNCTYPE(None, _POINTER)(run_job.address)
+        self.workers = 0
+        self._serve = serve.address
+        if sys.platform == "win32":
+            yield_core, clock = ctypes.windll.kernel32.SwitchToThread, engine.c_library()._timespec64_get
+        else:
+            yield_core, clock = engine.c_library().sched_yield, engine.c_library().timespec_get
+        for word, function in (
+            (Pool.YIELD, yield_core),
+            (Pool.CLOCK, clock),
+            (Pool.ACQUIRE, ctypes.pythonapi.PyThread_acquire_lock),
+            (Pool.RELEASE, ctypes.pythonapi.PyThread_release_lock),
+        ):
+            self._words[word] = ctypes.cast(function, _POINTER).value
+
+    def grow(self, workers: int) -> None:
+        while self.workers < workers:
+            words = self._words[Pool.FIRST_WORKER + self.workers * LINE :][:LINE]
+            words[:] = 0
+            words[Worker.POOL] = self.address
+            words[Worker.LOCK] = lock = _new_lock()
+            _acquire(lock, 1)
+            # A worker that fails to start is one that never wakes, and runs finish without it.
+            self.workers += 1
+            _start_thread(self._serve, address_of(words))
+            self._words[Pool.WORKERS] = self.workers
+
+    def forget_workers(self) -> None:
+        self.workers = self._words[Pool.WORKERS] = 0
+
+
+_pool: ThreadPool | None = None
+
+
+def thread_pool(threads: int) -> ThreadPool:
+    """The pool, with enough workers for a run on `threads` threads."""
+    global _pool
+    if _pool is None or _pool.workers < threads - 1:
+        with engine.lock:
+            _pool = _pool or ThreadPool()
+            _pool.grow(threads - 1)
+    return _pool
+
+
+def _after_fork() -> None:
+    if _pool is not None:
+        _pool.forget_workers()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,56 @@
+"""How many threads a run uses."""
+
+import math
+import operator
+import os
+from pathlib import Path
+
+from tilewright.errors import InvalidArgumentError
+from tilewright.runtime.dispatch import MAX_THREADS
+
+
+def resolve_threads(threads: int | None) -> int:
+    """The caller's choice, checked; or else the environment's; or else the cores that this process may use."""
+    if threads is None:
+        return min(_from_environment() or usable_cores(), MAX_THREADS)
+    if isinstance(threads, bool) or not hasattr(threads, "__index__") or threads < 1:
+        raise InvalidArgumentError(f"threads is {threads!r}, but must be a positive integer or None.")
+    return min(operator.index(threads), MAX_THREADS)
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *cgroup_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))])
+
+
+def cgroup_quotas(root: Path, membership: Path) -> list[int]:
+    """The CPU quotas, in whole cores, of this process's control group and its parents, under cgroup v1 or v2."""
+    quotas = []
+    for line in _read(membership).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        for level in (Path(group), *Path(group).parents):
+            folder = root / ("cpu" if controllers else "") / str(level).lstrip("/")
+            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            words = " ".join(_read(folder / name) for name in names).split()
+            if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+                quotas.append(math.ceil(int(words[0]) / int(words[1])))
+    return quotas
+
+
+def _from_environment() -> int | None:
+    if text := os.environ.get("TILEWRIGHT_THREADS", "").strip():
+        if not text.isdecimal() or int(text) < 1:
+            raise InvalidArgumentError(f"TILEWRIGHT_THREADS is {text!r}, but must be a positive integer.")
+        return int(text)
+    # OpenMP allows a list, with a count for each level of nesting. Its other values are not ours to refuse.
+    text = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return int(text) if text.isdecimal() else None
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,1 @@
+"""One file for each family of kernels. They hold no policy: callers choose every tile and block size."""

@@ -1,0 +1,41 @@
+"""Applies a formula to strided tensors of one shape."""
+
+from enum import Enum
+
+import numpy as np
+
+from tilewright.jit import Builder, Value, View
+from tilewright.kernels.formula import Formula, result_type
+from tilewright.kernels.loops import pieces, share, strips, walk
+from tilewright.kernels.vector_math import VectorMath
+
+
+class Access(Enum):
+    """How an input lies along the last axis."""
+
+    CONTIGUOUS, CONSTANT, STRIDED = range(3)
+
+
+def elementwise(k: Builder, formula: Formula, inputs: tuple[tuple[np.dtype, Access], ...], rank: int) -> None:
+    """out = formula(x0, x1, ...). A task takes `rows` lines along the last axis, or `columns` elements of them."""
+    dtypes = tuple(dtype for dtype, _ in inputs)
+    out = k.tensor("out", result_type(formula, dtypes), rank)
+    views = [
+        k.tensor(f"x{number}", dtype, rank, contiguous=access is Access.CONTIGUOUS)
+        for number, (dtype, access) in enumerate(inputs)
+    ]
+    rows, columns, total_rows = k.size("rows"), k.size("columns"), k.size("total_rows")
+    lanes = k.target.vector_bytes // max(4, *(dtype.itemsize for dtype in (out.dtype, *dtypes)))
+
+    def read(line: View, access: Access, column: Value, count: Value | None) -> Value:
+        if access is Access.CONSTANT:
+            return line.broadcast(0, lanes=lanes)
+        return (line.vector if access is Access.CONTIGUOUS else line.gather)(column, count=count, lanes=lanes)
+
+    row_piece, column_piece = k.unravel(k.task, (0, pieces(out.shape[-1], columns)))
+    left, right = share(k, column_piece, columns, out.shape[-1])
+    with walk(k, *share(k, row_piece, rows, total_rows), out.shape[:-1]) as (index, _):
+        lines = [view[tuple(index)] for view in views]
+        for start, count in strips(k, right - left, lanes):
+            values = [read(line, access, left + start, count) for line, (_, access) in zip(lines, inputs)]
+            out.store(*index, left + start, value=formula.evaluate(VectorMath(k), values), count=count)

@@ -1,0 +1,144 @@
+"""The register-tile matrix product, under pointwise, direct, im2col and Winograd convolution, and MatMul.
+
+Weights are packed in panels: `weights[panel, depth, column]`, each as wide as the tile. Pixels are read where they
+lie, one number at a time, so they need no packing.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.jit import Builder, Index, Tile, Value, View
+from tilewright.kernels.epilogue import Epilogue, Output
+from tilewright.kernels.loops import lanes_left, pieces, share
+
+
+class Gemm(NamedTuple):
+    """The options of any kernel that is built on the register tile."""
+
+    dtype: np.dtype
+    tile: Tile
+    ragged: bool
+    """Whether the last panel is only partly used, so that stores need masks."""
+    epilogue: Epilogue
+
+
+class Sums:
+    """One tile of sums, in registers."""
+
+    def __init__(self, k: Builder, dtype: np.dtype, tile: Tile) -> None:
+        self.k, self.lanes = k, k.target.lanes(dtype)
+        self.rows = [[k.variable(k.zeros(dtype)) for _ in range(tile.vectors)] for _ in range(tile.rows)]
+
+    def add_products(self, pixels: Sequence[View], weights: View, depth: Value, ahead: "Lookahead") -> None:
+        """Add pixels[row][c] * weights[c, :] to each row, over all c below `depth`."""
+        k = self.k
+        with k.loop(depth) as c:
+            panel = [weights.vector(c, j * self.lanes) for j in range(len(self.rows[0]))]
+            ahead.advance()
+            for sums, line in zip(self.rows, pixels):
+                pixel = line.broadcast(c)
+                for total, weight in zip(sums, panel):
+                    total.value = k.fma(pixel, weight, total.value)
+
+
+class Lookahead:
+    """Fetches the next panel of weights while this one is used, at the pace that finishes both together.
+
+    Large layers read their weights from main memory. Without this, a panel's first tile waits for all of it.
+    """
+
+    def __init__(self, k: Builder, panel: View, tiles: Value, lines: int = 1) -> None:
+        depth, width = panel.shape
+        self._next = panel.moved(depth * width).restrided((0,), (1,))
+        self._lines, self._line = lines, 64 // panel.dtype.itemsize
+        self._pace = k.minimum(pieces(width, tiles), lines * self._line)
+        self._position = k.variable(0)
+
+    def advance(self) -> None:
+        for line in range(self._lines):
+            self._next.prefetch(self._position.value + line * self._line)
+        self._position.value += self._pace
+
+
+def panels_argument(k: Builder, name: str, gemm: Gemm, rank: int) -> View:
+    """Declare packed weights, whose last two axes are a dense panel."""
+    view, width = k.tensor(name, gemm.dtype, rank), gemm.tile.vectors * k.target.lanes(gemm.dtype)
+    return view.restrided((*view.shape[:-1], width), (*view.strides[:-2], width, 1))
+
+
+@contextmanager
+def tiles(k: Builder, tile: Tile, count: Value) -> Iterator[tuple[Value, list[Value]]]:
+    """Cover `count` rows with tiles, giving each one's first row and all its rows. Rows past the end repeat the last."""
+    with k.loop(0, count, tile.rows) as first:
+        yield first, [first, *(k.minimum(first + row, count - 1) for row in range(1, tile.rows))]
+
+
+class Block(NamedTuple):
+    """The part of an output that one task computes."""
+
+    rows: Value
+    row_of: Callable[[Value], Index]
+    """Where each of the block's rows lies in the output."""
+    panels: tuple[Index, Index]
+    first_channel: Index
+    channels: Index
+    """The channels that all the panels make together, from `first_channel` on."""
+
+
+Accumulate = Callable[[Sums, list[Value], View, Lookahead], None]
+
+
+def multiply_block(k: Builder, gemm: Gemm, block: Block, weights: View, out: Output, accumulate: Accumulate) -> None:
+    """For each panel and tile of a block, let `accumulate(sums, rows, panel, lookahead)` make the sums, and write them."""
+    width = weights.shape[-1]
+    assert isinstance(width, int)
+    with k.loop(*block.panels) as number:
+        channel = block.first_channel + number * width
+        count = block.channels - number * width if gemm.ragged else None
+        ahead = Lookahead(k, weights[number], pieces(block.rows, gemm.tile.rows))
+        with tiles(k, gemm.tile, block.rows) as (first, rows):
+            for row in rows:
+                out.prefetch(block.row_of(row), channel, width)
+            sums = Sums(k, gemm.dtype, gemm.tile)
+            accumulate(sums, rows, weights[number], ahead)
+            for step, totals in enumerate(sums.rows):
+                with k.when(first + step < block.rows):
+                    row_number = block.row_of(first + step)
+                    for j, total in enumerate(totals):
+                        skip = j * sums.lanes
+                        out.write(row_number, channel + skip, total.value, lanes_left(count, skip))
+
+
+def from_matrix(pixels: View) -> Accumulate:
+    """Sums whose rows are those of a matrix."""
+
+    def accumulate(sums: Sums, rows: list[Value], panel: View, ahead: Lookahead) -> None:
+        sums.add_products([pixels[row] for row in rows], panel, sums.k.index(panel.shape[0]), ahead)
+
+    return accumulate
+
+
+class Split:
+    """How a product is dealt out: a task takes `block` rows and `panels` panels, of one matrix or group."""
+
+    def __init__(self, k: Builder, rows: Index, weights: View) -> None:
+        block, panels = k.size("block"), k.size("panels")
+        total_panels = weights.shape[1]
+        grid = (0, pieces(rows, block), pieces(total_panels, panels))
+        self.group, row_piece, panel_piece = k.unravel(k.task, grid)
+        self.start, self.stop = share(k, row_piece, block, rows)
+        self.count = self.stop - self.start
+        self.panels = share(k, panel_piece, panels, total_panels)
+
+
+def matmul(k: Builder, gemm: Gemm) -> None:
+    """out[b * M + m, n] = epilogue(sum over c of x[b, m, c] * weights[b, c, n]), where x has M rows."""
+    x, weights = k.tensor("x", gemm.dtype, 3), panels_argument(k, "weights", gemm, 4)
+    out = Output(k, gemm.dtype, gemm.epilogue)
+    split = Split(k, x.shape[1], weights)
+    first_row = split.group * x.shape[1] + split.start
+    block = Block(split.count, lambda row: first_row + row, split.panels, 0, out.view.shape[1])
+    multiply_block(k, gemm, block, weights[split.group], out, from_matrix(x[split.group].shifted(split.start)))

@@ -1,0 +1,79 @@
+"""Loop shapes that several kernels share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from tilewright.jit import Builder, Index, Value
+
+
+def strips(k: Builder, size: Value, width: int) -> Iterator[tuple[Value, Value | None]]:
+    """Cover `size` elements, `width` at a time, giving each strip's start and count.
+
+    The body is traced twice: for the whole strips, whose count is None, and for the ragged last one.
+    """
+    whole = size - size % width
+    with k.loop(0, whole, width) as start:
+        yield start, None
+    with k.when(whole < size):
+        yield whole, size - whole
+
+
+def lanes_left(count: Value | None, skipped: Index) -> Value | None:
+    return None if count is None else count - skipped
+
+
+def share(k: Builder, number: Value, each: Value, total: Index) -> tuple[Value, Value]:
+    """The start and stop of piece `number`, when `total` units are dealt out `each` at a time."""
+    start = number * each
+    return start, k.minimum(start + each, total)
+
+
+def pieces(total: Index, each: Index) -> Value:
+    """How many pieces of `each` units cover `total`."""
+    count = (total + each - 1) // each
+    assert isinstance(count, Value)
+    return count
+
+
+def product(sizes: Sequence[Index]) -> Index:
+    result: Index = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def dot(index: Sequence[Index], strides: Sequence[Index]) -> Index:
+    result: Index = 0
+    for position, stride in zip(index, strides):
+        result = result + position * stride
+    return result
+
+
+@contextmanager
+def nest(k: Builder, shape: Sequence[Index]) -> Iterator[list[Value]]:
+    """One loop for each axis of `shape`."""
+    with ExitStack() as loops:
+        yield [loops.enter_context(k.loop(size)) for size in shape]
+
+
+@contextmanager
+def runs(k: Builder, start: Value, stop: Value, shape: Sequence[Index]) -> Iterator[tuple[list[Value], Value, Value]]:
+    """Split the row-major positions from `start` to `stop` of `shape` into runs along its last axis.
+
+    It gives each run's first index, its first position and its length, so only a run's start needs divisions.
+    """
+    position = k.variable(start)
+    with k.repeat() as leave_if:
+        first = position.value
+        leave_if(first >= stop)
+        index = k.unravel(first, shape)
+        length = k.minimum(stop - first, shape[-1] - index[-1])
+        yield index, first, length
+        position.value = first + length
+
+
+@contextmanager
+def walk(k: Builder, start: Value, stop: Value, shape: Sequence[Index]) -> Iterator[tuple[list[Value], Value]]:
+    """Visit the row-major positions from `start` to `stop` of `shape`, giving each one's index and position."""
+    with runs(k, start, stop, shape) as (index, first, length), k.loop(length) as step:
+        yield [*index[:-1], index[-1] + step], first + step

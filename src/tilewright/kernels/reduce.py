@@ -1,0 +1,111 @@
+"""Sums, products and extremes along an axis."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.jit import Builder, Value, View
+from tilewright.kernels.functions import FUNCTIONS, highest, lowest
+from tilewright.kernels.loops import lanes_left, pieces, share, strips, walk
+from tilewright.kernels.vector_math import VectorMath
+
+# A float32 total that is far larger than its terms loses their low bits, so sums are made in runs this long.
+_RUN = 256
+_STARTS: dict[str, Callable[[np.dtype], float]] = {
+    "add": lambda dtype: 0,
+    "multiply": lambda dtype: 1,
+    "maximum": lowest,
+    "minimum": highest,
+}
+
+
+class Reducer(NamedTuple):
+    """One of the functions add, multiply, maximum and minimum, and how to fold vectors with it."""
+
+    k: Builder
+    function: str
+    dtype: np.dtype
+
+    def start(self) -> Value:
+        return self.k.zeros(self.dtype).like(_STARTS[self.function](self.dtype))
+
+    def combine(self, left: Value, right: Value) -> Value:
+        return FUNCTIONS[self.function](VectorMath(self.k), left, right)
+
+    def over(self, length: Value, vectors: int, read: Callable[[Value, int], Value]) -> list[Value]:
+        """For each j below `vectors`, the total of read(i, j) over all i below `length`."""
+        k = self.k
+        totals = [k.variable(self.start()) for _ in range(vectors)]
+        with k.loop(0, length, _RUN) as first:
+            partial = [k.variable(self.start()) for _ in range(vectors)]
+            with k.loop(first, k.minimum(first + _RUN, length)) as i:
+                for j, part in enumerate(partial):
+                    part.value = self.combine(part.value, read(i, j))
+            for total, part in zip(totals, partial):
+                total.value = self.combine(total.value, part.value)
+        return [total.value for total in totals]
+
+    def along(self, length: Value, read: Callable[[Value, Value | None], Value]) -> Value:
+        """The total of a contiguous line, in every lane. `read(start, count)` gives a vector of it."""
+        k, lanes = self.k, self.start().lanes
+        whole = length // lanes
+        total = k.variable(self.over(whole, 1, lambda i, _: read(i * lanes, None))[0])
+        with k.when(whole * lanes < length):
+            count = length - whole * lanes
+            last = k.select(k.first_lanes(count, lanes), read(whole * lanes, count), self.start())
+            total.value = self.combine(total.value, last)
+        result = total.value
+        for level in range(lanes.bit_length() - 1):
+            result = self.combine(result, result.shuffle([lane ^ (1 << level) for lane in range(lanes)]))
+        return result
+
+
+def _finish(total: Value, x: View, mean: bool) -> Value:
+    return total / total.k.index(x.shape[1]).astype(total.dtype) if mean else total
+
+
+def reduce_columns(k: Builder, dtype: np.dtype, function: str, mean: bool, vectors: int) -> None:
+    """out[a, b] = the total of x[a, :, b]. A task takes `each` strips of `vectors` vectors."""
+    x, out, each = k.tensor("x", dtype, 3), k.tensor("out", dtype, 2), k.size("each")
+    lanes = k.target.lanes(dtype)
+    grid = (x.shape[0], pieces(x.shape[2], vectors * lanes))
+    with walk(k, *share(k, k.task, each, grid[0] * grid[1]), grid) as ((outer, strip), _):
+        first = strip * (vectors * lanes)
+        count = x.shape[2] - first
+
+        def read(i: Value, j: int) -> Value:
+            return x.vector(outer, i, first + j * lanes, count=lanes_left(count, j * lanes))
+
+        for j, total in enumerate(Reducer(k, function, dtype).over(k.index(x.shape[1]), vectors, read)):
+            out.store(outer, first + j * lanes, value=_finish(total, x, mean), count=lanes_left(count, j * lanes))
+
+
+def reduce_rows(k: Builder, dtype: np.dtype, function: str, mean: bool) -> None:
+    """out[a, 0] = the total of x[a, :]. A task takes `each` rows."""
+    x, out, each = k.tensor("x", dtype, 2), k.tensor("out", dtype, 2), k.size("each")
+    with k.loop(*share(k, k.task, each, x.shape[0])) as row:
+        total = Reducer(k, function, dtype).along(k.index(x.shape[1]), lambda at, count: x.vector(row, at, count=count))
+        out.store(row, 0, value=_finish(total, x, mean).lane(0))
+
+
+def softmax(k: Builder, dtype: np.dtype, logarithm: bool) -> None:
+    """The softmax of each row, or its logarithm. A task takes `each` rows."""
+    x, out, each = k.tensor("x", dtype, 2), k.tensor("out", dtype, 2), k.size("each")
+    m, length = VectorMath(k), k.index(x.shape[1])
+    with k.loop(*share(k, k.task, each, x.shape[0])) as row:
+        largest = Reducer(k, "maximum", dtype).along(length, lambda at, count: x.vector(row, at, count=count))
+
+        def exponential(at: Value, count: Value | None) -> Value:
+            value = m.exp(x.vector(row, at, count=count) - largest)
+            out.store(row, at, value=value, count=count)
+            return value
+
+        total = Reducer(k, "add", dtype).along(length, exponential)
+        factor = m.log(total) if logarithm else 1.0 / total
+        for at, count in strips(k, length, k.target.lanes(dtype)):
+            if logarithm:
+                value = x.vector(row, at, count=count) - largest - factor
+            else:
+                value = out.vector(row, at, count=count) * factor
+            out.store(row, at, value=value, count=count)

@@ -1,0 +1,129 @@
+"""Winograd convolution: Y = Aᵀ((G g Gᵀ) * (Bᵀ d B))A, for each patch d of the input and each kernel g.
+
+The elementwise product, summed over channels, is one matrix product for each point of the patch. A task transforms a
+block of patches, multiplies them and transforms them back, so the transformed data never leaves the cache.
+
+The last two axes are transformed. Taps along the depth axis count as more input channels.
+"""
+
+from collections.abc import Sequence
+from itertools import product as grid_of
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.jit import Builder, Status, Value, View
+from tilewright.kernels.cook_toom import Matrix, cook_toom
+from tilewright.kernels.epilogue import Output
+from tilewright.kernels.gemm import Gemm, Lookahead, Split, Sums, panels_argument, tiles
+from tilewright.kernels.linear_map import apply_both_ways
+from tilewright.kernels.loops import dot, pieces, product, share, walk
+from tilewright.kernels.window import Sliding, inside
+
+
+class Scheme(NamedTuple):
+    """F(outputs, taps), down and across. An axis with one output and one tap is left as it is."""
+
+    outputs: tuple[int, int]
+    taps: tuple[int, int]
+
+    @property
+    def patch(self) -> tuple[int, int]:
+        return self.outputs[0] + self.taps[0] - 1, self.outputs[1] + self.taps[1] - 1
+
+    @property
+    def points(self) -> int:
+        return self.patch[0] * self.patch[1]
+
+    def matrices(self, which: int) -> tuple[Matrix, Matrix]:
+        down, across = (cook_toom(m, r)[which] for m, r in zip(self.outputs, self.taps))
+        return down, across
+
+
+_OUTPUT, _WEIGHTS, _INPUT = range(3)
+
+
+def winograd_weights(k: Builder, dtype: np.dtype, scheme: Scheme) -> None:
+    """out[panel, point, depth tap, :] = G x[panel, depth tap, :, :, :] Gᵀ. A task takes `each` numbers of the last axis."""
+    x, out, each = k.tensor("x", dtype, 5), k.tensor("out", dtype, 4), k.size("each")
+    panel, tap, piece = k.unravel(k.task, (0, x.shape[1], pieces(x.shape[4], each)))
+    with k.loop(*share(k, piece, each, x.shape[4]), k.target.lanes(dtype)) as at:
+        taps = [[x.vector(panel, tap, i, j, at) for j in range(scheme.taps[1])] for i in range(scheme.taps[0])]
+        for point, value in enumerate(_flat(apply_both_ways(k, *scheme.matrices(_WEIGHTS), taps))):
+            out.store(panel, point, tap, at, value=value)
+
+
+def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahead_lines: int) -> None:
+    """Convolve the channels-last 3-D `x`, with stride 1 in its last two axes. It stops the run if a sum is not finite."""
+    dtype, lanes = gemm.dtype, k.target.lanes(gemm.dtype)
+    x, zeros = k.tensor("x", dtype, 5), k.tensor("zeros", dtype, 1)
+    weights, out = panels_argument(k, "weights", gemm, 5), Output(k, dtype, gemm.epilogue)
+    window, patches = Sliding(k, 3), k.sizes("patches", 2)
+    channels, out_channels = k.size("channels"), k.size("out_channels")
+    transformed, products = k.scratch("transformed", dtype, 3), k.scratch("products", dtype, 3)
+    width = gemm.tile.vectors * lanes
+    # With the patch outermost, the strides that the transform back needs are constants.
+    products = products.restrided(products.shape, (products_stride(scheme, width, lanes), width, 1))
+    grid = (x.shape[0], window.out_size[0], *patches)
+    split = Split(k, product(grid), weights)
+
+    def places(patch: Sequence[Value], counts: tuple[int, int]) -> list[list[Value]]:
+        """A patch's rows and columns in the output. Under dilation d, d neighbouring patches interleave."""
+        axes = zip(patch, window.dilations[1:], scheme.outputs, counts)
+        return [[(at // d * m + step) * d + at % d for step in range(count)] for at, d, m, count in axes]
+
+    with walk(k, split.start, split.stop, grid) as ((image, layer, *patch), number), k.loop(window.taps[0]) as tap:
+        depth = layer * window.strides[0] - window.padding[0] + tap * window.dilations[0]
+        rows, columns = ([at - pad for at in axis] for axis, pad in zip(places(patch, scheme.patch), window.padding[1:]))
+
+        def source(row: Value, column: Value) -> View:
+            line = x[image, depth, row, column].shifted(split.group * channels)
+            return line.where(inside((depth, row, column), x.shape[1:]), zeros)
+
+        lines = [[source(row, column) for column in columns] for row in rows]
+        with k.loop(0, channels, lanes) as c:
+            square = [[line.vector(c, count=channels - c if ragged_input else None) for line in row] for row in lines]
+            for point, value in enumerate(_flat(apply_both_ways(k, *scheme.matrices(_INPUT), square))):
+                transformed.store(point, number - split.start, tap * channels + c, value=value)
+
+    check = k.variable(k.zeros(dtype))
+    with k.loop(*split.panels) as panel:
+        _multiply(k, gemm, transformed, weights[split.group, panel], products, split.count, lookahead_lines)
+        left = out_channels - panel * width
+        with walk(k, split.start, split.stop, grid) as ((image, layer, *patch), number):
+            rows, columns = places(patch, scheme.outputs)
+            height, length = window.out_size[1:]
+            plane = (image * window.out_size[0] + layer) * height
+            with k.loop(0, k.minimum(left, width), lanes) as c:
+                points = [products.vector(number - split.start, point, c) for point in range(scheme.points)]
+                square = [points[start : start + scheme.patch[1]] for start in range(0, len(points), scheme.patch[1])]
+                totals = apply_both_ways(k, *scheme.matrices(_OUTPUT), square)
+                channel = split.group * out_channels + panel * width + c
+                for row, line in zip(rows, totals):
+                    # Zero times anything finite is zero, so `check` stays zero until a sum is NaN or infinite.
+                    check.value = k.fma(sum(line[1:], line[0]), 0.0, check.value)
+                    for column, total in zip(columns, line):
+                        with k.when((row < height) & (column < length)):
+                            count = left - c if gemm.ragged else None
+                            out.write(dot((plane + row, column), (length, 1)), channel, total, count)
+    k.fail_if(~k.all(check.value.equals(0)), Status.NOT_FINITE)
+
+
+def products_stride(scheme: Scheme, width: int, lanes: int) -> int:
+    """The distance between two patches' products. The extra vector spreads a tile's rows over the cache's sets."""
+    return scheme.points * width + lanes
+
+
+def _multiply(k: Builder, gemm: Gemm, left: View, weights: View, products: View, count: Value, lines: int) -> None:
+    """products[patch, point, :] = left[point, patch, :] @ weights[point], for `count` patches."""
+    with k.loop(weights.shape[0]) as point:
+        ahead = Lookahead(k, weights[point], pieces(count, gemm.tile.rows), lines)
+        with tiles(k, gemm.tile, count) as (first, rows):
+            sums = Sums(k, gemm.dtype, gemm.tile)
+            sums.add_products([left[point, row] for row in rows], weights[point], k.index(weights.shape[1]), ahead)
+            for row, j in grid_of(range(gemm.tile.rows), range(gemm.tile.vectors)):
+                products.store(first + row, point, j * sums.lanes, value=sums.rows[row][j].value)
+
+
+def _flat(square: list[list[Value]]) -> list[Value]:
+    return [value for row in square for value in row]

@@ -129,8 +129,8 @@ class Builder:
         return self.lane_numbers(lanes) < self.maximum(self.minimum(count, lanes), 0).astype(INT32)
 
     def select(self, condition: Value, chosen: Operand, otherwise: Operand) -> Value:
-        model = next((value for value in (chosen, otherwise) if isinstance(value, Value)), self.task)
-        model = model.splat(max(model.lanes, condition.lanes))
+        values = [value for value in (chosen, otherwise) if isinstance(value, Value)] or [self.task]
+        model = self.constant(0, values[0].dtype, max(value.lanes for value in (condition, *values)))
         text = f"select {condition}, {model.like(chosen)}, {model.like(otherwise)}"
         return self.emit(text, model.dtype, model.lanes)
 
@@ -150,6 +150,7 @@ class Builder:
 
     def fma(self, left: Value, right: Operand, addend: Operand) -> Value:
         """left * right + addend. Nothing else is ever fused, so a kernel's rounding is what its source says."""
+        left = left.splat(max(value.lanes for value in (left, right, addend) if isinstance(value, Value)))
         return self.intrinsic("fmuladd", left, left.like(right), left.like(addend))
 
     def intrinsic(self, name: str, *values: Value) -> Value:

@@ -64,7 +64,7 @@ def assembly(text: str, target: Target) -> str:
 
 def called_functions(listing: str) -> set[str]:
     """The symbols outside the kernel that an assembly listing refers to."""
-    return set(re.findall(r"(?:movabsq\s+\$|callq\s+|\bbl\s+|abs_g0_nc:)([A-Za-z_]\w*)", listing))
+    return set(re.findall(r"(?:movabsq\s+\$|callq[ \t]+|\tbl\t|abs_g0_nc:)([A-Za-z_]\w*)", listing))
 
 
 def _machine(target: Target) -> llvm.TargetMachine:

@@ -60,7 +60,7 @@ NEON = Target("neon", "aarch64-unknown-linux-gnu", "generic", 16, 32, _TILES_32)
 BASELINE = Target("baseline", _X86, "generic", 16, 16, (Tile(5, 2), Tile(8, 1)), multiply_adds=1)
 
 _AVX2_FEATURES = {"avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe"}
-_NEEDS = (
+_NEEDS: tuple[tuple[Target, set[str]], ...] = (
     (AVX512, _AVX2_FEATURES | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}),
     (AVX2, _AVX2_FEATURES),
     (NEON, {"neon"}),
@@ -88,7 +88,9 @@ def host_targets() -> tuple[Target, ...]:
 
 def current_target() -> Target:
     """The best target of this machine, under the cap `TILEWRIGHT_ISA` and the switch `TILEWRIGHT_CHECK`."""
-    return _choose(os.environ.get("TILEWRIGHT_ISA", "").lower(), os.environ.get("TILEWRIGHT_CHECK", "") not in ("", "0"))
+    return _choose(
+        os.environ.get("TILEWRIGHT_ISA", "").lower(), os.environ.get("TILEWRIGHT_CHECK", "") not in ("", "0")
+    )
 
 
 def cpu_name() -> str:

@@ -13,9 +13,6 @@ if TYPE_CHECKING:
 BOOL, UINT8, INT32, INT64 = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
-Operand: TypeAlias = "Value | int | float"
-Index: TypeAlias = "Value | int"
-
 _SCALAR_TYPES = {BOOL: "i1", FLOAT32: "float", FLOAT64: "double"} | {
     np.dtype(f"{kind}{size}"): f"i{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)
 }
@@ -34,6 +31,8 @@ def llvm_suffix(dtype: np.dtype, lanes: int = 1) -> str:
 def llvm_literal(number: float, dtype: np.dtype, lanes: int = 1) -> str:
     if dtype.kind == "f":
         text = "0x" + struct.pack(">d", float(dtype.type(number))).hex()
+    elif number % 1:
+        raise TypeError(f"{number} is not a whole number, so it has no form in {dtype}.")
     else:
         text = str(int(number))
     return text if lanes == 1 else f"splat ({llvm_type(dtype)} {text})"
@@ -143,6 +142,9 @@ class Value:
     def __floordiv__(self, other: Operand) -> Value:
         return self._binary(other, "sdiv", "udiv", "")
 
+    def __rfloordiv__(self, other: Operand) -> Value:
+        return self.like(other) // self
+
     def __mod__(self, other: Operand) -> Value:
         return self._binary(other, "srem", "urem", "")
 
@@ -182,6 +184,10 @@ class Value:
     def within(self, size: Operand) -> Value:
         """Whether 0 <= self < size, in one comparison."""
         return self._binary(size, "icmp ult", "icmp ult", "", BOOL)
+
+
+Operand: TypeAlias = Value | int | float
+Index: TypeAlias = Value | int
 
 
 class Variable:

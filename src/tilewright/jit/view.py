@@ -79,9 +79,9 @@ class View:
             return k.emit(plain, stored, width).astype(self.dtype)
 
         def masked() -> Value:
-            zeros = k.constant(0, stored, width)
-            arguments = [f"ptr {place}", f"i32 {stored.itemsize}", k.first_lanes(count, width), zeros]
-            return k.call(f"llvm.masked.load.{llvm_suffix(stored, width)}.p0", arguments, stored, width)
+            name, zeros = f"llvm.masked.load.{llvm_suffix(stored, width)}.p0", k.constant(0, stored, width)
+            mask = k.first_lanes(count, width)
+            return k.call(name, [f"ptr {place}", f"i32 {stored.itemsize}", mask, zeros], stored, width)
 
         if k.target.cheap_masks:
             return masked().astype(self.dtype)
@@ -114,7 +114,12 @@ class View:
             k.line(plain)
             return
         name = f"llvm.masked.store.{llvm_suffix(stored, value.lanes)}.p0"
-        arguments = [value, f"ptr {place}", f"i32 {stored.itemsize}", k.first_lanes(count, value.lanes)]
+        arguments: list[Value | str] = [
+            value,
+            f"ptr {place}",
+            f"i32 {stored.itemsize}",
+            k.first_lanes(count, value.lanes),
+        ]
         if k.target.cheap_masks:
             k.call_void(name, arguments)
             return

@@ -29,7 +29,9 @@ def _from_roots(roots: Sequence[Fraction]) -> list[Fraction]:
     """The coefficients of the product of (x - root), lowest power first."""
     polynomial = [Fraction(1)]
     for root in roots:
-        polynomial = [lower - root * same for lower, same in zip([Fraction(0), *polynomial], [*polynomial, Fraction(0)])]
+        polynomial = [
+            lower - root * same for lower, same in zip([Fraction(0), *polynomial], [*polynomial, Fraction(0)])
+        ]
     return polynomial
 
 

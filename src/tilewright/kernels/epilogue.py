@@ -34,7 +34,9 @@ class Output:
             for number, varies in enumerate(epilogue.operands)
         ]
 
-    def write(self, row: Index, channel: Index, total: Value, count: Value | None = None, at: Index | None = None) -> None:
+    def write(
+        self, row: Index, channel: Index, total: Value, count: Value | None = None, at: Index | None = None
+    ) -> None:
         """Finish one vector of sums, and store its first `count` lanes in `row`, or else in the row `at`."""
         inputs = [total]
         for view, varies in self._operands:

@@ -71,7 +71,7 @@ def panels_argument(k: Builder, name: str, gemm: Gemm, rank: int) -> View:
 
 @contextmanager
 def tiles(k: Builder, tile: Tile, count: Value) -> Iterator[tuple[Value, list[Value]]]:
-    """Cover `count` rows with tiles, giving each one's first row and all its rows. Rows past the end repeat the last."""
+    """Cover `count` rows with tiles, giving each one's first row and its rows. Rows past the end repeat the last."""
     with k.loop(0, count, tile.rows) as first:
         yield first, [first, *(k.minimum(first + row, count - 1) for row in range(1, tile.rows))]
 
@@ -92,7 +92,7 @@ Accumulate = Callable[[Sums, list[Value], View, Lookahead], None]
 
 
 def multiply_block(k: Builder, gemm: Gemm, block: Block, weights: View, out: Output, accumulate: Accumulate) -> None:
-    """For each panel and tile of a block, let `accumulate(sums, rows, panel, lookahead)` make the sums, and write them."""
+    """For each panel and tile of a block, let `accumulate(sums, rows, panel, lookahead)` make sums, and write them."""
     width = weights.shape[-1]
     assert isinstance(width, int)
     with k.loop(*block.panels) as number:

@@ -75,5 +75,5 @@ def runs(k: Builder, start: Value, stop: Value, shape: Sequence[Index]) -> Itera
 @contextmanager
 def walk(k: Builder, start: Value, stop: Value, shape: Sequence[Index]) -> Iterator[tuple[list[Value], Value]]:
     """Visit the row-major positions from `start` to `stop` of `shape`, giving each one's index and position."""
-    with runs(k, start, stop, shape) as (index, first, length), k.loop(length) as step:
-        yield [*index[:-1], index[-1] + step], first + step
+    with runs(k, start, stop, shape or (1,)) as (index, first, length), k.loop(length) as step:
+        yield [*index[:-1], index[-1] + step][: len(shape)], first + step

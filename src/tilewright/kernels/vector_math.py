@@ -128,7 +128,8 @@ def _two_to(power: Value) -> Value:
 class NumpyMath:
     """The primitives on NumPy arrays, to fold constants and shape arithmetic without compiling a kernel."""
 
-    where, at_least, at_most, full_like = map(staticmethod, (np.where, np.maximum, np.minimum, np.full_like))
+    where, full_like = staticmethod(np.where), staticmethod(np.full_like)
+    at_least, at_most = np.maximum, np.minimum
     equal, abs, sqrt, copysign, rint = np.equal, np.abs, np.sqrt, np.copysign, np.rint
     exp, log, tanh = np.exp, np.log, np.tanh
 

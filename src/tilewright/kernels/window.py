@@ -6,7 +6,7 @@ from tilewright.jit import Builder, Index, Value
 
 
 class Sliding:
-    """Output position o of an axis reads the inputs o * stride - padding + tap * dilation, for each tap below `taps`."""
+    """Output position o of an axis reads the inputs o * stride - padding + tap * dilation, for taps below `taps`."""
 
     def __init__(self, k: Builder, rank: int) -> None:
         self.taps, self.strides = k.sizes("taps", rank), k.sizes("strides", rank)

@@ -44,7 +44,7 @@ _OUTPUT, _WEIGHTS, _INPUT = range(3)
 
 
 def winograd_weights(k: Builder, dtype: np.dtype, scheme: Scheme) -> None:
-    """out[panel, point, depth tap, :] = G x[panel, depth tap, :, :, :] Gᵀ. A task takes `each` numbers of the last axis."""
+    """out[panel, point, depth tap, :] = G x[panel, depth tap, :, :, :] Gᵀ. A task takes `each` of the last axis."""
     x, out, each = k.tensor("x", dtype, 5), k.tensor("out", dtype, 4), k.size("each")
     panel, tap, piece = k.unravel(k.task, (0, x.shape[1], pieces(x.shape[4], each)))
     with k.loop(*share(k, piece, each, x.shape[4]), k.target.lanes(dtype)) as at:
@@ -54,7 +54,7 @@ def winograd_weights(k: Builder, dtype: np.dtype, scheme: Scheme) -> None:
 
 
 def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahead_lines: int) -> None:
-    """Convolve the channels-last 3-D `x`, with stride 1 in its last two axes. It stops the run if a sum is not finite."""
+    """Convolve the channels-last 3-D `x`, with stride 1 in its last two axes. A non-finite sum stops the run."""
     dtype, lanes = gemm.dtype, k.target.lanes(gemm.dtype)
     x, zeros = k.tensor("x", dtype, 5), k.tensor("zeros", dtype, 1)
     weights, out = panels_argument(k, "weights", gemm, 5), Output(k, dtype, gemm.epilogue)
@@ -74,7 +74,9 @@ def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahe
 
     with walk(k, split.start, split.stop, grid) as ((image, layer, *patch), number), k.loop(window.taps[0]) as tap:
         depth = layer * window.strides[0] - window.padding[0] + tap * window.dilations[0]
-        rows, columns = ([at - pad for at in axis] for axis, pad in zip(places(patch, scheme.patch), window.padding[1:]))
+        rows, columns = (
+            [at - pad for at in axis] for axis, pad in zip(places(patch, scheme.patch), window.padding[1:])
+        )
 
         def source(row: Value, column: Value) -> View:
             line = x[image, depth, row, column].shifted(split.group * channels)

@@ -141,7 +141,7 @@ class Plan:
         pool, context, calls = thread_pool(self.threads), workspace.context, segment.stop - segment.start
         times = None if seconds is None else np.zeros(calls, np.int64)
         ctypes.memset(workspace.job_address, 0, 8 * (Job.CURSORS + self.threads * LINE))
-        workspace.job[: Job.LAST_CALL] = (
+        workspace.job[: Job.LAST_CALL] = [
             self.table_address + 8 * Call.WORDS * segment.start,
             calls,
             self.threads,
@@ -151,7 +151,7 @@ class Plan:
             self.flush_subnormals,
             0 if times is None else address_of(times),
             pool.address,
-        )
+        ]
         status = Status.PAUSED.value
         while status == Status.PAUSED:
             context[0] = Status.OK

@@ -45,7 +45,7 @@ class ThreadPool:
             (Pool.ACQUIRE, ctypes.pythonapi.PyThread_acquire_lock),
             (Pool.RELEASE, ctypes.pythonapi.PyThread_release_lock),
         ):
-            self._words[word] = ctypes.cast(function, _POINTER).value
+            self._words[word] = ctypes.cast(function, _POINTER).value or 0
 
     def grow(self, workers: int) -> None:
         while self.workers < workers:

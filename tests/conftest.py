@@ -1,0 +1,29 @@
+"""What all tests share: a kernel cache of their own, and a fixture that runs a test on every target."""
+
+import os
+import tempfile
+from dataclasses import replace
+
+import pytest
+
+from tilewright.jit.target import current_target, host_targets
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+_TARGETS = [*host_targets(), replace(host_targets()[0], checked=True)]
+
+
+def pytest_configure(config):
+    # The main process comes here first, so the processes of xdist inherit its folder.
+    if not os.environ.get("TILEWRIGHT_CACHE"):
+        folder = tempfile.TemporaryDirectory(prefix="tilewright-kernels-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["TILEWRIGHT_CACHE"] = folder.name
+
+
+@pytest.fixture(params=_TARGETS, ids=lambda target: target.name + "-checked" * target.checked)
+def target(request, monkeypatch):
+    """Each target that this machine can run, and then the best one in checked mode."""
+    monkeypatch.setenv("TILEWRIGHT_ISA", request.param.name)
+    monkeypatch.setenv("TILEWRIGHT_CHECK", str(int(request.param.checked)))
+    return current_target()

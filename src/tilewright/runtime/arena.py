@@ -16,7 +16,7 @@ def lay_out(buffers: Sequence[Buffer]) -> int:
     for buffer in buffers:
         alive = [other for other in alive if other.last >= buffer.first]
         old = buffer.replaces
-        if old is not None and old.last == buffer.first and old.size == buffer.size and old in alive:
+        if old is not None and old.first < old.last == buffer.first and old.size == buffer.size and old in alive:
             buffer.offset = old.offset
             alive[alive.index(old)] = buffer
             continue

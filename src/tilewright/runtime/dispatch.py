@@ -25,7 +25,7 @@ class Call(IntEnum):
 class Job(IntEnum):
     """The words of one run. The counters start at `LEFT`, and are zeroed before each run."""
 
-    TABLE, CALLS, THREADS, CONTEXT, SCRATCH, SCRATCH_BYTES, FLUSH, TIMES, POOL, LAST_CALL = range(10)
+    TABLE, CALLS, THREADS, CONTEXT, SCRATCH, SCRATCH_BYTES, FLUSH, TIMES, POOL = range(9)
     LEFT = LINE
     DONE = 2 * LINE
     CURSORS = 3 * LINE
@@ -166,7 +166,6 @@ def _work(k: Builder, job: View, pool: View, place: Value, is_caller: bool) -> N
         with _waiting(k, pool) as (leave_if, _):
             leave_if((job.atomic_load(Job.DONE) >= first + tasks) | stopped())
         if is_caller:
-            job.store(Job.LAST_CALL, value=number)
             with k.when(times > 0):
                 now, spent = _now(k, pool), k.memory(times)
                 spent.store(number, value=spent.load(number) + now - mark.value)

@@ -141,7 +141,7 @@ class Plan:
         pool, context, calls = thread_pool(self.threads), workspace.context, segment.stop - segment.start
         times = None if seconds is None else np.zeros(calls, np.int64)
         ctypes.memset(workspace.job_address, 0, 8 * (Job.CURSORS + self.threads * LINE))
-        workspace.job[: Job.LAST_CALL] = [
+        workspace.job[: Job.POOL + 1] = [
             self.table_address + 8 * Call.WORDS * segment.start,
             calls,
             self.threads,
@@ -158,7 +158,10 @@ class Plan:
             pool.run(workspace.job_address)
             status = context[0]
         if status:
-            raise _failure(Status(status), self.call_steps[segment.start + workspace.job[Job.LAST_CALL]])
+            # The task that failed is counted as done, and no later call has started.
+            first_tasks = self.table[segment.start : segment.stop, Call.FIRST_TASK]
+            started = int(np.count_nonzero(first_tasks < workspace.job[Job.DONE]))
+            raise _failure(Status(status), self.call_steps[segment.start + started - 1])
         if seconds is not None and times is not None:
             for step, nanoseconds in zip(self.call_steps[segment.start :], times.tolist()):
                 seconds[id(step)] = seconds.get(id(step), 0) + nanoseconds * 1e-9

@@ -150,6 +150,8 @@ class Builder:
 
     def fma(self, left: Value, right: Operand, addend: Operand) -> Value:
         """left * right + addend. Nothing else is ever fused, so a kernel's rounding is what its source says."""
+        if left.dtype.kind != "f":
+            return left * right + addend
         left = left.splat(max(value.lanes for value in (left, right, addend) if isinstance(value, Value)))
         return self.intrinsic("fmuladd", left, left.like(right), left.like(addend))
 

@@ -27,9 +27,10 @@ def read(name: str) -> bytes | None:
     """The content stored under `name`, if it is whole and nobody else could have written it."""
     try:
         with open(cache_folder() / name, "rb") as file:
-            if not _is_trusted(os.fstat(file.fileno())):
+            stat = os.fstat(file.fileno())
+            if stat.st_size > CAPACITY_BYTES or not _is_trusted(stat):
                 return None
-            data = file.read(CAPACITY_BYTES)
+            data = file.read()
     except OSError:
         return None
     content = data[len(MAGIC) + hashlib.sha256().digest_size :]

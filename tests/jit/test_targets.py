@@ -1,0 +1,84 @@
+"""Every target, even one that this machine cannot run, gets self-contained vector code."""
+
+import re
+
+import pytest
+
+from tilewright import InvalidArgumentError
+from tilewright.jit import FLOAT32, FLOAT64, current_target, engine
+from tilewright.jit.kernel import trace
+from tilewright.jit.target import AVX2, AVX512, BASELINE, NEON, host_targets
+from tilewright.kernels.direct import direct
+from tilewright.kernels.elementwise import Access, elementwise
+from tilewright.kernels.epilogue import Epilogue, Varies
+from tilewright.kernels.formula import Formula
+from tilewright.kernels.gemm import Gemm, matmul
+from tilewright.kernels.winograd import Scheme, winograd
+from tilewright.runtime import dispatch
+
+# A multiply-add on whole vectors, by the size of an element. The baseline has only a product.
+MULTIPLY_ADD = {
+    AVX512: {4: r"vfmadd\d+ps.*%zmm", 8: r"vfmadd\d+pd.*%zmm"},
+    AVX2: {4: r"vfmadd\d+ps.*%ymm", 8: r"vfmadd\d+pd.*%ymm"},
+    NEON: {4: r"fmla\s+v\d+\.4s", 8: r"fmla\s+v\d+\.2d"},
+    BASELINE: {4: r"mulps", 8: r"mulpd"},
+}
+KERNELS = {matmul: (), direct: (2,), winograd: (Scheme((2, 2), (3, 3)), True, 1)}
+BIAS_AND_RELU = Epilogue(Formula.of("add", 2).then(Formula.of("relu")), (Varies(by_row=False, by_channel=True),))
+
+every_target = pytest.mark.parametrize("cpu", MULTIPLY_ADD, ids=lambda cpu: cpu.name)
+
+
+def listing(cpu, function, *options):
+    return engine.assembly(trace(cpu, function, *options).module(), cpu)
+
+
+def innermost_loops(assembly):
+    return re.findall(r"^(\.LBB\w+):.*\n((?:\t.*\n)*?)\t(?:j\w+|b\.\w+|cbnz)\t.*\1$", assembly, re.MULTILINE)
+
+
+@every_target
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+@pytest.mark.parametrize("function", KERNELS, ids=lambda function: function.__name__)
+def test_the_register_tile_is_a_loop_of_vector_multiply_adds(cpu, dtype, function):
+    tile = cpu.gemm_tiles[0]
+    assembly = listing(cpu, function, Gemm(dtype, tile, dtype == FLOAT32, BIAS_AND_RELU), *KERNELS[function])
+    counts = [len(re.findall(MULTIPLY_ADD[cpu][dtype.itemsize], body)) for _, body in innermost_loops(assembly)]
+    assert tile.rows * tile.vectors in counts
+    assert engine.called_functions(assembly) == set()
+
+
+@every_target
+def test_activations_call_no_library(cpu):
+    formula = Formula()
+    for name in ("exp", "log", "sqrt", "tanh", "silu", "gelu", "hardswish"):
+        formula = formula.then(Formula.of(name))
+    assert engine.called_functions(listing(cpu, elementwise, formula, ((FLOAT32, Access.CONTIGUOUS),), 1)) == set()
+
+
+@every_target
+def test_the_thread_pool_calls_no_library_by_name(cpu):
+    assert engine.called_functions(listing(cpu, dispatch.run_job) + listing(cpu, dispatch.serve)) == set()
+
+
+@every_target
+def test_a_call_to_the_c_library_is_found_in_the_listing(cpu):
+    assembly = listing(cpu, elementwise, Formula.of("sin"), ((FLOAT32, Access.CONTIGUOUS),), 1)
+    assert engine.called_functions(assembly) == {"sin"}
+
+
+@every_target
+def test_every_tile_fits_the_registers(cpu):
+    assert all(tile.rows * tile.vectors + tile.vectors + 1 <= cpu.registers for tile in cpu.gemm_tiles)
+
+
+def test_the_isa_variable_is_a_cap(monkeypatch):
+    for cap, expected in [("", host_targets()[0]), ("AVX512", host_targets()[0]), ("baseline", BASELINE)]:
+        monkeypatch.setenv("TILEWRIGHT_ISA", cap)
+        assert current_target().name == expected.name
+
+
+def test_an_unknown_isa_is_refused_with_the_choices(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_ISA", "mmx")
+    with pytest.raises(InvalidArgumentError, match="'mmx'.*avx2"):
+        current_target()

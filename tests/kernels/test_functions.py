@@ -1,0 +1,153 @@
+"""Each elementwise function, as vector code and as folded by NumPy, against a float64 reference."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special
+
+from tests.launch import launch
+from tilewright.kernels.elementwise import Access, elementwise
+from tilewright.kernels.formula import Formula, result_type
+from tilewright.kernels.functions import FUNCTIONS
+
+EPSILON = 2.0**-23
+SMALLEST = 2.0**-149
+SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan]
+# Every exponent of both signs, subnormals included, and then densely where the polynomials meet and saturate.
+EVERYWHERE = np.concatenate(
+    [
+        np.arange(0, 2**32, 65_521, dtype=np.uint32).view(np.float32),
+        np.linspace(-6, 6, 50_001, dtype=np.float32),
+        np.linspace(-110, 110, 20_001, dtype=np.float32),
+        np.float32([*SPECIAL, np.finfo(np.float32).max, np.finfo(np.float32).min, SMALLEST]),
+    ]
+)
+
+# The reference, and the bounds in float32: the error is at most relative * EPSILON * |reference| + absolute.
+UNARY = {
+    "identity": (lambda x: x, 0, 0),
+    "negate": (np.negative, 0, 0),
+    "abs": (np.abs, 0, 0),
+    "relu": (lambda x: np.maximum(x, 0), 0, 0),
+    "relu6": (lambda x: np.clip(x, 0, 6), 0, 0),
+    "square": (np.square, 0.5, SMALLEST),
+    "reciprocal": (np.reciprocal, 0.5, SMALLEST),
+    "sqrt": (np.sqrt, 0.5, 0),
+    "leaky_relu": (lambda x: np.where(x < 0, 0.01 * x, x), 1, SMALLEST),
+    "exp": (np.exp, 2, SMALLEST),
+    "log": (np.log, 2, 0),
+    "erf": (special.erf, 2, SMALLEST),
+    "tanh": (np.tanh, 2, 0),
+    # Below -88, exp(-x) overflows and the result is 0.
+    "sigmoid": (special.expit, 3, 1e-38),
+    "silu": (lambda x: x * special.expit(x), 3, 1e-36),
+    # These cancel on the negative side, where only an absolute bound can hold.
+    "gelu": (lambda x: x * special.ndtr(x), 2, 2e-7),
+    "hardsigmoid": (lambda x: np.clip(x / 6 + 0.5, 0, 1), 1, 6e-8),
+    "hardswish": (lambda x: x * np.clip(x / 6 + 0.5, 0, 1), 2, 2e-7),
+}
+# The C library's float64 result, rounded once more.
+LIBRARY = ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]
+UNARY |= {name: (getattr(np, name), 0.501, SMALLEST) for name in LIBRARY}
+
+BINARY = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "equal": np.equal,
+    "not_equal": np.not_equal,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "greater": np.greater,
+    "greater_equal": np.greater_equal,
+}
+LOGICAL = {"and": np.logical_and, "or": np.logical_or, "xor": np.logical_xor}
+
+WORKED_EXAMPLES = [
+    ("not", [[True, False]], (), [False, True]),
+    ("where", [[True, False], [1.0, np.nan], [np.nan, 4.0]], (), [1.0, 4.0]),
+    ("cast", [[-2.75, 0.5, 7.0]], (np.dtype(np.int32),), [-2, 0, 7]),
+    ("cast", [[0.0, -0.5, np.nan]], (np.dtype(bool),), [False, True, True]),
+    ("affine", [[1.0, -2.0, np.nan]], (3.0, 0.5), [3.5, -5.5, np.nan]),
+    ("multiply_add", [[1.5, -2.0], [2.0, 3.0], [1.0, 0.5]], (), [4.0, -5.5]),
+    ("multiply_add", [[1, -2], [2, 3], [1, 5]], (), [3, -1]),
+    ("at_least", [[-np.inf, 3.0, np.nan]], (2.0,), [2.0, 3.0, np.nan]),
+    ("at_most", [[np.inf, 1.0, np.nan]], (2.0,), [2.0, 1.0, np.nan]),
+    ("leaky_relu", [[-8.0, 8.0]], (0.25,), [-2.0, 8.0]),
+    ("hardsigmoid", [[-8.0, 1.0, 8.0]], (0.25, 0.125), [0.0, 0.375, 1.0]),
+    ("abs", [[-3, 0, 3]], (), [3, 0, 3]),
+    ("divide", [[1.0, -1.0, 0.0, 3.0], [0.0, 0.0, 0.0, 4.0]], (), [np.inf, -np.inf, np.nan, 0.75]),
+    ("divide", [[7, -7, 7, 7, -7, -(2**63)], [2, 2, -2, 0, 1, -1]], (), [3, -3, -3, 0, -7, -(2**63)]),
+    ("divide", [np.uint8([255, 255, 7]), np.uint8([2, 255, 0])], (), [127, 1, 0]),
+]
+
+
+@pytest.fixture(autouse=True)
+def quiet_numpy():
+    with np.errstate(all="ignore"):
+        yield
+
+
+def both_ways(formula, *inputs):
+    """The formula's value by a kernel, and by NumPy."""
+    out = np.empty(inputs[0].size, result_type(formula, tuple(x.dtype for x in inputs)))
+    layout = tuple((x.dtype, Access.CONTIGUOUS) for x in inputs)
+    arrays = {f"x{number}": x for number, x in enumerate(inputs)}
+    launch(elementwise, formula, layout, 1, out=out, rows=1, columns=out.size, total_rows=1, **arrays)
+    return out, formula.compute(*inputs)
+
+
+def test_no_function_is_left_untested():
+    assert set(FUNCTIONS) == {*UNARY, *BINARY, *LOGICAL, *(example[0] for example in WORKED_EXAMPLES)}
+
+
+@pytest.mark.parametrize("name", UNARY)
+def test_float32_is_within_its_bound_everywhere(target, name):
+    reference, relative, absolute = UNARY[name]
+    expected = reference(EVERYWHERE.astype(np.float64))
+    expected = np.where(np.isinf(expected.astype(np.float32)), expected * np.inf, expected)
+    result, _ = both_ways(Formula.of(name), EVERYWHERE)
+    assert result.dtype == np.float32
+    assert np.isnan(result[np.isnan(EVERYWHERE)]).all()
+    assert_allclose(result, expected, rtol=relative * EPSILON, atol=absolute, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", UNARY)
+def test_float64_keeps_its_precision(name):
+    x = np.concatenate([np.linspace(-30, 30, 1001), np.linspace(-1, 1, 101), SPECIAL])
+    for result in both_ways(Formula.of(name), x):
+        assert_allclose(result, UNARY[name][0](x), rtol=1e-14, atol=1e-15, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, np.uint8])
+@pytest.mark.parametrize("name", BINARY)
+def test_binary_functions_equal_numpys_on_every_pair(name, dtype):
+    if dtype is np.float32:
+        numbers = np.array([*SPECIAL, 1, -1.5, 1e-40, 3e38], dtype)
+    else:
+        numbers = np.array([0, 1, 2, 100, np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+    x, y = (grid.ravel() for grid in np.meshgrid(numbers, numbers))
+    for result in both_ways(Formula.of(name, 2), x, y):
+        assert_array_equal(result, BINARY[name](x, y), strict=True)
+
+
+@pytest.mark.parametrize("name", LOGICAL)
+def test_logical_functions_follow_their_truth_tables(target, name):
+    x, y = np.tile([False, False, True, True], 9), np.tile([False, True], 18)
+    for result in both_ways(Formula.of(name, 2), x, y):
+        assert_array_equal(result, LOGICAL[name](x, y), strict=True)
+
+
+@pytest.mark.parametrize(("name", "inputs", "parameters", "expected"), WORKED_EXAMPLES)
+def test_worked_examples(name, inputs, parameters, expected):
+    for result in both_ways(Formula.of(name, len(inputs), *parameters), *map(np.array, inputs)):
+        assert_array_equal(result, expected)
+
+
+def test_a_chain_takes_each_links_operands_in_order(target):
+    x, y, z = np.random.default_rng(0).normal(size=(3, 37)).astype(np.float32)
+    formula = Formula.of("subtract", 2).then(Formula.of("relu")).then(Formula.of("divide", 2))
+    for result in both_ways(formula, x, y, z):
+        assert_array_equal(result, np.maximum(x - y, 0) / z, strict=True)

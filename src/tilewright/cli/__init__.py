@@ -1,0 +1,24 @@
+"""The `tilewright` command: one file for each subcommand, beside the modules that they share."""
+
+from collections.abc import Sequence
+
+import typer
+
+from tilewright.cli import bench, explain, run
+from tilewright.cli.terminal import report_errors
+
+# With no markup mode, help and usage errors are plain text, and print without importing rich.
+app = typer.Typer(
+    help="Run convolutional networks on CPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (run.run, bench.bench, explain.explain):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with report_errors():
+        app(arguments, prog_name="tilewright")

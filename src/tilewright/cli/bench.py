@@ -1,0 +1,83 @@
+"""`tilewright bench`: is this model faster here than on the engines already installed?"""
+
+import json
+import math
+from typing import Annotated, Any
+
+import typer
+
+import tilewright as tw
+from tilewright.cli.comparison import TOLERANCE, Comparison, Result, compare
+from tilewright.cli.inputs import describe_inputs, sample_inputs
+from tilewright.cli.options import Exact, ModelPath, SamplePaths, Shapes, Threads
+from tilewright.cli.terminal import show, show_table, warn
+from tilewright.errors import InvalidArgumentError
+
+
+def bench(
+    model_path: ModelPath,
+    paths: SamplePaths = None,
+    shapes: Shapes = None,
+    threads: Threads = None,
+    exact: Exact = False,
+    seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each engine.")] = 2.0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Time a model here and on ONNX Runtime and OpenVINO, and compare the outputs."""
+    if not 0 <= seconds < math.inf:
+        raise InvalidArgumentError(f"--seconds is {seconds}, but must be finite and not negative.")
+    model = tw.load(model_path, threads=threads, exact=exact)
+    feeds = sample_inputs(model.inputs, paths or [], shapes or [])
+    comparison = compare(model, model_path, feeds, seconds)
+    if as_json:
+        shapes_by_name = {name: array.shape for name, array in feeds.items()}
+        setting = {"model": str(model_path), "inputs": shapes_by_name, "threads": model.threads}
+        print(json.dumps(setting | _as_record(comparison), indent=2))
+    else:
+        show(f"{model_path}: {describe_inputs(feeds)}, threads: {model.threads}\n")
+        show_comparison(comparison)
+    for peer in comparison.disagreeing:
+        warn(f"Warning: the outputs differ from {peer.engine}'s by more than {TOLERANCE:.0e} of their largest value.")
+
+
+def show_comparison(comparison: Comparison) -> None:
+    def timing(result: Result) -> list[str]:
+        return [f"{result.engine} {result.version}", result.precision, f"{result.seconds * 1e3:.3f}"]
+
+    rows = [timing(comparison.ours)]
+    for peer in comparison.peers:
+        rows.append([*timing(peer), f"{comparison.ratio(peer):.2f}", *(f"{gap:.1e}" for gap in peer.difference)])
+    show_table(["Engine", "Precision", "Time (ms)", "Ratio", "Difference", "Relative"], rows, text_columns=2)
+    show()
+    if rival := comparison.fastest_rival:
+        ratio = comparison.ratio(rival)
+        verdict = (
+            f"{ratio:.2f} times as fast as" if ratio >= 1 else f"slower: it takes {1 / ratio:.2f} times as long as"
+        )
+        show(f"Tilewright is {verdict} {rival.engine}.")
+    for name, reason in comparison.skipped.items():
+        show(f"{name} was left out: {reason}")
+
+
+def _as_record(comparison: Comparison) -> dict[str, Any]:
+    def finite(number: float) -> float | None:
+        """JSON has no infinity."""
+        return number if math.isfinite(number) else None
+
+    rival = comparison.fastest_rival
+    return {
+        "ratio": comparison.ratio(rival) if rival else None,
+        "engines": [
+            {
+                "name": result.engine,
+                "version": result.version,
+                "precision": result.precision,
+                "seconds": result.seconds,
+                "ratio": comparison.ratio(result),
+                "difference": finite(result.difference.absolute),
+                "relative_difference": finite(result.difference.relative),
+            }
+            for result in (comparison.ours, *comparison.peers)
+        ],
+        "skipped": comparison.skipped,
+    }

@@ -1,0 +1,83 @@
+"""Tilewright and its peers, each set up to run one model on one input. No other module imports a peer."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.cli.inputs import Feeds
+
+FULL_PRECISION = "f32"
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    version: str
+    run: Callable[[], Sequence[np.ndarray]]
+    """Makes the engine's public call, and gives the outputs in the model's order."""
+    precision: str = FULL_PRECISION
+
+
+def tilewright_engine(model: "tw.Model", feeds: Feeds) -> Engine:
+    return Engine("Tilewright", tw.__version__, lambda: list(model.run(feeds).values()))
+
+
+def start_peers(source: Path | bytes, feeds: Feeds, threads: int) -> tuple[list[Engine], dict[str, str]]:
+    """The peers that can run this model, and for each of the others, why not."""
+    engines, skipped = [], {}
+    for name, (module, start) in PEERS.items():
+        if find_spec(module) is None:
+            skipped[name] = "it is not installed"
+            continue
+        try:
+            started = start(name, source if isinstance(source, bytes) else str(source), feeds, threads)
+            for engine in started:
+                engine.run()
+            engines += started
+        # The peers' exceptions share no base, and a peer that fails must not hide the others' results.
+        except Exception as error:
+            skipped[name] = f"it failed: {' '.join(str(error).split())}"
+    return engines, skipped
+
+
+def _start_onnxruntime(name: str, source: str | bytes, feeds: Feeds, threads: int) -> list[Engine]:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # Fatal errors only: the others arrive as exceptions too.
+    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    return [Engine(name, onnxruntime.__version__, lambda: session.run(None, feeds))]
+
+
+def _start_openvino(name: str, source: str | bytes, feeds: Feeds, threads: int) -> list[Engine]:
+    """One engine in float32, and a second where OpenVINO, left alone, would pick a lower precision on this CPU."""
+    # OpenVINO reports its own import, unless importing this package fails.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(source)
+
+    def start(precision: str) -> Engine:
+        settings = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": threads,
+            "INFERENCE_PRECISION_HINT": precision,
+        }
+        compiled = core.compile_model(model, "CPU", settings)
+        return Engine(name, openvino.__version__.partition("-")[0], lambda: compiled(feeds).to_tuple(), precision)
+
+    default = core.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+    return [start(precision) for precision in dict.fromkeys([FULL_PRECISION, default])]
+
+
+PEERS = {"ONNX Runtime": ("onnxruntime", _start_onnxruntime), "OpenVINO": ("openvino", _start_openvino)}

@@ -1,0 +1,154 @@
+"""Turning a photo into the tensor that a model's input asks for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from tilewright.cli.terminal import format_shape
+from tilewright.errors import InvalidArgumentError, UnsupportedError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Shape = tuple[int | str | None, ...]
+
+
+class Fit(StrEnum):
+    CROP = "crop"
+    STRETCH = "stretch"
+
+
+class Normalization(StrEnum):
+    UNIT = "unit"
+    IMAGENET = "imagenet"
+    SIGNED = "signed"
+    RAW = "raw"
+
+
+MEAN_AND_STD: dict[Normalization, tuple[tuple[float, ...], tuple[float, ...]]] = {
+    Normalization.UNIT: ((0.0,), (1.0,)),
+    Normalization.IMAGENET: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    Normalization.SIGNED: ((0.5,), (0.5,)),
+    Normalization.RAW: ((0.0,), (1 / 255,)),
+}
+_MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    """How to prepare an image. Pixels start between 0 and 1, and become (pixel - mean) / std."""
+
+    size: tuple[int, int] | None = None
+    """Height and width. Left out, they are the model's if it fixes them, or else the image's."""
+    fit: Fit = Fit.CROP
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    bgr: bool = False
+
+
+class _Layout(NamedTuple):
+    batched: bool
+    channels_last: bool
+    channels: int
+    height: int | None
+    width: int | None
+
+
+def load_image(path: Path, shape: Shape | None, dtype: np.dtype, options: ImageOptions) -> np.ndarray:
+    """The image as a tensor for an input of this declared shape and type, with a batch of one."""
+    image = _open(path)
+    layout = _find_layout(shape)
+    size = options.size or _default_size(image, layout)
+    pixels = np.stack([_resize(plane, size, options.fit) for plane in _planes(image, layout.channels)], axis=-1)
+    pixels = _normalize(pixels, dtype, options)
+    if options.bgr and layout.channels >= 3:
+        pixels[..., :3] = pixels[..., [2, 1, 0]]
+    tensor = pixels if layout.channels_last else pixels.transpose(2, 0, 1)
+    return np.ascontiguousarray(tensor[None] if layout.batched else tensor)
+
+
+def _open(path: Path) -> Image:
+    try:
+        import PIL.Image
+        import PIL.ImageOps
+    except ImportError:
+        raise UnsupportedError("reading images needs Pillow: pip install pillow") from None
+    try:
+        with PIL.Image.open(path) as image:
+            image.load()
+            return PIL.ImageOps.exif_transpose(image)
+    except PIL.UnidentifiedImageError:
+        raise InvalidArgumentError("it is not a .npy file, a .npz file or an image of a known format.") from None
+    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
+        raise InvalidArgumentError(f"cannot read the image: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _find_layout(shape: Shape | None) -> _Layout:
+    """A fixed size of 1, 3 or 4 marks the channel axis. If no axis has one, channels come first and are RGB."""
+    sizes = [size if isinstance(size, int) else None for size in ((None,) * 4 if shape is None else shape)]
+    if len(sizes) in (3, 4):
+        batched, (first, middle, last) = len(sizes) == 4, sizes[-3:]
+        if first in _MODE_BY_CHANNELS:
+            return _Layout(batched, False, first, middle, last)
+        if last in _MODE_BY_CHANNELS:
+            return _Layout(batched, True, last, first, middle)
+        if first is None:
+            return _Layout(batched, False, 3, middle, last)
+    raise InvalidArgumentError(
+        f"an image cannot fill an input of shape {format_shape(shape or ())}: "
+        "that needs a height, a width and 1, 3 or 4 channels. Give a .npy file instead."
+    )
+
+
+def _default_size(image: Image, layout: _Layout) -> tuple[int, int]:
+    """The sides that the model fixes. Where it fixes only one, as text recognisers do, keep the proportions."""
+    scale = layout.height / image.height if layout.height else layout.width / image.width if layout.width else 1
+    return layout.height or max(1, round(image.height * scale)), layout.width or max(1, round(image.width * scale))
+
+
+def _planes(image: Image, channels: int) -> list[np.ndarray]:
+    """One float32 array for each channel, with black at 0 and white at 1."""
+    import PIL.Image
+
+    # Pillow's own conversion of these deep grey modes clips at 255, which turns a 16-bit photo white.
+    if image.mode.startswith(("I", "F")):
+        grey = np.asarray(image, np.float32) / np.float32(1 if image.mode == "F" else 65535)
+        return [grey, grey, grey, np.ones_like(grey)][:channels]
+    if image.has_transparency_data and channels != 4:
+        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    elif image.mode == "LAB":
+        image = image.convert("RGB")
+    return [
+        np.asarray(band, np.float32) / np.float32(255) for band in image.convert(_MODE_BY_CHANNELS[channels]).split()
+    ]
+
+
+def _resize(plane: np.ndarray, size: tuple[int, int], fit: Fit) -> np.ndarray:
+    import PIL.Image
+    import PIL.ImageOps
+
+    if plane.shape == size:
+        return plane
+    resize = PIL.ImageOps.fit if fit is Fit.CROP else PIL.Image.Image.resize
+    resized = resize(PIL.Image.fromarray(plane), (size[1], size[0]), PIL.Image.Resampling.BICUBIC)
+    # A cubic filter overshoots at sharp edges.
+    return np.clip(np.asarray(resized), plane.min(), plane.max())
+
+
+def _normalize(pixels: np.ndarray, dtype: np.dtype, options: ImageOptions) -> np.ndarray:
+    if dtype == np.uint8:
+        return np.rint(np.clip(pixels, 0, 1) * 255).astype(np.uint8)
+    if dtype.kind in "iub":
+        raise InvalidArgumentError(f"an image can fill a floating-point or uint8 input, but not one of {dtype}.")
+    channels = pixels.shape[-1]
+    for name, values in (("mean", options.mean), ("std", options.std)):
+        if len(values) not in (1, channels):
+            raise InvalidArgumentError(
+                f"the {name} has {len(values)} values, but the input's channel count is {channels}."
+            )
+    return ((pixels - np.array(options.mean, np.float32)) / np.array(options.std, np.float32)).astype(dtype)

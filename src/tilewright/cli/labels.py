@@ -1,0 +1,63 @@
+"""Naming the classes that a classifier finds likeliest."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.cli.terminal import format_shape, show
+from tilewright.errors import InvalidArgumentError
+
+
+class Guess(NamedTuple):
+    number: int
+    label: str
+    probability: float
+
+
+def read_labels(path: Path) -> list[str]:
+    """Read one label a line; or from JSON, a list, a map from class numbers, or a config with such an `id2label`."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if path.suffix.lower() != ".json":
+            return [line.strip() for line in text.rstrip().split("\n")]
+        table = json.loads(text)
+    except (OSError, ValueError) as error:
+        raise InvalidArgumentError(f"{path}: cannot read labels: {getattr(error, 'strerror', None) or error}") from None
+    if isinstance(table, dict):
+        table = table.get("id2label", table)
+    if isinstance(table, dict):
+        table = [table.get(str(number)) for number in range(len(table))]
+    if not isinstance(table, list) or not all(isinstance(label, str) for label in table):
+        raise InvalidArgumentError(f"{path}: labels in JSON must be a list of names, or map '0', '1', ... to names.")
+    return table
+
+
+def top_classes(scores: np.ndarray, labels: Sequence[str], count: int) -> list[list[Guess]]:
+    """The `count` likeliest classes of each item in the batch. Scores that are not yet probabilities get a softmax."""
+    class_sizes = [size for size in (scores.shape[1:] or scores.shape) if size != 1] or [1]
+    if class_sizes != [len(labels)]:
+        raise InvalidArgumentError(
+            f"There are {len(labels)} labels, but the model's first output, of shape {format_shape(scores.shape)}, "
+            "does not hold one score for each."
+        )
+    return [
+        [Guess(int(number), labels[number], float(row[number])) for number in np.argsort(-row, kind="stable")[:count]]
+        for row in map(_probabilities, scores.astype(np.float64).reshape(-1, len(labels)))
+    ]
+
+
+def show_classes(guesses: Sequence[Guess]) -> None:
+    for guess in guesses:
+        show(f"  {guess.probability:.3f}  {guess.label} (class {guess.number})")
+
+
+def _probabilities(scores: np.ndarray) -> np.ndarray:
+    # A float16 softmax sums to 1 within about 1e-3.
+    if scores.min() >= 0 and abs(scores.sum() - 1) < 1e-2:
+        return scores
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(scores - scores.max())
+    return weights / weights.sum()

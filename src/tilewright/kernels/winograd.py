@@ -60,6 +60,7 @@ def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahe
     weights, out = panels_argument(k, "weights", gemm, 5), Output(k, dtype, gemm.epilogue)
     window, patches = Sliding(k, 3), k.sizes("patches", 2)
     channels, out_channels = k.size("channels"), k.size("out_channels")
+    insists_on_finite = k.size("insists_on_finite") > 0
     transformed, products = k.scratch("transformed", dtype, 3), k.scratch("products", dtype, 3)
     width = gemm.tile.vectors * lanes
     # With the patch outermost, the strides that the transform back needs are constants.
@@ -108,7 +109,7 @@ def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahe
                         with k.when((row < height) & (column < length)):
                             count = left - c if gemm.ragged else None
                             out.write(dot((plane + row, column), (length, 1)), channel, total, count)
-    k.fail_if(~k.all(check.value.equals(0)), Status.NOT_FINITE)
+    k.fail_if(insists_on_finite & ~k.all(check.value.equals(0)), Status.NOT_FINITE)
 
 
 def products_stride(scheme: Scheme, width: int, lanes: int) -> int:

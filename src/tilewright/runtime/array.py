@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ ABSOLUTE, ARENA, FIRST_PORT, SCRATCH = 1, 2, 3, -1
 class Buffer:
     """A block of bytes: a constant, a piece of the arena or of a thread's scratch, or an input or output."""
 
-    __slots__ = ("base", "data", "first", "last", "offset", "replaces", "size")
+    __slots__ = ("base", "data", "first", "last", "offset", "prepared", "replaces", "size")
 
     def __init__(self, size: int, base: int = ARENA, offset: int = 0, data: np.ndarray | None = None) -> None:
         self.size, self.base, self.offset, self.data = size, base, offset, data
@@ -28,6 +28,8 @@ class Buffer:
         """The first and last moments at which a plan uses a buffer of the arena."""
         self.replaces: Buffer | None = None
         """A buffer whose place this one may take, if its first writer is that one's last reader."""
+        self.prepared: dict[Hashable, Array] = {}
+        """What has been derived from a constant, such as packed weights. It lives as long as the constant."""
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:

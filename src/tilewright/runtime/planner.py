@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,8 +34,6 @@ class Settings:
     exact: bool = False
     tune: bool = False
     target: Target = field(default_factory=current_target)
-    prepared: dict[Hashable, Array] = field(default_factory=dict)
-    """Packed weights and the like, by their source and their form."""
 
 
 class Planner:
@@ -45,6 +44,8 @@ class Planner:
         self.finite = finite
         """Whether algorithms may assume finite data. If it is not, their plan stops with `NotFiniteError`."""
         self.step = Step(())
+        self.copies: dict[Hashable, Array] = {}
+        """Arrays in another layout that earlier calls have made."""
         self._steps: list[Step] = []
         self._call_steps: list[Step] = []
         self._rows: list[int] = []
@@ -59,6 +60,13 @@ class Planner:
         """Start a step. It is listed only if it comes to do any work."""
         self.step = Step(ops, name=name)
         return self.step
+
+    @contextmanager
+    def aside(self, step: Step) -> Iterator[None]:
+        """Put some calls in a step of their own, and then go on with the present one."""
+        present, self.step = self.step, step
+        yield
+        self.step = present
 
     def port(self, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> Array:
         """The next of the arrays that the caller gives to each run."""
@@ -84,18 +92,18 @@ class Planner:
             out = self.empty(shape, source.dtype)
             fill(self, out)
             return out
-        key = (source, form)
-        if key not in self.settings.prepared:
+        key, prepared = (source[1:], form), source.buffer.prepared
+        if key not in prepared:
             data = allocate_lasting(_size_in_bytes(shape, source.dtype)).view(source.dtype).reshape(shape)
             planner = Planner(self.settings)
             fill(planner, planner.port(shape, source.dtype))
             planner.finish().run([data], Workspace())
-            self.settings.prepared[key] = Array.of(data)
-        return self.settings.prepared[key]
+            prepared[key] = Array.of(data)
+        return prepared[key]
 
-    def share(self, units: int, unit_cycles: float) -> int:
-        """How many of `units` equal pieces of work one task should take, so that every thread has several tasks."""
-        even = units if self.threads == 1 else ceil_div(units, 4 * self.threads)
+    def share(self, units: int, unit_cycles: float, each_thread: int = 4) -> int:
+        """How many of `units` equal pieces of work one task should take, so that a thread has `each_thread` tasks."""
+        even = units if self.threads == 1 else ceil_div(units, each_thread * self.threads)
         unit_cycles = max(unit_cycles, 1e-3)
         return max(1, min(max(even, int(_MIN_TASK_CYCLES / unit_cycles)), int(_MAX_TASK_CYCLES / unit_cycles), units))
 

@@ -1,0 +1,1 @@
+"""Convolution: a problem's geometry, one file for each algorithm, and the selector."""

@@ -1,0 +1,60 @@
+"""The algorithm `direct`, which runs any problem."""
+
+import math
+
+from tilewright.convolution.algorithm import Algorithm, Cost, Operands
+from tilewright.convolution.geometry import Problem
+from tilewright.jit import INT64, Target
+from tilewright.kernels.direct import CORNER, direct
+from tilewright.lowering.matmul import packed
+from tilewright.lowering.tiling import choose_tiling, deal, rows_in_cache
+from tilewright.runtime.array import dense_strides
+from tilewright.runtime.memory import ceil_div
+from tilewright.runtime.planner import Planner
+
+# Finding where one row of a tile reads one tap, and testing that against the padding.
+_TAP_CYCLES = 3
+
+
+class Direct(Algorithm):
+    def __init__(self, problem: Problem, target: Target) -> None:
+        super().__init__(problem, target)
+        self.tiling = choose_tiling(target, problem.dtype, problem.pixels, problem.out_channels)
+        # Neighbouring windows overlap, so a pixel brings about one stride's worth of new input.
+        fresh = math.prod(map(min, problem.window.strides, problem.window.taps))
+        self.block = rows_in_cache(target, fresh * problem.channels * problem.dtype.itemsize)
+
+    def cost(self) -> Cost:
+        problem, tiling, window = self.problem, self.tiling, self.problem.window
+        runs = math.prod(window.taps[:-1] if problem.groups == 1 and window.dilations[-1] == 1 else window.taps)
+        addressing = tiling.tiles * tiling.panels * tiling.tile.rows * runs * _TAP_CYCLES
+        again = (ceil_div(problem.pixels, self.block) - 1) * problem.weight_bytes
+        return Cost(
+            problem.groups * (tiling.cycles(problem.depth) + addressing),
+            problem.weight_bytes,
+            problem.data_bytes + (again if problem.weight_bytes > self.target.l2_bytes // 2 else 0),
+            self.block * (CORNER + window.rank) * INT64.itemsize,
+        )
+
+    def lower(self, planner: Planner, operands: Operands) -> None:
+        problem, window, x = self.problem, self.problem.window, operands.x
+        weights = packed(planner, operands.weights, self.tiling.width)
+        epilogue, arguments = operands.tail.bind(planner, operands.out, x)
+        tasks = deal(planner, self.tiling, problem.groups, problem.depth, self.block)
+        planner.call(
+            planner.kernel(direct, self.tiling.gemm(epilogue), window.rank),
+            tasks.total,
+            x=x,
+            zeros=self.zeros(problem.channels * window.taps[-1]),
+            weights=weights,
+            joins=x.strides[-2] == problem.channels and window.dilations[-1] == 1,
+            channels=problem.channels,
+            out_channels=problem.out_channels,
+            first_row=0,
+            row_steps=dense_strides(operands.out.shape[:-1]),
+            table=planner.scratch((tasks.block, CORNER + window.rank), INT64),
+            block=tasks.block,
+            panels=tasks.panels,
+            **window.arguments(),
+            **arguments,
+        )

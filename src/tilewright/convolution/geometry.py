@@ -1,0 +1,119 @@
+"""How a window slides over an input. Every op and front end resolves its padding here."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from tilewright.errors import InvalidArgumentError
+from tilewright.runtime.array import Shape
+
+# Keeps every product of a position and a stride far inside 64 bits.
+_LARGEST = 1 << 31
+
+
+@dataclass(frozen=True)
+class Window:
+    """On each axis, output o reads the inputs o * stride - padding + tap * dilation, for each tap below `taps`."""
+
+    size: Shape
+    taps: Shape
+    strides: Shape
+    dilations: Shape
+    padding: Shape
+    end_padding: Shape
+    out_size: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.size)
+
+    def arguments(self) -> dict[str, Shape]:
+        """What a kernel's `Sliding` takes."""
+        return {name: getattr(self, name) for name in ("taps", "strides", "dilations", "padding", "out_size")}
+
+
+def per_axis(name: str, values: Shape | None, rank: int, default: int, least: int = -_LARGEST) -> Shape:
+    """An attribute with one number for each spatial axis, checked."""
+    if values is None:
+        return (default,) * rank
+    if len(values) != rank:
+        raise InvalidArgumentError(f"{name} is {values}, but the input has {rank} spatial axes.")
+    if any(not least <= value <= _LARGEST for value in values):
+        raise InvalidArgumentError(f"{name} is {values}, but each must be from {least} to {_LARGEST}.")
+    return values
+
+
+@lru_cache(maxsize=4096)
+def slide(
+    size: Shape,
+    taps: Shape,
+    strides: Shape | None = None,
+    dilations: Shape | None = None,
+    pads_begin: Shape | None = None,
+    pads_end: Shape | None = None,
+    auto_pad: str = "none",
+    ceil: bool = False,
+) -> Window:
+    """Resolve the padding, and find the output's size. `auto_pad` is none, valid, same_upper or same_lower."""
+    rank = len(size)
+    taps = per_axis("the kernel's size", taps, rank, 1, 1)
+    strides, dilations = per_axis("strides", strides, rank, 1, 1), per_axis("dilations", dilations, rank, 1, 1)
+    spans = tuple((count - 1) * dilation + 1 for count, dilation in zip(taps, dilations))
+    if auto_pad in ("same_upper", "same_lower"):
+        totals = [max(0, (-(-n // stride) - 1) * stride + span - n) for n, stride, span in zip(size, strides, spans)]
+        begin = tuple((total + (auto_pad == "same_lower")) // 2 for total in totals)
+        end = tuple(total - before for total, before in zip(totals, begin))
+    elif auto_pad == "valid":
+        begin = end = (0,) * rank
+    else:
+        begin, end = per_axis("pads_begin", pads_begin, rank, 0), per_axis("pads_end", pads_end, rank, 0)
+
+    out_size = []
+    for n, span, stride, before, after in zip(size, spans, strides, begin, end):
+        count = (n + before + after - span + (stride - 1 if ceil else 0)) // stride + 1
+        if ceil and (count - 1) * stride >= n + before:
+            count -= 1  # Rounding up never adds a window that starts past the input.
+        if count < 1 and n != 0:
+            padded = tuple(n + before + after for n, before, after in zip(size, begin, end))
+            raise InvalidArgumentError(
+                f"the kernel spans {spans}, which does not fit the padded input of size {padded}."
+            )
+        out_size.append(max(count, 0))
+    return Window(size, taps, strides, dilations, begin, end, tuple(out_size))
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A convolution, apart from its data and layout. The channel counts are those of one group."""
+
+    dtype: np.dtype
+    batch: int
+    groups: int
+    channels: int
+    out_channels: int
+    window: Window
+
+    @property
+    def pixels(self) -> int:
+        return self.batch * math.prod(self.window.out_size)
+
+    @property
+    def depth(self) -> int:
+        """The products in one sum."""
+        return self.channels * math.prod(self.window.taps)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.pixels * self.groups * self.out_channels * self.depth
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.groups * self.out_channels * self.depth * self.dtype.itemsize
+
+    @property
+    def data_bytes(self) -> int:
+        """The size of the input and the output."""
+        inputs = self.batch * math.prod(self.window.size) * self.channels
+        return self.groups * (inputs + self.pixels * self.out_channels) * self.dtype.itemsize

@@ -1,0 +1,118 @@
+"""The algorithms `winograd2` and `winograd4`, which trade multiplications for transforms."""
+
+import math
+from dataclasses import replace
+
+from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
+from tilewright.convolution.geometry import Problem, Window
+from tilewright.jit import Target
+from tilewright.kernels.winograd import Scheme, products_stride, winograd, winograd_weights
+from tilewright.lowering.matmul import pack_panels
+from tilewright.lowering.tiling import choose_tiling, deal
+from tilewright.runtime.array import Array
+from tilewright.runtime.memory import CACHE_LINE, ceil_div, round_up
+from tilewright.runtime.planner import Planner
+
+# The time to transform one vector of one point, with its load and store.
+_INPUT_CYCLES, _OUTPUT_CYCLES = 4.0, 3.0
+
+
+class Winograd(Algorithm):
+    transforms = True
+
+    def __init__(self, problem: Problem, target: Target, outputs: int) -> None:
+        super().__init__(problem, target)
+        if problem.window.rank != 2 or problem.window.taps != (3, 3):
+            raise NotApplicable(f"it needs a 3x3 kernel, not {problem.window.taps}")
+        self.window = window = _as_three_axes(problem.window)
+        if window.strides[1:] != (1, 1):
+            raise NotApplicable(f"it needs stride 1, not {problem.window.strides}")
+        self.scheme = Scheme((outputs, outputs), (window.taps[1], window.taps[2]))
+        axes = zip(window.out_size[1:], self.scheme.outputs, window.dilations[1:])
+        self.patches = tuple(ceil_div(size, m * dilation) * dilation for size, m, dilation in axes)
+        count = problem.batch * window.out_size[0] * math.prod(self.patches)
+        self.tiling = choose_tiling(target, problem.dtype, count, problem.out_channels)
+        self.depth, self.lanes = window.taps[0] * problem.channels, target.lanes(problem.dtype)
+        self.weight_bytes = (
+            self.scheme.points * self.depth * self.tiling.panels * self.tiling.width * problem.dtype.itemsize
+        )
+        self.patch_bytes = self.scheme.points * (self.depth + self.tiling.width) * problem.dtype.itemsize
+        self.block = self._block()
+
+    def _block(self) -> int:
+        """The patches of one task. Each block reads all the weights, so large weights are worth a block beyond L2."""
+        fitting = self.target.l2_bytes // 3 // self.patch_bytes
+        return max(min(fitting, 48), 12 if self.weight_bytes <= 2 * self.target.l2_bytes else 54)
+
+    def cost(self) -> Cost:
+        problem, tiling, points = self.problem, self.tiling, self.scheme.points
+        vectors_in = self.window.taps[0] * ceil_div(problem.channels, self.lanes)
+        vectors_out = ceil_div(problem.out_channels, self.lanes)
+        transforms = tiling.rows * (vectors_in * _INPUT_CYCLES + vectors_out * _OUTPUT_CYCLES)
+        again = (ceil_div(tiling.rows, self.block) - 1) * self.weight_bytes
+        return Cost(
+            problem.groups * points * (tiling.cycles(self.depth) + transforms),
+            problem.groups * self.weight_bytes,
+            problem.data_bytes + (problem.groups * again if self.weight_bytes > self.target.l2_bytes // 2 else 0),
+            self.block * self.patch_bytes,
+        )
+
+    def lower(self, planner: Planner, operands: Operands) -> None:
+        problem, tiling, scheme, dtype = self.problem, self.tiling, self.scheme, self.problem.dtype
+        weights = self._transformed_weights(planner, operands.weights)
+        x = operands.x.view((problem.batch, *self.window.size, operands.x.shape[-1]))
+        epilogue, arguments = operands.tail.bind(planner, operands.out, x)
+        # Tasks that share patches each transform them, so there are no more tasks than it takes to occupy the threads.
+        tasks = deal(planner, tiling, problem.groups, scheme.points * self.depth, self.block, each_thread=1)
+        line = CACHE_LINE // dtype.itemsize
+        # An odd number of cache lines between rows, and between points, spreads them over the cache's sets.
+        row = (ceil_div(self.depth + -problem.channels % self.lanes, line) | 1) * line
+        point = (tasks.block * row // line | 1) * line
+        lookahead_lines = ceil_div(tiling.width, line * tasks.block // tiling.tile.rows)
+        products = (products_stride(scheme, tiling.width, self.lanes), tiling.width, 1)
+        planner.call(
+            planner.kernel(
+                winograd, tiling.gemm(epilogue), scheme, problem.channels % self.lanes != 0, lookahead_lines
+            ),
+            tasks.total,
+            x=x,
+            zeros=self.zeros(problem.channels),
+            weights=weights,
+            patches=self.patches,
+            channels=problem.channels,
+            out_channels=problem.out_channels,
+            insists_on_finite=planner.finite,
+            transformed=planner.scratch((scheme.points, tasks.block, row), dtype, (point, row, 1)),
+            products=planner.scratch((tasks.block, scheme.points, tiling.width), dtype, products),
+            block=tasks.block,
+            panels=tasks.panels,
+            **self.window.arguments(),
+            **arguments,
+        )
+
+    def _transformed_weights(self, planner: Planner, weights: Array) -> Array:
+        """[group, panel, point, depth, column]"""
+        problem, scheme, width, taps = self.problem, self.scheme, self.tiling.width, self.window.taps
+        panels, numbers = problem.groups * self.tiling.panels, problem.channels * width
+
+        def transform(planner: Planner, out: Array) -> None:
+            plain = planner.empty((problem.groups, self.tiling.panels, *weights.shape[1:-1], width), problem.dtype)
+            pack_panels(planner, weights, plain)
+            each = round_up(planner.share(panels * taps[0] * numbers, scheme.points / 2), self.lanes)
+            planner.call(
+                planner.kernel(winograd_weights, problem.dtype, scheme),
+                panels * taps[0] * ceil_div(numbers, each),
+                x=plain.view((panels, *taps, numbers)),
+                out=out.view((panels, scheme.points, taps[0], numbers)),
+                each=each,
+            )
+
+        shape = (problem.groups, self.tiling.panels, scheme.points, self.depth, width)
+        return planner.prepare(weights, (scheme, width), shape, transform)
+
+
+def _as_three_axes(window: Window) -> Window:
+    """The same window, with leading axes of size 1."""
+    ones, zeros = (1,) * (3 - window.rank), (0,) * (3 - window.rank)
+    longer = {name: ones + getattr(window, name) for name in ("size", "taps", "strides", "dilations", "out_size")}
+    return replace(window, padding=zeros + window.padding, end_padding=zeros + window.end_padding, **longer)

@@ -1,0 +1,64 @@
+"""Copies between planes and pixels when there are only a few channels, as in an image."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from tilewright.jit import Builder, Index, Value, View
+from tilewright.kernels.loops import lanes_left, pieces, share, strips, walk
+
+FEW = 4
+"""Each number of channels is a kernel of its own, whose shuffles grow with the square of that number."""
+STRIP = 1024
+"""The pixels in one unit of work."""
+
+
+def interleave(k: Builder, dtype: np.dtype, rank: int, channels: int) -> None:
+    """out[..., pixel, channel] = x[..., channel, pixel]. A task takes `blocks` strips."""
+    x, out, lanes = k.tensor("x", dtype, rank), k.tensor("out", dtype, rank), _lanes(k, dtype)
+    with _strips(k, x, out, x.shape[-1]) as (planes, pixels, first, length):
+        for at, count in strips(k, length, lanes):
+            vectors = [planes.vector(channel, first + at, count=count, lanes=lanes) for channel in range(channels)]
+            order = [place % channels * lanes + place // channels for place in range(channels * lanes)]
+            for j, vector in enumerate(_permute(vectors, order)):
+                left = lanes_left(None if count is None else count * channels, j * lanes)
+                pixels.store(first + at, j * lanes, value=vector, count=left)
+
+
+def deinterleave(k: Builder, dtype: np.dtype, rank: int, channels: int) -> None:
+    """out[..., channel, pixel] = x[..., pixel, channel]. A task takes `blocks` strips."""
+    x, out, lanes = k.tensor("x", dtype, rank), k.tensor("out", dtype, rank), _lanes(k, dtype)
+    with _strips(k, x, out, x.shape[-2]) as (pixels, planes, first, length):
+        for at, count in strips(k, length, lanes):
+            left = [lanes_left(None if count is None else count * channels, j * lanes) for j in range(channels)]
+            vectors = [pixels.vector(first + at, j * lanes, count=left[j], lanes=lanes) for j in range(channels)]
+            order = [place % lanes * channels + place // lanes for place in range(channels * lanes)]
+            for channel, vector in enumerate(_permute(vectors, order)):
+                planes.store(channel, first + at, value=vector, count=count)
+
+
+def _lanes(k: Builder, dtype: np.dtype) -> int:
+    return k.target.vector_bytes // max(4, dtype.itemsize)
+
+
+@contextmanager
+def _strips(k: Builder, x: View, out: View, pixels: Index) -> Iterator[tuple[View, View, Value, Value]]:
+    """The task's strips: the matrices that each lies in, its first pixel and its length."""
+    blocks, total_blocks = k.size("blocks"), k.size("total_blocks")
+    grid = (*x.shape[:-2], pieces(pixels, STRIP))
+    with walk(k, *share(k, k.task, blocks, total_blocks), grid) as ((*index, strip), _):
+        first, stop = share(k, strip, k.index(STRIP), pixels)
+        yield x[tuple(index)], out[tuple(index)], first, stop - first
+
+
+def _permute(vectors: list[Value], order: list[int]) -> list[Value]:
+    """Take the vectors as one row of numbers, pick those in `order`, and cut the result into vectors again."""
+    lanes, results = vectors[0].lanes, []
+    for start in range(0, len(order), lanes):
+        picks, result = order[start : start + lanes], vectors[0].like(0)
+        for number, vector in enumerate(vectors):
+            mask = [lanes + pick % lanes if pick // lanes == number else lane for lane, pick in enumerate(picks)]
+            result = result.shuffle(mask, vector)
+        results.append(result)
+    return results

@@ -1,0 +1,134 @@
+"""Formulas over arrays of any layouts, and so copies between layouts."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewright.kernels import interleave, reorder
+from tilewright.kernels.elementwise import Access, elementwise
+from tilewright.kernels.formula import IDENTITY, Formula
+from tilewright.lowering.in_place import overwrite_spent_input
+from tilewright.runtime.array import Array, memory_order
+from tilewright.runtime.memory import ceil_div, round_up
+from tilewright.runtime.plan import Step
+from tilewright.runtime.planner import Planner
+
+# Arrays of lower rank get leading axes of size 1, so that nearly all of them share one kernel.
+_RANK = 4
+_ACCESS = {0: Access.CONSTANT, 1: Access.CONTIGUOUS}
+
+
+def apply(planner: Planner, formula: Formula, inputs: Sequence[Array], out: Array) -> None:
+    """out = formula(*inputs), with NumPy's broadcasting."""
+    if not out.size:
+        return
+    out, *inputs = _merge_axes(out, inputs)
+    for number, x in enumerate(inputs):
+        axis = _crossing_axis(x)
+        if axis is not None and formula == IDENTITY:
+            return _transpose(planner, x, out, axis)
+        if axis is not None:
+            inputs[number] = planner.empty(out.shape, x.dtype)
+            copy(planner, x, inputs[number])
+
+    overwrite_spent_input(out, inputs)
+    total_rows, length = math.prod(out.shape[:-1]), out.shape[-1]
+    cycles = (1 + len(inputs) + len(formula.terms)) / planner.target.lanes(out.dtype)
+    each = planner.share(out.size, cycles)
+    rows, columns = max(1, each // length), min(length, round_up(each, 64))
+    accesses = tuple((x.dtype, _ACCESS.get(x.strides[-1], Access.STRIDED)) for x in inputs)
+    planner.call(
+        planner.kernel(elementwise, formula, accesses, out.rank),
+        ceil_div(total_rows, rows) * ceil_div(length, columns),
+        out=out,
+        rows=rows,
+        columns=columns,
+        total_rows=total_rows,
+        **{f"x{number}": x for number, x in enumerate(inputs)},
+    )
+
+
+def copy(planner: Planner, x: Array, out: Array) -> None:
+    if x != out:
+        apply(planner, IDENTITY, [x], out)
+
+
+def fill(planner: Planner, out: Array, value: float = 0) -> None:
+    copy(planner, Array.of(np.array(value, out.dtype)), out)
+
+
+def reordered(planner: Planner, x: Array, order: Sequence[int] | None = None) -> Array:
+    """A dense copy with its axes in `order`. It is a step of its own, and is made once for all who ask."""
+    key = (x, None if order is None else tuple(order))
+    if key not in planner.copies:
+        planner.copies[key] = planner.empty(x.shape, x.dtype, order)
+        with planner.aside(Step(("Reorder",), "reorder", f"for {'+'.join(planner.step.ops)}", shape=x.shape)):
+            copy(planner, x, planner.copies[key])
+    return planner.copies[key]
+
+
+def with_rows(planner: Planner, x: Array) -> Array:
+    """`x`, reordered unless its last axis is contiguous."""
+    return x if x.strides[-1] == 1 or x.shape[-1] <= 1 else reordered(planner, x)
+
+
+def reshaped(planner: Planner, x: Array, shape: Sequence[int]) -> Array:
+    """`x` with another shape, reordered if no view has it."""
+    return x.reshaped(shape) or reordered(planner, x).view(shape)
+
+
+def as_rows(planner: Planner, x: Array, shape: Sequence[int]) -> Array:
+    """`x` with another shape, whose last axis is contiguous."""
+    view = x.reshaped(shape)
+    if view is not None and (view.strides[-1] == 1 or view.shape[-1] <= 1):
+        return view
+    return reordered(planner, x).view(shape)
+
+
+def _merge_axes(out: Array, inputs: Sequence[Array]) -> list[Array]:
+    """The same elements on as few axes as possible, in the order of `out`, whose last axis is then contiguous."""
+    arrays = [out, *(x.broadcast(out.shape) for x in inputs)]
+    sizes: list[int] = []
+    steps: list[list[int]] = []
+    for axis in memory_order(out.shape, out.strides):
+        size, step = out.shape[axis], [array.strides[axis] for array in arrays]
+        if size == 1:
+            continue
+        if steps and all(outer == inner * size for outer, inner in zip(steps[-1], step)):
+            size *= sizes.pop()
+            steps.pop()
+        sizes.append(size)
+        steps.append(step)
+    if not steps or steps[-1][0] != 1:
+        sizes.append(1)
+        steps.append([1] * len(arrays))
+    missing = max(0, _RANK - len(sizes))
+    return [x.restrided([1] * missing + sizes, (0,) * missing + own) for x, own in zip(arrays, zip(*steps))]
+
+
+def _crossing_axis(x: Array) -> int | None:
+    """The axis along which `x` is contiguous, if that is not the last."""
+    if x.strides[-1] in _ACCESS or 1 not in x.strides:
+        return None
+    return x.strides.index(1)
+
+
+def _transpose(planner: Planner, x: Array, out: Array, axis: int) -> None:
+    last = x.rank - 1
+    outer = [other for other in range(last) if other != axis]
+    x, out = x.transposed([*outer, last, axis]), out.transposed([*outer, axis, last])
+    rows, columns = x.shape[-2:]
+    # A square of registers is mostly idle on an image's few channels, so those have a kernel of their own.
+    if rows <= interleave.FEW and out.strides[-2] == rows:
+        kernel = planner.kernel(interleave.interleave, x.dtype, x.rank, rows)
+        blocks = ceil_div(columns, interleave.STRIP)
+    elif columns <= interleave.FEW and x.strides[-2] == columns:
+        kernel = planner.kernel(interleave.deinterleave, x.dtype, x.rank, columns)
+        blocks = ceil_div(rows, interleave.STRIP)
+    else:
+        kernel = planner.kernel(reorder.reorder, x.dtype, x.rank)
+        blocks = ceil_div(rows, reorder.BLOCK) * ceil_div(columns, reorder.BLOCK)
+    total = math.prod(x.shape[:-2]) * blocks
+    each = planner.share(total, x.size / total)
+    planner.call(kernel, ceil_div(total, each), x=x, out=out, blocks=each, total_blocks=total)

@@ -1,0 +1,19 @@
+"""Finds where a result can be written over one of its inputs."""
+
+from collections.abc import Sequence
+
+from tilewright.runtime.array import ARENA, Array
+
+
+def overwrite_spent_input(out: Array, inputs: Sequence[Array], others: Sequence[Array] = ()) -> None:
+    """Let `out` take the place of an input that it matches element by element: those lines are already in the cache.
+
+    The arena does so only if nothing reads that input later. `others` are read in some other pattern.
+    """
+    for x in inputs:
+        if x.buffer.base == ARENA and x[1:] == out[1:]:
+            if all(y.buffer is not x.buffer or y == x for y in inputs) and all(
+                y.buffer is not x.buffer for y in others
+            ):
+                out.buffer.replaces = x.buffer
+                return

@@ -1,0 +1,49 @@
+"""The elementwise work that follows a kernel's sums, and how it becomes that kernel's epilogue."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.kernels.epilogue import Epilogue, Varies
+from tilewright.kernels.formula import IDENTITY, Formula
+from tilewright.lowering.elementwise import reordered
+from tilewright.lowering.in_place import overwrite_spent_input
+from tilewright.runtime.array import Array, Shape
+from tilewright.runtime.planner import Planner
+
+_ADD = Formula.of("add", 2)
+
+
+class Tail(NamedTuple):
+    """formula(result, *operands). The operands have the result's type, and broadcast to its shape."""
+
+    formula: Formula = IDENTITY
+    operands: tuple[Array, ...] = ()
+
+    def after(self, formula: Formula, *operands: Array) -> Tail:
+        """This tail, applied to formula(result, *operands)."""
+        return Tail(formula.then(self.formula), (*operands, *self.operands))
+
+    def after_adding(self, bias: Array | None) -> Tail:
+        return self if bias is None else self.after(_ADD, bias)
+
+    def transposed(self, shape: Shape, order: Sequence[int]) -> Tail:
+        """The tail of a result of `shape`, once that is transposed."""
+        return Tail(self.formula, tuple(x.broadcast(shape).transposed(order) for x in self.operands))
+
+    def bind(self, planner: Planner, out: Array, *sources: Array) -> tuple[Epilogue, dict[str, Array]]:
+        """The epilogue and its arguments, for a kernel that reads `sources` and writes `out` as a matrix."""
+        matrix = (math.prod(out.shape[:-1]), out.shape[-1])
+        arguments, kinds = {"out": out.view(matrix)}, []
+        for number, operand in enumerate(self.operands):
+            whole = operand.broadcast(out.shape)
+            rows = whole.reshaped(matrix)
+            if rows is None or (rows.strides[1] not in (0, 1) and matrix[1] > 1):
+                rows = reordered(planner, whole).view(matrix)
+            arguments[f"out_{number}"] = rows
+            kinds.append(Varies(by_row=rows.strides[0] != 0, by_channel=rows.strides[1] != 0))
+        result, *operands = arguments.values()
+        overwrite_spent_input(result, operands, sources)
+        return Epilogue(self.formula, tuple(kinds)), arguments

@@ -1,0 +1,100 @@
+"""How a matrix product is cut up: into register tiles, into blocks that the cache holds, and into tasks."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.jit import Target, Tile
+from tilewright.kernels.epilogue import Epilogue
+from tilewright.kernels.gemm import Gemm
+from tilewright.runtime.memory import ceil_div
+from tilewright.runtime.planner import Planner
+
+_FMA_LATENCY = 4
+_LOADS_PER_CYCLE = 2
+# Each height is another kernel to compile, so a shorter tile has to save this share of the time.
+_WORTH_A_KERNEL = 0.04
+
+
+class Tiling(NamedTuple):
+    """The tiles of a product with `rows` by `columns` sums."""
+
+    dtype: np.dtype
+    tile: Tile
+    rows: int
+    columns: int
+    width: int
+    step_cycles: float
+    """The time that one tile takes for one step of the sum."""
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.columns, self.width)
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.rows, self.tile.rows)
+
+    def cycles(self, depth: int) -> float:
+        """The time of the arithmetic, with that of the tiles' unused rows and lanes, and of storing the sums."""
+        return self.tiles * self.panels * (depth * self.step_cycles + 2 * self.tile.rows * self.tile.vectors)
+
+    def gemm(self, epilogue: Epilogue) -> Gemm:
+        return Gemm(self.dtype, self.tile, self.columns % self.width != 0, epilogue)
+
+
+@lru_cache(maxsize=4096)
+def choose_tiling(target: Target, dtype: np.dtype, rows: int, columns: int) -> Tiling:
+    """The fastest tile. Its width depends on the columns alone, so weights are packed once for all sizes of input."""
+    lanes = target.lanes(dtype)
+
+    def step_cycles(tile: Tile) -> float:
+        return max(tile.rows * tile.vectors / target.multiply_adds, sum(tile) / _LOADS_PER_CYCLE, _FMA_LATENCY)
+
+    def time(tile: Tile, rows: int) -> float:
+        return ceil_div(rows, tile.rows) * ceil_div(columns, tile.vectors * lanes) * step_cycles(tile)
+
+    # Every height divides 840, so no tile is favoured by the number of rows.
+    tallest = min(target.gemm_tiles, key=lambda tile: time(tile, 840))
+    heights = [1] if rows == 1 else range(tallest.rows, 3, -1)
+    best = min((Tile(height, tallest.vectors) for height in heights), key=lambda tile: time(tile, rows))
+    if rows > 1 and time(best, rows) >= (1 - _WORTH_A_KERNEL) * time(tallest, rows):
+        best = tallest
+    return Tiling(dtype, best, rows, columns, best.vectors * lanes, step_cycles(best))
+
+
+class Tasks(NamedTuple):
+    """Each of `total` tasks takes `block` rows and `panels` panels."""
+
+    total: int
+    block: int
+    panels: int
+
+
+def deal(planner: Planner, tiling: Tiling, groups: int, depth: int, most_rows: int, each_thread: int = 4) -> Tasks:
+    """Cut `groups` products into blocks of up to `most_rows`, and then further until `each_thread` tasks go to each."""
+    if not (groups and tiling.tiles and tiling.panels):
+        return Tasks(0, 1, 1)
+    tiles, panels, threads = tiling.tiles, tiling.panels, planner.threads
+    units = groups * tiles * panels
+    wanted = ceil_div(units, planner.share(units, tiling.cycles(depth) / (tiles * panels), each_thread))
+    blocks, parts = ceil_div(tiles, max(1, most_rows // tiling.tile.rows)), 1
+    if groups * blocks < wanted:
+        # Tasks that share rows each read those pixels, and tasks that share panels each read those weights.
+        if tiling.rows >= tiling.columns:
+            blocks = min(tiles, ceil_div(wanted, groups))
+        parts = min(panels, ceil_div(wanted, groups * blocks))
+        blocks = min(tiles, max(blocks, ceil_div(wanted, groups * parts)))
+    if wanted > 1 and groups * blocks * parts % threads:
+        if parts > 1 or tiling.rows < tiling.columns:
+            parts = min(panels, ceil_div(parts, threads) * threads)
+        else:
+            blocks = ceil_div(blocks, threads) * threads
+    block, each = ceil_div(tiles, blocks), ceil_div(panels, parts)
+    return Tasks(groups * ceil_div(tiles, block) * ceil_div(panels, each), block * tiling.tile.rows, each)
+
+
+def rows_in_cache(target: Target, row_bytes: int) -> int:
+    """The rows of a block. Every panel passes over its pixels, so they take a quarter of L2 at most."""
+    return max(24, min(target.l2_bytes // 4 // max(row_bytes, 1), 256))

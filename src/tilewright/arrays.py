@@ -1,0 +1,32 @@
+"""Takes in the caller's arrays, through NumPy or DLPack, without copying them."""
+
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import InvalidArgumentError
+
+
+def as_array(value: Any, subject: str, literal_type: np.dtype | None = None) -> np.ndarray:
+    """`value` as a NumPy array. Python numbers and lists take `literal_type`, unless that would change an integer."""
+    if type(value) is np.ndarray:
+        array = value
+    else:
+        try:
+            array = _convert(value, literal_type)
+        except (BufferError, OverflowError, RuntimeError, TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"{subject} cannot be read as an array on the CPU: {error}") from None
+    if array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
+        found = f"an array of {array.dtype}" if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
+        raise InvalidArgumentError(f"{subject} is {found}, but must be an array of real numbers.")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _convert(value: Any, literal_type: np.dtype | None) -> np.ndarray:
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        return np.from_dlpack(value)
+    array = np.asarray(value)
+    if literal_type is not None and type(value) in (list, tuple, int, float, bool) and array.dtype.kind in "fiub":
+        if literal_type.kind not in "iub" or np.array_equal(array, np.array(value, literal_type)):
+            return np.array(value, literal_type)
+    return array

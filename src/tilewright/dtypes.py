@@ -1,0 +1,53 @@
+"""Element types: their names in a graph, their NumPy forms, and the types that kernels compute them in."""
+
+from enum import StrEnum
+
+import numpy as np
+
+
+class DataType(StrEnum):
+    UNDEF = "undef"
+    F16 = "f16"
+    BF16 = "bf16"
+    F32 = "f32"
+    F64 = "f64"
+    S8 = "s8"
+    S32 = "s32"
+    S64 = "s64"
+    U8 = "u8"
+    BOOLEAN = "boolean"
+
+
+_NUMPY_NAMES = {
+    DataType.F16: "float16",
+    DataType.BF16: "bfloat16",
+    DataType.F32: "float32",
+    DataType.F64: "float64",
+    DataType.S8: "int8",
+    DataType.S32: "int32",
+    DataType.S64: "int64",
+    DataType.U8: "uint8",
+    DataType.BOOLEAN: "bool",
+}
+_DATA_TYPES = {name: data_type for data_type, name in _NUMPY_NAMES.items()}
+
+
+def named_dtype(name: str) -> np.dtype:
+    if name == "bfloat16":
+        import ml_dtypes  # It takes most of a second, so only those who use bfloat16 pay.
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+def data_type_of(dtype: np.dtype) -> DataType:
+    return _DATA_TYPES.get(dtype.name, DataType.UNDEF)
+
+
+def computed_type(dtype: np.dtype) -> np.dtype:
+    """The type that kernels hold these values in: 16-bit floats are widened."""
+    return np.dtype(np.float32) if dtype.itemsize == 2 and dtype.kind not in "iu" else dtype
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    return array.astype(computed_type(array.dtype), copy=False)

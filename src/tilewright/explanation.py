@@ -1,0 +1,88 @@
+"""Times each step of a run, and sets it against what the CPU could do."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tilewright.jit import FLOAT32
+from tilewright.kernels.peak import CHAINS, peak
+from tilewright.runtime.plan import Step, Workspace
+from tilewright.runtime.planner import Planner, Settings
+
+_LEAST_RUNS, _MOST_RUNS, _ENOUGH_SECONDS = 3, 25, 0.5
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The steps of one run. It prints as a table."""
+
+    steps: Sequence[Step]
+    peak_flops: float
+    """The float32 operations in a second that these threads reach when they do nothing else."""
+    target: str
+    threads: int
+
+    def __str__(self) -> str:
+        total = sum(step.seconds for step in self.steps)
+        rows = [("ops", "name", "output", "algorithm", "ms", "time", "of peak", "reason")]
+        for step in self.steps:
+            rows.append(
+                (
+                    "+".join(step.ops),
+                    ascii(step.name)[1:-1][-32:],
+                    "x".join(map(str, step.shape)),
+                    step.algorithm + " (host)" * step.is_host,
+                    f"{step.seconds * 1e3:.3f}",
+                    f"{step.seconds / (total or 1):.1%}",
+                    self._of_peak(step.flops, step.seconds),
+                    step.reason,
+                )
+            )
+        flops = sum(step.flops for step in self.steps)
+        rows.append(("total", "", "", "", f"{total * 1e3:.3f}", "", self._of_peak(flops, total), ""))
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        lines = [
+            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<<>>><", widths)) for row in rows
+        ]
+        footer = (
+            f"The FMA peak is {self.peak_flops / 1e9:.0f} GFLOP/s ({self.target}, threads: {self.threads}). "
+            "Shares of it count the work by the op's definition, so Winograd can pass 100%."
+        )
+        return "\n".join([*(line.rstrip() for line in lines), footer])
+
+    __repr__ = __str__
+
+    def _of_peak(self, flops: int, seconds: float) -> str:
+        return f"{flops / seconds / self.peak_flops:.0%}" if flops and seconds else ""
+
+
+def explain(run: Callable[[dict[int, float]], Sequence[Step]], settings: Settings) -> Explanation:
+    """`run(seconds)` runs once, fills `seconds` as `Plan.run` does, and returns its steps. Times are medians."""
+    steps = run({})
+    times: list[list[float]] = []
+    started = time.perf_counter()
+    while len(times) < _LEAST_RUNS or (len(times) < _MOST_RUNS and time.perf_counter() - started < _ENOUGH_SECONDS):
+        seconds: dict[int, float] = {}
+        times.append([seconds.get(id(step), 0.0) for step in run(seconds)])
+    timed = [replace(step, seconds=statistics.median(each)) for step, each in zip(steps, zip(*times))]
+    return Explanation(timed, measure_peak(settings), settings.target.name, settings.threads)
+
+
+def measure_peak(settings: Settings) -> float:
+    planner, lanes = (
+        Planner(replace(settings, target=replace(settings.target, checked=False))),
+        settings.target.lanes(FLOAT32),
+    )
+    # About 4 ms for each thread.
+    tasks, rounds = 4 * settings.threads, 500_000
+    data = np.zeros((tasks, CHAINS, lanes), FLOAT32)
+    planner.call(planner.kernel(peak), tasks, x=planner.port(data.shape, FLOAT32), rounds=rounds)
+    plan, workspace, best = planner.finish(), Workspace(), np.inf
+    for _ in range(8):
+        started = time.perf_counter()
+        plan.run([data], workspace)
+        best = min(best, time.perf_counter() - started)
+    return 2 * data.size * rounds / best

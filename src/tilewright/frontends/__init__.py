@@ -1,0 +1,1 @@
+"""Translations from other formats to the graph."""

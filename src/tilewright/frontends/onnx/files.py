@@ -1,0 +1,74 @@
+"""Reads an ONNX file into protobuf messages."""
+
+import importlib.util
+import sys
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tilewright.errors import InvalidArgumentError, UnsupportedError
+
+Message = Any
+
+
+@cache
+def messages() -> ModuleType:
+    """The module of ONNX's protobuf classes. The onnx package takes most of a second to import, and this 15 ms."""
+    package = None if "onnx" in sys.modules else importlib.util.find_spec("onnx")
+    path = Path(package.origin).with_name("onnx_ml_pb2.py") if package and package.origin else None
+    if path is None or not path.is_file():
+        return importlib.import_module("onnx")
+    spec = importlib.util.spec_from_file_location("onnx.onnx_ml_pb2", path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise InvalidArgumentError("there is no such file.") from None
+    except (OSError, ValueError) as error:
+        raise InvalidArgumentError(f"the file cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def parse_model(data: bytes) -> Message:
+    from google.protobuf.message import DecodeError
+
+    if not data:
+        raise InvalidArgumentError("it is empty, so it is not an ONNX model.")
+    model = messages().ModelProto()
+    try:
+        model.ParseFromString(data)
+    except DecodeError:
+        raise InvalidArgumentError(_diagnose(data)) from None
+    if not model.HasField("graph"):
+        raise InvalidArgumentError(_diagnose(data))
+    if not model.opset_import:
+        # The opsets follow the graph in a file, so a cut just after the graph still parses.
+        if model.ir_version >= 3:
+            raise InvalidArgumentError("the ONNX model names no opset. It may be truncated.")
+        raise UnsupportedError(f"the ONNX model has IR version {model.ir_version}, which is too old.")
+    return model
+
+
+_SIGNATURES = {
+    b"version https://git-lfs": "a Git LFS pointer (run `git lfs pull`)",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
+    b"\x1f\x8b": "compressed by gzip",
+    b"\x93NUMPY": "a NumPy array",
+    b"<": "HTML or XML",
+}
+
+
+def _diagnose(data: bytes) -> str:
+    for signature, kind in _SIGNATURES.items():
+        if data.startswith(signature):
+            return f"it is not an ONNX model, but {kind}."
+    # A model starts with field 1, its IR version.
+    if data.startswith(b"\x08"):
+        return f"it starts like an ONNX model, but is truncated or damaged ({len(data):,} bytes)."
+    return "it is not an ONNX model."

@@ -1,0 +1,94 @@
+"""One ONNX node as a rule sees it, and the graph that rules add to."""
+
+from collections.abc import Callable, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.frontends.onnx.files import Message
+from tilewright.frontends.onnx.tensors import decode
+from tilewright.logical_tensor import LogicalTensor
+from tilewright.op import Op
+
+_REQUIRED = object()
+# By ONNX's number for an attribute's type.
+_READERS: dict[int, Callable[[Message, Path | None], Any]] = {
+    1: lambda attribute, _: attribute.f,
+    2: lambda attribute, _: attribute.i,
+    3: lambda attribute, _: attribute.s.decode(errors="replace"),
+    4: lambda attribute, folder: decode(attribute.t, folder),
+    6: lambda attribute, _: tuple(attribute.floats),
+    7: lambda attribute, _: tuple(attribute.ints),
+    8: lambda attribute, _: tuple(text.decode(errors="replace") for text in attribute.strings),
+}
+
+
+class Draft:
+    """A graph of logical tensors, while it is translated."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+        self.ops: list[Op] = []
+        self.constants: dict[int, np.ndarray] = {}
+        self._ids = count()
+
+    def tensor(self) -> LogicalTensor:
+        return LogicalTensor(next(self._ids))
+
+    def constant(self, value: np.ndarray) -> LogicalTensor:
+        tensor = self.tensor()
+        self.constants[tensor.id] = value
+        return tensor
+
+
+class Node:
+    def __init__(self, draft: Draft, message: Message, inputs: Sequence[LogicalTensor | None], opset: int) -> None:
+        self.draft, self.opset, self.name = draft, opset, message.name or message.output[0]
+        self.inputs, self.output_names = list(inputs), list(message.output)
+        self._attributes = {attribute.name: attribute for attribute in message.attribute}
+
+    def input(self, number: int) -> LogicalTensor | None:
+        return self.inputs[number] if number < len(self.inputs) else None
+
+    def has(self, name: str) -> bool:
+        return name in self._attributes
+
+    def get(self, name: str, kind: type, default: Any = _REQUIRED) -> Any:
+        """The value of an attribute, which must be of this Python type."""
+        if name not in self._attributes:
+            if default is _REQUIRED:
+                raise InvalidArgumentError(f"the attribute {name!r} is required.")
+            return default
+        attribute = self._attributes[name]
+        if attribute.type not in _READERS:
+            raise UnsupportedError(f"the attribute {name!r} is of a type that is not supported.")
+        value = _READERS[attribute.type](attribute, self.draft.folder)
+        if not isinstance(value, kind):
+            raise InvalidArgumentError(f"the attribute {name!r} is {value!r}, but must be of type {kind.__name__}.")
+        return value
+
+    def list_input(self, number: int, attribute: str) -> LogicalTensor | None:
+        """A list of integers that older opsets give as an attribute, and newer ones as an input."""
+        return self.constant(self.get(attribute, tuple), np.int64) if self.has(attribute) else self.input(number)
+
+    def constant(self, value: Any, dtype: Any = None) -> LogicalTensor:
+        try:
+            return self.draft.constant(np.asarray(value, dtype))
+        except (ValueError, OverflowError):
+            raise InvalidArgumentError(f"{value!r} is not a list of {np.dtype(dtype)}.") from None
+
+    def op(self, kind: str, *inputs: LogicalTensor | None, **attributes: Any) -> LogicalTensor:
+        """Add an op with one output."""
+        return self.op_with_outputs(kind, inputs, 1, **attributes)[0]
+
+    def op_with_outputs(
+        self, kind: str, inputs: Sequence[LogicalTensor | None], number: int, **attributes: Any
+    ) -> list[LogicalTensor]:
+        given, outputs = list(inputs), [self.draft.tensor() for _ in range(number)]
+        while given and given[-1] is None:
+            given.pop()
+        self.draft.ops.append(Op(len(self.draft.ops), kind, given, outputs, name=self.name, **attributes))
+        return outputs

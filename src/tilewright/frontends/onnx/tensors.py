@@ -1,0 +1,104 @@
+"""ONNX's tensors and tensor types as NumPy's."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tilewright.dtypes import named_dtype, widened
+from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
+from tilewright.frontends.onnx.files import Message, messages
+
+# By ONNX's number for the type: NumPy's name, and the field that holds the values when they are not raw.
+_TYPES = {
+    1: ("float32", "float_data"),
+    2: ("uint8", "int32_data"),
+    3: ("int8", "int32_data"),
+    4: ("uint16", "int32_data"),
+    5: ("int16", "int32_data"),
+    6: ("int32", "int32_data"),
+    7: ("int64", "int64_data"),
+    9: ("bool", "int32_data"),
+    10: ("float16", "int32_data"),
+    11: ("float64", "double_data"),
+    12: ("uint32", "uint64_data"),
+    13: ("uint64", "uint64_data"),
+    16: ("bfloat16", "int32_data"),
+}
+_EXTERNAL = 1
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output of a model. A dim that is not fixed is its name, or None. What the file omits is None."""
+
+    name: str
+    shape: tuple[int | str | None, ...] | None
+    dtype: np.dtype | None
+
+
+def element_type(number: int) -> np.dtype:
+    if number not in _TYPES:
+        names = {value: name for name, value in messages().TensorProto.DataType.items()}
+        raise UnsupportedError(f"the element type {names.get(number, number)} is not supported.")
+    return named_dtype(_TYPES[number][0])
+
+
+def describe(value: Message) -> TensorInfo:
+    with blame(f"tensor {value.name!r}"):
+        kind = value.type.WhichOneof("value")
+        if kind not in (None, "tensor_type"):
+            raise UnsupportedError(f"it is of {kind}, and only tensors are supported.")
+        tensor = value.type.tensor_type
+        shape = tuple(map(_dim, tensor.shape.dim)) if tensor.HasField("shape") else None
+        return TensorInfo(value.name, shape, element_type(tensor.elem_type) if tensor.elem_type else None)
+
+
+def _dim(dim: Message) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return int(dim.dim_value) if dim.dim_value >= 0 else None
+    return dim.dim_param if dim.dim_param not in ("", "?") else None
+
+
+def decode(tensor: Message, folder: Path | None) -> np.ndarray:
+    """The values, in the type that they are computed in. `folder` is where the model's external data may lie."""
+    with blame(f"tensor {tensor.name!r}"):
+        dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
+        if min(shape, default=0) < 0 or len(shape) > 32 or math.prod(size or 1 for size in shape) >> 48:
+            raise InvalidArgumentError(f"its shape is {shape}.")
+        size = math.prod(shape) * dtype.itemsize
+        if tensor.data_location == _EXTERNAL:
+            data = _external_data({entry.key: entry.value for entry in tensor.external_data}, folder, size)
+        elif tensor.HasField("raw_data"):
+            data = tensor.raw_data
+        else:
+            field = _TYPES[tensor.data_type][1]
+            # A 16-bit float is stored as an integer with its bits.
+            stored = np.uint16 if field == "int32_data" and dtype.kind not in "iub" else dtype
+            data = np.array(getattr(tensor, field)).astype(stored).tobytes()
+        if len(data) != size:
+            raise InvalidArgumentError(f"it holds {len(data)} bytes, but {dtype} of shape {shape} takes {size}.")
+        values = np.frombuffer(data, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(data, dtype)
+        return widened(values.reshape(shape))
+
+
+def _external_data(entries: dict[str, str], folder: Path | None, size: int) -> bytes:
+    location, offset = entries.get("location", ""), entries.get("offset", "0")
+    if folder is None:
+        raise InvalidArgumentError(f"its data is in the file {location!r}, so the model must be loaded by its path.")
+    if not offset.isdecimal() or entries.get("length", str(size)) != str(size):
+        raise InvalidArgumentError(f"its external data is described as {entries}, but it takes {size} bytes.")
+    try:
+        path = (folder / location).resolve()
+        if not path.is_relative_to(folder.resolve()):
+            raise InvalidArgumentError(f"its data is in {location!r}, which is outside the model's folder.")
+        if not path.is_file() or path.stat().st_size < int(offset) + size:
+            raise InvalidArgumentError(f"its data file {location!r} is missing or truncated.")
+        with path.open("rb") as file:
+            file.seek(int(offset))
+            return file.read(size)
+    except InvalidArgumentError:
+        raise
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InvalidArgumentError(f"its data file {location!r} cannot be read: {error}") from None

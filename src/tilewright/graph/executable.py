@@ -1,0 +1,109 @@
+"""Runs a program on arrays of any shapes, keeping a plan for each recent set of shapes."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.graph.fusion import fuse
+from tilewright.graph.inference import infer_node
+from tilewright.graph.lowering import Lowering
+from tilewright.graph.placement import Placement
+from tilewright.graph.program import Program
+from tilewright.jit import engine
+from tilewright.lowering.elementwise import copy
+from tilewright.ops.operator import Spec
+from tilewright.runtime.array import Array, Shape, addressable
+from tilewright.runtime.memory import fresh_array
+from tilewright.runtime.plan import NotFiniteError, Plan, Workspaces
+from tilewright.runtime.planner import Planner, Settings
+
+# A plan is a few hundred kB of tables. Arenas and weights are shared between plans.
+_MOST_PLANS = 64
+# Shape arithmetic is done while planning. Anything larger is left to the kernels, so that plans stay small.
+_MOST_FOLDED_ELEMENTS = 1 << 14
+
+
+class Result(NamedTuple):
+    """The arguments of `fresh_array` for one output."""
+
+    shape: Shape
+    dtype: np.dtype
+    strides: Shape
+
+
+class Executable:
+    """It may be called from many threads at once. With `any_layout`, outputs stay as the kernels write them."""
+
+    def __init__(self, program: Program, settings: Settings, *, any_layout: bool = False) -> None:
+        self.program, self.settings, self._any_layout = program, settings, any_layout
+        self._groups = fuse(program)
+        self._constants = {tensor: Array.of(value) for tensor, value in program.constants.items()}
+        self._constant_specs = {tensor: Spec.of(value) for tensor, value in program.constants.items()}
+        self._plans: OrderedDict[Hashable, tuple[Plan, list[Result]]] = OrderedDict()
+        self._workspaces = Workspaces()
+
+    def run(
+        self, inputs: Sequence[np.ndarray], seconds: dict[int, float] | None = None
+    ) -> tuple[list[np.ndarray], Plan]:
+        """The outputs, and the plan that gave them. `seconds` is as for `Plan.run`."""
+        inputs = [addressable(x) for x in inputs]
+        try:
+            return self._run(inputs, True, seconds)
+        except NotFiniteError:
+            return self._run(inputs, False, seconds)
+
+    def release(self) -> None:
+        self._workspaces.release()
+
+    def _run(
+        self, inputs: list[np.ndarray], finite: bool, seconds: dict[int, float] | None
+    ) -> tuple[list[np.ndarray], Plan]:
+        key = (finite, *[(x.dtype, x.shape, x.strides) for x in inputs])
+        try:
+            self._plans.move_to_end(key)
+            plan, results = self._plans[key]
+        except KeyError:
+            # The compiler's lock is the one that a fork waits for, so a child never inherits half a plan.
+            with engine.lock:
+                plan, results = self._plans[key] = self._plans.get(key) or self._build(inputs, finite)
+                if len(self._plans) > _MOST_PLANS:
+                    self._plans.popitem(last=False)
+        outputs = [fresh_array(*result) for result in results]
+        workspace = self._workspaces.take()
+        try:
+            plan.run(inputs + outputs, workspace, seconds)
+        finally:
+            self._workspaces.give_back(workspace)
+        return outputs, plan
+
+    def _build(self, inputs: Sequence[np.ndarray], finite: bool) -> tuple[Plan, list[Result]]:
+        program, planner = self.program, Planner(self.settings, finite=finite)
+        specs, arrays = dict(self._constant_specs), dict(self._constants)
+        for tensor, x in zip(program.inputs, inputs):
+            specs[tensor] = Spec(x.dtype, x.shape)
+            arrays[tensor] = planner.port(x.shape, x.dtype, tuple(stride // x.itemsize for stride in x.strides))
+        for node in program.nodes:
+            specs.update(zip(node.outputs, infer_node(node, specs, _MOST_FOLDED_ELEMENTS)))
+
+        placement = Placement(planner, program, specs)
+        ports = [planner.port(specs[tensor].shape, specs[tensor].dtype) for tensor in program.outputs]
+        for tensor, port in zip(program.outputs, ports):
+            placement.add_output(tensor, port, any_layout=self._any_layout)
+        lowering = Lowering(planner, placement, specs, arrays)
+        for group in self._groups:
+            lowering.lower(group)
+
+        results = []
+        for tensor, port in zip(program.outputs, ports):
+            array = lowering.array(tensor)
+            if self._any_layout:
+                port = port.restrided(port.shape, placement.home(tensor, array.order).strides)
+            planner.begin("Reorder").algorithm, planner.step.reason = "reorder", "for an output"
+            planner.step.shape = port.shape
+            copy(planner, array, port)
+            results.append(
+                Result(port.shape, port.dtype, tuple(stride * port.dtype.itemsize for stride in port.strides))
+            )
+        return planner.finish(), results

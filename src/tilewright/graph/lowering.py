@@ -1,0 +1,139 @@
+"""Lowers a program's groups, for inputs of known shapes, into the calls of one plan."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from tilewright.errors import Error, blame
+from tilewright.graph.fusion import Group
+from tilewright.graph.inference import as_list
+from tilewright.graph.placement import Placement
+from tilewright.graph.program import Node
+from tilewright.kernels.formula import Formula, FormulaBuilder
+from tilewright.lowering.elementwise import apply, reshaped
+from tilewright.lowering.tail import Tail
+from tilewright.ops.elementwise import Elementwise
+from tilewright.ops.operator import Spec
+from tilewright.runtime.array import Array
+from tilewright.runtime.planner import Planner
+
+
+@dataclass
+class NodeSite:
+    """The `Site` of a node whose results are the `tensors`."""
+
+    planner: Planner
+    placement: Placement
+    tensors: Sequence[int]
+    specs: Sequence[Spec]
+    tail: Tail
+
+    def output(self, order: Sequence[int] | None = None, *, gaps: bool = False, number: int = 0) -> Array:
+        return self.placement.place(self.tensors[number], order, gaps)
+
+    def joined(self, order: Sequence[int]) -> Array:
+        return self.placement.home(self.tensors[0], order)
+
+
+class Lowering:
+    def __init__(self, planner: Planner, placement: Placement, specs: Mapping[int, Spec], arrays: dict[int, Array]):
+        self._planner, self._placement, self._specs, self._arrays = planner, placement, specs, arrays
+
+    def array(self, tensor: int) -> Array:
+        if tensor not in self._arrays:
+            value = self._specs[tensor].value
+            assert value is not None
+            self._arrays[tensor] = Array.of(value)
+        return self._arrays[tensor]
+
+    def lower(self, group: Group) -> None:
+        """Fusion knew no shapes or types. Whatever in the group they now rule out runs by itself."""
+        specs, results = self._specs, group[-1].outputs
+        nodes = [node for node in group if specs[node.outputs[0]].value is None]
+        if specs[results[0]].value is not None:
+            return
+        if all(0 in specs[tensor].shape for tensor in results):
+            self._arrays.update({x: self._planner.empty(specs[x].shape, specs[x].dtype) for x in results})
+            return
+        head, chain = None, []
+        for node in nodes:
+            # A smaller tensor inside a chain would be computed again for each element that it is broadcast to.
+            if node is not nodes[-1] and specs[node.outputs[0]].shape != specs[results[0]].shape:
+                self.lower((node,))
+            elif isinstance(node.operator, Elementwise):
+                chain.append(node)
+            else:
+                head = node
+        if head is not None and chain and not self._can_follow(head, chain):
+            self._lower_together(head, [])
+            head = None
+        self._lower_together(head, chain)
+
+    def _can_follow(self, head: Node, chain: list[Node]) -> bool:
+        """An epilogue's operands and result all have the type of the sums."""
+        inner = {node.outputs[0] for node in chain[:-1]}
+        tensors = {tensor for node in chain for tensor in (*node.reads, *node.outputs)} - inner
+        return len({self._specs[tensor].dtype for tensor in (*tensors, head.outputs[0])}) == 1
+
+    def _lower_together(self, head: Node | None, chain: list[Node]) -> None:
+        nodes = ([head] if head else []) + chain
+        results = nodes[-1].outputs
+        specs = [self._specs[tensor] for tensor in results]
+        step = self._planner.begin(*(op.kind for node in nodes for op in node.ops), name=nodes[0].ops[0].name or "")
+        step.shape = specs[0].shape
+        try:
+            site = NodeSite(self._planner, self._placement, results, specs, Tail(*self._join(head, chain)))
+            self._arrays.update(zip(results, self._lower_head(head, site) if head else [_lower_chain(site)]))
+        except Error as error:
+            raise type(error)(f"{nodes[0]}: {error}") from None
+
+    def _join(self, head: Node | None, chain: list[Node]) -> tuple[Formula, tuple[Array, ...]]:
+        """The chain as one formula, and its operands. The head's result, if there is one, comes before those."""
+        made = [node.outputs[0] for node in ([head] if head else []) + chain]
+        first = int(head is not None)
+        operands: dict[Array, int] = {}
+        wiring = []
+        for node in chain:
+            assert isinstance(node.operator, Elementwise)
+            inputs = [self._specs[tensor] for tensor in node.reads]
+            sources = [
+                ~tensor if tensor in made else first + operands.setdefault(self._seen_as(tensor, shape), len(operands))
+                for tensor, shape in zip(node.reads, node.operator.aligned(*inputs))
+            ]
+            wiring.append((node.operator.formula(*inputs), sources, node.outputs[0]))
+        builder, numbers = FormulaBuilder(first + len(operands)), dict.fromkeys(made[:first], 0)
+        for formula, sources, tensor in wiring:
+            numbers[tensor] = builder.apply(formula, [numbers[~source] if source < 0 else source for source in sources])
+        return builder.formula(), tuple(operands)
+
+    def _seen_as(self, tensor: int, shape: tuple[int, ...]) -> Array:
+        array = self.array(tensor)
+        return array if array.shape == shape else reshaped(self._planner, array, shape)
+
+    def _lower_head(self, node: Node, site: NodeSite) -> list[Array]:
+        inputs = [None if tensor is None else self.array(tensor) for tensor in node.inputs]
+        if hasattr(node.operator, "lower"):
+            return as_list(node.operator.lower(site, *inputs))
+        outputs = [site.output(number=number) for number in range(len(node.outputs))]
+        self._planner.host(partial(_evaluate, node), *(x for x in inputs if x is not None), *outputs)
+        return outputs
+
+
+def _lower_chain(site: NodeSite) -> Array:
+    """A chain's result takes the layout of its largest input."""
+    formula, inputs = site.tail
+    largest = max(inputs, key=lambda x: (x.size, not x.is_constant))
+    out = site.output(largest.order if largest.shape == site.specs[0].shape else None, gaps=True)
+    apply(site.planner, formula, inputs, out)
+    return out
+
+
+def _evaluate(node: Node, *arrays: np.ndarray) -> None:
+    """A host step: the node's inputs come first in `arrays`, and then its outputs."""
+    given = iter(arrays)
+    with blame(node):
+        results = node.operator.evaluate(*[None if tensor is None else next(given) for tensor in node.inputs])
+    for out, result in zip(given, as_list(results)):
+        out[...] = result

@@ -1,0 +1,19 @@
+"""Rewrites of a program that keep its results. They run once, before any shape is known."""
+
+from tilewright import dump
+from tilewright.graph.passes.fold_batch_norm import fold_batch_norm
+from tilewright.graph.passes.fold_constants import fold_constants
+from tilewright.graph.passes.remove_identities import remove_identities
+from tilewright.graph.passes.remove_unused import remove_unused
+from tilewright.graph.program import Program
+
+PASSES = (remove_unused, remove_identities, fold_constants, fold_batch_norm, remove_unused)
+
+
+def optimise(program: Program) -> Program:
+    dump.write("graph-0-given.txt", program.__str__)
+    for number, rewrite in enumerate(PASSES, 1):
+        program = rewrite(program)
+        program.check()
+        dump.write(f"graph-{number}-{rewrite.__name__}.txt", program.__str__)
+    return program

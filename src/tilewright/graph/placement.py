@@ -1,0 +1,66 @@
+"""Decides where each result is written: into an output, into its part of a Concat, or into the arena."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tilewright.graph.program import Program
+from tilewright.ops.indexing import Concat
+from tilewright.ops.operator import Spec
+from tilewright.runtime.array import Array, dense_strides
+from tilewright.runtime.planner import Planner
+
+
+class Part(NamedTuple):
+    whole: int
+    axis: int
+    start: int
+
+
+class Placement:
+    """A tensor's layout is settled by the first op that writes any of it."""
+
+    def __init__(self, planner: Planner, program: Program, specs: Mapping[int, Spec]) -> None:
+        self._planner, self._specs = planner, specs
+        self._homes: dict[int, Array] = {}
+        self._open_ports: dict[int, Array] = {}
+        self._parts: dict[int, Part] = {}
+        for node in program.nodes:
+            if isinstance(node.operator, Concat):
+                start, axis = 0, node.operator.axis % specs[node.outputs[0]].rank
+                for tensor in node.reads:
+                    self._parts.setdefault(tensor, Part(node.outputs[0], axis, start))
+                    start += specs[tensor].shape[axis]
+
+    def add_output(self, tensor: int, port: Array, *, any_layout: bool) -> None:
+        if tensor not in self._homes and tensor not in self._open_ports:
+            (self._open_ports if any_layout else self._homes)[tensor] = port
+
+    def home(self, tensor: int, order: Sequence[int] | None) -> Array:
+        """Where the tensor is best written. If that is still open, it gets its axes in `order`."""
+        if tensor not in self._homes:
+            spec = self._specs[tensor]
+            if tensor in self._open_ports:
+                home = self._open_ports[tensor].restrided(spec.shape, dense_strides(spec.shape, order))
+            elif tensor in self._parts:
+                whole, axis, start = self._parts[tensor]
+                home = self.home(whole, order).sliced(axis, start, start + spec.shape[axis])
+            else:
+                home = self._planner.empty(spec.shape, spec.dtype, order)
+            self._homes[tensor] = home
+        return self._homes[tensor]
+
+    def place(self, tensor: int, order: Sequence[int] | None, gaps: bool) -> Array:
+        """The tensor's home if that has this layout, and else new memory that has."""
+        home = self.home(tensor, order)
+        if home.is_dense(order) or (gaps and _has_even_rows(home if order is None else home.transposed(order))):
+            return home
+        return self._planner.empty(home.shape, home.dtype, order)
+
+
+def _has_even_rows(x: Array) -> bool:
+    """Whether `x` is a matrix with contiguous rows."""
+    return (
+        x.rank > 0
+        and (x.strides[-1] == 1 or x.shape[-1] == 1)
+        and x.reshaped((x.size // x.shape[-1], x.shape[-1])) is not None
+    )

@@ -1,0 +1,121 @@
+"""A checked graph in running order: the form that passes rewrite and that plans are made from."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.errors import InvalidArgumentError, blame
+from tilewright.op import Op
+from tilewright.ops.operator import Operator, operator_for
+
+
+class Node(NamedTuple):
+    """An operator between tensor ids."""
+
+    operator: Operator
+    inputs: tuple[int | None, ...]
+    outputs: tuple[int, ...]
+    ops: tuple[Op, ...]
+    """The ops that it stands for."""
+
+    @classmethod
+    def of(cls, op: Op) -> Node:
+        with blame(op):
+            operator = operator_for(op)
+        inputs = tuple(None if x is None else x.id for x in op.inputs)
+        return cls(operator, inputs, tuple(x.id for x in op.outputs), (op,))
+
+    @property
+    def reads(self) -> list[int]:
+        return [tensor for tensor in self.inputs if tensor is not None]
+
+    def __str__(self) -> str:
+        return str(self.ops[0])
+
+
+@dataclass(frozen=True)
+class Program:
+    nodes: tuple[Node, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    constants: Mapping[int, np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, ops: Sequence[Op], inputs: Iterable[int], outputs: Iterable[int], constants: Mapping[int, np.ndarray]
+    ) -> Program:
+        return cls(tuple(map(Node.of, in_running_order(ops))), tuple(inputs), tuple(outputs), constants)
+
+    def readers(self) -> dict[int, list[int | None]]:
+        """For each tensor, the positions of the nodes that read it, and None if it is an output."""
+        readers: dict[int, list[int | None]] = defaultdict(list)
+        for position, node in enumerate(self.nodes):
+            for tensor in node.reads:
+                readers[tensor].append(position)
+        for tensor in self.outputs:
+            readers[tensor].append(None)
+        return readers
+
+    def writers(self) -> dict[int, int]:
+        """For each computed tensor, the position of its node."""
+        return {tensor: position for position, node in enumerate(self.nodes) for tensor in node.outputs}
+
+    def unused_id(self) -> int:
+        """An id above every tensor's."""
+        return 1 + max([*self.inputs, *self.constants, *self.writers()], default=0)
+
+    def check(self) -> None:
+        """Assert that every tensor is made once, and before it is read."""
+        known = {*self.inputs, *self.constants}
+        for node in self.nodes:
+            assert known.issuperset(node.reads) and known.isdisjoint(node.outputs), f"{node} is out of order"
+            known.update(node.outputs)
+        assert known.issuperset(self.outputs)
+
+    def __str__(self) -> str:
+        lines = [f"inputs {list(self.inputs)}"]
+        lines += [f"{tensor} = constant {value.dtype}{list(value.shape)}" for tensor, value in self.constants.items()]
+        for node in self.nodes:
+            kind, attributes = type(node.operator).__name__, vars(node.operator) or ""
+            lines.append(f"{', '.join(map(str, node.outputs))} = {kind}{list(node.inputs)} {attributes}  # {node}")
+        return "\n".join([*lines, f"outputs {list(self.outputs)}"])
+
+
+def in_running_order(ops: Sequence[Op]) -> list[Op]:
+    """The ops with each after those that feed it, and otherwise in their own order."""
+    writers = {tensor.id: position for position, op in enumerate(ops) for tensor in op.outputs}
+    needs = [{writers[x.id] for x in op.inputs if x is not None and x.id in writers} for op in ops]
+    order = topological_order(needs)
+    if len(order) < len(ops):
+        stuck, path = set(range(len(ops))).difference(order), dict[int, None]()
+        position = min(stuck)
+        while position not in path:
+            path[position] = None
+            position = min(needs[position] & stuck)
+        cycle = list(path)[list(path).index(position) :]
+        raise InvalidArgumentError(
+            f"these ops form a cycle: {', '.join(str(ops[member]) for member in reversed(cycle))}."
+        )
+    return [ops[position] for position in order]
+
+
+def topological_order(needs: Sequence[Collection[int]]) -> list[int]:
+    """The positions, lowest first where `needs` allows. Those in a cycle, or after one, are left out."""
+    waiting, followers = [len(each) for each in needs], defaultdict(list)
+    for position, each in enumerate(needs):
+        for need in each:
+            followers[need].append(position)
+    ready, order = [position for position, count in enumerate(waiting) if not count], []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for follower in followers[order[-1]]:
+            waiting[follower] -= 1
+            if not waiting[follower]:
+                heapq.heappush(ready, follower)
+    return order

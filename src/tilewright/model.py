@@ -1,0 +1,152 @@
+"""A loaded model: it checks the caller's arrays, and runs them."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilewright.arrays import as_array
+from tilewright.dtypes import computed_type, widened
+from tilewright.errors import InvalidArgumentError, blame
+from tilewright.explanation import Explanation, explain
+from tilewright.frontends.onnx.files import parse_model, read_file
+from tilewright.frontends.onnx.importer import Imported, import_model
+from tilewright.frontends.onnx.tensors import TensorInfo
+from tilewright.graph.executable import Executable
+from tilewright.graph.passes import optimise
+from tilewright.graph.program import Program
+from tilewright.runtime.planner import Settings
+from tilewright.runtime.threads import resolve_threads
+
+
+def load(
+    path_or_bytes: str | os.PathLike[str] | bytes,
+    *,
+    threads: int | None = None,
+    exact: bool = False,
+    tune: bool = False,
+    outputs: Sequence[str] | None = None,
+) -> "Model":
+    """Load an ONNX model.
+
+    `threads` defaults to the cores that this process may use. `exact` rules out the algorithms that lose accuracy on
+    data of a huge dynamic range. `tune` picks algorithms by timing them. `outputs` may name any tensors of the model.
+    """
+    settings = Settings(resolve_threads(threads), bool(exact), bool(tune))
+    if outputs is not None:
+        names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else []
+        if not names or not all(isinstance(name, str) for name in names):
+            raise InvalidArgumentError(f"outputs is {outputs!r}, but must be a list of one or more names.")
+        outputs = names
+    if isinstance(path_or_bytes, bytes | bytearray | memoryview):
+        with blame("The model's bytes"):
+            return Model(import_model(parse_model(bytes(path_or_bytes)), None, outputs), settings)
+    if not isinstance(path_or_bytes, str | os.PathLike):
+        raise InvalidArgumentError(
+            f"A model is loaded from a path or bytes, not from a {type(path_or_bytes).__name__}."
+        )
+    path = Path(path_or_bytes)
+    with blame(path):
+        return Model(import_model(parse_model(read_file(path)), path.parent, outputs), settings)
+
+
+class Model:
+    """What `load` returns. It takes inputs of any size that the model allows, from any number of threads."""
+
+    def __init__(self, imported: Imported, settings: Settings) -> None:
+        self.inputs, self.outputs, self.threads = list(imported.inputs), list(imported.outputs), settings.threads
+        self._inputs, self._outputs, self._defaults = imported.inputs, imported.outputs, imported.defaults
+        self._executable = Executable(optimise(imported.program), settings)
+        # The weights as they were before folding are kept only if a caller could replace some.
+        original = imported.program if self._defaults else self._executable.program
+        self._overriding = lru_cache(4)(partial(_with_inputs, original, settings))
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Run on arrays in the order of `inputs`. The result is an array, or a tuple if there are several outputs."""
+        results = self._results(self._executable, self._checked(inputs))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Run on arrays by name, and give the outputs by name."""
+        if not isinstance(inputs, Mapping):
+            raise InvalidArgumentError(f"run takes a dict of arrays by name, not a {type(inputs).__name__}.")
+        executable, infos = self._executable, self._inputs
+        if len(inputs) != len(infos) or any(info.name not in inputs for info in infos):
+            fed = self._fed_defaults(inputs)
+            executable, infos = self._overriding(fed), (*infos, *(self._defaults[tensor] for tensor in fed))
+        results = self._results(executable, [_check(info, inputs[info.name]) for info in infos])
+        return {info.name: result for info, result in zip(self._outputs, results)}
+
+    def explain(self, *inputs: Any) -> Explanation:
+        """Run several times, and report each step's ops, algorithm and time."""
+        arrays, executable = self._checked(inputs), self._executable
+        return explain(lambda seconds: executable.run(arrays, seconds)[1].steps, executable.settings)
+
+    def release(self) -> None:
+        """Free the memory that runs work in. The next run takes it again."""
+        self._executable.release()
+        self._overriding.cache_clear()
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(_signature, infos)) for infos in (self._inputs, self._outputs))
+        return f"<Model ({inputs}) -> ({outputs})>"
+
+    def _checked(self, inputs: Sequence[Any]) -> list[np.ndarray]:
+        if len(inputs) != len(self._inputs):
+            names = [info.name for info in self._inputs]
+            raise InvalidArgumentError(f"The model has the inputs {names}, but {len(inputs)} arrays were given.")
+        return [_check(info, value) for info, value in zip(self._inputs, inputs)]
+
+    def _fed_defaults(self, inputs: Mapping[str, Any]) -> tuple[int, ...]:
+        names = [info.name for info in self._inputs]
+        for name in inputs.keys() - names - {info.name for info in self._defaults.values()}:
+            raise InvalidArgumentError(f"The model has no input named {name!r}. Its inputs are {names}.")
+        for name in names:
+            if name not in inputs:
+                raise InvalidArgumentError(f"The input {name!r} is missing. The model's inputs are {names}.")
+        return tuple(tensor for tensor, info in self._defaults.items() if info.name in inputs)
+
+    def _results(self, executable: Executable, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        return [_narrowed(result, info.dtype) for result, info in zip(executable.run(inputs)[0], self._outputs)]
+
+
+def _with_inputs(program: Program, settings: Settings, tensors: tuple[int, ...]) -> Executable:
+    """The program with some of its constants as further inputs."""
+    constants = {tensor: value for tensor, value in program.constants.items() if tensor not in tensors}
+    return Executable(optimise(replace(program, inputs=program.inputs + tensors, constants=constants)), settings)
+
+
+def _check(info: TensorInfo, value: Any) -> np.ndarray:
+    array = as_array(value, f"The input {info.name!r}", info.dtype)
+    if info.dtype is not None and array.dtype != info.dtype:
+        raise InvalidArgumentError(
+            f"The input {info.name!r} has dtype {array.dtype}, but the model takes {info.dtype}."
+        )
+    if info.shape is not None and info.shape != array.shape:
+        if array.ndim != len(info.shape):
+            raise InvalidArgumentError(
+                f"The input {info.name!r} has shape {array.shape}, of rank {array.ndim}, "
+                f"but the model takes rank {len(info.shape)}: {info.shape}."
+            )
+        for axis, (size, stated) in enumerate(zip(array.shape, info.shape)):
+            if type(stated) is int and size != stated:
+                raise InvalidArgumentError(
+                    f"The input {info.name!r} has shape {array.shape}, but the model takes {info.shape}: "
+                    f"axis {axis} must have size {stated}, not {size}."
+                )
+    return widened(array)
+
+
+def _narrowed(result: np.ndarray, dtype: np.dtype | None) -> np.ndarray:
+    if dtype is None or result.dtype == dtype or result.dtype != computed_type(dtype):
+        return result
+    with np.errstate(over="ignore"):
+        return result.astype(dtype)
+
+
+def _signature(info: TensorInfo) -> str:
+    return f"{info.name!r}: {info.dtype}" + ("" if info.shape is None else str(list(info.shape)))

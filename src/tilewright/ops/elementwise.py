@@ -1,0 +1,88 @@
+"""Ops that compute each element alone. Chains of them fuse into one kernel, or into another op's epilogue."""
+
+import math
+from dataclasses import astuple
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tilewright.errors import InvalidArgumentError
+from tilewright.kernels.formula import Formula, result_type
+from tilewright.ops.operator import Operator, Spec
+from tilewright.ops.rules import FLOATS, NUMBERS, axis_of, broadcast, common_type
+from tilewright.runtime.array import Shape
+
+
+class Elementwise(Operator):
+    """Applies `function` of `kernels.functions`, whose parameters are the operator's fields."""
+
+    function: ClassVar[str]
+    kinds: ClassVar[str] = FLOATS
+
+    def formula(self, *inputs: Spec) -> Formula:
+        return Formula.of(self.function, len(inputs), *astuple(self))
+
+    def aligned(self, *inputs: Spec) -> list[Shape]:
+        """The shape that each input is seen in, before it is broadcast."""
+        return [x.shape for x in inputs]
+
+    def result(self, *inputs: Spec) -> Spec:
+        dtype = result_type(self.formula(*inputs), tuple(x.dtype for x in inputs))
+        return Spec(dtype, broadcast(*self.aligned(*inputs)))
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        specs = [Spec.of(x) for x in inputs]
+        return self.formula(*specs).compute(*(x.reshape(shape) for x, shape in zip(inputs, self.aligned(*specs))))
+
+
+class Unary(Elementwise):
+    def infer(self, x: Spec) -> Spec:
+        common_type(self.kinds, x)
+        return self.result(x)
+
+
+class Binary(Elementwise):
+    def infer(self, left: Spec, right: Spec) -> Spec:
+        common_type(self.kinds, left, right)
+        return self.result(left, right)
+
+
+def declare(base: type[Elementwise], kind: str, function: str, kinds: str = FLOATS, **parameters: float) -> None:
+    """Add an op that is one function. `parameters` are its attributes, with their defaults."""
+    body: dict[str, Any] = {"function": function, "kinds": kinds, **parameters}
+    if parameters:
+        body["__annotations__"] = dict.fromkeys(parameters, float)
+    type(kind, (base,), body, kind=kind)
+
+
+declare(Unary, "ReLU", "relu", NUMBERS)
+declare(Unary, "Linear", "affine", alpha=1.0, beta=0.0)
+declare(Binary, "Add", "add", NUMBERS)
+declare(Binary, "Multiply", "multiply", NUMBERS)
+
+
+class ScaleShift(Elementwise, kind="ScaleShift"):
+    """x * scale + shift, with a scale and a shift for each position along `axis`."""
+
+    axis: int
+
+    def formula(self, *inputs: Spec) -> Formula:
+        return Formula.of("multiply_add", 3)
+
+    def aligned(self, *inputs: Spec) -> list[Shape]:
+        x, *vectors = inputs
+        return [x.shape, *(along_axis(vector, x, self.axis) for vector in vectors)]
+
+    def infer(self, x: Spec, scale: Spec, shift: Spec) -> Spec:
+        common_type(FLOATS, x, scale, shift)
+        return self.result(x, scale, shift)
+
+
+def along_axis(vector: Spec, x: Spec, axis: int) -> Shape:
+    """The shape in which `vector` gives one number to each position along an axis of `x`."""
+    axis = axis_of(axis, x.rank)
+    if math.prod(vector.shape) != x.shape[axis]:
+        raise InvalidArgumentError(
+            f"a parameter has shape {vector.shape}, but axis {axis} of the input {x.shape} has size {x.shape[axis]}."
+        )
+    return (x.shape[axis], *(1,) * (x.rank - 1 - axis))

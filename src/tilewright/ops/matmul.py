@@ -1,0 +1,57 @@
+"""Matrix products, with NumPy's rules for batches and vectors."""
+
+import math
+
+from tilewright.errors import InvalidArgumentError
+from tilewright.lowering.elementwise import as_rows, reshaped
+from tilewright.lowering.matmul import multiply
+from tilewright.lowering.tail import Tail
+from tilewright.ops.operator import Operator, Site, Spec
+from tilewright.ops.rules import FLOATS, broadcast, common_type
+from tilewright.runtime.array import Array, Shape
+
+
+class MatMul(Operator, kind="MatMul"):
+    transpose_a: bool = False
+    transpose_b: bool = False
+
+    takes_tail = True
+
+    def infer(self, a: Spec, b: Spec, bias: Spec | None = None) -> Spec:
+        dtype = common_type(FLOATS, a, b, bias)
+        if not a.shape or not b.shape:
+            raise InvalidArgumentError(f"its inputs have shapes {a.shape} and {b.shape}, but neither may be a scalar.")
+        left, right = _swapped(a.shape, self.transpose_a), _swapped(b.shape, self.transpose_b)
+        depth = right[-2] if b.rank > 1 else right[0]
+        if left[-1] != depth:
+            raise InvalidArgumentError(f"{left} times {right}: the inner sizes {left[-1]} and {depth} differ.")
+        shape = (*broadcast(left[:-2], right[:-2]), *left[-2:-1], *(right[-1:] if b.rank > 1 else ()))
+        if bias is not None and broadcast(shape, bias.shape) != shape:
+            raise InvalidArgumentError(
+                f"the bias has shape {bias.shape}, which does not broadcast to the result {shape}."
+            )
+        return Spec(dtype, shape)
+
+    def lower(self, site: Site, a: Array, b: Array, bias: Array | None = None) -> Array:
+        planner, result = site.planner, site.output(gaps=b.rank > 1)
+        a = a.transposed(_swapped(tuple(range(a.rank)), self.transpose_a)) if a.rank > 1 else a.view((1, *a.shape))
+        out, tail = result, site.tail.after_adding(bias)
+        if b.rank == 1:
+            b, out = b.view((*b.shape, 1)), out.view((*out.shape, 1))
+            tail = Tail(tail.formula, tuple(x.view((*x.shape, 1)) for x in tail.operands))
+        else:
+            b = b.transposed(_swapped(tuple(range(b.rank)), self.transpose_b))
+
+        if math.prod(b.shape[:-2]) == 1:
+            a, b = as_rows(planner, a, (1, math.prod(a.shape[:-1]), a.shape[-1])), b.view((1, *b.shape[-2:]))
+        else:
+            batch = broadcast(a.shape[:-2], b.shape[:-2])
+            a = as_rows(planner, a.broadcast((*batch, *a.shape[-2:])), (math.prod(batch), *a.shape[-2:]))
+            b = reshaped(planner, b.broadcast((*batch, *b.shape[-2:])), (math.prod(batch), *b.shape[-2:]))
+        planner.step.algorithm, planner.step.flops = "gemm", 2 * out.size * a.shape[-1]
+        multiply(planner, a, b, out, tail)
+        return result
+
+
+def _swapped(items: Shape, swap: bool) -> Shape:
+    return (*items[:-2], items[-1], items[-2]) if swap and len(items) > 1 else items

@@ -1,0 +1,107 @@
+"""What the graph needs from each kind of op."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar, NamedTuple, Protocol, dataclass_transform
+
+import numpy as np
+
+from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.lowering.tail import Tail
+from tilewright.op import Op
+from tilewright.ops.attributes import checked_attributes
+from tilewright.runtime.array import Array, Shape
+from tilewright.runtime.planner import Planner
+
+KINDS: dict[str, type["Operator"]] = {}
+
+
+class Spec(NamedTuple):
+    """What is known about a tensor when a plan is made."""
+
+    dtype: np.dtype
+    shape: Shape
+    value: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, value: np.ndarray) -> "Spec":
+        return cls(value.dtype, value.shape, value)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+
+class Site(Protocol):
+    """The place in a plan where an op is being lowered."""
+
+    planner: Planner
+    specs: Sequence[Spec]
+    """Those of the op's outputs."""
+    tail: Tail
+    """What an op that `takes_tail` has to apply to its result."""
+
+    def output(self, order: Sequence[int] | None = None, *, gaps: bool = False, number: int = 0) -> Array:
+        """Memory for an output, with its axes in `order`. With `gaps`, its innermost rows may lie apart."""
+
+    def joined(self, order: Sequence[int]) -> Array:
+        """Memory for the output, in any layout that earlier ops have begun to fill, and else in `order`."""
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Operator:
+    """A kind of op, with its attributes as fields. `class Name(Operator, kind="Name")` enters it in `KINDS`.
+
+    The methods take one argument for each input, with None for one that is left out. They return the one output, or a
+    list. An operator needs `infer`, and at least one of `lower` and `evaluate`.
+    """
+
+    takes_tail: ClassVar[bool] = False
+    """Whether it can apply the elementwise ops that follow it before it stores its result."""
+    value_inputs: ClassVar[tuple[int, ...]] = ()
+    """The inputs whose values `infer` reads."""
+
+    infer: ClassVar[Callable[..., Any]]
+    """From the inputs' specs to the outputs'. It refuses all that `lower` and `evaluate` could not handle."""
+    lower: ClassVar[Callable[..., Any]]
+    """From a `Site` and the input arrays to the output arrays, which may be views. Without it the op is a host step."""
+    evaluate: ClassVar[Callable[..., Any]]
+    """From NumPy arrays to NumPy arrays. With it, an op on values known in advance needs no kernel."""
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        if "__annotations__" in vars(cls) or Operator in cls.__bases__:
+            dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+        if kind is not None:
+            KINDS[kind] = cls
+
+    @classmethod
+    @cache
+    def arity(cls) -> tuple[int, float]:
+        """The least and the most inputs."""
+        parameters = list(inspect.signature(cls.infer).parameters.values())[1:]
+        named = [parameter for parameter in parameters if parameter.kind is not parameter.VAR_POSITIONAL]
+        least = sum(parameter.default is parameter.empty for parameter in named)
+        return least, len(named) if named == parameters else np.inf
+
+    def output_count(self) -> int:
+        """The most outputs. An op may leave out the last ones."""
+        return 1
+
+
+def operator_for(op: Op) -> Operator:
+    """The operator that runs `op`, whose attributes and numbers of tensors it checks."""
+    if op.kind not in KINDS:
+        raise UnsupportedError("Tilewright cannot run this kind of op.")
+    kind = KINDS[op.kind]
+    operator = kind(**checked_attributes(kind, op.attributes))
+    least, most = kind.arity()
+    if not least <= len(op.inputs) <= most:
+        allowed = least if least == most else f"at least {least}" if most == np.inf else f"{least} to {most}"
+        raise InvalidArgumentError(f"it has {len(op.inputs)} inputs, but takes {allowed}.")
+    if None in op.inputs[: least if most != np.inf else None]:
+        raise InvalidArgumentError(f"input {op.inputs.index(None)} is missing.")
+    if not 1 <= len(op.outputs) <= operator.output_count():
+        raise InvalidArgumentError(f"it has {len(op.outputs)} outputs, but gives {operator.output_count()}.")
+    return operator

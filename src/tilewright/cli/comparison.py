@@ -65,7 +65,7 @@ class Comparison:
         return peer.seconds / self.ours.seconds
 
 
-def compare(model: "tw.Model", source: Path | bytes, feeds: Feeds, seconds: float) -> Comparison:
+def compare(model: tw.Model, source: Path | bytes, feeds: Feeds, seconds: float) -> Comparison:
     """Time `model`, and every installed peer on its `source` with as many threads, for about `seconds` each."""
     ours = tilewright_engine(model, feeds)
     our_outputs = ours.run()

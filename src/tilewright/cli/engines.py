@@ -24,7 +24,7 @@ class Engine:
     precision: str = FULL_PRECISION
 
 
-def tilewright_engine(model: "tw.Model", feeds: Feeds) -> Engine:
+def tilewright_engine(model: tw.Model, feeds: Feeds) -> Engine:
     return Engine("Tilewright", tw.__version__, lambda: list(model.run(feeds).values()))
 
 

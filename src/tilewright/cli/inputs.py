@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
@@ -10,22 +9,12 @@ from tilewright.cli.images import ImageOptions, Shape, load_image
 from tilewright.cli.options import parse_sizes
 from tilewright.cli.terminal import format_shape
 from tilewright.errors import InvalidArgumentError, blame
+from tilewright.frontends.onnx.tensors import TensorInfo
 
 Feeds = dict[str, np.ndarray]
 
 
-class Port(Protocol):
-    """An item of `Model.inputs`."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def shape(self) -> Shape | None: ...
-    @property
-    def dtype(self) -> np.dtype: ...
-
-
-def read_inputs(ports: Sequence[Port], paths: Sequence[Path], options: ImageOptions) -> Feeds:
+def read_inputs(ports: Sequence[TensorInfo], paths: Sequence[Path], options: ImageOptions) -> Feeds:
     """Arrays in .npz files go to the inputs of their names. Other files fill the remaining inputs in order."""
     feeds: Feeds = {}
     for path in sorted(paths, key=lambda path: path.suffix.lower() != ".npz"):
@@ -34,7 +23,7 @@ def read_inputs(ports: Sequence[Port], paths: Sequence[Path], options: ImageOpti
             if not free:
                 raise InvalidArgumentError(f"no input is left for this file. The model's inputs are {_names(ports)}.")
             if path.suffix.lower() not in (".npy", ".npz"):
-                content: np.ndarray | Feeds = load_image(path, free[0].shape, free[0].dtype, options)
+                content: np.ndarray | Feeds = load_image(path, free[0].shape, _dtype(free[0]), options)
             else:
                 content = _read_arrays(path)
             for name, array in (content if isinstance(content, dict) else {free[0].name: content}).items():
@@ -43,7 +32,7 @@ def read_inputs(ports: Sequence[Port], paths: Sequence[Path], options: ImageOpti
     return feeds
 
 
-def sample_inputs(ports: Sequence[Port], paths: Sequence[Path], shapes: Sequence[str]) -> Feeds:
+def sample_inputs(ports: Sequence[TensorInfo], paths: Sequence[Path], shapes: Sequence[str]) -> Feeds:
     """Every input, in the model's order: from `paths` where they give it, and otherwise seeded random data."""
     feeds = read_inputs(ports, paths, ImageOptions())
     chosen = {name: array.shape for name, array in feeds.items()}
@@ -90,14 +79,14 @@ def _read_arrays(path: Path) -> np.ndarray | Feeds:
         raise InvalidArgumentError(f"it is not a readable {path.suffix} file: {error}") from None
 
 
-def _check_is_free(name: str, ports: Sequence[Port], taken: Collection[str]) -> None:
+def _check_is_free(name: str, ports: Sequence[TensorInfo], taken: Collection[str]) -> None:
     if all(port.name != name for port in ports):
         raise InvalidArgumentError(f"the model has no input {name!r}. Its inputs are {_names(ports)}.")
     if name in taken:
         raise InvalidArgumentError(f"the input {name!r} is given twice.")
 
 
-def _next_to_shape(free: Sequence[Port]) -> str:
+def _next_to_shape(free: Sequence[TensorInfo]) -> str:
     """A shape with no name is meant for the first input that needs one."""
     if not free:
         raise InvalidArgumentError("every input of the model has a shape already.")
@@ -108,7 +97,7 @@ def _is_fixed(shape: Shape | None) -> bool:
     return shape is not None and all(isinstance(size, int) for size in shape)
 
 
-def _default_shape(port: Port, symbols: dict[str, int]) -> tuple[int, ...]:
+def _default_shape(port: TensorInfo, symbols: dict[str, int]) -> tuple[int, ...]:
     """The declared shape, with an open batch size taken as 1. Other sizes decide the time, so none is guessed."""
     sizes = [symbols.get(size) if isinstance(size, str) else size for size in port.shape or ()]
     if port.shape is None or None in sizes[1:]:
@@ -120,17 +109,22 @@ def _default_shape(port: Port, symbols: dict[str, int]) -> tuple[int, ...]:
     return tuple(1 if size is None else size for size in sizes)
 
 
-def _make_up(random: np.random.Generator, port: Port, shape: tuple[int, ...]) -> np.ndarray:
+def _make_up(random: np.random.Generator, port: TensorInfo, shape: tuple[int, ...]) -> np.ndarray:
+    dtype = _dtype(port)
     try:
-        if port.dtype == np.uint8:
+        if dtype == np.uint8:
             return random.integers(0, 256, shape, np.uint8)
         # Other integers are indices or counts, where a random value would be out of range.
-        if port.dtype.kind in "iub":
-            return np.ones(shape, port.dtype)
-        return random.standard_normal(shape, np.float32).astype(port.dtype, copy=False)
+        if dtype.kind in "iub":
+            return np.ones(shape, dtype)
+        return random.standard_normal(shape, np.float32).astype(dtype, copy=False)
     except (ValueError, MemoryError) as error:
         raise InvalidArgumentError(f"Cannot make the input {port.name!r}, {format_shape(shape)}: {error}") from None
 
 
-def _names(ports: Sequence[Port]) -> str:
+def _dtype(port: TensorInfo) -> np.dtype:
+    return np.dtype(np.float32) if port.dtype is None else port.dtype
+
+
+def _names(ports: Sequence[TensorInfo]) -> str:
     return ", ".join(repr(port.name) for port in ports) or "none"

@@ -1,0 +1,45 @@
+"""Label files, and the ranking of classes."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright.cli.labels import read_labels, top_classes
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("lines.txt", "tea\ncafé\n"),
+        ("windows.txt", "\ufefftea\r\ncafé\r\n\r\n"),
+        ("list.json", '["tea", "café"]'),
+        ("map.json", '{"1": "café", "0": "tea"}'),
+        ("config.json", '{"depths": [2], "id2label": {"0": "tea", "1": "café"}}'),
+    ],
+)
+def test_each_form_of_label_file_reads_the_same(name, content):
+    Path(name).write_bytes(content.encode())
+    assert read_labels(Path(name)) == ["tea", "café"]
+
+
+@pytest.mark.parametrize("content", ["{", "3", '{"0": "tea", "2": "coffee"}', "[1, 2]"])
+def test_other_json_is_refused(content):
+    Path("labels.json").write_text(content)
+    with pytest.raises(tw.InvalidArgumentError, match="^labels.json: "):
+        read_labels(Path("labels.json"))
+
+
+@pytest.mark.parametrize("scores", [np.array([0.1, 0.7, 0.2]), np.log([0.1, 0.7, 0.2]) + 1000])
+@pytest.mark.parametrize("shape", [(3,), (1, 3), (1, 3, 1, 1)])
+def test_logits_and_probabilities_rank_alike(scores, shape):
+    assert top_classes(scores.reshape(shape), ["a", "b", "c"], 2) == [
+        [(1, "b", pytest.approx(0.7)), (2, "c", pytest.approx(0.2))]
+    ]
+
+
+@pytest.mark.parametrize("shape", [(1, 4), (2, 6), (1, 3, 3)])
+def test_scores_that_do_not_match_the_labels_are_refused(shape):
+    with pytest.raises(tw.InvalidArgumentError, match="3 labels"):
+        top_classes(np.zeros(shape), ["a", "b", "c"], 1)

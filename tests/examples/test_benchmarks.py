@@ -1,0 +1,55 @@
+"""The benchmarks build their models and print their tables. No test looks at a time."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from benchmarks import speed, startup
+from benchmarks.suite import MODELS, build
+from tilewright.cli.comparison import Comparison, Difference, Result
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_architecture_is_valid_and_keeps_its_values_in_range(name):
+    source, x = build(name)
+    (y,) = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"]).run(None, {"x": x})
+    assert 0.01 < y.std() < 100
+
+
+def test_sparsity_zeroes_that_share_of_the_pointwise_weights():
+    weights = map(onnx.numpy_helper.to_array, onnx.load_from_string(build("mobilenet_v1", 0.8)[0]).graph.initializer)
+    pointwise = np.concatenate([weight.ravel() for weight in weights if weight.shape[2:] == (1, 1)])
+    assert np.mean(pointwise == 0) == pytest.approx(0.8, abs=0.01)
+
+
+def test_the_table_rates_each_model_against_its_faster_float32_peer():
+    def compared(ours, first, second, gap):
+        peers = [("A", "f32", first, gap), ("B", "f32", second, 0), ("B", "bf16", 1, 0.1)]
+        results = [
+            Result(name, "1.0", precision, milliseconds / 1000, Difference(difference, difference))
+            for name, precision, milliseconds, difference in [("Ours", "f32", ours, 0), *peers]
+        ]
+        return Comparison(results[0], results[1:], {})
+
+    versions, table, problem = speed.report({("a", 1): compared(2, 8, 9, 1e-6), ("b", 1): compared(3, 4, 3, 1e-3)})
+    assert versions == "Ours 1.0, A 1.0, B 1.0"
+    assert table.splitlines() == [
+        "| Model | Threads | Ours (ms) | A (ms) | B (ms) | B bf16 (ms) | Ratio | Difference |",
+        "| --- | ---: | ---: | ---: | ---: | ---: | ---: | ---: |",
+        "| a | 1 | 2.00 | 8.00 | 9.00 | 1.00 | 4.00 | 1.0e-06 |",
+        "| b | 1 | 3.00 | 4.00 | 3.00 | 1.00 | 1.00 | 1.0e-03 |",
+        "| geometric mean | 1 |  |  |  |  | 2.00 |  |",
+    ]
+    assert problem.startswith("b differs from A")
+
+
+def test_the_speed_benchmark_runs(capsys):
+    speed.main(["resnet18"], threads=[1], seconds=0)
+    assert "\n| resnet18 | 1 | " in capsys.readouterr().out
+
+
+def test_the_startup_benchmark_runs(capsys):
+    startup.main("resnet18", rounds=1)
+    titles = [line.split(" | ")[0] for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert titles == ["| ONNX Runtime", "| Tilewright, warm kernel cache", "| Tilewright, empty kernel cache"]

@@ -1,0 +1,48 @@
+# Each target sets up what it needs in $(VENV). ARGS goes to the program: make bench ARGS="resnet18 --threads 1"
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+export ORT_DISABLE_TELEMETRY = 1
+
+.PHONY: demo test lint bench bench-startup
+
+demo: $(VENV)/has-demo
+	@$(BIN)/python -m examples.demo $(if $(PHOTO),"$(PHOTO)") $(ARGS)
+
+test: $(VENV)/has-test $(VENV)/has-openvino $(VENV)/has-torch
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/has-demo $(VENV)/has-openvino
+	@$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-startup: $(VENV)/has-demo
+	@$(BIN)/python -m benchmarks.startup $(ARGS)
+
+# Two pips in one environment corrupt it.
+.NOTPARALLEL:
+
+$(VENV)/created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tilewright needs Python 3.11 or later: set PYTHON.")'
+	$(PYTHON) -m venv $(VENV)
+	@touch $@
+
+$(VENV)/has-demo $(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: pyproject.toml $(VENV)/created
+	$(INSTALL) --editable ".[$*]"
+	@touch $@
+
+# OpenVINO depends on NumPy, which is here already, and on a telemetry client.
+$(VENV)/has-openvino: $(VENV)/created
+	$(INSTALL) --no-deps openvino
+	@touch $@
+
+# Only the tests install it: on Linux, PyPI's build includes CUDA and takes several GB.
+$(VENV)/has-torch: $(VENV)/created
+	$(INSTALL) torch==2.13.0
+	@touch $@

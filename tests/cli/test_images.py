@@ -104,6 +104,7 @@ def test_a_uint8_input_gets_the_pixels_as_they_are():
     [
         ({"shape": (1, 1000)}, r"shape \[1, 1000\]"),
         ({"shape": (1, 64, 8, 8)}, "1, 3 or 4 channels"),
+        ({"size": (1, 10**11)}, "size 1x100000000000"),
         ({"dtype": np.int64}, "int64"),
         ({"mean": (0.1, 0.2)}, "mean has 2 values"),
     ],

@@ -37,6 +37,8 @@ MEAN_AND_STD: dict[Normalization, tuple[tuple[float, ...], tuple[float, ...]]] =
     Normalization.RAW: ((0.0,), (1 / 255,)),
 }
 _MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
+# 4 GB for each channel: far above any photo, and within the sizes that Pillow can index.
+_MAX_PIXELS = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ def load_image(path: Path, shape: Shape | None, dtype: np.dtype, options: ImageO
     image = _open(path)
     layout = _find_layout(shape)
     size = options.size or _default_size(image, layout)
+    if not 0 < size[0] * size[1] <= _MAX_PIXELS:
+        raise InvalidArgumentError(f"the size {size[0]}x{size[1]} must hold between 1 and {_MAX_PIXELS:,} pixels.")
     pixels = np.stack([_resize(plane, size, options.fit) for plane in _planes(image, layout.channels)], axis=-1)
     pixels = _normalize(pixels, dtype, options)
     if options.bgr and layout.channels >= 3:

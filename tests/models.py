@@ -1,0 +1,63 @@
+"""Builds small ONNX models, and compares what Tilewright and ONNX Runtime make of them."""
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+import tilewright as tw
+from tests.reference import assert_close
+
+
+def node(kind, inputs, outputs="y", **attributes):
+    """Names are separated by spaces, and "_" is an input left out."""
+    names = ["" if name == "_" else name for name in inputs.split()]
+    return helper.make_node(kind, names, outputs.split(), **attributes)
+
+
+def build(nodes, inputs, constants=None, outputs="y", opset=19):
+    """A model whose inputs have the types and ranks of the arrays in `inputs`, and any sizes."""
+    described = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), [None] * x.ndim)
+        for name, x in inputs.items()
+    ]
+    results = [helper.make_empty_tensor_value_info(name) for name in outputs.split()]
+    weights = [numpy_helper.from_array(np.asarray(value), name) for name, value in (constants or {}).items()]
+    graph = helper.make_graph(nodes, "test", described, results, weights)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9)
+
+
+def load(nodes, inputs, constants=None, outputs="y", opset=19, **options):
+    return tw.load(build(nodes, inputs, constants, outputs, opset).SerializeToString(), **options)
+
+
+def run(nodes, inputs, constants=None, outputs="y", opset=19, **options):
+    return load(nodes, inputs, constants, outputs, opset, **options)(*inputs.values())
+
+
+def onnx_runtime(model, inputs):
+    """The outputs by name, with every op run as it is written."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    results = session.run(None, {name: np.array(x, order="C") for name, x in inputs.items()})
+    return {output.name: result for output, result in zip(session.get_outputs(), results)}
+
+
+def check(nodes, inputs, constants=None, outputs="y", opset=19, tolerance=2e-5, **options):
+    """Assert that the outputs are ONNX Runtime's, and return the loaded model."""
+    source = build(nodes, inputs, constants, outputs, opset)
+    model = tw.load(source.SerializeToString(), **options)
+    results = model.run(inputs)
+    for name, expected in onnx_runtime(source, inputs).items():
+        assert results[name].dtype == expected.dtype, name
+        assert_close(results[name], expected, tolerance if expected.dtype.kind == "f" else 0)
+    return model
+
+
+def steps(model, *inputs, reorders=False):
+    """The ops of each step of a run, joined by "+"."""
+    arrays = model._checked(inputs)  # `explain` gives the same steps, but spends time on measuring them.
+    names = ["+".join(step.ops) for step in model._executable.run(arrays)[1].steps]
+    return [name for name in names if reorders or name != "Reorder"]

@@ -51,7 +51,7 @@ def load(
         )
     path = Path(path_or_bytes)
     with blame(path):
-        return Model(import_model(parse_model(read_file(path)), path.parent, outputs), settings)
+        return Model(import_model(parse_model(read_file(path)), path, outputs), settings)
 
 
 class Model:

@@ -27,26 +27,36 @@ class Imported:
     """The constants that the file also lists as inputs, by tensor id. A caller may feed them."""
 
 
-def import_model(model: Message, folder: Path | None, outputs: Sequence[str] | None = None) -> Imported:
-    graph, draft = model.graph, Draft(folder)
+def import_model(model: Message, path: Path | None, outputs: Sequence[str] | None = None) -> Imported:
+    graph, draft = model.graph, Draft(path)
     wanted = [value.name for value in graph.output] if outputs is None else list(outputs)
     if not wanted:
         raise InvalidArgumentError("the model has no outputs.")
     nodes = _needed_nodes(graph, wanted)
     _refuse_unknown_ops(nodes)
 
-    tensors = {tensor.name: draft.constant(decode(tensor, folder)) for tensor in graph.initializer}
+    used = {*wanted, *(name for message in nodes for name in message.input)} - {""}
+    for name in used.intersection(tensor.values.name for tensor in graph.sparse_initializer):
+        raise UnsupportedError(f"the initializer {name!r} is sparse, and only dense ones are supported.")
     listed = [describe(value) for value in graph.input]
+    input_names = Counter(info.name for info in listed)
+    for name, times in input_names.items():
+        if times > 1:
+            raise InvalidArgumentError(f"two inputs are named {name!r}.")
+    tensors = {
+        tensor.name: draft.constant(decode(tensor, path))
+        for tensor in graph.initializer
+        if tensor.name in used or tensor.name in input_names
+    }
     defaults = {tensors[info.name].id: info for info in listed if info.name in tensors}
     inputs = tuple(info for info in listed if info.name not in tensors)
     tensors |= {info.name: draft.tensor() for info in inputs}
     opset = _opset(model) if nodes else 0
-    used = {*wanted, *(name for message in nodes for name in message.input)} - {""}
     for message in nodes:
         with blame(f"{message.op_type} {message.name or message.output[0]!r}"):
             operands = [_find(tensors, name) if name else None for name in message.input]
             results = RULES[message.op_type](Node(draft, message, operands, opset))
-            results = results if isinstance(results, list) else [results] if results else []
+            results = results if isinstance(results, list) else [results]
             for name in used.intersection(message.output[len(results) :]):
                 raise UnsupportedError(f"its output {name!r} is not supported.")
             for name, tensor in zip(message.output, results):
@@ -69,7 +79,8 @@ def _needed_nodes(graph: Message, wanted: Sequence[str]) -> list[Message]:
         for name in filter(None, node.output):
             if writers.setdefault(name, position) != position:
                 raise InvalidArgumentError(f"two nodes write the tensor {name!r}.")
-    known = [*writers, *(value.name for value in (*graph.input, *graph.initializer))]
+    sparse = (tensor.values for tensor in graph.sparse_initializer)
+    known = [*writers, *(value.name for value in (*graph.input, *graph.initializer, *sparse))]
     for name in set(wanted).difference(known):
         hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(str(name), map(str, known), 1))
         raise InvalidArgumentError(f"there is no tensor named {name!r} to output.{hint}")

@@ -19,7 +19,7 @@ _READERS: dict[int, Callable[[Message, Path | None], Any]] = {
     1: lambda attribute, _: attribute.f,
     2: lambda attribute, _: attribute.i,
     3: lambda attribute, _: attribute.s.decode(errors="replace"),
-    4: lambda attribute, folder: decode(attribute.t, folder),
+    4: lambda attribute, path: decode(attribute.t, path),
     6: lambda attribute, _: tuple(attribute.floats),
     7: lambda attribute, _: tuple(attribute.ints),
     8: lambda attribute, _: tuple(text.decode(errors="replace") for text in attribute.strings),
@@ -29,8 +29,8 @@ _READERS: dict[int, Callable[[Message, Path | None], Any]] = {
 class Draft:
     """A graph of logical tensors, while it is translated."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = folder
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
         self.ops: list[Op] = []
         self.constants: dict[int, np.ndarray] = {}
         self._ids = count()
@@ -65,7 +65,7 @@ class Node:
         attribute = self._attributes[name]
         if attribute.type not in _READERS:
             raise UnsupportedError(f"the attribute {name!r} is of a type that is not supported.")
-        value = _READERS[attribute.type](attribute, self.draft.folder)
+        value = _READERS[attribute.type](attribute, self.draft.path)
         if not isinstance(value, kind):
             raise InvalidArgumentError(f"the attribute {name!r} is {value!r}, but must be of type {kind.__name__}.")
         return value

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.frontends.onnx.node import Node
 from tilewright.logical_tensor import LogicalTensor
 
-Rule = Callable[[Node], LogicalTensor | list[LogicalTensor] | None]
+Rule = Callable[[Node], LogicalTensor | list[LogicalTensor]]
 """It returns the node's outputs. Any that it leaves out must not be used."""
 
 
@@ -25,18 +25,25 @@ def same_as(kind: str, **defaults: Any) -> Rule:
 
 
 def _window(node: Node) -> dict[str, Any]:
-    auto_pad, pads = node.get("auto_pad", str, "NOTSET"), node.get("pads", tuple, None)
+    auto_pad, pads = node.get("auto_pad", str, "NOTSET"), node.get("pads", tuple, ())
+    if len(pads) % 2:
+        raise InvalidArgumentError(f"pads is {pads}, but must have a beginning and an end for each axis.")
+    # Some exporters write an empty list for the default.
     return {
-        "strides": node.get("strides", tuple, None),
-        "dilations": node.get("dilations", tuple, None),
-        "pads_begin": pads and pads[: len(pads) // 2],
-        "pads_end": pads and pads[len(pads) // 2 :],
+        "strides": node.get("strides", tuple, ()) or None,
+        "dilations": node.get("dilations", tuple, ()) or None,
+        "pads_begin": pads[: len(pads) // 2] or None,
+        "pads_end": pads[len(pads) // 2 :] or None,
         "auto_pad": "none" if auto_pad in ("NOTSET", "") else auto_pad,
         "data_format": "NCX",
     }
 
 
 def _conv(node: Node) -> LogicalTensor:
+    stated, tensor = node.get("kernel_shape", tuple, ()), node.input(1)
+    weights = node.draft.constants.get(tensor.id) if tensor else None
+    if stated and weights is not None and stated != weights.shape[2:]:
+        raise InvalidArgumentError(f"kernel_shape is {stated}, but the weights have shape {weights.shape}.")
     return node.op("Convolution", *node.inputs, groups=node.get("group", int, 1), weights_format="OIX", **_window(node))
 
 
@@ -96,8 +103,10 @@ def _constant(node: Node) -> LogicalTensor:
     raise UnsupportedError("only dense numbers are supported as its value.")
 
 
-def _sum(node: Node) -> LogicalTensor | None:
-    return reduce(lambda total, x: node.op("Add", total, x), node.inputs[1:], node.input(0))
+def _sum(node: Node) -> LogicalTensor:
+    if (first := node.input(0)) is None:
+        raise InvalidArgumentError("it has no inputs, or its first is missing.")
+    return reduce(lambda total, x: node.op("Add", total, x), node.inputs[1:], first)
 
 
 RULES: dict[str, Rule] = {

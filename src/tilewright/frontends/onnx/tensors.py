@@ -61,15 +61,15 @@ def _dim(dim: Message) -> int | str | None:
     return dim.dim_param if dim.dim_param not in ("", "?") else None
 
 
-def decode(tensor: Message, folder: Path | None) -> np.ndarray:
-    """The values, in the type that they are computed in. `folder` is where the model's external data may lie."""
+def decode(tensor: Message, model_path: Path | None) -> np.ndarray:
+    """The values, in the type that they are computed in. External data lies beside `model_path`."""
     with blame(f"tensor {tensor.name!r}"):
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
         if min(shape, default=0) < 0 or len(shape) > 32 or math.prod(size or 1 for size in shape) >> 48:
             raise InvalidArgumentError(f"its shape is {shape}.")
         size = math.prod(shape) * dtype.itemsize
         if tensor.data_location == _EXTERNAL:
-            data = _external_data({entry.key: entry.value for entry in tensor.external_data}, folder, size)
+            data = _external_data({entry.key: entry.value for entry in tensor.external_data}, model_path, size)
         elif tensor.HasField("raw_data"):
             data = tensor.raw_data
         else:
@@ -83,15 +83,18 @@ def decode(tensor: Message, folder: Path | None) -> np.ndarray:
         return widened(values.reshape(shape))
 
 
-def _external_data(entries: dict[str, str], folder: Path | None, size: int) -> bytes:
+def _external_data(entries: dict[str, str], model_path: Path | None, size: int) -> bytes:
     location, offset = entries.get("location", ""), entries.get("offset", "0")
-    if folder is None:
+    if model_path is None:
         raise InvalidArgumentError(f"its data is in the file {location!r}, so the model must be loaded by its path.")
-    if not offset.isdecimal() or entries.get("length", str(size)) != str(size):
+    # Protobuf gives bytes for text that is not UTF-8.
+    is_text = isinstance(location, str) and isinstance(offset, str)
+    if not is_text or not offset.isdecimal() or entries.get("length", str(size)) != str(size):
         raise InvalidArgumentError(f"its external data is described as {entries}, but it takes {size} bytes.")
     try:
-        path = (folder / location).resolve()
-        if not path.is_relative_to(folder.resolve()):
+        path = (model_path.parent / location).resolve()
+        # In a download cache, the model and its data are both links into one other folder.
+        if not any(map(path.is_relative_to, (model_path.parent.resolve(), model_path.resolve().parent))):
             raise InvalidArgumentError(f"its data is in {location!r}, which is outside the model's folder.")
         if not path.is_file() or path.stat().st_size < int(offset) + size:
             raise InvalidArgumentError(f"its data file {location!r} is missing or truncated.")

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.errors import InvalidArgumentError
+from tilewright.errors import InvalidArgumentError, UnsupportedError
 
 
 def as_array(value: Any, subject: str, literal_type: np.dtype | None = None) -> np.ndarray:
@@ -19,6 +19,8 @@ def as_array(value: Any, subject: str, literal_type: np.dtype | None = None) -> 
     if array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
         found = f"an array of {array.dtype}" if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
         raise InvalidArgumentError(f"{subject} is {found}, but must be an array of real numbers.")
+    if array.dtype.itemsize > 8:
+        raise UnsupportedError(f"{subject} has dtype {array.dtype}, but the widest supported is float64.")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 

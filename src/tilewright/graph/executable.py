@@ -8,13 +8,14 @@ import numpy as np
 
 from tilewright.graph.fusion import fuse
 from tilewright.graph.inference import infer_node
+from tilewright.graph.layouts import layout_sensitive
 from tilewright.graph.lowering import Lowering
 from tilewright.graph.placement import Placement
 from tilewright.graph.program import Program
 from tilewright.jit import engine
-from tilewright.lowering.elementwise import copy
+from tilewright.lowering.elementwise import copy, reordered
 from tilewright.ops.operator import Spec
-from tilewright.runtime.array import Array, Shape, addressable
+from tilewright.runtime.array import Array, Shape, addressable, dense_strides
 from tilewright.runtime.memory import fresh_array
 from tilewright.runtime.plan import NotFiniteError, Plan, Workspaces
 from tilewright.runtime.planner import Planner, Settings
@@ -38,7 +39,7 @@ class Executable:
 
     def __init__(self, program: Program, settings: Settings, *, any_layout: bool = False) -> None:
         self.program, self.settings, self._any_layout = program, settings, any_layout
-        self._groups = fuse(program)
+        self._groups, self._layout_sensitive = fuse(program), layout_sensitive(program)
         self._constants = {tensor: Array.of(value) for tensor, value in program.constants.items()}
         self._constant_specs = {tensor: Spec.of(value) for tensor, value in program.constants.items()}
         self._plans: OrderedDict[Hashable, tuple[Plan, list[Result]]] = OrderedDict()
@@ -83,7 +84,7 @@ class Executable:
         specs, arrays = dict(self._constant_specs), dict(self._constants)
         for tensor, x in zip(program.inputs, inputs):
             specs[tensor] = Spec(x.dtype, x.shape)
-            arrays[tensor] = planner.port(x.shape, x.dtype, tuple(stride // x.itemsize for stride in x.strides))
+            arrays[tensor] = self._input(planner, tensor, x)
         for node in program.nodes:
             specs.update(zip(node.outputs, infer_node(node, specs, _MOST_FOLDED_ELEMENTS)))
 
@@ -107,3 +108,11 @@ class Executable:
                 Result(port.shape, port.dtype, tuple(stride * port.dtype.itemsize for stride in port.strides))
             )
         return planner.finish(), results
+
+    def _input(self, planner: Planner, tensor: int, x: np.ndarray) -> Array:
+        """An input is read where it lies, unless its strides could then change the bits of a result."""
+        port = planner.port(x.shape, x.dtype, tuple(stride // x.itemsize for stride in x.strides))
+        if port.is_dense():
+            return port.restrided(x.shape, dense_strides(x.shape))
+        planner.begin("an input")
+        return reordered(planner, port) if tensor in self._layout_sensitive else port

@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 
 from tilewright.errors import Error, blame
-from tilewright.graph.fusion import Group
+from tilewright.graph.fusion import Group, fuse
 from tilewright.graph.inference import as_list
 from tilewright.graph.placement import Placement
-from tilewright.graph.program import Node
+from tilewright.graph.program import Node, Program
 from tilewright.kernels.formula import Formula, FormulaBuilder
 from tilewright.lowering.elementwise import apply, reshaped
 from tilewright.lowering.tail import Tail
@@ -49,7 +49,7 @@ class Lowering:
         return self._arrays[tensor]
 
     def lower(self, group: Group) -> None:
-        """Fusion knew no shapes or types. Whatever in the group they now rule out runs by itself."""
+        """Fusion knew no shapes or types. Whatever in the group they now rule out runs apart from it."""
         specs, results = self._specs, group[-1].outputs
         nodes = [node for node in group if specs[node.outputs[0]].value is None]
         if specs[results[0]].value is not None:
@@ -57,15 +57,18 @@ class Lowering:
         if all(0 in specs[tensor].shape for tensor in results):
             self._arrays.update({x: self._planner.empty(specs[x].shape, specs[x].dtype) for x in results})
             return
-        head, chain = None, []
+        head, chain, smaller = None, [], []
         for node in nodes:
             # A smaller tensor inside a chain would be computed again for each element that it is broadcast to.
-            if node is not nodes[-1] and specs[node.outputs[0]].shape != specs[results[0]].shape:
-                self.lower((node,))
+            if specs[node.outputs[0]].shape != specs[results[0]].shape:
+                smaller.append(node)
             elif isinstance(node.operator, Elementwise):
                 chain.append(node)
             else:
                 head = node
+        if smaller:
+            for part in fuse(Program(tuple(smaller), (), tuple(tensor for node in chain for tensor in node.reads))):
+                self.lower(part)
         if head is not None and chain and not self._can_follow(head, chain):
             self._lower_together(head, [])
             head = None

@@ -1,0 +1,20 @@
+"""Finds the tensors whose layout would show in the last bits of a result."""
+
+from tilewright.graph.program import Program
+from tilewright.ops.convolution import Convolution
+from tilewright.ops.matmul import MatMul
+from tilewright.ops.pooling import Pool
+from tilewright.ops.reduction import Reduction
+
+# Whatever the layout of their inputs, these sum in one order and write one layout.
+_SETS_ITS_LAYOUT = (Convolution, MatMul, Pool)
+
+
+def layout_sensitive(program: Program) -> set[int]:
+    """A reduction sums in the order of memory, and most other ops hand their input's layout on to their result."""
+    tensors: set[int] = set()
+    for node in reversed(program.nodes):
+        hands_on = not isinstance(node.operator, _SETS_ITS_LAYOUT) and not tensors.isdisjoint(node.outputs)
+        if hands_on or isinstance(node.operator, Reduction):
+            tensors.update(node.reads)
+    return tensors

@@ -1,0 +1,110 @@
+"""What runs as one step, and what must not."""
+
+import numpy as np
+import pytest
+
+from tests.models import check, node, steps
+from tests.reference import random
+
+X = random(2, 16, 5, 7)
+WEIGHTS = {"w": random(16, 16, 1, 1) / 4, "v": random(16, 16, 1, 1, seed=1) / 4}
+STATISTICS = {name: np.abs(random(16, seed=seed)) + 0.5 for seed, name in enumerate(["g", "b", "m", "s"])}
+CONSTANTS = WEIGHTS | STATISTICS
+
+
+def steps_of(nodes, outputs="y", x=X, reorders=False):
+    return steps(check(nodes, {"x": x}, CONSTANTS, outputs), x, reorders=reorders)
+
+
+def test_batch_norm_residual_and_activation_join_the_convolution():
+    nodes = [
+        node("Conv", "x w", "a"),
+        node("BatchNormalization", "a g b m s", "n"),
+        node("Identity", "n", "i"),
+        node("Add", "i x", "r"),
+        node("Relu", "r"),
+    ]
+    assert steps_of(nodes) == ["Convolution+BatchNormInference+Add+ReLU"]
+
+
+def test_a_tensor_read_twice_inside_a_chain_is_fused():
+    assert steps_of([node("Conv", "x w", "a"), node("Relu", "a", "r"), node("Mul", "a r")]) == [
+        "Convolution+ReLU+Multiply"
+    ]
+
+
+@pytest.mark.parametrize("follower", [node("Relu", "a"), node("BatchNormalization", "a g b m s")])
+def test_an_inner_tensor_that_is_an_output_keeps_its_value(follower):
+    assert len(steps_of([node("Conv", "x w", "a"), follower], "a y")) == 2
+
+
+def test_of_two_convolutions_the_later_takes_the_sum():
+    nodes = [node("Conv", "x w", "a"), node("Conv", "x v", "c"), node("Add", "a c")]
+    assert steps_of(nodes) == ["Convolution", "Convolution+Add"]
+
+
+def test_a_small_branch_of_a_chain_is_fused_by_itself():
+    nodes = [
+        node("GlobalAveragePool", "x", "p"),
+        node("Conv", "p w", "a"),
+        node("Relu", "a", "r"),
+        node("Mul", "r r", "gate"),
+        node("Mul", "x gate"),
+    ]
+    assert steps_of(nodes) == ["GlobalAvgPool", "Convolution+ReLU+Multiply", "Multiply"]
+
+
+def test_a_very_long_chain_is_cut():
+    nodes = [node("Add", f"t{number} x".replace("t0", "x"), f"t{number + 1}") for number in range(30)]
+    assert len(steps_of(nodes, "t30")) == 2
+
+
+def test_folding_a_batch_norm_leaves_shared_weights_alone():
+    nodes = [node("Conv", "x w b", "a"), node("BatchNormalization", "a g b m s", "n"), node("Conv", "n w b")]
+    assert steps_of(nodes) == ["Convolution+BatchNormInference", "Convolution"]
+
+
+def test_convolutions_write_straight_into_a_concat():
+    nodes = [node("Conv", "x w", "a"), node("Conv", "x v", "c"), node("Concat", "a c", "j", axis=1)]
+    nodes.append(node("MaxPool", "j", kernel_shape=[2, 2]))
+    assert steps_of(nodes, reorders=True) == ["Reorder", "Convolution", "Convolution", "MaxPool", "Reorder"]
+
+
+def test_shape_arithmetic_takes_no_step():
+    nodes = [
+        node("Shape", "x", "shape"),
+        node("Gather", "shape zero", "batch"),
+        node("Unsqueeze", "batch axes", "front"),
+        node("Concat", "front rest", "target", axis=0),
+        node("Reshape", "x target", "flat"),
+        node("Relu", "flat"),
+    ]
+    model = check(nodes, {"x": X}, {"zero": 0, "axes": [0], "rest": [-1]})
+    assert steps(model, X, reorders=True) == ["ReLU"]
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+@pytest.mark.parametrize("residual", ["a", "c"], ids=["only-the-residual", "also-the-source"])
+def test_a_spent_residual_is_overwritten_safely(taps, residual):
+    nodes = [
+        node("Conv", "x w", "a"),
+        node("Conv", "a w", "c"),
+        node("Conv", "c k", "d", pads=[taps // 2] * 4),
+        node("Add", f"d {residual}", "e"),
+        node("Conv", "e w"),
+    ]
+    constants = {"w": random(80, 80, 1, 1) / 9, "k": random(80, 80, taps, taps, seed=1) / 9}
+    check(nodes, {"x": random(1, 80, 13, 11)}, constants, threads=2)
+
+
+@pytest.mark.parametrize(("last", "buffers"), [("r r", 1), ("r a", 2)], ids=["spent", "read-again"])
+def test_a_result_takes_the_place_of_an_input_only_if_that_is_spent(last, buffers):
+    nodes = [
+        node("Softmax", "x", "a"),
+        node("Add", "a x", "s"),
+        node("Flatten", "s", "f"),
+        node("Reshape", "f shape", "r"),
+        node("Mul", last),
+    ]
+    model = check(nodes, {"x": X}, {"shape": X.shape})
+    assert model._executable.run([X])[1].arena_bytes == buffers * X.nbytes

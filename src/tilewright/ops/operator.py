@@ -71,7 +71,7 @@ class Operator:
     """From NumPy arrays to NumPy arrays. With it, an op on values known in advance needs no kernel."""
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
-        if "__annotations__" in vars(cls) or Operator in cls.__bases__:
+        if inspect.get_annotations(cls) or Operator in cls.__bases__:
             dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
         if kind is not None:
             KINDS[kind] = cls

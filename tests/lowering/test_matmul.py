@@ -1,0 +1,23 @@
+"""Matrix products on every target."""
+
+import numpy as np
+import pytest
+
+from tests.reference import assert_close, random
+from tilewright.lowering.matmul import multiply
+from tilewright.lowering.tail import Tail
+
+
+@pytest.mark.parametrize(
+    ("batch", "rows", "depth", "columns"), [(1, 1, 300, 70), (2, 47, 5, 3), (1, 47, 0, 3), (1, 301, 33, 64)]
+)
+def test_a_product_with_a_bias_fills_its_result_and_nothing_beside_it(execute, batch, rows, depth, columns):
+    x, weights, bias = random(batch, rows, depth), random(batch, columns, depth).swapaxes(1, 2), random(columns)
+    wider = np.full((batch, rows, columns + 1), np.nan, np.float32)
+
+    def lower(planner, x, weights, bias, out):
+        multiply(planner, x, weights, out, Tail().after_adding(bias))
+
+    execute(lower, x if depth else np.zeros((batch, rows, 1), x.dtype)[..., :0], weights, bias, wider[..., :-1])
+    assert_close(wider[..., :-1], x.astype(np.float64) @ weights + bias)
+    assert np.isnan(wider[..., -1]).all()

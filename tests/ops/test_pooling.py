@@ -1,0 +1,51 @@
+"""Pools, against the float64 reference."""
+
+import numpy as np
+import pytest
+
+from tests import reference
+from tests.models import check, node, run
+from tests.reference import assert_close, random
+
+
+@pytest.mark.parametrize(("counted", "expected"), [(1, [2, 6, 4]), (0, [3, 6, 8])])
+def test_an_average_never_counts_what_rounding_up_adds(counted, expected):
+    pool = node("AveragePool", "x", kernel_shape=[3], strides=[2], pads=[1, 1], ceil_mode=1, count_include_pad=counted)
+    assert run([pool], {"x": np.float32([[[2, 4, 6, 8]]])}).tolist() == [[expected]]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_window_matches_the_reference(seed):
+    rng, rank, ceil, counted = np.random.default_rng(seed), 1 + seed % 3, seed % 2, seed // 2 % 2
+    kernel, stride, dilation = (rng.integers(1, high, rank).tolist() for high in (4, 4, 3))
+    begin, end = rng.integers(0, kernel, (2, rank)).tolist()
+    x = random(2, 3, *rng.integers(5, 10, rank))
+    attributes = {"kernel_shape": kernel, "strides": stride, "dilations": dilation, "pads": begin + end}
+    nodes = [
+        node("MaxPool", "x", "largest", ceil_mode=ceil, **attributes),
+        node("AveragePool", "x", "mean", ceil_mode=ceil, count_include_pad=counted, **attributes),
+    ]
+    largest, mean = run(nodes, {"x": x}, outputs="largest mean")
+    window = {"stride": stride, "dilation": dilation, "padding": list(zip(begin, end)), "ceil": ceil}
+    assert_close(largest, reference.max_pool(x, kernel, **window), 0)
+    assert_close(mean, reference.average_pool(x, kernel, count_padding=counted, **window))
+
+
+@pytest.mark.parametrize("channels", [1, 17, 64])
+def test_pools_pass_nan_and_infinity_on(target, channels):
+    x = random(1, channels, 6, 7)
+    x[0, -1, 0, 0], x[0, 0, 3, 3], x[0, 0, 5, 6] = np.nan, np.nan, np.inf
+    for kind, pool in (("MaxPool", reference.max_pool), ("AveragePool", reference.average_pool)):
+        assert_close(run([node(kind, "x", kernel_shape=[3, 3], pads=[1] * 4)], {"x": x}), pool(x, [3, 3], padding=1))
+
+
+@pytest.mark.parametrize("kind", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER", "VALID"])
+def test_automatic_padding(kind, auto_pad):
+    check([node(kind, "x", kernel_shape=[2, 3], strides=[1, 2], auto_pad=auto_pad)], {"x": random(1, 3, 7, 8)})
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_a_maximum_of_bytes(dtype):
+    x = np.random.default_rng(0).integers(0, 256, (1, 3, 5, 5)).astype(dtype)
+    check([node("MaxPool", "x", kernel_shape=[2, 2], pads=[1] * 4)], {"x": x})

@@ -51,3 +51,11 @@ def computed_type(dtype: np.dtype) -> np.dtype:
 
 def widened(array: np.ndarray) -> np.ndarray:
     return array.astype(computed_type(array.dtype), copy=False)
+
+
+def narrowed(result: np.ndarray, dtype: np.dtype | None) -> np.ndarray:
+    """`result` as `dtype`, if that is the type that it was widened from."""
+    if dtype is None or result.dtype == dtype or result.dtype != computed_type(dtype):
+        return result
+    with np.errstate(over="ignore"):
+        return result.astype(dtype)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.arrays import as_array
-from tilewright.dtypes import computed_type, widened
+from tilewright.dtypes import narrowed, widened
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.explanation import Explanation, explain
 from tilewright.frontends.onnx.files import parse_model, read_file
@@ -111,7 +111,7 @@ class Model:
         return tuple(tensor for tensor, info in self._defaults.items() if info.name in inputs)
 
     def _results(self, executable: Executable, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        return [_narrowed(result, info.dtype) for result, info in zip(executable.run(inputs)[0], self._outputs)]
+        return [narrowed(result, info.dtype) for result, info in zip(executable.run(inputs)[0], self._outputs)]
 
 
 def _with_inputs(program: Program, settings: Settings, tensors: tuple[int, ...]) -> Executable:
@@ -139,13 +139,6 @@ def _check(info: TensorInfo, value: Any) -> np.ndarray:
                     f"axis {axis} must have size {stated}, not {size}."
                 )
     return widened(array)
-
-
-def _narrowed(result: np.ndarray, dtype: np.dtype | None) -> np.ndarray:
-    if dtype is None or result.dtype == dtype or result.dtype != computed_type(dtype):
-        return result
-    with np.errstate(over="ignore"):
-        return result.astype(dtype)
 
 
 def _signature(info: TensorInfo) -> str:

@@ -1,14 +1,15 @@
 """What every convolution algorithm offers to the selector."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from tilewright.convolution.geometry import Problem
 from tilewright.jit import Target
+from tilewright.kernels.epilogue import Epilogue
 from tilewright.lowering.tail import Tail
-from tilewright.runtime.array import Array
+from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 
 # One core streams about 20 GB/s from memory, at about 3 GHz. A network's weights rarely fit in any cache.
@@ -41,6 +42,14 @@ class Operands(NamedTuple):
     """[group, *taps, channel, out channel], in any layout."""
     out: Array
     tail: Tail
+    first_row: int
+    row_steps: Shape
+    """The pixel (n, *position) is the one of `out` numbered `first_row + dot((n, *position), row_steps)`."""
+
+    def bind(self, planner: Planner) -> tuple[Epilogue, dict[str, Any]]:
+        """The epilogue, and the arguments that a kernel's `Output` and `RowMap` declare."""
+        epilogue, arguments = self.tail.bind(planner, self.out, self.x)
+        return epilogue, {"first_row": self.first_row, "row_steps": self.row_steps, **arguments}
 
 
 class NotApplicable(Exception):
@@ -52,6 +61,10 @@ class Algorithm(ABC):
 
     transforms: ClassVar[bool] = False
     """Whether it mixes neighbouring windows, which spreads NaN and the rounding errors of large values."""
+    interleaves: ClassVar[bool] = True
+    """Whether it writes through `Operands.row_steps`. If not, it only gets problems that fill their output."""
+    is_accurate = True
+    """Whether its error on this problem stays within what `auto` promises."""
 
     def __init__(self, problem: Problem, target: Target) -> None:
         self.problem, self.target = problem, target
@@ -61,6 +74,15 @@ class Algorithm(ABC):
 
     @abstractmethod
     def lower(self, planner: Planner, operands: Operands) -> None: ...
+
+    def blocked_cost(self, arithmetic_cycles: float, weight_bytes: int, blocks: int, scratch_bytes: int) -> Cost:
+        """The cost when each of several blocks of pixels passes over all the weights."""
+        again = (blocks - 1) * weight_bytes if weight_bytes > self.problem.groups * self.target.l2_bytes // 2 else 0
+        return Cost(arithmetic_cycles, weight_bytes, self.problem.data_bytes + max(again, 0), scratch_bytes)
+
+    def joins(self, x: Array) -> bool:
+        """Whether the taps of a line lie end to end in memory."""
+        return x.strides[-2] == self.problem.channels and self.problem.window.dilations[-1] == 1
 
     def zeros(self, length: int) -> Array:
         """What a kernel reads in place of padding."""

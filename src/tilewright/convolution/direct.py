@@ -8,7 +8,6 @@ from tilewright.jit import INT64, Target
 from tilewright.kernels.direct import CORNER, direct
 from tilewright.lowering.matmul import packed
 from tilewright.lowering.tiling import choose_tiling, deal, rows_in_cache
-from tilewright.runtime.array import dense_strides
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
 
@@ -28,18 +27,14 @@ class Direct(Algorithm):
         problem, tiling, window = self.problem, self.tiling, self.problem.window
         runs = math.prod(window.taps[:-1] if problem.groups == 1 and window.dilations[-1] == 1 else window.taps)
         addressing = tiling.tiles * tiling.panels * tiling.tile.rows * runs * _TAP_CYCLES
-        again = (ceil_div(problem.pixels, self.block) - 1) * problem.weight_bytes
-        return Cost(
-            problem.groups * (tiling.cycles(problem.depth) + addressing),
-            problem.weight_bytes,
-            problem.data_bytes + (again if problem.weight_bytes > self.target.l2_bytes // 2 else 0),
-            self.block * (CORNER + window.rank) * INT64.itemsize,
-        )
+        arithmetic = problem.groups * (tiling.cycles(problem.depth) + addressing)
+        table_bytes = self.block * (CORNER + window.rank) * INT64.itemsize
+        return self.blocked_cost(arithmetic, problem.weight_bytes, ceil_div(problem.pixels, self.block), table_bytes)
 
     def lower(self, planner: Planner, operands: Operands) -> None:
         problem, window, x = self.problem, self.problem.window, operands.x
         weights = packed(planner, operands.weights, self.tiling.width)
-        epilogue, arguments = operands.tail.bind(planner, operands.out, x)
+        epilogue, arguments = operands.bind(planner)
         tasks = deal(planner, self.tiling, problem.groups, problem.depth, self.block)
         planner.call(
             planner.kernel(direct, self.tiling.gemm(epilogue), window.rank),
@@ -47,11 +42,9 @@ class Direct(Algorithm):
             x=x,
             zeros=self.zeros(problem.channels * window.taps[-1]),
             weights=weights,
-            joins=x.strides[-2] == problem.channels and window.dilations[-1] == 1,
+            joins=self.joins(x),
             channels=problem.channels,
             out_channels=problem.out_channels,
-            first_row=0,
-            row_steps=dense_strides(operands.out.shape[:-1]),
             table=planner.scratch((tasks.block, CORNER + window.rank), INT64),
             block=tasks.block,
             panels=tasks.panels,

@@ -29,6 +29,12 @@ class Window:
     def rank(self) -> int:
         return len(self.size)
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each output reads the input at its own position, and no other."""
+        steps = {stride for stride, size in zip(self.strides, self.size) if size > 1}
+        return self.size == self.out_size and {*self.taps, *steps} == {1} and not any(self.padding)
+
     def arguments(self) -> dict[str, Shape]:
         """What a kernel's `Sliding` takes."""
         return {name: getattr(self, name) for name in ("taps", "strides", "dilations", "padding", "out_size")}
@@ -94,6 +100,8 @@ class Problem:
     channels: int
     out_channels: int
     window: Window
+    interleaved: bool = False
+    """Whether it is one phase of a transposed convolution, whose pixels lie between those of the others."""
 
     @property
     def pixels(self) -> int:
@@ -117,3 +125,35 @@ class Problem:
         """The size of the input and the output."""
         inputs = self.batch * math.prod(self.window.size) * self.channels
         return self.groups * (inputs + self.pixels * self.out_channels) * self.dtype.itemsize
+
+
+@lru_cache(maxsize=4096)
+def spread(
+    size: Shape,
+    taps: Shape,
+    strides: Shape | None = None,
+    dilations: Shape | None = None,
+    pads_begin: Shape | None = None,
+    pads_end: Shape | None = None,
+    auto_pad: str = "none",
+    output_padding: Shape | None = None,
+    out_size: Shape | None = None,
+) -> Window:
+    """`slide` for a transposed convolution, whose padding crops the output. A stated `out_size` sets the padding."""
+    rank = len(size)
+    taps = per_axis("the kernel's size", taps, rank, 1, 1)
+    strides, dilations = per_axis("strides", strides, rank, 1, 1), per_axis("dilations", dilations, rank, 1, 1)
+    axes = zip(size, taps, strides, dilations, per_axis("output_padding", output_padding, rank, 0, 0))
+    whole = tuple((n - 1) * stride + (count - 1) * dilation + 1 + extra for n, count, stride, dilation, extra in axes)
+    if out_size is not None or auto_pad in ("same_upper", "same_lower"):
+        wanted = per_axis("output_shape", out_size or tuple(n * stride for n, stride in zip(size, strides)), rank, 0, 0)
+        begin = tuple(max(0, full - n + (auto_pad != "same_upper")) // 2 for full, n in zip(whole, wanted))
+        end = tuple(full - n - before for full, n, before in zip(whole, wanted, begin))
+    elif auto_pad == "valid":
+        begin = end = (0,) * rank
+    else:
+        begin, end = per_axis("pads_begin", pads_begin, rank, 0), per_axis("pads_end", pads_end, rank, 0)
+    cropped = tuple(full - before - after for full, before, after in zip(whole, begin, end))
+    if any(length < 1 and n != 0 for length, n in zip(cropped, size)):
+        raise InvalidArgumentError(f"the padding {begin} and {end} leaves nothing of an output of size {whole}.")
+    return Window(size, taps, strides, dilations, begin, end, tuple(max(length, 0) for length in cropped))

@@ -19,9 +19,7 @@ class Pointwise(Direct):
 
     def lower(self, planner: Planner, operands: Operands) -> None:
         problem, window = self.problem, self.problem.window
-        is_plain = (
-            problem.groups == 1 and window.size == window.out_size and not any(window.padding + window.end_padding)
-        )
+        is_plain = problem.groups == 1 and not problem.interleaved and window.is_pointwise
         matrix = operands.x.reshaped((1, problem.pixels, problem.channels)) if is_plain else None
         if matrix is None:
             # The rows are not evenly spaced, so the product takes them from a table, as `direct` does.

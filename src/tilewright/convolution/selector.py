@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tilewright.convolution.algorithm import Algorithm, NotApplicable
+from tilewright.convolution.depthwise import Depthwise
 from tilewright.convolution.direct import Direct
 from tilewright.convolution.geometry import Problem
+from tilewright.convolution.im2col import Im2col
 from tilewright.convolution.pointwise import Pointwise
 from tilewright.convolution.winograd import Winograd
 from tilewright.errors import UnsupportedError
@@ -14,10 +16,24 @@ from tilewright.jit import Target
 
 ALGORITHMS: dict[str, Callable[[Problem, Target], Algorithm]] = {
     "pointwise": Pointwise,
+    "depthwise": Depthwise,
     "direct": Direct,
+    "im2col": Im2col,
     "winograd2": partial(Winograd, outputs=2),
     "winograd4": partial(Winograd, outputs=4),
+    "winograd6": partial(Winograd, outputs=6),
 }
+AlgorithmName = Literal[
+    "auto", "direct", "im2col", "pointwise", "depthwise", "winograd", "winograd2", "winograd4", "winograd6", "fft"
+]
+
+
+class Candidate(NamedTuple):
+    name: str
+    algorithm: Algorithm | None
+    """None if it does not apply."""
+    objection: str = ""
+    """Why `auto` cannot take it, if it cannot."""
 
 
 class Choice(NamedTuple):
@@ -26,22 +42,40 @@ class Choice(NamedTuple):
     reason: str
 
 
-@lru_cache(maxsize=4096)
-def select(problem: Problem, target: Target, forced: str = "auto", may_transform: bool = True) -> Choice:
-    if forced != "auto":
-        try:
-            return Choice(forced, ALGORITHMS[forced](problem, target), "it was asked for")
-        except NotApplicable as reason:
-            raise UnsupportedError(f"the algorithm {forced!r} does not apply: {reason}.") from None
-    candidates = []
+def candidates(problem: Problem, target: Target, exact: bool = False, finite: bool = True) -> list[Candidate]:
+    result = []
     for name, make in ALGORITHMS.items():
         try:
             algorithm = make(problem, target)
-        except NotApplicable:
+        except NotApplicable as reason:
+            result.append(Candidate(name, None, str(reason)))
             continue
-        if may_transform or not algorithm.transforms:
-            candidates.append((algorithm.cost().cycles, name, algorithm))
-    (cycles, name, algorithm), *others = sorted(candidates, key=lambda candidate: candidate[0])
+        if algorithm.transforms and exact:
+            result.append(Candidate(name, None, "exact=True rules it out"))
+        elif problem.interleaved and not algorithm.interleaves:
+            result.append(Candidate(name, None, "it cannot write one phase of a transposed convolution"))
+        elif not algorithm.is_accurate:
+            result.append(Candidate(name, algorithm, "its rounding error could pass 2e-5 here"))
+        else:
+            result.append(Candidate(name, algorithm, "" if finite or not algorithm.transforms else "it spreads NaN"))
+    return result
+
+
+@lru_cache(maxsize=4096)
+def select(problem: Problem, target: Target, asked: str = "auto", exact: bool = False, finite: bool = True) -> Choice:
+    """`asked` is auto, an algorithm's name, or `winograd` for the best of that family."""
+    if asked == "auto":
+        return _fastest([each for each in candidates(problem, target, exact, finite) if not each.objection])
+    family = [each for each in candidates(problem, target, exact) if each.name.startswith(asked)]
+    usable = [each for each in family if not each.objection] or [each for each in family if each.algorithm][:1]
+    if not usable:
+        raise UnsupportedError(f"the algorithm {asked!r} does not apply: {family[0].objection}.")
+    return _fastest(usable)._replace(reason=f"{asked} was asked for")
+
+
+def _fastest(usable: list[Candidate]) -> Choice:
+    timed = [(each.algorithm.cost().cycles, each.name, each.algorithm) for each in usable if each.algorithm]
+    (cycles, name, algorithm), *others = sorted(timed, key=lambda entry: entry[0])
     if not others:
         return Choice(name, algorithm, "no other applies")
     return Choice(name, algorithm, f"estimated {others[0][0] / max(cycles, 1):.2f}x as fast as {others[0][1]}")

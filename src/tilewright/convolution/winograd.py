@@ -1,7 +1,6 @@
-"""The algorithms `winograd2` and `winograd4`, which trade multiplications for transforms."""
+"""The algorithms `winograd2`, `winograd4` and `winograd6`, which trade multiplications for transforms."""
 
 import math
-from dataclasses import replace
 
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
 from tilewright.convolution.geometry import Problem, Window
@@ -9,12 +8,14 @@ from tilewright.jit import Target
 from tilewright.kernels.winograd import Scheme, products_stride, winograd, winograd_weights
 from tilewright.lowering.matmul import pack_panels
 from tilewright.lowering.tiling import choose_tiling, deal
-from tilewright.runtime.array import Array
-from tilewright.runtime.memory import CACHE_LINE, ceil_div, round_up
+from tilewright.runtime.array import Array, Shape
+from tilewright.runtime.memory import CACHE_LINE, ceil_div, odd_lines, round_up
 from tilewright.runtime.planner import Planner
 
 # The time to transform one vector of one point, with its load and store.
 _INPUT_CYCLES, _OUTPUT_CYCLES = 4.0, 3.0
+# The rounding error grows about threefold with each further pair of points on an axis.
+_MOST_POINTS, _MOST_ACCURATE_POINTS = 8, 36
 
 
 class Winograd(Algorithm):
@@ -22,12 +23,15 @@ class Winograd(Algorithm):
 
     def __init__(self, problem: Problem, target: Target, outputs: int) -> None:
         super().__init__(problem, target)
-        if problem.window.rank != 2 or problem.window.taps != (3, 3):
-            raise NotApplicable(f"it needs a 3x3 kernel, not {problem.window.taps}")
-        self.window = window = _as_three_axes(problem.window)
-        if window.strides[1:] != (1, 1):
-            raise NotApplicable(f"it needs stride 1, not {problem.window.strides}")
-        self.scheme = Scheme((outputs, outputs), (window.taps[1], window.taps[2]))
+        if not problem.depth:
+            raise NotApplicable("the kernel is empty")
+        self._axes = _arrange(problem.window, outputs)
+        fields = {
+            name: self._arranged(value, 0 if "padding" in name else 1) for name, value in vars(problem.window).items()
+        }
+        self.window = window = Window(**fields)
+        down, across = window.taps[1:]
+        self.scheme = Scheme((outputs if down > 1 else 1, outputs if across > 1 else 1), (down, across))
         axes = zip(window.out_size[1:], self.scheme.outputs, window.dilations[1:])
         self.patches = tuple(ceil_div(size, m * dilation) * dilation for size, m, dilation in axes)
         count = problem.batch * window.out_size[0] * math.prod(self.patches)
@@ -38,6 +42,10 @@ class Winograd(Algorithm):
         )
         self.patch_bytes = self.scheme.points * (self.depth + self.tiling.width) * problem.dtype.itemsize
         self.block = self._block()
+        self.is_accurate = problem.dtype.itemsize > 4 or self.scheme.points <= _MOST_ACCURATE_POINTS
+
+    def _arranged(self, values: Shape, missing: int) -> Shape:
+        return tuple(missing if axis is None else values[axis] for axis in self._axes)
 
     def _block(self) -> int:
         """The patches of one task. Each block reads all the weights, so large weights are worth a block beyond L2."""
@@ -49,25 +57,23 @@ class Winograd(Algorithm):
         vectors_in = self.window.taps[0] * ceil_div(problem.channels, self.lanes)
         vectors_out = ceil_div(problem.out_channels, self.lanes)
         transforms = tiling.rows * (vectors_in * _INPUT_CYCLES + vectors_out * _OUTPUT_CYCLES)
-        again = (ceil_div(tiling.rows, self.block) - 1) * self.weight_bytes
-        return Cost(
+        arithmetic, blocks = (
             problem.groups * points * (tiling.cycles(self.depth) + transforms),
-            problem.groups * self.weight_bytes,
-            problem.data_bytes + (problem.groups * again if self.weight_bytes > self.target.l2_bytes // 2 else 0),
-            self.block * self.patch_bytes,
+            ceil_div(tiling.rows, self.block),
         )
+        return self.blocked_cost(arithmetic, problem.groups * self.weight_bytes, blocks, self.block * self.patch_bytes)
 
     def lower(self, planner: Planner, operands: Operands) -> None:
         problem, tiling, scheme, dtype = self.problem, self.tiling, self.scheme, self.problem.dtype
         weights = self._transformed_weights(planner, operands.weights)
         x = operands.x.view((problem.batch, *self.window.size, operands.x.shape[-1]))
-        epilogue, arguments = operands.tail.bind(planner, operands.out, x)
+        epilogue, arguments = operands.bind(planner)
+        arguments["row_steps"] = (operands.row_steps[0], *self._arranged(operands.row_steps[1:], 0))
         # Tasks that share patches each transform them, so there are no more tasks than it takes to occupy the threads.
         tasks = deal(planner, tiling, problem.groups, scheme.points * self.depth, self.block, each_thread=1)
         line = CACHE_LINE // dtype.itemsize
-        # An odd number of cache lines between rows, and between points, spreads them over the cache's sets.
-        row = (ceil_div(self.depth + -problem.channels % self.lanes, line) | 1) * line
-        point = (tasks.block * row // line | 1) * line
+        row = odd_lines(self.depth + -problem.channels % self.lanes, dtype)
+        point = odd_lines(tasks.block * row, dtype)
         lookahead_lines = ceil_div(tiling.width, line * tasks.block // tiling.tile.rows)
         products = (products_stride(scheme, tiling.width, self.lanes), tiling.width, 1)
         planner.call(
@@ -111,8 +117,15 @@ class Winograd(Algorithm):
         return planner.prepare(weights, (scheme, width), shape, transform)
 
 
-def _as_three_axes(window: Window) -> Window:
-    """The same window, with leading axes of size 1."""
-    ones, zeros = (1,) * (3 - window.rank), (0,) * (3 - window.rank)
-    longer = {name: ones + getattr(window, name) for name in ("size", "taps", "strides", "dilations", "out_size")}
-    return replace(window, padding=zeros + window.padding, end_padding=zeros + window.end_padding, **longer)
+def _arrange(window: Window, outputs: int) -> tuple[int | None, ...]:
+    """Which of the problem's axes are the kernel's depth, down and across. Only the last two are transformed."""
+    fits = [stride == 1 and taps + outputs - 1 <= _MOST_POINTS for taps, stride in zip(window.taps, window.strides)]
+    last = window.rank - 1
+    if window.rank <= 3 and all(fits[-2:]) and max(window.taps[-2:]) > 1:
+        return (None, None, *range(window.rank))[-3:]
+    if window.rank == 2 and fits[last] and window.taps[last] > 1:
+        return (0, None, 1)
+    raise NotApplicable(
+        f"it needs stride 1 and 2 to {_MOST_POINTS + 1 - outputs} taps on the last axes, "
+        f"and this has taps {window.taps} with stride {window.strides}"
+    )

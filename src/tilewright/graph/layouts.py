@@ -1,13 +1,13 @@
 """Finds the tensors whose layout would show in the last bits of a result."""
 
 from tilewright.graph.program import Program
-from tilewright.ops.convolution import Convolution
+from tilewright.ops.convolution import Convolving
 from tilewright.ops.matmul import MatMul
 from tilewright.ops.pooling import Pool
 from tilewright.ops.reduction import Reduction
 
 # Whatever the layout of their inputs, these sum in one order and write one layout.
-_SETS_ITS_LAYOUT = (Convolution, MatMul, Pool)
+_SETS_ITS_LAYOUT = (Convolving, MatMul, Pool)
 
 
 def layout_sensitive(program: Program) -> set[int]:

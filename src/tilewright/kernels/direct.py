@@ -4,7 +4,7 @@ from tilewright.jit import INT64, Builder, Value, View
 from tilewright.kernels.epilogue import Output
 from tilewright.kernels.gemm import Block, Gemm, Lookahead, Split, Sums, multiply_block, panels_argument
 from tilewright.kernels.loops import dot, nest, product, walk
-from tilewright.kernels.window import Sliding, inside
+from tilewright.kernels.window import RowMap, Sliding, inside
 
 OUT_ROW, OFFSET, CORNER = range(3)
 """The columns of the table that a task keeps about its pixels. The corner takes one for each axis."""
@@ -13,14 +13,13 @@ OUT_ROW, OFFSET, CORNER = range(3)
 def direct(k: Builder, gemm: Gemm, rank: int) -> None:
     """out[pixel, o] = epilogue(sum over taps t and channels c of x[pixel's window at t, c] * weights[t, c, o]).
 
-    `x` is channels-last. The pixel (n, *position) goes to the row `first_row + dot((n, *position), row_steps)`, which
-    lets a transposed convolution interleave its phases. `joins` says that the taps of a line lie end to end in memory.
+    `x` is channels-last. `joins` says that the taps of a line lie end to end in memory.
     """
     x, zeros = k.tensor("x", gemm.dtype, rank + 2), k.tensor("zeros", gemm.dtype, 1)
     weights, out = panels_argument(k, "weights", gemm, 4), Output(k, gemm.dtype, gemm.epilogue)
     window, joins = Sliding(k, rank), k.size("joins") > 0
     channels, out_channels = k.size("channels"), k.size("out_channels")
-    first_row, row_steps = k.size("first_row"), k.sizes("row_steps", rank + 1)
+    out_rows = RowMap(k, rank)
     table = k.scratch("table", INT64, 2).restrided((0, CORNER + rank), (CORNER + rank, 1))
     size, grid = x.shape[1:-1], (x.shape[0], *window.out_size)
     split = Split(k, product(grid), weights)
@@ -28,7 +27,7 @@ def direct(k: Builder, gemm: Gemm, rank: int) -> None:
     with walk(k, split.start, split.stop, grid) as (pixel, number):
         corner = window.corner(pixel[1:])
         offset = dot([pixel[0], *corner], x.strides) + split.group * channels
-        for column, fact in enumerate([first_row + dot(pixel, row_steps), offset, *corner]):
+        for column, fact in enumerate([out_rows.row(pixel), offset, *corner]):
             table.store(number - split.start, column, value=fact)
 
     def source(row: Value, reach: list[Value]) -> View:

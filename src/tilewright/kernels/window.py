@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.jit import Builder, Index, Value
+from tilewright.kernels.loops import dot
 
 
 class Sliding:
@@ -20,6 +21,17 @@ class Sliding:
     def reach(self, tap: Sequence[Index]) -> list[Value]:
         """How far a tap is from the first."""
         return [dilation * place for place, dilation in zip(tap, self.dilations)]
+
+
+class RowMap:
+    """Says which row of the output a pixel goes to. It lets a transposed convolution interleave its phases."""
+
+    def __init__(self, k: Builder, rank: int) -> None:
+        self.first, self.steps = k.size("first_row"), k.sizes("row_steps", rank + 1)
+
+    def row(self, pixel: Sequence[Index]) -> Value:
+        """The row of (image, *position)."""
+        return self.first + dot(pixel, self.steps)
 
 
 def inside(position: Sequence[Value], size: Sequence[Index]) -> Value:

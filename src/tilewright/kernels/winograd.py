@@ -17,8 +17,8 @@ from tilewright.kernels.cook_toom import Matrix, cook_toom
 from tilewright.kernels.epilogue import Output
 from tilewright.kernels.gemm import Gemm, Lookahead, Split, Sums, panels_argument, tiles
 from tilewright.kernels.linear_map import apply_both_ways
-from tilewright.kernels.loops import dot, pieces, product, share, walk
-from tilewright.kernels.window import Sliding, inside
+from tilewright.kernels.loops import pieces, product, share, walk
+from tilewright.kernels.window import RowMap, Sliding, inside
 
 
 class Scheme(NamedTuple):
@@ -58,7 +58,7 @@ def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahe
     dtype, lanes = gemm.dtype, k.target.lanes(gemm.dtype)
     x, zeros = k.tensor("x", dtype, 5), k.tensor("zeros", dtype, 1)
     weights, out = panels_argument(k, "weights", gemm, 5), Output(k, dtype, gemm.epilogue)
-    window, patches = Sliding(k, 3), k.sizes("patches", 2)
+    window, out_rows, patches = Sliding(k, 3), RowMap(k, 3), k.sizes("patches", 2)
     channels, out_channels = k.size("channels"), k.size("out_channels")
     insists_on_finite = k.size("insists_on_finite") > 0
     transformed, products = k.scratch("transformed", dtype, 3), k.scratch("products", dtype, 3)
@@ -96,7 +96,6 @@ def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahe
         with walk(k, split.start, split.stop, grid) as ((image, layer, *patch), number):
             rows, columns = places(patch, scheme.outputs)
             height, length = window.out_size[1:]
-            plane = (image * window.out_size[0] + layer) * height
             with k.loop(0, k.minimum(left, width), lanes) as c:
                 points = [products.vector(number - split.start, point, c) for point in range(scheme.points)]
                 square = [points[start : start + scheme.patch[1]] for start in range(0, len(points), scheme.patch[1])]
@@ -108,7 +107,7 @@ def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahe
                     for column, total in zip(columns, line):
                         with k.when((row < height) & (column < length)):
                             count = left - c if gemm.ragged else None
-                            out.write(dot((plane + row, column), (length, 1)), channel, total, count)
+                            out.write(out_rows.row((image, layer, row, column)), channel, total, count)
     k.fail_if(insists_on_finite & ~k.all(check.value.equals(0)), Status.NOT_FINITE)
 
 

@@ -1,19 +1,24 @@
-"""Convolution as an op: its formats, its checks, and the call to the selector."""
+"""Convolution and its transpose as ops: their formats, their checks, and the call to the selector."""
 
 from typing import Literal
 
 from tilewright.convolution.algorithm import Operands
-from tilewright.convolution.geometry import Problem, slide
-from tilewright.convolution.selector import select
+from tilewright.convolution.geometry import Problem, slide, spread
+from tilewright.convolution.selector import AlgorithmName, select
+from tilewright.convolution.transposed import phases
 from tilewright.errors import InvalidArgumentError
 from tilewright.lowering.elementwise import with_rows
+from tilewright.lowering.tail import Tail
 from tilewright.ops.attributes import Ints
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.ops.rules import FLOATS, AutoPad, DataFormat, common_type, image_order, inverse, permuted
-from tilewright.runtime.array import Array, Shape
+from tilewright.runtime.array import Array, Shape, dense_strides
+from tilewright.runtime.planner import Planner
 
 
-class Convolution(Operator, kind="Convolution"):
+class Convolving(Operator):
+    """What a convolution and its transpose share."""
+
     strides: Ints | None = None
     pads_begin: Ints | None = None
     pads_end: Ints | None = None
@@ -21,31 +26,16 @@ class Convolution(Operator, kind="Convolution"):
     auto_pad: AutoPad = "none"
     groups: int = 1
     data_format: DataFormat = "NXC"
-    weights_format: Literal["XIO", "OIX"] = "XIO"
-    algorithm: str = "auto"
+    algorithm: AlgorithmName = "auto"
 
     takes_tail = True
 
-    def weights_order(self, rank: int) -> Shape:
-        """The axes of the weights as taps, channel, out channel."""
-        return (*range(2, rank), 1, 0) if self.weights_format == "OIX" else tuple(range(rank))
-
     def problem(self, x: Spec | Array, weights: Spec | Array) -> Problem:
-        batch, *size, channels = permuted(x.shape, image_order(self.data_format, x.shape))
-        if weights.rank != x.rank:
-            raise InvalidArgumentError(f"the input {x.shape} and the weights {weights.shape} must have the same rank.")
-        *taps, group_channels, out_channels = permuted(weights.shape, self.weights_order(x.rank))
-        if self.groups < 1 or out_channels % self.groups:
-            raise InvalidArgumentError(f"groups is {self.groups}, but must divide the {out_channels} output channels.")
-        if channels != group_channels * self.groups:
-            raise InvalidArgumentError(
-                f"the input has {channels} channels, but weights {weights.shape} with groups={self.groups} "
-                f"need {group_channels * self.groups}."
-            )
-        window = slide(
-            tuple(size), tuple(taps), self.strides, self.dilations, self.pads_begin, self.pads_end, self.auto_pad
-        )
-        return Problem(x.dtype, batch, self.groups, group_channels, out_channels // self.groups, window)
+        raise NotImplementedError
+
+    def by_group(self, weights: Array) -> Array:
+        """The weights as [group, *taps, channel, out channel]."""
+        raise NotImplementedError
 
     def infer(self, x: Spec, weights: Spec, bias: Spec | None = None) -> Spec:
         dtype, problem = common_type(FLOATS, x, weights, bias), self.problem(x, weights)
@@ -57,16 +47,97 @@ class Convolution(Operator, kind="Convolution"):
         shape = (problem.batch, *problem.window.out_size, out_channels)
         return Spec(dtype, permuted(shape, inverse(image_order(self.data_format, x.shape))))
 
-    def lower(self, site: Site, x: Array, weights: Array, bias: Array | None = None) -> Array:
-        planner, problem, order = site.planner, self.problem(x, weights), image_order(self.data_format, x.shape)
-        choice = select(problem, planner.target, self.algorithm, planner.finite and not planner.settings.exact)
-        planner.step.algorithm, planner.step.reason, planner.step.flops = choice.name, choice.reason, problem.flops
+    def channels_last_tail(self, tail: Tail, shape: Shape, bias: Array | None) -> Tail:
+        return tail.transposed(shape, image_order(self.data_format, shape)).after_adding(bias)
 
-        weights = weights.transposed(self.weights_order(x.rank))
-        weights = weights.view((*weights.shape[:-1], problem.groups, problem.out_channels))
-        weights = weights.transposed((x.rank - 1, *range(x.rank - 1), x.rank))
-        out = site.output(order, gaps=True)
-        tail = site.tail.transposed(out.shape, order).after_adding(bias)
-        operands = Operands(with_rows(planner, x.transposed(order)), weights, out.transposed(order), tail)
+    def _image(self, x: Spec | Array, weights: Spec | Array) -> tuple[int, Shape, int]:
+        """The input's batch, size and channels."""
+        shape = permuted(x.shape, image_order(self.data_format, x.shape))
+        if weights.rank != x.rank:
+            raise InvalidArgumentError(f"the input {x.shape} and the weights {weights.shape} must have the same rank.")
+        return shape[0], shape[1:-1], shape[-1]
+
+    def _per_group(self, channels: int, side: str) -> int:
+        if self.groups < 1 or channels % self.groups:
+            raise InvalidArgumentError(f"groups is {self.groups}, but must divide the {channels} {side} channels.")
+        return channels // self.groups
+
+    def _check_channels(self, channels: int, needed: int, weights: Spec | Array) -> None:
+        if channels != needed:
+            raise InvalidArgumentError(
+                f"the input has {channels} channels, but weights {weights.shape} with groups={self.groups} need {needed}."
+            )
+
+    def _operands(self, site: Site, x: Array, weights: Array, bias: Array | None) -> tuple[Operands, Array]:
+        order = image_order(self.data_format, x.shape)
+        x, result = with_rows(site.planner, x.transposed(order)), site.output(order, gaps=True)
+        out, tail = result.transposed(order), self.channels_last_tail(site.tail, result.shape, bias)
+        return Operands(x, self.by_group(weights), out, tail, 0, dense_strides(out.shape[:-1])), result
+
+    def _run(self, planner: Planner, problem: Problem, operands: Operands, algorithm: str) -> None:
+        choice = select(problem, planner.target, algorithm, planner.settings.exact, planner.finite)
+        if problem.flops or not planner.step.algorithm:
+            planner.step.algorithm, planner.step.reason = choice.name, choice.reason
+        planner.step.flops += problem.flops
         choice.algorithm.lower(planner, operands)
-        return out
+
+
+class Convolution(Convolving, kind="Convolution"):
+    weights_format: Literal["XIO", "OIX"] = "XIO"
+    banded: bool = False
+    """Whether this depthwise layer runs in bands with the pointwise one after it, even where that gains nothing."""
+
+    def weights_order(self, rank: int) -> Shape:
+        """The axes of the weights as taps, channel, out channel."""
+        return (*range(2, rank), 1, 0) if self.weights_format == "OIX" else tuple(range(rank))
+
+    def problem(self, x: Spec | Array, weights: Spec | Array) -> Problem:
+        batch, size, channels = self._image(x, weights)
+        *taps, inputs, outputs = permuted(weights.shape, self.weights_order(x.rank))
+        out_channels = self._per_group(outputs, "output")
+        self._check_channels(channels, inputs * self.groups, weights)
+        window = slide(size, tuple(taps), self.strides, self.dilations, self.pads_begin, self.pads_end, self.auto_pad)
+        return Problem(x.dtype, batch, self.groups, inputs, out_channels, window)
+
+    def by_group(self, weights: Array) -> Array:
+        rank, weights = weights.rank, weights.transposed(self.weights_order(weights.rank))
+        weights = weights.view((*weights.shape[:-1], self.groups, weights.shape[-1] // self.groups))
+        return weights.transposed((rank - 1, *range(rank - 1), rank))
+
+    def lower(self, site: Site, x: Array, weights: Array, bias: Array | None = None) -> Array:
+        operands, result = self._operands(site, x, weights, bias)
+        self._run(site.planner, self.problem(x, weights), operands, self.algorithm)
+        return result
+
+
+class ConvTranspose(Convolving, kind="ConvTranspose"):
+    weights_format: Literal["XOI", "IOX"] = "XOI"
+    output_padding: Ints | None = None
+    output_shape: Ints | None = None
+
+    def weights_order(self, rank: int) -> Shape:
+        """The axes of the weights as channel, taps, out channel."""
+        return (0, *range(2, rank), 1) if self.weights_format == "IOX" else (rank - 1, *range(rank - 1))
+
+    def problem(self, x: Spec | Array, weights: Spec | Array) -> Problem:
+        batch, size, channels = self._image(x, weights)
+        inputs, *taps, out_channels = permuted(weights.shape, self.weights_order(x.rank))
+        self._check_channels(channels, inputs, weights)
+        extra = self.output_padding
+        if extra is not None and not any(extra):
+            extra = None  # oneDNN writes twelve zeros whatever the rank.
+        padding = (self.pads_begin, self.pads_end, self.auto_pad, extra, self.output_shape)
+        window = spread(size, tuple(taps), self.strides, self.dilations, *padding)
+        return Problem(x.dtype, batch, self.groups, self._per_group(inputs, "input"), out_channels, window)
+
+    def by_group(self, weights: Array) -> Array:
+        rank, weights = weights.rank, weights.transposed(self.weights_order(weights.rank))
+        weights = weights.view((self.groups, weights.shape[0] // self.groups, *weights.shape[1:]))
+        return weights.transposed((0, *range(2, rank), 1, rank))
+
+    def lower(self, site: Site, x: Array, weights: Array, bias: Array | None = None) -> Array:
+        operands, result = self._operands(site, x, weights, bias)
+        for problem, part in phases(self.problem(x, weights), operands):
+            # A phase that no tap reaches has only its bias and tail to write.
+            self._run(site.planner, problem, part, self.algorithm if problem.depth else "direct")
+        return result

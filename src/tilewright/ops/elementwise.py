@@ -55,7 +55,6 @@ def declare(base: type[Elementwise], kind: str, function: str, kinds: str = FLOA
     type(kind, (base,), body, kind=kind)
 
 
-declare(Unary, "ReLU", "relu", NUMBERS)
 declare(Unary, "Linear", "affine", alpha=1.0, beta=0.0)
 declare(Binary, "Add", "add", NUMBERS)
 declare(Binary, "Multiply", "multiply", NUMBERS)

@@ -21,6 +21,12 @@ def ceil_div(number: int, divisor: int) -> int:
     return -(-number // divisor)
 
 
+def odd_lines(length: int, dtype: np.dtype) -> int:
+    """The length, rounded up to an odd number of cache lines. Rows so far apart spread over all the cache's sets."""
+    line = CACHE_LINE // dtype.itemsize
+    return (ceil_div(length, line) | 1) * line
+
+
 def address_of(array: np.ndarray) -> int:
     return int(array.ctypes.data)
 

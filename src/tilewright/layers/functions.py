@@ -1,0 +1,123 @@
+"""The convolutions that take their weights in each call."""
+
+from typing import Any
+
+import numpy as np
+
+from tilewright.convolution.selector import AlgorithmName
+from tilewright.errors import InvalidArgumentError
+from tilewright.layers.options import Padding, Sizes, one_of, per_axis, window_attributes
+from tilewright.layers.stack import Stage, float_array, shared_stack, spatial_rank
+from tilewright.ops.attributes import checked
+from tilewright.ops.rules import DataFormat
+from tilewright.runtime.planner import Settings
+from tilewright.runtime.threads import resolve_threads
+
+
+def conv(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    activation: str | None = None,
+    data_format: str = "NCX",
+    weights_format: str = "OIX",
+    algorithm: str = "auto",
+    exact: bool = False,
+    threads: int | None = None,
+) -> np.ndarray:
+    """activation(x convolved with weight + bias), in 1-D, 2-D or 3-D. `Conv` packs the weights once for many calls."""
+    weight = float_array("weight", weight)
+    window = window_attributes(spatial_rank("weight", weight), stride, padding, dilation)
+    common = common_attributes(groups, data_format, weights_format, algorithm)
+    stage = Stage.of("Convolution", "conv", bias, activation, **window, **common)
+    return _run([stage], exact, threads, weight.dtype, x=x, weight=weight, bias=bias)
+
+
+def conv_transpose(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    output_padding: Sizes = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    activation: str | None = None,
+    data_format: str = "NCX",
+    weights_format: str = "IOX",
+    algorithm: str = "auto",
+    exact: bool = False,
+    threads: int | None = None,
+) -> np.ndarray:
+    """The transpose of `conv`, as torch defines it. Padding crops the result, and `output_padding` lengthens its end."""
+    weight = float_array("weight", weight)
+    rank = spatial_rank("weight", weight)
+    attributes = window_attributes(rank, stride, padding, dilation)
+    attributes["output_padding"] = per_axis("output_padding", output_padding, rank, 0)
+    attributes |= common_attributes(groups, data_format, weights_format, algorithm)
+    stage = Stage.of("ConvTranspose", "conv_transpose", bias, activation, **attributes)
+    return _run([stage], exact, threads, weight.dtype, x=x, weight=weight, bias=bias)
+
+
+def separable_conv(
+    x: Any,
+    depthwise: Any,
+    pointwise: Any,
+    bias: Any = None,
+    *,
+    depthwise_bias: Any = None,
+    depthwise_activation: str | None = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    activation: str | None = None,
+    data_format: str = "NCX",
+    weights_format: str = "OIX",
+    exact: bool = False,
+    threads: int | None = None,
+) -> np.ndarray:
+    """A depthwise convolution and then a pointwise one, band by band: the tensor between them never exists whole.
+
+    Both weights are as `conv` takes them. `stride`, `padding` and `dilation` are the depthwise one's.
+    """
+    depthwise = float_array("depthwise", depthwise)
+    x, pointwise = float_array("x", x, depthwise.dtype), float_array("pointwise", pointwise, depthwise.dtype)
+    rank = spatial_rank("depthwise", depthwise)
+    is_oix = one_of("weights_format", ("OIX", "XIO"), weights_format) == "OIX"
+    if x.ndim != depthwise.ndim or depthwise.shape[1 if is_oix else -2] != 1:
+        raise InvalidArgumentError(
+            f"depthwise has shape {depthwise.shape}, but needs the rank of x {x.shape} and 1 input channel in a group."
+        )
+    if (pointwise.shape[2:] if is_oix else pointwise.shape[:-2]) != (1,) * rank:
+        raise InvalidArgumentError(f"pointwise has shape {pointwise.shape}, but its kernel must be {(1,) * rank}.")
+    channels = x.shape[1 if checked("data_format", DataFormat, data_format) == "NCX" else -1]
+    first = window_attributes(rank, stride, padding, dilation) | {"banded": True}
+    first |= common_attributes(channels, data_format, weights_format, "auto")
+    second = common_attributes(1, data_format, weights_format, "auto")
+    stages = [
+        Stage.of("Convolution", "depthwise", depthwise_bias, depthwise_activation, **first),
+        Stage.of("Convolution", "pointwise", bias, activation, **second),
+    ]
+    arrays = {"depthwise": depthwise, "depthwise_bias": depthwise_bias, "pointwise": pointwise, "bias": bias}
+    return _run(stages, exact, threads, depthwise.dtype, x=x, **arrays)
+
+
+def common_attributes(groups: int, data_format: str, weights_format: str, algorithm: str) -> dict[str, Any]:
+    return {
+        "groups": checked("groups", int, groups),
+        "data_format": checked("data_format", DataFormat, data_format),
+        "weights_format": checked("weights_format", str, weights_format),
+        "algorithm": checked("algorithm", AlgorithmName, algorithm),
+    }
+
+
+def _run(stages: list[Stage], exact: bool, threads: int | None, dtype: np.dtype, **arrays: Any) -> np.ndarray:
+    given = [float_array(name, value, dtype) for name, value in arrays.items() if value is not None or name == "x"]
+    settings = Settings(resolve_threads(threads), bool(exact))
+    return shared_stack(tuple(stages), settings)(*given)

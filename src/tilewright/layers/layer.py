@@ -1,0 +1,45 @@
+"""A convolution that keeps its weights, packed, between calls."""
+
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtypes import computed_type
+from tilewright.layers.functions import common_attributes
+from tilewright.layers.options import Padding, Sizes, window_attributes
+from tilewright.layers.stack import Stack, Stage, float_array, spatial_rank
+from tilewright.runtime.planner import Settings
+from tilewright.runtime.threads import resolve_threads
+
+
+class Conv:
+    """`conv` with fixed weights, which it copies. With `tune`, it times the algorithms and does not estimate them."""
+
+    def __init__(
+        self,
+        weight: Any,
+        bias: Any = None,
+        *,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        activation: str | None = None,
+        data_format: str = "NCX",
+        weights_format: str = "OIX",
+        algorithm: str = "auto",
+        exact: bool = False,
+        threads: int | None = None,
+        tune: bool = False,
+    ) -> None:
+        weight = float_array("weight", weight)
+        self._dtype = weight.dtype
+        parameters = [weight] if bias is None else [weight, float_array("bias", bias, self._dtype)]
+        window = window_attributes(spatial_rank("weight", weight), stride, padding, dilation)
+        common = common_attributes(groups, data_format, weights_format, algorithm)
+        stage = Stage.of("Convolution", "Conv", bias, activation, **window, **common)
+        copies = [np.array(array, computed_type(self._dtype), order="C") for array in parameters]
+        self._stack = Stack([stage], Settings(resolve_threads(threads), bool(exact), bool(tune)), copies)
+
+    def __call__(self, x: Any) -> np.ndarray:
+        return self._stack(float_array("x", x, self._dtype))

@@ -1,0 +1,59 @@
+"""Turns the keywords of `tw.conv` and its family into the attributes of ops."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from tilewright.errors import InvalidArgumentError
+from tilewright.ops.attributes import Ints, checked
+
+Sizes: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
+
+ACTIVATIONS = {
+    "relu": "ReLU",
+    "relu6": "ReLU6",
+    "leaky_relu": "LeakyReLU",
+    "sigmoid": "Sigmoid",
+    "tanh": "Tanh",
+    "silu": "SiLU",
+    "hardswish": "HardSwish",
+    "gelu": "GELU",
+}
+"""The kind of op for each activation's name."""
+_AUTO_PADS = {"same": "same_upper", "same_lower": "same_lower", "valid": "valid"}
+
+
+def one_of(name: str, choices: Iterable[str], value: Any) -> str:
+    return str(checked(name, Literal[tuple(choices)], value))
+
+
+def per_axis(name: str, value: Any, rank: int, least: int) -> Ints:
+    """One integer for all the spatial axes, or one for each."""
+    values = checked(name, Ints, value) if _is_sequence(value) else (checked(name, int, value),) * rank
+    if len(values) != rank:
+        raise InvalidArgumentError(f"{name} is {value!r}, but the input has {rank} spatial axes.")
+    if min(values, default=least) < least:
+        raise InvalidArgumentError(f"{name} is {value!r}, but must be at least {least}.")
+    return values
+
+
+def window_attributes(rank: int, stride: Sizes, padding: Padding, dilation: Sizes) -> dict[str, Any]:
+    """The keywords of `geometry.slide`, which are also a Convolution's attributes."""
+    attributes = {"strides": per_axis("stride", stride, rank, 1), "dilations": per_axis("dilation", dilation, rank, 1)}
+    if isinstance(padding, str):
+        return {**attributes, "auto_pad": _AUTO_PADS[one_of("padding", _AUTO_PADS, padding)]}
+    axes: Any = padding if _is_sequence(padding) else [padding] * rank
+    if len(axes) != rank or any(_is_sequence(axis) and len(axis) != 2 for axis in axes):
+        raise InvalidArgumentError(
+            f"padding is {padding!r}, but needs an integer or a (begin, end) pair for each of {rank} spatial axes."
+        )
+    begin, end = zip(*(per_axis("padding", axis, 2, 0) for axis in axes))
+    return {**attributes, "pads_begin": begin, "pads_end": end}
+
+
+def _is_sequence(value: Any) -> bool:
+    return (
+        isinstance(value, Sequence) and not isinstance(value, str) or isinstance(value, np.ndarray) and value.ndim > 0
+    )

@@ -1,0 +1,85 @@
+"""A short stack of convolutions as a program, and the rules for its arrays."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.arrays import as_array
+from tilewright.dtypes import computed_type, narrowed, widened
+from tilewright.errors import InvalidArgumentError
+from tilewright.graph.executable import Executable
+from tilewright.graph.program import Program
+from tilewright.layers.options import ACTIVATIONS, one_of
+from tilewright.logical_tensor import LogicalTensor
+from tilewright.op import Op
+from tilewright.runtime.planner import Settings
+
+
+class Stage(NamedTuple):
+    """One convolution with its bias and activation, apart from the data."""
+
+    kind: str
+    name: str
+    attributes: tuple[tuple[str, Any], ...]
+    has_bias: bool
+    activation: str | None
+
+    @classmethod
+    def of(cls, kind: str, name: str, bias: Any, activation: str | None, **attributes: Any) -> "Stage":
+        chosen = None if activation is None else ACTIVATIONS[one_of("activation", ACTIVATIONS, activation)]
+        return cls(kind, name, tuple(attributes.items()), bias is not None, chosen)
+
+
+class Stack:
+    """Stages in a row. Their weights and biases are the `constants`, or else are given after the input in each run."""
+
+    def __init__(self, stages: Sequence[Stage], settings: Settings, constants: Sequence[np.ndarray] = ()) -> None:
+        tensors = map(LogicalTensor, count())
+        inputs, ops = [x := next(tensors)], list[Op]()
+        for kind, name, attributes, has_bias, activation in stages:
+            inputs += (parameters := [next(tensors) for _ in range(1 + has_bias)])
+            ops.append(Op(len(ops), kind, [x, *parameters], [x := next(tensors)], name=name, **dict(attributes)))
+            if activation:
+                ops.append(Op(len(ops), activation, [x], [x := next(tensors)], name=name))
+        ids = [tensor.id for tensor in inputs]
+        program = Program.of(ops, ids[:1] if constants else ids, [x.id], dict(zip(ids[1:], constants)))
+        self._plain, self._free = Executable(program, settings), Executable(program, settings, any_layout=True)
+        self._is_ncx = dict(stages[0].attributes)["data_format"] == "NCX"
+
+    def executable(self, x: np.ndarray) -> Executable:
+        """A result is contiguous, unless the input is NCX with channels-last strides: then so is the result."""
+        is_channels_last = self._is_ncx and x.ndim > 2 and x.strides[1] == x.itemsize and not x.flags.c_contiguous
+        return self._free if is_channels_last else self._plain
+
+    def __call__(self, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
+        (result,), _ = self.executable(x).run([widened(array) for array in (x, *parameters)])
+        return narrowed(result, x.dtype)
+
+
+# Plans and arenas are kept for one-shot calls too, but only for the latest few kinds of call.
+shared_stack = lru_cache(maxsize=8)(Stack)
+
+
+def float_array(name: str, value: Any, dtype: np.dtype | None = None) -> np.ndarray:
+    """The weights, whose type is the layer's; or another array, which must have that `dtype`."""
+    array = as_array(value, name, dtype)
+    if computed_type(array.dtype) not in (np.float32, np.float64):
+        raise InvalidArgumentError(
+            f"{name} has dtype {array.dtype}, but must be float32, float64, float16 or bfloat16."
+        )
+    if dtype is not None and array.dtype != dtype:
+        raise InvalidArgumentError(
+            f"{name} has dtype {array.dtype}, but the weight has {dtype}. They must be the same."
+        )
+    return array
+
+
+def spatial_rank(name: str, weight: np.ndarray) -> int:
+    if not 3 <= weight.ndim <= 5:
+        raise InvalidArgumentError(
+            f"{name} has shape {weight.shape}, but needs 2 channel axes and 1 to 3 spatial ones."
+        )
+    return weight.ndim - 2

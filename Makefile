@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint bench bench-startup
+.PHONY: demo test lint bench bench-layers bench-startup
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python -m examples.demo $(if $(PHOTO),"$(PHOTO)") $(ARGS)
@@ -21,6 +21,9 @@ lint: $(VENV)/has-lint
 
 bench: $(VENV)/has-demo $(VENV)/has-openvino
 	@$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-layers: $(VENV)/has-demo $(VENV)/has-torch
+	@$(BIN)/python -m benchmarks.layers $(ARGS)
 
 bench-startup: $(VENV)/has-demo
 	@$(BIN)/python -m benchmarks.startup $(ARGS)
@@ -42,7 +45,7 @@ $(VENV)/has-openvino: $(VENV)/created
 	$(INSTALL) --no-deps openvino
 	@touch $@
 
-# Only the tests install it: on Linux, PyPI's build includes CUDA and takes several GB.
+# Only the tests and bench-layers install it: on Linux, PyPI's build includes CUDA and takes several GB.
 $(VENV)/has-torch: $(VENV)/created
 	$(INSTALL) torch==2.13.0
 	@touch $@

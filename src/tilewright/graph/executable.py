@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.graph.chains import chains
 from tilewright.graph.fusion import fuse
 from tilewright.graph.inference import infer_node
 from tilewright.graph.layouts import layout_sensitive
@@ -39,7 +40,7 @@ class Executable:
 
     def __init__(self, program: Program, settings: Settings, *, any_layout: bool = False) -> None:
         self.program, self.settings, self._any_layout = program, settings, any_layout
-        self._groups, self._layout_sensitive = fuse(program), layout_sensitive(program)
+        self._chains, self._layout_sensitive = chains(program, fuse(program)), layout_sensitive(program)
         self._constants = {tensor: Array.of(value) for tensor, value in program.constants.items()}
         self._constant_specs = {tensor: Spec.of(value) for tensor, value in program.constants.items()}
         self._plans: OrderedDict[Hashable, tuple[Plan, list[Result]]] = OrderedDict()
@@ -93,8 +94,8 @@ class Executable:
         for tensor, port in zip(program.outputs, ports):
             placement.add_output(tensor, port, any_layout=self._any_layout)
         lowering = Lowering(planner, placement, specs, arrays)
-        for group in self._groups:
-            lowering.lower(group)
+        for chain in self._chains:
+            lowering.lower_chain(chain)
 
         results = []
         for tensor, port in zip(program.outputs, ports):

@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 
+from tilewright.convolution.bands import band_length
 from tilewright.errors import Error, blame
+from tilewright.graph.chains import Chain
 from tilewright.graph.fusion import Group, fuse
 from tilewright.graph.inference import as_list
 from tilewright.graph.placement import Placement
@@ -14,6 +17,7 @@ from tilewright.graph.program import Node, Program
 from tilewright.kernels.formula import Formula, FormulaBuilder
 from tilewright.lowering.elementwise import apply, reshaped
 from tilewright.lowering.tail import Tail
+from tilewright.ops.convolution import Convolution
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.operator import Spec
 from tilewright.runtime.array import Array
@@ -48,6 +52,42 @@ class Lowering:
             self._arrays[tensor] = Array.of(value)
         return self._arrays[tensor]
 
+    def lower_chain(self, chain: Chain) -> None:
+        while chain:
+            length = self._band_length(chain[:3]) if len(chain) > 1 else 0
+            if length:
+                self._lower_band(chain[:length])
+            else:
+                self.lower(chain[0])
+            chain = chain[length or 1 :]
+
+    def _band_length(self, chain: Chain) -> int:
+        heads = [group[0] for group in takewhile(self._is_whole, chain)]
+        problems = [_convolution(head).problem(*(self._specs[tensor] for tensor in head.reads[:2])) for head in heads]
+        return band_length(problems, self._planner.target, _convolution(chain[0][0]).banded)
+
+    def _is_whole(self, group: Group) -> bool:
+        """Whether all of the group fits in its first node's epilogue."""
+        head, *followers = group
+        shapes = {self._specs[node.outputs[0]].shape for node in group}
+        is_computed = all(self._specs[node.outputs[0]].value is None for node in followers)
+        return len(shapes) == 1 and is_computed and self._can_follow(head, followers)
+
+    def _lower_band(self, chain: Chain) -> None:
+        self._begin([node for group in chain for node in group])
+        layers = []
+        for head, *followers in chain:
+            x, *parameters = head.reads
+            tail, shape = Tail(*self._join(head, followers)), self._specs[head.outputs[0]].shape
+            layers.append(_convolution(head).layer(self._specs[x], tail, shape, *map(self.array, parameters)))
+        first, results = chain[0][0], chain[-1][-1].outputs
+        site = NodeSite(self._planner, self._placement, results, [self._specs[results[0]]], Tail())
+        self._arrays[results[0]] = _convolution(first).lower_band(site, self.array(first.reads[0]), layers)
+
+    def _begin(self, nodes: Sequence[Node]) -> None:
+        step = self._planner.begin(*(op.kind for node in nodes for op in node.ops), name=nodes[0].ops[0].name or "")
+        step.shape = self._specs[nodes[-1].outputs[0]].shape
+
     def lower(self, group: Group) -> None:
         """Fusion knew no shapes or types. Whatever in the group they now rule out runs apart from it."""
         specs, results = self._specs, group[-1].outputs
@@ -57,48 +97,47 @@ class Lowering:
         if all(0 in specs[tensor].shape for tensor in results):
             self._arrays.update({x: self._planner.empty(specs[x].shape, specs[x].dtype) for x in results})
             return
-        head, chain, smaller = None, [], []
+        head, followers, smaller = None, [], []
         for node in nodes:
-            # A smaller tensor inside a chain would be computed again for each element that it is broadcast to.
+            # A smaller tensor inside a formula would be computed again for each element that it is broadcast to.
             if specs[node.outputs[0]].shape != specs[results[0]].shape:
                 smaller.append(node)
             elif isinstance(node.operator, Elementwise):
-                chain.append(node)
+                followers.append(node)
             else:
                 head = node
         if smaller:
-            for part in fuse(Program(tuple(smaller), (), tuple(tensor for node in chain for tensor in node.reads))):
+            for part in fuse(Program(tuple(smaller), (), tuple(tensor for node in followers for tensor in node.reads))):
                 self.lower(part)
-        if head is not None and chain and not self._can_follow(head, chain):
+        if head is not None and followers and not self._can_follow(head, followers):
             self._lower_together(head, [])
             head = None
-        self._lower_together(head, chain)
+        self._lower_together(head, followers)
 
-    def _can_follow(self, head: Node, chain: list[Node]) -> bool:
+    def _can_follow(self, head: Node, followers: list[Node]) -> bool:
         """An epilogue's operands and result all have the type of the sums."""
-        inner = {node.outputs[0] for node in chain[:-1]}
-        tensors = {tensor for node in chain for tensor in (*node.reads, *node.outputs)} - inner
+        inner = {node.outputs[0] for node in followers[:-1]}
+        tensors = {tensor for node in followers for tensor in (*node.reads, *node.outputs)} - inner
         return len({self._specs[tensor].dtype for tensor in (*tensors, head.outputs[0])}) == 1
 
-    def _lower_together(self, head: Node | None, chain: list[Node]) -> None:
-        nodes = ([head] if head else []) + chain
+    def _lower_together(self, head: Node | None, followers: list[Node]) -> None:
+        nodes = ([head] if head else []) + followers
         results = nodes[-1].outputs
         specs = [self._specs[tensor] for tensor in results]
-        step = self._planner.begin(*(op.kind for node in nodes for op in node.ops), name=nodes[0].ops[0].name or "")
-        step.shape = specs[0].shape
+        self._begin(nodes)
         try:
-            site = NodeSite(self._planner, self._placement, results, specs, Tail(*self._join(head, chain)))
-            self._arrays.update(zip(results, self._lower_head(head, site) if head else [_lower_chain(site)]))
+            site = NodeSite(self._planner, self._placement, results, specs, Tail(*self._join(head, followers)))
+            self._arrays.update(zip(results, self._lower_head(head, site) if head else [_lower_formula(site)]))
         except Error as error:
             raise type(error)(f"{nodes[0]}: {error}") from None
 
-    def _join(self, head: Node | None, chain: list[Node]) -> tuple[Formula, tuple[Array, ...]]:
-        """The chain as one formula, and its operands. The head's result, if there is one, comes before those."""
-        made = [node.outputs[0] for node in ([head] if head else []) + chain]
+    def _join(self, head: Node | None, followers: list[Node]) -> tuple[Formula, tuple[Array, ...]]:
+        """The elementwise nodes as one formula, and its operands. The head's result, if there is one, comes before those."""
+        made = [node.outputs[0] for node in ([head] if head else []) + followers]
         first = int(head is not None)
         operands: dict[Array, int] = {}
         wiring = []
-        for node in chain:
+        for node in followers:
             assert isinstance(node.operator, Elementwise)
             inputs = [self._specs[tensor] for tensor in node.reads]
             sources = [
@@ -124,8 +163,13 @@ class Lowering:
         return outputs
 
 
-def _lower_chain(site: NodeSite) -> Array:
-    """A chain's result takes the layout of its largest input."""
+def _convolution(node: Node) -> Convolution:
+    assert isinstance(node.operator, Convolution)
+    return node.operator
+
+
+def _lower_formula(site: NodeSite) -> Array:
+    """A formula's result takes the layout of its largest input."""
     formula, inputs = site.tail
     largest = max(inputs, key=lambda x: (x.size, not x.is_constant))
     out = site.output(largest.order if largest.shape == site.specs[0].shape else None, gaps=True)

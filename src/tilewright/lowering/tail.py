@@ -35,15 +35,23 @@ class Tail(NamedTuple):
 
     def bind(self, planner: Planner, out: Array, *sources: Array) -> tuple[Epilogue, dict[str, Array]]:
         """The epilogue and its arguments, for a kernel that reads `sources` and writes `out` as a matrix."""
-        matrix = (math.prod(out.shape[:-1]), out.shape[-1])
-        arguments, kinds = {"out": out.view(matrix)}, []
+        epilogue, arguments = self.bind_operands(planner, out.shape, "out")
+        result = out.view(_as_matrix(out.shape))
+        overwrite_spent_input(result, list(arguments.values()), sources)
+        return epilogue, {"out": result, **arguments}
+
+    def bind_operands(self, planner: Planner, shape: Shape, name: str) -> tuple[Epilogue, dict[str, Array]]:
+        """The epilogue of the `Output` called `name`, and its operands."""
+        matrix, arguments, kinds = _as_matrix(shape), {}, []
         for number, operand in enumerate(self.operands):
-            whole = operand.broadcast(out.shape)
+            whole = operand.broadcast(shape)
             rows = whole.reshaped(matrix)
             if rows is None or (rows.strides[1] not in (0, 1) and matrix[1] > 1):
                 rows = reordered(planner, whole).view(matrix)
-            arguments[f"out_{number}"] = rows
+            arguments[f"{name}_{number}"] = rows
             kinds.append(Varies(by_row=rows.strides[0] != 0, by_channel=rows.strides[1] != 0))
-        result, *operands = arguments.values()
-        overwrite_spent_input(result, operands, sources)
         return Epilogue(self.formula, tuple(kinds)), arguments
+
+
+def _as_matrix(shape: Shape) -> Shape:
+    return math.prod(shape[:-1]), shape[-1]

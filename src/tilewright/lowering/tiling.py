@@ -11,6 +11,8 @@ from tilewright.kernels.gemm import Gemm
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
 
+MANY_ROWS = 840
+"""Every height divides this, so no tile is favoured by it."""
 _FMA_LATENCY = 4
 _LOADS_PER_CYCLE = 2
 # Each height is another kernel to compile, so a shorter tile has to save this share of the time.
@@ -55,8 +57,7 @@ def choose_tiling(target: Target, dtype: np.dtype, rows: int, columns: int) -> T
     def time(tile: Tile, rows: int) -> float:
         return ceil_div(rows, tile.rows) * ceil_div(columns, tile.vectors * lanes) * step_cycles(tile)
 
-    # Every height divides 840, so no tile is favoured by the number of rows.
-    tallest = min(target.gemm_tiles, key=lambda tile: time(tile, 840))
+    tallest = min(target.gemm_tiles, key=lambda tile: time(tile, MANY_ROWS))
     heights = [1] if rows == 1 else range(tallest.rows, 3, -1)
     best = min((Tile(height, tallest.vectors) for height in heights), key=lambda tile: time(tile, rows))
     if rows > 1 and time(best, rows) >= (1 - _WORTH_A_KERNEL) * time(tallest, rows):

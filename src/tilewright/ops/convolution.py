@@ -1,8 +1,10 @@
 """Convolution and its transpose as ops: their formats, their checks, and the call to the selector."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from tilewright.convolution.algorithm import Operands
+from tilewright.convolution.bands import Layer, run_band
 from tilewright.convolution.geometry import Problem, slide, spread
 from tilewright.convolution.selector import AlgorithmName, select
 from tilewright.convolution.transposed import phases
@@ -65,7 +67,8 @@ class Convolving(Operator):
     def _check_channels(self, channels: int, needed: int, weights: Spec | Array) -> None:
         if channels != needed:
             raise InvalidArgumentError(
-                f"the input has {channels} channels, but weights {weights.shape} with groups={self.groups} need {needed}."
+                f"the input has {channels} channels, but weights {weights.shape} with groups={self.groups} "
+                f"need {needed}."
             )
 
     def _operands(self, site: Site, x: Array, weights: Array, bias: Array | None) -> tuple[Operands, Array]:
@@ -107,6 +110,19 @@ class Convolution(Convolving, kind="Convolution"):
     def lower(self, site: Site, x: Array, weights: Array, bias: Array | None = None) -> Array:
         operands, result = self._operands(site, x, weights, bias)
         self._run(site.planner, self.problem(x, weights), operands, self.algorithm)
+        return result
+
+    def layer(self, x: Spec, tail: Tail, shape: Shape, weights: Array, bias: Array | None = None) -> Layer:
+        """This op as one layer of a band. `shape` is that of its result."""
+        return Layer(self.problem(x, weights), self.by_group(weights), self.channels_last_tail(tail, shape, bias))
+
+    def lower_band(self, site: Site, x: Array, layers: Sequence[Layer]) -> Array:
+        """Run a band that starts with this op."""
+        step, order = site.planner.step, image_order(self.data_format, x.shape)
+        step.algorithm, step.reason = "bands", "the maps between its layers stay in the cache"
+        step.flops = sum(layer.problem.flops for layer in layers)
+        x, result = with_rows(site.planner, x.transposed(order)), site.output(order, gaps=True)
+        run_band(site.planner, layers, x, result.transposed(order))
         return result
 
 

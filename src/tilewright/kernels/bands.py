@@ -1,0 +1,85 @@
+"""A depthwise layer fused with the pointwise layers around it, so that the maps between them stay in the cache."""
+
+from tilewright.jit import Builder, Value, View
+from tilewright.kernels.depthwise import PIXELS, Depthwise, Stencil
+from tilewright.kernels.epilogue import Output
+from tilewright.kernels.gemm import Block, Gemm, from_matrix, multiply_block, panels_argument
+from tilewright.kernels.loops import pieces, product, share, walk
+
+
+class _Pointwise:
+    """Declares a pointwise layer's weights and result."""
+
+    def __init__(self, k: Builder, gemm: Gemm, name: str, scratch: bool = False) -> None:
+        self.k, self.gemm = k, gemm
+        self.weights = panels_argument(k, f"{name}_weights", gemm, 3)
+        self.out = Output(k, gemm.dtype, gemm.epilogue, name, scratch)
+
+    def multiply(self, pixels: View, count: Value, first: Value) -> None:
+        """Compute `count` pixels, from the one numbered `first` in the whole map."""
+        block = Block(count, lambda row: first + row, (0, self.weights.shape[0]), 0, self.out.view.shape[1])
+        multiply_block(self.k, self.gemm, block, self.weights, self.out, from_matrix(pixels))
+
+
+def separable(k: Builder, stencil: Stencil, gemm: Gemm) -> None:
+    """Depthwise and then pointwise, in any rank. A task takes `each` tiles of the depthwise layer."""
+    x, layer, each = k.tensor("x", gemm.dtype, stencil.rank + 2), Depthwise(k, stencil), k.size("each")
+    middle, project = Output(k, gemm.dtype, stencil.epilogue, "middle", scratch=True), _Pointwise(k, gemm, "out")
+    grid = (x.shape[0], *layer.window.out_size[:-1], layer.tiles)
+
+    def first_pixel(tile: Value) -> Value:
+        return tile // layer.tiles * layer.window.out_size[-1] + tile % layer.tiles * PIXELS
+
+    start, stop = share(k, k.task, each, product(grid))
+    first = first_pixel(start)
+    pixels = middle.hold(first, 0)
+    with walk(k, start, stop, grid) as ((image, *outer, tile), number):
+        row = first_pixel(number)
+        layer.tile(
+            lambda position: x[(image, *position)],
+            x.shape[1:-1],
+            [*outer, tile * PIXELS],
+            lambda step, *rest: middle.write(row + step, *rest),
+        )
+    project.multiply(pixels, first_pixel(stop) - first, first)
+
+
+def expanding(k: Builder, first: Gemm, stencil: Stencil, last: Gemm | None) -> None:
+    """Pointwise, depthwise and perhaps pointwise again, in 2-D. A task makes `lines` by `columns` pixels, line by line.
+
+    The first layer's result lives in a ring of as many lines as a window spans, each `ring_columns` long.
+    """
+    x, expand, layer = k.tensor("x", first.dtype, 4), _Pointwise(k, first, "ring", scratch=True), Depthwise(k, stencil)
+    middle = Output(k, first.dtype, stencil.epilogue, "middle" if last else "out", scratch=last is not None)
+    project = _Pointwise(k, last, "out") if last else None
+    lines, columns, ring_columns = k.size("lines"), k.size("columns"), k.size("ring_columns")
+    window, ring, (_, height, width, _) = layer.window, expand.out.view, x.shape
+    span = [reach + 1 for reach in window.reach([taps - 1 for taps in window.taps])]
+
+    image, down, across = k.unravel(k.task, (0, *map(pieces, window.out_size, (lines, columns))))
+    left, right = share(k, across, columns, window.out_size[1])
+    # Whole tiles are computed, so the ring holds their inputs even where the last tile passes the edge.
+    start = k.maximum(window.corner((0, left))[1], 0)
+    stop = k.minimum(window.corner((0, left + columns - 1))[1] + span[1], width)
+    done = k.variable(0)
+    with k.loop(*share(k, down, lines, window.out_size[0])) as line:
+        top = window.corner((line, 0))[0]
+        with k.loop(k.maximum(done.value, top), k.minimum(top + span[0], height)) as row, k.when(start < stop):
+            pixel = (image * height + row) * width + start
+            expand.out.hold(pixel, (row + window.padding[0]) % span[0] * ring_columns)
+            expand.multiply(x[image, row].shifted(start), stop - start, pixel)
+        done.value = k.maximum(top + span[0], 0)
+        top_slot = (top + window.padding[0]) % span[0]
+
+        def ring_line(position: list[Value]) -> View:
+            slot = top_slot + position[0] - top
+            return ring.shifted(k.select(slot < span[0], slot, slot - span[0]) * ring_columns - start)
+
+        pixel = (image * window.out_size[0] + line) * window.out_size[1]
+        pixels = middle.hold(pixel + left, 0) if project else middle.view
+        with k.loop(left, right, PIXELS) as at:
+            layer.tile(
+                ring_line, (height, width), [line, at], lambda step, *rest: middle.write(pixel + at + step, *rest)
+            )
+        if project:
+            project.multiply(pixels, right - left, pixel + left)

@@ -80,10 +80,6 @@ class Algorithm(ABC):
         again = (blocks - 1) * weight_bytes if weight_bytes > self.problem.groups * self.target.l2_bytes // 2 else 0
         return Cost(arithmetic_cycles, weight_bytes, self.problem.data_bytes + max(again, 0), scratch_bytes)
 
-    def joins(self, x: Array) -> bool:
-        """Whether the taps of a line lie end to end in memory."""
-        return x.strides[-2] == self.problem.channels and self.problem.window.dilations[-1] == 1
-
     def zeros(self, length: int) -> Array:
         """What a kernel reads in place of padding."""
         return Array.of(np.zeros(length, self.problem.dtype))

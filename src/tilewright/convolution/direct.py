@@ -4,6 +4,7 @@ import math
 
 from tilewright.convolution.algorithm import Algorithm, Cost, Operands
 from tilewright.convolution.geometry import Problem
+from tilewright.convolution.windows import window_arguments
 from tilewright.jit import INT64, Target
 from tilewright.kernels.direct import CORNER, direct
 from tilewright.lowering.matmul import packed
@@ -39,15 +40,11 @@ class Direct(Algorithm):
         planner.call(
             planner.kernel(direct, self.tiling.gemm(epilogue), window.rank),
             tasks.total,
-            x=x,
-            zeros=self.zeros(problem.channels * window.taps[-1]),
             weights=weights,
-            joins=self.joins(x),
-            channels=problem.channels,
             out_channels=problem.out_channels,
             table=planner.scratch((tasks.block, CORNER + window.rank), INT64),
             block=tasks.block,
             panels=tasks.panels,
-            **window.arguments(),
+            **window_arguments(problem, x, self.zeros(problem.channels)),
             **arguments,
         )

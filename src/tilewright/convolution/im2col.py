@@ -2,15 +2,13 @@
 
 import math
 
-import numpy as np
-
 from tilewright.convolution.algorithm import Algorithm, Cost, Operands
 from tilewright.convolution.geometry import Problem
+from tilewright.convolution.windows import window_arguments
 from tilewright.jit import INT64, Target
 from tilewright.kernels.im2col import im2col
 from tilewright.lowering.matmul import packed
 from tilewright.lowering.tiling import choose_tiling, deal, rows_in_cache
-from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div, odd_lines
 from tilewright.runtime.planner import Planner
 
@@ -40,23 +38,17 @@ class Im2col(Algorithm):
         problem, window, x = self.problem, self.problem.window, operands.x
         weights = packed(planner, operands.weights, self.tiling.width)
         epilogue, arguments = operands.bind(planner)
-        reach = np.indices(window.taps, INT64).reshape(window.rank, -1).T * window.dilations
         # Tasks that share pixels each gather them, so there are no more tasks than it takes to occupy the threads.
         tasks = deal(planner, self.tiling, problem.groups, problem.depth, self.block, each_thread=1)
         planner.call(
             planner.kernel(im2col, self.tiling.gemm(epilogue), window.rank),
             tasks.total,
-            x=x,
-            zeros=self.zeros(problem.channels),
             weights=weights,
-            offsets=Array.of(np.ascontiguousarray(np.column_stack([reach @ x.strides[1:-1], reach]))),
-            run=max(1, window.taps[-1] * self.joins(x)),
-            channels=problem.channels,
             out_channels=problem.out_channels,
             patches=planner.scratch((tasks.block, self.row), problem.dtype),
             out_rows=planner.scratch((tasks.block,), INT64),
             block=tasks.block,
             panels=tasks.panels,
-            **window.arguments(),
+            **window_arguments(problem, x, self.zeros(problem.channels)),
             **arguments,
         )

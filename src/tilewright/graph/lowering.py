@@ -132,7 +132,7 @@ class Lowering:
             raise type(error)(f"{nodes[0]}: {error}") from None
 
     def _join(self, head: Node | None, followers: list[Node]) -> tuple[Formula, tuple[Array, ...]]:
-        """The elementwise nodes as one formula, and its operands. The head's result, if there is one, comes before those."""
+        """The followers as one formula, and its operands. The head's result, if there is one, comes before those."""
         made = [node.outputs[0] for node in ([head] if head else []) + followers]
         first = int(head is not None)
         operands: dict[Array, int] = {}

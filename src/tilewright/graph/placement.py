@@ -7,7 +7,11 @@ from tilewright.graph.program import Program
 from tilewright.ops.indexing import Concat
 from tilewright.ops.operator import Spec
 from tilewright.runtime.array import Array, dense_strides
+from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
+
+# Pixels that lie a multiple of this apart share so few of L1's sets that one window's pixels evict each other.
+_CROWDED_BYTES = 512
 
 
 class Part(NamedTuple):
@@ -35,7 +39,7 @@ class Placement:
         if tensor not in self._homes and tensor not in self._open_ports:
             (self._open_ports if any_layout else self._homes)[tensor] = port
 
-    def home(self, tensor: int, order: Sequence[int] | None) -> Array:
+    def home(self, tensor: int, order: Sequence[int] | None, gaps: bool = False) -> Array:
         """Where the tensor is best written. If that is still open, it gets its axes in `order`."""
         if tensor not in self._homes:
             spec = self._specs[tensor]
@@ -43,18 +47,26 @@ class Placement:
                 home = self._open_ports[tensor].restrided(spec.shape, dense_strides(spec.shape, order))
             elif tensor in self._parts:
                 whole, axis, start = self._parts[tensor]
-                home = self.home(whole, order).sliced(axis, start, start + spec.shape[axis])
+                home = self.home(whole, order, gaps).sliced(axis, start, start + spec.shape[axis])
             else:
-                home = self._planner.empty(spec.shape, spec.dtype, order)
+                home = self._empty(spec, order, gaps)
             self._homes[tensor] = home
         return self._homes[tensor]
 
     def place(self, tensor: int, order: Sequence[int] | None, gaps: bool) -> Array:
         """The tensor's home if that has this layout, and else new memory that has."""
-        home = self.home(tensor, order)
+        home = self.home(tensor, order, gaps)
         if home.is_dense(order) or (gaps and _has_even_rows(home if order is None else home.transposed(order))):
             return home
-        return self._planner.empty(home.shape, home.dtype, order)
+        return self._empty(self._specs[tensor], order, gaps)
+
+    def _empty(self, spec: Spec, order: Sequence[int] | None, gaps: bool) -> Array:
+        axis = order[-1] if order else spec.rank - 1
+        if not gaps or spec.rank < 3 or spec.shape[axis] * spec.dtype.itemsize % _CROWDED_BYTES:
+            return self._planner.empty(spec.shape, spec.dtype, order)
+        shape = list(spec.shape)
+        shape[axis] = odd_lines(shape[axis], spec.dtype)
+        return self._planner.empty(shape, spec.dtype, order).sliced(axis, 0, spec.shape[axis])
 
 
 def _has_even_rows(x: Array) -> bool:

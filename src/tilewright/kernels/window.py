@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-from tilewright.jit import Builder, Index, Value
-from tilewright.kernels.loops import dot
+import numpy as np
+
+from tilewright.jit import INT64, Builder, Index, Value, View
+from tilewright.kernels.loops import dot, product
 
 
 class Sliding:
@@ -21,6 +23,40 @@ class Sliding:
     def reach(self, tap: Sequence[Index]) -> list[Value]:
         """How far a tap is from the first."""
         return [dilation * place for place, dilation in zip(tap, self.dilations)]
+
+
+class Windows:
+    """The windows of the channels-last `x`, for a kernel that goes through their taps in order.
+
+    offsets[t] is how far tap t lies from the first: in memory, and then on each axis. `run` taps lie end to end. With
+    few channels, as in a network's first layer, taking them together is what keeps an inner loop long.
+    """
+
+    def __init__(self, k: Builder, dtype: np.dtype, rank: int) -> None:
+        self._x, self._zeros, self._sliding = (
+            k.tensor("x", dtype, rank + 2),
+            k.tensor("zeros", dtype, 1),
+            Sliding(k, rank),
+        )
+        self._offsets = k.tensor("offsets", INT64, 2).restrided((0, 1 + rank), (1 + rank, 1))
+        self.taps, self.run, self.channels = product(self._sliding.taps), k.size("run"), k.size("channels")
+        self.grid = (self._x.shape[0], *self._sliding.out_size)
+
+    def locate(self, pixel: Sequence[Value], group: Value) -> tuple[Value, Value, list[Value]]:
+        """Where a window starts in memory, whether it is clear of the padding, and its first tap's position."""
+        sliding, size = self._sliding, self._x.shape[1:-1]
+        corner = sliding.corner(pixel[1:])
+        far = [first + reach for first, reach in zip(corner, sliding.reach([taps - 1 for taps in sliding.taps]))]
+        offset = group * self.channels + dot([pixel[0], *corner], self._x.strides)
+        return offset, inside(corner, size) & inside(far, size), corner
+
+    def under(self, offset: Value, tap: Value) -> View:
+        """The channels under a tap of the window at `offset`."""
+        return self._x.moved(offset).moved(self._offsets.load(tap, 0)).restrided((self.channels,), (1,))
+
+    def under_or_padding(self, offset: Value, corner: Sequence[Value], tap: Value) -> View:
+        position = [first + self._offsets.load(tap, 1 + axis) for axis, first in enumerate(corner)]
+        return self.under(offset, tap).where(inside(position, self._x.shape[1:-1]), self._zeros)
 
 
 class RowMap:

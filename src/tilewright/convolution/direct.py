@@ -12,8 +12,8 @@ from tilewright.lowering.tiling import choose_tiling, deal, rows_in_cache
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
 
-# Finding where one row of a tile reads one tap, and testing that against the padding.
-_TAP_CYCLES = 3
+# To find where one row of a tile reads one run of taps.
+_TAP_CYCLES = 1
 
 
 class Direct(Algorithm):

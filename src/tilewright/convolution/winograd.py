@@ -12,8 +12,10 @@ from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import CACHE_LINE, ceil_div, odd_lines, round_up
 from tilewright.runtime.planner import Planner
 
-# The time to transform one vector of one point, with its load and store.
-_INPUT_CYCLES, _OUTPUT_CYCLES = 4.0, 3.0
+# To transform one vector of one point: its load and store, and a part that grows as the patch outgrows the registers.
+_POINT_CYCLES, _SPILL_CYCLES = 1.2, 0.1
+# Finding a patch's pixels, and testing them against the padding, takes as long as this many more vectors.
+_SET_UP_VECTORS = 1.5
 # The rounding error grows about threefold with each further pair of points on an axis.
 _MOST_POINTS, _MOST_ACCURATE_POINTS = 8, 36
 
@@ -54,9 +56,9 @@ class Winograd(Algorithm):
 
     def cost(self) -> Cost:
         problem, tiling, points = self.problem, self.tiling, self.scheme.points
-        vectors_in = self.window.taps[0] * ceil_div(problem.channels, self.lanes)
+        vectors_in = self.window.taps[0] * (ceil_div(problem.channels, self.lanes) + _SET_UP_VECTORS)
         vectors_out = ceil_div(problem.out_channels, self.lanes)
-        transforms = tiling.rows * (vectors_in * _INPUT_CYCLES + vectors_out * _OUTPUT_CYCLES)
+        transforms = tiling.rows * (vectors_in + vectors_out) * (_POINT_CYCLES + _SPILL_CYCLES * points)
         arithmetic, blocks = (
             problem.groups * points * (tiling.cycles(self.depth) + transforms),
             ceil_div(tiling.rows, self.block),

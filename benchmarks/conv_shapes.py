@@ -95,7 +95,11 @@ def _axis(values: dict[str, int], axis: str) -> Sizes:
         begin = values.get("p" + axis, 0)
         out_size = int((size - span + 2 * begin) / stride) + 1
     end = (out_size - 1) * stride - size + span - begin
-    return size + min(begin, 0) + min(end, 0), taps, stride, dilation, max(begin, 0), max(end, 0), out_size
+    size, begin, end = size + min(begin, 0) + min(end, 0), max(begin, 0), max(end, 0)
+    if size < 1:
+        # Every window lies in the padding. One element that none reaches keeps the input from being empty.
+        size, begin = 1, (out_size - 1) * stride + span
+    return size, taps, stride, dilation, begin, end, out_size
 
 
 def _joined(values: Sizes) -> str:

@@ -6,8 +6,9 @@ from typing import Literal
 from tilewright.convolution.algorithm import Operands
 from tilewright.convolution.bands import Layer, run_band
 from tilewright.convolution.geometry import Problem, slide, spread
-from tilewright.convolution.selector import AlgorithmName, select
+from tilewright.convolution.selector import AlgorithmName
 from tilewright.convolution.transposed import phases
+from tilewright.convolution.tuning import choose
 from tilewright.errors import InvalidArgumentError
 from tilewright.lowering.elementwise import with_rows
 from tilewright.lowering.tail import Tail
@@ -78,7 +79,7 @@ class Convolving(Operator):
         return Operands(x, self.by_group(weights), out, tail, 0, dense_strides(out.shape[:-1])), result
 
     def _run(self, planner: Planner, problem: Problem, operands: Operands, algorithm: str) -> None:
-        choice = select(problem, planner.target, algorithm, planner.settings.exact, planner.finite)
+        choice = choose(problem, planner.settings, algorithm, planner.finite, operands.weights.is_constant)
         if problem.flops or not planner.step.algorithm:
             planner.step.algorithm, planner.step.reason = choice.name, choice.reason
         planner.step.flops += problem.flops

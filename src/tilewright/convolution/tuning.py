@@ -1,0 +1,169 @@
+"""Picks a convolution's algorithm by timing the candidates, and remembers their times for this CPU.
+
+Each CPU has one file in the kernel cache's folder, with the same checksum as a kernel. Its content is the JSON object
+`{"format": FORMAT, "times": {key: {algorithm: seconds}}}`. Any fault in it costs a new measurement, and nothing more.
+"""
+
+import hashlib
+import json
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache, partial
+
+import numpy as np
+
+from tilewright.convolution.algorithm import Algorithm, Operands
+from tilewright.convolution.geometry import Problem
+from tilewright.convolution.selector import Choice, candidates, select
+from tilewright.jit import Target, cache, engine
+from tilewright.jit.target import cpu_name
+from tilewright.lowering.tail import Tail
+from tilewright.runtime.array import Array, Shape, dense_strides
+from tilewright.runtime.memory import fresh_array
+from tilewright.runtime.plan import Workspace
+from tilewright.runtime.planner import Planner, Settings
+
+Times = dict[str, float]
+"""The seconds of one run, by algorithm."""
+
+FORMAT = 1
+# An entry is about 150 bytes, and a network has a few dozen at each input size.
+MOST_ENTRIES = 4096
+# The algorithms take turns, so that a busy moment of the machine does not decide. A layer costs about 0.1 s.
+_ROUNDS, _TURN_SECONDS = 3, 0.006
+# Noise does not explain such a gap, and a slow algorithm would take most of the tuning's time.
+_HOPELESS = 3.0
+
+
+def choose(problem: Problem, settings: Settings, asked: str, finite: bool = True, constant: bool = True) -> Choice:
+    """`select`, or under `tune` the fastest as measured. Weights that are not `constant` are packed in every run."""
+    estimated = select(problem, settings.target, asked, settings.exact, finite)
+    if not (settings.tune and asked == "auto" and problem.flops):
+        return estimated
+    listed = candidates(problem, settings.target, settings.exact, finite)
+    allowed = {each.name: each.algorithm for each in listed if each.algorithm and not each.objection}
+    if len(allowed) < 2:
+        return estimated
+    # A release that changes an algorithm changes its estimate too, and so leaves the old times behind.
+    key = _digest(problem, settings.threads, constant, [(name, each.cost()) for name, each in allowed.items()])
+    # One measurement at a time: two would disturb each other.
+    with engine.lock:
+        times = _recall(settings.target, key)
+        if times.keys() != allowed.keys():
+            times = measure(problem, allowed, settings, constant)
+            _remember(settings.target, key, times)
+    first, second, *_ = sorted(times, key=times.__getitem__)
+    return Choice(first, allowed[first], f"measured {times[second] / times[first]:.2f}x as fast as {second}")
+
+
+def measure(problem: Problem, algorithms: Mapping[str, Algorithm], settings: Settings, constant: bool = True) -> Times:
+    """Each algorithm's median time on channels-last arrays of its own, which go with their packed forms afterwards."""
+    window, groups = problem.window, problem.groups
+    x = _ones((problem.batch, *window.size, groups * problem.channels), problem.dtype)
+    weights = _ones((groups, *window.taps, problem.channels, problem.out_channels), problem.dtype)
+    out = _ones((problem.batch, *window.out_size, groups * problem.out_channels), problem.dtype)
+    ports, constants, workspace = [x, weights, out], Array.of(weights), Workspace()
+    runs: dict[str, Callable[[], None]] = {}
+    with _progress_bar(problem, (1 + _ROUNDS) * len(algorithms)) as advance:
+        for name, algorithm in algorithms.items():
+            planner = Planner(settings)
+            source, given, result = (planner.port(array.shape, array.dtype) for array in ports)
+            steps = dense_strides(out.shape[:-1])
+            with engine.lock:
+                algorithm.lower(planner, Operands(source, constants if constant else given, result, Tail(), 0, steps))
+            runs[name] = partial(planner.finish().run, ports, workspace)
+            runs[name]()
+            advance()
+        turns: dict[str, list[float]] = {name: [] for name in runs}
+        for _ in range(_ROUNDS):
+            best = min(min(times, default=math.inf) for times in turns.values())
+            for name, run in runs.items():
+                if min(turns[name], default=0) <= _HOPELESS * best:
+                    turns[name].append(_time_turn(run))
+                advance()
+    return {name: statistics.median(times) for name, times in turns.items()}
+
+
+def _ones(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    array = fresh_array(shape, dtype, [stride * dtype.itemsize for stride in dense_strides(shape)])
+    array.fill(1)
+    return array
+
+
+def _time_turn(run: Callable[[], None]) -> float:
+    times: list[float] = []
+    deadline = time.perf_counter() + _TURN_SECONDS
+    while (started := time.perf_counter()) < deadline or not times:
+        run()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+@contextmanager
+def _progress_bar(problem: Problem, total: int) -> Iterator[Callable[[], None]]:
+    """Gives the function that advances it. Only a terminal gets one, and it leaves nothing on the screen."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    channels = f"{problem.groups * problem.channels}->{problem.groups * problem.out_channels}"
+    size, taps = ("x".join(map(str, sizes)) for sizes in (problem.window.size, problem.window.taps))
+    # With `auto_refresh`, a thread would draw in the middle of the timed runs.
+    with Progress(
+        console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
+    ) as progress:
+        task = progress.add_task(f"Timing {channels} on {size}, kernel {taps}", total=total)
+        yield partial(progress.update, task, advance=1, refresh=True)
+
+
+def _recall(target: Target, key: str) -> Times:
+    known = _known(_file_name(target))
+    if key not in known:
+        _merge(known, _read(_file_name(target)))
+    return known.get(key, {})
+
+
+def _remember(target: Target, key: str, times: Times) -> None:
+    name = _file_name(target)
+    known = _known(name)
+    known.pop(key, None)
+    known[key] = times
+    # Another process may have written meanwhile.
+    _merge(known, _read(name))
+    cache.write(name, json.dumps({"format": FORMAT, "times": known}).encode())
+
+
+def _merge(known: dict[str, Times], stored: dict[str, Times]) -> None:
+    """Add what is stored as the oldest entries. What this process has already used stays as it is."""
+    entries = [*((key, times) for key, times in stored.items() if key not in known), *known.items()]
+    known.clear()
+    known.update(entries[-MOST_ENTRIES:])
+
+
+@lru_cache(maxsize=8)
+def _known(file_name: str) -> dict[str, Times]:
+    """The entries that this process has seen, oldest first. They serve even if the disk cannot be written."""
+    return {}
+
+
+def _read(file_name: str) -> dict[str, Times]:
+    try:
+        content = json.loads(cache.read(file_name) or b"")
+        entries = content["times"] if content["format"] == FORMAT else {}
+        return {key: times for key, times in entries.items() if all(0 < each < math.inf for each in times.values())}
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return {}
+
+
+def _file_name(target: Target) -> str:
+    return _digest(FORMAT, cpu_name(), target) + ".tuning"
+
+
+def _digest(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]

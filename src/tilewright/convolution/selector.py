@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from tilewright.convolution.algorithm import Algorithm, NotApplicable
 from tilewright.convolution.depthwise import Depthwise
 from tilewright.convolution.direct import Direct
+from tilewright.convolution.fft import Fft
 from tilewright.convolution.geometry import Problem
 from tilewright.convolution.im2col import Im2col
 from tilewright.convolution.pointwise import Pointwise
@@ -22,6 +23,7 @@ ALGORITHMS: dict[str, Callable[[Problem, Target], Algorithm]] = {
     "winograd2": partial(Winograd, outputs=2),
     "winograd4": partial(Winograd, outputs=4),
     "winograd6": partial(Winograd, outputs=6),
+    "fft": Fft,
 }
 AlgorithmName = Literal[
     "auto", "direct", "im2col", "pointwise", "depthwise", "winograd", "winograd2", "winograd4", "winograd6", "fft"

@@ -3,7 +3,9 @@
 from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
 from tilewright.layers.functions import conv, conv_transpose, separable_conv
 from tilewright.layers.layer import Conv
+from tilewright.minimal_filtering import winograd_matrices
 from tilewright.model import Model, load
+from tilewright.patches import col2im, im2col
 
 __version__ = "0.1.0"
 __all__ = [
@@ -13,8 +15,11 @@ __all__ = [
     "Model",
     "UnsupportedError",
     "__version__",
+    "col2im",
     "conv",
     "conv_transpose",
+    "im2col",
     "load",
     "separable_conv",
+    "winograd_matrices",
 ]

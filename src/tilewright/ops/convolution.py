@@ -9,7 +9,7 @@ from tilewright.convolution.geometry import Problem, slide, spread
 from tilewright.convolution.selector import AlgorithmName
 from tilewright.convolution.transposed import phases
 from tilewright.convolution.tuning import choose
-from tilewright.errors import InvalidArgumentError
+from tilewright.errors import InvalidArgumentError, blame
 from tilewright.lowering.elementwise import with_rows
 from tilewright.lowering.tail import Tail
 from tilewright.ops.attributes import Ints
@@ -154,7 +154,9 @@ class ConvTranspose(Convolving, kind="ConvTranspose"):
 
     def lower(self, site: Site, x: Array, weights: Array, bias: Array | None = None) -> Array:
         operands, result = self._operands(site, x, weights, bias)
-        for problem, part in phases(self.problem(x, weights), operands):
-            # A phase that no tap reaches has only its bias and tail to write.
-            self._run(site.planner, problem, part, self.algorithm if problem.depth else "direct")
+        whole = self.problem(x, weights)
+        for problem, part in phases(whole, operands):
+            with blame(f"for one phase of the stride {whole.window.strides}"):
+                # A phase that no tap reaches has only its bias and tail to write.
+                self._run(site.planner, problem, part, self.algorithm if problem.depth else "direct")
         return result

@@ -1,0 +1,206 @@
+"""`tune=True`: what it times, what it takes, and what it remembers. No test depends on a real time."""
+
+import gc
+import io
+import json
+import sys
+import weakref
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests import models, reference
+from tests.reference import assert_close, random
+from tilewright.convolution import tuning
+from tilewright.jit import cache, current_target
+from tilewright.layers.stack import Stack, Stage
+from tilewright.runtime import planner
+
+X, WEIGHT = random(1, 16, 12, 12), random(16, 16, 3, 3)
+
+
+def tuned(**options):
+    return tw.Conv(WEIGHT, **{"padding": 1, "threads": 1, "tune": True, **options})
+
+
+def restart():
+    """Forget what a new process would not know."""
+    tuning._known.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(tuning, "_TURN_SECONDS", 0)
+    restart()
+    yield tmp_path / "cache"
+    restart()
+
+
+class Race:
+    """Stands in for the stopwatch. The earlier an algorithm is in `order`, the faster it is."""
+
+    def __init__(self):
+        self.order, self.heats = ["im2col"], []
+
+    def __call__(self, problem, algorithms, settings, constant=True):
+        self.heats.append(set(algorithms))
+        return {name: 1.0 + self.order.index(name) if name in self.order else 10.0 for name in algorithms}
+
+
+@pytest.fixture
+def race(monkeypatch):
+    monkeypatch.setattr(tuning, "measure", race := Race())
+    return race
+
+
+@pytest.mark.parametrize("winner", ["direct", "im2col", "winograd2"])
+def test_the_measured_winner_runs(race, winner):
+    race.order = [winner]
+    layer = tuned()
+    np.testing.assert_array_equal(layer(X), tw.conv(X, WEIGHT, padding=1, algorithm=winner))
+    explanation = layer.explain(X)
+    assert explanation.algorithm == winner
+    assert explanation.reason.startswith("measured 10.00x as fast as")
+    assert len(race.heats) == 1
+
+
+def test_nothing_is_timed_or_recalled_without_tune(race):
+    race.order = ["direct"] if tuned(tune=False).explain(X).algorithm != "direct" else ["im2col"]
+    before = tuned(tune=False)(X)
+    tuned(algorithm="direct")(X)
+    assert race.heats == []
+    tuned()(X)
+    np.testing.assert_array_equal(tuned(tune=False)(X), before)
+    assert tuned(tune=False).explain(X).reason.startswith("estimated")
+
+
+def test_only_what_auto_may_take_is_timed(race):
+    listed = tuned(tune=False).explain(X).candidates
+    assert any(each.applies and each.reason for each in listed)
+    tuned()(X)
+    tuned(exact=True)(X)
+    assert race.heats == [{each.name for each in listed if not each.reason}, {"direct", "im2col"}]
+
+
+def test_nan_stays_in_its_windows_when_winograd_wins(race):
+    race.order = ["winograd2"]
+    x = X.copy()
+    x[0, 3, 5, 5] = np.nan
+    assert_close(tuned()(x), reference.conv(x, WEIGHT, padding=1))
+    assert race.heats[-1] == {"direct", "im2col"}
+
+
+def test_a_new_process_recalls_the_winner(race):
+    tuned()(X)
+    restart()
+    race.order = ["direct"]
+    assert tuned().explain(X).algorithm == "im2col"
+    assert len(race.heats) == 1
+
+
+def test_another_size_thread_count_or_cpu_is_timed_anew(race, monkeypatch):
+    tuned()(X)
+    tuned()(X[..., 1:])
+    tuned(threads=2)(X)
+    monkeypatch.setattr(tuning, "cpu_name", lambda: "another")
+    tuned()(X)
+    assert len(race.heats) == 4
+
+
+def test_a_damaged_file_is_replaced(race, folder):
+    tuned()(X)
+    (path,) = folder.glob("*.tuning")
+    path.write_bytes(path.read_bytes()[:-9])
+    for _ in range(2):
+        restart()
+        assert tuned().explain(X).algorithm == "im2col"
+    assert len(race.heats) == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda content: [],
+        lambda content: content | {"format": tuning.FORMAT + 1},
+        lambda content: content | {"times": 3},
+        lambda content: content | {"times": dict.fromkeys(content["times"], {"unknown": 1.0})},
+        lambda content: content | {"times": {key: dict.fromkeys(each, 0) for key, each in content["times"].items()}},
+        lambda content: content | {"times": {key: dict.fromkeys(each, "") for key, each in content["times"].items()}},
+    ],
+)
+def test_content_in_another_format_is_ignored(race, change):
+    tuned()(X)
+    name = tuning._file_name(current_target())
+    cache.write(name, json.dumps(change(json.loads(cache.read(name)))).encode())
+    restart()
+    race.order = ["direct"]
+    assert tuned().explain(X).algorithm == "direct"
+
+
+def test_the_process_remembers_when_the_disk_cannot(race, folder):
+    folder.write_text("a file where the folder should be")
+    for _ in range(2):
+        assert_close(tuned()(X), reference.conv(X, WEIGHT, padding=1))
+    assert len(race.heats) == 1
+
+
+def test_the_oldest_entries_make_room(race, monkeypatch):
+    monkeypatch.setattr(tuning, "MOST_ENTRIES", 2)
+    for width in (8, 9, 10):
+        tuned().explain(X[..., :width])
+    restart()
+    for width, heats in ((10, 3), (9, 3), (8, 4)):
+        tuned().explain(X[..., :width])
+        assert len(race.heats) == heats
+
+
+def test_real_timing_leaves_the_input_alone_and_prints_nothing(target, capsys):
+    x = X.copy()
+    assert_close(tuned()(x), reference.conv(X, WEIGHT, padding=1))
+    np.testing.assert_array_equal(x, X)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_only_the_winner_keeps_packed_weights(monkeypatch):
+    blocks, allocate = [], planner.allocate_lasting
+
+    def watched(size):
+        block = allocate(size)
+        blocks.append(weakref.ref(block.base))
+        return block
+
+    monkeypatch.setattr(planner, "allocate_lasting", watched)
+    layer = tuned()
+    layer(X)
+    gc.collect()
+    assert len(blocks) > 2
+    assert sum(block() is not None for block in blocks) == 1
+
+
+@pytest.mark.parametrize("constant", [True, False])
+def test_a_model_is_tuned(constant):
+    inputs, constants = ({"x": X}, {"w": WEIGHT}) if constant else ({"x": X, "w": WEIGHT}, {})
+    model = models.check([models.node("Conv", "x w")], inputs, constants, tune=True)
+    assert any(step.reason.startswith("measured") for step in model.explain(*inputs.values()).steps)
+
+
+def test_the_phases_of_a_transposed_convolution_are_tuned():
+    stage = Stage.of("ConvTranspose", "up", None, None, strides=(2, 2), data_format="NCX", weights_format="IOX")
+    (y,), plan = Stack([stage], planner.Settings(threads=1, tune=True), [WEIGHT]).executable(X).run([X])
+    assert_close(y, tw.conv_transpose(X, WEIGHT, stride=2))
+    assert any(step.reason.startswith("measured") for step in plan.steps)
+
+
+def test_a_terminal_gets_a_progress_bar(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    tuned()(X)
+    assert "Timing 16->16 on 12x12, kernel 3x3" in terminal.getvalue()
+    assert "100%" in terminal.getvalue()

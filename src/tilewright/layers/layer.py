@@ -5,9 +5,13 @@ from typing import Any
 import numpy as np
 
 from tilewright.dtypes import computed_type
+from tilewright.errors import blame
+from tilewright.layers.explanation import LayerExplanation, explain_layer
 from tilewright.layers.functions import common_attributes
 from tilewright.layers.options import Padding, Sizes, window_attributes
 from tilewright.layers.stack import Stack, Stage, float_array, spatial_rank
+from tilewright.ops.convolution import Convolution
+from tilewright.ops.operator import Spec
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.threads import resolve_threads
 
@@ -43,3 +47,15 @@ class Conv:
 
     def __call__(self, x: Any) -> np.ndarray:
         return self._stack(float_array("x", x, self._dtype))
+
+    def explain(self, x: Any, *, measure: bool = False) -> LayerExplanation:
+        """The algorithm for finite inputs of this shape, and each candidate's cost. `measure` times them as well."""
+        x = float_array("x", x, self._dtype)
+        executable = self._stack.executable(x)
+        node, constants = executable.program.nodes[0], executable.program.constants
+        assert isinstance(node.operator, Convolution)
+        specs = [Spec(computed_type(self._dtype), x.shape), *(Spec.of(constants[tensor]) for tensor in node.reads[1:])]
+        with blame(node):
+            node.operator.infer(*specs)
+            problem = node.operator.problem(*specs[:2])
+            return explain_layer(problem, executable.settings, node.operator.algorithm, bool(measure))

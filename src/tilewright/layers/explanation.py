@@ -1,0 +1,93 @@
+"""Sets a layer's algorithm beside the others that could compute it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.convolution import selector, tuning
+from tilewright.convolution.geometry import Problem
+from tilewright.runtime.planner import Settings
+
+# The cost model counts cycles, and its memory speeds assume this clock.
+_CYCLES_PER_SECOND = 3e9
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One algorithm on one problem. If it does not apply, it has no numbers."""
+
+    name: str
+    reason: str = ""
+    """Why it does not apply, or why `auto` does not take it even so."""
+    estimated_seconds: float | None = None
+    scratch_bytes: int | None = None
+    """For each thread."""
+    arithmetic_intensity: float | None = None
+    """The convolution's operations, by its definition, for each byte that this algorithm moves."""
+    measured_seconds: float | None = None
+
+    @property
+    def applies(self) -> bool:
+        return self.estimated_seconds is not None
+
+
+@dataclass(frozen=True)
+class LayerExplanation:
+    """The algorithm that a layer takes for one input, and all the candidates. It prints as a table."""
+
+    algorithm: str
+    reason: str
+    candidates: Sequence[Candidate]
+    """Those that apply come first, in the order of their estimates."""
+    target: str
+    threads: int
+
+    def __str__(self) -> str:
+        rows = [["  algorithm", "estimated ms", "measured ms", "scratch KiB", "FLOP/byte", ""]]
+        rows += [
+            [
+                f"{'*' if each.name == self.algorithm else ' '} {each.name}",
+                _cell(each.estimated_seconds, 1e3, 3),
+                _cell(each.measured_seconds, 1e3, 3),
+                _cell(each.scratch_bytes, 1 / 1024, 1),
+                _cell(each.arithmetic_intensity, 1, 1),
+                each.reason,
+            ]
+            for each in self.candidates
+        ]
+        if all(each.measured_seconds is None for each in self.candidates):
+            rows = [row[:2] + row[3:] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        lines = [
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), reason]).rstrip()
+            for name, *numbers, reason in rows
+        ]
+        footer = f"Estimates are for {self.target} at {_CYCLES_PER_SECOND / 1e9:g} GHz, threads: {self.threads}."
+        return "\n".join([*lines, f"It runs {self.algorithm}: {self.reason}.", footer])
+
+    __repr__ = __str__
+
+
+def explain_layer(problem: Problem, settings: Settings, asked: str, measure: bool) -> LayerExplanation:
+    choice = tuning.choose(problem, settings, asked)
+    listed = selector.candidates(problem, settings.target, settings.exact)
+    applying = {each.name: each.algorithm for each in listed if each.algorithm}
+    # An empty result is never computed.
+    has_work = problem.pixels and problem.out_channels
+    times = tuning.measure(problem, applying, settings) if measure and has_work else {}
+    rows = [_row(each, settings.threads, times.get(each.name)) for each in listed]
+    rows.sort(key=lambda row: (not row.applies, row.estimated_seconds or 0))
+    return LayerExplanation(choice.name, choice.reason, tuple(rows), settings.target.name, settings.threads)
+
+
+def _row(candidate: selector.Candidate, threads: int, measured_seconds: float | None) -> Candidate:
+    name, algorithm, objection = candidate
+    if algorithm is None:
+        return Candidate(name, objection)
+    cost = algorithm.cost()
+    intensity = algorithm.problem.flops / max(cost.weight_bytes + cost.data_bytes, 1)
+    seconds = cost.cycles / _CYCLES_PER_SECOND / threads
+    return Candidate(name, objection, seconds, cost.scratch_bytes, intensity, measured_seconds)
+
+
+def _cell(value: float | None, scale: float, digits: int) -> str:
+    return "-" if value is None else f"{value * scale:.{digits}f}"

@@ -101,8 +101,9 @@ class Value:
         return self._convert(name, dtype)
 
     def reinterpret(self, dtype: np.dtype) -> Value:
-        """The same bits as another type of the same size."""
-        return self._convert("bitcast", dtype)
+        """The same bits as another type, in as many lanes as they fill."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self.k.emit(f"bitcast {self} to {llvm_type(dtype, lanes)}", dtype, lanes)
 
     def _convert(self, name: str, dtype: np.dtype) -> Value:
         return self.k.emit(f"{name} {self} to {llvm_type(dtype, self.lanes)}", dtype, self.lanes)

@@ -6,7 +6,7 @@ from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.cook_toom import cook_toom
 from tilewright.ops.attributes import checked
 
-# The derivation takes n³ operations on ever longer fractions: about a second here. No float can use such matrices.
+# The derivation takes n³ operations on ever longer fractions: half a second at this size, which no float can use.
 _MOST_POINTS = 64
 
 

@@ -1,7 +1,6 @@
 """The algorithm `fft`, whose time hardly grows with the size of the kernel."""
 
 import math
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -15,12 +14,15 @@ from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div, odd_lines
 from tilewright.runtime.planner import Planner
 
+# The cycle counts were fitted to twenty 1-D, 2-D and 3-D layers, over all their tile sizes, on Zen 3.
 # One point of one pass of butterflies, in a tile that L2 holds and in a larger one.
-_PASS_CYCLES, _SPILLED_PASS_CYCLES = 3.5, 5.0
+_PASS_CYCLES, _SPILLED_PASS_CYCLES = 3.6, 6.0
 # To read one vector of input into a tile, to write one of output, and to find where a tile lies.
 _READ_CYCLES, _WRITE_CYCLES, _TILE_CYCLES = 4.0, 4.0, 100
-# To start and store the sums of f and -f.
-_MIRROR_CYCLES = 10
+# To start and store the sums of f and -f, and to go on to their next vector of input channels, which lies far away.
+_MIRROR_CYCLES, _VECTOR_CYCLES = 10, 7
+# Kernels this short are common and Winograd is usually faster on them, so little time goes on choosing a tile.
+_SHORT_KERNEL = 3
 # Four pairs of tiles use each weight for long enough to hide its way from memory, if their spectra stay in L3.
 _MOST_PAIRS, _BLOCK_BYTES = 4, 4 << 20
 # The weights' spectrum, and one pair of tiles in each thread. No gain in time is worth more memory than this.
@@ -94,8 +96,9 @@ class Fft(Algorithm):
         pass_cycles = _PASS_CYCLES if cut.points * point_bytes <= target.l2_bytes // 2 else _SPILLED_PASS_CYCLES
         transforms = (self.vectors + self.panels) * (cut.points * cut.passes * pass_cycles + 2 * _TILE_CYCLES)
         reading = self.vectors * 2 * cut.points * _READ_CYCLES
-        steps = 0 if self.depthwise else self.channels * MIXING_TILE.rows * MIXING_TILE.vectors
-        mixing = self.panels * cut.mirrors * (_MIRROR_CYCLES + steps / target.multiply_adds)
+        step_cycles = MIXING_TILE.rows * MIXING_TILE.vectors / target.multiply_adds
+        summing = 0 if self.depthwise else self.channels * step_cycles + self.vectors * _VECTOR_CYCLES
+        mixing = self.panels * cut.mirrors * (_MIRROR_CYCLES + summing)
         writing = self.panels * problem.pixels * _WRITE_CYCLES
         arithmetic = self.groups * (pairs * (reading + transforms + mixing) + writing)
         if self.depthwise:
@@ -188,20 +191,20 @@ class Fft(Algorithm):
 
 @lru_cache(maxsize=1024)
 def _cuts(window: Window) -> tuple[_Cut, ...]:
-    """The tiles worth trying, from the smallest up. Each doubles one axis of the one before."""
+    """The tiles worth trying, from the smallest up."""
     ladders = [_ladder(*axis) for axis in zip(window.out_size, window.taps, window.strides, window.dilations)]
-
-    def cuts() -> Iterator[_Cut]:
-        axes = [ladder[0] for ladder in ladders]
-        yield _cut(axes)
-        # An axis whose tiles overlap most gains most from doubling.
-        steps = [(-a.tiles / b.tiles, n, b) for n, ladder in enumerate(ladders) for a, b in zip(ladder, ladder[1:])]
-        for _, number, axis in sorted(steps):
-            if axis.length > axes[number].length:
-                axes[number] = axis
-                yield _cut(axes)
-
-    return tuple(cuts())
+    if max(window.taps) <= _SHORT_KERNEL:
+        rungs = range(max(map(len, ladders)))
+        return tuple([_cut([ladder[min(rung, len(ladder) - 1)] for ladder in ladders]) for rung in rungs])
+    axes = [ladder[0] for ladder in ladders]
+    cuts = [_cut(axes)]
+    # One axis grows at a time: the one on which that saves the most tiles.
+    steps = [(-a.tiles / b.tiles, n, b) for n, ladder in enumerate(ladders) for a, b in zip(ladder, ladder[1:])]
+    for _, number, axis in sorted(steps):
+        if axis.length > axes[number].length:
+            axes[number] = axis
+            cuts.append(_cut(axes))
+    return tuple(cuts)
 
 
 def _cut(axes: list[_Axis]) -> _Cut:

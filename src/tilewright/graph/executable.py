@@ -1,14 +1,14 @@
 """Runs a program on arrays of any shapes, keeping a plan for each recent set of shapes."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.graph.chains import chains
 from tilewright.graph.fusion import fuse
-from tilewright.graph.inference import infer_node
+from tilewright.graph.inference import infer_nodes, shaping_tensors
 from tilewright.graph.layouts import layout_sensitive
 from tilewright.graph.lowering import Lowering
 from tilewright.graph.placement import Placement
@@ -23,8 +23,6 @@ from tilewright.runtime.planner import Planner, Settings
 
 # A plan is a few hundred kB of tables. Arenas and weights are shared between plans.
 _MOST_PLANS = 64
-# Shape arithmetic is done while planning. Anything larger is left to the kernels, so that plans stay small.
-_MOST_FOLDED_ELEMENTS = 1 << 14
 
 
 class Result(NamedTuple):
@@ -36,9 +34,16 @@ class Result(NamedTuple):
 
 
 class Executable:
-    """It may be called from many threads at once. With `any_layout`, outputs stay as the kernels write them."""
+    """It may be called from many threads at once. With `any_layout`, outputs stay as the kernels write them.
 
-    def __init__(self, program: Program, settings: Settings, *, any_layout: bool = False) -> None:
+    The `pinned` inputs set shapes, so each of their values has a plan of its own.
+    """
+
+    def __init__(
+        self, program: Program, settings: Settings, *, any_layout: bool = False, pinned: Collection[int] = ()
+    ) -> None:
+        self._pinned = [number for number, tensor in enumerate(program.inputs) if tensor in pinned]
+        self._shaping = shaping_tensors(program)
         self.program, self.settings, self._any_layout = program, settings, any_layout
         self._chains, self._layout_sensitive = chains(program, fuse(program)), layout_sensitive(program)
         self._constants = {tensor: Array.of(value) for tensor, value in program.constants.items()}
@@ -62,7 +67,7 @@ class Executable:
     def _run(
         self, inputs: list[np.ndarray], finite: bool, seconds: dict[int, float] | None
     ) -> tuple[list[np.ndarray], Plan]:
-        key = (finite, *[(x.dtype, x.shape, x.strides) for x in inputs])
+        key = (finite, *[(x.dtype, x.shape, x.strides) for x in inputs], *[inputs[n].tobytes() for n in self._pinned])
         try:
             self._plans.move_to_end(key)
             plan, results = self._plans[key]
@@ -86,8 +91,10 @@ class Executable:
         for tensor, x in zip(program.inputs, inputs):
             specs[tensor] = Spec(x.dtype, x.shape)
             arrays[tensor] = self._input(planner, tensor, x)
-        for node in program.nodes:
-            specs.update(zip(node.outputs, infer_node(node, specs, _MOST_FOLDED_ELEMENTS)))
+        for number in self._pinned:
+            specs[program.inputs[number]] = Spec.of(inputs[number].copy())
+            del arrays[program.inputs[number]]
+        infer_nodes(program.nodes, specs, self._shaping)
 
         placement = Placement(planner, program, specs)
         ports = [planner.port(specs[tensor].shape, specs[tensor].dtype) for tensor in program.outputs]

@@ -1,16 +1,37 @@
 """Works out each tensor's type and shape, and the values of shape arithmetic, from those of the inputs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from tilewright.errors import Error, UnsupportedError
-from tilewright.graph.program import Node
-from tilewright.ops.operator import Spec
+from tilewright.graph.program import Node, Program
+from tilewright.ops.operator import Operator, Spec
 
 MAX_RANK = 32
+MOST_ELEMENTS = 1 << 27
+"""The largest value that is ever computed in advance. Weights get this large, but a tiny file could ask for more."""
+# A value that no shape depends on is left to the kernels beyond this size, so that plans stay small.
+_FEW_ELEMENTS = 1 << 14
+
+
+def shaping_tensors(program: Program) -> set[int]:
+    """The tensors whose values some shape depends on."""
+    tensors: set[int] = set()
+    for node in reversed(program.nodes):
+        if is_foldable(node.operator) and not tensors.isdisjoint(node.outputs) or node.operator.is_dynamic:
+            tensors.update(node.reads)
+        tensors.update(node.value_reads)
+    return tensors
+
+
+def infer_nodes(nodes: Iterable[Node], specs: dict[int, Spec], shaping: Collection[int]) -> None:
+    """Add the specs of all that the nodes write."""
+    for node in nodes:
+        is_needed = node.operator.is_dynamic or any(tensor in shaping for tensor in node.outputs)
+        specs.update(zip(node.outputs, infer_node(node, specs, MOST_ELEMENTS if is_needed else _FEW_ELEMENTS)))
 
 
 def infer_node(node: Node, specs: Mapping[int, Spec], most_elements: int) -> list[Spec]:
@@ -23,7 +44,7 @@ def infer_node(node: Node, specs: Mapping[int, Spec], most_elements: int) -> lis
         results = as_list(operator.infer(*inputs))
         if any(result.rank > MAX_RANK for result in results):
             raise UnsupportedError(f"its result has more than {MAX_RANK} axes.")
-        if hasattr(operator, "evaluate") and all(x is None or x.value is not None for x in inputs):
+        if is_foldable(operator) and all(x is None or x.value is not None for x in inputs):
             if all(math.prod(size or 1 for size in result.shape) <= most_elements for result in results):
                 with np.errstate(all="ignore"):
                     values = as_list(operator.evaluate(*(x and x.value for x in inputs)))
@@ -31,6 +52,10 @@ def infer_node(node: Node, specs: Mapping[int, Spec], most_elements: int) -> lis
         return results
     except Error as error:
         raise type(error)(f"{node}: {error}") from None
+
+
+def is_foldable(operator: Operator) -> bool:
+    return hasattr(operator, "evaluate") and not operator.is_random
 
 
 def as_list(result: Any) -> list[Any]:

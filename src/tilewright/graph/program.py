@@ -35,6 +35,11 @@ class Node(NamedTuple):
     def reads(self) -> list[int]:
         return [tensor for tensor in self.inputs if tensor is not None]
 
+    @property
+    def value_reads(self) -> list[int]:
+        """The inputs whose values must be known before the node can be planned."""
+        return [x for number, x in enumerate(self.inputs) if x is not None and number in self.operator.value_inputs]
+
     def __str__(self) -> str:
         return str(self.ops[0])
 

@@ -13,7 +13,7 @@ from tilewright.errors import InvalidArgumentError, blame
 from tilewright.lowering.elementwise import with_rows
 from tilewright.lowering.tail import Tail
 from tilewright.ops.attributes import Ints
-from tilewright.ops.operator import Operator, Site, Spec
+from tilewright.ops.operator import Operator, Site, Spec, internal
 from tilewright.ops.rules import FLOATS, AutoPad, DataFormat, common_type, image_order, inverse, permuted
 from tilewright.runtime.array import Array, Shape, dense_strides
 from tilewright.runtime.planner import Planner
@@ -29,7 +29,7 @@ class Convolving(Operator):
     auto_pad: AutoPad = "none"
     groups: int = 1
     data_format: DataFormat = "NXC"
-    algorithm: AlgorithmName = "auto"
+    algorithm: AlgorithmName = internal("auto")
 
     takes_tail = True
 
@@ -86,9 +86,9 @@ class Convolving(Operator):
         choice.algorithm.lower(planner, operands)
 
 
-class Convolution(Convolving, kind="Convolution"):
+class Convolution(Convolving, kind="Convolution", public=True):
     weights_format: Literal["XIO", "OIX"] = "XIO"
-    banded: bool = False
+    banded: bool = internal(False)
     """Whether this depthwise layer runs in bands with the pointwise one after it, even where that gains nothing."""
 
     def weights_order(self, rank: int) -> Shape:
@@ -127,10 +127,10 @@ class Convolution(Convolving, kind="Convolution"):
         return result
 
 
-class ConvTranspose(Convolving, kind="ConvTranspose"):
+class ConvTranspose(Convolving, kind="ConvTranspose", public=True):
     weights_format: Literal["XOI", "IOX"] = "XOI"
     output_padding: Ints | None = None
-    output_shape: Ints | None = None
+    output_shape: Ints | None = internal(None)
 
     def weights_order(self, rank: int) -> Shape:
         """The axes of the weights as channel, taps, out channel."""

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, ClassVar, NamedTuple, Protocol, dataclass_transform
 
@@ -16,6 +16,13 @@ from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 
 KINDS: dict[str, type["Operator"]] = {}
+PUBLIC_KINDS: set[str] = set()
+"""oneDNN's kinds, which the graph API takes. The others serve the front ends, and may change."""
+
+
+def internal(default: Any) -> Any:
+    """The default of an attribute that only the front ends may set, on a public kind."""
+    return field(default=default, metadata={"internal": True})
 
 
 class Spec(NamedTuple):
@@ -63,6 +70,11 @@ class Operator:
     value_inputs: ClassVar[tuple[int, ...]] = ()
     """The inputs whose values `infer` reads."""
 
+    is_dynamic: ClassVar[bool] = False
+    """Whether its outputs' shapes depend on the data. It is then evaluated between two plans, and `infer` only checks."""
+    is_random: ClassVar[bool] = False
+    """Whether each run gives other values, so that it is never computed in advance."""
+
     infer: ClassVar[Callable[..., Any]]
     """From the inputs' specs to the outputs'. It refuses all that `lower` and `evaluate` could not handle."""
     lower: ClassVar[Callable[..., Any]]
@@ -70,11 +82,13 @@ class Operator:
     evaluate: ClassVar[Callable[..., Any]]
     """From NumPy arrays to NumPy arrays. With it, an op on values known in advance needs no kernel."""
 
-    def __init_subclass__(cls, kind: str | None = None) -> None:
+    def __init_subclass__(cls, kind: str | None = None, public: bool = False) -> None:
         if inspect.get_annotations(cls) or Operator in cls.__bases__:
             dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
         if kind is not None:
             KINDS[kind] = cls
+            if public:
+                PUBLIC_KINDS.add(kind)
 
     @classmethod
     @cache

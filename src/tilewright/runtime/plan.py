@@ -126,7 +126,7 @@ class Plan:
             workspace.arena[: self.arena_bytes] = 0xFF
         context = workspace.context
         context[ARENA] = workspace.arena_address
-        context[FIRST_PORT : FIRST_PORT + len(ports)] = [port.ctypes.data for port in ports]
+        context[FIRST_PORT : FIRST_PORT + len(ports)] = list(map(address_of, ports))
         for part in self.parts:
             if isinstance(part, Segment):
                 self._run_segment(part, workspace, seconds)

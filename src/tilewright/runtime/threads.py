@@ -3,6 +3,7 @@
 import math
 import operator
 import os
+from functools import cache
 from pathlib import Path
 
 from tilewright.errors import InvalidArgumentError
@@ -20,7 +21,13 @@ def resolve_threads(threads: int | None) -> int:
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *cgroup_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))])
+    return min([cores, *_own_quotas()])
+
+
+@cache
+def _own_quotas() -> list[int]:
+    """Read once: it takes longer than a small convolution."""
+    return cgroup_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))
 
 
 def cgroup_quotas(root: Path, membership: Path) -> list[int]:

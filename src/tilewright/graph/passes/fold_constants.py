@@ -2,19 +2,16 @@
 
 from dataclasses import replace
 
-from tilewright.graph.inference import infer_node
+from tilewright.graph.inference import MOST_ELEMENTS, infer_node
 from tilewright.graph.program import Program
 from tilewright.ops.operator import Spec
-
-# Weights that are built from other weights are worth keeping, but a tiny file could ask for any amount.
-_MOST_ELEMENTS = 1 << 27
 
 
 def fold_constants(program: Program) -> Program:
     specs, nodes = {tensor: Spec.of(value) for tensor, value in program.constants.items()}, []
     for node in program.nodes:
         if all(tensor in specs for tensor in node.reads):
-            results = infer_node(node, specs, _MOST_ELEMENTS)
+            results = infer_node(node, specs, MOST_ELEMENTS)
             if all(result.value is not None for result in results):
                 specs.update(zip(node.outputs, results))
                 continue

@@ -27,4 +27,6 @@ def window_arguments(problem: Problem, x: Array, zeros: Array) -> dict[str, Any]
 @lru_cache(maxsize=64)
 def _offsets(taps: Shape, dilations: Shape, strides: Shape) -> Array:
     reach = np.indices(taps, np.int64).reshape(len(taps), math.prod(taps)).T * dilations
-    return Array.of(np.ascontiguousarray(np.column_stack([reach @ strides, reach])))
+    table = np.ascontiguousarray(np.column_stack([reach @ strides, reach]))
+    # A phase of a transposed convolution may have no taps, and NumPy gives an empty array strides of zero.
+    return Array.of(table).restrided(table.shape, (table.shape[1], 1))

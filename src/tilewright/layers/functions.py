@@ -6,7 +6,7 @@ import numpy as np
 
 from tilewright.convolution.selector import AlgorithmName
 from tilewright.errors import InvalidArgumentError
-from tilewright.layers.options import Padding, Sizes, one_of, per_axis, window_attributes
+from tilewright.layers.options import ACTIVATIONS, Padding, Sizes, one_of, per_axis, window_attributes
 from tilewright.layers.stack import Stage, float_array, shared_stack, spatial_rank
 from tilewright.ops.attributes import checked
 from tilewright.ops.rules import DataFormat
@@ -55,7 +55,7 @@ def conv_transpose(
     exact: bool = False,
     threads: int | None = None,
 ) -> np.ndarray:
-    """The transpose of `conv`, as torch defines it. Padding crops the result, and `output_padding` lengthens its end."""
+    """The transpose of `conv`, as torch defines it. Padding crops the result; `output_padding` lengthens its end."""
     weight = float_array("weight", weight)
     rank = spatial_rank("weight", weight)
     attributes = window_attributes(rank, stride, padding, dilation)
@@ -97,6 +97,17 @@ def separable_conv(
     if (pointwise.shape[2:] if is_oix else pointwise.shape[:-2]) != (1,) * rank:
         raise InvalidArgumentError(f"pointwise has shape {pointwise.shape}, but its kernel must be {(1,) * rank}.")
     channels = x.shape[1 if checked("data_format", DataFormat, data_format) == "NCX" else -1]
+    # The ops would speak of `groups` and `activation`, which are not what this caller wrote.
+    if not channels or (filters := depthwise.shape[0 if is_oix else -1]) % channels:
+        raise InvalidArgumentError(
+            f"x has {channels} channels, but depthwise {depthwise.shape} needs the same number of filters for each."
+        )
+    if (needed := pointwise.shape[1 if is_oix else -2]) != filters:
+        raise InvalidArgumentError(
+            f"depthwise {depthwise.shape} gives {filters} channels, but pointwise {pointwise.shape} needs {needed}."
+        )
+    if depthwise_activation is not None:
+        one_of("depthwise_activation", ACTIVATIONS, depthwise_activation)
     first = window_attributes(rank, stride, padding, dilation) | {"banded": True}
     first |= common_attributes(channels, data_format, weights_format, "auto")
     second = common_attributes(1, data_format, weights_format, "auto")

@@ -54,6 +54,6 @@ def window_attributes(rank: int, stride: Sizes, padding: Padding, dilation: Size
 
 
 def _is_sequence(value: Any) -> bool:
-    return (
-        isinstance(value, Sequence) and not isinstance(value, str) or isinstance(value, np.ndarray) and value.ndim > 0
-    )
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.convolution.cases import GENERAL, activate, conv_transpose
+from tests.reference import assert_close, random
+
+
+def check(algorithm, taps, groups=1, channels=19, out_channels=29, **window):
+    x, weight = random(3, groups * channels, 12, 13), random(groups * channels, out_channels, *taps)
+    bias = random(groups * out_channels)
+    options = {"stride": (2, 2), "dilation": (1, 1), "padding": [(0, 0)] * 2, "output_padding": (0, 0), **window}
+    expected = conv_transpose(x, weight, groups=groups, **options) + bias[:, None, None]
+    assert_close(tw.conv_transpose(x, weight, bias, groups=groups, algorithm=algorithm, **options), expected)
+
+
+@pytest.mark.parametrize("algorithm", GENERAL)
+def test_phases_with_unequal_taps_and_with_none(target, algorithm):
+    check(algorithm, (3, 3), padding=[(1, 1), (0, 2)], output_padding=(1, 0))
+    check(algorithm, (2, 1), stride=(3, 4), output_padding=(2, 3))
+    check(algorithm, (3, 4), groups=2, stride=(4, 3), dilation=(2, 2), padding=[(5, 0), (1, 6)])
+
+
+def test_the_other_algorithms_write_phases_too():
+    check("pointwise", (2, 2))
+    check("depthwise", (4, 4), groups=19, channels=1, out_channels=1, padding=[(1, 1)] * 2)
+    check("winograd4", (6, 6), padding=[(2, 2)] * 2, output_padding=(1, 0))
+
+
+def test_it_agrees_with_torch():
+    torch = pytest.importorskip("torch")
+    arrays = random(2, 6, 5, 7), random(6, 4, 3, 2), random(8)
+    options = {"stride": (3, 2), "padding": (2, 1), "output_padding": (2, 1), "dilation": (2, 3), "groups": 2}
+    expected = torch.conv_transpose2d(*(torch.from_numpy(array).double() for array in arrays), **options).numpy()
+    assert_close(tw.conv_transpose(*arrays, activation="leaky_relu", **options), activate("leaky_relu", expected))
+
+
+@pytest.mark.parametrize(
+    ("padding", "expected"), [("same", [1, 10, 102, 20, 203, 30]), ("same_lower", [10, 102, 20, 203, 30, 300])]
+)
+def test_same_padding_crops_the_right_end(padding, expected):
+    x, weight = np.float32([[[1, 2, 3]]]), np.float32([[[1, 10, 100]]])
+    assert tw.conv_transpose(x, weight, stride=2, padding=padding).tolist() == [[expected]]
+
+
+def test_no_inserted_zero_is_multiplied():
+    # Zero times an infinite weight would be NaN.
+    result = tw.conv_transpose(np.float32([[[1, 2]]]), np.float32([[[np.inf, 5]]]), stride=3)
+    assert result.tolist() == [[[np.inf, 5, 0, np.inf, 10]]]
+
+
+def test_a_refusal_says_that_it_is_about_a_phase():
+    with pytest.raises(tw.UnsupportedError, match=r"one phase of the stride \(2, 2\).*'winograd' does not apply"):
+        tw.conv_transpose(random(1, 4, 6, 6), random(4, 8, 3, 3), stride=2, algorithm="winograd")

@@ -59,5 +59,5 @@ def check(nodes, inputs, constants=None, outputs="y", opset=19, tolerance=2e-5, 
 def steps(model, *inputs, reorders=False):
     """The ops of each step of a run, joined by "+"."""
     arrays = model._checked(inputs)  # `explain` gives the same steps, but spends time on measuring them.
-    names = ["+".join(step.ops) for step in model._executable.run(arrays)[1].steps]
+    names = ["+".join(step.ops) for step in model._runner.run(arrays)[1]]
     return [name for name in names if reorders or name != "Reorder"]

@@ -16,9 +16,9 @@ from tilewright.explanation import Explanation, explain
 from tilewright.frontends.onnx.files import parse_model, read_file
 from tilewright.frontends.onnx.importer import Imported, import_model
 from tilewright.frontends.onnx.tensors import TensorInfo
-from tilewright.graph.executable import Executable
 from tilewright.graph.passes import optimise
 from tilewright.graph.program import Program
+from tilewright.graph.stages import Runner
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.threads import resolve_threads
 
@@ -60,35 +60,36 @@ class Model:
     def __init__(self, imported: Imported, settings: Settings) -> None:
         self.inputs, self.outputs, self.threads = list(imported.inputs), list(imported.outputs), settings.threads
         self._inputs, self._outputs, self._defaults = imported.inputs, imported.outputs, imported.defaults
-        self._executable = Executable(optimise(imported.program), settings)
+        program = optimise(imported.program)
+        self._runner = Runner(program, settings)
         # The weights as they were before folding are kept only if a caller could replace some.
-        original = imported.program if self._defaults else self._executable.program
+        original = imported.program if self._defaults else program
         self._overriding = lru_cache(4)(partial(_with_inputs, original, settings))
 
     def __call__(self, *inputs: Any) -> Any:
         """Run on arrays in the order of `inputs`. The result is an array, or a tuple if there are several outputs."""
-        results = self._results(self._executable, self._checked(inputs))
+        results = self._results(self._runner, self._checked(inputs))
         return results[0] if len(results) == 1 else tuple(results)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Run on arrays by name, and give the outputs by name."""
         if not isinstance(inputs, Mapping):
             raise InvalidArgumentError(f"run takes a dict of arrays by name, not a {type(inputs).__name__}.")
-        executable, infos = self._executable, self._inputs
+        runner, infos = self._runner, self._inputs
         if len(inputs) != len(infos) or any(info.name not in inputs for info in infos):
             fed = self._fed_defaults(inputs)
-            executable, infos = self._overriding(fed), (*infos, *(self._defaults[tensor] for tensor in fed))
-        results = self._results(executable, [_check(info, inputs[info.name]) for info in infos])
+            runner, infos = self._overriding(fed), (*infos, *(self._defaults[tensor] for tensor in fed))
+        results = self._results(runner, [_check(info, inputs[info.name]) for info in infos])
         return {info.name: result for info, result in zip(self._outputs, results)}
 
     def explain(self, *inputs: Any) -> Explanation:
         """Run several times, and report each step's ops, algorithm and time."""
-        arrays, executable = self._checked(inputs), self._executable
-        return explain(lambda seconds: executable.run(arrays, seconds)[1].steps, executable.settings)
+        arrays, runner = self._checked(inputs), self._runner
+        return explain(lambda seconds: runner.run(arrays, seconds)[1], runner.settings)
 
     def release(self) -> None:
         """Free the memory that runs work in. The next run takes it again."""
-        self._executable.release()
+        self._runner.release()
         self._overriding.cache_clear()
 
     def __repr__(self) -> str:
@@ -110,14 +111,14 @@ class Model:
                 raise InvalidArgumentError(f"The input {name!r} is missing. The model's inputs are {names}.")
         return tuple(tensor for tensor, info in self._defaults.items() if info.name in inputs)
 
-    def _results(self, executable: Executable, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        return [narrowed(result, info.dtype) for result, info in zip(executable.run(inputs)[0], self._outputs)]
+    def _results(self, runner: Runner, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        return [narrowed(result, info.dtype) for result, info in zip(runner.run(inputs)[0], self._outputs)]
 
 
-def _with_inputs(program: Program, settings: Settings, tensors: tuple[int, ...]) -> Executable:
+def _with_inputs(program: Program, settings: Settings, tensors: tuple[int, ...]) -> Runner:
     """The program with some of its constants as further inputs."""
     constants = {tensor: value for tensor, value in program.constants.items() if tensor not in tensors}
-    return Executable(optimise(replace(program, inputs=program.inputs + tensors, constants=constants)), settings)
+    return Runner(optimise(replace(program, inputs=program.inputs + tensors, constants=constants)), settings)
 
 
 def _check(info: TensorInfo, value: Any) -> np.ndarray:

@@ -107,4 +107,4 @@ def test_a_result_takes_the_place_of_an_input_only_if_that_is_spent(last, buffer
         node("Mul", last),
     ]
     model = check(nodes, {"x": X}, {"shape": X.shape})
-    assert model._executable.run([X])[1].arena_bytes == buffers * X.nbytes
+    assert model._runner._first.run([X])[1].arena_bytes == buffers * X.nbytes

@@ -56,5 +56,5 @@ def test_control_group_quotas_round_up_to_whole_cores(tmp_path, membership, file
 
 
 def test_a_quota_limits_the_usable_cores(monkeypatch):
-    monkeypatch.setattr(threads, "cgroup_quotas", lambda root, membership: [64, 1])
+    monkeypatch.setattr(threads, "_own_quotas", lambda: [64, 1])
     assert usable_cores() == 1

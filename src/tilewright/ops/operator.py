@@ -71,7 +71,7 @@ class Operator:
     """The inputs whose values `infer` reads."""
 
     is_dynamic: ClassVar[bool] = False
-    """Whether its outputs' shapes depend on the data. It is then evaluated between two plans, and `infer` only checks."""
+    """Whether its outputs' shapes depend on the data. It is evaluated between plans, and `infer` only checks."""
     is_random: ClassVar[bool] = False
     """Whether each run gives other values, so that it is never computed in advance."""
 

@@ -30,7 +30,7 @@ def odd_lines(length: int, dtype: np.dtype) -> int:
 
 
 def address_of(array: np.ndarray) -> int:
-    """`array.ctypes.data` in a fifth of the time. NumPy's C interface puts the pointer just after the object's header."""
+    """`array.ctypes.data` in a fifth of the time. NumPy's C interface has the pointer after the object's header."""
     return _word_at(id(array) + object.__basicsize__).value
 
 

@@ -1,21 +1,26 @@
-"""Walks an ONNX model, and gives each node to its rule."""
+"""Walks an ONNX model, with its branches and functions, and gives each node to its rule."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import ChainMap, Counter
+from collections.abc import Collection, MutableMapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
+from typing import NamedTuple
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.frontends.onnx.files import Message
+from tilewright.frontends.onnx.functions import STANDARD_DOMAINS, Functions, called, schema_of
 from tilewright.frontends.onnx.node import Draft, Node
+from tilewright.frontends.onnx.ordering import names_read, needed_nodes, subgraphs
 from tilewright.frontends.onnx.rules import RULES
 from tilewright.frontends.onnx.tensors import TensorInfo, decode, describe
-from tilewright.graph.program import Program, topological_order
+from tilewright.graph import control_flow  # noqa: F401 (it adds the kind If)
+from tilewright.graph.program import Program
 from tilewright.logical_tensor import LogicalTensor
 
 OLDEST_OPSET = 7
-_STANDARD_DOMAINS = ("", "ai.onnx")
+# Real models nest a few levels deep, and have some thousands of nodes. Functions can multiply a small file's nodes.
+MAX_DEPTH, MAX_NODES = 32, 200_000
 
 
 @dataclass(frozen=True)
@@ -28,96 +33,161 @@ class Imported:
 
 
 def import_model(model: Message, path: Path | None, outputs: Sequence[str] | None = None) -> Imported:
-    graph, draft = model.graph, Draft(path)
+    graph = model.graph
     wanted = [value.name for value in graph.output] if outputs is None else list(outputs)
-    if not wanted:
-        raise InvalidArgumentError("the model has no outputs.")
-    nodes = _needed_nodes(graph, wanted)
-    _refuse_unknown_ops(nodes)
-
-    used = {*wanted, *(name for message in nodes for name in message.input)} - {""}
-    for name in used.intersection(tensor.values.name for tensor in graph.sparse_initializer):
-        raise UnsupportedError(f"the initializer {name!r} is sparse, and only dense ones are supported.")
-    listed = [describe(value) for value in graph.input]
-    input_names = Counter(info.name for info in listed)
-    for name, times in input_names.items():
+    _check_outputs(graph, wanted)
+    nodes, listed = needed_nodes(graph.node, wanted), [describe(value) for value in graph.input]
+    for name, times in Counter(info.name for info in listed).items():
         if times > 1:
             raise InvalidArgumentError(f"two inputs are named {name!r}.")
-    tensors = {
-        tensor.name: draft.constant(decode(tensor, path))
-        for tensor in graph.initializer
-        if tensor.name in used or tensor.name in input_names
-    }
+    walker, scope = _Walker(model), _Scope(Draft(path), {}, _opset(model.opset_import, None), 0)
+    walker.refuse_unknown_ops(nodes, scope.opset)
+
+    tensors = scope.tensors
+    _add_initializers(scope, graph, nodes, [*wanted, *(info.name for info in listed)])
     defaults = {tensors[info.name].id: info for info in listed if info.name in tensors}
     inputs = tuple(info for info in listed if info.name not in tensors)
-    tensors |= {info.name: draft.tensor() for info in inputs}
-    opset = _opset(model) if nodes else 0
-    for message in nodes:
-        with blame(f"{message.op_type} {message.name or message.output[0]!r}"):
-            operands = [_find(tensors, name) if name else None for name in message.input]
-            results = RULES[message.op_type](Node(draft, message, operands, opset))
-            results = results if isinstance(results, list) else [results]
-            for name in used.intersection(message.output[len(results) :]):
-                raise UnsupportedError(f"its output {name!r} is not supported.")
-            for name, tensor in zip(message.output, results):
-                if name and tensors.setdefault(name, tensor) is not tensor:
-                    raise InvalidArgumentError(f"it writes {name!r}, which already has a value.")
+    tensors.update({info.name: scope.draft.tensor() for info in inputs})
+    results = walker.translate(nodes, scope, wanted)
 
+    input_ids, output_ids = [tensors[info.name].id for info in inputs], [tensor.id for tensor in results]
+    program = Program.of(scope.draft.ops, input_ids, output_ids, scope.draft.own_constants)
     declared = {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}
-    program = Program.of(
-        draft.ops, (tensors[info.name].id for info in inputs), (tensors[name].id for name in wanted), draft.constants
-    )
     described = tuple(describe(declared[name]) if name in declared else TensorInfo(name, None, None) for name in wanted)
     return Imported(program, inputs, described, defaults)
 
 
-def _needed_nodes(graph: Message, wanted: Sequence[str]) -> list[Message]:
-    """The nodes that the wanted tensors depend on, in running order."""
-    nodes = list(graph.node)
-    writers: dict[str, int] = {}
-    for position, node in enumerate(nodes):
-        for name in filter(None, node.output):
-            if writers.setdefault(name, position) != position:
-                raise InvalidArgumentError(f"two nodes write the tensor {name!r}.")
-    sparse = (tensor.values for tensor in graph.sparse_initializer)
-    known = [*writers, *(value.name for value in (*graph.input, *graph.initializer, *sparse))]
+class _Scope(NamedTuple):
+    """Where nodes are being translated."""
+
+    draft: Draft
+    tensors: MutableMapping[str, LogicalTensor]
+    opset: int | None
+    depth: int
+
+    def find(self, name: str) -> LogicalTensor:
+        if name not in self.tensors:
+            raise InvalidArgumentError(f"it reads {name!r}, which no node, input or initializer gives.")
+        return self.tensors[name]
+
+
+class _Walker:
+    def __init__(self, model: Message) -> None:
+        self._functions, self._nodes = Functions(model), 0
+
+    def refuse_unknown_ops(self, nodes: Sequence[Message], opset: int | None) -> None:
+        unknown, pending, visited = Counter[str](), list(reversed(nodes)), set()
+        while pending:
+            node = pending.pop()
+            is_standard = node.domain in STANDARD_DOMAINS
+            if (body := self._functions.local(node)) is not None:
+                if (key := (body.domain, body.name, body.overload)) not in visited:
+                    visited.add(key)
+                    pending += body.node
+            elif is_standard and node.op_type == "If":
+                pending += (inner for graph in subgraphs(node) for inner in graph.node)
+            elif not (is_standard and (node.op_type in RULES or self._functions.is_standard(node, opset or 1 << 20))):
+                unknown[str(node.op_type) if is_standard else f"{node.domain}.{node.op_type}"] += 1
+        if unknown:
+            listing = ", ".join(f"{name} ({times} times)" if times > 1 else name for name, times in unknown.items())
+            raise UnsupportedError(f"these ops are not supported: {listing}.")
+
+    def translate(self, nodes: Sequence[Message], scope: _Scope, wanted: Sequence[str]) -> list[LogicalTensor]:
+        self._nodes += len(nodes)
+        if scope.depth > MAX_DEPTH or self._nodes > MAX_NODES:
+            raise UnsupportedError(f"the model nests over {MAX_DEPTH} deep, or expands to over {MAX_NODES:,} nodes.")
+        used, written = set(wanted).union(*map(names_read, nodes)) - {""}, _own(scope.tensors)
+        for message in nodes:
+            with blame(f"{message.op_type} {message.name or message.output[0]!r}"):
+                results = self._node(message, scope, used)
+                for name in used.intersection(message.output[len(results) :]):
+                    raise UnsupportedError(f"its output {name!r} is not supported.")
+                for name, tensor in zip(message.output, results):
+                    if name and written.setdefault(name, tensor) is not tensor:
+                        raise InvalidArgumentError(f"it writes {name!r}, which already has a value.")
+        return [scope.find(name) for name in wanted]
+
+    def _node(self, message: Message, scope: _Scope, used: Collection[str]) -> list[LogicalTensor]:
+        inputs = [scope.find(name) if name else None for name in message.input]
+        if (body := self._functions.local(message)) is not None:
+            return self._call(body, message, inputs, scope, used)
+        if scope.opset is None:
+            raise InvalidArgumentError("the model names no opset for ONNX's own ops.")
+        if scope.opset < OLDEST_OPSET and not _is_current(message, scope.opset):
+            raise UnsupportedError(f"the model has opset {scope.opset}, but the oldest supported is {OLDEST_OPSET}.")
+        node = Node(scope.draft, message, inputs, scope.opset)
+        if message.op_type == "If":
+            return self._if(node, message, scope)
+        if message.op_type not in RULES:
+            self.refuse_unknown_ops([message], scope.opset)
+            return self._call(self._functions.standard(message, scope.opset), message, inputs, scope, used)
+        results = RULES[message.op_type](node)
+        return results if isinstance(results, list) else [results]
+
+    def _call(
+        self, body: Message, call: Message, inputs: Sequence[LogicalTensor | None], scope: _Scope, used: Collection[str]
+    ) -> list[LogicalTensor]:
+        if len(inputs) > len(body.input):
+            raise InvalidArgumentError(f"it has {len(inputs)} inputs, but its function takes {len(body.input)}.")
+        given = {name: tensor for name, tensor in zip(body.input, inputs) if tensor is not None}
+        wanted = [inner for inner, outer in zip(body.output, call.output) if outer in used]
+        nodes = needed_nodes(called(body, call), wanted)
+        for node in nodes:
+            node.input[:] = ["" if name in body.input and name not in given else name for name in node.input]
+            node.name = f"{call.name or call.output[0]}/{node.name or node.output[0]}"
+        inner = _Scope(scope.draft, given, _opset(body.opset_import, scope.opset), scope.depth + 1)
+        self.refuse_unknown_ops(nodes, inner.opset)
+        results = dict(zip(wanted, self.translate(nodes, inner, wanted)))
+        return [results.get(name) or scope.draft.tensor() for name in body.output]
+
+    def _if(self, node: Node, message: Message, scope: _Scope) -> list[LogicalTensor]:
+        graphs = {attribute.name: attribute.g for attribute in message.attribute if attribute.HasField("g")}
+        if sorted(graphs) != ["else_branch", "then_branch"] or len(node.inputs) != 1:
+            raise InvalidArgumentError("it needs one input, a then_branch and an else_branch.")
+        captured = {
+            tensor.id: tensor for name in sorted(names_read(message), key=str) if (tensor := scope.tensors.get(name))
+        }
+        branches = {}
+        for name, graph in graphs.items():
+            wanted = [value.name for value in graph.output]
+            inner = _Scope(scope.draft.branch(), ChainMap({}, scope.tensors), scope.opset, scope.depth + 1)
+            nodes = needed_nodes(graph.node, wanted)
+            _add_initializers(inner, graph, nodes, wanted)
+            outputs = [tensor.id for tensor in self.translate(nodes, inner, wanted)]
+            branches[name] = Program.of(inner.draft.ops, captured, outputs, inner.draft.own_constants)
+        return node.op_with_outputs("If", [node.input(0), *captured.values()], len(message.output), **branches)
+
+
+def _is_current(node: Message, opset: int) -> bool:
+    """Whether the op meant the same in this old opset as in the oldest that is supported."""
+    old, current = (schema_of(node, version) for version in (opset, OLDEST_OPSET))
+    return old is not None and current is not None and old.since_version == current.since_version
+
+
+def _own(tensors: MutableMapping[str, LogicalTensor]) -> MutableMapping[str, LogicalTensor]:
+    """The names that a scope defines itself. In a branch they may hide outer ones."""
+    return tensors.maps[0] if isinstance(tensors, ChainMap) else tensors
+
+
+def _add_initializers(scope: _Scope, graph: Message, nodes: Sequence[Message], names: Collection[str]) -> None:
+    used = set(names).union(*map(names_read, nodes))
+    for name in used.intersection(tensor.values.name for tensor in graph.sparse_initializer):
+        raise UnsupportedError(f"the initializer {name!r} is sparse, and only dense ones are supported.")
+    for tensor in graph.initializer:
+        if tensor.name in used:
+            scope.tensors[tensor.name] = scope.draft.constant(decode(tensor, scope.draft.path))
+
+
+def _check_outputs(graph: Message, wanted: Sequence[str]) -> None:
+    if not wanted:
+        raise InvalidArgumentError("the model has no outputs.")
+    given = (*graph.input, *graph.initializer, *(tensor.values for tensor in graph.sparse_initializer))
+    known = [*(name for node in graph.node for name in node.output if name), *(value.name for value in given)]
     for name in set(wanted).difference(known):
         hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(str(name), map(str, known), 1))
         raise InvalidArgumentError(f"there is no tensor named {name!r} to output.{hint}")
 
-    needs = [{writers[name] for name in node.input if name in writers} for node in nodes]
-    needed, pending = set(), [writers[name] for name in wanted if name in writers]
-    while pending:
-        if (position := pending.pop()) not in needed:
-            needed.add(position)
-            pending += needs[position]
-    order = [position for position in topological_order(needs) if position in needed]
-    for position in needed.difference(order):
-        raise InvalidArgumentError(f"the graph has a cycle, which leads to the tensor {nodes[position].output[0]!r}.")
-    return [nodes[position] for position in order]
 
-
-def _refuse_unknown_ops(nodes: Sequence[Message]) -> None:
-    unknown = Counter(
-        node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-        for node in nodes
-        if node.domain not in _STANDARD_DOMAINS or node.op_type not in RULES
-    )
-    if unknown:
-        listing = ", ".join(f"{name} ({times} times)" if times > 1 else str(name) for name, times in unknown.items())
-        raise UnsupportedError(f"these ops are not supported: {listing}.")
-
-
-def _opset(model: Message) -> int:
-    versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS]
-    if not versions:
-        raise InvalidArgumentError("the model names no opset for ONNX's own ops.")
-    if max(versions) < OLDEST_OPSET:
-        raise UnsupportedError(f"the model has opset {max(versions)}, but the oldest supported is {OLDEST_OPSET}.")
-    return int(max(versions))
-
-
-def _find(tensors: dict[str, LogicalTensor], name: str) -> LogicalTensor:
-    if name not in tensors:
-        raise InvalidArgumentError(f"it reads {name!r}, which no node, input or initializer gives.")
-    return tensors[name]
+def _opset(imports: Sequence[Message], default: int | None) -> int | None:
+    versions = [int(entry.version) for entry in imports if entry.domain in STANDARD_DOMAINS]
+    return max(versions, default=default)

@@ -1,5 +1,6 @@
 """One ONNX node as a rule sees it, and the graph that rules add to."""
 
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import Path
@@ -32,8 +33,16 @@ class Draft:
     def __init__(self, path: Path | None) -> None:
         self.path = path
         self.ops: list[Op] = []
-        self.constants: dict[int, np.ndarray] = {}
+        self.own_constants: dict[int, np.ndarray] = {}
+        self.constants = ChainMap(self.own_constants)
+        """Its own, and those of the graphs around it."""
         self._ids = count()
+
+    def branch(self) -> "Draft":
+        """A graph inside this one, which may read its tensors."""
+        inner = Draft(self.path)
+        inner.constants, inner._ids = self.constants.new_child(inner.own_constants), self._ids
+        return inner
 
     def tensor(self) -> LogicalTensor:
         return LogicalTensor(next(self._ids))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tilewright.graph.control_flow import If
 from tilewright.graph.inference import MOST_ELEMENTS, infer_node
 from tilewright.graph.program import Program
 from tilewright.ops.operator import Spec
@@ -10,7 +11,7 @@ from tilewright.ops.operator import Spec
 def fold_constants(program: Program) -> Program:
     specs, nodes = {tensor: Spec.of(value) for tensor, value in program.constants.items()}, []
     for node in program.nodes:
-        if all(tensor in specs for tensor in node.reads):
+        if not isinstance(node.operator, If) and all(tensor in specs for tensor in node.reads):
             results = infer_node(node, specs, MOST_ELEMENTS)
             if all(result.value is not None for result in results):
                 specs.update(zip(node.outputs, results))

@@ -1,0 +1,40 @@
+"""Puts the nodes of an ONNX graph in running order."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from tilewright.errors import InvalidArgumentError
+from tilewright.frontends.onnx.files import Message
+from tilewright.graph.program import topological_order
+
+
+def subgraphs(node: Message) -> Iterator[Message]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
+def names_read(node: Message) -> set[str]:
+    """The node's inputs, and every name that its subgraphs mention."""
+    names = set(node.input)
+    for graph in subgraphs(node):
+        inner = {value.name for value in graph.output}.union(*map(names_read, graph.node))
+        names |= inner.difference(*(each.output for each in graph.node), (each.name for each in graph.initializer))
+    return names - {""}
+
+
+def needed_nodes(messages: Iterable[Message], wanted: Collection[str]) -> Sequence[Message]:
+    """The nodes that the wanted tensors depend on, in running order."""
+    nodes = list(messages)
+    writers: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if writers.setdefault(name, position) != position:
+                raise InvalidArgumentError(f"two nodes write the tensor {name!r}.")
+    needs = [{writers[name] for name in names_read(node) if name in writers} for node in nodes]
+    needed, pending = set(), [writers[name] for name in wanted if name in writers]
+    while pending:
+        if (position := pending.pop()) not in needed:
+            needed.add(position)
+            pending += needs[position]
+    order = [position for position in topological_order(needs) if position in needed]
+    for position in needed.difference(order):
+        raise InvalidArgumentError(f"the graph has a cycle, which leads to the tensor {nodes[position].output[0]!r}.")
+    return [nodes[position] for position in order]

@@ -1,0 +1,161 @@
+"""Runs any program: as one plan if its inputs' shapes settle every other shape, and else as several in turn."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.errors import blame
+from tilewright.graph.control_flow import inline, is_met
+from tilewright.graph.executable import Executable
+from tilewright.graph.foresight import Foresight, foresee
+from tilewright.graph.inference import as_list, infer_nodes, shaping_tensors
+from tilewright.graph.passes import optimise
+from tilewright.graph.passes.remove_unused import remove_unused
+from tilewright.graph.program import Program
+from tilewright.ops.operator import Spec
+from tilewright.runtime.plan import Step
+from tilewright.runtime.planner import Settings
+
+_MOST_VARIANTS, _MOST_DECISIONS = 16, 256
+
+Seconds = dict[int, float] | None
+
+
+class Runner:
+    """It may be called from many threads at once."""
+
+    def __init__(self, program: Program, settings: Settings) -> None:
+        self.settings, self._first = settings, _stage(program, settings)
+
+    def run(self, inputs: Sequence[np.ndarray], seconds: Seconds = None) -> tuple[list[np.ndarray], Sequence[Step]]:
+        """The outputs, and the steps that gave them. `seconds` is as for `Plan.run`."""
+        stage, steps = self._first, list[Step]()
+        while not isinstance(stage, Executable):
+            stage, inputs = stage.advance(inputs, steps, seconds)
+        outputs, plan = stage.run(inputs, seconds)
+        return outputs, [*steps, *plan.steps] if steps else plan.steps
+
+    def release(self) -> None:
+        pending = [self._first]
+        while pending:
+            stage = pending.pop()
+            if isinstance(stage, Executable):
+                stage.release()
+            else:
+                pending += stage.parts()
+
+
+def _stage(program: Program, settings: Settings, pinned: Collection[int] = ()) -> Stage:
+    foresight = foresee(program, pinned)
+    if foresight.decidable:
+        return _Branching(program, settings, foresight)
+    if foresight.later:
+        return _Cut(program, settings, foresight)
+    return Executable(program, settings, pinned=foresight.pinned)
+
+
+class _Branching:
+    """Decides the Ifs that the inputs settle, and goes on with a program that has only the chosen branches."""
+
+    def __init__(self, program: Program, settings: Settings, foresight: Foresight) -> None:
+        self._program, self._settings, self._foresight = program, settings, foresight
+        self._pinned = [number for number, tensor in enumerate(program.inputs) if tensor in foresight.pinned]
+        conditions = tuple(program.nodes[position].reads[0] for position in foresight.decidable)
+        self._conditions = remove_unused(replace(program, outputs=conditions))
+        self._variants: dict[tuple[bool, ...], Stage] = {}
+        self._decided: dict[Hashable, Stage] = {}
+
+    def parts(self) -> list[Stage]:
+        return [*self._variants.values(), *self._decided.values()]
+
+    def advance(self, inputs: Sequence[np.ndarray], *_: object) -> tuple[Stage, Sequence[np.ndarray]]:
+        key = (*[x.shape for x in inputs], *[inputs[number].tobytes() for number in self._pinned])
+        stage = self._decided.get(key)
+        if stage is None:
+            stage = self._variant(inputs)
+            # Inner Ifs that the same key settles are skipped in later calls too.
+            while isinstance(stage, _Branching) and stage._pinned == self._pinned:
+                stage = stage._variant(inputs)
+            _remember(self._decided, key, stage, _MOST_DECISIONS)
+        return stage, inputs
+
+    def _variant(self, inputs: Sequence[np.ndarray]) -> Stage:
+        conditions, (pinned, _, positions, _) = self._conditions, self._foresight
+        specs = {tensor: Spec.of(value) for tensor, value in conditions.constants.items()}
+        for tensor, x in zip(conditions.inputs, inputs):
+            specs[tensor] = Spec.of(x) if tensor in pinned else Spec(x.dtype, x.shape)
+        infer_nodes(conditions.nodes, specs, shaping_tensors(self._program))
+        choices = tuple(is_met(self._program.nodes[at], specs[x]) for at, x in zip(positions, conditions.outputs))
+        stage = self._variants.get(choices)
+        if stage is None:
+            stage = _stage(optimise(inline(self._program, dict(zip(positions, choices)))), self._settings, pinned)
+            if len(self._variants) >= _MOST_VARIANTS:
+                self._decided.clear()
+            _remember(self._variants, choices, stage, _MOST_VARIANTS)
+        return stage
+
+
+class _Cut:
+    """Runs all that can be planned, then the ops whose results have shapes of their own, and hands the rest on."""
+
+    def __init__(self, program: Program, settings: Settings, foresight: Foresight) -> None:
+        now = [node for position, node in enumerate(program.nodes) if position not in foresight.later]
+        ready = {*program.inputs, *program.constants, *(tensor for node in now for tensor in node.outputs)}
+        later = [program.nodes[position] for position in sorted(foresight.later)]
+        self._dynamic = [node for node in later if node.operator.is_dynamic and ready.issuperset(node.reads)]
+        self._steps = [
+            Step((node.ops[0].kind,), "numpy", "its shape depends on the data", node.ops[0].name or "", is_host=True)
+            for node in self._dynamic
+        ]
+        rest = tuple(node for node in later if not any(node is other for other in self._dynamic))
+
+        wanted = {*program.outputs, *(tensor for node in later for tensor in node.reads)}
+        handed = tuple(tensor for node in now for tensor in node.outputs if tensor in wanted)
+        first = remove_unused(replace(program, nodes=tuple(now), outputs=handed))
+        self._first = Executable(first, settings, any_layout=True, pinned=foresight.pinned) if handed else None
+        self._inputs, self._handed = program.inputs, handed
+        self._constants = {
+            x: program.constants[x] for node in self._dynamic for x in node.reads if x in program.constants
+        }
+
+        made = (*program.inputs, *handed, *(tensor for node in self._dynamic for tensor in node.outputs))
+        still_read = {*program.outputs, *(tensor for node in rest for tensor in node.reads)}
+        self._rest = remove_unused(replace(program, nodes=rest, inputs=tuple(x for x in made if x in still_read)))
+        self._settings, self._pinned = settings, foresight.known & shaping_tensors(self._rest) & set(made)
+        self._next: Stage | None = None
+
+    def parts(self) -> list[Stage]:
+        return [stage for stage in (self._first, self._next) if stage is not None]
+
+    def advance(
+        self, inputs: Sequence[np.ndarray], steps: list[Step], seconds: Seconds
+    ) -> tuple[Stage, Sequence[np.ndarray]]:
+        values = self._constants | dict(zip(self._inputs, inputs))
+        if self._first is not None:
+            outputs, plan = self._first.run(inputs, seconds)
+            values.update(zip(self._handed, outputs))
+            steps += plan.steps
+        for node, step in zip(self._dynamic, self._steps):
+            started, arrays = time.perf_counter(), [None if x is None else values[x] for x in node.inputs]
+            with blame(node), np.errstate(all="ignore"):
+                node.operator.infer(*(None if x is None else Spec.of(x) for x in arrays))
+                values.update(zip(node.outputs, as_list(node.operator.evaluate(*arrays))))
+            steps.append(step)
+            if seconds is not None:
+                seconds[id(step)] = time.perf_counter() - started
+        # Made on first need, so that a long series of cuts is a loop and not a recursion.
+        self._next = self._next or _stage(self._rest, self._settings, self._pinned)
+        return self._next, [values[tensor] for tensor in self._rest.inputs]
+
+
+Stage = Executable | _Branching | _Cut
+
+
+def _remember(cache: dict, key: Hashable, stage: Stage, capacity: int) -> None:
+    if len(cache) >= capacity:
+        cache.clear()
+    cache[key] = stage

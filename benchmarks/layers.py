@@ -39,6 +39,8 @@ TORCH, AUTO, ONE_SHOT = "torch", "auto", "one-shot"
 # The promise for a forced winograd6 or fft. The tighter one for `auto` needs the float64 reference of the tests.
 TOLERANCE = 1e-4
 ROUNDS = 3
+# After a pause, a two-thread call takes about four milliseconds to come back to its pace.
+WARM_UP_SECONDS = 0.006
 # torch's workers spin for some milliseconds after a call, on the cores that the next engine needs.
 PAUSE_SECONDS = 0.015
 
@@ -179,13 +181,15 @@ def torch_call(shape: ConvShape, x: np.ndarray, weight: np.ndarray) -> Callable[
 
 
 def time_calls(call: Callable[[], Any], seconds: float) -> list[float]:
-    """At least one call's time. The first refills the caches, so it counts only if there is no time for another."""
+    """At least one call's time. Those that wake the threads and refill the caches count only if there are no others."""
     times: list[float] = []
-    deadline = time.perf_counter() + seconds
+    warm = time.perf_counter() + WARM_UP_SECONDS
+    deadline, cold = warm + seconds, 0
     while (started := time.perf_counter()) < deadline or not times:
         call()
         times.append(time.perf_counter() - started)
-    return times[1:] or times
+        cold += started < warm
+    return times[cold:] or times[-1:]
 
 
 def report(timings: Sequence[Timing], every_layer: bool) -> list[str]:

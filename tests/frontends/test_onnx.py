@@ -97,7 +97,7 @@ def test_sparse_initializers_are_refused_as_such():
 
 def test_an_old_opset_is_refused():
     with pytest.raises(tw.UnsupportedError, match="opset 6"):
-        load([node("Relu", "x")], {"x": X}, opset=6)
+        load([node("Add", "x x")], {"x": X}, opset=6)
 
 
 def test_nodes_may_come_in_any_order():

@@ -12,8 +12,11 @@ from tilewright.lowering.tail import Tail
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 
-# One core streams about 20 GB/s from memory, at about 3 GHz. A network's weights rarely fit in any cache.
+# One core streams about 20 GB/s from memory, at about 3 GHz.
 MEMORY_BYTES_PER_CYCLE = 6
+# Weights up to this size stay in the last cache when a layer runs alone, but seldom inside a network. They are charged
+# half the time, which lies between the two.
+_CACHED_WEIGHT_BYTES = 20 << 20
 # The maps between layers, and weights that are read again, mostly come from the last cache.
 CACHE_BYTES_PER_CYCLE = 20
 
@@ -30,7 +33,8 @@ class Cost(NamedTuple):
     @property
     def cycles(self) -> float:
         """Prefetching hides most of the shorter of arithmetic and memory behind the longer."""
-        memory = self.weight_bytes / MEMORY_BYTES_PER_CYCLE + self.data_bytes / CACHE_BYTES_PER_CYCLE
+        from_memory = self.weight_bytes / (1 if self.weight_bytes > _CACHED_WEIGHT_BYTES else 2)
+        memory = from_memory / MEMORY_BYTES_PER_CYCLE + self.data_bytes / CACHE_BYTES_PER_CYCLE
         return max(self.arithmetic_cycles, memory) + 0.25 * min(self.arithmetic_cycles, memory)
 
 

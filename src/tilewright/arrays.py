@@ -1,9 +1,11 @@
 """Takes in the caller's arrays, through NumPy or DLPack, without copying them."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
+from tilewright.dtypes import named_dtype
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 
 
@@ -25,6 +27,9 @@ def as_array(value: Any, subject: str, literal_type: np.dtype | None = None) -> 
 
 
 def _convert(value: Any, literal_type: np.dtype | None) -> np.ndarray:
+    if str(getattr(value, "dtype", "")) == "torch.bfloat16":
+        # NumPy's DLPack has no such type, so the bits cross as integers.
+        return np.from_dlpack(value.view(sys.modules["torch"].int16)).view(named_dtype("bfloat16"))
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         return np.from_dlpack(value)
     array = np.asarray(value)

@@ -165,3 +165,15 @@ def test_separable_conv_never_holds_the_whole_intermediate(plans):
         x = np.zeros((batch, height, 64, 64), np.float32)
         tw.separable_conv(x, depthwise, pointwise, padding=1, data_format="NXC", threads=1)
         assert plans[-1].scratch_bytes + plans[-1].arena_bytes < 64 * 64 * 64 * 4 / 4
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "im2col"])
+def test_a_sum_of_millions_of_terms_keeps_its_accuracy(algorithm):
+    x, weight = random(1, 4096, 1007), random(8, 4096, 1000)
+    expected = np.stack([np.tensordot(weight.astype(float), x[0, :, at : at + 1000], 2) for at in range(8)], -1)
+    assert_close(tw.conv(x, weight, algorithm=algorithm)[0], expected)
+
+
+def test_a_forced_winograd_that_would_lose_accuracy_is_refused():
+    with pytest.raises(tw.UnsupportedError, match="rounding error over 1024 channels"):
+        tw.conv(random(1, 1024, 8, 8), random(1, 1024, 5, 5), algorithm="winograd4")

@@ -98,3 +98,9 @@ def test_what_one_function_refuses(function, arguments, message):
 def test_a_result_larger_than_any_memory_is_an_error_of_ours():
     with pytest.raises(tw.Error, match="larger than any memory"):
         tw.conv(X, WEIGHT, padding=2**30)
+
+
+@pytest.mark.parametrize(("options", "message"), [({"bias": random(3)}, "bias has shape"), ({"groups": 3}, "groups")])
+def test_a_layer_checks_its_weights_when_it_is_made(options, message):
+    with pytest.raises(tw.InvalidArgumentError, match=message):
+        tw.Conv(WEIGHT, **options)

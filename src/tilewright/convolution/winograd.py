@@ -18,6 +18,8 @@ _POINT_CYCLES, _SPILL_CYCLES = 1.2, 0.1
 _SET_UP_VECTORS = 1.5
 # The rounding error grows about threefold with each further pair of points on an axis.
 _MOST_POINTS, _MOST_ACCURATE_POINTS = 8, 36
+# It also grows with the root of the channels. Large patches reach 2e-5 first, though winograd6 is allowed 1e-4.
+_MOST_CHANNELS = {False: 8192, True: 512}
 
 
 class Winograd(Algorithm):
@@ -44,7 +46,10 @@ class Winograd(Algorithm):
         )
         self.patch_bytes = self.scheme.points * (self.depth + self.tiling.width) * problem.dtype.itemsize
         self.block = self._block()
-        self.is_accurate = problem.dtype.itemsize > 4 or self.scheme.points <= _MOST_ACCURATE_POINTS
+        is_large = self.scheme.points > _MOST_ACCURATE_POINTS
+        if problem.dtype.itemsize == 4 and self.depth > _MOST_CHANNELS[is_large and outputs != 6]:
+            raise NotApplicable(f"its rounding error over {self.depth} channels would pass what is promised")
+        self.is_accurate = problem.dtype.itemsize > 4 or not is_large
 
     def _arranged(self, values: Shape, missing: int) -> Shape:
         return tuple(missing if axis is None else values[axis] for axis in self._axes)

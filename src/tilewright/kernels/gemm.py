@@ -23,6 +23,11 @@ class Gemm(NamedTuple):
     ragged: bool
     """Whether the last panel is only partly used, so that stores need masks."""
     epilogue: Epilogue
+    long_sums: bool = False
+    """Whether sums have so many terms that they are made in parts: a large total would lose the terms' low bits."""
+
+
+_PART = 2048
 
 
 class Sums:
@@ -42,6 +47,32 @@ class Sums:
                 pixel = line.broadcast(c)
                 for total, weight in zip(sums, panel):
                     total.value = k.fma(pixel, weight, total.value)
+
+    def finish(self) -> None:
+        """Call this after the last products, before `rows` is read."""
+
+
+class LongSums(Sums):
+    """Sums that are made `_PART` terms at a time."""
+
+    def __init__(self, k: Builder, dtype: np.dtype, tile: Tile) -> None:
+        super().__init__(k, dtype, tile)
+        self._part, self._terms = Sums(k, dtype, tile), k.variable(0)
+
+    def add_products(self, pixels: Sequence[View], weights: View, depth: Value, ahead: "Lookahead") -> None:
+        k = self.k
+        with k.loop(0, depth, _PART) as first:
+            terms = k.minimum(depth - first, _PART)
+            self._part.add_products([line.shifted(first) for line in pixels], weights.shifted(first), terms, ahead)
+            self._terms.value += terms
+            with k.when(self._terms.value >= _PART):
+                self.finish()
+
+    def finish(self) -> None:
+        self._terms.value = 0
+        for totals, parts in zip(self.rows, self._part.rows):
+            for total, part in zip(totals, parts):
+                total.value, part.value = total.value + part.value, 0
 
 
 class Lookahead:
@@ -102,8 +133,9 @@ def multiply_block(k: Builder, gemm: Gemm, block: Block, weights: View, out: Out
         with tiles(k, gemm.tile, block.rows) as (first, rows):
             for row in rows:
                 out.prefetch(block.row_of(row), channel, width)
-            sums = Sums(k, gemm.dtype, gemm.tile)
+            sums = (LongSums if gemm.long_sums else Sums)(k, gemm.dtype, gemm.tile)
             accumulate(sums, rows, weights[number], ahead)
+            sums.finish()
             for step, totals in enumerate(sums.rows):
                 with k.when(first + step < block.rows):
                     row_number = block.row_of(first + step)

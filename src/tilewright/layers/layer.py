@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.convolution.geometry import Problem
 from tilewright.dtypes import computed_type
 from tilewright.errors import blame
 from tilewright.layers.explanation import LayerExplanation, explain_layer
@@ -44,6 +45,10 @@ class Conv:
         stage = Stage.of("Convolution", "Conv", bias, activation, **window, **common)
         copies = [np.array(array, computed_type(self._dtype), order="C") for array in parameters]
         self._stack = Stack([stage], Settings(resolve_threads(threads), bool(exact), bool(tune)), copies)
+        # An empty input of the right rank and channels lets the op check the weights now.
+        channels = weight.shape[1 if common["weights_format"].upper() == "OIX" else -2] * common["groups"]
+        space = (0,) * (weight.ndim - 2)
+        self._problem((0, channels, *space) if common["data_format"] == "NCX" else (0, *space, channels))
 
     def __call__(self, x: Any) -> np.ndarray:
         return self._stack(float_array("x", x, self._dtype))
@@ -52,10 +57,15 @@ class Conv:
         """The algorithm for finite inputs of this shape, and each candidate's cost. `measure` times them as well."""
         x = float_array("x", x, self._dtype)
         executable = self._stack.executable(x)
-        node, constants = executable.program.nodes[0], executable.program.constants
+        problem, algorithm = self._problem(x.shape)
+        with blame(executable.program.nodes[0]):
+            return explain_layer(problem, executable.settings, algorithm, bool(measure))
+
+    def _problem(self, shape: tuple[int, ...]) -> tuple[Problem, str]:
+        """The problem for an input of this shape, and the algorithm that was asked for."""
+        node, constants = self._stack.program.nodes[0], self._stack.program.constants
         assert isinstance(node.operator, Convolution)
-        specs = [Spec(computed_type(self._dtype), x.shape), *(Spec.of(constants[tensor]) for tensor in node.reads[1:])]
+        specs = [Spec(computed_type(self._dtype), shape), *(Spec.of(constants[tensor]) for tensor in node.reads[1:])]
         with blame(node):
             node.operator.infer(*specs)
-            problem = node.operator.problem(*specs[:2])
-            return explain_layer(problem, executable.settings, node.operator.algorithm, bool(measure))
+            return node.operator.problem(*specs[:2]), node.operator.algorithm

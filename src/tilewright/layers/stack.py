@@ -45,7 +45,7 @@ class Stack:
             if activation:
                 ops.append(Op(len(ops), activation, [x], [x := next(tensors)], name=name))
         ids = [tensor.id for tensor in inputs]
-        program = Program.of(ops, ids[:1] if constants else ids, [x.id], dict(zip(ids[1:], constants)))
+        self.program = program = Program.of(ops, ids[:1] if constants else ids, [x.id], dict(zip(ids[1:], constants)))
         self._plain, self._free = Executable(program, settings), Executable(program, settings, any_layout=True)
         self._is_ncx = dict(stages[0].attributes)["data_format"] == "NCX"
 

@@ -15,6 +15,8 @@ MANY_ROWS = 840
 """Every height divides this, so no tile is favoured by it."""
 _FMA_LATENCY = 4
 _LOADS_PER_CYCLE = 2
+# A float32 sum of this many terms is off by 7e-6 of the largest result.
+_MOST_TERMS = 1 << 15
 # Each height is another kernel to compile, so a shorter tile has to save this share of the time.
 _WORTH_A_KERNEL = 0.04
 
@@ -42,8 +44,8 @@ class Tiling(NamedTuple):
         """The time of the arithmetic, with that of the tiles' unused rows and lanes, and of storing the sums."""
         return self.tiles * self.panels * (depth * self.step_cycles + 2 * self.tile.rows * self.tile.vectors)
 
-    def gemm(self, epilogue: Epilogue) -> Gemm:
-        return Gemm(self.dtype, self.tile, self.columns % self.width != 0, epilogue)
+    def gemm(self, epilogue: Epilogue, depth: int = 0) -> Gemm:
+        return Gemm(self.dtype, self.tile, self.columns % self.width != 0, epilogue, depth > _MOST_TERMS)
 
 
 @lru_cache(maxsize=4096)

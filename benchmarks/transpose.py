@@ -1,0 +1,179 @@
+"""Time the sparse transpose against SciPy, torch and Paddle, and print the tables for docs/sparse.md."""
+
+import importlib
+import importlib.util
+import itertools
+import statistics
+import time
+import tracemalloc
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+import typer
+
+from benchmarks.report import describe_machine, markdown_table
+from tilewright import sparse
+from tilewright.cli.terminal import report_errors, warn
+from tilewright.runtime import plan
+
+PATTERNS = ("uniform", "power-law", "banded")
+PERMUTATIONS = list(itertools.permutations(range(3)))[1:]
+COO_SHAPE = (1000, 1000, 1000)
+ENTRIES_PER_ROW = 10
+BAND = 100
+"""How far from the diagonal a banded matrix's entries lie."""
+RIVALS = ("scipy", "torch")
+"""The peers that a ratio is taken against. Paddle's COO result is not sorted, so its time is only reported."""
+
+
+class Peer(NamedTuple):
+    run: Callable[[], Any]
+    is_sorted: bool = True
+
+
+class Row(NamedTuple):
+    case: str
+    entries: int
+    seconds: dict[str, float]
+    memory: float
+
+    @property
+    def ratio(self) -> float:
+        return (
+            min((self.seconds[name] for name in RIVALS if name in self.seconds), default=np.nan) / self.seconds["ours"]
+        )
+
+
+def matrix(pattern: str, entries: int) -> sparse.CsrTensor:
+    """A square matrix with int32 indices and float32 values, sorted. Its few repeated entries are kept."""
+    rng, size = np.random.default_rng(0), max(1, entries // ENTRIES_PER_ROW)
+    indices = rng.integers(0, size, (2, entries), np.int32)
+    if pattern == "power-law":
+        # Degrees have a tail of exponent 2.5, as in web and social graphs, and the hubs come first on both axes.
+        indices = (rng.random((2, entries)) ** 3 * size).astype(np.int32)
+    if pattern == "banded":
+        indices[1] = np.clip(indices[0] + rng.integers(-BAND, BAND + 1, entries, np.int32), 0, size - 1)
+    return sparse.coo(indices, rng.random(entries, np.float32), (size, size)).to_csr()
+
+
+def cube(entries: int) -> sparse.CooTensor:
+    """A uniform tensor with int64 indices, which torch needs, and float32 values, sorted and without repeats."""
+    rng = np.random.default_rng(0)
+    keys = np.sort(rng.integers(0, np.prod(COO_SHAPE) - entries, entries)) + np.arange(entries)
+    return sparse.coo(np.unravel_index(keys, COO_SHAPE), rng.random(entries, np.float32), COO_SHAPE)
+
+
+def peer(name: str, x: Any, perm: tuple[int, ...]) -> Peer | None:
+    if name == "paddle":
+        paddle, tensor = importlib.import_module("paddle"), x.to_paddle()
+        return Peer(lambda: paddle.sparse.transpose(tensor, list(perm)), is_sorted=isinstance(x, sparse.CsrTensor))
+    if isinstance(x, sparse.CsrTensor):
+        array = x.to_scipy()
+        return Peer(lambda: array.T.tocsr()) if name == "scipy" else None
+    if name == "torch":
+        tensor = x.to_torch()
+        # permute can leave the flag set on unsorted entries, and coalesce would then skip the sort.
+        return Peer(lambda: tensor.permute(perm)._coalesced_(False).coalesce())
+    array = x.to_scipy()
+
+    def sort_with_scipy() -> scipy.sparse.coo_array:
+        result = array.transpose(perm)
+        result.sum_duplicates()
+        return result
+
+    return Peer(sort_with_scipy)
+
+
+def arrays(x: Any) -> list[np.ndarray]:
+    return [array for array in vars(x).values() if isinstance(array, np.ndarray)]
+
+
+def peak_memory(run: Callable[[], Any]) -> float:
+    """The most bytes that a call holds at once, over its result's."""
+    # tracemalloc sees NumPy's memory but not a mapping of our own, so for this call scratch comes from NumPy too.
+    mapped, plan.allocate_lasting = plan.allocate_lasting, plan.allocate
+    tracemalloc.start()
+    try:
+        result = run()
+        return tracemalloc.get_traced_memory()[1] / sum(array.nbytes for array in arrays(result))
+    finally:
+        tracemalloc.stop()
+        plan.allocate_lasting = mapped
+
+
+def measure(case: str, x: Any, perm: tuple[int, ...], names: list[str], threads: int, seconds: float) -> Row:
+    """Take turns, until each engine has run for `seconds` or 30 times. Each peer's first result is checked."""
+    warn(f"Timing {case}, {x.nnz:,} entries")
+    engines = {"ours": Peer(lambda: sparse.transpose(x, perm, threads=threads))}
+    engines |= {name: engine for name in names if (engine := peer(name, x, perm))}
+    expected = engines["ours"].run()
+    times: dict[str, list[float]] = {name: [] for name in engines}
+    for turn, (name, engine) in itertools.product(range(30), engines.items()):
+        if sum(times[name]) > seconds and (name != "ours" or turn >= 3):
+            continue
+        started = time.perf_counter()
+        result = engine.run()
+        times[name].append(time.perf_counter() - started)
+        if turn == 0:
+            found = sparse.convert(result)
+            found = found if engine.is_sorted else sparse.transpose(found, range(x.ndim))
+            if not all(np.array_equal(*pair) for pair in zip(arrays(found), arrays(expected))):
+                raise SystemExit(f"{case}: the result of {name} differs from ours.")
+            del found
+        del result
+    medians = {name: statistics.median(values) for name, values in times.items()}
+    return Row(case, x.nnz, medians, peak_memory(engines["ours"].run))
+
+
+def cases(kind: str, millions: list[float], only: list[str]) -> Iterator[tuple[str, Any, tuple[int, ...]]]:
+    for entries in (int(size * 1e6) for size in millions):
+        if kind == "csr":
+            yield from ((name, matrix(name, entries), (1, 0)) for name in PATTERNS if not only or name in only)
+        else:
+            x, named = cube(entries), {",".join(map(str, perm)): perm for perm in PERMUTATIONS}
+            yield from ((name, x, perm) for name, perm in named.items() if not only or name in only)
+
+
+def table(kind: str, rows: list[Row]) -> str:
+    names = list(rows[0].seconds)
+    lines = [
+        [row.case, f"{row.entries / 1e6:g}", *(f"{row.seconds[name] * 1e3:.1f}" for name in names)]
+        + [f"{row.ratio:.2f}", f"{row.memory:.2f}"]
+        for row in rows
+    ]
+    mean = np.exp(np.mean(np.log([row.ratio for row in rows])))
+    lines.append(["geometric mean", "", *[""] * len(names), f"{mean:.2f}", ""])
+    return markdown_table(
+        [kind.upper(), "Million entries", *(f"{name} (ms)" for name in names), "Ratio", "Memory"], lines
+    )
+
+
+def main(
+    kinds: Annotated[list[str] | None, typer.Argument(help="csr or coo.  [default: both]")] = None,
+    millions: Annotated[list[float] | None, typer.Option(help="Entries; repeat it.  [default: 1, 10 and 40]")] = None,
+    case: Annotated[list[str] | None, typer.Option(help="Only this pattern or permutation; repeat it.")] = None,
+    peers: Annotated[str, typer.Option(help="Those that are installed are timed.")] = "scipy,torch,paddle",
+    threads: Annotated[int, typer.Option(min=1)] = 2,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to time each engine for each row.")] = 0.5,
+) -> None:
+    """Print the tables. The exit status is 1 if a peer's result differs from ours."""
+    if set(kinds or []) - {"csr", "coo"} or set(peers.split(",")) - {*RIVALS, "paddle"}:
+        raise typer.BadParameter("the kinds are csr and coo, and the peers are scipy, torch and paddle.")
+    warnings.simplefilter("ignore")
+    modules = {name: importlib.import_module(name) for name in peers.split(",") if importlib.util.find_spec(name)}
+    if "torch" in modules:
+        modules["torch"].set_num_threads(threads)
+    versions = ", ".join(f"{name} {module.__version__}" for name, module in modules.items())
+    print(f"{describe_machine()}, threads: {threads}, {versions}")
+    for kind in kinds or ["csr", "coo"]:
+        chosen = cases(kind, millions or [1, 10, 40], case or [])
+        if rows := [measure(name, x, perm, list(modules), threads, seconds) for name, x, perm in chosen]:
+            print(f"\n{table(kind, rows)}", flush=True)
+
+
+if __name__ == "__main__":
+    with report_errors():
+        typer.run(main)

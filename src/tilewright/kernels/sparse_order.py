@@ -1,0 +1,40 @@
+"""Finds how far COO entries are in order already, and moves rows of values by a known order."""
+
+import numpy as np
+
+from tilewright.jit import INT64, Builder, Status
+from tilewright.kernels.loops import share, strips
+
+
+def ordered_axes(k: Builder, dtype: np.dtype) -> None:
+    """out[task, :] has as its minimum the number of leading axes by which the task's entries are sorted."""
+    indices, out, chunk = k.tensor("indices", dtype, 2), k.tensor("out", dtype, 2), k.size("chunk")
+    rank, lanes = k.index(indices.shape[0]), k.target.lanes(dtype)
+    start, stop = share(k, k.task, chunk, indices.shape[1] - 1)
+    every_axis = rank.astype(dtype).splat(lanes)
+    fewest = k.variable(every_axis)
+    for offset, count in strips(k, stop - start, lanes):
+        # The first axis on which two neighbours differ decides, so it is looked at last.
+        axes = k.variable(every_axis)
+        with k.loop(rank) as step:
+            axis = rank - 1 - step
+            this, following = (indices.vector(axis, start + offset + ahead, count=count) for ahead in (0, 1))
+            axes.value = k.select(following > this, every_axis, axes.value)
+            axes.value = k.select(following < this, axis.astype(dtype), axes.value)
+        fewest.value = k.minimum(fewest.value, axes.value)
+    out.store(k.task, 0, value=fewest.value)
+
+
+def move_rows(k: Builder, index: np.dtype, word: np.dtype, wide: bool, inverse: bool) -> None:
+    """out[i] = x[order[i]], or the inverse: out[order[i]] = x[i]. Unless they are `wide`, rows are one word."""
+    x, out = k.tensor("x", word, 2), k.tensor("out", word, 2)
+    order, chunk = k.tensor("order", index, 1), k.size("chunk")
+    with k.loop(*share(k, k.task, chunk, order.shape[0])) as position:
+        other = order.load(position).astype(INT64)
+        k.fail_if(~other.within(order.shape[0]), Status.BAD_INDEX)
+        source, destination = (x[position], out[other]) if inverse else (x[other], out[position])
+        if wide:
+            for start, count in strips(k, k.index(x.shape[1]), k.target.lanes(word)):
+                destination.store(start, value=source.vector(start, count=count), count=count)
+        else:
+            destination.store(0, value=source.load(0))

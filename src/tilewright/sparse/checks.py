@@ -1,0 +1,109 @@
+"""Turns what a caller gives into the arrays, shapes and permutations of sparse tensors, or names what is wrong."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import InvalidArgumentError, UnsupportedError
+
+INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
+INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
+
+
+def as_shape(shape: Any) -> tuple[int, ...]:
+    sizes = _integers(shape, "shape")
+    if not all(0 <= size <= INT64_MAX for size in sizes):
+        raise InvalidArgumentError(f"shape is {sizes}, but each size must be from 0 to 2**63 - 1.")
+    return sizes
+
+
+def as_permutation(perm: Any, rank: int, sparse_dims: int | None = None) -> tuple[int, ...]:
+    """`perm` without negative axes. None reverses the axes."""
+    given = tuple(reversed(range(rank))) if perm is None else _integers(perm, "perm")
+    axes = tuple(axis + rank if axis < 0 else axis for axis in given)
+    if sorted(axes) != list(range(rank)):
+        raise InvalidArgumentError(f"perm is {given}, but must name each of the tensor's {rank} axes exactly once.")
+    if sparse_dims is not None and any(axis >= sparse_dims for axis in axes[:sparse_dims]):
+        raise UnsupportedError(
+            f"perm {given} mixes the sparse axes, which are the first {sparse_dims}, with the dense ones. Make every"
+            f" axis sparse first: x.to_coo(sparse_dims={rank}), or sparse.convert(x).to_coo(sparse_dims={rank})."
+        )
+    return axes
+
+
+def as_values(values: Any, name: str = "values") -> np.ndarray:
+    """A gapless array of numbers."""
+    array = _as_array(values, name)
+    if array.dtype.kind not in "biufc" and array.dtype.type.__module__ != "ml_dtypes":
+        raise InvalidArgumentError(f"{name} has dtype {array.dtype}, but must hold numbers or bools.")
+    return _gapless(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
+
+
+def as_indices(indices: Any, name: str, rank: int) -> np.ndarray:
+    """A gapless array of int32, if that holds every number of the given type, or else of int64."""
+    array = _as_array(indices, name)
+    if array.ndim != rank:
+        wanted = "(sparse dims, entries)" if rank == 2 else "of one axis"
+        raise InvalidArgumentError(f"{name} has shape {array.shape}, but must have a shape {wanted}.")
+    # NumPy makes floats of an empty list.
+    if array.size and array.dtype.kind not in "iu":
+        raise InvalidArgumentError(f"{name} has dtype {array.dtype}, but must hold integers of at most 64 bits.")
+    return _gapless(array, INT32 if np.can_cast(array.dtype, INT32) else INT64)
+
+
+def check_range(indices: np.ndarray, sizes: tuple[int, ...], first_axis: int = 0) -> None:
+    """Name the first entry of `indices`, of shape (axes, entries), that lies outside `sizes`."""
+    if not indices.size:
+        return
+    # As unsigned numbers the negative ones are the largest, so one pass finds both faults.
+    unsigned = indices.view(f"u{indices.itemsize}")
+    limits = [min(size, 1 << 8 * indices.itemsize - 1) for size in sizes]
+    faults = [
+        (int(np.argmax(row >= limit)), axis)
+        for axis, (row, limit) in enumerate(zip(unsigned, limits))
+        if int(row.max()) >= limit
+    ]
+    if faults:
+        entry, axis = min(faults)
+        raise InvalidArgumentError(
+            f"Entry {entry} has the index {indices[axis, entry]} on axis {first_axis + axis},"
+            f" whose size is {sizes[axis]}."
+        )
+
+
+def check_crows(crows: np.ndarray, rows: int, entries: int) -> None:
+    """Each batch's pointers must start at 0 and never fall, and the batches must add up to `entries`."""
+    batches = crows.reshape(-1, rows + 1)
+    bad = np.empty(batches.shape, bool)
+    bad[:, 0], bad[:, 1:] = batches[:, 0] != 0, batches[:, 1:] < batches[:, :-1]
+    if bad.any():
+        place = int(bad.argmax())
+        rule = f"must not be less than the {crows[place - 1]} before it" if place % (rows + 1) else "must be 0"
+        raise InvalidArgumentError(f"crows[{place}] is {crows[place]}, but {rule}.")
+    if (total := batches[:, -1].sum(dtype=object)) != entries:
+        raise InvalidArgumentError(f"crows counts {total} entries, but cols and values have {entries}.")
+
+
+def _integers(numbers: Any, name: str) -> tuple[int, ...]:
+    try:
+        items = list(numbers)
+        if not isinstance(numbers, set | dict) and not any(isinstance(item, bool) for item in items):
+            return tuple(operator.index(item) for item in items)
+    except TypeError:
+        pass
+    raise InvalidArgumentError(f"{name} is {numbers!r}, but must be a sequence of integers.")
+
+
+def _as_array(value: Any, name: str) -> np.ndarray:
+    try:
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            return np.from_dlpack(value)
+        return np.asarray(value)
+    except (BufferError, OverflowError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"{name} cannot be read as an array on the CPU: {error}") from None
+
+
+def _gapless(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    # A view has a shape and a type of its own, whatever the caller does to those of the original.
+    return np.require(array, dtype, ("C", "A")).view()

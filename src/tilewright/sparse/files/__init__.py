@@ -1,0 +1,51 @@
+"""Reads and writes sparse tensors, in the format that a file's name gives."""
+
+import gzip
+import os
+import zlib
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tilewright.errors import InvalidArgumentError, blame
+from tilewright.sparse.files import frostt, matrix_market, npz
+from tilewright.sparse.files.atomic import open_atomically
+from tilewright.sparse.foreign import convert
+
+_FORMATS = {".mtx": matrix_market, ".mm": matrix_market, ".tns": frostt, ".npz": npz}
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+def read(path: str | os.PathLike[str]) -> Any:
+    """The tensor in a .mtx, .tns or .npz file, in the file's order. It is COO, unless a .npz file holds CSR."""
+    module = format_of(path)
+    with blame(path):
+        try:
+            with open(path, "rb") as file:
+                # Browsers unpack files and keep their names, so the content decides.
+                return module.read(gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file)
+        except (OSError, EOFError, zlib.error) as error:
+            raise InvalidArgumentError(f"cannot read the file: {getattr(error, 'strerror', None) or error}") from None
+
+
+def write(path: str | os.PathLike[str], x: Any) -> None:
+    """Write a .mtx, .tns or .npz file, which takes the place of `path` only once it is whole. Text may be .gz."""
+    module, tensor = format_of(path), convert(x)
+    tensor._check()
+    with blame(path), open_atomically(Path(path)) as file:
+        if Path(path).suffix.lower() == ".gz":
+            # With no name and no time in its header, a tensor always gives the same bytes.
+            with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
+                module.write(packed, tensor)
+        else:
+            module.write(file, tensor)
+
+
+def format_of(path: str | os.PathLike[str]) -> ModuleType:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidArgumentError(f"path is a {type(path).__name__}, but must be a string or a Path.")
+    name = Path(path).name.lower()
+    suffix = Path(name.removesuffix(".gz")).suffix
+    if suffix not in _FORMATS or name.endswith(".npz.gz"):
+        raise InvalidArgumentError(f"{path}: the name must end in .mtx, .mtx.gz, .tns, .tns.gz or .npz.")
+    return _FORMATS[suffix]

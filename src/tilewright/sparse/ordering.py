@@ -1,0 +1,117 @@
+"""Permutes the axes of a COO or CSR tensor, and puts its entries in row-major order with the least sorting."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from tilewright.errors import InvalidArgumentError
+from tilewright.kernels.sparse_entries import Source
+from tilewright.sparse import native, radix, rows, schedule
+from tilewright.sparse.checks import INT32, INT32_MAX, INT64
+from tilewright.sparse.tensors import CooTensor, CsrTensor, SparseTensor
+
+Tensor = TypeVar("Tensor", bound=SparseTensor)
+
+
+def permute(x: Tensor, perm: Sequence[int], threads: int | None = None, sort: bool = True) -> Tensor:
+    """A tensor that shares no memory with `x`. `perm` has been checked."""
+    x._check_lengths()
+    threads, sparse_dims = native.threads_for(x.nnz, threads), x.sparse_dims
+    shape = tuple(x.shape[axis] for axis in perm)
+    values = permute_dense_axes(x.values, perm)
+    try:
+        if isinstance(x, CooTensor):
+            indices, values = _permute_coo(x.indices, values, x.shape, perm[:sparse_dims], threads, sort)
+            return x._trusted(indices=indices, values=values, shape=shape)
+        assert isinstance(x, CsrTensor)
+        return x._trusted(**vars(_permute_csr(x, perm, shape, threads)))
+    except InvalidArgumentError:
+        # A kernel met an index that was changed after the tensor was made. This names it.
+        x._check()
+        raise
+
+
+def permute_dense_axes(values: np.ndarray, perm: Sequence[int]) -> np.ndarray:
+    sparse_dims = len(perm) - (values.ndim - 1)
+    return np.ascontiguousarray(values.transpose(0, *(axis - sparse_dims + 1 for axis in perm[sparse_dims:])))
+
+
+def positions(entries: int) -> np.ndarray:
+    return np.arange(entries, dtype=INT64 if entries > INT32_MAX else INT32)
+
+
+def _permute_coo(
+    indices: np.ndarray, values: np.ndarray, shape: Sequence[int], perm: Sequence[int], threads: int, sort: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    sort_fields = schedule.axes_to_sort(perm, native.ordered_axes(indices, threads)) if sort else 0
+    if sort_fields == 0 or len(values) < 2:
+        return indices[list(perm)], values.copy()
+    if len(values) > INT32_MAX:
+        indices = indices.astype(INT64, copy=False)
+    fields, sizes = [indices[axis] for axis in perm], tuple(shape[axis] for axis in perm)
+    widths = [schedule.field_width(size, indices.dtype) for size in sizes]
+    if len(schedule.key_groups(widths)) == 1:
+        return _sort_fields(fields, sizes, values, sort_fields, threads)
+
+    # No key holds all the fields, so stable sorts of the positions take them in groups, from the last to the first.
+    order = positions(len(values))
+    for group in reversed(schedule.key_groups(widths[:sort_fields])):
+        keys = [native.move_rows(fields[field], order, threads) for field in group]
+        order = _sort_fields(keys, tuple(sizes[field] for field in group), order, len(group), threads)[1]
+        del keys
+    out = native.empty(indices.shape, indices.dtype)
+    for field, destination in zip(fields, out):
+        native.move_rows(field, order, threads, out=destination)
+    return out, native.move_rows(values, order, threads)
+
+
+def _sort_fields(
+    fields: Sequence[np.ndarray], sizes: tuple[int, ...], values: np.ndarray, sort_fields: int, threads: int
+) -> tuple[np.ndarray, np.ndarray]:
+    source, payload = Source(fields[0].dtype, len(fields)), _payload(values)
+    indices, moved = native.empty((len(fields), len(values)), source.dtype), native.empty(payload.shape, payload.dtype)
+    problem = radix.Problem(source, sizes, dict(enumerate(fields)), None, payload, sort_fields, threads)
+    radix.sort(problem, radix.Result(list(indices), None, moved))
+    return indices, _values(moved, values, threads)
+
+
+def _permute_csr(x: CsrTensor, perm: Sequence[int], shape: tuple[int, ...], threads: int) -> CsrTensor:
+    dtype, last = rows.index_type(x), x.ndim - 1
+    if x.nnz == 0 or sum(schedule.field_width(size, dtype) for size in shape) > schedule.KEY_BITS:
+        return rows.compress(permute(rows.expand(x), perm, threads))
+    pointers, cols = rows.pointers_of(x), x.cols.astype(dtype, copy=False)
+    # The order of the columns matters only if they stay the last axis.
+    ordered_axes = x.ndim if perm[-1] == last and _has_sorted_rows(pointers, cols) else last
+    sort_fields = schedule.axes_to_sort(perm, ordered_axes)
+    if sort_fields == 0:
+        return CsrTensor._trusted(crows=x.crows.copy(), cols=x.cols.copy(), values=x.values.copy(), shape=shape)
+    source, payload = Source(dtype, x.ndim, tuple(perm.index(axis) for axis in range(last))), _payload(x.values)
+    out_pointers = rows.new_pointers(shape, dtype)
+    out_cols, moved = native.empty(cols.shape, dtype), native.empty(payload.shape, payload.dtype)
+    problem = radix.Problem(source, shape, {perm.index(last): cols}, pointers, payload, sort_fields, threads)
+    radix.sort(problem, radix.Result([out_cols], out_pointers, moved))
+    values = _values(moved, x.values, threads)
+    return CsrTensor._trusted(crows=rows.crows_of(out_pointers, shape), cols=out_cols, values=values, shape=shape)
+
+
+def _has_sorted_rows(pointers: np.ndarray, cols: np.ndarray) -> bool:
+    falls = np.zeros(len(cols) + 1, bool)
+    np.less(cols[1:], cols[:-1], out=falls[1:-1])
+    falls.put(pointers, False, mode="clip")
+    return not falls.any()
+
+
+def _fits_one_word(values: np.ndarray) -> bool:
+    return native.row_bytes(values) in (1, 2, 4, 8)
+
+
+def _payload(values: np.ndarray) -> np.ndarray:
+    """What travels with each key: the value itself, or else its position, so that a large one is moved only once."""
+    return native.as_words(values if _fits_one_word(values) else positions(len(values)))[:, 0]
+
+
+def _values(moved: np.ndarray, values: np.ndarray, threads: int) -> np.ndarray:
+    if _fits_one_word(values):
+        return moved.view(values.dtype).reshape(values.shape)
+    return native.move_rows(values, moved, threads)

@@ -1,0 +1,82 @@
+"""The transpose and its gradient, for our tensors and for those of other libraries."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tilewright.errors import InvalidArgumentError
+from tilewright.sparse import foreign, native
+from tilewright.sparse.checks import as_permutation, as_values
+from tilewright.sparse.ordering import permute, permute_dense_axes, positions
+from tilewright.sparse.tensors import CooTensor, SparseTensor
+
+AnyTensor = TypeVar("AnyTensor")
+
+
+def transpose(
+    x: AnyTensor, perm: Sequence[int] | None = None, *, sort: bool = True, threads: int | None = None
+) -> AnyTensor:
+    """A tensor of the same kind and format as `x`, whose axis i is axis `perm[i]` of `x`. None reverses the axes.
+
+    Its entries are sorted stably in row-major order, unless `sort` is false and the format is COO.
+    """
+    if isinstance(x, SparseTensor):
+        return permute(x, as_permutation(perm, x.ndim, x.sparse_dims), threads, sort)
+    return foreign.bridge_for(x).transpose(x, perm, sort, threads)
+
+
+def transpose_grad(dy: AnyTensor, perm: Sequence[int] | None, *, threads: int | None = None) -> AnyTensor:
+    """The gradient of `transpose(x, perm)` for the sparse upstream gradient `dy`."""
+    if not isinstance(dy, SparseTensor):
+        foreign.bridge_for(dy)
+    tensor: Any = dy
+    return transpose(dy, _inverse(as_permutation(perm, len(tensor.shape))), threads=threads)
+
+
+class TransposePlan:
+    """The index work of `transpose(x, perm)`, done once for the pattern of `x`."""
+
+    def __init__(self, x: Any, perm: Sequence[int] | None = None, *, threads: int | None = None) -> None:
+        x = foreign.convert(x)
+        self.perm = as_permutation(perm, x.ndim, x.sparse_dims)
+        self._threads, self._values_shape = threads, x.values.shape
+        sparse_dims = x.sparse_dims
+        numbered = x._trusted(**vars(x) | {"values": positions(x.nnz), "shape": x.shape[:sparse_dims]})
+        pattern = permute(numbered, self.perm[:sparse_dims], threads)
+        self._order = pattern.values
+        shape = tuple(x.shape[axis] for axis in self.perm)
+        self.result: Any = x._trusted(**vars(pattern) | {"values": self.forward(x.values), "shape": shape})
+        """The transpose of `x`. `result.with_values(plan.forward(values))` is that of other values."""
+        self._entries: CooTensor | None = None
+
+    def forward(self, values: ArrayLike) -> np.ndarray:
+        """The result's values, given values in the order in which `x` stores its own."""
+        array = as_values(values)
+        if array.shape != self._values_shape:
+            raise InvalidArgumentError(f"values has shape {array.shape}, but the plan is for {self._values_shape}.")
+        return self._move(permute_dense_axes(array, self.perm), inverse=False)
+
+    def backward(self, gradient: ArrayLike) -> np.ndarray:
+        """The gradient of the values of `x`, given that of the result's values, or that of the dense result.
+
+        If the two have one shape, `gradient` is taken to be that of the values.
+        """
+        array, result = as_values(gradient, "gradient"), self.result
+        if array.shape != result.values.shape:
+            if array.shape != result.shape:
+                raise InvalidArgumentError(
+                    f"gradient has shape {array.shape}, but must have that of the result's values,"
+                    f" {result.values.shape}, or that of the dense result, {result.shape}."
+                )
+            entries = self._entries = self._entries or result.to_coo()
+            array = array[None][(np.zeros(result.nnz, int), *entries.indices)]
+        return self._move(permute_dense_axes(array, _inverse(self.perm)), inverse=True)
+
+    def _move(self, values: np.ndarray, inverse: bool) -> np.ndarray:
+        return native.move_rows(values, self._order, native.threads_for(len(values), self._threads), inverse=inverse)
+
+
+def _inverse(perm: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(perm)), key=perm.__getitem__))

@@ -1,0 +1,50 @@
+"""The bridge to SciPy's sparse arrays and matrices."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from tilewright.errors import UnsupportedError
+from tilewright.sparse.checks import as_permutation
+from tilewright.sparse.ordering import permute
+from tilewright.sparse.tensors import CooTensor, CsrTensor, SparseTensor
+
+
+def convert(x: Any) -> SparseTensor:
+    if x.format == "csc":
+        return permute(_compressed(x), (1, 0))
+    if x.format == "csr" and x.ndim == 2:
+        return _compressed(x)
+    entries = x.tocoo()
+    return CooTensor(np.stack(entries.coords), entries.data, entries.shape)
+
+
+def export(x: SparseTensor) -> Any:
+    if x.dtype.kind not in "biufc" or x.dtype.name.startswith(("float16", "float8")):
+        raise UnsupportedError(f"SciPy cannot hold {x.dtype}. Use x.with_values(x.values.astype('float32')).")
+    if isinstance(x, CsrTensor):
+        if x.ndim == 3:
+            raise UnsupportedError("SciPy has no batched CSR. Use x.to_coo().to_scipy().")
+        return scipy.sparse.csr_array((x.values, x.cols, x.crows), x.shape)
+    assert isinstance(x, CooTensor)
+    if x.sparse_dims < x.ndim:
+        raise UnsupportedError(f"SciPy has no dense axes. Use x.to_coo(sparse_dims={x.ndim}).to_scipy().")
+    if not 1 <= x.ndim <= 64:
+        raise UnsupportedError(f"The tensor has {x.ndim} axes, but SciPy holds from 1 to 64.")
+    return scipy.sparse.coo_array((x.values, tuple(x.indices)), x.shape)
+
+
+def transpose(x: Any, perm: Any, sort: bool, threads: int | None) -> Any:
+    axes = as_permutation(perm, x.ndim)
+    if x.format in ("csr", "csc") and x.ndim == 2:
+        result = permute(_compressed(x), axes, threads)
+        return type(x)((result.values, result.cols, result.crows), tuple(x.shape[axis] for axis in axes))
+    array = export(permute(convert(x), axes, threads, sort))
+    return type(x)(array, blocksize=tuple(x.blocksize[axis] for axis in axes)) if x.format == "bsr" else type(x)(array)
+
+
+def _compressed(x: Any) -> CsrTensor:
+    """The arrays of CSR, or those of CSC as the CSR of its transpose. SciPy lets them have spare room."""
+    entries = x.indptr[-1]
+    return CsrTensor(x.indptr, x.indices[:entries], x.data[:entries], x.shape[:: 1 if x.format == "csr" else -1])

@@ -1,0 +1,158 @@
+"""Each way of sorting gives the stable order on every target, does no needless pass, and trusts no index."""
+
+import itertools
+import threading
+
+import numpy as np
+import pytest
+
+from benchmarks.transpose import cube, matrix, peak_memory
+from tests.sparse.naive import as_csr, assert_is_transpose, in_format, random_coo
+from tilewright import InvalidArgumentError, sparse
+from tilewright.errors import OutOfMemoryError
+from tilewright.sparse import native, rows, schedule
+
+ENTRIES = 100_003
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The arguments of the kernels that have been called, by kernel."""
+    seen, add = {}, native.Calls.add
+
+    def record(self, function, options, tasks, **arguments):
+        seen[function.__name__] = arguments
+        add(self, function, options, tasks, **arguments)
+
+    monkeypatch.setattr(native.Calls, "add", record)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("format", "shape", "perm", "index", "dtype", "kernel"),
+    [
+        ("csr", (900, 70), (1, 0), np.int32, np.float32, "scatter_fields"),
+        ("csr", (900, 5000), (0, 1), np.int32, np.int8, "sort_buckets"),
+        ("csr", (7, 300, 5000), (2, 0, 1), np.int64, np.float64, "sort_buckets"),
+        ("coo", (50, 3000, 20), (2, 1, 0), np.int32, np.float32, "sort_buckets"),
+        ("coo", (2**31 - 1, 2**30), (1, 0), np.int32, np.complex128, "sort_buckets"),
+        ("coo", (2**40, 2**62, 3, 2**50), (3, 2, 0, 1), np.int64, np.float32, "move_rows"),
+    ],
+    ids=str,
+)
+def test_each_path_on_each_target(target, calls, format, shape, perm, index, dtype, kernel):
+    x = in_format(random_coo(shape, ENTRIES, index=index, dtype=dtype), format)
+    assert_is_transpose(sparse.transpose(x, perm, threads=3), x, perm)
+    assert kernel in calls
+
+
+def test_rows_of_every_width_are_moved(target):
+    for width in (3, 5, 7, 9, 15, 17, 33):
+        x = random_coo((4, 5, width), 30, dense_dims=1)
+        assert_is_transpose(sparse.transpose(x, (1, 0, 2)), x, (1, 0, 2))
+
+
+@pytest.mark.parametrize("index", [np.int32, np.int64])
+def test_one_entry_out_of_order_is_found_wherever_it_is(target, index):
+    for axis, place in itertools.product(range(3), range(1, 36)):
+        indices = np.ones((3, 36), index)
+        indices[axis, place:] = 0
+        assert native.ordered_axes(indices, threads=2) == axis
+    assert native.ordered_axes(np.ones((3, 36), index), threads=2) == 3
+
+
+@pytest.mark.parametrize("perm", list(itertools.permutations(range(3))), ids=str)
+@pytest.mark.parametrize("format", ["coo", "csr"])
+def test_large_sorted_tensors_on_any_number_of_threads(format, perm):
+    x = in_format(random_coo((40, 300, 200), 2 * ENTRIES, is_sorted=True), format)
+    for threads in (1, 5):
+        assert_is_transpose(sparse.transpose(x, perm, threads=threads), x, perm)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "kernel"), [("uniform", "sort_buckets"), ("power-law", "sort_buckets"), ("banded", "scatter_fields")]
+)
+def test_a_matrix_larger_than_the_cache_takes_two_passes_unless_it_is_banded(calls, monkeypatch, pattern, kernel):
+    x = matrix(pattern, 600_000)
+    monkeypatch.setattr(schedule, "is_small", lambda *_: False)
+    calls.clear()
+    assert_is_transpose(x.T, x, (1, 0))
+    assert {"sort_buckets", "scatter_fields"} & set(calls) == {kernel}
+
+
+def test_all_entries_in_one_bucket():
+    x = sparse.coo(random_coo((30, 30), ENTRIES).indices, np.arange(ENTRIES), (2**30, 2**30))
+    assert_is_transpose(sparse.transpose(x, threads=4), x, (1, 0))
+
+
+def test_axes_that_are_in_order_are_not_sorted(calls):
+    x = random_coo((64, 32, 16), 5000, is_sorted=True)
+    sparse.transpose(x, (0, 1, 2))
+    assert set(calls) == {"ordered_axes"}
+    sparse.transpose(x, (2, 0, 1))
+    assert set(calls) == {"ordered_axes", "count", "add_up", "scatter_fields"}
+    sparse.transpose(x, (1, 2, 0))
+    assert calls["sort_buckets"]["sorted_bits"] == 6
+
+
+def test_more_axes_than_one_key_takes():
+    x = random_coo((2, 1, 3) * 12, 300)
+    assert_is_transpose(x.T, x, range(35, -1, -1))
+
+
+def test_csr_whose_indices_fit_no_key():
+    x = as_csr(random_coo((3, 50, 2**62), 200))
+    assert_is_transpose(sparse.transpose(x, (1, 0, 2)), x, (1, 0, 2))
+    with pytest.raises(OutOfMemoryError):
+        sparse.transpose(x)
+
+
+def test_indices_are_widened_when_the_result_needs_it(monkeypatch):
+    monkeypatch.setattr(rows, "INT32_MAX", 100)
+    narrow, wide = (as_csr(random_coo((size, 9), 50, index=np.int32)) for size in (100, 101))
+    assert (narrow.T.cols.dtype, wide.T.cols.dtype, wide.to_coo().indices.dtype) == (np.int32, np.int64, np.int64)
+    assert_is_transpose(wide.T, wide, (1, 0))
+
+
+def test_memory_stays_within_three_times_the_result():
+    tensors = [matrix("uniform", 600_000), matrix("power-law", 600_000), cube(300_000), random_coo((2**60,) * 2, 10**5)]
+    for x in tensors:
+        sparse.transpose(x, threads=2)
+        assert 1 <= peak_memory(lambda x=x: sparse.transpose(x, threads=2)) <= 3
+
+
+@pytest.mark.parametrize("bad", [-1, 2**31 - 1])
+@pytest.mark.parametrize(("format", "name"), [("coo", "indices"), ("csr", "cols"), ("csr", "crows")])
+@pytest.mark.parametrize("shape", [(30, 20), (4, 30, 20)], ids=str)
+def test_an_index_changed_afterwards_is_named_and_never_followed(monkeypatch, shape, format, name, bad):
+    monkeypatch.setenv("TILEWRIGHT_CHECK", "1")
+    x = in_format(random_coo(shape, 500), format)
+    getattr(x, name)[..., 7] = bad
+    for use in (sparse.transpose, type(x).to_dense, type(x).coalesce):
+        with pytest.raises(InvalidArgumentError, match=r"Entry 7 |crows\[[78]\]"):
+            use(x)
+
+
+@pytest.mark.parametrize("shape", [(30, 20), (4, 30, 20)], ids=str)
+def test_indices_that_change_during_the_call_cause_no_stray_access(monkeypatch, shape):
+    monkeypatch.setenv("TILEWRIGHT_CHECK", "1")
+    x, done = as_csr(random_coo(shape, ENTRIES)), threading.Event()
+    sparse.transpose(x)
+
+    def scribble():
+        for column in itertools.cycle([0, 19]):
+            x.cols[:] = column
+            if done.is_set():
+                return
+
+    writer = threading.Thread(target=scribble)
+    writer.start()
+    try:
+        for _ in range(10):
+            try:
+                assert sparse.transpose(x, threads=1).nnz == ENTRIES
+            except InvalidArgumentError as error:
+                assert "out of range" in str(error)
+    finally:
+        done.set()
+        writer.join()

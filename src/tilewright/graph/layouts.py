@@ -3,6 +3,7 @@
 from tilewright.graph.program import Program
 from tilewright.ops.convolution import Convolving
 from tilewright.ops.matmul import MatMul
+from tilewright.ops.normalisation import Normalisation
 from tilewright.ops.pooling import Pool
 from tilewright.ops.reduction import Reduction
 
@@ -15,6 +16,6 @@ def layout_sensitive(program: Program) -> set[int]:
     tensors: set[int] = set()
     for node in reversed(program.nodes):
         hands_on = not isinstance(node.operator, _SETS_ITS_LAYOUT) and not tensors.isdisjoint(node.outputs)
-        if hands_on or isinstance(node.operator, Reduction):
+        if hands_on or isinstance(node.operator, Reduction | Normalisation):
             tensors.update(node.reads)
     return tensors

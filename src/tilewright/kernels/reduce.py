@@ -1,11 +1,11 @@
-"""Sums, products and extremes along an axis."""
+"""Sums, products, extremes and softmaxes along an axis."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import Builder, Value, View
+from tilewright.jit import INT64, Builder, Value, View
 from tilewright.kernels.functions import FUNCTIONS, highest, lowest
 from tilewright.kernels.loops import lanes_left, pieces, share, strips, walk
 from tilewright.kernels.vector_math import VectorMath
@@ -26,9 +26,13 @@ class Reducer(NamedTuple):
     k: Builder
     function: str
     dtype: np.dtype
+    lanes: int = 0
+    """Those of one register, unless given."""
 
     def start(self) -> Value:
-        return self.k.zeros(self.dtype).like(_STARTS[self.function](self.dtype))
+        return self.k.constant(
+            _STARTS[self.function](self.dtype), self.dtype, self.lanes or self.k.target.lanes(self.dtype)
+        )
 
     def combine(self, left: Value, right: Value) -> Value:
         return FUNCTIONS[self.function](VectorMath(self.k), left, right)
@@ -65,8 +69,8 @@ def _finish(total: Value, x: View, mean: bool) -> Value:
     return total / total.k.index(x.shape[1]).astype(total.dtype) if mean else total
 
 
-def reduce_columns(k: Builder, dtype: np.dtype, function: str, mean: bool, vectors: int) -> None:
-    """out[a, b] = the total of x[a, :, b]. A task takes `each` strips of `vectors` vectors."""
+def reduce_columns(k: Builder, dtype: np.dtype, function: str, term: str, mean: bool, vectors: int) -> None:
+    """out[a, b] = the total of term(x[a, :, b]). A task takes `each` strips of `vectors` vectors."""
     x, out, each = k.tensor("x", dtype, 3), k.tensor("out", dtype, 2), k.size("each")
     lanes = k.target.lanes(dtype)
     grid = (x.shape[0], pieces(x.shape[2], vectors * lanes))
@@ -75,26 +79,95 @@ def reduce_columns(k: Builder, dtype: np.dtype, function: str, mean: bool, vecto
         count = x.shape[2] - first
 
         def read(i: Value, j: int) -> Value:
-            return x.vector(outer, i, first + j * lanes, count=lanes_left(count, j * lanes))
+            value = x.vector(outer, i, first + j * lanes, count=lanes_left(count, j * lanes))
+            return FUNCTIONS[term](VectorMath(k), value)
 
         for j, total in enumerate(Reducer(k, function, dtype).over(k.index(x.shape[1]), vectors, read)):
             out.store(outer, first + j * lanes, value=_finish(total, x, mean), count=lanes_left(count, j * lanes))
 
 
-def reduce_rows(k: Builder, dtype: np.dtype, function: str, mean: bool) -> None:
-    """out[a, 0] = the total of x[a, :]. A task takes `each` rows."""
+def reduce_rows(k: Builder, dtype: np.dtype, function: str, term: str, mean: bool) -> None:
+    """out[a, 0] = the total of term(x[a, :]). A task takes `each` rows."""
     x, out, each = k.tensor("x", dtype, 2), k.tensor("out", dtype, 2), k.size("each")
     with k.loop(*share(k, k.task, each, x.shape[0])) as row:
-        total = Reducer(k, function, dtype).along(k.index(x.shape[1]), lambda at, count: x.vector(row, at, count=count))
+        total = Reducer(k, function, dtype).along(
+            k.index(x.shape[1]), lambda at, count: FUNCTIONS[term](VectorMath(k), x.vector(row, at, count=count))
+        )
         out.store(row, 0, value=_finish(total, x, mean).lane(0))
 
 
-def softmax(k: Builder, dtype: np.dtype, logarithm: bool) -> None:
-    """The softmax of each row, or its logarithm. A task takes `each` rows."""
+def _locator(values: Reducer, last: bool) -> tuple[Reducer, Callable[[Value, Value, Value], Value]]:
+    """A reducer of positions, and a function that keeps from it those whose value is neither the extreme nor NaN."""
+    positions = Reducer(values.k, "maximum" if last else "minimum", INT64, values.lanes)
+
+    def candidate(position: Value, value: Value, extreme: Value) -> Value:
+        return values.k.select(value.equals(extreme) | ~value.equals(value), position, positions.start())
+
+    return positions, candidate
+
+
+def locate_lanes(vector_bytes: int, dtype: np.dtype) -> int:
+    """Each lane carries a position of 64 bits too, so narrow types do not fill a register."""
+    return vector_bytes // max(4, dtype.itemsize)
+
+
+def locate_in_columns(k: Builder, dtype: np.dtype, function: str, last: bool) -> None:
+    """out[a, b] = where x[a, :, b] first, or last, has its maximum or minimum. A task takes `each` vectors."""
+    x, out, each = k.tensor("x", dtype, 3), k.tensor("out", INT64, 2), k.size("each")
+    lanes, length = locate_lanes(k.target.vector_bytes, dtype), k.index(x.shape[1])
+    values, grid = Reducer(k, function, dtype, lanes), (x.shape[0], pieces(x.shape[2], lanes))
+    positions, candidate = _locator(values, last)
+    with walk(k, *share(k, k.task, each, grid[0] * grid[1]), grid) as ((outer, strip), _):
+        count = x.shape[2] - strip * lanes
+
+        def read(i: Value, _: int = 0) -> Value:
+            return x.vector(outer, i, strip * lanes, count=count, lanes=lanes)
+
+        [extreme] = values.over(length, 1, read)
+        [found] = positions.over(length, 1, lambda i, _: candidate(i, read(i), extreme))
+        out.store(outer, strip * lanes, value=found, count=count)
+
+
+def locate_in_rows(k: Builder, dtype: np.dtype, function: str, last: bool) -> None:
+    """out[a, 0] = where x[a, :] first, or last, has its maximum or minimum. A task takes `each` rows."""
+    x, out, each = k.tensor("x", dtype, 2), k.tensor("out", INT64, 2), k.size("each")
+    lanes, length = locate_lanes(k.target.vector_bytes, dtype), k.index(x.shape[1])
+    values, numbers = Reducer(k, function, dtype, lanes), k.lane_numbers(lanes).astype(INT64)
+    positions, candidate = _locator(values, last)
+    with k.loop(*share(k, k.task, each, x.shape[0])) as row:
+
+        def read(at: Value, count: Value | None) -> Value:
+            return x.vector(row, at, count=count, lanes=lanes)
+
+        extreme = values.along(length, read)
+        found = positions.along(length, lambda at, count: candidate(numbers + at, read(at, count), extreme))
+        out.store(row, 0, value=found.lane(0))
+
+
+def scan(k: Builder, dtype: np.dtype, function: str, exclusive: bool, lanes: int) -> None:
+    """out[a, i, b] = the total of x[a, :i + 1, b], or of x[a, :i, b] if `exclusive`. A task takes `each` vectors."""
+    x, out, each = k.tensor("x", dtype, 3), k.tensor("out", dtype, 3), k.size("each")
+    reducer, grid = Reducer(k, function, dtype, lanes), (x.shape[0], pieces(x.shape[2], lanes))
+    with walk(k, *share(k, k.task, each, grid[0] * grid[1]), grid) as ((outer, strip), _):
+        total, first = k.variable(reducer.start()), strip * lanes
+        count = x.shape[2] - first if lanes > 1 else None
+        with k.loop(x.shape[1]) as i:
+            before = total.value
+            total.value = reducer.combine(before, x.vector(outer, i, first, count=count, lanes=lanes))
+            out.store(outer, i, first, value=before if exclusive else total.value, count=count)
+
+
+def softmax(k: Builder, dtype: np.dtype, logarithm: bool, may_be_masked: bool) -> None:
+    """The softmax of each row, or its logarithm. A task takes `each` rows.
+
+    With `may_be_masked`, a row that is all minus infinity gives zeros, and not NaN.
+    """
     x, out, each = k.tensor("x", dtype, 2), k.tensor("out", dtype, 2), k.size("each")
     m, length = VectorMath(k), k.index(x.shape[1])
     with k.loop(*share(k, k.task, each, x.shape[0])) as row:
         largest = Reducer(k, "maximum", dtype).along(length, lambda at, count: x.vector(row, at, count=count))
+        if may_be_masked:
+            largest = k.select(largest.equals(lowest(dtype)), 0, largest)
 
         def exponential(at: Value, count: Value | None) -> Value:
             value = m.exp(x.vector(row, at, count=count) - largest)
@@ -103,6 +176,8 @@ def softmax(k: Builder, dtype: np.dtype, logarithm: bool) -> None:
 
         total = Reducer(k, "add", dtype).along(length, exponential)
         factor = m.log(total) if logarithm else 1.0 / total
+        if may_be_masked:
+            factor = k.select(total.equals(0), 0, factor)
         for at, count in strips(k, length, k.target.lanes(dtype)):
             if logarithm:
                 value = x.vector(row, at, count=count) - largest - factor

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.jit import FLOAT32, FLOAT64, INT32, Builder, Value
+from tilewright.dtypes import named_dtype
+from tilewright.jit import FLOAT32, FLOAT64, INT32, INT64, Builder, Value
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # The high part has 9 bits, so n * high is exact.
 _ROUNDER = 1.5 * 2**23  # Adding this leaves a float32 with no fraction, and its integer in the low bits.
@@ -17,6 +18,15 @@ _TANH = (1.0, -0.33332562, 0.13312599, -0.0521884, 0.015580099)
 _LOG = (2.0, 0.66666776, 0.3997728, 0.29878175)
 _ERF_NEAR = (1.1283791, -0.3761232, 0.112801306, -0.02670995, 0.0049160235, -0.0005625396)
 _ERF_FAR = (-0.00075462816, -1.1253767, -0.64104736, -0.10053505, 0.02058317, -0.0026282424, 0.00015327828)
+
+# Taylor series. The last three are summed in float64, and are long enough to leave a float32 only its final rounding.
+_EXPM1 = tuple(1 / math.factorial(n) for n in range(1, 9))
+_WIDE_EXP = tuple(1 / math.factorial(n) for n in range(10))
+_WIDE_LOG = tuple(2 / n for n in range(1, 14, 2))
+_WIDE_SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(9))
+# The high part has 32 bits, so its product with a count of half turns below the limit is exact.
+_PI_HIGH = round(math.pi * 2**30) / 2**30
+_PI_LOW, _LARGEST_ANGLE = math.pi - _PI_HIGH + math.sin(math.pi), 2.0**19
 
 
 class VectorMath:
@@ -107,6 +117,85 @@ class VectorMath:
         special = self.where(x.equals(0), -math.inf, self.where(x < 0, math.nan, x))
         return self.where((x > 0) & (x < math.inf), result, special)
 
+    def expm1(self, x: Value) -> Value:
+        if x.dtype != FLOAT32:
+            return self.library("expm1", x)
+        return self.where(self.abs(x) < 0.5, x * self._polynomial(_EXPM1, x), self.exp(x) - 1.0)
+
+    def log1p(self, x: Value) -> Value:
+        """The ratio of x to what survives of it in 1 + x makes up for the rounding of that sum."""
+        total = x + 1.0
+        return self.where(total.equals(1) | x.equals(math.inf), x, self.log(total) * (x / (total - 1.0)))
+
+    def sin(self, x: Value) -> Value:
+        return self._wave("sin", x, 0.0)
+
+    def cos(self, x: Value) -> Value:
+        return self._wave("cos", x, 0.5)
+
+    def power(self, x: Value, y: Value) -> Value:
+        """C's pow, for a float `x` and a `y` of any type."""
+        if x.dtype != FLOAT32:
+            return self.library("pow", x, y)
+        # The exponential magnifies the logarithm's error up to a hundredfold, so both are taken in float64.
+        size, y = self.abs(x).astype(FLOAT64), y.astype(FLOAT64)
+        logarithm = self.where(size.equals(0), -math.inf, self.where(size < math.inf, self._wide_log(size), size))
+        product = self.where(y.equals(0) | size.equals(1), 0, y * logarithm)
+        result = self._wide_exp(self.at_most(self.at_least(product, -110.0), 90.0)).astype(FLOAT32)
+        is_whole = self.rint(y).equals(y)
+        result = self.where(is_whole & ~self.rint(y * 0.5).equals(y * 0.5), self.copysign(result, x), result)
+        return self.where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, result)
+
+    def whole_power(self, x: Value, y: Value) -> Value:
+        """An integer to a power that is not negative, by repeated squaring."""
+        result, square, left = (self.k.variable(value) for value in (x.like(1), x, y))
+        with self.k.repeat() as leave_if:
+            leave_if(self.k.all(left.value.equals(0)))
+            result.value = self.where((left.value & 1).equals(1), result.value * square.value, result.value)
+            square.value, left.value = square.value * square.value, left.value >> 1
+        return result.value
+
+    def narrowed(self, x: Value, name: str) -> Value:
+        """The nearest float16 or bfloat16, as a float32. Few targets have instructions for either."""
+        if name == "bfloat16":
+            x = x.astype(FLOAT32)
+            bits = x.reinterpret(INT32)
+            return self.where(x.equals(x), ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).reinterpret(FLOAT32), x)
+        x = x if x.dtype == FLOAT64 else x.astype(FLOAT32)
+        size, fraction = self.abs(x), np.finfo(x.dtype).nmant
+        floor = (size.reinterpret(np.dtype(f"i{x.dtype.itemsize}")) & -(1 << fraction)).reinterpret(x.dtype)
+        # The last place of this number is that of the float16, so adding it rounds away all below.
+        big = self.at_least(floor, 2.0**-14) * 2.0 ** (fraction - 10)
+        return self.copysign(self.where(size >= 65520, math.inf, size + big - big), x).astype(FLOAT32)
+
+    def _wave(self, name: str, x: Value, lead: float) -> Value:
+        """sin(x + lead * pi), which is the C library's function `name`."""
+        if x.dtype != FLOAT32:
+            return self.library(name, x)
+        wide = x.astype(FLOAT64)
+        shifted = self.fma(wide, 1 / math.pi, lead) + _ROUNDER * 2**29
+        turns = shifted - _ROUNDER * 2**29 - lead
+        rest = self.fma(turns, -_PI_LOW, self.fma(turns, -_PI_HIGH, wide))
+        rest = (rest.reinterpret(INT64) ^ (shifted.reinterpret(INT64) << 63)).reinterpret(FLOAT64)
+        near, is_far = (rest * self._polynomial(_WIDE_SIN, rest * rest)).astype(FLOAT32), self.abs(x) > _LARGEST_ANGLE
+        result = self.k.variable(near)
+        with self.k.when(~self.k.all(~is_far)):
+            result.value = self.where(is_far, self.library(name, x), near)
+        return result.value
+
+    def _wide_log(self, x: Value) -> Value:
+        """As `log`, for a positive and normal float64."""
+        bits = x.reinterpret(INT64)
+        power = (bits - int(np.float64(0.5**0.5).view(np.int64))) >> 52
+        mantissa = (bits - (power << 52)).reinterpret(FLOAT64)
+        s = (mantissa - 1.0) / (mantissa + 1.0)
+        return self.fma(power.astype(INT32).astype(FLOAT64), math.log(2), s * self._polynomial(_WIDE_LOG, s * s))
+
+    def _wide_exp(self, x: Value) -> Value:
+        shifted = self.fma(x, 1 / math.log(2), _ROUNDER * 2**29)
+        rest = self.fma(shifted - _ROUNDER * 2**29, -math.log(2), x)
+        return self._polynomial(_WIDE_EXP, rest) * ((shifted.reinterpret(INT64) + 1023) << 52).reinterpret(FLOAT64)
+
     def _split_exp(self, x: Value) -> tuple[Value, Value]:
         """exp(x) as fraction * 2^power. The power is in the low bits of the second result."""
         shifted = self.fma(x, 1 / math.log(2), _ROUNDER)
@@ -131,7 +220,7 @@ class NumpyMath:
     where, full_like = staticmethod(np.where), staticmethod(np.full_like)
     at_least, at_most = np.maximum, np.minimum
     equal, abs, sqrt, copysign, rint = np.equal, np.abs, np.sqrt, np.copysign, np.rint
-    exp, log, tanh = np.exp, np.log, np.tanh
+    exp, log, tanh, expm1, log1p, sin, cos = np.exp, np.log, np.tanh, np.expm1, np.log1p, np.sin, np.cos
 
     def fma(self, x: np.ndarray, y: Any, z: Any) -> np.ndarray:
         return x * y + z
@@ -141,6 +230,15 @@ class NumpyMath:
 
     def library(self, name: str, *arguments: np.ndarray) -> np.ndarray:
         return getattr(np, name)(*(array.astype(FLOAT64) for array in arguments)).astype(arguments[0].dtype)
+
+    def power(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return self.library("power", x, y)
+
+    def whole_power(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return np.power(x.astype(np.uint64), y.astype(np.uint64)).astype(x.dtype)
+
+    def narrowed(self, x: np.ndarray, name: str) -> np.ndarray:
+        return x.astype(named_dtype(name)).astype(FLOAT32)
 
     def sigmoid(self, x: np.ndarray) -> np.ndarray:
         return 1 / (np.exp(-x) + 1)

@@ -1,44 +1,119 @@
-"""Reductions and softmax over the axes of an array in any layout."""
+"""Reductions, scans and softmax over the axes of an array in any layout."""
 
 import math
 from collections.abc import Collection
+from typing import NamedTuple
 
+import numpy as np
+
+from tilewright.jit import INT64
 from tilewright.kernels import reduce as kernels
-from tilewright.lowering.elementwise import as_rows
-from tilewright.runtime.array import Array
+from tilewright.kernels.formula import Formula, result_type
+from tilewright.lowering.elementwise import apply, as_rows
+from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
 
 # Four sums at a time hide the latency of an addition.
 _VECTORS = 4
+_SHIFTED_EXP = Formula.of("subtract", 2).then(Formula.of("exp"))
+_SHIFTED_LOG = Formula.of("log").then(Formula.of("add", 2))
 
 
-def reduce(planner: Planner, x: Array, axes: Collection[int], function: str, *, mean: bool = False) -> Array:
-    """Fold `axes` with add, multiply, maximum or minimum. They stay, with size 1."""
-    order = [axis for axis in x.order if x.shape[axis] != 1]
-    # Kept axes that lie inside every reduced one run along the vector.
-    cut = max((place + 1 for place, axis in enumerate(order) if axis in axes), default=0)
-    outer = [axis for axis in range(x.rank) if x.shape[axis] == 1] + [axis for axis in order[:cut] if axis not in axes]
-    middle, inner = [axis for axis in order if axis in axes], order[cut:]
-    count, length, columns = (math.prod(x.shape[axis] for axis in part) for part in (outer, middle, inner))
+class Fold(NamedTuple):
+    """A tensor with its axes in `order`, seen as [outer, length, columns], whose middle axis is to be reduced."""
 
-    order = [*outer, *middle, *inner]
-    out = planner.empty([1 if axis in axes else size for axis, size in enumerate(x.shape)], x.dtype, order)
-    x, totals, lanes = x.transposed(order), out.transposed(order).view((count, columns)), planner.target.lanes(x.dtype)
-    if columns == 1:
-        kernel = planner.kernel(kernels.reduce_rows, x.dtype, function, mean)
-        x, units, cycles = as_rows(planner, x, (count, length)), count, 4 * length / lanes + 20
-    else:
-        kernel = planner.kernel(kernels.reduce_columns, x.dtype, function, mean, _VECTORS)
-        x = as_rows(planner, x, (count, length, columns))
-        units, cycles = count * ceil_div(columns, _VECTORS * lanes), _VECTORS * length
-    each = planner.share(units, cycles)
-    planner.call(kernel, ceil_div(units, each), x=x, out=totals, each=each)
+    order: Shape
+    outer: int
+    length: int
+    columns: int
+    reduced_shape: Shape
+
+    @classmethod
+    def of(cls, x: Array, axes: Collection[int]) -> "Fold":
+        order = [axis for axis in x.order if x.shape[axis] != 1]
+        # Kept axes that lie inside every reduced one run along the vector.
+        cut = max((place + 1 for place, axis in enumerate(order) if axis in axes), default=0)
+        outer = [axis for axis in range(x.rank) if x.shape[axis] == 1] + [a for a in order[:cut] if a not in axes]
+        parts = outer, [axis for axis in order if axis in axes], order[cut:]
+        count, length, columns = (math.prod(x.shape[axis] for axis in part) for part in parts)
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        return cls(tuple(axis for part in parts for axis in part), count, length, columns, shape)
+
+    def source(self, planner: Planner, x: Array) -> Array:
+        """`x` with a contiguous last axis: a matrix if there is one column, and else of rank 3."""
+        shape = (self.outer, self.length) if self.columns == 1 else (self.outer, self.length, self.columns)
+        return as_rows(planner, x.transposed(self.order), shape)
+
+    def result(self, planner: Planner, dtype: np.dtype) -> tuple[Array, Array]:
+        """New memory for the totals, and the same as [outer, columns]."""
+        out = planner.empty(self.reduced_shape, dtype, self.order)
+        return out, out.transposed(self.order).view((self.outer, self.columns))
+
+
+def computed(planner: Planner, formula: Formula, x: Array, *others: Array) -> Array:
+    """formula(x, *others), in new memory with the shape and layout of `x`."""
+    out = planner.empty(x.shape, result_type(formula, tuple(y.dtype for y in (x, *others))), x.order)
+    apply(planner, formula, (x, *others), out)
     return out
 
 
-def softmax(planner: Planner, x: Array, out: Array, *, logarithm: bool) -> None:
+def reduce(
+    planner: Planner, x: Array, axes: Collection[int], function: str, *, term: str = "identity", mean: bool = False
+) -> Array:
+    """Fold term(x) over `axes` with add, multiply, maximum or minimum. They stay, with size 1."""
+    fold, lanes = Fold.of(x, axes), planner.target.lanes(x.dtype)
+    out, totals = fold.result(planner, x.dtype)
+    if fold.columns == 1:
+        kernel = planner.kernel(kernels.reduce_rows, x.dtype, function, term, mean)
+        units, cycles = fold.outer, 4 * fold.length / lanes + 20
+    else:
+        kernel = planner.kernel(kernels.reduce_columns, x.dtype, function, term, mean, _VECTORS)
+        units, cycles = fold.outer * ceil_div(fold.columns, _VECTORS * lanes), _VECTORS * fold.length
+    each = planner.share(units, cycles)
+    planner.call(kernel, ceil_div(units, each), x=fold.source(planner, x), out=totals, each=each)
+    return out
+
+
+def log_sum_exp(planner: Planner, x: Array, axes: Collection[int]) -> Array:
+    """The largest value is taken out first, so that no exponential overflows."""
+    largest = computed(planner, Formula.of("finite_or_zero"), reduce(planner, x, axes, "maximum"))
+    total = reduce(planner, computed(planner, _SHIFTED_EXP, x, largest), axes, "add")
+    return computed(planner, _SHIFTED_LOG, total, largest)
+
+
+def locate(planner: Planner, x: Array, axis: int, function: str, *, last: bool = False) -> Array:
+    """Where the maximum or minimum lies along `axis`, which stays with size 1. NaN counts as either."""
+    fold, lanes = Fold.of(x, [axis]), kernels.locate_lanes(planner.target.vector_bytes, x.dtype)
+    out, positions = fold.result(planner, INT64)
+    if fold.columns == 1:
+        kernel, units, cycles = kernels.locate_in_rows, fold.outer, 8 * fold.length / lanes + 40
+    else:
+        kernel, units, cycles = kernels.locate_in_columns, fold.outer * ceil_div(fold.columns, lanes), 8 * fold.length
+    each, compiled = planner.share(units, cycles), planner.kernel(kernel, x.dtype, function, last)
+    planner.call(compiled, ceil_div(units, each), x=fold.source(planner, x), out=positions, each=each)
+    return out
+
+
+def scan(planner: Planner, x: Array, axis: int, function: str, *, exclusive: bool, reverse: bool) -> Array:
+    """The running totals along `axis`."""
+    fold = Fold.of(x, [axis])
+    result, shape = planner.empty(x.shape, x.dtype, fold.order), (fold.outer, fold.length, fold.columns)
+    x, out = fold.source(planner, x).view(shape), result.transposed(fold.order).view(shape)
+    if reverse:
+        x, out = (array.sliced(1, fold.length - 1, -1, -1) for array in (x, out))
+    lanes = planner.target.lanes(x.dtype) if fold.columns > 1 else 1
+    units = fold.outer * ceil_div(fold.columns, lanes)
+    each, kernel = (
+        planner.share(units, 4 * fold.length),
+        planner.kernel(kernels.scan, x.dtype, function, exclusive, lanes),
+    )
+    planner.call(kernel, ceil_div(units, each), x=x, out=out, each=each)
+    return result
+
+
+def softmax(planner: Planner, x: Array, out: Array, *, logarithm: bool, may_be_masked: bool = False) -> None:
     """The softmax along the last axis of the matrix `x`."""
     each = planner.share(x.shape[0], 20 * x.shape[1] / planner.target.lanes(x.dtype) + 60)
-    kernel = planner.kernel(kernels.softmax, x.dtype, logarithm)
+    kernel = planner.kernel(kernels.softmax, x.dtype, logarithm, may_be_masked)
     planner.call(kernel, ceil_div(x.shape[0], each), x=x, out=out, each=each)

@@ -1,16 +1,19 @@
-"""Ops that compute each element alone. Chains of them fuse into one kernel, or into another op's epilogue."""
+"""What the ops that compute each element alone share: chains of them fuse into one kernel, or into an epilogue."""
 
 import math
-from dataclasses import astuple
-from typing import Any, ClassVar
+from dataclasses import MISSING
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.formula import Formula, result_type
 from tilewright.ops.operator import Operator, Spec
-from tilewright.ops.rules import FLOATS, NUMBERS, axis_of, broadcast, common_type
+from tilewright.ops.rules import FLOATS, DataFormat, axis_of, broadcast, common_type
 from tilewright.runtime.array import Shape
+
+REQUIRED: Any = MISSING
+"""Stands for the default of an attribute that has none."""
 
 
 class Elementwise(Operator):
@@ -20,7 +23,7 @@ class Elementwise(Operator):
     kinds: ClassVar[str] = FLOATS
 
     def formula(self, *inputs: Spec) -> Formula:
-        return Formula.of(self.function, len(inputs), *astuple(self))
+        return Formula.of(self.function, len(inputs), *vars(self).values())
 
     def aligned(self, *inputs: Spec) -> list[Shape]:
         """The shape that each input is seen in, before it is broadcast."""
@@ -41,23 +44,34 @@ class Unary(Elementwise):
         return self.result(x)
 
 
-class Binary(Elementwise):
+class Broadcasting(Elementwise):
+    auto_broadcast: Literal["numpy", "none"] = "numpy"
+
+    def formula(self, *inputs: Spec) -> Formula:
+        return Formula.of(self.function, len(inputs))
+
+    def result(self, *inputs: Spec) -> Spec:
+        if self.auto_broadcast == "none" and len({x.shape for x in inputs}) > 1:
+            shapes = " and ".join(str(x.shape) for x in inputs)
+            raise InvalidArgumentError(f"auto_broadcast is none, but the shapes {shapes} differ.")
+        return super().result(*inputs)
+
+
+class Binary(Broadcasting):
     def infer(self, left: Spec, right: Spec) -> Spec:
         common_type(self.kinds, left, right)
         return self.result(left, right)
 
 
-def declare(base: type[Elementwise], kind: str, function: str, kinds: str = FLOATS, **parameters: float) -> None:
+def declare(
+    base: type[Elementwise], kind: str, function: str, kinds: str = FLOATS, *, public: bool = False, **parameters: float
+) -> None:
     """Add an op that is one function. `parameters` are its attributes, with their defaults."""
-    body: dict[str, Any] = {"function": function, "kinds": kinds, **parameters}
+    body: dict[str, Any] = {"function": function, "kinds": kinds}
+    body |= {name: default for name, default in parameters.items() if default is not REQUIRED}
     if parameters:
         body["__annotations__"] = dict.fromkeys(parameters, float)
-    type(kind, (base,), body, kind=kind)
-
-
-declare(Unary, "Linear", "affine", alpha=1.0, beta=0.0)
-declare(Binary, "Add", "add", NUMBERS)
-declare(Binary, "Multiply", "multiply", NUMBERS)
+    type(kind, (base,), body, kind=kind, public=public)
 
 
 class ScaleShift(Elementwise, kind="ScaleShift"):
@@ -75,6 +89,15 @@ class ScaleShift(Elementwise, kind="ScaleShift"):
     def infer(self, x: Spec, scale: Spec, shift: Spec) -> Spec:
         common_type(FLOATS, x, scale, shift)
         return self.result(x, scale, shift)
+
+
+def channel_axis(data_format: DataFormat) -> int:
+    return 1 if data_format == "NCX" else -1
+
+
+def check_broadcasts_to(x: Shape, name: str, shape: Shape) -> None:
+    if broadcast(x, shape) != x:
+        raise InvalidArgumentError(f"{name} has shape {shape}, which does not broadcast to the input's {x}.")
 
 
 def along_axis(vector: Spec, x: Spec, axis: int) -> Shape:

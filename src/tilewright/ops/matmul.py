@@ -1,24 +1,27 @@
 """Matrix products, with NumPy's rules for batches and vectors."""
 
 import math
+from typing import Literal
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.lowering.elementwise import as_rows, reshaped
 from tilewright.lowering.matmul import multiply
 from tilewright.lowering.tail import Tail
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.ops.rules import FLOATS, broadcast, common_type
+from tilewright.ops.rules import NUMBERS, broadcast, common_type
 from tilewright.runtime.array import Array, Shape
 
 
-class MatMul(Operator, kind="MatMul"):
+class MatMul(Operator, kind="MatMul", public=True):
     transpose_a: bool = False
     transpose_b: bool = False
+    accumulation_mode: Literal["strict", "relaxed", "any", "f32", "f16", "s32"] = "strict"
+    """The least precision that the caller accepts. Sums always get the most."""
 
     takes_tail = True
 
     def infer(self, a: Spec, b: Spec, bias: Spec | None = None) -> Spec:
-        dtype = common_type(FLOATS, a, b, bias)
+        dtype = common_type(NUMBERS, a, b, bias)
         if not a.shape or not b.shape:
             raise InvalidArgumentError(f"its inputs have shapes {a.shape} and {b.shape}, but neither may be a scalar.")
         left, right = _swapped(a.shape, self.transpose_a), _swapped(b.shape, self.transpose_b)

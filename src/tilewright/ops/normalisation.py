@@ -1,24 +1,30 @@
-"""Normalisations and softmaxes."""
+"""Normalisations: by given statistics, by a tensor's own, and by those of neighbouring channels."""
 
 import math
 from typing import ClassVar
 
+from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.formula import Formula, Term
-from tilewright.lowering.elementwise import as_rows
-from tilewright.lowering.reduce import softmax
-from tilewright.ops.elementwise import Elementwise, along_axis
-from tilewright.ops.operator import Operator, Site, Spec
+from tilewright.lowering.elementwise import apply, fill, reshaped
+from tilewright.lowering.normalise import normalise
+from tilewright.lowering.reduce import reduce
+from tilewright.lowering.tail import Tail
+from tilewright.ops.elementwise import Elementwise, along_axis, channel_axis, check_broadcasts_to
+from tilewright.ops.operator import Operator, Site, Spec, internal
 from tilewright.ops.rules import FLOATS, DataFormat, axis_of, common_type
-from tilewright.runtime.array import Array, Shape
+from tilewright.runtime.array import Array, Shape, channels_last
+
+# By the number of parameters: a scale, or a scale and a shift.
+_AFFINE = {1: Formula.of("multiply", 2), 2: Formula.of("multiply_add", 3)}
 
 
-class BatchNormInference(Elementwise, kind="BatchNormInference"):
+class BatchNormInference(Elementwise, kind="BatchNormInference", public=True):
     epsilon: float
     data_format: DataFormat = "NXC"
 
     @property
     def axis(self) -> int:
-        return 1 if self.data_format == "NCX" else -1
+        return channel_axis(self.data_format)
 
     def infer(self, x: Spec, scale: Spec, shift: Spec, mean: Spec, variance: Spec) -> Spec:
         common_type(FLOATS, x, scale, shift, mean, variance)
@@ -40,23 +46,164 @@ class BatchNormInference(Elementwise, kind="BatchNormInference"):
         return Formula(5, terms)
 
 
-class SoftMax(Operator, kind="SoftMax"):
-    axis: int = 1
-    flatten: bool = False
-    """Whether the axes after `axis` are taken together with it."""
+class Normalisation(Operator):
+    """(x - mean) / sqrt(variance + epsilon) * scale + shift, with the moments of some axes of x."""
 
-    logarithm: ClassVar[bool] = False
+    epsilon: float = 1e-5
+
+    centred: ClassVar[bool] = True
+
+    @property
+    def takes_tail(self) -> bool:  # type: ignore[override]
+        # Only the last op of a fused group may have outputs that others read.
+        return self.output_count() == 1
+
+    def view(self, shape: Shape) -> tuple[Shape, Shape]:
+        """The shape that the input is seen in, which may split an axis, and the axes of that to normalise over."""
+        raise NotImplementedError
+
+    def aligned(self, parameter: Shape, x: Shape) -> Shape:
+        """The shape in which a parameter broadcasts to that view."""
+        raise NotImplementedError
+
+    def moments_shape(self, shape: Shape) -> Shape:
+        view, axes = self.view(shape)
+        return tuple(size for axis, size in enumerate(view) if axis not in axes)
+
+    def results(self, x: Spec, scale: Spec | None, shift: Spec | None) -> list[Spec]:
+        dtype, moments = common_type(FLOATS, x, scale, shift), self.moments_shape(x.shape)
+        if scale is None and shift is not None:
+            raise InvalidArgumentError("it has a shift, but no scale.")
+        for parameter in filter(None, (scale, shift)):
+            self.aligned(parameter.shape, x.shape)
+        return [Spec(dtype, x.shape), Spec(dtype, moments), Spec(dtype, moments)][: self.output_count()]
+
+    def lower(self, site: Site, x: Array, scale: Array | None = None, shift: Array | None = None) -> list[Array]:
+        planner, (view, axes), out = site.planner, self.view(x.shape), site.output(x.order, gaps=True)
+        tail = Tail(site.tail.formula, tuple(y.broadcast(x.shape).view(view) for y in site.tail.operands))
+        if parameters := [reshaped(planner, y, self.aligned(y.shape, x.shape)) for y in (scale, shift) if y]:
+            tail = tail.after(_AFFINE[len(parameters)], *parameters)
+        moments = normalise(planner, x.view(view), out.view(view), axes, self.epsilon, tail, centred=self.centred)
+        return [out, *(moment.view(spec.shape) for moment, spec in zip(moments, site.specs[1:]))]
+
+
+class WithMoments(Normalisation):
+    """A normalisation that can give its mean and variance as outputs too."""
+
+    keep_stats: bool = True
+    use_affine: bool = True
+
+    def output_count(self) -> int:
+        return 3 if self.keep_stats else 1
+
+    def infer(self, x: Spec, scale: Spec | None = None, shift: Spec | None = None) -> list[Spec]:
+        if self.use_affine != (scale is not None):
+            raise InvalidArgumentError(f"use_affine is {self.use_affine}, but it has {'a' if scale else 'no'} scale.")
+        return self.results(x, scale, shift)
+
+
+class OverLastAxes(Normalisation):
+    begin_norm_axis: int = -1
+
+    def view(self, shape: Shape) -> tuple[Shape, Shape]:
+        return shape, tuple(range(axis_of(self.begin_norm_axis, len(shape)), len(shape)))
+
+    def aligned(self, parameter: Shape, x: Shape) -> Shape:
+        # oneDNN gives a vector, however many axes it spans.
+        if parameter == (math.prod(x[self.begin_norm_axis :]),):
+            return x[self.begin_norm_axis :]
+        check_broadcasts_to(x, "a parameter", parameter)
+        return parameter
+
+
+class LayerNorm(WithMoments, OverLastAxes, kind="LayerNorm", public=True):
+    keep_dims: bool = internal(False)
+    """Whether the mean and variance keep the normalised axes, with size 1."""
+
+    def moments_shape(self, shape: Shape) -> Shape:
+        kept = super().moments_shape(shape)
+        return kept + (1,) * (len(shape) - len(kept)) if self.keep_dims else kept
+
+
+class RMSNorm(OverLastAxes, kind="RMSNorm", public=True):
+    centred = False
+
+    def infer(self, x: Spec, scale: Spec | None = None) -> list[Spec]:
+        return self.results(x, scale, None)
+
+
+class GroupNorm(WithMoments, kind="GroupNorm", public=True):
+    groups: int
+    data_format: DataFormat = "NXC"
+    scales_groups: bool = internal(False)
+    """Whether the parameters have one number for each group, and not for each channel."""
+
+    def split(self, channels: int) -> Shape:
+        """The groups, and the channels in each."""
+        if self.groups < 1 or channels % self.groups:
+            raise InvalidArgumentError(f"groups is {self.groups}, but must divide the {channels} channels.")
+        return self.groups, channels // self.groups
+
+    def view(self, shape: Shape) -> tuple[Shape, Shape]:
+        axis = _channels(shape, self.data_format)
+        view = (*shape[:axis], *self.split(shape[axis]), *shape[axis + 1 :])
+        return view, tuple(other for other in range(1, len(view)) if other != axis)
+
+    def aligned(self, parameter: Shape, x: Shape) -> Shape:
+        axis = _channels(x, self.data_format)
+        groups, members = self.split(x[axis])
+        shape = (groups, 1 if self.scales_groups else members, *(1,) * (len(x) - 1 - axis))
+        if math.prod(parameter) != math.prod(shape):
+            raise InvalidArgumentError(
+                f"a parameter has shape {parameter}, but the input {x} needs {math.prod(shape)}."
+            )
+        return shape
+
+
+class InstanceNorm(GroupNorm, kind="InstanceNorm"):
+    groups: int = 0
+    keep_stats: bool = False
+
+    def split(self, channels: int) -> Shape:
+        return channels, 1
+
+
+class LRN(Operator, kind="LRN"):
+    """x / (bias + alpha * s / size) ** beta, where s sums the squares of the `size` channels around that of x."""
+
+    size: int
+    alpha: float
+    beta: float
+    bias: float
+
+    takes_tail = True
 
     def infer(self, x: Spec) -> Spec:
-        axis_of(self.axis, x.rank)
+        _channels(x.shape, "NCX")
+        if self.size < 1:
+            raise InvalidArgumentError(f"size is {self.size}, but must be at least 1.")
         return Spec(common_type(FLOATS, x), x.shape)
 
     def lower(self, site: Site, x: Array) -> Array:
-        axis = axis_of(self.axis, x.rank)
-        inner = range(axis, x.rank if self.flatten else axis + 1)
-        order = [*(other for other in x.order if other not in inner), *inner]
-        length = math.prod(x.shape[other] for other in inner)
-        out, matrix = site.output(order), (x.size // length, length)
-        rows = as_rows(site.planner, x.transposed(order), matrix)
-        softmax(site.planner, rows, out.transposed(order).view(matrix), logarithm=self.logarithm)
+        planner, order, channels = site.planner, channels_last(x.rank), x.shape[1]
+        before, after = (min(reach, channels - 1) for reach in ((self.size - 1) // 2, self.size // 2))
+        padded = planner.empty((x.shape[0], before + channels + after, *x.shape[2:]), x.dtype, order)
+        fill(planner, padded.sliced(1, 0, before))
+        fill(planner, padded.sliced(1, before + channels, padded.shape[1]))
+        apply(planner, Formula.of("square"), [x], padded.sliced(1, before, before + channels))
+        windows = padded.restrided((before + 1 + after, *x.shape), (1, *padded.strides))
+        sums = reduce(planner, windows, [0], "add").view(x.shape)
+        factor = Formula.of("affine", 1, self.alpha / self.size, self.bias).then(
+            Formula.of("fixed_power", 1, -self.beta)
+        )
+        formula, operands = site.tail.after(factor.then(_AFFINE[1]), x)
+        out = site.output(order, gaps=True)
+        apply(planner, formula, (sums, *operands), out)
         return out
+
+
+def _channels(shape: Shape, data_format: DataFormat) -> int:
+    """The axis of the channels."""
+    if len(shape) < 2:
+        raise InvalidArgumentError(f"the input has shape {shape}, but needs a batch and channels.")
+    return channel_axis(data_format) % len(shape)

@@ -1,46 +1,63 @@
-"""Pools: the maximum or the mean of each window."""
+"""Pools: the maximum, mean or sum of each window, and where each maximum lies."""
 
 import math
 from typing import ClassVar, Literal
 
-from tilewright.convolution.geometry import Window, slide
+import numpy as np
+
+from tilewright.convolution.geometry import Window, slide, spread
+from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.pool import pool
 from tilewright.lowering.elementwise import with_rows
 from tilewright.ops.attributes import Ints
-from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.ops.rules import FLOATS, NUMBERS, AutoPad, DataFormat, common_type, image_order, inverse, permuted
+from tilewright.ops.operator import Operator, Site, Spec, internal
+from tilewright.ops.rules import (
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    AutoPad,
+    DataFormat,
+    common_type,
+    image_order,
+    integers,
+    inverse,
+    permuted,
+)
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div
 
 
-class Pool(Operator):
+class Windowed(Operator):
     kernel: Ints
     strides: Ints | None = None
     pads_begin: Ints | None = None
     pads_end: Ints | None = None
-    dilations: Ints | None = None
+    dilations: Ints | None = internal(None)
     auto_pad: AutoPad = "none"
     rounding_type: Literal["floor", "ceil"] = "floor"
     data_format: DataFormat = "NXC"
 
-    mode: ClassVar[str]
     kinds: ClassVar[str] = FLOATS
 
     def window(self, shape: Shape) -> Window:
         size = permuted(shape, image_order(self.data_format, shape))[1:-1]
         ceil = self.rounding_type == "ceil"
-        return slide(
-            size, self.kernel, self.strides, self.dilations, self.pads_begin, self.pads_end, self.auto_pad, ceil
-        )
-
-    def counted(self, window: Window) -> tuple[Shape, Shape]:
-        """The input positions, from and to, that count toward a mean's divisor."""
-        return (0,) * window.rank, window.size
+        # oneDNN's default is twelve ones, whatever the rank.
+        dilations = None if self.dilations == (1,) * 12 else self.dilations
+        return slide(size, self.kernel, self.strides, dilations, self.pads_begin, self.pads_end, self.auto_pad, ceil)
 
     def infer(self, x: Spec) -> Spec:
         order = image_order(self.data_format, x.shape)
         shape = (x.shape[0], *self.window(x.shape).out_size, x.shape[order[-1]])
         return Spec(common_type(self.kinds, x), permuted(shape, inverse(order)))
+
+
+class Pool(Windowed):
+    mode: ClassVar[str]
+
+    def counted(self, window: Window) -> tuple[Shape, Shape]:
+        """The input positions, from and to, that count toward a mean's divisor."""
+        return (0,) * window.rank, window.size
 
     def lower(self, site: Site, x: Array) -> Array:
         planner, window, order = site.planner, self.window(x.shape), image_order(self.data_format, x.shape)
@@ -63,11 +80,17 @@ class Pool(Operator):
         return out
 
 
-class MaxPool(Pool, kind="MaxPool"):
+class MaxPool(Pool, kind="MaxPool", public=True):
+    dilations: Ints | None = None
+
     mode, kinds = "max", NUMBERS
 
 
-class AvgPool(Pool, kind="AvgPool"):
+class SumPool(Pool, kind="SumPool"):
+    mode = "sum"
+
+
+class AvgPool(Pool, kind="AvgPool", public=True):
     exclude_pad: bool
 
     mode = "mean"
@@ -76,3 +99,68 @@ class AvgPool(Pool, kind="AvgPool"):
         if self.exclude_pad:
             return super().counted(window)
         return tuple(-before for before in window.padding), tuple(map(sum, zip(window.size, window.end_padding)))
+
+
+class MaxPoolIndices(Windowed, kind="MaxPoolIndices"):
+    """Where each window's first maximum lies in the flattened NCX input. A window of nothing but padding gives -1."""
+
+    column_major: bool = False
+    """Whether the spatial axes are flattened with the first one innermost."""
+
+    kinds = NUMBERS
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(np.dtype(np.int64), super().infer(x).shape)
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        window, shape = self.window(x.shape), self.infer(Spec.of(x)).shape
+        best, where, area = np.zeros(shape, x.dtype), np.full(shape, -1, np.int64), math.prod(window.size)
+        numbers = np.arange(area).reshape(window.size, order="F" if self.column_major else "C")
+        for tap in np.ndindex(*window.taps):
+            sources, targets = zip(*(_under_tap(window, axis, place) for axis, place in enumerate(tap)))
+            values, best_so_far, found = x[:, :, *sources], best[:, :, *targets], where[:, :, *targets]
+            is_better = (found < 0) | (~(values <= best_so_far) & (best_so_far == best_so_far))
+            np.copyto(best_so_far, values, where=is_better)
+            np.copyto(found, numbers[sources], where=is_better)
+        maps = np.arange(math.prod(shape[:2])).reshape(*shape[:2], *(1,) * window.rank)
+        return np.where(where < 0, -1, where + maps * area)
+
+
+def _under_tap(window: Window, axis: int, tap: int) -> tuple[slice, slice]:
+    """The inputs that a tap reads along an axis, and the outputs that it reads them for."""
+    stride, shift = window.strides[axis], tap * window.dilations[axis] - window.padding[axis]
+    first = max(0, ceil_div(-shift, stride))
+    stop = max(first, min(window.out_size[axis], ceil_div(window.size[axis] - shift, stride)))
+    return slice(first * stride + shift, stop * stride + shift, stride), slice(first, stop)
+
+
+class MaxUnpool(Operator, kind="MaxUnpool"):
+    """Puts pooled values back at their indices in a map of zeros, which a stated shape extends at its far ends."""
+
+    kernel: Ints
+    strides: Ints | None = None
+    pads_begin: Ints | None = None
+    pads_end: Ints | None = None
+
+    value_inputs = (2,)
+
+    def natural_shape(self, shape: Shape) -> Shape:
+        size = permuted(shape, image_order("NCX", shape))[1:-1]
+        return (*shape[:2], *spread(size, self.kernel, self.strides, None, self.pads_begin, self.pads_end).out_size)
+
+    def infer(self, x: Spec, indices: Spec, shape: Spec | None = None) -> Spec:
+        common_type(INTEGERS, indices)
+        if indices.shape != x.shape:
+            raise InvalidArgumentError(f"the input has shape {x.shape}, but the indices have {indices.shape}.")
+        natural = self.natural_shape(x.shape)
+        stated = natural if shape is None else integers(shape, "output_shape")
+        if len(stated) != x.rank or any(size < least for size, least in zip(stated, natural)):
+            raise InvalidArgumentError(f"output_shape is {stated}, but must be at least {natural}.")
+        return Spec(x.dtype, stated)
+
+    def evaluate(self, x: np.ndarray, indices: np.ndarray, shape: np.ndarray | None = None) -> np.ndarray:
+        result = np.zeros(self.natural_shape(x.shape), x.dtype)
+        for index in indices[(indices < 0) | (indices >= result.size)][:1]:
+            raise InvalidArgumentError(f"index {index} is out of range for an output of shape {result.shape}.")
+        result.put(indices, x)
+        return result if shape is None else np.pad(result, [(0, extra) for extra in shape - result.shape])

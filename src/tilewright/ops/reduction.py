@@ -1,49 +1,203 @@
-"""Reductions over axes."""
+"""Reductions and running totals over axes, and the positions of extremes."""
 
+import math
 from typing import ClassVar
 
-from tilewright.lowering.reduce import reduce
+import numpy as np
+
+from tilewright.errors import InvalidArgumentError
+from tilewright.jit import FLOAT64, INT64
+from tilewright.kernels.formula import Formula
+from tilewright.kernels.functions import highest, lowest
+from tilewright.lowering.reduce import computed, locate, log_sum_exp, reduce, scan
 from tilewright.ops.attributes import Ints
-from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.ops.rules import FLOATS, axes_of, common_type, image_order, integers
+from tilewright.ops.operator import Operator, Site, Spec, internal
+from tilewright.ops.rules import ANY, NUMBERS, axes_of, axis_of, common_type, image_order, integers
 from tilewright.runtime.array import Array, Shape
+from tilewright.runtime.planner import Planner
+
+_UFUNCS: dict[str, np.ufunc] = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
+
+
+def _without(shape: Shape, axes: Shape, keep_dims: bool) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keep_dims or axis not in axes)
 
 
 class Reduction(Operator):
-    """The axes are an attribute or a second input."""
+    """Folds term(x) with `function`, and applies `finish`. The axes are an attribute or a second input."""
 
     axes: Ints = ()
     keep_dims: bool = False
-    all_if_empty: bool = False
+    all_if_empty: bool = internal(False)
     """Whether an empty list of axes means all of them, and not none."""
 
+    term: ClassVar[str] = "identity"
     function: ClassVar[str] = "add"
+    finish: ClassVar[str | None] = None
     mean: ClassVar[bool] = False
-    kinds: ClassVar[str] = FLOATS
+    kinds: ClassVar[str] = NUMBERS
     value_inputs = (1,)
 
     def reduced(self, shape: Shape, axes: Spec | None) -> Shape:
+        if axes is not None and self.axes:
+            raise InvalidArgumentError("the axes are given both as an attribute and as an input.")
         chosen = axes_of(self.axes if axes is None else integers(axes, "axes"), len(shape))
         return tuple(range(len(shape))) if self.all_if_empty and not chosen else chosen
 
     def infer(self, x: Spec, axes: Spec | None = None) -> Spec:
-        reduced = self.reduced(x.shape, axes)
-        sizes = [
-            1 if axis in reduced else size for axis, size in enumerate(x.shape) if self.keep_dims or axis not in reduced
-        ]
-        return Spec(common_type(self.kinds, x), tuple(sizes))
+        return Spec(common_type(self.kinds, x), _without(x.shape, self.reduced(x.shape, axes), self.keep_dims))
+
+    def needs_floats(self, dtype: np.dtype) -> bool:
+        """Whether integers have to make their way through float64."""
+        return dtype.kind != "f" and (self.mean or self.finish is not None)
 
     def lower(self, site: Site, x: Array, axes: Array | None = None) -> Array:
-        reduced = self.reduced(x.shape, None if axes is None else Spec.of(axes.numpy()))
-        return reduce(site.planner, x, reduced, self.function, mean=self.mean).view(site.specs[0].shape)
+        planner, reduced = site.planner, self.reduced(x.shape, None if axes is None else Spec.of(axes.numpy()))
+        if self.needs_floats(x.dtype):
+            total = self.lower_total(planner, computed(planner, Formula.of("cast", 1, FLOAT64), x), reduced)
+            return computed(planner, Formula.of("cast", 1, x.dtype), total).view(site.specs[0].shape)
+        return self.lower_total(planner, x, reduced).view(site.specs[0].shape)
+
+    def lower_total(self, planner: Planner, x: Array, axes: Shape) -> Array:
+        total = reduce(planner, x, axes, self.function, term=self.term, mean=self.mean)
+        return computed(planner, Formula.of(self.finish), total) if self.finish else total
+
+    def evaluate(self, x: np.ndarray, axes: np.ndarray | None = None) -> np.ndarray:
+        reduced = self.reduced(x.shape, None if axes is None else Spec.of(axes))
+        # NumPy sums all but the last axis one term at a time, which float32 would not bear.
+        wide = x.astype(FLOAT64) if x.dtype.kind == "f" or self.needs_floats(x.dtype) else x
+        return self.total(wide, reduced).astype(x.dtype).reshape(_without(x.shape, reduced, self.keep_dims))
+
+    def total(self, x: np.ndarray, axes: Shape) -> np.ndarray:
+        start = {"add": 0, "multiply": 1, "maximum": lowest(x.dtype), "minimum": highest(x.dtype)}[self.function]
+        total = _UFUNCS[self.function].reduce(Formula.of(self.term).compute(x), axes, keepdims=True, initial=start)
+        if self.mean:
+            total = total / math.prod(x.shape[axis] for axis in axes)
+        return Formula.of(self.finish or "identity").compute(total)
 
 
-class ReduceMean(Reduction, kind="ReduceMean"):
+class ReduceSum(Reduction, kind="ReduceSum", public=True):
+    pass
+
+
+class ReduceMean(Reduction, kind="ReduceMean", public=True):
     mean = True
 
 
-class GlobalAvgPool(ReduceMean, kind="GlobalAvgPool"):
+class ReduceProd(Reduction, kind="ReduceProd", public=True):
+    function = "multiply"
+
+
+class ReduceMax(Reduction, kind="ReduceMax", public=True):
+    function, kinds = "maximum", ANY
+
+
+class ReduceMin(Reduction, kind="ReduceMin", public=True):
+    function, kinds = "minimum", ANY
+
+
+class ReduceL1(Reduction, kind="ReduceL1", public=True):
+    term = "abs"
+
+
+class ReduceL2(Reduction, kind="ReduceL2", public=True):
+    term, finish = "square", "sqrt"
+
+
+class ReduceSumSquare(Reduction, kind="ReduceSumSquare"):
+    term = "square"
+
+
+class ReduceLogSum(Reduction, kind="ReduceLogSum"):
+    finish = "log"
+
+
+class ReduceLogSumExp(ReduceLogSum, kind="ReduceLogSumExp"):
+    def lower_total(self, planner: Planner, x: Array, axes: Shape) -> Array:
+        return log_sum_exp(planner, x, axes)
+
+    def total(self, x: np.ndarray, axes: Shape) -> np.ndarray:
+        largest = Formula.of("finite_or_zero").compute(x.max(axes, keepdims=True, initial=-np.inf))
+        return super().total(np.exp(x - largest), axes) + largest
+
+
+class GlobalPool(Reduction):
     keep_dims: bool = True
 
     def reduced(self, shape: Shape, axes: Spec | None) -> Shape:
         return image_order("NCX", shape)[1:-1]
+
+
+class GlobalAvgPool(GlobalPool, kind="GlobalAvgPool"):
+    mean = True
+
+
+class GlobalMaxPool(GlobalPool, kind="GlobalMaxPool"):
+    function = "maximum"
+
+
+class GlobalSumPool(GlobalPool, kind="GlobalSumPool"):
+    pass
+
+
+class ArgMax(Operator, kind="ArgMax"):
+    """NaN counts as the extreme."""
+
+    axis: int = 0
+    keep_dims: bool = True
+    last: bool = False
+    """Whether the last of equal extremes is taken, and not the first."""
+
+    function: ClassVar[str] = "maximum"
+
+    def infer(self, x: Spec) -> Spec:
+        common_type(NUMBERS, x)
+        axis = axis_of(self.axis, x.rank)
+        if not x.shape[axis]:
+            raise InvalidArgumentError(f"axis {axis} of the input {x.shape} is empty, so it has no {self.function}.")
+        return Spec(INT64, _without(x.shape, (axis,), self.keep_dims))
+
+    def lower(self, site: Site, x: Array) -> Array:
+        positions = locate(site.planner, x, axis_of(self.axis, x.rank), self.function, last=self.last)
+        return positions.view(site.specs[0].shape)
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        find = np.argmax if self.function == "maximum" else np.argmin
+        found = find(np.flip(x, self.axis) if self.last else x, self.axis, keepdims=self.keep_dims)
+        return np.asarray(x.shape[self.axis] - 1 - found if self.last else found, INT64)
+
+
+class ArgMin(ArgMax, kind="ArgMin"):
+    function = "minimum"
+
+
+class CumSum(Operator, kind="CumSum"):
+    exclusive: bool = False
+    reverse: bool = False
+
+    function: ClassVar[str] = "add"
+    value_inputs = (1,)
+
+    def infer(self, x: Spec, axis: Spec) -> Spec:
+        axes = integers(axis, "the axis")
+        if len(axes) != 1:
+            raise InvalidArgumentError(f"the axis is {axes}, but must be one number.")
+        axis_of(axes[0], x.rank)
+        return Spec(common_type(NUMBERS, x), x.shape)
+
+    def lower(self, site: Site, x: Array, axis: Array) -> Array:
+        along = axis_of(axis.numpy().item(), x.rank)
+        return scan(site.planner, x, along, self.function, exclusive=self.exclusive, reverse=self.reverse)
+
+    def evaluate(self, x: np.ndarray, axis: np.ndarray) -> np.ndarray:
+        result, ufunc, step = np.empty(x.shape, x.dtype), _UFUNCS[self.function], -1 if self.reverse else 1
+        terms, totals = (np.moveaxis(array, axis.item(), 0)[::step] for array in (x, result))
+        if self.exclusive:
+            totals[:1] = ufunc.identity
+            terms, totals = terms[:-1], totals[1:]
+        ufunc.accumulate(terms, dtype=x.dtype, out=totals)
+        return result
+
+
+class CumProd(CumSum, kind="CumProd"):
+    function = "multiply"

@@ -1,28 +1,105 @@
-"""The rules for elementwise ops and reductions."""
+"""The rules for elementwise ops, casts and quantisers."""
 
-from functools import reduce
+import math
+from functools import partial, reduce
+
+import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.frontends.onnx.node import Node
 from tilewright.frontends.onnx.rules.rule import Rule, same_as
+from tilewright.frontends.onnx.tensors import element_type
 from tilewright.logical_tensor import LogicalTensor
 
+_SAME_NAME = """
+    Abs Acos Acosh Add And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CastLike Ceil Cos Cosh Equal
+    Erf Exp Expm1 Floor Greater HardSwish IsNaN Less Log Log1p Mish Not Or Reciprocal Round Sigmoid Sign Sin Sinh
+    Softsign Sqrt Tan Tanh Xor
+""".split()
+_RENAMED = {
+    "Div": "Divide",
+    "GreaterOrEqual": "GreaterEqual",
+    "LessOrEqual": "LessEqual",
+    "Mul": "Multiply",
+    "Neg": "Negate",
+    "Pow": "Power",
+    "Relu": "ReLU",
+    "Softplus": "SoftPlus",
+    "Sub": "Subtract",
+    "Where": "Select",
+}
 
-def _reduce(node: Node, kind: str) -> LogicalTensor:
-    keep_dims, all_if_empty = node.get("keepdims", int, 1) != 0, not node.get("noop_with_empty_axes", int, 0)
-    return node.op(kind, node.input(0), node.list_input(1, "axes"), keep_dims=keep_dims, all_if_empty=all_if_empty)
 
-
-def _sum(node: Node) -> LogicalTensor:
+def _variadic(kind: str, node: Node) -> LogicalTensor:
     if (first := node.input(0)) is None:
         raise InvalidArgumentError("it has no inputs, or its first is missing.")
-    return reduce(lambda total, x: node.op("Add", total, x), node.inputs[1:], first)
+    return reduce(lambda total, x: node.op(kind, total, x), node.inputs[1:], first)
+
+
+def _choice(node: Node, name: str, options: dict[str, str] | dict[int, str], *default: str | int) -> str:
+    value = node.get(name, type(next(iter(options))), *default)
+    if value not in options:
+        raise InvalidArgumentError(f"{name} is {value!r}, but must be one of {', '.join(map(str, options))}.")
+    return options[value]
+
+
+def _clip(node: Node) -> LogicalTensor:
+    x, low, high = map(node.input, range(3))
+    if node.opset < 11:
+        return node.op("Clamp", x, min=node.get("min", float, -math.inf), max=node.get("max", float, math.inf))
+    if low and high:
+        return node.op("Clip", x, low, high)
+    return node.op("Maximum" if low else "Minimum" if high else "Identity", x, low or high)
+
+
+def _gelu(node: Node) -> LogicalTensor:
+    mode = _choice(node, "approximate", {"none": "gelu_erf", "tanh": "gelu_tanh"}, "none")
+    return node.op("GELU", *node.inputs, mode=mode)
+
+
+def _quantiser(kind: str, node: Node) -> LogicalTensor:
+    x, axis, parameters = node.input(0), node.get("axis", int, 1), node.inputs[1:]
+    if block_size := node.get("block_size", int, 0):
+        parameters = [y and node.op("RepeatBlocks", y, x, axis=axis, block_size=block_size) for y in parameters]
+    stated = {"output_type": element_type(number)} if (number := node.get("output_dtype", int, 0)) else {}
+    return node.op(kind, x, *parameters, axis=axis, **stated)
+
+
+def _dynamic_quantize(node: Node) -> list[LogicalTensor]:
+    x, (zero, one, levels) = node.input(0), (node.constant(number, np.float32) for number in (0, 1, 255))
+    high = node.op("ReLU", node.op("ReduceMax", x, all_if_empty=True))
+    depth = node.op("ReLU", node.op("Negate", node.op("ReduceMin", x, all_if_empty=True)))
+    span = node.op("Add", high, depth)
+    scale = node.op("Select", node.op("Equal", span, zero), one, node.op("Divide", span, levels))
+    zero_point = node.op("QuantizeLinear", depth, scale)
+    return [node.op("QuantizeLinear", x, scale, zero_point), scale, zero_point]
 
 
 RULES: dict[str, Rule] = {
-    "Add": same_as("Add"),
-    "Mul": same_as("Multiply"),
-    "ReduceMean": lambda node: _reduce(node, "ReduceMean"),
-    "Relu": same_as("ReLU"),
-    "Sum": _sum,
+    **{name: same_as(name) for name in _SAME_NAME},
+    **{name: same_as(kind) for name, kind in _RENAMED.items()},
+    "BitShift": lambda node: node.op(
+        _choice(node, "direction", {"LEFT": "ShiftLeft", "RIGHT": "ShiftRight"}), *node.inputs
+    ),
+    "Cast": lambda node: node.op("TypeCast", *node.inputs, output_type=element_type(node.get("to", int))),
+    "Celu": same_as("Celu", alpha=1.0),
+    "Clip": _clip,
+    "DequantizeLinear": partial(_quantiser, "DequantizeLinear"),
+    "DynamicQuantizeLinear": _dynamic_quantize,
+    "Elu": same_as("Elu", alpha=1.0),
+    "Gelu": _gelu,
+    "HardSigmoid": same_as("HardSigmoid", alpha=0.2, beta=0.5),
+    "IsInf": same_as("IsInf", detect_negative=1, detect_positive=1),
+    "LeakyRelu": same_as("LeakyReLU", alpha=0.01),
+    "Max": partial(_variadic, "Maximum"),
+    "Mean": lambda node: node.op("Linear", _variadic("Add", node), alpha=1 / len(node.inputs)),
+    "Min": partial(_variadic, "Minimum"),
+    "Mod": lambda node: node.op(_choice(node, "fmod", {0: "Modulo", 1: "Remainder"}, 0), *node.inputs),
+    "PRelu": lambda node: node.op("PReLU", *node.inputs, per_channel_broadcast=False),
+    "QuantizeLinear": partial(_quantiser, "QuantizeLinear"),
+    "Selu": same_as("Selu", alpha=1.6732631921768188, gamma=1.0507010221481323),
+    "Shrink": same_as("Shrink", bias=0.0, lambd=0.5),
+    "Sum": partial(_variadic, "Add"),
+    "Swish": same_as("Swish", alpha=1.0),
+    "ThresholdedRelu": same_as("ThresholdedReLU", alpha=1.0),
 }

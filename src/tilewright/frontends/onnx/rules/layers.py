@@ -1,5 +1,7 @@
-"""The rules for convolutions, pools, products and normalisations."""
+"""The rules for convolutions, pools, products and dropout."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,25 +27,48 @@ def _window(node: Node) -> dict[str, Any]:
     }
 
 
-def _conv(node: Node) -> LogicalTensor:
+def _convolution(node: Node, kind: str, **attributes: Any) -> LogicalTensor:
     stated, tensor = node.get("kernel_shape", tuple, ()), node.input(1)
     weights = node.draft.constants.get(tensor.id) if tensor else None
     if stated and weights is not None and stated != weights.shape[2:]:
         raise InvalidArgumentError(f"kernel_shape is {stated}, but the weights have shape {weights.shape}.")
-    return node.op("Convolution", *node.inputs, groups=node.get("group", int, 1), weights_format="OIX", **_window(node))
+    return node.op(kind, *node.inputs, groups=node.get("group", int, 1), **_window(node), **attributes)
 
 
-def _pool(node: Node, kind: str, **attributes: Any) -> LogicalTensor:
+def _conv_transpose(node: Node) -> LogicalTensor:
+    sizes = {name: node.get(name, tuple, ()) or None for name in ("output_padding", "output_shape")}
+    rank = len(node.get("kernel_shape", tuple, ()) or node.get("strides", tuple, ()))
+    # Some exporters give the batch and the channels too.
+    if rank and sizes["output_shape"] and len(sizes["output_shape"]) == rank + 2:
+        sizes["output_shape"] = sizes["output_shape"][2:]
+    return _convolution(node, "ConvTranspose", weights_format="IOX", **sizes)
+
+
+def _pool(node: Node, kind: str, *inputs: LogicalTensor | None, **attributes: Any) -> LogicalTensor:
     kernel, rounding = node.get("kernel_shape", tuple), "ceil" if node.get("ceil_mode", int, 0) else "floor"
-    return node.op(kind, *node.inputs, kernel=kernel, rounding_type=rounding, **_window(node), **attributes)
+    return node.op(kind, *inputs, kernel=kernel, rounding_type=rounding, **_window(node), **attributes)
 
 
-def _batch_norm(node: Node) -> LogicalTensor:
-    if node.get("training_mode", int, 0) or any(node.output_names[1:]):
-        raise UnsupportedError("training mode is not supported.")
-    if not node.get("spatial", int, 1):
-        raise UnsupportedError("spatial=0 is not supported.")
-    return node.op("BatchNormInference", *node.inputs, epsilon=node.get("epsilon", float, 1e-5), data_format="NCX")
+def _average_pool(node: Node) -> LogicalTensor:
+    return _pool(node, "AvgPool", *node.inputs, exclude_pad=not node.get("count_include_pad", int, 0))
+
+
+def _max_pool(node: Node) -> list[LogicalTensor]:
+    results = [_pool(node, "MaxPool", *node.inputs)]
+    if any(node.output_names[1:]):
+        results.append(_pool(node, "MaxPoolIndices", *node.inputs, column_major=node.get("storage_order", int, 0)))
+    return results
+
+
+def _lp_pool(node: Node, sums: Callable[[LogicalTensor], LogicalTensor]) -> LogicalTensor:
+    if (order := node.get("p", int, 2)) < 1:
+        raise InvalidArgumentError(f"p is {order}, but must be at least 1.")
+    return node.op("Pow", sums(node.op("Pow", node.op("Abs", *node.inputs), beta=order)), beta=1 / order)
+
+
+def _max_unpool(node: Node) -> LogicalTensor:
+    window = {name: value for name, value in _window(node).items() if name.startswith(("strides", "pads"))}
+    return node.op("MaxUnpool", *node.inputs, kernel=node.get("kernel_shape", tuple), **window)
 
 
 def _gemm(node: Node) -> LogicalTensor:
@@ -59,26 +84,27 @@ def _gemm(node: Node) -> LogicalTensor:
     return node.op("Add", product, bias) if bias else product
 
 
-def _softmax(node: Node) -> LogicalTensor:
-    is_old = node.opset < 13
-    return node.op("SoftMax", *node.inputs, axis=node.get("axis", int, 1 if is_old else -1), flatten=is_old)
-
-
-def _dropout(node: Node) -> LogicalTensor:
-    training = node.input(2)
+def _dropout(node: Node) -> list[LogicalTensor]:
+    x, training = node.input(0), node.input(2)
     if training is not None and np.any(node.draft.constants.get(training.id, True)):
         raise UnsupportedError("training mode is not supported.")
-    return node.op("Identity", node.input(0))
+    if not any(node.output_names[1:]):
+        return [node.op("Identity", x)]
+    ones = node.op("OnesLike", x)
+    return [node.op("Identity", x), ones if node.opset < 10 else node.op("TypeCast", ones, output_type=np.dtype(bool))]
 
 
 RULES: dict[str, Rule] = {
-    "AveragePool": lambda node: _pool(node, "AvgPool", exclude_pad=not node.get("count_include_pad", int, 0)),
-    "BatchNormalization": _batch_norm,
-    "Conv": _conv,
+    "AveragePool": _average_pool,
+    "Conv": lambda node: _convolution(node, "Convolution", weights_format="OIX"),
+    "ConvTranspose": _conv_transpose,
     "Dropout": _dropout,
     "Gemm": _gemm,
     "GlobalAveragePool": same_as("GlobalAvgPool"),
+    "GlobalLpPool": lambda node: _lp_pool(node, partial(node.op, "GlobalSumPool")),
+    "GlobalMaxPool": same_as("GlobalMaxPool"),
+    "LpPool": lambda node: _lp_pool(node, partial(_pool, node, "SumPool")),
     "MatMul": same_as("MatMul"),
-    "MaxPool": lambda node: _pool(node, "MaxPool"),
-    "Softmax": _softmax,
+    "MaxPool": _max_pool,
+    "MaxUnpool": _max_unpool,
 }

@@ -1,0 +1,94 @@
+"""Normalises an array over any axes, along whichever of its axes is contiguous."""
+
+from collections.abc import Collection
+from itertools import takewhile
+from typing import NamedTuple
+
+from tilewright.jit import FLOAT64
+from tilewright.kernels import normalise as kernels
+from tilewright.kernels.formula import IDENTITY, Formula
+from tilewright.lowering.elementwise import apply
+from tilewright.lowering.reduce import Fold, computed, reduce
+from tilewright.lowering.tail import Tail
+from tilewright.runtime.array import Array
+from tilewright.runtime.memory import ceil_div
+from tilewright.runtime.planner import Planner
+
+# Each vector has a sum, a sum of squares and an origin: 12 of the 16 registers that every target has.
+_VECTORS = 4
+_STANDARDISE = Formula.of("subtract", 2).then(Formula.of("multiply", 2))
+_SPREAD = Formula.of("squared_difference", 2).then(Formula.of("add", 2))
+
+
+class Moments(NamedTuple):
+    """The reduced axes stay, with size 1."""
+
+    mean: Array
+    variance: Array
+
+
+def normalise(
+    planner: Planner, x: Array, out: Array, axes: Collection[int], epsilon: float, tail: Tail, *, centred: bool
+) -> Moments:
+    """out = tail((x - mean) / sqrt(variance + epsilon)). Unless it is `centred`, the mean is taken to be 0."""
+    fold = Fold.of(x, axes)
+    if fold.columns == 1 and x.size:
+        matrices = [_as_matrix(array.broadcast(x.shape), fold) for array in (x, out, *tail.operands)]
+        rows = [matrix for matrix in matrices if matrix is not None]
+        if len(rows) == len(matrices) and rows[0].strides[1] == rows[1].strides[1] == 1:
+            return _moments(planner, x, fold, centred, epsilon, rows[1], Tail(tail.formula, tuple(rows[2:])))
+
+    # A channels-last group norm has its kept axis between reduced ones. Each channel then gets its own moments first.
+    order = [axis for axis in x.order if x.shape[axis] != 1]
+    inner = list(takewhile(axes.__contains__, reversed(order)))
+    outer = [axis for axis in order if axis in axes and axis not in inner]
+    if inner and outer:
+        parts = _moments(planner, x, Fold.of(x, outer), centred)
+        moments = _merged(planner, parts, inner)
+        # Repeating them for each channel keeps the last pass's rows long.
+        mean, variance = (planner.empty(parts.mean.shape, x.dtype, x.order) for _ in moments)
+        apply(planner, IDENTITY, [moments.mean], mean)
+        apply(planner, IDENTITY, [moments.variance], variance)
+    else:
+        moments = mean, variance = _moments(planner, x, fold, centred)
+    factor = computed(planner, Formula.of("affine", 1, 1.0, epsilon).then(Formula.of("fixed_power", 1, -0.5)), variance)
+    formula, operands = tail.after(_STANDARDISE, mean, factor)
+    apply(planner, formula, (x, *operands), out)
+    return Moments(*moments)
+
+
+def _as_matrix(x: Array, fold: Fold) -> Array | None:
+    matrix = x.transposed(fold.order).reshaped((fold.outer, fold.length))
+    return matrix if matrix is not None and matrix.strides[1] in (0, 1) else None
+
+
+def _moments(
+    planner: Planner,
+    x: Array,
+    fold: Fold,
+    centred: bool,
+    epsilon: float = 0,
+    out: Array | None = None,
+    tail: Tail = Tail(),  # noqa: B008
+) -> Moments:
+    """Given the matrix `out`, the same kernel normalises the rows too."""
+    (mean, means), (variance, variances) = fold.result(planner, x.dtype), fold.result(planner, x.dtype)
+    x = fold.source(planner, x)
+    epilogue, arguments = (None, {}) if out is None else tail.bind(planner, out)
+    if fold.columns == 1:
+        kernel = planner.kernel(kernels.normalise_rows, x.dtype, centred, epsilon, epilogue)
+        units, cycles = fold.outer, 10 * fold.length / planner.target.lanes(x.dtype) + 60
+    else:
+        kernel = planner.kernel(kernels.column_moments, x.dtype, centred, _VECTORS)
+        units = fold.outer * ceil_div(fold.columns, _VECTORS * planner.target.lanes(FLOAT64))
+        cycles = 2 * _VECTORS * fold.length + 60
+    each = planner.share(units, cycles)
+    planner.call(kernel, ceil_div(units, each), x=x, mean=means, variance=variances, each=each, **arguments)
+    return Moments(mean, variance)
+
+
+def _merged(planner: Planner, parts: Moments, axes: Collection[int]) -> Moments:
+    """The variance of equal parts together is the mean of theirs, plus that of their means."""
+    mean = reduce(planner, parts.mean, axes, "add", mean=True)
+    spread = computed(planner, _SPREAD, parts.mean, mean, parts.variance)
+    return Moments(mean, reduce(planner, spread, axes, "add", mean=True))

@@ -1,0 +1,37 @@
+"""Conversions between element types."""
+
+import numpy as np
+
+from tilewright.dtypes import computed_type
+from tilewright.kernels.formula import Formula
+from tilewright.lowering.elementwise import apply
+from tilewright.ops.elementwise import Unary
+from tilewright.ops.operator import Operator, Site, Spec, internal
+from tilewright.ops.rules import ANY
+from tilewright.runtime.array import Array
+
+
+class TypeCast(Unary, kind="TypeCast", public=True):
+    output_type: np.dtype = internal(np.dtype(np.float32))
+    """A 16-bit float is rounded to, and then held as a float32."""
+
+    function, kinds = "cast", ANY
+
+
+class CastLike(Operator, kind="CastLike"):
+    """Only the type of the second input matters, so a constant first input stays constant."""
+
+    def infer(self, x: Spec, like: Spec) -> Spec:
+        if x.value is None:
+            return Spec(computed_type(like.dtype), x.shape)
+        return Spec.of(Formula.of("cast", 1, like.dtype).compute(x.value))
+
+    def evaluate(self, x: np.ndarray, like: np.ndarray) -> np.ndarray:
+        return x.astype(like.dtype, copy=False)
+
+    def lower(self, site: Site, x: Array, like: Array) -> Array:
+        if x.dtype == like.dtype:
+            return x
+        out = site.output(x.order, gaps=True)
+        apply(site.planner, Formula.of("cast", 1, like.dtype), [x], out)
+        return out

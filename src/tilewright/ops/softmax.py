@@ -1,0 +1,83 @@
+"""Softmax and its relatives."""
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from tilewright.kernels.formula import Formula
+from tilewright.lowering.elementwise import apply, as_rows
+from tilewright.lowering.reduce import computed, locate, log_sum_exp, softmax
+from tilewright.ops.operator import Operator, Site, Spec, internal
+from tilewright.ops.rules import FLOATS, axis_of, common_type
+from tilewright.runtime.array import Array
+from tilewright.runtime.planner import Planner
+
+
+class RowWise(Operator):
+    """An op that treats each line along `axis` alone."""
+
+    axis: int = -1
+    flatten: bool = internal(False)
+    """Whether the axes after `axis` are taken together with it."""
+
+    def inner(self, rank: int) -> range:
+        axis = axis_of(self.axis, rank)
+        return range(axis, rank if self.flatten else axis + 1)
+
+    def infer(self, x: Spec) -> Spec | list[Spec]:
+        self.inner(x.rank)
+        return Spec(common_type(FLOATS, x), x.shape)
+
+    def lower(self, site: Site, x: Array) -> Array | list[Array]:
+        return self.lower_result(site, x)
+
+    def lower_result(self, site: Site, x: Array) -> Array:
+        inner = self.inner(x.rank)
+        order = [*(other for other in x.order if other not in inner), *inner]
+        out, length = site.output(order), math.prod(x.shape[other] for other in inner)
+        if x.size:
+            matrix = (x.size // length, length)
+            rows = as_rows(site.planner, x.transposed(order), matrix)
+            self.lower_rows(site.planner, rows, out.transposed(order).view(matrix))
+        return out
+
+    def lower_rows(self, planner: Planner, x: Array, out: Array) -> None:
+        raise NotImplementedError
+
+
+class SoftMax(RowWise, kind="SoftMax", public=True):
+    """Its second output is the logarithm of each line's sum of exponentials."""
+
+    axis: int = 1
+    mode: Literal["none", "inf_as_zero"] = "none"
+    """With inf_as_zero, a line that is all minus infinity gives zeros in both outputs."""
+
+    def output_count(self) -> int:
+        return 2
+
+    def infer(self, x: Spec) -> list[Spec]:
+        dtype, inner = common_type(FLOATS, x), self.inner(x.rank)
+        return [Spec(dtype, x.shape), Spec(dtype, tuple(1 if a in inner else size for a, size in enumerate(x.shape)))]
+
+    def lower(self, site: Site, x: Array) -> list[Array]:
+        results = [self.lower_result(site, x)]
+        if len(site.specs) > 1:
+            totals = log_sum_exp(site.planner, x, self.inner(x.rank))
+            results.append(totals if self.mode == "none" else computed(site.planner, Formula.of("unmask"), totals))
+        return results
+
+    def lower_rows(self, planner: Planner, x: Array, out: Array) -> None:
+        softmax(planner, x, out, logarithm=False, may_be_masked=self.mode == "inf_as_zero")
+
+
+class LogSoftmax(RowWise, kind="LogSoftmax", public=True):
+    def lower_rows(self, planner: Planner, x: Array, out: Array) -> None:
+        softmax(planner, x, out, logarithm=True)
+
+
+class Hardmax(RowWise, kind="Hardmax"):
+    def lower_rows(self, planner: Planner, x: Array, out: Array) -> None:
+        positions = Array.of(np.arange(x.shape[1], dtype=np.int64))
+        formula = Formula.of("equal", 2).then(Formula.of("cast", 1, x.dtype))
+        apply(planner, formula, [locate(planner, x, 1, "maximum"), positions], out)

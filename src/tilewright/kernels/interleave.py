@@ -31,11 +31,24 @@ def deinterleave(k: Builder, dtype: np.dtype, rank: int, channels: int) -> None:
     x, out, lanes = k.tensor("x", dtype, rank), k.tensor("out", dtype, rank), _lanes(k, dtype)
     with _strips(k, x, out, x.shape[-2]) as (pixels, planes, first, length):
         for at, count in strips(k, length, lanes):
-            left = [lanes_left(None if count is None else count * channels, j * lanes) for j in range(channels)]
-            vectors = [pixels.vector(first + at, j * lanes, count=left[j], lanes=lanes) for j in range(channels)]
-            order = [place % lanes * channels + place // lanes for place in range(channels * lanes)]
-            for channel, vector in enumerate(_permute(vectors, order)):
+            for channel, vector in enumerate(_planes(pixels[first + at], channels, lanes, count)):
                 planes.store(channel, first + at, value=vector, count=count)
+
+
+def deinterleave_blocks(k: Builder, dtype: np.dtype, rank: int, side: int) -> None:
+    """out[..., i, j, channel] = x[..., channel, i * side + j]. A task takes `blocks` strips."""
+    x, out, lanes = k.tensor("x", dtype, rank), k.tensor("out", dtype, rank + 1), _lanes(k, dtype)
+    with _strips(k, x, out, x.shape[-2]) as (deep, block, first, length):
+        for at, count in strips(k, length, lanes):
+            for place, vector in enumerate(_planes(deep[first + at], side * side, lanes, count)):
+                block.store(*divmod(place, side), first + at, value=vector, count=count)
+
+
+def _planes(pixels: View, channels: int, lanes: int, count: Value | None) -> list[Value]:
+    """A vector for each channel of the `count` pixels that lie from the start of `pixels` on."""
+    left = [lanes_left(None if count is None else count * channels, j * lanes) for j in range(channels)]
+    vectors = [pixels.vector(j * lanes, count=left[j], lanes=lanes) for j in range(channels)]
+    return _permute(vectors, [place % lanes * channels + place // lanes for place in range(channels * lanes)])
 
 
 def _lanes(k: Builder, dtype: np.dtype) -> int:

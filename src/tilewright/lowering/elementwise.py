@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tilewright.jit import Kernel
 from tilewright.kernels import interleave, reorder
 from tilewright.kernels.elementwise import Access, elementwise
 from tilewright.kernels.formula import IDENTITY, Formula
 from tilewright.lowering.in_place import overwrite_spent_input
-from tilewright.runtime.array import Array, memory_order
+from tilewright.runtime.array import Array, Shape, memory_order
 from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.plan import Step
 from tilewright.runtime.planner import Planner
@@ -58,6 +59,18 @@ def fill(planner: Planner, out: Array, value: float = 0) -> None:
     copy(planner, Array.of(np.array(value, out.dtype)), out)
 
 
+def unfold_depth(planner: Planner, x: Array, out: Array) -> None:
+    """Copy x[..., channel, i, j], whose last two axes are a square block, as the pixel shuffle of an image does."""
+    *outer, channels, side, _ = x.shape
+    is_interleaved = x.strides[-3:] == (side * side, side, 1) and out.strides[-3] == 1
+    if not is_interleaved or not 1 < side * side <= interleave.FEW:
+        return copy(planner, x, out)
+    axis = len(outer)
+    x, out = x.view((*outer, channels, side * side)), out.transposed([*range(axis), axis + 1, axis + 2, axis])
+    kernel = planner.kernel(interleave.deinterleave_blocks, x.dtype, x.rank, side)
+    _call_on_blocks(planner, kernel, x, out, ceil_div(channels, interleave.STRIP))
+
+
 def reordered(planner: Planner, x: Array, order: Sequence[int] | None = None) -> Array:
     """A dense copy with its axes in `order`. It is a step of its own, and is made once for all who ask."""
     key = (x, None if order is None else tuple(order))
@@ -84,6 +97,13 @@ def as_rows(planner: Planner, x: Array, shape: Sequence[int]) -> Array:
     if view is not None and (view.strides[-1] == 1 or view.shape[-1] <= 1):
         return view
     return reordered(planner, x).view(shape)
+
+
+def order_like(x: Array, shape: Shape) -> Shape:
+    """An order for a result of `shape` that keeps the rows of `x`. Strides of axes that hold one value say nothing."""
+    order = x.order
+    inner = next((axis for axis in reversed(order) if x.shape[axis] > 1 and x.strides[axis]), x.rank - 1)
+    return tuple(sorted(order, key=lambda axis: (axis == inner, shape[axis] != 1)))
 
 
 def _merge_axes(out: Array, inputs: Sequence[Array]) -> list[Array]:
@@ -129,6 +149,11 @@ def _transpose(planner: Planner, x: Array, out: Array, axis: int) -> None:
     else:
         kernel = planner.kernel(reorder.reorder, x.dtype, x.rank)
         blocks = ceil_div(rows, reorder.BLOCK) * ceil_div(columns, reorder.BLOCK)
+    _call_on_blocks(planner, kernel, x, out, blocks)
+
+
+def _call_on_blocks(planner: Planner, kernel: Kernel, x: Array, out: Array, blocks: int) -> None:
+    """Run a kernel that moves each matrix of `x` in so many blocks."""
     total = math.prod(x.shape[:-2]) * blocks
     each = planner.share(total, x.size / total)
     planner.call(kernel, ceil_div(total, each), x=x, out=out, blocks=each, total_blocks=total)

@@ -2,6 +2,7 @@
 
 from tilewright.ops import (
     activations,
+    arrangement,
     convolution,
     elementwise,
     indexing,
@@ -9,9 +10,24 @@ from tilewright.ops import (
     normalisation,
     pooling,
     reduction,
+    resize,
     shapes,
+    views,
 )
 from tilewright.ops.operator import KINDS as KINDS
 
-FAMILIES = (activations, convolution, elementwise, indexing, matmul, normalisation, pooling, reduction, shapes)
+FAMILIES = (
+    activations,
+    arrangement,
+    convolution,
+    elementwise,
+    indexing,
+    matmul,
+    normalisation,
+    pooling,
+    reduction,
+    resize,
+    shapes,
+    views,
+)
 """Importing a family enters its operators in `KINDS`."""

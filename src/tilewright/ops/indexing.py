@@ -3,13 +3,13 @@
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.lowering.elementwise import copy
+from tilewright.lowering.elementwise import copy, order_like
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.ops.rules import ANY, INTEGERS, axis_of, common_type
 from tilewright.runtime.array import Array
 
 
-class Concat(Operator, kind="Concat"):
+class Concat(Operator, kind="Concat", public=True):
     """Where it can, the plan has each input written straight into its part of the result."""
 
     axis: int
@@ -25,7 +25,7 @@ class Concat(Operator, kind="Concat"):
         return Spec(common_type(ANY, first, *others), tuple(shape))
 
     def lower(self, site: Site, *inputs: Array) -> Array:
-        out = site.joined(max(inputs, key=lambda x: x.size).order)
+        out = site.joined(order_like(max(inputs, key=lambda x: (not x.is_constant, x.size)), site.specs[0].shape))
         axis, start = axis_of(self.axis, out.rank), 0
         for x in inputs:
             copy(site.planner, x, out.sliced(axis, start, start + x.shape[axis]))

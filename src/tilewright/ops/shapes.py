@@ -6,7 +6,8 @@ from typing import ClassVar
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.lowering.elementwise import reshaped
+from tilewright.lowering.elementwise import copy
+from tilewright.ops.attributes import Ints
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.ops.rules import axes_of, integers
 from tilewright.runtime.array import Array
@@ -18,7 +19,16 @@ class Reshaping(Operator):
     value_inputs: ClassVar[tuple[int, ...]] = (1,)
 
     def lower(self, site: Site, x: Array, *_: Array | None) -> Array:
-        return reshaped(site.planner, x, site.specs[0].shape)
+        shape = site.specs[0].shape
+        view = x.reshaped(shape)
+        if view is not None:
+            return view
+        order = _nearest_order(x, shape)
+        out = site.joined(order)
+        if out.reshaped(x.shape) is None:
+            out = site.output(order)
+        copy(site.planner, x, out.view(x.shape))
+        return out
 
     def evaluate(self, x: np.ndarray, *others: np.ndarray | None) -> np.ndarray:
         return x.reshape(self.infer(Spec.of(x), *(None if other is None else Spec.of(other) for other in others)).shape)
@@ -29,28 +39,24 @@ class Identity(Reshaping, kind="Identity"):
         return x
 
 
+class Reorder(Identity, kind="Reorder", public=True):
+    """A layout belongs to a tensor, not to an op: whoever needs another one makes the copy."""
+
+
 class Reshape(Reshaping, kind="Reshape"):
     special_zero: bool
     """Whether a size of 0 stands for the input's size on that axis."""
 
     def infer(self, x: Spec, shape: Spec) -> Spec:
-        asked = integers(shape, "the shape")
-        refusal = InvalidArgumentError(f"a tensor of shape {x.shape} cannot take the shape {asked}.")
-        if asked.count(-1) > 1 or min(asked, default=0) < -1 or (self.special_zero and 0 in asked[x.rank :]):
-            raise refusal
-        sizes = [x.shape[axis] if self.special_zero and size == 0 else size for axis, size in enumerate(asked)]
-        if -1 in asked:
-            # An axis that is copied cancels out. That settles the free size even when the batch is empty.
-            copied = {axis for axis, size in enumerate(asked) if self.special_zero and size == 0}
-            have, want = (
-                math.prod(n for axis, n in enumerate(dims) if axis not in copied) for dims in (x.shape, sizes)
-            )
-            if want == 0:
-                raise refusal
-            sizes[asked.index(-1)] = have // -want
-        if math.prod(sizes) != math.prod(x.shape):
-            raise refusal
-        return Spec(x.dtype, tuple(sizes))
+        return _with_shape(x, integers(shape, "the shape"), self.special_zero)
+
+
+class StaticReshape(Reshaping, kind="StaticReshape", public=True):
+    shape: Ints
+    special_zero: bool
+
+    def infer(self, x: Spec) -> Spec:
+        return _with_shape(x, self.shape, self.special_zero)
 
 
 class Flatten(Reshaping, kind="Flatten"):
@@ -86,3 +92,45 @@ class ShapeOf(Operator, kind="Shape"):
 
     def infer(self, x: Spec) -> Spec:
         return Spec.of(np.array(x.shape[self.start : self.end], np.int64))
+
+
+class Size(Operator, kind="Size"):
+    def infer(self, x: Spec) -> Spec:
+        return Spec.of(np.array(math.prod(x.shape), np.int64))
+
+
+def _with_shape(x: Spec, asked: Ints, special_zero: bool) -> Spec:
+    """`x` in the shape asked for, in which -1 stands for whatever is left."""
+    copied = {axis for axis, size in enumerate(asked) if special_zero and size == 0}
+    if asked.count(-1) <= 1 and min(asked, default=0) >= -1 and max(copied, default=-1) < x.rank:
+        sizes = [x.shape[axis] if axis in copied else size for axis, size in enumerate(asked)]
+        if -1 in asked:
+            # An axis that is copied cancels out. That settles the free size even when the batch is empty.
+            have, want = (
+                math.prod(n for axis, n in enumerate(dims) if axis not in copied) for dims in (x.shape, sizes)
+            )
+            sizes[asked.index(-1)] = have // -want if want else -1
+        if -1 not in sizes and math.prod(sizes) == math.prod(x.shape):
+            return Spec(x.dtype, tuple(sizes))
+    raise InvalidArgumentError(f"a tensor of shape {x.shape} cannot take the shape {asked}.")
+
+
+def _nearest_order(x: Array, shape: Ints) -> Ints:
+    """The order of `shape` that is most like the layout of `x`, among those that can be viewed in the shape of `x`.
+
+    The two shapes fall into runs of axes with equal products. A run must be row-major, but runs may lie in any order.
+    So a channel shuffle leaves its channels innermost.
+    """
+    runs: list[tuple[float, list[int]]] = []
+    old, have, want = iter(zip(x.shape, x.strides)), 1, 1
+    for axis, size in enumerate(shape):
+        if have == want:
+            runs.append((math.inf, []))
+        finest, axes = runs[-1]
+        want *= size
+        while have < want:
+            old_size, stride = next(old)
+            have *= old_size
+            finest = min(finest, abs(stride)) if old_size > 1 and stride else finest
+        runs[-1] = (finest, [*axes, axis])
+    return tuple(axis for _, axes in sorted(runs, key=lambda run: -run[0]) for axis in axes)

@@ -1,9 +1,8 @@
-"""The rules for ops that make, reshape and index tensors."""
-
+"""The rules for ops that make, reshape, resize and index tensors."""
 
 import numpy as np
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.frontends.onnx.node import Node
 from tilewright.frontends.onnx.rules.rule import Rule, same_as
 from tilewright.logical_tensor import LogicalTensor
@@ -22,16 +21,93 @@ def _constant(node: Node) -> LogicalTensor:
     raise UnsupportedError("only dense numbers are supported as its value.")
 
 
+def _constant_of_shape(node: Node) -> LogicalTensor:
+    value = node.get("value", np.ndarray, np.zeros(1, np.float32))
+    if value.size != 1:
+        raise InvalidArgumentError(f"its value has shape {value.shape}, but must be one number.")
+    return node.op("Expand", node.constant(value.reshape(())), *node.inputs)
+
+
+def _slice(node: Node) -> LogicalTensor:
+    lists = [node.list_input(number, name) for number, name in enumerate(("starts", "ends", "axes"), 1)]
+    return node.op("Slice", node.input(0), *lists, node.input(4))
+
+
+def _split(node: Node) -> list[LogicalTensor]:
+    parts, inputs = len(node.output_names), [node.input(0), node.list_input(1, "split")]
+    if node.get("num_outputs", int, parts) != parts:
+        raise InvalidArgumentError(f"num_outputs is {node.get('num_outputs', int)}, but it has {parts} outputs.")
+    axis = node.get("axis", int, 0)
+    return node.op_with_outputs("Split", inputs, parts, axis=axis, parts=parts, uneven=node.opset >= 18)
+
+
+def _blocks(kind: str) -> Rule:
+    return lambda node: node.op(
+        kind, *node.inputs, blocksize=node.get("blocksize", int), mode=node.get("mode", str, "DCR")
+    )
+
+
+def _pad(node: Node) -> LogicalTensor:
+    inputs = node.input(0), node.list_input(1, "pads"), node.input(2), node.input(3)
+    return node.op("Pad", *inputs, mode=node.get("mode", str, "constant"), value=node.get("value", float, 0.0))
+
+
+def _upsample(node: Node) -> LogicalTensor:
+    """Resize was this too, until opset 11."""
+    scales = node.constant(node.get("scales", tuple), np.float32) if node.has("scales") else node.input(1)
+    mode = node.get("mode", str, "nearest")
+    return node.op(
+        "Resize",
+        node.input(0),
+        None,
+        scales,
+        mode="linear" if mode == "bilinear" else mode,
+        coordinate_transformation_mode="asymmetric",
+        nearest_mode="simple",
+    )
+
+
+def _resize(node: Node) -> LogicalTensor:
+    if node.opset < 11:
+        return _upsample(node)
+    names = {
+        "antialias": int,
+        "axes": tuple,
+        "coordinate_transformation_mode": str,
+        "cubic_coeff_a": float,
+        "exclude_outside": int,
+        "extrapolation_value": float,
+        "keep_aspect_ratio_policy": str,
+        "mode": str,
+        "nearest_mode": str,
+    }
+    attributes = {name: node.get(name, kind) for name, kind in names.items() if node.has(name)}
+    roi = node.input(1) if attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize" else None
+    return node.op("Resize", node.input(0), roi, *node.inputs[2:], **attributes)
+
+
 RULES: dict[str, Rule] = {
     "Concat": lambda node: node.op("Concat", *node.inputs, axis=node.get("axis", int)),
     "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "DepthToSpace": _blocks("DepthToSpace"),
+    "Expand": same_as("Expand"),
     "Flatten": same_as("Flatten", axis=1),
     "Gather": same_as("Gather", axis=0),
     "Identity": same_as("Identity"),
+    "Pad": _pad,
     "Reshape": lambda node: node.op("Reshape", *node.inputs, special_zero=not node.get("allowzero", int, 0)),
+    "Resize": _resize,
     "Shape": lambda node: node.op(
         "Shape", *node.inputs, start=node.get("start", int, 0), end=node.get("end", int, None)
     ),
+    "Size": same_as("Size"),
+    "Slice": _slice,
+    "SpaceToDepth": _blocks("SpaceToDepth"),
+    "Split": _split,
     "Squeeze": lambda node: node.op("Squeeze", node.input(0), node.list_input(1, "axes")),
+    "Tile": same_as("Tile"),
+    "Transpose": lambda node: node.op("StaticTranspose", *node.inputs, order=node.get("perm", tuple, ())),
     "Unsqueeze": lambda node: node.op("Unsqueeze", node.input(0), node.list_input(1, "axes")),
+    "Upsample": _upsample,
 }

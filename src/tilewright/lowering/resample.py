@@ -1,0 +1,89 @@
+"""Resampling by a table for each axis, which is how a tensor is resized, or padded with its own elements."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.kernels.resample import resample_axis, resample_rows
+from tilewright.lowering.elementwise import apply, with_rows
+from tilewright.lowering.tail import Tail
+from tilewright.runtime.array import Array
+from tilewright.runtime.memory import ceil_div
+from tilewright.runtime.planner import Planner
+
+# Each corner holds an address and a weight in registers. Eight are those of trilinear interpolation.
+_MOST_CORNERS = 8
+
+
+class Taps(NamedTuple):
+    """Output position i is the sum of weights[tap, i] * x[positions[tap, i]]. A single tap has no weights."""
+
+    positions: np.ndarray
+    weights: np.ndarray | None = None
+
+
+def resampled(x: np.ndarray, tables: Mapping[int, Taps]) -> np.ndarray:
+    """The same by NumPy, for values that are known in advance."""
+    for axis, (positions, weights) in tables.items():
+        if weights is None:
+            x = np.take(x, positions[0], axis)
+        else:
+            spread = weights.reshape(*weights.shape, *(1,) * (x.ndim - 1 - axis))
+            x = (np.take(x, positions, axis) * spread).sum(axis)
+    return x
+
+
+def resample(planner: Planner, x: Array, tables: Mapping[int, Taps], out: Array, tail: Tail) -> None:
+    """out = tail(x, read through the table of each axis that has one). `out` is a matrix along its last axis."""
+    if not tables:
+        return apply(planner, tail.formula, [x, *tail.operands], out)
+    if x.rank == 1:
+        return resample(planner, x.view((1, x.size)), {1: tables[0]}, out.view((1, out.size)), tail)
+    *early, last = _passes(x, tables)
+    for group in early:
+        shape = [out.shape[axis] if axis in group else size for axis, size in enumerate(x.shape)]
+        x, source = planner.empty(shape, x.dtype), x
+        _resample_once(planner, source, group, x, Tail())
+    _resample_once(planner, x, last, out, tail)
+
+
+def _is_unrolled(axis: int, taps: Taps, rank: int) -> bool:
+    return axis != rank - 1 and len(taps.positions) <= 4
+
+
+def _passes(x: Array, tables: Mapping[int, Taps]) -> list[dict[int, Taps]]:
+    """The axes in groups that one kernel takes together."""
+    # Picking along the last axis costs most for each element, so it goes where the tensor is smallest.
+    grows = math.prod(taps.positions.shape[1] / x.shape[axis] for axis, taps in tables.items() if axis != x.rank - 1)
+    passes: list[dict[int, Taps]] = []
+    corners = math.inf
+    for axis, taps in sorted(tables.items(), key=lambda item: item[0], reverse=grows >= 1):
+        count = len(taps.positions) if _is_unrolled(axis, taps, x.rank) else math.inf
+        corners *= count
+        if corners > _MOST_CORNERS:
+            passes.append({})
+            corners = count
+        passes[-1][axis] = taps
+    return passes
+
+
+def _resample_once(planner: Planner, x: Array, tables: Mapping[int, Taps], out: Array, tail: Tail) -> None:
+    axis, taps = next(iter(tables.items()))
+    cycles = out.shape[-1] * math.prod(len(each.positions) for each in tables.values())
+    if axis != x.rank - 1:
+        x, cycles = with_rows(planner, x), ceil_div(cycles, planner.target.lanes(x.dtype))
+    epilogue, arguments = tail.bind(planner, out, x)
+    for number, (positions, weights) in tables.items():
+        arguments[f"positions{number}"] = Array.of(positions)
+        if weights is not None:
+            arguments[f"weights{number}"] = Array.of(weights.astype(x.dtype))
+    if _is_unrolled(axis, taps, x.rank):
+        counts = tuple(len(tables[number].positions) if number in tables else 0 for number in range(x.rank - 1))
+        kernel = planner.kernel(resample_rows, x.dtype, counts, epilogue)
+    else:
+        kernel = planner.kernel(resample_axis, x.dtype, x.rank, axis, taps.weights is not None, epilogue)
+    rows = math.prod(out.shape[:-1])
+    each = planner.share(rows, 4 + 2 * cycles)
+    planner.call(kernel, ceil_div(rows, each), x=x, grid=out.shape[:-1], each=each, **arguments)

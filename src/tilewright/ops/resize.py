@@ -1,0 +1,226 @@
+"""Resizing by nearest, linear or cubic interpolation, as oneDNN and ONNX each describe it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from tilewright.errors import InvalidArgumentError
+from tilewright.jit import FLOAT64
+from tilewright.kernels.formula import Formula
+from tilewright.lowering.elementwise import apply, fill, order_like
+from tilewright.lowering.resample import Taps, resample, resampled
+from tilewright.lowering.tail import Tail
+from tilewright.ops.attributes import Floats, Ints
+from tilewright.ops.operator import Operator, Site, Spec
+from tilewright.ops.rules import ANY, NUMBERS, DataFormat, axes_of, common_type, image_order, integers
+from tilewright.ops.sampling import Filter, Stretch, coordinates, taps
+from tilewright.runtime.array import Array, Shape
+
+Stretches = dict[int, Stretch]
+_CROP = "tf_crop_and_resize"
+
+
+class Resizing(Operator):
+    """An op that stretches some axes with one filter. Any inputs after the first say by how much."""
+
+    takes_tail = True
+    value_inputs: ClassVar[tuple[int, ...]] = (1, 2, 3)
+
+    def filter(self) -> Filter:
+        raise NotImplementedError
+
+    def stretches(self, shape: Shape, *lists: Spec | None) -> Stretches:
+        raise NotImplementedError
+
+    def outside(self) -> float:
+        """The result wherever a crop leaves the input."""
+        return 0
+
+    def result(self, x: Spec, *lists: Spec | None) -> Spec:
+        shape = list(x.shape)
+        for axis, stretch in self.stretches(x.shape, *lists).items():
+            if stretch.out_size and not stretch.size:
+                raise InvalidArgumentError(f"axis {axis} of shape {x.shape} is empty, so it cannot be stretched.")
+            shape[axis] = stretch.out_size
+        return Spec(common_type(ANY if self.filter().mode == "nearest" else NUMBERS, x), tuple(shape))
+
+    def lower(self, site: Site, x: Array, *lists: Array | None) -> Array:
+        planner, shape = site.planner, site.specs[0].shape
+        order = order_like(x, shape)
+        result, tail = site.output(order, gaps=True), site.tail.transposed(shape, order)
+        tables, margins = self._tables(x.shape, [array and array.numpy() for array in lists])
+        tables = {order.index(axis): table for axis, table in tables.items()}
+        x, out = x.transposed(order), result.transposed(order)
+        planner.step.algorithm = self.filter().mode
+        if not margins and not self._rounds(x.dtype):
+            resample(planner, x, tables, out, tail)
+            return result
+
+        if self._rounds(x.dtype):
+            x, whole = planner.empty(x.shape, FLOAT64), x
+            apply(planner, Formula.of("cast", 1, FLOAT64), [whole], x)
+            tail = tail.after(_rounded(out.dtype))
+        blended = planner.empty(out.shape, x.dtype)
+        resample(planner, x, tables, blended, Tail())
+        for axis, start, stop in margins:
+            fill(planner, blended.sliced(order.index(axis), start, stop), self.outside())
+        apply(planner, tail.formula, [blended, *tail.operands], out)
+        return result
+
+    def evaluate(self, x: np.ndarray, *lists: np.ndarray | None) -> np.ndarray:
+        shape = self.result(Spec.of(x), *_specs(lists)).shape
+        if 0 in shape:
+            return np.empty(shape, x.dtype)
+        tables, margins = self._tables(x.shape, lists)
+        result = resampled(x, tables)
+        for axis, start, stop in margins:
+            np.moveaxis(result, axis, 0)[start:stop] = self.outside()
+        return _rounded(x.dtype).compute(result.astype(FLOAT64)) if self._rounds(x.dtype) else result.astype(x.dtype)
+
+    def _rounds(self, dtype: np.dtype) -> bool:
+        return dtype.kind != "f" and self.filter().mode != "nearest"
+
+    def _tables(
+        self, shape: Shape, lists: Sequence[np.ndarray | None]
+    ) -> tuple[dict[int, Taps], list[tuple[int, int, int]]]:
+        """The table of each axis that changes, and the axis, start and stop of each slab that lies outside a crop."""
+        how, tables, margins = self.filter(), {}, []
+        for axis, stretch in self.stretches(shape, *_specs(lists)).items():
+            if stretch.over == stretch.under and stretch.size == stretch.out_size and stretch.crop == (0, 1):
+                continue
+            tables[axis] = taps(how, stretch)
+            if how.coordinates == _CROP:
+                places = coordinates(how, stretch)
+                inside = np.flatnonzero((places >= 0) & (places <= stretch.size - 1)).tolist()
+                first, stop = (inside[0], inside[-1] + 1) if inside else (0, 0)
+                margins += [(axis, 0, first), (axis, stop, stretch.out_size)]
+        return tables, margins
+
+
+class Interpolate(Resizing, kind="Interpolate", public=True):
+    """Sizes, from the second input or else the attribute, win over scales. Both are for the spatial axes."""
+
+    mode: Literal["nearest", "linear", "bilinear", "trilinear"]
+    coordinate_transformation_mode: Literal["half_pixel", "align_corners"] = "half_pixel"
+    sizes: Ints | None = None
+    scales: Floats | None = None
+    data_format: DataFormat = "NXC"
+
+    def infer(self, x: Spec, sizes: Spec | None = None) -> Spec:
+        return self.result(x, sizes)
+
+    def filter(self) -> Filter:
+        mode = "nearest" if self.mode == "nearest" else "linear"
+        return Filter(mode, self.coordinate_transformation_mode, "round_prefer_ceil")
+
+    def stretches(self, shape: Shape, *lists: Spec | None) -> Stretches:
+        axes = image_order(self.data_format, shape)[1:-1]
+        sizes = integers(lists[0], "sizes") if lists and lists[0] else self.sizes
+        if not sizes and not self.scales:
+            raise InvalidArgumentError("it needs either sizes or scales.")
+        if not sizes:
+            scales = _one_for_each(self.scales, axes, "scales")
+            sizes = tuple(_scaled(shape[axis], scale) for axis, scale in zip(axes, scales))
+        return {axis: _to_size(shape[axis], size) for axis, size in zip(axes, _one_for_each(sizes, axes, "sizes"))}
+
+
+class Resize(Resizing, kind="Resize"):
+    mode: Literal["nearest", "linear", "cubic"] = "nearest"
+    coordinate_transformation_mode: Literal[
+        "half_pixel",
+        "half_pixel_symmetric",
+        "pytorch_half_pixel",
+        "align_corners",
+        "asymmetric",
+        "tf_half_pixel_for_nn",
+        "tf_crop_and_resize",
+    ] = "half_pixel"
+    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple"] = "round_prefer_floor"
+    """`simple` is the rule before opset 11: down when the axis grows, and up when it shrinks."""
+    antialias: bool = False
+    exclude_outside: bool = False
+    cubic_coeff_a: float = -0.75
+    extrapolation_value: float = 0.0
+    axes: Ints | None = None
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch"
+
+    def infer(self, x: Spec, roi: Spec | None = None, scales: Spec | None = None, sizes: Spec | None = None) -> Spec:
+        return self.result(x, roi, scales, sizes)
+
+    def filter(self) -> Filter:
+        # A coordinate on the border of two pixels goes to one or the other by its rounding error. Models were trained
+        # and tested with those errors in float32.
+        precision = np.float32 if self.mode == "nearest" else np.float64
+        options = (self.nearest_mode, self.antialias, self.exclude_outside, self.cubic_coeff_a, precision)
+        return Filter(self.mode, self.coordinate_transformation_mode, *options)
+
+    def outside(self) -> float:
+        return self.extrapolation_value
+
+    def stretches(self, shape: Shape, *lists: Spec | None) -> Stretches:
+        # An empty list stands for one that is left out.
+        roi, scales, sizes, *_ = (x if x and math.prod(x.shape) else None for x in (*lists, None, None, None))
+        axes = axes_of(self.axes or range(len(shape)), len(shape))
+        lengths = [shape[axis] for axis in axes]
+        if sizes and not scales:
+            stretches = self._to_sizes(lengths, _one_for_each(integers(sizes, "sizes"), axes, "sizes"))
+        elif scales and not sizes:
+            factors = _one_for_each(_numbers(scales), axes, "scales")
+            stretches = [Stretch(size, _scaled(size, scale), scale) for size, scale in zip(lengths, factors)]
+        else:
+            raise InvalidArgumentError("it needs either scales or sizes, and not both.")
+        if self.coordinate_transformation_mode == _CROP:
+            box = _numbers(roi) if roi else []
+            if len(box) != 2 * len(axes) or not all(map(math.isfinite, box)):
+                raise InvalidArgumentError(f"roi is {box}, but needs a finite start and end for the axes {axes}.")
+            stretches = [s._replace(crop=crop) for s, crop in zip(stretches, zip(box, box[len(axes) :]))]
+        return dict(zip(axes, stretches))
+
+    def _to_sizes(self, lengths: Sequence[int], sizes: Sequence[int]) -> list[Stretch]:
+        stretches = [_to_size(length, size) for length, size in zip(lengths, sizes)]
+        if self.keep_aspect_ratio_policy != "stretch":
+            choose = min if self.keep_aspect_ratio_policy == "not_larger" else max
+            _, _, over, under, _ = choose(stretches, key=lambda s: s.over / s.under)
+            stretches = [Stretch(length, int(length * over / under + 0.5), over, under) for length in lengths]
+        if self.mode == "nearest":
+            return [Stretch(s.size, s.out_size, s.over / s.under) for s in stretches]
+        return stretches
+
+
+def _specs(lists: Sequence[np.ndarray | None]) -> list[Spec | None]:
+    return [None if x is None else Spec.of(x) for x in lists]
+
+
+def _numbers(x: Spec) -> list[float]:
+    assert x.value is not None
+    return x.value.astype(FLOAT64).reshape(-1).tolist()
+
+
+def _one_for_each(values: Any, axes: Shape, name: str) -> Sequence[Any]:
+    if len(values) != len(axes):
+        raise InvalidArgumentError(f"{name} is {tuple(values)}, but needs one number for each of the axes {axes}.")
+    return tuple(values)
+
+
+def _scaled(size: int, scale: float) -> int:
+    """The product is rounded to float32, as the scale was, so that 0.7 of 10 is 7."""
+    if not 0 < scale < 2**62 / max(size, 1):
+        raise InvalidArgumentError(f"the scale {scale} must be positive, and give a size that a tensor can have.")
+    return size if scale == 1 else int(np.float32(size * float(np.float32(scale))))
+
+
+def _to_size(size: int, out_size: int) -> Stretch:
+    if out_size < 0:
+        raise InvalidArgumentError(f"the size {out_size} is negative.")
+    return Stretch(size, out_size, out_size, size or 1)
+
+
+def _rounded(dtype: np.dtype) -> Formula:
+    """From float64 to the nearest integer that `dtype` holds."""
+    limits = np.iinfo(dtype)
+    # The largest 64-bit integers round up to a float that is out of their range.
+    high = float(limits.max) if dtype.itemsize < 8 else math.nextafter(limits.max, 0)
+    formula = Formula.of("round").then(Formula.of("at_least", 1, float(limits.min)))
+    return formula.then(Formula.of("at_most", 1, high)).then(Formula.of("cast", 1, dtype))

@@ -1,0 +1,122 @@
+"""Ops that only change a tensor's strides and where it starts, and so need no kernel."""
+
+from itertools import accumulate
+
+import numpy as np
+
+from tilewright.errors import InvalidArgumentError
+from tilewright.ops.attributes import Ints
+from tilewright.ops.operator import Operator, Site, Spec
+from tilewright.ops.rules import axes_of, axis_of, broadcast, integers, permuted
+from tilewright.runtime.array import Array, Shape
+from tilewright.runtime.memory import ceil_div
+
+
+class StaticTranspose(Operator, kind="StaticTranspose", public=True):
+    order: Ints
+    """Axis i of the result is axis order[i] of the input. An empty order reverses the axes."""
+
+    def axes(self, rank: int) -> Shape:
+        if self.order and len(self.order) != rank:
+            raise InvalidArgumentError(f"the order {self.order} must name each of the input's {rank} axes.")
+        return axes_of(self.order or reversed(range(rank)), rank)
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(x.dtype, permuted(x.shape, self.axes(x.rank)))
+
+    def lower(self, site: Site, x: Array) -> Array:
+        return x.transposed(self.axes(x.rank))
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return x.transpose(self.axes(x.ndim))
+
+
+class Slice(Operator, kind="Slice"):
+    value_inputs = (1, 2, 3, 4)
+
+    def infer(self, x: Spec, starts: Spec, ends: Spec, axes: Spec | None = None, steps: Spec | None = None) -> Spec:
+        lists = {"starts": starts, "ends": ends, "axes": axes, "steps": steps}
+        lengths = {name: len(integers(spec, name)) for name, spec in lists.items() if spec is not None}
+        if len(set(lengths.values())) > 1:
+            raise InvalidArgumentError(f"its lists must be equally long, but their lengths are {lengths}.")
+        spans = _spans(x.shape, *(spec and spec.value for spec in lists.values()))
+        return Spec(x.dtype, tuple(len(spans[axis]) if axis in spans else size for axis, size in enumerate(x.shape)))
+
+    def lower(self, site: Site, x: Array, *lists: Array | None) -> Array:
+        for axis, span in _spans(x.shape, *(array and array.numpy() for array in lists)).items():
+            x = x.sliced(axis, span.start, span.stop, span.step)
+        return x
+
+    def evaluate(self, x: np.ndarray, *lists: np.ndarray | None) -> np.ndarray:
+        index = [slice(None)] * x.ndim
+        for axis, span in _spans(x.shape, *lists).items():
+            index[axis] = slice(span.start, None if span.stop < 0 else span.stop, span.step)
+        return x[tuple(index)]
+
+
+def _spans(shape: Shape, *lists: np.ndarray | None) -> dict[int, range]:
+    """The positions kept on each sliced axis, from the lists of starts, ends, axes and steps."""
+    numbers: list[list[int]] = [[] if x is None else x.reshape(-1).tolist() for x in (*lists, None, None)]
+    starts, ends, axes, steps = numbers[:4]
+    spans = {}
+    for axis, start, end, step in zip(
+        axes_of(axes or range(len(starts)), len(shape)), starts, ends, steps or [1] * len(starts)
+    ):
+        if step == 0:
+            raise InvalidArgumentError(f"the step on axis {axis} is 0.")
+        size, back = shape[axis], int(step < 0)
+        start = min(max(start + size * (start < 0), 0), size - back)
+        span = range(start, min(max(end + size * (end < 0), -back), size - back), step)
+        # A step that is never taken may be too large for a stride.
+        spans[axis] = span if len(span) > 1 else range(start, start + 1) if span else range(0)
+    return spans
+
+
+class Split(Operator, kind="Split"):
+    """Without a list of sizes the parts are equal, but for the last, which may be smaller if `uneven`."""
+
+    axis: int = 0
+    parts: int
+    uneven: bool = False
+
+    value_inputs = (1,)
+
+    def output_count(self) -> int:
+        return self.parts
+
+    def infer(self, x: Spec, sizes: Spec | None = None) -> list[Spec]:
+        axis = axis_of(self.axis, x.rank)
+        total, lengths = x.shape[axis], integers(sizes, "split") if sizes else ()
+        if not lengths:
+            each = ceil_div(total, self.parts)
+            lengths = (*(each,) * (self.parts - 1), total - each * (self.parts - 1) if self.uneven else each)
+        if len(lengths) != self.parts or min(lengths) < 0 or sum(lengths) != total:
+            raise InvalidArgumentError(
+                f"axis {axis} of shape {x.shape} cannot be split into {self.parts} parts of sizes {lengths}."
+            )
+        return [Spec(x.dtype, (*x.shape[:axis], length, *x.shape[axis + 1 :])) for length in lengths]
+
+    def lower(self, site: Site, x: Array, sizes: Array | None = None) -> list[Array]:
+        axis = axis_of(self.axis, x.rank)
+        edges = [0, *accumulate(part.shape[axis] for part in site.specs)]
+        return [x.sliced(axis, start, stop) for start, stop in zip(edges, edges[1:])]
+
+    def evaluate(self, x: np.ndarray, sizes: np.ndarray | None = None) -> list[np.ndarray]:
+        parts = self.infer(Spec.of(x), None if sizes is None else Spec.of(sizes))
+        return np.split(x, list(accumulate(part.shape[self.axis] for part in parts[:-1])), self.axis)
+
+
+class Expand(Operator, kind="Expand"):
+    value_inputs = (1,)
+
+    def infer(self, x: Spec, shape: Spec) -> Spec:
+        sizes = integers(shape, "the shape")
+        if min(sizes, default=0) < 0:
+            raise InvalidArgumentError(f"the shape {sizes} has a negative size.")
+        return Spec(x.dtype, broadcast(x.shape, sizes))
+
+    def lower(self, site: Site, x: Array, shape: Array) -> Array:
+        return x.broadcast(site.specs[0].shape)
+
+    def evaluate(self, x: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(x, broadcast(x.shape, tuple(shape.reshape(-1).tolist())))

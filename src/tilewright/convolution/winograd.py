@@ -4,8 +4,8 @@ import math
 
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
 from tilewright.convolution.geometry import Problem, Window
-from tilewright.jit import Target
-from tilewright.kernels.winograd import Scheme, products_stride, winograd, winograd_weights
+from tilewright.jit import INT64, Target
+from tilewright.kernels.winograd import TABLE_COLUMNS, Scheme, products_stride, winograd, winograd_weights
 from tilewright.lowering.matmul import pack_panels
 from tilewright.lowering.tiling import choose_tiling, deal
 from tilewright.runtime.array import Array, Shape
@@ -16,6 +16,8 @@ from tilewright.runtime.planner import Planner
 _POINT_CYCLES, _SPILL_CYCLES = 1.2, 0.1
 # Finding a patch's pixels, and testing them against the padding, takes as long as this many more vectors.
 _SET_UP_VECTORS = 1.5
+# Transforming back 64 channels at a time, and not 16, was 5% faster. More gained nothing.
+_SWEEP_CHANNELS = 64
 # The rounding error grows about threefold with each further pair of points on an axis.
 _MOST_POINTS, _MOST_ACCURATE_POINTS = 8, 36
 # It also grows with the root of the channels. Large patches reach 2e-5 first, though winograd6 is allowed 1e-4.
@@ -44,7 +46,8 @@ class Winograd(Algorithm):
         self.weight_bytes = (
             self.scheme.points * self.depth * self.tiling.panels * self.tiling.width * problem.dtype.itemsize
         )
-        self.patch_bytes = self.scheme.points * (self.depth + self.tiling.width) * problem.dtype.itemsize
+        self.sweep = max(1, min(self.tiling.panels, _SWEEP_CHANNELS // self.tiling.width))
+        self.patch_bytes = self.scheme.points * (self.depth + self.sweep * self.tiling.width) * problem.dtype.itemsize
         self.block = self._block()
         is_large = self.scheme.points > _MOST_ACCURATE_POINTS
         if problem.dtype.itemsize == 4 and self.depth > _MOST_CHANNELS[is_large and outputs != 6]:
@@ -82,7 +85,8 @@ class Winograd(Algorithm):
         row = odd_lines(self.depth + -problem.channels % self.lanes, dtype)
         point = odd_lines(tasks.block * row, dtype)
         lookahead_lines = ceil_div(tiling.width, line * tasks.block // tiling.tile.rows)
-        products = (products_stride(scheme, tiling.width, self.lanes), tiling.width, 1)
+        patch = products_stride(scheme, tiling.width, self.lanes)
+        products = (tasks.block * patch, patch, tiling.width, 1)
         planner.call(
             planner.kernel(
                 winograd, tiling.gemm(epilogue), scheme, problem.channels % self.lanes != 0, lookahead_lines
@@ -96,7 +100,9 @@ class Winograd(Algorithm):
             out_channels=problem.out_channels,
             insists_on_finite=planner.finite,
             transformed=planner.scratch((scheme.points, tasks.block, row), dtype, (point, row, 1)),
-            products=planner.scratch((tasks.block, scheme.points, tiling.width), dtype, products),
+            table=planner.scratch((tasks.block, TABLE_COLUMNS), INT64),
+            sweep=self.sweep,
+            products=planner.scratch((self.sweep, tasks.block, scheme.points, tiling.width), dtype, products),
             block=tasks.block,
             panels=tasks.panels,
             **self.window.arguments(),

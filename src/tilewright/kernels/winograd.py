@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import Builder, Status, Value, View
+from tilewright.jit import INT64, Builder, Status, Value, View
 from tilewright.kernels.cook_toom import Matrix, cook_toom
 from tilewright.kernels.epilogue import Output
 from tilewright.kernels.gemm import Gemm, Lookahead, Split, Sums, panels_argument, tiles
@@ -41,6 +41,8 @@ class Scheme(NamedTuple):
 
 
 _OUTPUT, _WEIGHTS, _INPUT = range(3)
+TABLE_COLUMNS = 3
+"""A task notes where each patch starts in the output: its row in the matrix, and its place down and across."""
 
 
 def winograd_weights(k: Builder, dtype: np.dtype, scheme: Scheme) -> None:
@@ -54,60 +56,66 @@ def winograd_weights(k: Builder, dtype: np.dtype, scheme: Scheme) -> None:
 
 
 def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahead_lines: int) -> None:
-    """Convolve the channels-last 3-D `x`, with stride 1 in its last two axes. A non-finite sum stops the run."""
+    """Convolve the channels-last 3-D `x`, with stride 1 in its last two axes. A non-finite sum stops the run.
+
+    The products of `sweep` panels are transformed back together, so that whole lines of the output are written at once.
+    """
     dtype, lanes = gemm.dtype, k.target.lanes(gemm.dtype)
     x, zeros = k.tensor("x", dtype, 5), k.tensor("zeros", dtype, 1)
     weights, out = panels_argument(k, "weights", gemm, 5), Output(k, dtype, gemm.epilogue)
     window, out_rows, patches = Sliding(k, 3), RowMap(k, 3), k.sizes("patches", 2)
-    channels, out_channels = k.size("channels"), k.size("out_channels")
+    channels, out_channels, sweep = k.size("channels"), k.size("out_channels"), k.size("sweep")
     insists_on_finite = k.size("insists_on_finite") > 0
-    transformed, products = k.scratch("transformed", dtype, 3), k.scratch("products", dtype, 3)
+    transformed, products = k.scratch("transformed", dtype, 3), k.scratch("products", dtype, 4)
+    table = k.scratch("table", INT64, 2).restrided((0, TABLE_COLUMNS), (TABLE_COLUMNS, 1))
     width = gemm.tile.vectors * lanes
-    # With the patch outermost, the strides that the transform back needs are constants.
-    products = products.restrided(products.shape, (products_stride(scheme, width, lanes), width, 1))
+    # With the point inside the patch, the strides that the transform back needs are constants.
+    products = products.restrided(
+        products.shape, (products.strides[0], products_stride(scheme, width, lanes), width, 1)
+    )
     grid = (x.shape[0], window.out_size[0], *patches)
     split = Split(k, product(grid), weights)
 
-    def places(patch: Sequence[Value], counts: tuple[int, int]) -> list[list[Value]]:
-        """A patch's rows and columns in the output. Under dilation d, d neighbouring patches interleave."""
-        axes = zip(patch, window.dilations[1:], scheme.outputs, counts)
-        return [[(at // d * m + step) * d + at % d for step in range(count)] for at, d, m, count in axes]
+    def spaced(first: Sequence[Value], counts: tuple[int, int]) -> list[list[Value]]:
+        """A patch's rows and columns."""
+        return [[at + step * d for step in range(count)] for at, d, count in zip(first, window.dilations[1:], counts)]
 
-    with walk(k, split.start, split.stop, grid) as ((image, layer, *patch), number), k.loop(window.taps[0]) as tap:
-        depth = layer * window.strides[0] - window.padding[0] + tap * window.dilations[0]
-        rows, columns = (
-            [at - pad for at in axis] for axis, pad in zip(places(patch, scheme.patch), window.padding[1:])
-        )
-
-        def source(row: Value, column: Value) -> View:
-            line = x[image, depth, row, column].shifted(split.group * channels)
-            return line.where(inside((depth, row, column), x.shape[1:]), zeros)
-
-        lines = [[source(row, column) for column in columns] for row in rows]
-        with k.loop(0, channels, lanes) as c:
-            square = [[line.vector(c, count=channels - c if ragged_input else None) for line in row] for row in lines]
-            for point, value in enumerate(_flat(apply_both_ways(k, *scheme.matrices(_INPUT), square))):
-                transformed.store(point, number - split.start, tap * channels + c, value=value)
+    with walk(k, split.start, split.stop, grid) as ((image, layer, *patch), number):
+        # Under dilation d, d neighbouring patches interleave.
+        top, left = (at + at // d * d * (m - 1) for at, d, m in zip(patch, window.dilations[1:], scheme.outputs))
+        for place, fact in enumerate((out_rows.row((image, layer, top, left)), top, left)):
+            table.store(number - split.start, place, value=fact)
+        rows, columns = spaced((top - window.padding[1], left - window.padding[2]), scheme.patch)
+        with k.loop(window.taps[0]) as tap:
+            depth = layer * window.strides[0] - window.padding[0] + tap * window.dilations[0]
+            plane = x[image, depth].shifted(0, 0, split.group * channels)
+            lines = [[plane[i, j].where(inside((depth, i, j), x.shape[1:]), zeros) for j in columns] for i in rows]
+            with k.loop(0, channels, lanes) as c:
+                count = channels - c if ragged_input else None
+                square = [[line.vector(c, count=count) for line in row] for row in lines]
+                for point, value in enumerate(_flat(apply_both_ways(k, *scheme.matrices(_INPUT), square))):
+                    transformed.store(point, number - split.start, tap * channels + c, value=value)
 
     check = k.variable(k.zeros(dtype))
-    with k.loop(*split.panels) as panel:
-        _multiply(k, gemm, transformed, weights[split.group, panel], products, split.count, lookahead_lines)
-        left = out_channels - panel * width
-        with walk(k, split.start, split.stop, grid) as ((image, layer, *patch), number):
-            rows, columns = places(patch, scheme.outputs)
-            height, length = window.out_size[1:]
-            with k.loop(0, k.minimum(left, width), lanes) as c:
-                points = [products.vector(number - split.start, point, c) for point in range(scheme.points)]
+    down, across = (dilation * step for dilation, step in zip(window.dilations[1:], out_rows.steps[2:]))
+    with k.loop(*split.panels, sweep) as first:
+        panels, remaining = k.minimum(split.panels[1] - first, sweep), out_channels - first * width
+        with k.loop(panels) as panel:
+            factors = weights[split.group, first + panel]
+            _multiply(k, gemm, transformed, factors, products[panel], split.count, lookahead_lines)
+        with k.loop(split.count) as slot:
+            first_row, *corner = (table.load(slot, place) for place in range(TABLE_COLUMNS))
+            rows, columns = spaced(corner, scheme.outputs)
+            with k.loop(0, k.minimum(remaining, panels * width), lanes) as c:
+                points = [products.vector(c // width, slot, point, c % width) for point in range(scheme.points)]
                 square = [points[start : start + scheme.patch[1]] for start in range(0, len(points), scheme.patch[1])]
                 totals = apply_both_ways(k, *scheme.matrices(_OUTPUT), square)
-                channel = split.group * out_channels + panel * width + c
-                for row, line in zip(rows, totals):
-                    # Zero times anything finite is zero, so `check` stays zero until a sum is NaN or infinite.
-                    check.value = k.fma(sum(line[1:], line[0]), 0.0, check.value)
-                    for column, total in zip(columns, line):
-                        with k.when((row < height) & (column < length)):
-                            count = left - c if gemm.ragged else None
-                            out.write(out_rows.row((image, layer, row, column)), channel, total, count)
+                # Every point reaches a corner, and zero times anything finite is zero.
+                check.value = k.fma(totals[0][0] + totals[0][-1] + (totals[-1][0] + totals[-1][-1]), 0.0, check.value)
+                channel, count = split.group * out_channels + first * width + c, remaining - c if gemm.ragged else None
+                for (i, row), (j, column) in grid_of(enumerate(rows), enumerate(columns)):
+                    with k.when(row < window.out_size[1]), k.when(column < window.out_size[2]):
+                        out.write(first_row + i * down + j * across, channel, totals[i][j], count)
     k.fail_if(insists_on_finite & ~k.all(check.value.equals(0)), Status.NOT_FINITE)
 
 

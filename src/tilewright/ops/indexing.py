@@ -1,12 +1,17 @@
 """Ops that pick or join parts of tensors."""
 
+import math
+
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.lowering.elementwise import copy, order_like
+from tilewright.kernels.gather import gather, gather_elements
+from tilewright.lowering.elementwise import as_rows, copy, order_like, reshaped
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.ops.rules import ANY, INTEGERS, axis_of, common_type
-from tilewright.runtime.array import Array
+from tilewright.runtime.array import Array, Shape
+from tilewright.runtime.memory import ceil_div
+from tilewright.runtime.planner import Planner
 
 
 class Concat(Operator, kind="Concat", public=True):
@@ -42,11 +47,122 @@ class Gather(Operator, kind="Gather"):
     def infer(self, x: Spec, indices: Spec) -> Spec:
         axis = axis_of(self.axis, x.rank)
         common_type(INTEGERS, indices)
+        if indices.value is not None:
+            check_indices(indices.value, x.shape, axis)
         return Spec(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
+    def lower(self, site: Site, x: Array, indices: Array) -> Array:
+        planner, axis, shape = site.planner, axis_of(self.axis, x.rank), site.specs[0].shape
+        span = _as_span(indices.numpy(), x.shape[axis]) if indices.is_constant else None
+        if span is not None:
+            return x.sliced(axis, span.start, span.stop, span.step).view(shape)
+
+        # The indices' axes take the place in memory of the axis that they index.
+        order, added = x.order, indices.rank - 1
+        place = order.index(axis)
+        moved = [other + added * (other > axis) for other in order]
+        out_order = [*moved[:place], *range(axis, axis + indices.rank), *moved[place + 1 :]]
+        out, x = site.output(out_order), x.transposed(order)
+        outer, inner = math.prod(x.shape[:place]), math.prod(x.shape[place + 1 :])
+        rows = reshaped(planner, indices, (1, indices.size, 1)).broadcast((outer, indices.size, 1))
+        _gather_rows(planner, as_rows(planner, x, (outer, x.shape[place], inner)), rows, out.transposed(out_order))
+        return out
+
     def evaluate(self, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        size = x.shape[self.axis]
-        stray = indices[(indices < -size) | (indices >= size)]
-        if stray.size:
-            raise InvalidArgumentError(f"the index {stray[0]} is out of range for axis {self.axis} of shape {x.shape}.")
-        return np.take(x, indices, self.axis)
+        return np.take(x, indices.astype(np.int64), self.axis)
+
+
+class GatherElements(Operator, kind="GatherElements"):
+    axis: int = 0
+
+    def infer(self, x: Spec, indices: Spec) -> Spec:
+        axis = element_axis(self.axis, x, indices)
+        if indices.value is not None:
+            check_indices(indices.value, x.shape, axis)
+        return Spec(x.dtype, indices.shape)
+
+    def lower(self, site: Site, x: Array, indices: Array) -> Array:
+        planner, out = site.planner, site.output()
+        kernel = planner.kernel(gather_elements, x.dtype, indices.dtype, x.rank, axis_of(self.axis, x.rank))
+        each = planner.share(out.size, 4)
+        planner.call(kernel, ceil_div(out.size, each), x=x, out=out, indices=indices, each=each)
+        return out
+
+    def evaluate(self, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        return x[element_index(indices, self.axis)]
+
+
+class GatherND(Operator, kind="GatherND"):
+    """The last axis of the indices holds a position on the axes of the input that follow its `batch_dims`."""
+
+    batch_dims: int = 0
+
+    def infer(self, x: Spec, indices: Spec) -> Spec:
+        common_type(INTEGERS, indices)
+        first = self.batch_dims
+        if not 0 <= first < indices.rank or not 1 <= indices.shape[-1] <= x.rank - first:
+            raise InvalidArgumentError(
+                f"indices of shape {indices.shape} do not fit the shape {x.shape} with batch_dims={first}."
+            )
+        if x.shape[:first] != indices.shape[:first]:
+            raise InvalidArgumentError(f"the shapes {x.shape} and {indices.shape} differ in their {first} batch axes.")
+        if indices.value is not None:
+            for number in range(indices.shape[-1]):
+                check_indices(indices.value[..., number], x.shape, first + number)
+        return Spec(x.dtype, (*indices.shape[:-1], *x.shape[first + indices.shape[-1] :]))
+
+    def lower(self, site: Site, x: Array, indices: Array) -> Array:
+        planner, out, (source, rows) = site.planner, site.output(), self._flat_shapes(x.shape, indices.shape)
+        _gather_rows(planner, as_rows(planner, x, source), reshaped(planner, indices, rows), out)
+        return out
+
+    def evaluate(self, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        source, rows = self._flat_shapes(x.shape, indices.shape)
+        picked = x.reshape(source)[np.arange(rows[0])[:, None], *np.moveaxis(indices.reshape(rows), -1, 0)]
+        return picked.reshape((*indices.shape[:-1], *x.shape[self.batch_dims + rows[-1] :]))
+
+    def _flat_shapes(self, x: Shape, indices: Shape) -> tuple[Shape, Shape]:
+        """The input as [batch, indexed axes..., row], and the indices as [batch, row, position]."""
+        first, depth = self.batch_dims, indices[-1]
+        batch, row = math.prod(x[:first]), math.prod(x[first + depth :])
+        return (batch, *x[first : first + depth], row), (batch, math.prod(indices[first:-1]), depth)
+
+
+def check_indices(indices: np.ndarray, shape: Shape, axis: int) -> None:
+    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
+        if not -shape[axis] <= index < shape[axis]:
+            raise InvalidArgumentError(f"the index {index} is out of range for axis {axis} of shape {shape}.")
+
+
+def element_axis(axis: int, x: Spec, indices: Spec) -> int:
+    """Check indices that each stand for one element, and count their axis from the front."""
+    axis = axis_of(axis, x.rank)
+    common_type(INTEGERS, indices)
+    if indices.rank != x.rank or any(n > x.shape[other] for other, n in enumerate(indices.shape) if other != axis):
+        raise InvalidArgumentError(
+            f"indices of shape {indices.shape} must lie within the shape {x.shape} on every axis but {axis}."
+        )
+    return axis
+
+
+def element_index(indices: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
+    """NumPy's index for the elements that `indices` name along `axis`."""
+    index: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
+    index[axis] = indices
+    return tuple(index)
+
+
+def _as_span(indices: np.ndarray, size: int) -> range | None:
+    """The indices as a range, if they are evenly spaced."""
+    positions = indices.reshape(-1).astype(np.int64) % size
+    first, last = int(positions[0]), int(positions[-1])
+    step = int(positions[1]) - first if positions.size > 1 else 1
+    return range(first, last + step, step) if step and (positions[1:] - positions[:-1] == step).all() else None
+
+
+def _gather_rows(planner: Planner, x: Array, indices: Array, out: Array) -> None:
+    (batch, rows, depth), length = indices.shape, x.shape[-1]
+    each = planner.share(batch * rows, 4 + 2 * length / planner.target.lanes(x.dtype))
+    kernel = planner.kernel(gather, x.dtype, indices.dtype, depth, length == 1)
+    out = out.view((batch, rows, length))
+    planner.call(kernel, ceil_div(batch * rows, each), x=x, out=out, indices=indices, each=each)

@@ -62,6 +62,15 @@ def integers(x: Spec, name: str) -> Shape:
     return tuple(x.value.reshape(-1).tolist())
 
 
+def scalar(x: Spec, name: str) -> float:
+    """The one number in one of an operator's `value_inputs`. An integer stays one."""
+    assert x.value is not None
+    if x.value.size != 1:
+        raise InvalidArgumentError(f"{name} has shape {x.shape}, but must be one number.")
+    number: float = x.value.item()
+    return number
+
+
 def image_order(data_format: DataFormat, x: Shape) -> Shape:
     """The axes of an image as batch, space, channels."""
     if len(x) < 3:

@@ -1,5 +1,5 @@
 """How each ONNX op is written in our ops."""
 
-from tilewright.frontends.onnx.rules import arithmetic, layers, shapes, statistics
+from tilewright.frontends.onnx.rules import arithmetic, indexing, layers, recurrent, shapes, statistics
 
-RULES = arithmetic.RULES | layers.RULES | shapes.RULES | statistics.RULES
+RULES = arithmetic.RULES | indexing.RULES | layers.RULES | recurrent.RULES | shapes.RULES | statistics.RULES

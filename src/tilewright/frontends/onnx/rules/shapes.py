@@ -1,4 +1,4 @@
-"""The rules for ops that make, reshape, resize and index tensors."""
+"""The rules for ops that make constants, and that reshape, cut, join and resize tensors."""
 
 import numpy as np
 
@@ -93,7 +93,6 @@ RULES: dict[str, Rule] = {
     "DepthToSpace": _blocks("DepthToSpace"),
     "Expand": same_as("Expand"),
     "Flatten": same_as("Flatten", axis=1),
-    "Gather": same_as("Gather", axis=0),
     "Identity": same_as("Identity"),
     "Pad": _pad,
     "Reshape": lambda node: node.op("Reshape", *node.inputs, special_zero=not node.get("allowzero", int, 0)),

@@ -1,0 +1,55 @@
+"""The rules for ops that gather, scatter and select elements, and for those that make patterns."""
+
+from tilewright.dtypes import computed_type
+from tilewright.frontends.onnx.node import Node
+from tilewright.frontends.onnx.rules.rule import Rule, same_as
+from tilewright.frontends.onnx.tensors import element_type
+from tilewright.logical_tensor import LogicalTensor
+
+
+def _top_k(node: Node) -> list[LogicalTensor]:
+    k = node.constant(node.get("k", int), "int64") if node.has("k") else node.input(1)
+    axis, largest = node.get("axis", int, -1), node.get("largest", int, 1) != 0
+    return node.op_with_outputs("TopK", [node.input(0), k], 2, axis=axis, largest=largest)
+
+
+def _random(node: Node, distribution: str, offset: float, scale: float) -> LogicalTensor:
+    return node.op(
+        "Random",
+        *node.inputs,
+        distribution=distribution,
+        offset=offset,
+        scale=scale,
+        shape=() if node.input(0) else node.get("shape", tuple),
+        dtype=computed_type(element_type(node.get("dtype", int))) if node.has("dtype") else None,
+        seed=node.get("seed", float, None),
+    )
+
+
+def _normal(node: Node) -> LogicalTensor:
+    return _random(node, "normal", node.get("mean", float, 0.0), node.get("scale", float, 1.0))
+
+
+def _uniform(node: Node) -> LogicalTensor:
+    low = node.get("low", float, 0.0)
+    return _random(node, "uniform", low, node.get("high", float, 1.0) - low)
+
+
+RULES: dict[str, Rule] = {
+    "Gather": same_as("Gather", axis=0),
+    "GatherElements": same_as("GatherElements", axis=0),
+    "GatherND": same_as("GatherND", batch_dims=0),
+    "NonMaxSuppression": same_as("NonMaxSuppression", center_point_box=0),
+    "NonZero": same_as("NonZero"),
+    "OneHot": lambda node: node.op("OneHot", *node.inputs, axis=node.get("axis", int, -1), wraps=node.opset >= 11),
+    "RandomNormal": _normal,
+    "RandomNormalLike": _normal,
+    "RandomUniform": _uniform,
+    "RandomUniformLike": _uniform,
+    "Range": same_as("Range"),
+    "Scatter": same_as("ScatterElements", axis=0),
+    "ScatterElements": same_as("ScatterElements", axis=0, reduction="none"),
+    "ScatterND": same_as("ScatterND", reduction="none"),
+    "TopK": _top_k,
+    "Trilu": same_as("Trilu", upper=1),
+}

@@ -2,7 +2,9 @@
 
 from tilewright.ops import (
     activations,
+    arithmetic,
     arrangement,
+    casts,
     convolution,
     elementwise,
     indexing,
@@ -10,19 +12,23 @@ from tilewright.ops import (
     normalisation,
     patterns,
     pooling,
+    quantisation,
     recurrent,
     reduction,
     resize,
     scatter,
     selection,
     shapes,
+    softmax,
     views,
 )
 from tilewright.ops.operator import KINDS as KINDS
 
 FAMILIES = (
     activations,
+    arithmetic,
     arrangement,
+    casts,
     convolution,
     elementwise,
     indexing,
@@ -30,12 +36,14 @@ FAMILIES = (
     normalisation,
     patterns,
     pooling,
+    quantisation,
     recurrent,
     reduction,
     resize,
     scatter,
     selection,
     shapes,
+    softmax,
     views,
 )
 """Importing a family enters its operators in `KINDS`."""

@@ -3,7 +3,6 @@
 from typing import Literal
 
 from tilewright.kernels.formula import Formula
-from tilewright.ops import arithmetic, casts, quantisation, softmax  # noqa: F401
 from tilewright.ops.elementwise import (
     REQUIRED,
     Elementwise,

@@ -1,6 +1,7 @@
 """Element types: their names in a graph, their NumPy forms, and the types that kernels compute them in."""
 
 from enum import StrEnum
+from functools import cache
 
 import numpy as np
 
@@ -16,6 +17,13 @@ class DataType(StrEnum):
     S64 = "s64"
     U8 = "u8"
     BOOLEAN = "boolean"
+    S4 = "s4"
+    U4 = "u4"
+    F4_E2M1 = "f4_e2m1"
+    F4_E3M0 = "f4_e3m0"
+    F8_E4M3 = "f8_e4m3"
+    F8_E5M2 = "f8_e5m2"
+    E8M0 = "e8m0"
 
 
 _NUMPY_NAMES = {
@@ -30,6 +38,19 @@ _NUMPY_NAMES = {
     DataType.BOOLEAN: "bool",
 }
 _DATA_TYPES = {name: data_type for data_type, name in _NUMPY_NAMES.items()}
+_BITS = {"f64 s64": 64, "f32 s32": 32, "f16 bf16": 16, "s4 u4 f4_e2m1 f4_e3m0": 4}
+
+DESCRIBED_ONLY = frozenset(DataType).difference(_NUMPY_NAMES, [DataType.UNDEF])
+"""The types that a graph may hold, but that no op here runs on."""
+
+
+def bits_of(data_type: DataType) -> int:
+    return next((bits for names, bits in _BITS.items() if data_type in names.split()), 8)
+
+
+@cache
+def numpy_type(data_type: DataType) -> np.dtype:
+    return named_dtype(_NUMPY_NAMES[data_type])
 
 
 def named_dtype(name: str) -> np.dtype:

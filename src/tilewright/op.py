@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.logical_tensor import LogicalTensor
+from tilewright.errors import InvalidArgumentError
+from tilewright.logical_tensor import LogicalTensor, checked_id
+
+_OPTIONAL = LogicalTensor | None
 
 
 class Op:
@@ -19,8 +22,23 @@ class Op:
         name: str | None = None,
         **attributes: Any,
     ) -> None:
-        self.id, self.kind, self.name = id, kind, name
+        self.id, self.kind, self.name = checked_id(id, "An op's id"), kind, name
+        if not isinstance(kind, str) or not isinstance(name, str | None):
+            raise InvalidArgumentError(f"Op {id}: its kind {kind!r} and its name {name!r} must be strings.")
+        for side, tensors, allowed in (("inputs", inputs, _OPTIONAL), ("outputs", outputs, LogicalTensor)):
+            if not isinstance(tensors, Sequence) or not all(isinstance(x, allowed) for x in tensors):
+                raise InvalidArgumentError(f"{self}: {side} is {tensors!r}, but must be a list of logical tensors.")
         self.inputs, self.outputs, self.attributes = tuple(inputs), tuple(outputs), attributes
 
+    @property
+    def reads(self) -> list[LogicalTensor]:
+        """The inputs that are not left out."""
+        return [tensor for tensor in self.inputs if tensor is not None]
+
+    def __repr__(self) -> str:
+        inputs, outputs = ([x and x.id for x in tensors] for tensors in (self.inputs, self.outputs))
+        return f"<{self}: {inputs} -> {outputs}>"
+
     def __str__(self) -> str:
-        return f"{self.kind} {self.name!r}" if self.name else f"{self.kind} (op {self.id})"
+        kind = self.kind if self.kind.isidentifier() else repr(self.kind)
+        return f"{kind} {self.name!r}" if self.name else f"{kind} (op {self.id})"

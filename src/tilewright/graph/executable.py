@@ -13,10 +13,11 @@ from tilewright.graph.layouts import layout_sensitive
 from tilewright.graph.lowering import Lowering
 from tilewright.graph.placement import Placement
 from tilewright.graph.program import Program
+from tilewright.graph.sketch import Sketch
 from tilewright.jit import engine
 from tilewright.lowering.elementwise import copy, reordered
 from tilewright.ops.operator import Spec
-from tilewright.runtime.array import Array, Shape, addressable, dense_strides
+from tilewright.runtime.array import Array, Buffer, Shape, addressable, dense_strides
 from tilewright.runtime.memory import fresh_array
 from tilewright.runtime.plan import NotFiniteError, Plan, Workspaces
 from tilewright.runtime.planner import Planner, Settings
@@ -33,51 +34,82 @@ class Result(NamedTuple):
     strides: Shape
 
 
+class Into(NamedTuple):
+    """The caller's memory for a run's outputs: addressable arrays of the right shapes and types, with any strides."""
+
+    arrays: list[np.ndarray]
+    last: tuple[int, ...] = ()
+    """The numbers of those that lie over an input. They are written only once all else is done."""
+
+
 class Executable:
     """It may be called from many threads at once. With `any_layout`, outputs stay as the kernels write them.
 
-    The `pinned` inputs set shapes, so each of their values has a plan of its own.
+    The `pinned` inputs set shapes, so each of their values has a plan of its own. The `laid_out` inputs have the same
+    layout in every call, so they are always read where they lie. Executables that are given one `workspaces` share
+    their arenas.
     """
 
     def __init__(
-        self, program: Program, settings: Settings, *, any_layout: bool = False, pinned: Collection[int] = ()
+        self,
+        program: Program,
+        settings: Settings,
+        *,
+        any_layout: bool = False,
+        pinned: Collection[int] = (),
+        laid_out: Collection[int] = (),
+        workspaces: Workspaces | None = None,
     ) -> None:
         self._pinned = [number for number, tensor in enumerate(program.inputs) if tensor in pinned]
         self._shaping = shaping_tensors(program)
         self.program, self.settings, self._any_layout = program, settings, any_layout
-        self._chains, self._layout_sensitive = chains(program, fuse(program)), layout_sensitive(program)
+        self._chains, self._layout_sensitive = (
+            chains(program, fuse(program)),
+            layout_sensitive(program).difference(laid_out),
+        )
         self._constants = {tensor: Array.of(value) for tensor, value in program.constants.items()}
         self._constant_specs = {tensor: Spec.of(value) for tensor, value in program.constants.items()}
         self._plans: OrderedDict[Hashable, tuple[Plan, list[Result]]] = OrderedDict()
-        self._workspaces = Workspaces()
+        self._workspaces = workspaces or Workspaces()
 
     def run(
-        self, inputs: Sequence[np.ndarray], seconds: dict[int, float] | None = None
+        self, inputs: Sequence[np.ndarray], seconds: dict[int, float] | None = None, into: Into | None = None
     ) -> tuple[list[np.ndarray], Plan]:
         """The outputs, and the plan that gave them. `seconds` is as for `Plan.run`."""
         inputs = [addressable(x) for x in inputs]
         try:
-            return self._run(inputs, True, seconds)
+            return self._run(inputs, True, seconds, into)
         except NotFiniteError:
-            return self._run(inputs, False, seconds)
+            return self._run(inputs, False, seconds, into)
+
+    def preview(self, inputs: Sequence[np.ndarray]) -> list[Result]:
+        """How a run would lay out its outputs. It reads only the pinned inputs, and compiles nothing."""
+        return self._build(Sketch(self.settings), inputs, None)[1]
+
+    def constant_bytes(self) -> int:
+        """The size of the constants, with all that has been packed from them so far."""
+        return sum(_held_bytes(array.buffer) for array in self._constants.values())
 
     def release(self) -> None:
         self._workspaces.release()
 
     def _run(
-        self, inputs: list[np.ndarray], finite: bool, seconds: dict[int, float] | None
+        self, inputs: list[np.ndarray], finite: bool, seconds: dict[int, float] | None, into: Into | None
     ) -> tuple[list[np.ndarray], Plan]:
         key = (finite, *[(x.dtype, x.shape, x.strides) for x in inputs], *[inputs[n].tobytes() for n in self._pinned])
+        if into is not None:
+            key = (key, into.last, *[out.strides for out in into.arrays])
         try:
             self._plans.move_to_end(key)
             plan, results = self._plans[key]
         except KeyError:
             # The compiler's lock is the one that a fork waits for, so a child never inherits half a plan.
             with engine.lock:
-                plan, results = self._plans[key] = self._plans.get(key) or self._build(inputs, finite)
+                planner = Planner(self.settings, finite=finite)
+                plan, results = self._plans[key] = self._plans.get(key) or self._build(planner, inputs, into)
                 if len(self._plans) > _MOST_PLANS:
                     self._plans.popitem(last=False)
-        outputs = [fresh_array(*result) for result in results]
+        outputs = [fresh_array(*result) for result in results] if into is None else into.arrays
         workspace = self._workspaces.take()
         try:
             plan.run(inputs + outputs, workspace, seconds)
@@ -85,8 +117,8 @@ class Executable:
             self._workspaces.give_back(workspace)
         return outputs, plan
 
-    def _build(self, inputs: Sequence[np.ndarray], finite: bool) -> tuple[Plan, list[Result]]:
-        program, planner = self.program, Planner(self.settings, finite=finite)
+    def _build(self, planner: Planner, inputs: Sequence[np.ndarray], into: Into | None) -> tuple[Plan, list[Result]]:
+        program, any_layout, last = self.program, self._any_layout and into is None, into.last if into else ()
         specs, arrays = dict(self._constant_specs), dict(self._constants)
         for tensor, x in zip(program.inputs, inputs):
             specs[tensor] = Spec(x.dtype, x.shape)
@@ -98,29 +130,39 @@ class Executable:
 
         placement = Placement(planner, program, specs)
         ports = [planner.port(specs[tensor].shape, specs[tensor].dtype) for tensor in program.outputs]
-        for tensor, port in zip(program.outputs, ports):
-            placement.add_output(tensor, port, any_layout=self._any_layout)
+        for number, out in enumerate(into.arrays if into else ()):
+            assert (out.shape, out.dtype) == (ports[number].shape, ports[number].dtype)
+            ports[number] = ports[number].restrided(out.shape, _element_strides(out))
+        for number, (tensor, port) in enumerate(zip(program.outputs, ports)):
+            if number not in last:
+                placement.add_output(tensor, port, any_layout=any_layout)
         lowering = Lowering(planner, placement, specs, arrays)
         for chain in self._chains:
             lowering.lower_chain(chain)
 
-        results = []
-        for tensor, port in zip(program.outputs, ports):
+        for number in sorted(range(len(ports)), key=last.__contains__):
+            tensor, port = program.outputs[number], ports[number]
             array = lowering.array(tensor)
-            if self._any_layout:
-                port = port.restrided(port.shape, placement.home(tensor, array.order).strides)
+            if any_layout:
+                port = ports[number] = port.restrided(port.shape, placement.home(tensor, array.order).strides)
             planner.begin("Reorder").algorithm, planner.step.reason = "reorder", "for an output"
             planner.step.shape = port.shape
             copy(planner, array, port)
-            results.append(
-                Result(port.shape, port.dtype, tuple(stride * port.dtype.itemsize for stride in port.strides))
-            )
+        results = [Result(x.shape, x.dtype, tuple(stride * x.dtype.itemsize for stride in x.strides)) for x in ports]
         return planner.finish(), results
 
     def _input(self, planner: Planner, tensor: int, x: np.ndarray) -> Array:
         """An input is read where it lies, unless its strides could then change the bits of a result."""
-        port = planner.port(x.shape, x.dtype, tuple(stride // x.itemsize for stride in x.strides))
+        port = planner.port(x.shape, x.dtype, _element_strides(x))
         if port.is_dense():
             return port.restrided(x.shape, dense_strides(x.shape))
         planner.begin("an input")
         return reordered(planner, port) if tensor in self._layout_sensitive else port
+
+
+def _element_strides(x: np.ndarray) -> Shape:
+    return tuple(stride // x.itemsize for stride in x.strides)
+
+
+def _held_bytes(buffer: Buffer) -> int:
+    return buffer.size + sum(_held_bytes(array.buffer) for array in list(buffer.prepared.values()))

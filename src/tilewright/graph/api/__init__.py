@@ -1,0 +1,1 @@
+"""The public graph API, on the model of oneDNN's: describe ops, get partitions, compile them, execute them."""

@@ -1,0 +1,180 @@
+"""A partition, compiled for one description of its ports: it checks the caller's tensors, and runs."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.dtypes import computed_type, numpy_type, widened
+from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.explanation import Explanation, explain
+from tilewright.graph.api.constant_cache import ConstantCache
+from tilewright.graph.api.layouts import check_writable_strides
+from tilewright.graph.api.outputs import bound_output, described_outputs, laid_out
+from tilewright.graph.api.ports import by_id, inplace_pairs, is_one_formula, outputs_in_place
+from tilewright.graph.api.tensor import Allocator, Tensor, check_array, elements, wrap
+from tilewright.graph.api.translation import translate
+from tilewright.graph.executable import Executable, Into
+from tilewright.graph.foresight import foresee
+from tilewright.graph.inference import infer_nodes, shaping_tensors
+from tilewright.graph.passes import optimise
+from tilewright.graph.program import Node
+from tilewright.logical_tensor import LayoutType, LogicalTensor, Property, agree, known
+from tilewright.ops.operator import Spec
+from tilewright.runtime.array import addressable
+from tilewright.runtime.plan import Plan, Workspaces
+from tilewright.runtime.planner import Settings
+
+_MOST_SHAPES = 64
+
+
+class CompiledPartition:
+    """What `Partition.compile` returns. It may be executed from many threads at once.
+
+    `inplace_ports` lists the pairs (input id, output id) that may share a buffer.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        inputs: Sequence[LogicalTensor],
+        outputs: Sequence[LogicalTensor],
+        settings: Settings,
+    ) -> None:
+        program, self._deduced = translate(nodes, inputs, outputs)
+        foresight = foresee(program)
+        for position in sorted(foresight.later):
+            raise UnsupportedError(
+                f"{program.nodes[position]}: an input that sets its shape is computed from data in the same "
+                "partition. The 'debug' policy runs it."
+            )
+        self._program, self._settings, self._pinned = program, settings, foresight.pinned
+        self._inputs = {x.id: x for x in inputs}
+        self._outputs = {x.id: x for x in described_outputs(program, inputs, outputs, self._deduced, settings)}
+        self._pairs, self._is_one_formula = (
+            inplace_pairs(program, self._inputs | self._outputs),
+            is_one_formula(program),
+        )
+        self._constants = [x.id for x in inputs if x.property == Property.CONSTANT]
+        self._variables = tuple(x.id for x in inputs if x.property != Property.CONSTANT)
+        self._cache, self._workspaces = ConstantCache(), Workspaces()
+        self._executable = None if self._constants else self._with_constants([])
+        self._bindings: dict[Hashable, list[Allocator]] = {}
+        if not self._pinned and all(known(x.dims) is not None for x in inputs):
+            self._bindings[None] = [Allocator(x) for x in self._outputs.values()]
+
+    @property
+    def inplace_ports(self) -> list[tuple[int, int]]:
+        return list(self._pairs)
+
+    def query_logical_tensor(self, id: int) -> LogicalTensor:
+        """The description of a port, with all that compilation deduced and chose."""
+        tensor = (self._inputs | self._outputs).get(id) if isinstance(id, Hashable) else None
+        if tensor is None:
+            raise InvalidArgumentError(
+                f"{id!r} is not the id of a port. The inputs are {list(self._inputs)}, "
+                f"and the outputs {list(self._outputs)}."
+            )
+        return tensor
+
+    def execute(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | None = None) -> list[Tensor]:
+        """Run on one tensor for each port, in any order. The result is `outputs`, or new tensors in compile's order."""
+        return self._execute(inputs, outputs, None)[0]
+
+    def explain(self, inputs: Sequence[Tensor]) -> Explanation:
+        """Run several times, and report each step's ops, algorithm and time."""
+        return explain(lambda seconds: self._execute(inputs, None, seconds)[1].steps, self._settings)
+
+    def __repr__(self) -> str:
+        return f"<CompiledPartition {list(self._inputs.values())} -> {list(self._outputs.values())}>"
+
+    def _execute(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | None, seconds: dict[int, float] | None
+    ) -> tuple[list[Tensor], Plan]:
+        arrays = _arrays(inputs, self._inputs, "input")
+        allocators, last = self._bindings.get(None) or self._bind(arrays), tuple[int, ...]()
+        if outputs is None:
+            targets = [each.new_array() for each in allocators]
+            outputs = [wrap(each.tensor, out) for each, out in zip(allocators, targets)]
+        else:
+            given = _arrays(outputs, self._outputs, "output")
+            for each in allocators:
+                _check_output(each.tensor, given[each.tensor.id])
+            last, targets = outputs_in_place(arrays, given, self._pairs), list(given.values())
+        direct = [_written_directly(out) for out in targets]
+        into, variables = (
+            Into(direct, () if self._is_one_formula else last),
+            [widened(arrays[x]) for x in self._variables],
+        )
+        if self._executable is not None:
+            plan = self._executable.run(variables, seconds, into)[1]
+        else:
+            packed = self._cache.find([arrays[x] for x in self._constants], self._with_constants)
+            plan = packed.executable.run(variables, seconds, into)[1]
+            self._cache.weigh(packed, plan)
+        for out, result in zip(targets, direct):
+            if out is not result:
+                with np.errstate(over="ignore"):
+                    out[...] = result
+        return list(outputs), plan
+
+    def _with_constants(self, buffers: Sequence[np.ndarray]) -> Executable:
+        constants = {tensor: widened(x) for tensor, x in zip(self._constants, buffers)}
+        program = optimise(replace(self._program, inputs=self._variables, constants=constants))
+        fixed = laid_out(list(self._inputs.values()))
+        return Executable(program, self._settings, pinned=self._pinned, laid_out=fixed, workspaces=self._workspaces)
+
+    def _bind(self, arrays: Mapping[int, np.ndarray]) -> list[Allocator]:
+        """The outputs for inputs of these shapes."""
+        key = (*[x.shape for x in arrays.values()], *[arrays[tensor].tobytes() for tensor in self._pinned])
+        allocators = self._bindings.get(key)
+        if allocators is None:
+            specs = {tensor: Spec(computed_type(x.dtype), x.shape) for tensor, x in arrays.items()}
+            specs |= {tensor: Spec.of(widened(arrays[tensor])) for tensor in self._pinned}
+            infer_nodes(self._program.nodes, specs, shaping_tensors(self._program))
+            for tensor, (data_type, dims) in self._deduced.items():
+                if not agree(dims, specs[tensor].shape):
+                    raise InvalidArgumentError(
+                        f"These inputs give tensor {tensor} the shape {specs[tensor].shape}, but {dims} is stated."
+                    )
+                if specs[tensor].dtype != computed_type(numpy_type(data_type)):
+                    raise UnsupportedError(f"Tensor {tensor} comes out as {specs[tensor].dtype}, not as {data_type}.")
+            allocators = [Allocator(bound_output(x, specs[x.id].shape)) for x in self._outputs.values()]
+            if len(self._bindings) >= _MOST_SHAPES:
+                self._bindings.clear()
+            self._bindings[key] = allocators
+        return allocators
+
+
+def _arrays(tensors: Sequence[Tensor], ports: Mapping[int, LogicalTensor], side: str) -> dict[int, np.ndarray]:
+    """The tensors' elements, checked, and in the order of `ports`."""
+    found, arrays = by_id(tensors, Tensor, ports, side), {}
+    for id, port in ports.items():
+        tensor = found[id].logical_tensor
+        if tensor is not port and _layout(tensor) != _layout(port):
+            raise InvalidArgumentError(f"The {side} is {tensor!r}, but the partition was compiled for {port!r}.")
+        # Always, because the owner of an array can change its shape or type after wrapping it.
+        arrays[id] = elements(found[id])
+        check_array(port, arrays[id], "the compiled partition")
+    return arrays
+
+
+def _layout(tensor: LogicalTensor) -> int | None:
+    return tensor.layout_id if tensor.layout_type == LayoutType.OPAQUE else None
+
+
+def _check_output(tensor: LogicalTensor, out: np.ndarray) -> None:
+    if out.shape != tensor.dims:
+        raise InvalidArgumentError(f"The output {tensor.id} has shape {out.shape}, but the result has {tensor.dims}.")
+    if not out.flags.writeable:
+        raise InvalidArgumentError(f"The output {tensor.id} is read-only.")
+    if not out.flags.c_contiguous:
+        check_writable_strides(tensor.id, out.shape, tuple(stride // out.itemsize for stride in out.strides))
+
+
+def _written_directly(out: np.ndarray) -> np.ndarray:
+    """`out` if the kernels can write it, and else a stand-in that they can."""
+    dtype = computed_type(out.dtype)
+    if out.dtype == dtype and (out.flags.c_contiguous or min(out.strides) >= 0) and addressable(out) is out:
+        return out
+    return np.empty_like(out, dtype)

@@ -1,0 +1,77 @@
+"""A part of a graph that is compiled and run as one."""
+
+from collections.abc import Sequence
+
+from tilewright.dtypes import DESCRIBED_ONLY, DataType
+from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.graph.api.compiled import CompiledPartition
+from tilewright.graph.api.layouts import opaque_order
+from tilewright.graph.api.ports import by_id
+from tilewright.graph.api.support import Entry
+from tilewright.logical_tensor import LayoutType, LogicalTensor, Property
+from tilewright.runtime.planner import Settings
+from tilewright.runtime.threads import resolve_threads
+
+
+class Partition:
+    """What `Graph.get_partitions` returns. One that is not supported holds one op, and `reason` says why."""
+
+    def __init__(self, entries: Sequence[Entry], inputs: list[LogicalTensor], outputs: list[LogicalTensor]) -> None:
+        self.ops, self.input_ports, self.output_ports = [entry.op for entry in entries], inputs, outputs
+        self.is_supported, self.reason = entries[0].node is not None, entries[0].reason
+        self._nodes = [entry.node for entry in entries if entry.node]
+        self._inputs, self._outputs = ({x.id: x for x in ports} for ports in (inputs, outputs))
+
+    def compile(
+        self,
+        inputs: Sequence[LogicalTensor],
+        outputs: Sequence[LogicalTensor],
+        *,
+        threads: int | None = None,
+        exact: bool = False,
+        tune: bool = False,
+    ) -> CompiledPartition:
+        """Compile for one description of each port, in any order. The keywords are those of `tilewright.load`."""
+        if not self.is_supported:
+            raise UnsupportedError(f"This partition cannot be compiled. {self.reason}")
+        given = by_id(inputs, LogicalTensor, self._inputs, "input")
+        wanted = by_id(outputs, LogicalTensor, self._outputs, "output")
+        inputs = [_checked_input(_checked(given[id], port)) for id, port in self._inputs.items()]
+        outputs = [_checked(x, self._outputs[id]) for id, x in wanted.items()]
+        settings = Settings(resolve_threads(threads), bool(exact), bool(tune))
+        return CompiledPartition(self._nodes, inputs, outputs, settings)
+
+    def __repr__(self) -> str:
+        inputs, outputs = list(self._inputs), list(self._outputs)
+        kinds = ", ".join(op.kind if op.kind.isidentifier() else repr(op.kind) for op in self.ops)
+        return f"<Partition of {kinds}: {inputs} -> {outputs}{', not supported' * (not self.is_supported)}>"
+
+
+def _checked(x: LogicalTensor, port: LogicalTensor) -> LogicalTensor:
+    """`x`, with the graph's type if it has none."""
+    if x.data_type in DESCRIBED_ONLY or x.property == Property.HOST_SCALAR:
+        raise UnsupportedError(f"{x!r} can be described, but Tilewright cannot compute with it.")
+    if x.data_type != port.data_type and DataType.UNDEF not in (x.data_type, port.data_type):
+        raise InvalidArgumentError(f"Tensor {x.id} is given as {x.data_type}, but the graph says {port.data_type}.")
+    if x.layout_type == LayoutType.OPAQUE:
+        opaque_order(x)
+    if x.data_type != DataType.UNDEF:
+        return x
+    return LogicalTensor(
+        x.id,
+        port.data_type,
+        x.dims,
+        layout_type=x.layout_type,
+        strides=x.strides if x.layout_type == LayoutType.STRIDED else None,
+        layout_id=x.layout_id if x.layout_type == LayoutType.OPAQUE else None,
+        property=x.property,
+    )
+
+
+def _checked_input(x: LogicalTensor) -> LogicalTensor:
+    if x.data_type == DataType.UNDEF or x.layout_type == LayoutType.ANY:
+        raise InvalidArgumentError(
+            f"The input {x!r} needs a data_type, and a layout other than 'any'. "
+            "If another partition produces it, take its description from that one's query_logical_tensor."
+        )
+    return x

@@ -1,0 +1,103 @@
+"""Checks an op that is added to a graph, and decides whether Tilewright can run it."""
+
+import dataclasses
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.dtypes import DESCRIBED_ONLY, DataType, computed_type, numpy_type
+from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
+from tilewright.graph.program import Node
+from tilewright.logical_tensor import Property
+from tilewright.op import Op
+from tilewright.ops import KINDS
+from tilewright.ops.operator import PUBLIC_KINDS, Operator, Spec
+
+END, WILDCARD = "End", "Wildcard"
+
+# The inputs that must have one type, where that is not all of them.
+_DATA_INPUTS = {"Select": slice(1, None), "DynamicQuantize": slice(1), "DynamicDequantize": slice(1)}
+
+
+class Entry(NamedTuple):
+    """An op of a graph: with the node that runs it, or else the reason why there is none."""
+
+    op: Op
+    node: Node | None
+    reason: str = ""
+
+
+def admit(op: Op) -> Entry:
+    if op.kind == END and (len(op.reads) != 1 or op.outputs or op.attributes):
+        raise InvalidArgumentError(f"{op}: it takes one input, and has no outputs or attributes.")
+    if reason := _beyond_us(op):
+        return Entry(op, None, f"{op}: {reason}")
+    with blame(op):
+        _check_public_attributes(op)
+    try:
+        node = Node.of(op)
+        with blame(op):
+            _check_types(op, node)
+    except UnsupportedError as error:
+        return Entry(op, None, str(error))
+    return Entry(op, node)
+
+
+def data_inputs(op: Op, operator: Operator) -> list[int]:
+    """The ids of the inputs whose type the op computes in."""
+    inputs = [x.id for number, x in enumerate(op.inputs) if x is not None and number not in operator.value_inputs]
+    return inputs[_DATA_INPUTS.get(op.kind, slice(None))]
+
+
+def with_output_type(operator: Operator, data_type: DataType) -> Operator:
+    """Some kinds, such as TypeCast, learn from their output tensor which type to give."""
+    if data_type == DataType.UNDEF or not hasattr(operator, "output_type"):
+        return operator
+    return dataclasses.replace(operator, output_type=numpy_type(data_type))  # type: ignore[type-var]
+
+
+def _beyond_us(op: Op) -> str:
+    if op.kind == WILDCARD:
+        return "a Wildcard is for the caller to run."
+    if op.kind not in PUBLIC_KINDS:
+        return "Tilewright cannot run this kind of op."
+    for tensor in (*op.reads, *op.outputs):
+        if tensor.data_type in DESCRIBED_ONLY:
+            return f"tensor {tensor.id} has the type {tensor.data_type}, which Tilewright cannot compute with."
+        if tensor.property == Property.HOST_SCALAR:
+            return f"tensor {tensor.id} is a host_scalar, which Tilewright does not take."
+    return ""
+
+
+def _check_public_attributes(op: Op) -> None:
+    fields = dataclasses.fields(KINDS[op.kind])  # type: ignore[arg-type]
+    public = [field.name for field in fields if not field.metadata.get("internal")]
+    for name in op.attributes:
+        if name not in public:
+            raise InvalidArgumentError(f"there is no attribute {name!r}. It has {', '.join(public) or 'none'}.")
+
+
+def _check_types(op: Op, node: Node) -> None:
+    """Raise `UnsupportedError` for stated types that the op cannot run on. Shapes are judged at compile."""
+    if any(x.data_type == DataType.UNDEF for x in op.reads):
+        return
+    types = {x.id: computed_type(numpy_type(x.data_type)) for x in op.reads}
+    first, *others = (types[tensor] for tensor in data_inputs(op, node.operator))
+    for other in others:
+        if other != first:
+            raise UnsupportedError(f"its inputs mix {first} and {other}, and Tilewright needs one type.")
+    # A shape rule may stop at a made-up shape before it looks at the type, so several are tried.
+    operator = with_output_type(node.operator, op.outputs[0].data_type)
+    for size in (1, 1024):
+        specs = [None if x is None else Spec(types[x.id], _filled(x.dims, size)) for x in op.inputs]
+        for number in operator.value_inputs:
+            if number < len(specs) and (spec := specs[number]) is not None:
+                specs[number] = Spec.of(np.ones(1, spec.dtype))
+        with suppress(InvalidArgumentError):
+            operator.infer(*specs)
+            return
+
+
+def _filled(dims: tuple[int | None, ...] | None, size: int) -> tuple[int, ...]:
+    return (size,) * 4 if dims is None else tuple(size if dim is None else dim for dim in dims)

@@ -1,0 +1,102 @@
+"""Turns a partition's ops into a program, and deduces each tensor's type and dims on the way."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.dtypes import DataType, computed_type, data_type_of, numpy_type
+from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
+from tilewright.graph.api.partial_shapes import partial_dims
+from tilewright.graph.api.support import data_inputs, with_output_type
+from tilewright.graph.inference import infer_node
+from tilewright.graph.program import Node, Program
+from tilewright.logical_tensor import Dims, LogicalTensor, agree, known
+from tilewright.op import Op
+from tilewright.ops.operator import Spec
+
+
+class Deduced(NamedTuple):
+    data_type: DataType
+    dims: Dims | None
+
+    @property
+    def spec(self) -> Spec | None:
+        shape = known(self.dims)
+        return None if shape is None else Spec(computed_type(numpy_type(self.data_type)), shape)
+
+
+def translate(
+    nodes: Sequence[Node], inputs: Sequence[LogicalTensor], outputs: Sequence[LogicalTensor]
+) -> tuple[Program, dict[int, Deduced]]:
+    """The program, and what is known of each tensor. `inputs` and `outputs` overrule the graph's descriptions."""
+    described = {x.id: x for node in nodes for x in (*node.ops[0].reads, *node.ops[0].outputs)}
+    # The graph's inner dims belong to the graph's input dims. A caller may compile it for others.
+    keeps_dims = all(x.dims == described[x.id].dims for x in inputs)
+    stated = {id: Deduced(x.data_type, x.dims if keeps_dims else None) for id, x in described.items()}
+    stated |= {x.id: Deduced(x.data_type, x.dims) for x in outputs}
+    deduced = {x.id: Deduced(x.data_type, x.dims) for x in inputs}
+    ids, read, result = count(max(described) + 1), {x for node in nodes for x in node.reads}, []
+    for node in nodes:
+        op = node.ops[0]
+        with blame(op):
+            if hasattr(node.operator, "output_type") and stated[node.outputs[0]].data_type == DataType.UNDEF:
+                raise InvalidArgumentError(f"its output, tensor {node.outputs[0]}, needs a data_type.")
+        node = node._replace(operator=with_output_type(node.operator, stated[node.outputs[0]].data_type))
+        outs, casts = [], []
+        for tensor, found in zip(node.outputs, _results(node, stated, deduced)):
+            with blame(op):
+                deduced[tensor] = wanted = _merged(tensor, stated[tensor], found)
+            if _needs_cast(node, found.data_type, wanted.data_type, tensor in read):
+                casts.append(_cast(op, source := next(ids), tensor, wanted.data_type))
+                tensor = source
+            outs.append(tensor)
+        result += [node._replace(outputs=tuple(outs)), *casts]
+    return Program(tuple(result), tuple(x.id for x in inputs), tuple(x.id for x in outputs)), deduced
+
+
+def _results(node: Node, stated: Mapping[int, Deduced], deduced: Mapping[int, Deduced]) -> Iterator[Deduced]:
+    """The outputs as the op computes them."""
+    op = node.ops[0]
+    first, *others = (deduced[tensor].data_type for tensor in data_inputs(op, node.operator))
+    if any(_held_as(other) != _held_as(first) for other in others):
+        raise UnsupportedError(f"{op}: its inputs mix {', '.join([first, *others])}, and Tilewright needs one type.")
+    if hasattr(node.operator, "output_type"):
+        first = stated[node.outputs[0]].data_type
+    specs = {tensor: spec for tensor in node.reads if (spec := deduced[tensor].spec) is not None}
+    if len(specs) == len(set(node.reads)) and not node.value_reads:
+        for spec in infer_node(node, specs, 0):
+            yield Deduced(first if spec.dtype == _held_as(first) else data_type_of(spec.dtype), spec.shape)
+        return
+    with blame(op):
+        shapes = partial_dims(node, [deduced[tensor].dims for tensor in node.reads])
+    for dims in shapes:
+        yield Deduced(DataType.BOOLEAN if op.kind == "GreaterEqual" else first, dims)
+
+
+def _merged(tensor: int, stated: Deduced, found: Deduced) -> Deduced:
+    if not agree(stated.dims, found.dims):
+        raise InvalidArgumentError(f"its output, tensor {tensor}, has dims {found.dims}, but {stated.dims} is stated.")
+    dims = stated.dims if found.dims is None else found.dims
+    if stated.dims is not None and found.dims is not None:
+        dims = tuple(a if b is None else b for a, b in zip(stated.dims, found.dims))
+    return Deduced(found.data_type if stated.data_type == DataType.UNDEF else stated.data_type, dims)
+
+
+def _held_as(data_type: DataType) -> np.dtype:
+    return computed_type(numpy_type(data_type))
+
+
+def _needs_cast(node: Node, found: DataType, wanted: DataType, is_read: bool) -> bool:
+    """A 16-bit tensor is rounded for its readers too, so that results do not depend on where partitions end."""
+    if hasattr(node.operator, "output_type"):
+        return False
+    return _held_as(found) != _held_as(wanted) or (is_read and _held_as(wanted) != numpy_type(wanted))
+
+
+def _cast(op: Op, source: int, target: int, data_type: DataType) -> Node:
+    cast = Op(
+        op.id, "TypeCast", [LogicalTensor(0)], [LogicalTensor(1)], name=op.name, output_type=numpy_type(data_type)
+    )
+    return Node.of(cast)._replace(inputs=(source,), outputs=(target,))

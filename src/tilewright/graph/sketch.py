@@ -1,0 +1,18 @@
+"""A planner that only follows where results would lie, so that asking about layouts compiles and packs nothing."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from tilewright.runtime.array import Array, Shape
+from tilewright.runtime.planner import Planner
+
+
+class Sketch(Planner):
+    def kernel(self, function: Callable[..., None], *options: Hashable) -> Any:
+        return None
+
+    def call(self, kernel: Any, tasks: int, /, **arguments: Any) -> None:
+        pass
+
+    def prepare(self, source: Array, form: Hashable, shape: Shape, fill: Callable[[Planner, Array], None]) -> Array:
+        return self.empty(shape, source.dtype)

@@ -74,10 +74,17 @@ def test_large_sorted_tensors_on_any_number_of_threads(format, perm):
 )
 def test_a_matrix_larger_than_the_cache_takes_two_passes_unless_it_is_banded(calls, monkeypatch, pattern, kernel):
     x = matrix(pattern, 600_000)
-    monkeypatch.setattr(schedule, "is_small", lambda *_: False)
+    monkeypatch.setattr(schedule, "SMALL_BYTES", 0)
     calls.clear()
     assert_is_transpose(x.T, x, (1, 0))
     assert {"sort_buckets", "scatter_fields"} & set(calls) == {kernel}
+
+
+def test_few_buckets_take_one_pass_at_any_size(calls, monkeypatch):
+    monkeypatch.setattr(schedule, "SMALL_BYTES", 0)
+    x = random_coo((300, 50, 40), ENTRIES, is_sorted=True)
+    assert_is_transpose(sparse.transpose(x, (2, 0, 1)), x, (2, 0, 1))
+    assert "sort_buckets" not in calls
 
 
 def test_all_entries_in_one_bucket():
@@ -114,7 +121,8 @@ def test_indices_are_widened_when_the_result_needs_it(monkeypatch):
     assert_is_transpose(wide.T, wide, (1, 0))
 
 
-def test_memory_stays_within_three_times_the_result():
+def test_memory_stays_within_three_times_the_result(monkeypatch):
+    monkeypatch.setattr(schedule, "SMALL_BYTES", 0)
     tensors = [matrix("uniform", 600_000), matrix("power-law", 600_000), cube(300_000), random_coo((2**60,) * 2, 10**5)]
     for x in tensors:
         sparse.transpose(x, threads=2)

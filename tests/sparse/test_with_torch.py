@@ -55,11 +55,22 @@ def test_the_gradient_is_the_dense_one_times_the_mask(device, upstream_layout, x
     np.testing.assert_array_equal(gradient.to_dense().cpu(), upstream.transpose(np.argsort(perm)) * mask)
 
 
-@pytest.mark.parametrize(("x", "perm"), [CASES[3], CASES[10], CASES[12], CASES[13]], ids=str)
+@pytest.mark.parametrize(("x", "perm"), [CASES[3], CASES[12], CASES[13]], ids=str)
 def test_gradcheck(x, perm):
     leaf = x.coalesce().to_torch()
     leaf = (leaf.coalesce() if leaf.is_sparse else leaf).requires_grad_()
     assert torch.autograd.gradcheck(lambda t: sparse.transpose(t, perm).to_dense(masked_grad=True), leaf, masked=True)
+
+
+def test_gradcheck_through_the_values_of_batched_csr():
+    # gradcheck itself cannot perturb a batched CSR tensor.
+    x = sparse.from_dense(CHECKERBOARD, "csr").to_torch()
+
+    def function(values):
+        tensor = torch.sparse_csr_tensor(x.crow_indices(), x.col_indices(), values, x.shape)
+        return sparse.transpose(tensor, (2, 0, 1)).values()
+
+    assert torch.autograd.gradcheck(function, x.values().clone().requires_grad_())
 
 
 def test_gradcheck_through_the_values_of_repeated_entries():

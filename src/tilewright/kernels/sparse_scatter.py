@@ -78,11 +78,11 @@ def _scatter(
     values, outputs = k.tensor("values", payload, 1), [*indices, k.tensor("out_values", payload, 1)]
     cursors = k.tensor("counts", entries.source.dtype, 2)[k.task]
     with entries.each() as (position, fields):
-        (bucket, items), value = route(fields), values.load(position)
+        bucket, items = route(fields)
         place = advance(cursors, bucket)
         # Another thread may have changed the indices since they were counted.
         k.fail_if(~place.within(entries.total), Status.BAD_INDEX)
-        for output, item in zip(outputs, [*items, value]):
+        for output, item in zip(outputs, [*items, values.load(position)]):
             # The hardware follows a few dozen streams, and here each bucket is one.
             if prefetch:
                 output.prefetch(place + _LINE_BYTES // output.dtype.itemsize, write=True)

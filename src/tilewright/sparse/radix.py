@@ -66,7 +66,7 @@ def sort(problem: Problem, result: Result) -> None:
     # One pass needs a counter for each value of the first field: in CSR the row pointers are that many anyway.
     if problem.sort_fields == 1 and (buckets <= entries if result.pointers is None else len(problem.sizes) == 2):
         result_bytes = sum(array.nbytes for array in (*result.indices, result.payload))
-        if schedule.is_small(result_bytes, target):
+        if result_bytes <= schedule.SMALL_BYTES:
             return _sort_in_one_pass(problem, result, prefetch=False)
         if schedule.streams_fit(buckets, len(result.indices) + 1, target):
             return _sort_in_one_pass(problem, result, prefetch=True)

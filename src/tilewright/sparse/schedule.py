@@ -11,6 +11,8 @@ from tilewright.runtime.memory import CACHE_LINE, ceil_div
 KEY_BITS = 63
 MAX_FIELDS = 16
 """A kernel's code grows with the number of fields, so more than these are sorted in groups."""
+SMALL_BYTES = 8 << 20
+"""Writes all over a result of this size stay in L3, beside the input: most CPUs have 16 MB or more."""
 
 # Each bucket is a stream of writes to every array. At 40 million entries on Zen 3, scattering to 128, 256, 512 and
 # 1024 buckets took 142, 160, 221 and 320 ms, while sorting the buckets took 103, 95, 90 and 80 ms.
@@ -21,7 +23,7 @@ _SAMPLES, _SAMPLE_LENGTH = 8, 256
 
 
 class Passes(NamedTuple):
-    """A key's bits, from the top: the bucket's number, a digit for each pass, and then those that are in order already."""
+    """A key's bits, from the top: the bucket's number, a digit for each pass, and those that are in order already."""
 
     bucket_bits: int
     digits: int
@@ -54,11 +56,6 @@ def key_groups(widths: Sequence[int]) -> list[list[int]]:
 def streams_fit(buckets: int, arrays: int, target: Target) -> bool:
     """Whether L2 holds the line that each bucket is filling in each array, and the line after it."""
     return 2 * buckets * arrays * CACHE_LINE <= target.l2_bytes
-
-
-def is_small(result_bytes: int, target: Target) -> bool:
-    """Whether writes all over the result stay in the cache. A core's share of L3 is a few times its L2."""
-    return result_bytes <= 4 * target.l2_bytes
 
 
 def is_clustered(keys: np.ndarray) -> bool:

@@ -31,19 +31,19 @@ def export(x: SparseTensor) -> Any:
         raise UnsupportedError(f"Paddle cannot make a sparse tensor of {x.dtype}. It takes {', '.join(_TYPES)}.")
     place, shape = paddle.CPUPlace(), list(x.shape)
 
-    def tensor(array: np.ndarray) -> Any:
-        return paddle.to_tensor(array, place=place)
+    def indices(array: np.ndarray) -> Any:
+        # Its constructors take int32, but its operators do not.
+        return paddle.to_tensor(array.astype(np.int64, copy=False), place=place)
 
+    values = paddle.to_tensor(x.values, place=place)
     try:
         if isinstance(x, CsrTensor):
-            return paddle.sparse.sparse_csr_tensor(
-                tensor(x.crows), tensor(x.cols), tensor(x.values), shape, place=place
-            )
+            return paddle.sparse.sparse_csr_tensor(indices(x.crows), indices(x.cols), values, shape, place=place)
         assert isinstance(x, CooTensor)
         if x.nnz == 0:
             # The public constructor looks for the largest index, and fails if there is none.
-            return paddle._C_ops.sparse_sparse_coo_tensor(tensor(x.values), tensor(x.indices), shape)
-        return paddle.sparse.sparse_coo_tensor(tensor(x.indices), tensor(x.values), shape, place=place)
+            return paddle._C_ops.sparse_sparse_coo_tensor(values, indices(x.indices), shape)
+        return paddle.sparse.sparse_coo_tensor(indices(x.indices), values, shape, place=place)
     except (RuntimeError, TypeError, ValueError) as error:
         raise UnsupportedError(f"Paddle cannot hold {x}: {error}") from None
 

@@ -1,11 +1,13 @@
 """Each elementwise function, as vector code and as folded by NumPy, against a float64 reference."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
 from tests.launch import launch
+from tilewright.jit.kernel import trace
 from tilewright.kernels.elementwise import Access, elementwise
 from tilewright.kernels.formula import Formula, result_type
 from tilewright.kernels.functions import FUNCTIONS
@@ -41,12 +43,25 @@ UNARY = {
     # Below -88, exp(-x) overflows and the result is 0.
     "sigmoid": (special.expit, 3, 1e-38),
     "silu": (lambda x: x * special.expit(x), 3, 1e-36),
+    "floor": (np.floor, 0, 0),
+    "ceil": (np.ceil, 0, 0),
+    "round": (np.rint, 0, 0),
+    "sign": (np.sign, 0, 0),
+    "thresholded_relu": (lambda x: np.where(x <= 1, 0, x), 0, 0),
+    "softsign": (lambda x: x / (1 + np.abs(x)), 1, 0),
+    "expm1": (np.expm1, 4, 0),
+    "elu": (lambda x: np.where(x < 0, np.expm1(x), x), 4, 0),
+    "celu": (lambda x: np.where(x < 0, np.expm1(x), x), 4, 0),
+    "log1p": (np.log1p, 3, 0),
+    "softplus": (lambda x: np.logaddexp(x, 0), 4, SMALLEST),
+    "mish": (lambda x: x * np.tanh(np.logaddexp(x, 0)), 4, 100 * SMALLEST),
     # These cancel on the negative side, where only an absolute bound can hold.
     "gelu": (lambda x: x * special.ndtr(x), 2, 2e-7),
+    "gelu_tanh": (lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))), 2, 2e-7),
     "hardsigmoid": (lambda x: np.clip(x / 6 + 0.5, 0, 1), 1, 6e-8),
     "hardswish": (lambda x: x * np.clip(x / 6 + 0.5, 0, 1), 2, 2e-7),
 }
-# The C library's float64 result, rounded once more.
+# A float64 result, rounded once more.
 LIBRARY = ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]
 UNARY |= {name: (getattr(np, name), 0.501, SMALLEST) for name in LIBRARY}
 
@@ -54,6 +69,9 @@ BINARY = {
     "add": np.add,
     "subtract": np.subtract,
     "multiply": np.multiply,
+    "squared_difference": lambda x, y: np.square(x - y),
+    "remainder": np.fmod,
+    "modulo": np.mod,
     "maximum": np.maximum,
     "minimum": np.minimum,
     "equal": np.equal,
@@ -77,6 +95,29 @@ WORKED_EXAMPLES = [
     ("at_most", [[np.inf, 1.0, np.nan]], (2.0,), [2.0, 1.0, np.nan]),
     ("leaky_relu", [[-8.0, 8.0]], (0.25,), [-2.0, 8.0]),
     ("hardsigmoid", [[-8.0, 1.0, 8.0]], (0.25, 0.125), [0.0, 0.375, 1.0]),
+    ("affine", [[4, -3]], (0.5, 0.0), [2, -1]),
+    ("affine", [[2**60 + 1]], (2.0, 1.0), [2**61 + 3]),
+    ("one", [[np.nan, 0.0]], (), [1.0, 1.0]),
+    ("clamp", [[-9.0, 0.5, np.inf, np.nan]], (-1.0, 2.0), [-1.0, 0.5, 2.0, np.nan]),
+    ("selu", [[-np.inf, 2.0, np.nan]], (2.0, 3.0), [-6.0, 6.0, np.nan]),
+    ("swish", [[3.0, np.nan]], (0.0,), [1.5, np.nan]),
+    ("shrink", [[-3.0, 1.0, 2.0, np.nan]], (0.5, 1.0), [-2.5, 0.0, 1.5, np.nan]),
+    ("sign", [np.uint8([0, 200])], (), [0, 1]),
+    ("is_nan", [[np.nan, np.inf]], (), [True, False]),
+    ("is_inf", [[-np.inf, np.inf, np.nan]], (True, False), [True, False, False]),
+    ("finite_or_zero", [[-np.inf, 2.0, np.nan]], (), [0.0, 2.0, 0.0]),
+    ("unmask", [[-np.inf, np.inf, np.nan]], (), [0.0, np.inf, np.nan]),
+    ("divide_or_zero", [[1.0, 1.0], [0.0, 4.0]], (), [0.0, 0.25]),
+    ("power", [[3, -1, -1, 2, 0], [39, -3, 2**40, -1, 0]], (), [3**39, -1, 1, 0, 1]),
+    ("power", [np.int32([9, 2]), np.float32([0.5, 10])], (), [3, 1024]),
+    ("fixed_power", [[16.0, 0.0]], (-0.75,), [0.125, np.inf]),
+    ("fixed_power", [[-2.0]], (11.0,), [-2048.0]),
+    ("shift_left", [np.int8([1, 1, 1]), np.int8([7, 8, -1])], (), [-128, 0, 0]),
+    ("shift_right", [np.int8([-8, -8, 8]), np.int8([2, 9, 9])], (), [-2, -1, 0]),
+    ("shift_right", [np.uint8([255, 255]), np.uint8([7, 8])], (), [1, 0]),
+    ("quantise", [[1.0, 3.0, 1e9, np.nan], [2.0] * 4, [1] * 4], (np.dtype(np.int8), False), [1, 3, 127, -128]),
+    ("quantise", [[1.0, 3.0, -1e9], [2.0] * 3, [1] * 3], (np.dtype(np.uint8), True), [2, 2, 0]),
+    ("dequantise", [np.uint8([0, 255]), [0.5, 0.5], np.uint8([200, 1])], (), [-100.0, 127.0]),
     ("abs", [[-3, 0, 3]], (), [3, 0, 3]),
     ("divide", [[1.0, -1.0, 0.0, 3.0], [0.0, 0.0, 0.0, 4.0]], (), [np.inf, -np.inf, np.nan, 0.75]),
     ("divide", [[7, -7, 7, 7, -7, -(2**63)], [2, 2, -2, 0, 1, -1]], (), [3, -3, -3, 0, -7, -(2**63)]),
@@ -144,6 +185,29 @@ def test_logical_functions_follow_their_truth_tables(target, name):
 def test_worked_examples(name, inputs, parameters, expected):
     for result in both_ways(Formula.of(name, len(inputs), *parameters), *map(np.array, inputs)):
         assert_array_equal(result, expected)
+
+
+def test_a_float32_power_is_cs_rounded_once(target):
+    exponents = np.float32([*SPECIAL, 1, -1, 2, 3, -3, 0.3, -2.2, 41.5, 1001, 1e-30, 3e38])
+    bases = np.concatenate([EVERYWHERE[::37], np.float32([*SPECIAL, 1, -1, 1.01, SMALLEST])])
+    x, y = (grid.ravel() for grid in np.meshgrid(bases, exponents))
+    result, _ = both_ways(Formula.of("power", 2), x, y)
+    expected = np.power(x.astype(np.float64), y).astype(np.float32)
+    assert_allclose(result, expected, rtol=EPSILON, atol=SMALLEST)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_a_cast_to_16_bits_rounds_as_numpy_does(target, dtype):
+    every = np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float32)
+    x = np.concatenate([EVERYWHERE, every[1:] / 2 + every[:-1] / 2, np.float32([65519.9, 65520])])
+    for result in both_ways(Formula.of("cast", 1, np.dtype(dtype)), x):
+        assert_array_equal(result, x.astype(dtype).astype(np.float32), strict=True)
+
+
+@pytest.mark.parametrize("formula", [Formula.of("power", 2), *(Formula.of("fixed_power", 1, n) for n in (2.0, 0.3))])
+def test_a_float32_power_calls_no_library(target, formula):
+    layout = ((np.dtype(np.float32), Access.CONTIGUOUS),) * formula.arity
+    assert not trace(target, elementwise, formula, layout, 1).functions
 
 
 def test_a_chain_takes_each_links_operands_in_order(target):

@@ -24,6 +24,16 @@ def test_same_padding_of_a_convolution(size, attributes, expected):
     assert run([node("Conv", "x w", **attributes)], {"x": x}, {"w": w}).tolist() == [[expected]]
 
 
+@pytest.mark.parametrize(
+    ("auto_pad", "expected"), [("SAME_UPPER", [1, 10, 102, 20, 203, 30]), ("SAME_LOWER", [10, 102, 20, 203, 30, 300])]
+)
+def test_same_padding_of_a_transposed_convolution(auto_pad, expected):
+    x, w = np.float32([[[1, 2, 3]]]), np.float32([[[1, 10, 100]]])
+    assert run([node("ConvTranspose", "x w", strides=[2], auto_pad=auto_pad)], {"x": x}, {"w": w}).tolist() == [
+        [expected]
+    ]
+
+
 def test_unequal_padding_around_one_tap_holds_the_bias():
     constants = {"w": np.ones((1, 1, 1, 1), np.float32), "b": np.float32([5])}
     y = run([node("Conv", "x w b", pads=[0, 1, 2, 0])], {"x": np.float32([[[[1, 2], [3, 4]]]])}, constants)
@@ -148,7 +158,6 @@ def test_sums_of_nothing():
         (node("Conv", "x c", pads=[1, 1, 1]), random(4, 3, 1, 1), r"pads is \(1, 1, 1\)"),
         (node("Conv", "x c", kernel_shape=[3, 3]), random(4, 3, 1, 1), r"kernel_shape is \(3, 3\)"),
         (node("MaxPool", "x"), 0, "'kernel_shape' is required"),
-        (node("MaxPool", "x", "z y", kernel_shape=[1, 1]), 0, "output 'y' is not supported"),
         (node("BatchNormalization", "x c c c c"), random(4), "has size 3"),
         (node("BatchNormalization", "x c c c c", training_mode=1), random(3), "training"),
         (node("Dropout", "x _ c"), True, "training"),

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tilewright as tw
 from tests import reference
 from tests.models import check, node, run
 from tests.reference import assert_close, random
@@ -49,3 +50,23 @@ def test_automatic_padding(kind, auto_pad):
 def test_a_maximum_of_bytes(dtype):
     x = np.random.default_rng(0).integers(0, 256, (1, 3, 5, 5)).astype(dtype)
     check([node("MaxPool", "x", kernel_shape=[2, 2], pads=[1] * 4)], {"x": x})
+
+
+@pytest.mark.parametrize("storage_order", [0, 1])
+def test_indices_name_each_windows_first_maximum(storage_order):
+    window = {"kernel_shape": [2, 3], "strides": [2, 1], "dilations": [1, 2], "pads": [1, 2, 0, 1], "ceil_mode": 1}
+    pool = node("MaxPool", "x", "y i", storage_order=storage_order, **window)
+    check([pool], {"x": np.round(random(2, 3, 6, 7))}, outputs="y i")
+
+
+def test_unpooling_puts_each_maximum_back_and_refuses_a_stray_index():
+    x, window = np.float32([[[1, 5, np.nan, 2], [-3, -4, 0, 7]]]), {"kernel_shape": [2], "strides": [2]}
+    y = run([node("MaxPool", "x", "m i", **window), node("MaxUnpool", "m i", **window)], {"x": x})
+    np.testing.assert_array_equal(y, [[[0, 5, np.nan, 0], [-3, 0, 0, 7]]])
+    with pytest.raises(tw.InvalidArgumentError, match="index 16 is out of range"):
+        run([node("MaxUnpool", "x i", **window)], {"x": x, "i": np.full(x.shape, 16)})
+
+
+@pytest.mark.parametrize("p", [1, 2, 3])
+def test_a_global_lp_pool(p):
+    check([node("GlobalLpPool", "x", p=p)], {"x": random(2, 3, 4, 5)})

@@ -52,7 +52,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "softsign": lambda m, x: x / (m.abs(x) + 1),
     "swish": lambda m, x, slope: x * m.sigmoid(x * slope),
     "silu": lambda m, x: x * m.sigmoid(x),
-    "gelu": lambda m, x: x * m.fma(m.erf(x * math.sqrt(0.5)), 0.5, 0.5),
+    "gelu": lambda m, x: m.gelu(x),
     "gelu_tanh": lambda m, x: x * m.sigmoid(x * m.fma(x * x, 0.044715, 1.0) * math.sqrt(8 / math.pi)),
     "is_nan": lambda m, x: ~m.equal(x, x),
     "is_inf": lambda m, x, negative, positive: m.equal(x, -math.inf) & negative | m.equal(x, math.inf) & positive,

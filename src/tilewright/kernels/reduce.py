@@ -16,12 +16,13 @@ _STARTS: dict[str, Callable[[np.dtype], float]] = {
     "add": lambda dtype: 0,
     "multiply": lambda dtype: 1,
     "maximum": lowest,
+    "at_least": lowest,
     "minimum": highest,
 }
 
 
 class Reducer(NamedTuple):
-    """One of the functions add, multiply, maximum and minimum, and how to fold vectors with it."""
+    """One of the functions of `_STARTS`, and how to fold vectors with it."""
 
     k: Builder
     function: str
@@ -157,15 +158,21 @@ def scan(k: Builder, dtype: np.dtype, function: str, exclusive: bool, lanes: int
             out.store(outer, i, first, value=before if exclusive else total.value, count=count)
 
 
-def softmax(k: Builder, dtype: np.dtype, logarithm: bool, may_be_masked: bool) -> None:
-    """The softmax of each row, or its logarithm. A task takes `each` rows.
+def _largest(k: Builder, line: View) -> Value:
+    """It skips NaN, which takes one instruction and not four. NaN still spoils the sum of the exponentials."""
+    reducer = Reducer(k, "at_least", line.dtype)
+    return reducer.along(k.index(line.shape[0]), lambda at, count: line.vector(at, count=count))
+
+
+def softmax(k: Builder, dtype: np.dtype, may_be_masked: bool) -> None:
+    """The softmax of each row. A task takes `each` rows.
 
     With `may_be_masked`, a row that is all minus infinity gives zeros, and not NaN.
     """
     x, out, each = k.tensor("x", dtype, 2), k.tensor("out", dtype, 2), k.size("each")
     m, length = VectorMath(k), k.index(x.shape[1])
     with k.loop(*share(k, k.task, each, x.shape[0])) as row:
-        largest = Reducer(k, "maximum", dtype).along(length, lambda at, count: x.vector(row, at, count=count))
+        largest = _largest(k, x[row])
         if may_be_masked:
             largest = k.select(largest.equals(lowest(dtype)), 0, largest)
 
@@ -175,12 +182,30 @@ def softmax(k: Builder, dtype: np.dtype, logarithm: bool, may_be_masked: bool) -
             return value
 
         total = Reducer(k, "add", dtype).along(length, exponential)
-        factor = m.log(total) if logarithm else 1.0 / total
-        if may_be_masked:
-            factor = k.select(total.equals(0), 0, factor)
+        factor = k.select(total.equals(0), 0, 1.0 / total) if may_be_masked else 1.0 / total
         for at, count in strips(k, length, k.target.lanes(dtype)):
-            if logarithm:
-                value = x.vector(row, at, count=count) - largest - factor
-            else:
-                value = out.vector(row, at, count=count) * factor
-            out.store(row, at, value=value, count=count)
+            out.store(row, at, value=out.vector(row, at, count=count) * factor, count=count)
+
+
+def log_softmax(k: Builder, dtype: np.dtype) -> None:
+    """The logarithm of each row's softmax. A task takes `each` rows.
+
+    The largest terms of the sum are exactly 1. They are counted apart, or they would swamp the others, which are all
+    that a confident class's result is made of.
+    """
+    x, out, each = k.tensor("x", dtype, 2), k.tensor("out", dtype, 2), k.size("each")
+    m, length, sums = VectorMath(k), k.index(x.shape[1]), Reducer(k, "add", dtype)
+    with k.loop(*share(k, k.task, each, x.shape[0])) as row:
+        largest = _largest(k, x[row])
+
+        def shifted(at: Value, count: Value | None) -> Value:
+            return x.vector(row, at, count=count) - largest
+
+        def lesser_term(at: Value, count: Value | None) -> Value:
+            value = shifted(at, count)
+            return k.select(value.equals(0), 0, m.exp(value))
+
+        ones = sums.along(length, lambda at, count: shifted(at, count).equals(0).astype(dtype))
+        logarithm = m.log1p(ones - 1.0 + sums.along(length, lesser_term))
+        for at, count in strips(k, length, k.target.lanes(dtype)):
+            out.store(row, at, value=shifted(at, count) - logarithm, count=count)

@@ -18,6 +18,19 @@ _TANH = (1.0, -0.33332562, 0.13312599, -0.0521884, 0.015580099)
 _LOG = (2.0, 0.66666776, 0.3997728, 0.29878175)
 _ERF_NEAR = (1.1283791, -0.3761232, 0.112801306, -0.02670995, 0.0049160235, -0.0005625396)
 _ERF_FAR = (-0.00075462816, -1.1253767, -0.64104736, -0.10053505, 0.02058317, -0.0026282424, 0.00015327828)
+# The eighth root of the normal distribution's tail, fitted for the least error in GELU, and where that fit reaches 0.
+_TAIL = (
+    0.91700405,
+    -0.091457695,
+    -0.031927135,
+    -0.0006735085,
+    0.0015057755,
+    3.3553777e-05,
+    -6.0035418e-05,
+    7.4443374e-06,
+    -2.936029e-07,
+)
+_TAIL_END = 8.329364
 
 # Taylor series. The last three are summed in float64, and are long enough to leave a float32 only its final rounding.
 _EXPM1 = tuple(1 / math.factorial(n) for n in range(1, 9))
@@ -102,6 +115,16 @@ class VectorMath:
         fraction, shifted = self._split_exp(self._polynomial(_ERF_FAR, size))
         far = self.copysign(self.fma(-fraction, _two_to(shifted), 1.0), x)
         return self.where(size < 1.0, x * self._polynomial(_ERF_NEAR, x * x), far)
+
+    def gelu(self, x: Value) -> Value:
+        if x.dtype != FLOAT32:
+            return x * self.fma(self.erf(x * math.sqrt(0.5)), 0.5, 0.5)
+        # max(x, 0) - |x| * tail(|x|). Three squarings stand in for the exponential that the tail would need.
+        size = self.at_most(self.abs(x), _TAIL_END)
+        tail = self._polynomial(_TAIL, size)
+        for _ in range(3):
+            tail = tail * tail
+        return self.fma(-size, tail, self.at_least(x, 0))
 
     def log(self, x: Value) -> Value:
         if x.dtype != FLOAT32:
@@ -242,6 +265,9 @@ class NumpyMath:
 
     def sigmoid(self, x: np.ndarray) -> np.ndarray:
         return 1 / (np.exp(-x) + 1)
+
+    def gelu(self, x: np.ndarray) -> np.ndarray:
+        return x * (self.erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
 
     def erf(self, x: np.ndarray) -> np.ndarray:
         return np.vectorize(math.erf, otypes=[x.dtype])(x)

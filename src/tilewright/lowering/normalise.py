@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from tilewright.jit import FLOAT64
 from tilewright.kernels import normalise as kernels
-from tilewright.kernels.formula import IDENTITY, Formula
-from tilewright.lowering.elementwise import apply
+from tilewright.kernels.formula import Formula
+from tilewright.lowering.elementwise import apply, copy
 from tilewright.lowering.reduce import Fold, computed, reduce
 from tilewright.lowering.tail import Tail
 from tilewright.runtime.array import Array
@@ -36,7 +36,7 @@ def normalise(
         matrices = [_as_matrix(array.broadcast(x.shape), fold) for array in (x, out, *tail.operands)]
         rows = [matrix for matrix in matrices if matrix is not None]
         if len(rows) == len(matrices) and rows[0].strides[1] == rows[1].strides[1] == 1:
-            return _moments(planner, x, fold, centred, epsilon, rows[1], Tail(tail.formula, tuple(rows[2:])))
+            return _moments(planner, x, fold, centred, epsilon, (rows[1], Tail(tail.formula, tuple(rows[2:]))))
 
     # A channels-last group norm has its kept axis between reduced ones. Each channel then gets its own moments first.
     order = [axis for axis in x.order if x.shape[axis] != 1]
@@ -47,8 +47,8 @@ def normalise(
         moments = _merged(planner, parts, inner)
         # Repeating them for each channel keeps the last pass's rows long.
         mean, variance = (planner.empty(parts.mean.shape, x.dtype, x.order) for _ in moments)
-        apply(planner, IDENTITY, [moments.mean], mean)
-        apply(planner, IDENTITY, [moments.variance], variance)
+        copy(planner, moments.mean, mean)
+        copy(planner, moments.variance, variance)
     else:
         moments = mean, variance = _moments(planner, x, fold, centred)
     factor = computed(planner, Formula.of("affine", 1, 1.0, epsilon).then(Formula.of("fixed_power", 1, -0.5)), variance)
@@ -68,13 +68,12 @@ def _moments(
     fold: Fold,
     centred: bool,
     epsilon: float = 0,
-    out: Array | None = None,
-    tail: Tail = Tail(),  # noqa: B008
+    output: tuple[Array, Tail] | None = None,
 ) -> Moments:
-    """Given the matrix `out`, the same kernel normalises the rows too."""
+    """Given a matrix to write and its tail, the same kernel normalises the rows too."""
     (mean, means), (variance, variances) = fold.result(planner, x.dtype), fold.result(planner, x.dtype)
     x = fold.source(planner, x)
-    epilogue, arguments = (None, {}) if out is None else tail.bind(planner, out)
+    epilogue, arguments = (None, {}) if output is None else output[1].bind(planner, output[0], x)
     if fold.columns == 1:
         kernel = planner.kernel(kernels.normalise_rows, x.dtype, centred, epsilon, epilogue)
         units, cycles = fold.outer, 10 * fold.length / planner.target.lanes(x.dtype) + 60

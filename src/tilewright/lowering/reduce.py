@@ -115,5 +115,8 @@ def scan(planner: Planner, x: Array, axis: int, function: str, *, exclusive: boo
 def softmax(planner: Planner, x: Array, out: Array, *, logarithm: bool, may_be_masked: bool = False) -> None:
     """The softmax along the last axis of the matrix `x`."""
     each = planner.share(x.shape[0], 20 * x.shape[1] / planner.target.lanes(x.dtype) + 60)
-    kernel = planner.kernel(kernels.softmax, x.dtype, logarithm, may_be_masked)
+    if logarithm:
+        kernel = planner.kernel(kernels.log_softmax, x.dtype)
+    else:
+        kernel = planner.kernel(kernels.softmax, x.dtype, may_be_masked)
     planner.call(kernel, ceil_div(x.shape[0], each), x=x, out=out, each=each)

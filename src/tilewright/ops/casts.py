@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from tilewright.dtypes import computed_type
 from tilewright.kernels.formula import Formula
 from tilewright.lowering.elementwise import apply
 from tilewright.ops.elementwise import Unary
 from tilewright.ops.operator import Operator, Site, Spec, internal
 from tilewright.ops.rules import ANY
 from tilewright.runtime.array import Array
+
+# A value that is known in advance is converted again for each new plan, which weights are too large for.
+_FEW_ELEMENTS = 1 << 10
 
 
 class TypeCast(Unary, kind="TypeCast", public=True):
@@ -19,15 +21,15 @@ class TypeCast(Unary, kind="TypeCast", public=True):
 
 
 class CastLike(Operator, kind="CastLike"):
-    """Only the type of the second input matters, so a constant first input stays constant."""
+    """Only the type of the second input matters, so a small constant first input stays constant."""
 
     def infer(self, x: Spec, like: Spec) -> Spec:
-        if x.value is None:
-            return Spec(computed_type(like.dtype), x.shape)
-        return Spec.of(Formula.of("cast", 1, like.dtype).compute(x.value))
+        if x.value is None or x.value.size > _FEW_ELEMENTS:
+            return Spec(like.dtype, x.shape)
+        return Spec.of(self.evaluate(x.value, np.empty(0, like.dtype)))
 
     def evaluate(self, x: np.ndarray, like: np.ndarray) -> np.ndarray:
-        return x.astype(like.dtype, copy=False)
+        return Formula.of("cast", 1, like.dtype).compute(x)
 
     def lower(self, site: Site, x: Array, like: Array) -> Array:
         if x.dtype == like.dtype:

@@ -11,7 +11,7 @@ from tilewright.lowering.reduce import reduce
 from tilewright.lowering.tail import Tail
 from tilewright.ops.elementwise import Elementwise, along_axis, channel_axis, check_broadcasts_to
 from tilewright.ops.operator import Operator, Site, Spec, internal
-from tilewright.ops.rules import FLOATS, DataFormat, axis_of, common_type
+from tilewright.ops.rules import FLOATS, DataFormat, axes_of, axis_of, common_type
 from tilewright.runtime.array import Array, Shape, channels_last
 
 # By the number of parameters: a scale, or a scale and a shift.
@@ -85,6 +85,18 @@ class Normalisation(Operator):
             tail = tail.after(_AFFINE[len(parameters)], *parameters)
         moments = normalise(planner, x.view(view), out.view(view), axes, self.epsilon, tail, centred=self.centred)
         return [out, *(moment.view(spec.shape) for moment, spec in zip(moments, site.specs[1:]))]
+
+
+class Standardise(Normalisation):
+    """A layer norm over any axes, with no scale or shift. Only a pass makes it."""
+
+    axes: Shape
+
+    def view(self, shape: Shape) -> tuple[Shape, Shape]:
+        return shape, tuple(sorted(axes_of(self.axes, len(shape))))
+
+    def infer(self, x: Spec) -> list[Spec]:
+        return self.results(x, None, None)
 
 
 class WithMoments(Normalisation):

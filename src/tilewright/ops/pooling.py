@@ -135,7 +135,7 @@ def _under_tap(window: Window, axis: int, tap: int) -> tuple[slice, slice]:
 
 
 class MaxUnpool(Operator, kind="MaxUnpool"):
-    """Puts pooled values back at their indices in a map of zeros, which a stated shape extends at its far ends."""
+    """Puts pooled values back at their indices in a flattened NCX tensor of zeros."""
 
     kernel: Ints
     strides: Ints | None = None
@@ -144,23 +144,20 @@ class MaxUnpool(Operator, kind="MaxUnpool"):
 
     value_inputs = (2,)
 
-    def natural_shape(self, shape: Shape) -> Shape:
-        size = permuted(shape, image_order("NCX", shape))[1:-1]
-        return (*shape[:2], *spread(size, self.kernel, self.strides, None, self.pads_begin, self.pads_end).out_size)
-
     def infer(self, x: Spec, indices: Spec, shape: Spec | None = None) -> Spec:
         common_type(INTEGERS, indices)
         if indices.shape != x.shape:
             raise InvalidArgumentError(f"the input has shape {x.shape}, but the indices have {indices.shape}.")
-        natural = self.natural_shape(x.shape)
-        stated = natural if shape is None else integers(shape, "output_shape")
-        if len(stated) != x.rank or any(size < least for size, least in zip(stated, natural)):
-            raise InvalidArgumentError(f"output_shape is {stated}, but must be at least {natural}.")
+        size = permuted(x.shape, image_order("NCX", x.shape))[1:-1]
+        window = spread(size, self.kernel, self.strides, None, self.pads_begin, self.pads_end)
+        stated = (*x.shape[:2], *window.out_size) if shape is None else integers(shape, "output_shape")
+        if len(stated) != x.rank or min(stated) < 0:
+            raise InvalidArgumentError(f"output_shape is {stated}, but must be a shape of rank {x.rank}.")
         return Spec(x.dtype, stated)
 
     def evaluate(self, x: np.ndarray, indices: np.ndarray, shape: np.ndarray | None = None) -> np.ndarray:
-        result = np.zeros(self.natural_shape(x.shape), x.dtype)
+        result = np.zeros(self.infer(*(Spec.of(y) for y in (x, indices, shape) if y is not None)).shape, x.dtype)
         for index in indices[(indices < 0) | (indices >= result.size)][:1]:
             raise InvalidArgumentError(f"index {index} is out of range for an output of shape {result.shape}.")
         result.put(indices, x)
-        return result if shape is None else np.pad(result, [(0, extra) for extra in shape - result.shape])
+        return result

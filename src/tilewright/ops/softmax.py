@@ -9,7 +9,7 @@ from tilewright.kernels.formula import Formula
 from tilewright.lowering.elementwise import apply, as_rows
 from tilewright.lowering.reduce import computed, locate, log_sum_exp, softmax
 from tilewright.ops.operator import Operator, Site, Spec, internal
-from tilewright.ops.rules import FLOATS, axis_of, common_type
+from tilewright.ops.rules import FLOATS, axis_of, common_type, inverse, permuted
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 
@@ -29,18 +29,21 @@ class RowWise(Operator):
         self.inner(x.rank)
         return Spec(common_type(FLOATS, x), x.shape)
 
-    def lower(self, site: Site, x: Array) -> Array | list[Array]:
-        return self.lower_result(site, x)
-
-    def lower_result(self, site: Site, x: Array) -> Array:
+    def lower(self, site: Site, x: Array) -> list[Array]:
         inner = self.inner(x.rank)
-        order = [*(other for other in x.order if other not in inner), *inner]
-        out, length = site.output(order), math.prod(x.shape[other] for other in inner)
+        outer = [other for other in x.order if other not in inner]
+        order, matrix = [*outer, *inner], [math.prod(x.shape[axis] for axis in part) for part in (outer, inner)]
+        out, rows = site.output(order), as_rows(site.planner, x.transposed(order), matrix)
         if x.size:
-            matrix = (x.size // length, length)
-            rows = as_rows(site.planner, x.transposed(order), matrix)
             self.lower_rows(site.planner, rows, out.transposed(order).view(matrix))
-        return out
+        if len(site.specs) == 1:
+            return [out]
+        totals = self.lower_totals(site.planner, rows).view(permuted(site.specs[1].shape, tuple(order)))
+        return [out, totals.transposed(inverse(tuple(order)))]
+
+    def lower_totals(self, planner: Planner, x: Array) -> Array:
+        """The second output, of an op that has one: a number for each row."""
+        raise NotImplementedError
 
     def lower_rows(self, planner: Planner, x: Array, out: Array) -> None:
         raise NotImplementedError
@@ -60,12 +63,9 @@ class SoftMax(RowWise, kind="SoftMax", public=True):
         dtype, inner = common_type(FLOATS, x), self.inner(x.rank)
         return [Spec(dtype, x.shape), Spec(dtype, tuple(1 if a in inner else size for a, size in enumerate(x.shape)))]
 
-    def lower(self, site: Site, x: Array) -> list[Array]:
-        results = [self.lower_result(site, x)]
-        if len(site.specs) > 1:
-            totals = log_sum_exp(site.planner, x, self.inner(x.rank))
-            results.append(totals if self.mode == "none" else computed(site.planner, Formula.of("unmask"), totals))
-        return results
+    def lower_totals(self, planner: Planner, x: Array) -> Array:
+        totals = log_sum_exp(planner, x, [1])
+        return totals if self.mode == "none" else computed(planner, Formula.of("unmask"), totals)
 
     def lower_rows(self, planner: Planner, x: Array, out: Array) -> None:
         softmax(planner, x, out, logarithm=False, may_be_masked=self.mode == "inf_as_zero")

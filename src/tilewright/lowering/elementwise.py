@@ -60,12 +60,15 @@ def fill(planner: Planner, out: Array, value: float = 0) -> None:
 
 
 def unfold_depth(planner: Planner, x: Array, out: Array) -> None:
-    """Copy x[..., channel, i, j], whose last two axes are a square block, as the pixel shuffle of an image does."""
+    """Copy x[image, ..., channel, i, j], whose last two axes are a square block of a pixel shuffle."""
     *outer, channels, side, _ = x.shape
+    axis = len(outer)
+    if out.strides[-1] == x.strides[-1] == 1 and 1 < side <= interleave.FEW:
+        # From pixels to planes, a direct copy would move a row of one block at a time. Two whole-vector passes win.
+        x = reordered(planner, x, (0, axis, axis + 1, axis + 2, *range(1, axis)))
     is_interleaved = x.strides[-3:] == (side * side, side, 1) and out.strides[-3] == 1
     if not is_interleaved or not 1 < side * side <= interleave.FEW:
         return copy(planner, x, out)
-    axis = len(outer)
     x, out = x.view((*outer, channels, side * side)), out.transposed([*range(axis), axis + 1, axis + 2, axis])
     kernel = planner.kernel(interleave.deinterleave_blocks, x.dtype, x.rank, side)
     _call_on_blocks(planner, kernel, x, out, ceil_div(channels, interleave.STRIP))

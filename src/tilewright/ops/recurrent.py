@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.jit import INT64
+from tilewright.jit import INT64, Target, Tile
 from tilewright.kernels import recurrent
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.formula import Formula
@@ -23,6 +23,9 @@ from tilewright.ops.rules import FLOATS, INTEGERS, common_type
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner
+
+# Two multiply-adds start in each cycle, and each takes four.
+_SUMS_IN_FLIGHT = 8
 
 
 class Recurrent(Operator):
@@ -119,20 +122,21 @@ class Recurrent(Operator):
         arrays["bias"] = zeros if bias is None else as_rows(planner, bias, zeros.shape)
         if peepholes is not None:
             arrays["peepholes"] = with_rows(planner, peepholes)
-        tiling = choose_tiling(planner.target, x.dtype, batch, self.products[0] * size)
+        tile = _tile(planner.target, x.dtype, batch, self.products[0] * size)
+        width = tile.vectors * planner.target.lanes(x.dtype)
         for number, (start, stop) in enumerate(pairwise(accumulate(self.products, initial=0))):
             columns = r.sliced(1, start * size, stop * size).transposed((0, 2, 1))
-            arrays[f"weights{number}"] = packed(planner, columns, tiling.width)
+            arrays[f"weights{number}"] = packed(planner, columns, width)
 
-        gemm = Gemm(x.dtype, tiling.tile, size % planner.target.lanes(x.dtype) != 0, Epilogue())
+        gemm = Gemm(x.dtype, tile, size % planner.target.lanes(x.dtype) != 0, Epilogue())
         cells = [cell._replace(peepholes=peepholes is not None) for cell in self.cells()]
         forwards, lengths = int(self.direction != "reverse"), _lengths(planner, lengths, batch, times)
         for start, stop in [(0, directions)] if cells[0] == cells[-1] else [(0, 1), (1, 2)]:
-            scratch = {"sums": planner.scratch((gemm.tile.rows, round_up(gates, tiling.width)), x.dtype)}
-            scratch |= {name: planner.scratch((gemm.tile.rows, size), x.dtype) for name in self.scratch_names}
+            scratch = {"sums": planner.scratch((tile.rows, round_up(gates, width)), x.dtype)}
+            scratch |= {name: planner.scratch((tile.rows, size), x.dtype) for name in self.scratch_names}
             planner.call(
                 planner.kernel(type(self).kernel, gemm, cells[start]),
-                (stop - start) * ceil_div(batch, gemm.tile.rows),
+                (stop - start) * ceil_div(batch, tile.rows),
                 lengths=lengths,
                 forwards=forwards - start,
                 **{name: array.sliced(0, start, stop) for name, array in arrays.items()},
@@ -194,6 +198,13 @@ class LSTM(Recurrent, kind="LSTM"):
         p: Spec | None = None,
     ) -> list[Spec]:
         return self.results(x, w, r, lengths, B=b, initial_h=h, initial_c=c, P=p)
+
+
+def _tile(target: Target, dtype: np.dtype, batch: int, columns: int) -> Tile:
+    """One or two sequences fill the registers with columns instead of rows."""
+    if batch > 2:
+        return choose_tiling(target, dtype, batch, columns).tile
+    return Tile(batch, min(_SUMS_IN_FLIGHT // batch, ceil_div(columns, target.lanes(dtype))))
 
 
 def _projected(planner: Planner, x: Array, w: Array) -> Array:

@@ -5,10 +5,12 @@ from tilewright.ops.convolution import Convolving
 from tilewright.ops.matmul import MatMul
 from tilewright.ops.normalisation import Normalisation
 from tilewright.ops.pooling import Pool
+from tilewright.ops.recurrent import Recurrent
 from tilewright.ops.reduction import Reduction
+from tilewright.ops.resize import Resizing
 
 # Whatever the layout of their inputs, these sum in one order and write one layout.
-_SETS_ITS_LAYOUT = (Convolving, MatMul, Pool)
+_SETS_ITS_LAYOUT = (Convolving, MatMul, Pool, Recurrent)
 
 
 def layout_sensitive(program: Program) -> set[int]:
@@ -16,6 +18,7 @@ def layout_sensitive(program: Program) -> set[int]:
     tensors: set[int] = set()
     for node in reversed(program.nodes):
         hands_on = not isinstance(node.operator, _SETS_ITS_LAYOUT) and not tensors.isdisjoint(node.outputs)
-        if hands_on or isinstance(node.operator, Reduction | Normalisation):
+        blends = isinstance(node.operator, Resizing) and node.operator.blends
+        if hands_on or blends or isinstance(node.operator, Reduction | Normalisation):
             tensors.update(node.reads)
     return tensors

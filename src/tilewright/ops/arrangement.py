@@ -181,6 +181,6 @@ def _kept(size: int, width: tuple[int, int]) -> range:
     return range(max(-width[0], 0), max(size + min(width[1], 0), 0))
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=32)
 def _padded(mode: Literal["reflect", "edge", "wrap"], size: int, before: int, after: int) -> Taps:
     return Taps(np.pad(np.arange(size, dtype=np.int64), (before, after), mode)[None])

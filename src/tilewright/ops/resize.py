@@ -14,12 +14,14 @@ from tilewright.lowering.resample import Taps, resample, resampled
 from tilewright.lowering.tail import Tail
 from tilewright.ops.attributes import Floats, Ints
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.ops.rules import ANY, NUMBERS, DataFormat, axes_of, common_type, image_order, integers
+from tilewright.ops.rules import ANY, INTEGERS, NUMBERS, DataFormat, axes_of, common_type, image_order, integers
 from tilewright.ops.sampling import Filter, Stretch, coordinates, taps
 from tilewright.runtime.array import Array, Shape
 
 Stretches = dict[int, Stretch]
 _CROP = "tf_crop_and_resize"
+# In lengths of the axis. Below this no coordinate overflows, so each becomes a position inside the input.
+_FARTHEST_CROP = 2**31
 
 
 class Resizing(Operator):
@@ -34,6 +36,11 @@ class Resizing(Operator):
     def stretches(self, shape: Shape, *lists: Spec | None) -> Stretches:
         raise NotImplementedError
 
+    @property
+    def blends(self) -> bool:
+        """Whether it sums, in an order that follows its input's layout."""
+        return self.filter().mode != "nearest"
+
     def outside(self) -> float:
         """The result wherever a crop leaves the input."""
         return 0
@@ -44,7 +51,7 @@ class Resizing(Operator):
             if stretch.out_size and not stretch.size:
                 raise InvalidArgumentError(f"axis {axis} of shape {x.shape} is empty, so it cannot be stretched.")
             shape[axis] = stretch.out_size
-        return Spec(common_type(ANY if self.filter().mode == "nearest" else NUMBERS, x), tuple(shape))
+        return Spec(common_type(NUMBERS if self.blends else ANY, x), tuple(shape))
 
     def lower(self, site: Site, x: Array, *lists: Array | None) -> Array:
         planner, shape = site.planner, site.specs[0].shape
@@ -80,7 +87,7 @@ class Resizing(Operator):
         return _rounded(x.dtype).compute(result.astype(FLOAT64)) if self._rounds(x.dtype) else result.astype(x.dtype)
 
     def _rounds(self, dtype: np.dtype) -> bool:
-        return dtype.kind != "f" and self.filter().mode != "nearest"
+        return dtype.kind != "f" and self.blends
 
     def _tables(
         self, shape: Shape, lists: Sequence[np.ndarray | None]
@@ -147,6 +154,9 @@ class Resize(Resizing, kind="Resize"):
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch"
 
     def infer(self, x: Spec, roi: Spec | None = None, scales: Spec | None = None, sizes: Spec | None = None) -> Spec:
+        if x.dtype.kind in INTEGERS and self.coordinate_transformation_mode == _CROP:
+            if not np.iinfo(x.dtype).min <= self.extrapolation_value <= np.iinfo(x.dtype).max:
+                raise InvalidArgumentError(f"extrapolation_value is {self.extrapolation_value}, which is no {x.dtype}.")
         return self.result(x, roi, scales, sizes)
 
     def filter(self) -> Filter:
@@ -173,8 +183,10 @@ class Resize(Resizing, kind="Resize"):
             raise InvalidArgumentError("it needs either scales or sizes, and not both.")
         if self.coordinate_transformation_mode == _CROP:
             box = _numbers(roi) if roi else []
-            if len(box) != 2 * len(axes) or not all(map(math.isfinite, box)):
-                raise InvalidArgumentError(f"roi is {box}, but needs a finite start and end for the axes {axes}.")
+            if len(box) != 2 * len(axes) or not all(abs(edge) < _FARTHEST_CROP for edge in box):
+                raise InvalidArgumentError(
+                    f"roi is {box}, but needs a start and an end, as fractions, of the axes {axes}."
+                )
             stretches = [s._replace(crop=crop) for s, crop in zip(stretches, zip(box, box[len(axes) :]))]
         return dict(zip(axes, stretches))
 

@@ -57,9 +57,11 @@ _COORDINATES: dict[str, Callable[[np.ndarray, Stretch], np.ndarray]] = {
     "tf_half_pixel_for_nn": lambda y, s: s.shrunk(y + 0.5),
     "tf_crop_and_resize": _cropped,
 }
+# A coordinate this close to a half is taken for one. ONNX Runtime draws the line here too.
+_TIE = 1e-6
 _ROUNDINGS: dict[str, Callable[[np.ndarray, Stretch], np.ndarray]] = {
-    "round_prefer_floor": lambda x, _: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x, _: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x, _: np.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x, _: np.floor(x + 0.5 + _TIE),
     "floor": lambda x, _: np.floor(x),
     "ceil": lambda x, _: np.ceil(x),
     "simple": lambda x, s: np.ceil(x) if s.over < s.under else np.floor(x),
@@ -85,7 +87,7 @@ def coordinates(how: Filter, stretch: Stretch) -> np.ndarray:
     return _COORDINATES[how.coordinates](np.arange(stretch.out_size, dtype=how.precision), stretch).astype(np.float64)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=32)
 def taps(how: Filter, stretch: Stretch) -> Taps:
     """The table of one axis. Past its ends, the input repeats its first and last elements."""
     x, last = coordinates(how, stretch), stretch.size - 1

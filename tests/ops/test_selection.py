@@ -1,0 +1,77 @@
+"""Ops that select by value, and those that make patterns and noise."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.models import check, load, node, run
+
+rng = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
+@pytest.mark.parametrize("length", [40, 900])
+def test_top_k_takes_the_first_of_equals(length, dtype, largest):
+    x, nodes = (
+        rng.integers(-20, 20, (2, length, 3)).astype(dtype),
+        [node("TopK", "x k", "y i", axis=1, largest=largest)],
+    )
+    check(nodes, {"x": x}, {"k": np.array([33])}, "y i", tolerance=0)
+
+
+def test_top_k_shows_nan_and_takes_the_zeros_as_equal():
+    x = np.array([-0.0, -np.inf, -np.nan, 0.0, np.inf], np.float32)
+    assert run([node("TopK", "x", "y i", k=5)], {"x": x}, outputs="i", opset=9).tolist() == [2, 4, 0, 3, 1]
+
+
+@pytest.mark.parametrize("centred", [0, 1])
+def test_suppression_of_many_boxes(centred):
+    inputs = {"boxes": rng.random((2, 300, 4), np.float32), "scores": rng.random((2, 3, 300), np.float32)}
+    inputs["scores"][1, 1] = 0
+    limits = {"most": np.array([50]), "overlap": np.float32([0.3]), "least": np.float32([0.2])}
+    check([node("NonMaxSuppression", "boxes scores most overlap least", center_point_box=centred)], inputs, limits)
+
+
+@pytest.mark.parametrize(
+    ("kind", "attributes", "mean", "deviation"),
+    [("RandomNormal", {"mean": 3.0, "scale": 2.0}, 3, 2), ("RandomUniform", {"low": -1.0, "high": 5.0}, 2, 3**0.5)],
+)
+@pytest.mark.parametrize("like", [False, True])
+def test_noise_is_new_in_each_run_and_repeats_with_its_seed(kind, attributes, mean, deviation, like):
+    inputs = {"x": np.zeros((200, 200), np.float32)} if like else {}
+    source = (
+        node(f"{kind}Like", "x", seed=1.0, **attributes)
+        if like
+        else node(kind, "", shape=[200, 200], seed=1.0, **attributes)
+    )
+    model = load([source], inputs)
+    first, second = model(*inputs.values()), model(*inputs.values())
+    assert first.dtype == np.float32 and first.shape == (200, 200) and (first != second).mean() > 0.99
+    assert first.mean() == pytest.approx(mean, abs=0.05) and first.std() == pytest.approx(deviation, abs=0.05)
+    np.testing.assert_array_equal(run([source], inputs), first)
+
+
+def test_the_mean_of_scattered_integers_does_not_overflow():
+    inputs = {"x": np.array([2**63 - 1, -1]), "at": np.array([0, 1, 0]), "new": np.array([2**63 - 1, -2, 2**63 - 4])}
+    assert run([node("ScatterElements", "x at new", reduction="mean")], inputs).tolist() == [2**63 - 2, -2]
+
+
+def test_a_range_of_large_integers_is_exact():
+    constants = {"start": np.int64(2**62 + 1), "limit": np.int64(2**62 - 6), "delta": np.int64(-3)}
+    assert run([node("Range", "start limit delta")], {}, constants).tolist() == [2**62 + 1, 2**62 - 2, 2**62 - 5]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (node("Range", "zero nine zero"), "has no end"),
+        (node("TopK", "x nine", "y i"), "k is 9, but axis 0"),
+        (node("OneHot", "x zero x"), "positive depth"),
+        (node("Trilu", "x"), "at least two axes"),
+        (node("NonMaxSuppression", "x x"), r"need \(batch, boxes, 4\)"),
+    ],
+)
+def test_errors_name_the_cause(source, message):
+    with pytest.raises(tw.InvalidArgumentError, match=f"{source.op_type} 'y'.*{message}"):
+        run([source], {"x": np.ones(2, np.float32)}, {"zero": np.int64(0), "nine": np.int64(9)})

@@ -177,7 +177,7 @@ def softmax(k: Builder, dtype: np.dtype, may_be_masked: bool) -> None:
             largest = k.select(largest.equals(lowest(dtype)), 0, largest)
 
         def exponential(at: Value, count: Value | None) -> Value:
-            value = m.exp(x.vector(row, at, count=count) - largest)
+            value = m.decay(x.vector(row, at, count=count) - largest)
             out.store(row, at, value=value, count=count)
             return value
 
@@ -203,7 +203,7 @@ def log_softmax(k: Builder, dtype: np.dtype) -> None:
 
         def lesser_term(at: Value, count: Value | None) -> Value:
             value = shifted(at, count)
-            return k.select(value.equals(0), 0, m.exp(value))
+            return k.select(value.equals(0), 0, m.decay(value))
 
         ones = sums.along(length, lambda at, count: shifted(at, count).equals(0).astype(dtype))
         logarithm = m.log1p(ones - 1.0 + sums.along(length, lesser_term))

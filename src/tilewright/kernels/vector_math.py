@@ -93,6 +93,13 @@ class VectorMath:
         power = shifted - int(np.float32(_ROUNDER).view(np.int32))
         return fraction * _two_to(power >> 1) * _two_to(power - (power >> 1))
 
+    def decay(self, x: Value) -> Value:
+        """A shorter `exp` for x <= 0. In float32 it gives 0 from -87.7 down, where the result would be subnormal."""
+        if x.dtype != FLOAT32:
+            return self.exp(x)
+        fraction, shifted = self._split_exp(self.at_least(x, -88.0))
+        return fraction * _two_to(shifted)
+
     def sigmoid(self, x: Value) -> Value:
         if x.dtype != FLOAT32:
             return 1.0 / (self.exp(-x) + 1.0)
@@ -119,12 +126,11 @@ class VectorMath:
     def gelu(self, x: Value) -> Value:
         if x.dtype != FLOAT32:
             return x * self.fma(self.erf(x * math.sqrt(0.5)), 0.5, 0.5)
-        # max(x, 0) - |x| * tail(|x|). Three squarings stand in for the exponential that the tail would need.
-        size = self.at_most(self.abs(x), _TAIL_END)
-        tail = self._polynomial(_TAIL, size)
-        for _ in range(3):
-            tail = tail * tail
-        return self.fma(-size, tail, self.at_least(x, 0))
+        # x / 2 + |x| * (1 / 2 - tail(|x|)). Three squarings stand in for the exponential that the tail would need.
+        root = self._polynomial(_TAIL, self.at_most(self.abs(x), _TAIL_END))
+        for _ in range(2):
+            root = root * root
+        return self.fma(self.abs(x), self.fma(-root, root, 0.5), x * 0.5)
 
     def log(self, x: Value) -> Value:
         if x.dtype != FLOAT32:

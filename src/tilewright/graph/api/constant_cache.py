@@ -52,12 +52,16 @@ class ConstantCache:
                 entry = self.entries.get(key) or Packed(build(buffers), buffers, key, weakref.ref(self))
                 self.entries[key] = entry
                 _recent[weakref.ref(entry)] = None
+                _trim()
         return entry
 
     def weigh(self, entry: Packed, plan: Plan) -> None:
         """Count what a run has packed. Only a new plan packs anything."""
         if plan is not entry.last_plan:
-            entry.last_plan, size = plan, _ENTRY_BYTES + entry.executable.constant_bytes()
+            # A buffer that was folded or widened is no longer in the program, but is still held.
+            in_program = set(map(id, entry.executable.program.constants.values()))
+            replaced = sum(x.nbytes for x in entry.buffers if id(x) not in in_program)
+            entry.last_plan, size = plan, _ENTRY_BYTES + replaced + entry.executable.constant_bytes()
             if size != entry.size:
                 entry.size = size
                 _trim()

@@ -13,6 +13,7 @@ from tilewright.errors import Error, InvalidArgumentError
 from tilewright.graph.inference import as_list
 from tilewright.graph.program import Node
 from tilewright.logical_tensor import Dims, known
+from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.operator import Spec
 from tilewright.ops.rules import image_order
 from tilewright.runtime.array import Shape
@@ -25,8 +26,8 @@ _Rule = Callable[[Any, Sequence[Dims | None]], Dims | None]
 
 def partial_dims(node: Node, inputs: Sequence[Dims | None]) -> list[Dims | None]:
     """The dims of each of the node's outputs."""
-    first = _RULES.get(node.ops[0].kind, _like_first)(node.operator, inputs)
-    return [first, *[None] * (len(node.outputs) - 1)]
+    rule = _RULES.get(node.ops[0].kind, _like_first if isinstance(node.operator, Elementwise) else None)
+    return [rule(node.operator, inputs) if rule else None, *[None] * (len(node.outputs) - 1)]
 
 
 def _like_first(operator: Any, inputs: Sequence[Dims | None]) -> Dims | None:
@@ -130,6 +131,7 @@ def _probe(operator: Any, *shapes: Shape) -> Shape | None:
 
 _FAMILIES: dict[_Rule, str] = {
     _broadcast: "Add Subtract Multiply Divide Maximum Minimum SquaredDifference GreaterEqual Select",
+    _like_first: "GroupNorm LayerNorm RMSNorm SoftMax LogSoftmax Reorder",
     _concat: "Concat",
     _matmul: "MatMul",
     _reshape: "StaticReshape",
@@ -138,4 +140,4 @@ _FAMILIES: dict[_Rule, str] = {
     _convolution: "Convolution ConvTranspose",
 }
 _RULES = {kind: rule for rule, kinds in _FAMILIES.items() for kind in kinds.split()}
-"""Every other public kind gives its first output the dims of its first input."""
+"""The other elementwise kinds keep the dims of their first input."""

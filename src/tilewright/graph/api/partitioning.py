@@ -19,7 +19,9 @@ def partitions_of(entries: Sequence[Entry], policy: str) -> list[Partition]:
         ops = [entry.op for entry in group]
         members, made = {op.id for op in ops}, {x.id: x for op in ops for x in op.outputs}
         inputs = {x.id: x for op in ops for x in op.reads if x.id not in made}
-        outputs = [x for x in made.values() if not readers[x.id] or not members.issuperset(readers[x.id])]
+        outputs = [
+            x for x in made.values() if not readers[x.id] or any(each.op.id not in members for each in readers[x.id])
+        ]
         partitions.append(Partition(group, list(inputs.values()), outputs))
     return partitions
 
@@ -31,19 +33,25 @@ def _one_each(entries: Sequence[Entry]) -> Groups:
 def _largest(entries: Sequence[Entry]) -> Groups:
     """The supported ops of each round form one partition, and the round's unsupported ops run before it.
 
-    Only a path from a supported op through an unsupported one starts a new round. So no partition waits for itself,
-    and there could not be fewer of them.
+    A round starts only where it must: after a path from a supported op to an unsupported one, so that no partition
+    waits for itself, and before an op whose shape a supported op computes, since a plan needs shapes in advance.
     """
     writers = {x.id: entry for entry in entries for x in entry.op.outputs}
     rounds: dict[int, int] = {}
     for entry in entries:
-        feeders = [writers[x.id] for x in entry.op.reads if x.id in writers]
-        rounds[entry.op.id] = max((rounds[x.op.id] + bool(x.node and not entry.node) for x in feeders), default=0)
+        feeders = [(writers[x.id], x.id) for x in entry.op.reads if x.id in writers]
+        earliest = (rounds[each.op.id] + bool(each.node and _must_wait(entry, x)) for each, x in feeders)
+        rounds[entry.op.id] = max(earliest, default=0)
     _delay_constant_work(entries, rounds)
     groups: dict[tuple[int, int], list[Entry]] = defaultdict(list)
     for position, entry in enumerate(entries):
         groups[rounds[entry.op.id], len(entries) if entry.node else position].append(entry)
     return [groups[key] for key in sorted(groups)]
+
+
+def _must_wait(reader: Entry, tensor: int) -> bool:
+    """Whether a partition that writes `tensor` has to end before this op."""
+    return reader.node is None or tensor in reader.node.value_reads
 
 
 def _delay_constant_work(entries: Sequence[Entry], rounds: dict[int, int]) -> None:
@@ -55,17 +63,16 @@ def _delay_constant_work(entries: Sequence[Entry], rounds: dict[int, int]) -> No
         if entry.node and constants.issuperset(entry.node.reads):
             constants.update(entry.node.outputs)
             movable.append(entry.op)
-    supported = {entry.op.id for entry in entries if entry.node}
     for op in reversed(movable):
-        latest = (rounds[reader] - (reader not in supported) for x in op.outputs for reader in readers[x.id])
+        latest = (rounds[reader.op.id] - _must_wait(reader, x.id) for x in op.outputs for reader in readers[x.id])
         rounds[op.id] = min(latest, default=rounds[op.id])
 
 
-def _readers(entries: Sequence[Entry]) -> dict[int, list[int]]:
-    readers: dict[int, list[int]] = defaultdict(list)
+def _readers(entries: Sequence[Entry]) -> dict[int, list[Entry]]:
+    readers: dict[int, list[Entry]] = defaultdict(list)
     for entry in entries:
         for tensor in entry.op.reads:
-            readers[tensor.id].append(entry.op.id)
+            readers[tensor.id].append(entry)
     return readers
 
 

@@ -1,6 +1,6 @@
 """Turns a partition's ops into a program, and deduces each tensor's type and dims on the way."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -56,7 +56,7 @@ def translate(
     return Program(tuple(result), tuple(x.id for x in inputs), tuple(x.id for x in outputs)), deduced
 
 
-def _results(node: Node, stated: Mapping[int, Deduced], deduced: Mapping[int, Deduced]) -> Iterator[Deduced]:
+def _results(node: Node, stated: Mapping[int, Deduced], deduced: Mapping[int, Deduced]) -> list[Deduced]:
     """The outputs as the op computes them."""
     op = node.ops[0]
     first, *others = (deduced[tensor].data_type for tensor in data_inputs(op, node.operator))
@@ -66,13 +66,15 @@ def _results(node: Node, stated: Mapping[int, Deduced], deduced: Mapping[int, De
         first = stated[node.outputs[0]].data_type
     specs = {tensor: spec for tensor in node.reads if (spec := deduced[tensor].spec) is not None}
     if len(specs) == len(set(node.reads)) and not node.value_reads:
-        for spec in infer_node(node, specs, 0):
-            yield Deduced(first if spec.dtype == _held_as(first) else data_type_of(spec.dtype), spec.shape)
-        return
-    with blame(op):
-        shapes = partial_dims(node, [deduced[tensor].dims for tensor in node.reads])
-    for dims in shapes:
-        yield Deduced(DataType.BOOLEAN if op.kind == "GreaterEqual" else first, dims)
+        results = [Deduced(data_type_of(spec.dtype), spec.shape) for spec in infer_node(node, specs, 0)]
+    else:
+        held = DataType.BOOLEAN if op.kind == "GreaterEqual" else data_type_of(_held_as(first))
+        with blame(op):
+            results = [Deduced(held, dims) for dims in partial_dims(node, [deduced[x].dims for x in node.reads])]
+    # The main result of 16-bit inputs is 16-bit too. Statistics stay in float32.
+    if numpy_type(results[0].data_type) == _held_as(first):
+        results[0] = Deduced(first, results[0].dims)
+    return results
 
 
 def _merged(tensor: int, stated: Deduced, found: Deduced) -> Deduced:

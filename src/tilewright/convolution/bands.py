@@ -1,4 +1,4 @@
-"""Runs a depthwise layer together with the pointwise layers around it, when the maps between them outgrow the cache."""
+"""Runs two or three depthwise and pointwise layers as one, when the maps between them outgrow the cache."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from tilewright.kernels import bands
 from tilewright.kernels.depthwise import PIXELS
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.gemm import Gemm
+from tilewright.lowering.elementwise import as_rows
 from tilewright.lowering.matmul import packed
 from tilewright.lowering.tail import Tail
 from tilewright.lowering.tiling import MANY_ROWS, choose_tiling, rows_in_cache
@@ -19,6 +20,8 @@ from tilewright.runtime.planner import Planner
 
 # Strips narrower than this spend too much on the columns that neighbours both compute.
 _LEAST_COLUMNS = 48
+_WHOLE_TILES = 24
+"""This many rows are a whole number of register tiles 4, 6 or 8 high."""
 
 
 class Layer(NamedTuple):
@@ -35,8 +38,9 @@ def band_length(problems: Sequence[Problem], target: Target, forced: bool = Fals
         return 2 if form.startswith("dp") else 0
     if form.startswith("pd") and problems[0].window.rank == 2 and _outgrows_cache(problems[0], target):
         return 3 if form == "pdp" and _weights_fit(problems[:3], target) else 2 * _weights_fit(problems[:2], target)
-    is_worth = form.startswith("dp") and _outgrows_cache(problems[0], target) and _weights_fit(problems[:2], target)
-    return 2 * is_worth
+    # Before a depthwise layer, the second of two pointwise ones is better left to start a band of its own.
+    is_pair = form.startswith(("dp", "pp")) and form != "ppd"
+    return 2 * (is_pair and _outgrows_cache(problems[0], target) and _weights_fit(problems[:2], target))
 
 
 def _letter(problem: Problem) -> str:
@@ -55,7 +59,8 @@ def _weights_fit(problems: Sequence[Problem], target: Target) -> bool:
 
 
 def run_band(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
-    (_expanding if _letter(layers[0].problem) == "p" else _separable)(planner, layers, x, out)
+    form = _letter(layers[0].problem) + _letter(layers[1].problem)
+    {"pp": _pointwise_pair, "dp": _separable, "pd": _expanding}[form](planner, layers, x, out)
 
 
 class _Call:
@@ -90,6 +95,15 @@ def _pointwise(call: _Call, layer: Layer, name: str, rows: int = 0) -> Gemm:
 
 def _cycles(layers: Sequence[Layer], target: Target) -> float:
     return sum(layer.problem.flops for layer in layers) / target.lanes(layers[0].problem.dtype) / 2
+
+
+def _pointwise_pair(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
+    (first, last), pixels = layers, layers[0].problem.pixels
+    call = _Call(planner, as_rows(planner, x, (pixels, x.shape[-1])), out)
+    most = rows_in_cache(planner.target, (first.problem.channels + last.problem.channels) * x.dtype.itemsize)
+    each = round_up(min(most, planner.share(pixels, _cycles(layers, planner.target) / pixels)), _WHOLE_TILES)
+    gemms = _pointwise(call, first, "middle", each), _pointwise(call, last, "out")
+    planner.call(planner.kernel(bands.pointwise_pair, *gemms), ceil_div(pixels, each), each=each, **call.arguments)
 
 
 def _separable(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:

@@ -113,20 +113,26 @@ class View:
         if count is None:
             k.line(plain)
             return
-        name = f"llvm.masked.store.{llvm_suffix(stored, value.lanes)}.p0"
-        arguments: list[Value | str] = [
-            value,
-            f"ptr {place}",
-            f"i32 {stored.itemsize}",
-            k.first_lanes(count, value.lanes),
-        ]
         if k.target.cheap_masks:
-            k.call_void(name, arguments)
+            arguments: list[Value | str] = [
+                value,
+                f"ptr {place}",
+                f"i32 {stored.itemsize}",
+                k.first_lanes(count, value.lanes),
+            ]
+            k.call_void(f"llvm.masked.store.{llvm_suffix(stored, value.lanes)}.p0", arguments)
             return
         with k.when(count >= value.lanes):
             k.line(plain)
-        with k.when(count < value.lanes):
-            k.call_void(name, arguments)
+        # AVX2's masked store takes 20 cycles and more on AMD, so the lanes go in pieces of 4, 2 and 1.
+        with k.when(count.within(value.lanes)):
+            rest, start = k.variable(value), k.variable(0)
+            for size in (1 << bit for bit in reversed(range((value.lanes - 1).bit_length()))):
+                with k.when((count & size) > 0):
+                    piece = rest.value.shuffle(list(range(size))) if size > 1 else rest.value.lane(0)
+                    View(k, place, stored, (size,), (1,)).store(start.value, value=piece)
+                    rest.value = rest.value.shuffle([(lane + size) % value.lanes for lane in range(value.lanes)])
+                    start.value += size
 
     def prefetch(self, *index: Index, level: int = 2, write: bool = False) -> None:
         """Ask for a line in the cache of this level. Any address is safe."""

@@ -1,4 +1,4 @@
-"""A depthwise layer fused with the pointwise layers around it, so that the maps between them stay in the cache."""
+"""Depthwise and pointwise layers fused into one kernel, so that the maps between them stay in the cache."""
 
 from tilewright.jit import Builder, Value, View
 from tilewright.kernels.depthwise import PIXELS, Depthwise, Stencil
@@ -19,6 +19,16 @@ class _Pointwise:
         """Compute `count` pixels, from the one numbered `first` in the whole map."""
         block = Block(count, lambda row: first + row, (0, self.weights.shape[0]), 0, self.out.view.shape[1])
         multiply_block(self.k, self.gemm, block, self.weights, self.out, from_matrix(pixels))
+
+
+def pointwise_pair(k: Builder, first: Gemm, last: Gemm) -> None:
+    """Two pointwise layers over the rows of `x`. A task takes `each` rows."""
+    x, each = k.tensor("x", first.dtype, 2), k.size("each")
+    expand, project = _Pointwise(k, first, "middle", scratch=True), _Pointwise(k, last, "out")
+    start, stop = share(k, k.task, each, x.shape[0])
+    pixels = expand.out.hold(start, 0)
+    expand.multiply(x.shifted(start), stop - start, start)
+    project.multiply(pixels, stop - start, start)
 
 
 def separable(k: Builder, stencil: Stencil, gemm: Gemm) -> None:

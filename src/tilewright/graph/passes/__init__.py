@@ -3,11 +3,23 @@
 from tilewright import dump
 from tilewright.graph.passes.fold_batch_norm import fold_batch_norm
 from tilewright.graph.passes.fold_constants import fold_constants
+from tilewright.graph.passes.join_activations import join_activations
+from tilewright.graph.passes.join_layer_norm import join_layer_norm
 from tilewright.graph.passes.remove_identities import remove_identities
 from tilewright.graph.passes.remove_unused import remove_unused
+from tilewright.graph.passes.skip_splits import skip_splits
 from tilewright.graph.program import Program
 
-PASSES = (remove_unused, remove_identities, fold_constants, fold_batch_norm, remove_unused)
+PASSES = (
+    remove_unused,
+    remove_identities,
+    fold_constants,
+    fold_batch_norm,
+    join_activations,
+    join_layer_norm,
+    skip_splits,
+    remove_unused,
+)
 
 
 def optimise(program: Program) -> Program:

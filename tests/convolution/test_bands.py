@@ -1,0 +1,59 @@
+"""Chains of pointwise and depthwise layers run in bands once their maps outgrow the cache."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.models import check, node
+from tests.reference import random
+from tilewright.convolution import bands
+
+
+@pytest.fixture(autouse=True)
+def tiny_cache(monkeypatch):
+    """Small maps then take the paths of large ones: several strips, and several blocks."""
+    monkeypatch.setattr(bands, "_outgrows_cache", lambda problem, target: True)
+    monkeypatch.setattr(bands, "_weights_fit", lambda problems, target: True)
+    run = bands._expanding
+
+    def with_small_l2(planner, *arguments):
+        target, planner.target = planner.target, replace(planner.target, l2_bytes=1)
+        run(planner, *arguments)
+        planner.target = target
+
+    monkeypatch.setattr(bands, "_expanding", with_small_l2)
+
+
+def run_chain(form, size, threads=1, taps=3, **window):
+    x, nodes, weights, channels = random(2, 5, *size), [], {}, 5
+    for number, letter in enumerate(form):
+        source = f"t{number - 1}" if number else "x"
+        shape = (channels, 1, taps, taps) if letter == "d" else (11 + number, channels, 1, 1)
+        weights |= {f"w{number}": random(*shape), f"b{number}": random(shape[0])}
+        attributes = {"group": channels, **window} if letter == "d" else {}
+        nodes += [node("Conv", f"{source} w{number} b{number}", f"c{number}", **attributes)]
+        nodes += [node("Relu", f"c{number}", f"t{number}")]
+        channels = shape[0]
+    model = check(nodes, {"x": x}, weights, f"t{len(form) - 1}", threads=threads)
+    assert [step.algorithm for step in model._runner.run([x])[1] if step.algorithm != "reorder"] == ["bands"]
+    return model(x)
+
+
+@pytest.mark.parametrize("form", ["pp", "dp", "pd", "pdp"])
+def test_every_form_is_one_kernel(target, form):
+    run_chain(form, (9, 107), pads=[1, 1, 1, 1])
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"strides": [2, 2], "pads": [0, 0, 1, 1]},
+        {"strides": [5, 1], "pads": [4, 60, 7, 60]},
+        {"dilations": [3, 2], "pads": [2, 3, 2, 3]},
+        {"taps": 5, "strides": [1, 2]},
+    ],
+)
+def test_any_window_gives_the_same_bits_on_any_threads(window, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CHECK", "1")
+    np.testing.assert_array_equal(*(run_chain("pdp", (23, 211), threads, **window) for threads in (1, 5)))

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class Window:
     def rank(self) -> int:
         return len(self.size)
 
-    @property
+    @cached_property
     def is_pointwise(self) -> bool:
         """Whether each output reads the input at its own position, and no other."""
         steps = {stride for stride, size in zip(self.strides, self.size) if size > 1}
@@ -37,7 +37,13 @@ class Window:
 
     def arguments(self) -> dict[str, Shape]:
         """What a kernel's `Sliding` takes."""
-        return {name: getattr(self, name) for name in ("taps", "strides", "dilations", "padding", "out_size")}
+        return {
+            "taps": self.taps,
+            "strides": self.strides,
+            "dilations": self.dilations,
+            "padding": self.padding,
+            "out_size": self.out_size,
+        }
 
 
 def per_axis(name: str, values: Shape | None, rank: int, default: int, least: int = -_LARGEST) -> Shape:
@@ -103,11 +109,11 @@ class Problem:
     interleaved: bool = False
     """Whether it is one phase of a transposed convolution, whose pixels lie between those of the others."""
 
-    @property
+    @cached_property
     def pixels(self) -> int:
         return self.batch * math.prod(self.window.out_size)
 
-    @property
+    @cached_property
     def depth(self) -> int:
         """The products in one sum."""
         return self.channels * math.prod(self.window.taps)

@@ -66,6 +66,8 @@ def candidates(problem: Problem, target: Target, exact: bool = False, finite: bo
 @lru_cache(maxsize=4096)
 def select(problem: Problem, target: Target, asked: str = "auto", exact: bool = False, finite: bool = True) -> Choice:
     """`asked` is auto, an algorithm's name, or `winograd` for the best of that family."""
+    if asked == "auto" and problem.groups == 1 and problem.window.is_pointwise:
+        return Choice("pointwise", Pointwise(problem, target), "it is a plain matrix product")
     if asked == "auto":
         return _fastest([each for each in candidates(problem, target, exact, finite) if not each.objection])
     family = [each for each in candidates(problem, target, exact) if each.name.startswith(asked)]

@@ -33,7 +33,8 @@ class Winograd(Algorithm):
             raise NotApplicable("the kernel is empty")
         self._axes = _arrange(problem.window, outputs)
         fields = {
-            name: self._arranged(value, 0 if "padding" in name else 1) for name, value in vars(problem.window).items()
+            name: self._arranged(value, 0 if "padding" in name else 1)
+            for name, value in ((field, getattr(problem.window, field)) for field in Window.__match_args__)
         }
         self.window = window = Window(**fields)
         down, across = window.taps[1:]

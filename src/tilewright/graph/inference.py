@@ -1,7 +1,7 @@
 """Works out each tensor's type and shape, and the values of shape arithmetic, from those of the inputs."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,10 +27,10 @@ def shaping_tensors(program: Program) -> set[int]:
     return tensors
 
 
-def infer_nodes(nodes: Iterable[Node], specs: dict[int, Spec], shaping: Collection[int]) -> None:
+def infer_nodes(nodes: Iterable[Node], specs: dict[int, Spec], shaping: set[int]) -> None:
     """Add the specs of all that the nodes write."""
     for node in nodes:
-        is_needed = node.operator.is_dynamic or any(tensor in shaping for tensor in node.outputs)
+        is_needed = node.operator.is_dynamic or not shaping.isdisjoint(node.outputs)
         specs.update(zip(node.outputs, infer_node(node, specs, MOST_ELEMENTS if is_needed else _FEW_ELEMENTS)))
 
 
@@ -38,13 +38,14 @@ def infer_node(node: Node, specs: Mapping[int, Spec], most_elements: int) -> lis
     """The specs of a node's outputs. They have values if the inputs do, unless they would exceed `most_elements`."""
     operator, inputs = node.operator, [None if tensor is None else specs[tensor] for tensor in node.inputs]
     try:
-        for number, x in enumerate(inputs):
-            if number in operator.value_inputs and x is not None and x.value is None:
+        unknown = [number for number, x in enumerate(inputs) if x is not None and x.value is None]
+        for number in operator.value_inputs:
+            if number in unknown:
                 raise UnsupportedError(f"input {number} sets a shape, so it cannot depend on the data.")
         results = as_list(operator.infer(*inputs))
-        if any(result.rank > MAX_RANK for result in results):
+        if max([len(result.shape) for result in results]) > MAX_RANK:
             raise UnsupportedError(f"its result has more than {MAX_RANK} axes.")
-        if is_foldable(operator) and all(x is None or x.value is not None for x in inputs):
+        if not unknown and is_foldable(operator):
             if all(math.prod(size or 1 for size in result.shape) <= most_elements for result in results):
                 with np.errstate(all="ignore"):
                     values = as_list(operator.evaluate(*(x and x.value for x in inputs)))

@@ -14,7 +14,7 @@ from tilewright.graph.fusion import Group, fuse
 from tilewright.graph.inference import as_list
 from tilewright.graph.placement import Placement
 from tilewright.graph.program import Node, Program
-from tilewright.kernels.formula import Formula, FormulaBuilder
+from tilewright.kernels.formula import Formula, joined
 from tilewright.lowering.elementwise import apply, reshaped
 from tilewright.lowering.tail import Tail
 from tilewright.ops.convolution import Convolution
@@ -62,9 +62,11 @@ class Lowering:
             chain = chain[length or 1 :]
 
     def _band_length(self, chain: Chain) -> int:
-        heads = [group[0] for group in takewhile(self._is_whole, chain)]
-        problems = [_convolution(head).problem(*(self._specs[tensor] for tensor in head.reads[:2])) for head in heads]
-        return band_length(problems, self._planner.target, _convolution(chain[0][0]).banded)
+        specs, target, forced = self._specs, self._planner.target, _convolution(chain[0][0]).banded
+        problems = [_convolution(head).problem(*[specs[tensor] for tensor in head.reads[:2]]) for head, *_ in chain]
+        length = band_length(problems, target, forced)
+        whole = len(list(takewhile(self._is_whole, chain[:length])))
+        return length if whole == length else band_length(problems[:whole], target, forced)
 
     def _is_whole(self, group: Group) -> bool:
         """Whether all of the group fits in its first node's epilogue."""
@@ -85,16 +87,16 @@ class Lowering:
         self._arrays[results[0]] = _convolution(first).lower_band(site, self.array(first.reads[0]), layers)
 
     def _begin(self, nodes: Sequence[Node]) -> None:
-        step = self._planner.begin(*(op.kind for node in nodes for op in node.ops), name=nodes[0].ops[0].name or "")
+        step = self._planner.begin(*[op.kind for node in nodes for op in node.ops], name=nodes[0].ops[0].name or "")
         step.shape = self._specs[nodes[-1].outputs[0]].shape
 
     def lower(self, group: Group) -> None:
         """Fusion knew no shapes or types. Whatever in the group they now rule out runs apart from it."""
         specs, results = self._specs, group[-1].outputs
-        nodes = [node for node in group if specs[node.outputs[0]].value is None]
         if specs[results[0]].value is not None:
             return
-        if all(0 in specs[tensor].shape for tensor in results):
+        nodes = [node for node in group if specs[node.outputs[0]].value is None]
+        if 0 in specs[results[0]].shape and all(0 in specs[tensor].shape for tensor in results):
             self._arrays.update({x: self._planner.empty(specs[x].shape, specs[x].dtype) for x in results})
             return
         head, followers, smaller = None, [], []
@@ -133,22 +135,21 @@ class Lowering:
 
     def _join(self, head: Node | None, followers: list[Node]) -> tuple[Formula, tuple[Array, ...]]:
         """The followers as one formula, and its operands. The head's result, if there is one, comes before those."""
-        made = [node.outputs[0] for node in ([head] if head else []) + followers]
-        first = int(head is not None)
+        specs, first = self._specs, int(head is not None)
+        made: dict[int, int] = {head.outputs[0]: 0} if head else {}
         operands: dict[Array, int] = {}
-        wiring = []
-        for node in followers:
+        parts = []
+        for number, node in enumerate(followers):
             assert isinstance(node.operator, Elementwise)
-            inputs = [self._specs[tensor] for tensor in node.reads]
+            reads = node.reads
+            inputs = [specs[tensor] for tensor in reads]
             sources = [
-                ~tensor if tensor in made else first + operands.setdefault(self._seen_as(tensor, shape), len(operands))
-                for tensor, shape in zip(node.reads, node.operator.aligned(*inputs))
+                made[x] if x in made else first + operands.setdefault(self._seen_as(x, shape), len(operands))
+                for x, shape in zip(reads, node.operator.aligned(*inputs))
             ]
-            wiring.append((node.operator.formula(*inputs), sources, node.outputs[0]))
-        builder, numbers = FormulaBuilder(first + len(operands)), dict.fromkeys(made[:first], 0)
-        for formula, sources, tensor in wiring:
-            numbers[tensor] = builder.apply(formula, [numbers[~source] if source < 0 else source for source in sources])
-        return builder.formula(), tuple(operands)
+            parts.append((node.operator.formula(*inputs), tuple(sources)))
+            made[node.outputs[0]] = ~number
+        return joined(first + len(operands), tuple(parts)), tuple(operands)
 
     def _seen_as(self, tensor: int, shape: tuple[int, ...]) -> Array:
         array = self.array(tensor)

@@ -1,6 +1,7 @@
 """Convolution and its transpose as ops: their formats, their checks, and the call to the selector."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Literal
 
 from tilewright.convolution.algorithm import Operands
@@ -34,6 +35,9 @@ class Convolving(Operator):
     takes_tail = True
 
     def problem(self, x: Spec | Array, weights: Spec | Array) -> Problem:
+        return _problem(self, Spec(x.dtype, x.shape), Spec(weights.dtype, weights.shape))
+
+    def _pose(self, x: Spec, weights: Spec) -> Problem:
         raise NotImplementedError
 
     def by_group(self, weights: Array) -> Array:
@@ -53,7 +57,7 @@ class Convolving(Operator):
     def channels_last_tail(self, tail: Tail, shape: Shape, bias: Array | None) -> Tail:
         return tail.transposed(shape, image_order(self.data_format, shape)).after_adding(bias)
 
-    def _image(self, x: Spec | Array, weights: Spec | Array) -> tuple[int, Shape, int]:
+    def _image(self, x: Spec, weights: Spec) -> tuple[int, Shape, int]:
         """The input's batch, size and channels."""
         shape = permuted(x.shape, image_order(self.data_format, x.shape))
         if weights.rank != x.rank:
@@ -65,7 +69,7 @@ class Convolving(Operator):
             raise InvalidArgumentError(f"groups is {self.groups}, but must divide the {channels} {side} channels.")
         return channels // self.groups
 
-    def _check_channels(self, channels: int, needed: int, weights: Spec | Array) -> None:
+    def _check_channels(self, channels: int, needed: int, weights: Spec) -> None:
         if channels != needed:
             raise InvalidArgumentError(
                 f"the input has {channels} channels, but weights {weights.shape} with groups={self.groups} "
@@ -86,6 +90,11 @@ class Convolving(Operator):
         choice.algorithm.lower(planner, operands)
 
 
+@lru_cache(maxsize=1024)
+def _problem(operator: Convolving, x: Spec, weights: Spec) -> Problem:
+    return operator._pose(x, weights)
+
+
 class Convolution(Convolving, kind="Convolution", public=True):
     weights_format: Literal["XIO", "OIX"] = "XIO"
     banded: bool = internal(False)
@@ -95,7 +104,7 @@ class Convolution(Convolving, kind="Convolution", public=True):
         """The axes of the weights as taps, channel, out channel."""
         return (*range(2, rank), 1, 0) if self.weights_format == "OIX" else tuple(range(rank))
 
-    def problem(self, x: Spec | Array, weights: Spec | Array) -> Problem:
+    def _pose(self, x: Spec, weights: Spec) -> Problem:
         batch, size, channels = self._image(x, weights)
         *taps, inputs, outputs = permuted(weights.shape, self.weights_order(x.rank))
         out_channels = self._per_group(outputs, "output")
@@ -136,7 +145,7 @@ class ConvTranspose(Convolving, kind="ConvTranspose", public=True):
         """The axes of the weights as channel, taps, out channel."""
         return (0, *range(2, rank), 1) if self.weights_format == "IOX" else (rank - 1, *range(rank - 1))
 
-    def problem(self, x: Spec | Array, weights: Spec | Array) -> Problem:
+    def _pose(self, x: Spec, weights: Spec) -> Problem:
         batch, size, channels = self._image(x, weights)
         inputs, *taps, out_channels = permuted(weights.shape, self.weights_order(x.rank))
         self._check_channels(channels, inputs, weights)

@@ -1,6 +1,7 @@
 """Checks that the shape rules of many ops share."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -19,7 +20,7 @@ _KIND_NAMES = {FLOATS: "floats", NUMBERS: "numbers", INTEGERS: "integers", BOOLE
 
 def common_type(kinds: str, *inputs: Spec | None) -> np.dtype:
     """The one type of all the inputs, which must be of one of `kinds`."""
-    dtype, *others = (x.dtype for x in inputs if x is not None)
+    dtype, *others = [x.dtype for x in inputs if x is not None]
     for other in others:
         if other != dtype:
             raise InvalidArgumentError(f"its inputs must have one type, but have {dtype} and {other}.")
@@ -28,6 +29,7 @@ def common_type(kinds: str, *inputs: Spec | None) -> np.dtype:
     return dtype
 
 
+@lru_cache(maxsize=1024)
 def broadcast(*shapes: Shape) -> Shape:
     result = shapes[0]
     for shape in shapes[1:]:
@@ -78,9 +80,11 @@ def image_order(data_format: DataFormat, x: Shape) -> Shape:
     return channels_last(len(x)) if data_format == "NCX" else tuple(range(len(x)))
 
 
+@lru_cache(maxsize=1024)
 def permuted(shape: Shape, order: Shape) -> Shape:
     return tuple(shape[axis] for axis in order)
 
 
+@lru_cache(maxsize=256)
 def inverse(order: Shape) -> Shape:
     return tuple(sorted(range(len(order)), key=order.__getitem__))

@@ -17,6 +17,11 @@ ABSOLUTE, ARENA, FIRST_PORT, SCRATCH = 1, 2, 3, -1
 """What a buffer's offset is relative to, as an index into a run's context. Each input and output is a port."""
 
 
+# Each new input size is planned in Python, and most of the views that a plan takes were also taken a few layers ago.
+_remembered = lru_cache(maxsize=4096)
+_new = tuple.__new__
+
+
 class Buffer:
     """A block of bytes: a constant, a piece of the arena or of a thread's scratch, or an input or output."""
 
@@ -34,6 +39,11 @@ class Buffer:
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     """The strides of a gapless tensor whose axes lie in memory in `order`, outermost first."""
+    return _dense_strides(tuple(shape), None if order is None else tuple(order))
+
+
+@_remembered
+def _dense_strides(shape: Shape, order: Shape | None) -> Shape:
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
@@ -60,7 +70,7 @@ class Array(NamedTuple):
     def of(cls, data: np.ndarray) -> Array:
         """A constant that shares the memory of `data` if it can."""
         data = addressable(data)
-        strides = tuple(stride // data.itemsize for stride in data.strides)
+        strides = tuple([stride // data.itemsize for stride in data.strides])
         return cls(Buffer(data.nbytes, ABSOLUTE, address_of(data), data), data.dtype, data.shape, strides)
 
     @property
@@ -82,7 +92,11 @@ class Array(NamedTuple):
 
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
         wanted = dense_strides(self.shape, order)
-        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, wanted)) or not self.size
+        return (
+            wanted == self.strides
+            or all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, wanted))
+            or not self.size
+        )
 
     def extent(self) -> tuple[int, int]:
         """The bytes that the elements span, relative to the first element."""
@@ -92,10 +106,11 @@ class Array(NamedTuple):
         return sum(min(step, 0) for step in reach), sum(max(step, 0) for step in reach) + self.dtype.itemsize
 
     def restrided(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Array:
-        return Array(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + shift)
+        return _new(Array, (self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + shift))
 
     def transposed(self, order: Sequence[int]) -> Array:
-        return self.restrided([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
+        buffer, dtype, shape, strides, offset = self
+        return _new(Array, (buffer, dtype, *_transposed(shape, strides, tuple(order)), offset))
 
     def sliced(self, axis: int, start: int, stop: int, step: int = 1) -> Array:
         """The positions `range(start, stop, step)` of an axis."""
@@ -105,30 +120,13 @@ class Array(NamedTuple):
         return self.restrided(shape, strides, start * self.strides[axis] if shape[axis] else 0)
 
     def broadcast(self, shape: Shape) -> Array:
-        if shape == self.shape:
-            return self
-        kept = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides)]
-        return self.restrided(shape, [0] * (len(shape) - self.rank) + kept)
+        return self if shape == self.shape else self.restrided(shape, _broadcast(self.shape, self.strides, len(shape)))
 
     def reshaped(self, shape: Sequence[int]) -> Array | None:
         """The same elements in row-major order with another shape, or None if that needs a copy."""
-        if not self.size:
-            return self.restrided(shape, dense_strides(tuple(shape)))
-        runs: list[list[int]] = []
-        for size, stride in zip(self.shape, self.strides):
-            if runs and runs[-1][1] == size * stride:
-                runs[-1] = [runs[-1][0] * size, stride]
-            elif size != 1:
-                runs.append([size, stride])
-        strides, left, step = [], 1, 1
-        for size in reversed(shape):
-            if left == 1 and size != 1:
-                left, step = runs.pop()
-            if left % size:
-                return None
-            strides.append(step)
-            left, step = left // size, step * size
-        return self.restrided(shape, strides[::-1])
+        buffer, dtype, old, strides, offset = self
+        new = _reshaped(old, strides, shape := tuple(shape))
+        return None if new is None else _new(Array, (buffer, dtype, shape, new, offset))
 
     def view(self, shape: Sequence[int]) -> Array:
         """`reshaped`, where the caller knows that no copy is needed."""
@@ -157,7 +155,39 @@ class _Window:
         }
 
 
-def memory_order(shape: Shape, strides: Sequence[int]) -> Shape:
+@_remembered
+def _transposed(shape: Shape, strides: Shape, order: Shape) -> tuple[Shape, Shape]:
+    return tuple([shape[axis] for axis in order]), tuple([strides[axis] for axis in order])
+
+
+@_remembered
+def _broadcast(shape: Shape, strides: Shape, rank: int) -> Shape:
+    return (0,) * (rank - len(shape)) + tuple([stride if size != 1 else 0 for size, stride in zip(shape, strides)])
+
+
+@_remembered
+def _reshaped(old: Shape, old_strides: Shape, shape: Shape) -> Shape | None:
+    if 0 in old:
+        return dense_strides(shape)
+    runs: list[list[int]] = []
+    for size, stride in zip(old, old_strides):
+        if runs and runs[-1][1] == size * stride:
+            runs[-1] = [runs[-1][0] * size, stride]
+        elif size != 1:
+            runs.append([size, stride])
+    strides, left, step = [], 1, 1
+    for size in reversed(shape):
+        if left == 1 and size != 1:
+            left, step = runs.pop()
+        if left % size:
+            return None
+        strides.append(step)
+        left, step = left // size, step * size
+    return tuple(strides[::-1])
+
+
+@_remembered
+def memory_order(shape: Shape, strides: Shape) -> Shape:
     return tuple(sorted(range(len(shape)), key=lambda axis: (-abs(strides[axis]), shape[axis] == 1)))
 
 

@@ -206,6 +206,7 @@ class Planner:
 
 
 def _size_in_bytes(shape: Shape, dtype: np.dtype) -> int:
-    if math.prod(size or 1 for size in shape) * dtype.itemsize > _MAX_BYTES:
+    size = math.prod(shape) * dtype.itemsize
+    if (size or math.prod(filter(None, shape)) * dtype.itemsize) > _MAX_BYTES:
         raise OutOfMemoryError(f"A {dtype} tensor of shape {shape} is larger than any memory.")
-    return math.prod(shape) * dtype.itemsize
+    return size

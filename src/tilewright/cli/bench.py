@@ -7,15 +7,16 @@ from typing import Annotated, Any
 import typer
 
 import tilewright as tw
-from tilewright.cli.comparison import TOLERANCE, Comparison, Result, compare
+from tilewright.cli.comparison import TOLERANCE, Comparison, Result, compare, time_alone
+from tilewright.cli.graphs import GraphRun, is_graph_file
 from tilewright.cli.inputs import describe_inputs, sample_inputs
-from tilewright.cli.options import Exact, ModelPath, SamplePaths, Shapes, Threads
+from tilewright.cli.options import Exact, ModelOrGraphPath, SamplePaths, Shapes, Threads
 from tilewright.cli.terminal import show, show_table, warn
 from tilewright.errors import InvalidArgumentError
 
 
 def bench(
-    model_path: ModelPath,
+    model_path: ModelOrGraphPath,
     paths: SamplePaths = None,
     shapes: Shapes = None,
     threads: Threads = None,
@@ -26,15 +27,20 @@ def bench(
     """Time a model here and on ONNX Runtime and OpenVINO, and compare the outputs."""
     if not 0 <= seconds < math.inf:
         raise InvalidArgumentError(f"--seconds is {seconds}, but must be finite and not negative.")
-    model = tw.load(model_path, threads=threads, exact=exact)
-    feeds = sample_inputs(model.inputs, paths or [], shapes or [])
-    comparison = compare(model, model_path, feeds, seconds)
+    if is_graph_file(model_path):
+        graph = GraphRun(model_path, paths or [], shapes or [], threads, exact)
+        feeds, threads = graph.feeds, graph.threads
+        comparison = time_alone(graph.run, seconds, "it does not read oneDNN's graph format")
+    else:
+        model = tw.load(model_path, threads=threads, exact=exact)
+        feeds, threads = sample_inputs(model.inputs, paths or [], shapes or []), model.threads
+        comparison = compare(model, model_path, feeds, seconds)
     if as_json:
         shapes_by_name = {name: array.shape for name, array in feeds.items()}
-        setting = {"model": str(model_path), "inputs": shapes_by_name, "threads": model.threads}
+        setting = {"model": str(model_path), "inputs": shapes_by_name, "threads": threads}
         print(json.dumps(setting | _as_record(comparison), indent=2))
     else:
-        show(f"{model_path}: {describe_inputs(feeds)}, threads: {model.threads}\n")
+        show(f"{model_path}: {describe_inputs(feeds)}, threads: {threads}\n")
         show_comparison(comparison)
     for peer in comparison.disagreeing:
         warn(f"Warning: the outputs differ from {peer.engine}'s by more than {TOLERANCE:.0e} of their largest value.")

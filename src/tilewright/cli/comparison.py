@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 import tilewright as tw
-from tilewright.cli.engines import FULL_PRECISION, start_peers, tilewright_engine
+from tilewright.cli.engines import FULL_PRECISION, PEERS, start_peers, tilewright_engine
 from tilewright.cli.inputs import Feeds
 
 # Taking turns spreads any drift in clock speed or load over all the engines.
@@ -77,6 +77,12 @@ def compare(model: tw.Model, source: Path | bytes, feeds: Feeds, seconds: float)
         for engine, median in zip(engines, times)
     ]
     return Comparison(results[0], results[1:], skipped)
+
+
+def time_alone(call: Callable[[], object], seconds: float, why: str) -> Comparison:
+    """Time a call of ours that no peer can match, for the reason `why`."""
+    ours = Result("Tilewright", tw.__version__, FULL_PRECISION, time_in_turns([call], seconds)[0], Difference(0, 0))
+    return Comparison(ours, [], dict.fromkeys(PEERS, why))
 
 
 def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:

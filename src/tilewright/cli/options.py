@@ -10,6 +10,9 @@ import typer
 from tilewright.errors import InvalidArgumentError
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+ModelOrGraphPath = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="An ONNX file, or a .json graph in oneDNN's format.")
+]
 SamplePaths = Annotated[
     list[Path] | None,
     typer.Argument(metavar="INPUT", help=".npy, .npz or image files. Inputs that get none are filled for you."),

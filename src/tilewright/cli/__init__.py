@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import typer
 
-from tilewright.cli import bench, conv, explain, run, transpose
+from tilewright.cli import bench, conv, exec, explain, run, transpose
 from tilewright.cli.terminal import report_errors
 
 # With no markup mode, help and usage errors are plain text, and print without importing rich.
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 for command in (run.run, bench.bench, explain.explain, conv.conv, transpose.transpose):
     app.command()(command)
+app.command("exec", context_settings=exec.CONTEXT_SETTINGS)(exec.execute)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,0 +1,106 @@
+"""Describes a model and its tensors in ONNX Runtime's terms."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.frontends.onnx.files import Message, messages
+
+__all__ = ["ModelMetadata", "NodeArg"]
+
+_NO_VERSION = 2**63 - 1
+# Older files had to list every weight as an input, so there the list does not mean that one may be replaced.
+_FIRST_IR_WITH_OVERRIDES = 4
+
+
+@dataclass(frozen=True, eq=False)
+class NodeArg:
+    name: str
+    type: str
+    _dims: tuple[int | str | None, ...]
+    rank: int | None
+
+    @property
+    def shape(self) -> list[int | str | None]:
+        """A new list each time: programs fill in its open dimensions. It is empty if the rank is not known."""
+        return list(self._dims)
+
+    def __repr__(self) -> str:
+        return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
+
+
+@dataclass
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class Description(NamedTuple):
+    inputs: list[NodeArg]
+    outputs: list[NodeArg]
+    overridable: list[NodeArg]
+    metadata: ModelMetadata
+
+
+def describe_model(model: Message) -> Description:
+    graph = model.graph
+    weights = {tensor.name for tensor in graph.initializer}
+    listed = [_node_arg(value) for value in graph.input]
+    metadata = ModelMetadata(
+        model.producer_name,
+        graph.name,
+        model.domain,
+        model.doc_string,
+        graph.doc_string,
+        model.model_version if model.HasField("model_version") else _NO_VERSION,
+        {entry.key: entry.value for entry in model.metadata_props},
+    )
+    return Description(
+        [arg for arg in listed if arg.name not in weights],
+        [_node_arg(value) for value in _outputs(model)],
+        [arg for arg in listed if arg.name in weights and model.ir_version >= _FIRST_IR_WITH_OVERRIDES],
+        metadata,
+    )
+
+
+def type_name(dtype: np.dtype) -> str:
+    name = {"float32": "float", "float64": "double"}.get(dtype.name, dtype.name)
+    return f"tensor({name})"
+
+
+def _outputs(model: Message) -> list[Message]:
+    """As the file declares them. They are inferred only if it leaves some out, because onnx is slow to import."""
+    tensors = [value.type.tensor_type for value in model.graph.output]
+    if all(tensor.elem_type and tensor.HasField("shape") for tensor in tensors):
+        return list(model.graph.output)
+    from onnx import checker, shape_inference
+
+    try:
+        inferred = shape_inference.infer_shapes(model.SerializeToString()).graph.output
+    except (checker.ValidationError, shape_inference.InferenceError):
+        return list(model.graph.output)
+    stated = {dim.dim_param for value in (*model.graph.input, *model.graph.output) for dim in _dims_of(value)}
+    for dim in (dim for value in inferred for dim in _dims_of(value)):
+        if dim.dim_param and dim.dim_param not in stated:
+            dim.ClearField("dim_param")  # Inference makes up a name for each size that it cannot tell.
+    return list(inferred)
+
+
+def _node_arg(value: Message) -> NodeArg:
+    tensor, dims = value.type.tensor_type, tuple(map(_size, _dims_of(value)))
+    element = messages().TensorProto.DataType.Name(tensor.elem_type).lower()
+    return NodeArg(value.name, f"tensor({element})", dims, len(dims) if tensor.HasField("shape") else None)
+
+
+def _dims_of(value: Message) -> list[Message]:
+    return list(value.type.tensor_type.shape.dim)
+
+
+def _size(dim: Message) -> int | str | None:
+    return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None

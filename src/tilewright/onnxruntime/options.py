@@ -1,0 +1,121 @@
+"""The options of a session and of a run, with ONNX Runtime's defaults."""
+
+import operator
+import os
+from enum import Enum, IntEnum
+from typing import Any
+
+from tilewright.onnxruntime.errors import WrongType, WrongValue, not_offered
+
+__all__ = ["ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "RunOptions", "SessionOptions"]
+
+
+class _Choice(IntEnum):
+    __str__ = Enum.__str__
+
+
+class GraphOptimizationLevel(_Choice):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(_Choice):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(_Choice):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+class _Options:
+    """The public class attributes are the options. Each takes only values of its default's type."""
+
+    log_severity_level = -1
+    log_verbosity_level = 0
+    logid = ""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, str] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        raise not_offered(type(self).__name__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            default = getattr(type(self), name, None)
+            if not isinstance(default, int | str):
+                raise not_offered(type(self).__name__, name)
+            value = _as_type(type(default), value, f"{type(self).__name__}.{name}")
+        super().__setattr__(name, value)
+
+    def _add_entry(self, key: str, value: str) -> None:
+        if not _as_type(str, key, "A config key"):
+            raise WrongValue("A config key is empty.")
+        self._entries[key] = _as_type(str, value, f"The config entry {key!r}")
+
+    def _get_entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise WrongValue(f"{type(self).__name__} does not have configuration with key: {key}")
+        return self._entries[key]
+
+
+class SessionOptions(_Options):
+    enable_cpu_mem_arena = True
+    enable_mem_pattern = True
+    enable_mem_reuse = True
+    enable_profiling = False
+    execution_mode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order = ExecutionOrder.DEFAULT
+    graph_optimization_level = GraphOptimizationLevel.ORT_ENABLE_ALL
+    inter_op_num_threads = 0
+    intra_op_num_threads = 0
+    optimized_model_filepath = ""
+    profile_file_prefix = "onnxruntime_profile_"
+    use_deterministic_compute = False
+    use_per_session_threads = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sizes_by_name: dict[str, int] = {}
+        self._sizes_by_denotation: dict[str, int] = {}
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._add_entry(key, value)
+
+    def get_session_config_entry(self, key: str) -> str:
+        return self._get_entry(key)
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        self._sizes_by_name[name] = _as_type(int, size, f"The size of {name!r}")
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        self._sizes_by_denotation[denotation.lower()] = _as_type(int, size, f"The size of {denotation!r}")
+
+
+class RunOptions(_Options):
+    only_execute_path_to_fetches = False
+    terminate = False
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._add_entry(key, value)
+
+    def get_run_config_entry(self, key: str) -> str:
+        return self._get_entry(key)
+
+
+def _as_type(kind: type, value: Any, subject: str) -> Any:
+    if kind is bool and not isinstance(value, str):
+        return bool(value)
+    if kind is int and hasattr(value, "__index__"):
+        return operator.index(value)
+    if kind is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not isinstance(value, kind):
+        raise WrongType(f"{subject} is {value!r}, but must be of type {kind.__name__}.")
+    return value

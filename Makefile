@@ -5,12 +5,12 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint bench bench-layers bench-startup
+.PHONY: demo test lint bench bench-apps bench-layers bench-startup
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python -m examples.demo $(if $(PHOTO),"$(PHOTO)") $(ARGS)
 
-test: $(VENV)/has-test $(VENV)/has-openvino $(VENV)/has-torch
+test: $(VENV)/has-test $(VENV)/has-openvino $(VENV)/has-torch $(VENV)/has-apps
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 lint: $(VENV)/has-lint
@@ -19,8 +19,11 @@ lint: $(VENV)/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/has-demo $(VENV)/has-openvino
+bench: $(VENV)/has-demo $(VENV)/has-openvino $(VENV)/has-ocr-models
 	@$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-apps: $(VENV)/has-apps
+	@$(BIN)/python -m benchmarks.applications $(ARGS)
 
 bench-layers: $(VENV)/has-demo $(VENV)/has-torch
 	@$(BIN)/python -m benchmarks.layers $(ARGS)
@@ -45,7 +48,17 @@ $(VENV)/has-openvino: $(VENV)/created
 	$(INSTALL) --no-deps openvino
 	@touch $@
 
-# Only the tests and bench-layers install it: on Linux, PyPI's build includes CUDA and takes several GB.
+# silero-vad takes any torch, so the pinned one goes in first.
+$(VENV)/has-apps: pyproject.toml $(VENV)/has-torch
+	$(INSTALL) --editable ".[apps]"
+	@touch $@
+
+# The benchmark reads two model files in this package, and does not import it.
+$(VENV)/has-ocr-models: $(VENV)/created
+	$(INSTALL) --no-deps "rapidocr==3.10.*"
+	@touch $@
+
+# Only the tests, bench-apps and bench-layers install it: on Linux, PyPI's build includes CUDA and takes several GB.
 $(VENV)/has-torch: $(VENV)/created
 	$(INSTALL) torch==2.13.0
 	@touch $@

@@ -3,10 +3,13 @@
 import statistics
 from typing import Annotated
 
+import numpy as np
 import typer
 
 import tilewright as tw
+from benchmarks.programs import page_pixels
 from benchmarks.report import describe_machine, markdown_table
+from benchmarks.shipped import MissingModelError, model_path
 from benchmarks.suite import MODELS, build
 from tilewright.cli.comparison import TOLERANCE, Comparison, Result, compare
 from tilewright.cli.engines import FULL_PRECISION
@@ -15,30 +18,42 @@ from tilewright.cli.terminal import report_errors, warn
 Comparisons = dict[tuple[str, int], Comparison]
 """By model name and thread count."""
 
+# The PP-OCRv6 models of rapidocr, on a page and on three lines of text.
+SHIPPED = {"ocr_detector": (1, 3, 736, 1088), "ocr_recogniser": (3, 3, 48, 789)}
+NAMES = (*MODELS, *SHIPPED)
+
 
 def main(
-    names: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(MODELS)}.  [default: all]")] = None,
+    names: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(NAMES)}.  [default: all]")] = None,
     threads: Annotated[list[int] | None, typer.Option(help="A thread count; repeat it.  [default: 1 and 2]")] = None,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to time each engine for each row.")] = 2.0,
     sparsity: Annotated[float, typer.Option(min=0, max=0.999, help="The share of zero weights.")] = 0.0,
 ) -> None:
     """Print the table. The exit status is 1 if outputs disagree with a peer's, or if a model named here cannot run."""
-    if unknown := [name for name in names or [] if name not in MODELS]:
-        raise typer.BadParameter(f"the suite has no {', '.join(unknown)}. It has {', '.join(MODELS)}.")
+    if unknown := [name for name in names or [] if name not in NAMES]:
+        raise typer.BadParameter(f"the suite has no {', '.join(unknown)}. It has {', '.join(NAMES)}.")
     comparisons: Comparisons = {}
     unsupported = []
-    for name in names or MODELS:
-        source, x = build(name, sparsity)
+    for name in names or (MODELS if sparsity else NAMES):
         try:
+            source, x = _model_and_input(name, sparsity)
             for count in threads or [1, 2]:
                 warn(f"Timing {name}, threads: {count}")
                 model = tw.load(source, threads=count)
                 comparisons[name, count] = compare(model, source, {model.inputs[0].name: x}, seconds)
-        except tw.UnsupportedError as error:
+        except (tw.UnsupportedError, MissingModelError) as error:
             unsupported.append(f"{name} does not run: {error}")
     print("\n\n".join([describe_machine(), *report(comparisons), *unsupported]))
     if any(comparison.disagreeing for comparison in comparisons.values()) or (names and unsupported):
         raise typer.Exit(1)
+
+
+def _model_and_input(name: str, sparsity: float) -> tuple[bytes, np.ndarray]:
+    if name in MODELS:
+        return build(name, sparsity)
+    if sparsity:
+        raise typer.BadParameter(f"{name} has trained weights, so --sparsity does not apply to it.")
+    return model_path(name).read_bytes(), page_pixels(SHIPPED[name])
 
 
 def report(comparisons: Comparisons) -> list[str]:

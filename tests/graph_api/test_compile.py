@@ -46,6 +46,7 @@ def test_conv_transpose_defaults_to_xoi():
     [
         ("ReLU", [None], {}, None),
         ("ReLU", [()], {}, ()),
+        ("LayerNorm", [(N, 3)], {"use_affine": False}, (N, 3)),
         ("Add", [(N, 1, N), (5, N, 1)], {}, (5, N, N)),
         ("Convolution", [(N, N, 9, N), (8, 4, 3, 3)], NCX | {"strides": [2, 10**9]}, (N, 8, 5, N)),
         ("MaxPool", [(2, N, 8, 3)], {"kernel": [2, 2], "strides": [2, 2]}, (2, N, 4, 3)),
@@ -154,6 +155,12 @@ def test_a_16_bit_tensor_is_rounded_wherever_partitions_end(name, dtype, policy)
     result = run_graph(graph, {0: X.astype(dtype)}, policy)[0][2]
     assert result.dtype == np.float32
     assert np.array_equal(result, np.square(X.astype(dtype).astype(np.float32)).astype(dtype))
+
+
+def test_quantisers_keep_the_dims_that_are_known():
+    compiled = one_op("Quantize", [f32(0, (N, 3))], LogicalTensor(9, "u8"), scales=[0.5], zps=[10])
+    assert compiled.query_logical_tensor(9).dims == (N, 3)
+    assert call(compiled, np.float32([[-9, 1, 200]])).tolist() == [[0, 12, 255]]
 
 
 def test_an_output_of_another_type_is_converted():

@@ -163,6 +163,32 @@ def test_constants_are_packed_once_for_each_buffer(packings):
     assert_close(call(product("constant"), x, weights), x @ weights)
 
 
+@pytest.mark.parametrize(
+    ("kind", "scales", "attributes"),
+    [
+        ("Dequantize", None, {"qtype": "per_channel", "scales": [0.1, 0.2, 0.3], "zps": [1, -2, 3]}),
+        ("DynamicDequantize", normal(1), {}),
+        ("DynamicDequantize", normal(2, 3), {"qtype": "per_group", "group_shape": [4, 1]}),
+    ],
+)
+def test_quantised_constant_weights_are_dequantised_once(kind, scales, attributes):
+    arrays = [
+        normal(2, 8),
+        np.arange(-120, 120, 10, dtype=np.int8).reshape(8, 3),
+        *([] if scales is None else [scales]),
+    ]
+    results, steps = {}, {}
+    for property in ("variable", "constant"):
+        ports = [f32(0, (2, 8)), LogicalTensor(1, "s8", (8, 3), property=property), f32(2, property=property)]
+        compiled = compiled_from(
+            Op(0, kind, ports[1 : len(arrays)], [f32(3)], **attributes), Op(1, "MatMul", [ports[0], f32(3)], [f32(9)])
+        )
+        results[property] = call(compiled, *arrays)
+        steps[property] = [step.ops for step in compiled.explain(list(map(Tensor, ports, arrays))).steps]
+    assert (kind,) in steps["variable"] and steps["constant"] == [("MatMul",)]
+    assert_close(results["constant"], results["variable"])
+
+
 def test_variable_weights_are_read_on_every_call():
     compiled, x, weights = product("variable"), normal(3, 8), normal(8, 8)
     for _ in range(2):

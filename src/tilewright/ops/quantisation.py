@@ -150,6 +150,14 @@ class Typed(Operator):
         apply(site.planner, self.formula(*map(_spec, inputs)), inputs, out)
         return out
 
+    def spread_values(self, parameter: np.ndarray, x: np.ndarray) -> np.ndarray:
+        return parameter.reshape(self.aligned(Spec.of(parameter), Spec.of(x)))
+
+    def evaluate(self, x: np.ndarray, *parameters: np.ndarray | None) -> np.ndarray:
+        """With this, quantised weights become constants, and so are packed once."""
+        inputs = [x, *(self.spread_values(parameter, x) for parameter in parameters if parameter is not None)]
+        return self.formula(*map(Spec.of, inputs)).compute(*inputs)
+
 
 class Static(Typed):
     scales: Floats
@@ -167,6 +175,9 @@ class Static(Typed):
 
     def lower(self, site: Site, x: Array) -> Array:
         return self.convert(site, x, *self.parameters)
+
+    def evaluate(self, x: np.ndarray, *_: np.ndarray | None) -> np.ndarray:
+        return super().evaluate(x, *(parameter.numpy() for parameter in self.parameters))
 
 
 class Dynamic(Typed):
@@ -206,6 +217,11 @@ class DynamicDequantize(Dynamic, kind="DynamicDequantize", public=True):
         if self.qtype == "per_group" and parameter.size > 1:
             return _repeated(planner, parameter, x.shape, self.group_shape)
         return super().spread(planner, parameter, x)
+
+    def spread_values(self, parameter: np.ndarray, x: np.ndarray) -> np.ndarray:
+        if self.qtype == "per_group" and parameter.shape != (1,):
+            return parameter[np.ix_(*(np.arange(size) // block for size, block in zip(x.shape, self.group_shape)))]
+        return super().spread_values(parameter, x)
 
 
 def _spec(x: Array) -> Spec:

@@ -131,7 +131,8 @@ def _probe(operator: Any, *shapes: Shape) -> Shape | None:
 
 _FAMILIES: dict[_Rule, str] = {
     _broadcast: "Add Subtract Multiply Divide Maximum Minimum SquaredDifference GreaterEqual Select",
-    _like_first: "GroupNorm LayerNorm RMSNorm SoftMax LogSoftmax Reorder",
+    _like_first: "GroupNorm LayerNorm RMSNorm SoftMax LogSoftmax Reorder "
+    "Quantize Dequantize DynamicQuantize DynamicDequantize",
     _concat: "Concat",
     _matmul: "MatMul",
     _reshape: "StaticReshape",

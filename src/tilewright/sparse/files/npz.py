@@ -29,6 +29,8 @@ class _Members:
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self:
             raise InvalidArgumentError(f"the archive has no array {name!r}, so it is not one of SciPy's sparse files.")
+        if self._archive.getinfo(f"{name}.npy").compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise InvalidArgumentError(f"the array {name!r} is compressed in a way that NumPy never uses.")
         content = io.BytesIO()
         try:
             with self._archive.open(f"{name}.npy") as member:

@@ -18,10 +18,10 @@ def as_arrays(feeds: Mapping[str, Any], feedable: Mapping[str, NodeArg]) -> dict
 
 
 def _as_array(name: str, value: Any, arg: NodeArg | None) -> np.ndarray:
-    if arg is None:
-        raise InvalidArgument.saying(f"Invalid input name: {name}")
     if isinstance(value, np.ndarray):
         return np.asarray(value)
+    if arg is None:
+        raise WrongValue(f"Invalid input name: {name}")
     element = arg.type.removeprefix("tensor(").removesuffix(")")
     dtype = None if element == "undefined" else named_dtype("float32" if element == "float" else element)
     try:

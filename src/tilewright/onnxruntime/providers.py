@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.errors import InvalidArgumentError
+from tilewright.onnxruntime.errors import WrongType
 
 __all__ = ["get_all_providers", "get_available_providers"]
 
@@ -26,7 +27,7 @@ def check_providers(providers: Providers, options: ProviderOptions) -> None:
     if providers is None:
         return
     if not isinstance(providers, Sequence):
-        raise InvalidArgumentError(f"providers is {providers!r}, but must be a sequence.")
+        raise WrongType(f"providers is {providers!r}, but must be a sequence.")
     entries: list[Any] = [providers] if isinstance(providers, str) else list(providers)
     if options is not None:
         if not isinstance(options, Sequence) or len(options) != len(entries):

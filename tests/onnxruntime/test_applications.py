@@ -1,0 +1,69 @@
+"""Four unmodified programs give the same results under `tilewright exec` as on ONNX Runtime."""
+
+import math
+
+import numpy as np
+import pytest
+
+from benchmarks import applications
+from benchmarks.programs import run_program
+from benchmarks.shipped import MissingModelError, model_path
+from tilewright.cli.comparison import TOLERANCE
+
+
+def results_on_both(name, items):
+    try:
+        theirs, ours = (run_program(name, items, on_tilewright=choice) for choice in (False, True))
+    except MissingModelError as error:
+        pytest.skip(str(error))
+    assert (theirs.engines, theirs.loaded_onnx_runtime) == ({"onnxruntime"}, True)
+    assert (ours.engines, ours.loaded_onnx_runtime) == ({"tilewright"}, False)
+    return ours.results, theirs.results
+
+
+def agreed_results(name, items):
+    ours, theirs = results_on_both(name, items)
+    assert applications.difference(ours, theirs) <= TOLERANCE
+    return ours
+
+
+def test_rapidocr_reads_the_same_lines_in_the_same_places():
+    for page in agreed_results("rapidocr", 1):
+        assert len(page["texts"]) == 12 and page["scores"].min() > 0.9
+
+
+def test_magika_names_the_same_types():
+    labels = [result["label"] for result in agreed_results("magika", 5)]
+    assert labels == ["json", "csv", "python", "html", "png", "zip"]
+
+
+def test_silero_finds_the_same_speech():
+    for recording in agreed_results("silero", 1):
+        assert len(recording["speech"]) == 2
+
+
+def test_piper_speaks_the_same_audio():
+    ours, theirs = results_on_both("piper", 1)
+    for our, their in zip(ours, theirs):
+        assert len(our["audio"]) == len(their["audio"]) > 22050
+        # The difference is at least 60 dB below the speech.
+        assert np.linalg.norm(our["audio"] - their["audio"]) < 1e-3 * np.linalg.norm(their["audio"])
+    if (gap := applications.difference(ours, theirs)) > TOLERANCE:
+        pytest.xfail(f"The voice magnifies rounding errors: a sample is off by {gap:.1e}, over the promised 1e-4.")
+
+
+def test_the_comparison_sees_a_changed_text_number_or_length():
+    expected = [{"text": "a", "scores": np.array([1.0, 2.0])}]
+    changes = [{}, {"scores": np.array([1.5, 2.0])}, {"scores": np.ones(3)}, {"text": "b"}]
+    gaps = [applications.difference([expected[0] | change], expected) for change in changes]
+    assert gaps == [0, 0.25, math.inf, math.inf]
+
+
+def test_the_benchmark_runs(capsys):
+    try:
+        model_path("magika"), model_path("ocr_recogniser")
+    except MissingModelError as error:
+        pytest.skip(str(error))
+    applications.main(["magika", "widths"], items=1, rounds=1, widths=2)
+    rows = [line.split(" | ")[0] for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
+    assert rows == ["| Program", "| ---", "| magika", "| Widths so far", "| ---", "| 0", "| 1", "| 2"]

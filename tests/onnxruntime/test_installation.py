@@ -1,0 +1,119 @@
+"""`install()` and `tilewright exec`, each in a process of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import venv
+
+import pytest
+
+IS_OURS = """
+import importlib.metadata, importlib.util
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+from onnxruntime.capi import _pybind_state
+import onnxruntime, tilewright.onnxruntime as ours
+assert onnxruntime is ours and InferenceSession is ours.InferenceSession
+assert InvalidArgument is _pybind_state.InvalidArgument is ours.capi.onnxruntime_pybind11_state.InvalidArgument
+assert importlib.util.find_spec("onnxruntime") and importlib.util.find_spec("onnxruntime.capi")
+assert importlib.util.find_spec("onnxruntime.quantization") is None
+assert importlib.metadata.version("onnxruntime")
+print("ours")
+"""
+INSTALL = "import tilewright.onnxruntime as ours; ours.install(); ours.install()\n"
+HIDE_THE_REAL_ONE = """
+import sys
+from importlib.machinery import PathFinder
+class Finder(PathFinder):
+    @classmethod
+    def find_spec(cls, name, *rest):
+        return None if name == "onnxruntime" else PathFinder.find_spec(name, *rest)
+    @classmethod
+    def find_distributions(cls, context):
+        return [] if context.name == "onnxruntime" else PathFinder.find_distributions(context)
+sys.meta_path[sys.meta_path.index(PathFinder)] = Finder
+"""
+EXEC = ("-m", "tilewright", "exec")
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs Python in a folder that holds `script` as program.py."""
+
+    def run(*arguments, script=""):
+        (tmp_path / "program.py").write_text(textwrap.dedent(script))
+        command = [sys.executable, *map(str, arguments)]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, input="typed", timeout=120)
+        return done.returncode, done.stdout, done.stderr
+
+    return run
+
+
+def test_importing_tilewright_or_the_stand_in_installs_nothing(python):
+    script = """
+        import sys, tilewright
+        assert "tilewright.onnxruntime" not in sys.modules
+        import tilewright.onnxruntime
+        assert "onnxruntime" not in sys.modules
+    """
+    assert python("program.py", script=script) == (0, "", "")
+
+
+@pytest.mark.parametrize("before", ["", HIDE_THE_REAL_ONE], ids=["beside the real one", "alone"])
+def test_install_takes_over_the_name_and_its_submodules(python, before):
+    assert python("program.py", script=before + INSTALL + IS_OURS) == (0, "ours\n", "")
+
+
+def test_a_late_install_takes_over_with_a_warning(python):
+    status, stdout, stderr = python("program.py", script="import onnxruntime\n" + INSTALL + IS_OURS)
+    assert (status, stdout) == (0, "ours\n")
+    assert stderr.count("RuntimeWarning: onnxruntime was imported before install()") == 1
+
+
+@pytest.mark.parametrize("line", ["import onnxruntime.quantization", "from onnxruntime import OrtValue"])
+def test_an_import_of_what_is_not_offered_names_it(python, line):
+    status, _, stderr = python("program.py", script=INSTALL + line)
+    assert status == 1 and line.split()[-1] in stderr.splitlines()[-1]
+
+
+def test_exec_gives_the_program_the_stand_in(python):
+    assert python(*EXEC, "program.py", script=IS_OURS) == (0, "ours\n", "")
+
+
+@pytest.mark.parametrize("start", [["program.py"], ["-m", "program"]], ids=["script", "module"])
+@pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("sys.exit(7)", 7), ("open('absent')", 1)])
+def test_exec_runs_a_program_as_python_does(python, start, ending, status):
+    script = f"import sys, __main__\nprint(__name__, __main__.__file__, sys.argv, sys.path[0], input())\n{ending}"
+    words = [*start, "--help", "-m", "a b", "--", "--threads=1"]
+    outcome = python(*EXEC, *words, script=script)
+    assert outcome == python(*words, script=script)
+    assert outcome[0] == status and outcome[1].startswith("__main__ ")
+
+
+def test_exec_reaches_child_processes(python):
+    script = """
+        import multiprocessing
+        def engine():
+            import onnxruntime
+            return onnxruntime.__name__
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.apply(engine))
+    """
+    assert python(*EXEC, "program.py", script=script) == (0, "tilewright.onnxruntime\n", "")
+
+
+def test_exec_leaves_a_python_without_tilewright_its_own_module(python, tmp_path, monkeypatch):
+    venv.create(tmp_path / "other")
+    (tmp_path / "library").mkdir()
+    (tmp_path / "library" / "onnxruntime.py").write_text("owner = 'theirs'")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "library"))
+    other = tmp_path / "other" / ("Scripts" if os.name == "nt" else "bin") / "python"
+    script = "import subprocess, sys; subprocess.run([sys.argv[1], '-c', 'import onnxruntime as o; print(o.owner)'])"
+    assert python(*EXEC, "program.py", other, script=script) == (0, "theirs\n", "")
+
+
+def test_exec_names_a_missing_script(python):
+    status, _, stderr = python(*EXEC, "absent.py")
+    assert status == 1 and stderr.startswith("Error: absent.py: there is no such file.")

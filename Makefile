@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint bench bench-apps bench-layers bench-startup
+.PHONY: demo test lint bench bench-apps bench-layers bench-startup bench-transpose
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python -m examples.demo $(if $(PHOTO),"$(PHOTO)") $(ARGS)
@@ -27,6 +27,9 @@ bench-apps: $(VENV)/has-apps
 
 bench-layers: $(VENV)/has-demo $(VENV)/has-torch
 	@$(BIN)/python -m benchmarks.layers $(ARGS)
+
+bench-transpose: $(VENV)/has-test $(VENV)/has-torch
+	@$(BIN)/python -m benchmarks.transpose $(ARGS)
 
 bench-startup: $(VENV)/has-demo
 	@$(BIN)/python -m benchmarks.startup $(ARGS)

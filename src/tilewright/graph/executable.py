@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.graph.chains import chains
 from tilewright.graph.fusion import fuse
-from tilewright.graph.inference import infer_nodes, shaping_tensors
+from tilewright.graph.inference import Inference
 from tilewright.graph.layouts import layout_sensitive
 from tilewright.graph.lowering import Lowering
 from tilewright.graph.placement import Placement
@@ -61,14 +61,13 @@ class Executable:
         workspaces: Workspaces | None = None,
     ) -> None:
         self._pinned = [number for number, tensor in enumerate(program.inputs) if tensor in pinned]
-        self._shaping = shaping_tensors(program)
+        self._inference = Inference(program)
         self.program, self.settings, self._any_layout = program, settings, any_layout
         self._chains, self._layout_sensitive = (
             chains(program, fuse(program)),
             layout_sensitive(program).difference(laid_out),
         )
         self._constants = {tensor: Array.of(value) for tensor, value in program.constants.items()}
-        self._constant_specs = {tensor: Spec.of(value) for tensor, value in program.constants.items()}
         self._plans: OrderedDict[Hashable, tuple[Plan, list[Result]]] = OrderedDict()
         self._workspaces = workspaces or Workspaces()
 
@@ -119,14 +118,14 @@ class Executable:
 
     def _build(self, planner: Planner, inputs: Sequence[np.ndarray], into: Into | None) -> tuple[Plan, list[Result]]:
         program, any_layout, last = self.program, self._any_layout and into is None, into.last if into else ()
-        specs, arrays = dict(self._constant_specs), dict(self._constants)
+        specs, arrays = dict[int, Spec](), dict(self._constants)
         for tensor, x in zip(program.inputs, inputs):
             specs[tensor] = Spec(x.dtype, x.shape)
             arrays[tensor] = self._input(planner, tensor, x)
         for number in self._pinned:
             specs[program.inputs[number]] = Spec.of(inputs[number].copy())
             del arrays[program.inputs[number]]
-        infer_nodes(program.nodes, specs, self._shaping)
+        specs = self._inference.specs(specs)
 
         placement = Placement(planner, program, specs)
         ports = [planner.port(specs[tensor].shape, specs[tensor].dtype) for tensor in program.outputs]

@@ -1,7 +1,7 @@
 """Works out each tensor's type and shape, and the values of shape arithmetic, from those of the inputs."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ MOST_ELEMENTS = 1 << 27
 """The largest value that is ever computed in advance. Weights get this large, but a tiny file could ask for more."""
 # A value that no shape depends on is left to the kernels beyond this size, so that plans stay small.
 _FEW_ELEMENTS = 1 << 14
+SMALL_ELEMENTS = 16
+"""Values up to this size, such as shapes and pads, are compared by their content."""
 
 
 def shaping_tensors(program: Program) -> set[int]:
@@ -27,11 +29,49 @@ def shaping_tensors(program: Program) -> set[int]:
     return tensors
 
 
-def infer_nodes(nodes: Iterable[Node], specs: dict[int, Spec], shaping: set[int]) -> None:
-    """Add the specs of all that the nodes write."""
-    for node in nodes:
-        is_needed = node.operator.is_dynamic or not shaping.isdisjoint(node.outputs)
-        specs.update(zip(node.outputs, infer_node(node, specs, MOST_ELEMENTS if is_needed else _FEW_ELEMENTS)))
+class Inference:
+    """Infers a program's specs for one set of inputs after another.
+
+    Networks repeat their layers, and so their shape arithmetic. Specs are numbered by their content, and a node that
+    meets the same numbers as an earlier one of its kind takes that one's results.
+    """
+
+    def __init__(self, program: Program, shaping: set[int] | None = None) -> None:
+        shaping = shaping_tensors(program) if shaping is None else shaping
+        self._constants = {tensor: Spec.of(value) for tensor, value in program.constants.items()}
+        self._forms: dict[Hashable, int] = {}
+        self._numbers: dict[int | None, int] = {x: _number(self._forms, spec) for x, spec in self._constants.items()}
+        kinds: dict[Hashable, int] = {}
+        self._steps = []
+        for node in program.nodes:
+            most = MOST_ELEMENTS if node.operator.is_dynamic or not shaping.isdisjoint(node.outputs) else _FEW_ELEMENTS
+            self._steps.append((node, kinds.setdefault((node.signature, most), len(kinds)), most))
+
+    def specs(self, inputs: Mapping[int, Spec]) -> dict[int, Spec]:
+        """The specs of all tensors."""
+        specs, forms = {**self._constants, **inputs}, dict(self._forms)
+        numbers = self._numbers | {tensor: _number(forms, spec) for tensor, spec in inputs.items()}
+        seen: dict[Hashable, tuple[list[Spec], list[int]]] = {}
+        for node, kind, most in self._steps:
+            key = (kind, *map(numbers.get, node.inputs))
+            if (found := seen.get(key)) is None:
+                results = infer_node(node, specs, most)
+                found = results, [_number(forms, result) for result in results]
+                # A large value's number stands only for its shape, so nothing that was read from one is reused.
+                read = node.value_reads if results[0].value is None else node.reads
+                if all(numbers[tensor] >= 0 for tensor in read):
+                    seen[key] = found
+            for tensor, spec, number in zip(node.outputs, *found):
+                specs[tensor], numbers[tensor] = spec, number
+        return specs
+
+
+def _number(forms: dict[Hashable, int], spec: Spec) -> int:
+    """The same for equal specs. It is negative for a large value, whose content it ignores."""
+    dtype, shape, value = spec
+    if value is not None and value.size > SMALL_ELEMENTS:
+        return ~forms.setdefault((dtype, shape), len(forms))
+    return forms.setdefault((dtype, shape, None if value is None else value.tobytes()), len(forms))
 
 
 def infer_node(node: Node, specs: Mapping[int, Spec], most_elements: int) -> list[Spec]:

@@ -95,6 +95,9 @@ class Lowering:
         specs, results = self._specs, group[-1].outputs
         if specs[results[0]].value is not None:
             return
+        if len(group) == 1 and 0 not in specs[results[0]].shape:
+            is_elementwise = isinstance(group[0].operator, Elementwise)
+            return self._lower_together(None if is_elementwise else group[0], [group[0]] * is_elementwise)
         nodes = [node for node in group if specs[node.outputs[0]].value is None]
         if 0 in specs[results[0]].shape and all(0 in specs[tensor].shape for tensor in results):
             self._arrays.update({x: self._planner.empty(specs[x].shape, specs[x].dtype) for x in results})
@@ -128,7 +131,13 @@ class Lowering:
         specs = [self._specs[tensor] for tensor in results]
         self._begin(nodes)
         try:
-            site = NodeSite(self._planner, self._placement, results, specs, Tail(*self._join(head, followers)))
+            site = NodeSite(
+                self._planner,
+                self._placement,
+                results,
+                specs,
+                Tail(*self._join(head, followers)) if followers else Tail(),
+            )
             self._arrays.update(zip(results, self._lower_head(head, site) if head else [_lower_formula(site)]))
         except Error as error:
             raise type(error)(f"{nodes[0]}: {error}") from None

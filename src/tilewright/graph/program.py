@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.op import Op
 from tilewright.ops.operator import Operator, operator_for
+
+_PLAIN = (int, float, str, tuple, np.dtype, type(None))
 
 
 class Node(NamedTuple):
@@ -34,6 +36,14 @@ class Node(NamedTuple):
     @property
     def reads(self) -> list[int]:
         return [tensor for tensor in self.inputs if tensor is not None]
+
+    @property
+    def signature(self) -> Hashable:
+        """Nodes with the same one do the same to the same inputs. Holding an array or a program, one is like no other."""
+        attributes = tuple(vars(self.operator).values())
+        # By their text, because 0.0 == -0.0.
+        is_plain = all(isinstance(value, _PLAIN) for value in attributes)
+        return type(self.operator), repr(attributes) if is_plain else id(self.operator), len(self.outputs)
 
     @property
     def value_reads(self) -> list[int]:

@@ -12,7 +12,7 @@ from tilewright.errors import blame
 from tilewright.graph.control_flow import inline, is_met
 from tilewright.graph.executable import Executable
 from tilewright.graph.foresight import Foresight, foresee
-from tilewright.graph.inference import as_list, infer_nodes, shaping_tensors
+from tilewright.graph.inference import Inference, as_list, shaping_tensors
 from tilewright.graph.passes import optimise
 from tilewright.graph.passes.remove_unused import remove_unused
 from tilewright.graph.program import Program
@@ -66,6 +66,7 @@ class _Branching:
         self._pinned = [number for number, tensor in enumerate(program.inputs) if tensor in foresight.pinned]
         conditions = tuple(program.nodes[position].reads[0] for position in foresight.decidable)
         self._conditions = remove_unused(replace(program, outputs=conditions))
+        self._inference = Inference(self._conditions, shaping_tensors(program))
         self._variants: dict[tuple[bool, ...], Stage] = {}
         self._decided: dict[Hashable, Stage] = {}
 
@@ -85,10 +86,8 @@ class _Branching:
 
     def _variant(self, inputs: Sequence[np.ndarray]) -> Stage:
         conditions, (pinned, _, positions, _) = self._conditions, self._foresight
-        specs = {tensor: Spec.of(value) for tensor, value in conditions.constants.items()}
-        for tensor, x in zip(conditions.inputs, inputs):
-            specs[tensor] = Spec.of(x) if tensor in pinned else Spec(x.dtype, x.shape)
-        infer_nodes(conditions.nodes, specs, shaping_tensors(self._program))
+        given = zip(conditions.inputs, inputs)
+        specs = self._inference.specs({n: Spec.of(x) if n in pinned else Spec(x.dtype, x.shape) for n, x in given})
         choices = tuple(is_met(self._program.nodes[at], specs[x]) for at, x in zip(positions, conditions.outputs))
         stage = self._variants.get(choices)
         if stage is None:

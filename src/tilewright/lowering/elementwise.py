@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -22,7 +23,7 @@ _ACCESS = {0: Access.CONSTANT, 1: Access.CONTIGUOUS}
 
 def apply(planner: Planner, formula: Formula, inputs: Sequence[Array], out: Array) -> None:
     """out = formula(*inputs), with NumPy's broadcasting."""
-    if not out.size:
+    if 0 in out.shape:
         return
     out, *inputs = _merge_axes(out, inputs)
     for number, x in enumerate(inputs):
@@ -111,11 +112,17 @@ def order_like(x: Array, shape: Shape) -> Shape:
 
 def _merge_axes(out: Array, inputs: Sequence[Array]) -> list[Array]:
     """The same elements on as few axes as possible, in the order of `out`, whose last axis is then contiguous."""
-    arrays = [out, *(x.broadcast(out.shape) for x in inputs)]
+    arrays = [out, *[x.broadcast(out.shape) for x in inputs]]
+    shape, strides = _merged(out.shape, tuple([x.strides for x in arrays]))
+    return [x.restrided(shape, own) for x, own in zip(arrays, strides)]
+
+
+@lru_cache(maxsize=1024)
+def _merged(shape: Shape, strides: tuple[Shape, ...]) -> tuple[Shape, list[Shape]]:
     sizes: list[int] = []
     steps: list[list[int]] = []
-    for axis in memory_order(out.shape, out.strides):
-        size, step = out.shape[axis], [array.strides[axis] for array in arrays]
+    for axis in memory_order(shape, strides[0]):
+        size, step = shape[axis], [own[axis] for own in strides]
         if size == 1:
             continue
         if steps and all(outer == inner * size for outer, inner in zip(steps[-1], step)):
@@ -125,9 +132,9 @@ def _merge_axes(out: Array, inputs: Sequence[Array]) -> list[Array]:
         steps.append(step)
     if not steps or steps[-1][0] != 1:
         sizes.append(1)
-        steps.append([1] * len(arrays))
+        steps.append([1] * len(strides))
     missing = max(0, _RANK - len(sizes))
-    return [x.restrided([1] * missing + sizes, (0,) * missing + own) for x, own in zip(arrays, zip(*steps))]
+    return (*(1,) * missing, *sizes), [(0,) * missing + own for own in zip(*steps)]
 
 
 def _crossing_axis(x: Array) -> int | None:

@@ -15,7 +15,7 @@ from tilewright.graph.api.ports import by_id, inplace_pairs, is_one_formula, out
 from tilewright.graph.api.tensor import Allocator, Tensor, check_array, elements, wrap
 from tilewright.graph.api.translation import translate
 from tilewright.graph.executable import Executable, Into
-from tilewright.graph.inference import infer_nodes, shaping_tensors
+from tilewright.graph.inference import Inference, shaping_tensors
 from tilewright.graph.passes import optimise
 from tilewright.graph.program import Node
 from tilewright.logical_tensor import LayoutType, LogicalTensor, Property, agree, known
@@ -43,6 +43,7 @@ class CompiledPartition:
         program, self._deduced = translate(nodes, inputs, outputs)
         # Partitions are cut so that only their inputs can set a shape.
         self._program, self._settings, self._pinned = program, settings, shaping_tensors(program)
+        self._inference = Inference(program)
         self._inputs = {x.id: x for x in inputs}
         self._outputs = {x.id: x for x in described_outputs(program, inputs, outputs, self._deduced, settings)}
         self._pairs, self._is_one_formula = (
@@ -125,7 +126,7 @@ class CompiledPartition:
         if allocators is None:
             specs = {tensor: Spec(computed_type(x.dtype), x.shape) for tensor, x in arrays.items()}
             specs |= {tensor: Spec.of(widened(arrays[tensor])) for tensor in self._pinned}
-            infer_nodes(self._program.nodes, specs, self._pinned)
+            specs = self._inference.specs(specs)
             for tensor, (data_type, dims) in self._deduced.items():
                 if not agree(dims, specs[tensor].shape):
                     raise InvalidArgumentError(

@@ -5,6 +5,7 @@ from tilewright.graph.passes.fold_batch_norm import fold_batch_norm
 from tilewright.graph.passes.fold_constants import fold_constants
 from tilewright.graph.passes.join_activations import join_activations
 from tilewright.graph.passes.join_layer_norm import join_layer_norm
+from tilewright.graph.passes.merge_twins import merge_twins
 from tilewright.graph.passes.remove_identities import remove_identities
 from tilewright.graph.passes.remove_unused import remove_unused
 from tilewright.graph.passes.skip_splits import skip_splits
@@ -14,6 +15,7 @@ PASSES = (
     remove_unused,
     remove_identities,
     fold_constants,
+    merge_twins,
     fold_batch_norm,
     join_activations,
     join_layer_norm,

@@ -39,7 +39,7 @@ class Node(NamedTuple):
 
     @property
     def signature(self) -> Hashable:
-        """Nodes with the same one do the same to the same inputs. Holding an array or a program, one is like no other."""
+        """Nodes with the same one do the same to the same inputs. One that holds an array is like no other."""
         attributes = tuple(vars(self.operator).values())
         # By their text, because 0.0 == -0.0.
         is_plain = all(isinstance(value, _PLAIN) for value in attributes)

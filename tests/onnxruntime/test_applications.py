@@ -28,8 +28,9 @@ def agreed_results(name, items):
 
 
 def test_rapidocr_reads_the_same_lines_in_the_same_places():
-    for page in agreed_results("rapidocr", 1):
-        assert len(page["texts"]) == 12 and page["scores"].min() > 0.9
+    pages = agreed_results("rapidocr", 1)
+    assert [len(page["texts"]) for page in pages] == [12, 12]
+    assert pages[0]["texts"][0] == "River distant each and prices distant every ships."
 
 
 def test_magika_names_the_same_types():

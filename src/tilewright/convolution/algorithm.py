@@ -65,6 +65,8 @@ class Algorithm(ABC):
 
     transforms: ClassVar[bool] = False
     """Whether it mixes neighbouring windows, which spreads NaN and the rounding errors of large values."""
+    skips_zeros: ClassVar[bool] = False
+    """Whether it leaves out zero weights, so that 0 x NaN gives 0."""
     interleaves: ClassVar[bool] = True
     """Whether it writes through `Operands.row_steps`. If not, it only gets problems that fill their output."""
     is_accurate = True

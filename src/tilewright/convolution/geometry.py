@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -96,6 +97,18 @@ def slide(
     return Window(size, taps, strides, dilations, begin, end, tuple(out_size))
 
 
+class Pattern(NamedTuple):
+    """How many of a layer's weights are not zero."""
+
+    size: int
+    blocks: Shape
+    """The blocks of 1, 2 and 4 neighbouring output channels that hold such a weight."""
+
+    @property
+    def zeros(self) -> float:
+        return 1 - self.blocks[0] / self.size if self.size else 0.0
+
+
 @dataclass(frozen=True)
 class Problem:
     """A convolution, apart from its data and layout. The channel counts are those of one group."""
@@ -108,6 +121,8 @@ class Problem:
     window: Window
     interleaved: bool = False
     """Whether it is one phase of a transposed convolution, whose pixels lie between those of the others."""
+    pattern: Pattern | None = None
+    """Known only for constant weights that have zeros."""
 
     @cached_property
     def pixels(self) -> int:

@@ -1,6 +1,7 @@
 """Picks a convolution's algorithm by its estimated time. The choice depends on the problem and the CPU alone."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Literal, NamedTuple
 
@@ -11,6 +12,7 @@ from tilewright.convolution.fft import Fft
 from tilewright.convolution.geometry import Problem
 from tilewright.convolution.im2col import Im2col
 from tilewright.convolution.pointwise import Pointwise
+from tilewright.convolution.pruned import Pruned
 from tilewright.convolution.winograd import Winograd
 from tilewright.errors import UnsupportedError
 from tilewright.jit import Target
@@ -24,10 +26,24 @@ ALGORITHMS: dict[str, Callable[[Problem, Target], Algorithm]] = {
     "winograd4": partial(Winograd, outputs=4),
     "winograd6": partial(Winograd, outputs=6),
     "fft": Fft,
+    "pruned": Pruned,
 }
 AlgorithmName = Literal[
-    "auto", "direct", "im2col", "pointwise", "depthwise", "winograd", "winograd2", "winograd4", "winograd6", "fft"
+    "auto",
+    "direct",
+    "im2col",
+    "pointwise",
+    "depthwise",
+    "winograd",
+    "winograd2",
+    "winograd4",
+    "winograd6",
+    "fft",
+    "pruned",
 ]
+
+# Skipping so few never pays, and many trained layers have some: they are planned as quickly as those with none.
+_FEW_ZEROS = 0.2
 
 
 class Candidate(NamedTuple):
@@ -52,7 +68,7 @@ def candidates(problem: Problem, target: Target, exact: bool = False, finite: bo
         except NotApplicable as reason:
             result.append(Candidate(name, None, str(reason)))
             continue
-        if algorithm.transforms and exact:
+        if (algorithm.transforms or algorithm.skips_zeros) and exact:
             result.append(Candidate(name, None, "exact=True rules it out"))
         elif problem.interleaved and not algorithm.interleaves:
             result.append(Candidate(name, None, "it cannot write one phase of a transposed convolution"))
@@ -66,7 +82,9 @@ def candidates(problem: Problem, target: Target, exact: bool = False, finite: bo
 @lru_cache(maxsize=4096)
 def select(problem: Problem, target: Target, asked: str = "auto", exact: bool = False, finite: bool = True) -> Choice:
     """`asked` is auto, an algorithm's name, or `winograd` for the best of that family."""
-    if asked == "auto" and problem.groups == 1 and problem.window.is_pointwise:
+    if problem.pattern and problem.pattern.zeros < _FEW_ZEROS and asked == "auto":
+        return select(replace(problem, pattern=None), target, asked, exact, finite)
+    if asked == "auto" and problem.groups == 1 and problem.window.is_pointwise and not problem.pattern:
         return Choice("pointwise", Pointwise(problem, target), "it is a plain matrix product")
     if asked == "auto":
         return _fastest([each for each in candidates(problem, target, exact, finite) if not each.objection])

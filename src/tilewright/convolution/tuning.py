@@ -18,6 +18,7 @@ import numpy as np
 
 from tilewright.convolution.algorithm import Algorithm, Operands
 from tilewright.convolution.geometry import Problem
+from tilewright.convolution.pruned_weights import example_of
 from tilewright.convolution.selector import Choice, candidates, select
 from tilewright.jit import Target, cache, engine
 from tilewright.jit.target import cpu_name
@@ -65,6 +66,8 @@ def measure(problem: Problem, algorithms: Mapping[str, Algorithm], settings: Set
     window, groups = problem.window, problem.groups
     x = _ones((problem.batch, *window.size, groups * problem.channels), problem.dtype)
     weights = _ones((groups, *window.taps, problem.channels, problem.out_channels), problem.dtype)
+    if problem.pattern:
+        weights *= example_of(problem.pattern, weights.shape)
     out = _ones((problem.batch, *window.out_size, groups * problem.out_channels), problem.dtype)
     ports, constants, workspace = [x, weights, out], Array.of(weights), Workspace()
     runs: dict[str, Callable[[], None]] = {}

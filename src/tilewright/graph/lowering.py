@@ -65,8 +65,14 @@ class Lowering:
         specs, target, forced = self._specs, self._planner.target, _convolution(chain[0][0]).banded
         problems = [_convolution(head).problem(*[specs[tensor] for tensor in head.reads[:2]]) for head, *_ in chain]
         length = band_length(problems, target, forced)
-        whole = len(list(takewhile(self._is_whole, chain[:length])))
+        whole = len(list(takewhile(lambda group: self._is_whole(group) and self._is_dense(group[0]), chain[:length])))
         return length if whole == length else band_length(problems[:whole], target, forced)
+
+    def _is_dense(self, node: Node) -> bool:
+        x, weights = node.reads[:2]
+        if self._specs[weights].value is None:
+            return True
+        return not _convolution(node).is_pruned(self._planner, self._specs[x], self.array(weights))
 
     def _is_whole(self, group: Group) -> bool:
         """Whether all of the group fits in its first node's epilogue."""

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from tilewright.convolution.selector import AlgorithmName
+from tilewright.dtypes import widened
 from tilewright.errors import InvalidArgumentError
 from tilewright.layers.options import ACTIVATIONS, Padding, Sizes, one_of, per_axis, window_attributes
-from tilewright.layers.stack import Stage, float_array, shared_stack, spatial_rank
+from tilewright.layers.stack import Stack, Stage, float_array, shared_stack, spatial_rank
 from tilewright.ops.attributes import checked
 from tilewright.ops.rules import DataFormat
 from tilewright.runtime.planner import Settings
@@ -131,4 +132,7 @@ def common_attributes(groups: int, data_format: str, weights_format: str, algori
 def _run(stages: list[Stage], exact: bool, threads: int | None, dtype: np.dtype, **arrays: Any) -> np.ndarray:
     given = [float_array(name, value, dtype) for name, value in arrays.items() if value is not None or name == "x"]
     settings = Settings(resolve_threads(threads), bool(exact))
+    if dict(stages[0].attributes)["algorithm"] == "pruned":
+        # Its plan depends on the weights' values, so none can be kept for the next call.
+        return Stack(stages, settings, [widened(array) for array in given[1:]])(given[0])
     return shared_stack(tuple(stages), settings)(*given)

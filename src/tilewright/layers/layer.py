@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.convolution.geometry import Problem
+from tilewright.convolution.pruned_weights import with_pattern
 from tilewright.dtypes import computed_type
 from tilewright.errors import blame
 from tilewright.layers.explanation import LayerExplanation, explain_layer
@@ -13,6 +14,7 @@ from tilewright.layers.options import Padding, Sizes, window_attributes
 from tilewright.layers.stack import Stack, Stage, float_array, spatial_rank
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.operator import Spec
+from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.threads import resolve_threads
 
@@ -68,4 +70,5 @@ class Conv:
         specs = [Spec(computed_type(self._dtype), shape), *(Spec.of(constants[tensor]) for tensor in node.reads[1:])]
         with blame(node):
             node.operator.infer(*specs)
-            return node.operator.problem(*specs[:2]), node.operator.algorithm
+            weights, algorithm = node.operator.by_group(Array.of(constants[node.reads[1]])), node.operator.algorithm
+            return with_pattern(node.operator.problem(*specs[:2]), weights, algorithm), algorithm

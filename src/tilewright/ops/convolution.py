@@ -7,6 +7,8 @@ from typing import Literal
 from tilewright.convolution.algorithm import Operands
 from tilewright.convolution.bands import Layer, run_band
 from tilewright.convolution.geometry import Problem, slide, spread
+from tilewright.convolution.pruned_choice import note_zeros
+from tilewright.convolution.pruned_weights import with_pattern
 from tilewright.convolution.selector import AlgorithmName
 from tilewright.convolution.transposed import phases
 from tilewright.convolution.tuning import choose
@@ -83,10 +85,13 @@ class Convolving(Operator):
         return Operands(x, self.by_group(weights), out, tail, 0, dense_strides(out.shape[:-1])), result
 
     def _run(self, planner: Planner, problem: Problem, operands: Operands, algorithm: str) -> None:
+        problem = with_pattern(problem, operands.weights, algorithm)
         choice = choose(problem, planner.settings, algorithm, planner.finite, operands.weights.is_constant)
         if problem.flops or not planner.step.algorithm:
             planner.step.algorithm, planner.step.reason = choice.name, choice.reason
         planner.step.flops += problem.flops
+        if problem.pattern:
+            note_zeros(planner, problem, choice)
         choice.algorithm.lower(planner, operands)
 
 
@@ -121,6 +126,11 @@ class Convolution(Convolving, kind="Convolution", public=True):
         operands, result = self._operands(site, x, weights, bias)
         self._run(site.planner, self.problem(x, weights), operands, self.algorithm)
         return result
+
+    def is_pruned(self, planner: Planner, x: Spec, weights: Array) -> bool:
+        """Whether skipping zeros is the fastest way to run it, which then keeps it out of any band."""
+        problem = with_pattern(self.problem(x, weights), self.by_group(weights))
+        return bool(problem.pattern) and choose(problem, planner.settings, "auto", planner.finite).name == "pruned"
 
     def layer(self, x: Spec, tail: Tail, shape: Shape, weights: Array, bias: Array | None = None) -> Layer:
         """This op as one layer of a band. `shape` is that of its result."""

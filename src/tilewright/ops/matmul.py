@@ -3,6 +3,7 @@
 import math
 from typing import Literal
 
+from tilewright.convolution.pruned_choice import multiply_pruned
 from tilewright.errors import InvalidArgumentError
 from tilewright.lowering.elementwise import as_rows, reshaped
 from tilewright.lowering.matmul import multiply
@@ -52,7 +53,8 @@ class MatMul(Operator, kind="MatMul", public=True):
             a = as_rows(planner, a.broadcast((*batch, *a.shape[-2:])), (math.prod(batch), *a.shape[-2:]))
             b = reshaped(planner, b.broadcast((*batch, *b.shape[-2:])), (math.prod(batch), *b.shape[-2:]))
         planner.step.algorithm, planner.step.flops = "gemm", 2 * out.size * a.shape[-1]
-        multiply(planner, a, b, out, tail)
+        if not multiply_pruned(planner, a, b, out, tail):
+            multiply(planner, a, b, out, tail)
         return result
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ _new = tuple.__new__
 class Buffer:
     """A block of bytes: a constant, a piece of the arena or of a thread's scratch, or an input or output."""
 
-    __slots__ = ("base", "data", "first", "last", "offset", "prepared", "replaces", "size")
+    __slots__ = ("base", "data", "facts", "first", "last", "offset", "prepared", "replaces", "size")
 
     def __init__(self, size: int, base: int = ARENA, offset: int = 0, data: np.ndarray | None = None) -> None:
         self.size, self.base, self.offset, self.data = size, base, offset, data
@@ -35,6 +35,8 @@ class Buffer:
         """A buffer whose place this one may take, if its first writer is that one's last reader."""
         self.prepared: dict[Hashable, Array] = {}
         """What has been derived from a constant, such as packed weights. It lives as long as the constant."""
+        self.facts: dict[Hashable, Any] = {}
+        """What has been found out about a constant, such as where its zeros are."""
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:

@@ -32,6 +32,10 @@ class Step:
     shape: tuple[int, ...] = ()
     flops: int = 0
     """Multiplications and additions by the ops' definition. An algorithm may do fewer."""
+    zeros: float = 0.0
+    """The share of its constant weights that are zero."""
+    gain: float = 1.0
+    """How many times as fast skipping them is as the best dense algorithm, by the selector's estimates."""
     is_host: bool = False
     seconds: float = 0.0
     kernels: list[str] = field(default_factory=list)

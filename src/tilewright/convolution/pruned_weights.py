@@ -1,0 +1,149 @@
+"""Finds the zeros in constant weights, and lists the other weights in the order that the kernel `pruned` reads them."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.convolution.geometry import Pattern, Problem
+from tilewright.runtime.array import Array
+from tilewright.runtime.memory import allocate_lasting, ceil_div
+
+HEIGHTS = (1, 2, 4)
+"""How many neighbouring output channels may share a list. Pruning tools make blocks of these sizes."""
+# With a tenth of zeros, so many samples show none once in 700,000 layers. `pruned` needs more zeros than that.
+_SAMPLES = 128
+
+
+def with_pattern(problem: Problem, weights: Array, asked: str = "auto") -> Problem:
+    """The problem with what is known about the zeros of its weights, for the algorithm that was `asked` for."""
+    pattern = pattern_of(weights, asked == "pruned")
+    return problem if pattern is None else replace(problem, pattern=pattern)
+
+
+def example_of(pattern: Pattern, shape: tuple[int, ...]) -> np.ndarray:
+    """Where weights[..., out channel] with such a pattern might not be zero. It is for timing."""
+    # The tallest blocks that are nine tenths full.
+    full = [height for height, blocks in zip(HEIGHTS, pattern.blocks) if 0.9 * height * blocks <= pattern.blocks[0]]
+    height = full[-1]
+    kept = np.random.default_rng(0).random((*shape[:-1], ceil_div(shape[-1], height)), np.float32) >= pattern.zeros
+    return kept.repeat(height, -1)[..., : shape[-1]]
+
+
+def pattern_of(weights: Array, always: bool = False) -> Pattern | None:
+    """The zeros of constant weights[group, ..., out channel]. Unless `always`, it is None if a sample shows none."""
+    if not weights.is_constant:
+        return None
+    key, facts = (weights[1:], always), weights.buffer.facts
+    if key not in facts:
+        values = weights.numpy()
+        facts[key] = _count(values) if always or (values.size and not values[_sample(values.shape)].all()) else None
+    return facts[key]
+
+
+@lru_cache(maxsize=256)
+def _sample(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    """Positions that a prime step scatters, so that no regular pattern of zeros falls between them."""
+    return np.unravel_index(np.arange(_SAMPLES) * 2_654_435_761 % np.prod(shape), shape)
+
+
+def _count(values: np.ndarray) -> Pattern:
+    kept = values != 0
+    counts = []
+    for height in HEIGHTS:
+        kept = kept if height == 1 else _either_of_pairs(kept)
+        counts.append(int(np.count_nonzero(kept)))
+    return Pattern(values.size, tuple(counts))
+
+
+def _either_of_pairs(kept: np.ndarray) -> np.ndarray:
+    result = kept[..., ::2].copy(order="K")
+    result[..., : kept.shape[-1] // 2] |= kept[..., 1::2]
+    return result
+
+
+class Cut(NamedTuple):
+    """How a group's weights are cut up. It does not depend on the input's size, so they are listed once."""
+
+    height: int
+    channels: int
+    """Those of one tap, rounded up to whole quads."""
+    blocks: int
+    block: int
+    """The depth of a block."""
+    parts: int
+    part: int
+    """The output channels of a part."""
+
+
+class Lists(NamedTuple):
+    """The kernel's arguments. There is a list for each block, and each `height` output channels of a part."""
+
+    starts: Array
+    """[group, part, block]: where its first list starts in `places` and `values`. The others follow."""
+    lists: Array
+    """[group, part, block, :]: each list's first output channel and its length, in pairs, longest first."""
+    places: Array
+    """The row of its block that a weight multiplies."""
+    values: Array
+    """[weight, height]"""
+
+
+def listed(weights: Array, cut: Cut) -> Lists:
+    """The lists of constant weights[group, *taps, channel, out channel]. They stay with the constant."""
+    prepared, keys = weights.buffer.prepared, [(weights[1:], cut, name) for name in Lists._fields]
+    if keys[-1] not in prepared:
+        prepared.update(zip(keys, map(_lasting, _list(weights.numpy(), cut))))
+    return Lists(*[prepared[key] for key in keys])
+
+
+def _list(weights: np.ndarray, cut: Cut) -> tuple[np.ndarray, ...]:
+    from tilewright import sparse  # Dense models never need it.
+
+    rows = _by_out_channel(weights, cut)
+    groups, each, height = len(weights), cut.part // cut.height, cut.height
+    # A sparse tensor [group and part, list, block, place], whose entries are columns of `height` weights.
+    kept = (rows != 0).reshape(groups * cut.parts, each, height, cut.blocks, cut.block)
+    kept = kept.any(axis=2) if height > 1 else kept[:, :, 0]
+    lengths = np.add.reduce(kept.view(np.uint8), axis=-1, dtype=np.uint8).transpose(0, 2, 1)
+    order = np.argsort(~lengths, axis=-1, kind="stable")
+    lengths = np.take_along_axis(lengths, order, -1)
+    # Numbering the lists in the kernel's order leaves a transpose to put the weights in it.
+    numbers = np.argsort(order, axis=-1) + np.arange(0, order.size, each).reshape(*order.shape[:2], 1)
+    flat = np.flatnonzero(kept)
+    owner = flat // cut.block
+    indices = np.stack([flat - owner * cut.block, numbers.transpose(0, 2, 1).ravel()[owner]])
+    depth = cut.blocks * cut.block
+    first = flat if height == 1 else flat + flat // depth * (depth * (height - 1))
+    values = rows.reshape(-1)[first[:, None] + np.arange(height) * depth]
+    entries = sparse.transpose(sparse.coo(indices, values, (cut.block, order.size, height)), (1, 0, 2), threads=1)
+
+    shape = (groups, cut.parts, cut.blocks)
+    totals = lengths.sum(axis=-1, dtype=np.int64).ravel()
+    lists = np.stack([(order * height).astype(np.uint8), lengths], axis=-1).reshape(*shape, 2 * each)
+    return (np.cumsum(totals) - totals).reshape(shape), lists, entries.indices[1].astype(np.uint8), entries.values
+
+
+def _by_out_channel(weights: np.ndarray, cut: Cut) -> np.ndarray:
+    """The weights as [group, out channel, depth], with zeros up to whole quads, blocks and parts."""
+    groups, *taps, channels, out_channels = weights.shape
+    rows = np.zeros((groups, cut.parts * cut.part, cut.blocks * cut.block), weights.dtype)
+    used = rows[:, :out_channels, : int(np.prod(taps)) * cut.channels]
+    used.reshape(groups, out_channels, *taps, cut.channels)[..., :channels] = np.moveaxis(weights, -1, 1)
+    return rows
+
+
+def _lasting(array: np.ndarray) -> Array:
+    # NumPy gives an empty array strides of zero, which a kernel's contiguous argument may not have.
+    shape = (max(len(array), 1), *array.shape[1:])
+    data = allocate_lasting(int(np.prod(shape)) * array.itemsize).view(array.dtype).reshape(shape)
+    data[: len(array)] = array
+    return Array.of(data)
+
+
+def even_pieces(total: int, most: int, unit: int) -> tuple[int, int]:
+    """How many equal pieces of up to `most` cover `total`, and their size, which is a multiple of `unit`."""
+    units = max(1, ceil_div(total, unit))
+    size = ceil_div(units, ceil_div(units, most // unit))
+    return ceil_div(units, size), size * unit

@@ -30,7 +30,7 @@ def checked(name: str, annotation: Any, value: Any) -> Any:
     """`value` in the plain form of its type. A choice among strings may be in either letter case."""
     try:
         return _convert(annotation, value)
-    except TypeError:
+    except (TypeError, OverflowError):
         raise InvalidArgumentError(f"{name} is {value!r}, but must be {_describe(annotation)}.") from None
 
 

@@ -114,7 +114,7 @@ class CompiledPartition:
         return list(outputs), plan
 
     def _with_constants(self, buffers: Sequence[np.ndarray]) -> Executable:
-        constants = {tensor: widened(x) for tensor, x in zip(self._constants, buffers)}
+        constants = {**self._program.constants, **dict(zip(self._constants, map(widened, buffers)))}
         program = optimise(replace(self._program, inputs=self._variables, constants=constants))
         fixed = laid_out(list(self._inputs.values()))
         return Executable(program, self._settings, pinned=self._pinned, laid_out=fixed, workspaces=self._workspaces)

@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewright.dtypes import DESCRIBED_ONLY, DataType, computed_type, numpy_type
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
+from tilewright.graph.api.attribute_values import check_attribute_values
 from tilewright.graph.program import Node
 from tilewright.logical_tensor import Property
 from tilewright.op import Op
@@ -38,6 +39,7 @@ def admit(op: Op) -> Entry:
     try:
         node = Node.of(op)
         with blame(op):
+            check_attribute_values(node)
             _check_types(op, node)
     except UnsupportedError as error:
         return Entry(op, None, str(error))
@@ -61,7 +63,13 @@ def _beyond_us(op: Op) -> str:
     if op.kind == WILDCARD:
         return "a Wildcard is for the caller to run."
     if op.kind not in PUBLIC_KINDS:
-        return "Tilewright cannot run this kind of op."
+        spellings = [kind for kind in (*PUBLIC_KINDS, END, WILDCARD) if kind.lower() == op.kind.lower()]
+        return "Tilewright cannot run this kind of op." + "".join(f" Did you mean {kind}?" for kind in spellings)
+    # Some releases of oneDNN allow these, so they are no mistake.
+    if op.kind in ("DynamicQuantize", "DynamicDequantize") and "mask" in op.attributes:
+        return "Tilewright takes qtype and axis, but not mask."
+    if op.kind == "RMSNorm" and len(op.outputs) == 2:
+        return "Tilewright does not give its second output, the statistics."
     for tensor in (*op.reads, *op.outputs):
         if tensor.data_type in DESCRIBED_ONLY:
             return f"tensor {tensor.id} has the type {tensor.data_type}, which Tilewright cannot compute with."
@@ -83,6 +91,8 @@ def _check_types(op: Op, node: Node) -> None:
     if any(x.data_type == DataType.UNDEF for x in op.reads):
         return
     types = {x.id: computed_type(numpy_type(x.data_type)) for x in op.reads}
+    if op.kind == "Select" and op.reads[0].data_type != DataType.BOOLEAN:
+        raise UnsupportedError(f"its condition is {op.reads[0].data_type}, and Tilewright needs a boolean.")
     first, *others = (types[tensor] for tensor in data_inputs(op, node.operator))
     for other in others:
         if other != first:

@@ -9,6 +9,7 @@ import numpy as np
 from tilewright.dtypes import DataType, computed_type, data_type_of, numpy_type
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.graph.api.partial_shapes import partial_dims
+from tilewright.graph.api.quantisers import with_fusing_quantisers
 from tilewright.graph.api.support import data_inputs, with_output_type
 from tilewright.graph.inference import infer_node
 from tilewright.graph.program import Node, Program
@@ -44,8 +45,13 @@ def translate(
             if hasattr(node.operator, "output_type") and stated[node.outputs[0]].data_type == DataType.UNDEF:
                 raise InvalidArgumentError(f"its output, tensor {node.outputs[0]}, needs a data_type.")
         node = node._replace(operator=with_output_type(node.operator, stated[node.outputs[0]].data_type))
-        outs, casts = [], []
-        for tensor, found in zip(node.outputs, _results(node, stated, deduced)):
+        results, outs, casts = _results(node, stated, deduced), [], []
+        if _needs_wider_inputs(node, results[0].data_type, wide := stated[node.outputs[0]].data_type):
+            wider = {tensor: next(ids) for tensor in data_inputs(op, node.operator)}
+            result += [_cast(op, tensor, target, wide) for tensor, target in wider.items()]
+            node = node._replace(inputs=tuple(x if x is None else wider.get(x, x) for x in node.inputs))
+            results[0] = Deduced(wide, results[0].dims)
+        for tensor, found in zip(node.outputs, results):
             with blame(op):
                 deduced[tensor] = wanted = _merged(tensor, stated[tensor], found)
             if _needs_cast(node, found.data_type, wanted.data_type, tensor in read):
@@ -53,7 +59,8 @@ def translate(
                 tensor = source
             outs.append(tensor)
         result += [node._replace(outputs=tuple(outs)), *casts]
-    return Program(tuple(result), tuple(x.id for x in inputs), tuple(x.id for x in outputs)), deduced
+    program = Program(tuple(result), tuple(x.id for x in inputs), tuple(x.id for x in outputs))
+    return with_fusing_quantisers(program, ids), deduced
 
 
 def _results(node: Node, stated: Mapping[int, Deduced], deduced: Mapping[int, Deduced]) -> list[Deduced]:
@@ -88,6 +95,13 @@ def _merged(tensor: int, stated: Deduced, found: Deduced) -> Deduced:
 
 def _held_as(data_type: DataType) -> np.dtype:
     return computed_type(numpy_type(data_type))
+
+
+def _needs_wider_inputs(node: Node, found: DataType, wanted: DataType) -> bool:
+    """Integers would wrap around before they reached a wider output, such as the s32 of an s8 MatMul."""
+    if hasattr(node.operator, "output_type") or wanted in (found, DataType.UNDEF):
+        return False
+    return _held_as(found).kind in "iu" and np.can_cast(_held_as(found), _held_as(wanted))
 
 
 def _needs_cast(node: Node, found: DataType, wanted: DataType, is_read: bool) -> bool:

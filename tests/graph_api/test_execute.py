@@ -41,6 +41,7 @@ def test_a_tensor_wraps_numpy_and_dlpack_memory_without_copying():
     ("tensor", "array", "message"),
     [
         (f32(0, X.shape), X.astype(np.float64), "dtype float64"),
+        (f32(0, X.shape), X.astype(X.dtype.newbyteorder()), "byte order"),
         (f32(0, X.shape), X[:1], r"shape \(1, 8, 6, 5\)"),
         (f32(0, X.shape), np.asfortranarray(X), "strides"),
         (f32(0, X.shape), "text", "real numbers"),

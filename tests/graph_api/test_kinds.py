@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import tilewright as tw
 from tests.graph_api.building import assert_close, call, f32, graph_of, normal, one_op
-from tilewright.graph import Graph, LogicalTensor, Op
+from tilewright.graph import Graph, LogicalTensor, Op, Tensor
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,13 @@ def test_integers_do_not_wrap_on_the_way_to_a_wider_output(
     inputs = [LogicalTensor(id, narrow, dims) for id in range(count)]
     found = call(one_op(kind, inputs, LogicalTensor(9, wide), **attributes), *arrays)
     assert np.array_equal(found, reference(*arrays.astype(np.int64)))
+
+
+def test_bfloat16_results_land_in_a_torch_tensor():
+    x, out = torch.from_numpy(normal(2, 3)).bfloat16(), torch.zeros(2, 3).bfloat16()
+    compiled = one_op("ReLU", [LogicalTensor(0, "bf16", x.shape)])
+    compiled.execute([Tensor(compiled.query_logical_tensor(0), x)], [Tensor(compiled.query_logical_tensor(9), out)])
+    assert torch.equal(out, x.relu())
 
 
 @pytest.mark.parametrize("mode", ["strict", "relaxed", "any", "f32", "f16", "s32"])

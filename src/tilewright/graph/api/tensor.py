@@ -27,6 +27,11 @@ class Tensor:
     def __init__(self, logical_tensor: LogicalTensor, array: Any = None) -> None:
         _check_can_hold_data(logical_tensor)
         self._logical_tensor = logical_tensor
+        if isinstance(array, np.ndarray) and not array.dtype.isnative:
+            # A swapped copy would take the results, or miss the caller's later edits.
+            raise InvalidArgumentError(
+                f"Tensor {logical_tensor.id}: the array has dtype {array.dtype}, but needs this CPU's byte order."
+            )
         if array is None:
             self._array = Allocator(logical_tensor).new_array()
         elif logical_tensor.layout_type == LayoutType.OPAQUE:

@@ -3,8 +3,10 @@
 from tilewright import dump
 from tilewright.graph.passes.fold_batch_norm import fold_batch_norm
 from tilewright.graph.passes.fold_constants import fold_constants
+from tilewright.graph.passes.fold_pads import fold_pads
 from tilewright.graph.passes.join_activations import join_activations
 from tilewright.graph.passes.join_layer_norm import join_layer_norm
+from tilewright.graph.passes.join_softmax import join_softmax
 from tilewright.graph.passes.merge_twins import merge_twins
 from tilewright.graph.passes.remove_identities import remove_identities
 from tilewright.graph.passes.remove_unused import remove_unused
@@ -16,9 +18,11 @@ PASSES = (
     remove_identities,
     fold_constants,
     merge_twins,
+    fold_pads,
     fold_batch_norm,
     join_activations,
     join_layer_norm,
+    join_softmax,
     skip_splits,
     remove_unused,
 )

@@ -4,7 +4,6 @@ from tilewright.graph.passes.matching import Match, replace_patterns
 from tilewright.graph.program import Program
 from tilewright.ops.normalisation import Standardise
 from tilewright.ops.operator import Operator
-from tilewright.ops.reduction import Reduction
 
 
 def join_layer_norm(program: Program) -> Program:
@@ -20,7 +19,7 @@ def _find(match: Match, tensor: int) -> tuple[Operator, int] | None:
     if centred is None or root is None:
         return None
     variance, epsilon = match.plus(root.reads[0])
-    first, second = _mean(match, centred.reads[1]), _mean(match, variance)
+    first, second = match.reduction(centred.reads[1], "ReduceMean"), match.reduction(variance, "ReduceMean")
     if first is None or second is None or first != (centred.reads[0], second[1]):
         return None
     square, difference = match.take(second[0], "Power", "Multiply"), centred.outputs[0]
@@ -28,16 +27,3 @@ def _find(match: Match, tensor: int) -> tuple[Operator, int] | None:
         return None
     is_square = match.number(square.reads[1]) == 2 if match.peek(second[0], "Power") else square.reads[1] == difference
     return (Standardise(epsilon=epsilon, axes=first[1]), first[0]) if is_square else None
-
-
-def _mean(match: Match, tensor: int) -> tuple[int, tuple[int, ...]] | None:
-    """The tensor that this is a mean of, and the axes, which it keeps."""
-    node = match.take(tensor, "ReduceMean")
-    if node is None or not isinstance(node.operator, Reduction) or not node.operator.keep_dims:
-        return None
-    axes = node.operator.axes
-    if len(node.reads) > 1:
-        value = match.program.constants.get(node.reads[1])
-        is_list = value is not None and value.ndim == 1 and value.dtype.kind == "i" and not axes
-        axes = tuple(value.tolist()) if value is not None and is_list else ()
-    return (node.reads[0], axes) if axes else None

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tilewright.graph.program import Node, Program
 from tilewright.ops.operator import KINDS, Operator
+from tilewright.ops.reduction import Reduction
 
 
 class Match:
@@ -40,6 +41,18 @@ class Match:
                 self.take(tensor, "Add")
                 return x, number
         return tensor, 0.0
+
+    def reduction(self, tensor: int, kind: str) -> tuple[int, tuple[int, ...]] | None:
+        """The tensor that this is a reduction of, and the axes, which it keeps."""
+        node = self.take(tensor, kind)
+        if node is None or not isinstance(node.operator, Reduction) or not node.operator.keep_dims:
+            return None
+        axes = node.operator.axes
+        if len(node.reads) > 1:
+            value = self.program.constants.get(node.reads[1])
+            is_list = value is not None and value.ndim == 1 and value.dtype.kind == "i" and not axes
+            axes = tuple(value.tolist()) if value is not None and is_list else ()
+        return (node.reads[0], axes) if axes else None
 
 
 def is_near(number: float | None, wanted: float) -> bool:

@@ -1,0 +1,54 @@
+"""Lets a convolution do the padding of a Pad of zeros before it, which saves a copy of the whole map."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.graph.program import Node, Program
+from tilewright.ops.arrangement import Pad, pad_widths
+from tilewright.ops.convolution import Convolution
+from tilewright.ops.operator import Spec
+from tilewright.ops.rules import image_order
+
+
+def fold_pads(program: Program) -> Program:
+    """The Pad itself stays, for any other reader."""
+    pads = {node.outputs[0]: node for node in program.nodes if isinstance(node.operator, Pad)}
+    nodes = list(program.nodes)
+    for position, node in enumerate(nodes):
+        if type(node.operator) is Convolution and node.reads[0] in pads and node.reads[1] in program.constants:
+            pad, rank = pads[node.reads[0]], program.constants[node.reads[1]].ndim
+            widths = _zeros_added(pad, program.constants, rank)
+            if widths and (padding := _with_padding(node.operator, widths)):
+                nodes[position] = node._replace(operator=padding, inputs=(pad.inputs[0], *node.inputs[1:]))
+    return replace(program, nodes=tuple(nodes))
+
+
+def _zeros_added(node: Node, constants: Mapping[int, np.ndarray], rank: int) -> list[tuple[int, int]] | None:
+    """How many zeros a Pad puts before and after each axis, if it does nothing else."""
+    pad = node.operator
+    assert isinstance(pad, Pad)
+    if pad.mode != "constant" or rank < 3 or not all(tensor in constants for tensor in node.reads[1:]):
+        return None
+    value, axes = (None if tensor is None else constants[tensor] for tensor in (*node.inputs, None, None)[2:4])
+    if pad.value if value is None else value.size != 1 or value.any():
+        return None
+    try:
+        widths = pad_widths(rank, Spec.of(constants[node.reads[1]]), None if axes is None else Spec.of(axes))
+    except Error:
+        return None  # The op reports it, under its own name.
+    return widths if min(map(min, widths)) >= 0 else None
+
+
+def _with_padding(convolution: Convolution, widths: list[tuple[int, int]]) -> Convolution | None:
+    batch, *space, channels = (widths[axis] for axis in image_order(convolution.data_format, (1,) * len(widths)))
+    if any((*batch, *channels)) or convolution.auto_pad not in ("none", "valid"):
+        return None
+    stated = (convolution.pads_begin, convolution.pads_end) if convolution.auto_pad == "none" else (None, None)
+    sides = [(0,) * len(space) if side is None else side for side in stated]
+    if any(len(side) != len(space) or min(side) < 0 for side in sides):
+        return None
+    begin, end = (tuple(map(sum, zip(side, added))) for side, added in zip(sides, zip(*space)))
+    return replace(convolution, auto_pad="none", pads_begin=begin, pads_end=end)

@@ -13,6 +13,18 @@ def node(kind, inputs, outputs="y", **attributes):
     return helper.make_node(kind, names, outputs.split(), **attributes)
 
 
+def branch(nodes, outputs, constants=None):
+    results = [helper.make_empty_tensor_value_info(name) for name in outputs.split()]
+    weights = [numpy_helper.from_array(np.asarray(value), name) for name, value in (constants or {}).items()]
+    return helper.make_graph(nodes, "branch", [], results, weights)
+
+
+def either(condition, then, otherwise, outputs="y"):
+    """An If. A branch is a graph, or one node that gives its outputs."""
+    graphs = [each if hasattr(each, "node") else branch([each], " ".join(each.output)) for each in (then, otherwise)]
+    return node("If", condition, outputs, then_branch=graphs[0], else_branch=graphs[1])
+
+
 def build(nodes, inputs, constants=None, outputs="y", opset=19):
     """A model whose inputs have the types and ranks of the arrays in `inputs`, and any sizes."""
     described = [
@@ -53,6 +65,18 @@ def check(nodes, inputs, constants=None, outputs="y", opset=19, tolerance=2e-5, 
     for name, expected in onnx_runtime(source, inputs).items():
         assert results[name].dtype == expected.dtype, name
         assert_close(results[name], expected, tolerance if expected.dtype.kind == "f" else 0)
+    return model
+
+
+def check_each(nodes, cases, constants=None, outputs="y"):
+    """One model gives ONNX Runtime's outputs for each of the inputs in turn, and again once it has seen them all."""
+    source = build(nodes, cases[0], constants, outputs)
+    model = tw.load(source.SerializeToString())
+    for inputs in cases * 2:
+        results = model.run(inputs)
+        for name, expected in onnx_runtime(source, inputs).items():
+            assert results[name].dtype == expected.dtype
+            assert_close(results[name], expected)
     return model
 
 

@@ -8,7 +8,7 @@ from tilewright.graph.inference import is_foldable
 from tilewright.graph.program import Node, Program
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.indexing import Concat
-from tilewright.ops.shapes import Reshaping, ShapeOf
+from tilewright.ops.shapes import Reshaping, ShapeOf, Size
 
 # Their inputs are no larger than their result. An input that reaches a shape only through these is small too.
 _KEEPS_SIZE = (Elementwise, Reshaping, Concat)
@@ -50,7 +50,7 @@ def _sweep(program: Program, pinned: set[int]) -> Foresight:
 
 
 def _has_known_value(node: Node, known: set[int]) -> bool:
-    return isinstance(node.operator, ShapeOf) or is_foldable(node.operator) and known.issuperset(node.reads)
+    return isinstance(node.operator, ShapeOf | Size) or is_foldable(node.operator) and known.issuperset(node.reads)
 
 
 def _small_sources(program: Program, writers: dict[int, int], known: set[int], tensor: int) -> set[int]:

@@ -1,8 +1,6 @@
 """Finds the bodies of ops that are defined as functions, by the model itself or by the ONNX standard."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
@@ -14,7 +12,6 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 
 class Functions:
     def __init__(self, model: Message) -> None:
-        self._model = model
         self._local = {(_domain(each), each.name, each.overload): each for each in model.functions}
 
     def local(self, node: Message) -> Message | None:
@@ -24,8 +21,11 @@ class Functions:
         schema = schema_of(node, opset)
         return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
-    def standard(self, node: Message, opset: int) -> Message:
-        """The standard's body for this node, with the defaults of its attributes."""
+    def standard(self, node: Message, opset: int, type_of: Callable[[int], int]) -> Message:
+        """The standard's body for this node, with the defaults of its attributes.
+
+        `type_of` gives ONNX's number for the element type of the input at a position, or 0 if that is not known.
+        """
         schema, body = schema_of(node, opset), messages().FunctionProto()
         versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
         version = max([each for each in versions if each <= opset] or [min(versions)])
@@ -33,7 +33,7 @@ class Functions:
             if schema.has_function:
                 body.ParseFromString(schema.get_function_with_opset_version(version))
             else:
-                types = [self._type_of(name) for name in node.input]
+                types = [_tensor_type(name, type_of(number)) if name else b"" for number, name in enumerate(node.input)]
                 make = schema.get_context_dependent_function_with_opset_version
                 body.ParseFromString(make(version, node.SerializeToString(), types))
         except Exception as error:  # onnx raises several kinds from C++.
@@ -48,30 +48,21 @@ class Functions:
                 body.attribute_proto.add().ParseFromString(default.SerializeToString())
         return body
 
-    def _type_of(self, name: str) -> bytes:
-        if name and name not in self._types:
-            raise UnsupportedError(f"its definition depends on the type of {name!r}, which is not known.")
-        return self._types.get(name, b"")
 
-    @cached_property
-    def _types(self) -> dict[str, bytes]:
-        import onnx
-
-        model = onnx.load_from_string(self._model.SerializeToString())
-        with contextlib.suppress(Exception):  # The types that the file states may be enough.
-            model = onnx.shape_inference.infer_shapes(model)
-        graph = model.graph
-        types = {each.name: onnx.helper.make_tensor_type_proto(each.data_type, each.dims) for each in graph.initializer}
-        types |= {value.name: value.type for value in (*graph.value_info, *graph.input, *graph.output)}
-        return {name: each.SerializeToString() for name, each in types.items()}
+def _tensor_type(name: str, element: int) -> bytes:
+    if not element:
+        raise UnsupportedError(f"its definition depends on the type of {name!r}, which is not known.")
+    return bytes(messages().TypeProto(tensor_type={"elem_type": element}).SerializeToString())
 
 
 def called(body: Message, call: Message) -> Sequence[Message]:
-    """The nodes of a function's body, with the call's attributes in place of the references to them."""
+    """The nodes of a function's body, with the call's attributes, and without the inputs that it leaves out."""
+    absent = set(body.input).difference(inner for inner, outer in zip(body.input, call.input) if outer)
     given = {attribute.name: attribute for attribute in (*body.attribute_proto, *call.attribute)}
     copy = type(body)()
     copy.CopyFrom(body)
     for node in list(_all_nodes(copy.node)):
+        node.input[:] = ["" if name in absent else name for name in node.input]
         for position in reversed(range(len(node.attribute))):
             attribute = node.attribute[position]
             if attribute.ref_attr_name in given:

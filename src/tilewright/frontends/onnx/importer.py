@@ -2,7 +2,7 @@
 
 from collections import ChainMap, Counter
 from collections.abc import Collection, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
@@ -48,13 +48,18 @@ def import_model(model: Message, path: Path | None, outputs: Sequence[str] | Non
     defaults = {tensors[info.name].id: info for info in listed if info.name in tensors}
     inputs = tuple(info for info in listed if info.name not in tensors)
     tensors.update({info.name: scope.draft.tensor() for info in inputs})
+    for value in graph.input:
+        scope.draft.types.state(tensors[value.name], value.type.tensor_type.elem_type)
     results = walker.translate(nodes, scope, wanted)
 
     input_ids, output_ids = [tensors[info.name].id for info in inputs], [tensor.id for tensor in results]
     program = Program.of(scope.draft.ops, input_ids, output_ids, scope.draft.own_constants)
     declared = {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}
-    described = tuple(describe(declared[name]) if name in declared else TensorInfo(name, None, None) for name in wanted)
-    return Imported(program, inputs, described, defaults)
+    described = []
+    for name, tensor in zip(wanted, results):
+        info = describe(declared[name]) if name in declared else TensorInfo(name, None, None)
+        described.append(info if info.dtype is not None else replace(info, dtype=scope.draft.types.half(tensor)))
+    return Imported(program, inputs, tuple(described), defaults)
 
 
 class _Scope(NamedTuple):
@@ -74,6 +79,7 @@ class _Scope(NamedTuple):
 class _Walker:
     def __init__(self, model: Message) -> None:
         self._functions, self._nodes = Functions(model), 0
+        self._entered: set[tuple[str, str, str]] = set()
 
     def refuse_unknown_ops(self, nodes: Sequence[Message], opset: int | None) -> None:
         unknown, pending, visited = Counter[str](), list(reversed(nodes)), set()
@@ -110,7 +116,12 @@ class _Walker:
     def _node(self, message: Message, scope: _Scope, used: Collection[str]) -> list[LogicalTensor]:
         inputs = [scope.find(name) if name else None for name in message.input]
         if (body := self._functions.local(message)) is not None:
-            return self._call(body, message, inputs, scope, used)
+            if (key := (body.domain, body.name, body.overload)) in self._entered:
+                raise InvalidArgumentError(f"the function {body.name!r} calls itself, which ONNX does not allow.")
+            self._entered.add(key)
+            outputs = self._call(body, message, inputs, scope, used)
+            self._entered.remove(key)
+            return outputs
         if scope.opset is None:
             raise InvalidArgumentError("the model names no opset for ONNX's own ops.")
         if scope.opset < OLDEST_OPSET and not _is_current(message, scope.opset):
@@ -120,9 +131,12 @@ class _Walker:
             return self._if(node, message, scope)
         if message.op_type not in RULES:
             self.refuse_unknown_ops([message], scope.opset)
-            return self._call(self._functions.standard(message, scope.opset), message, inputs, scope, used)
-        results = RULES[message.op_type](node)
-        return results if isinstance(results, list) else [results]
+            body = self._functions.standard(message, scope.opset, lambda number: scope.draft.types.of(inputs[number]))
+            return self._call(body, message, inputs, scope, used)
+        result = RULES[message.op_type](node)
+        results = result if isinstance(result, list) else [result]
+        scope.draft.types.record(message, inputs, scope.opset, results)
+        return results
 
     def _call(
         self, body: Message, call: Message, inputs: Sequence[LogicalTensor | None], scope: _Scope, used: Collection[str]
@@ -133,7 +147,6 @@ class _Walker:
         wanted = [inner for inner, outer in zip(body.output, call.output) if outer in used]
         nodes = needed_nodes(called(body, call), wanted)
         for node in nodes:
-            node.input[:] = ["" if name in body.input and name not in given else name for name in node.input]
             node.name = f"{call.name or call.output[0]}/{node.name or node.output[0]}"
         inner = _Scope(scope.draft, given, _opset(body.opset_import, scope.opset), scope.depth + 1)
         self.refuse_unknown_ops(nodes, inner.opset)
@@ -153,9 +166,13 @@ class _Walker:
             inner = _Scope(scope.draft.branch(), ChainMap({}, scope.tensors), scope.opset, scope.depth + 1)
             nodes = needed_nodes(graph.node, wanted)
             _add_initializers(inner, graph, nodes, wanted)
-            outputs = [tensor.id for tensor in self.translate(nodes, inner, wanted)]
+            given = self.translate(nodes, inner, wanted)
+            outputs = [tensor.id for tensor in given]
             branches[name] = Program.of(inner.draft.ops, captured, outputs, inner.draft.own_constants)
-        return node.op_with_outputs("If", [node.input(0), *captured.values()], len(message.output), **branches)
+        results = node.op_with_outputs("If", [node.input(0), *captured.values()], len(message.output), **branches)
+        for result, tensor in zip(results, given):
+            scope.draft.types.state(result, tensor)
+        return results
 
 
 def _is_current(node: Message, opset: int) -> bool:
@@ -176,6 +193,7 @@ def _add_initializers(scope: _Scope, graph: Message, nodes: Sequence[Message], n
     for tensor in graph.initializer:
         if tensor.name in used:
             scope.tensors[tensor.name] = scope.draft.constant(decode(tensor, scope.draft.path))
+            scope.draft.types.state(scope.tensors[tensor.name], tensor.data_type)
 
 
 def _check_outputs(graph: Message, wanted: Sequence[str]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.frontends.onnx.element_types import ElementTypes
 from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.tensors import decode
 from tilewright.logical_tensor import LogicalTensor
@@ -36,12 +37,14 @@ class Draft:
         self.own_constants: dict[int, np.ndarray] = {}
         self.constants = ChainMap(self.own_constants)
         """Its own, and those of the graphs around it."""
+        self.types = ElementTypes()
         self._ids = count()
 
     def branch(self) -> "Draft":
         """A graph inside this one, which may read its tensors."""
         inner = Draft(self.path)
         inner.constants, inner._ids = self.constants.new_child(inner.own_constants), self._ids
+        inner.types = self.types
         return inner
 
     def tensor(self) -> LogicalTensor:

@@ -1,6 +1,7 @@
 """The rules for elementwise ops, casts and quantisers."""
 
 import math
+from collections.abc import Sequence
 from functools import partial, reduce
 
 import numpy as np
@@ -12,7 +13,7 @@ from tilewright.frontends.onnx.tensors import element_type
 from tilewright.logical_tensor import LogicalTensor
 
 _SAME_NAME = """
-    Abs Acos Acosh Add And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CastLike Ceil Cos Cosh Equal
+    Abs Acos Acosh Add And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Cos Cosh Equal
     Erf Exp Expm1 Floor Greater HardSwish IsNaN Less Log Log1p Mish Not Or Reciprocal Round Sigmoid Sign Sin Sinh
     Softsign Sqrt Tan Tanh Xor
 """.split()
@@ -41,6 +42,19 @@ def _choice(node: Node, name: str, options: dict[str, str] | dict[int, str], *de
     if value not in options:
         raise InvalidArgumentError(f"{name} is {value!r}, but must be one of {', '.join(map(str, options))}.")
     return options[value]
+
+
+def _cast(node: Node, inputs: Sequence[LogicalTensor | None], dtype: np.dtype) -> LogicalTensor:
+    # A 16-bit tensor is held with more bits than its type has. A cast to that same type must not round them away.
+    half = node.draft.types.half(node.input(0))
+    if half is not None and half == dtype:
+        return node.op("Identity", *inputs)
+    return node.op("TypeCast", *inputs, output_type=dtype)
+
+
+def _cast_like(node: Node) -> LogicalTensor:
+    half = node.draft.types.half(node.input(1))
+    return node.op("CastLike", *node.inputs) if half is None else _cast(node, node.inputs[:1], half)
 
 
 def _clip(node: Node) -> LogicalTensor:
@@ -81,7 +95,8 @@ RULES: dict[str, Rule] = {
     "BitShift": lambda node: node.op(
         _choice(node, "direction", {"LEFT": "ShiftLeft", "RIGHT": "ShiftRight"}), *node.inputs
     ),
-    "Cast": lambda node: node.op("TypeCast", *node.inputs, output_type=element_type(node.get("to", int))),
+    "Cast": lambda node: _cast(node, node.inputs, element_type(node.get("to", int))),
+    "CastLike": _cast_like,
     "Celu": same_as("Celu", alpha=1.0),
     "Clip": _clip,
     "DequantizeLinear": partial(_quantiser, "DequantizeLinear"),

@@ -1,0 +1,87 @@
+"""Follows the element types that a file gives its tensors. A program cannot tell them: it holds float16 as float32."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.frontends.onnx.files import Message, messages
+from tilewright.frontends.onnx.functions import schema_of
+from tilewright.frontends.onnx.tensors import element_type
+from tilewright.logical_tensor import LogicalTensor
+
+UNKNOWN, _FLOAT32, _FLOAT16, _INT64, _BFLOAT16 = 0, 1, 10, 7, 16
+# The results whose type no constraint of the schema settles, if no attribute states it: they take this input's.
+_LENDERS = {"DequantizeLinear": 1, "QuantizeLinear": 2, "RandomNormalLike": 0, "RandomUniformLike": 0}
+
+
+class _Origin(NamedTuple):
+    node: Message
+    inputs: Sequence[LogicalTensor | None]
+    opset: int
+    number: int
+
+
+Clue = int | LogicalTensor
+"""ONNX's number for a type, or a tensor that has the same type."""
+
+
+class ElementTypes:
+    """A type is worked out only on demand, because ONNX's schemas take most of a second to import."""
+
+    def __init__(self) -> None:
+        self._clues: dict[int, Clue | _Origin] = {}
+        self._has_halves = False
+
+    def state(self, tensor: LogicalTensor, clue: Clue) -> None:
+        self._clues.setdefault(tensor.id, clue)
+        self._has_halves |= clue in (_FLOAT16, _BFLOAT16)
+
+    def record(
+        self, node: Message, inputs: Sequence[LogicalTensor | None], opset: int, results: Sequence[LogicalTensor]
+    ) -> None:
+        stated = _stated(node)
+        for number, tensor in enumerate(results):
+            if stated:
+                self.state(tensor, stated)
+            else:
+                self._clues.setdefault(tensor.id, _Origin(node, inputs, opset, number))
+
+    def of(self, tensor: LogicalTensor | None) -> int:
+        """ONNX's number for the type, or `UNKNOWN`."""
+        alike, clue = [], tensor or UNKNOWN
+        while isinstance(clue, LogicalTensor):
+            alike.append(clue.id)
+            found = self._clues.get(clue.id, UNKNOWN)
+            clue = _from_schema(*found) if isinstance(found, _Origin) else found
+        self._clues.update(dict.fromkeys(alike, clue))
+        return clue
+
+    def half(self, tensor: LogicalTensor | None) -> np.dtype | None:
+        """The tensor's type, if that is known to be a 16-bit float."""
+        number = self.of(tensor) if self._has_halves else UNKNOWN
+        return element_type(number) if number in (_FLOAT16, _BFLOAT16) else None
+
+
+def _stated(node: Message) -> int:
+    for attribute in node.attribute:
+        if attribute.name in ("to", "dtype", "output_dtype"):
+            return int(attribute.i)
+        if attribute.name == "value" and attribute.HasField("t"):
+            return int(attribute.t.data_type)
+        if attribute.name in ("value_int", "value_ints"):
+            return _INT64
+    return _FLOAT32 if node.op_type in ("Constant", "ConstantOfShape", "RandomNormal", "RandomUniform") else UNKNOWN
+
+
+def _from_schema(node: Message, inputs: Sequence[LogicalTensor | None], opset: int, number: int) -> Clue:
+    if (lender := _LENDERS.get(node.op_type)) is not None:
+        return (inputs[lender] if lender < len(inputs) else None) or UNKNOWN
+    if (schema := schema_of(node, opset)) is None:
+        return UNKNOWN
+    # The last parameter of a schema may stand for many.
+    result = schema.outputs[min(number, len(schema.outputs) - 1)]
+    if len(result.types) == 1:
+        name = next(iter(result.types)).removeprefix("tensor(").removesuffix(")").upper()
+        return int(getattr(messages().TensorProto, name, UNKNOWN))
+    return next((x for x, formal in zip(inputs, schema.inputs) if x and formal.type_str == result.type_str), UNKNOWN)

@@ -34,11 +34,18 @@ class Property(StrEnum):
     HOST_SCALAR = "host_scalar"
 
 
+class Encoding(StrEnum):
+    DENSE = "dense"
+    COO = "coo"
+    CSR = "csr"
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class LogicalTensor:
     """An op's output feeds every op that has an input of the same `id`. None stands for an unknown rank, dim or stride.
 
     `strides` count elements, and are row-major unless given. A `layout_id` comes from a compiled partition.
+    A tensor whose `encoding` is coo or csr holds a sparse tensor of these dims.
     """
 
     id: int
@@ -46,6 +53,7 @@ class LogicalTensor:
     dims: Dims | None
     layout_type: LayoutType
     property: Property
+    encoding: Encoding
     _strides: Dims | None
     _layout_id: int | None
 
@@ -59,6 +67,7 @@ class LogicalTensor:
         strides: Sequence[int | None] | None = None,
         layout_id: int | None = None,
         property: str = Property.UNDEF,
+        encoding: str = Encoding.DENSE,
     ) -> None:
         id = checked_id(id, "A tensor's id")
         layout, sizes, steps = (
@@ -66,6 +75,11 @@ class LogicalTensor:
             _sizes(id, "dims", dims),
             _sizes(id, "strides", strides),
         )
+        encoding = _choice(id, "encoding", encoding, Encoding)
+        if encoding != Encoding.DENSE and (steps is not None or layout == LayoutType.OPAQUE):
+            raise InvalidArgumentError(f"Tensor {id}: it is {encoding}, so it cannot have strides or an opaque layout.")
+        if encoding == Encoding.CSR and sizes is not None and len(sizes) not in (2, 3):
+            raise InvalidArgumentError(f"Tensor {id}: dims is {sizes}, but csr has 2 or 3 axes. coo has any number.")
         if steps is not None and layout != LayoutType.STRIDED:
             raise InvalidArgumentError(f"Tensor {id}: its layout is {layout}, so it cannot have strides.")
         if steps is not None and (sizes is None or len(steps) != len(sizes)):
@@ -83,6 +97,7 @@ class LogicalTensor:
             dims=sizes,
             layout_type=layout,
             property=_choice(id, "property", property, Property),
+            encoding=encoding,
             _strides=steps,
             _layout_id=None if layout_id is None else checked_id(layout_id, f"Tensor {id}: layout_id"),
         )
@@ -107,6 +122,10 @@ class LogicalTensor:
     @builtins.property
     def mem_size(self) -> int:
         """The bytes of a buffer that holds the tensor. As in oneDNN, a gap after the last row counts."""
+        if self.encoding != Encoding.DENSE:
+            raise InvalidArgumentError(
+                f"Tensor {self.id} has no mem_size: it is {self.encoding}, of any number of entries."
+            )
         shape = known(self.dims)
         strides = known(row_major(shape) if shape is not None and self._layout_id is not None else self._strides)
         if shape is None or strides is None or self.data_type == DataType.UNDEF:
@@ -126,6 +145,8 @@ class LogicalTensor:
             words.append(f"strides={self._strides}")
         if self.property != Property.UNDEF:
             words.append(f"property='{self.property}'")
+        if self.encoding != Encoding.DENSE:
+            words.append(f"encoding='{self.encoding}'")
         return f"LogicalTensor({', '.join(words)})"
 
 

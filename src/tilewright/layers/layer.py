@@ -6,6 +6,7 @@ import numpy as np
 
 from tilewright.convolution.geometry import Problem
 from tilewright.convolution.pruned_weights import with_pattern
+from tilewright.convolution.sparse_weights import expanded, is_sparse
 from tilewright.dtypes import computed_type
 from tilewright.errors import blame
 from tilewright.layers.explanation import LayerExplanation, explain_layer
@@ -20,7 +21,7 @@ from tilewright.runtime.threads import resolve_threads
 
 
 class Conv:
-    """`conv` with fixed weights, which it copies. With `tune`, it times the algorithms and does not estimate them."""
+    """`conv` with fixed weights, dense or sparse, which it copies. `tune` picks the algorithm by timing."""
 
     def __init__(
         self,
@@ -39,7 +40,7 @@ class Conv:
         threads: int | None = None,
         tune: bool = False,
     ) -> None:
-        weight = float_array("weight", weight)
+        weight = float_array("weight", expanded(weight) if is_sparse(weight) else weight)
         self._dtype = weight.dtype
         parameters = [weight] if bias is None else [weight, float_array("bias", bias, self._dtype)]
         window = window_attributes(spatial_rank("weight", weight), stride, padding, dilation)

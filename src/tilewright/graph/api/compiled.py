@@ -21,7 +21,7 @@ from tilewright.graph.program import Node
 from tilewright.logical_tensor import LayoutType, LogicalTensor, Property, agree, known
 from tilewright.ops.operator import Spec
 from tilewright.runtime.array import addressable
-from tilewright.runtime.plan import Plan, Workspaces
+from tilewright.runtime.plan import Step, Workspaces
 from tilewright.runtime.planner import Settings
 
 _MOST_SHAPES = 64
@@ -78,14 +78,14 @@ class CompiledPartition:
 
     def explain(self, inputs: Sequence[Tensor]) -> Explanation:
         """Run several times, and report each step's ops, algorithm and time."""
-        return explain(lambda seconds: self._execute(inputs, None, seconds)[1].steps, self._settings)
+        return explain(lambda seconds: self._execute(inputs, None, seconds)[1], self._settings)
 
     def __repr__(self) -> str:
         return f"<CompiledPartition {list(self._inputs.values())} -> {list(self._outputs.values())}>"
 
     def _execute(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | None, seconds: dict[int, float] | None
-    ) -> tuple[list[Tensor], Plan]:
+    ) -> tuple[list[Tensor], Sequence[Step]]:
         arrays = _arrays(inputs, self._inputs, "input")
         allocators, last = self._bindings.get(None) or self._bind(arrays), tuple[int, ...]()
         if outputs is None:
@@ -111,7 +111,7 @@ class CompiledPartition:
             if out is not result:
                 with np.errstate(over="ignore"):
                     out[...] = result
-        return list(outputs), plan
+        return list(outputs), plan.steps
 
     def _with_constants(self, buffers: Sequence[np.ndarray]) -> Executable:
         constants = {**self._program.constants, **dict(zip(self._constants, map(widened, buffers)))}
@@ -154,8 +154,8 @@ def _arrays(tensors: Sequence[Tensor], ports: Mapping[int, LogicalTensor], side:
     return arrays
 
 
-def _layout(tensor: LogicalTensor) -> int | None:
-    return tensor.layout_id if tensor.layout_type == LayoutType.OPAQUE else None
+def _layout(tensor: LogicalTensor) -> int | str:
+    return tensor.layout_id if tensor.layout_type == LayoutType.OPAQUE else tensor.encoding
 
 
 def _check_output(tensor: LogicalTensor, out: np.ndarray) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.graph.api.support import END, Entry
-from tilewright.logical_tensor import UNKNOWN, Dims, LayoutType, LogicalTensor
+from tilewright.logical_tensor import UNKNOWN, Dims, Encoding, LayoutType, LogicalTensor
 from tilewright.op import Op
 
 VERSION = "3.7.0"
@@ -138,6 +138,7 @@ def _read_tensor(record: Any) -> LogicalTensor:
     with blame(f"tensor {id}"):
         data_type, layout = _field(record, "dtype", str), _field(record, "layout_type", str, "strided")
         property = _field(record, "property_type", str, "undef")
+        encoding = _field(record, "encoding", str, "dense")
         dims: list[Any] | None = _read_sizes(_field(record, "shape", list))
         strides = _read_sizes(_field(record, "stride", list)) if "stride" in record else None
     # oneDNN writes one unknown entry for a shape or strides that are unknown in any way.
@@ -148,9 +149,16 @@ def _read_tensor(record: Any) -> LogicalTensor:
     layout_id = record.get("layout_id")
     # oneDNN does not write which of its own opaque layouts a tensor had, so the choice is ours again.
     layout = {"undef": "strided", "opaque": "any" if layout_id is None else "opaque"}.get(layout, layout)
-    strides = strides if layout == LayoutType.STRIDED else None
+    strides = strides if layout == LayoutType.STRIDED and encoding == Encoding.DENSE else None
     return LogicalTensor(
-        id, data_type, dims, layout_type=layout, strides=strides, layout_id=layout_id, property=property
+        id,
+        data_type,
+        dims,
+        layout_type=layout,
+        strides=strides,
+        layout_id=layout_id,
+        property=property,
+        encoding=encoding,
     )
 
 
@@ -201,7 +209,9 @@ def _tensor_record(x: LogicalTensor) -> dict[str, Any]:
         "layout_type": x.layout_type,
         "property_type": x.property,
     }
-    # Two facts that oneDNN's format would lose.
+    # Facts that oneDNN's format would lose.
+    if x.encoding != Encoding.DENSE:
+        record["encoding"] = x.encoding
     if x.dims == (None,):
         record["ndims"] = 1
     if x.layout_type == LayoutType.OPAQUE:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from tilewright.dtypes import DESCRIBED_ONLY, DataType
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.graph.api.compiled import CompiledPartition
+from tilewright.graph.api.encodings import check_port, transposes_sparse
 from tilewright.graph.api.layouts import opaque_order
 from tilewright.graph.api.ports import by_id
+from tilewright.graph.api.sparse_transpose import CompiledSparseTranspose
 from tilewright.graph.api.support import Entry
-from tilewright.logical_tensor import LayoutType, LogicalTensor, Property
+from tilewright.logical_tensor import Encoding, LayoutType, LogicalTensor, Property
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.threads import resolve_threads
 
@@ -36,9 +38,14 @@ class Partition:
             raise UnsupportedError(f"This partition cannot be compiled. {self.reason}")
         given = by_id(inputs, LogicalTensor, self._inputs, "input")
         wanted = by_id(outputs, LogicalTensor, self._outputs, "output")
+        is_transpose = transposes_sparse(self.ops[0])
+        for id, port in (self._inputs | self._outputs).items():
+            check_port((given | wanted)[id], port, as_weights=not is_transpose)
         inputs = [_checked_input(_checked(given[id], port)) for id, port in self._inputs.items()]
         outputs = [_checked(x, self._outputs[id]) for id, x in wanted.items()]
         settings = Settings(resolve_threads(threads), bool(exact), bool(tune))
+        if is_transpose:
+            return CompiledSparseTranspose(self._nodes[0], inputs, outputs, settings)
         return CompiledPartition(self._nodes, inputs, outputs, settings)
 
     def __repr__(self) -> str:
@@ -62,9 +69,10 @@ def _checked(x: LogicalTensor, port: LogicalTensor) -> LogicalTensor:
         port.data_type,
         x.dims,
         layout_type=x.layout_type,
-        strides=x.strides if x.layout_type == LayoutType.STRIDED else None,
+        strides=x.strides if x.layout_type == LayoutType.STRIDED and x.encoding == Encoding.DENSE else None,
         layout_id=x.layout_id if x.layout_type == LayoutType.OPAQUE else None,
         property=x.property,
+        encoding=x.encoding,
     )
 
 

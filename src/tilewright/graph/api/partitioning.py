@@ -40,18 +40,18 @@ def _largest(entries: Sequence[Entry]) -> Groups:
     rounds: dict[int, int] = {}
     for entry in entries:
         feeders = [(writers[x.id], x.id) for x in entry.op.reads if x.id in writers]
-        earliest = (rounds[each.op.id] + bool(each.node and _must_wait(entry, x)) for each, x in feeders)
+        earliest = (rounds[each.op.id] + (each.joins and _must_wait(entry, x)) for each, x in feeders)
         rounds[entry.op.id] = max(earliest, default=0)
     _delay_constant_work(entries, rounds)
     groups: dict[tuple[int, int], list[Entry]] = defaultdict(list)
     for position, entry in enumerate(entries):
-        groups[rounds[entry.op.id], len(entries) if entry.node else position].append(entry)
+        groups[rounds[entry.op.id], len(entries) if entry.joins else position].append(entry)
     return [groups[key] for key in sorted(groups)]
 
 
 def _must_wait(reader: Entry, tensor: int) -> bool:
     """Whether a partition that writes `tensor` has to end before this op."""
-    return reader.node is None or tensor in reader.node.value_reads
+    return reader.node is None or not reader.joins or tensor in reader.node.value_reads
 
 
 def _delay_constant_work(entries: Sequence[Entry], rounds: dict[int, int]) -> None:
@@ -60,7 +60,7 @@ def _delay_constant_work(entries: Sequence[Entry], rounds: dict[int, int]) -> No
     constants = {x.id for entry in entries for x in entry.op.reads if x.property == Property.CONSTANT} - made
     movable, readers = [], _readers(entries)
     for entry in entries:
-        if entry.node and constants.issuperset(entry.node.reads):
+        if entry.node and entry.joins and constants.issuperset(entry.node.reads):
             constants.update(entry.node.outputs)
             movable.append(entry.op)
     for op in reversed(movable):

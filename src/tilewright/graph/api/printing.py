@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.graph.api.partition import Partition
-from tilewright.logical_tensor import LayoutType, LogicalTensor, Property, row_major
+from tilewright.logical_tensor import Encoding, LayoutType, LogicalTensor, Property, row_major
 from tilewright.op import Op
 
 
@@ -50,6 +50,8 @@ def _tensor(x: LogicalTensor) -> str:
         words.append(x.layout_type)
     elif x.dims is not None and x.strides != row_major(x.dims):
         words.append(f"strides {_sizes(x.strides)}")
+    if x.encoding != Encoding.DENSE:
+        words.append(x.encoding)
     if x.property != Property.UNDEF:
         words.append(x.property)
     return " ".join(words)

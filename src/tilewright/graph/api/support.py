@@ -9,6 +9,7 @@ import numpy as np
 from tilewright.dtypes import DESCRIBED_ONLY, DataType, computed_type, numpy_type
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.graph.api.attribute_values import check_attribute_values
+from tilewright.graph.api.encodings import objection, transposes_sparse
 from tilewright.graph.program import Node
 from tilewright.logical_tensor import Property
 from tilewright.op import Op
@@ -27,6 +28,11 @@ class Entry(NamedTuple):
     op: Op
     node: Node | None
     reason: str = ""
+
+    @property
+    def joins(self) -> bool:
+        """Whether it can share a partition. A plan holds only dense tensors, so a sparse transpose stands alone."""
+        return self.node is not None and not transposes_sparse(self.op)
 
 
 def admit(op: Op) -> Entry:
@@ -75,7 +81,7 @@ def _beyond_us(op: Op) -> str:
             return f"tensor {tensor.id} has the type {tensor.data_type}, which Tilewright cannot compute with."
         if tensor.property == Property.HOST_SCALAR:
             return f"tensor {tensor.id} is a host_scalar, which Tilewright does not take."
-    return ""
+    return objection(op)
 
 
 def _check_public_attributes(op: Op) -> None:

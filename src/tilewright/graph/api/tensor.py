@@ -10,8 +10,9 @@ import numpy as np
 from tilewright.arrays import as_array
 from tilewright.dtypes import DESCRIBED_ONLY, DataType, numpy_type
 from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.graph.api.encodings import checked_sparse, dense_form
 from tilewright.graph.api.layouts import strides_for, with_shape
-from tilewright.logical_tensor import LayoutType, LogicalTensor, agree, known, row_major
+from tilewright.logical_tensor import Encoding, LayoutType, LogicalTensor, agree, known, row_major
 from tilewright.runtime.memory import allocate, fresh_array
 
 
@@ -19,10 +20,10 @@ class Tensor:
     """Wraps a NumPy or DLPack `array` without copying it. With no array, it takes new memory that holds anything.
 
     The array of a strided tensor has the described type, dims and strides. That of an opaque one is a flat buffer of
-    `mem_size` bytes, of uint8 or of the tensor's type.
+    `mem_size` bytes, of uint8 or of the tensor's type. That of a coo or csr one is a sparse tensor in that format.
     """
 
-    __slots__ = ("_array", "_logical_tensor")
+    __slots__ = ("_array", "_logical_tensor", "_sparse")
 
     def __init__(self, logical_tensor: LogicalTensor, array: Any = None) -> None:
         _check_can_hold_data(logical_tensor)
@@ -32,7 +33,9 @@ class Tensor:
             raise InvalidArgumentError(
                 f"Tensor {logical_tensor.id}: the array has dtype {array.dtype}, but needs this CPU's byte order."
             )
-        if array is None:
+        if logical_tensor.encoding != Encoding.DENSE:
+            self._sparse = checked_sparse(logical_tensor, array, "its description")
+        elif array is None:
             self._array = Allocator(logical_tensor).new_array()
         elif logical_tensor.layout_type == LayoutType.OPAQUE:
             self._array = Allocator(logical_tensor).array_over(as_array(array, f"Tensor {logical_tensor.id}"))
@@ -45,16 +48,24 @@ class Tensor:
         return self._logical_tensor
 
     def numpy(self) -> np.ndarray:
-        """The elements: the wrapped memory if the layout is strided, and a row-major copy if it is opaque."""
+        """The elements: the wrapped memory if the layout is strided, and a row-major copy if opaque or sparse."""
+        if self._logical_tensor.encoding != Encoding.DENSE:
+            return self._sparse.to_dense()
         return self._array.copy("C") if self._logical_tensor.layout_type == LayoutType.OPAQUE else self._array
+
+    def sparse(self) -> Any:
+        """The `CooTensor` or `CsrTensor` that it holds."""
+        if self._logical_tensor.encoding == Encoding.DENSE:
+            raise InvalidArgumentError(f"Tensor {self._logical_tensor.id} is dense, so it holds no sparse tensor.")
+        return self._sparse
 
     def __repr__(self) -> str:
         return f"Tensor({self._logical_tensor!r})"
 
 
 def elements(tensor: Tensor) -> np.ndarray:
-    """The tensor's own memory, indexed by its dims, whatever the layout."""
-    return tensor._array
+    """The tensor's own memory, indexed by its dims, whatever the layout. Sparse weights are expanded."""
+    return tensor._array if tensor._logical_tensor.encoding == Encoding.DENSE else dense_form(tensor._sparse)
 
 
 def wrap(logical_tensor: LogicalTensor, array: np.ndarray) -> Tensor:

@@ -108,3 +108,12 @@ def test_a_result_takes_the_place_of_an_input_only_if_that_is_spent(last, buffer
     ]
     model = check(nodes, {"x": X}, {"shape": X.shape})
     assert model._runner._first.run([X])[1].arena_bytes == buffers * X.nbytes
+
+
+@pytest.mark.parametrize("operands", ["wide a", "a wide"])
+def test_an_expanded_operand_does_not_set_the_layout(operands):
+    x = random(1, 16, 6, 6)
+    nodes = [node("Conv", "x w", "a"), node("GlobalMaxPool", "a", "peak"), node("Shape", "a", "s")]
+    nodes += [node("Expand", "peak s", "wide"), node("Mul", operands, "b"), node("Conv", "b w")]
+    model = check(nodes, {"x": x}, {"w": random(16, 16, 1, 1)})
+    assert "Reorder" not in steps(model, x, reorders=True)[1:-1]

@@ -1,9 +1,10 @@
 """Lowers a program's groups, for inputs of known shapes, into the calls of one plan."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
+from itertools import compress, takewhile
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from tilewright.graph.inference import as_list
 from tilewright.graph.placement import Placement
 from tilewright.graph.program import Node, Program
 from tilewright.kernels.formula import Formula, joined
-from tilewright.lowering.elementwise import apply, reshaped
+from tilewright.lowering.elementwise import apply, order_like, reshaped
 from tilewright.lowering.tail import Tail
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.elementwise import Elementwise
@@ -185,10 +186,10 @@ def _convolution(node: Node) -> Convolution:
 
 
 def _lower_formula(site: NodeSite) -> Array:
-    """A formula's result takes the layout of its largest input."""
-    formula, inputs = site.tail
-    largest = max(inputs, key=lambda x: (x.size, not x.is_constant))
-    out = site.output(largest.order if largest.shape == site.specs[0].shape else None, gaps=True)
+    """A formula's result takes the layout of its largest input. What an Expand repeats counts once."""
+    (formula, inputs), shape = site.tail, site.specs[0].shape
+    largest = max(inputs, key=lambda x: (math.prod(compress(x.shape, x.strides)), not x.is_constant))
+    out = site.output(order_like(largest, shape) if largest.shape == shape else None, gaps=True)
     apply(site.planner, formula, inputs, out)
     return out
 

@@ -27,7 +27,9 @@ class Explanation:
 
     def __str__(self) -> str:
         total = sum(step.seconds for step in self.steps)
-        rows = [("ops", "name", "output", "algorithm", "ms", "time", "of peak", "reason")]
+        rows: list[tuple[str, ...]] = [
+            ("ops", "name", "output", "algorithm", "ms", "time", "of peak", "zeros", "gain", "reason")
+        ]
         for step in self.steps:
             rows.append(
                 (
@@ -38,19 +40,25 @@ class Explanation:
                     f"{step.seconds * 1e3:.3f}",
                     f"{step.seconds / (total or 1):.1%}",
                     self._of_peak(step.flops, step.seconds),
+                    f"{step.zeros:.1%}" if step.zeros else "",
+                    f"{step.gain:.2f}x" if step.zeros else "",
                     step.reason,
                 )
             )
         flops = sum(step.flops for step in self.steps)
-        rows.append(("total", "", "", "", f"{total * 1e3:.3f}", "", self._of_peak(flops, total), ""))
+        rows.append(("total", "", "", "", f"{total * 1e3:.3f}", "", self._of_peak(flops, total), "", "", ""))
+        is_pruned = any(step.zeros for step in self.steps)
+        if not is_pruned:
+            rows = [row[:-3] + row[-1:] for row in rows]
+        sides = "<<<<".ljust(len(rows[0]) - 1, ">") + "<"
         widths = [max(map(len, column)) for column in zip(*rows)]
-        lines = [
-            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<<>>><", widths)) for row in rows
-        ]
+        lines = ["  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths)) for row in rows]
         footer = (
             f"The FMA peak is {self.peak_flops / 1e9:.0f} GFLOP/s ({self.target}, threads: {self.threads}). "
             "Shares of it count the work by the op's definition, so Winograd can pass 100%."
         )
+        if is_pruned:
+            footer += " So can skipping zeros, whose gain is an estimate against the best dense algorithm."
         return "\n".join([*(line.rstrip() for line in lines), footer])
 
     __repr__ = __str__

@@ -11,6 +11,7 @@ from tilewright.cli.comparison import TOLERANCE, Comparison, Result, compare, ti
 from tilewright.cli.graphs import GraphRun, is_graph_file
 from tilewright.cli.inputs import describe_inputs, sample_inputs
 from tilewright.cli.options import Exact, ModelOrGraphPath, SamplePaths, Shapes, Threads
+from tilewright.cli.pruning import CAVEAT, compare_pruned, parse_shares, show_pruned
 from tilewright.cli.terminal import show, show_table, warn
 from tilewright.errors import InvalidArgumentError
 
@@ -22,11 +23,17 @@ def bench(
     threads: Threads = None,
     exact: Exact = False,
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each engine.")] = 2.0,
+    sparsity: Annotated[
+        str | None, typer.Option(metavar="0.5,0.9", help="Also time copies with these shares of the weights zeroed.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Time a model here and on ONNX Runtime and OpenVINO, and compare the outputs."""
     if not 0 <= seconds < math.inf:
         raise InvalidArgumentError(f"--seconds is {seconds}, but must be finite and not negative.")
+    shares, pruned = [] if sparsity is None else parse_shares(sparsity), {}
+    if shares and (exact or is_graph_file(model_path)):
+        raise InvalidArgumentError("--sparsity needs an ONNX model, and no --exact, which rules out skipping zeros.")
     if is_graph_file(model_path):
         graph = GraphRun(model_path, paths or [], shapes or [], threads, exact)
         feeds, threads = graph.feeds, graph.threads
@@ -34,15 +41,23 @@ def bench(
     else:
         model = tw.load(model_path, threads=threads, exact=exact)
         feeds, threads = sample_inputs(model.inputs, paths or [], shapes or []), model.threads
+        pruned = compare_pruned(model_path, shares, feeds, threads, seconds)
         comparison = compare(model, model_path, feeds, seconds)
     if as_json:
         shapes_by_name = {name: array.shape for name, array in feeds.items()}
         setting = {"model": str(model_path), "inputs": shapes_by_name, "threads": threads}
-        print(json.dumps(setting | _as_record(comparison), indent=2))
+        copies = [{"zeros": share, **_as_record(each)} for share, each in pruned.items()]
+        print(
+            json.dumps(
+                setting | _as_record(comparison) | ({"pruned": copies, "note": CAVEAT} if pruned else {}), indent=2
+            )
+        )
     else:
         show(f"{model_path}: {describe_inputs(feeds)}, threads: {threads}\n")
         show_comparison(comparison)
-    for peer in comparison.disagreeing:
+        if pruned:
+            show_pruned(comparison, pruned)
+    for peer in {peer.engine: peer for each in (comparison, *pruned.values()) for peer in each.disagreeing}.values():
         warn(f"Warning: the outputs differ from {peer.engine}'s by more than {TOLERANCE:.0e} of their largest value.")
 
 

@@ -60,7 +60,7 @@ class Model:
     def __init__(self, imported: Imported, settings: Settings) -> None:
         self.inputs, self.outputs, self.threads = list(imported.inputs), list(imported.outputs), settings.threads
         self._inputs, self._outputs, self._defaults = imported.inputs, imported.outputs, imported.defaults
-        program = optimise(imported.program)
+        program = optimise(imported.program, settings.exact)
         self._runner = Runner(program, settings)
         # The weights as they were before folding are kept only if a caller could replace some.
         original = imported.program if self._defaults else program
@@ -118,7 +118,8 @@ class Model:
 def _with_inputs(program: Program, settings: Settings, tensors: tuple[int, ...]) -> Runner:
     """The program with some of its constants as further inputs."""
     constants = {tensor: value for tensor, value in program.constants.items() if tensor not in tensors}
-    return Runner(optimise(replace(program, inputs=program.inputs + tensors, constants=constants)), settings)
+    program = replace(program, inputs=program.inputs + tensors, constants=constants)
+    return Runner(optimise(program, settings.exact), settings)
 
 
 def _check(info: TensorInfo, value: Any) -> np.ndarray:

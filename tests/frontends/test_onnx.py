@@ -88,13 +88,6 @@ def test_two_inputs_of_one_name_are_refused():
         tw.load(model.SerializeToString())
 
 
-def test_sparse_initializers_are_refused_as_such():
-    model = adder()
-    model.graph.sparse_initializer.add().values.CopyFrom(model.graph.initializer.pop())
-    with pytest.raises(tw.UnsupportedError, match="'c' is sparse"):
-        tw.load(model.SerializeToString())
-
-
 def test_an_old_opset_is_refused():
     with pytest.raises(tw.UnsupportedError, match="opset 6"):
         load([node("Add", "x x")], {"x": X}, opset=6)

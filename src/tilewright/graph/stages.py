@@ -91,7 +91,8 @@ class _Branching:
         choices = tuple(is_met(self._program.nodes[at], specs[x]) for at, x in zip(positions, conditions.outputs))
         stage = self._variants.get(choices)
         if stage is None:
-            stage = _stage(optimise(inline(self._program, dict(zip(positions, choices)))), self._settings, pinned)
+            program = optimise(inline(self._program, dict(zip(positions, choices))), self._settings.exact)
+            stage = _stage(program, self._settings, pinned)
             if len(self._variants) >= _MOST_VARIANTS:
                 self._decided.clear()
             _remember(self._variants, choices, stage, _MOST_VARIANTS)

@@ -13,6 +13,7 @@ from tilewright.frontends.onnx.functions import STANDARD_DOMAINS, Functions, cal
 from tilewright.frontends.onnx.node import Draft, Node
 from tilewright.frontends.onnx.ordering import names_read, needed_nodes, subgraphs
 from tilewright.frontends.onnx.rules import RULES
+from tilewright.frontends.onnx.sparse_tensors import decode_sparse
 from tilewright.frontends.onnx.tensors import TensorInfo, decode, describe
 from tilewright.graph import control_flow  # noqa: F401 (it adds the kind If)
 from tilewright.graph.program import Program
@@ -188,8 +189,9 @@ def _own(tensors: MutableMapping[str, LogicalTensor]) -> MutableMapping[str, Log
 
 def _add_initializers(scope: _Scope, graph: Message, nodes: Sequence[Message], names: Collection[str]) -> None:
     used = set(names).union(*map(names_read, nodes))
-    for name in used.intersection(tensor.values.name for tensor in graph.sparse_initializer):
-        raise UnsupportedError(f"the initializer {name!r} is sparse, and only dense ones are supported.")
+    for tensor in graph.sparse_initializer:
+        if tensor.values.name in used:
+            scope.tensors[tensor.values.name] = scope.draft.constant(decode_sparse(tensor, scope.draft.path))
     for tensor in graph.initializer:
         if tensor.name in used:
             scope.tensors[tensor.name] = scope.draft.constant(decode(tensor, scope.draft.path))

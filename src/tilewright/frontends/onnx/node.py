@@ -11,6 +11,7 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.frontends.onnx.element_types import ElementTypes
 from tilewright.frontends.onnx.files import Message
+from tilewright.frontends.onnx.sparse_tensors import decode_sparse
 from tilewright.frontends.onnx.tensors import decode
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
@@ -25,6 +26,7 @@ _READERS: dict[int, Callable[[Message, Path | None], Any]] = {
     6: lambda attribute, _: tuple(attribute.floats),
     7: lambda attribute, _: tuple(attribute.ints),
     8: lambda attribute, _: tuple(text.decode(errors="replace") for text in attribute.strings),
+    11: lambda attribute, path: decode_sparse(attribute.sparse_tensor, path),
 }
 
 

@@ -115,7 +115,7 @@ class CompiledPartition:
 
     def _with_constants(self, buffers: Sequence[np.ndarray]) -> Executable:
         constants = {**self._program.constants, **dict(zip(self._constants, map(widened, buffers)))}
-        program = optimise(replace(self._program, inputs=self._variables, constants=constants))
+        program = optimise(replace(self._program, inputs=self._variables, constants=constants), self._settings.exact)
         fixed = laid_out(list(self._inputs.values()))
         return Executable(program, self._settings, pinned=self._pinned, laid_out=fixed, workspaces=self._workspaces)
 

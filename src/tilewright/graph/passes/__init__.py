@@ -10,6 +10,7 @@ from tilewright.graph.passes.join_softmax import join_softmax
 from tilewright.graph.passes.merge_twins import merge_twins
 from tilewright.graph.passes.remove_identities import remove_identities
 from tilewright.graph.passes.remove_unused import remove_unused
+from tilewright.graph.passes.remove_zero_channels import remove_zero_channels
 from tilewright.graph.passes.skip_splits import skip_splits
 from tilewright.graph.program import Program
 
@@ -24,13 +25,17 @@ PASSES = (
     join_layer_norm,
     join_softmax,
     skip_splits,
+    remove_zero_channels,
     remove_unused,
 )
 
 
-def optimise(program: Program) -> Program:
+def optimise(program: Program, exact: bool = False) -> Program:
+    """With `exact`, 0 x NaN has to stay NaN, so channels of zeros stay too."""
     dump.write("graph-0-given.txt", program.__str__)
     for number, rewrite in enumerate(PASSES, 1):
+        if exact and rewrite is remove_zero_channels:
+            continue
         program = rewrite(program)
         program.check()
         dump.write(f"graph-{number}-{rewrite.__name__}.txt", program.__str__)

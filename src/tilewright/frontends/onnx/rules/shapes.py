@@ -11,6 +11,7 @@ from tilewright.logical_tensor import LogicalTensor
 def _constant(node: Node) -> LogicalTensor:
     for name, kind, dtype in (
         ("value", np.ndarray, None),
+        ("sparse_value", np.ndarray, None),
         ("value_float", float, np.float32),
         ("value_floats", tuple, np.float32),
         ("value_int", int, np.int64),
@@ -18,7 +19,7 @@ def _constant(node: Node) -> LogicalTensor:
     ):
         if node.has(name):
             return node.constant(node.get(name, kind), dtype)
-    raise UnsupportedError("only dense numbers are supported as its value.")
+    raise UnsupportedError("only numbers are supported as its value.")
 
 
 def _constant_of_shape(node: Node) -> LogicalTensor:

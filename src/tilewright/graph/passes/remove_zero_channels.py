@@ -1,0 +1,186 @@
+"""Removes the channels that a filter of zeros writes, or that only zero weights read.
+
+The tensors that elementwise ops, pools and depthwise layers join have the same channels: they form a bundle. A channel
+goes from a whole bundle, if only convolutions read the bundle and none of them needs that channel.
+"""
+
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.graph.program import Node, Program
+from tilewright.ops.arithmetic import Clip
+from tilewright.ops.convolution import Convolution
+from tilewright.ops.elementwise import Broadcasting, Unary
+from tilewright.ops.operator import Spec
+from tilewright.ops.pooling import Pool
+
+# A partly used vector takes longer than a whole one, so a multiple of this many channels stays one.
+_VECTOR = 8
+
+
+@dataclass(eq=False)
+class _Bundle:
+    form: tuple[object, ...]
+    """The number of channels, the rank, the type and the data format."""
+    needed: np.ndarray
+    tensors: list[int] = field(default_factory=list)
+
+
+class _Layer(NamedTuple):
+    operator: Convolution
+    weights: np.ndarray
+    """[*taps, channel, out channel]"""
+    bias: np.ndarray
+
+    def form(self, channels: int) -> tuple[object, ...]:
+        return channels, self.weights.ndim, self.weights.dtype, self.operator.data_format
+
+    @property
+    def is_padded(self) -> bool:
+        operator = self.operator
+        if operator.auto_pad.startswith("same"):
+            return max(self.weights.shape[:-2]) > 1
+        return any((*(operator.pads_begin or ()), *(operator.pads_end or ())))
+
+
+def remove_zero_channels(program: Program) -> Program:
+    layers = {at: layer for at, node in enumerate(program.nodes) if (layer := _layer(program, node))}
+    if not any(_may_have_zero_channels(layer.weights) for layer in layers.values()):
+        return program
+    survey = _Survey(program, layers)
+    constants, nodes, ids = dict(program.constants), list(program.nodes), count(program.unused_id())
+    for at, layer in layers.items():
+        node, (operator, weights, bias) = nodes[at], layer
+        inputs, outputs = survey.kept(node.reads[0]), survey.kept(node.outputs[0])
+        if inputs is not None and operator.groups == 1:
+            # A channel of one value adds the same to every sum. One that varies has only zero weights here.
+            values = np.nan_to_num(survey.values[node.reads[0]][~inputs], posinf=0, neginf=0).astype(np.float64)
+            added = (values @ weights[..., ~inputs, :]).reshape(-1, len(bias)).sum(axis=0)
+            weights, bias = weights[..., inputs, :], (bias + added).astype(bias.dtype)
+        if outputs is not None:
+            weights, bias = weights[..., outputs], bias[outputs]
+            operator = replace(operator, groups=1 if operator.groups == 1 else len(bias))
+        if weights is not layer.weights:
+            weights = np.ascontiguousarray(weights.transpose(np.argsort(operator.weights_order(weights.ndim))))
+            constants.update(added_constants := {next(ids): weights, next(ids): bias})
+            nodes[at] = node._replace(operator=operator, inputs=(node.inputs[0], *added_constants))
+    return replace(program, nodes=tuple(nodes), constants=constants)
+
+
+def _layer(program: Program, node: Node) -> _Layer | None:
+    """The node, if it is a well-formed plain or depthwise convolution with constant parameters."""
+    operator = node.operator
+    if type(operator) is not Convolution or not all(tensor in program.constants for tensor in node.reads[1:]):
+        return None
+    weights, *given = (program.constants[tensor] for tensor in node.reads[1:])
+    if weights.ndim < 3 or not weights.size or weights.dtype.kind != "f":
+        return None
+    weights = weights.transpose(operator.weights_order(weights.ndim))
+    bias = given[0] if given else np.zeros(weights.shape[-1], weights.dtype)
+    fits = bias.shape == weights.shape[-1:] and bias.dtype == weights.dtype
+    is_plain_or_depthwise = operator.groups == 1 or weights.shape[-2:] == (1, operator.groups)
+    return _Layer(operator, weights, bias) if fits and is_plain_or_depthwise else None
+
+
+def _may_have_zero_channels(weights: np.ndarray) -> bool:
+    """One weight of each channel is enough to clear dense weights."""
+    first = weights[(0,) * (weights.ndim - 2)]
+    return not (first[0].all() and first[:, 0].all())
+
+
+class _Survey:
+    """Finds the bundles, and for each of their tensors the value of each channel: NaN if it depends on the data."""
+
+    def __init__(self, program: Program, layers: dict[int, _Layer]) -> None:
+        self._constants = program.constants
+        self._bundles: dict[int, _Bundle] = {}
+        self.values: dict[int, np.ndarray] = {}
+        for at, node in enumerate(program.nodes):
+            with np.errstate(all="ignore"):
+                is_followed = self._convolve(node, layers[at]) if at in layers else self._hand_on(node)
+            if not is_followed:
+                self._keep_whole(*node.reads)
+        self._keep_whole(*program.outputs)
+
+    def kept(self, tensor: int) -> np.ndarray | None:
+        """Which of the tensor's channels stay, unless all do."""
+        if tensor not in self._bundles:
+            return None
+        kept = self._bundles[tensor].needed.copy()
+        unit, needed = 1 if len(kept) % _VECTOR else _VECTOR, int(kept.sum())
+        kept[np.flatnonzero(~kept)[: -needed % unit if needed else unit]] = True
+        return None if kept.all() else kept
+
+    def _keep_whole(self, *tensors: int) -> None:
+        for tensor in tensors:
+            if tensor in self._bundles:
+                self._bundles[tensor].needed[:] = True
+
+    def _add(self, tensor: int, bundle: _Bundle, values: np.ndarray) -> None:
+        self._bundles[tensor], self.values[tensor] = bundle, values
+        bundle.tensors.append(tensor)
+
+    def _convolve(self, node: Node, layer: _Layer) -> bool:
+        x, groups, (channels, out_channels) = node.reads[0], layer.operator.groups, layer.weights.shape[-2:]
+        bundle = self._bundles.get(x)
+        if bundle is not None and bundle.form != layer.form(channels * groups):
+            bundle = None
+        used = (layer.weights != 0).any(axis=tuple(range(layer.weights.ndim - 2)))
+        varies = used.any(axis=0)
+        if groups == 1:
+            own = _Bundle(layer.form(out_channels), np.zeros(out_channels, bool))
+            self._add(node.outputs[0], own, np.where(varies, np.nan, layer.bias))
+            if bundle is not None:
+                # Padding is zero, so beside it any other value would not add the same to every sum.
+                is_settled = self.values[x] == 0 if layer.is_padded else np.isfinite(self.values[x])
+                bundle.needed |= used.any(axis=1) & ~is_settled
+        elif bundle is not None:
+            self._add(node.outputs[0], bundle, np.where(varies & (self.values[x] != 0), np.nan, layer.bias))
+        return bundle is not None
+
+    def _hand_on(self, node: Node) -> bool:
+        """Follow an op that treats all channels alike, and each by itself."""
+        inner = [tensor for tensor in node.reads if tensor in self._bundles]
+        if len({self._bundles[tensor].form for tensor in inner}) != 1:
+            return False
+        bundle = self._bundles[inner[0]]
+        values = self._pooled(node, bundle) if isinstance(node.operator, Pool) else self._computed(node, bundle)
+        if values is None:
+            return False
+        for tensor in inner:
+            if (other := self._bundles[tensor]) is not bundle:
+                bundle.needed |= other.needed
+                for member in other.tensors:
+                    self._add(member, bundle, self.values[member])
+        self._add(node.outputs[0], bundle, values)
+        return True
+
+    def _pooled(self, node: Node, bundle: _Bundle) -> np.ndarray | None:
+        pool, values = node.operator, self.values[node.reads[0]]
+        assert isinstance(pool, Pool)
+        pads = (*(pool.pads_begin or ()), *(pool.pads_end or ()))
+        may_see_only_padding = max(pads, default=0) >= min(pool.kernel, default=0) or max(pool.dilations or (1,)) > 1
+        if pool.data_format != bundle.form[-1] or may_see_only_padding:
+            return None
+        return values if pool.mode == "max" else np.where(values == 0, values, np.nan)
+
+    def _computed(self, node: Node, bundle: _Bundle) -> np.ndarray | None:
+        operator, constants = node.operator, self._constants
+        scalars = {
+            x: constants[x].reshape(()) for x in node.reads if x in constants and constants[x].shape in ((), (1,))
+        }
+        known = scalars | {x: self.values[x] for x in node.reads if x in self._bundles}
+        if not isinstance(operator, Unary | Broadcasting | Clip) or not all(x in known for x in node.inputs):
+            return None
+        inputs = [known[x] for x in node.reads]
+        try:
+            if hasattr(operator, "output_type") or operator.infer(*map(Spec.of, inputs)).dtype != bundle.form[2]:
+                return None
+        except Error:
+            return None
+        varies = np.any([np.isnan(known[x]) for x in node.reads if x in self._bundles], axis=0)
+        return np.where(varies, np.nan, operator.evaluate(*inputs))

@@ -70,3 +70,14 @@ def test_unpooling_puts_each_maximum_back_and_refuses_a_stray_index():
 @pytest.mark.parametrize("p", [1, 2, 3])
 def test_a_global_lp_pool(p):
     check([node("GlobalLpPool", "x", p=p)], {"x": random(2, 3, 4, 5)})
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.25])
+def test_regions_are_pooled_even_if_they_are_inverted_or_leave_the_map(scale):
+    corners = np.round(random(60, 4) * 24 + [0, 0, 30, 30]) / 2 / scale
+    regions = np.column_stack([np.arange(60) % 2, corners]).astype(np.float32)
+    pool, x = node("MaxRoiPool", "x regions", pooled_shape=[7, 3], spatial_scale=scale), random(2, 3, 20, 17)
+    model = check([pool], {"x": x, "regions": regions}, tolerance=0)
+    for stray in ([2, 0, 0, 1, 1], [0, 0, np.nan, 1, 1]):
+        with pytest.raises(tw.InvalidArgumentError, match="out of range for 2 images"):
+            model(x, np.float32([stray]))

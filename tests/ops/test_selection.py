@@ -75,3 +75,11 @@ def test_a_range_of_large_integers_is_exact():
 def test_errors_name_the_cause(source, message):
     with pytest.raises(tw.InvalidArgumentError, match=f"{source.op_type} 'y'.*{message}"):
         run([source], {"x": np.ones(2, np.float32)}, {"zero": np.int64(0), "nine": np.int64(9)})
+
+
+def test_a_run_of_updates_wraps_around_only_if_it_is_circular():
+    inputs = {"x": np.zeros((2, 3), np.float32), "new": np.float32([[1, 2], [3, 4]]), "starts": np.array([0, 2])}
+    y = run([node("TensorScatter", "x new starts", axis=1, mode="circular")], inputs, opset=24)
+    assert y.tolist() == [[1, 2, 0], [4, 0, 3]]
+    with pytest.raises(tw.InvalidArgumentError, match="2 updates from index 2 do not fit an axis of size 3"):
+        run([node("TensorScatter", "x new starts", axis=1)], inputs, opset=24)

@@ -161,3 +161,38 @@ class MaxUnpool(Operator, kind="MaxUnpool"):
             raise InvalidArgumentError(f"index {index} is out of range for an output of shape {result.shape}.")
         result.put(indices, x)
         return result
+
+
+class MaxRoiPool(Operator, kind="MaxRoiPool"):
+    """The maximum of each cell of a grid over each region [image, x1, y1, x2, y2]. A cell outside the map gives 0."""
+
+    pooled_shape: Ints
+    spatial_scale: float = 1.0
+
+    def infer(self, x: Spec, regions: Spec) -> Spec:
+        if x.rank != 4 or regions.shape[1:] != (5,):
+            raise InvalidArgumentError(
+                f"the input and the regions have shapes {x.shape} and {regions.shape}, but need 4 axes and (n, 5)."
+            )
+        if len(self.pooled_shape) != 2 or min(self.pooled_shape) < 1:
+            raise InvalidArgumentError(f"pooled_shape is {self.pooled_shape}, but must be two positive sizes.")
+        return Spec(common_type(FLOATS, x, regions), (regions.shape[0], x.shape[1], *self.pooled_shape))
+
+    def evaluate(self, x: np.ndarray, regions: np.ndarray) -> np.ndarray:
+        result = np.zeros(self.infer(Spec.of(x), Spec.of(regions)).shape, x.dtype)
+        for out, region in zip(result, regions):
+            corners = region[1:] * self.spatial_scale
+            if not 0 <= region[0] < len(x) or not (np.abs(corners) < 2**31).all():
+                raise InvalidArgumentError(f"the region {region.tolist()} is out of range for {len(x)} images.")
+            left, top, right, bottom = (int(corner + math.copysign(0.5, corner)) for corner in corners.tolist())
+            for row, rows in enumerate(_cells(top, bottom, self.pooled_shape[0])):
+                for column, columns in enumerate(_cells(left, right, self.pooled_shape[1])):
+                    if (cell := x[int(region[0]), :, rows, columns]).size:
+                        out[:, row, column] = cell.max((1, 2))
+        return result
+
+
+def _cells(first: int, last: int, count: int) -> list[slice]:
+    # In float32, like ONNX Runtime: the rounding can widen a cell.
+    edges = (np.arange(count + 1, dtype=np.float32) * (np.float32(max(last - first + 1, 1)) / count)).tolist()
+    return [slice(max(first + math.floor(a), 0), max(first + math.ceil(b), 0)) for a, b in zip(edges, edges[1:])]

@@ -7,7 +7,7 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError
 from tilewright.ops.indexing import check_indices, element_axis, element_index
 from tilewright.ops.operator import Operator, Spec
-from tilewright.ops.rules import ANY, INTEGERS, NUMBERS, common_type
+from tilewright.ops.rules import ANY, INTEGERS, NUMBERS, axis_of, common_type
 
 _REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -63,6 +63,37 @@ class ScatterND(Scattering, kind="ScatterND"):
         for axis, positions in enumerate(index):
             check_indices(positions, x.shape, axis)
         return self.updated(x, index, updates)
+
+
+class TensorScatter(Operator, kind="TensorScatter"):
+    """Writes a run of positions along `axis`, from a start of its own for each item of the batch."""
+
+    axis: int = -2
+    mode: Literal["linear", "circular"] = "linear"
+
+    def infer(self, x: Spec, updates: Spec, starts: Spec | None = None) -> Spec:
+        if (axis := axis_of(self.axis, x.rank)) == 0:
+            raise InvalidArgumentError(f"axis {self.axis} is the batch of the shape {x.shape}.")
+        if updates.rank != x.rank or any(
+            size > whole if other == axis else size != whole
+            for other, (size, whole) in enumerate(zip(updates.shape, x.shape))
+        ):
+            raise InvalidArgumentError(f"updates of shape {updates.shape} do not fit axis {axis} of {x.shape}.")
+        if starts is not None and (starts.dtype.kind not in INTEGERS or starts.shape != x.shape[:1]):
+            raise InvalidArgumentError(
+                f"write_indices is {starts.dtype} of shape {starts.shape}, but must be {x.shape[0]} integers."
+            )
+        return Spec(common_type(ANY, x, updates), x.shape)
+
+    def evaluate(self, x: np.ndarray, updates: np.ndarray, starts: np.ndarray | None = None) -> np.ndarray:
+        result, size, length = x.copy(), x.shape[self.axis], updates.shape[self.axis]
+        lines, runs = (np.moveaxis(each, self.axis, 1) for each in (result, updates))
+        for item, start in enumerate([0] * len(x) if starts is None else starts.tolist()):
+            if self.mode == "linear" and not 0 <= start <= size - length:
+                raise InvalidArgumentError(f"{length} updates from index {start} do not fit an axis of size {size}.")
+            if length:
+                lines[item, (start % size + np.arange(length)) % size] = runs[item]
+        return result
 
 
 def _mean(x: np.ndarray, index: tuple[np.ndarray, ...], updates: np.ndarray) -> np.ndarray:

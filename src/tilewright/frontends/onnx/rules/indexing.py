@@ -50,6 +50,7 @@ RULES: dict[str, Rule] = {
     "Scatter": same_as("ScatterElements", axis=0),
     "ScatterElements": same_as("ScatterElements", axis=0, reduction="none"),
     "ScatterND": same_as("ScatterND", reduction="none"),
+    "TensorScatter": same_as("TensorScatter", axis=-2, mode="linear"),
     "TopK": _top_k,
     "Trilu": same_as("Trilu", upper=1),
 }

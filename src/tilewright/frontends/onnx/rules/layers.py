@@ -106,5 +106,6 @@ RULES: dict[str, Rule] = {
     "LpPool": lambda node: _lp_pool(node, partial(_pool, node, "SumPool")),
     "MatMul": same_as("MatMul"),
     "MaxPool": _max_pool,
+    "MaxRoiPool": same_as("MaxRoiPool", pooled_shape=(), spatial_scale=1.0),
     "MaxUnpool": _max_unpool,
 }

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tilewright.cli.outputs import open_atomically, write_arrays
+from tilewright.atomic import open_atomically
+from tilewright.cli.outputs import write_arrays
 
 
 def test_any_output_name_reads_back():

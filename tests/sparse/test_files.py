@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -197,6 +198,30 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
     with pytest.raises(UnsupportedError, match="holds 2 sparse axes"):
         sparse.write(tmp_path / "x.mtx", random_coo((2, 2, 2), 2))
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("x.mtx", "old")]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links and permissions")
+def test_a_write_follows_a_link_and_keeps_a_private_file_private(tmp_path):
+    x, real, link = random_coo((2, 2), 2), tmp_path / "real.mtx", tmp_path / "link.mtx"
+    real.touch(0o600)
+    link.symlink_to(real)
+    sparse.write(link, x)
+    assert_same(sparse.read(real), x)
+    assert link.is_symlink() and real.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs named pipes")
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "x.tns")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        sparse.write(pipe, sparse.coo([[1]], [5], (2,)))
+        assert reader.read().endswith(b"\n2 5\n")
+    assert pipe.is_fifo()
+
+
+def test_a_name_with_a_null_character_is_refused():
+    with pytest.raises(InvalidArgumentError, match="null character"):
+        sparse.read("x\0.mtx")
 
 
 @needs_matrices

@@ -7,9 +7,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tilewright.atomic import open_atomically
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.sparse.files import frostt, matrix_market, npz
-from tilewright.sparse.files.atomic import open_atomically
 from tilewright.sparse.foreign import convert
 
 _FORMATS = {".mtx": matrix_market, ".mm": matrix_market, ".tns": frostt, ".npz": npz}
@@ -32,7 +32,7 @@ def write(path: str | os.PathLike[str], x: Any) -> None:
     """Write a .mtx, .tns or .npz file, which takes the place of `path` only once it is whole. Text may be .gz."""
     module, tensor = format_of(path), convert(x)
     tensor._check()
-    with blame(path), open_atomically(Path(path)) as file:
+    with open_atomically(Path(path)) as file, blame(path):
         if Path(path).suffix.lower() == ".gz":
             # With no name and no time in its header, a tensor always gives the same bytes.
             with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
@@ -44,6 +44,8 @@ def write(path: str | os.PathLike[str], x: Any) -> None:
 def format_of(path: str | os.PathLike[str]) -> ModuleType:
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgumentError(f"path is a {type(path).__name__}, but must be a string or a Path.")
+    if "\0" in str(Path(path)):
+        raise InvalidArgumentError(f"path is {path!r}, but no file's name has a null character.")
     name = Path(path).name.lower()
     suffix = Path(name.removesuffix(".gz")).suffix
     if suffix not in _FORMATS or name.endswith(".npz.gz"):

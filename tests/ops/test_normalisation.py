@@ -124,3 +124,20 @@ def test_a_batch_norm_may_have_statistics_for_each_position():
 def test_a_refusal_names_the_cause(op, cause):
     with pytest.raises(tw.InvalidArgumentError, match=cause):
         run([op], {"x": random(2, 6, 5)}, {"c": random(4)}, opset=21)
+
+
+@pytest.mark.parametrize(("data", "parameters"), [(np.float64, np.float32), (np.float32, np.float64)])
+def test_a_norm_may_mix_float_types(data, parameters):
+    x, p = random(2, 3, 3, dtype=data), np.array([1, 4, 9], parameters)
+    nodes = [node("BatchNormalization", "x p p p p", epsilon=0.0), node("RMSNormalization", "x p", "z", epsilon=0.0)]
+    y, z = run(nodes, {"x": x}, {"p": p}, "y z", opset=23)
+    assert (y.dtype, z.dtype) == (data, parameters)
+    assert_close(y, (x - p[:, None]) * np.sqrt(p[:, None]) + p[:, None])
+    assert_close(z, x / np.sqrt((x**2).mean(-1, keepdims=True)) * p)
+
+
+def test_the_statistics_of_a_float64_layer_norm_are_float32():
+    x = random(2, 5, dtype=np.float64)
+    y, mean, inverse = run([node("LayerNormalization", "x w", "y m i")], {"x": x}, {"w": np.ones(5)}, "y m i")
+    assert (y.dtype, mean.dtype, inverse.dtype) == (np.float64, np.float32, np.float32)
+    assert_close(inverse, (x.var(1, keepdims=True) + 1e-5) ** -0.5)

@@ -10,7 +10,8 @@ from tilewright.frontends.onnx.functions import schema_of
 from tilewright.frontends.onnx.tensors import element_type
 from tilewright.logical_tensor import LogicalTensor
 
-UNKNOWN, _FLOAT32, _FLOAT16, _INT64, _BFLOAT16 = 0, 1, 10, 7, 16
+UNKNOWN, _FLOAT32, _INT64, _FLOAT64 = 0, 1, 7, 11
+_HALVES = (10, 16)
 # The results whose type no constraint of the schema settles, if no attribute states it: they take this input's.
 _LENDERS = {"DequantizeLinear": 1, "QuantizeLinear": 2, "RandomNormalLike": 0, "RandomUniformLike": 0}
 
@@ -31,11 +32,12 @@ class ElementTypes:
 
     def __init__(self) -> None:
         self._clues: dict[int, Clue | _Origin] = {}
-        self._has_halves = False
+        self._mentioned: set[int] = set()
 
     def state(self, tensor: LogicalTensor, clue: Clue) -> None:
         self._clues.setdefault(tensor.id, clue)
-        self._has_halves |= clue in (_FLOAT16, _BFLOAT16)
+        if isinstance(clue, int):
+            self._mentioned.add(clue)
 
     def record(
         self, node: Message, inputs: Sequence[LogicalTensor | None], opset: int, results: Sequence[LogicalTensor]
@@ -59,8 +61,13 @@ class ElementTypes:
 
     def half(self, tensor: LogicalTensor | None) -> np.dtype | None:
         """The tensor's type, if that is known to be a 16-bit float."""
-        number = self.of(tensor) if self._has_halves else UNKNOWN
-        return element_type(number) if number in (_FLOAT16, _BFLOAT16) else None
+        number = UNKNOWN if self._mentioned.isdisjoint(_HALVES) else self.of(tensor)
+        return element_type(number) if number in _HALVES else None
+
+    def width(self, tensor: LogicalTensor | None) -> int | None:
+        """The bytes that a float is computed in. It is None if not known, and for all of a model without float64."""
+        number = self.of(tensor) if _FLOAT64 in self._mentioned else UNKNOWN
+        return 8 if number == _FLOAT64 else 4 if number in (_FLOAT32, *_HALVES) else None
 
 
 def _stated(node: Message) -> int:

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import numpy as np
+
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.frontends.onnx.node import Node
 from tilewright.frontends.onnx.rules.rule import Rule, same_as
@@ -33,11 +35,18 @@ def _inverse_deviation(node: Node, variance: LogicalTensor | None) -> LogicalTen
     return node.op("Pow", node.op("Linear", variance, beta=_epsilon(node)), beta=-0.5)
 
 
+def _as_wide_as(node: Node, x: LogicalTensor | None, like: LogicalTensor | None) -> LogicalTensor | None:
+    """Some norms may mix float32 and float64."""
+    have, want = map(node.draft.types.width, (x, like))
+    return node.op("TypeCast", x, output_type=np.dtype(f"f{want}")) if have and want and have != want else x
+
+
 def _batch_norm(node: Node) -> LogicalTensor:
     if node.get("training_mode", int, 0) or any(node.output_names[1:]):
         raise UnsupportedError("training mode is not supported.")
     if node.get("spatial", int, 1):
-        return node.op("BatchNormInference", *node.inputs, epsilon=_epsilon(node), data_format="NCX")
+        inputs = [_as_wide_as(node, x, node.input(0)) for x in node.inputs]
+        return node.op("BatchNormInference", *inputs, epsilon=_epsilon(node), data_format="NCX")
     x, scale, shift, mean, variance = map(node.input, range(5))
     factor = node.op("Multiply", scale, _inverse_deviation(node, variance))
     return node.op("Add", node.op("Multiply", node.op("Subtract", x, mean), factor), shift)
@@ -47,7 +56,15 @@ def _layer_norm(node: Node) -> list[LogicalTensor]:
     keep_stats = any(node.output_names[1:])
     attributes = {"begin_norm_axis": node.get("axis", int, -1), "epsilon": _epsilon(node), "keep_stats": keep_stats}
     results = node.op_with_outputs("LayerNorm", node.inputs, 3 if keep_stats else 1, keep_dims=True, **attributes)
-    return [*results[:2], *(_inverse_deviation(node, variance) for variance in results[2:])]
+    stats = [*results[1:2], *(_inverse_deviation(node, variance) for variance in results[2:])]
+    if node.draft.types.width(node.input(0)) == 8:
+        stats = [node.op("TypeCast", x, output_type=np.dtype(np.float32)) for x in stats]
+    return [results[0], *stats]
+
+
+def _rms_norm(node: Node) -> LogicalTensor:
+    inputs = _as_wide_as(node, node.input(0), node.input(1)), *node.inputs[1:]
+    return node.op("RMSNorm", *inputs, begin_norm_axis=node.get("axis", int, -1), epsilon=_epsilon(node))
 
 
 def _group_norm(node: Node) -> LogicalTensor:
@@ -91,8 +108,6 @@ RULES: dict[str, Rule] = {
     "LpNormalization": _lp_norm,
     "LRN": _lrn,
     "MeanVarianceNormalization": _mean_variance_norm,
-    "RMSNormalization": lambda node: node.op(
-        "RMSNorm", *node.inputs, begin_norm_axis=node.get("axis", int, -1), epsilon=_epsilon(node)
-    ),
+    "RMSNormalization": _rms_norm,
     "Softmax": partial(_softmax, "SoftMax"),
 }

@@ -1,5 +1,7 @@
 """The algorithm `pruned` gives the dense result."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,10 @@ from tilewright import sparse
 from tilewright.convolution.geometry import Problem, slide
 from tilewright.convolution.pruned import Pruned
 from tilewright.convolution.pruned_weights import pattern_of
+from tilewright.jit.target import AVX512, NEON, current_target
+from tilewright.layers.stack import Stack, Stage
 from tilewright.runtime.array import Array
+from tilewright.runtime.planner import Settings
 
 
 def check(x, weight, **window):
@@ -139,3 +144,15 @@ def test_a_layer_takes_sparse_weights(form):
 def test_sparse_weights_of_a_vast_shape_are_refused():
     with pytest.raises(tw.UnsupportedError, match=r"shape \(1000000, 1000000, 1\) are too large"):
         tw.Conv(sparse.coo([[0], [0], [0]], np.ones(1, np.float32), (10**6, 10**6, 1)))
+
+
+@pytest.mark.parametrize("model", [AVX512, NEON], ids=lambda model: model.name)
+@pytest.mark.parametrize("block", [1, 4])
+def test_the_vectors_and_registers_of_other_cpus(model, block):
+    """LLVM splits or joins their vectors into this CPU's."""
+    host = current_target()
+    target = replace(model, triple=host.triple, cpu=host.cpu, checked=True)
+    x, weight = random(1, 50, 9, 9), pruned(37, 50, 3, 3, zeros=0.8, block=block)
+    attributes = {"pads_begin": (1, 1), "pads_end": (1, 1), "data_format": "NCX", "weights_format": "OIX"}
+    stage = Stage.of("Convolution", "conv", None, None, algorithm="pruned", **attributes)
+    assert_close(Stack([stage], Settings(1, target=target), [weight])(x), reference.conv(x, weight, padding=1))

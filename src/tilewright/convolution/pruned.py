@@ -17,11 +17,14 @@ _ROW_BYTES = 256
 _BLOCK_SHARE = 7 / 8
 # Lists hold bytes. Parts of 64 and 256 output channels were no faster, and smaller ones give more threads a task.
 _MOST_ROWS, _PART = 248, 128
-_FMA_LATENCY, _LOADS_PER_CYCLE = 4, 2
+# Loads from scattered rows reach 1.65 of the 2 a cycle. A product waits for such a load, so its chain is slower too.
+_CHAIN_CYCLES, _LOADS_PER_CYCLE = 4.8, 1.65
 # Fitted on Zen 3: to start a list, and to add one of its vectors to the sums in memory.
-_LIST_CYCLES, _SUM_CYCLES = 6, 1.5
+_LIST_CYCLES, _SUM_CYCLES = 6, 1.2
 # The same, to turn one vector on its way in, and on its way out through the epilogue.
 _FILL_CYCLES, _WRITE_CYCLES = 2.0, 3.0
+# A near tie goes to the dense algorithms, which can also run in bands.
+_MARGIN = 1.05
 # Each width is another kernel to compile, so a narrower strip has to save this share of the time.
 _WORTH_A_KERNEL = 0.02
 
@@ -68,7 +71,7 @@ class Pruned(Algorithm):
         step = max(
             sums / self.target.multiply_adds,
             (vectors + cut.height) / _LOADS_PER_CYCLE,
-            _FMA_LATENCY / self._chains(cut, vectors),
+            _CHAIN_CYCLES / self._chains(cut, vectors),
         )
         channels = groups * cut.parts * cut.part
         lists = min(channels // cut.height * cut.blocks, channels // cut.height + entries)
@@ -87,7 +90,7 @@ class Pruned(Algorithm):
         rows = cut.block + min(cut.parts, self._parts_in_cache(cut)) * cut.part
         scratch_bytes = rows * self.vectors * self.target.vector_bytes
         return self.blocked_cost(
-            self._total_cycles(self.vectors), weight_bytes, self._strips(self.vectors), scratch_bytes
+            _MARGIN * self._total_cycles(self.vectors), weight_bytes, self._strips(self.vectors), scratch_bytes
         )
 
     def lower(self, planner: Planner, operands: Operands) -> None:

@@ -28,6 +28,12 @@ def calls(monkeypatch):
     return seen
 
 
+@pytest.fixture(params=["one task", "planned"])
+def either_way(request, monkeypatch):
+    if request.param == "planned":
+        monkeypatch.setattr(schedule, "ONE_TASK_SIZE", 0)
+
+
 @pytest.mark.parametrize(
     ("format", "shape", "perm", "index", "dtype", "kernel"),
     [
@@ -40,10 +46,28 @@ def calls(monkeypatch):
     ],
     ids=str,
 )
-def test_each_path_on_each_target(target, calls, format, shape, perm, index, dtype, kernel):
+def test_each_path_on_each_target(target, calls, monkeypatch, format, shape, perm, index, dtype, kernel):
+    monkeypatch.setattr(schedule, "ONE_TASK_SIZE", 0)
     x = in_format(random_coo(shape, ENTRIES, index=index, dtype=dtype), format)
     assert_is_transpose(sparse.transpose(x, perm, threads=3), x, perm)
     assert kernel in calls
+
+
+@pytest.mark.parametrize(("index", "dtype"), [(np.int32, np.float32), (np.int64, np.int8), (np.int32, np.complex64)])
+def test_a_small_matrix_needs_no_plan(target, calls, index, dtype):
+    for shape, entries in itertools.product(
+        [(0, 3), (3, 0), (1, 1), *((5, size) for size in range(2, 35))], [0, 1, 60]
+    ):
+        x = as_csr(random_coo(shape, entries, index=index, dtype=dtype))
+        assert_is_transpose(x.T, x, (1, 0))
+    assert not calls
+
+
+def test_crows_that_stop_short_leave_no_entry_unwritten(either_way):
+    x = sparse.csr([0, 1, 3], [0, 1, 0], [1, 2, 3], (2, 2))
+    x.crows[-1] = 2
+    with pytest.raises(InvalidArgumentError, match="crows counts 2 entries"):
+        sparse.transpose(x)
 
 
 def test_rows_of_every_width_are_moved(target):
@@ -132,7 +156,7 @@ def test_memory_stays_within_three_times_the_result(monkeypatch):
 @pytest.mark.parametrize("bad", [-1, 2**31 - 1])
 @pytest.mark.parametrize(("format", "name"), [("coo", "indices"), ("csr", "cols"), ("csr", "crows")])
 @pytest.mark.parametrize("shape", [(30, 20), (4, 30, 20)], ids=str)
-def test_an_index_changed_afterwards_is_named_and_never_followed(monkeypatch, shape, format, name, bad):
+def test_an_index_changed_afterwards_is_named_and_never_followed(monkeypatch, either_way, shape, format, name, bad):
     monkeypatch.setenv("TILEWRIGHT_CHECK", "1")
     x = in_format(random_coo(shape, 500), format)
     getattr(x, name)[..., 7] = bad
@@ -142,7 +166,7 @@ def test_an_index_changed_afterwards_is_named_and_never_followed(monkeypatch, sh
 
 
 @pytest.mark.parametrize("shape", [(30, 20), (4, 30, 20)], ids=str)
-def test_indices_that_change_during_the_call_cause_no_stray_access(monkeypatch, shape):
+def test_indices_that_change_during_the_call_cause_no_stray_access(monkeypatch, either_way, shape):
     monkeypatch.setenv("TILEWRIGHT_CHECK", "1")
     x, done = as_csr(random_coo(shape, ENTRIES)), threading.Event()
     sparse.transpose(x)

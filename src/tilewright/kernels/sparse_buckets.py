@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.jit import INT64, Builder, Status, Value, View
 from tilewright.kernels.sparse_entries import low_bits, unpack
-from tilewright.kernels.sparse_scatter import advance, clear
+from tilewright.kernels.sparse_scatter import advance, clear, running_sum
 
 WORD, _DOUBLE_WORD = np.dtype(np.uint32), np.dtype(np.uint64)
 
@@ -70,7 +70,7 @@ def sort_buckets(k: Builder, records: Records, rank: int, compressed: bool) -> N
         clear(k, counts, mask + 1)
         with k.loop(size) as position:
             advance(counts, read(position)[0] >> lowest & mask)
-        _running_sum(k, counts, mask + 1)
+        running_sum(k, counts, mask + 1)
         destination = halves[number & 1]
         with k.loop(size) as position:
             record = read(position)
@@ -102,14 +102,6 @@ def fill_empty_rows(k: Builder, dtype: np.dtype) -> None:
     with k.loop(ends.shape[0]) as row:
         end.value = k.maximum(end.value, ends.load(row))
         ends.store(row, value=end.value)
-
-
-def _running_sum(k: Builder, counts: View, length: Value) -> None:
-    total = k.variable(k.constant(0, counts.dtype))
-    with k.loop(length) as digit:
-        size = counts.load(digit)
-        counts.store(digit, value=total.value)
-        total.value += size
 
 
 def _join(row: View, start: int, words: int) -> Value:

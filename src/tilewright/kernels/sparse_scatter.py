@@ -59,6 +59,15 @@ def clear(k: Builder, counts: View, length: Value | int) -> None:
         counts.store(start, value=k.zeros(counts.dtype), count=length - start)
 
 
+def running_sum(k: Builder, counts: View, length: Value) -> None:
+    """Turn each count into the sum of those before it."""
+    total = k.variable(k.constant(0, counts.dtype))
+    with k.loop(length) as number:
+        size = counts.load(number)
+        counts.store(number, value=total.value)
+        total.value += size
+
+
 def advance(counters: View, number: Value) -> Value:
     """Add one to a counter, and give what it held."""
     held = counters.load(number)

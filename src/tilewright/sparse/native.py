@@ -1,4 +1,4 @@
-"""Runs the sparse kernels on NumPy arrays, and wraps the two that need no schedule."""
+"""Runs the sparse kernels on NumPy arrays, and wraps those that need no schedule."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.kernels import sparse_order
+from tilewright.errors import InvalidArgumentError
+from tilewright.jit import Status, compile_kernel, current_target
+from tilewright.kernels import sparse_order, sparse_small
 from tilewright.runtime.array import Array, dense_strides
+from tilewright.runtime.immediate import call_now
 from tilewright.runtime.memory import ceil_div, fresh_array
 from tilewright.runtime.plan import Workspace
 from tilewright.runtime.planner import Planner, Settings
@@ -83,3 +86,17 @@ def move_rows(
         calls.add(sparse_order.move_rows, options, tasks, x=words, out=as_words(out), order=order, chunk=chunk)
         calls.run()
     return out
+
+
+def transpose_small(
+    crows: np.ndarray, cols: np.ndarray, values: np.ndarray, columns: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The arrays of a CSR matrix's transpose. Each value must be one word."""
+    target, words = current_target(), values.view(f"u{values.itemsize}")
+    out = np.empty(columns + 1, cols.dtype), np.empty_like(cols), np.empty_like(words)
+    kernel = compile_kernel(target, sparse_small.transpose_matrix, cols.dtype, words.dtype)
+    status = call_now(target, kernel, crows, cols, words, *out)
+    if status == Status.BAD_INDEX:
+        raise InvalidArgumentError("transpose: an index is out of range.")
+    assert status == Status.OK, f"{kernel.name} stopped with {status.name}"
+    return out[0], out[1], out[2].view(values.dtype)

@@ -19,9 +19,9 @@ def permute(x: Tensor, perm: Sequence[int], threads: int | None = None, sort: bo
     x._check_lengths()
     threads, sparse_dims = native.threads_for(x.nnz, threads), x.sparse_dims
     shape = tuple(x.shape[axis] for axis in perm)
-    values = permute_dense_axes(x.values, perm)
     try:
         if isinstance(x, CooTensor):
+            values = permute_dense_axes(x.values, perm)
             indices, values = _permute_coo(x.indices, values, x.shape, perm[:sparse_dims], threads, sort)
             return x._trusted(indices=indices, values=values, shape=shape)
         assert isinstance(x, CsrTensor)
@@ -78,6 +78,10 @@ def _sort_fields(
 
 def _permute_csr(x: CsrTensor, perm: Sequence[int], shape: tuple[int, ...], threads: int) -> CsrTensor:
     dtype, last = rows.index_type(x), x.ndim - 1
+    is_small = max(x.nnz, *shape) <= schedule.ONE_TASK_SIZE and dtype == x.cols.dtype
+    if is_small and tuple(perm) == (1, 0) and _fits_one_word(x.values):
+        crows, cols, values = native.transpose_small(x.crows, x.cols, x.values, shape[0])
+        return CsrTensor._trusted(crows=crows, cols=cols, values=values, shape=shape)
     if x.nnz == 0 or sum(schedule.field_width(size, dtype) for size in shape) > schedule.KEY_BITS:
         return rows.compress(permute(rows.expand(x), perm, threads))
     pointers, cols = rows.pointers_of(x), x.cols.astype(dtype, copy=False)

@@ -13,6 +13,8 @@ MAX_FIELDS = 16
 """A kernel's code grows with the number of fields, so more than these are sorted in groups."""
 SMALL_BYTES = 8 << 20
 """Writes all over a result of this size stay in L3, beside the input: most CPUs have 16 MB or more."""
+ONE_TASK_SIZE = 200_000
+"""Planning the passes takes 0.2 ms, which a second thread wins back only from about this many entries."""
 
 # Each bucket is a stream of writes to every array. At 40 million entries on Zen 3, scattering to 128, 256, 512 and
 # 1024 buckets took 142, 160, 221 and 320 ms, while sorting the buckets took 103, 95, 90 and 80 ms.

@@ -32,6 +32,8 @@ SAVED_AS = {
     "tabs": lambda content: content.replace(" ", "\t").replace("\n", "\t\n  ").encode(),
     "upper case": lambda content: content.upper().encode(),
     "fortran": lambda content: content.replace("5e1", "5D+01").encode(),
+    "ctrl-z": lambda content: f"{content}\x1a".encode(),
+    "indices as reals": lambda content: content.replace("\n1 1 ", "\n1.000e+00 1. ").encode(),
     "no last newline": lambda content: content.strip().encode(),
     "comments": lambda content: f"\n{content}".replace("\n", "\n\n% café\n \n# 1 2\n").encode("latin-1"),
     "gzip": lambda content: gzip.compress(content.encode()),
@@ -90,6 +92,12 @@ def test_every_field_and_symmetry(read, header, body, dense):
         ("x.mtx", BANNER + "2 2 1\n1 1 1\n\n1 1 1\n", "line 5: there are more entries"),
         ("x.mtx", BANNER + "% tilewright: dtype=int8\n2 2 0\n", "dtype=int8, but the banner says real"),
         ("x.mtx", gzip.compress(SAMPLES["x.mtx"].encode())[:-9], "cannot read the file"),
+        ("x.mtx", BANNER + "2 2 1\n1 1 Bad\n", "line 3: 'Bad' is not a number"),
+        ("x.mtx", BANNER.replace("real general", "integer skew-symmetric") + f"2 2 1\n2 1 {-(2**63)}", "the mirror"),
+        *(
+            ("x.tns", f"1 1\n{word} 1\n", "line 2: .*whole number")
+            for word in ("nan", "inf", "1e19", "1e999999999", "1_0")
+        ),
         ("x.tns", "# nothing\n", "line 1: .*shape is unknown"),
         ("x.tns", "1,1,1\n", "line 1: an entry needs"),
         ("x.tns", "#\n1 1 1\n1 1 1 1\n", "line 3: .*has 4 columns"),
@@ -104,6 +112,11 @@ def test_every_field_and_symmetry(read, header, body, dense):
 def test_a_damaged_file_names_itself_and_its_line(read, name, content, message):
     with pytest.raises(InvalidArgumentError, match=f"{name}: .*{message}"):
         read(content, name)
+
+
+def test_whole_numbers_spelt_as_reals_are_exact(read):
+    x = read(BANNER.replace("real", "integer") + "2 2 1\n2.0 1e0 9.007199254740993e15\n")
+    assert_same(x, sparse.coo([[1], [0]], [2**53 + 1], (2, 2)))
 
 
 def test_lines_are_counted_across_blocks(read, monkeypatch):

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.sparse.files.text import Text, words_of, write_note, write_table
 from tilewright.sparse.tensors import CooTensor, SparseTensor
 
@@ -56,6 +56,8 @@ def read(file: BinaryIO) -> CooTensor:
         indices, values = _array_indices(kept, rows, symmetry), values[kept]
     if symmetry != "general":
         mirrored = indices[0] != indices[1]
+        if symmetry == "skew-symmetric" and dtype.kind == "i" and (lowest := np.iinfo(dtype).min) in values[mirrored]:
+            raise InvalidArgumentError(f"the matrix is skew-symmetric, but {dtype} cannot hold the mirror of {lowest}.")
         indices = np.concatenate([indices, indices[::-1, mirrored]], axis=1)
         values = np.concatenate([values, _MIRRORS[symmetry](values[mirrored])])
     return CooTensor(indices, values, (rows, columns))

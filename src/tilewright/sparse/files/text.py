@@ -1,11 +1,13 @@
 """Tables of numbers in text files: NumPy parses them block by block, and a fault is traced to its line."""
 
 import codecs
+import contextlib
 import io
 import itertools
 import re
 import warnings
 from collections.abc import Iterator, Sequence
+from decimal import Decimal, InvalidOperation
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -87,8 +89,8 @@ class Text:
         self.number -= bool(first_line)
         while block := first_line + self._stream.read(_BLOCK_CHARACTERS):
             first_line, rest = "", self._stream.readline(_BLOCK_CHARACTERS)
-            # Fortran writes exponents with a D.
-            lines = _COMMENT.sub("", (block + rest).removesuffix("\n")).lower().replace("d", "e").split("\n")
+            # DOS tools end a file with Ctrl-Z.
+            lines = _COMMENT.sub("", (block + rest).rstrip("\x1a").removesuffix("\n")).split("\n")
             self.number += len(lines)
             self._check_length(rest, self.number)
             yield self.number - len(lines) + 1, lines
@@ -98,11 +100,8 @@ class Text:
             raise self.error(f"the line is longer than {_BLOCK_CHARACTERS} characters.", number)
 
     def _parse(self, lines: list[str], first_number: int, row: np.dtype) -> np.ndarray:
-        try:
-            with warnings.catch_warnings(action="ignore", category=UserWarning):
-                return np.loadtxt(lines, row, comments=None, ndmin=1)
-        except ValueError:
-            pass
+        with contextlib.suppress(ValueError):
+            return _load(lines, row)
         if len(lines) == 1:
             raise self.error(_diagnosis(lines[0].split(), row), first_number)
         half = len(lines) // 2
@@ -132,6 +131,30 @@ def write_table(file: BinaryIO, indices: np.ndarray, values: np.ndarray) -> None
             columns += [part.astype(_parsed_type(values.dtype)).tolist() for part in parts]
         line = " ".join(["%s"] * len(columns)) + "\n"
         file.write("".join([line % numbers for numbers in zip(*columns)]).encode())
+
+
+def _load(lines: list[str], row: np.dtype) -> np.ndarray:
+    """Numbers as other programs spell them. A line that is not `row` raises ValueError."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        with contextlib.suppress(ValueError):
+            return np.loadtxt(lines, row, comments=None, ndmin=1)
+        # Fortran writes exponents with a D, and numpy.savetxt and MATLAB write even indices as 1.0e+00.
+        lines = [line.lower().replace("d", "e") for line in lines]
+        whole = {column: _whole_number for column, dtype in enumerate(_column_types(row)) if dtype.kind != "f"}
+        return np.loadtxt(lines, row, comments=None, ndmin=1, converters=whole)
+
+
+def _whole_number(word: str) -> int:
+    """Not through a float, which would round a large one."""
+    with contextlib.suppress(InvalidOperation):
+        number = Decimal(word)
+        if "_" not in word and -(2**64) < number < 2**64 and number == int(number):
+            return int(number)
+    raise ValueError(word)
+
+
+def _column_types(row: np.dtype) -> list[np.dtype]:
+    return [row[name].base for name in row.names for _ in range(row[name].shape[0])] if row.names else [row]
 
 
 def _parsed_type(dtype: np.dtype) -> np.dtype:
@@ -167,12 +190,12 @@ def _first_fault(
 
 
 def _diagnosis(words: list[str], row: np.dtype) -> str:
-    types = [row[name].base for name in ("index", "value") for _ in range(row[name].shape[0])]
+    types = _column_types(row)
     if len(words) != len(types):
         return f"{_quoted(' '.join(words))} has {len(words)} columns between spaces or tabs, but needs {len(types)}."
     for word, dtype in zip(words, types):
         try:
-            np.loadtxt([word], dtype)
+            _load([word], dtype)
         except ValueError:
             wanted = "a number such as -1.5e3" if dtype.kind == "f" else f"a whole number that fits {dtype}"
             return f"{_quoted(word)} is not {wanted}."

@@ -18,7 +18,7 @@ from tilewright.errors import OutOfMemoryError
         ([[0, 1, 9], [0, 3, 0]], [1, 2, 3], (2, 3), "Entry 1 has the index 3 on axis 1, whose size is 3"),
         ([[0, -1]], [1, 2], (2,), "Entry 1 has the index -1"),
         (np.array([[-1]], np.int32), [1], (2**40,), "Entry 0 has the index -1"),
-        (np.array([[2**63]], np.uint64), [1], (2,), "Entry 0"),
+        (np.array([[2**63]], np.uint64), [1], (2,), rf"indices\[0, 0\] is {2**63},"),
         ([[0]], [1], (0,), "whose size is 0"),
         ([[0.0]], [1], (2,), "indices has dtype float64"),
         ([0, 1], [1, 2], (2,), r"\(sparse dims, entries\)"),

@@ -164,3 +164,11 @@ def test_a_dense_array_and_a_bad_thread_count_are_refused():
         sparse.transpose(np.eye(2))
     with pytest.raises(InvalidArgumentError, match="threads is 0"):
         sparse.transpose(random_coo((2, 2), 2), threads=0)
+
+
+def test_errors_of_the_gradient_speak_of_what_the_caller_gave():
+    with pytest.raises(UnsupportedError, match=r"perm \(1, 2, 0\) mixes"):
+        sparse.transpose_grad(random_coo((2, 3, 4), 2, dense_dims=2), (1, 2, 0))
+    x = random_coo((2, 3), 2)
+    with pytest.raises(InvalidArgumentError, match="gradient is a sparse CooTensor, but must be a dense array"):
+        sparse.TransposePlan(x).backward(x.T)

@@ -117,3 +117,13 @@ def test_what_torch_cannot_hold_is_refused():
         sparse.transpose(torch.eye(2).to_sparse_csc())
     with pytest.raises(InvalidArgumentError, match="is dense"):
         sparse.transpose(torch.eye(2))
+
+
+@pytest.mark.parametrize(("indices", "flag"), [([0, 2], True), ([2, 0], False), ([1, 1], False)])
+def test_an_exported_tensor_is_coalesced_exactly_if_it_is_sorted_without_repeats(indices, flag):
+    assert sparse.coo([indices], [1.0, 2.0], (3,)).to_torch().is_coalesced() == flag
+
+
+def test_bfloat16_values_may_come_from_torch():
+    x = sparse.from_dense(torch.tensor([0, 1.5], dtype=torch.bfloat16))
+    assert (x.dtype.name, x.values.tolist()) == ("bfloat16", [1.5])

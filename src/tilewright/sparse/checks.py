@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.arrays import as_array
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
@@ -35,6 +36,8 @@ def as_permutation(perm: Any, rank: int, sparse_dims: int | None = None) -> tupl
 def as_values(values: Any, name: str = "values") -> np.ndarray:
     """A gapless array of numbers."""
     array = _as_array(values, name)
+    if array.dtype == object and hasattr(values, "nnz"):
+        raise InvalidArgumentError(f"{name} is a sparse {type(values).__name__}, but must be a dense array.")
     if array.dtype.kind not in "biufc" and array.dtype.type.__module__ != "ml_dtypes":
         raise InvalidArgumentError(f"{name} has dtype {array.dtype}, but must hold numbers or bools.")
     return _gapless(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
@@ -49,6 +52,9 @@ def as_indices(indices: Any, name: str, rank: int) -> np.ndarray:
     # NumPy makes floats of an empty list.
     if array.size and array.dtype.kind not in "iu":
         raise InvalidArgumentError(f"{name} has dtype {array.dtype}, but must hold integers of at most 64 bits.")
+    if array.dtype.kind == "u" and array.itemsize == 8 and array.size and int(array.max()) > INT64_MAX:
+        place = np.argwhere(array.T > INT64_MAX)[0, ::-1].tolist()
+        raise InvalidArgumentError(f"{name}{place} is {array[tuple(place)]}, but must be below 2**63.")
     return _gapless(array, INT32 if np.can_cast(array.dtype, INT32) else INT64)
 
 
@@ -96,6 +102,10 @@ def _integers(numbers: Any, name: str) -> tuple[int, ...]:
 
 
 def _as_array(value: Any, name: str) -> np.ndarray:
+    if type(value) is np.ndarray:
+        return value
+    if str(getattr(value, "dtype", "")) == "torch.bfloat16":
+        return as_array(value, name)
     try:
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return np.from_dlpack(value)

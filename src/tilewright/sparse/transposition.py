@@ -32,7 +32,9 @@ def transpose_grad(dy: AnyTensor, perm: Sequence[int] | None, *, threads: int | 
     if not isinstance(dy, SparseTensor):
         foreign.bridge_for(dy)
     tensor: Any = dy
-    return transpose(dy, _inverse(as_permutation(perm, len(tensor.shape))), threads=threads)
+    # An error must name the caller's perm, not its inverse.
+    axes = as_permutation(perm, len(tensor.shape), dy.sparse_dims if isinstance(dy, SparseTensor) else None)
+    return transpose(dy, _inverse(axes), threads=threads)
 
 
 class TransposePlan:

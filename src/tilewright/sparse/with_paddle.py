@@ -23,7 +23,9 @@ def convert(x: Any) -> SparseTensor:
         values = values.view(named_dtype("bfloat16"))
     if x.is_sparse_coo():
         return CooTensor(x.indices().numpy(), values, x.shape)
-    return CsrTensor(x.crows().numpy(), x.cols().numpy(), values, x.shape)
+    # to_sparse_csr leaves crows uninitialised if the matrix is all zeros.
+    crows = x.crows().numpy()
+    return CsrTensor(crows if values.size else np.zeros_like(crows), x.cols().numpy(), values, x.shape)
 
 
 def export(x: SparseTensor) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
-from tilewright.sparse import portable
+from tilewright.sparse import native, portable
 from tilewright.sparse.checks import INT32_MAX, INT64_MAX, as_permutation
 from tilewright.sparse.ordering import permute
 from tilewright.sparse.tensors import CooTensor, CsrTensor, SparseTensor
@@ -36,7 +36,8 @@ def export(x: SparseTensor) -> torch.Tensor:
         raise UnsupportedError(f"torch has no type for {x.dtype}.")
     if math.prod(size or 1 for size in x.shape) > INT64_MAX:
         raise UnsupportedError(f"torch cannot hold the shape {x.shape}, whose product overflows 64 bits.")
-    return _theirs(x, dtype)
+    # torch refuses values() and indices() unless its flag says that the tensor is coalesced.
+    return _theirs(x, dtype, is_sorted=isinstance(x, CooTensor) and native.ordered_axes(x.indices, 1) == x.sparse_dims)
 
 
 def transpose(x: torch.Tensor, perm: Any, sort: bool, threads: int | None) -> torch.Tensor:

@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint bench bench-apps bench-layers bench-startup bench-transpose
+.PHONY: demo test lint bench bench-apps bench-layers bench-startup bench-torch bench-transpose
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python -m examples.demo $(if $(PHOTO),"$(PHOTO)") $(ARGS)
@@ -27,6 +27,9 @@ bench-apps: $(VENV)/has-apps
 
 bench-layers: $(VENV)/has-demo $(VENV)/has-torch
 	@$(BIN)/python -m benchmarks.layers $(ARGS)
+
+bench-torch: $(VENV)/has-demo $(VENV)/has-torch
+	@$(BIN)/python -m benchmarks.torch_compile $(ARGS)
 
 bench-transpose: $(VENV)/has-test $(VENV)/has-torch
 	@$(BIN)/python -m benchmarks.transpose $(ARGS)
@@ -61,7 +64,7 @@ $(VENV)/has-ocr-models: $(VENV)/created
 	$(INSTALL) --no-deps "rapidocr==3.10.*"
 	@touch $@
 
-# Only the tests, bench-apps and bench-layers install it: on Linux, PyPI's build includes CUDA and takes several GB.
+# Only the tests and some benchmarks install it: on Linux, PyPI's build includes CUDA and takes several GB.
 $(VENV)/has-torch: $(VENV)/created
 	$(INSTALL) torch==2.13.0
 	@touch $@

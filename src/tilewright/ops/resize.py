@@ -201,6 +201,36 @@ class Resize(Resizing, kind="Resize"):
         return stretches
 
 
+class Upsample(Resizing, kind="Upsample"):
+    """torch's interpolation of the axes after the channels. It multiplies positions by a step, both in float32."""
+
+    mode: Literal["nearest", "nearest-exact", "linear", "cubic"]
+    align_corners: bool = False
+    scales: Floats | None = None
+    """If given, they set the step, and the ratio of the sizes does not."""
+
+    def infer(self, x: Spec, sizes: Spec) -> Spec:
+        return self.result(x, sizes)
+
+    def filter(self) -> Filter:
+        if self.mode.startswith("nearest"):
+            origin = "asymmetric" if self.mode == "nearest" else "tf_half_pixel_for_nn"
+            return Filter("nearest", origin, "floor", precision=np.float32)
+        return Filter(self.mode, "asymmetric" if self.align_corners else "half_pixel", "floor", precision=np.float32)
+
+    def stretches(self, shape: Shape, *lists: Spec | None) -> Stretches:
+        assert lists[0] is not None
+        axes, stretches = tuple(range(2, len(shape))), {}
+        sizes = _one_for_each(integers(lists[0], "sizes"), axes, "sizes")
+        for axis, size, scale in zip(axes, sizes, self.scales or [None] * len(axes)):
+            if self.align_corners:
+                step = (shape[axis] - 1) / (size - 1) if size > 1 else 0
+            else:
+                step = 1 / scale if scale else shape[axis] / max(size, 1)
+            stretches[axis] = Stretch(shape[axis], size, 1, float(np.float32(step)))
+        return stretches
+
+
 def _specs(lists: Sequence[np.ndarray | None]) -> list[Spec | None]:
     return [None if x is None else Spec.of(x) for x in lists]
 

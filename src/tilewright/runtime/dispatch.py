@@ -26,6 +26,8 @@ class Job(IntEnum):
     """The words of one run. The counters start at `LEFT`, and are zeroed before each run."""
 
     TABLE, CALLS, THREADS, CONTEXT, SCRATCH, SCRATCH_BYTES, FLUSH, TIMES, POOL = range(9)
+    THREAD_NUMBER = 9
+    """In a run on an OpenMP team, the function that gives each thread its place."""
     LEFT = LINE
     DONE = 2 * LINE
     CURSORS = 3 * LINE
@@ -72,7 +74,7 @@ def run_job(k: Builder) -> None:
                 with k.when(worker.atomic("xchg", Worker.ASLEEP, value=0) > 0):
                     k.call_void(pool.load(Pool.RELEASE), [worker.load(Worker.LOCK)])
 
-    _work(k, job, pool, k.index(0), is_caller=True)
+    work(k, job, pool, k.index(0), is_caller=True)
 
     # The job's memory is the caller's, so no worker may be left inside it.
     joined = k.variable(0)
@@ -97,7 +99,7 @@ def serve(k: Builder) -> None:
         offer = worker.atomic_load(Worker.MAILBOX)
         with k.when(offer > BUSY), k.when(worker.compare_exchange(Worker.MAILBOX, expected=offer, value=BUSY)):
             job = k.memory(offer & -MAX_THREADS)
-            _work(k, job, pool, offer & (MAX_THREADS - 1), is_caller=False)
+            work(k, job, pool, offer & (MAX_THREADS - 1), is_caller=False)
             worker.atomic("xchg", Worker.MAILBOX, value=FREE)
             job.atomic("add", Job.LEFT, value=1)
 
@@ -130,7 +132,8 @@ def _now(k: Builder, pool: View) -> Value:
     return time.load(0) * 1_000_000_000 + (time.load(1) & 0xFFFFFFFF)
 
 
-def _work(k: Builder, job: View, pool: View, place: Value, is_caller: bool) -> None:
+def work(k: Builder, job: View, pool: View, place: Value, is_caller: bool) -> None:
+    """One thread's part in a job."""
     threads, context = job.load(Job.THREADS), k.memory(job.load(Job.CONTEXT))
     scratch = job.load(Job.SCRATCH) + place * job.load(Job.SCRATCH_BYTES)
     table, times = k.memory(job.load(Job.TABLE)), job.load(Job.TIMES)

@@ -56,10 +56,15 @@ class HostCall(NamedTuple):
     step: Step
 
 
+Team = Callable[[int], None]
+"""Runs the job at an address on threads other than the pool's."""
+
+
 class Workspace:
     """The memory that one run changes. It serves any plan, and grows to fit."""
 
-    def __init__(self) -> None:
+    def __init__(self, team: Team | None = None) -> None:
+        self.team = team
         self.arena = allocate(0)
         self.arena_address = 0
         self.context = (ctypes.c_int64 * 0)()
@@ -79,14 +84,15 @@ class Workspace:
 class Workspaces:
     """Idle workspaces. Each concurrent caller takes its own, so there are as many as the busiest moment needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, team: Team | None = None) -> None:
+        self._team = team
         self._idle: list[Workspace] = []
 
     def take(self) -> Workspace:
         try:
             return self._idle.pop()
         except IndexError:
-            return Workspace()
+            return Workspace(self._team)
 
     def give_back(self, workspace: Workspace) -> None:
         self._idle.append(workspace)
@@ -142,7 +148,8 @@ class Plan:
                 seconds[id(part.step)] = seconds.get(id(part.step), 0) + time.perf_counter() - started
 
     def _run_segment(self, segment: Segment, workspace: Workspace, seconds: dict[int, float] | None) -> None:
-        pool, context, calls = thread_pool(self.threads), workspace.context, segment.stop - segment.start
+        team = workspace.team if self.threads > 1 else None
+        pool, context, calls = thread_pool(1 if team else self.threads), workspace.context, segment.stop - segment.start
         times = None if seconds is None else np.zeros(calls, np.int64)
         ctypes.memset(workspace.job_address, 0, 8 * (Job.CURSORS + self.threads * LINE))
         workspace.job[: Job.POOL + 1] = [
@@ -159,7 +166,7 @@ class Plan:
         status = Status.PAUSED.value
         while status == Status.PAUSED:
             context[0] = Status.OK
-            pool.run(workspace.job_address)
+            (team or pool.run)(workspace.job_address)
             status = context[0]
         if status:
             # The task that failed is counted as done, and no later call has started.

@@ -1,0 +1,1 @@
+"""Translates the functional ATen graphs that torch.compile captures."""

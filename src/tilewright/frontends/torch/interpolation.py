@@ -1,0 +1,52 @@
+"""Keeps `F.interpolate` in one piece: tracing would turn it into dozens of ops on indices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+_MODES = ("nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic")
+
+
+def keep_interpolations(module: torch.fx.GraphModule) -> None:
+    """Make a graph from Dynamo call `tilewright::interpolate`, which tracing does not look into."""
+    for node in module.graph.find_nodes(op="call_function", target=functional.interpolate):
+        node.target = _interpolate
+    module.recompile()
+
+
+def _interpolate(
+    input: torch.Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> torch.Tensor:
+    sizes, scales = (
+        x if x is None or isinstance(x, Sequence) else [x] * (input.ndim - 2) for x in (size, scale_factor)
+    )
+    has_numbers = not any(isinstance(x, torch.Tensor) for x in (*(sizes or ()), *(scales or ())))
+    # The op has no rules for autograd or for torch.func.
+    is_plain = not input.requires_grad and not torch._C._are_functorch_transforms_active()
+    if mode not in _MODES or antialias or input.dtype != torch.float32 or not has_numbers or not is_plain:
+        return functional.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+    scales = scales and [float(scale) for scale in scales]
+    return _whole(input, sizes, scales, mode, align_corners, recompute_scale_factor)
+
+
+def _in_pytorch(
+    x: torch.Tensor,
+    sizes: Sequence[int] | None,
+    scales: Sequence[float] | None,
+    mode: str,
+    align_corners: bool | None,
+    recompute: bool | None,
+) -> torch.Tensor:
+    return functional.interpolate(x, sizes, scales, mode, align_corners, recompute)
+
+
+_whole = torch.library.custom_op("tilewright::interpolate", _in_pytorch, mutates_args=())
+_whole.register_fake(_in_pytorch)

@@ -1,0 +1,36 @@
+"""Runs jobs on another library's OpenMP threads, which would otherwise spin on the cores that our workers need."""
+
+import ctypes
+from dataclasses import replace
+
+from tilewright.jit import INT32, INT64, Builder, compile_kernel
+from tilewright.jit.target import host_targets
+from tilewright.runtime.dispatch import Job, work
+
+_POINTER = ctypes.c_void_p
+
+
+def join_job(k: Builder) -> None:
+    """What each thread of the team does with the job at `arguments`. The caller is thread 0."""
+    job = k.arguments
+    pool, place = k.memory(job.load(Job.POOL)), k.call(job.load(Job.THREAD_NUMBER), [], INT32).astype(INT64)
+    with k.when(place < 1):
+        work(k, job, pool, place, is_caller=True)
+    with k.when(place > 0):
+        work(k, job, pool, place, is_caller=False)
+
+
+class OpenMPTeam:
+    """`library` gives the symbols of GNU's OpenMP interface, which LLVM's and Intel's runtimes have too on Linux."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._parallel = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, ctypes.c_uint, ctypes.c_uint)(
+            ("GOMP_parallel", library)
+        )
+        self._thread_number = ctypes.cast(library.omp_get_thread_num, _POINTER).value or 0
+        self._code = compile_kernel(replace(host_targets()[-1], checked=False), join_job).code
+
+    def run(self, job_address: int) -> None:
+        job = (ctypes.c_int64 * Job.CURSORS).from_address(job_address)
+        job[Job.THREAD_NUMBER] = self._thread_number
+        self._parallel(self._code.address, job_address, job[Job.THREADS], 0)

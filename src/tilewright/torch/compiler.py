@@ -1,0 +1,101 @@
+"""Takes a graph from Dynamo, and decides whether PyTorch must run all of it."""
+
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._guards import TracingContext
+
+from tilewright.errors import InvalidArgumentError
+from tilewright.frontends.torch.interpolation import keep_interpolations
+from tilewright.runtime.planner import Settings
+from tilewright.torch.recording import pytorch_step, recorded_steps
+from tilewright.torch.stitching import StitchedGraph
+
+_OPTIONS = ("exact", "tune")
+_GRADIENTS = "gradients are needed. For the speed-up, call the model under torch.no_grad() or torch.inference_mode()"
+
+
+class Backend:
+    """What `backend="tilewright"` names."""
+
+    __name__ = "tilewright"
+
+    def __init__(self) -> None:
+        self._warned: set[str] = set()
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        *,
+        options: Mapping[str, Any] | None = None,
+        mode: Any = None,
+    ) -> Callable[..., Any]:
+        settings = _settings(options or {}, mode)
+        if reason := _why_not(module, inputs):
+            return partial(self._run_in_pytorch, module, reason)
+        keep_interpolations(module)
+        # Tracing removes in-place ops, and gives a wrapper that updates changed inputs and restores views of them.
+        trace = aot_autograd(
+            inference_compiler=partial(_compile, settings),
+            fw_compiler=lambda graph, _: make_boxed_func(partial(self._run_in_pytorch, graph, _GRADIENTS)),
+            bw_compiler=lambda graph, _: make_boxed_func(graph),
+            keep_inference_input_mutations=False,
+        )
+        return trace(module, inputs)
+
+    def reset(self) -> None:
+        """`torch.compiler.reset` calls this."""
+        self._warned.clear()
+
+    def _run_in_pytorch(self, module: fx.GraphModule, reason: str, *inputs: Any) -> Any:
+        # Python's own filter forgets what it has shown whenever Dynamo compiles, and a model may have many graphs.
+        if reason not in self._warned:
+            self._warned.add(reason)
+            warnings.warn(f"Tilewright leaves this model to PyTorch, because {reason}.", stacklevel=1)
+        started = time.perf_counter()
+        outputs = module(*inputs)
+        if (steps := recorded_steps()) is not None:
+            steps.append(pytorch_step("a whole graph", "", reason, None, time.perf_counter() - started))
+        return outputs
+
+
+backend = Backend()
+
+
+def _settings(options: Mapping[str, Any], mode: Any) -> Settings:
+    if mode is not None:
+        raise InvalidArgumentError(
+            f"mode is {mode!r}, but Tilewright has no modes. It takes the options exact and tune."
+        )
+    for name, value in options.items():
+        if name not in _OPTIONS:
+            raise InvalidArgumentError(f"There is no option {name!r}. Tilewright takes exact and tune.")
+        if value not in (True, False):
+            raise InvalidArgumentError(f"The option {name!r} is {value!r}, but must be True or False.")
+    return Settings(torch.get_num_threads(), *(bool(options.get(name)) for name in _OPTIONS))
+
+
+def _why_not(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
+    for x in inputs:
+        if isinstance(x, torch.Tensor) and x.device.type != "cpu":
+            return f"a tensor is on the device {x.device.type!r}, and not on the CPU"
+    values = {node: node.meta.get("example_value") for node in module.graph.nodes}
+    # An input may bring a history with it, even under no_grad.
+    given = {id(value) for node, value in values.items() if node.op == "placeholder"}
+    if any(getattr(value, "grad_fn", None) is not None and id(value) not in given for value in values.values()):
+        return _GRADIENTS
+    return ""
+
+
+def _compile(settings: Settings, module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+    facts: Any = TracingContext.get().fw_metadata
+    lasting = set(facts.static_input_indices).difference(facts.mutated_inp_runtime_indices)
+    return make_boxed_func(StitchedGraph(module, lasting, settings))

@@ -1,0 +1,126 @@
+"""Runs one partition on torch's tensors."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+
+from tilewright.frontends.torch.call import Size, evaluated, symbols_in
+from tilewright.frontends.torch.importer import Imported
+from tilewright.graph.api.partition import Partition
+from tilewright.graph.executable import Executable, Into
+from tilewright.graph.inference import is_foldable
+from tilewright.graph.passes import optimise
+from tilewright.graph.passes.remove_unused import remove_unused
+from tilewright.graph.program import Program
+from tilewright.logical_tensor import Property
+from tilewright.ops.convolution import Convolving
+from tilewright.ops.matmul import MatMul
+from tilewright.ops.normalisation import BatchNormInference
+from tilewright.runtime.plan import Workspaces
+from tilewright.runtime.planner import Settings
+from tilewright.runtime.threads import resolve_threads
+from tilewright.torch.recording import recorded_steps
+from tilewright.torch.tensors import Layout, shared_array
+from tilewright.torch.weights import WeightCache
+
+# These fold or pack every input but their first.
+_PACKING = (Convolving, MatMul, BatchNormInference)
+_MOST_SIZES = 64
+
+
+class TorchPartition:
+    """`run` takes the values of the FX nodes in `arguments`, and gives those of the nodes in `results`."""
+
+    def __init__(self, partition: Partition, imported: Imported, settings: Settings, workspaces: Workspaces) -> None:
+        ports, outputs = [x.id for x in partition.input_ports], [x.id for x in partition.output_ports]
+        literals = {x: imported.constants[x] for x in ports if x in imported.constants}
+        program = Program.of(partition.ops, (), outputs, literals)
+        packable = _packable(program, [x.id for x in partition.input_ports if x.property == Property.CONSTANT])
+        self._weights = [x for x in ports if x in packable and x in imported.nodes]
+        variables = [x for x in ports if x not in packable and x in imported.nodes]
+        size_lists = {x: imported.size_lists[x] for x in ports if x in imported.size_lists}
+        self._program = replace(program, inputs=(*variables, *size_lists))
+        self._make = partial(Executable, pinned=list(size_lists), workspaces=workspaces)
+        self._settings = settings
+
+        self.results = [imported.nodes[x] for x in outputs]
+        layouts = [Layout.of(node.meta["val"]) for node in self.results]
+        used = symbols_in([size for sizes in (*size_lists.values(), *sum(layouts, ())) for size in sizes])
+        symbols = [symbol for symbol in imported.symbols if symbol in used]
+        self.arguments = [imported.nodes[x] for x in (*self._weights, *variables)]
+        self.arguments += [imported.symbols[symbol] for symbol in symbols]
+        self._first_symbol = len(self._weights) + len(variables)
+        self._sizes = lru_cache(_MOST_SIZES)(partial(_bind, symbols, list(size_lists.values()), layouts))
+        self._layouts = layouts
+        self._cache: WeightCache[_Packed] = WeightCache()
+        self._weightless = None if self._weights else self._pack([])
+
+    def run(self, *arguments: Any) -> list[torch.Tensor]:
+        first, last = len(self._weights), self._first_symbol
+        packed = self._weightless or self._cache.find(arguments[:first], self._pack)
+        size_lists, layouts = self._sizes(*arguments[last:])
+        results = {number: layouts[number].empty() for number in packed.computed}
+        if results:
+            inputs = [*map(shared_array, arguments[first:last]), *size_lists]
+            into, threads = Into([shared_array(x) for x in results.values()]), torch.get_num_threads()
+            if (executable := packed.executables.get(threads)) is None:
+                settings = replace(self._settings, threads=resolve_threads(threads))
+                executable = packed.executables[threads] = self._make(packed.program, settings)
+            executable.run(inputs, None, into)
+            if (steps := recorded_steps()) is not None:
+                seconds: dict[int, float] = {}
+                plan = executable.run(inputs, seconds, into)[1]
+                steps += [replace(step, seconds=seconds.get(id(step), 0.0)) for step in plan.steps]
+        # These copy on write. Pruning hands back every masked weight in every call, and mostly nobody looks.
+        results |= {number: torch._lazy_clone(x) for number, x in packed.folded.items()}
+        return [results[number] for number in range(len(layouts))]
+
+    def _pack(self, weights: Sequence[torch.Tensor]) -> "_Packed":
+        constants = {**self._program.constants, **dict(zip(self._weights, map(shared_array, weights)))}
+        return _Packed(optimise(replace(self._program, constants=constants)), self._layouts)
+
+
+class _Packed:
+    """A partition with one module's weights folded in. It holds none of torch's memory."""
+
+    def __init__(self, program: Program, layouts: Sequence[Layout]) -> None:
+        self.folded: dict[int, torch.Tensor] = {}
+        """The results that depend only on the weights, by number."""
+        for number, (tensor, layout) in enumerate(zip(program.outputs, layouts)):
+            if tensor in program.constants and not symbols_in([*layout.shape, *layout.strides]):
+                with torch.inference_mode(False):
+                    self.folded[number] = layout.bound({}).empty()
+                shared_array(self.folded[number])[...] = program.constants[tensor]
+        self.computed = [number for number in range(len(layouts)) if number not in self.folded]
+        program = remove_unused(replace(program, outputs=tuple(program.outputs[number] for number in self.computed)))
+        own = {tensor: x if x.flags.owndata else x.copy("K") for tensor, x in program.constants.items()}
+        self.program = replace(program, constants=own)
+        self.executables: dict[int, Executable] = {}
+        """By the number of threads."""
+
+
+def _packable(program: Program, lasting: Collection[int]) -> set[int]:
+    """The tensors that weights are made from. Other buffers, such as a running state, are read in each call."""
+    fixed = set(lasting)
+    for node in program.nodes:
+        if is_foldable(node.operator) and fixed.issuperset(node.reads):
+            fixed.update(node.outputs)
+    wanted: set[int] = set()
+    for node in reversed(program.nodes):
+        if not wanted.isdisjoint(node.outputs):
+            wanted.update(node.reads)
+        elif isinstance(node.operator, _PACKING):
+            wanted.update(fixed.intersection(node.reads[1:]))
+    return wanted
+
+
+def _bind(
+    symbols: Sequence[sympy.Symbol], size_lists: Sequence[Sequence[Size]], layouts: Sequence[Layout], *values: int
+) -> tuple[list[np.ndarray], list[Layout]]:
+    numbers: Mapping[sympy.Symbol, int] = dict(zip(symbols, values))
+    return [np.array(evaluated(x, numbers), np.int64) for x in size_lists], [x.bound(numbers) for x in layouts]

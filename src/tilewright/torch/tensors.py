@@ -1,0 +1,35 @@
+"""Shows torch's tensors to the kernels, and makes new ones in the layouts that eager mode would give."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import sympy
+import torch
+
+from tilewright.frontends.torch.call import Size, evaluated, size_of
+from tilewright.runtime.array import dense_strides
+
+
+def shared_array(x: torch.Tensor) -> np.ndarray:
+    """The memory of `x`. DLPack takes neither a tensor that wants gradients, nor a negation that is still to be done."""
+    return np.from_dlpack((x.detach() if x.requires_grad else x).resolve_neg())
+
+
+class Layout(NamedTuple):
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+
+    @classmethod
+    def of(cls, example: torch.Tensor) -> "Layout":
+        return cls(tuple(map(size_of, example.shape)), tuple(map(size_of, example.stride())))
+
+    def bound(self, symbols: Mapping[sympy.Symbol, int]) -> "Layout":
+        """With numbers for its sizes. A view with gaps or overlaps, which only another partition reads, is packed."""
+        shape, strides = evaluated(self.shape, symbols), evaluated(self.strides, symbols)
+        packed = dense_strides(shape, sorted(range(len(shape)), key=lambda axis: -strides[axis]))
+        is_dense = all(size == 1 or stride == wanted for size, stride, wanted in zip(shape, strides, packed))
+        return Layout(shape, strides if is_dense else packed)
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=torch.float32, device="cpu")

@@ -1,0 +1,92 @@
+"""Keeps what was packed from a module's weights for as long as they stay the same."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+Packed = TypeVar("Packed")
+
+# Entries go when their weights do, so this only has to exceed the number of live modules that share one graph.
+_MOST_MODULES = 256
+# For each tensor. Each is a cache miss in every call, and ResNet-50 has 267 tensors.
+_SAMPLES = 4
+
+_caches: "weakref.WeakSet[WeightCache]" = weakref.WeakSet()
+
+
+def refresh() -> None:
+    """Make every compiled model pack its weights again at its next call. Nothing is compiled again."""
+    for cache in list(_caches):
+        cache.clear()
+
+
+class _Samples:
+    """Reads a few elements of each of some float32 tensors, all in one NumPy call.
+
+    torch counts no new version for an edit through `.data`, or for a batch norm's update of its statistics. Those
+    change nearly every element, so a few give them away. The tensors must be alive, and where they were, at each read.
+    """
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        addresses = np.concatenate([_sampled_addresses(x) for x in tensors])
+        first = int(addresses.min())
+        self._bytes = ((addresses - first)[:, None] + np.arange(4)).reshape(-1)
+        span = (int(self._bytes.max()) + 1,)
+        self.__array_interface__ = {"version": 3, "data": (first, True), "typestr": "|u1", "shape": span}
+
+    def read(self) -> bytes:
+        return np.asarray(self).take(self._bytes).tobytes()
+
+
+def _sampled_addresses(x: torch.Tensor) -> np.ndarray:
+    places = np.unravel_index(np.linspace(0, x.numel() - 1, _SAMPLES).astype(np.int64), tuple(x.shape) or (1,))
+    return x.data_ptr() + x.element_size() * np.dot(x.stride() or (1,), places)
+
+
+def _versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    try:
+        return [x._version for x in tensors]
+    except RuntimeError:
+        # A tensor that was made in inference mode has none.
+        return [-1 if x.is_inference() else x._version for x in tensors]
+
+
+class _Entry(NamedTuple, Generic[Packed]):
+    packed: Packed
+    versions: list[int]
+    samples: _Samples
+    values: bytes
+    watchers: list[weakref.ref]
+
+
+class WeightCache(Generic[Packed]):
+    """One entry for each set of tensors: Dynamo runs all instances of a class through one graph."""
+
+    def __init__(self) -> None:
+        self._entries: dict[tuple[int, ...], _Entry[Packed]] = {}
+        _caches.add(self)
+
+    def find(self, tensors: Sequence[torch.Tensor], pack: Callable[[Sequence[torch.Tensor]], Packed]) -> Packed:
+        """`pack(tensors)`, which must not keep their memory alive."""
+        key, versions = tuple([x.data_ptr() for x in tensors]), _versions(tensors)
+        entries = self._entries
+        entry = entries.get(key)
+        if entry is not None and entry.versions == versions and entry.samples.read() == entry.values:
+            return entry.packed
+        # The old weights go first, so that the two sets never exist together.
+        del entry
+        entries.pop(key, None)
+        if len(entries) >= _MOST_MODULES:
+            entries.pop(list(entries)[0], None)
+        # An entry goes with any of its storages, so a reused address cannot find it.
+        watchers = [weakref.ref(x.untyped_storage(), lambda _: entries.pop(key, None)) for x in tensors]
+        samples = _Samples(tensors)
+        values = samples.read()
+        entries[key] = entry = _Entry(pack(tensors), versions, samples, values, watchers)
+        return entry.packed
+
+    def clear(self) -> None:
+        self._entries.clear()

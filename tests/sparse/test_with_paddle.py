@@ -72,6 +72,6 @@ def test_a_gradient_is_not_dropped_in_silence():
 
 
 def test_the_crows_of_a_matrix_without_entries_are_not_trusted():
-    spoilt = paddle.sparse.sparse_csr_tensor([7, -1, 0], np.zeros(0, np.int64), np.zeros(0, np.float32), [2, 5])
+    spoilt = paddle.sparse.sparse_csr_tensor([0, 7, 0], np.zeros(0, np.int64), np.zeros(0, np.float32), [2, 5])
     for x in (spoilt, paddle.zeros([2, 5]).to_sparse_csr()):
         assert sparse.transpose(x).crows().numpy().tolist() == [0] * 6

@@ -66,17 +66,6 @@ class Entries:
             row.value += 1
 
 
-def in_pairs(k: Builder, start: Value, stop: Value) -> Iterator[list[Value]]:
-    """The positions two at a time, and then an odd one. The caller's loop body is emitted once for each form.
-
-    Advancing two cursors before either entry is stored made a banded matrix's transpose 20% faster on Zen 3.
-    """
-    with k.loop(start, stop - 1, 2) as position:
-        yield [position, position + 1]
-    with k.when((stop - start & 1) > 0):
-        yield [stop - 1]
-
-
 def pack(fields: Sequence[Value], widths: Sequence[Value]) -> Value:
     """The key whose bits are the fields side by side, the first being the most significant."""
     key = fields[0]

@@ -1,9 +1,10 @@
 """The whole transpose of a small CSR matrix as one task: count, add up, scatter."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from tilewright.jit import INT64, Builder, Status, Value
-from tilewright.kernels.sparse_entries import in_pairs
 from tilewright.kernels.sparse_scatter import advance, clear, running_sum
 
 
@@ -28,7 +29,7 @@ def transpose_matrix(k: Builder, index: np.dtype, payload: np.dtype) -> None:
     with k.loop(crows.shape[0] - 1) as row:
         end = crows.load(row + 1).astype(INT64)
         k.fail_if((end < start.value) | (end > entries), Status.BAD_INDEX)
-        for positions in in_pairs(k, start.value, end):
+        for positions in _in_pairs(k, start.value, end):
             found = [(column_at(position), values.load(position)) for position in positions]
             for place, value in [(advance(cursors, column), value) for column, value in found]:
                 # Another thread may have changed the indices since they were counted.
@@ -37,3 +38,14 @@ def transpose_matrix(k: Builder, index: np.dtype, payload: np.dtype) -> None:
                 out_cols.store(place, value=row.astype(index))
         start.value = end
     k.fail_if(start.value < entries, Status.BAD_INDEX)
+
+
+def _in_pairs(k: Builder, start: Value, stop: Value) -> Iterator[list[Value]]:
+    """The positions two at a time, and then an odd one. The caller's loop body is emitted once for each form.
+
+    Advancing two cursors before either entry is stored made a banded matrix 20% faster on one Zen 3 thread.
+    """
+    with k.loop(start, stop - 1, 2) as position:
+        yield [position, position + 1]
+    with k.when((stop - start & 1) > 0):
+        yield [stop - 1]

@@ -140,7 +140,7 @@ def _load(lines: list[str], row: np.dtype) -> np.ndarray:
             return np.loadtxt(lines, row, comments=None, ndmin=1)
         # Fortran writes exponents with a D, and numpy.savetxt and MATLAB write even indices as 1.0e+00.
         lines = [line.lower().replace("d", "e") for line in lines]
-        whole = {column: _whole_number for column, dtype in enumerate(_column_types(row)) if dtype.kind != "f"}
+        whole: Any = {column: _whole_number for column, dtype in enumerate(_column_types(row)) if dtype.kind != "f"}
         return np.loadtxt(lines, row, comments=None, ndmin=1, converters=whole)
 
 

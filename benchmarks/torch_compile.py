@@ -48,7 +48,7 @@ def build(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
 
 
 def engine(backend: str, model: torch.nn.Module, x: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """The rivals get the model and the input in channels-last, their faster layout. Tilewright gets them as they are."""
+    """The rivals get the model and the input in channels-last. Tilewright gets them as they are."""
     if backend != "tilewright":
         model, x = (each.to(memory_format=torch.channels_last) for each in (copy.deepcopy(model), x))
     return partial(model if backend == "eager" else torch.compile(model, backend=backend), x)

@@ -80,7 +80,7 @@ def _settings(options: Mapping[str, Any], mode: Any) -> Settings:
             raise InvalidArgumentError(f"There is no option {name!r}. Tilewright takes exact and tune.")
         if value not in (True, False):
             raise InvalidArgumentError(f"The option {name!r} is {value!r}, but must be True or False.")
-    return Settings(torch.get_num_threads(), *(bool(options.get(name)) for name in _OPTIONS))
+    return Settings(torch.get_num_threads(), bool(options.get("exact")), bool(options.get("tune")))
 
 
 def _why_not(module: fx.GraphModule, inputs: Sequence[Any]) -> str:

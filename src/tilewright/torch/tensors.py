@@ -12,7 +12,7 @@ from tilewright.runtime.array import dense_strides
 
 
 def shared_array(x: torch.Tensor) -> np.ndarray:
-    """The memory of `x`. DLPack takes neither a tensor that wants gradients, nor a negation that is still to be done."""
+    """The memory of `x`. DLPack takes neither a tensor that wants gradients, nor a pending negation."""
     return np.from_dlpack((x.detach() if x.requires_grad else x).resolve_neg())
 
 

@@ -38,6 +38,8 @@ class Operand(NamedTuple):
 
     tensor: LogicalTensor
     shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    """Those that it has in eager mode."""
 
     @property
     def rank(self) -> int:

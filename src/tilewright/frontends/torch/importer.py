@@ -21,6 +21,8 @@ from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
 from tilewright.ops.operator import Spec
 
+_PRODUCTS, _VIEWS = ("aten.addmm.default", "aten.mm.default"), ("aten.view.default", "aten._unsafe_view.default")
+
 
 @dataclass
 class Imported:
@@ -43,7 +45,7 @@ class _Importer:
     def __init__(self, graph: fx.Graph, lasting: Collection[int]) -> None:
         self.result, self._ids = Imported(), count()
         inputs = graph.find_nodes(op="placeholder")
-        constants = {node for number, node in enumerate(inputs) if number in lasting}
+        constants = {node for number, node in enumerate(inputs) if number in lasting and _has_one_layout(node)}
         self._tensors = {
             node: LogicalTensor(next(self._ids), property="constant" if node in constants else "variable")
             for node in graph.nodes
@@ -72,6 +74,8 @@ class _Importer:
         try:
             self._calls[node] = self._translate(node)
             self._ours.update([node, *_results(node)])
+            if view := _unflattening(node):
+                self._calls.pop(view, None)
         except Error as error:
             self._reasons[node] = str(error).rstrip(".")
 
@@ -87,7 +91,7 @@ class _Importer:
         operands = {x: self._argument(x) for x in node.all_input_nodes}
         given = dict(zip([parameter.name for parameter in target._schema.arguments], node.args)) | dict(node.kwargs)
         arguments = [given.get(parameter.name, parameter.default_value) for parameter in target._schema.arguments]
-        value = node.meta["val"]
+        value = (_unflattening(node) or node).meta["val"]
         call = Call(node.name, self._shape(value if isinstance(value, torch.Tensor) else value[0]), self._ids)
         outputs = as_list(RULES[str(target)](call, *fx.node.map_arg(arguments, operands.__getitem__)))
         for result, number in results.items():
@@ -101,7 +105,7 @@ class _Importer:
         if isinstance(value, torch.SymInt):
             return self._sizes([value])[0]
         require(isinstance(value, torch.Tensor), "a number in it changes from call to call")
-        return Operand(self._tensors[node], self._shape(value))
+        return Operand(self._tensors[node], self._shape(value), self._sizes(value.stride()))
 
     def _shape(self, value: Any) -> tuple[Size, ...]:
         """The shape of a tensor that the kernels can take."""
@@ -146,10 +150,26 @@ class _Importer:
                 yield Entry(op, None, self._reasons.get(node, ""))
 
 
+def _has_one_layout(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, torch.Tensor) and not symbols_in([size_of(x) for x in (*value.shape, *value.stride())])
+
+
+def _unflattening(node: fx.Node) -> fx.Node | None:
+    """The view that gives a linear layer's result its batch axes back. Left there, it would stop fusion."""
+    if str(node.target) not in _PRODUCTS or len(node.users) != 1:
+        return None
+    (view,) = node.users
+    if str(view.target) not in _VIEWS or any(x.meta["val"].ndim > 1 for x in node.args[:-2]):  # type: ignore[union-attr]
+        return None
+    before, after = ([size_of(size) for size in x.meta["val"].shape[-1:]] for x in (node, view))
+    return view if before == after else None
+
+
 def _results(node: fx.Node) -> dict[fx.Node, Any]:
     """The nodes that hold the node's results, each with the number of its result."""
     if isinstance(node.meta.get("val"), torch.Tensor):
-        return {node: 0}
+        return {_unflattening(node) or node: 0}
     require(all(user.target is operator.getitem for user in node.users), "its results are used as a list")
     return {user: user.args[1] for user in node.users}
 

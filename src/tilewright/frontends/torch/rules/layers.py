@@ -39,9 +39,14 @@ def _convolution(
     return call.op("ConvTranspose", x, weights, bias, groups=groups, weights_format="IOX", **window)
 
 
+def _product(call: Call, a: Operand, b: Operand, bias: Operand | None = None) -> LogicalTensor:
+    """The rows may be wanted along several axes."""
+    return call.op("MatMul", call.reshaped(a, [*call.shape[:-1], a.shape[-1]]), b, bias)
+
+
 def _add_product(call: Call, bias: Operand, a: Operand, b: Operand, beta: float, alpha: float) -> LogicalTensor:
     require(alpha == beta == 1, "it scales its terms")
-    return call.op("MatMul", a, b, bias)
+    return _product(call, a, b, bias)
 
 
 def _pool(kind: str, rank: int, call: Call, x: Operand, kernel: Ints, ceil: bool, **attributes: Any) -> LogicalTensor:
@@ -149,6 +154,10 @@ def _interpolate(
     align_corners: bool | None,
     recompute: bool | None,
 ) -> LogicalTensor:
+    for size, scale in zip(x.shape[2:], () if recompute else scales or ()):
+        # Only some of torch's kernels then ignore the scale. A size that varies may be as low as 2.
+        rounds_to_whole = 1 < scale < 3 and 0 < scale % 1 * (size if isinstance(size, int) else 2) < 1
+        require(not rounds_to_whole, "its scale may round to exactly 1 or 2")
     mode = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}.get(mode, mode)
     attributes = {"mode": mode, "align_corners": bool(align_corners), "scales": None if recompute else scales}
     return call.op("Upsample", x, call.integers(call.shape[2:]), **attributes)
@@ -168,7 +177,7 @@ RULES: dict[str, Rule] = {
     "aten.addmm.default": _add_product,
     "aten.bmm.default": same_as("MatMul"),
     "aten.convolution.default": _convolution,
-    "aten.mm.default": same_as("MatMul"),
+    "aten.mm.default": _product,
     "aten.native_group_norm.default": _group_norm,
     "aten.native_layer_norm.default": _layer_norm,
     "tilewright.interpolate.default": _interpolate,

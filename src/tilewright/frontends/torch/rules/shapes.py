@@ -46,6 +46,15 @@ def _pad(mode: str, call: Call, x: Operand, pads: Sequence[Size], value: float =
     return call.op("Pad", x, call.integers([*pads[::2], *pads[1::2]]), None, axes, mode=mode, value=value)
 
 
+def _restride(
+    call: Call, x: Operand, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
+) -> LogicalTensor:
+    """A global pool in channels-last ends with one that only changes the strides of axes of size 1."""
+    moves = any(size != 1 and old != new for size, old, new in zip(shape, x.strides, strides))
+    require(tuple(shape) == x.shape and not moves and offset is None, "it moves elements")
+    return call.op("Identity", x)
+
+
 def _repeat(call: Call, x: Operand, counts: Sequence[Size]) -> LogicalTensor:
     return call.op("Tile", call.reshaped(x, [*[1] * (len(counts) - x.rank), *x.shape]), call.integers(counts))
 
@@ -55,6 +64,7 @@ RULES: dict[str, Rule] = {
     **{f"aten.{name}.default": lambda call, x, *_: call.op("Identity", x) for name in _COPIES},
     **{f"aten.reflection_pad{rank}d.default": partial(_pad, "reflect") for rank in (1, 2, 3)},
     **{f"aten.replication_pad{rank}d.default": partial(_pad, "edge") for rank in (1, 2, 3)},
+    "aten.as_strided.default": _restride,
     "aten.cat.default": lambda call, parts, axis: call.op("Concat", *parts, axis=axis),
     "aten.constant_pad_nd.default": partial(_pad, "constant"),
     "aten.expand.default": lambda call, x, *_: call.op("Expand", x, call.integers(call.shape)),

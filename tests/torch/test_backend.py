@@ -1,0 +1,133 @@
+"""Finding the backend, its options, its threads, and the graphs that it leaves to PyTorch."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+
+from tests.torch.checks import assert_same, compiled, our_convolutions, small_network, steps, torch
+from tilewright import InvalidArgumentError
+from tilewright.graph.executable import Executable
+
+backend = pytest.importorskip("tilewright.torch")
+
+NEWCOMER = """
+import torch
+torch.set_num_threads(2)
+with torch.no_grad():
+    torch.compile(torch.nn.Conv2d(8, 8, 1), backend="tilewright")(torch.ones(1, 8, 64, 64))
+from tilewright.runtime.pool import thread_pool
+print(thread_pool(1).workers)
+"""
+
+
+def python(program):
+    return subprocess.check_output([sys.executable, "-c", program], text=True).strip()
+
+
+def test_tilewright_alone_does_not_import_torch():
+    assert python("import sys, tilewright; print('torch' in sys.modules)") == "False"
+
+
+def test_the_name_needs_no_import_and_no_second_pool_starts():
+    shares_threads = sys.platform == "linux" and torch.backends.openmp.is_available()
+    assert python(NEWCOMER) == "0" or not shares_threads
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The settings, inputs and outputs of each run of a partition."""
+    seen, run = [], Executable.run
+
+    def spy(self, inputs, seconds=None, into=None):
+        seen.append((self.settings, inputs, into.arrays))
+        return run(self, inputs, seconds, into)
+
+    monkeypatch.setattr(Executable, "run", spy)
+    return seen
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_tensors_cross_with_no_copy(runs, layout):
+    x = torch.randn(1, 8, 12, 12).to(memory_format=layout)
+    y = compiled(small_network())(x)
+    ((_, inputs, outputs),) = runs
+    assert [array.ctypes.data for array in (*inputs, *outputs)] == [x.data_ptr(), y.data_ptr()]
+
+
+def test_threads_follow_torch_and_change_no_bit(runs):
+    fast, x, results = compiled(small_network()), torch.randn(1, 8, 64, 64), []
+    for threads in (1, 3, 2):
+        torch.set_num_threads(threads)
+        results.append(fast(x))
+    assert [settings.threads for settings, *_ in runs] == [1, 3, 2]
+    assert_same(results[1:], results[:-1], 0)
+
+
+def test_nan_stays_in_its_windows():
+    model, x = torch.nn.Conv2d(64, 64, 3), torch.randn(1, 64, 56, 56)
+    x[0, 0, 20, 20] = torch.nan
+    assert_same(compiled(model)(x), model(x))
+
+
+def test_options_reach_the_selector(runs):
+    model, x = torch.nn.Conv2d(64, 64, 3), torch.randn(1, 64, 56, 56)
+    for exact in (False, True):
+        algorithms = [step.algorithm for step in steps(compiled(model, options={"exact": exact}), x)]
+        assert any(name.startswith(("winograd", "fft")) for name in algorithms) != exact
+    model, x = torch.nn.Conv2d(8, 8, 1), torch.randn(1, 8, 12, 12)
+    assert_same(compiled(model, options={"tune": True})(x), model(x))
+    assert runs[-1][0].tune
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"options": {"fast": True}}, "no option 'fast'"),
+        ({"options": {"exact": "no"}}, "'exact' is 'no'"),
+        ({"mode": "max-autotune"}, "has no modes"),
+    ],
+)
+def test_a_bad_option_is_named(keywords, message):
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
+        compiled(small_network(), **keywords)(torch.randn(1, 8, 12, 12))
+
+
+def test_gradients_are_right_after_one_warning():
+    def loss(model, x):
+        y = model(x)
+        torch._dynamo.graph_break()
+        return model(y).square().mean()
+
+    model, x = small_network(), torch.randn(1, 8, 12, 12)
+    twin = copy.deepcopy(model)
+    with torch.enable_grad(), pytest.warns(UserWarning) as caught:
+        for _ in range(2):
+            compiled(loss)(model, x).backward()
+            loss(twin, x).backward()
+    (message,) = [str(each.message) for each in caught if "Tilewright" in str(each.message)]
+    assert "gradients" in message
+    assert_same([x.grad for x in model.parameters()], [x.grad for x in twin.parameters()], 0)
+
+
+def test_frozen_weights_need_no_no_grad(runs):
+    model, x = small_network().requires_grad_(False), torch.randn(1, 8, 12, 12)
+    with torch.enable_grad():
+        assert_same(compiled(model)(x), model(x))
+    assert len(runs) == 1
+
+
+def test_another_device_stays_in_pytorch():
+    with pytest.warns(UserWarning, match="'meta', and not on the CPU"):
+        y = compiled(small_network().to("meta"))(torch.empty(1, 8, 12, 12, device="meta"))
+    assert (y.device.type, y.shape) == ("meta", (1, 8, 12, 12))
+
+
+def test_explain_prints_what_ran_where():
+    layers, x = small_network(), torch.randn(1, 8, 12, 12)
+    text = str(backend.explain(lambda x: layers(x).sort().values, x))
+    assert "Convolution+BatchNormInference+ReLU" in text and "aten.sort" in text and "lacks this op" in text
+    assert our_convolutions(layers, x) == 2
+    with pytest.raises(InvalidArgumentError, match="another backend"):
+        backend.explain(torch.compile(layers, backend="eager"), x)

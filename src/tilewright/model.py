@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,12 +13,14 @@ from tilewright.arrays import as_array
 from tilewright.dtypes import narrowed, widened
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.explanation import Explanation, explain
-from tilewright.frontends.onnx.files import parse_model, read_file
-from tilewright.frontends.onnx.importer import Imported, import_model
+from tilewright.frontends.onnx.files import Message, parse_model, read_file
+from tilewright.frontends.onnx.importer import import_model
+from tilewright.frontends.onnx.storage import Storage
 from tilewright.frontends.onnx.tensors import TensorInfo
 from tilewright.graph.passes import optimise
 from tilewright.graph.program import Program
 from tilewright.graph.stages import Runner
+from tilewright.pickling import check_version, versioned
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.threads import resolve_threads
 
@@ -36,28 +38,47 @@ def load(
     `threads` defaults to the cores that this process may use. `exact` rules out the algorithms that lose accuracy on
     data of a huge dynamic range. `tune` picks algorithms by timing them. `outputs` may name any tensors of the model.
     """
-    settings = Settings(resolve_threads(threads), bool(exact), bool(tune))
-    if outputs is not None:
-        names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else []
-        if not names or not all(isinstance(name, str) for name in names):
-            raise InvalidArgumentError(f"outputs is {outputs!r}, but must be a list of one or more names.")
-        outputs = names
+    options = Options.checked(threads, exact, tune, outputs)
     if isinstance(path_or_bytes, bytes | bytearray | memoryview):
         with blame("The model's bytes"):
-            return Model(import_model(parse_model(bytes(path_or_bytes)), None, outputs), settings)
+            return Model(parse_model(bytes(path_or_bytes)), Storage(), options)
     if not isinstance(path_or_bytes, str | os.PathLike):
         raise InvalidArgumentError(
             f"A model is loaded from a path or bytes, not from a {type(path_or_bytes).__name__}."
         )
     path = Path(path_or_bytes)
     with blame(path):
-        return Model(import_model(parse_model(read_file(path)), path, outputs), settings)
+        return Model(parse_model(read_file(path)), Storage(path), options)
+
+
+class Options(NamedTuple):
+    """The keywords of `load`, as they were given. So a pickled model takes its default threads where it arrives."""
+
+    threads: int | None
+    exact: bool
+    tune: bool
+    outputs: list[str] | None
+
+    @classmethod
+    def checked(
+        cls, threads: int | None, exact: bool = False, tune: bool = False, outputs: Sequence[str] | None = None
+    ) -> "Options":
+        count, names = resolve_threads(threads), None
+        if outputs is not None:
+            names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else []
+            if not names or not all(isinstance(name, str) for name in names):
+                raise InvalidArgumentError(f"outputs is {outputs!r}, but must be a list of one or more names.")
+        return cls(None if threads is None else count, bool(exact), bool(tune), names)
 
 
 class Model:
     """What `load` returns. It takes inputs of any size that the model allows, from any number of threads."""
 
-    def __init__(self, imported: Imported, settings: Settings) -> None:
+    def __init__(self, message: Message, storage: Storage, options: Options) -> None:
+        storage.take_weights(message)
+        self._source, self._storage, self._options = message.SerializeToString(), storage, options
+        settings = Settings(resolve_threads(options.threads), options.exact, options.tune)
+        imported = import_model(message, storage, options.outputs)
         self.inputs, self.outputs, self.threads = list(imported.inputs), list(imported.outputs), settings.threads
         self._inputs, self._outputs, self._defaults = imported.inputs, imported.outputs, imported.defaults
         program = optimise(imported.program, settings.exact)
@@ -91,6 +112,14 @@ class Model:
         """Free the memory that runs work in. The next run takes it again."""
         self._runner.release()
         self._overriding.cache_clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return versioned(source=self._source, blocks=self._storage.blocks, options=self._options._asdict())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_version("model", state)
+        storage = Storage(None, dict(state["blocks"]))
+        Model.__init__(self, parse_model(state["source"]), storage, Options.checked(**state["options"]))
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(_signature, infos)) for infos in (self._inputs, self._outputs))

@@ -1,5 +1,6 @@
 """A convolution that keeps its weights, packed, between calls."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from tilewright.convolution.geometry import Problem
 from tilewright.convolution.pruned_weights import with_pattern
 from tilewright.convolution.sparse_weights import expanded, is_sparse
-from tilewright.dtypes import computed_type
+from tilewright.dtypes import computed_type, narrowed
 from tilewright.errors import blame
 from tilewright.layers.explanation import LayerExplanation, explain_layer
 from tilewright.layers.functions import common_attributes
@@ -15,6 +16,7 @@ from tilewright.layers.options import Padding, Sizes, window_attributes
 from tilewright.layers.stack import Stack, Stage, float_array, spatial_rank
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.operator import Spec
+from tilewright.pickling import check_version, versioned
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.threads import resolve_threads
@@ -48,6 +50,9 @@ class Conv:
         stage = Stage.of("Convolution", "Conv", bias, activation, **window, **common)
         copies = [np.array(array, computed_type(self._dtype), order="C") for array in parameters]
         self._stack = Stack([stage], Settings(resolve_threads(threads), bool(exact), bool(tune)), copies)
+        self._options = {"stride": window["strides"], "dilation": window["dilations"], "padding": deepcopy(padding)}
+        self._options |= common | {"activation": activation, "exact": bool(exact), "tune": bool(tune)}
+        self._options["threads"] = None if threads is None else resolve_threads(threads)
         # An empty input of the right rank and channels lets the op check the weights now.
         channels = weight.shape[1 if common["weights_format"].upper() == "OIX" else -2] * common["groups"]
         space = (0,) * (weight.ndim - 2)
@@ -63,6 +68,14 @@ class Conv:
         problem, algorithm = self._problem(x.shape)
         with blame(executable.program.nodes[0]):
             return explain_layer(problem, executable.settings, algorithm, bool(measure))
+
+    def __getstate__(self) -> dict[str, Any]:
+        parameters = [narrowed(array, self._dtype) for array in self._stack.program.constants.values()]
+        return versioned(parameters=parameters, options=self._options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_version("layer", state)
+        Conv.__init__(self, *state["parameters"], **state["options"])
 
     def _problem(self, shape: tuple[int, ...]) -> tuple[Problem, str]:
         """The problem for an input of this shape, and the algorithm that was asked for."""

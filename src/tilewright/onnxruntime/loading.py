@@ -6,13 +6,11 @@ from pathlib import Path
 
 from tilewright.errors import Error, blame
 from tilewright.frontends.onnx.files import Message, parse_model, read_file
-from tilewright.frontends.onnx.importer import import_model
-from tilewright.model import Model
+from tilewright.frontends.onnx.storage import Storage
+from tilewright.model import Model, Options
 from tilewright.onnxruntime import errors
 from tilewright.onnxruntime.descriptions import Description, describe_model
 from tilewright.onnxruntime.options import SessionOptions
-from tilewright.runtime.planner import Settings
-from tilewright.runtime.threads import resolve_threads
 
 Source = str | os.PathLike[str] | bytes
 
@@ -26,13 +24,13 @@ def load(source: Source, options: SessionOptions) -> tuple[Model, Description]:
     for name in ("enable_profiling", "optimized_model_filepath"):
         if getattr(options, name):
             raise errors.NotImplemented.saying(f"SessionOptions.{name} is not offered by Tilewright.")
-    settings = Settings(resolve_threads(max(options.intra_op_num_threads, 0) or None))
+    chosen = Options.checked(threads=max(options.intra_op_num_threads, 0) or None)
     path = None if isinstance(source, bytes) else Path(source)
     message = _parse(source if isinstance(source, bytes) else Path(source))
     _fix_free_dimensions(message, options)
     try:
         with blame(path) if path else nullcontext():
-            model = Model(import_model(message, path), settings)
+            model = Model(message, Storage(path), chosen)
     except Error as error:
         raise errors.translated(error, errors.InvalidGraph) from None
     return model, describe_model(message)

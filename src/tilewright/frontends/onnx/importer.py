@@ -4,7 +4,6 @@ from collections import ChainMap, Counter
 from collections.abc import Collection, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
@@ -14,6 +13,7 @@ from tilewright.frontends.onnx.node import Draft, Node
 from tilewright.frontends.onnx.ordering import names_read, needed_nodes, subgraphs
 from tilewright.frontends.onnx.rules import RULES
 from tilewright.frontends.onnx.sparse_tensors import decode_sparse
+from tilewright.frontends.onnx.storage import Storage
 from tilewright.frontends.onnx.tensors import TensorInfo, decode, describe
 from tilewright.graph import control_flow  # noqa: F401 (it adds the kind If)
 from tilewright.graph.program import Program
@@ -33,7 +33,7 @@ class Imported:
     """The constants that the file also lists as inputs, by tensor id. A caller may feed them."""
 
 
-def import_model(model: Message, path: Path | None, outputs: Sequence[str] | None = None) -> Imported:
+def import_model(model: Message, storage: Storage, outputs: Sequence[str] | None = None) -> Imported:
     graph = model.graph
     wanted = [value.name for value in graph.output] if outputs is None else list(outputs)
     _check_outputs(graph, wanted)
@@ -41,7 +41,7 @@ def import_model(model: Message, path: Path | None, outputs: Sequence[str] | Non
     for name, times in Counter(info.name for info in listed).items():
         if times > 1:
             raise InvalidArgumentError(f"two inputs are named {name!r}.")
-    walker, scope = _Walker(model), _Scope(Draft(path), {}, _opset(model.opset_import, None), 0)
+    walker, scope = _Walker(model), _Scope(Draft(storage), {}, _opset(model.opset_import, None), 0)
     walker.refuse_unknown_ops(nodes, scope.opset)
 
     tensors = scope.tensors
@@ -191,10 +191,10 @@ def _add_initializers(scope: _Scope, graph: Message, nodes: Sequence[Message], n
     used = set(names).union(*map(names_read, nodes))
     for tensor in graph.sparse_initializer:
         if tensor.values.name in used:
-            scope.tensors[tensor.values.name] = scope.draft.constant(decode_sparse(tensor, scope.draft.path))
+            scope.tensors[tensor.values.name] = scope.draft.constant(decode_sparse(tensor, scope.draft.storage))
     for tensor in graph.initializer:
         if tensor.name in used:
-            scope.tensors[tensor.name] = scope.draft.constant(decode(tensor, scope.draft.path))
+            scope.tensors[tensor.name] = scope.draft.constant(decode(tensor, scope.draft.storage))
             scope.draft.types.state(scope.tensors[tensor.name], tensor.data_type)
 
 

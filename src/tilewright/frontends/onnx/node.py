@@ -3,7 +3,6 @@
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,29 +11,30 @@ from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.frontends.onnx.element_types import ElementTypes
 from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.sparse_tensors import decode_sparse
+from tilewright.frontends.onnx.storage import Storage
 from tilewright.frontends.onnx.tensors import decode
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
 
 _REQUIRED = object()
 # By ONNX's number for an attribute's type.
-_READERS: dict[int, Callable[[Message, Path | None], Any]] = {
+_READERS: dict[int, Callable[[Message, Storage], Any]] = {
     1: lambda attribute, _: attribute.f,
     2: lambda attribute, _: attribute.i,
     3: lambda attribute, _: attribute.s.decode(errors="replace"),
-    4: lambda attribute, path: decode(attribute.t, path),
+    4: lambda attribute, storage: decode(attribute.t, storage),
     6: lambda attribute, _: tuple(attribute.floats),
     7: lambda attribute, _: tuple(attribute.ints),
     8: lambda attribute, _: tuple(text.decode(errors="replace") for text in attribute.strings),
-    11: lambda attribute, path: decode_sparse(attribute.sparse_tensor, path),
+    11: lambda attribute, storage: decode_sparse(attribute.sparse_tensor, storage),
 }
 
 
 class Draft:
     """A graph of logical tensors, while it is translated."""
 
-    def __init__(self, path: Path | None) -> None:
-        self.path = path
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
         self.ops: list[Op] = []
         self.own_constants: dict[int, np.ndarray] = {}
         self.constants = ChainMap(self.own_constants)
@@ -44,7 +44,7 @@ class Draft:
 
     def branch(self) -> "Draft":
         """A graph inside this one, which may read its tensors."""
-        inner = Draft(self.path)
+        inner = Draft(self.storage)
         inner.constants, inner._ids = self.constants.new_child(inner.own_constants), self._ids
         inner.types = self.types
         return inner
@@ -79,7 +79,7 @@ class Node:
         attribute = self._attributes[name]
         if attribute.type not in _READERS:
             raise UnsupportedError(f"the attribute {name!r} is of a type that is not supported.")
-        value = _READERS[attribute.type](attribute, self.draft.path)
+        value = _READERS[attribute.type](attribute, self.draft.storage)
         if not isinstance(value, kind):
             raise InvalidArgumentError(f"the attribute {name!r} is {value!r}, but must be of type {kind.__name__}.")
         return value

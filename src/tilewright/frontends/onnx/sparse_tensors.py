@@ -1,24 +1,24 @@
 """ONNX's sparse tensors as NumPy arrays. Their zeros are found again like those of any other weights."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 
 from tilewright.convolution.sparse_weights import check_expandable
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.frontends.onnx.files import Message
+from tilewright.frontends.onnx.storage import Storage
 from tilewright.frontends.onnx.tensors import decode
 
 
-def decode_sparse(tensor: Message, model_path: Path | None) -> np.ndarray:
+def decode_sparse(tensor: Message, storage: Storage) -> np.ndarray:
     """The indices are [entry] into the flattened tensor, or [entry, axis]."""
-    values, shape = decode(tensor.values, model_path), tuple(tensor.dims)
+    values, shape = decode(tensor.values, storage), tuple(tensor.dims)
     with blame(f"sparse tensor {tensor.values.name!r}"):
         if min(shape, default=0) < 0 or len(shape) > 32:
             raise InvalidArgumentError(f"its shape is {shape}.")
         check_expandable(shape)
-        indices = decode(tensor.indices, model_path) if tensor.HasField("indices") else np.zeros(0, np.int64)
+        indices = decode(tensor.indices, storage) if tensor.HasField("indices") else np.zeros(0, np.int64)
         entries = values.size
         if values.ndim != 1 or indices.dtype.kind != "i" or indices.shape not in ((entries,), (entries, len(shape))):
             raise InvalidArgumentError(

@@ -9,6 +9,7 @@ import numpy as np
 from tilewright.dtypes import named_dtype, widened
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.frontends.onnx.files import Message, messages
+from tilewright.frontends.onnx.storage import EXTERNAL, Storage
 
 # By ONNX's number for the type: NumPy's name, and the field that holds the values when they are not raw.
 _TYPES = {
@@ -26,7 +27,6 @@ _TYPES = {
     13: ("uint64", "uint64_data"),
     16: ("bfloat16", "int32_data"),
 }
-_EXTERNAL = 1
 
 
 @dataclass(frozen=True)
@@ -61,15 +61,20 @@ def _dim(dim: Message) -> int | str | None:
     return dim.dim_param if dim.dim_param not in ("", "?") else None
 
 
-def decode(tensor: Message, model_path: Path | None) -> np.ndarray:
-    """The values, in the type that they are computed in. External data lies beside `model_path`."""
+def decode(tensor: Message, storage: Storage) -> np.ndarray:
+    """The values, in the type that they are computed in."""
     with blame(f"tensor {tensor.name!r}"):
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
         if min(shape, default=0) < 0 or len(shape) > 32 or math.prod(size or 1 for size in shape) >> 48:
             raise InvalidArgumentError(f"its shape is {shape}.")
         size = math.prod(shape) * dtype.itemsize
-        if tensor.data_location == _EXTERNAL:
-            data = _external_data({entry.key: entry.value for entry in tensor.external_data}, model_path, size)
+        if tensor.data_location == EXTERNAL:
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            place = (entries.get("location", ""), entries.get("offset", "0"))
+            if place not in storage.blocks or (place[0] and len(storage.blocks[place]) < size):
+                storage.blocks[place] = _external_data(entries, storage.path, size)
+            # Tensors of several sizes may start at one place in a file.
+            data = storage.blocks[place][: size if place[0] else None]
         elif tensor.HasField("raw_data"):
             data = tensor.raw_data
         else:

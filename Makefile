@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint bench bench-apps bench-layers bench-startup bench-torch bench-transpose
+.PHONY: demo test lint bench bench-apps bench-layers bench-pruning bench-startup bench-torch bench-transpose
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python -m examples.demo $(if $(PHOTO),"$(PHOTO)") $(ARGS)
@@ -33,6 +33,9 @@ bench-torch: $(VENV)/has-demo $(VENV)/has-torch
 
 bench-transpose: $(VENV)/has-test $(VENV)/has-torch
 	@$(BIN)/python -m benchmarks.transpose $(ARGS)
+
+bench-pruning: $(VENV)/has-demo $(VENV)/has-openvino
+	@$(BIN)/python -m benchmarks.pruning $(ARGS)
 
 bench-startup: $(VENV)/has-demo
 	@$(BIN)/python -m benchmarks.startup $(ARGS)

@@ -65,7 +65,12 @@ def test_winograd_with_dilation_groups_wide_padding_and_depth(target, algorithm)
         ("winograd2", (1, 7), 1),
         ("winograd2", (7, 1), 1),
         ("winograd4", (2, 4), 1),
-        ("winograd4", (9, 3), (2, 1)),
+        ("winograd4", (9, 3), (3, 1)),
+        ("winograd4", (3, 3), 2),
+        ("winograd4", (7, 7), 2),
+        ("winograd2", (4, 5), (1, 2)),
+        ("winograd2", (1, 3), 2),
+        ("winograd6", (5,), 2),
     ],
 )
 def test_winograd_of_other_sizes(algorithm, taps, stride):
@@ -137,7 +142,7 @@ def test_a_window_that_sees_only_padding_gives_the_bias(algorithm):
     [
         ("pointwise", {}, r"one tap, not \(3, 3\)"),
         ("depthwise", {}, "groups=1 of 19"),
-        ("winograd", {"stride": 2}, r"stride \(2, 2\)"),
+        ("winograd", {"stride": 3}, r"stride \(3, 3\)"),
         ("winograd", {"taps": (1, 1)}, r"taps \(1, 1\)"),
         ("winograd2", {"taps": (8, 8)}, "2 to 7 taps"),
         ("winograd6", {"taps": (5, 5)}, "2 to 3 taps"),

@@ -28,7 +28,7 @@ def test_the_algorithm_is_the_cheapest_allowed_and_is_the_one_that_runs(shape, o
 
 
 def test_each_algorithm_has_numbers_or_a_reason():
-    listed = by_name(tw.Conv(WEIGHT, stride=2).explain(X))
+    listed = by_name(tw.Conv(WEIGHT, stride=3).explain(X))
     assert listed.keys() == ALGORITHMS.keys()
     assert "stride" in listed["winograd4"].reason
     assert listed["direct"].applies and not listed["pointwise"].applies

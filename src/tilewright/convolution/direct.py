@@ -38,7 +38,7 @@ class Direct(Algorithm):
         epilogue, arguments = operands.bind(planner)
         tasks = deal(planner, self.tiling, problem.groups, problem.depth, self.block)
         planner.call(
-            planner.kernel(direct, self.tiling.gemm(epilogue, problem.depth), window.rank),
+            planner.kernel(direct, self.tiling.gemm(epilogue, problem.depth, problem.is_delicate), window.rank),
             tasks.total,
             weights=weights,
             out_channels=problem.out_channels,

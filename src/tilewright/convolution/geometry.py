@@ -134,6 +134,11 @@ class Problem:
         return self.channels * math.prod(self.window.taps)
 
     @property
+    def is_delicate(self) -> bool:
+        """Whether it is a wide 1-D layer. The vocoder of a speech model magnifies their errors a hundredfold."""
+        return self.window.rank == 1 and self.channels > 128 and self.dtype.itemsize == 4
+
+    @property
     def flops(self) -> int:
         return 2 * self.pixels * self.groups * self.out_channels * self.depth
 

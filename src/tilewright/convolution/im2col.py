@@ -41,7 +41,7 @@ class Im2col(Algorithm):
         # Tasks that share pixels each gather them, so there are no more tasks than it takes to occupy the threads.
         tasks = deal(planner, self.tiling, problem.groups, problem.depth, self.block, each_thread=1)
         planner.call(
-            planner.kernel(im2col, self.tiling.gemm(epilogue, problem.depth), window.rank),
+            planner.kernel(im2col, self.tiling.gemm(epilogue, problem.depth, problem.is_delicate), window.rank),
             tasks.total,
             weights=weights,
             out_channels=problem.out_channels,

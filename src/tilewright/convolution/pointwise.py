@@ -25,4 +25,4 @@ class Pointwise(Direct):
             # The rows are not evenly spaced, so the product takes them from a table, as `direct` does.
             return super().lower(planner, operands)
         weights = operands.weights.view((1, problem.channels, problem.out_channels))
-        multiply(planner, matrix, weights, operands.out, operands.tail)
+        multiply(planner, matrix, weights, operands.out, operands.tail, problem.is_delicate)

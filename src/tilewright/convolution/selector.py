@@ -73,7 +73,7 @@ def candidates(problem: Problem, target: Target, exact: bool = False, finite: bo
         elif problem.interleaved and not algorithm.interleaves:
             result.append(Candidate(name, None, "it cannot write one phase of a transposed convolution"))
         elif not algorithm.is_accurate:
-            result.append(Candidate(name, algorithm, "its rounding error could pass 2e-5 here"))
+            result.append(Candidate(name, algorithm, "its rounding error could be too large here"))
         else:
             result.append(Candidate(name, algorithm, "" if finite or not algorithm.transforms else "it spreads NaN"))
     return result

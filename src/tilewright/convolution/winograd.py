@@ -4,8 +4,10 @@ import math
 
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
 from tilewright.convolution.geometry import Problem, Window
+from tilewright.convolution.phases import phases_of
 from tilewright.jit import INT64, Target
 from tilewright.kernels.winograd import TABLE_COLUMNS, Scheme, products_stride, winograd, winograd_weights
+from tilewright.lowering.elementwise import fill
 from tilewright.lowering.matmul import pack_panels
 from tilewright.lowering.tiling import choose_tiling, deal
 from tilewright.runtime.array import Array, Shape
@@ -22,6 +24,8 @@ _SWEEP_CHANNELS = 64
 _MOST_POINTS, _MOST_ACCURATE_POINTS = 8, 36
 # It also grows with the root of the channels. Large patches reach 2e-5 first, though winograd6 is allowed 1e-4.
 _MOST_CHANNELS = {False: 8192, True: 512}
+# Up to here, as in a network's first layer, even a large patch stays under 7e-6.
+_FEW_CHANNELS = 16
 
 
 class Winograd(Algorithm):
@@ -37,13 +41,15 @@ class Winograd(Algorithm):
             for name, value in ((field, getattr(problem.window, field)) for field in Window.__match_args__)
         }
         self.window = window = Window(**fields)
-        down, across = window.taps[1:]
+        down, across = map(ceil_div, window.taps[1:], window.strides[1:])
         self.scheme = Scheme((outputs if down > 1 else 1, outputs if across > 1 else 1), (down, across))
+        self.phases = phases_of(self.scheme, window.taps[1:], window.strides[1:])
+        self.slots = len(self.phases.starts) * window.taps[0]
         axes = zip(window.out_size[1:], self.scheme.outputs, window.dilations[1:])
         self.patches = tuple(ceil_div(size, m * dilation) * dilation for size, m, dilation in axes)
         count = problem.batch * window.out_size[0] * math.prod(self.patches)
         self.tiling = choose_tiling(target, problem.dtype, count, problem.out_channels)
-        self.depth, self.lanes = window.taps[0] * problem.channels, target.lanes(problem.dtype)
+        self.depth, self.lanes = self.slots * problem.channels, target.lanes(problem.dtype)
         self.weight_bytes = (
             self.scheme.points * self.depth * self.tiling.panels * self.tiling.width * problem.dtype.itemsize
         )
@@ -53,7 +59,9 @@ class Winograd(Algorithm):
         is_large = self.scheme.points > _MOST_ACCURATE_POINTS
         if problem.dtype.itemsize == 4 and self.depth > _MOST_CHANNELS[is_large and outputs != 6]:
             raise NotApplicable(f"its rounding error over {self.depth} channels would pass what is promised")
-        self.is_accurate = problem.dtype.itemsize > 4 or not is_large
+        self.is_accurate = problem.dtype.itemsize > 4 or not (
+            is_large and self.depth > _FEW_CHANNELS or problem.is_delicate
+        )
 
     def _arranged(self, values: Shape, missing: int) -> Shape:
         return tuple(missing if axis is None else values[axis] for axis in self._axes)
@@ -65,11 +73,12 @@ class Winograd(Algorithm):
 
     def cost(self) -> Cost:
         problem, tiling, points = self.problem, self.tiling, self.scheme.points
-        vectors_in = self.window.taps[0] * (ceil_div(problem.channels, self.lanes) + _SET_UP_VECTORS)
+        vectors_in = self.slots * (ceil_div(problem.channels, self.lanes) + _SET_UP_VECTORS)
         vectors_out = ceil_div(problem.out_channels, self.lanes)
         transforms = tiling.rows * (vectors_in + vectors_out) * (_POINT_CYCLES + _SPILL_CYCLES * points)
+        depth = self.depth * self.phases.terms // (points * len(self.phases.starts))
         arithmetic, blocks = (
-            problem.groups * points * (tiling.cycles(self.depth) + transforms),
+            problem.groups * points * (tiling.cycles(depth) + transforms),
             ceil_div(tiling.rows, self.block),
         )
         return self.blocked_cost(arithmetic, problem.groups * self.weight_bytes, blocks, self.block * self.patch_bytes)
@@ -97,6 +106,8 @@ class Winograd(Algorithm):
             zeros=self.zeros(problem.channels),
             weights=weights,
             patches=self.patches,
+            phases=self.phases.starts_table,
+            spans=self.phases.spans,
             channels=problem.channels,
             out_channels=problem.out_channels,
             insists_on_finite=planner.finite,
@@ -116,30 +127,41 @@ class Winograd(Algorithm):
         panels, numbers = problem.groups * self.tiling.panels, problem.channels * width
 
         def transform(planner: Planner, out: Array) -> None:
-            plain = planner.empty((problem.groups, self.tiling.panels, *weights.shape[1:-1], width), problem.dtype)
-            pack_panels(planner, weights, plain)
-            each = round_up(planner.share(panels * taps[0] * numbers, scheme.points / 2), self.lanes)
+            source = weights.view((problem.groups, *taps, *weights.shape[-2:]))
+            shape = (problem.groups, self.tiling.panels, self.slots, *scheme.taps, problem.channels, width)
+            plain, (_, down, across) = planner.empty(shape, problem.dtype), self.window.strides
+            if down * across > 1:
+                fill(planner, plain)
+            for number, (row, column) in enumerate(self.phases.starts):
+                phase = source.sliced(2, row, taps[1], down).sliced(3, column, taps[2], across)
+                place = plain.sliced(2, number * taps[0], (number + 1) * taps[0])
+                pack_panels(planner, phase, place.sliced(3, 0, phase.shape[2]).sliced(4, 0, phase.shape[3]))
+            each = round_up(planner.share(panels * self.slots * numbers, scheme.points / 2), self.lanes)
             planner.call(
                 planner.kernel(winograd_weights, problem.dtype, scheme),
-                panels * taps[0] * ceil_div(numbers, each),
-                x=plain.view((panels, *taps, numbers)),
-                out=out.view((panels, scheme.points, taps[0], numbers)),
+                panels * self.slots * ceil_div(numbers, each),
+                x=plain.view((panels, self.slots, *scheme.taps, numbers)),
+                out=out.view((panels, scheme.points, self.slots, numbers)),
                 each=each,
             )
 
         shape = (problem.groups, self.tiling.panels, scheme.points, self.depth, width)
-        return planner.prepare(weights, (scheme, width), shape, transform)
+        return planner.prepare(weights, (scheme, self.window.strides, width), shape, transform)
 
 
 def _arrange(window: Window, outputs: int) -> tuple[int | None, ...]:
     """Which of the problem's axes are the kernel's depth, down and across. Only the last two are transformed."""
-    fits = [stride == 1 and taps + outputs - 1 <= _MOST_POINTS for taps, stride in zip(window.taps, window.strides)]
-    last = window.rank - 1
-    if window.rank <= 3 and all(fits[-2:]) and max(window.taps[-2:]) > 1:
+    runs = list(map(ceil_div, window.taps, window.strides))
+    axes = zip(runs, window.strides, window.dilations)
+    fits = [
+        (stride == 1 or (stride, dilation) == (2, 1)) and run + outputs - 1 <= _MOST_POINTS
+        for run, stride, dilation in axes
+    ]
+    if window.rank <= 3 and all(fits[-2:]) and max(runs[-2:]) > 1:
         return (None, None, *range(window.rank))[-3:]
-    if window.rank == 2 and fits[last] and window.taps[last] > 1:
+    if window.rank == 2 and fits[1] and runs[1] > 1:
         return (0, None, 1)
     raise NotApplicable(
-        f"it needs stride 1 and 2 to {_MOST_POINTS + 1 - outputs} taps on the last axes, "
+        f"it needs 2 to {_MOST_POINTS + 1 - outputs} taps on the last axes, in each phase of a stride of 1 or 2, "
         f"and this has taps {window.taps} with stride {window.strides}"
     )

@@ -43,7 +43,7 @@ class Node(NamedTuple):
         attributes = tuple(vars(self.operator).values())
         # By their text, because 0.0 == -0.0.
         is_plain = all(isinstance(value, _PLAIN) for value in attributes)
-        return type(self.operator), repr(attributes) if is_plain else id(self.operator), len(self.outputs)
+        return id(type(self.operator)), repr(attributes) if is_plain else id(self.operator), len(self.outputs)
 
     @property
     def value_reads(self) -> list[int]:

@@ -23,11 +23,8 @@ class Gemm(NamedTuple):
     ragged: bool
     """Whether the last panel is only partly used, so that stores need masks."""
     epilogue: Epilogue
-    long_sums: bool = False
-    """Whether sums have so many terms that they are made in parts: a large total would lose the terms' low bits."""
-
-
-_PART = 2048
+    part: int = 0
+    """If not 0, sums are made this many terms at a time: a large total would lose the terms' low bits."""
 
 
 class Sums:
@@ -53,19 +50,19 @@ class Sums:
 
 
 class LongSums(Sums):
-    """Sums that are made `_PART` terms at a time."""
+    """Sums that are made `length` terms at a time."""
 
-    def __init__(self, k: Builder, dtype: np.dtype, tile: Tile) -> None:
+    def __init__(self, k: Builder, dtype: np.dtype, tile: Tile, length: int) -> None:
         super().__init__(k, dtype, tile)
-        self._part, self._terms = Sums(k, dtype, tile), k.variable(0)
+        self._part, self._terms, self._length = Sums(k, dtype, tile), k.variable(0), length
 
     def add_products(self, pixels: Sequence[View], weights: View, depth: Value, ahead: "Lookahead") -> None:
         k = self.k
-        with k.loop(0, depth, _PART) as first:
-            terms = k.minimum(depth - first, _PART)
+        with k.loop(0, depth, self._length) as first:
+            terms = k.minimum(depth - first, self._length)
             self._part.add_products([line.shifted(first) for line in pixels], weights.shifted(first), terms, ahead)
             self._terms.value += terms
-            with k.when(self._terms.value >= _PART):
+            with k.when(self._terms.value >= self._length):
                 self.finish()
 
     def finish(self) -> None:
@@ -133,7 +130,7 @@ def multiply_block(k: Builder, gemm: Gemm, block: Block, weights: View, out: Out
         with tiles(k, gemm.tile, block.rows) as (first, rows):
             for row in rows:
                 out.prefetch(block.row_of(row), channel, width)
-            sums = (LongSums if gemm.long_sums else Sums)(k, gemm.dtype, gemm.tile)
+            sums = LongSums(k, gemm.dtype, gemm.tile, gemm.part) if gemm.part else Sums(k, gemm.dtype, gemm.tile)
             accumulate(sums, rows, weights[number], ahead)
             sums.finish()
             for step, totals in enumerate(sums.rows):

@@ -3,7 +3,8 @@
 The elementwise product, summed over channels, is one matrix product for each point of the patch. A task transforms a
 block of patches, multiplies them and transforms them back, so the transformed data never leaves the cache.
 
-The last two axes are transformed. Taps along the depth axis count as more input channels.
+The last two axes are transformed. Taps along the depth axis count as more input channels, and so do the phases of a
+stride.
 """
 
 from collections.abc import Sequence
@@ -12,12 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import INT64, Builder, Status, Value, View
+from tilewright.jit import INT64, Builder, Status, Value
 from tilewright.kernels.cook_toom import Matrix, cook_toom
 from tilewright.kernels.epilogue import Output
 from tilewright.kernels.gemm import Gemm, Lookahead, Split, Sums, panels_argument, tiles
 from tilewright.kernels.linear_map import apply_both_ways
-from tilewright.kernels.loops import pieces, product, share, walk
+from tilewright.kernels.loops import nest, pieces, product, share, walk
 from tilewright.kernels.window import RowMap, Sliding, inside
 
 
@@ -56,7 +57,7 @@ def winograd_weights(k: Builder, dtype: np.dtype, scheme: Scheme) -> None:
 
 
 def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahead_lines: int) -> None:
-    """Convolve the channels-last 3-D `x`, with stride 1 in its last two axes. A non-finite sum stops the run.
+    """Convolve the channels-last 3-D `x`. A non-finite sum stops the run.
 
     The products of `sweep` panels are transformed back together, so that whole lines of the output are written at once.
     """
@@ -65,6 +66,7 @@ def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahe
     weights, out = panels_argument(k, "weights", gemm, 5), Output(k, dtype, gemm.epilogue)
     window, out_rows, patches = Sliding(k, 3), RowMap(k, 3), k.sizes("patches", 2)
     channels, out_channels, sweep = k.size("channels"), k.size("out_channels"), k.size("sweep")
+    phases, spans = k.tensor("phases", INT64, 2), k.tensor("spans", INT64, 2)
     insists_on_finite = k.size("insists_on_finite") > 0
     transformed, products = k.scratch("transformed", dtype, 3), k.scratch("products", dtype, 4)
     table = k.scratch("table", INT64, 2).restrided((0, TABLE_COLUMNS), (TABLE_COLUMNS, 1))
@@ -85,8 +87,12 @@ def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahe
         top, left = (at + at // d * d * (m - 1) for at, d, m in zip(patch, window.dilations[1:], scheme.outputs))
         for place, fact in enumerate((out_rows.row((image, layer, top, left)), top, left)):
             table.store(number - split.start, place, value=fact)
-        rows, columns = spaced((top - window.padding[1], left - window.padding[2]), scheme.patch)
-        with k.loop(window.taps[0]) as tap:
+        with nest(k, (phases.shape[0], window.taps[0])) as (phase, tap):
+            rows, columns = (
+                [at * window.strides[axis] + phases.load(phase, axis - 1) - window.padding[axis] for at in places]
+                for axis, places in enumerate(spaced((top, left), scheme.patch), 1)
+            )
+            start = (phase * window.taps[0] + tap) * channels
             depth = layer * window.strides[0] - window.padding[0] + tap * window.dilations[0]
             plane = x[image, depth].shifted(0, 0, split.group * channels)
             lines = [[plane[i, j].where(inside((depth, i, j), x.shape[1:]), zeros) for j in columns] for i in rows]
@@ -94,15 +100,22 @@ def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahe
                 count = channels - c if ragged_input else None
                 square = [[line.vector(c, count=count) for line in row] for row in lines]
                 for point, value in enumerate(_flat(apply_both_ways(k, *scheme.matrices(_INPUT), square))):
-                    transformed.store(point, number - split.start, tap * channels + c, value=value)
+                    transformed.store(point, number - split.start, start + c, value=value)
 
     check = k.variable(k.zeros(dtype))
     down, across = (dilation * step for dilation, step in zip(window.dilations[1:], out_rows.steps[2:]))
     with k.loop(*split.panels, sweep) as first:
         panels, remaining = k.minimum(split.panels[1] - first, sweep), out_channels - first * width
         with k.loop(panels) as panel:
-            factors = weights[split.group, first + panel]
-            _multiply(k, gemm, transformed, factors, products[panel], split.count, lookahead_lines)
+            with k.loop(scheme.points) as at:
+                skip, terms = (spans.load(at, place) * window.taps[0] * channels for place in range(2))
+                factors = weights[split.group, first + panel, at]
+                ahead = Lookahead(k, factors, pieces(split.count, gemm.tile.rows), lookahead_lines)
+                with tiles(k, gemm.tile, split.count) as (top_slot, slots):
+                    sums, pixels = Sums(k, dtype, gemm.tile), [transformed[at, slot].shifted(skip) for slot in slots]
+                    sums.add_products(pixels, factors.shifted(skip), terms, ahead)
+                    for i, j in grid_of(range(gemm.tile.rows), range(gemm.tile.vectors)):
+                        products.store(panel, top_slot + i, at, j * lanes, value=sums.rows[i][j].value)
         with k.loop(split.count) as slot:
             first_row, *corner = (table.load(slot, place) for place in range(TABLE_COLUMNS))
             rows, columns = spaced(corner, scheme.outputs)
@@ -122,17 +135,6 @@ def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahe
 def products_stride(scheme: Scheme, width: int, lanes: int) -> int:
     """The distance between two patches' products. The extra vector spreads a tile's rows over the cache's sets."""
     return scheme.points * width + lanes
-
-
-def _multiply(k: Builder, gemm: Gemm, left: View, weights: View, products: View, count: Value, lines: int) -> None:
-    """products[patch, point, :] = left[point, patch, :] @ weights[point], for `count` patches."""
-    with k.loop(weights.shape[0]) as point:
-        ahead = Lookahead(k, weights[point], pieces(count, gemm.tile.rows), lines)
-        with tiles(k, gemm.tile, count) as (first, rows):
-            sums = Sums(k, gemm.dtype, gemm.tile)
-            sums.add_products([left[point, row] for row in rows], weights[point], k.index(weights.shape[1]), ahead)
-            for row, j in grid_of(range(gemm.tile.rows), range(gemm.tile.vectors)):
-                products.store(first + row, point, j * sums.lanes, value=sums.rows[row][j].value)
 
 
 def _flat(square: list[list[Value]]) -> list[Value]:

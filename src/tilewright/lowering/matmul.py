@@ -34,7 +34,7 @@ def packed(planner: Planner, weights: Array, width: int) -> Array:
     return panels.view((*shape[:2], math.prod(middle), width))
 
 
-def multiply(planner: Planner, x: Array, weights: Array, out: Array, tail: Tail) -> None:
+def multiply(planner: Planner, x: Array, weights: Array, out: Array, tail: Tail, careful: bool = False) -> None:
     """out = tail(x @ weights), for x[batch, row, :] with contiguous rows, and weights[batch, :, column].
 
     `out` has any shape whose last axis is the columns.
@@ -44,5 +44,5 @@ def multiply(planner: Planner, x: Array, weights: Array, out: Array, tail: Tail)
     panels = packed(planner, weights, tiling.width)
     epilogue, arguments = tail.bind(planner, out, x)
     tasks = deal(planner, tiling, batch, depth, rows_in_cache(planner.target, depth * x.dtype.itemsize))
-    kernel = planner.kernel(gemm.matmul, tiling.gemm(epilogue, depth))
+    kernel = planner.kernel(gemm.matmul, tiling.gemm(epilogue, depth, careful))
     planner.call(kernel, tasks.total, x=x, weights=panels, block=tasks.block, panels=tasks.panels, **arguments)

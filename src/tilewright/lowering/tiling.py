@@ -17,6 +17,8 @@ _FMA_LATENCY = 4
 _LOADS_PER_CYCLE = 2
 # A float32 sum of this many terms is off by 7e-6 of the largest result.
 _MOST_TERMS = 1 << 15
+# The terms in each part of such a sum, and in each part of one that is worth 5% more time for a third of the error.
+_LONG_PART, _CAREFUL_PART = 2048, 64
 # Each height is another kernel to compile, so a shorter tile has to save this share of the time.
 _WORTH_A_KERNEL = 0.04
 
@@ -44,8 +46,9 @@ class Tiling(NamedTuple):
         """The time of the arithmetic, with that of the tiles' unused rows and lanes, and of storing the sums."""
         return self.tiles * self.panels * (depth * self.step_cycles + 2 * self.tile.rows * self.tile.vectors)
 
-    def gemm(self, epilogue: Epilogue, depth: int = 0) -> Gemm:
-        return Gemm(self.dtype, self.tile, self.columns % self.width != 0, epilogue, depth > _MOST_TERMS)
+    def gemm(self, epilogue: Epilogue, depth: int = 0, careful: bool = False) -> Gemm:
+        part = _CAREFUL_PART if careful else _LONG_PART if depth > _MOST_TERMS else 0
+        return Gemm(self.dtype, self.tile, self.columns % self.width != 0, epilogue, part)
 
 
 @lru_cache(maxsize=4096)

@@ -64,7 +64,7 @@ class Pool(Windowed):
         x, out = with_rows(planner, x.transposed(order)), site.output(order, gaps=True)
         channels, lanes = x.shape[-1], planner.target.lanes(x.dtype)
         # Each tap's address and test are shared by up to four vectors.
-        vectors = next(count for count in (4, 2, 1) if ceil_div(channels, lanes) % count == 0)
+        vectors = next(count for count in (4, 3, 2, 1) if ceil_div(channels, lanes) % count == 0)
         pixels, (count_from, count_to) = out.size // channels, self.counted(window)
         each = planner.share(pixels, math.prod(window.taps) * (2 + channels / lanes))
         planner.call(

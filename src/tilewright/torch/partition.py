@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from tilewright.logical_tensor import Property
 from tilewright.ops.convolution import Convolving
 from tilewright.ops.matmul import MatMul
 from tilewright.ops.normalisation import BatchNormInference
-from tilewright.runtime.plan import Workspaces
+from tilewright.runtime.plan import Step, Workspaces
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.threads import resolve_threads
 from tilewright.torch.recording import recorded_steps
@@ -30,7 +31,7 @@ from tilewright.torch.weights import WeightCache
 
 # These fold or pack every input but their first.
 _PACKING = (Convolving, MatMul, BatchNormInference)
-_MOST_SIZES = 64
+_MOST_SIZES, _TIMED_RUNS = 64, 5
 
 
 class TorchPartition:
@@ -73,9 +74,7 @@ class TorchPartition:
                 executable = packed.executables[threads] = self._make(packed.program, settings)
             executable.run(inputs, None, into)
             if (steps := recorded_steps()) is not None:
-                seconds: dict[int, float] = {}
-                plan = executable.run(inputs, seconds, into)[1]
-                steps += [replace(step, seconds=seconds.get(id(step), 0.0)) for step in plan.steps]
+                steps += _timed_steps(executable, inputs, into)
         # These copy on write. Pruning hands back every masked weight in every call, and mostly nobody looks.
         results |= {number: torch._lazy_clone(x) for number, x in packed.folded.items()}
         return [results[number] for number in range(len(layouts))]
@@ -102,6 +101,14 @@ class _Packed:
         self.program = replace(program, constants=own)
         self.executables: dict[int, Executable] = {}
         """By the number of threads."""
+
+
+def _timed_steps(executable: Executable, inputs: Sequence[np.ndarray], into: Into) -> list[Step]:
+    """Unlike the model around it, a partition changes nothing, so it can be run again for medians."""
+    rounds = [dict[int, float]() for _ in range(_TIMED_RUNS)]
+    for seconds in rounds:
+        plan = executable.run(inputs, seconds, into)[1]
+    return [replace(step, seconds=median(each.get(id(step), 0.0) for each in rounds)) for step in plan.steps]
 
 
 def _packable(program: Program, lasting: Collection[int]) -> set[int]:

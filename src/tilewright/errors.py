@@ -22,8 +22,14 @@ class OutOfMemoryError(Error, MemoryError):
 
 @contextmanager
 def blame(subject: object) -> Iterator[None]:
-    """Put the name of `subject` in front of any Tilewright error raised inside."""
+    """Put the name of `subject` in front of any Tilewright error raised inside. NumPy's MemoryError becomes one."""
     try:
         yield
     except Error as error:
         raise type(error)(f"{subject}: {error}") from None
+    except MemoryError as error:
+        raise out_of_memory(subject, error) from None
+
+
+def out_of_memory(subject: object, error: MemoryError) -> OutOfMemoryError:
+    return OutOfMemoryError(f"{subject}: there is not enough memory. {error}".rstrip())

@@ -2,10 +2,15 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 
 from tilewright.atomic import open_atomically
+from tilewright.errors import UnsupportedError
+
+# A zip file gives a member's name 16 bits for its length.
+_LONGEST_NAME = 65_535
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
@@ -14,5 +19,14 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
 
     with open_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            with archive.open(_member_name(name), "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def _member_name(name: str) -> str:
+    """Escaped as in a URL, wherever it could lead an unpacker out of its folder, or be cut short or obeyed."""
+    letters = (x if x.isprintable() and x not in "%\\" else quote(x, errors="surrogatepass") for x in str(name))
+    member = "".join(letters).replace("..", "%2E%2E") + ".npy"
+    if len(member.encode()) > _LONGEST_NAME:
+        raise UnsupportedError(f"The name of the output {name[:40]!r}... is too long for a .npz file.")
+    return member

@@ -1,22 +1,26 @@
 """Works out each tensor's type and shape, and the values of shape arithmetic, from those of the inputs."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from tilewright.errors import Error, UnsupportedError
+from tilewright.errors import Error, OutOfMemoryError, UnsupportedError, out_of_memory
 from tilewright.graph.program import Node, Program
 from tilewright.ops.operator import Operator, Spec
 
 MAX_RANK = 32
+# Views and empty tensors take no memory, so nothing else would keep their sizes inside 64 bits.
+_MAX_EXTENT = 1 << 40
 MOST_ELEMENTS = 1 << 27
 """The largest value that is ever computed in advance. Weights get this large, but a tiny file could ask for more."""
 # A value that no shape depends on is left to the kernels beyond this size, so that plans stay small.
 _FEW_ELEMENTS = 1 << 14
 SMALL_ELEMENTS = 16
 """Values up to this size, such as shapes and pads, are compared by their content."""
+MOST_BYTES = 1 << 30
+"""The total of the values that one plan computes in advance. Folding gets this, and more for larger weights."""
 
 
 def shaping_tensors(program: Program) -> set[int]:
@@ -52,10 +56,13 @@ class Inference:
         specs, forms = {**self._constants, **inputs}, dict(self._forms)
         numbers = self._numbers | {tensor: _number(forms, spec) for tensor, spec in inputs.items()}
         seen: dict[Hashable, tuple[list[Spec], list[int]]] = {}
+        room = MOST_BYTES
         for node, kind, most in self._steps:
             key = (kind, *map(numbers.get, node.inputs))
             if (found := seen.get(key)) is None:
                 results = infer_node(node, specs, most)
+                if results[0].value is not None and (room := room - value_bytes(results)) < 0:
+                    raise UnsupportedError(f"{node}: the shape arithmetic takes over {MOST_BYTES >> 30} GiB in all.")
                 found = results, [_number(forms, result) for result in results]
                 # A large value's number stands only for its shape, so nothing that was read from one is reused.
                 read = node.value_reads if results[0].value is None else node.reads
@@ -83,8 +90,11 @@ def infer_node(node: Node, specs: Mapping[int, Spec], most_elements: int) -> lis
             if number in unknown:
                 raise UnsupportedError(f"input {number} sets a shape, so it cannot depend on the data.")
         results = as_list(operator.infer(*inputs))
-        if max([len(result.shape) for result in results]) > MAX_RANK:
-            raise UnsupportedError(f"its result has more than {MAX_RANK} axes.")
+        for _, shape, _ in results:
+            if len(shape) > MAX_RANK:
+                raise UnsupportedError(f"its result has more than {MAX_RANK} axes.")
+            if (math.prod(shape) or math.prod(filter(None, shape))) > _MAX_EXTENT:
+                raise OutOfMemoryError(f"its result of shape {shape} is larger than any memory.")
         if not unknown and is_foldable(operator):
             if all(math.prod(size or 1 for size in result.shape) <= most_elements for result in results):
                 with np.errstate(all="ignore"):
@@ -93,6 +103,12 @@ def infer_node(node: Node, specs: Mapping[int, Spec], most_elements: int) -> lis
         return results
     except Error as error:
         raise type(error)(f"{node}: {error}") from None
+    except MemoryError as error:
+        raise out_of_memory(node, error) from None
+
+
+def value_bytes(specs: Iterable[Spec]) -> int:
+    return sum(spec.value.nbytes for spec in specs if spec.value is not None)
 
 
 def is_foldable(operator: Operator) -> bool:

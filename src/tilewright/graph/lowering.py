@@ -9,7 +9,7 @@ from itertools import compress, takewhile
 import numpy as np
 
 from tilewright.convolution.bands import band_length
-from tilewright.errors import Error, blame
+from tilewright.errors import Error, blame, out_of_memory
 from tilewright.graph.chains import Chain
 from tilewright.graph.fusion import Group, fuse
 from tilewright.graph.inference import as_list
@@ -148,6 +148,8 @@ class Lowering:
             self._arrays.update(zip(results, self._lower_head(head, site) if head else [_lower_formula(site)]))
         except Error as error:
             raise type(error)(f"{nodes[0]}: {error}") from None
+        except MemoryError as error:
+            raise out_of_memory(nodes[0], error) from None
 
     def _join(self, head: Node | None, followers: list[Node]) -> tuple[Formula, tuple[Array, ...]]:
         """The followers as one formula, and its operands. The head's result, if there is one, comes before those."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.errors import UnsupportedError
 from tilewright.kernels.resample import resample_axis, resample_rows
 from tilewright.lowering.elementwise import apply, with_rows
 from tilewright.lowering.tail import Tail
@@ -15,6 +16,8 @@ from tilewright.runtime.planner import Planner
 
 # Each corner holds an address and a weight in registers. Eight are those of trilinear interpolation.
 _MOST_CORNERS = 8
+# Ten minutes of sound at 48 kHz, with two taps. Making a table takes about 50 bytes for each entry.
+_MOST_ENTRIES = 1 << 26
 
 
 class Taps(NamedTuple):
@@ -22,6 +25,14 @@ class Taps(NamedTuple):
 
     positions: np.ndarray
     weights: np.ndarray | None = None
+
+
+def check_table(length: int, taps: float = 1) -> None:
+    if length * taps > _MOST_ENTRIES:
+        raise UnsupportedError(
+            f"an axis of {length:,} results that each read {taps:,.0f} inputs is too long: "
+            f"the most is {_MOST_ENTRIES:,} reads."
+        )
 
 
 def resampled(x: np.ndarray, tables: Mapping[int, Taps]) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.lowering.elementwise import copy, order_like, unfold_depth
-from tilewright.lowering.resample import Taps, resample, resampled
+from tilewright.lowering.resample import Taps, check_table, resample, resampled
 from tilewright.lowering.tail import Tail
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.ops.rules import ANY, axes_of, common_type, integers
@@ -183,4 +183,5 @@ def _kept(size: int, width: tuple[int, int]) -> range:
 
 @lru_cache(maxsize=32)
 def _padded(mode: Literal["reflect", "edge", "wrap"], size: int, before: int, after: int) -> Taps:
+    check_table(before + size + after)
     return Taps(np.pad(np.arange(size, dtype=np.int64), (before, after), mode)[None])

@@ -1,8 +1,11 @@
 """Convolution and its transpose as ops: their formats, their checks, and the call to the selector."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal
+
+import numpy as np
 
 from tilewright.convolution.algorithm import Operands
 from tilewright.convolution.bands import Layer, run_band
@@ -12,7 +15,7 @@ from tilewright.convolution.pruned_weights import with_pattern
 from tilewright.convolution.selector import AlgorithmName
 from tilewright.convolution.transposed import phases
 from tilewright.convolution.tuning import choose
-from tilewright.errors import InvalidArgumentError, blame
+from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.lowering.elementwise import with_rows
 from tilewright.lowering.tail import Tail
 from tilewright.ops.attributes import Ints
@@ -20,6 +23,11 @@ from tilewright.ops.operator import Operator, Site, Spec, internal
 from tilewright.ops.rules import FLOATS, AutoPad, DataFormat, common_type, image_order, inverse, permuted
 from tilewright.runtime.array import Array, Shape, dense_strides
 from tilewright.runtime.planner import Planner
+
+# Each tap has a row in a table of offsets. A reverberation of a minute has 3 million.
+_MOST_TAPS = 1 << 24
+# Each phase is planned as a convolution of its own. An inverse STFT has up to 2,048.
+_MOST_PHASES = 8192
 
 
 class Convolving(Operator):
@@ -37,7 +45,7 @@ class Convolving(Operator):
     takes_tail = True
 
     def problem(self, x: Spec | Array, weights: Spec | Array) -> Problem:
-        return _problem(self, Spec(x.dtype, x.shape), Spec(weights.dtype, weights.shape))
+        return _problem(self, x.dtype, x.shape, weights.shape)
 
     def _pose(self, x: Spec, weights: Spec) -> Problem:
         raise NotImplementedError
@@ -96,8 +104,11 @@ class Convolving(Operator):
 
 
 @lru_cache(maxsize=1024)
-def _problem(operator: Convolving, x: Spec, weights: Spec) -> Problem:
-    return operator._pose(x, weights)
+def _problem(operator: Convolving, dtype: np.dtype, x: Shape, weights: Shape) -> Problem:
+    problem = operator._pose(Spec(dtype, x), Spec(dtype, weights))
+    if math.prod(problem.window.taps) > _MOST_TAPS:
+        raise UnsupportedError(f"its kernel has the size {problem.window.taps}, but the most is {_MOST_TAPS:,} taps.")
+    return problem
 
 
 class Convolution(Convolving, kind="Convolution", public=True):
@@ -164,6 +175,8 @@ class ConvTranspose(Convolving, kind="ConvTranspose", public=True):
             extra = None  # oneDNN writes twelve zeros whatever the rank.
         padding = (self.pads_begin, self.pads_end, self.auto_pad, extra, self.output_shape)
         window = spread(size, tuple(taps), self.strides, self.dilations, *padding)
+        if math.prod(map(min, window.strides, window.out_size)) > _MOST_PHASES:
+            raise UnsupportedError(f"strides is {window.strides}, but their product may be at most {_MOST_PHASES:,}.")
         return Problem(x.dtype, batch, self.groups, self._per_group(inputs, "input"), out_channels, window)
 
     def by_group(self, weights: Array) -> Array:

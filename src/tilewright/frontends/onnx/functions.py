@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.frontends.onnx.expansion import MAX_ATTRIBUTE_BYTES, check_expansion
 from tilewright.frontends.onnx.files import Message, messages
 from tilewright.frontends.onnx.ordering import subgraphs
 
@@ -13,6 +14,8 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 class Functions:
     def __init__(self, model: Message) -> None:
         self._local = {(_domain(each), each.name, each.overload): each for each in model.functions}
+        if self._local:
+            check_expansion(model.graph.node, self.local)
 
     def local(self, node: Message) -> Message | None:
         return self._local.get((_domain(node), node.op_type, node.overload))
@@ -59,6 +62,10 @@ def called(body: Message, call: Message) -> Sequence[Message]:
     """The nodes of a function's body, with the call's attributes, and without the inputs that it leaves out."""
     absent = set(body.input).difference(inner for inner, outer in zip(body.input, call.input) if outer)
     given = {attribute.name: attribute for attribute in (*body.attribute_proto, *call.attribute)}
+    mentions = (each.ref_attr_name for node in _all_nodes(body.node) for each in node.attribute)
+    sizes = {name: attribute.ByteSize() for name, attribute in given.items()}
+    if sum(sizes.get(name, 0) for name in mentions) > MAX_ATTRIBUTE_BYTES:
+        raise UnsupportedError(f"the copies of its attributes take over {MAX_ATTRIBUTE_BYTES >> 20} MiB.")
     copy = type(body)()
     copy.CopyFrom(body)
     for node in list(_all_nodes(copy.node)):
@@ -91,6 +98,6 @@ def schema_of(node: Message, opset: int) -> Any:
     from onnx import defs
 
     try:
-        return defs.get_schema(node.op_type, min(opset, defs.onnx_opset_version()))
+        return defs.get_schema(node.op_type, min(max(opset, 0), defs.onnx_opset_version()))
     except defs.SchemaError:
         return None

@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from typing import NamedTuple
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
+from tilewright.frontends.onnx.expansion import MAX_DEPTH, MAX_NODES
 from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.functions import STANDARD_DOMAINS, Functions, called, schema_of
 from tilewright.frontends.onnx.node import Draft, Node
@@ -20,8 +21,6 @@ from tilewright.graph.program import Program
 from tilewright.logical_tensor import LogicalTensor
 
 OLDEST_OPSET = 7
-# Real models nest a few levels deep, and have some thousands of nodes. Functions can multiply a small file's nodes.
-MAX_DEPTH, MAX_NODES = 32, 200_000
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ class _Walker:
             elif is_standard and node.op_type == "If":
                 pending += (inner for graph in subgraphs(node) for inner in graph.node)
             elif not (is_standard and (node.op_type in RULES or self._functions.is_standard(node, opset or 1 << 20))):
-                unknown[str(node.op_type) if is_standard else f"{node.domain}.{node.op_type}"] += 1
+                unknown[_kind(node)] += 1
         if unknown:
             listing = ", ".join(f"{name} ({times} times)" if times > 1 else name for name, times in unknown.items())
             raise UnsupportedError(f"these ops are not supported: {listing}.")
@@ -105,7 +104,7 @@ class _Walker:
             raise UnsupportedError(f"the model nests over {MAX_DEPTH} deep, or expands to over {MAX_NODES:,} nodes.")
         used, written = set(wanted).union(*map(names_read, nodes)) - {""}, _own(scope.tensors)
         for message in nodes:
-            with blame(f"{message.op_type} {message.name or message.output[0]!r}"):
+            with blame(f"{_kind(message)} {message.name or message.output[0]!r}"):
                 results = self._node(message, scope, used)
                 for name in used.intersection(message.output[len(results) :]):
                     raise UnsupportedError(f"its output {name!r} is not supported.")
@@ -174,6 +173,12 @@ class _Walker:
         for result, tensor in zip(results, given):
             scope.draft.types.state(result, tensor)
         return results
+
+
+def _kind(node: Message) -> str:
+    """For a message. It is quoted if it holds anything that a terminal or a log would obey."""
+    kind = str(node.op_type) if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+    return kind if kind.isprintable() else repr(kind)
 
 
 def _is_current(node: Message, opset: int) -> bool:

@@ -4,7 +4,7 @@ import json
 import numbers
 import re
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import accumulate, count
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ from tilewright.op import Op
 VERSION = "3.7.0"
 """The format carries the number of the oneDNN release that wrote it."""
 _NEWEST_MAJOR = 3
+# The format nests 6 deep. Python's parser recurses in C, and overflows the stack if the recursion limit was raised.
+_MAX_DEPTH = 64
 
 _ATTRIBUTE_TYPES: dict[str, tuple[type, ...]] = {
     "s64": (int,),
@@ -28,6 +30,7 @@ _ATTRIBUTE_TYPES: dict[str, tuple[type, ...]] = {
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", int: "an integer"}
 # JSON has no word for these. oneDNN writes C's, and Python reads JavaScript's. Strings are matched only to be skipped.
 _STRING_OR_WORD = re.compile(r'"(?:[^"\\]|\\.)*+"?|-?nan\b|\binf\b|\bInfinity\b', re.DOTALL)
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|([][{}])', re.DOTALL)
 _READ_WORDS, _WRITTEN_WORDS = {"inf": "Infinity", "nan": "NaN", "-nan": "NaN"}, {"Infinity": "1e999"}
 
 
@@ -79,8 +82,12 @@ def _parse(path: Path) -> Any:
     except (OSError, ValueError) as error:
         raise InvalidArgumentError(f"the file cannot be read: {getattr(error, 'strerror', None) or error}.") from None
     try:
-        return json.loads(_respelled(data.decode(json.detect_encoding(data)), _READ_WORDS), object_pairs_hook=_object)
-    except (ValueError, RecursionError) as error:
+        text = data.decode(json.detect_encoding(data))
+        steps = (1 if bracket in "[{" else -1 for bracket in _STRING_OR_BRACKET.findall(text) if bracket)
+        if max(accumulate(steps), default=0) > _MAX_DEPTH:
+            raise ValueError(f"it nests over {_MAX_DEPTH} deep")
+        return json.loads(_respelled(text, _READ_WORDS), object_pairs_hook=_object)
+    except ValueError as error:
         raise InvalidArgumentError(f"it is not valid JSON: {error}.") from None
 
 

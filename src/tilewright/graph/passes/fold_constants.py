@@ -3,18 +3,25 @@
 from dataclasses import replace
 
 from tilewright.graph.control_flow import If
-from tilewright.graph.inference import MOST_ELEMENTS, infer_node
+from tilewright.graph.inference import MOST_BYTES, MOST_ELEMENTS, infer_node, value_bytes
 from tilewright.graph.program import Program
 from tilewright.ops.operator import Spec
 
+# Dequantising makes 4 bytes of each one, and may be written as three or four ops.
+_GROWTH = 16
+_WIDEST_ELEMENT = 8
+
 
 def fold_constants(program: Program) -> Program:
+    """What would exceed the budget of memory is left to the kernels."""
     specs, nodes = {tensor: Spec.of(value) for tensor, value in program.constants.items()}, []
+    room = MOST_BYTES + _GROWTH * value_bytes(specs.values())
     for node in program.nodes:
         if not isinstance(node.operator, If) and all(tensor in specs for tensor in node.reads):
-            results = infer_node(node, specs, MOST_ELEMENTS)
+            results = infer_node(node, specs, min(MOST_ELEMENTS, room // _WIDEST_ELEMENT))
             if all(result.value is not None for result in results):
                 specs.update(zip(node.outputs, results))
+                room -= value_bytes(results)
                 continue
         nodes.append(node)
     constants = {tensor: spec.value for tensor, spec in specs.items() if spec.value is not None}

@@ -1,6 +1,7 @@
 """Reads and writes sparse tensors, in the format that a file's name gives."""
 
 import gzip
+import io
 import os
 import zlib
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from tilewright.atomic import open_atomically
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.sparse.files import frostt, matrix_market, npz
+from tilewright.sparse.files.unpacking import Gunzipped
 from tilewright.sparse.foreign import convert
 
 _FORMATS = {".mtx": matrix_market, ".mm": matrix_market, ".tns": frostt, ".npz": npz}
@@ -23,7 +25,9 @@ def read(path: str | os.PathLike[str]) -> Any:
         try:
             with open(path, "rb") as file:
                 # Browsers unpack files and keep their names, so the content decides.
-                return module.read(gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file)
+                if module is not npz and file.peek(2).startswith(_GZIP_MAGIC):
+                    return module.read(io.BufferedReader(Gunzipped(file, os.fstat(file.fileno()).st_size)))
+                return module.read(file)
         except (OSError, EOFError, zlib.error) as error:
             raise InvalidArgumentError(f"cannot read the file: {getattr(error, 'strerror', None) or error}") from None
 

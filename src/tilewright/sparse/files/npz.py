@@ -12,6 +12,7 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.sparse.checks import INT64, as_indices, as_shape, as_values
+from tilewright.sparse.files.unpacking import check_unpacked
 from tilewright.sparse.tensors import CooTensor, CsrTensor, SparseTensor
 
 _HEADER_READERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
@@ -46,6 +47,8 @@ class _Members:
 def read(file: BinaryIO) -> SparseTensor:
     try:
         with zipfile.ZipFile(file) as archive:
+            # zipfile stops at the size that the directory states.
+            check_unpacked(sum(member.file_size for member in archive.infolist()), file.seek(0, io.SEEK_END))
             members = _Members(archive)
             name = members["format"].tobytes().replace(b"\0", b"").decode("ascii", "replace")
             if name not in _READERS:

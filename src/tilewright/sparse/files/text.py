@@ -18,6 +18,8 @@ from tilewright.sparse.checks import INT32, INT32_MAX, INT64, INT64_MAX
 
 _BLOCK_CHARACTERS = 1 << 20
 _BLOCK_ROWS = 1 << 16
+# They are read one by one, which is slow.
+_MOST_HEADER_LINES = 100_000
 _COMMENT = re.compile(r"[%#].*")
 _NOTE = re.compile(r"\s*[%#]\s*tilewright:((?:\s+\w+=\S*)+)\s*")
 _TYPE_NAMES = re.compile(r"bool|u?int(8|16|32|64)|bfloat16|float(16|32|64|128)|complex(64|128|256)")
@@ -43,6 +45,8 @@ class Text:
         while line := self._stream.readline(_BLOCK_CHARACTERS).lower():
             self.number += 1
             self._check_length(line, self.number)
+            if self.number > _MOST_HEADER_LINES:
+                raise self.error(f"the header is longer than {_MOST_HEADER_LINES:,} lines.")
             if note := _NOTE.fullmatch(line):
                 self.notes |= dict(word.split("=", 1) for word in note[1].split())
                 self.noted_type(INT64)

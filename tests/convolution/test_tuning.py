@@ -17,7 +17,7 @@ from tilewright.jit import cache, current_target
 from tilewright.layers.stack import Stack, Stage
 from tilewright.runtime import planner
 
-X, WEIGHT = random(1, 16, 12, 12), random(16, 16, 3, 3)
+X, WEIGHT = random(1, 24, 12, 12), random(16, 24, 3, 3)
 
 
 def tuned(**options):

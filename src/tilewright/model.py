@@ -1,5 +1,6 @@
 """A loaded model: it checks the caller's arrays, and runs them."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -82,7 +83,7 @@ class Model:
         self.inputs, self.outputs, self.threads = list(imported.inputs), list(imported.outputs), settings.threads
         self._inputs, self._outputs, self._defaults = imported.inputs, imported.outputs, imported.defaults
         program = optimise(imported.program, settings.exact)
-        self._runner = Runner(program, settings)
+        self._program, self._runner = program, Runner(program, settings)
         # The weights as they were before folding are kept only if a caller could replace some.
         original = imported.program if self._defaults else program
         self._overriding = lru_cache(4)(partial(_with_inputs, original, settings))
@@ -142,6 +143,19 @@ class Model:
 
     def _results(self, runner: Runner, inputs: list[np.ndarray]) -> list[np.ndarray]:
         return [narrowed(result, info.dtype) for result, info in zip(runner.run(inputs)[0], self._outputs)]
+
+
+def program_of(model: Model) -> tuple[Program, Settings]:
+    """What the model runs, after the passes."""
+    return model._program, model._runner.settings
+
+
+def fingerprint(model: Model) -> str:
+    """Equal for two models with the same graph, weights and options, whatever their threads."""
+    digest = hashlib.sha256(repr(model._options._replace(threads=None)).encode() + model._source)
+    for _, block in sorted(model._storage.blocks.items()):
+        digest.update(block)
+    return digest.hexdigest()
 
 
 def _with_inputs(program: Program, settings: Settings, tensors: tuple[int, ...]) -> Runner:

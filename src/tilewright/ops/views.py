@@ -39,22 +39,22 @@ class Slice(Operator, kind="Slice"):
         lengths = {name: len(integers(spec, name)) for name, spec in lists.items() if spec is not None}
         if len(set(lengths.values())) > 1:
             raise InvalidArgumentError(f"its lists must be equally long, but their lengths are {lengths}.")
-        spans = _spans(x.shape, *(spec and spec.value for spec in lists.values()))
+        spans = spans_of(x.shape, *(spec and spec.value for spec in lists.values()))
         return Spec(x.dtype, tuple(len(spans[axis]) if axis in spans else size for axis, size in enumerate(x.shape)))
 
     def lower(self, site: Site, x: Array, *lists: Array | None) -> Array:
-        for axis, span in _spans(x.shape, *(array and array.numpy() for array in lists)).items():
+        for axis, span in spans_of(x.shape, *(array and array.numpy() for array in lists)).items():
             x = x.sliced(axis, span.start, span.stop, span.step)
         return x
 
     def evaluate(self, x: np.ndarray, *lists: np.ndarray | None) -> np.ndarray:
         index = [slice(None)] * x.ndim
-        for axis, span in _spans(x.shape, *lists).items():
+        for axis, span in spans_of(x.shape, *lists).items():
             index[axis] = slice(span.start, None if span.stop < 0 else span.stop, span.step)
         return x[tuple(index)]
 
 
-def _spans(shape: Shape, *lists: np.ndarray | None) -> dict[int, range]:
+def spans_of(shape: Shape, *lists: np.ndarray | None) -> dict[int, range]:
     """The positions kept on each sliced axis, from the lists of starts, ends, axes and steps."""
     numbers: list[list[int]] = [[] if x is None else x.reshape(-1).tolist() for x in (*lists, None, None)]
     starts, ends, axes, steps = numbers[:4]

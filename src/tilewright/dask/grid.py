@@ -1,0 +1,155 @@
+"""Cuts an array into tiles: which pixels each one reads, and which part of its result is kept."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.dask.reach import Track
+from tilewright.dask.survey import Survey, cut_axes
+from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
+from tilewright.graph.program import Program
+from tilewright.ops.operator import Spec
+from tilewright.runtime.array import Shape
+from tilewright.runtime.memory import ceil_div
+
+# Any real model's strides divide this, so it takes sizes that are multiples of it.
+_ROUND_SIZE = 2**8 * 3**2 * 5
+# Resize counts in float32, which is exact up to 2**24. A longer axis is surveyed at a shorter size, which is this or
+# a little more, and has the same remainders.
+_LONGEST = 2**19
+# A default tile's largest tensor. A run holds about three times this.
+_TENSOR_BYTES = 128 << 20
+_MOST_PIXELS = 1 << 20
+
+
+class Cut(NamedTuple):
+    """One tile, along one axis."""
+
+    read: range
+    """The pixels that the model gets. Any past the end of the array are zeros."""
+    keep: range
+    """The part of the tile's result that is its own."""
+
+
+class Grid(NamedTuple):
+    """Lists have an entry for the batch, and one for each spatial axis."""
+
+    cuts: list[list[Cut]]
+    out_axes: list[int]
+    out: Spec
+    """The result. Its sizes along `out_axes` are those of the cuts."""
+
+
+def plan_grid(program: Program, given: Spec, stated: Spec | None, tile: Sequence[int] | None) -> Grid:
+    """`stated` is the input that the file fixes, if it does."""
+    sizes = [given.shape[axis] for axis in cut_axes(given.rank)]
+    whole, padding = _survey_whole(program, given, stated)
+    (output,) = program.outputs
+    if output not in whole.tracks:
+        raise UnsupportedError("its output does not depend on the pixels.")
+    tracks, out, alignments = whole.tracks[output], whole.specs[output], whole.alignments()
+    sides = [1, *(tile or _default_tile(whole))]
+    cuts = []
+    for size, pad, surveyed, track, side, alignment, shortest in zip(
+        sizes, padding, whole.sizes, tracks, sides, alignments, whole.shortest()
+    ):
+        out_size = out.shape[track.axis] + int((size + pad - surveyed) / track.step)
+        axis = _Axis(size + pad, out_size, track, alignment)
+        cuts.append(axis.cut(ceil_div(side, alignment) * alignment, shortest, out_size - int(pad / track.step)))
+    if not all(cuts):
+        raise InvalidArgumentError(f"an array of shape {given.shape} is too small to give a result.")
+    shapes = set(itertools.product(*({len(cut.read) for cut in each} for each in cuts)))
+    # One size more than the tiles need, so that a small array shows what a large one would be refused for.
+    shapes.add((1, *(size + alignment for size, alignment in zip(whole.sizes[1:], alignments[1:]))))
+    for batch, *space in sorted(shapes):
+        try:
+            Survey.of(program, Spec(given.dtype, (batch, given.shape[1], *space)), whole)
+        except InvalidArgumentError as error:
+            raise UnsupportedError(f"{error} It holds a size, and so fails on an input of size {space}.") from None
+    return Grid(cuts, [track.axis for track in tracks], out)
+
+
+class _Axis(NamedTuple):
+    size: int
+    out_size: int
+    track: Track
+    alignment: int
+
+    def cut(self, side: int, shortest: int, kept: int) -> list[Cut]:
+        """Tiles that give the first `kept` outputs.
+
+        Each starts on a multiple of the alignment, and ends a multiple of it short of the axis's end. So every op
+        rounds and pads in a tile as it does in the whole, and the tiles at the borders see the true border.
+        """
+        each = int(side / self.track.step)
+        parts = [range(start, min(start + each, kept)) for start in range(0, kept, each)]
+        needs = [self._needed(part) for part in parts]
+        shortest = min(self.size, self.size - self._aligned(self.size - shortest))
+        # All but the last get one size, and so share one plan.
+        usual, cuts = max([shortest, *map(len, needs[:-1])]), []
+        for part, need in zip(parts, needs):
+            length = max(shortest, len(need)) if part is parts[-1] else usual
+            start = min(need.start, self.size - length)
+            skipped = int(start / self.track.step)
+            cuts.append(Cut(range(start, start + length), range(part.start - skipped, part.stop - skipped)))
+        return cuts
+
+    def _needed(self, part: range) -> range:
+        _, step, before, after = self.track
+        start = self._aligned(math.floor((part.start - before) * step))
+        stop = self.size - self._aligned(math.floor((self.out_size - after - part.stop) * step))
+        return range(start, stop)
+
+    def _aligned(self, pixels: int) -> int:
+        return max(pixels, 0) // self.alignment * self.alignment
+
+
+def _survey_whole(program: Program, given: Spec, stated: Spec | None) -> tuple[Survey, list[int]]:
+    """The survey of the array, and the least padding of each axis that gives it a size that the model takes."""
+    batch, channels, *space = given.shape
+    # A file that fixes its size may have its batch of 1 in its constants too.
+    batch = 1 if stated else batch
+
+    def survey(sizes: Sequence[int]) -> Survey:
+        period = 16 * _ROUND_SIZE
+        shortened = [size - max(size - _LONGEST, 0) // period * period for size in sizes]
+        return Survey.of(program, Spec(given.dtype, (batch, channels, *shortened)))
+
+    try:
+        return survey(space), [0] * (1 + len(space))
+    except InvalidArgumentError as error:
+        refusal = error
+    for known in ([_ROUND_SIZE] * len(space), *([list(stated.shape[2:])] if stated else [])):
+        with suppress(InvalidArgumentError, StopIteration):
+            padding = []
+            for axis, alignment in enumerate(survey(known).alignments()[1:]):
+                trials = ([*known[:axis], space[axis] + pad, *known[axis + 1 :]] for pad in range(alignment))
+                padding.append(next(pad for pad, sizes in enumerate(trials) if _runs(survey, sizes)))
+            return survey(np.add(space, padding).tolist()), [0, *padding]
+    raise refusal
+
+
+def _runs(survey: Callable[[Sequence[int]], Survey], sizes: Sequence[int]) -> bool:
+    try:
+        survey(sizes)
+    except Error:
+        return False
+    return True
+
+
+def _default_tile(whole: Survey) -> list[int]:
+    """As large as the memory allows, but never narrower than the halo on its two sides together."""
+    pixels, sides = min(_MOST_PIXELS, _TENSOR_BYTES / whole.bytes_per_pixel()), {}
+    # What a short axis leaves goes to the longer ones.
+    axes = sorted(zip(whole.sizes[1:], itertools.count(), whole.alignments()[1:], whole.shortest()[1:]))
+    for number, (size, axis, alignment, halo) in enumerate(axes):
+        window = int(pixels ** (1 / (len(axes) - number)))
+        # Zarr chunks tend to be powers of two, and a tile that is a multiple of them reads the fewest.
+        unit = math.lcm(alignment, 1 << (max(window - halo, 8) // 8).bit_length() - 1)
+        sides[axis] = size if size <= window else max((window - halo) // unit * unit, halo)
+        pixels /= min(size, sides[axis] + halo)
+    return [sides[axis] for axis in range(len(axes))]

@@ -1,0 +1,77 @@
+"""How far the damage from a tile's cut edge spreads along one axis, through one op."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.ops.sampling import Filter, Stretch, taps
+from tilewright.runtime.memory import ceil_div
+
+
+class Track(NamedTuple):
+    """One axis of the array, as it appears in a tensor.
+
+    In a tile that starts at pixel s, element j of the tensor stands for element j + s / step of the whole one. The
+    two are equal, but for the `before` elements next to a cut at the start, and the `after` next to one at the end.
+    """
+
+    axis: int
+    step: Fraction = Fraction(1)
+    before: int = 0
+    after: int = 0
+
+
+@dataclass(frozen=True)
+class Gathering:
+    """Output j reads `span` inputs from j * stride - padding on."""
+
+    stride: int = 1
+    span: int = 1
+    padding: int = 0
+    mirrored: int = 0
+    """How many elements at either end the padding copies."""
+
+    def follow(self, track: Track, size: int, out_size: int) -> Track:
+        before = ceil_div(track.before + self.padding, self.stride)
+        after = out_size - ceil_div(size - track.after + self.padding - self.span + 1, self.stride)
+        return Track(track.axis, track.step * self.stride, max(before, 0), max(after, 0))
+
+
+@dataclass(frozen=True)
+class Spreading:
+    """Input i adds to `span` outputs from i * stride - padding on."""
+
+    stride: int
+    span: int
+    padding: int = 0
+
+    def follow(self, track: Track, size: int, out_size: int) -> Track:
+        before = (track.before - 1) * self.stride - self.padding + self.span
+        after = out_size - ((size - track.after) * self.stride - self.padding)
+        return Track(track.axis, track.step / self.stride, max(before, 0), max(after, 0))
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A resize by `scale`, whose filter is the same at every multiple of the scale's denominator."""
+
+    how: Filter
+    scale: Fraction
+
+    def follow(self, track: Track, size: int, out_size: int) -> Track:
+        """Reads the op's own table, for a short tile with the same remainder, set between two wide margins."""
+        over, under = self.scale.numerator, self.scale.denominator
+        # No filter reaches farther than 3 * `under` inputs.
+        periods = ceil_div(track.before + track.after, under) + 8
+        margin, out_margin = periods * under, periods * over
+        short, out_short = margin + size % under, out_margin + out_size - size // under * over
+        table = taps(self.how, Stretch(short + 2 * margin, out_short + 2 * out_margin, over, under))
+        positions = table.positions[:, out_margin : out_margin + out_short] - margin
+        before = np.count_nonzero(positions.min(0) < track.before)
+        after = np.count_nonzero(positions.max(0) >= short - track.after)
+        return Track(track.axis, track.step / self.scale, int(before), int(after))
+
+
+Move = Gathering | Spreading | Sampling

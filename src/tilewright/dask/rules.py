@@ -1,0 +1,205 @@
+"""What each op that works on neighbourhoods does to the axes of its input. Any other op cannot be tiled."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from tilewright.convolution.geometry import Window
+from tilewright.dask.reach import Gathering, Move, Sampling, Spreading
+from tilewright.errors import UnsupportedError
+from tilewright.ops import arrangement, casts, convolution, indexing, normalisation, pooling, reduction, shapes, views
+from tilewright.ops.elementwise import Elementwise
+from tilewright.ops.matmul import MatMul
+from tilewright.ops.operator import Operator, Spec
+from tilewright.ops.resize import Resizing
+from tilewright.ops.rules import axis_of, integers, inverse
+from tilewright.ops.softmax import RowWise
+from tilewright.runtime.array import Shape
+
+# A tile starts on a multiple of a scale's denominator. A large one is a ratio of odd sizes, or 1/3 in float32.
+_LARGEST_DENOMINATOR = 64
+_ANCHORED = ("align_corners", "tf_crop_and_resize")
+
+
+class Use(NamedTuple):
+    """An op reading the image as one of its inputs."""
+
+    inputs: Sequence[Any]
+    """The specs of all its inputs, with None for one that is left out."""
+    number: int
+    axes: Shape
+    """The axes of that input that tiles are cut along."""
+    out: Spec
+
+    @property
+    def x(self) -> Spec:
+        spec: Spec = self.inputs[self.number]
+        return spec
+
+    def optional(self, number: int) -> Spec | None:
+        return self.inputs[number] if number < len(self.inputs) else None
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What an op does to each axis of an input, by its number there. An axis that is in neither table stays put."""
+
+    moves: Mapping[int, Move] = field(default_factory=dict)
+    places: Mapping[int, int] = field(default_factory=dict)
+
+
+def effect_of(operator: Operator, use: Use) -> Effect:
+    rule = next((_RULES[kind] for kind in type(operator).__mro__ if kind in _RULES), None)
+    if rule is None:
+        raise UnsupportedError("it is not known to work on neighbourhoods alone.")
+    if use.number and rule not in (_elementwise, _concat):
+        raise UnsupportedError(f"its input {use.number} depends on the image, which only its first input may.")
+    return rule(operator, use)
+
+
+def _refuse_along(axes: Collection[int], use: Use) -> None:
+    for axis in set(axes).intersection(use.axes):
+        name = f"axis {use.axes.index(axis) + 1}" if axis != use.axes[0] else "the batch"
+        raise UnsupportedError(f"it is global: it works along the whole of {name} of the array.")
+
+
+def _refuse_patterns(shapes: Sequence[Shape], use: Use) -> None:
+    """Operands that are not the image have to be the same at every pixel."""
+    for shape in shapes:
+        if any(axis - use.x.rank >= -len(shape) and shape[axis - use.x.rank] != 1 for axis in use.axes):
+            raise UnsupportedError(f"its parameter of shape {shape} differs from pixel to pixel.")
+
+
+def _along(axes: Collection[int], use: Use) -> Effect:
+    """An op that works along `axes`, and may drop them."""
+    _refuse_along(axes, use)
+    dropped = axes if use.out.rank < use.x.rank else ()
+    return Effect(places={axis: axis - sum(other < axis for other in dropped) for axis in use.axes})
+
+
+def _elementwise(operator: Elementwise, use: Use) -> Effect:
+    if operator.aligned(*filter(None, use.inputs))[use.number] != use.x.shape:
+        raise UnsupportedError("a parameter of it depends on the image.")
+    return Effect(places={axis: axis + use.out.rank - use.x.rank for axis in use.axes})
+
+
+def _concat(operator: indexing.Concat, use: Use) -> Effect:
+    return _along([axis_of(operator.axis, use.x.rank)], use)
+
+
+def _sliding(kind: type[Gathering | Spreading], window: Window) -> Effect:
+    axes = enumerate(zip(window.strides, window.taps, window.dilations, window.padding), 2)
+    return Effect({axis: kind(stride, (taps - 1) * gap + 1, padding) for axis, (stride, taps, gap, padding) in axes})
+
+
+def _convolution(operator: convolution.Convolving, use: Use) -> Effect:
+    _refuse_along([1], use)
+    kind = Spreading if isinstance(operator, convolution.ConvTranspose) else Gathering
+    return _sliding(kind, operator.problem(use.x, use.inputs[1]).window)
+
+
+def _blocks(operator: arrangement.Blocks, use: Use) -> Effect:
+    _refuse_along([1], use)
+    kind = Spreading if isinstance(operator, arrangement.DepthToSpace) else Gathering
+    return Effect(dict.fromkeys((2, 3), kind(operator.blocksize, operator.blocksize)))
+
+
+def _pad(operator: arrangement.Pad, use: Use) -> Effect:
+    widths = arrangement.pad_widths(use.x.rank, use.inputs[1], use.optional(3))
+    if operator.mode == "wrap":
+        _refuse_along([axis for axis, width in enumerate(widths) if max(width) > 0], use)
+    copies = operator.mode != "constant"
+    return Effect(
+        {axis: Gathering(padding=a, mirrored=copies * (abs(a) + abs(b))) for axis, (a, b) in enumerate(widths)}
+    )
+
+
+def _slice(operator: views.Slice, use: Use) -> Effect:
+    spans = views.spans_of(use.x.shape, *(spec and spec.value for spec in use.inputs[1:]))
+    _refuse_along([axis for axis, span in spans.items() if span.step < 0], use)
+    return Effect({axis: Gathering(span.step, padding=-span.start) for axis, span in spans.items()})
+
+
+def _resize(operator: Resizing, use: Use) -> Effect:
+    how, moves = operator.filter(), {}
+    for axis, stretch in operator.stretches(use.x.shape, *use.inputs[1:]).items():
+        scale = Fraction(stretch.over) / Fraction(stretch.under)
+        if scale == 1 and stretch.size == stretch.out_size and stretch.crop == (0, 1):
+            continue
+        if how.coordinates in _ANCHORED:
+            raise UnsupportedError(f"with {how.coordinates}, where a pixel samples depends on the whole image's size.")
+        if scale.denominator > _LARGEST_DENOMINATOR:
+            raise UnsupportedError(
+                f"it takes {stretch.size} pixels to {stretch.out_size} by the scale {float(scale):.9g}, which does not "
+                "repeat from tile to tile. If that follows from the array's size, pad the array to a rounder one."
+            )
+        moves[axis] = Sampling(how, scale)
+    return Effect(moves)
+
+
+def _reshape(operator: shapes.Reshaping, use: Use) -> Effect:
+    """An axis lives on where the axes before it hold as many elements as they did. So a pixel shuffle is local."""
+    old, new, places, moves = use.x.shape, use.out.shape, dict[int, int](), dict[int, Move]()
+    for axis in sorted(use.axes):
+        later = range(max(places.values(), default=-1) + 1, len(new))
+        starts = [place for place in later if math.prod(new[:place]) == math.prod(old[:axis])]
+        place = next((place for place in starts if new[place] == old[axis]), starts[-1] if starts else None)
+        if place is None or new[place] % old[axis] and old[axis] % new[place]:
+            raise UnsupportedError(f"it is global: from {old} to {new}, it merges an axis of the image with another.")
+        places[axis], factor = place, max(new[place] // old[axis], old[axis] // new[place])
+        moves[axis] = Spreading(factor, factor) if new[place] > old[axis] else Gathering(factor, factor)
+    return Effect(moves, places)
+
+
+def _expand(operator: views.Expand, use: Use) -> Effect:
+    added = use.out.rank - use.x.rank
+    _refuse_along([axis for axis in use.axes if use.out.shape[axis + added] != use.x.shape[axis]], use)
+    return Effect(places={axis: axis + added for axis in use.axes})
+
+
+def _gather(operator: indexing.Gather, use: Use) -> Effect:
+    along, added = axis_of(operator.axis, use.x.rank), use.out.rank - use.x.rank
+    _refuse_along([along], use)
+    return Effect(places={axis: axis + added * (axis > along) for axis in use.axes})
+
+
+def _normalisation(operator: normalisation.Normalisation, use: Use) -> Effect:
+    view, axes = operator.view(use.x.shape)
+    # A view that splits the channels is that of a group norm, which spans all that follows the batch.
+    _refuse_along(axes if view == use.x.shape else range(1, use.x.rank), use)
+    _refuse_patterns([operator.aligned(spec.shape, use.x.shape) for spec in use.inputs[1:] if spec], use)
+    return Effect()
+
+
+def _matmul(operator: MatMul, use: Use) -> Effect:
+    if operator.transpose_a or use.inputs[1].rank != 2:
+        raise UnsupportedError("only a product of each pixel's channels with one matrix is local.")
+    _refuse_patterns([spec.shape for spec in use.inputs[2:] if spec], use)
+    return _along([use.x.rank - 1], use)
+
+
+_RULES: dict[type, Callable[[Any, Use], Effect]] = {
+    Elementwise: _elementwise,
+    casts.CastLike: lambda operator, use: Effect(),
+    convolution.Convolving: _convolution,
+    pooling.Pool: lambda operator, use: _sliding(Gathering, operator.window(use.x.shape)),
+    Resizing: _resize,
+    arrangement.Blocks: _blocks,
+    arrangement.Pad: _pad,
+    indexing.Concat: _concat,
+    indexing.Gather: _gather,
+    shapes.Reshaping: _reshape,
+    views.Expand: _expand,
+    views.Slice: _slice,
+    views.Split: lambda operator, use: _along([axis_of(operator.axis, use.x.rank)], use),
+    views.StaticTranspose: lambda operator, use: Effect(places=dict(enumerate(inverse(operator.axes(use.x.rank))))),
+    normalisation.Normalisation: _normalisation,
+    normalisation.LRN: lambda operator, use: _along([1], use),
+    reduction.Reduction: lambda operator, use: _along(operator.reduced(use.x.shape, use.optional(1)), use),
+    reduction.ArgMax: lambda operator, use: _along([axis_of(operator.axis, use.x.rank)], use),
+    reduction.CumSum: lambda operator, use: _along([axis_of(integers(use.inputs[1], "axis")[0], use.x.rank)], use),
+    RowWise: lambda operator, use: _along(operator.inner(use.x.rank), use),
+    MatMul: _matmul,
+}

@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint bench bench-apps bench-layers bench-pruning bench-startup bench-torch bench-transpose
+.PHONY: demo test lint fuzz bench bench-apps bench-layers bench-pruning bench-startup bench-torch bench-transpose
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python -m examples.demo $(if $(PHOTO),"$(PHOTO)") $(ARGS)
@@ -18,6 +18,10 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+fuzz: $(VENV)/has-test $(VENV)/has-atheris
+	status=0; for target in onnx_models graph_json sparse_files; do \
+		$(BIN)/python -m fuzz $$target $(ARGS) || status=1; done; exit $$status
 
 bench: $(VENV)/has-demo $(VENV)/has-openvino $(VENV)/has-ocr-models
 	@$(BIN)/python -m benchmarks.speed $(ARGS)
@@ -50,6 +54,10 @@ $(VENV)/created:
 
 $(VENV)/has-demo $(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: pyproject.toml $(VENV)/created
 	$(INSTALL) --editable ".[$*]"
+	@touch $@
+
+$(VENV)/has-atheris: $(VENV)/created
+	$(INSTALL) atheris
 	@touch $@
 
 # OpenVINO depends on NumPy, which is here already, and on a telemetry client.

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from tilewright.convolution.geometry import Window, slide, spread
-from tilewright.errors import InvalidArgumentError
+from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.kernels.pool import pool
 from tilewright.lowering.elementwise import with_rows
 from tilewright.ops.attributes import Ints
@@ -26,6 +26,9 @@ from tilewright.ops.rules import (
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div
 
+# Taps that fall on padding cost time too, and nothing in a file has to pay for them as weights do.
+_ALWAYS_TAPS, _MOST_TAPS_FOR_A_PIXEL = 1 << 14, 8
+
 
 class Windowed(Operator):
     kernel: Ints
@@ -44,6 +47,11 @@ class Windowed(Operator):
         ceil = self.rounding_type == "ceil"
         # oneDNN's default is twelve ones, whatever the rank.
         dilations = None if self.dilations == (1,) * 12 else self.dilations
+        if math.prod(self.kernel) > max(_ALWAYS_TAPS, _MOST_TAPS_FOR_A_PIXEL * math.prod(size)):
+            raise UnsupportedError(
+                f"a window of {self.kernel} is too large for an input of size {size}: "
+                f"the most is {_ALWAYS_TAPS:,} taps, or {_MOST_TAPS_FOR_A_PIXEL} for each of the input's pixels."
+            )
         return slide(size, self.kernel, self.strides, dilations, self.pads_begin, self.pads_end, self.auto_pad, ceil)
 
     def infer(self, x: Spec) -> Spec:

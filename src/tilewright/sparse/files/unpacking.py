@@ -4,7 +4,7 @@ import gzip
 import io
 from typing import Any, BinaryIO
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import InvalidArgumentError
 
 # Indices shrink 3 to 10 times. Deflate can reach 1,000, so a megabyte could ask for a gigabyte.
 _ALWAYS_BYTES, _MOST_RATIO = 64 << 20, 200
@@ -12,7 +12,7 @@ _ALWAYS_BYTES, _MOST_RATIO = 64 << 20, 200
 
 def check_unpacked(size: int, packed_size: int) -> None:
     if size > _ALWAYS_BYTES + _MOST_RATIO * packed_size:
-        raise UnsupportedError(
+        raise InvalidArgumentError(
             f"{packed_size:,} of its bytes unpack to {size:,}, but the most is {_ALWAYS_BYTES >> 20} MiB and "
             f"{_MOST_RATIO} times their size. If you trust the file, store it without compression."
         )

@@ -1,0 +1,1 @@
+"""Fuzzers of the readers. `make fuzz` runs them all."""

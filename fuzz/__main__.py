@@ -1,0 +1,86 @@
+"""Runs one fuzzer in checked mode, under caps on memory and time, and saves an input for each place that fails."""
+
+import argparse
+import importlib
+import os
+import random
+import resource
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import atheris
+
+MEMORY, SECONDS_FOR_ONE = 3 << 30, 4
+# Tracing kernels is most of the Python that runs, and no input steers it.
+UNTRACED = ["tilewright.jit", "tilewright.kernels", "tilewright.runtime", "tilewright.lowering"]
+
+
+class Campaign:
+    """It goes on after a finding. A crash of the process is left to libFuzzer, which saves that input too."""
+
+    def __init__(self, target, folder, seconds):
+        self.target, self.folder, self.seeds = target, folder, target.seeds(folder)
+        self.places, self.runs, self.accepted, self.end = set(), 0, 0, time.monotonic() + seconds
+
+    def mutate(self, data, most, seed):
+        # Seeds enter here, and not as a corpus, which would have to be compiled in full before any mutation.
+        rng = random.Random(seed)
+        if len(data) < 16 or rng.random() < 0.6:
+            data = rng.choice(self.seeds)
+        return (atheris.Mutate(data, most) if rng.random() < 0.25 else self.target.mutate(data, rng))[:most]
+
+    def test(self, data):
+        from tilewright import Error
+
+        self.runs += 1
+        signal.setitimer(signal.ITIMER_PROF, SECONDS_FOR_ONE)
+        try:
+            self.target.consume(data, self.folder)
+            self.accepted += 1
+        except Error:
+            pass
+        except Exception as error:
+            self.report(data, error)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        if time.monotonic() > self.end:
+            print(f"{self.runs} inputs, {self.accepted} accepted, {len(self.places)} findings", flush=True)
+            os._exit(bool(self.places))
+
+    def report(self, data, error):
+        frames = traceback.extract_tb(error.__traceback__)
+        last = [frames[0], *(frame for frame in frames if f"tilewright{os.sep}" in frame.filename)][-1]
+        place = f"{type(error).__name__}-{Path(last.filename).stem}-{last.lineno}"
+        if place not in self.places:
+            self.places.add(place)
+            (self.folder / place).write_bytes(data)
+            print(f"{self.folder / place}: {str(error)[:160]!r} at: {last.line}", flush=True)
+
+
+def too_slow(*_):
+    raise TimeoutError(f"over {SECONDS_FOR_ONE} s")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
+    parser.add_argument("target", choices=["onnx_models", "graph_json", "sparse_files"])
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--folder", type=Path, default=Path("build/fuzz"), help="for the seeds and the findings")
+    options = parser.parse_args()
+    folder = options.folder / options.target
+    folder.mkdir(parents=True, exist_ok=True)
+    os.environ.update(TILEWRIGHT_CHECK="1", TILEWRIGHT_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    with atheris.instrument_imports(include=["tilewright"], exclude=UNTRACED):
+        target = importlib.import_module(f"fuzz.{options.target}")
+    campaign = Campaign(target, folder, options.seconds)
+    resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
+    signal.signal(signal.SIGPROF, too_slow)
+    flags = ["-max_len=32768", "-len_control=0", "-timeout=20", "-rss_limit_mb=0", "-verbosity=0", "-print_funcs=0"]
+    atheris.Setup([sys.argv[0], *flags, f"-artifact_prefix={folder}/"], campaign.test, custom_mutator=campaign.mutate)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""Caps on memory and time, so that a limit that is missing fails its test and not the machine."""
+
+import signal
+from pathlib import Path
+
+import pytest
+
+SPARE_MEMORY, CPU_SECONDS = 3 << 30, 30
+
+
+def _too_slow(*_):
+    pytest.fail(f"It took over {CPU_SECONDS} s of CPU time.")
+
+
+@pytest.fixture(autouse=True)
+def capped(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CHECK", "1")
+    if not (statm := Path("/proc/self/statm")).exists():
+        pytest.skip("The caps need Linux.")
+    import resource
+
+    limits, handler = resource.getrlimit(resource.RLIMIT_AS), signal.signal(signal.SIGPROF, _too_slow)
+    used = int(statm.read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + SPARE_MEMORY, limits[1]))
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+    yield
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    signal.signal(signal.SIGPROF, handler)
+    resource.setrlimit(resource.RLIMIT_AS, limits)

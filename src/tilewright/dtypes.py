@@ -5,6 +5,8 @@ from functools import cache
 
 import numpy as np
 
+from tilewright.forking import imported
+
 
 class DataType(StrEnum):
     UNDEF = "undef"
@@ -55,9 +57,8 @@ def numpy_type(data_type: DataType) -> np.dtype:
 
 def named_dtype(name: str) -> np.dtype:
     if name == "bfloat16":
-        import ml_dtypes  # It takes most of a second, so only those who use bfloat16 pay.
-
-        return np.dtype(ml_dtypes.bfloat16)
+        # It takes most of a second, so only those who use bfloat16 pay.
+        return np.dtype(imported("ml_dtypes").bfloat16)
     return np.dtype(name)
 
 

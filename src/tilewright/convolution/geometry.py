@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
+from tilewright.forking import cached_property
 from tilewright.runtime.array import Shape
 
 # Keeps every product of a position and a stride far inside 64 bits.

@@ -15,6 +15,7 @@ from tilewright.graph.placement import Placement
 from tilewright.graph.program import Program
 from tilewright.graph.sketch import Sketch
 from tilewright.jit import engine
+from tilewright.jit.residency import unmap_compiler
 from tilewright.lowering.elementwise import copy, reordered
 from tilewright.ops.operator import Spec
 from tilewright.runtime.array import Array, Buffer, Shape, addressable, dense_strides
@@ -108,6 +109,7 @@ class Executable:
                 plan, results = self._plans[key] = self._plans.get(key) or self._build(planner, inputs, into)
                 if len(self._plans) > _MOST_PLANS:
                     self._plans.popitem(last=False)
+                unmap_compiler()
         outputs = [fresh_array(*result) for result in results] if into is None else into.arrays
         workspace = self._workspaces.take()
         try:

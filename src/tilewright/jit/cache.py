@@ -7,8 +7,11 @@ name and its object code, then that code.
 import contextlib
 import hashlib
 import os
+import stat
 import tempfile
 from pathlib import Path
+
+from tilewright.forking import imported
 
 MAGIC = b"tilewright kernel 1\n"
 # A kernel is 2 to 30 kB, so this holds thousands: every kernel of dozens of models.
@@ -16,19 +19,20 @@ CAPACITY_BYTES = 128 << 20
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("TILEWRIGHT_CACHE"):
-        return Path(chosen).expanduser()
-    import platformdirs
-
-    return platformdirs.user_cache_path("tilewright")
+    """It raises `OSError` for a user with no home, as in a container that runs under an arbitrary user id."""
+    chosen = os.environ.get("TILEWRIGHT_CACHE")
+    try:
+        return Path(chosen or imported("platformdirs").user_cache_dir("tilewright")).expanduser()
+    except (RuntimeError, KeyError):
+        raise OSError("this user has no home folder") from None
 
 
 def read(name: str) -> bytes | None:
     """The content stored under `name`, if it is whole and nobody else could have written it."""
     try:
-        with open(cache_folder() / name, "rb") as file:
-            stat = os.fstat(file.fileno())
-            if stat.st_size > CAPACITY_BYTES or not _is_trusted(stat):
+        with open(cache_folder() / name, "rb", opener=_open_at_once) as file:
+            status = os.fstat(file.fileno())
+            if status.st_size > CAPACITY_BYTES or not _is_trusted(status):
                 return None
             data = file.read()
     except OSError:
@@ -39,35 +43,67 @@ def read(name: str) -> bytes | None:
 
 def write(name: str, content: bytes) -> None:
     with contextlib.suppress(OSError):
-        folder = cache_folder()
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        handle, partial = tempfile.mkstemp(dir=folder, suffix=".kernel")
-        try:
-            with open(handle, "wb") as file:
-                file.write(_seal(name, content))
-            os.replace(partial, folder / name)
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        _store(name, content)
         # Listing the folder costs as much as a small compile, so one write in sixteen does it.
         if name.startswith("0"):
-            trim(folder)
+            trim()
 
 
-def trim(folder: Path) -> None:
+def write_fault() -> str | None:
+    """Why a large kernel could not be stored now, or None if it could."""
+    name = f"trial{os.getpid()}.kernel"
+    try:
+        _store(name, bytes(64 << 10))
+        (cache_folder() / name).unlink(missing_ok=True)
+    except OSError as error:
+        return error.strerror or str(error)
+    return None
+
+
+def kernels() -> dict[Path, os.stat_result]:
+    """The stored kernels, newest first."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for path in cache_folder().glob("*.kernel"):
+            # Another process may rename or delete it at any moment.
+            with contextlib.suppress(OSError):
+                found[path] = path.stat()
+    return dict(sorted(found.items(), key=lambda item: -item[1].st_mtime))
+
+
+def trim() -> None:
     """Delete the oldest kernels until the rest fit the capacity."""
-    files = sorted(((path.stat(), path) for path in folder.glob("*.kernel")), key=lambda file: -file[0].st_mtime)
     total = 0
-    for stat, path in files:
-        total += stat.st_size
+    for path, status in kernels().items():
+        total += status.st_size
         if total > CAPACITY_BYTES:
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _store(name: str, content: bytes) -> None:
+    folder = cache_folder()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # With a kernel's suffix, what a killed process leaves behind is trimmed like the rest.
+    handle, partial = tempfile.mkstemp(dir=folder, suffix=".kernel")
+    try:
+        with open(handle, "wb") as file:
+            file.write(_seal(name, content))
+        os.replace(partial, folder / name)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def _open_at_once(path: str, flags: int) -> int:
+    """A named pipe would otherwise wait for a writer."""
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
 
 
 def _seal(name: str, content: bytes) -> bytes:
     return MAGIC + hashlib.sha256(name.encode() + content).digest() + content
 
 
-def _is_trusted(stat: os.stat_result) -> bool:
+def _is_trusted(status: os.stat_result) -> bool:
     if not hasattr(os, "geteuid"):
         return True
-    return stat.st_uid in (0, os.geteuid()) and not stat.st_mode & 0o022
+    return stat.S_ISREG(status.st_mode) and status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022

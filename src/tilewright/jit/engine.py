@@ -1,28 +1,57 @@
 """LLVM: from the text of a module to machine code in this process."""
 
+import atexit
 import ctypes
-import os
+import mmap
 import re
 import sys
-import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import llvmlite.binding as llvm
 
-from tilewright.errors import UnsupportedError
+from tilewright import forking
+from tilewright.errors import OutOfMemoryError, UnsupportedError
 from tilewright.jit.target import Target
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
 
-# A fork waits for a compile in progress: the child would otherwise inherit LLVM's own lock, held for ever.
-lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+# A compile takes under 20 MB. If LLVM is refused any of it, it aborts the process.
+_COMPILE_BYTES = 48 << 20
+
+lock = forking.lock
+"""Held for a whole compile, and for the building of a plan."""
+# llvmlite holds this for each call to LLVM: also when any thread drops a kernel, and when numba compiles.
+_call_lock = llvm.ffi.lib._lock._lock
+forking.hold_during_forks(_call_lock)
+forking.hold_during_forks(lock)
+
+
+class _ExitGate:
+    """Keeps daemon threads out of LLVM while the process's exit destroys LLVM's static objects.
+
+    It shuts when `atexit` drops it, which is after the last handler. Any handler may still wait for a compile.
+    """
+
+    _is_exiting = False
+
+    def arm(self) -> None:
+        self._is_exiting = True
+
+    def __del__(self) -> None:
+        if self._is_exiting:
+            _call_lock.acquire()
+
+
+atexit.register(_ExitGate().arm)
 
 
 class Code:
     """Loaded machine code. It is freed with this object."""
+
+    is_any_new = False
+    """Whether any has been loaded since LLVM was last unmapped."""
 
     def __init__(self, object_code: bytes, target: Target, functions: Iterable[str]) -> None:
         for name in functions:
@@ -31,6 +60,7 @@ class Code:
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address("kernel")
+        Code.is_any_new = True
 
     def keep_for_ever(self) -> None:
         """Never free the code, not even at exit, when other threads may still be in it."""
@@ -51,15 +81,13 @@ def c_function(name: str) -> int:
 
 
 def object_code(text: str, target: Target) -> bytes:
-    with lock, llvm.create_context() as context, _machine(target) as machine:
-        with _optimised(text, context, machine) as module:
-            return bytes(machine.emit_object(module))
+    with _optimised(text, target) as (module, machine):
+        return bytes(machine.emit_object(module))
 
 
 def assembly(text: str, target: Target) -> str:
-    with lock, llvm.create_context() as context, _machine(target) as machine:
-        with _optimised(text, context, machine) as module:
-            return str(machine.emit_assembly(module))
+    with _optimised(text, target) as (module, machine):
+        return str(machine.emit_assembly(module))
 
 
 def called_functions(listing: str) -> set[str]:
@@ -78,8 +106,32 @@ def _initialise() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _optimised(text: str, context: llvm.ContextRef, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-    module = llvm.parse_assembly(text, context)
+def _check_address_space() -> None:
+    try:
+        mmap.mmap(-1, _COMPILE_BYTES).close()
+    except OSError:
+        raise OutOfMemoryError(
+            f"Compiling a kernel needs {_COMPILE_BYTES >> 20} MiB, which the system refused."
+        ) from None
+
+
+@contextmanager
+def _optimised(text: str, target: Target) -> Iterator[tuple[llvm.ModuleRef, llvm.TargetMachine]]:
+    _check_address_space()
+    with lock, _machine(target) as machine:
+        context = llvm.create_context()
+        try:
+            with llvm.parse_assembly(text, context) as module:
+                _optimise(module, machine)
+                yield module, machine
+        except BaseException:
+            # Ctrl-C can leave a module open, and closing that after its context would crash. So the context leaks.
+            context.detach()
+            raise
+        context.close()
+
+
+def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     # Kernels arrive vectorised and unrolled. They only need their variables in registers and their loops tidied.
@@ -87,8 +139,9 @@ def _optimised(text: str, context: llvm.ContextRef, machine: llvm.TargetMachine)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     with llvm.create_pass_builder(machine, options) as builder:
         passes = builder.getModulePassManager()
-        passes.run(module, builder)
-        # The manager's own close() frees nothing, which leaks 90 kB a compile.
-        llvm.newpassmanagers.NewPassManager._dispose(passes)
-        passes.detach()
-    return module
+        try:
+            passes.run(module, builder)
+            # The manager's own close() frees nothing, which leaks 90 kB a compile.
+            llvm.newpassmanagers.NewPassManager._dispose(passes)
+        finally:
+            passes.detach()

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 from typing import ClassVar, Literal
 
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.forking import cached_property
 from tilewright.jit import FLOAT32
 from tilewright.kernels.formula import Formula, Term, result_type
 from tilewright.lowering.elementwise import apply, copy, reshaped

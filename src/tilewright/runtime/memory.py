@@ -1,17 +1,23 @@
-"""Aligned memory."""
+"""Aligned memory, which is refused with an error if filling it would get the process killed."""
 
 import contextlib
 import ctypes
 import math
 import mmap
+import threading
+import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.errors import OutOfMemoryError
+from tilewright.runtime.headroom import headroom, mebibytes, unwritten_bytes
 
 CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
+# Asking the system how much is left takes about 0.1 ms, which is lost in the time to fill this much.
+_WORTH_ASKING = 16 << 20
 _word_at = ctypes.c_size_t.from_address
 
 
@@ -34,12 +40,56 @@ def address_of(array: np.ndarray) -> int:
     return _word_at(id(array) + object.__basicsize__).value
 
 
+class _Block(NamedTuple):
+    owner: weakref.ref
+    size: int
+    thread: int
+
+
+class _Promises:
+    """The large blocks that the system has granted, but that are not yet filled. Together they must fit."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, _Block] = {}
+        """By address."""
+        self._unasked = 0
+
+    def add(self, owner: object, address: int, size: int) -> None:
+        """Raise unless a new block, which lives as long as `owner`, can be filled as well as the others."""
+        # Packed weights are many blocks, and they add up.
+        self._unasked += size
+        if self._unasked < _WORTH_ASKING:
+            return
+        self._unasked, thread, needed = 0, threading.get_ident(), 0
+        if (room := headroom()) is None:
+            return
+        self._blocks[address] = _Block(weakref.ref(owner), size, thread)
+        blocks = self._blocks.copy()
+        for start, block in blocks.items():
+            unwritten = 0 if block.owner() is None else unwritten_bytes(start, block.size)
+            needed += unwritten
+            if not unwritten:
+                self._blocks.pop(start, None)
+        if needed > room.size:
+            # This thread's run ends here, though its blocks live as long as the traceback.
+            for start in [start for start, block in blocks.items() if block.thread == thread]:
+                self._blocks.pop(start, None)
+            raise OutOfMemoryError(
+                f"This needs {mebibytes(needed)} of memory, but only {mebibytes(room.size)} are left {room.place}."
+            )
+
+
+_promises = _Promises()
+
+
 def allocate(size: int, alignment: int = CACHE_LINE) -> np.ndarray:
     """`size` bytes from the heap, holding anything."""
     try:
         raw = np.empty(size + alignment, np.uint8)
     except (MemoryError, ValueError):
         raise _out_of_memory(size) from None
+    if size >= _WORTH_ASKING:
+        _promises.add(raw, address_of(raw), size)
     skip = -address_of(raw) % alignment
     return raw[skip : skip + size]
 
@@ -54,6 +104,7 @@ def allocate_lasting(size: int) -> np.ndarray:
         raise _out_of_memory(size) from None
     raw = np.frombuffer(pages, np.uint8)
     skip = -address_of(raw) % _HUGE_PAGE
+    _promises.add(pages, address_of(raw) + skip, size)
     with contextlib.suppress(OSError):
         # A last page that would be less than half used stays small.
         pages.madvise(mmap.MADV_HUGEPAGE, skip, (size + _HUGE_PAGE // 2) // _HUGE_PAGE * _HUGE_PAGE)
@@ -69,4 +120,4 @@ def fresh_array(shape: Sequence[int], dtype: np.dtype, strides: Sequence[int]) -
 
 
 def _out_of_memory(size: int) -> OutOfMemoryError:
-    return OutOfMemoryError(f"This needs a block of {size / 2**20:,.0f} MiB, which the system refused.")
+    return OutOfMemoryError(f"This needs a block of {mebibytes(size)}, which the system refused.")

@@ -75,8 +75,9 @@ class Workspace:
     def fit(self, arena_bytes: int, ports: int) -> None:
         if arena_bytes > self.arena.size:
             self.arena = allocate(0)  # The old one goes first, so that the two never exist together.
-            self.arena = allocate_lasting(arena_bytes)
-            self.arena_address = address_of(self.arena)
+            arena = allocate_lasting(arena_bytes)
+            # In one step: Ctrl-C between the two would leave the address of freed memory.
+            self.arena, self.arena_address = arena, address_of(arena)
         if FIRST_PORT + ports > len(self.context):
             self.context = (ctypes.c_int64 * (FIRST_PORT + ports))()
 

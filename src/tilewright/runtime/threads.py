@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from tilewright.errors import InvalidArgumentError
+from tilewright.runtime import cgroups
 from tilewright.runtime.dispatch import MAX_THREADS
 
 
@@ -27,22 +28,17 @@ def usable_cores() -> int:
 @cache
 def _own_quotas() -> list[int]:
     """Read once: it takes longer than a small convolution."""
-    return cgroup_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))
+    return cgroup_quotas(cgroups.ROOT, cgroups.MEMBERSHIP)
 
 
 def cgroup_quotas(root: Path, membership: Path) -> list[int]:
     """The CPU quotas, in whole cores, of this process's control group and its parents, under cgroup v1 or v2."""
     quotas = []
-    for line in _read(membership).splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        for level in (Path(group), *Path(group).parents):
-            folder = root / ("cpu" if controllers else "") / str(level).lstrip("/")
-            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            words = " ".join(_read(folder / name) for name in names).split()
-            if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
-                quotas.append(math.ceil(int(words[0]) / int(words[1])))
+    for folder, version in cgroups.groups("cpu", root, membership):
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if version == 1 else ("cpu.max",)
+        words = " ".join(cgroups.read(folder / name) for name in names).split()
+        if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+            quotas.append(math.ceil(int(words[0]) / int(words[1])))
     return quotas
 
 
@@ -54,10 +50,3 @@ def _from_environment() -> int | None:
     # OpenMP allows a list, with a count for each level of nesting. Its other values are not ours to refuse.
     text = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return int(text) if text.isdecimal() else None
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""

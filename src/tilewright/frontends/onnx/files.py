@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.forking import imported, lock
 
 Message = Any
 
@@ -18,11 +19,12 @@ def messages() -> ModuleType:
     package = None if "onnx" in sys.modules else importlib.util.find_spec("onnx")
     path = Path(package.origin).with_name("onnx_ml_pb2.py") if package and package.origin else None
     if path is None or not path.is_file():
-        return importlib.import_module("onnx")
+        return imported("onnx")
     spec = importlib.util.spec_from_file_location("onnx.onnx_ml_pb2", path)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    with lock:
+        spec.loader.exec_module(module)
     return module
 
 
@@ -36,14 +38,12 @@ def read_file(path: Path) -> bytes:
 
 
 def parse_model(data: bytes) -> Message:
-    from google.protobuf.message import DecodeError
-
     if not data:
         raise InvalidArgumentError("it is empty, so it is not an ONNX model.")
     model = messages().ModelProto()
     try:
         model.ParseFromString(data)
-    except DecodeError:
+    except imported("google.protobuf.message").DecodeError:
         raise InvalidArgumentError(_diagnose(data)) from None
     if not model.HasField("graph"):
         raise InvalidArgumentError(_diagnose(data))

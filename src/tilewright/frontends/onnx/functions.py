@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.forking import imported
 from tilewright.frontends.onnx.expansion import MAX_ATTRIBUTE_BYTES, check_expansion
 from tilewright.frontends.onnx.files import Message, messages
 from tilewright.frontends.onnx.ordering import subgraphs
@@ -95,7 +96,7 @@ def _domain(message: Message) -> str:
 def schema_of(node: Message, opset: int) -> Any:
     if _domain(node) or not isinstance(node.op_type, str):
         return None
-    from onnx import defs
+    defs = imported("onnx.defs")
 
     try:
         return defs.get_schema(node.op_type, min(max(opset, 0), defs.onnx_opset_version()))

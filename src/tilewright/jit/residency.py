@@ -1,0 +1,29 @@
+"""Unmaps LLVM's own code between compiles. It is 70 MB of resident memory, more than a small model takes."""
+
+import ctypes
+import mmap
+import re
+from functools import cache
+from pathlib import Path
+
+from tilewright.jit import engine
+
+_MAPPING = re.compile(r"^(\w+)-(\w+) r-[x-]p .*/libllvmlite[^/\n]*\n(?:[A-Z].*\n)*?Anonymous: +(\d+) kB", re.MULTILINE)
+
+
+def unmap_compiler() -> None:
+    """The pages stay in the system's file cache, which may now drop them. The next compile maps them again."""
+    if engine.Code.is_any_new:
+        engine.Code.is_any_new = False
+        for start, stop in _unchanged_mappings():
+            engine.c_library().madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+
+
+@cache
+def _unchanged_mappings() -> list[tuple[int, int]]:
+    """Those that are read-only and equal to the file. The loader has written to some that are read-only now."""
+    try:
+        listing = Path("/proc/self/smaps").read_text(errors="replace")
+    except OSError:
+        return []
+    return [(int(start, 16), int(stop, 16)) for start, stop, written in _MAPPING.findall(listing) if written == "0"]

@@ -52,3 +52,13 @@ def test_no_inserted_zero_is_multiplied():
 def test_a_refusal_says_that_it_is_about_a_phase():
     with pytest.raises(tw.UnsupportedError, match=r"one phase of the stride \(2, 2\).*'winograd' does not apply"):
         tw.conv_transpose(random(1, 4, 6, 6), random(4, 8, 3, 3), stride=2, algorithm="winograd")
+
+
+@pytest.mark.parametrize(("taps", "out_channels"), [((3,), 1), ((2, 2), 1), ((2, 3), 2), ((2, 1, 2), 2)])
+def test_blocks_of_few_channels_are_made_by_one_product(target, taps, out_channels):
+    x, weight = random(2, 5, *(7, 9, 3)[: len(taps)]), random(5, out_channels, *taps)
+    results = [
+        tw.conv_transpose(x, weight, random(out_channels), stride=taps, activation="sigmoid", algorithm=algorithm)
+        for algorithm in ("auto", "direct")
+    ]
+    assert_close(*results)

@@ -8,7 +8,12 @@ from typing import NamedTuple
 
 from tilewright.convolution.algorithm import Operands
 from tilewright.convolution.geometry import Problem, Window
+from tilewright.jit import Target
+from tilewright.lowering.elementwise import apply, as_rows, copy, reshaped
+from tilewright.lowering.matmul import multiply
+from tilewright.lowering.tail import Tail
 from tilewright.runtime.array import dense_strides
+from tilewright.runtime.planner import Planner
 
 
 class _Phase(NamedTuple):
@@ -40,6 +45,31 @@ def phases(problem: Problem, operands: Operands) -> Iterator[tuple[Problem, Oper
             replace(problem, window=plain, interleaved=window.strides != ones),
             operands._replace(weights=weights, first_row=first_row, row_steps=steps),
         )
+
+
+def is_thin(problem: Problem, target: Target) -> bool:
+    """Whether each input pixel makes a block of its own, in so few channels that a phase would leave most lanes idle."""
+    window = problem.window
+    is_tiled = (
+        window.taps == window.strides and {*window.dilations} == {1} and not any(window.padding + window.end_padding)
+    )
+    is_whole = window.out_size == tuple(size * taps for size, taps in zip(window.size, window.taps))
+    return is_tiled and is_whole and problem.groups == 1 and 2 * problem.out_channels <= target.lanes(problem.dtype)
+
+
+def run_thin(planner: Planner, problem: Problem, operands: Operands) -> None:
+    """One product makes all the phases side by side. A copy then deals them out, and the tail follows."""
+    (x, weights, out, tail, *_), window, rank = operands, problem.window, problem.window.rank
+    pixels, block = math.prod(x.shape[:-1]), (*window.taps, problem.out_channels)
+    columns = weights.transposed((0, rank + 1, *range(1, rank + 1), rank + 2))
+    blocks = planner.empty((*x.shape[:-1], math.prod(block)), x.dtype)
+    factors = reshaped(planner, columns, (1, problem.channels, blocks.shape[-1]))
+    multiply(planner, as_rows(planner, x, (1, pixels, problem.channels)), factors, blocks, Tail())
+    order = [0, *(axis for first in range(1, rank + 1) for axis in (first, first + rank)), 2 * rank + 1]
+    dealt = blocks.view((*x.shape[:-1], *block)).transposed(order)
+    copy(planner, dealt, out.view(dealt.shape))
+    if tail != Tail():
+        apply(planner, tail.formula, [out, *tail.operands], out)
 
 
 def _axis_phases(outputs: int, taps: int, stride: int, dilation: int, padding: int) -> Iterator[_Phase]:

@@ -13,7 +13,7 @@ from tilewright.convolution.geometry import Problem, slide, spread
 from tilewright.convolution.pruned_choice import note_zeros
 from tilewright.convolution.pruned_weights import with_pattern
 from tilewright.convolution.selector import AlgorithmName
-from tilewright.convolution.transposed import phases
+from tilewright.convolution.transposed import is_thin, phases, run_thin
 from tilewright.convolution.tuning import choose
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.lowering.elementwise import with_rows
@@ -186,7 +186,12 @@ class ConvTranspose(Convolving, kind="ConvTranspose", public=True):
 
     def lower(self, site: Site, x: Array, weights: Array, bias: Array | None = None) -> Array:
         operands, result = self._operands(site, x, weights, bias)
-        whole = self.problem(x, weights)
+        whole, step = self.problem(x, weights), site.planner.step
+        if self.algorithm == "auto" and whole.depth and is_thin(whole, site.planner.target):
+            step.algorithm, step.reason = "pointwise", "its few channels let one product make every phase"
+            step.flops = 2 * result.size * whole.channels
+            run_thin(site.planner, whole, operands)
+            return result
         for problem, part in phases(whole, operands):
             with blame(f"for one phase of the stride {whole.window.strides}"):
                 # A phase that no tap reaches has only its bias and tail to write.

@@ -12,7 +12,8 @@ class Network:
 
     INPUT = "x"
 
-    def __init__(self, shape: tuple[int, ...], sparsity: float = 0.0) -> None:
+    def __init__(self, shape: tuple[int, ...], sparsity: float = 0.0, width: float = 1) -> None:
+        self.width = width
         self.shape = shape
         self.sparsity = sparsity
         self.random = np.random.default_rng(0)
@@ -26,6 +27,10 @@ class Network:
 
     def normal(self, shape: int | tuple[int, ...], deviation: float) -> str:
         return self.constant(self.random.standard_normal(shape, np.float32) * np.float32(deviation))
+
+    def wide(self, channels: int) -> int:
+        """A layer's channels in this network."""
+        return round(channels * self.width)
 
     def op(self, kind: str, *inputs: str, channels: int | None = None, **attributes: Any) -> str:
         output = f"t{len(self._nodes)}"

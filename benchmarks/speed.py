@@ -3,7 +3,6 @@
 import statistics
 from typing import Annotated
 
-import numpy as np
 import typer
 
 import tilewright as tw
@@ -28,15 +27,23 @@ def main(
     threads: Annotated[list[int] | None, typer.Option(help="A thread count; repeat it.  [default: 1 and 2]")] = None,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to time each engine for each row.")] = 2.0,
     sparsity: Annotated[float, typer.Option(min=0, max=0.999, help="The share of zero weights.")] = 0.0,
+    width: Annotated[float, typer.Option(min=0.25, max=4, help="Multiplies the suite's channels.")] = 1.0,
+    batch: Annotated[int, typer.Option(min=1, help="The suite's batch size.")] = 1,
+    odd: Annotated[bool, typer.Option("--odd", help="Give the suite odd image sizes.")] = False,
 ) -> None:
     """Print the table. The exit status is 1 if outputs disagree with a peer's, or if a model named here cannot run."""
     if unknown := [name for name in names or [] if name not in NAMES]:
         raise typer.BadParameter(f"the suite has no {', '.join(unknown)}. It has {', '.join(NAMES)}.")
     comparisons: Comparisons = {}
-    unsupported = []
-    for name in names or (MODELS if sparsity else NAMES):
+    unsupported, is_varied = [], (sparsity, width, batch, odd) != (0, 1, 1, False)
+    if is_varied and (trained := SHIPPED.keys() & (names or [])):
+        raise typer.BadParameter(f"{', '.join(trained)}: a trained model runs only as it is.")
+    for name in names or (MODELS if is_varied else NAMES):
         try:
-            source, x = _model_and_input(name, sparsity)
+            if name in MODELS:
+                source, x = build(name, sparsity, width=width, batch=batch, odd=odd)
+            else:
+                source, x = model_path(name).read_bytes(), page_pixels(SHIPPED[name])
             for count in threads or [1, 2]:
                 warn(f"Timing {name}, threads: {count}")
                 model = tw.load(source, threads=count)
@@ -46,14 +53,6 @@ def main(
     print("\n\n".join([describe_machine(), *report(comparisons), *unsupported]))
     if any(comparison.disagreeing for comparison in comparisons.values()) or (names and unsupported):
         raise typer.Exit(1)
-
-
-def _model_and_input(name: str, sparsity: float) -> tuple[bytes, np.ndarray]:
-    if name in MODELS:
-        return build(name, sparsity)
-    if sparsity:
-        raise typer.BadParameter(f"{name} has trained weights, so --sparsity does not apply to it.")
-    return model_path(name).read_bytes(), page_pixels(SHIPPED[name])
 
 
 def report(comparisons: Comparisons) -> list[str]:

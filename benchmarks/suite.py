@@ -9,10 +9,10 @@ from benchmarks.network import Network
 
 
 def resnet(net: Network, depths: list[int], bottleneck: bool) -> str:
-    x = net.pool(net.conv(net.INPUT, 64, 7, 2), 3, 1)
+    x = net.pool(net.conv(net.INPUT, net.wide(64), 7, 2), 3, 1)
     for stage, depth in enumerate(depths):
         for block in range(depth):
-            width, stride = 64 << stage, 2 if stage and not block else 1
+            width, stride = net.wide(64 << stage), 2 if stage and not block else 1
             if bottleneck:
                 y = net.conv(net.conv(x, width, 1), width, 3, stride)
                 y = net.conv(y, 4 * width, 1, activation=None, gain=0.3)
@@ -29,16 +29,16 @@ def vgg16_features(net: Network) -> str:
     x = net.INPUT
     for width, depth in [(64, 2), (128, 2), (256, 3), (512, 3), (512, 3)]:
         for _ in range(depth):
-            x = net.conv(x, width)
+            x = net.conv(x, net.wide(width))
         x = net.pool(x)
     return x
 
 
-def unet(net: Network, base: int = 32) -> str:
+def unet(net: Network) -> str:
     def conv_pair(x: str, width: int) -> str:
         return net.conv(net.conv(x, width), width)
 
-    x, skips = net.INPUT, []
+    x, skips, base = net.INPUT, [], net.wide(32)
     for level in range(4):
         skips.append(conv_pair(x, base << level))
         x = net.pool(skips[-1])
@@ -49,7 +49,8 @@ def unet(net: Network, base: int = 32) -> str:
     return net.conv(x, 2, 1, activation=None)
 
 
-def edsr(net: Network, width: int = 64, blocks: int = 16) -> str:
+def edsr(net: Network, blocks: int = 16) -> str:
+    width = net.wide(64)
     x = head = net.conv(net.INPUT, width, activation=None)
     for _ in range(blocks):
         x = net.op("Add", x, net.conv(net.conv(x, width), width, activation=None, gain=0.2))
@@ -58,27 +59,29 @@ def edsr(net: Network, width: int = 64, blocks: int = 16) -> str:
 
 
 def mobilenet_v1(net: Network) -> str:
-    x = net.conv(net.INPUT, 32, 3, 2)
+    x = net.conv(net.INPUT, net.wide(32), 3, 2)
     blocks = [(64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), *[(512, 1)] * 5, (1024, 2), (1024, 1)]
     for width, stride in blocks:
-        x = net.conv(net.depthwise(x, stride), width, 1)
+        x = net.conv(net.depthwise(x, stride), net.wide(width), 1)
     return net.classify(x)
 
 
 def mobilenet_v2(net: Network) -> str:
-    x = net.conv(net.INPUT, 32, 3, 2, activation="Relu6")
+    x = net.conv(net.INPUT, net.wide(32), 3, 2, activation="Relu6")
     stages = [(1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)]
     for expansion, width, depth, stride in stages:
         for block in range(depth):
             y = net.conv(x, expansion * net.channels[x], 1, activation="Relu6") if expansion > 1 else x
-            y = net.conv(net.depthwise(y, 1 if block else stride, "Relu6"), width, 1, activation=None, gain=0.5)
+            y = net.conv(
+                net.depthwise(y, 1 if block else stride, "Relu6"), net.wide(width), 1, activation=None, gain=0.5
+            )
             x = net.op("Add", x, y) if block else y
-    return net.classify(net.conv(x, 1280, 1, activation="Relu6"))
+    return net.classify(net.conv(x, net.wide(1280), 1, activation="Relu6"))
 
 
-def csp_backbone(net: Network, base: int = 32) -> str:
+def csp_backbone(net: Network) -> str:
     """The backbone of a small YOLO: SiLU, Split and Concat around 3x3 pairs."""
-    conv = partial(net.conv, activation="SiLU")
+    conv, base = partial(net.conv, activation="SiLU"), net.wide(32)
     x = conv(net.INPUT, base, 3, 2)
     for level, depth in enumerate([1, 2, 2, 1], 1):
         width = base << level
@@ -102,8 +105,17 @@ MODELS: dict[str, tuple[tuple[int, ...], Callable[[Network], str]]] = {
 }
 
 
-def build(name: str, sparsity: float = 0.0) -> tuple[bytes, np.ndarray]:
-    """The model's bytes and an input for it. `sparsity` is the share of zeros in its convolutions' weights."""
-    shape, architecture = MODELS[name]
-    net = Network(shape, sparsity)
+def build(
+    name: str, sparsity: float = 0.0, *, width: float = 1, batch: int = 1, odd: bool = False
+) -> tuple[bytes, np.ndarray]:
+    """The model's bytes and an input for it.
+
+    `sparsity` is the share of zeros in its convolutions' weights, and `width` multiplies its channels.
+    """
+    (_, channels, *size), architecture = MODELS[name]
+    if odd:
+        # A U-Net's skip connections need sizes that halve four times, so its smallest maps are the odd ones.
+        size = [length + more for length, more in zip(size, (16, -16) if architecture is unet else (3, -13))]
+    shape = (batch, channels, *size)
+    net = Network(shape, sparsity, width)
     return net.serialize(architecture(net)), net.random.standard_normal(shape, np.float32)

@@ -9,10 +9,13 @@ import numpy as np
 
 from tilewright.jit import FLOAT32
 from tilewright.kernels.peak import CHAINS, peak
+from tilewright.kernels.stream import SUMS, stream
 from tilewright.runtime.plan import Step, Workspace
 from tilewright.runtime.planner import Planner, Settings
 
 _LEAST_RUNS, _MOST_RUNS, _ENOUGH_SECONDS = 3, 25, 0.5
+# Several times the last cache that a few cores can reach.
+_STREAMED_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -80,17 +83,28 @@ def explain(run: Callable[[dict[int, float]], Sequence[Step]], settings: Setting
 
 
 def measure_peak(settings: Settings) -> float:
-    planner, lanes = (
-        Planner(replace(settings, target=replace(settings.target, checked=False))),
-        settings.target.lanes(FLOAT32),
-    )
+    """Float32 operations in a second."""
     # About 4 ms for each thread.
-    tasks, rounds = 4 * settings.threads, 500_000
-    data = np.zeros((tasks, CHAINS, lanes), FLOAT32)
-    planner.call(planner.kernel(peak), tasks, x=planner.port(data.shape, FLOAT32), rounds=rounds)
+    data, rounds = np.zeros((4 * settings.threads, CHAINS, settings.target.lanes(FLOAT32)), FLOAT32), 500_000
+    return 2 * data.size * rounds / _best_seconds(settings, peak, data, rounds=rounds)
+
+
+def measure_bandwidth(settings: Settings) -> float:
+    """Bytes read from main memory in a second."""
+    tasks, lanes = 4 * settings.threads, settings.target.lanes(FLOAT32)
+    rows = _STREAMED_BYTES // (tasks * SUMS * settings.target.vector_bytes)
+    # Filled, because pages that were never written are all one page of zeros, which stays in the cache.
+    data = np.full((tasks, rows, SUMS, lanes), 0, FLOAT32)
+    return data.nbytes / _best_seconds(settings, stream, data)
+
+
+def _best_seconds(settings: Settings, kernel: Callable[..., None], data: np.ndarray, **sizes: int) -> float:
+    """The least time of a kernel that has one task for each entry of `data`."""
+    planner = Planner(replace(settings, target=replace(settings.target, checked=False)))
+    planner.call(planner.kernel(kernel), len(data), x=planner.port(data.shape, FLOAT32), **sizes)
     plan, workspace, best = planner.finish(), Workspace(), np.inf
     for _ in range(8):
         started = time.perf_counter()
         plan.run([data], workspace)
         best = min(best, time.perf_counter() - started)
-    return 2 * data.size * rounds / best
+    return best

@@ -8,11 +8,11 @@ from tilewright.errors import Error
 
 
 def show(text: object = "") -> None:
-    print(_printable(str(text), sys.stdout.encoding))
+    print(printable(str(text), sys.stdout.encoding))
 
 
 def warn(text: object) -> None:
-    print(_printable(str(text), sys.stderr.encoding), file=sys.stderr)
+    print(printable(str(text), sys.stderr.encoding), file=sys.stderr)
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> None:
@@ -24,7 +24,7 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, text_col
     for column, title in enumerate(header):
         table.add_column(title, justify="left" if column < text_columns else "right", overflow="fold")
     for row in rows:
-        table.add_row(*(_printable(cell, sys.stdout.encoding) for cell in row))
+        table.add_row(*(printable(cell, sys.stdout.encoding) for cell in row))
     # A pipe has no width, and a program that reads one wants each row on one line.
     width = None if sys.stdout.isatty() else 10_000
     Console(markup=False, emoji=False, highlight=False, width=width).print(table)
@@ -44,7 +44,7 @@ def report_errors() -> Iterator[None]:
         raise SystemExit(1) from None
 
 
-def _printable(text: str, encoding: str | None) -> str:
+def printable(text: str, encoding: str | None = None) -> str:
     text = "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
     encoding = encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -48,7 +48,7 @@ def phases(problem: Problem, operands: Operands) -> Iterator[tuple[Problem, Oper
 
 
 def is_thin(problem: Problem, target: Target) -> bool:
-    """Whether each input pixel makes a block of its own, in so few channels that a phase would leave most lanes idle."""
+    """Whether each input pixel makes a block of its own, in so few channels that a phase leaves most lanes idle."""
     window = problem.window
     is_tiled = (
         window.taps == window.strides and {*window.dilations} == {1} and not any(window.padding + window.end_padding)

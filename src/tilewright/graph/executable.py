@@ -147,7 +147,7 @@ class Executable:
             if any_layout:
                 port = ports[number] = port.restrided(port.shape, placement.home(tensor, array.order).strides)
             planner.begin("Reorder").algorithm, planner.step.reason = "reorder", "for an output"
-            planner.step.shape = port.shape
+            planner.step.shape, planner.step.reads, planner.step.writes = port.shape, (tensor,), (tensor,)
             copy(planner, array, port)
         results = [Result(x.shape, x.dtype, tuple(stride * x.dtype.itemsize for stride in x.strides)) for x in ports]
         return planner.finish(), results

@@ -95,7 +95,8 @@ class Lowering:
 
     def _begin(self, nodes: Sequence[Node]) -> None:
         step = self._planner.begin(*[op.kind for node in nodes for op in node.ops], name=nodes[0].ops[0].name or "")
-        step.shape = self._specs[nodes[-1].outputs[0]].shape
+        step.shape, step.writes = self._specs[nodes[-1].outputs[0]].shape, nodes[-1].outputs
+        step.reads = tuple([x for node in nodes for x in node.inputs if x is not None and self._specs[x].value is None])
 
     def lower(self, group: Group) -> None:
         """Fusion knew no shapes or types. Whatever in the group they now rule out runs apart from it."""

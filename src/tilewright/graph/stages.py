@@ -111,6 +111,8 @@ class _Cut:
             Step((node.ops[0].kind,), "numpy", "its shape depends on the data", node.ops[0].name or "", is_host=True)
             for node in self._dynamic
         ]
+        for node, step in zip(self._dynamic, self._steps):
+            step.reads, step.writes = tuple(x for x in node.reads if x not in program.constants), node.outputs
         rest = tuple(node for node in later if not any(node is other for other in self._dynamic))
 
         wanted = {*program.outputs, *(tensor for node in later for tensor in node.reads)}

@@ -32,6 +32,11 @@ class Step:
     shape: tuple[int, ...] = ()
     flops: int = 0
     """Multiplications and additions by the ops' definition. An algorithm may do fewer."""
+    bytes_moved: int = 0
+    """The size of the tensors that its kernels read and write, with the weights as packed. Each counts once."""
+    reads: tuple[int, ...] = ()
+    writes: tuple[int, ...] = ()
+    """The ids of the graph's tensors, without constants. A view counts as written by the steps that fill it."""
     zeros: float = 0.0
     """The share of its constant weights that are zero."""
     gain: float = 1.0

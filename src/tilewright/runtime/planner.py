@@ -54,10 +54,14 @@ class Planner:
         self._owned: list[object] = []
         self._buffers: list[Buffer] = []
         self._relocations: list[tuple[int, Buffer]] = []
+        self._writers: dict[int, list[Step]] = {}
+        self._moved: dict[tuple[int, Buffer], int] = {}
         self._ports = self._moment = self._tasks = self._scratch_used = self._scratch_bytes = self._most_tasks = 0
 
     def begin(self, *ops: str, name: str = "") -> Step:
         """Start a step. It is listed only if it comes to do any work."""
+        if not self.step.kernels:
+            self._record_view(self.step)
         self.step = Step(ops, name=name)
         return self.step
 
@@ -145,7 +149,7 @@ class Planner:
     def host(self, function: Callable[..., object], *arrays: Array) -> None:
         """Call `function` with the NumPy form of each array, between two native segments."""
         for array in arrays:
-            self._use(array.buffer)
+            self._use(array)
         self._parts.append(HostCall(function, arrays, self.step))
         self._tasks = 0
         self.step.is_host = True
@@ -179,7 +183,7 @@ class Planner:
         if buffer.base == ARENA:
             self._relocations.append((len(words) + 1, buffer))
         words += (buffer.base, start + buffer.offset)
-        self._use(buffer)
+        self._use(array)
         if self.target.checked:
             low, high = array.extent()
             if buffer.base in (ARENA, SCRATCH):
@@ -188,7 +192,13 @@ class Planner:
         words += array.shape
         words += array.strides
 
-    def _use(self, buffer: Buffer) -> None:
+    def _use(self, array: Array) -> None:
+        buffer = array.buffer
+        if buffer.base != SCRATCH:
+            # Broadcasts, windows and several calls see the same bytes again, so the buffer's size is the limit.
+            counted = self._moved.get(key := (id(self.step), buffer), 0)
+            self._moved[key] = total = min(buffer.size, counted + math.prod(array.shape) * array.dtype.itemsize)
+            self.step.bytes_moved += total - counted
         if buffer.base == ARENA:
             if buffer.first < 0:
                 buffer.first = self._moment
@@ -200,9 +210,18 @@ class Planner:
     def _record(self, kernel_name: str) -> None:
         if not self.step.kernels:
             self._steps.append(self.step)
+            for tensor in self.step.writes:
+                self._writers[tensor] = [self.step]
         self.step.kernels.append(kernel_name)
         self.step.algorithm = self.step.algorithm or kernel_name
         self._moment += 1
+
+    def _record_view(self, view: Step) -> None:
+        """A step that did no work is not listed, so its results pass to the steps that wrote what it reads."""
+        writers = {id(step): step for tensor in view.reads for step in self._writers.get(tensor, ())}
+        for step in writers.values():
+            step.writes += view.writes
+        self._writers.update(dict.fromkeys(view.writes, list(writers.values())))
 
 
 def _size_in_bytes(shape: Shape, dtype: np.dtype) -> int:

@@ -1,9 +1,15 @@
 """`tilewright explain`: show how a model runs, step by step."""
 
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
 import tilewright as tw
 from tilewright.cli.graphs import GraphRun, is_graph_file
 from tilewright.cli.inputs import describe_inputs, sample_inputs
 from tilewright.cli.options import Exact, ModelOrGraphPath, SamplePaths, Shapes, Threads
+from tilewright.cli.report import write_report
 from tilewright.cli.terminal import show
 
 
@@ -11,6 +17,9 @@ def explain(
     model_path: ModelOrGraphPath,
     paths: SamplePaths = None,
     shapes: Shapes = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a page: time by step, roofline and graph.")
+    ] = None,
     threads: Threads = None,
     exact: Exact = False,
 ) -> None:
@@ -24,3 +33,5 @@ def explain(
         explanation = model.explain(*feeds.values())
     show(f"{model_path}: {describe_inputs(feeds)}, threads: {explanation.threads}\n")
     show(explanation)
+    if html is not None:
+        write_report(html, explanation, str(model_path), describe_inputs(feeds))

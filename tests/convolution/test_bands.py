@@ -57,3 +57,19 @@ def test_every_form_is_one_kernel(target, form):
 def test_any_window_gives_the_same_bits_on_any_threads(window, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CHECK", "1")
     np.testing.assert_array_equal(*(run_chain("pdp", (23, 211), threads, **window) for threads in (1, 5)))
+
+
+@pytest.mark.parametrize("last", [[], [node("Conv", "v b", "w")]], ids=["pd", "pdp"])
+def test_a_residual_that_the_first_layer_reads_too_is_not_overwritten(last):
+    nodes = [
+        node("MaxPool", "x", "r", kernel_shape=[3, 3], pads=[1] * 4),
+        node("Conv", "x a", "t"),
+        node("Add", "t r", "u"),
+        node("Conv", "u d", "v", group=8, pads=[1] * 4),
+        *last,
+        node("Add", "w r" if last else "v r", "z"),
+        node("MaxPool", "z", kernel_shape=[2, 2]),
+    ]
+    x, weights = random(1, 8, 9, 107), {"a": random(8, 8, 1, 1), "d": random(8, 1, 3, 3), "b": random(8, 8, 1, 1)}
+    model = check(nodes, {"x": x}, weights, threads=1)
+    assert "bands" in [step.algorithm for step in model._runner.run([x])[1]]

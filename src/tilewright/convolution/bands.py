@@ -66,16 +66,18 @@ def run_band(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) ->
 class _Call:
     """Collects the arguments of a band's kernel."""
 
-    def __init__(self, planner: Planner, x: Array, out: Array) -> None:
-        self.planner, self.x, self.out = planner, x, out
+    def __init__(self, planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
+        self.planner, self.out = planner, out
         self.arguments: dict[str, Any] = {"x": x}
+        # The earlier layers also read pixels that other tasks write, so `out` may not replace their operands.
+        self._sources = [x, *(operand for layer in layers[:-1] for operand in layer.tail.operands)]
 
     def bind(self, layer: Layer, name: str, rows: int) -> Epilogue:
         """The layer's epilogue. Unless its result is named `out`, that is a scratch of `rows` pixels."""
         planner, problem = self.planner, layer.problem
         channels = problem.groups * problem.out_channels
         if name == "out":
-            epilogue, arguments = layer.tail.bind(planner, self.out, self.x)
+            epilogue, arguments = layer.tail.bind(planner, self.out, *self._sources)
         else:
             epilogue, arguments = layer.tail.bind_operands(
                 planner, (problem.batch, *problem.window.out_size, channels), name
@@ -99,7 +101,7 @@ def _cycles(layers: Sequence[Layer], target: Target) -> float:
 
 def _pointwise_pair(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
     (first, last), pixels = layers, layers[0].problem.pixels
-    call = _Call(planner, as_rows(planner, x, (pixels, x.shape[-1])), out)
+    call = _Call(planner, layers, as_rows(planner, x, (pixels, x.shape[-1])), out)
     most = rows_in_cache(planner.target, (first.problem.channels + last.problem.channels) * x.dtype.itemsize)
     each = round_up(min(most, planner.share(pixels, _cycles(layers, planner.target) / pixels)), _WHOLE_TILES)
     gemms = _pointwise(call, first, "middle", each), _pointwise(call, last, "out")
@@ -108,7 +110,7 @@ def _pointwise_pair(planner: Planner, layers: Sequence[Layer], x: Array, out: Ar
 
 def _separable(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
     first, last = layers
-    depthwise, call = Depthwise(first.problem, planner.target), _Call(planner, x, out)
+    depthwise, call = Depthwise(first.problem, planner.target), _Call(planner, layers, x, out)
     # A multiple of three tiles is a whole number of register tiles too.
     most = rows_in_cache(planner.target, 4 * last.problem.channels * x.dtype.itemsize) // (3 * PIXELS) * 3
     each = min(most, planner.share(depthwise.tiles, _cycles(layers, planner.target) / depthwise.tiles))
@@ -122,7 +124,7 @@ def _separable(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) 
 
 def _expanding(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
     first, middle, *last = layers
-    problem, window, call = middle.problem, middle.problem.window, _Call(planner, x, out)
+    problem, window, call = middle.problem, middle.problem.window, _Call(planner, layers, x, out)
     depthwise, (height, width) = Depthwise(problem, planner.target), window.out_size
     spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(window.taps, window.dilations)]
     column_bytes = (spans[0] * window.strides[1] + 1) * problem.groups * problem.dtype.itemsize

@@ -1,4 +1,4 @@
-"""`tilewright run`: run a model on files."""
+"""`tilewright run`: run a model on files, or on a folder of them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +8,7 @@ import numpy as np
 import typer
 
 import tilewright as tw
+from tilewright.cli.folder import run_folder
 from tilewright.cli.images import MEAN_AND_STD, Fit, ImageOptions, Normalization
 from tilewright.cli.inputs import read_inputs
 from tilewright.cli.labels import read_labels, show_classes, top_classes
@@ -19,9 +20,12 @@ from tilewright.errors import InvalidArgumentError, blame
 
 def run(
     model_path: ModelPath,
-    paths: Annotated[list[Path], typer.Argument(metavar="INPUT", help=".npy, .npz or image files.")],
+    paths: Annotated[list[Path], typer.Argument(metavar="INPUT", help=".npy, .npz or image files, or one folder.")],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Write the outputs, by name.")
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="OUT", help="Write the outputs: to a .npz file, or for a folder to a folder."
+        ),
     ] = None,
     labels_path: Annotated[
         Path | None, typer.Option("--labels", metavar="FILE", help="Print the top classes, named by this file.")
@@ -37,18 +41,30 @@ def run(
     mean: Annotated[str | None, typer.Option(metavar="R,G,B", help="Subtract this from pixels of 0 to 1.")] = None,
     std: Annotated[str | None, typer.Option(metavar="R,G,B", help="Then divide by this.")] = None,
     bgr: Annotated[bool, typer.Option("--bgr", help="Put blue first, after normalising.")] = False,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run a folder on the Dask cluster at this address.")
+    ] = None,
     threads: Threads = None,
     exact: Exact = False,
 ) -> None:
     """Run a model on arrays or images.
 
     Files fill the model's inputs in order, and the arrays of a .npz file go by name. A model with one input runs
-    once for each file.
+    once for each file. Each file in a folder gets a result in the folder OUT, and the same command resumes the job.
     """
     options = _image_options(size, fit, normalize, mean, std, bgr)
+    if any(path.is_dir() for path in paths):
+        if len(paths) > 1 or output is None or labels_path:
+            raise InvalidArgumentError("A folder must be the only input. It needs -o OUT/, and takes no --labels.")
+        run_folder(tw.load(model_path, threads=threads, exact=exact), paths[0], output, options, scheduler)
+        return
+    if scheduler is not None:
+        raise InvalidArgumentError(f"--scheduler runs a folder, but {paths[0]} is not one.")
     labels = read_labels(labels_path) if labels_path else None
     if output and output.suffix.lower() != ".npz":
-        raise InvalidArgumentError(f"--output is {str(output)!r}, but must name a .npz file.")
+        raise InvalidArgumentError(
+            f"--output is {str(output)!r}, but must name a .npz file, as {paths[0]} is not a folder."
+        )
     model = tw.load(model_path, threads=threads, exact=exact)
     runs = [[path] for path in paths] if len(model.inputs) == 1 else [paths]
     if output and len(runs) > 1:

@@ -13,7 +13,6 @@ from tilewright.dask.survey import Survey, cut_axes
 from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
 from tilewright.graph.program import Program
 from tilewright.ops.operator import Spec
-from tilewright.runtime.array import Shape
 from tilewright.runtime.memory import ceil_div
 
 # Any real model's strides divide this, so it takes sizes that are multiples of it.

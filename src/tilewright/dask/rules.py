@@ -118,8 +118,10 @@ def _pad(operator: arrangement.Pad, use: Use) -> Effect:
 
 def _slice(operator: views.Slice, use: Use) -> Effect:
     spans = views.spans_of(use.x.shape, *(spec and spec.value for spec in use.inputs[1:]))
-    _refuse_along([axis for axis, span in spans.items() if span.step < 0], use)
-    return Effect({axis: Gathering(span.step, padding=-span.start) for axis, span in spans.items()})
+    # A span of one element has forgotten its step.
+    steps = dict(zip(spans, integers(given, "steps") if (given := use.optional(4)) else [1] * len(spans)))
+    _refuse_along([axis for axis, step in steps.items() if step < 0], use)
+    return Effect({axis: Gathering(step, padding=-spans[axis].start) for axis, step in steps.items()})
 
 
 def _resize(operator: Resizing, use: Use) -> Effect:
@@ -135,6 +137,8 @@ def _resize(operator: Resizing, use: Use) -> Effect:
                 f"it takes {stretch.size} pixels to {stretch.out_size} by the scale {float(scale):.9g}, which does not "
                 "repeat from tile to tile. If that follows from the array's size, pad the array to a rounder one."
             )
+        if how[:2] == ("nearest", "half_pixel_symmetric") and stretch.size * scale != stretch.out_size:
+            raise UnsupportedError("with half_pixel_symmetric, rounding errors pick the nearest pixel at this size.")
         moves[axis] = Sampling(how, scale)
     return Effect(moves)
 

@@ -27,7 +27,7 @@ class Source:
         self._is_stored = _is_stored(array)
         self.nodes = {self._key: DataNode(self._key, _Stored(array))} if self._is_stored else {}
         """What the tasks need in their graph, besides the `dependencies`."""
-        self.dependencies = [] if self._is_stored else [array]
+        self.dependencies: list[Any] = [] if self._is_stored else [array]
 
     def task(self, box: Box) -> Task:
         """A task to nest in another. It gives the pixels in `box`, and zeros for any past the array's end."""
@@ -52,7 +52,7 @@ class _Stored:
 
 def _is_stored(array: da.Array) -> bool:
     """Whether it is read from Zarr, HDF5 or the like, and at most rearranged and scaled."""
-    needs = array.__dask_graph__().dependencies
+    needs = array.dask.dependencies
     stores = {name for name in needs if name.startswith("original-")}
     # A step with no inputs holds its data: a small constant, or else chunks that were persisted.
     return bool(stores) and all(

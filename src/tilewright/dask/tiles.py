@@ -50,7 +50,7 @@ def _tiled(parcel: Parcel, array: da.Array, grid: Grid, dtype: np.dtype) -> da.A
             keep[axis] = slice(cut.keep.start, cut.keep.stop)
         key = (name, *index)
         tasks[key] = Task(key, _run_tile, TaskRef(model_key), source.task(box), tuple(keep), dtype)
-    layer = {model_key: DataNode(model_key, parcel), **source.nodes, **tasks}
+    layer: dict[Any, Any] = {model_key: DataNode(model_key, parcel), **source.nodes, **tasks}
     graph = HighLevelGraph.from_collections(name, layer, source.dependencies)
     return da.Array(graph, name, tuple(chunks), meta=np.empty((0,) * len(chunks), dtype))
 

@@ -1,0 +1,61 @@
+"""`tilewright run` on a folder: goes through the files, here or on a cluster, and reports as it goes."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+
+import typer
+
+from tilewright.cli.folder_job import Job
+from tilewright.cli.images import ImageOptions
+from tilewright.cli.terminal import show, warn
+from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.model import Model
+
+
+def run_folder(model: Model, folder: Path, out: Path, options: ImageOptions, scheduler: str | None) -> None:
+    job = Job(folder.resolve(), out.resolve(), options)
+    job.begin(model)
+    names, done, failures = job.listing()
+    if not (names or done or failures):
+        raise InvalidArgumentError(f"The folder {folder} holds no files.")
+    for failure in failures:
+        warn(f"Failed: {failure}")
+    written, failed = 0, len(failures)
+    if scheduler is None:
+        outcomes = (job.process(model, name) for name in names)
+    else:
+        try:
+            from tilewright.cli.folder_cluster import process_on_cluster
+        except ModuleNotFoundError as error:
+            raise UnsupportedError(f"--scheduler needs Dask, of the extra 'dask': {error}.") from None
+        outcomes = process_on_cluster(job, model, names, scheduler)
+    try:
+        with closing(outcomes):
+            for problem in _with_progress(outcomes, done, done + len(names)):
+                if problem is None:
+                    written += 1
+                else:
+                    failed += 1
+                    warn(f"Failed: {problem}")
+    except KeyboardInterrupt:
+        warn(f"Interrupted with {done + written} of {done + len(names)} done. The same command resumes.")
+        raise typer.Exit(130) from None
+    job.remove_partial_results()
+    show(f"{out}: {written} written, {done} already done, {failed} failed.")
+    if failed:
+        raise typer.Exit(1)
+
+
+def _with_progress(outcomes: Iterable[str | None], done: int, total: int) -> Iterator[str | None]:
+    from rich import progress
+    from rich.console import Console
+
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    with progress.Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("", total=total, completed=done)
+        for outcome in outcomes:
+            bar.advance(task)
+            yield outcome

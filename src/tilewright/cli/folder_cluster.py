@@ -1,0 +1,64 @@
+"""Deals a folder's files out to the workers of a Dask cluster."""
+
+import itertools
+import warnings
+from collections.abc import Generator, Sequence
+from concurrent.futures import CancelledError
+
+import dask
+from distributed import Client, Future, KilledWorker, as_completed
+
+from tilewright.cli.folder_job import Job
+from tilewright.cli.terminal import warn
+from tilewright.dask.parcel import Parcel
+from tilewright.errors import Error, InvalidArgumentError
+from tilewright.model import Model
+
+# A folder may have more files than the scheduler could hold tasks. This many keep a thousand cores fed.
+_MOST_IN_FLIGHT = 4096
+
+
+def process_on_cluster(job: Job, model: Model, names: Sequence[str], address: str) -> Generator[str | None, None, None]:
+    """What `Job.process` returns for each name, in the order that they finish."""
+    try:
+        client = Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InvalidArgumentError(f"Cannot reach the Dask scheduler at {address!r}: {error}") from None
+    with client:
+        if names and not client.nthreads():
+            warn("Waiting for the cluster's first worker.")
+        # In the graph, and not scattered: the scheduler can then send it again when the worker that held it dies.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            parcel = client.compute(dask.delayed(Parcel.of(model), traverse=False))
+        waiting, running = iter(names), dict[Future, str]()
+        finished = as_completed(loop=client.loop, with_results=True, raise_errors=False)
+
+        def submit(count: int) -> None:
+            for name in itertools.islice(waiting, count):
+                # Dask would take a bare text for the key of another task, if there is one of that name.
+                future = client.submit(_process, parcel, job, name.encode(errors="surrogateescape"), pure=False)
+                running[future] = name
+                finished.add(future)
+
+        submit(_MOST_IN_FLIGHT)
+        for future, outcome in finished:
+            path = job.folder / running.pop(future)
+            if isinstance(outcome, CancelledError):
+                raise Error(f"The cluster at {address!r} dropped the job. The same command resumes it.")
+            if future.status == "error":
+                _, cause, _ = outcome
+                if isinstance(cause, Error):
+                    raise cause
+                reason = "its workers died again and again." if isinstance(cause, KilledWorker) else repr(cause)
+                outcome = f"{path}: {reason}"
+            submit(1)
+            yield outcome
+
+
+def _process(parcel: Parcel, job: Job, name: bytes) -> str | None:
+    return job.process(parcel.opened(_as_it_is), name.decode(errors="surrogateescape"))
+
+
+def _as_it_is(model: Model) -> Model:
+    return model

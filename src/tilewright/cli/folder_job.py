@@ -1,0 +1,131 @@
+"""A folder of inputs and a folder of results: which files are still to do, and doing one."""
+
+import json
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright.atomic import open_atomically
+from tilewright.cli.images import ImageOptions
+from tilewright.cli.inputs import read_inputs
+from tilewright.cli.outputs import write_arrays
+from tilewright.errors import Error, InvalidArgumentError, blame
+from tilewright.model import Model, fingerprint
+
+_RECORD = ".tilewright-job.json"
+_PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")
+
+
+class Listing(NamedTuple):
+    """Names are relative to the folder."""
+
+    to_do: list[str]
+    done: int
+    failures: list[str]
+
+
+@dataclass(frozen=True)
+class Job:
+    """Both paths are absolute, so that they mean the same on a worker."""
+
+    folder: Path
+    out: Path
+    options: ImageOptions
+
+    def result(self, name: str) -> Path:
+        """It keeps the input's suffix, so `a.png` and `a.jpg` get a result each."""
+        return self.out / f"{name}.npz"
+
+    def begin(self, model: Model) -> None:
+        """Claim `out` for this job. Results of another job would be taken for this one's, or be overwritten."""
+        if self.folder == self.out:
+            raise InvalidArgumentError(f"--output is the input folder {self.out}, but must be another one.")
+        path = self.out / _RECORD
+        record = {"input folder": str(self.folder), "model": fingerprint(model), "image options": asdict(self.options)}
+        if path.exists():
+            try:
+                earlier = dict(json.loads(path.read_bytes()))
+            except (ValueError, TypeError):
+                raise InvalidArgumentError(f"{path} is damaged. Name another folder for the results.") from None
+            if changes := [key for key, value in json.loads(json.dumps(record)).items() if earlier.get(key) != value]:
+                raise InvalidArgumentError(
+                    f"{self.out} holds the results of a job that differs in its {' and '.join(changes)}. "
+                    "Name another folder, or delete this one."
+                )
+        elif other := next(self.out.rglob("*.npz"), None):
+            raise InvalidArgumentError(f"{self.out} holds {other.name}, which is not this job's. Name another folder.")
+        elif self.out.exists() and not self.out.is_dir():
+            raise InvalidArgumentError(f"--output is the file {self.out}, but the results of a folder need a folder.")
+        else:
+            self.out.mkdir(parents=True, exist_ok=True)
+            with open_atomically(path) as file:
+                file.write(json.dumps(record, indent=2).encode())
+
+    def listing(self) -> Listing:
+        to_do, done, failures, taken = [], 0, list[str](), dict[str, str]()
+        ignores_case = (self.out / _RECORD.upper()).exists()
+        for path in self._files(self.folder, (self.out,), failures):
+            name = str(path.relative_to(self.folder))
+            if ignores_case and (twin := taken.setdefault(unicodedata.normalize("NFC", name).casefold(), name)) != name:
+                failures.append(f"{path}: its result would have the name of {twin}'s, as {self.out} ignores case.")
+            elif self._is_done(name):
+                done += 1
+            else:
+                to_do.append(name)
+        return Listing(to_do, done, failures)
+
+    def process(self, model: Model, name: str) -> str | None:
+        """Run one file, and write its result. Returns the reason if that fails."""
+        path, result = self.folder / name, self.result(name)
+        if not (self.out / _RECORD).exists():
+            raise InvalidArgumentError(f"{self.out} is gone, or is not on a file system that every worker shares.")
+        try:
+            # The result of an earlier version of the file must not outlive a failure on this one.
+            result.unlink(missing_ok=True)
+            feeds = read_inputs(model.inputs, [path], self.options)
+            with blame(path):
+                outputs = model.run(feeds)
+                result.parent.mkdir(parents=True, exist_ok=True)
+                write_arrays(result, outputs)
+        except Error as error:
+            return str(error)
+        # A damaged image raises whatever its decoder happens to.
+        except Exception as error:
+            return f"{path}: {type(error).__name__}: {error}"
+        return None
+
+    def remove_partial_results(self) -> None:
+        """A process that was killed as it wrote leaves one behind."""
+        for path in self.out.rglob(".*.partial"):
+            if _PARTIAL.fullmatch(path.name):
+                path.unlink(missing_ok=True)
+
+    def _is_done(self, name: str) -> bool:
+        with suppress(OSError):
+            given, result = (self.folder / name).stat(), self.result(name)
+            # A file that is moved into place keeps its modification time, but not its change time.
+            return result.is_file() and result.stat().st_mtime_ns >= max(given.st_mtime_ns, given.st_ctime_ns)
+        return False
+
+    def _files(self, folder: Path, avoided: tuple[Path, ...], failures: list[str]) -> Iterator[Path]:
+        """Those that are not hidden, in order. Links are followed, except back into a folder that is being listed."""
+        if (real := folder.resolve()) in avoided:
+            return
+        try:
+            with os.scandir(folder) as scan:
+                paths = sorted(Path(entry) for entry in scan if not entry.name.startswith("."))
+        except OSError as error:
+            failures.append(f"{folder}: cannot list the folder: {error.strerror}")
+            return
+        for path in paths:
+            if os.path.isdir(path):
+                yield from self._files(path, (*avoided, real), failures)
+            elif os.path.isfile(path):
+                yield path
+            else:
+                failures.append(f"{path}: it is not a regular file, or is a link that leads nowhere.")

@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint fuzz bench bench-apps bench-layers bench-pruning bench-startup bench-torch bench-transpose
+.PHONY: demo test lint fuzz bench bench-apps bench-layers bench-pruning bench-startup bench-tiles bench-torch bench-transpose
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python -m examples.demo $(if $(PHOTO),"$(PHOTO)") $(ARGS)
@@ -32,6 +32,9 @@ bench-apps: $(VENV)/has-apps
 bench-layers: $(VENV)/has-demo $(VENV)/has-torch
 	@$(BIN)/python -m benchmarks.layers $(ARGS)
 
+bench-tiles: $(VENV)/has-dask
+	@$(BIN)/python -m benchmarks.tiles $(ARGS)
+
 bench-torch: $(VENV)/has-demo $(VENV)/has-torch
 	@$(BIN)/python -m benchmarks.torch_compile $(ARGS)
 
@@ -52,7 +55,7 @@ $(VENV)/created:
 	$(PYTHON) -m venv $(VENV)
 	@touch $@
 
-$(VENV)/has-demo $(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: pyproject.toml $(VENV)/created
+$(VENV)/has-dask $(VENV)/has-demo $(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: pyproject.toml $(VENV)/created
 	$(INSTALL) --editable ".[$*]"
 	@touch $@
 

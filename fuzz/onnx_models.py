@@ -5,6 +5,7 @@ feeding the same values runs their kernels.
 """
 
 import contextlib
+import math
 import warnings
 from collections import defaultdict
 
@@ -70,7 +71,7 @@ def mutate(data, rng):
     for _ in range(rng.choice([1, 1, 2, 3]) if model.graph.node else 0):
         move = rng.choice([_attribute] * 4 + [_tensor] * 6 + [_wiring])
         # Bytes that were mutated earlier may leave nothing for a move to work on.
-        with contextlib.suppress(IndexError, KeyError, TypeError, ValueError, onnx.defs.SchemaError):
+        with contextlib.suppress(IndexError, KeyError, TypeError, ValueError, tw.Error, onnx.defs.SchemaError):
             move(model, rng.choice(model.graph.node), rng)
     return model.SerializeToString()
 
@@ -111,12 +112,15 @@ def _tensor(model, node, rng):
             for _ in range(rng.choice([1, 1, 4])):
                 value = np.array(rng.choice(FLOATS if x.dtype.kind == "f" else INTEGERS)).astype(x.dtype)
                 x.flat[rng.randrange(x.size)] = value
-        elif move < 0.6:
+        elif move < 0.57:
+            # An empty tensor may have any size on its other axes.
+            x = np.empty(rng.sample([0, rng.choice([70_000, 2**31, 2**36]), *x.shape[2:]], max(x.ndim, 2)), x.dtype)
+        elif move < 0.67:
             x = x.astype(rng.choice(TYPES))
         else:
             shape, axis = list(x.shape), rng.randrange(x.ndim + 1)
             shape[axis : axis + rng.choice([0, 1, 1, 1, 9])] = rng.choice([[], [0], [0], [1], [2], [17], [1] * 28])
-            x = np.resize(x, shape)
+            x = np.resize(x, shape) if math.prod(shape) < 20_000 else x
     tensor.CopyFrom(numpy_helper.from_array(x, tensor.name))
 
 

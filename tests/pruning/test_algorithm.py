@@ -141,6 +141,15 @@ def test_a_layer_takes_sparse_weights(form):
     assert_close(layer(x), reference.conv(x, weight))
 
 
+def test_the_functions_take_sparse_weights():
+    x, weight, depthwise = random(1, 8, 12), pruned(8, 8, 1, zeros=0.5), pruned(8, 1, 3, zeros=0.5)
+    given = sparse.from_dense(weight)
+    assert_close(tw.conv(x, given, algorithm="pruned"), reference.conv(x, weight))
+    assert_close(tw.conv_transpose(x, given), reference.conv(x, weight.swapaxes(0, 1)))
+    expected = reference.conv(reference.conv(x, depthwise, groups=8), weight)
+    assert_close(tw.separable_conv(x, sparse.from_dense(depthwise), given), expected)
+
+
 def test_sparse_weights_of_a_vast_shape_are_refused():
     with pytest.raises(tw.UnsupportedError, match=r"shape \(1000000, 1000000, 1\) are too large"):
         tw.Conv(sparse.coo([[0], [0], [0]], np.ones(1, np.float32), (10**6, 10**6, 1)))

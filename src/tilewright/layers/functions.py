@@ -8,7 +8,7 @@ from tilewright.convolution.selector import AlgorithmName
 from tilewright.dtypes import widened
 from tilewright.errors import InvalidArgumentError
 from tilewright.layers.options import ACTIVATIONS, Padding, Sizes, one_of, per_axis, window_attributes
-from tilewright.layers.stack import Stack, Stage, float_array, shared_stack, spatial_rank
+from tilewright.layers.stack import Stack, Stage, float_array, shared_stack, spatial_rank, weight_array
 from tilewright.ops.attributes import checked
 from tilewright.ops.rules import DataFormat
 from tilewright.runtime.planner import Settings
@@ -32,7 +32,7 @@ def conv(
     threads: int | None = None,
 ) -> np.ndarray:
     """activation(x convolved with weight + bias), in 1-D, 2-D or 3-D. `Conv` packs the weights once for many calls."""
-    weight = float_array("weight", weight)
+    weight = weight_array("weight", weight)
     window = window_attributes(spatial_rank("weight", weight), stride, padding, dilation)
     common = common_attributes(groups, data_format, weights_format, algorithm)
     stage = Stage.of("Convolution", "conv", bias, activation, **window, **common)
@@ -57,7 +57,7 @@ def conv_transpose(
     threads: int | None = None,
 ) -> np.ndarray:
     """The transpose of `conv`, as torch defines it. Padding crops the result; `output_padding` lengthens its end."""
-    weight = float_array("weight", weight)
+    weight = weight_array("weight", weight)
     rank = spatial_rank("weight", weight)
     attributes = window_attributes(rank, stride, padding, dilation)
     attributes["output_padding"] = per_axis("output_padding", output_padding, rank, 0)
@@ -87,8 +87,8 @@ def separable_conv(
 
     Both weights are as `conv` takes them. `stride`, `padding` and `dilation` are the depthwise one's.
     """
-    depthwise = float_array("depthwise", depthwise)
-    x, pointwise = float_array("x", x, depthwise.dtype), float_array("pointwise", pointwise, depthwise.dtype)
+    depthwise = weight_array("depthwise", depthwise)
+    x, pointwise = float_array("x", x, depthwise.dtype), weight_array("pointwise", pointwise, depthwise.dtype)
     rank = spatial_rank("depthwise", depthwise)
     is_oix = one_of("weights_format", ("OIX", "XIO"), weights_format) == "OIX"
     if x.ndim != depthwise.ndim or depthwise.shape[1 if is_oix else -2] != 1:

@@ -7,13 +7,12 @@ import numpy as np
 
 from tilewright.convolution.geometry import Problem
 from tilewright.convolution.pruned_weights import with_pattern
-from tilewright.convolution.sparse_weights import expanded, is_sparse
 from tilewright.dtypes import computed_type, narrowed
 from tilewright.errors import blame
 from tilewright.layers.explanation import LayerExplanation, explain_layer
 from tilewright.layers.functions import common_attributes
 from tilewright.layers.options import Padding, Sizes, window_attributes
-from tilewright.layers.stack import Stack, Stage, float_array, spatial_rank
+from tilewright.layers.stack import Stack, Stage, float_array, spatial_rank, weight_array
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.operator import Spec
 from tilewright.pickling import check_version, versioned
@@ -42,7 +41,7 @@ class Conv:
         threads: int | None = None,
         tune: bool = False,
     ) -> None:
-        weight = float_array("weight", expanded(weight) if is_sparse(weight) else weight)
+        weight = weight_array("weight", weight)
         self._dtype = weight.dtype
         parameters = [weight] if bias is None else [weight, float_array("bias", bias, self._dtype)]
         window = window_attributes(spatial_rank("weight", weight), stride, padding, dilation)

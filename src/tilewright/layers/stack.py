@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.arrays import as_array
+from tilewright.convolution.sparse_weights import expanded, is_sparse
 from tilewright.dtypes import computed_type, narrowed, widened
 from tilewright.errors import InvalidArgumentError
 from tilewright.graph.executable import Executable
@@ -75,6 +76,11 @@ def float_array(name: str, value: Any, dtype: np.dtype | None = None) -> np.ndar
             f"{name} has dtype {array.dtype}, but the weight has {dtype}. They must be the same."
         )
     return array
+
+
+def weight_array(name: str, value: Any, dtype: np.dtype | None = None) -> np.ndarray:
+    """`float_array` for weights, which may be a sparse tensor."""
+    return float_array(name, expanded(value) if is_sparse(value) else value, dtype)
 
 
 def spatial_rank(name: str, weight: np.ndarray) -> int:

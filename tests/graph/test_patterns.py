@@ -1,10 +1,12 @@
 """Activations and norms that arrive in pieces become one op, and near misses stay as they are."""
 
+import math
+
 import numpy as np
 import pytest
 
-from tests.models import check, node, steps
-from tests.reference import random
+from tests.models import check, load, node, steps
+from tests.reference import assert_close, random
 from tilewright.graph.program import Program
 
 X = random(2, 5, 19) * 3
@@ -17,7 +19,7 @@ SCALE = "ReduceMean s>v; Add v tiny>e; Sqrt e>r; Div d r>y"
 
 
 def kinds(text, outputs="y", axes=(-1,)):
-    """Check the lines "Op inputs>output" against ONNX Runtime, and give the operators that are left after the passes."""
+    """Check the lines "Op inputs>output" against ONNX Runtime, and give the operators that the passes leave."""
     nodes = []
     for line in text.split("; "):
         kind, (inputs, output) = line.split()[0], line.split(maxsplit=1)[1].split(">")
@@ -62,6 +64,16 @@ def test_a_layer_norm_is_joined_over_any_axes(axes):
 )
 def test_a_near_miss_or_a_shared_inner_tensor_is_left_alone(text, outputs):
     assert len(kinds(text, outputs)) == text.count(">")
+
+
+@pytest.mark.parametrize(("root", "count"), [(2**0.5, 1), (1.4142134, 5)])
+def test_in_float64_only_an_exact_constant_makes_a_gelu(root, count):
+    nodes = [node("Div", "x root", "a"), node("Erf", "a", "b"), node("Add", "b one", "g")]
+    nodes += [node("Mul", "x g", "p"), node("Mul", "p half")]
+    x = X.astype(np.float64)
+    model = load(nodes, {"x": x}, {"root": root, "one": 1.0, "half": 0.5})
+    assert len(model._runner._first.program.nodes) == count
+    assert_close(model(x), x * (1 + np.vectorize(math.erf)(x / root)) / 2, 1e-13)
 
 
 def test_a_convolution_that_is_split_and_joined_again_is_written_in_place():

@@ -2,7 +2,7 @@
 
 import math
 
-from tilewright.graph.passes.matching import Match, is_near, replace_patterns
+from tilewright.graph.passes.matching import Match, replace_patterns
 from tilewright.graph.program import Program
 from tilewright.ops.operator import KINDS, Operator
 
@@ -18,9 +18,9 @@ def _find(match: Match, tensor: int) -> tuple[Operator, int] | None:
     factors, scale = _product(match, tensor, _MOST_PRODUCTS)
     for x, gate in (factors, factors[::-1]) if len(factors) == 2 else ():
         before = dict(match.taken)
-        if is_near(scale, 0.5) and _is_one_plus_erf(match, gate, x):
+        if match.is_near(scale, 0.5) and _is_one_plus_erf(match, gate, x):
             return KINDS["GELU"](), x
-        if is_near(scale, 1 / 6) and _is_clipped(match, gate, x):
+        if match.is_near(scale, 1 / 6) and _is_clipped(match, gate, x):
             return KINDS["HardSwish"](), x
         match.taken = before
     return None
@@ -58,7 +58,7 @@ def _is_one_plus_erf(match: Match, gate: int, x: int) -> bool:
     tensor, shift = match.plus(gate)
     erf = match.take(tensor, "Erf") if shift == 1 else None
     factors, scale = _product(match, erf.reads[0], 1) if erf else ([], 0.0)
-    return factors == [x] and is_near(scale, math.sqrt(0.5))
+    return factors == [x] and match.is_near(scale, math.sqrt(0.5))
 
 
 def _is_clipped(match: Match, gate: int, x: int) -> bool:

@@ -54,10 +54,11 @@ class Match:
             axes = tuple(value.tolist()) if value is not None and is_list else ()
         return (node.reads[0], axes) if axes else None
 
-
-def is_near(number: float | None, wanted: float) -> bool:
-    """Whether they are the same in float32."""
-    return number is not None and math.isclose(number, wanted, rel_tol=2e-7)
+    def is_near(self, number: float, wanted: float) -> bool:
+        """Whether they are the same, but for rounding in the type of the constants that have been taken."""
+        constants = self.program.constants
+        sizes = [constants[x].itemsize for node in self.taken.values() for x in node.reads if x in constants]
+        return math.isclose(number, wanted, rel_tol=4e-16 if 8 in sizes else 2e-7)
 
 
 Finder = Callable[[Match, int], tuple[Operator, int] | None]

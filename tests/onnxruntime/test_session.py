@@ -6,7 +6,7 @@ import inspect
 import numpy as np
 import onnxruntime as real
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 import tilewright as tw
 import tilewright.onnxruntime as ours
@@ -162,6 +162,31 @@ def test_a_missing_provider_draws_a_warning(ort):
 @pytest.mark.parametrize(("providers", "options"), [(3, None), ([3], None), (["CPUExecutionProvider"], [{}, {}])])
 def test_malformed_providers_fail_alike(providers, options):
     assert_same_failure(lambda module: module.InferenceSession(SOURCE).set_providers(providers, options))
+
+
+@pytest.mark.parametrize(("providers", "options"), [({"CPUExecutionProvider"}, None), (["CPUExecutionProvider"], [])])
+def test_a_new_session_survives_malformed_providers(providers, options):
+    with pytest.warns(UserWarning, match="but must .* Falling back"):
+        session = ours.InferenceSession(SOURCE, None, providers, options)
+    assert session.run(["j"], FEEDS) == real.InferenceSession(SOURCE, None, providers, options).run(["j"], FEEDS)
+    assert_same_failure(lambda module: module.InferenceSession(SOURCE, None, providers, options, enable_fallback=False))
+
+
+def test_a_sparse_initializer_that_is_listed_as_an_input_is_overridable(ort):
+    model = make_model()
+    del model.graph.initializer[:]
+    parts = numpy_helper.from_array(np.ones(1, np.float32), "w"), numpy_helper.from_array(np.array([1]))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [3]))
+    session = ort.InferenceSession(model.SerializeToString())
+    assert [arg.name for arg in session.get_inputs()] == ["x", "k"]
+    assert [arg.name for arg in session.get_overridable_initializers()] == ["w"]
+    np.testing.assert_array_equal(session.run(["y"], FEEDS)[0], X + np.array([0, 1, 0]))
+    np.testing.assert_array_equal(session.run(["y"], {**FEEDS, "w": X[0]})[0], X + X[0])
+
+
+def test_text_in_a_feed_is_called_a_string(ort):
+    with pytest.raises(Exception, match=r"Actual: \(tensor\(string\)\)"):
+        ort.InferenceSession(SOURCE).run(None, {**FEEDS, "k": np.array("three")})
 
 
 @pytest.mark.parametrize("name", ["SessionOptions", "RunOptions"])

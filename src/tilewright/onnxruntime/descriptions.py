@@ -50,7 +50,7 @@ class Description(NamedTuple):
 
 def describe_model(model: Message) -> Description:
     graph = model.graph
-    weights = {tensor.name for tensor in graph.initializer}
+    weights = {tensor.name for tensor in (*graph.initializer, *(each.values for each in graph.sparse_initializer))}
     listed = [_node_arg(value) for value in graph.input]
     metadata = ModelMetadata(
         model.producer_name,
@@ -70,7 +70,7 @@ def describe_model(model: Message) -> Description:
 
 
 def type_name(dtype: np.dtype) -> str:
-    name = {"float32": "float", "float64": "double"}.get(dtype.name, dtype.name)
+    name = "string" if dtype.kind in "OSU" else {"float32": "float", "float64": "double"}.get(dtype.name, dtype.name)
     return f"tensor({name})"
 
 

@@ -1,7 +1,7 @@
 """ONNX Runtime's execution providers, of which Tilewright is the one for the CPU."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tilewright.errors import InvalidArgumentError
@@ -27,7 +27,8 @@ def check_providers(providers: Providers, options: ProviderOptions) -> None:
     if providers is None:
         return
     if not isinstance(providers, Sequence):
-        raise WrongType(f"providers is {providers!r}, but must be a sequence.")
+        kind = InvalidArgumentError if isinstance(providers, Iterable) else WrongType
+        raise kind(f"providers is {providers!r}, but must be a sequence.")
     entries: list[Any] = [providers] if isinstance(providers, str) else list(providers)
     if options is not None:
         if not isinstance(options, Sequence) or len(options) != len(entries):

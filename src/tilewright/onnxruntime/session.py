@@ -1,11 +1,12 @@
 """ONNX Runtime's session, around a Tilewright model."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy import ndarray
 
-from tilewright.errors import Error
+from tilewright.errors import Error, InvalidArgumentError
 from tilewright.onnxruntime.descriptions import ModelMetadata, NodeArg
 from tilewright.onnxruntime.errors import Fail, InvalidArgument, WrongType, not_offered, translated
 from tilewright.onnxruntime.feeds import as_arrays, check_feeds
@@ -27,7 +28,13 @@ class InferenceSession:
         provider_options: ProviderOptions = None,
         **kwargs: Any,
     ) -> None:
-        check_providers(providers, provider_options)
+        try:
+            check_providers(providers, provider_options)
+        except InvalidArgumentError as error:
+            # ONNX Runtime goes on with the CPU, so programs in use have such mistakes.
+            if isinstance(error, TypeError) or not int(kwargs.get("enable_fallback", 1)):
+                raise
+            warnings.warn(f"{error} Falling back to {CPU!r}.", stacklevel=2)
         self._options = SessionOptions() if sess_options is None else sess_options
         self._model, description = load(path_or_bytes, self._options)
         self._inputs, self._outputs, self._overridable, self._metadata = description

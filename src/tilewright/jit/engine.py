@@ -5,9 +5,9 @@ import ctypes
 import mmap
 import re
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import cache
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -81,13 +81,17 @@ def c_function(name: str) -> int:
 
 
 def object_code(text: str, target: Target) -> bytes:
-    with _optimised(text, target) as (module, machine):
-        return bytes(machine.emit_object(module))
+    return bytes(_emitted(text, target, llvm.TargetMachine.emit_object))
 
 
 def assembly(text: str, target: Target) -> str:
-    with _optimised(text, target) as (module, machine):
-        return str(machine.emit_assembly(module))
+    return str(_emitted(text, target, llvm.TargetMachine.emit_assembly))
+
+
+def unlock_llvm() -> None:
+    """Call this after using LLVM. Ctrl-C can leave llvmlite's lock held, which would hang every other thread."""
+    while _call_lock._is_owned():
+        _call_lock.release()
 
 
 def called_functions(listing: str) -> set[str]:
@@ -115,20 +119,20 @@ def _check_address_space() -> None:
         ) from None
 
 
-@contextmanager
-def _optimised(text: str, target: Target) -> Iterator[tuple[llvm.ModuleRef, llvm.TargetMachine]]:
+def _emitted(text: str, target: Target, emit: Callable[[llvm.TargetMachine, llvm.ModuleRef], Any]) -> Any:
     _check_address_space()
     with lock, _machine(target) as machine:
         context = llvm.create_context()
         try:
             with llvm.parse_assembly(text, context) as module:
                 _optimise(module, machine)
-                yield module, machine
+                result = emit(machine, module)
         except BaseException:
             # Ctrl-C can leave a module open, and closing that after its context would crash. So the context leaks.
             context.detach()
             raise
         context.close()
+    return result
 
 
 def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:

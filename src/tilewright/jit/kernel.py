@@ -32,9 +32,12 @@ def compile_kernel(target: Target, function: Callable[..., None], *options: Hash
     text = k.module()
     digest = hashlib.sha256(f"{engine.VERSION} {target.triple} {target.cpu}\n{text}".encode()).hexdigest()[:40]
     with engine.lock:
-        object_code = cache.read(f"{digest}.kernel")
-        if object_code is None:
-            object_code = engine.object_code(text, target)
-            cache.write(f"{digest}.kernel", object_code)
-        dump.write(f"{function.__name__}-{digest[:8]}.s", lambda: f"# {options}\n{engine.assembly(text, target)}")
-        return Kernel(function.__name__, tuple(k.parameters), engine.Code(object_code, target, k.functions))
+        try:
+            object_code = cache.read(f"{digest}.kernel")
+            if object_code is None:
+                object_code = engine.object_code(text, target)
+                cache.write(f"{digest}.kernel", object_code)
+            dump.write(f"{function.__name__}-{digest[:8]}.s", lambda: f"# {options}\n{engine.assembly(text, target)}")
+            return Kernel(function.__name__, tuple(k.parameters), engine.Code(object_code, target, k.functions))
+        finally:
+            engine.unlock_llvm()

@@ -1,0 +1,79 @@
+"""Measure a process's steady resident memory as it serves each of the suite's models, against ONNX Runtime's."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from benchmarks.report import describe_machine, markdown_table
+from benchmarks.suite import MODELS, build
+
+CHILD = """
+import sys
+import numpy as np
+folder, threads = sys.argv[1], int(sys.argv[2])
+path, x = folder + "/model.onnx", np.load(folder + "/input.npy")
+{}
+for _ in range(4):
+    run(x)
+status = dict(line.split(":", 1) for line in open("/proc/self/status"))
+print(status["VmRSS"].split()[0], status["VmHWM"].split()[0])
+"""
+ONNX_RUNTIME = CHILD.format("""
+import onnxruntime
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = threads
+session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+run = lambda x: session.run(None, {"x": x})
+""")
+TILEWRIGHT = CHILD.format("""
+import tilewright as tw
+run = tw.load(path, threads=threads)
+""")
+
+
+def main(
+    names: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(MODELS)}.")] = None,
+    threads: Annotated[int, typer.Option(min=1)] = 2,
+) -> None:
+    """Print the resident megabytes of a whole process after four runs, and its peak. It needs Linux."""
+    for name in set(names or ()).difference(MODELS):
+        raise typer.BadParameter(f"the suite has no {name}. It has {', '.join(MODELS)}.")
+    rows = []
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        for name in names or MODELS:
+            source, x = build(name)
+            (folder / "model.onnx").write_bytes(source)
+            np.save(folder / "input.npy", x)
+            theirs, their_peak = megabytes(ONNX_RUNTIME, folder, threads)
+            megabytes(TILEWRIGHT, folder, threads)  # This fills the kernel cache.
+            ours, our_peak = megabytes(TILEWRIGHT, folder, threads)
+            sizes = [f"{size:.0f}" for size in (len(source) / 1e6, theirs, ours, their_peak, our_peak)]
+            rows.append([name, *sizes[:3], f"{ours / theirs:.2f}", *sizes[3:]])
+    print(f"{describe_machine()}, threads: {threads}\n")
+    header = [
+        "Model",
+        "File (MB)",
+        "ONNX Runtime (MB)",
+        "Tilewright (MB)",
+        "Multiple",
+        "ONNX Runtime's peak",
+        "Our peak",
+    ]
+    print(markdown_table(header, rows))
+
+
+def megabytes(program: str, folder: Path, threads: int) -> list[float]:
+    command = [sys.executable, "-c", program, str(folder), str(threads)]
+    output = subprocess.check_output(command, env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"})
+    return [int(kibibytes) * 1024 / 1e6 for kibibytes in output.split()]
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,187 @@
+"""Forks, exits, Ctrl-C and the floating-point mode: what a model must not break in the process around it."""
+
+import platform
+import signal
+
+import numpy as np
+import pytest
+
+from tests.models import build, node
+from tests.service.harness import finish, lines_of, linux, start
+
+pytestmark = linux
+
+# Each call compiles a kernel that no cache holds, and drops the one before.
+COMPILE_ANEW = """
+        from tilewright.jit import compile_kernel, current_target
+
+        def compile_anew():
+            compile_kernel.__wrapped__(current_target(), lambda k: k.index(int.from_bytes(os.urandom(4))) + k.task)
+"""
+FORK = """
+        import signal, threading, time, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+
+        def in_child(check):
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                os._exit(0 if check() else 1)
+            print(os.waitpid(child, 0)[1], flush=True)
+"""
+
+
+def test_a_child_forked_amid_loads_runs_and_compiles_works(model_path):
+    script = """
+        def keep_busy(work):
+            while not done.is_set():
+                work()
+
+        def check():
+            compile_anew()
+            return all(np.array_equal(each(image()), expected) for each in (model, tw.load(sys.argv[1])))
+
+        model, done = tw.load(sys.argv[1], threads=2), threading.Event()
+        expected = model(image())
+        for work in (lambda: model(image(40)), lambda: tw.load(sys.argv[1])(image()), compile_anew):
+            threading.Thread(target=keep_busy, args=[work]).start()
+        for _ in range(10):
+            in_child(check)
+        done.set()
+    """
+    assert lines_of(COMPILE_ANEW + FORK + script, model_path) == ["0"] * 10
+
+
+def test_a_fork_waits_for_a_thread_that_is_dropping_a_kernel():
+    script = """
+        import llvmlite.binding as llvm
+
+        def linger():
+            if threading.current_thread() is not threading.main_thread():
+                inside.set()
+                time.sleep(0.2)
+
+        inside, kernels = threading.Event(), [compile_kernel.__wrapped__(current_target(), lambda k: None)]
+        llvm.ffi.register_lock_callback(linger, lambda: None)
+        threading.Thread(target=kernels.clear).start()
+        inside.wait()
+        in_child(lambda: compile_anew() is None)
+    """
+    assert lines_of(COMPILE_ANEW + FORK + script) == ["0"]
+
+
+def test_a_fork_waits_for_the_imports_of_a_first_load(model_path):
+    script = """
+        def linger(event, arguments):
+            if event == "import" and arguments[0].startswith("google.protobuf.internal") and not inside.is_set():
+                inside.set()
+                time.sleep(0.2)
+
+        inside = threading.Event()
+        sys.addaudithook(linger)
+        threading.Thread(target=tw.load, args=[sys.argv[1]]).start()
+        inside.wait()
+        in_child(lambda: tw.load(sys.argv[1])(image()).any())
+    """
+    assert lines_of(FORK + script, model_path) == ["0"]
+
+
+def test_the_interpreter_exits_cleanly_amid_runs_and_compiles(model_path):
+    script = """
+        import atexit, threading
+
+        def for_ever(work):
+            while True:
+                work()
+                started.release()
+
+        model, started = tw.load(sys.argv[1], threads=2), threading.Semaphore(0)
+        model.cycle, layer = model, tw.Conv(image(1))
+        for work in (lambda: model(image(64)), compile_anew):
+            threading.Thread(target=for_ever, args=[work], daemon=True).start()
+        for _ in range(5):
+            started.acquire()
+        atexit.register(lambda: print(model(image()).shape))
+    """
+    for process in [start(COMPILE_ANEW + script, model_path) for _ in range(3)]:
+        assert finish(process) == ["(1, 32, 24, 24)"]
+
+
+def test_ctrl_c_ends_a_run_of_many_minutes_and_the_model_works_on(tmp_path):
+    weights = {"w": np.full((1, 1, 301, 301), 1 / 301**2, np.float32)}
+    nodes = [node("Conv", f"x{layer} w", f"x{layer + 1}", pads=[150] * 4) for layer in range(50)]
+    source = build(nodes, {"x0": weights["w"]}, weights, "x50")
+    (tmp_path / "slow.onnx").write_bytes(source.SerializeToString())
+    script = """
+        import signal, threading, time
+        from tilewright.runtime.plan import Plan
+
+        def announced(plan, ports, *rest):
+            # The packing of weights has one port.
+            if len(ports) > 1:
+                threading.Timer(0.05, print, ["running"], {"flush": True}).start()
+            run(plan, ports, *rest)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        model = tw.load(sys.argv[1], threads=2, exact=True)
+        before = model(image(8, 1) * 1e30)
+        try:
+            run, Plan.run = Plan.run, announced
+            model(np.ones((1, 1, 2000, 2000), np.float32))
+        except KeyboardInterrupt:
+            Plan.run = run
+            print(np.array_equal(model(image(8, 1) * 1e30), before))
+    """
+    process = start(script, tmp_path / "slow.onnx")
+    process.stdout.readline()
+    process.send_signal(signal.SIGINT)
+    assert finish(process) == ["True"]
+
+
+def test_ctrl_c_at_any_moment_of_a_compile_or_a_cold_call_harms_nothing(model_path):
+    script = """
+        import ctypes, gc, signal, threading
+
+        sys.unraisablehook = lambda _: None  # Python cannot raise from a destructor, and would say so.
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        expected = tw.load(sys.argv[1])(image())
+        for moment in np.linspace(0.0001, 0.01, 60):
+            model = tw.load(sys.argv[1])
+            for work in (compile_anew, lambda: model(image())):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, moment)
+                    work()
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+                # ctypes wraps what is raised while it converts an argument.
+                except (KeyboardInterrupt, ctypes.ArgumentError):
+                    pass
+            assert np.array_equal(model(image()), expected)
+        gc.collect()
+        threading.Thread(target=lambda: print(compile_anew())).start()
+    """
+    assert lines_of(COMPILE_ANEW + script, model_path) == ["None"]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads MXCSR")
+def test_the_callers_floating_point_mode_survives_runs_and_errors(tmp_path):
+    inputs = {"x": np.ones(1, np.float32), "i": np.zeros(1, np.int64)}
+    source = build([node("Mul", "x x", "square"), node("Gather", "square i")], inputs)
+    (tmp_path / "m.onnx").write_bytes(source.SerializeToString())
+    script = """
+        import ctypes
+
+        libm, state = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()
+        x, models = np.full(64, 1e-20, np.float32), [tw.load(sys.argv[1], exact=exact) for exact in (False, True)]
+        # The default, flush-to-zero, and rounding up. The low six bits are flags, not the mode.
+        for mode in (0x1F80, 0x9FC0, 0x5F80):
+            libm.fegetenv(state)
+            state[7] = mode
+            libm.fesetenv(state)
+            for model in models:
+                is_kept = bool(model(x, np.array([0])).view(np.int32)[0])
+                try:
+                    model(x, np.array([64]))
+                except tw.InvalidArgumentError:
+                    libm.fegetenv(state)
+                    print(is_kept, state[7] & ~63 == mode)
+    """
+    assert lines_of(script, tmp_path / "m.onnx") == ["False True", "True True"] * 3

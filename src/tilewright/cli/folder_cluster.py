@@ -1,12 +1,14 @@
 """Deals a folder's files out to the workers of a Dask cluster."""
 
 import itertools
+import logging
 import warnings
 from collections.abc import Generator, Sequence
 from concurrent.futures import CancelledError
 
 import dask
 from distributed import Client, Future, KilledWorker, as_completed
+from distributed.utils import silence_logging_cmgr
 
 from tilewright.cli.folder_job import Job
 from tilewright.cli.terminal import warn
@@ -24,7 +26,8 @@ def process_on_cluster(job: Job, model: Model, names: Sequence[str], address: st
         client = Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InvalidArgumentError(f"Cannot reach the Dask scheduler at {address!r}: {error}") from None
-    with client:
+    # Dask logs pages of tracebacks when the scheduler goes away, which is reported below in one line.
+    with silence_logging_cmgr(logging.CRITICAL), client:
         if names and not client.nthreads():
             warn("Waiting for the cluster's first worker.")
         # In the graph, and not scattered: the scheduler can then send it again when the worker that held it dies.

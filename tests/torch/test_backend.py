@@ -1,6 +1,8 @@
 """Finding the backend, its options, its threads, and the graphs that it leaves to PyTorch."""
 
 import copy
+import ctypes.util
+import os
 import subprocess
 import sys
 
@@ -21,6 +23,18 @@ from tilewright.runtime.pool import thread_pool
 print(thread_pool(1).workers)
 """
 
+FORKING = """
+import os, signal, torch
+torch.set_num_threads(2)
+torch.set_grad_enabled(False)
+fast, x = torch.compile(torch.nn.Conv2d(8, 8, 1), backend="tilewright"), torch.randn(1, 8, 64, 64)
+expected = fast(x).numpy()
+if os.fork() == 0:
+    signal.alarm(20)
+    os._exit(0 if (fast(x).numpy() == expected).all() else 1)
+print(os.wait()[1])
+"""
+
 
 def python(program):
     return subprocess.check_output([sys.executable, "-c", program], text=True).strip()
@@ -33,6 +47,30 @@ def test_tilewright_alone_does_not_import_torch():
 def test_the_name_needs_no_import_and_no_second_pool_starts():
     shares_threads = sys.platform == "linux" and torch.backends.openmp.is_available()
     assert python(NEWCOMER) == "0" or not shares_threads
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    assert python(FORKING) == "0"
+
+
+@pytest.mark.parametrize("lack", ["no OpenMP", "no symbols"])
+def test_our_own_pool_serves_where_torchs_cannot(lack, monkeypatch):
+    from tilewright.runtime.pool import thread_pool
+    from tilewright.torch import team
+
+    monkeypatch.setattr(team, "_team", team._team.__wrapped__)
+    if lack == "no OpenMP":
+        monkeypatch.setattr(torch.backends.openmp, "is_available", lambda: False)
+    else:
+        monkeypatch.setattr(torch._C, "__file__", ctypes.util.find_library("m") or "no such library")
+    pool, jobs = thread_pool(1), []
+    run = pool.run
+    monkeypatch.setattr(pool, "run", lambda job: jobs.append(job) or run(job))
+    torch.set_num_threads(2)
+    model, x = small_network(), torch.randn(1, 8, 64, 64)
+    assert_same(compiled(model)(x), model(x))
+    assert jobs and pool.workers >= 1
 
 
 @pytest.fixture
@@ -111,6 +149,38 @@ def test_gradients_are_right_after_one_warning():
     assert_same([x.grad for x in model.parameters()], [x.grad for x in twin.parameters()], 0)
 
 
+def test_forward_mode_keeps_its_tangents():
+    layers, x, forward = small_network(), torch.randn(1, 8, 12, 12), torch.autograd.forward_ad
+
+    def model(x):
+        return torch.nn.functional.interpolate(layers(x), scale_factor=2)
+
+    fast = compiled(model)
+    assert_same(fast(x), model(x))
+    with forward.dual_level(), pytest.warns(UserWarning, match="forward-mode"):
+        dual = forward.make_dual(x, torch.randn_like(x))
+        assert_same(forward.unpack_dual(fast(dual)), forward.unpack_dual(model(dual)), 0)
+
+
+def test_a_graph_that_torch_cannot_trace_stays_in_pytorch():
+    class MaxNorm(torch.nn.Conv2d):
+        def forward(self, x):
+            self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.25) * 0.9
+            return super().forward(x)
+
+    model, x = MaxNorm(8, 8, 1), torch.randn(1, 8, 12, 12)
+    fast = compiled(copy.deepcopy(model))
+    with pytest.warns(UserWarning, match="cannot trace"):
+        for _ in range(2):
+            assert_same(fast(x), model(x))
+
+
+def test_a_fault_of_our_own_is_not_hidden(monkeypatch):
+    monkeypatch.setattr("tilewright.torch.compiler.StitchedGraph", lambda *_: 1 / 0)
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="ZeroDivisionError"):
+        compiled(small_network())(torch.randn(1, 8, 12, 12))
+
+
 def test_frozen_weights_need_no_no_grad(runs):
     model, x = small_network().requires_grad_(False), torch.randn(1, 8, 12, 12)
     with torch.enable_grad():
@@ -131,3 +201,10 @@ def test_explain_prints_what_ran_where():
     assert our_convolutions(layers, x) == 2
     with pytest.raises(InvalidArgumentError, match="another backend"):
         backend.explain(torch.compile(layers, backend="eager"), x)
+
+
+def test_explain_takes_more_models_than_dynamo_keeps_graphs():
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for depth in range(1, 5):
+            model = torch.nn.Sequential(*[torch.nn.Tanh()] * depth)
+            assert sum(step.ops.count("Tanh") for step in steps(model, torch.randn(4))) == depth

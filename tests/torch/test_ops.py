@@ -95,3 +95,18 @@ def test_types_are_promoted_as_in_eager_mode():
 
     x, counts = torch.randn(3, 5), torch.arange(5)
     assert_same(compiled(mixed)(x, counts), mixed(x, counts))
+
+
+def test_a_bound_of_nan_gives_nan():
+    assert compiled(lambda x: x.clamp(torch.nan, 1))(torch.randn(5)).isnan().all()
+
+
+def test_strides_that_tracing_foresees_wrongly():
+    def layers(sequence, image, volume, mean):
+        norms = [F.batch_norm(x, mean, mean.abs()).relu() for x in (sequence.mT, image.mT, image, volume)]
+        pads = [F.pad(x, [1] * 6, mode) for x in (volume, volume.contiguous()) for mode in ("reflect", "replicate")]
+        return *norms, *pads, F.interpolate(image, (1, 1), mode="bilinear")
+
+    inputs = torch.randn(2, 5, 4), torch.randn(2, 5, 6, 4).movedim(-1, 1), torch.randn(2, 3, 5, 6, 4).movedim(-1, 1)
+    mean = torch.randn(4)
+    assert_same(compiled(layers)(*inputs, mean), layers(*inputs, mean), LAYER_TOLERANCE)

@@ -119,3 +119,15 @@ def test_many_callers_at_once():
     expected = [fast(x) for x in inputs]
     with ThreadPoolExecutor(4) as callers:
         assert_same(list(callers.map(fast, inputs)), expected, 0)
+
+
+def test_a_batch_that_depends_on_the_data_keeps_its_layout():
+    norm = torch.nn.BatchNorm2d(4).eval()
+
+    def chosen(x, mask):
+        images = x[mask]
+        torch._check(images.shape[0] > 0)
+        return norm(images)
+
+    x, mask = torch.randn(3, 5, 6, 4).movedim(-1, 1), torch.tensor([True, False, True])
+    assert_same(compiled(chosen, fullgraph=True)(x, mask), chosen(x, mask))

@@ -51,7 +51,9 @@ def test_refresh_shows_an_edit_that_left_no_sign():
     model, x = small_network(), torch.randn(1, 8, 12, 12)
     fast = compiled(model)
     before = fast(x)
-    model[2].weight.data[0, 1] += 5
+    # Neither an end of the tensor, nor its largest or smallest element.
+    weight = model[2].weight.data.view(-1)
+    weight[1 + weight[1:-1].abs().median(0).indices] += 5
     assert torch.equal(fast(x), before)
     backend.refresh()
     assert_same(fast(x), model(x))
@@ -97,4 +99,22 @@ def test_masks_reach_the_pruned_algorithm(packings):
     fast(x)
     assert torch.equal(layer.weight, layer.weight_orig * layer.weight_mask) and len(packings) == 1
     prune.l1_unstructured(layer, "weight", 0.5)
+    assert_same(fast(x), model(x))
+
+
+UNCOUNTED = {
+    "scaling": lambda weight: weight.mul_(2),
+    "clipping": lambda weight: weight.clamp_(-weight.abs().max() / 2, weight.abs().max() / 2),
+    "pruning": lambda weight: weight.mul_(weight.abs() > weight[weight != 0].abs().median()),
+}
+
+
+@pytest.mark.parametrize("edit", UNCOUNTED)
+def test_an_uncounted_edit_of_a_sparse_weight_is_seen(edit):
+    model, x = torch.nn.Conv2d(64, 64, 1), torch.randn(1, 64, 4, 4)
+    model.weight.mul_(torch.rand_like(model.weight) < 0.02)
+    fast = compiled(model)
+    before = fast(x)
+    UNCOUNTED[edit](model.weight.data)
+    assert not torch.allclose(model(x), before, atol=1e-2)
     assert_same(fast(x), model(x))

@@ -1,11 +1,13 @@
 """Runs jobs on another library's OpenMP threads, which would otherwise spin on the cores that our workers need."""
 
 import ctypes
+import os
 from dataclasses import replace
 
 from tilewright.jit import INT32, INT64, Builder, compile_kernel
 from tilewright.jit.target import host_targets
 from tilewright.runtime.dispatch import Job, work
+from tilewright.runtime.pool import thread_pool
 
 _POINTER = ctypes.c_void_p
 
@@ -29,8 +31,15 @@ class OpenMPTeam:
         )
         self._thread_number = ctypes.cast(library.omp_get_thread_num, _POINTER).value or 0
         self._code = compile_kernel(replace(host_targets()[-1], checked=False), join_job).code
+        # A daemon thread may still be in a run when the interpreter exits.
+        self._code.keep_for_ever()
+        self._process = os.getpid()
 
     def run(self, job_address: int) -> None:
         job = (ctypes.c_int64 * Job.CURSORS).from_address(job_address)
+        if os.getpid() != self._process:
+            # In a forked child, GNU's runtime waits for ever for threads that only the parent has.
+            thread_pool(job[Job.THREADS]).run(job_address)
+            return
         job[Job.THREAD_NUMBER] = self._thread_number
         self._parallel(self._code.address, job_address, job[Job.THREADS], 0)

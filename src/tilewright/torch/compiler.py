@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TorchDynamoException
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
+from torch.autograd import forward_ad
 
 from tilewright.errors import InvalidArgumentError
+from tilewright.frontends.torch.formats import keep_formats
 from tilewright.frontends.torch.interpolation import keep_interpolations
 from tilewright.runtime.planner import Settings
 from tilewright.torch.recording import pytorch_step, recorded_steps
@@ -20,6 +23,7 @@ from tilewright.torch.stitching import StitchedGraph
 
 _OPTIONS = ("exact", "tune")
 _GRADIENTS = "gradients are needed. For the speed-up, call the model under torch.no_grad() or torch.inference_mode()"
+_TANGENTS = "forward-mode gradients are being computed"
 
 
 class Backend:
@@ -41,19 +45,46 @@ class Backend:
         settings = _settings(options or {}, mode)
         if reason := _why_not(module, inputs):
             return partial(self._run_in_pytorch, module, reason)
+        keep_formats(module)
         keep_interpolations(module)
-        # Tracing removes in-place ops, and gives a wrapper that updates changed inputs and restores views of them.
-        trace = aot_autograd(
-            inference_compiler=partial(_compile, settings),
-            fw_compiler=lambda graph, _: make_boxed_func(partial(self._run_in_pytorch, graph, _GRADIENTS)),
-            bw_compiler=lambda graph, _: make_boxed_func(graph),
-            keep_inference_input_mutations=False,
-        )
-        return trace(module, inputs)
+        traced = self._trace(module, inputs, settings)
+
+        def run(*inputs: Any) -> Any:
+            # Dynamo neither sees tangents nor guards on them, and the kernels would drop them.
+            if forward_ad._current_level >= 0:
+                return self._run_in_pytorch(module, _TANGENTS, *inputs)
+            return traced(*inputs)
+
+        return run
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls this."""
         self._warned.clear()
+
+    def _trace(self, module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
+        is_traced = False
+
+        def compile_traced(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+            nonlocal is_traced
+            is_traced = True
+            return _compile(graph, settings)
+
+        # Tracing removes in-place ops, and gives a wrapper that updates changed inputs and restores views of them.
+        trace = aot_autograd(
+            inference_compiler=compile_traced,
+            fw_compiler=lambda graph, _: make_boxed_func(partial(self._run_in_pytorch, graph, _GRADIENTS)),
+            bw_compiler=lambda graph, _: make_boxed_func(graph),
+            keep_inference_input_mutations=False,
+        )
+        try:
+            return trace(module, inputs)
+        except Exception as error:
+            # Dynamo steers itself by its own exceptions, and a fault in our translation must not be hidden.
+            if is_traced or isinstance(error, TorchDynamoException):
+                raise
+            summary = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+            reason = f"torch cannot trace it without in-place ops ({type(error).__name__}: {summary})"
+            return partial(self._run_in_pytorch, module, reason)
 
     def _run_in_pytorch(self, module: fx.GraphModule, reason: str, *inputs: Any) -> Any:
         # Python's own filter forgets what it has shown whenever Dynamo compiles, and a model may have many graphs.
@@ -95,7 +126,7 @@ def _why_not(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
     return ""
 
 
-def _compile(settings: Settings, module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+def _compile(module: fx.GraphModule, settings: Settings) -> Callable[..., Any]:
     facts: Any = TracingContext.get().fw_metadata
     lasting = set(facts.static_input_indices).difference(facts.mutated_inp_runtime_indices)
     return make_boxed_func(StitchedGraph(module, lasting, settings))

@@ -21,12 +21,15 @@ def explain(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Expl
     if not callable(model):
         raise InvalidArgumentError(f"explain takes a module or a function, not a {type(model).__name__}.")
     if not _is_compiled(model):
-        model = torch.compile(model, backend=backend)
+        # Dynamo keeps only a few graphs for a function, and all of torch's own modules count as one function.
+        isolated: dict[str, Any] = {"backend": backend, "isolate_recompiles": True}
+        model = torch.compile(model, **isolated)
     with torch.no_grad(), recording() as steps:
         model(*inputs, **keywords)
     if not steps:
         raise InvalidArgumentError(
-            "No graph reached Tilewright. The model is compiled with another backend, or Dynamo captured none of it."
+            "No graph reached Tilewright. The model is compiled with another backend, or Dynamo captured none of it, "
+            "or it has reached torch._dynamo.config.recompile_limit."
         )
     settings = Settings(resolve_threads(torch.get_num_threads()))
     return Explanation(steps, measure_peak(settings), settings.target.name, settings.threads)

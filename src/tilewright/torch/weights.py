@@ -7,12 +7,15 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from tilewright.torch.tensors import shared_array
+
 Packed = TypeVar("Packed")
 
 # Entries go when their weights do, so this only has to exceed the number of live modules that share one graph.
 _MOST_MODULES = 256
-# For each tensor. Each is a cache miss in every call, and ResNet-50 has 267 tensors.
-_SAMPLES = 4
+# A tensor's samples are picked among this many elements: enough to hold a weight that 99% pruning has left.
+_CANDIDATES = 1024
+_PRIME = 2_654_435_761
 
 _caches: "weakref.WeakSet[WeightCache]" = weakref.WeakSet()
 
@@ -42,8 +45,16 @@ class _Samples:
 
 
 def _sampled_addresses(x: torch.Tensor) -> np.ndarray:
-    places = np.unravel_index(np.linspace(0, x.numel() - 1, _SAMPLES).astype(np.int64), tuple(x.shape) or (1,))
-    return x.data_ptr() + x.element_size() * np.dot(x.stride() or (1,), places)
+    """Only four, because each is a cache miss in every call, and ResNet-50 has 267 tensors.
+
+    Scaling leaves zeros as they are, clipping changes only the largest weights, and pruning only the smallest.
+    """
+    values = np.atleast_1d(shared_array(x))
+    # A prime step, unlike an even spacing, does not keep falling on one tap or one channel.
+    numbers = np.arange(min(values.size, _CANDIDATES), dtype=np.int64) * _PRIME % values.size
+    sizes = np.abs(values[np.unravel_index(numbers, values.shape)])
+    picked = [0, values.size - 1, numbers[sizes.argmax()], numbers[np.where(sizes > 0, sizes, np.inf).argmin()]]
+    return x.data_ptr() + x.element_size() * np.dot(x.stride() or (1,), np.unravel_index(picked, values.shape))
 
 
 def _versions(tensors: Sequence[torch.Tensor]) -> list[int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import sympy
@@ -12,7 +12,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
 
-Size = int | sympy.Expr
+Size: TypeAlias = int | sympy.Expr
 """A size that changes from call to call is an expression in the graph's integer inputs."""
 
 

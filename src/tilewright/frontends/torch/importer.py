@@ -101,7 +101,7 @@ class _Importer:
         return call
 
     def _argument(self, node: fx.Node) -> Any:
-        value = node.meta.get("val")
+        value: Any = node.meta.get("val")
         if isinstance(value, torch.SymInt):
             return self._sizes([value])[0]
         require(isinstance(value, torch.Tensor), "a number in it changes from call to call")

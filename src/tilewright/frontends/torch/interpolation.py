@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._prims_common import suggest_memory_format
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 _MODES = ("nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic")
@@ -30,7 +32,8 @@ def _interpolate(
     )
     has_numbers = not any(isinstance(x, torch.Tensor) for x in (*(sizes or ()), *(scales or ())))
     # The op has no rules for autograd or for torch.func.
-    is_plain = not input.requires_grad and not torch._C._are_functorch_transforms_active()
+    has_gradients = input.requires_grad or forward_ad._current_level >= 0
+    is_plain = not has_gradients and not torch._C._are_functorch_transforms_active()
     if mode not in _MODES or antialias or input.dtype != torch.float32 or not has_numbers or not is_plain:
         return functional.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
     scales = scales and [float(scale) for scale in scales]
@@ -48,5 +51,11 @@ def _in_pytorch(
     return functional.interpolate(x, sizes, scales, mode, align_corners, recompute)
 
 
+def _foreseen(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    """Tracing alone loses channels-last where the result has axes of size 1."""
+    shape = _in_pytorch(x, *arguments).shape
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=suggest_memory_format(x))
+
+
 _whole = torch.library.custom_op("tilewright::interpolate", _in_pytorch, mutates_args=())
-_whole.register_fake(_in_pytorch)
+_whole.register_fake(_foreseen)

@@ -35,6 +35,7 @@ def _sum(kind: str, call: Call, left: Operand | float, right: Operand | float, a
 
 
 def _clamp(call: Call, x: Operand, low: float | None, high: float | None) -> LogicalTensor:
+    require(not any(isinstance(x, float) and math.isnan(x) for x in (low, high)), "a bound is NaN")
     if (low, high) == (0, 6):
         return call.op("ReLU6", x)
     if low is None or high is None:

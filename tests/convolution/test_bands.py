@@ -73,3 +73,18 @@ def test_a_residual_that_the_first_layer_reads_too_is_not_overwritten(last):
     x, weights = random(1, 8, 9, 107), {"a": random(8, 8, 1, 1), "d": random(8, 1, 3, 3), "b": random(8, 8, 1, 1)}
     model = check(nodes, {"x": x}, weights, threads=1)
     assert "bands" in [step.algorithm for step in model._runner.run([x])[1]]
+
+
+@pytest.mark.parametrize("fed", ["a", "gate"])
+def test_a_band_whose_first_layer_needs_its_operands_prepared_in_each_run(fed):
+    nodes = [
+        node("Conv", "x a", "t"),
+        node("Mul", "t gate", "u"),
+        node("Conv", "u d", "v", group=8, pads=[1] * 4),
+        node("Conv", "v b"),
+    ]
+    arrays = {"a": random(8, 8, 1, 1), "d": random(8, 1, 3, 3), "b": random(8, 8, 1, 1)}
+    arrays["gate"] = random(1, 8, 9, 11) if fed == "gate" else random(8, 1, 1)
+    inputs = {"x": random(1, 8, 9, 11, seed=1), fed: arrays.pop(fed)}
+    model = check(nodes, inputs, arrays)
+    assert "bands" in [step.algorithm for step in model._runner.run(list(inputs.values()))[1]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,10 +53,11 @@ class Planner:
         self._parts: list[Segment | HostCall] = []
         self._owned: list[object] = []
         self._buffers: list[Buffer] = []
+        self._unplaced_scratch: list[Buffer] = []
         self._relocations: list[tuple[int, Buffer]] = []
         self._writers: dict[int, list[Step]] = {}
         self._moved: dict[tuple[int, Buffer], int] = {}
-        self._ports = self._moment = self._tasks = self._scratch_used = self._scratch_bytes = self._most_tasks = 0
+        self._ports = self._moment = self._tasks = self._scratch_bytes = self._most_tasks = 0
 
     def begin(self, *ops: str, name: str = "") -> Step:
         """Start a step. It is listed only if it comes to do any work."""
@@ -84,11 +85,11 @@ class Planner:
         return Array(Buffer(_size_in_bytes(shape, dtype)), dtype, shape, dense_strides(shape, order))
 
     def scratch(self, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> Array:
-        """A tensor that each thread has to itself, during the next call."""
+        """A tensor that each thread has to itself, during the call that it is given to."""
         strides = strides or dense_strides(shape)
         size = round_up(_size_in_bytes((shape[0], strides[0]), dtype), CACHE_LINE)
-        self._scratch_used += size
-        return Array(Buffer(size, SCRATCH, self._scratch_used - size), dtype, shape, strides)
+        self._unplaced_scratch.append(buffer := Buffer(size, SCRATCH))
+        return Array(buffer, dtype, shape, strides)
 
     def prepare(self, source: Array, form: Hashable, shape: Shape, fill: Callable[[Planner, Array], None]) -> Array:
         """An array that `fill(planner, out)` derives from `source`: once if that is constant, or else in every run."""
@@ -116,7 +117,7 @@ class Planner:
 
     def call(self, kernel: Kernel, tasks: int, /, **arguments: Any) -> None:
         """Run `kernel` once for each task number below `tasks`, on any threads, after all earlier calls."""
-        scratch_bytes, self._scratch_used = self._scratch_used, 0
+        scratch_bytes = self._place_scratch(arguments.values()) if self._unplaced_scratch else 0
         if tasks == 0:
             return
         words = self._words
@@ -175,6 +176,17 @@ class Planner:
             table_address=address_of(table),
             owned=[words, *self._owned],
         )
+
+    def _place_scratch(self, arguments: Iterable[Any]) -> int:
+        """Lay out a call's scratch, and give its size. The rest waits, for this call may only pack or reorder."""
+        given, total = {x.buffer for x in arguments if type(x) is Array}, 0
+        waiting, self._unplaced_scratch = self._unplaced_scratch, []
+        for buffer in waiting:
+            if buffer in given:
+                buffer.offset, total = total, total + buffer.size
+            else:
+                self._unplaced_scratch.append(buffer)
+        return total
 
     def _encode(self, array: Array) -> None:
         """Append a tensor's words, in the order that `Builder.tensor` reads them."""

@@ -60,9 +60,14 @@ def test_any_window_gives_the_same_bits_on_any_threads(window, monkeypatch):
 
 
 @pytest.mark.parametrize("last", [[], [node("Conv", "v b", "w")]], ids=["pd", "pdp"])
-def test_a_residual_that_the_first_layer_reads_too_is_not_overwritten(last):
+@pytest.mark.parametrize(
+    "residual",
+    [node("MaxPool", "x", "r", kernel_shape=[3, 3], pads=[1] * 4), node("Softmax", "x", "r")],
+    ids=["channels-last", "reordered"],
+)
+def test_a_residual_that_the_first_layer_reads_too_is_not_overwritten(residual, last):
     nodes = [
-        node("MaxPool", "x", "r", kernel_shape=[3, 3], pads=[1] * 4),
+        residual,
         node("Conv", "x a", "t"),
         node("Add", "t r", "u"),
         node("Conv", "u d", "v", group=8, pads=[1] * 4),

@@ -64,13 +64,12 @@ def run_band(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) ->
 
 
 class _Call:
-    """Collects the arguments of a band's kernel."""
+    """Collects the arguments of a band's kernel. The layers are bound in order."""
 
-    def __init__(self, planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
+    def __init__(self, planner: Planner, x: Array, out: Array) -> None:
         self.planner, self.out = planner, out
         self.arguments: dict[str, Any] = {"x": x}
-        # The earlier layers also read pixels that other tasks write, so `out` may not replace their operands.
-        self._sources = [x, *(operand for layer in layers[:-1] for operand in layer.tail.operands)]
+        self._sources = [x]
 
     def bind(self, layer: Layer, name: str, rows: int) -> Epilogue:
         """The layer's epilogue. Unless its result is named `out`, that is a scratch of `rows` pixels."""
@@ -82,6 +81,8 @@ class _Call:
             epilogue, arguments = layer.tail.bind_operands(
                 planner, (problem.batch, *problem.window.out_size, channels), name
             )
+            # This layer also reads pixels that other tasks write, so `out` may not replace its operands.
+            self._sources += arguments.values()
             arguments[name] = planner.scratch((rows, channels), problem.dtype, (odd_lines(channels, problem.dtype), 1))
         self.arguments |= arguments
         return epilogue
@@ -101,7 +102,7 @@ def _cycles(layers: Sequence[Layer], target: Target) -> float:
 
 def _pointwise_pair(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
     (first, last), pixels = layers, layers[0].problem.pixels
-    call = _Call(planner, layers, as_rows(planner, x, (pixels, x.shape[-1])), out)
+    call = _Call(planner, as_rows(planner, x, (pixels, x.shape[-1])), out)
     most = rows_in_cache(planner.target, (first.problem.channels + last.problem.channels) * x.dtype.itemsize)
     each = round_up(min(most, planner.share(pixels, _cycles(layers, planner.target) / pixels)), _WHOLE_TILES)
     gemms = _pointwise(call, first, "middle", each), _pointwise(call, last, "out")
@@ -110,13 +111,13 @@ def _pointwise_pair(planner: Planner, layers: Sequence[Layer], x: Array, out: Ar
 
 def _separable(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
     first, last = layers
-    depthwise, call = Depthwise(first.problem, planner.target), _Call(planner, layers, x, out)
+    depthwise, call = Depthwise(first.problem, planner.target), _Call(planner, x, out)
     # A multiple of three tiles is a whole number of register tiles too.
     most = rows_in_cache(planner.target, 4 * last.problem.channels * x.dtype.itemsize) // (3 * PIXELS) * 3
     each = min(most, planner.share(depthwise.tiles, _cycles(layers, planner.target) / depthwise.tiles))
     call.arguments |= depthwise.arguments(planner, first.weights)
-    gemm = _pointwise(call, last, "out")
     stencil = depthwise.with_epilogue(call.bind(first, "middle", each * PIXELS))
+    gemm = _pointwise(call, last, "out")
     planner.call(
         planner.kernel(bands.separable, stencil, gemm), ceil_div(depthwise.tiles, each), each=each, **call.arguments
     )
@@ -124,7 +125,7 @@ def _separable(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) 
 
 def _expanding(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
     first, middle, *last = layers
-    problem, window, call = middle.problem, middle.problem.window, _Call(planner, layers, x, out)
+    problem, window, call = middle.problem, middle.problem.window, _Call(planner, x, out)
     depthwise, (height, width) = Depthwise(problem, planner.target), window.out_size
     spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(window.taps, window.dilations)]
     column_bytes = (spans[0] * window.strides[1] + 1) * problem.groups * problem.dtype.itemsize
@@ -137,8 +138,8 @@ def _expanding(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) 
     lines = ceil_div(height, ceil_div(height, lines))
 
     call.arguments |= depthwise.arguments(planner, middle.weights)
-    project = _pointwise(call, last[0], "out") if last else None
+    expand = _pointwise(call, first, "ring", spans[0] * ring_columns)
     stencil = depthwise.with_epilogue(call.bind(middle, "middle" if last else "out", columns))
-    kernel = planner.kernel(bands.expanding, _pointwise(call, first, "ring", spans[0] * ring_columns), stencil, project)
+    kernel = planner.kernel(bands.expanding, expand, stencil, _pointwise(call, last[0], "out") if last else None)
     tasks = problem.batch * strips * ceil_div(height, lines)
     planner.call(kernel, tasks, lines=lines, columns=columns, ring_columns=ring_columns, **call.arguments)

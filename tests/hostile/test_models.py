@@ -1,5 +1,6 @@
 """Small ONNX models that ask for huge work, or whose numbers are at the edge of their range."""
 
+import pickle
 from importlib import import_module
 
 import numpy as np
@@ -8,6 +9,8 @@ from onnx import AttributeProto, helper, numpy_helper
 
 import tilewright as tw
 from tests.models import build, load, node, run
+from tilewright.convolution import sparse_weights
+from tilewright.frontends.onnx import storage
 from tilewright.graph import inference
 
 # The package gives this name to the function.
@@ -122,3 +125,39 @@ def test_an_attribute_cannot_be_copied_without_end():
 def test_an_opset_below_one_is_refused(opset):
     with pytest.raises(tw.UnsupportedError, match="oldest supported"):
         load([node("Relu", "x")], {"x": IMAGE}, opset=opset)
+
+
+def sum_of_weights(count):
+    return build([node("Sum", " ".join(["x", *(f"w{number}" for number in range(count))]))], {"x": PIXEL})
+
+
+def test_sparse_weights_have_one_limit_for_all_of_them(monkeypatch):
+    def loaded(count):
+        source, index = sum_of_weights(count), numpy_helper.from_array(np.array([0]))
+        for number in range(count):
+            values = numpy_helper.from_array(np.ones(1, np.float32), f"w{number}")
+            source.graph.sparse_initializer.append(helper.make_sparse_tensor(values, index, [400]))
+        return tw.load(source.SerializeToString())
+
+    monkeypatch.setattr(sparse_weights, "_MOST_ELEMENTS", 1000)
+    assert loaded(2)(PIXEL).sum() == 402
+    with pytest.raises(tw.UnsupportedError, match="'w2'.* 1,000 elements in all, and others have taken 800"):
+        loaded(3)
+
+
+@pytest.mark.parametrize("spellings, shift", [(0, 0), (0, 4), (1, 0)])
+def test_external_data_may_be_shared_only_a_few_times(tmp_path, monkeypatch, spellings, shift):
+    def loaded(count):
+        source = sum_of_weights(count)
+        for number in range(count):
+            tensor = source.graph.initializer.add(name=f"w{number}", data_type=1, dims=[400], data_location=1)
+            tensor.external_data.add(key="location", value="./" * number * spellings + "data")
+            tensor.external_data.add(key="offset", value=str(number * shift))
+        (tmp_path / "model.onnx").write_bytes(source.SerializeToString())
+        return tw.load(tmp_path / "model.onnx")
+
+    monkeypatch.setattr(storage, "_SPARE_BYTES", 0)
+    np.ones(420, np.float32).tofile(tmp_path / "data")
+    assert pickle.loads(pickle.dumps(loaded(4)))(PIXEL).sum() == 2000
+    with pytest.raises(tw.UnsupportedError, match="'w4'.* too many tensors share"):
+        loaded(5)

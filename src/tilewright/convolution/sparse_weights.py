@@ -20,10 +20,12 @@ def is_sparse(value: Any) -> bool:
     return hasattr(value, "nnz") or "sparse" in str(getattr(value, "layout", ""))
 
 
-def check_expandable(shape: tuple[int, ...]) -> None:
-    if math.prod(size or 1 for size in shape) > _MOST_ELEMENTS:
+def check_expandable(shape: tuple[int, ...], earlier: int = 0) -> None:
+    """`earlier` counts the elements of the same model's other sparse weights."""
+    if earlier + math.prod(size or 1 for size in shape) > _MOST_ELEMENTS:
         raise UnsupportedError(
-            f"sparse weights of shape {shape} are too large: with their zeros, the most is {_MOST_ELEMENTS:,} elements."
+            f"sparse weights of shape {shape} are too large: with their zeros, the most is {_MOST_ELEMENTS:,} elements"
+            + (f" in all, and others have taken {earlier:,}." if earlier else ".")
         )
 
 

@@ -17,7 +17,8 @@ def decode_sparse(tensor: Message, storage: Storage) -> np.ndarray:
     with blame(f"sparse tensor {tensor.values.name!r}"):
         if min(shape, default=0) < 0 or len(shape) > 32:
             raise InvalidArgumentError(f"its shape is {shape}.")
-        check_expandable(shape)
+        check_expandable(shape, storage.sparse_elements)
+        storage.sparse_elements += math.prod(shape)
         indices = decode(tensor.indices, storage) if tensor.HasField("indices") else np.zeros(0, np.int64)
         entries = values.size
         if values.ndim != 1 or indices.dtype.kind != "i" or indices.shape not in ((entries,), (entries, len(shape))):

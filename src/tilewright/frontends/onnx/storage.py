@@ -1,23 +1,44 @@
 """Holds the bytes of a model's large tensors apart from its graph, so that keeping the source costs no second copy."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tilewright.errors import UnsupportedError
 from tilewright.frontends.onnx.files import Message
 
 EXTERNAL = 1
 """ONNX's `data_location` for a tensor whose values are outside its message."""
 # Smaller tensors are most of a model's count, and almost none of its size.
 _LEAST_BYTES = 1024
+# Tied weights name the same external data a few times. A small file could name it without end.
+_MOST_READINGS, _SPARE_BYTES = 4, 256 << 20
 
 
-@dataclass(frozen=True)
+@dataclass
 class Storage:
     """The external data of one model. What is not yet among the `blocks` is read from beside `path`, and added."""
 
     path: Path | None = None
     blocks: dict[tuple[str, str], bytes] = field(default_factory=dict)
     """By location and offset. The program's constants are views of these."""
+    sparse_elements: int = field(default=0, init=False)
+    """Those of all the sparse tensors so far, with their zeros."""
+    _ends: dict[object, int] = field(default_factory=dict, init=False)
+    _excess: int = field(default=0, init=False)
+
+    def count_reading(self, location: str, offset: str, size: int) -> None:
+        """Refuse a model whose tensors add up to far more than their data. A pickle has no files to measure."""
+        in_file = location and offset.isdecimal()
+        key, end = (os.path.normpath(location), int(offset) + size) if in_file else (("", offset), size)
+        gained = max(end - self._ends.get(key, 0), 0)
+        self._ends[key] = self._ends.get(key, 0) + gained
+        self._excess += size - _MOST_READINGS * gained
+        if self._excess > _SPARE_BYTES:
+            raise UnsupportedError(
+                f"too many tensors share its external data. Together they may take {_SPARE_BYTES >> 20} MiB and "
+                f"{_MOST_READINGS} times the size of that data."
+            )
 
     def take_weights(self, model: Message) -> None:
         """Move the values of the main graph's large tensors here. They become external data with no file name."""

@@ -73,6 +73,7 @@ def decode(tensor: Message, storage: Storage) -> np.ndarray:
             place = (entries.get("location", ""), entries.get("offset", "0"))
             if place not in storage.blocks or (place[0] and len(storage.blocks[place]) < size):
                 storage.blocks[place] = _external_data(entries, storage.path, size)
+            storage.count_reading(*place, size)
             # Tensors of several sizes may start at one place in a file.
             data = storage.blocks[place][: size if place[0] else None]
         elif tensor.HasField("raw_data"):

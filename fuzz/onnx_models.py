@@ -18,6 +18,7 @@ import tilewright as tw
 import tilewright.model
 from fuzz.values import FLOATS, INTEGERS
 from tilewright.frontends.onnx.rules import RULES
+from tilewright.frontends.onnx.storage import Storage
 from tilewright.frontends.onnx.tensors import decode
 
 TYPES = ["float32", "float32", "float64", "float16", "int64", "int64", "int32", "int8", "uint8", "uint64", "bool"]
@@ -60,7 +61,7 @@ def consume(data, folder):
     fed = {info.name: np.ones((2, 3), info.dtype or np.float32) for info in model.inputs}
     graph = onnx.ModelProto.FromString(data).graph
     listed = {value.name for value in graph.input}
-    model.run(fed | {tensor.name: decode(tensor, None) for tensor in graph.initializer if tensor.name in listed})
+    model.run(fed | {tensor.name: decode(tensor, Storage()) for tensor in graph.initializer if tensor.name in listed})
 
 
 def mutate(data, rng):
@@ -106,7 +107,7 @@ def _attribute(model, node, rng):
 
 def _tensor(model, node, rng):
     tensor = rng.choice(model.graph.initializer)
-    x, move = decode(tensor, None).copy(), rng.random()
+    x, move = decode(tensor, Storage()).copy(), rng.random()
     with np.errstate(all="ignore"):
         if move < 0.5:
             for _ in range(rng.choice([1, 1, 4])):

@@ -5,8 +5,9 @@ import ctypes
 import mmap
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -20,10 +21,19 @@ VERSION = ".".join(map(str, llvm.llvm_version_info))
 # A compile takes under 20 MB. If LLVM is refused any of it, it aborts the process.
 _COMPILE_BYTES = 48 << 20
 
+
+def _private(name: str) -> Any:
+    """A part of llvmlite that it does not promise to keep, or None in a release without it."""
+    return reduce(lambda owner, part: getattr(owner, part, None), name.split("."), llvm)
+
+
 lock = forking.lock
 """Held for a whole compile, and for the building of a plan."""
 # llvmlite holds this for each call to LLVM: also when any thread drops a kernel, and when numba compiles.
-_call_lock = llvm.ffi.lib._lock._lock
+_call_lock: Any = _private("ffi.lib._lock._lock")
+if not isinstance(_call_lock, type(lock)):
+    # Kernels still compile and run. Only a fork, an exit or Ctrl-C in the midst of a call to LLVM is less safe.
+    _call_lock = threading.RLock()
 forking.hold_during_forks(_call_lock)
 forking.hold_during_forks(lock)
 
@@ -146,6 +156,6 @@ def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
         try:
             passes.run(module, builder)
             # The manager's own close() frees nothing, which leaks 90 kB a compile.
-            llvm.newpassmanagers.NewPassManager._dispose(passes)
+            (_private("newpassmanagers.NewPassManager._dispose") or type(passes).close)(passes)
         finally:
             passes.detach()

@@ -8,7 +8,10 @@ from pathlib import Path
 
 from tilewright.jit import engine
 
-_MAPPING = re.compile(r"^(\w+)-(\w+) r-[x-]p .*/libllvmlite[^/\n]*\n(?:[A-Z].*\n)*?Anonymous: +(\d+) kB", re.MULTILINE)
+_MAPPING = re.compile(r"^(\w+)-(\w+) r-[x-]p .*/libllvmlite[^/\n]*\n((?:[A-Z].*\n)*)", re.MULTILINE)
+# A page that was written is anonymous, unless it is in swap now.
+_WRITTEN = re.compile(r"^(?:Anonymous|Swap): +(\d+) kB", re.MULTILINE)
+SMAPS = Path("/proc/self/smaps")
 
 
 def unmap_compiler() -> None:
@@ -23,7 +26,8 @@ def unmap_compiler() -> None:
 def _unchanged_mappings() -> list[tuple[int, int]]:
     """Those that are read-only and equal to the file. The loader has written to some that are read-only now."""
     try:
-        listing = Path("/proc/self/smaps").read_text(errors="replace")
+        listing = SMAPS.read_text(errors="replace")
     except OSError:
         return []
-    return [(int(start, 16), int(stop, 16)) for start, stop, written in _MAPPING.findall(listing) if written == "0"]
+    mappings = _MAPPING.findall(listing)
+    return [(int(start, 16), int(stop, 16)) for start, stop, sizes in mappings if _WRITTEN.findall(sizes) == ["0", "0"]]

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 import tilewright as tw
+from tests.models import build, node
 from tests.service.harness import finish, image, lines_of, linux, start
 from tilewright.cli import main
 from tilewright.jit import cache, current_target
@@ -125,3 +126,9 @@ def test_info_gives_every_fact_even_if_a_setting_is_broken(folder, monkeypatch, 
     assert status == 0 and facts["CPU"] and facts["Target"].startswith(current_target().name)
     assert facts["Threads"].startswith("error: TILEWRIGHT_THREADS is 'many'")
     assert facts["Cache"].startswith(f"{folder} ({len(os.listdir(folder))} kernels")
+
+
+def test_warm_gives_an_image_with_open_channels_the_sizes_of_an_image(tmp_path, capsys):
+    (tmp_path / "m.onnx").write_bytes(build([node("Relu", "x")], {"x": image()}).SerializeToString())
+    *ready, _ = command(capsys, "warm", tmp_path / "m.onnx")[1].splitlines()
+    assert [line.split("[")[-1] for line in ready] == [f"1, 3, {side}, {side}]" for side in (64, 224, 640)]

@@ -62,7 +62,8 @@ def _guesses(ports: Sequence[TensorInfo]) -> list[list[TensorInfo]]:
     most_open = max((sum(type(size) is not int for size in (port.shape or ())[1:]) for port in ports), default=0)
     if not most_open:
         return [list(ports)]
-    return [[_fixed(port, side) for port in ports] for side in (_IMAGE_SIDES if most_open <= 2 else _VOLUME_SIDES)]
+    has_volume = most_open > 2 and any(len(port.shape or ()) > 4 for port in ports)
+    return [[_fixed(port, side) for port in ports] for side in (_VOLUME_SIDES if has_volume else _IMAGE_SIDES)]
 
 
 def _fixed(port: TensorInfo, side: int) -> TensorInfo:

@@ -79,7 +79,8 @@ def place(request, tmp_path, monkeypatch):
             "membership": "4:memory:/docker/a",
             "memory/memory.limit_in_bytes": limit,
             "memory/memory.usage_in_bytes": usage,
-            "memory/memory.stat": f"total_inactive_file {droppable}",
+            "memory/memory.stat": f"total_inactive_file {droppable - 8 * MIB}",
+            "memory/memory.kmem.usage_in_bytes": 8 * MIB,
         },
         "v2": {
             "membership": "0::/pod/a",
@@ -114,6 +115,11 @@ def test_outputs_that_fit_only_one_by_one_are_refused_and_a_smaller_run_works(pl
 def test_an_arena_counts_together_with_the_output(place, model_path):
     with pytest.raises(MemoryError, match=f"only 48 MiB are left {place}"):
         tw.load(model_path)(image(512))
+
+
+def test_the_check_can_be_turned_off(place, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_MEMORY_CHECK", "0")
+    assert memory.allocate(60 * MIB).size == 60 * MIB
 
 
 def test_packed_weights_that_do_not_fit_are_refused(place):

@@ -5,6 +5,7 @@ Linux grants almost any allocation, and finds the pages only when they are first
 
 import ctypes
 import mmap
+import os
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -31,6 +32,9 @@ class Headroom(NamedTuple):
 
 def headroom() -> Headroom | None:
     """The tightest of the machine's and the control groups', or None where the system does not say."""
+    # Some memory is free for the asking but in no count, such as ZFS's cache and a control group's swap.
+    if os.environ.get("TILEWRIGHT_MEMORY_CHECK") == "0":
+        return None
     rooms, machine = [], _counts(MEMINFO)
     if "MemAvailable:" in machine:
         rooms.append(Headroom((machine["MemAvailable:"] + machine.get("SwapFree:", 0)) << 10, "on this machine"))
@@ -39,6 +43,8 @@ def headroom() -> Headroom | None:
         if (limit := _number(folder / limit_file, _NO_LIMIT)) < _NO_LIMIT:
             parts = _counts(folder / "memory.stat")
             used = _number(folder / usage_file, 0) - sum(parts.get(name, 0) for name in caches)
+            # Version 1 does not say how much of the kernel's own memory is a cache of file names, as most of it is.
+            used -= _number(folder / "memory.kmem.usage_in_bytes", 0)
             rooms.append(Headroom(max(limit - used, 0), f"under the control group's limit of {mebibytes(limit)}"))
     return min(rooms, default=None)
 

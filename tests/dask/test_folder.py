@@ -94,6 +94,39 @@ def test_a_file_that_changed_is_done_again(run, tmp_path, model_path):
     np.testing.assert_array_equal(read(tmp_path / "out/a.npy.npz"), tw.load(model_path)(x))
 
 
+def test_older_files_that_take_the_same_names_are_done_again(run, tmp_path, model_path):
+    x = save(tmp_path / "next/a.npy", seed=1)
+    os.utime(tmp_path / "next/a.npy", (0, 0))
+    save(tmp_path / "in/a.npy")
+    run()
+    (tmp_path / "in").rename(tmp_path / "last")
+    (tmp_path / "next").rename(tmp_path / "in")
+    assert "1 written" in run()[1]
+    np.testing.assert_array_equal(read(tmp_path / "out/a.npy.npz"), tw.load(model_path)(x))
+
+
+def test_a_file_that_changes_as_it_runs_is_done_again(run, tmp_path, monkeypatch):
+    save(tmp_path / "in/a.npy")
+    write_arrays = folder_job.write_arrays
+
+    def overtaken(*arguments):
+        np.save(tmp_path / "in/a.npy", np.ones((1, 3, 4, 4), np.float32))
+        write_arrays(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(folder_job, "write_arrays", overtaken)
+        run()
+    assert "1 written" in run()[1]
+    assert read(tmp_path / "out/a.npy.npz").shape == (1, 4, 4, 4)
+
+
+def test_a_file_dated_in_the_future_is_done_once(run, tmp_path):
+    save(tmp_path / "in/a.npy")
+    os.utime(tmp_path / "in/a.npy", (4e9, 4e9))
+    run()
+    assert "0 written, 1 already done" in run()[1]
+
+
 def test_another_jobs_results_are_neither_reused_nor_replaced(run, tmp_path, model_path):
     save(tmp_path / "in/a.npy")
     save(tmp_path / "other/a.npy", seed=1)

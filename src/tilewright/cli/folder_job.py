@@ -87,11 +87,13 @@ class Job:
         try:
             # The result of an earlier version of the file must not outlive a failure on this one.
             result.unlink(missing_ok=True)
+            # Taken first: a file that changes while it is read or run is then done again.
+            stamp = _stamp(path)
             feeds = read_inputs(model.inputs, [path], self.options)
             with blame(path):
                 outputs = model.run(feeds)
                 result.parent.mkdir(parents=True, exist_ok=True)
-                write_arrays(result, outputs)
+                write_arrays(result, outputs, stamp)
         except Error as error:
             return str(error)
         # A damaged image raises whatever its decoder happens to.
@@ -107,9 +109,12 @@ class Job:
 
     def _is_done(self, name: str) -> bool:
         with suppress(OSError):
-            given, result = (self.folder / name).stat(), self.result(name)
-            # A file that is moved into place keeps its modification time, but not its change time.
-            return result.is_file() and result.stat().st_mtime_ns >= max(given.st_mtime_ns, given.st_ctime_ns)
+            stamp, result = _stamp(self.folder / name), self.result(name)
+            if result.is_file():
+                with result.open("rb") as file:
+                    # A zip file ends with its comment.
+                    file.seek(-len(stamp), os.SEEK_END)
+                    return file.read() == stamp
         return False
 
     def _files(self, folder: Path, avoided: tuple[Path, ...], failures: list[str]) -> Iterator[Path]:
@@ -129,3 +134,12 @@ class Job:
                 yield path
             else:
                 failures.append(f"{path}: it is not a regular file, or is a link that leads nowhere.")
+
+
+def _stamp(path: Path) -> bytes:
+    """Tells one version of an input from another. Its age cannot: clocks differ, and an older file may take its name.
+
+    A file that is moved into place keeps its modification time, but not its change time.
+    """
+    status = path.stat()
+    return f"input: {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode()

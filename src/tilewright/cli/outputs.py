@@ -13,11 +13,12 @@ from tilewright.errors import UnsupportedError
 _LONGEST_NAME = 65_535
 
 
-def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], comment: bytes = b"") -> None:
     """Write a .npz file. `numpy.savez` takes the names as keywords, so it cannot store an output named `file`."""
     import zipfile
 
     with open_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.comment = comment
         for name, array in arrays.items():
             with archive.open(_member_name(name), "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)

@@ -150,6 +150,13 @@ def test_links_are_followed_once_and_results_are_not_inputs(run, tmp_path):
     assert "0 written, 1 already done, 0 failed" in run(out=tmp_path / "in/out")[1]
 
 
+def test_results_may_not_land_in_the_input_folder(run, tmp_path):
+    save(tmp_path / "in/in/a.npy")
+    status, _, stderr = run(out=tmp_path)
+    assert status == 1 and "would land among the inputs" in stderr
+    assert not list(tmp_path.rglob("*.npz"))
+
+
 def test_names_that_a_file_system_confuses_do_not_share_a_result(run, tmp_path):
     for name in ("a.npy", "A.npy"):
         save(tmp_path / "in" / name)

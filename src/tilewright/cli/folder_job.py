@@ -45,6 +45,8 @@ class Job:
         """Claim `out` for this job. Results of another job would be taken for this one's, or be overwritten."""
         if self.folder == self.out:
             raise InvalidArgumentError(f"--output is the input folder {self.out}, but must be another one.")
+        if self.folder.is_relative_to(self.out) and (twin := self.folder / self.folder.relative_to(self.out)).is_dir():
+            raise InvalidArgumentError(f"In {self.out}, the results of {twin} would land among the inputs.")
         path = self.out / _RECORD
         record = {"input folder": str(self.folder), "model": fingerprint(model), "image options": asdict(self.options)}
         if path.exists():

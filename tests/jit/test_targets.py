@@ -29,6 +29,11 @@ BIAS_AND_RELU = Epilogue(Formula.of("add", 2).then(Formula.of("relu")), (Varies(
 every_target = pytest.mark.parametrize("cpu", MULTIPLY_ADD, ids=lambda cpu: cpu.name)
 
 
+def called_functions(assembly):
+    """The symbols outside the kernel that an assembly listing refers to."""
+    return set(re.findall(r"(?:movabsq\s+\$|callq[ \t]+|\tbl\t|abs_g0_nc:)([A-Za-z_]\w*)", assembly))
+
+
 def listing(cpu, function, *options):
     return engine.assembly(trace(cpu, function, *options).module(), cpu)
 
@@ -45,7 +50,7 @@ def test_the_register_tile_is_a_loop_of_vector_multiply_adds(cpu, dtype, functio
     assembly = listing(cpu, function, Gemm(dtype, tile, dtype == FLOAT32, BIAS_AND_RELU), *KERNELS[function])
     counts = [len(re.findall(MULTIPLY_ADD[cpu][dtype.itemsize], body)) for _, body in innermost_loops(assembly)]
     assert tile.rows * tile.vectors in counts
-    assert engine.called_functions(assembly) == set()
+    assert called_functions(assembly) == set()
 
 
 @every_target
@@ -53,18 +58,18 @@ def test_activations_call_no_library(cpu):
     formula = Formula()
     for name in ("exp", "log", "sqrt", "tanh", "silu", "gelu", "hardswish"):
         formula = formula.then(Formula.of(name))
-    assert engine.called_functions(listing(cpu, elementwise, formula, ((FLOAT32, Access.CONTIGUOUS),), 1)) == set()
+    assert called_functions(listing(cpu, elementwise, formula, ((FLOAT32, Access.CONTIGUOUS),), 1)) == set()
 
 
 @every_target
 def test_the_thread_pool_calls_no_library_by_name(cpu):
-    assert engine.called_functions(listing(cpu, dispatch.run_job) + listing(cpu, dispatch.serve)) == set()
+    assert called_functions(listing(cpu, dispatch.run_job) + listing(cpu, dispatch.serve)) == set()
 
 
 @every_target
 def test_a_call_to_the_c_library_is_found_in_the_listing(cpu):
     assembly = listing(cpu, elementwise, Formula.of("sin"), ((FLOAT32, Access.CONTIGUOUS),), 1)
-    assert engine.called_functions(assembly) == {"sin"}
+    assert called_functions(assembly) == {"sin"}
 
 
 @every_target

@@ -3,7 +3,6 @@
 import atexit
 import ctypes
 import mmap
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -102,11 +101,6 @@ def unlock_llvm() -> None:
     """Call this after using LLVM. Ctrl-C can leave llvmlite's lock held, which would hang every other thread."""
     while _call_lock._is_owned():
         _call_lock.release()
-
-
-def called_functions(listing: str) -> set[str]:
-    """The symbols outside the kernel that an assembly listing refers to."""
-    return set(re.findall(r"(?:movabsq\s+\$|callq[ \t]+|\tbl\t|abs_g0_nc:)([A-Za-z_]\w*)", listing))
 
 
 def _machine(target: Target) -> llvm.TargetMachine:

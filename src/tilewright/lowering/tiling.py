@@ -19,8 +19,9 @@ _LOADS_PER_CYCLE = 2
 _MOST_TERMS = 1 << 15
 # The terms in each part of such a sum, and in each part of one that is worth 5% more time for a third of the error.
 _LONG_PART, _CAREFUL_PART = 2048, 64
-# Each height is another kernel to compile, so a shorter tile has to save this share of the time.
-_WORTH_A_KERNEL = 0.04
+# Each height is another kernel to compile, so a shorter tile has to save this share of the time. On more rows than
+# these it saves little, and a model that meets many sizes would keep stopping for kernels.
+_WORTH_A_KERNEL, _FEW_ROWS = 0.04, 56
 
 
 class Tiling(NamedTuple):
@@ -63,7 +64,7 @@ def choose_tiling(target: Target, dtype: np.dtype, rows: int, columns: int) -> T
         return ceil_div(rows, tile.rows) * ceil_div(columns, tile.vectors * lanes) * step_cycles(tile)
 
     tallest = min(target.gemm_tiles, key=lambda tile: time(tile, MANY_ROWS))
-    heights = [1] if rows == 1 else range(tallest.rows, 3, -1)
+    heights = [1] if rows == 1 else range(tallest.rows, 3, -1) if rows <= _FEW_ROWS else [tallest.rows]
     best = min((Tile(height, tallest.vectors) for height in heights), key=lambda tile: time(tile, rows))
     if rows > 1 and time(best, rows) >= (1 - _WORTH_A_KERNEL) * time(tallest, rows):
         best = tallest

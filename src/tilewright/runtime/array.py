@@ -25,7 +25,7 @@ _new = tuple.__new__
 class Buffer:
     """A block of bytes: a constant, a piece of the arena or of a thread's scratch, or an input or output."""
 
-    __slots__ = ("base", "data", "facts", "first", "last", "offset", "prepared", "replaces", "size")
+    __slots__ = ("base", "data", "facts", "first", "is_passing", "last", "offset", "prepared", "replaces", "size")
 
     def __init__(self, size: int, base: int = ARENA, offset: int = 0, data: np.ndarray | None = None) -> None:
         self.size, self.base, self.offset, self.data = size, base, offset, data
@@ -37,6 +37,8 @@ class Buffer:
         """What has been derived from a constant, such as packed weights. It lives as long as the constant."""
         self.facts: dict[Hashable, Any] = {}
         """What has been found out about a constant, such as where its zeros are."""
+        self.is_passing = False
+        """Whether it is a constant of one plan only, which is then not worth studying."""
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
@@ -138,6 +140,15 @@ class Array(NamedTuple):
 
     def numpy(self, start: int = 0) -> np.ndarray:
         """The elements of a constant; or those of any array, whose buffer is at the address `start` in a run."""
+        data = self.buffer.data
+        # Shapes and axes are read for every new size, and a window on memory takes longer than the op that wants it.
+        if (
+            data is not None
+            and self[2:] == (data.shape, (1,), 0)
+            and data.flags.c_contiguous
+            and data.dtype == self.dtype
+        ):
+            return data
         if not self.size:
             return np.empty(self.shape, self.dtype)
         return np.asarray(_Window(self, start + self.buffer.offset + self.offset * self.dtype.itemsize))

@@ -160,7 +160,7 @@ def _unflattening(node: fx.Node) -> fx.Node | None:
     if str(node.target) not in _PRODUCTS or len(node.users) != 1:
         return None
     (view,) = node.users
-    if str(view.target) not in _VIEWS or any(x.meta["val"].ndim > 1 for x in node.args[:-2]):  # type: ignore[union-attr]
+    if str(view.target) not in _VIEWS or any(x.meta["val"].ndim > 1 for x in node.args[:-2]):  # type: ignore[union-attr, unused-ignore]
         return None
     before, after = ([size_of(size) for size in x.meta["val"].shape[-1:]] for x in (node, view))
     return view if before == after else None

@@ -17,7 +17,7 @@ from tilewright.jit import cache, current_target
 from tilewright.layers.stack import Stack, Stage
 from tilewright.runtime import planner
 
-X, WEIGHT = random(1, 24, 12, 12), random(16, 24, 3, 3)
+X, WEIGHT = random(1, 24, 12, 12), random(24, 24, 3, 3)
 
 
 def tuned(**options):
@@ -202,5 +202,5 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch):
     monkeypatch.setenv("COLUMNS", "120")
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     tuned()(X)
-    assert "Timing 16->16 on 12x12, kernel 3x3" in terminal.getvalue()
+    assert "Timing 24->24 on 12x12, kernel 3x3" in terminal.getvalue()
     assert "100%" in terminal.getvalue()

@@ -1,5 +1,7 @@
 """Memory goes back as soon as it is dropped, and a run that cannot have enough raises."""
 
+import ctypes
+import gc
 import re
 
 import numpy as np
@@ -96,6 +98,9 @@ def place(request, tmp_path, monkeypatch):
     monkeypatch.setattr(headroom, "MEMINFO", tmp_path / "meminfo")
     monkeypatch.setattr(headroom, "_own_groups", lambda: cgroups.groups("memory", tmp_path, tmp_path / "membership"))
     monkeypatch.setattr(memory, "_promises", memory._Promises())
+    # Pages that earlier tests left in the heap need no more memory, so a run on them would rightly go ahead.
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     return "on this machine" if request.param == "machine" else "under the control group's limit of 500 MiB"
 
 

@@ -33,7 +33,7 @@ ARCHIVES = [
 
 
 def seeds(folder):
-    return [*TEXTS, b"\0" + gzip.compress(TEXTS[0][1:]), *map(_archive, ARCHIVES)]
+    return [*TEXTS, b"\0" + gzip.compress(TEXTS[0][1:], mtime=0), *map(_archive, ARCHIVES)]
 
 
 def consume(data, folder):

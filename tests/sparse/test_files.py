@@ -91,7 +91,7 @@ def test_every_field_and_symmetry(read, header, body, dense):
         ("x.mtx", BANNER + "2 2 2\n1 1 1\n", "line 3: the file ends after 1 entries, but its header says 2"),
         ("x.mtx", BANNER + "2 2 1\n1 1 1\n\n1 1 1\n", "line 5: there are more entries"),
         ("x.mtx", BANNER + "% tilewright: dtype=int8\n2 2 0\n", "dtype=int8, but the banner says real"),
-        ("x.mtx", gzip.compress(SAMPLES["x.mtx"].encode())[:-9], "cannot read the file"),
+        ("x.mtx", gzip.compress(SAMPLES["x.mtx"].encode(), mtime=0)[:-9], "cannot read the file"),
         ("x.mtx", BANNER + "2 2 1\n1 1 Bad\n", "line 3: 'Bad' is not a number"),
         ("x.mtx", BANNER.replace("real general", "integer skew-symmetric") + f"2 2 1\n2 1 {-(2**63)}", "the mirror"),
         *(

@@ -1,14 +1,12 @@
 """Memory goes back as soon as it is dropped, and a run that cannot have enough raises."""
 
-import ctypes
-import gc
 import re
 
 import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.models import build, load, node
+from tests.models import build, node
 from tests.service.harness import image, lines_of, linux, network
 from tilewright.runtime import cgroups, headroom, memory
 
@@ -98,23 +96,35 @@ def place(request, tmp_path, monkeypatch):
     monkeypatch.setattr(headroom, "MEMINFO", tmp_path / "meminfo")
     monkeypatch.setattr(headroom, "_own_groups", lambda: cgroups.groups("memory", tmp_path, tmp_path / "membership"))
     monkeypatch.setattr(memory, "_promises", memory._Promises())
-    # Pages that earlier tests left in the heap need no more memory, so a run on them would rightly go ahead.
-    gc.collect()
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     return "on this machine" if request.param == "machine" else "under the control group's limit of 500 MiB"
 
 
-def test_outputs_that_fit_only_one_by_one_are_refused_and_a_smaller_run_works(place):
-    def ones(mebibytes):
-        return np.broadcast_to(np.float32(1), (mebibytes, MIB // 4))
+def test_outputs_that_fit_only_one_by_one_are_refused_and_a_smaller_run_works(place, tmp_path):
+    # It takes a new process, because pages that earlier tests left in the heap would need no more memory.
+    script = """
+        from pathlib import Path
+        from tilewright.runtime import cgroups, headroom
 
-    model = load([node("Neg", "x", "a"), node("Abs", "x", "b")], {"x": ones(1)}, outputs="a b")
-    with pytest.raises(MemoryError, match=f"needs 60 MiB of memory, but only 48 MiB are left {place}") as refusal:
-        model(ones(30))
-    assert isinstance(refusal.value, tw.Error)
-    # Results that have been written are in the system's count, so they are not counted again.
-    kept = [model(ones(20)) for _ in range(3)]
-    assert all(a[-1, -1] == -1 and b[-1, -1] == 1 for a, b in kept)
+        def ones(mebibytes):
+            return np.broadcast_to(np.float32(1), (mebibytes, 1 << 18))
+
+        folder = Path(sys.argv[1])
+        headroom.MEMINFO, cgroups.ROOT, cgroups.MEMBERSHIP = folder / "meminfo", folder, folder / "membership"
+        model = tw.load(folder / "m.onnx")
+        try:
+            model(ones(30))
+        except MemoryError as error:
+            print(isinstance(error, tw.Error), error)
+        # Results that have been written are in the system's count, so they are not counted again.
+        kept = [model(ones(20)) for _ in range(3)]
+        print(all(a[-1, -1] == -1 and b[-1, -1] == 1 for a, b in kept))
+    """
+    x = np.ones((1, MIB // 4), np.float32)
+    source = build([node("Neg", "x", "a"), node("Abs", "x", "b")], {"x": x}, outputs="a b")
+    (tmp_path / "m.onnx").write_bytes(source.SerializeToString())
+    refusal, smaller = lines_of(script, tmp_path)
+    assert refusal == f"True This needs 60 MiB of memory, but only 48 MiB are left {place}."
+    assert smaller == "True"
 
 
 def test_an_arena_counts_together_with_the_output(place, model_path):

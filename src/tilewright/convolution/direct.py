@@ -8,7 +8,7 @@ from tilewright.convolution.windows import window_arguments
 from tilewright.jit import INT64, Target
 from tilewright.kernels.direct import CORNER, direct
 from tilewright.lowering.matmul import packed
-from tilewright.lowering.tiling import choose_tiling, deal, rows_in_cache
+from tilewright.lowering.tiling import choose_tiling, deal, rows_in_cache, streams_input
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
 
@@ -37,6 +37,8 @@ class Direct(Algorithm):
         weights = packed(planner, operands.weights, self.tiling.width)
         epilogue, arguments = operands.bind(planner)
         tasks = deal(planner, self.tiling, problem.groups, problem.depth, self.block)
+        streams = problem.groups == 1 and streams_input(self.target, self.tiling, problem.depth)
+        streamed = x.strides[-2] * math.prod(window.strides) if streams else 0
         planner.call(
             planner.kernel(direct, self.tiling.gemm(epilogue, problem.depth, problem.is_delicate), window.rank),
             tasks.total,
@@ -45,6 +47,7 @@ class Direct(Algorithm):
             table=planner.scratch((tasks.block, CORNER + window.rank), INT64),
             block=tasks.block,
             panels=tasks.panels,
+            streamed=streamed,
             **window_arguments(problem, x, self.zeros(problem.channels)),
             **arguments,
         )

@@ -3,7 +3,7 @@
 from tilewright.jit import Builder, Value, View
 from tilewright.kernels.depthwise import PIXELS, Depthwise, Stencil
 from tilewright.kernels.epilogue import Output
-from tilewright.kernels.gemm import Block, Gemm, from_matrix, multiply_block, panels_argument
+from tilewright.kernels.gemm import Block, Gemm, Upcoming, from_matrix, multiply_block, panels_argument
 from tilewright.kernels.loops import pieces, product, share, walk
 
 
@@ -15,9 +15,9 @@ class _Pointwise:
         self.weights = panels_argument(k, f"{name}_weights", gemm, 3)
         self.out = Output(k, gemm.dtype, gemm.epilogue, name, scratch)
 
-    def multiply(self, pixels: View, count: Value, first: Value) -> None:
+    def multiply(self, pixels: View, count: Value, first: Value, upcoming: Upcoming | None = None) -> None:
         """Compute `count` pixels, from the one numbered `first` in the whole map."""
-        block = Block(count, lambda row: first + row, (0, self.weights.shape[0]), 0, self.out.view.shape[1])
+        block = Block(count, lambda row: first + row, (0, self.weights.shape[0]), 0, self.out.view.shape[1], upcoming)
         multiply_block(self.k, self.gemm, block, self.weights, self.out, from_matrix(pixels))
 
 
@@ -28,7 +28,7 @@ def pointwise_pair(k: Builder, first: Gemm, last: Gemm) -> None:
     start, stop = share(k, k.task, each, x.shape[0])
     pixels = expand.out.hold(start, 0)
     expand.multiply(x.shifted(start), stop - start, start)
-    project.multiply(pixels, stop - start, start)
+    project.multiply(pixels, stop - start, start, Upcoming(x[stop], each * x.strides[0]))
 
 
 def separable(k: Builder, stencil: Stencil, gemm: Gemm) -> None:
@@ -51,7 +51,9 @@ def separable(k: Builder, stencil: Stencil, gemm: Gemm) -> None:
             [*outer, tile * PIXELS],
             lambda step, *rest: middle.write(row + step, *rest),
         )
-    project.multiply(pixels, first_pixel(stop) - first, first)
+    image, *outer, tile = k.unravel(stop, grid)
+    count, unread = first_pixel(stop) - first, x[(image, *layer.window.far_corner([*outer, tile * PIXELS]))]
+    project.multiply(pixels, count, first, Upcoming(unread, count * x.strides[-2] * product(layer.window.strides)))
 
 
 def expanding(k: Builder, first: Gemm, stencil: Stencil, last: Gemm | None) -> None:
@@ -77,7 +79,8 @@ def expanding(k: Builder, first: Gemm, stencil: Stencil, last: Gemm | None) -> N
         with k.loop(k.maximum(done.value, top), k.minimum(top + span[0], height)) as row, k.when(start < stop):
             pixel = (image * height + row) * width + start
             expand.out.hold(pixel, (row + window.padding[0]) % span[0] * ring_columns)
-            expand.multiply(x[image, row].shifted(start), stop - start, pixel)
+            below = Upcoming(x[image, row + 1, start], (stop - start) * x.strides[2])
+            expand.multiply(x[image, row].shifted(start), stop - start, pixel, below)
         done.value = k.maximum(top + span[0], 0)
         top_slot = (top + window.padding[0]) % span[0]
 

@@ -5,7 +5,7 @@ from operator import and_
 
 from tilewright.jit import INT64, Builder, Value, View
 from tilewright.kernels.epilogue import Output
-from tilewright.kernels.gemm import Block, Gemm, Lookahead, Split, Sums, multiply_block, panels_argument
+from tilewright.kernels.gemm import Block, Gemm, Lookahead, Split, Sums, Upcoming, multiply_block, panels_argument
 from tilewright.kernels.loops import product, walk
 from tilewright.kernels.window import RowMap, Windows
 
@@ -18,7 +18,7 @@ def direct(k: Builder, gemm: Gemm, rank: int) -> None:
     windows, out_rows, out_channels = Windows(k, gemm.dtype, rank), RowMap(k, rank), k.size("out_channels")
     weights, out = panels_argument(k, "weights", gemm, 4), Output(k, gemm.dtype, gemm.epilogue)
     table = k.scratch("table", INT64, 2).restrided((0, CORNER + rank), (CORNER + rank, 1))
-    split, channels = Split(k, product(windows.grid), weights), windows.channels
+    split, channels, streamed = Split(k, product(windows.grid), weights), windows.channels, k.size("streamed")
 
     with walk(k, split.start, split.stop, windows.grid) as (pixel, number):
         offset, is_interior, corner = windows.locate(pixel, split.group)
@@ -36,6 +36,7 @@ def direct(k: Builder, gemm: Gemm, rank: int) -> None:
             sources = [windows.under_or_padding(offset, corner, tap) for offset, corner in zip(offsets, corners)]
             sums.add_products(sources, panel.shifted(tap * channels), channels, ahead)
 
-    first_channel = split.group * out_channels
-    block = Block(split.count, lambda row: table.load(row, OUT_ROW), split.panels, first_channel, out_channels)
+    upcoming = Upcoming(windows.last_under(k.unravel(split.stop, windows.grid)), split.count * streamed)
+    channel = split.group * out_channels
+    block = Block(split.count, lambda row: table.load(row, OUT_ROW), split.panels, channel, out_channels, upcoming)
     multiply_block(k, gemm, block, weights[split.group], out, accumulate)

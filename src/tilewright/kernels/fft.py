@@ -13,7 +13,7 @@ import numpy as np
 from tilewright.jit import Builder, Index, Status, Tile, Value, View
 from tilewright.kernels.epilogue import Epilogue, Output
 from tilewright.kernels.fft_butterflies import IMAGINARY, REAL, Complex, Transform
-from tilewright.kernels.gemm import Lookahead, Split, Sums
+from tilewright.kernels.gemm import Lookahead, Split, Sums, next_panel
 from tilewright.kernels.loops import dot, nest, pieces, product, share
 from tilewright.kernels.window import RowMap, Sliding, inside
 
@@ -136,7 +136,7 @@ def _mix(k: Builder, mirrors: View, spectra: View, weights: View, products: View
         points = [mirrors.load(pair, side) for side in range(2)]
         with k.loop(count) as number:
             sums = Sums(k, weights.dtype, MIXING_TILE)
-            ahead = Lookahead(k, weights[pair], k.index(1))
+            ahead = Lookahead(k, *next_panel(weights[pair], k.index(1)))
             with k.loop(vectors) as vector:
                 plane, depth = spectra[number * vectors + vector], k.minimum(channels - vector * lanes, lanes)
                 rows = [plane[point, part] for point in points for part in (REAL, IMAGINARY)]

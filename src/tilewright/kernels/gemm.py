@@ -73,22 +73,32 @@ class LongSums(Sums):
 
 
 class Lookahead:
-    """Fetches the next panel of weights while this one is used, at the pace that finishes both together.
+    """Fetches the memory from `start` on, `pace` elements in each step of a sum, so that it is there when needed."""
 
-    Large layers read their weights from main memory. Without this, a panel's first tile waits for all of it.
-    """
-
-    def __init__(self, k: Builder, panel: View, tiles: Value, lines: int = 1) -> None:
-        depth, width = panel.shape
-        self._next = panel.moved(depth * width).restrided((0,), (1,))
-        self._lines, self._line = lines, 64 // panel.dtype.itemsize
-        self._pace = k.minimum(pieces(width, tiles), lines * self._line)
-        self._position = k.variable(0)
+    def __init__(self, k: Builder, start: View, pace: Value, lines: int = 1) -> None:
+        self._start, self._lines, self._line = start.restrided((0,), (1,)), lines, 64 // start.dtype.itemsize
+        self._pace, self._position = k.minimum(pace, lines * self._line), k.variable(0)
 
     def advance(self) -> None:
         for line in range(self._lines):
-            self._next.prefetch(self._position.value + line * self._line)
+            self._start.prefetch(self._position.value + line * self._line)
         self._position.value += self._pace
+
+
+def next_panel(panel: View, tiles: Value) -> tuple[View, Value]:
+    """A lookahead's start and pace that fetch the next panel of weights while `tiles` tiles use this one.
+
+    Large layers read their weights from main memory. Without this, a panel's first tile waits for all of it.
+    """
+    depth, width = panel.shape
+    return panel.moved(depth * width), pieces(width, tiles)
+
+
+class Upcoming(NamedTuple):
+    """The `length` elements of input that the next block will read. With a length of 0, weights are fetched instead."""
+
+    start: View
+    length: Value
 
 
 def panels_argument(k: Builder, name: str, gemm: Gemm, rank: int) -> View:
@@ -114,6 +124,7 @@ class Block(NamedTuple):
     first_channel: Index
     channels: Index
     """The channels that all the panels make together, from `first_channel` on."""
+    upcoming: Upcoming | None = None
 
 
 Accumulate = Callable[[Sums, list[Value], View, Lookahead], None]
@@ -123,13 +134,22 @@ def multiply_block(k: Builder, gemm: Gemm, block: Block, weights: View, out: Out
     """For each panel and tile of a block, let `accumulate(sums, rows, panel, lookahead)` make sums, and write them."""
     width = weights.shape[-1]
     assert isinstance(width, int)
+    count_of_tiles, upcoming = pieces(block.rows, gemm.tile.rows), block.upcoming
+    if upcoming:
+        steps = count_of_tiles * weights.shape[1]
+        input_pace = pieces(upcoming.length, k.maximum(steps * (block.panels[1] - block.panels[0]), 1))
     with k.loop(*block.panels) as number:
         channel = block.first_channel + number * width
         count = block.channels - number * width if gemm.ragged else None
-        ahead = Lookahead(k, weights[number], pieces(block.rows, gemm.tile.rows))
+        start, pace = next_panel(weights[number], count_of_tiles)
+        if upcoming:
+            part = upcoming.start.moved((number - block.panels[0]) * steps * input_pace)
+            start, pace = part.where(upcoming.length > 0, start), k.select(upcoming.length > 0, input_pace, pace)
+        ahead = Lookahead(k, start, pace)
         with tiles(k, gemm.tile, block.rows) as (first, rows):
+            # A short sum is over before its lines arrive, so these are the next tile's.
             for row in rows:
-                out.prefetch(block.row_of(row), channel, width)
+                out.prefetch(block.row_of(row) + gemm.tile.rows, channel, width)
             sums = LongSums(k, gemm.dtype, gemm.tile, gemm.part) if gemm.part else Sums(k, gemm.dtype, gemm.tile)
             accumulate(sums, rows, weights[number], ahead)
             sums.finish()
@@ -169,5 +189,6 @@ def matmul(k: Builder, gemm: Gemm) -> None:
     out = Output(k, gemm.dtype, gemm.epilogue)
     split = Split(k, x.shape[1], weights)
     first_row = split.group * x.shape[1] + split.start
-    block = Block(split.count, lambda row: first_row + row, split.panels, 0, out.view.shape[1])
+    upcoming = Upcoming(x[split.group, split.stop], split.count * k.size("streamed"))
+    block = Block(split.count, lambda row: first_row + row, split.panels, 0, out.view.shape[1], upcoming)
     multiply_block(k, gemm, block, weights[split.group], out, from_matrix(x[split.group].shifted(split.start)))

@@ -20,6 +20,11 @@ class Sliding:
         """The input position of the first tap."""
         return [stride * place - padding for place, stride, padding in zip(position, self.strides, self.padding)]
 
+    def far_corner(self, position: Sequence[Index]) -> list[Value]:
+        """The input position of the last tap."""
+        reach = self.reach([taps - 1 for taps in self.taps])
+        return [first + further for first, further in zip(self.corner(position), reach)]
+
     def reach(self, tap: Sequence[Index]) -> list[Value]:
         """How far a tap is from the first."""
         return [dilation * place for place, dilation in zip(tap, self.dilations)]
@@ -46,9 +51,13 @@ class Windows:
         """Where a window starts in memory, whether it is clear of the padding, and its first tap's position."""
         sliding, size = self._sliding, self._x.shape[1:-1]
         corner = sliding.corner(pixel[1:])
-        far = [first + reach for first, reach in zip(corner, sliding.reach([taps - 1 for taps in sliding.taps]))]
+        far = sliding.far_corner(pixel[1:])
         offset = group * self.channels + dot([pixel[0], *corner], self._x.strides)
         return offset, inside(corner, size) & inside(far, size), corner
+
+    def last_under(self, pixel: Sequence[Value]) -> View:
+        """The input from a window's last tap on, which no earlier window has read."""
+        return self._x[(pixel[0], *self._sliding.far_corner(pixel[1:]))]
 
     def under(self, offset: Value, tap: Value) -> View:
         """The channels under a tap of the window at `offset`."""

@@ -16,7 +16,7 @@ import numpy as np
 from tilewright.jit import INT64, Builder, Status, Value
 from tilewright.kernels.cook_toom import Matrix, cook_toom
 from tilewright.kernels.epilogue import Output
-from tilewright.kernels.gemm import Gemm, Lookahead, Split, Sums, panels_argument, tiles
+from tilewright.kernels.gemm import Gemm, Lookahead, Split, Sums, next_panel, panels_argument, tiles
 from tilewright.kernels.linear_map import apply_both_ways
 from tilewright.kernels.loops import nest, pieces, product, share, walk
 from tilewright.kernels.window import RowMap, Sliding, inside
@@ -41,6 +41,9 @@ class Scheme(NamedTuple):
         return down, across
 
 
+# A large map comes from beyond L2, in more streams than the CPU follows. Asking for the pixels this many patches ahead
+# made such layers 20 to 30% faster on Zen 5, as much as fetching the whole next block during the products did.
+_INPUT_LEAD, _OUTPUT_LEAD = 2, 1
 _OUTPUT, _WEIGHTS, _INPUT = range(3)
 TABLE_COLUMNS = 3
 """A task notes where each patch starts in the output: its row in the matrix, and its place down and across."""
@@ -96,8 +99,11 @@ def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahe
             depth = layer * window.strides[0] - window.padding[0] + tap * window.dilations[0]
             plane = x[image, depth].shifted(0, 0, split.group * channels)
             lines = [[plane[i, j].where(inside((depth, i, j), x.shape[1:]), zeros) for j in columns] for i in rows]
+            lead = _INPUT_LEAD * scheme.outputs[1] * window.strides[2]
             with k.loop(0, channels, lanes) as c:
                 count = channels - c if ragged_input else None
+                for i, j in grid_of(rows, columns[-scheme.outputs[1] :]):
+                    plane.prefetch(i, j + lead, c)
                 square = [[line.vector(c, count=count) for line in row] for row in lines]
                 for point, value in enumerate(_flat(apply_both_ways(k, *scheme.matrices(_INPUT), square))):
                     transformed.store(point, number - split.start, start + c, value=value)
@@ -110,7 +116,7 @@ def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahe
             with k.loop(scheme.points) as at:
                 skip, terms = (spans.load(at, place) * window.taps[0] * channels for place in range(2))
                 factors = weights[split.group, first + panel, at]
-                ahead = Lookahead(k, factors, pieces(split.count, gemm.tile.rows), lookahead_lines)
+                ahead = Lookahead(k, *next_panel(factors, pieces(split.count, gemm.tile.rows)), lookahead_lines)
                 with tiles(k, gemm.tile, split.count) as (top_slot, slots):
                     sums, pixels = Sums(k, dtype, gemm.tile), [transformed[at, slot].shifted(skip) for slot in slots]
                     sums.add_products(pixels, factors.shifted(skip), terms, ahead)
@@ -127,8 +133,10 @@ def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahe
                 check.value = k.fma(totals[0][0] + totals[0][-1] + (totals[-1][0] + totals[-1][-1]), 0.0, check.value)
                 channel, count = split.group * out_channels + first * width + c, remaining - c if gemm.ragged else None
                 for (i, row), (j, column) in grid_of(enumerate(rows), enumerate(columns)):
+                    place = first_row + i * down + j * across
                     with k.when(row < window.out_size[1]), k.when(column < window.out_size[2]):
-                        out.write(first_row + i * down + j * across, channel, totals[i][j], count)
+                        out.prefetch(place + _OUTPUT_LEAD * scheme.outputs[1] * across, channel, lanes)
+                        out.write(place, channel, totals[i][j], count)
     k.fail_if(insists_on_finite & ~k.all(check.value.equals(0)), Status.NOT_FINITE)
 
 

@@ -5,7 +5,7 @@ import math
 from tilewright.kernels import gemm
 from tilewright.lowering.elementwise import copy, fill
 from tilewright.lowering.tail import Tail
-from tilewright.lowering.tiling import choose_tiling, deal, rows_in_cache
+from tilewright.lowering.tiling import choose_tiling, deal, rows_in_cache, streams_input
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
@@ -45,4 +45,7 @@ def multiply(planner: Planner, x: Array, weights: Array, out: Array, tail: Tail,
     epilogue, arguments = tail.bind(planner, out, x)
     tasks = deal(planner, tiling, batch, depth, rows_in_cache(planner.target, depth * x.dtype.itemsize))
     kernel = planner.kernel(gemm.matmul, tiling.gemm(epilogue, depth, careful))
-    planner.call(kernel, tasks.total, x=x, weights=panels, block=tasks.block, panels=tasks.panels, **arguments)
+    streamed = x.strides[1] * streams_input(planner.target, tiling, depth)
+    planner.call(
+        kernel, tasks.total, x=x, weights=panels, block=tasks.block, panels=tasks.panels, streamed=streamed, **arguments
+    )

@@ -105,3 +105,9 @@ def deal(planner: Planner, tiling: Tiling, groups: int, depth: int, most_rows: i
 def rows_in_cache(target: Target, row_bytes: int) -> int:
     """The rows of a block. Every panel passes over its pixels, so they take a quarter of L2 at most."""
     return max(24, min(target.l2_bytes // 4 // max(row_bytes, 1), 256))
+
+
+def streams_input(target: Target, tiling: Tiling, depth: int) -> bool:
+    """Whether a kernel should fetch its input ahead, and not its weights, which stay in L2 from block to block."""
+    weight_bytes = depth * tiling.columns * tiling.dtype.itemsize
+    return tiling.rows > 2 * tiling.columns and weight_bytes <= target.l2_bytes // 2

@@ -102,8 +102,8 @@ def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahe
             lead = _INPUT_LEAD * scheme.outputs[1] * window.strides[2]
             with k.loop(0, channels, lanes) as c:
                 count = channels - c if ragged_input else None
-                for i, j in grid_of(rows, columns[-scheme.outputs[1] :]):
-                    plane.prefetch(i, j + lead, c)
+                for row, column in grid_of(rows, columns[-scheme.outputs[1] :]):
+                    plane.prefetch(row, column + lead, c)
                 square = [[line.vector(c, count=count) for line in row] for row in lines]
                 for point, value in enumerate(_flat(apply_both_ways(k, *scheme.matrices(_INPUT), square))):
                     transformed.store(point, number - split.start, start + c, value=value)
@@ -133,10 +133,10 @@ def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahe
                 check.value = k.fma(totals[0][0] + totals[0][-1] + (totals[-1][0] + totals[-1][-1]), 0.0, check.value)
                 channel, count = split.group * out_channels + first * width + c, remaining - c if gemm.ragged else None
                 for (i, row), (j, column) in grid_of(enumerate(rows), enumerate(columns)):
-                    place = first_row + i * down + j * across
+                    pixel = first_row + i * down + j * across
                     with k.when(row < window.out_size[1]), k.when(column < window.out_size[2]):
-                        out.prefetch(place + _OUTPUT_LEAD * scheme.outputs[1] * across, channel, lanes)
-                        out.write(place, channel, totals[i][j], count)
+                        out.prefetch(pixel + _OUTPUT_LEAD * scheme.outputs[1] * across, channel, lanes)
+                        out.write(pixel, channel, totals[i][j], count)
     k.fail_if(insists_on_finite & ~k.all(check.value.equals(0)), Status.NOT_FINITE)
 
 

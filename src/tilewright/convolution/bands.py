@@ -50,7 +50,9 @@ def _letter(problem: Problem) -> str:
 
 
 def _outgrows_cache(problem: Problem, target: Target) -> bool:
-    return problem.pixels * problem.groups * problem.out_channels * problem.dtype.itemsize > target.l2_bytes
+    """A map a little over L2 costs less to pass on than a band does, unless it dwarfs the layer's input."""
+    most = target.l2_bytes * (1 if problem.out_channels >= 4 * problem.channels else 3)
+    return problem.pixels * problem.groups * problem.out_channels * problem.dtype.itemsize > most
 
 
 def _weights_fit(problems: Sequence[Problem], target: Target) -> bool:

@@ -44,7 +44,7 @@ class Direct(Algorithm):
             tasks.total,
             weights=weights,
             out_channels=problem.out_channels,
-            table=planner.scratch((tasks.block, CORNER + window.rank), INT64),
+            table=planner.scratch((CORNER + window.rank, tasks.block + self.target.lanes(INT64)), INT64),
             block=tasks.block,
             panels=tasks.panels,
             streamed=streamed,

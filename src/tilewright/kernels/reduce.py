@@ -177,6 +177,9 @@ def softmax(k: Builder, dtype: np.dtype, may_be_masked: bool) -> None:
             largest = k.select(largest.equals(lowest(dtype)), 0, largest)
 
         def exponential(at: Value, count: Value | None) -> Value:
+            # This pass has the most arithmetic, so the next row arrives behind it.
+            x.prefetch(row + 1, at)
+            out.prefetch(row + 1, at)
             value = m.decay(x.vector(row, at, count=count) - largest)
             out.store(row, at, value=value, count=count)
             return value

@@ -85,6 +85,8 @@ def fft(k: Builder, options: Spectral) -> None:
     spectra, products = _planes(k, "spectra", dtype), _planes(k, "products", dtype)
     split, window = Split(k, x.shape[0] * tiles.pairs, weights), tiles.window
     check = k.variable(k.zeros(dtype))
+    # The pixels that lie this many outputs further on, in the next tile, are fetched meanwhile.
+    lead = tiles.outputs[-1] * tiles.phases[-1]
 
     def read(pair: Value, vector: Value, plane: View) -> None:
         """Transform one vector of channels of a pair of tiles."""
@@ -94,6 +96,7 @@ def fft(k: Builder, options: Spectral) -> None:
             with nest(k, transform.lengths) as point:
                 position = [start + step for start, step in zip(corner, window.reach(point))]
                 line = x[(image, *position)].shifted(split.group * channels + vector * lanes)
+                line.prefetch(lead * window.strides[-1] * x.strides[-2])
                 line = line.where(exists & inside(position, x.shape[1:]), zeros)
                 plane.store(_point(point, transform.lengths), part, 0, value=line.vector(0, count=count))
         transform.forward(plane)
@@ -110,7 +113,9 @@ def fft(k: Builder, options: Spectral) -> None:
                 # Zero times anything finite is zero, so `check` stays zero until a sum is NaN or infinite.
                 check.value = k.fma(total, 0.0, check.value)
                 position = [at + step * phases for at, step, phases in zip(first, steps, tiles.phases)]
-                out.write(out_rows.row((image, *position)), split.group * out_channels + vector * lanes, total, count)
+                row, channel = out_rows.row((image, *position)), split.group * out_channels + vector * lanes
+                out.prefetch(row + lead, channel, lanes)
+                out.write(row, channel, total, count)
 
     if options.depthwise:
         with k.loop(*split.panels) as panel, k.loop(split.start, split.stop) as pair:

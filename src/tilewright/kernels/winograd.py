@@ -99,7 +99,7 @@ def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahe
             depth = layer * window.strides[0] - window.padding[0] + tap * window.dilations[0]
             plane = x[image, depth].shifted(0, 0, split.group * channels)
             lines = [[plane[i, j].where(inside((depth, i, j), x.shape[1:]), zeros) for j in columns] for i in rows]
-            lead = _INPUT_LEAD * scheme.outputs[1] * window.strides[2]
+            lead = _INPUT_LEAD * scheme.outputs[1] * window.strides[2] * window.dilations[2]
             with k.loop(0, channels, lanes) as c:
                 count = channels - c if ragged_input else None
                 for row, column in grid_of(rows, columns[-scheme.outputs[1] :]):

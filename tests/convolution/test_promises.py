@@ -177,3 +177,14 @@ def test_a_sum_of_millions_of_terms_keeps_its_accuracy(algorithm):
 def test_a_forced_winograd_that_would_lose_accuracy_is_refused():
     with pytest.raises(tw.UnsupportedError, match="rounding error over 1024 channels"):
         tw.conv(random(1, 1024, 8, 8), random(1, 1024, 5, 5), algorithm="winograd4")
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+def test_channels_of_very_different_scales_keep_their_accuracy(taps):
+    """Trained networks have such channels. A method that adds them together, as Strassen's does, loses digits."""
+    generator = np.random.default_rng(0)
+    inputs, outputs = 10 ** generator.uniform(-2, 2, (2, 384, 1, 1))
+    x = (generator.standard_normal((1, 384, 32, 32)) * inputs).astype(np.float32)
+    weight = (generator.standard_normal((384, 384, taps, taps)) / inputs * outputs[:, None]).astype(np.float32)
+    expected = conv(x, weight) / outputs
+    assert np.abs(tw.conv(x, weight) / outputs - expected).max() <= 2e-5 * np.abs(expected).max()

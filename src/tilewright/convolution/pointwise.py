@@ -3,7 +3,6 @@
 from tilewright.convolution.algorithm import Cost, NotApplicable, Operands
 from tilewright.convolution.direct import Direct
 from tilewright.convolution.geometry import Problem
-from tilewright.convolution.strassen import multiply_by_strassen, strassen_pays
 from tilewright.jit import Target
 from tilewright.lowering.matmul import multiply
 from tilewright.runtime.planner import Planner
@@ -25,8 +24,5 @@ class Pointwise(Direct):
         if matrix is None:
             # The rows are not evenly spaced, so the product takes them from a table, as `direct` does.
             return super().lower(planner, operands)
-        if planner.finite and not planner.settings.exact and strassen_pays(problem, self.target):
-            factors = operands.weights.view((problem.channels, problem.out_channels))
-            return multiply_by_strassen(planner, matrix.view(matrix.shape[1:]), factors, operands.out, operands.tail)
         weights = operands.weights.view((1, problem.channels, problem.out_channels))
         multiply(planner, matrix, weights, operands.out, operands.tail, problem.is_delicate)

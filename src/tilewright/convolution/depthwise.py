@@ -18,8 +18,8 @@ from tilewright.runtime.planner import Planner
 _MOST_CHANNELS = 32
 # To start and store one tile, and to start one line of taps.
 _TILE_CYCLES, _LINE_CYCLES = 20, 3
-# To test and load one input vector. A broadcast's address changes with the channel, so it takes longer.
-_LOAD_CYCLES, _BROADCAST_CYCLES = 1.4, 2.3
+# To test and load one input vector.
+_LOAD_CYCLES = 1.4
 
 
 class Depthwise(Algorithm):
@@ -47,8 +47,7 @@ class Depthwise(Algorithm):
         problem, (taps, stride, dilation) = self.problem, self.stencil[2:5]
         run = min(taps, RUN)
         loads = min(PIXELS * run, (PIXELS - 1) * stride + (run - 1) * dilation + 1) * taps / max(run, 1)
-        load = _LOAD_CYCLES if self.groups_in_vector else _BROADCAST_CYCLES
-        line = _LINE_CYCLES + max(PIXELS * taps / self.target.multiply_adds, loads * load)
+        line = _LINE_CYCLES + max(PIXELS * taps / self.target.multiply_adds, loads * _LOAD_CYCLES)
         return self.vectors * (_TILE_CYCLES + math.prod(problem.window.taps[:-1]) * problem.channels * line)
 
     def cost(self) -> Cost:

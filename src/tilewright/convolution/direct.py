@@ -13,7 +13,7 @@ from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
 
 # To find where one row of a tile reads one run of taps.
-_TAP_CYCLES = 1
+_TAP_CYCLES = 1.5
 
 
 class Direct(Algorithm):

@@ -73,6 +73,8 @@ def main(
 
 def first_result(program: str, folder: Path, threads: int, cache: str) -> tuple[float, np.ndarray]:
     environment = os.environ | {"TILEWRIGHT_CACHE": str(folder / cache), "ORT_DISABLE_TELEMETRY": "1"}
+    # An installed package comes with its bytecode, and a checkout needs leave to write it.
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     command = [sys.executable, "-c", program, str(folder), str(threads)]
     start = time.perf_counter()
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as child:

@@ -69,7 +69,7 @@ class Winograd(Algorithm):
     def _block(self) -> int:
         """The patches of one task. Each block reads all the weights, so large weights are worth a block beyond L2."""
         fitting = self.target.l2_bytes // 3 // self.patch_bytes
-        return max(min(fitting, 48), 12 if self.weight_bytes <= 2 * self.target.l2_bytes else 54)
+        return max(min(fitting, 48), 12 if self.weight_bytes <= 2 * self.target.l2_bytes else 72)
 
     def cost(self) -> Cost:
         problem, tiling, points = self.problem, self.tiling, self.scheme.points

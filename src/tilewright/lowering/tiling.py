@@ -8,18 +8,20 @@ import numpy as np
 from tilewright.jit import Target, Tile
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.gemm import Gemm
-from tilewright.runtime.memory import ceil_div
+from tilewright.runtime.memory import CACHE_LINE, ceil_div
 from tilewright.runtime.planner import Planner
 
 MANY_ROWS = 840
 """Every height divides this, so no tile is favoured by it."""
 _FMA_LATENCY = 4
 _LOADS_PER_CYCLE = 2
+# A deep panel outgrows L1, so each tile reads it from L2. On 16 rows, 4x4 tiles waited for that, and 8x2 saved 22%.
+_L2_CYCLES_PER_LINE = 2.5
 # A float32 sum of this many terms is off by 7e-6 of the largest result.
 _MOST_TERMS = 1 << 15
 # The terms in each part of such a sum, and in each part of one that is worth 5% more time for a third of the error.
 _LONG_PART, _CAREFUL_PART = 2048, 64
-# Each height is another kernel to compile, so a shorter tile has to save this share of the time. On more rows than
+# Each tile is another kernel to compile, so an unusual one has to save this share of the time. On more rows than
 # these it saves little, and a model that meets many sizes would keep stopping for kernels.
 _WORTH_A_KERNEL, _FEW_ROWS = 0.04, 56
 
@@ -54,20 +56,27 @@ class Tiling(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def choose_tiling(target: Target, dtype: np.dtype, rows: int, columns: int) -> Tiling:
-    """The fastest tile. Its width depends on the columns alone, so weights are packed once for all sizes of input."""
+    """The fastest tile. Unless the rows are few it depends on the columns alone, so weights are seldom packed twice."""
     lanes = target.lanes(dtype)
 
     def step_cycles(tile: Tile) -> float:
         return max(tile.rows * tile.vectors / target.multiply_adds, sum(tile) / _LOADS_PER_CYCLE, _FMA_LATENCY)
 
-    def time(tile: Tile, rows: int) -> float:
-        return ceil_div(rows, tile.rows) * ceil_div(columns, tile.vectors * lanes) * step_cycles(tile)
+    def covering(tile: Tile, rows: int) -> int:
+        return ceil_div(rows, tile.rows) * ceil_div(columns, tile.vectors * lanes)
 
-    tallest = min(target.gemm_tiles, key=lambda tile: time(tile, MANY_ROWS))
-    heights = [1] if rows == 1 else range(tallest.rows, 3, -1) if rows <= _FEW_ROWS else [tallest.rows]
-    best = min((Tile(height, tallest.vectors) for height in heights), key=lambda tile: time(tile, rows))
-    if rows > 1 and time(best, rows) >= (1 - _WORTH_A_KERNEL) * time(tallest, rows):
-        best = tallest
+    def time_on_few(tile: Tile) -> float:
+        reading = tile.vectors * target.vector_bytes / CACHE_LINE * _L2_CYCLES_PER_LINE
+        return covering(tile, rows) * max(step_cycles(tile), reading)
+
+    best = min(target.gemm_tiles, key=lambda tile: covering(tile, MANY_ROWS) * step_cycles(tile))
+    if rows == 1:
+        best = Tile(1, best.vectors)
+    elif rows <= _FEW_ROWS:
+        # Half as wide, a tile can be taller, and then asks less of L2.
+        for tallest in [best, *(tile for tile in target.gemm_tiles if 2 * tile.vectors == best.vectors > 2)]:
+            other = min((Tile(height, tallest.vectors) for height in range(tallest.rows, 3, -1)), key=time_on_few)
+            best = other if time_on_few(other) < (1 - _WORTH_A_KERNEL) * time_on_few(best) else best
     return Tiling(dtype, best, rows, columns, best.vectors * lanes, step_cycles(best))
 
 

@@ -44,6 +44,8 @@ AlgorithmName = Literal[
 
 # Skipping so few never pays, and many trained layers have some: they are planned as quickly as those with none.
 _FEW_ZEROS = 0.2
+# On a depthwise layer, FFT draws level at about a hundred taps, and no other algorithm comes near.
+_FEW_TAPS = 25
 
 
 class Candidate(NamedTuple):
@@ -84,8 +86,12 @@ def select(problem: Problem, target: Target, asked: str = "auto", exact: bool = 
     """`asked` is auto, an algorithm's name, or `winograd` for the best of that family."""
     if problem.pattern and problem.pattern.zeros < _FEW_ZEROS and asked == "auto":
         return select(replace(problem, pattern=None), target, asked, exact, finite)
-    if asked == "auto" and problem.groups == 1 and problem.window.is_pointwise and not problem.pattern:
-        return Choice("pointwise", Pointwise(problem, target), "it is a plain matrix product")
+    # Each new size is planned anew, so the common layers that have one clear winner are spared the estimates.
+    if asked == "auto" and not problem.pattern:
+        if problem.groups == 1 and problem.window.is_pointwise:
+            return Choice("pointwise", Pointwise(problem, target), "it is a plain matrix product")
+        if problem.groups > 1 and problem.channels == problem.out_channels == 1 and 0 < problem.depth <= _FEW_TAPS:
+            return Choice("depthwise", Depthwise(problem, target), "it is depthwise, with a small kernel")
     if asked == "auto":
         return _fastest([each for each in candidates(problem, target, exact, finite) if not each.objection])
     family = [each for each in candidates(problem, target, exact) if each.name.startswith(asked)]

@@ -21,7 +21,7 @@ class NotFiniteError(Error):
     """A transformed convolution met NaN or infinity. Whoever built the plan runs a direct one instead."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Step:
     """A piece of a plan as a user sees it: some ops, and how they are computed."""
 

@@ -8,6 +8,7 @@ import pytest
 import tilewright as tw
 from tests.convolution.cases import FOR_3X3, GENERAL, WINOGRAD, Case
 from tests.reference import assert_close, conv, random
+from tilewright.lowering.tiling import choose_tiling
 from tilewright.runtime.plan import Plan
 
 WIDE = Case((24, 24), (3, 3), 64, 64, padding=1, has_bias=False)
@@ -188,3 +189,24 @@ def test_channels_of_very_different_scales_keep_their_accuracy(taps):
     weight = (generator.standard_normal((384, 384, taps, taps)) / inputs * outputs[:, None]).astype(np.float32)
     expected = conv(x, weight) / outputs
     assert np.abs(tw.conv(x, weight) / outputs - expected).max() <= 2e-5 * np.abs(expected).max()
+
+
+def test_one_layer_serves_small_and_large_maps_in_turn(target):
+    weight = random(64, 24, 3, 3)
+    layer, maps = tw.Conv(weight, padding=1, algorithm="winograd4"), [random(1, 24, size, size) for size in (16, 40)]
+    results = [layer(x) for x in maps]
+    for x, result in zip(maps, results):
+        assert_close(result, conv(x, weight, padding=1))
+        assert np.array_equal(layer(x), result)
+
+
+def test_a_matrix_is_packed_in_one_width_for_any_number_of_rows(target):
+    widths = {choose_tiling(target, np.dtype(np.float32), rows, 512).width for rows in range(1, 100)}
+    assert len(widths) == 1
+
+
+@pytest.mark.parametrize("size", [(4000, 1), (500, 5), (40, 40)])
+def test_a_depthwise_layer_gets_an_algorithm_near_the_lowest_estimate(size):
+    report = tw.Conv(random(64, 1, 9, 1), groups=64).explain(random(1, 64, *size))
+    estimates = {each.name: each.estimated_seconds for each in report.candidates if each.applies}
+    assert estimates[report.algorithm] <= 1.3 * min(estimates.values())

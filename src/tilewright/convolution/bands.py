@@ -51,6 +51,7 @@ def _letter(problem: Problem) -> str:
 
 def _outgrows_cache(problem: Problem, target: Target) -> bool:
     """A map a little over L2 costs less to pass on than a band does, unless it dwarfs the layer's input."""
+    # On Zen 5, bands of up to three times L2 lost 2 to 3% of an OCR model, and gained 2% of MobileNetV2.
     most = target.l2_bytes * (1 if problem.out_channels >= 4 * problem.channels else 3)
     return problem.pixels * problem.groups * problem.out_channels * problem.dtype.itemsize > most
 

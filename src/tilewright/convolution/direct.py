@@ -12,7 +12,7 @@ from tilewright.lowering.tiling import choose_tiling, deal, rows_in_cache, strea
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
 
-# To find where one row of a tile reads one run of taps.
+# To find where one row of a tile reads one run of taps. It was fitted to layers of one input channel, on Zen 5.
 _TAP_CYCLES = 1.5
 
 

@@ -16,6 +16,7 @@ from tilewright.convolution.pruned import Pruned
 from tilewright.convolution.winograd import Winograd
 from tilewright.errors import UnsupportedError
 from tilewright.jit import Target
+from tilewright.kernels.depthwise import PIXELS
 
 ALGORITHMS: dict[str, Callable[[Problem, Target], Algorithm]] = {
     "pointwise": Pointwise,
@@ -44,7 +45,7 @@ AlgorithmName = Literal[
 
 # Skipping so few never pays, and many trained layers have some: they are planned as quickly as those with none.
 _FEW_ZEROS = 0.2
-# On a depthwise layer, FFT draws level at about a hundred taps, and no other algorithm comes near.
+# On a depthwise layer whose lines fill most of a tile, no other algorithm draws level before about a hundred taps.
 _FEW_TAPS = 25
 
 
@@ -90,7 +91,8 @@ def select(problem: Problem, target: Target, asked: str = "auto", exact: bool = 
     if asked == "auto" and not problem.pattern:
         if problem.groups == 1 and problem.window.is_pointwise:
             return Choice("pointwise", Pointwise(problem, target), "it is a plain matrix product")
-        if problem.groups > 1 and problem.channels == problem.out_channels == 1 and 0 < problem.depth <= _FEW_TAPS:
+        is_depthwise = problem.groups > 1 and problem.channels == problem.out_channels == 1
+        if is_depthwise and 0 < problem.depth <= _FEW_TAPS and problem.window.out_size[-1] > PIXELS // 2:
             return Choice("depthwise", Depthwise(problem, target), "it is depthwise, with a small kernel")
     if asked == "auto":
         return _fastest([each for each in candidates(problem, target, exact, finite) if not each.objection])

@@ -14,13 +14,16 @@ OUT_ROW, OFFSET, IS_INTERIOR, CORNER = range(4)
 
 
 def direct(k: Builder, gemm: Gemm, rank: int) -> None:
-    """out[pixel, o] = epilogue(sum over taps t and channels c of x[pixel's window at t, c] * weights[t, c, o])."""
+    """out[pixel, o] = epilogue(sum over taps t and channels c of x[pixel's window at t, c] * weights[t, c, o]).
+
+    `streamed` is how much input to fetch ahead for each pixel, as in `Upcoming`.
+    """
     windows, out_rows, out_channels = Windows(k, gemm.dtype, rank), RowMap(k, rank), k.size("out_channels")
     weights, out = panels_argument(k, "weights", gemm, 4), Output(k, gemm.dtype, gemm.epilogue)
     table, lanes = k.scratch("table", INT64, 2), k.target.lanes(INT64)
     split, channels, streamed = Split(k, product(windows.grid), weights), windows.channels, k.size("streamed")
 
-    # The last vector may spill past its line. The next line, or the table's spare end, takes that.
+    # A run's last vector may pass its end. The next run overwrites that, and each fact has a spare vector at its end.
     with runs(k, split.start, split.stop, windows.grid) as (index, first, length), k.loop(0, length, lanes) as step:
         pixels = [*index[:-1], index[-1] + step + k.lane_numbers(lanes).astype(INT64)]
         offset, is_interior, corner = windows.locate(pixels, split.group)

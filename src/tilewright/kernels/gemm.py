@@ -147,7 +147,7 @@ def multiply_block(k: Builder, gemm: Gemm, block: Block, weights: View, out: Out
             start, pace = part.where(upcoming.length > 0, start), k.select(upcoming.length > 0, input_pace, pace)
         ahead = Lookahead(k, start, pace)
         with tiles(k, gemm.tile, block.rows) as (first, rows):
-            # A short sum is over before its lines arrive, so these are the next tile's.
+            # A short sum is over before its lines arrive, so these lie one tile further on.
             for row in rows:
                 out.prefetch(block.row_of(row) + gemm.tile.rows, channel, width)
             sums = LongSums(k, gemm.dtype, gemm.tile, gemm.part) if gemm.part else Sums(k, gemm.dtype, gemm.tile)
@@ -184,7 +184,10 @@ class Split:
 
 
 def matmul(k: Builder, gemm: Gemm) -> None:
-    """out[b * M + m, n] = epilogue(sum over c of x[b, m, c] * weights[b, c, n]), where x has M rows."""
+    """out[b * M + m, n] = epilogue(sum over c of x[b, m, c] * weights[b, c, n]), where x has M rows.
+
+    `streamed` is how much input to fetch ahead for each row, as in `Upcoming`.
+    """
     x, weights = k.tensor("x", gemm.dtype, 3), panels_argument(k, "weights", gemm, 4)
     out = Output(k, gemm.dtype, gemm.epilogue)
     split = Split(k, x.shape[1], weights)

@@ -105,7 +105,7 @@ class Recurrence:
         rows = [state[k.minimum(self._rows - 1, row)] for row in range(self.gemm.tile.rows)]
         with k.loop(weights.shape[0]) as number:
             sums, panel = Sums(k, self.gemm.dtype, self.gemm.tile), weights[number]
-            sums.add_products(rows, panel, self.size, Lookahead(k, panel, k.index(1), lines=0))
+            sums.add_products(rows, panel, self.size, Lookahead(k, panel, pace=k.index(0), lines=0))
             for row, totals in enumerate(sums.rows):
                 for j, total in enumerate(totals):
                     self.sums.store(row, number * panel.shape[1] + j * sums.lanes, value=total.value)

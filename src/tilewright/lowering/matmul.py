@@ -45,7 +45,7 @@ def multiply(planner: Planner, x: Array, weights: Array, out: Array, tail: Tail,
     epilogue, arguments = tail.bind(planner, out, x)
     tasks = deal(planner, tiling, batch, depth, rows_in_cache(planner.target, depth * x.dtype.itemsize))
     kernel = planner.kernel(gemm.matmul, tiling.gemm(epilogue, depth, careful))
-    streamed = x.strides[1] * streams_input(planner.target, tiling, depth)
+    streamed = x.strides[1] if streams_input(planner.target, tiling, depth) else 0
     planner.call(
         kernel, tasks.total, x=x, weights=panels, block=tasks.block, panels=tasks.panels, streamed=streamed, **arguments
     )

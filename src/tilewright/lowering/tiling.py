@@ -55,8 +55,12 @@ class Tiling(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def choose_tiling(target: Target, dtype: np.dtype, rows: int, columns: int) -> Tiling:
-    """The fastest tile. Unless the rows are few it depends on the columns alone, so weights are seldom packed twice."""
+def choose_tiling(target: Target, dtype: np.dtype, rows: int, columns: int, may_narrow: bool = False) -> Tiling:
+    """The fastest tile. Its width depends on the columns alone, so weights are packed once for all sizes of input.
+
+    With `may_narrow`, few rows may get half that width, which costs a second packing. Such a tile can be taller, and
+    then asks less of L2.
+    """
     lanes = target.lanes(dtype)
 
     def step_cycles(tile: Tile) -> float:
@@ -73,8 +77,8 @@ def choose_tiling(target: Target, dtype: np.dtype, rows: int, columns: int) -> T
     if rows == 1:
         best = Tile(1, best.vectors)
     elif rows <= _FEW_ROWS:
-        # Half as wide, a tile can be taller, and then asks less of L2.
-        for tallest in [best, *(tile for tile in target.gemm_tiles if 2 * tile.vectors == best.vectors > 2)]:
+        halves = [tile for tile in target.gemm_tiles if may_narrow and tile.vectors == best.vectors / 2]
+        for tallest in [best, *halves]:
             other = min((Tile(height, tallest.vectors) for height in range(tallest.rows, 3, -1)), key=time_on_few)
             best = other if time_on_few(other) < (1 - _WORTH_A_KERNEL) * time_on_few(best) else best
     return Tiling(dtype, best, rows, columns, best.vectors * lanes, step_cycles(best))
@@ -118,5 +122,6 @@ def rows_in_cache(target: Target, row_bytes: int) -> int:
 
 def streams_input(target: Target, tiling: Tiling, depth: int) -> bool:
     """Whether a kernel should fetch its input ahead, and not its weights, which stay in L2 from block to block."""
+    # The input is to the weights as the rows are to the columns, and only one of them can be fetched.
     weight_bytes = depth * tiling.columns * tiling.dtype.itemsize
     return tiling.rows > 2 * tiling.columns and weight_bytes <= target.l2_bytes // 2

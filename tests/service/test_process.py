@@ -137,6 +137,36 @@ def test_ctrl_c_ends_a_run_of_many_minutes_and_the_model_works_on(tmp_path):
     assert finish(process) == ["True"]
 
 
+def test_ctrl_c_at_each_call_inside_llvmlite_arrives_and_frees_nothing_twice():
+    script = """
+        import gc, itertools, signal
+
+        def interrupt(frame, event, _):
+            if event == "call" and frame.f_code.co_name in ("close", "detach", "__init__", "_dispose"):
+                if "llvmlite" in frame.f_code.co_filename and not is_finalising(frame) and next(calls) == moment:
+                    signal.raise_signal(signal.SIGINT)
+
+        def is_finalising(frame):
+            return frame is not None and (frame.f_code.co_name == "__del__" or is_finalising(frame.f_back))
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        compile_anew()
+        for moment in itertools.count():
+            calls = itertools.count()
+            try:
+                sys.setprofile(interrupt)
+                compile_anew()
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.setprofile(None)
+            gc.collect()
+        print(moment == next(calls) > 20, signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    """
+    assert lines_of(COMPILE_ANEW + script) == ["True True"]
+
+
 def test_ctrl_c_at_any_moment_of_a_compile_or_a_cold_call_harms_nothing(model_path):
     script = """
         import ctypes, gc, signal, threading

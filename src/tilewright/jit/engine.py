@@ -13,6 +13,7 @@ import llvmlite.binding as llvm
 
 from tilewright import forking
 from tilewright.errors import OutOfMemoryError, UnsupportedError
+from tilewright.jit.signals import signals_deferred
 from tilewright.jit.target import Target
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
@@ -63,12 +64,13 @@ class Code:
     """Whether any has been loaded since LLVM was last unmapped."""
 
     def __init__(self, object_code: bytes, target: Target, functions: Iterable[str]) -> None:
-        for name in functions:
-            llvm.add_symbol(name, c_function(name))
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
-        self._engine.finalize_object()
-        self.address: int = self._engine.get_function_address("kernel")
+        with signals_deferred():
+            for name in functions:
+                llvm.add_symbol(name, c_function(name))
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
+            self._engine.finalize_object()
+            self.address: int = self._engine.get_function_address("kernel")
         Code.is_any_new = True
 
     def keep_for_ever(self) -> None:
@@ -125,18 +127,16 @@ def _check_address_space() -> None:
 
 def _emitted(text: str, target: Target, emit: Callable[[llvm.TargetMachine, llvm.ModuleRef], Any]) -> Any:
     _check_address_space()
-    with lock, _machine(target) as machine:
-        context = llvm.create_context()
-        try:
-            with llvm.parse_assembly(text, context) as module:
-                _optimise(module, machine)
-                result = emit(machine, module)
-        except BaseException:
-            # Ctrl-C can leave a module open, and closing that after its context would crash. So the context leaks.
-            context.detach()
-            raise
-        context.close()
-    return result
+    # llvmlite frees an object and then marks it as freed. Ctrl-C between the two would have it freed again.
+    with (
+        lock,
+        signals_deferred(),
+        _machine(target) as machine,
+        llvm.create_context() as context,
+        llvm.parse_assembly(text, context) as module,
+    ):
+        _optimise(module, machine)
+        return emit(machine, module)
 
 
 def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:

@@ -77,7 +77,11 @@ def _start_openvino(name: str, source: str | bytes, feeds: Feeds, threads: int) 
         return Engine(name, openvino.__version__.partition("-")[0], lambda: compiled(feeds).to_tuple(), precision)
 
     default = core.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
-    return [start(precision) for precision in dict.fromkeys([FULL_PRECISION, default])]
+    engines = [start(FULL_PRECISION)]
+    # Under ONEDNN_MAX_CPU_ISA it still names bfloat16 as its default, but may no longer run it.
+    if default != FULL_PRECISION and not os.environ.get("ONEDNN_MAX_CPU_ISA"):
+        engines.append(start(default))
+    return engines
 
 
 PEERS = {"ONNX Runtime": ("onnxruntime", _start_onnxruntime), "OpenVINO": ("openvino", _start_openvino)}

@@ -169,6 +169,7 @@ class _Task:
                 count = channels - channel if self.strip.ragged else None
                 for step, (row, vector) in enumerate(zip(out_rows, vectors)):
                     with k.when(pixel + step < self.count):
+                        self.out.prefetch(row + 2 * self.quad, first + channel, self.lanes)
                         self.out.write(row, first + channel, vector, count)
 
 

@@ -1,0 +1,72 @@
+"""What any release stored opens, whole, in this one."""
+
+import json
+import pickle
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+
+from tests.releases import samples
+from tests.releases.samples import BIAS, IMAGE, MATRIX, WEIGHTS
+from tilewright import sparse
+from tilewright.graph import Graph, Tensor
+
+
+def expected(bias=BIAS):
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(IMAGE[0], ((0, 0), (1, 1), (1, 1))), (3, 3), (1, 2))
+    return np.maximum(np.einsum("cyxij,ocij->oyx", windows, WEIGHTS) + bias[:, None, None], 0)[None]
+
+
+def unpickled(release, name):
+    return pickle.loads((release / f"{name}.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("name", ["model", "layer"])
+def test_a_pickled_model_or_layer_runs(release, name):
+    np.testing.assert_array_equal(unpickled(release, name)(IMAGE), expected())
+
+
+def test_pickled_sparse_tensors_are_whole(release):
+    tensors = unpickled(release, "sparse_tensors")
+    assert [type(tensor) for tensor in tensors.values()] == [sparse.CooTensor, sparse.CsrTensor]
+    for tensor in tensors.values():
+        np.testing.assert_array_equal(tensor.T.to_dense(), MATRIX.T, strict=True)
+
+
+def test_pickled_logical_tensors_are_whole(release):
+    assert unpickled(release, "logical_tensors") == samples.logical_tensors()
+
+
+@pytest.mark.parametrize("name", samples.SPARSE_FILES)
+def test_a_sparse_file_is_read(release, name):
+    np.testing.assert_array_equal(sparse.read(release / name).to_dense(), MATRIX)
+
+
+def test_a_saved_graph_runs(release):
+    (partition,) = Graph.from_json(release / "graph.json").get_partitions()
+    compiled = partition.compile(partition.input_ports, partition.output_ports)
+    (result,) = compiled.execute(list(map(Tensor, partition.input_ports, (IMAGE, WEIGHTS))))
+    np.testing.assert_allclose(result.numpy(), expected(bias=0 * BIAS), atol=1e-4)
+
+
+def test_a_folder_job_resumes(release, tmp_path, capsys):
+    inputs, results = tmp_path.resolve() / "in", tmp_path / "out"
+    inputs.mkdir()
+    results.mkdir()
+    for name in ("a.npy", "b.npy"):
+        np.save(inputs / name, IMAGE)
+    record = (release / "job.json").read_text().replace('"INPUTS"', json.dumps(str(inputs)))
+    (results / ".tilewright-job.json").write_text(record)
+    # A result ends with its input's size and times, which a checkout does not keep.
+    status = (inputs / "a.npy").stat()
+    with zipfile.ZipFile(shutil.copy(release / "result.npz", results / "a.npy.npz"), "a") as result:
+        label, size, _, _ = result.comment.decode().split()
+        result.comment = f"{label} {size} {status.st_mtime_ns} {status.st_ctime_ns}".encode()
+
+    samples.run_command("run", release / "model.onnx", inputs, "--output", results)
+    assert "1 written, 1 already done, 0 failed" in capsys.readouterr().out
+    for name in ("a.npy.npz", "b.npy.npz"):
+        with np.load(results / name) as archive:
+            np.testing.assert_allclose(archive["y"], expected(), atol=1e-4)

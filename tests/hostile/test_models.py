@@ -9,12 +9,12 @@ from onnx import AttributeProto, helper, numpy_helper
 
 import tilewright as tw
 from tests.models import build, load, node, run
+from tilewright.compiler import inference
 from tilewright.convolution import sparse_weights
 from tilewright.frontends.onnx import storage
-from tilewright.graph import inference
 
 # The package gives this name to the function.
-fold_constants = import_module("tilewright.graph.passes.fold_constants")
+fold_constants = import_module("tilewright.compiler.passes.fold_constants")
 
 IMAGE, PIXEL = np.ones((1, 1, 4, 4), np.float32), np.ones((1, 1, 1, 1), np.float32)
 HUGE = 2**31 - 1

@@ -7,8 +7,8 @@ from scipy import special
 
 import tilewright as tw
 from tests.reference import assert_close, random
-from tilewright.graph.executable import Executable
-from tilewright.graph.program import Program
+from tilewright.compiler.executable import Executable
+from tilewright.compiler.program import Program
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
 from tilewright.runtime.planner import Settings

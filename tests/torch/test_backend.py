@@ -10,7 +10,7 @@ import pytest
 
 from tests.torch.checks import assert_same, compiled, our_convolutions, small_network, steps, torch
 from tilewright import InvalidArgumentError
-from tilewright.graph.executable import Executable
+from tilewright.compiler.executable import Executable
 
 backend = pytest.importorskip("tilewright.torch")
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.compiler.program import Program
 from tilewright.dask.reach import Track
 from tilewright.dask.survey import Survey, cut_axes
 from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
-from tilewright.graph.program import Program
 from tilewright.ops.operator import Spec
 from tilewright.runtime.memory import ceil_div
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilewright.compiler.control_flow import If
+from tilewright.compiler.inference import Inference
+from tilewright.compiler.program import Program
 from tilewright.dtypes import widened
-from tilewright.graph.control_flow import If
-from tilewright.graph.inference import Inference
-from tilewright.graph.program import Program
 from tilewright.model import Model, program_of
 from tilewright.ops.operator import Spec
 from tilewright.ops.resize import Resize

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tilewright.compiler.control_flow import If
+from tilewright.compiler.inference import MOST_ELEMENTS, infer_node, shaping_tensors
+from tilewright.compiler.program import Node, Program
 from tilewright.dask.reach import Gathering, Track
 from tilewright.dask.rules import Effect, Use, effect_of
 from tilewright.errors import UnsupportedError, blame
-from tilewright.graph.control_flow import If
-from tilewright.graph.inference import MOST_ELEMENTS, infer_node, shaping_tensors
-from tilewright.graph.program import Node, Program
 from tilewright.ops.casts import CastLike
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.operator import Spec

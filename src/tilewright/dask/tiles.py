@@ -11,13 +11,13 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
+from tilewright.compiler.stages import Runner
 from tilewright.dask.grid import Grid, plan_grid
 from tilewright.dask.open_size import open_program, stated_input
 from tilewright.dask.parcel import Parcel
 from tilewright.dask.source import Source
 from tilewright.dtypes import narrowed, widened
 from tilewright.errors import InvalidArgumentError, blame
-from tilewright.graph.stages import Runner
 from tilewright.model import Model, program_of
 from tilewright.ops.operator import Spec
 

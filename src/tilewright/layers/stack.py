@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.arrays import as_array
+from tilewright.compiler.executable import Executable
+from tilewright.compiler.program import Program
 from tilewright.convolution.sparse_weights import expanded, is_sparse
 from tilewright.dtypes import computed_type, narrowed, widened
 from tilewright.errors import InvalidArgumentError
-from tilewright.graph.executable import Executable
-from tilewright.graph.program import Program
 from tilewright.layers.options import ACTIVATIONS, one_of
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op

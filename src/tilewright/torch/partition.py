@@ -10,14 +10,14 @@ import numpy as np
 import sympy
 import torch
 
+from tilewright.compiler.executable import Executable, Into
+from tilewright.compiler.inference import is_foldable
+from tilewright.compiler.passes import optimise
+from tilewright.compiler.passes.remove_unused import remove_unused
+from tilewright.compiler.program import Program
 from tilewright.frontends.torch.call import Size, evaluated, symbols_in
 from tilewright.frontends.torch.importer import Imported
 from tilewright.graph.api.partition import Partition
-from tilewright.graph.executable import Executable, Into
-from tilewright.graph.inference import is_foldable
-from tilewright.graph.passes import optimise
-from tilewright.graph.passes.remove_unused import remove_unused
-from tilewright.graph.program import Program
 from tilewright.logical_tensor import Property
 from tilewright.ops.convolution import Convolving
 from tilewright.ops.matmul import MatMul

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import NamedTuple
 
+from tilewright.compiler import control_flow  # noqa: F401 (it adds the kind If)
+from tilewright.compiler.program import Program
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.frontends.onnx.expansion import MAX_DEPTH, MAX_NODES
 from tilewright.frontends.onnx.files import Message
@@ -16,8 +18,6 @@ from tilewright.frontends.onnx.rules import RULES
 from tilewright.frontends.onnx.sparse_tensors import decode_sparse
 from tilewright.frontends.onnx.storage import Storage
 from tilewright.frontends.onnx.tensors import TensorInfo, decode, describe
-from tilewright.graph import control_flow  # noqa: F401 (it adds the kind If)
-from tilewright.graph.program import Program
 from tilewright.logical_tensor import LogicalTensor
 
 OLDEST_OPSET = 7

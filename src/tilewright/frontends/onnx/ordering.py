@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from tilewright.compiler.program import topological_order
 from tilewright.errors import InvalidArgumentError
 from tilewright.frontends.onnx.files import Message
-from tilewright.graph.program import topological_order
 
 
 def subgraphs(node: Message) -> Iterator[Message]:

@@ -11,12 +11,12 @@ import sympy
 import torch
 from torch import fx
 
+from tilewright.compiler.inference import as_list, infer_node
+from tilewright.compiler.program import Node
 from tilewright.errors import Error
 from tilewright.frontends.torch.call import Call, Operand, Size, evaluated, require, size_of, symbols_in
 from tilewright.frontends.torch.rules import RULES
 from tilewright.graph.api.support import END, WILDCARD, Entry
-from tilewright.graph.inference import as_list, infer_node
-from tilewright.graph.program import Node
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
 from tilewright.ops.operator import Spec

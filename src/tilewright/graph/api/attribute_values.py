@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from tilewright.compiler.program import Node
 from tilewright.errors import InvalidArgumentError
-from tilewright.graph.program import Node
 
 _Rule = tuple[Callable[[Any], bool], str]
 

@@ -5,6 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilewright.compiler.executable import Executable, Into
+from tilewright.compiler.inference import Inference, shaping_tensors
+from tilewright.compiler.passes import optimise
+from tilewright.compiler.program import Node
 from tilewright.dtypes import computed_type, numpy_type, widened
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.explanation import Explanation, explain
@@ -14,10 +18,6 @@ from tilewright.graph.api.outputs import bound_output, described_outputs, laid_o
 from tilewright.graph.api.ports import by_id, inplace_pairs, is_one_formula, outputs_in_place
 from tilewright.graph.api.tensor import Allocator, Tensor, check_array, elements, wrap
 from tilewright.graph.api.translation import translate
-from tilewright.graph.executable import Executable, Into
-from tilewright.graph.inference import Inference, shaping_tensors
-from tilewright.graph.passes import optimise
-from tilewright.graph.program import Node
 from tilewright.logical_tensor import LayoutType, LogicalTensor, Property, agree, known
 from tilewright.ops.operator import Spec
 from tilewright.runtime.array import addressable

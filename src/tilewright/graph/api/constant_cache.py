@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilewright.compiler.executable import Executable
 from tilewright.errors import InvalidArgumentError
-from tilewright.graph.executable import Executable
 from tilewright.jit import engine
 from tilewright.runtime.memory import address_of
 from tilewright.runtime.plan import Plan

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.compiler.inference import as_list
+from tilewright.compiler.program import Node
 from tilewright.errors import Error, InvalidArgumentError
-from tilewright.graph.inference import as_list
-from tilewright.graph.program import Node
 from tilewright.logical_tensor import Dims, known
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.operator import Spec

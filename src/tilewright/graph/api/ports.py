@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.compiler.fusion import fuse
+from tilewright.compiler.program import Program
 from tilewright.errors import InvalidArgumentError
-from tilewright.graph.fusion import fuse
-from tilewright.graph.program import Program
 from tilewright.logical_tensor import LayoutType, LogicalTensor, Property
 from tilewright.ops.elementwise import Elementwise
 from tilewright.runtime.memory import address_of

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright.graph.program import Program
+from tilewright.compiler.program import Program
 from tilewright.kernels.formula import Formula
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.operator import Spec

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.compiler.inference import infer_node
+from tilewright.compiler.program import Node, Program
 from tilewright.dtypes import DataType, computed_type, data_type_of, numpy_type
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.graph.api.partial_shapes import partial_dims
 from tilewright.graph.api.quantisers import with_fusing_quantisers
 from tilewright.graph.api.support import data_inputs, with_output_type
-from tilewright.graph.inference import infer_node
-from tilewright.graph.program import Node, Program
 from tilewright.logical_tensor import Dims, LogicalTensor, agree, known
 from tilewright.op import Op
 from tilewright.ops.operator import Spec

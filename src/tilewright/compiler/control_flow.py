@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import count
 
+from tilewright.compiler.program import Node, Program
 from tilewright.errors import InvalidArgumentError
-from tilewright.graph.program import Node, Program
 from tilewright.ops.operator import Operator, Spec
 from tilewright.ops.shapes import Identity
 

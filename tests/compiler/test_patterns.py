@@ -7,7 +7,7 @@ import pytest
 
 from tests.models import check, load, node, steps
 from tests.reference import assert_close, random
-from tilewright.graph.program import Program
+from tilewright.compiler.program import Program
 
 X = random(2, 5, 19) * 3
 NUMBERS = {"root": 2**0.5, "unroot": 0.5**0.5, "half": 0.5, "zero": 0, "one": 1, "two": 2, "three": 3, "six": 6}

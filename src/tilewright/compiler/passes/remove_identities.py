@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tilewright.graph.program import Program
+from tilewright.compiler.program import Program
 from tilewright.ops.shapes import Identity
 
 

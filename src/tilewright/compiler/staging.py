@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from tilewright.graph.control_flow import If
-from tilewright.graph.inference import is_foldable
-from tilewright.graph.program import Node, Program
+from tilewright.compiler.control_flow import If
+from tilewright.compiler.inference import is_foldable
+from tilewright.compiler.program import Node, Program
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.indexing import Concat
 from tilewright.ops.shapes import Reshaping, ShapeOf, Size

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from tilewright.graph.fusion import Group
-from tilewright.graph.program import Program
+from tilewright.compiler.fusion import Group
+from tilewright.compiler.program import Program
 from tilewright.ops.convolution import Convolution
 
 Chain = list[Group]

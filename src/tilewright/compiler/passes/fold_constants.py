@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from tilewright.graph.control_flow import If
-from tilewright.graph.inference import MOST_BYTES, MOST_ELEMENTS, infer_node, value_bytes
-from tilewright.graph.program import Program
+from tilewright.compiler.control_flow import If
+from tilewright.compiler.inference import MOST_BYTES, MOST_ELEMENTS, infer_node, value_bytes
+from tilewright.compiler.program import Program
 from tilewright.ops.operator import Spec
 
 # Dequantising makes 4 bytes of each one, and may be written as three or four ops.

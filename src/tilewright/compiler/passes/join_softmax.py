@@ -1,7 +1,7 @@
 """Recognises a spelled-out Softmax or LogSoftmax. Whole, it is one kernel, which keeps log(1 + tiny) apart from 0."""
 
-from tilewright.graph.passes.matching import Match, replace_patterns
-from tilewright.graph.program import Program
+from tilewright.compiler.passes.matching import Match, replace_patterns
+from tilewright.compiler.program import Program
 from tilewright.ops.operator import Operator
 from tilewright.ops.softmax import LogSoftmax, SoftMax
 

@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilewright.compiler.control_flow import inline, is_met
+from tilewright.compiler.executable import Executable
+from tilewright.compiler.inference import Inference, as_list, shaping_tensors
+from tilewright.compiler.passes import optimise
+from tilewright.compiler.passes.remove_unused import remove_unused
+from tilewright.compiler.program import Program
+from tilewright.compiler.staging import Foresight, foresee
 from tilewright.errors import blame
-from tilewright.graph.control_flow import inline, is_met
-from tilewright.graph.executable import Executable
-from tilewright.graph.foresight import Foresight, foresee
-from tilewright.graph.inference import Inference, as_list, shaping_tensors
-from tilewright.graph.passes import optimise
-from tilewright.graph.passes.remove_unused import remove_unused
-from tilewright.graph.program import Program
 from tilewright.ops.operator import Spec
 from tilewright.runtime.plan import Step
 from tilewright.runtime.planner import Settings

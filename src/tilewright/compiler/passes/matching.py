@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from tilewright.graph.program import Node, Program
+from tilewright.compiler.program import Node, Program
 from tilewright.ops.operator import KINDS, Operator
 from tilewright.ops.reduction import Reduction
 

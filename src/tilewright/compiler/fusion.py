@@ -2,7 +2,7 @@
 
 import heapq
 
-from tilewright.graph.program import Node, Program
+from tilewright.compiler.program import Node, Program
 from tilewright.ops.elementwise import Elementwise
 
 Group = tuple[Node, ...]

@@ -1,6 +1,6 @@
 """Finds the tensors whose layout would show in the last bits of a result."""
 
-from tilewright.graph.program import Program
+from tilewright.compiler.program import Program
 from tilewright.ops.convolution import Convolving
 from tilewright.ops.matmul import MatMul
 from tilewright.ops.normalisation import Normalisation

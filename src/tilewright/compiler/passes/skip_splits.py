@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tilewright.graph.program import Program
+from tilewright.compiler.program import Program
 from tilewright.ops.indexing import Concat
 from tilewright.ops.views import Split
 

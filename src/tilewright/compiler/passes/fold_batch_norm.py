@@ -5,7 +5,7 @@ from itertools import count
 
 import numpy as np
 
-from tilewright.graph.program import Node, Program
+from tilewright.compiler.program import Node, Program
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.elementwise import ScaleShift
 from tilewright.ops.normalisation import BatchNormInference

@@ -1,18 +1,18 @@
 """Rewrites of a program that keep its results. They run once, before any shape is known."""
 
 from tilewright import dump
-from tilewright.graph.passes.fold_batch_norm import fold_batch_norm
-from tilewright.graph.passes.fold_constants import fold_constants
-from tilewright.graph.passes.fold_pads import fold_pads
-from tilewright.graph.passes.join_activations import join_activations
-from tilewright.graph.passes.join_layer_norm import join_layer_norm
-from tilewright.graph.passes.join_softmax import join_softmax
-from tilewright.graph.passes.merge_twins import merge_twins
-from tilewright.graph.passes.remove_identities import remove_identities
-from tilewright.graph.passes.remove_unused import remove_unused
-from tilewright.graph.passes.remove_zero_channels import remove_zero_channels
-from tilewright.graph.passes.skip_splits import skip_splits
-from tilewright.graph.program import Program
+from tilewright.compiler.passes.fold_batch_norm import fold_batch_norm
+from tilewright.compiler.passes.fold_constants import fold_constants
+from tilewright.compiler.passes.fold_pads import fold_pads
+from tilewright.compiler.passes.join_activations import join_activations
+from tilewright.compiler.passes.join_layer_norm import join_layer_norm
+from tilewright.compiler.passes.join_softmax import join_softmax
+from tilewright.compiler.passes.merge_twins import merge_twins
+from tilewright.compiler.passes.remove_identities import remove_identities
+from tilewright.compiler.passes.remove_unused import remove_unused
+from tilewright.compiler.passes.remove_zero_channels import remove_zero_channels
+from tilewright.compiler.passes.skip_splits import skip_splits
+from tilewright.compiler.program import Program
 
 PASSES = (
     remove_unused,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tilewright.graph.program import Program
+from tilewright.compiler.program import Program
 from tilewright.ops.indexing import Concat
 from tilewright.ops.operator import Spec
 from tilewright.runtime.array import Array, dense_strides

@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
-from tilewright.graph.inference import SMALL_ELEMENTS, is_foldable
-from tilewright.graph.program import Program
+from tilewright.compiler.inference import SMALL_ELEMENTS, is_foldable
+from tilewright.compiler.program import Program
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.shapes import ShapeOf
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.compiler.program import Node, Program
 from tilewright.errors import Error, OutOfMemoryError, UnsupportedError, out_of_memory
-from tilewright.graph.program import Node, Program
 from tilewright.ops.operator import Operator, Spec
 
 MAX_RANK = 32

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.compiler.program import Node, Program
 from tilewright.errors import Error
-from tilewright.graph.program import Node, Program
 from tilewright.ops.arithmetic import Clip
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.elementwise import Broadcasting, Unary

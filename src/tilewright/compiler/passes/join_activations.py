@@ -2,8 +2,8 @@
 
 import math
 
-from tilewright.graph.passes.matching import Match, replace_patterns
-from tilewright.graph.program import Program
+from tilewright.compiler.passes.matching import Match, replace_patterns
+from tilewright.compiler.program import Program
 from tilewright.ops.operator import KINDS, Operator
 
 # Each is x times a gate times a number, in any order.

@@ -8,13 +8,13 @@ from itertools import compress, takewhile
 
 import numpy as np
 
+from tilewright.compiler.chains import Chain
+from tilewright.compiler.fusion import Group, fuse
+from tilewright.compiler.inference import as_list
+from tilewright.compiler.placement import Placement
+from tilewright.compiler.program import Node, Program
 from tilewright.convolution.bands import band_length
 from tilewright.errors import Error, blame, out_of_memory
-from tilewright.graph.chains import Chain
-from tilewright.graph.fusion import Group, fuse
-from tilewright.graph.inference import as_list
-from tilewright.graph.placement import Placement
-from tilewright.graph.program import Node, Program
 from tilewright.kernels.formula import Formula, joined
 from tilewright.lowering.elementwise import apply, order_like, reshaped
 from tilewright.lowering.tail import Tail

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilewright.compiler.program import Node, Program
 from tilewright.errors import Error
-from tilewright.graph.program import Node, Program
 from tilewright.ops.arrangement import Pad, pad_widths
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.operator import Spec

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.graph.chains import chains
-from tilewright.graph.fusion import fuse
-from tilewright.graph.inference import Inference
-from tilewright.graph.layouts import layout_sensitive
-from tilewright.graph.lowering import Lowering
-from tilewright.graph.placement import Placement
-from tilewright.graph.program import Program
-from tilewright.graph.sketch import Sketch
+from tilewright.compiler.chains import chains
+from tilewright.compiler.dry_run import Sketch
+from tilewright.compiler.fusion import fuse
+from tilewright.compiler.inference import Inference
+from tilewright.compiler.layout_sensitivity import layout_sensitive
+from tilewright.compiler.lowering import Lowering
+from tilewright.compiler.placement import Placement
+from tilewright.compiler.program import Program
 from tilewright.jit import engine
 from tilewright.jit.residency import unmap_compiler
 from tilewright.lowering.elementwise import copy, reordered

@@ -1,7 +1,7 @@
 """Recognises (x - mean) / sqrt(variance + epsilon) where an exporter has spelled it out, so that it is one kernel."""
 
-from tilewright.graph.passes.matching import Match, replace_patterns
-from tilewright.graph.program import Program
+from tilewright.compiler.passes.matching import Match, replace_patterns
+from tilewright.compiler.program import Program
 from tilewright.ops.normalisation import Standardise
 from tilewright.ops.operator import Operator
 

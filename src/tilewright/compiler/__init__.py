@@ -1,0 +1,1 @@
+"""Compiles a graph of ops into plans: passes, fusion, shape inference and lowering."""

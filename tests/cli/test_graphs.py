@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.graph_api.building import f32, graph_of
+from tests.graph.building import f32, graph_of
 from tilewright.graph import Op
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from tests.graph_api.building import f32, graph_of
+from tests.graph.building import f32, graph_of
 from tests.models import build, load, node
 from tilewright.cli.report import flow
 from tilewright.cli.report.page import render

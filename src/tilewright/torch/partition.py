@@ -17,7 +17,7 @@ from tilewright.compiler.passes.remove_unused import remove_unused
 from tilewright.compiler.program import Program
 from tilewright.frontends.torch.call import Size, evaluated, symbols_in
 from tilewright.frontends.torch.importer import Imported
-from tilewright.graph.api.partition import Partition
+from tilewright.graph.partition import Partition
 from tilewright.logical_tensor import Property
 from tilewright.ops.convolution import Convolving
 from tilewright.ops.matmul import MatMul

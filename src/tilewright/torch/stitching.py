@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from tilewright.frontends.torch.importer import import_graph
-from tilewright.graph.api.partitioning import partitions_of
+from tilewright.graph.partitioning import partitions_of
 from tilewright.runtime.plan import Step
 from tilewright.runtime.planner import Settings
 from tilewright.torch.partition import TorchPartition

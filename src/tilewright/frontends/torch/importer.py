@@ -16,7 +16,7 @@ from tilewright.compiler.program import Node
 from tilewright.errors import Error
 from tilewright.frontends.torch.call import Call, Operand, Size, evaluated, require, size_of, symbols_in
 from tilewright.frontends.torch.rules import RULES
-from tilewright.graph.api.support import END, WILDCARD, Entry
+from tilewright.graph.support import END, WILDCARD, Entry
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
 from tilewright.ops.operator import Spec

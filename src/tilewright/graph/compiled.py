@@ -12,12 +12,12 @@ from tilewright.compiler.program import Node
 from tilewright.dtypes import computed_type, numpy_type, widened
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.explanation import Explanation, explain
-from tilewright.graph.api.constant_cache import ConstantCache
-from tilewright.graph.api.layouts import check_writable_strides
-from tilewright.graph.api.outputs import bound_output, described_outputs, laid_out
-from tilewright.graph.api.ports import by_id, inplace_pairs, is_one_formula, outputs_in_place
-from tilewright.graph.api.tensor import Allocator, Tensor, check_array, elements, wrap
-from tilewright.graph.api.translation import translate
+from tilewright.graph.constant_cache import ConstantCache
+from tilewright.graph.layouts import check_writable_strides
+from tilewright.graph.outputs import bound_output, described_outputs, laid_out
+from tilewright.graph.ports import by_id, inplace_pairs, is_one_formula, outputs_in_place
+from tilewright.graph.tensor import Allocator, Tensor, check_array, elements, wrap
+from tilewright.graph.translation import translate
 from tilewright.logical_tensor import LayoutType, LogicalTensor, Property, agree, known
 from tilewright.ops.operator import Spec
 from tilewright.runtime.array import addressable

@@ -9,8 +9,8 @@ import numpy as np
 from tilewright.compiler.program import Node
 from tilewright.dtypes import DESCRIBED_ONLY, DataType, computed_type, numpy_type
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
-from tilewright.graph.api.attribute_values import check_attribute_values
-from tilewright.graph.api.encodings import objection, transposes_sparse
+from tilewright.graph.attribute_values import check_attribute_values
+from tilewright.graph.encodings import objection, transposes_sparse
 from tilewright.logical_tensor import Property
 from tilewright.op import Op
 from tilewright.ops import KINDS

@@ -15,7 +15,7 @@ if not FILES:
     pytest.skip("oneDNN's sample graphs are not in ../shared/onednn/graphs", allow_module_level=True)
 pytest.importorskip("torch")
 
-from tests.graph_api import reference  # noqa: E402
+from tests.graph import reference  # noqa: E402
 
 each_file = pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 

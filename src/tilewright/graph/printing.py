@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tilewright.graph.api.partition import Partition
+from tilewright.graph.partition import Partition
 from tilewright.logical_tensor import Encoding, LayoutType, LogicalTensor, Property, row_major
 from tilewright.op import Op
 

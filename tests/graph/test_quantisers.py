@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.graph_api.building import assert_close, call, convolved, f32, graph_of, normal, one_op, run_graph
+from tests.graph.building import assert_close, call, convolved, f32, graph_of, normal, one_op, run_graph
 from tilewright.graph import LogicalTensor, Op
 
 

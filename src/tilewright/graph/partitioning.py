@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from tilewright.graph.api.partition import Partition
-from tilewright.graph.api.support import END, Entry
+from tilewright.graph.partition import Partition
+from tilewright.graph.support import END, Entry
 from tilewright.logical_tensor import Property
 
 Groups = list[list[Entry]]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.graph_api.building import NCX, assert_close, convolved_ncx, f32, graph_of, normal, run_graph
+from tests.graph.building import NCX, assert_close, convolved_ncx, f32, graph_of, normal, run_graph
 from tilewright.graph import Graph, LogicalTensor, Op
 
 

@@ -10,8 +10,8 @@ from tilewright.compiler.inference import shaping_tensors
 from tilewright.compiler.program import Program
 from tilewright.dtypes import computed_type, numpy_type
 from tilewright.errors import Error, InvalidArgumentError
-from tilewright.graph.api.layouts import as_opaque, check_writable_strides, opaque_id, strides_for, with_shape
-from tilewright.graph.api.translation import Deduced
+from tilewright.graph.layouts import as_opaque, check_writable_strides, opaque_id, strides_for, with_shape
+from tilewright.graph.translation import Deduced
 from tilewright.logical_tensor import Dims, LayoutType, LogicalTensor, agree, known, row_major
 from tilewright.ops.shapes import Reorder
 from tilewright.runtime.array import Shape, dense_strides, memory_order

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from tilewright.dtypes import DESCRIBED_ONLY, DataType
 from tilewright.errors import InvalidArgumentError, UnsupportedError
-from tilewright.graph.api.compiled import CompiledPartition
-from tilewright.graph.api.encodings import check_port, transposes_sparse
-from tilewright.graph.api.layouts import opaque_order
-from tilewright.graph.api.ports import by_id
-from tilewright.graph.api.sparse_transpose import CompiledSparseTranspose
-from tilewright.graph.api.support import Entry
+from tilewright.graph.compiled import CompiledPartition
+from tilewright.graph.encodings import check_port, transposes_sparse
+from tilewright.graph.layouts import opaque_order
+from tilewright.graph.ports import by_id
+from tilewright.graph.sparse_transpose import CompiledSparseTranspose
+from tilewright.graph.support import Entry
 from tilewright.logical_tensor import Encoding, LayoutType, LogicalTensor, Property
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.threads import resolve_threads

@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 import tilewright as tw
-from tests.graph_api.building import f32
+from tests.graph.building import f32
 from tilewright.graph import LogicalTensor
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
-from tilewright.graph.api.support import END, Entry
+from tilewright.graph.support import END, Entry
 from tilewright.logical_tensor import UNKNOWN, Dims, Encoding, LayoutType, LogicalTensor
 from tilewright.op import Op
 

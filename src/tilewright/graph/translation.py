@@ -10,9 +10,9 @@ from tilewright.compiler.inference import infer_node
 from tilewright.compiler.program import Node, Program
 from tilewright.dtypes import DataType, computed_type, data_type_of, numpy_type
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
-from tilewright.graph.api.partial_shapes import partial_dims
-from tilewright.graph.api.quantisers import with_fusing_quantisers
-from tilewright.graph.api.support import data_inputs, with_output_type
+from tilewright.graph.partial_shapes import partial_dims
+from tilewright.graph.quantisers import with_fusing_quantisers
+from tilewright.graph.support import data_inputs, with_output_type
 from tilewright.logical_tensor import Dims, LogicalTensor, agree, known
 from tilewright.op import Op
 from tilewright.ops.operator import Spec

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import tilewright as tw
-from tests.graph_api.building import assert_close, call, f32, graph_of, normal, one_op
+from tests.graph.building import assert_close, call, f32, graph_of, normal, one_op
 from tilewright.graph import Graph, LogicalTensor, Op, Tensor
 
 

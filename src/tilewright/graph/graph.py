@@ -7,10 +7,10 @@ from pathlib import Path
 
 from tilewright.compiler.program import in_running_order
 from tilewright.errors import InvalidArgumentError, blame
-from tilewright.graph.api import json_format, printing
-from tilewright.graph.api.partition import Partition
-from tilewright.graph.api.partitioning import POLICIES, partitions_of
-from tilewright.graph.api.support import Entry, admit
+from tilewright.graph import json_format, printing
+from tilewright.graph.partition import Partition
+from tilewright.graph.partitioning import POLICIES, partitions_of
+from tilewright.graph.support import Entry, admit
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
 

@@ -6,7 +6,7 @@ import math
 import pytest
 
 import tilewright as tw
-from tests.graph_api.building import f32, graph_of
+from tests.graph.building import f32, graph_of
 from tilewright.graph import Graph, Op
 
 UNKNOWN = -(2**63)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from examples import wildcard
-from tests.graph_api.building import assert_close, convolved, normal
+from tests.graph.building import assert_close, convolved, normal
 
 
 def test_the_example_runs_a_network_around_its_own_op(capsys):

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from tilewright import sparse
 from tilewright.compiler.program import Node
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
-from tilewright.graph.api.compiled import CompiledPartition
-from tilewright.graph.api.encodings import checked_sparse
-from tilewright.graph.api.ports import by_id
-from tilewright.graph.api.tensor import Tensor
-from tilewright.graph.api.translation import translate
+from tilewright.graph.compiled import CompiledPartition
+from tilewright.graph.encodings import checked_sparse
+from tilewright.graph.ports import by_id
+from tilewright.graph.tensor import Tensor
+from tilewright.graph.translation import translate
 from tilewright.logical_tensor import Dims, LogicalTensor, agree
 from tilewright.ops.views import StaticTranspose
 from tilewright.runtime.plan import Step

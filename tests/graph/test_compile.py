@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.graph_api.building import (
+from tests.graph.building import (
     NCX,
     assert_close,
     call,

@@ -15,7 +15,7 @@ import atheris
 
 MEMORY, SECONDS_FOR_ONE = 3 << 30, 4
 # Tracing kernels is most of the Python that runs, and no input steers it.
-UNTRACED = ["tilewright.jit", "tilewright.kernels", "tilewright.runtime", "tilewright.lowering"]
+UNTRACED = ["tilewright.jit", "tilewright.kernels", "tilewright.runtime", "tilewright.routines"]
 
 
 class Campaign:

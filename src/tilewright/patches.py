@@ -13,7 +13,7 @@ from tilewright.dtypes import computed_type, widened
 from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.formula import Formula
 from tilewright.layers.options import Padding, Sizes, per_axis, window_attributes
-from tilewright.lowering.elementwise import apply, copy, fill
+from tilewright.routines.elementwise import apply, copy, fill
 from tilewright.runtime.array import Array, Shape, addressable, dense_strides
 from tilewright.runtime.memory import ceil_div, fresh_array
 from tilewright.runtime.plan import Plan, Workspaces

@@ -12,7 +12,7 @@ from tilewright.convolution.geometry import Problem, slide
 from tilewright.convolution.selector import select
 from tilewright.jit import FLOAT32, current_target
 from tilewright.kernels.fft_butterflies import mirror_count, radices, tables
-from tilewright.lowering.tail import Tail
+from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, dense_strides
 from tilewright.runtime.plan import NotFiniteError, Workspace
 from tilewright.runtime.planner import Planner, Settings

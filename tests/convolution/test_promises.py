@@ -8,7 +8,7 @@ import pytest
 import tilewright as tw
 from tests.convolution.cases import FOR_3X3, GENERAL, WINOGRAD, Case
 from tests.reference import assert_close, conv, random
-from tilewright.lowering.tiling import choose_tiling
+from tilewright.routines.tiling import choose_tiling
 from tilewright.runtime.plan import Plan
 
 WIDE = Case((24, 24), (3, 3), 64, 64, padding=1, has_bias=False)

@@ -16,8 +16,8 @@ from tilewright.compiler.placement import Placement
 from tilewright.compiler.program import Program
 from tilewright.jit import engine
 from tilewright.jit.residency import unmap_compiler
-from tilewright.lowering.elementwise import copy, reordered
 from tilewright.ops.operator import Spec
+from tilewright.routines.elementwise import copy, reordered
 from tilewright.runtime.array import Array, Buffer, Shape, addressable, dense_strides
 from tilewright.runtime.memory import fresh_array
 from tilewright.runtime.plan import NotFiniteError, Plan, Workspaces

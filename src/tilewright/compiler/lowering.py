@@ -16,11 +16,11 @@ from tilewright.compiler.program import Node, Program
 from tilewright.convolution.bands import band_length
 from tilewright.errors import Error, blame, out_of_memory
 from tilewright.kernels.formula import Formula, joined
-from tilewright.lowering.elementwise import apply, order_like, reshaped
-from tilewright.lowering.tail import Tail
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.operator import Spec
+from tilewright.routines.elementwise import apply, order_like, reshaped
+from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 

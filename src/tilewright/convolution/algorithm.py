@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.convolution.geometry import Problem
 from tilewright.jit import Target
 from tilewright.kernels.epilogue import Epilogue
-from tilewright.lowering.tail import Tail
+from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 

@@ -10,10 +10,10 @@ from tilewright.kernels import bands
 from tilewright.kernels.depthwise import PIXELS
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.gemm import Gemm
-from tilewright.lowering.elementwise import as_rows
-from tilewright.lowering.matmul import packed
-from tilewright.lowering.tail import Tail
-from tilewright.lowering.tiling import MANY_ROWS, choose_tiling, rows_in_cache
+from tilewright.routines.elementwise import as_rows
+from tilewright.routines.matmul import packed
+from tilewright.routines.tail import Tail
+from tilewright.routines.tiling import MANY_ROWS, choose_tiling, rows_in_cache
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div, odd_lines, round_up
 from tilewright.runtime.planner import Planner

@@ -8,8 +8,8 @@ from tilewright.convolution.geometry import Problem
 from tilewright.jit import Target
 from tilewright.kernels.depthwise import PIXELS, RUN, Stencil, depthwise
 from tilewright.kernels.epilogue import Epilogue
-from tilewright.lowering.elementwise import reshaped
-from tilewright.lowering.matmul import packed
+from tilewright.routines.elementwise import reshaped
+from tilewright.routines.matmul import packed
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner

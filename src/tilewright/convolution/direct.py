@@ -7,8 +7,8 @@ from tilewright.convolution.geometry import Problem
 from tilewright.convolution.windows import window_arguments
 from tilewright.jit import INT64, Target
 from tilewright.kernels.direct import CORNER, direct
-from tilewright.lowering.matmul import packed
-from tilewright.lowering.tiling import choose_tiling, deal, rows_in_cache, streams_input
+from tilewright.routines.matmul import packed
+from tilewright.routines.tiling import choose_tiling, deal, rows_in_cache, streams_input
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
 

@@ -9,7 +9,7 @@ from tilewright.convolution.geometry import Problem, Window
 from tilewright.jit import Target
 from tilewright.kernels.fft import MIXING_TILE, Spectral, fft, fft_weights
 from tilewright.kernels.fft_butterflies import mirror_count, tables
-from tilewright.lowering.matmul import pack_panels
+from tilewright.routines.matmul import pack_panels
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div, odd_lines
 from tilewright.runtime.planner import Planner

@@ -7,8 +7,8 @@ from tilewright.convolution.geometry import Problem
 from tilewright.convolution.windows import window_arguments
 from tilewright.jit import INT64, Target
 from tilewright.kernels.im2col import im2col
-from tilewright.lowering.matmul import packed
-from tilewright.lowering.tiling import choose_tiling, deal, rows_in_cache
+from tilewright.routines.matmul import packed
+from tilewright.routines.tiling import choose_tiling, deal, rows_in_cache
 from tilewright.runtime.memory import ceil_div, odd_lines
 from tilewright.runtime.planner import Planner
 

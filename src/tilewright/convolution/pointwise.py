@@ -4,7 +4,7 @@ from tilewright.convolution.algorithm import Cost, NotApplicable, Operands
 from tilewright.convolution.direct import Direct
 from tilewright.convolution.geometry import Problem
 from tilewright.jit import Target
-from tilewright.lowering.matmul import multiply
+from tilewright.routines.matmul import multiply
 from tilewright.runtime.planner import Planner
 
 

@@ -7,7 +7,7 @@ from tilewright.convolution.geometry import Problem, slide
 from tilewright.convolution.pruned_weights import pattern_of
 from tilewright.convolution.selector import Choice, select
 from tilewright.convolution.tuning import choose
-from tilewright.lowering.tail import Tail
+from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 

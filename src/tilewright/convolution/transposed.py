@@ -9,9 +9,9 @@ from typing import NamedTuple
 from tilewright.convolution.algorithm import Operands
 from tilewright.convolution.geometry import Problem, Window
 from tilewright.jit import Target
-from tilewright.lowering.elementwise import apply, as_rows, copy, reshaped
-from tilewright.lowering.matmul import multiply
-from tilewright.lowering.tail import Tail
+from tilewright.routines.elementwise import apply, as_rows, copy, reshaped
+from tilewright.routines.matmul import multiply
+from tilewright.routines.tail import Tail
 from tilewright.runtime.array import dense_strides
 from tilewright.runtime.planner import Planner
 

@@ -7,9 +7,9 @@ from tilewright.convolution.geometry import Problem, Window
 from tilewright.convolution.phases import phases_of
 from tilewright.jit import INT64, Target
 from tilewright.kernels.winograd import TABLE_COLUMNS, Scheme, products_stride, winograd, winograd_weights
-from tilewright.lowering.elementwise import fill
-from tilewright.lowering.matmul import pack_panels
-from tilewright.lowering.tiling import choose_tiling, deal
+from tilewright.routines.elementwise import fill
+from tilewright.routines.matmul import pack_panels
+from tilewright.routines.tiling import choose_tiling, deal
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import CACHE_LINE, ceil_div, odd_lines, round_up
 from tilewright.runtime.planner import Planner

@@ -10,11 +10,11 @@ from tilewright.convolution.geometry import Window
 from tilewright.dask.reach import Gathering, Move, Sampling, Spreading
 from tilewright.errors import UnsupportedError
 from tilewright.ops import arrangement, casts, convolution, indexing, normalisation, pooling, reduction, shapes, views
+from tilewright.ops.checks import axis_of, integers, inverse
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.matmul import MatMul
 from tilewright.ops.operator import Operator, Spec
 from tilewright.ops.resize import Resizing
-from tilewright.ops.rules import axis_of, integers, inverse
 from tilewright.ops.softmax import RowWise
 from tilewright.runtime.array import Shape
 

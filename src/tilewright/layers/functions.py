@@ -10,7 +10,7 @@ from tilewright.errors import InvalidArgumentError
 from tilewright.layers.options import ACTIVATIONS, Padding, Sizes, one_of, per_axis, window_attributes
 from tilewright.layers.stack import Stack, Stage, float_array, shared_stack, spatial_rank, weight_array
 from tilewright.ops.attributes import checked
-from tilewright.ops.rules import DataFormat
+from tilewright.ops.checks import DataFormat
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.threads import resolve_threads
 

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from tilewright.kernels.formula import Formula
+from tilewright.ops.checks import NUMBERS, DataFormat, common_type
 from tilewright.ops.elementwise import (
     REQUIRED,
     Elementwise,
@@ -13,7 +14,6 @@ from tilewright.ops.elementwise import (
     declare,
 )
 from tilewright.ops.operator import Spec
-from tilewright.ops.rules import NUMBERS, DataFormat, common_type
 from tilewright.runtime.array import Shape
 
 declare(Unary, "Elu", "elu", public=True, alpha=REQUIRED)

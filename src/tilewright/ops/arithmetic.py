@@ -3,6 +3,7 @@
 from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.formula import Formula, Term
 from tilewright.kernels.functions import is_plain_exponent
+from tilewright.ops.checks import ANY, BOOLEANS, FLOATS, INTEGERS, NUMBERS, DataFormat, common_type
 from tilewright.ops.elementwise import (
     REQUIRED,
     Binary,
@@ -14,7 +15,6 @@ from tilewright.ops.elementwise import (
     declare,
 )
 from tilewright.ops.operator import Spec
-from tilewright.ops.rules import ANY, BOOLEANS, FLOATS, INTEGERS, NUMBERS, DataFormat, common_type
 from tilewright.runtime.array import Shape
 
 declare(Unary, "Abs", "abs", NUMBERS, public=True)

@@ -6,11 +6,11 @@ from typing import Literal
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.lowering.elementwise import copy, order_like, unfold_depth
-from tilewright.lowering.resample import Taps, check_table, resample, resampled
-from tilewright.lowering.tail import Tail
+from tilewright.ops.checks import ANY, axes_of, common_type, integers
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.ops.rules import ANY, axes_of, common_type, integers
+from tilewright.routines.elementwise import copy, order_like, unfold_depth
+from tilewright.routines.resample import Taps, check_table, resample, resampled
+from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
 
 

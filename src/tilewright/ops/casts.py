@@ -3,10 +3,10 @@
 import numpy as np
 
 from tilewright.kernels.formula import Formula
-from tilewright.lowering.elementwise import apply
+from tilewright.ops.checks import ANY
 from tilewright.ops.elementwise import Unary
 from tilewright.ops.operator import Operator, Site, Spec, internal
-from tilewright.ops.rules import ANY
+from tilewright.routines.elementwise import apply
 from tilewright.runtime.array import Array
 
 # A value that is known in advance is converted again for each new plan, which weights are too large for.

@@ -16,11 +16,11 @@ from tilewright.convolution.selector import AlgorithmName
 from tilewright.convolution.transposed import is_thin, phases, run_thin
 from tilewright.convolution.tuning import choose
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
-from tilewright.lowering.elementwise import with_rows
-from tilewright.lowering.tail import Tail
 from tilewright.ops.attributes import Ints
+from tilewright.ops.checks import FLOATS, AutoPad, DataFormat, common_type, image_order, inverse, permuted
 from tilewright.ops.operator import Operator, Site, Spec, internal
-from tilewright.ops.rules import FLOATS, AutoPad, DataFormat, common_type, image_order, inverse, permuted
+from tilewright.routines.elementwise import with_rows
+from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape, dense_strides
 from tilewright.runtime.planner import Planner
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.formula import Formula, result_type
+from tilewright.ops.checks import FLOATS, DataFormat, axis_of, broadcast, common_type
 from tilewright.ops.operator import Operator, Spec
-from tilewright.ops.rules import FLOATS, DataFormat, axis_of, broadcast, common_type
 from tilewright.runtime.array import Shape
 
 REQUIRED: Any = MISSING

@@ -6,9 +6,9 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.gather import gather, gather_elements
-from tilewright.lowering.elementwise import as_rows, copy, order_like, reshaped
+from tilewright.ops.checks import ANY, INTEGERS, axis_of, common_type
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.ops.rules import ANY, INTEGERS, axis_of, common_type
+from tilewright.routines.elementwise import as_rows, copy, order_like, reshaped
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner

@@ -5,11 +5,11 @@ from typing import Literal
 
 from tilewright.convolution.pruned_choice import multiply_pruned
 from tilewright.errors import InvalidArgumentError
-from tilewright.lowering.elementwise import as_rows, reshaped
-from tilewright.lowering.matmul import multiply
-from tilewright.lowering.tail import Tail
+from tilewright.ops.checks import NUMBERS, broadcast, common_type
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.ops.rules import NUMBERS, broadcast, common_type
+from tilewright.routines.elementwise import as_rows, reshaped
+from tilewright.routines.matmul import multiply
+from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
 
 

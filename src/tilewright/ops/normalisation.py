@@ -5,13 +5,13 @@ from typing import ClassVar
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.formula import Formula, Term
-from tilewright.lowering.elementwise import apply, fill, reshaped
-from tilewright.lowering.normalise import normalise
-from tilewright.lowering.reduce import reduce
-from tilewright.lowering.tail import Tail
+from tilewright.ops.checks import FLOATS, DataFormat, axes_of, axis_of, common_type
 from tilewright.ops.elementwise import Elementwise, along_axis, channel_axis, check_broadcasts_to
 from tilewright.ops.operator import Operator, Site, Spec, internal
-from tilewright.ops.rules import FLOATS, DataFormat, axes_of, axis_of, common_type
+from tilewright.routines.elementwise import apply, fill, reshaped
+from tilewright.routines.normalise import normalise
+from tilewright.routines.reduce import reduce
+from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape, channels_last
 
 # By the number of parameters: a scale, or a scale and a shift.

@@ -9,9 +9,9 @@ from typing import Any, ClassVar, NamedTuple, Protocol, dataclass_transform
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
-from tilewright.lowering.tail import Tail
 from tilewright.op import Op
 from tilewright.ops.attributes import checked_attributes
+from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 

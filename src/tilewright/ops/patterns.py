@@ -7,8 +7,8 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.ops.attributes import Ints
+from tilewright.ops.checks import FLOATS, INTEGERS, NUMBERS, axis_of, common_type, scalar
 from tilewright.ops.operator import Operator, Spec
-from tilewright.ops.rules import FLOATS, INTEGERS, NUMBERS, axis_of, common_type, scalar
 
 
 class Range(Operator, kind="Range"):

@@ -8,10 +8,8 @@ import numpy as np
 from tilewright.convolution.geometry import Window, slide, spread
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.kernels.pool import pool
-from tilewright.lowering.elementwise import with_rows
 from tilewright.ops.attributes import Ints
-from tilewright.ops.operator import Operator, Site, Spec, internal
-from tilewright.ops.rules import (
+from tilewright.ops.checks import (
     FLOATS,
     INTEGERS,
     NUMBERS,
@@ -23,6 +21,8 @@ from tilewright.ops.rules import (
     inverse,
     permuted,
 )
+from tilewright.ops.operator import Operator, Site, Spec, internal
+from tilewright.routines.elementwise import with_rows
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div
 

@@ -10,11 +10,11 @@ from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.forking import cached_property
 from tilewright.jit import FLOAT32
 from tilewright.kernels.formula import Formula, Term, result_type
-from tilewright.lowering.elementwise import apply, copy, reshaped
 from tilewright.ops.attributes import Floats, Ints
+from tilewright.ops.checks import FLOATS, INTEGERS, NUMBERS, axis_of, common_type
 from tilewright.ops.elementwise import Elementwise, along_axis
 from tilewright.ops.operator import Operator, Site, Spec, internal
-from tilewright.ops.rules import FLOATS, INTEGERS, NUMBERS, axis_of, common_type
+from tilewright.routines.elementwise import apply, copy, reshaped
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner

@@ -13,13 +13,13 @@ from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.formula import Formula
 from tilewright.kernels.gemm import Gemm
 from tilewright.kernels.recurrent import ACTIVATIONS, Cell
-from tilewright.lowering.elementwise import apply, as_rows, copy, fill, reshaped, with_rows
-from tilewright.lowering.matmul import multiply, packed
-from tilewright.lowering.tail import Tail
-from tilewright.lowering.tiling import choose_tiling
 from tilewright.ops.attributes import Floats
+from tilewright.ops.checks import FLOATS, INTEGERS, common_type
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.ops.rules import FLOATS, INTEGERS, common_type
+from tilewright.routines.elementwise import apply, as_rows, copy, fill, reshaped, with_rows
+from tilewright.routines.matmul import multiply, packed
+from tilewright.routines.tail import Tail
+from tilewright.routines.tiling import choose_tiling
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner

@@ -9,10 +9,10 @@ from tilewright.errors import InvalidArgumentError
 from tilewright.jit import FLOAT64, INT64
 from tilewright.kernels.formula import Formula
 from tilewright.kernels.functions import highest, lowest
-from tilewright.lowering.reduce import computed, locate, log_sum_exp, reduce, scan
 from tilewright.ops.attributes import Ints
+from tilewright.ops.checks import ANY, NUMBERS, axes_of, axis_of, common_type, image_order, integers
 from tilewright.ops.operator import Operator, Site, Spec, internal
-from tilewright.ops.rules import ANY, NUMBERS, axes_of, axis_of, common_type, image_order, integers
+from tilewright.routines.reduce import computed, locate, log_sum_exp, reduce, scan
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 

@@ -9,13 +9,13 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import FLOAT64
 from tilewright.kernels.formula import Formula
-from tilewright.lowering.elementwise import apply, fill, order_like
-from tilewright.lowering.resample import Taps, resample, resampled
-from tilewright.lowering.tail import Tail
 from tilewright.ops.attributes import Floats, Ints
+from tilewright.ops.checks import ANY, INTEGERS, NUMBERS, DataFormat, axes_of, common_type, image_order, integers
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.ops.rules import ANY, INTEGERS, NUMBERS, DataFormat, axes_of, common_type, image_order, integers
 from tilewright.ops.sampling import Filter, Stretch, coordinates, taps
+from tilewright.routines.elementwise import apply, fill, order_like
+from tilewright.routines.resample import Taps, resample, resampled
+from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
 
 Stretches = dict[int, Stretch]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.lowering.resample import Taps, check_table
+from tilewright.routines.resample import Taps, check_table
 
 
 class Stretch(NamedTuple):

@@ -6,8 +6,8 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import INT64
+from tilewright.ops.checks import FLOATS, INTEGERS, NUMBERS, axis_of, common_type, scalar
 from tilewright.ops.operator import Operator, Spec
-from tilewright.ops.rules import FLOATS, INTEGERS, NUMBERS, axis_of, common_type, scalar
 
 # Up to this many, one sort of everything is quicker than the several passes that avoid it.
 _FEW_TO_SORT = 512

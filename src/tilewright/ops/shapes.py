@@ -6,10 +6,10 @@ from typing import ClassVar
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.lowering.elementwise import copy
 from tilewright.ops.attributes import Ints
+from tilewright.ops.checks import axes_of, integers
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.ops.rules import axes_of, integers
+from tilewright.routines.elementwise import copy
 from tilewright.runtime.array import Array
 
 

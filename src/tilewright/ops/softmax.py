@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 
 from tilewright.kernels.formula import Formula
-from tilewright.lowering.elementwise import apply, as_rows
-from tilewright.lowering.reduce import computed, locate, log_sum_exp, softmax
+from tilewright.ops.checks import FLOATS, axis_of, common_type, inverse, permuted
 from tilewright.ops.operator import Operator, Site, Spec, internal
-from tilewright.ops.rules import FLOATS, axis_of, common_type, inverse, permuted
+from tilewright.routines.elementwise import apply, as_rows
+from tilewright.routines.reduce import computed, locate, log_sum_exp, softmax
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 

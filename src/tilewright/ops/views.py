@@ -6,8 +6,8 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.ops.attributes import Ints
+from tilewright.ops.checks import axes_of, axis_of, broadcast, integers, permuted
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.ops.rules import axes_of, axis_of, broadcast, integers, permuted
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div
 

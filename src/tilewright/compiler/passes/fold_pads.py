@@ -8,9 +8,9 @@ import numpy as np
 from tilewright.compiler.program import Node, Program
 from tilewright.errors import Error
 from tilewright.ops.arrangement import Pad, pad_widths
+from tilewright.ops.checks import image_order
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.operator import Spec
-from tilewright.ops.rules import image_order
 
 
 def fold_pads(program: Program) -> Program:

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.jit import INT64
 from tilewright.kernels import reduce as kernels
 from tilewright.kernels.formula import Formula, result_type
-from tilewright.lowering.elementwise import apply, as_rows
+from tilewright.routines.elementwise import apply, as_rows
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner

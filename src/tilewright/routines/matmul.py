@@ -3,9 +3,9 @@
 import math
 
 from tilewright.kernels import gemm
-from tilewright.lowering.elementwise import copy, fill
-from tilewright.lowering.tail import Tail
-from tilewright.lowering.tiling import choose_tiling, deal, rows_in_cache, streams_input
+from tilewright.routines.elementwise import copy, fill
+from tilewright.routines.tail import Tail
+from tilewright.routines.tiling import choose_tiling, deal, rows_in_cache, streams_input
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner

@@ -7,7 +7,7 @@ import pytest
 
 from tests.reference import random
 from tilewright.kernels.formula import Formula
-from tilewright.lowering.elementwise import apply, copy
+from tilewright.routines.elementwise import apply, copy
 
 
 def laid_out(x, order):

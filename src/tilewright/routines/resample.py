@@ -8,8 +8,8 @@ import numpy as np
 
 from tilewright.errors import UnsupportedError
 from tilewright.kernels.resample import resample_axis, resample_rows
-from tilewright.lowering.elementwise import apply, with_rows
-from tilewright.lowering.tail import Tail
+from tilewright.routines.elementwise import apply, with_rows
+from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner

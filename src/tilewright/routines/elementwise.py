@@ -10,7 +10,7 @@ from tilewright.jit import Kernel
 from tilewright.kernels import interleave, reorder
 from tilewright.kernels.elementwise import Access, elementwise
 from tilewright.kernels.formula import IDENTITY, Formula
-from tilewright.lowering.in_place import overwrite_spent_input
+from tilewright.routines.in_place import overwrite_spent_input
 from tilewright.runtime.array import Array, Shape, memory_order
 from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.plan import Step

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tilewright.kernels.epilogue import Epilogue, Varies
 from tilewright.kernels.formula import IDENTITY, Formula
-from tilewright.lowering.elementwise import reordered
-from tilewright.lowering.in_place import overwrite_spent_input
+from tilewright.routines.elementwise import reordered
+from tilewright.routines.in_place import overwrite_spent_input
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 

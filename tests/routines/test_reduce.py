@@ -7,8 +7,8 @@ import pytest
 
 from tests import reference
 from tests.reference import assert_close, random
-from tilewright.lowering.elementwise import copy
-from tilewright.lowering.reduce import reduce, softmax
+from tilewright.routines.elementwise import copy
+from tilewright.routines.reduce import reduce, softmax
 
 
 def reduced(execute, x, axes, function="add", mean=False):

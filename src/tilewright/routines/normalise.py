@@ -7,9 +7,9 @@ from typing import NamedTuple
 from tilewright.jit import FLOAT64
 from tilewright.kernels import normalise as kernels
 from tilewright.kernels.formula import Formula
-from tilewright.lowering.elementwise import apply, copy
-from tilewright.lowering.reduce import Fold, computed, reduce
-from tilewright.lowering.tail import Tail
+from tilewright.routines.elementwise import apply, copy
+from tilewright.routines.reduce import Fold, computed, reduce
+from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tests.reference import assert_close, random
-from tilewright.lowering.matmul import multiply
-from tilewright.lowering.tail import Tail
+from tilewright.routines.matmul import multiply
+from tilewright.routines.tail import Tail
 
 
 @pytest.mark.parametrize(

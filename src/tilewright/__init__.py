@@ -3,9 +3,9 @@
 from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
 from tilewright.layers.functions import conv, conv_transpose, separable_conv
 from tilewright.layers.layer import Conv
-from tilewright.minimal_filtering import winograd_matrices
+from tilewright.layers.minimal_filtering import winograd_matrices
+from tilewright.layers.patches import col2im, im2col
 from tilewright.model import Model, load
-from tilewright.patches import col2im, im2col
 
 __version__ = "0.1.0"
 __all__ = [

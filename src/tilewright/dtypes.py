@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from tilewright.forking import imported
+from tilewright.support.forking import imported
 
 
 class DataType(StrEnum):

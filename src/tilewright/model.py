@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.arrays import as_array
 from tilewright.compiler.passes import optimise
 from tilewright.compiler.program import Program
 from tilewright.compiler.stages import Runner
 from tilewright.dtypes import narrowed, widened
 from tilewright.errors import InvalidArgumentError, blame
-from tilewright.explanation import Explanation, explain
 from tilewright.frontends.onnx.files import Message, parse_model, read_file
 from tilewright.frontends.onnx.importer import import_model
 from tilewright.frontends.onnx.storage import Storage
 from tilewright.frontends.onnx.tensors import TensorInfo
-from tilewright.pickling import check_version, versioned
+from tilewright.profiling import Explanation, explain
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.threads import resolve_threads
+from tilewright.support.arrays import as_array
+from tilewright.support.pickling import check_version, versioned
 
 
 def load(

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tilewright.atomic import open_atomically
 from tilewright.cli.outputs import write_arrays
+from tilewright.support.atomic import open_atomically
 
 
 def test_any_output_name_reads_back():

@@ -16,8 +16,8 @@ from tests.models import build, load, node
 from tilewright.cli.report import flow
 from tilewright.cli.report.page import render
 from tilewright.cli.report.profile import Profile
-from tilewright.explanation import Explanation
 from tilewright.graph import Op
+from tilewright.profiling import Explanation
 from tilewright.runtime.plan import Step
 
 X = np.ones((1, 8, 6, 6), np.float32)

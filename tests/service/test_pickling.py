@@ -91,7 +91,7 @@ def test_a_layer_keeps_its_type_and_every_option(dtype):
 @pytest.mark.parametrize("kind", ["model", "layer"])
 def test_another_format_is_refused_by_its_version(model_path, monkeypatch, kind):
     with monkeypatch.context() as patch:
-        patch.setattr("tilewright.pickling.VERSION", 2)
+        patch.setattr("tilewright.support.pickling.VERSION", 2)
         data = pickle.dumps(tw.load(model_path) if kind == "model" else tw.Conv(image(3)))
     with pytest.raises(tw.UnsupportedError, match=f"{kind} was pickled in format 2, .* reads format 1"):
         pickle.loads(data)

@@ -10,12 +10,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.atomic import open_atomically
 from tilewright.cli.images import ImageOptions
 from tilewright.cli.inputs import read_inputs
 from tilewright.cli.outputs import write_arrays
 from tilewright.errors import Error, InvalidArgumentError, blame
 from tilewright.model import Model, fingerprint
+from tilewright.support.atomic import open_atomically
 
 _RECORD = ".tilewright-job.json"
 _PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")

@@ -10,10 +10,10 @@ from tilewright.cli.inputs import Feeds, sample_inputs
 from tilewright.cli.terminal import warn
 from tilewright.dtypes import DataType, numpy_type
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
-from tilewright.explanation import Explanation
 from tilewright.frontends.onnx.tensors import TensorInfo
 from tilewright.graph import CompiledPartition, Graph, LogicalTensor, Partition, Tensor
 from tilewright.logical_tensor import LayoutType, agree, known
+from tilewright.profiling import Explanation
 from tilewright.runtime.threads import resolve_threads
 
 

@@ -6,8 +6,8 @@ from urllib.parse import quote
 
 import numpy as np
 
-from tilewright.atomic import open_atomically
 from tilewright.errors import UnsupportedError
+from tilewright.support.atomic import open_atomically
 
 # A zip file gives a member's name 16 bits for its length.
 _LONGEST_NAME = 65_535

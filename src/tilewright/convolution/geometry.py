@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.forking import cached_property
 from tilewright.runtime.array import Shape
+from tilewright.support.forking import cached_property
 
 # Keeps every product of a position and a stride far inside 64 bits.
 _LARGEST = 1 << 31

@@ -11,7 +11,6 @@ from tilewright.compiler.passes import optimise
 from tilewright.compiler.program import Node
 from tilewright.dtypes import computed_type, numpy_type, widened
 from tilewright.errors import InvalidArgumentError, UnsupportedError
-from tilewright.explanation import Explanation, explain
 from tilewright.graph.constant_cache import ConstantCache
 from tilewright.graph.layouts import check_writable_strides
 from tilewright.graph.outputs import bound_output, described_outputs, laid_out
@@ -20,6 +19,7 @@ from tilewright.graph.tensor import Allocator, Tensor, check_array, elements, wr
 from tilewright.graph.translation import translate
 from tilewright.logical_tensor import LayoutType, LogicalTensor, Property, agree, known
 from tilewright.ops.operator import Spec
+from tilewright.profiling import Explanation, explain
 from tilewright.runtime.array import addressable
 from tilewright.runtime.plan import Step, Workspaces
 from tilewright.runtime.planner import Settings

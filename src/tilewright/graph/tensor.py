@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.arrays import as_array
 from tilewright.dtypes import DESCRIBED_ONLY, DataType, numpy_type
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.graph.encodings import checked_sparse, dense_form
 from tilewright.graph.layouts import strides_for, with_shape
 from tilewright.logical_tensor import Encoding, LayoutType, LogicalTensor, agree, known, row_major
 from tilewright.runtime.memory import allocate, fresh_array
+from tilewright.support.arrays import as_array
 
 
 class Tensor:

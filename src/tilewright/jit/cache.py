@@ -11,7 +11,7 @@ import stat
 import tempfile
 from pathlib import Path
 
-from tilewright.forking import imported
+from tilewright.support.forking import imported
 
 MAGIC = b"tilewright kernel 1\n"
 # A kernel is 2 to 30 kB, so this holds thousands: every kernel of dozens of models.

@@ -11,10 +11,10 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from tilewright import forking
 from tilewright.errors import OutOfMemoryError, UnsupportedError
 from tilewright.jit.signals import signals_deferred
 from tilewright.jit.target import Target
+from tilewright.support import forking
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tilewright import dump
 from tilewright.jit import cache, engine
 from tilewright.jit.builder import Builder, Parameter
 from tilewright.jit.target import Target
+from tilewright.support import dump
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ from tilewright.convolution.geometry import Problem
 from tilewright.convolution.pruned_weights import with_pattern
 from tilewright.dtypes import computed_type, narrowed
 from tilewright.errors import blame
-from tilewright.layers.explanation import LayerExplanation, explain_layer
+from tilewright.layers.candidates import LayerExplanation, explain_layer
 from tilewright.layers.functions import common_attributes
 from tilewright.layers.options import Padding, Sizes, window_attributes
 from tilewright.layers.stack import Stack, Stage, float_array, spatial_rank, weight_array
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.operator import Spec
-from tilewright.pickling import check_version, versioned
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.threads import resolve_threads
+from tilewright.support.pickling import check_version, versioned
 
 
 class Conv:

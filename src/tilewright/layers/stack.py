@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.arrays import as_array
 from tilewright.compiler.executable import Executable
 from tilewright.compiler.program import Program
 from tilewright.convolution.sparse_weights import expanded, is_sparse
@@ -17,6 +16,7 @@ from tilewright.layers.options import ACTIVATIONS, one_of
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
 from tilewright.runtime.planner import Settings
+from tilewright.support.arrays import as_array
 
 
 class Stage(NamedTuple):

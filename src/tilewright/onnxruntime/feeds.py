@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.arrays import as_array
 from tilewright.dtypes import named_dtype
 from tilewright.errors import InvalidArgumentError
 from tilewright.onnxruntime.descriptions import NodeArg, type_name
 from tilewright.onnxruntime.errors import InvalidArgument, WrongValue
+from tilewright.support.arrays import as_array
 
 
 def as_arrays(feeds: Mapping[str, Any], feedable: Mapping[str, NodeArg]) -> dict[str, np.ndarray]:

@@ -7,7 +7,6 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
-from tilewright.forking import cached_property
 from tilewright.jit import FLOAT32
 from tilewright.kernels.formula import Formula, Term, result_type
 from tilewright.ops.attributes import Floats, Ints
@@ -18,6 +17,7 @@ from tilewright.routines.elementwise import apply, copy, reshaped
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
+from tilewright.support.forking import cached_property
 
 
 def _formula(function: str, arity: int, *parameters: np.dtype | bool) -> Formula:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.arrays import as_array
 from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.support.arrays import as_array
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1

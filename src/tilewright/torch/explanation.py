@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.explanation import Explanation, measure_peak
+from tilewright.profiling import Explanation, measure_peak
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.threads import resolve_threads
 from tilewright.torch.compiler import backend

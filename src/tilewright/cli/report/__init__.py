@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from tilewright.atomic import open_atomically
 from tilewright.cli.report.page import render
 from tilewright.cli.report.profile import Profile
-from tilewright.explanation import Explanation, measure_bandwidth
+from tilewright.profiling import Explanation, measure_bandwidth
 from tilewright.runtime.planner import Settings
+from tilewright.support.atomic import open_atomically
 
 
 def write_report(path: Path, explanation: Explanation, model: str, inputs: str) -> None:

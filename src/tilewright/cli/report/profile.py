@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tilewright.explanation import Explanation
+from tilewright.profiling import Explanation
 from tilewright.runtime.plan import Step
 
 # Okabe and Ito's palette, which stays distinct under colour blindness. Rarer algorithms share the grey.

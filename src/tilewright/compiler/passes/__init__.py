@@ -1,6 +1,5 @@
 """Rewrites of a program that keep its results. They run once, before any shape is known."""
 
-from tilewright import dump
 from tilewright.compiler.passes.fold_batch_norm import fold_batch_norm
 from tilewright.compiler.passes.fold_constants import fold_constants
 from tilewright.compiler.passes.fold_pads import fold_pads
@@ -13,6 +12,7 @@ from tilewright.compiler.passes.remove_unused import remove_unused
 from tilewright.compiler.passes.remove_zero_channels import remove_zero_channels
 from tilewright.compiler.passes.skip_splits import skip_splits
 from tilewright.compiler.program import Program
+from tilewright.support import dump
 
 PASSES = (
     remove_unused,

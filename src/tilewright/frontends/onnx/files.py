@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
-from tilewright.forking import imported, lock
+from tilewright.support.forking import imported, lock
 
 Message = Any
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
-from tilewright.forking import imported
 from tilewright.frontends.onnx.expansion import MAX_ATTRIBUTE_BYTES, check_expansion
 from tilewright.frontends.onnx.files import Message, messages
 from tilewright.frontends.onnx.ordering import subgraphs
+from tilewright.support.forking import imported
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tilewright.atomic import open_atomically
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.sparse.files import frostt, matrix_market, npz
 from tilewright.sparse.files.unpacking import Gunzipped
 from tilewright.sparse.foreign import convert
+from tilewright.support.atomic import open_atomically
 
 _FORMATS = {".mtx": matrix_market, ".mm": matrix_market, ".tns": frostt, ".npz": npz}
 _GZIP_MAGIC = b"\x1f\x8b"

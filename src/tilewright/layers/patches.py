@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.arrays import as_array
 from tilewright.convolution.geometry import Window, slide
 from tilewright.dtypes import computed_type, widened
 from tilewright.errors import InvalidArgumentError
@@ -19,6 +18,7 @@ from tilewright.runtime.memory import ceil_div, fresh_array
 from tilewright.runtime.plan import Plan, Workspaces
 from tilewright.runtime.planner import Planner, Settings
 from tilewright.runtime.threads import resolve_threads
+from tilewright.support.arrays import as_array
 
 _Lowering = Callable[[Planner, Window, Array, Array], None]
 _ADD = Formula.of("add", 2)

@@ -10,8 +10,8 @@ from onnx import AttributeProto, helper, numpy_helper
 import tilewright as tw
 from tests.models import build, load, node, run
 from tilewright.compiler import inference
-from tilewright.convolution import sparse_weights
 from tilewright.frontends.onnx import storage
+from tilewright.sparse import weights as sparse_weights
 
 # The package gives this name to the function.
 fold_constants = import_module("tilewright.compiler.passes.fold_constants")

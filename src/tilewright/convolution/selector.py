@@ -12,7 +12,7 @@ from tilewright.convolution.fft import Fft
 from tilewright.convolution.geometry import Problem
 from tilewright.convolution.im2col import Im2col
 from tilewright.convolution.pointwise import Pointwise
-from tilewright.convolution.pruned import Pruned
+from tilewright.convolution.pruned.algorithm import Pruned
 from tilewright.convolution.winograd import Winograd
 from tilewright.errors import UnsupportedError
 from tilewright.jit import Target

@@ -18,7 +18,7 @@ import numpy as np
 
 from tilewright.convolution.algorithm import Algorithm, Operands
 from tilewright.convolution.geometry import Problem
-from tilewright.convolution.pruned_weights import example_of
+from tilewright.convolution.pruned.weights import example_of
 from tilewright.convolution.selector import Choice, candidates, select
 from tilewright.jit import Target, cache, engine
 from tilewright.jit.target import cpu_name

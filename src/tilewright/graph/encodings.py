@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.convolution.sparse_weights import expanded, is_sparse
 from tilewright.dtypes import numpy_type
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.logical_tensor import Encoding, LogicalTensor, Property, agree
 from tilewright.op import Op
+from tilewright.sparse.weights import expanded, is_sparse
 
 _TRANSPOSE, _TAKES_WEIGHTS = "StaticTranspose", ("Convolution", "MatMul")
 # Packed weights are found by their constant's address, so one sparse tensor must always give the same array.

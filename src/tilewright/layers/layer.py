@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.convolution.geometry import Problem
-from tilewright.convolution.pruned_weights import with_pattern
+from tilewright.convolution.pruned.weights import with_pattern
 from tilewright.dtypes import computed_type, narrowed
 from tilewright.errors import blame
 from tilewright.layers.candidates import LayerExplanation, explain_layer

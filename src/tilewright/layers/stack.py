@@ -9,13 +9,13 @@ import numpy as np
 
 from tilewright.compiler.executable import Executable
 from tilewright.compiler.program import Program
-from tilewright.convolution.sparse_weights import expanded, is_sparse
 from tilewright.dtypes import computed_type, narrowed, widened
 from tilewright.errors import InvalidArgumentError
 from tilewright.layers.options import ACTIVATIONS, one_of
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
 from tilewright.runtime.planner import Settings
+from tilewright.sparse.weights import expanded, is_sparse
 from tilewright.support.arrays import as_array
 
 

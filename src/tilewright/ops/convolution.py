@@ -10,8 +10,8 @@ import numpy as np
 from tilewright.convolution.algorithm import Operands
 from tilewright.convolution.bands import Layer, run_band
 from tilewright.convolution.geometry import Problem, slide, spread
-from tilewright.convolution.pruned_choice import note_zeros
-from tilewright.convolution.pruned_weights import with_pattern
+from tilewright.convolution.pruned.choice import note_zeros
+from tilewright.convolution.pruned.weights import with_pattern
 from tilewright.convolution.selector import AlgorithmName
 from tilewright.convolution.transposed import is_thin, phases, run_thin
 from tilewright.convolution.tuning import choose

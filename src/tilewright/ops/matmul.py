@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from tilewright.convolution.pruned_choice import multiply_pruned
+from tilewright.convolution.pruned.choice import multiply_pruned
 from tilewright.errors import InvalidArgumentError
 from tilewright.ops.checks import NUMBERS, broadcast, common_type
 from tilewright.ops.operator import Operator, Site, Spec

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from tilewright.convolution.sparse_weights import check_expandable
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.storage import Storage
 from tilewright.frontends.onnx.tensors import decode
+from tilewright.sparse.weights import check_expandable
 
 
 def decode_sparse(tensor: Message, storage: Storage) -> np.ndarray:

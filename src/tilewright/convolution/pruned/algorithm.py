@@ -4,7 +4,7 @@ import math
 
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
 from tilewright.convolution.geometry import Problem
-from tilewright.convolution.pruned_weights import HEIGHTS, Cut, even_pieces, listed
+from tilewright.convolution.pruned.weights import HEIGHTS, Cut, even_pieces, listed
 from tilewright.convolution.windows import window_arguments
 from tilewright.jit import INT64, Target
 from tilewright.kernels.pruned import CORNER, QUAD_BYTES, Strip, pruned

@@ -5,8 +5,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import tilewright as tw
+from tests.convolution.pruned.weights import pruned
 from tests.models import build, check, load, node
-from tests.pruning.weights import pruned
 from tests.reference import assert_close, random
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tilewright.convolution.algorithm import Operands
 from tilewright.convolution.geometry import Problem, slide
-from tilewright.convolution.pruned_weights import pattern_of
+from tilewright.convolution.pruned.weights import pattern_of
 from tilewright.convolution.selector import Choice, select
 from tilewright.convolution.tuning import choose
 from tilewright.routines.tail import Tail

@@ -7,12 +7,12 @@ import pytest
 
 import tilewright as tw
 from tests import reference
-from tests.pruning.weights import pruned
+from tests.convolution.pruned.weights import pruned
 from tests.reference import assert_close, random
 from tilewright import sparse
 from tilewright.convolution.geometry import Problem, slide
-from tilewright.convolution.pruned import Pruned
-from tilewright.convolution.pruned_weights import pattern_of
+from tilewright.convolution.pruned.algorithm import Pruned
+from tilewright.convolution.pruned.weights import pattern_of
 from tilewright.jit.target import AVX512, NEON, current_target
 from tilewright.layers.stack import Stack, Stage
 from tilewright.runtime.array import Array

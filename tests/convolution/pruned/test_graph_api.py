@@ -5,7 +5,7 @@ import pytest
 
 import tilewright as tw
 from tests import reference
-from tests.pruning.weights import pruned
+from tests.convolution.pruned.weights import pruned
 from tests.reference import assert_close, random
 from tilewright import sparse
 from tilewright.graph import Graph, LogicalTensor, Op, Tensor

@@ -17,7 +17,7 @@ from tests.launch import launch
 from tests.runtime.relay import Relay
 from tilewright.jit import FLOAT32, INT64, Status, compile_kernel
 from tilewright.runtime import dispatch, pool
-from tilewright.runtime.dispatch import LINE, Pool, Worker
+from tilewright.runtime.dispatch import LINE, PoolWord, WorkerWord
 from tilewright.runtime.plan import NotFiniteError, Workspace
 from tilewright.runtime.planner import Planner, Settings
 
@@ -80,7 +80,7 @@ def test_sleeping_workers_wake_for_a_run(fresh_pool):
     words = pool.thread_pool(3)._words
     for _ in range(3):
         deadline = time.monotonic() + 60
-        while not words[Pool.FIRST_WORKER + Worker.ASLEEP :: LINE][:2].all():
+        while not words[PoolWord.FIRST_WORKER + WorkerWord.ASLEEP :: LINE][:2].all():
             assert time.monotonic() < deadline, "An idle worker never went to sleep."
             time.sleep(0.005)
         assert threads_that_meet(3) == 3

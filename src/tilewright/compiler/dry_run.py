@@ -7,7 +7,7 @@ from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 
 
-class Sketch(Planner):
+class DryRun(Planner):
     def kernel(self, function: Callable[..., None], *options: Hashable) -> Any:
         return None
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.compiler.chains import chains
-from tilewright.compiler.dry_run import Sketch
+from tilewright.compiler.dry_run import DryRun
 from tilewright.compiler.fusion import fuse
 from tilewright.compiler.inference import Inference
 from tilewright.compiler.layout_sensitivity import layout_sensitive
@@ -27,7 +27,7 @@ from tilewright.runtime.planner import Planner, Settings
 _MOST_PLANS = 64
 
 
-class Result(NamedTuple):
+class OutputLayout(NamedTuple):
     """The arguments of `fresh_array` for one output."""
 
     shape: Shape
@@ -69,7 +69,7 @@ class Executable:
             layout_sensitive(program).difference(laid_out),
         )
         self._constants = {tensor: Array.of(value) for tensor, value in program.constants.items()}
-        self._plans: OrderedDict[Hashable, tuple[Plan, list[Result]]] = OrderedDict()
+        self._plans: OrderedDict[Hashable, tuple[Plan, list[OutputLayout]]] = OrderedDict()
         self._workspaces = workspaces or Workspaces()
 
     def run(
@@ -82,9 +82,9 @@ class Executable:
         except NotFiniteError:
             return self._run(inputs, False, seconds, into)
 
-    def preview(self, inputs: Sequence[np.ndarray]) -> list[Result]:
+    def preview(self, inputs: Sequence[np.ndarray]) -> list[OutputLayout]:
         """How a run would lay out its outputs. It reads only the pinned inputs, and compiles nothing."""
-        return self._build(Sketch(self.settings), inputs, None)[1]
+        return self._build(DryRun(self.settings), inputs, None)[1]
 
     def constant_bytes(self) -> int:
         """The size of the constants, with all that has been packed from them so far."""
@@ -118,7 +118,9 @@ class Executable:
             self._workspaces.give_back(workspace)
         return outputs, plan
 
-    def _build(self, planner: Planner, inputs: Sequence[np.ndarray], into: Into | None) -> tuple[Plan, list[Result]]:
+    def _build(
+        self, planner: Planner, inputs: Sequence[np.ndarray], into: Into | None
+    ) -> tuple[Plan, list[OutputLayout]]:
         program, any_layout, last = self.program, self._any_layout and into is None, into.last if into else ()
         specs, arrays = dict[int, Spec](), dict(self._constants)
         for tensor, x in zip(program.inputs, inputs):
@@ -149,7 +151,9 @@ class Executable:
             planner.begin("Reorder").algorithm, planner.step.reason = "reorder", "for an output"
             planner.step.shape, planner.step.reads, planner.step.writes = port.shape, (tensor,), (tensor,)
             copy(planner, array, port)
-        results = [Result(x.shape, x.dtype, tuple(stride * x.dtype.itemsize for stride in x.strides)) for x in ports]
+        results = [
+            OutputLayout(x.shape, x.dtype, tuple(stride * x.dtype.itemsize for stride in x.strides)) for x in ports
+        ]
         return planner.finish(), results
 
     def _input(self, planner: Planner, tensor: int, x: np.ndarray) -> Array:

@@ -4,13 +4,13 @@ from tilewright.compiler.program import Program
 from tilewright.ops.convolution import Convolving
 from tilewright.ops.matmul import MatMul
 from tilewright.ops.normalisation import Normalisation
-from tilewright.ops.pooling import Pool
+from tilewright.ops.pooling import Pooling
 from tilewright.ops.recurrent import Recurrent
 from tilewright.ops.reduction import Reduction
 from tilewright.ops.resize import Resizing
 
 # Whatever the layout of their inputs, these sum in one order and write one layout.
-_SETS_ITS_LAYOUT = (Convolving, MatMul, Pool, Recurrent)
+_SETS_ITS_LAYOUT = (Convolving, MatMul, Pooling, Recurrent)
 
 
 def layout_sensitive(program: Program) -> set[int]:

@@ -51,7 +51,7 @@ class Lowering:
             value = self._specs[tensor].value
             assert value is not None
             self._arrays[tensor] = Array.of(value)
-            self._arrays[tensor].buffer.is_passing = True
+            self._arrays[tensor].buffer.is_transient = True
         return self._arrays[tensor]
 
     def lower_chain(self, chain: Chain) -> None:

@@ -14,7 +14,7 @@ from tilewright.compiler.inference import Inference, as_list, shaping_tensors
 from tilewright.compiler.passes import optimise
 from tilewright.compiler.passes.remove_unused import remove_unused
 from tilewright.compiler.program import Program
-from tilewright.compiler.staging import Foresight, foresee
+from tilewright.compiler.staging import Staging, find_staging
 from tilewright.errors import blame
 from tilewright.ops.operator import Spec
 from tilewright.runtime.plan import Step
@@ -50,21 +50,21 @@ class Runner:
 
 
 def _stage(program: Program, settings: Settings, pinned: Collection[int] = ()) -> Stage:
-    foresight = foresee(program, pinned)
-    if foresight.decidable:
-        return _Branching(program, settings, foresight)
-    if foresight.later:
-        return _Cut(program, settings, foresight)
-    return Executable(program, settings, pinned=foresight.pinned)
+    staging = find_staging(program, pinned)
+    if staging.decidable:
+        return _Branching(program, settings, staging)
+    if staging.later:
+        return _Cut(program, settings, staging)
+    return Executable(program, settings, pinned=staging.pinned)
 
 
 class _Branching:
     """Decides the Ifs that the inputs settle, and goes on with a program that has only the chosen branches."""
 
-    def __init__(self, program: Program, settings: Settings, foresight: Foresight) -> None:
-        self._program, self._settings, self._foresight = program, settings, foresight
-        self._pinned = [number for number, tensor in enumerate(program.inputs) if tensor in foresight.pinned]
-        conditions = tuple(program.nodes[position].reads[0] for position in foresight.decidable)
+    def __init__(self, program: Program, settings: Settings, staging: Staging) -> None:
+        self._program, self._settings, self._staging = program, settings, staging
+        self._pinned = [number for number, tensor in enumerate(program.inputs) if tensor in staging.pinned]
+        conditions = tuple(program.nodes[position].reads[0] for position in staging.decidable)
         self._conditions = remove_unused(replace(program, outputs=conditions))
         self._inference = Inference(self._conditions, shaping_tensors(program))
         self._variants: dict[tuple[bool, ...], Stage] = {}
@@ -85,7 +85,7 @@ class _Branching:
         return stage, inputs
 
     def _variant(self, inputs: Sequence[np.ndarray]) -> Stage:
-        conditions, (pinned, _, positions, _) = self._conditions, self._foresight
+        conditions, (pinned, _, positions, _) = self._conditions, self._staging
         given = zip(conditions.inputs, inputs)
         specs = self._inference.specs({n: Spec.of(x) if n in pinned else Spec(x.dtype, x.shape) for n, x in given})
         choices = tuple(is_met(self._program.nodes[at], specs[x]) for at, x in zip(positions, conditions.outputs))
@@ -102,10 +102,10 @@ class _Branching:
 class _Cut:
     """Runs all that can be planned, then the ops whose results have shapes of their own, and hands the rest on."""
 
-    def __init__(self, program: Program, settings: Settings, foresight: Foresight) -> None:
-        now = [node for position, node in enumerate(program.nodes) if position not in foresight.later]
+    def __init__(self, program: Program, settings: Settings, staging: Staging) -> None:
+        now = [node for position, node in enumerate(program.nodes) if position not in staging.later]
         ready = {*program.inputs, *program.constants, *(tensor for node in now for tensor in node.outputs)}
-        later = [program.nodes[position] for position in sorted(foresight.later)]
+        later = [program.nodes[position] for position in sorted(staging.later)]
         self._dynamic = [node for node in later if node.operator.is_dynamic and ready.issuperset(node.reads)]
         self._steps = [
             Step((node.ops[0].kind,), "numpy", "its shape depends on the data", node.ops[0].name or "", is_host=True)
@@ -118,7 +118,7 @@ class _Cut:
         wanted = {*program.outputs, *(tensor for node in later for tensor in node.reads)}
         handed = tuple(tensor for node in now for tensor in node.outputs if tensor in wanted)
         first = remove_unused(replace(program, nodes=tuple(now), outputs=handed))
-        self._first = Executable(first, settings, any_layout=True, pinned=foresight.pinned) if handed else None
+        self._first = Executable(first, settings, any_layout=True, pinned=staging.pinned) if handed else None
         self._inputs, self._handed = program.inputs, handed
         self._constants = {
             x: program.constants[x] for node in self._dynamic for x in node.reads if x in program.constants
@@ -127,7 +127,7 @@ class _Cut:
         made = (*program.inputs, *handed, *(tensor for node in self._dynamic for tensor in node.outputs))
         still_read = {*program.outputs, *(tensor for node in rest for tensor in node.reads)}
         self._rest = remove_unused(replace(program, nodes=rest, inputs=tuple(x for x in made if x in still_read)))
-        self._settings, self._pinned = settings, foresight.known & shaping_tensors(self._rest) & set(made)
+        self._settings, self._pinned = settings, staging.known & shaping_tensors(self._rest) & set(made)
         self._next: Stage | None = None
 
     def parts(self) -> list[Stage]:

@@ -8,13 +8,13 @@ from tilewright.compiler.inference import is_foldable
 from tilewright.compiler.program import Node, Program
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.indexing import Concat
-from tilewright.ops.shapes import Reshaping, ShapeOf, Size
+from tilewright.ops.shapes import Reshaping, ShapeOf, SizeOf
 
 # Their inputs are no larger than their result. An input that reaches a shape only through these is small too.
 _KEEPS_SIZE = (Elementwise, Reshaping, Concat)
 
 
-class Foresight(NamedTuple):
+class Staging(NamedTuple):
     pinned: set[int]
     """The inputs whose values a plan is made for."""
     known: set[int]
@@ -25,7 +25,7 @@ class Foresight(NamedTuple):
     """The positions of the nodes that have to wait: for an If, or for data that sets a shape."""
 
 
-def foresee(program: Program, pinned: Collection[int] = ()) -> Foresight:
+def find_staging(program: Program, pinned: Collection[int] = ()) -> Staging:
     first = _sweep(program, set(pinned))
     writers, wanted = program.writers(), set(pinned)
     for position in first.later:
@@ -34,8 +34,8 @@ def foresee(program: Program, pinned: Collection[int] = ()) -> Foresight:
     return first if wanted == first.pinned else _sweep(program, wanted)
 
 
-def _sweep(program: Program, pinned: set[int]) -> Foresight:
-    result = Foresight(pinned, {*program.constants, *pinned}, [], set())
+def _sweep(program: Program, pinned: set[int]) -> Staging:
+    result = Staging(pinned, {*program.constants, *pinned}, [], set())
     waiting: set[int] = set()
     for position, node in enumerate(program.nodes):
         is_ready = waiting.isdisjoint(node.reads) and result.known.issuperset(node.value_reads)
@@ -50,7 +50,7 @@ def _sweep(program: Program, pinned: set[int]) -> Foresight:
 
 
 def _has_known_value(node: Node, known: set[int]) -> bool:
-    return isinstance(node.operator, ShapeOf | Size) or is_foldable(node.operator) and known.issuperset(node.reads)
+    return isinstance(node.operator, ShapeOf | SizeOf) or is_foldable(node.operator) and known.issuperset(node.reads)
 
 
 def _small_sources(program: Program, writers: dict[int, int], known: set[int], tensor: int) -> set[int]:

@@ -8,7 +8,7 @@ from tilewright.convolution.windows import window_arguments
 from tilewright.jit import INT64, Target
 from tilewright.kernels.direct import CORNER, direct
 from tilewright.routines.matmul import packed
-from tilewright.routines.tiling import choose_tiling, deal, rows_in_cache, streams_input
+from tilewright.routines.tiling import choose_tiling, rows_in_cache, split_into_tasks, streams_input
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
 
@@ -36,7 +36,7 @@ class Direct(Algorithm):
         problem, window, x = self.problem, self.problem.window, operands.x
         weights = packed(planner, operands.weights, self.tiling.width)
         epilogue, arguments = operands.bind(planner)
-        tasks = deal(planner, self.tiling, problem.groups, problem.depth, self.block)
+        tasks = split_into_tasks(planner, self.tiling, problem.groups, problem.depth, self.block)
         streams = problem.groups == 1 and streams_input(self.target, self.tiling, problem.depth)
         streamed = x.strides[-2] * math.prod(window.strides) if streams else 0
         planner.call(

@@ -8,7 +8,7 @@ from tilewright.convolution.windows import window_arguments
 from tilewright.jit import INT64, Target
 from tilewright.kernels.im2col import im2col
 from tilewright.routines.matmul import packed
-from tilewright.routines.tiling import choose_tiling, deal, rows_in_cache
+from tilewright.routines.tiling import choose_tiling, rows_in_cache, split_into_tasks
 from tilewright.runtime.memory import ceil_div, odd_lines
 from tilewright.runtime.planner import Planner
 
@@ -39,7 +39,7 @@ class Im2col(Algorithm):
         weights = packed(planner, operands.weights, self.tiling.width)
         epilogue, arguments = operands.bind(planner)
         # Tasks that share pixels each gather them, so there are no more tasks than it takes to occupy the threads.
-        tasks = deal(planner, self.tiling, problem.groups, problem.depth, self.block, each_thread=1)
+        tasks = split_into_tasks(planner, self.tiling, problem.groups, problem.depth, self.block, each_thread=1)
         planner.call(
             planner.kernel(im2col, self.tiling.gemm(epilogue, problem.depth, problem.is_delicate), window.rank),
             tasks.total,

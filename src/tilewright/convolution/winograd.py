@@ -9,7 +9,7 @@ from tilewright.jit import INT64, Target
 from tilewright.kernels.winograd import TABLE_COLUMNS, Scheme, products_stride, winograd, winograd_weights
 from tilewright.routines.elementwise import fill
 from tilewright.routines.matmul import pack_panels
-from tilewright.routines.tiling import choose_tiling, deal
+from tilewright.routines.tiling import choose_tiling, split_into_tasks
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import CACHE_LINE, ceil_div, odd_lines, round_up
 from tilewright.runtime.planner import Planner
@@ -91,7 +91,7 @@ class Winograd(Algorithm):
         epilogue, arguments = operands.bind(planner)
         arguments["row_steps"] = (operands.row_steps[0], *self._arranged(operands.row_steps[1:], 0))
         # Tasks that share patches each transform them, so there are no more tasks than it takes to occupy the threads.
-        tasks = deal(planner, tiling, problem.groups, scheme.points * self.depth, self.block, each_thread=1)
+        tasks = split_into_tasks(planner, tiling, problem.groups, scheme.points * self.depth, self.block, each_thread=1)
         line = CACHE_LINE // dtype.itemsize
         row = odd_lines(self.depth + -problem.channels % self.lanes, dtype)
         point = odd_lines(tasks.block * row, dtype)

@@ -188,7 +188,7 @@ _RULES: dict[type, Callable[[Any, Use], Effect]] = {
     Elementwise: _elementwise,
     casts.CastLike: lambda operator, use: Effect(),
     convolution.Convolving: _convolution,
-    pooling.Pool: lambda operator, use: _sliding(Gathering, operator.window(use.x.shape)),
+    pooling.Pooling: lambda operator, use: _sliding(Gathering, operator.window(use.x.shape)),
     Resizing: _resize,
     arrangement.Blocks: _blocks,
     arrangement.Pad: _pad,

@@ -14,7 +14,7 @@ from tilewright.errors import UnsupportedError, blame
 from tilewright.ops.casts import CastLike
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.operator import Spec
-from tilewright.ops.shapes import ShapeOf, Size
+from tilewright.ops.shapes import ShapeOf, SizeOf
 from tilewright.runtime.array import Shape
 
 Tracks = tuple[Track, ...]
@@ -58,7 +58,7 @@ class Survey:
             most = _FEW_ELEMENTS if shaping.isdisjoint(node.outputs) else MOST_ELEMENTS
             specs.update(zip(node.outputs, infer_node(node, specs, most)))
             reads = node.reads[:1] if isinstance(node.operator, CastLike) else node.reads
-            if isinstance(node.operator, ShapeOf | Size):
+            if isinstance(node.operator, ShapeOf | SizeOf):
                 sized.update(node.outputs)
             elif any(tensor in survey.tracks for tensor in reads):
                 with blame(node):

@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError
 
 
-class Tile(NamedTuple):
+class RegisterTile(NamedTuple):
     """A block of sums that stays in registers: `rows` pixels by `vectors` vectors of channels."""
 
     rows: int
@@ -28,7 +28,7 @@ class Target:
     cpu: str
     vector_bytes: int
     registers: int
-    gemm_tiles: tuple[Tile, ...]
+    gemm_tiles: tuple[RegisterTile, ...]
     """The tallest tile of each width. Eight rows is the limit: each takes an address register."""
     cheap_masks: bool = False
     """Whether a masked load or store costs no more than a plain one."""
@@ -48,8 +48,8 @@ class Target:
 
 
 # A tile takes rows x vectors sums, one register for each vector of weights and one for the pixel: 6x4 is 29 of 32.
-_TILES_32 = (Tile(6, 4), Tile(8, 3), Tile(5, 5), Tile(8, 2), Tile(8, 1))
-_TILES_16 = (Tile(6, 2), Tile(4, 3), Tile(8, 1))
+_TILES_32 = (RegisterTile(6, 4), RegisterTile(8, 3), RegisterTile(5, 5), RegisterTile(8, 2), RegisterTile(8, 1))
+_TILES_16 = (RegisterTile(6, 2), RegisterTile(4, 3), RegisterTile(8, 1))
 _X86 = "x86_64-unknown-linux-gnu"
 
 # Generic CPU levels, not the host's model: the code is as fast, and a cached kernel serves every CPU of its level.
@@ -57,7 +57,7 @@ AVX512 = Target("avx512", _X86, "x86-64-v4", 64, 32, _TILES_32, cheap_masks=True
 AVX2 = Target("avx2", _X86, "x86-64-v3", 32, 16, _TILES_16)
 NEON = Target("neon", "aarch64-unknown-linux-gnu", "generic", 16, 32, _TILES_32)
 # Without FMA, each product needs a register of its own.
-BASELINE = Target("baseline", _X86, "generic", 16, 16, (Tile(5, 2), Tile(8, 1)), multiply_adds=1)
+BASELINE = Target("baseline", _X86, "generic", 16, 16, (RegisterTile(5, 2), RegisterTile(8, 1)), multiply_adds=1)
 
 _AVX2_FEATURES = {"avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe"}
 _NEEDS: tuple[tuple[Target, set[str]], ...] = (

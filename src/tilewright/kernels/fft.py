@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import Builder, Index, Status, Tile, Value, View
+from tilewright.jit import Builder, Index, RegisterTile, Status, Value, View
 from tilewright.kernels.epilogue import Epilogue, Output
 from tilewright.kernels.fft_butterflies import IMAGINARY, REAL, Complex, Transform
 from tilewright.kernels.gemm import Lookahead, Split, Sums, next_panel
@@ -18,7 +18,7 @@ from tilewright.kernels.loops import dot, nest, pieces, product, share
 from tilewright.kernels.window import RowMap, Sliding, inside
 
 # Both parts of the input at f and at -f, by both parts of one vector of weights. Eight sums hide the FMA's latency.
-MIXING_TILE = Tile(rows=4, vectors=2)
+MIXING_TILE = RegisterTile(rows=4, vectors=2)
 
 
 class Spectral(NamedTuple):

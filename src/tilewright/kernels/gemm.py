@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import Builder, Index, Tile, Value, View
+from tilewright.jit import Builder, Index, RegisterTile, Value, View
 from tilewright.kernels.epilogue import Epilogue, Output
 from tilewright.kernels.loops import lanes_left, pieces, share
 
@@ -19,7 +19,7 @@ class Gemm(NamedTuple):
     """The options of any kernel that is built on the register tile."""
 
     dtype: np.dtype
-    tile: Tile
+    tile: RegisterTile
     ragged: bool
     """Whether the last panel is only partly used, so that stores need masks."""
     epilogue: Epilogue
@@ -30,7 +30,7 @@ class Gemm(NamedTuple):
 class Sums:
     """One tile of sums, in registers."""
 
-    def __init__(self, k: Builder, dtype: np.dtype, tile: Tile) -> None:
+    def __init__(self, k: Builder, dtype: np.dtype, tile: RegisterTile) -> None:
         self.k, self.lanes = k, k.target.lanes(dtype)
         self.rows = [[k.variable(k.zeros(dtype)) for _ in range(tile.vectors)] for _ in range(tile.rows)]
 
@@ -52,7 +52,7 @@ class Sums:
 class LongSums(Sums):
     """Sums that are made `length` terms at a time."""
 
-    def __init__(self, k: Builder, dtype: np.dtype, tile: Tile, length: int) -> None:
+    def __init__(self, k: Builder, dtype: np.dtype, tile: RegisterTile, length: int) -> None:
         super().__init__(k, dtype, tile)
         self._part, self._terms, self._length = Sums(k, dtype, tile), k.variable(0), length
 
@@ -108,7 +108,7 @@ def panels_argument(k: Builder, name: str, gemm: Gemm, rank: int) -> View:
 
 
 @contextmanager
-def tiles(k: Builder, tile: Tile, count: Value) -> Iterator[tuple[Value, list[Value]]]:
+def tiles(k: Builder, tile: RegisterTile, count: Value) -> Iterator[tuple[Value, list[Value]]]:
     """Cover `count` rows with tiles, giving each one's first row and its rows. Rows past the end repeat the last."""
     with k.loop(0, count, tile.rows) as first:
         yield first, [first, *(k.minimum(first + row, count - 1) for row in range(1, tile.rows))]

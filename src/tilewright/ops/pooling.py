@@ -60,7 +60,7 @@ class Windowed(Operator):
         return Spec(common_type(self.kinds, x), permuted(shape, inverse(order)))
 
 
-class Pool(Windowed):
+class Pooling(Windowed):
     mode: ClassVar[str]
 
     def counted(self, window: Window) -> tuple[Shape, Shape]:
@@ -88,17 +88,17 @@ class Pool(Windowed):
         return out
 
 
-class MaxPool(Pool, kind="MaxPool", public=True):
+class MaxPool(Pooling, kind="MaxPool", public=True):
     dilations: Ints | None = None
 
     mode, kinds = "max", NUMBERS
 
 
-class SumPool(Pool, kind="SumPool"):
+class SumPool(Pooling, kind="SumPool"):
     mode = "sum"
 
 
-class AvgPool(Pool, kind="AvgPool", public=True):
+class AvgPool(Pooling, kind="AvgPool", public=True):
     exclude_pad: bool
 
     mode = "mean"

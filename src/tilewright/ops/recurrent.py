@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.jit import INT64, Target, Tile
+from tilewright.jit import INT64, RegisterTile, Target
 from tilewright.kernels import recurrent
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.formula import Formula
@@ -200,11 +200,11 @@ class LSTM(Recurrent, kind="LSTM"):
         return self.results(x, w, r, lengths, B=b, initial_h=h, initial_c=c, P=p)
 
 
-def _tile(target: Target, dtype: np.dtype, batch: int, columns: int) -> Tile:
+def _tile(target: Target, dtype: np.dtype, batch: int, columns: int) -> RegisterTile:
     """One or two sequences fill the registers with columns instead of rows."""
     if batch > 2:
         return choose_tiling(target, dtype, batch, columns).tile
-    return Tile(batch, min(_SUMS_IN_FLIGHT // batch, ceil_div(columns, target.lanes(dtype))))
+    return RegisterTile(batch, min(_SUMS_IN_FLIGHT // batch, ceil_div(columns, target.lanes(dtype))))
 
 
 def _projected(planner: Planner, x: Array, w: Array) -> Array:

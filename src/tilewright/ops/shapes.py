@@ -94,7 +94,7 @@ class ShapeOf(Operator, kind="Shape"):
         return Spec.of(np.array(x.shape[self.start : self.end], np.int64))
 
 
-class Size(Operator, kind="Size"):
+class SizeOf(Operator, kind="Size"):
     def infer(self, x: Spec) -> Spec:
         return Spec.of(np.array(math.prod(x.shape), np.int64))
 

@@ -5,7 +5,7 @@ import math
 from tilewright.kernels import gemm
 from tilewright.routines.elementwise import copy, fill
 from tilewright.routines.tail import Tail
-from tilewright.routines.tiling import choose_tiling, deal, rows_in_cache, streams_input
+from tilewright.routines.tiling import choose_tiling, rows_in_cache, split_into_tasks, streams_input
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
@@ -43,7 +43,7 @@ def multiply(planner: Planner, x: Array, weights: Array, out: Array, tail: Tail,
     tiling = choose_tiling(planner.target, x.dtype, rows, weights.shape[2])
     panels = packed(planner, weights, tiling.width)
     epilogue, arguments = tail.bind(planner, out, x)
-    tasks = deal(planner, tiling, batch, depth, rows_in_cache(planner.target, depth * x.dtype.itemsize))
+    tasks = split_into_tasks(planner, tiling, batch, depth, rows_in_cache(planner.target, depth * x.dtype.itemsize))
     kernel = planner.kernel(gemm.matmul, tiling.gemm(epilogue, depth, careful))
     streamed = x.strides[1] if streams_input(planner.target, tiling, depth) else 0
     planner.call(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import Target, Tile
+from tilewright.jit import RegisterTile, Target
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.gemm import Gemm
 from tilewright.runtime.memory import CACHE_LINE, ceil_div
@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
     """The tiles of a product with `rows` by `columns` sums."""
 
     dtype: np.dtype
-    tile: Tile
+    tile: RegisterTile
     rows: int
     columns: int
     width: int
@@ -63,23 +63,25 @@ def choose_tiling(target: Target, dtype: np.dtype, rows: int, columns: int, may_
     """
     lanes = target.lanes(dtype)
 
-    def step_cycles(tile: Tile) -> float:
+    def step_cycles(tile: RegisterTile) -> float:
         return max(tile.rows * tile.vectors / target.multiply_adds, sum(tile) / _LOADS_PER_CYCLE, _FMA_LATENCY)
 
-    def covering(tile: Tile, rows: int) -> int:
+    def covering(tile: RegisterTile, rows: int) -> int:
         return ceil_div(rows, tile.rows) * ceil_div(columns, tile.vectors * lanes)
 
-    def time_on_few(tile: Tile) -> float:
+    def time_on_few(tile: RegisterTile) -> float:
         reading = tile.vectors * target.vector_bytes / CACHE_LINE * _L2_CYCLES_PER_LINE
         return covering(tile, rows) * max(step_cycles(tile), reading)
 
     best = min(target.gemm_tiles, key=lambda tile: covering(tile, MANY_ROWS) * step_cycles(tile))
     if rows == 1:
-        best = Tile(1, best.vectors)
+        best = RegisterTile(1, best.vectors)
     elif rows <= _FEW_ROWS:
         halves = [tile for tile in target.gemm_tiles if may_narrow and tile.vectors == best.vectors / 2]
         for tallest in [best, *halves]:
-            other = min((Tile(height, tallest.vectors) for height in range(tallest.rows, 3, -1)), key=time_on_few)
+            other = min(
+                (RegisterTile(height, tallest.vectors) for height in range(tallest.rows, 3, -1)), key=time_on_few
+            )
             best = other if time_on_few(other) < (1 - _WORTH_A_KERNEL) * time_on_few(best) else best
     return Tiling(dtype, best, rows, columns, best.vectors * lanes, step_cycles(best))
 
@@ -92,7 +94,9 @@ class Tasks(NamedTuple):
     panels: int
 
 
-def deal(planner: Planner, tiling: Tiling, groups: int, depth: int, most_rows: int, each_thread: int = 4) -> Tasks:
+def split_into_tasks(
+    planner: Planner, tiling: Tiling, groups: int, depth: int, most_rows: int, each_thread: int = 4
+) -> Tasks:
     """Cut `groups` products into blocks of up to `most_rows`, and then further until `each_thread` tasks go to each."""
     if not (groups and tiling.tiles and tiling.panels):
         return Tasks(0, 1, 1)

@@ -25,7 +25,7 @@ _new = tuple.__new__
 class Buffer:
     """A block of bytes: a constant, a piece of the arena or of a thread's scratch, or an input or output."""
 
-    __slots__ = ("base", "data", "facts", "first", "is_passing", "last", "offset", "prepared", "replaces", "size")
+    __slots__ = ("base", "data", "facts", "first", "is_transient", "last", "offset", "prepared", "replaces", "size")
 
     def __init__(self, size: int, base: int = ARENA, offset: int = 0, data: np.ndarray | None = None) -> None:
         self.size, self.base, self.offset, self.data = size, base, offset, data
@@ -37,7 +37,7 @@ class Buffer:
         """What has been derived from a constant, such as packed weights. It lives as long as the constant."""
         self.facts: dict[Hashable, Any] = {}
         """What has been found out about a constant, such as where its zeros are."""
-        self.is_passing = False
+        self.is_transient = False
         """Whether it is a constant of one plan only, which is then not worth studying."""
 
 

@@ -16,13 +16,13 @@ LINE = 16
 """Words that keep two counters apart: a cache line, and the neighbour that is prefetched with it."""
 
 
-class Call(IntEnum):
+class CallWord(IntEnum):
     """The words of one row of a table."""
 
     FUNCTION, ARGUMENTS, FIRST_TASK, TASKS, WORDS = range(5)
 
 
-class Job(IntEnum):
+class JobWord(IntEnum):
     """The words of one run. The counters start at `LEFT`, and are zeroed before each run."""
 
     TABLE, CALLS, THREADS, CONTEXT, SCRATCH, SCRATCH_BYTES, FLUSH, TIMES, POOL = range(9)
@@ -33,14 +33,14 @@ class Job(IntEnum):
     CURSORS = 3 * LINE
 
 
-class Pool(IntEnum):
+class PoolWord(IntEnum):
     """The words that the process shares: the system's functions, and then each worker's words."""
 
     WORKERS, YIELD, CLOCK, ACQUIRE, RELEASE = range(5)
     FIRST_WORKER = LINE
 
 
-class Worker(IntEnum):
+class WorkerWord(IntEnum):
     """A worker's words. `MAILBOX` holds `FREE`, `BUSY`, or a job's address plus the worker's place in that job."""
 
     MAILBOX, ASLEEP, LOCK, POOL = range(4)
@@ -61,18 +61,18 @@ _PAUSE_NANOSECONDS = 200_000_000
 def run_job(k: Builder) -> None:
     """Run the job at `arguments` on this thread, with any workers that are free."""
     job = k.arguments
-    pool = k.memory(job.load(Job.POOL))
+    pool = k.memory(job.load(JobWord.POOL))
     helpers = k.local(INT64, MAX_THREADS)
     invited = k.variable(0)
-    job.store(Job.LEFT, value=0)
-    with k.loop(pool.atomic_load(Pool.WORKERS)) as number:
-        worker, place = pool.moved(number * LINE + int(Pool.FIRST_WORKER)), invited.value + 1
-        with k.when(place < job.load(Job.THREADS)):
-            with k.when(worker.compare_exchange(Worker.MAILBOX, expected=FREE, value=job.address + place)):
+    job.store(JobWord.LEFT, value=0)
+    with k.loop(pool.atomic_load(PoolWord.WORKERS)) as number:
+        worker, place = pool.moved(number * LINE + int(PoolWord.FIRST_WORKER)), invited.value + 1
+        with k.when(place < job.load(JobWord.THREADS)):
+            with k.when(worker.compare_exchange(WorkerWord.MAILBOX, expected=FREE, value=job.address + place)):
                 helpers.store(place - 1, value=worker.address)
                 invited.value = place
-                with k.when(worker.atomic("xchg", Worker.ASLEEP, value=0) > 0):
-                    k.call_void(pool.load(Pool.RELEASE), [worker.load(Worker.LOCK)])
+                with k.when(worker.atomic("xchg", WorkerWord.ASLEEP, value=0) > 0):
+                    k.call_void(pool.load(PoolWord.RELEASE), [worker.load(WorkerWord.LOCK)])
 
     work(k, job, pool, k.index(0), is_caller=True)
 
@@ -80,38 +80,38 @@ def run_job(k: Builder) -> None:
     joined = k.variable(0)
     with k.loop(invited.value) as number:
         worker = k.memory(helpers.load(number))
-        withdrawn = worker.compare_exchange(Worker.MAILBOX, expected=job.address + number + 1, value=FREE)
+        withdrawn = worker.compare_exchange(WorkerWord.MAILBOX, expected=job.address + number + 1, value=FREE)
         joined.value += (~withdrawn).astype(INT64)
     with _waiting(k, pool) as (leave_if, _):
-        leave_if(job.atomic_load(Job.LEFT) >= joined.value)
+        leave_if(job.atomic_load(JobWord.LEFT) >= joined.value)
 
 
 def serve(k: Builder) -> None:
     """The whole life of the worker whose words are at `arguments`."""
     worker = k.arguments
-    pool = k.memory(worker.load(Worker.POOL))
+    pool = k.memory(worker.load(WorkerWord.POOL))
     with k.repeat():
         with _waiting(k, pool) as (leave_if, tries):
-            leave_if(worker.atomic_load(Worker.MAILBOX) > BUSY)
+            leave_if(worker.atomic_load(WorkerWord.MAILBOX) > BUSY)
             with k.when(tries > _SPINS + _YIELDS):
                 _sleep(k, worker, pool)
                 leave_if(tries > 0)
-        offer = worker.atomic_load(Worker.MAILBOX)
-        with k.when(offer > BUSY), k.when(worker.compare_exchange(Worker.MAILBOX, expected=offer, value=BUSY)):
+        offer = worker.atomic_load(WorkerWord.MAILBOX)
+        with k.when(offer > BUSY), k.when(worker.compare_exchange(WorkerWord.MAILBOX, expected=offer, value=BUSY)):
             job = k.memory(offer & -MAX_THREADS)
             work(k, job, pool, offer & (MAX_THREADS - 1), is_caller=False)
-            worker.atomic("xchg", Worker.MAILBOX, value=FREE)
-            job.atomic("add", Job.LEFT, value=1)
+            worker.atomic("xchg", WorkerWord.MAILBOX, value=FREE)
+            job.atomic("add", JobWord.LEFT, value=1)
 
 
 def _sleep(k: Builder, worker: View, pool: View) -> None:
     """Block on the worker's lock. Whoever clears `ASLEEP` owes one release, unless that is the worker itself."""
-    worker.atomic("xchg", Worker.ASLEEP, value=1)
+    worker.atomic("xchg", WorkerWord.ASLEEP, value=1)
     owed = k.variable(1)
-    with k.when(worker.atomic_load(Worker.MAILBOX) > BUSY):
-        owed.value = 1 - worker.atomic("xchg", Worker.ASLEEP, value=0)
+    with k.when(worker.atomic_load(WorkerWord.MAILBOX) > BUSY):
+        owed.value = 1 - worker.atomic("xchg", WorkerWord.ASLEEP, value=0)
     with k.when(owed.value > 0):
-        k.call(pool.load(Pool.ACQUIRE), [worker.load(Worker.LOCK), "i32 1"], INT32)
+        k.call(pool.load(PoolWord.ACQUIRE), [worker.load(WorkerWord.LOCK), "i32 1"], INT32)
 
 
 @contextmanager
@@ -122,52 +122,52 @@ def _waiting(k: Builder, pool: View) -> Iterator[tuple[Callable[[Value], None], 
         tries.value += 1
         pause(k)
         with k.when(tries.value > _SPINS):
-            k.call(pool.load(Pool.YIELD), [], INT32)
+            k.call(pool.load(PoolWord.YIELD), [], INT32)
 
 
 def _now(k: Builder, pool: View) -> Value:
     """Nanoseconds, by C11's timespec_get."""
     time = k.local(INT64, 2)
-    k.call(pool.load(Pool.CLOCK), [time.address, "i32 1"], INT32)
+    k.call(pool.load(PoolWord.CLOCK), [time.address, "i32 1"], INT32)
     return time.load(0) * 1_000_000_000 + (time.load(1) & 0xFFFFFFFF)
 
 
 def work(k: Builder, job: View, pool: View, place: Value, is_caller: bool) -> None:
     """One thread's part in a job."""
-    threads, context = job.load(Job.THREADS), k.memory(job.load(Job.CONTEXT))
-    scratch = job.load(Job.SCRATCH) + place * job.load(Job.SCRATCH_BYTES)
-    table, times = k.memory(job.load(Job.TABLE)), job.load(Job.TIMES)
+    threads, context = job.load(JobWord.THREADS), k.memory(job.load(JobWord.CONTEXT))
+    scratch = job.load(JobWord.SCRATCH) + place * job.load(JobWord.SCRATCH_BYTES)
+    table, times = k.memory(job.load(JobWord.TABLE)), job.load(JobWord.TIMES)
     started = _now(k, pool) if is_caller else k.index(0)
     mark = k.variable(started)
 
     def stopped() -> Value:
         return context.atomic_load(0) > int(Status.OK)
 
-    with subnormals(k, job.load(Job.FLUSH) > 0), k.loop(job.load(Job.CALLS)) as number, k.when(~stopped()):
-        call = table.moved(number * int(Call.WORDS))
-        first, tasks = call.load(Call.FIRST_TASK), call.load(Call.TASKS)
-        pending = job.atomic_load(Job.DONE) < first + tasks
+    with subnormals(k, job.load(JobWord.FLUSH) > 0), k.loop(job.load(JobWord.CALLS)) as number, k.when(~stopped()):
+        call = table.moved(number * int(CallWord.WORDS))
+        first, tasks = call.load(CallWord.FIRST_TASK), call.load(CallWord.TASKS)
+        pending = job.atomic_load(JobWord.DONE) < first + tasks
         finished = k.variable(0)
         # A thread starts on its own share, whose inputs it probably wrote, and then takes over the others'.
         with k.when(pending), k.loop(place, place + threads) as turn:
             share = k.select(turn < threads, turn, turn - threads)
-            cursor = job.moved(share * LINE + int(Job.CURSORS))
+            cursor = job.moved(share * LINE + int(JobWord.CURSORS))
             start, stop = (first + (tasks * part + threads - 1) // threads for part in (share, share + 1))
             with k.repeat() as leave_if:
                 seen = cursor.atomic_load(0)
                 task = k.maximum(seen, start)
                 leave_if((task >= stop) | stopped())
                 with k.when(cursor.compare_exchange(0, expected=seen, value=task + 1)):
-                    arguments = [call.load(Call.ARGUMENTS), context.address, task - first, scratch]
-                    k.call_void(call.load(Call.FUNCTION), arguments)
+                    arguments = [call.load(CallWord.ARGUMENTS), context.address, task - first, scratch]
+                    k.call_void(call.load(CallWord.FUNCTION), arguments)
                     finished.value += 1
                     if is_caller:
                         with k.when(~(_now(k, pool) - started).within(_PAUSE_NANOSECONDS)):
                             context.atomic("max", 0, value=int(Status.PAUSED))
         with k.when(finished.value > 0):
-            job.atomic("add", Job.DONE, value=finished.value)
+            job.atomic("add", JobWord.DONE, value=finished.value)
         with _waiting(k, pool) as (leave_if, _):
-            leave_if((job.atomic_load(Job.DONE) >= first + tasks) | stopped())
+            leave_if((job.atomic_load(JobWord.DONE) >= first + tasks) | stopped())
         if is_caller:
             with k.when(times > 0):
                 now, spent = _now(k, pool), k.memory(times)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tilewright.jit import INT32, INT64, Builder, compile_kernel
 from tilewright.jit.target import host_targets
-from tilewright.runtime.dispatch import Job, work
+from tilewright.runtime.dispatch import JobWord, work
 from tilewright.runtime.pool import thread_pool
 
 _POINTER = ctypes.c_void_p
@@ -15,7 +15,7 @@ _POINTER = ctypes.c_void_p
 def join_job(k: Builder) -> None:
     """What each thread of the team does with the job at `arguments`. The caller is thread 0."""
     job = k.arguments
-    pool, place = k.memory(job.load(Job.POOL)), k.call(job.load(Job.THREAD_NUMBER), [], INT32).astype(INT64)
+    pool, place = k.memory(job.load(JobWord.POOL)), k.call(job.load(JobWord.THREAD_NUMBER), [], INT32).astype(INT64)
     with k.when(place < 1):
         work(k, job, pool, place, is_caller=True)
     with k.when(place > 0):
@@ -36,10 +36,10 @@ class OpenMPTeam:
         self._process = os.getpid()
 
     def run(self, job_address: int) -> None:
-        job = (ctypes.c_int64 * Job.CURSORS).from_address(job_address)
+        job = (ctypes.c_int64 * JobWord.CURSORS).from_address(job_address)
         if os.getpid() != self._process:
             # In a forked child, GNU's runtime waits for ever for threads that only the parent has.
-            thread_pool(job[Job.THREADS]).run(job_address)
+            thread_pool(job[JobWord.THREADS]).run(job_address)
             return
-        job[Job.THREAD_NUMBER] = self._thread_number
-        self._parallel(self._code.address, job_address, job[Job.THREADS], 0)
+        job[JobWord.THREAD_NUMBER] = self._thread_number
+        self._parallel(self._code.address, job_address, job[JobWord.THREADS], 0)

@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.errors import Error, InvalidArgumentError
 from tilewright.jit import Status
 from tilewright.runtime.array import ARENA, FIRST_PORT, Array
-from tilewright.runtime.dispatch import LINE, MAX_THREADS, Call, Job
+from tilewright.runtime.dispatch import LINE, MAX_THREADS, CallWord, JobWord
 from tilewright.runtime.memory import address_of, allocate, allocate_lasting
 from tilewright.runtime.pool import thread_pool
 
@@ -73,9 +73,9 @@ class Workspace:
         self.arena = allocate(0)
         self.arena_address = 0
         self.context = (ctypes.c_int64 * 0)()
-        self._job_memory = allocate(8 * (Job.CURSORS + MAX_THREADS * LINE), MAX_THREADS)
+        self._job_memory = allocate(8 * (JobWord.CURSORS + MAX_THREADS * LINE), MAX_THREADS)
         self.job_address = address_of(self._job_memory)
-        self.job = (ctypes.c_int64 * Job.CURSORS).from_address(self.job_address)
+        self.job = (ctypes.c_int64 * JobWord.CURSORS).from_address(self.job_address)
 
     def fit(self, arena_bytes: int, ports: int) -> None:
         if arena_bytes > self.arena.size:
@@ -157,9 +157,9 @@ class Plan:
         team = workspace.team if self.threads > 1 else None
         pool, context, calls = thread_pool(1 if team else self.threads), workspace.context, segment.stop - segment.start
         times = None if seconds is None else np.zeros(calls, np.int64)
-        ctypes.memset(workspace.job_address, 0, 8 * (Job.CURSORS + self.threads * LINE))
-        workspace.job[: Job.POOL + 1] = [
-            self.table_address + 8 * Call.WORDS * segment.start,
+        ctypes.memset(workspace.job_address, 0, 8 * (JobWord.CURSORS + self.threads * LINE))
+        workspace.job[: JobWord.POOL + 1] = [
+            self.table_address + 8 * CallWord.WORDS * segment.start,
             calls,
             self.threads,
             ctypes.addressof(context),
@@ -176,8 +176,8 @@ class Plan:
             status = context[0]
         if status:
             # The task that failed is counted as done, and no later call has started.
-            first_tasks = self.table[segment.start : segment.stop, Call.FIRST_TASK]
-            started = int(np.count_nonzero(first_tasks < workspace.job[Job.DONE]))
+            first_tasks = self.table[segment.start : segment.stop, CallWord.FIRST_TASK]
+            started = int(np.count_nonzero(first_tasks < workspace.job[JobWord.DONE]))
             raise _failure(Status(status), self.call_steps[segment.start + started - 1])
         if seconds is not None and times is not None:
             for step, nanoseconds in zip(self.call_steps[segment.start :], times.tolist()):

@@ -14,7 +14,7 @@ from tilewright.errors import OutOfMemoryError
 from tilewright.jit import Kernel, Target, compile_kernel, current_target
 from tilewright.runtime.arena import lay_out
 from tilewright.runtime.array import ABSOLUTE, ARENA, FIRST_PORT, SCRATCH, Array, Buffer, Shape, dense_strides
-from tilewright.runtime.dispatch import Call
+from tilewright.runtime.dispatch import CallWord
 from tilewright.runtime.memory import CACHE_LINE, address_of, allocate_lasting, ceil_div, round_up
 from tilewright.runtime.plan import HostCall, Plan, Segment, Step, Workspace
 
@@ -161,8 +161,8 @@ class Planner:
         for position, buffer in self._relocations:
             self._words[position] += buffer.offset
         words = np.array(self._words, np.int64)
-        table = np.array(self._rows, np.int64).reshape(-1, Call.WORDS)
-        table[:, Call.ARGUMENTS] += address_of(words)
+        table = np.array(self._rows, np.int64).reshape(-1, CallWord.WORDS)
+        table[:, CallWord.ARGUMENTS] += address_of(words)
         return Plan(
             table=table,
             parts=self._parts,

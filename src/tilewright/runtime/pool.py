@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.jit import compile_kernel, engine
 from tilewright.jit.target import host_targets
 from tilewright.runtime import dispatch
-from tilewright.runtime.dispatch import LINE, MAX_THREADS, Pool, Worker
+from tilewright.runtime.dispatch import LINE, MAX_THREADS, PoolWord, WorkerWord
 from tilewright.runtime.memory import address_of, allocate
 
 _POINTER = ctypes.c_void_p
@@ -25,7 +25,7 @@ class ThreadPool:
     def __init__(self) -> None:
         target = replace(host_targets()[-1], checked=False)
         run_job, serve = (compile_kernel(target, entry).code for entry in (dispatch.run_job, dispatch.serve))
-        self._words = allocate(8 * (Pool.FIRST_WORKER + MAX_THREADS * LINE), 8 * LINE).view(np.int64)
+        self._words = allocate(8 * (PoolWord.FIRST_WORKER + MAX_THREADS * LINE), 8 * LINE).view(np.int64)
         self._words[:] = 0
         # Workers outlive the interpreter, so their code and their words are never freed.
         run_job.keep_for_ever()
@@ -40,27 +40,27 @@ class ThreadPool:
         else:
             yield_core, clock = engine.c_library().sched_yield, engine.c_library().timespec_get
         for word, function in (
-            (Pool.YIELD, yield_core),
-            (Pool.CLOCK, clock),
-            (Pool.ACQUIRE, ctypes.pythonapi.PyThread_acquire_lock),
-            (Pool.RELEASE, ctypes.pythonapi.PyThread_release_lock),
+            (PoolWord.YIELD, yield_core),
+            (PoolWord.CLOCK, clock),
+            (PoolWord.ACQUIRE, ctypes.pythonapi.PyThread_acquire_lock),
+            (PoolWord.RELEASE, ctypes.pythonapi.PyThread_release_lock),
         ):
             self._words[word] = ctypes.cast(function, _POINTER).value or 0
 
     def grow(self, workers: int) -> None:
         while self.workers < workers:
-            words = self._words[Pool.FIRST_WORKER + self.workers * LINE :][:LINE]
+            words = self._words[PoolWord.FIRST_WORKER + self.workers * LINE :][:LINE]
             words[:] = 0
-            words[Worker.POOL] = self.address
-            words[Worker.LOCK] = lock = _new_lock()
+            words[WorkerWord.POOL] = self.address
+            words[WorkerWord.LOCK] = lock = _new_lock()
             _acquire(lock, 1)
             # A worker that fails to start is one that never wakes, and runs finish without it.
             self.workers += 1
             _start_thread(self._serve, address_of(words))
-            self._words[Pool.WORKERS] = self.workers
+            self._words[PoolWord.WORKERS] = self.workers
 
     def forget_workers(self) -> None:
-        self.workers = self._words[Pool.WORKERS] = 0
+        self.workers = self._words[PoolWord.WORKERS] = 0
 
 
 _pool: ThreadPool | None = None

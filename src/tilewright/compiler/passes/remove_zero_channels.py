@@ -16,7 +16,7 @@ from tilewright.ops.arithmetic import Clip
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.elementwise import Broadcasting, Unary
 from tilewright.ops.operator import Spec
-from tilewright.ops.pooling import Pool
+from tilewright.ops.pooling import Pooling
 
 # A partly used vector takes longer than a whole one, so a multiple of this many channels stays one.
 _VECTOR = 8
@@ -148,7 +148,7 @@ class _Survey:
         if len({self._bundles[tensor].form for tensor in inner}) != 1:
             return False
         bundle = self._bundles[inner[0]]
-        values = self._pooled(node, bundle) if isinstance(node.operator, Pool) else self._computed(node, bundle)
+        values = self._pooled(node, bundle) if isinstance(node.operator, Pooling) else self._computed(node, bundle)
         if values is None:
             return False
         for tensor in inner:
@@ -161,7 +161,7 @@ class _Survey:
 
     def _pooled(self, node: Node, bundle: _Bundle) -> np.ndarray | None:
         pool, values = node.operator, self.values[node.reads[0]]
-        assert isinstance(pool, Pool)
+        assert isinstance(pool, Pooling)
         pads = (*(pool.pads_begin or ()), *(pool.pads_end or ()))
         may_see_only_padding = max(pads, default=0) >= min(pool.kernel, default=0) or max(pool.dilations or (1,)) > 1
         if pool.data_format != bundle.form[-1] or may_see_only_padding:

@@ -22,7 +22,7 @@ def note_zeros(planner: Planner, problem: Problem, choice: Choice) -> None:
 
 
 def multiply_pruned(planner: Planner, x: Array, weights: Array, out: Array, tail: Tail) -> bool:
-    """Do what `lowering.matmul.multiply` does, if skipping zeros is the faster way. Say whether it was."""
+    """Do what `routines.matmul.multiply` does, if skipping zeros is the faster way. Say whether it was."""
     batch, rows, depth = x.shape
     if batch != 1 or x.dtype.kind != "f" or (pattern := pattern_of(weights)) is None:
         return False

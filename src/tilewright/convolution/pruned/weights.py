@@ -33,7 +33,7 @@ def example_of(pattern: Pattern, shape: tuple[int, ...]) -> np.ndarray:
 
 def pattern_of(weights: Array, always: bool = False) -> Pattern | None:
     """The zeros of constant weights[group, ..., out channel]. Unless `always`, it is None if a sample shows none."""
-    if not weights.is_constant or (weights.buffer.is_passing and not always):
+    if not weights.is_constant or (weights.buffer.is_transient and not always):
         return None
     key, facts = (weights[1:], always), weights.buffer.facts
     if key not in facts:

@@ -12,7 +12,7 @@ from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.frontends.onnx.expansion import MAX_DEPTH, MAX_NODES
 from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.functions import STANDARD_DOMAINS, Functions, called, schema_of
-from tilewright.frontends.onnx.node import Draft, Node
+from tilewright.frontends.onnx.node import Draft, OnnxNode
 from tilewright.frontends.onnx.ordering import names_read, needed_nodes, subgraphs
 from tilewright.frontends.onnx.rules import RULES
 from tilewright.frontends.onnx.sparse_tensors import decode_sparse
@@ -126,7 +126,7 @@ class _Walker:
             raise InvalidArgumentError("the model names no opset for ONNX's own ops.")
         if scope.opset < OLDEST_OPSET and not _is_current(message, scope.opset):
             raise UnsupportedError(f"the model has opset {scope.opset}, but the oldest supported is {OLDEST_OPSET}.")
-        node = Node(scope.draft, message, inputs, scope.opset)
+        node = OnnxNode(scope.draft, message, inputs, scope.opset)
         if message.op_type == "If":
             return self._if(node, message, scope)
         if message.op_type not in RULES:
@@ -153,7 +153,7 @@ class _Walker:
         results = dict(zip(wanted, self.translate(nodes, inner, wanted)))
         return [results.get(name) or scope.draft.tensor() for name in body.output]
 
-    def _if(self, node: Node, message: Message, scope: _Scope) -> list[LogicalTensor]:
+    def _if(self, node: OnnxNode, message: Message, scope: _Scope) -> list[LogicalTensor]:
         graphs = {attribute.name: attribute.g for attribute in message.attribute if attribute.HasField("g")}
         if sorted(graphs) != ["else_branch", "then_branch"] or len(node.inputs) != 1:
             raise InvalidArgumentError("it needs one input, a then_branch and an else_branch.")

@@ -58,7 +58,7 @@ class Draft:
         return tensor
 
 
-class Node:
+class OnnxNode:
     def __init__(self, draft: Draft, message: Message, inputs: Sequence[LogicalTensor | None], opset: int) -> None:
         self.draft, self.opset, self.name = draft, opset, message.name or message.output[0]
         self.inputs, self.output_names = list(inputs), list(message.output)

@@ -7,7 +7,7 @@ from functools import partial, reduce
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.frontends.onnx.node import Node
+from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.rules.rule import Rule, same_as
 from tilewright.frontends.onnx.tensors import element_type
 from tilewright.logical_tensor import LogicalTensor
@@ -31,20 +31,20 @@ _RENAMED = {
 }
 
 
-def _variadic(kind: str, node: Node) -> LogicalTensor:
+def _variadic(kind: str, node: OnnxNode) -> LogicalTensor:
     if (first := node.input(0)) is None:
         raise InvalidArgumentError("it has no inputs, or its first is missing.")
     return reduce(lambda total, x: node.op(kind, total, x), node.inputs[1:], first)
 
 
-def _choice(node: Node, name: str, options: dict[str, str] | dict[int, str], *default: str | int) -> str:
+def _choice(node: OnnxNode, name: str, options: dict[str, str] | dict[int, str], *default: str | int) -> str:
     value = node.get(name, type(next(iter(options))), *default)
     if value not in options:
         raise InvalidArgumentError(f"{name} is {value!r}, but must be one of {', '.join(map(str, options))}.")
     return options[value]
 
 
-def _cast(node: Node, inputs: Sequence[LogicalTensor | None], dtype: np.dtype) -> LogicalTensor:
+def _cast(node: OnnxNode, inputs: Sequence[LogicalTensor | None], dtype: np.dtype) -> LogicalTensor:
     # A 16-bit tensor is held with more bits than its type has. A cast to that same type must not round them away.
     half = node.draft.types.half(node.input(0))
     if half is not None and half == dtype:
@@ -52,12 +52,12 @@ def _cast(node: Node, inputs: Sequence[LogicalTensor | None], dtype: np.dtype) -
     return node.op("TypeCast", *inputs, output_type=dtype)
 
 
-def _cast_like(node: Node) -> LogicalTensor:
+def _cast_like(node: OnnxNode) -> LogicalTensor:
     half = node.draft.types.half(node.input(1))
     return node.op("CastLike", *node.inputs) if half is None else _cast(node, node.inputs[:1], half)
 
 
-def _clip(node: Node) -> LogicalTensor:
+def _clip(node: OnnxNode) -> LogicalTensor:
     x, low, high = map(node.input, range(3))
     if node.opset < 11:
         return node.op("Clamp", x, min=node.get("min", float, -math.inf), max=node.get("max", float, math.inf))
@@ -66,12 +66,12 @@ def _clip(node: Node) -> LogicalTensor:
     return node.op("Maximum" if low else "Minimum" if high else "Identity", x, low or high)
 
 
-def _gelu(node: Node) -> LogicalTensor:
+def _gelu(node: OnnxNode) -> LogicalTensor:
     mode = _choice(node, "approximate", {"none": "gelu_erf", "tanh": "gelu_tanh"}, "none")
     return node.op("GELU", *node.inputs, mode=mode)
 
 
-def _quantiser(kind: str, node: Node) -> LogicalTensor:
+def _quantiser(kind: str, node: OnnxNode) -> LogicalTensor:
     x, axis, parameters = node.input(0), node.get("axis", int, 1), node.inputs[1:]
     if block_size := node.get("block_size", int, 0):
         parameters = [y and node.op("RepeatBlocks", y, x, axis=axis, block_size=block_size) for y in parameters]
@@ -79,7 +79,7 @@ def _quantiser(kind: str, node: Node) -> LogicalTensor:
     return node.op(kind, x, *parameters, axis=axis, **stated)
 
 
-def _dynamic_quantize(node: Node) -> list[LogicalTensor]:
+def _dynamic_quantize(node: OnnxNode) -> list[LogicalTensor]:
     x, (zero, one, levels) = node.input(0), (node.constant(number, np.float32) for number in (0, 1, 255))
     high = node.op("ReLU", node.op("ReduceMax", x, all_if_empty=True))
     depth = node.op("ReLU", node.op("Negate", node.op("ReduceMin", x, all_if_empty=True)))

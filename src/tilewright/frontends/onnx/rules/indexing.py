@@ -1,19 +1,19 @@
 """The rules for ops that gather, scatter and select elements, and for those that make patterns."""
 
 from tilewright.dtypes import computed_type
-from tilewright.frontends.onnx.node import Node
+from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.rules.rule import Rule, same_as
 from tilewright.frontends.onnx.tensors import element_type
 from tilewright.logical_tensor import LogicalTensor
 
 
-def _top_k(node: Node) -> list[LogicalTensor]:
+def _top_k(node: OnnxNode) -> list[LogicalTensor]:
     k = node.constant(node.get("k", int), "int64") if node.has("k") else node.input(1)
     axis, largest = node.get("axis", int, -1), node.get("largest", int, 1) != 0
     return node.op_with_outputs("TopK", [node.input(0), k], 2, axis=axis, largest=largest)
 
 
-def _random(node: Node, distribution: str, offset: float, scale: float) -> LogicalTensor:
+def _random(node: OnnxNode, distribution: str, offset: float, scale: float) -> LogicalTensor:
     return node.op(
         "Random",
         *node.inputs,
@@ -26,11 +26,11 @@ def _random(node: Node, distribution: str, offset: float, scale: float) -> Logic
     )
 
 
-def _normal(node: Node) -> LogicalTensor:
+def _normal(node: OnnxNode) -> LogicalTensor:
     return _random(node, "normal", node.get("mean", float, 0.0), node.get("scale", float, 1.0))
 
 
-def _uniform(node: Node) -> LogicalTensor:
+def _uniform(node: OnnxNode) -> LogicalTensor:
     low = node.get("low", float, 0.0)
     return _random(node, "uniform", low, node.get("high", float, 1.0) - low)
 

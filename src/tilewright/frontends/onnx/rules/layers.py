@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
-from tilewright.frontends.onnx.node import Node
+from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.rules.rule import Rule, same_as
 from tilewright.logical_tensor import LogicalTensor
 
 
-def _window(node: Node) -> dict[str, Any]:
+def _window(node: OnnxNode) -> dict[str, Any]:
     auto_pad, pads = node.get("auto_pad", str, "NOTSET"), node.get("pads", tuple, ())
     if len(pads) % 2:
         raise InvalidArgumentError(f"pads is {pads}, but must have a beginning and an end for each axis.")
@@ -27,7 +27,7 @@ def _window(node: Node) -> dict[str, Any]:
     }
 
 
-def _convolution(node: Node, kind: str, **attributes: Any) -> LogicalTensor:
+def _convolution(node: OnnxNode, kind: str, **attributes: Any) -> LogicalTensor:
     stated, tensor = node.get("kernel_shape", tuple, ()), node.input(1)
     weights = node.draft.constants.get(tensor.id) if tensor else None
     if stated and weights is not None and stated != weights.shape[2:]:
@@ -35,7 +35,7 @@ def _convolution(node: Node, kind: str, **attributes: Any) -> LogicalTensor:
     return node.op(kind, *node.inputs, groups=node.get("group", int, 1), **_window(node), **attributes)
 
 
-def _conv_transpose(node: Node) -> LogicalTensor:
+def _conv_transpose(node: OnnxNode) -> LogicalTensor:
     sizes = {name: node.get(name, tuple, ()) or None for name in ("output_padding", "output_shape")}
     rank = len(node.get("kernel_shape", tuple, ()) or node.get("strides", tuple, ()))
     # Some exporters give the batch and the channels too.
@@ -44,34 +44,34 @@ def _conv_transpose(node: Node) -> LogicalTensor:
     return _convolution(node, "ConvTranspose", weights_format="IOX", **sizes)
 
 
-def _pool(node: Node, kind: str, *inputs: LogicalTensor | None, **attributes: Any) -> LogicalTensor:
+def _pool(node: OnnxNode, kind: str, *inputs: LogicalTensor | None, **attributes: Any) -> LogicalTensor:
     kernel, rounding = node.get("kernel_shape", tuple), "ceil" if node.get("ceil_mode", int, 0) else "floor"
     return node.op(kind, *inputs, kernel=kernel, rounding_type=rounding, **_window(node), **attributes)
 
 
-def _average_pool(node: Node) -> LogicalTensor:
+def _average_pool(node: OnnxNode) -> LogicalTensor:
     return _pool(node, "AvgPool", *node.inputs, exclude_pad=not node.get("count_include_pad", int, 0))
 
 
-def _max_pool(node: Node) -> list[LogicalTensor]:
+def _max_pool(node: OnnxNode) -> list[LogicalTensor]:
     results = [_pool(node, "MaxPool", *node.inputs)]
     if any(node.output_names[1:]):
         results.append(_pool(node, "MaxPoolIndices", *node.inputs, column_major=node.get("storage_order", int, 0)))
     return results
 
 
-def _lp_pool(node: Node, sums: Callable[[LogicalTensor], LogicalTensor]) -> LogicalTensor:
+def _lp_pool(node: OnnxNode, sums: Callable[[LogicalTensor], LogicalTensor]) -> LogicalTensor:
     if (order := node.get("p", int, 2)) < 1:
         raise InvalidArgumentError(f"p is {order}, but must be at least 1.")
     return node.op("Pow", sums(node.op("Pow", node.op("Abs", *node.inputs), beta=order)), beta=1 / order)
 
 
-def _max_unpool(node: Node) -> LogicalTensor:
+def _max_unpool(node: OnnxNode) -> LogicalTensor:
     window = {name: value for name, value in _window(node).items() if name.startswith(("strides", "pads"))}
     return node.op("MaxUnpool", *node.inputs, kernel=node.get("kernel_shape", tuple), **window)
 
 
-def _gemm(node: Node) -> LogicalTensor:
+def _gemm(node: OnnxNode) -> LogicalTensor:
     def scaled(x: LogicalTensor, factor: float) -> LogicalTensor:
         return x if factor == 1 else node.op("Linear", x, alpha=factor)
 
@@ -84,7 +84,7 @@ def _gemm(node: Node) -> LogicalTensor:
     return node.op("Add", product, bias) if bias else product
 
 
-def _dropout(node: Node) -> list[LogicalTensor]:
+def _dropout(node: OnnxNode) -> list[LogicalTensor]:
     x, training = node.input(0), node.input(2)
     if training is not None and np.any(node.draft.constants.get(training.id, True)):
         raise UnsupportedError("training mode is not supported.")

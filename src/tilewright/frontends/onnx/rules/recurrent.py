@@ -1,12 +1,12 @@
 """The rules for recurrent layers."""
 
-from tilewright.frontends.onnx.node import Node
+from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.rules.rule import Rule
 from tilewright.logical_tensor import LogicalTensor
 
 
 def _recurrent(kind: str, outputs: int, *flags: str) -> Rule:
-    def translate(node: Node) -> list[LogicalTensor]:
+    def translate(node: OnnxNode) -> list[LogicalTensor]:
         return node.op_with_outputs(
             kind,
             node.inputs,

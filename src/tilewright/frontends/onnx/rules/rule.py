@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.frontends.onnx.node import Node
+from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.logical_tensor import LogicalTensor
 
-Rule = Callable[[Node], LogicalTensor | list[LogicalTensor]]
+Rule = Callable[[OnnxNode], LogicalTensor | list[LogicalTensor]]
 """It returns the node's outputs. Any that it leaves out must not be used."""
 
 
 def same_as(kind: str, **defaults: Any) -> Rule:
     """One op with the same inputs, and with attributes of the same names."""
 
-    def translate(node: Node) -> LogicalTensor:
+    def translate(node: OnnxNode) -> LogicalTensor:
         attributes = {name: node.get(name, type(default), default) for name, default in defaults.items()}
         return node.op(kind, *node.inputs, **attributes)
 

@@ -3,12 +3,12 @@
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
-from tilewright.frontends.onnx.node import Node
+from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.rules.rule import Rule, same_as
 from tilewright.logical_tensor import LogicalTensor
 
 
-def _constant(node: Node) -> LogicalTensor:
+def _constant(node: OnnxNode) -> LogicalTensor:
     for name, kind, dtype in (
         ("value", np.ndarray, None),
         ("sparse_value", np.ndarray, None),
@@ -22,19 +22,19 @@ def _constant(node: Node) -> LogicalTensor:
     raise UnsupportedError("only numbers are supported as its value.")
 
 
-def _constant_of_shape(node: Node) -> LogicalTensor:
+def _constant_of_shape(node: OnnxNode) -> LogicalTensor:
     value = node.get("value", np.ndarray, np.zeros(1, np.float32))
     if value.size != 1:
         raise InvalidArgumentError(f"its value has shape {value.shape}, but must be one number.")
     return node.op("Expand", node.constant(value.reshape(())), *node.inputs)
 
 
-def _slice(node: Node) -> LogicalTensor:
+def _slice(node: OnnxNode) -> LogicalTensor:
     lists = [node.list_input(number, name) for number, name in enumerate(("starts", "ends", "axes"), 1)]
     return node.op("Slice", node.input(0), *lists, node.input(4))
 
 
-def _split(node: Node) -> list[LogicalTensor]:
+def _split(node: OnnxNode) -> list[LogicalTensor]:
     parts, inputs = len(node.output_names), [node.input(0), node.list_input(1, "split")]
     if node.get("num_outputs", int, parts) != parts:
         raise InvalidArgumentError(f"num_outputs is {node.get('num_outputs', int)}, but it has {parts} outputs.")
@@ -48,12 +48,12 @@ def _blocks(kind: str) -> Rule:
     )
 
 
-def _pad(node: Node) -> LogicalTensor:
+def _pad(node: OnnxNode) -> LogicalTensor:
     inputs = node.input(0), node.list_input(1, "pads"), node.input(2), node.input(3)
     return node.op("Pad", *inputs, mode=node.get("mode", str, "constant"), value=node.get("value", float, 0.0))
 
 
-def _upsample(node: Node) -> LogicalTensor:
+def _upsample(node: OnnxNode) -> LogicalTensor:
     """Resize was this too, until opset 11."""
     scales = node.constant(node.get("scales", tuple), np.float32) if node.has("scales") else node.input(1)
     mode = node.get("mode", str, "nearest")
@@ -68,7 +68,7 @@ def _upsample(node: Node) -> LogicalTensor:
     )
 
 
-def _resize(node: Node) -> LogicalTensor:
+def _resize(node: OnnxNode) -> LogicalTensor:
     if node.opset < 11:
         return _upsample(node)
     names = {

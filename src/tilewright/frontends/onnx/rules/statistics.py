@@ -5,43 +5,43 @@ from functools import partial
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
-from tilewright.frontends.onnx.node import Node
+from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.rules.rule import Rule, same_as
 from tilewright.logical_tensor import LogicalTensor
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 
 
-def _reduce(kind: str, node: Node) -> LogicalTensor:
+def _reduce(kind: str, node: OnnxNode) -> LogicalTensor:
     keep_dims, all_if_empty = node.get("keepdims", int, 1) != 0, not node.get("noop_with_empty_axes", int, 0)
     return node.op(kind, node.input(0), node.list_input(1, "axes"), keep_dims=keep_dims, all_if_empty=all_if_empty)
 
 
-def _position(kind: str, node: Node) -> LogicalTensor:
+def _position(kind: str, node: OnnxNode) -> LogicalTensor:
     keep_dims, last = node.get("keepdims", int, 1) != 0, node.get("select_last_index", int, 0) != 0
     return node.op(kind, *node.inputs, axis=node.get("axis", int, 0), keep_dims=keep_dims, last=last)
 
 
-def _softmax(kind: str, node: Node) -> LogicalTensor:
+def _softmax(kind: str, node: OnnxNode) -> LogicalTensor:
     is_old = node.opset < 13
     return node.op(kind, *node.inputs, axis=node.get("axis", int, 1 if is_old else -1), flatten=is_old)
 
 
-def _epsilon(node: Node) -> float:
+def _epsilon(node: OnnxNode) -> float:
     return node.get("epsilon", float, 1e-5)
 
 
-def _inverse_deviation(node: Node, variance: LogicalTensor | None) -> LogicalTensor:
+def _inverse_deviation(node: OnnxNode, variance: LogicalTensor | None) -> LogicalTensor:
     return node.op("Pow", node.op("Linear", variance, beta=_epsilon(node)), beta=-0.5)
 
 
-def _as_wide_as(node: Node, x: LogicalTensor | None, like: LogicalTensor | None) -> LogicalTensor | None:
+def _as_wide_as(node: OnnxNode, x: LogicalTensor | None, like: LogicalTensor | None) -> LogicalTensor | None:
     """Some norms may mix float32 and float64."""
     have, want = map(node.draft.types.width, (x, like))
     return node.op("TypeCast", x, output_type=np.dtype(f"f{want}")) if have and want and have != want else x
 
 
-def _batch_norm(node: Node) -> LogicalTensor:
+def _batch_norm(node: OnnxNode) -> LogicalTensor:
     if node.get("training_mode", int, 0) or any(node.output_names[1:]):
         raise UnsupportedError("training mode is not supported.")
     if node.get("spatial", int, 1):
@@ -52,7 +52,7 @@ def _batch_norm(node: Node) -> LogicalTensor:
     return node.op("Add", node.op("Multiply", node.op("Subtract", x, mean), factor), shift)
 
 
-def _layer_norm(node: Node) -> list[LogicalTensor]:
+def _layer_norm(node: OnnxNode) -> list[LogicalTensor]:
     keep_stats = any(node.output_names[1:])
     attributes = {"begin_norm_axis": node.get("axis", int, -1), "epsilon": _epsilon(node), "keep_stats": keep_stats}
     results = node.op_with_outputs("LayerNorm", node.inputs, 3 if keep_stats else 1, keep_dims=True, **attributes)
@@ -62,31 +62,31 @@ def _layer_norm(node: Node) -> list[LogicalTensor]:
     return [results[0], *stats]
 
 
-def _rms_norm(node: Node) -> LogicalTensor:
+def _rms_norm(node: OnnxNode) -> LogicalTensor:
     inputs = _as_wide_as(node, node.input(0), node.input(1)), *node.inputs[1:]
     return node.op("RMSNorm", *inputs, begin_norm_axis=node.get("axis", int, -1), epsilon=_epsilon(node))
 
 
-def _group_norm(node: Node) -> LogicalTensor:
+def _group_norm(node: OnnxNode) -> LogicalTensor:
     attributes = {"groups": node.get("num_groups", int), "epsilon": _epsilon(node), "scales_groups": node.opset < 21}
     return node.op("GroupNorm", *node.inputs, keep_stats=False, data_format="NCX", **attributes)
 
 
-def _lp_norm(node: Node) -> LogicalTensor:
+def _lp_norm(node: OnnxNode) -> LogicalTensor:
     x, order = node.input(0), node.get("p", int, 2)
     if order not in (1, 2):
         raise InvalidArgumentError(f"p is {order}, but must be 1 or 2.")
     return node.op("DivideOrZero", x, node.op(f"ReduceL{order}", x, axes=[node.get("axis", int, -1)], keep_dims=True))
 
 
-def _mean_variance_norm(node: Node) -> LogicalTensor:
+def _mean_variance_norm(node: OnnxNode) -> LogicalTensor:
     mean = partial(node.op, "ReduceMean", axes=node.get("axes", tuple, (0, 2, 3)), keep_dims=True, all_if_empty=True)
     centred = node.op("Subtract", node.input(0), mean(node.input(0)))
     deviation = node.op("Sqrt", mean(node.op("Square", centred)))
     return node.op("Divide", centred, node.op("Linear", deviation, beta=node.get("epsilon", float, 1e-9)))
 
 
-def _lrn(node: Node) -> LogicalTensor:
+def _lrn(node: OnnxNode) -> LogicalTensor:
     numbers = {name: node.get(name, float, value) for name, value in (("alpha", 1e-4), ("beta", 0.75), ("bias", 1.0))}
     return node.op("LRN", *node.inputs, size=node.get("size", int), **numbers)
 

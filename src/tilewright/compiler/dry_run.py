@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy as np
+
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 
@@ -14,5 +16,12 @@ class DryRun(Planner):
     def call(self, kernel: Any, tasks: int, /, **arguments: Any) -> None:
         pass
 
-    def prepare(self, source: Array, form: Hashable, shape: Shape, fill: Callable[[Planner, Array], None]) -> Array:
-        return self.empty(shape, source.dtype)
+    def prepare(
+        self,
+        source: Array,
+        form: Hashable,
+        shape: Shape,
+        fill: Callable[[Planner, Array], None],
+        dtype: np.dtype | None = None,
+    ) -> Array:
+        return self.empty(shape, source.dtype if dtype is None else dtype)

@@ -8,13 +8,15 @@ the base addresses that tensors are relative to, so one table of arguments serve
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
 from tilewright.jit.target import Target
 from tilewright.jit.value import INT32, INT64, Index, Operand, Value, Variable, llvm_literal, llvm_suffix, llvm_type
 from tilewright.jit.view import View
+
+_Options, _Record = ParamSpec("_Options"), TypeVar("_Record")
 
 
 class Status(IntEnum):
@@ -49,6 +51,7 @@ class Builder:
         self._slots: list[str] = []
         self._lines: list[str] = []
         self._count = self._words = 0
+        self._prefix = ""
         self.arguments = View(self, "%arguments", INT64, (0,), (1,))
         self._context = View(self, "%context", INT64, (0,), (1,))
 
@@ -56,21 +59,21 @@ class Builder:
 
     def size(self, name: str) -> Value:
         """An int64 argument."""
-        self.parameters.append(Parameter(name))
+        self.parameters.append(Parameter(self._prefix + name))
         return self._word()
 
     def sizes(self, name: str, length: int) -> tuple[Value, ...]:
-        self.parameters.append(Parameter(name, length))
+        self.parameters.append(Parameter(self._prefix + name, length))
         return tuple(self._word() for _ in range(length))
 
     def tensor(self, name: str, dtype: np.dtype, rank: int, *, contiguous: bool = True) -> View:
         """A tensor argument. `contiguous` promises that its last axis has stride 1."""
-        self.parameters.append(Parameter(name, rank, dtype, contiguous))
+        self.parameters.append(Parameter(self._prefix + name, rank, dtype, contiguous))
         return self._view(self._context.load(self._word()), dtype, rank, contiguous)
 
     def scratch(self, name: str, dtype: np.dtype, rank: int) -> View:
         """A tensor in the running thread's own memory. It holds nothing when a task starts."""
-        self.parameters.append(Parameter(name, rank, dtype, True))
+        self.parameters.append(Parameter(self._prefix + name, rank, dtype, True))
         self._word()
         view = self._view(self.emit("ptrtoint ptr %scratch to i64", INT64), dtype, rank, True)
         if view.bounds is not None:
@@ -78,6 +81,19 @@ class Builder:
             self.call_void("llvm.memset.p0.i64", [f"ptr {view.pointer}", "i8 255", high - low, "i1 0"])
             self.functions.add("memset")
         return view
+
+    def record(
+        self,
+        name: str,
+        declare: Callable[Concatenate["Builder", _Options], _Record],
+        *options: _Options.args,
+        **named_options: _Options.kwargs,
+    ) -> _Record:
+        """An argument with several fields, which `declare(k, *options)` declares. The caller gives them as a dict."""
+        outer, self._prefix = self._prefix, f"{self._prefix}{name}."
+        record = declare(self, *options, **named_options)
+        self._prefix = outer
+        return record
 
     def local(self, dtype: np.dtype, *shape: int) -> View:
         """A small tensor of fixed shape on the stack."""

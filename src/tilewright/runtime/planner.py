@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -26,6 +26,9 @@ _MIN_TASK_CYCLES = 10_000
 _MAX_TASK_CYCLES = 100_000_000
 
 
+Precision = Literal["float32", "fast"]
+
+
 @dataclass(frozen=True)
 class Settings:
     """What all the plans of one model or layer share."""
@@ -34,6 +37,7 @@ class Settings:
     exact: bool = False
     tune: bool = False
     target: Target = field(default_factory=current_target)
+    precision: Precision = "float32"
 
 
 class Planner:
@@ -91,17 +95,25 @@ class Planner:
         self._unplaced_scratch.append(buffer := Buffer(size, SCRATCH))
         return Array(buffer, dtype, shape, strides)
 
-    def prepare(self, source: Array, form: Hashable, shape: Shape, fill: Callable[[Planner, Array], None]) -> Array:
+    def prepare(
+        self,
+        source: Array,
+        form: Hashable,
+        shape: Shape,
+        fill: Callable[[Planner, Array], None],
+        dtype: np.dtype | None = None,
+    ) -> Array:
         """An array that `fill(planner, out)` derives from `source`: once if that is constant, or else in every run."""
+        dtype = source.dtype if dtype is None else dtype
         if not source.is_constant:
-            out = self.empty(shape, source.dtype)
+            out = self.empty(shape, dtype)
             fill(self, out)
             return out
         key, prepared = (source[1:], form), source.buffer.prepared
         if key not in prepared:
-            data = allocate_lasting(_size_in_bytes(shape, source.dtype)).view(source.dtype).reshape(shape)
+            data = allocate_lasting(_size_in_bytes(shape, dtype)).view(dtype).reshape(shape)
             planner = Planner(self.settings)
-            fill(planner, planner.port(shape, source.dtype))
+            fill(planner, planner.port(shape, dtype))
             planner.finish().run([data], Workspace())
             prepared[key] = Array.of(data)
         return prepared[key]
@@ -116,7 +128,11 @@ class Planner:
         return compile_kernel(self.target, function, *options)
 
     def call(self, kernel: Kernel, tasks: int, /, **arguments: Any) -> None:
-        """Run `kernel` once for each task number below `tasks`, on any threads, after all earlier calls."""
+        """Run `kernel` once for each task number below `tasks`, on any threads, after all earlier calls.
+
+        An argument that the kernel declares by `Builder.record` is a dict of the record's fields.
+        """
+        arguments = _flattened(arguments)
         scratch_bytes = self._place_scratch(arguments.values()) if self._unplaced_scratch else 0
         if tasks == 0:
             return
@@ -234,6 +250,17 @@ class Planner:
         for step in writers.values():
             step.writes += view.writes
         self._writers.update(dict.fromkeys(view.writes, list(writers.values())))
+
+
+def _flattened(arguments: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The arguments with each record's fields named `record.field`, as a kernel's parameters are."""
+    flat = {}
+    for name, value in arguments.items():
+        if type(value) is dict:
+            flat.update(_flattened(value, f"{prefix}{name}."))
+        else:
+            flat[prefix + name] = value
+    return flat
 
 
 def _size_in_bytes(shape: Shape, dtype: np.dtype) -> int:

@@ -1,32 +1,25 @@
 """Recognises a spelled-out Softmax or LogSoftmax. Whole, it is one kernel, which keeps log(1 + tiny) apart from 0."""
 
-from tilewright.compiler.passes.matching import Match, replace_patterns
+from functools import partial
+
+from tilewright.compiler.passes.matching import Apply, Emit, Match, Reduced, Tensor, rewrite
 from tilewright.compiler.program import Program
-from tilewright.ops.operator import Operator
-from tilewright.ops.softmax import LogSoftmax, SoftMax
+from tilewright.ops.softmax import LogSoftmax, RowWise, SoftMax
 
 
 def join_softmax(program: Program) -> Program:
-    """With d = x - max(x), they are exp(d) / sum(exp(d)) and d - log(sum(exp(d)))."""
-    return replace_patterns(program, _find)
+    x = Tensor()
+    largest = Reduced("ReduceMax", x)
+    shifted = Apply("Subtract", x, largest)
+    powers = Apply("Exp", shifted)
+    total = Reduced("ReduceSum", powers)
 
+    def join(kind: type[RowWise], match: Match) -> Emit | None:
+        axes = total.axes(match)
+        return Emit(kind(axis=axes[0]), match[x]) if len(axes) == 1 and axes == largest.axes(match) else None
 
-def _find(match: Match, tensor: int) -> tuple[Operator, int] | None:
-    is_logarithm = match.peek(tensor, "Subtract") is not None
-    last = match.take(tensor, "Subtract", "Divide")
-    if last is None:
-        return None
-    first, total = last.reads
-    if is_logarithm:
-        if (logarithm := match.take(total, "Log")) is None:
-            return None
-        total = logarithm.reads[0]
-    summed = match.reduction(total, "ReduceSum")
-    powers = match.take(summed[0], "Exp") if summed else None
-    shifted = match.take(powers.reads[0], "Subtract") if powers else None
-    if summed is None or shifted is None or first != (shifted.outputs[0] if is_logarithm else summed[0]):
-        return None
-    (x, largest), axes = shifted.reads, summed[1]
-    if len(axes) != 1 or match.reduction(largest, "ReduceMax") != (x, axes):
-        return None
-    return (LogSoftmax if is_logarithm else SoftMax)(axis=axes[0]), x
+    return rewrite(
+        program,
+        (Apply("Divide", powers, total), partial(join, SoftMax)),
+        (Apply("Subtract", shifted, Apply("Log", total)), partial(join, LogSoftmax)),
+    )

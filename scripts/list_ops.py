@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tilewright.frontends.onnx.importer import OLDEST_OPSET
-from tilewright.frontends.onnx.rules import arithmetic, indexing, layers, recurrent, shapes, statistics
+from tilewright.frontends.onnx.rules import arithmetic, indexing, layers, microsoft, recurrent, shapes, statistics
 from tilewright.ops import KINDS
 from tilewright.ops.elementwise import Elementwise
 
@@ -36,6 +36,9 @@ def page() -> str:
         "So does an op that the model or the ONNX standard defines as a function of them, such as `Attention` or "
         "`CenterCropPad`. [ONNX models](onnx.md) gives the element types and the limits.",
         *(text for title, names in FAMILIES.items() for text in (f"## {title}", _listing(names))),
+        "## ONNX Runtime's own ops",
+        "These ops of the domain `com.microsoft` load too. ONNX Runtime's optimisers and quantisers write them.",
+        _listing(microsoft.RULES),
         "## Host steps",
         "These run in NumPy, unless their inputs are known in advance. The names are those that `explain` shows.",
         _listing(hosted),

@@ -8,9 +8,10 @@ from tests.reference import assert_close
 
 
 def node(kind, inputs, outputs="y", **attributes):
-    """Names are separated by spaces, and "_" is an input left out."""
+    """Names are separated by spaces, and "_" is an input left out. A kind may start with its domain."""
+    domain, _, kind = kind.rpartition(".")
     names = ["" if name == "_" else name for name in inputs.split()]
-    return helper.make_node(kind, names, outputs.split(), **attributes)
+    return helper.make_node(kind, names, outputs.split(), **{"domain": domain or None, **attributes})
 
 
 def branch(nodes, outputs, constants=None):
@@ -34,7 +35,10 @@ def build(nodes, inputs, constants=None, outputs="y", opset=19):
     results = [helper.make_empty_tensor_value_info(name) for name in outputs.split()]
     weights = [numpy_helper.from_array(np.asarray(value), name) for name, value in (constants or {}).items()]
     graph = helper.make_graph(nodes, "test", described, results, weights)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9)
+    opsets = [helper.make_opsetid("", opset)]
+    if any(each.domain == "com.microsoft" for each in nodes):
+        opsets.append(helper.make_opsetid("com.microsoft", 1))
+    return helper.make_model(graph, opset_imports=opsets, ir_version=9)
 
 
 def load(nodes, inputs, constants=None, outputs="y", opset=19, **options):

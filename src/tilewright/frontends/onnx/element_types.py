@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.frontends.onnx.files import Message, messages
-from tilewright.frontends.onnx.functions import schema_of
+from tilewright.frontends.onnx.functions import STANDARD_DOMAINS, schema_of
 from tilewright.frontends.onnx.tensors import element_type
 from tilewright.logical_tensor import LogicalTensor
 
@@ -84,6 +84,9 @@ def _stated(node: Message) -> int:
 def _from_schema(node: Message, inputs: Sequence[LogicalTensor | None], opset: int, number: int) -> Clue:
     if (lender := _LENDERS.get(node.op_type)) is not None:
         return (inputs[lender] if lender < len(inputs) else None) or UNKNOWN
+    if node.domain not in STANDARD_DOMAINS:
+        # ONNX has no schema for it. A rule states the type of a result that differs from its first input's.
+        return (inputs[0] if inputs else None) or UNKNOWN
     if (schema := schema_of(node, opset)) is None:
         return UNKNOWN
     # The last parameter of a schema may stand for many.

@@ -12,9 +12,10 @@ from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.frontends.onnx.expansion import MAX_DEPTH, MAX_NODES
 from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.functions import STANDARD_DOMAINS, Functions, called, schema_of
+from tilewright.frontends.onnx.missing_ops import missing_ops_error
 from tilewright.frontends.onnx.node import Draft, OnnxNode
 from tilewright.frontends.onnx.ordering import names_read, needed_nodes, subgraphs
-from tilewright.frontends.onnx.rules import RULES
+from tilewright.frontends.onnx.rules import rule_for
 from tilewright.frontends.onnx.sparse_tensors import decode_sparse
 from tilewright.frontends.onnx.storage import Storage
 from tilewright.frontends.onnx.tensors import TensorInfo, decode, describe
@@ -92,11 +93,10 @@ class _Walker:
                     pending += body.node
             elif is_standard and node.op_type == "If":
                 pending += (inner for graph in subgraphs(node) for inner in graph.node)
-            elif not (is_standard and (node.op_type in RULES or self._functions.is_standard(node, opset or 1 << 20))):
+            elif rule_for(node) is None and not self._functions.is_standard(node, opset or 1 << 20):
                 unknown[_kind(node)] += 1
         if unknown:
-            listing = ", ".join(f"{name} ({times} times)" if times > 1 else name for name, times in unknown.items())
-            raise UnsupportedError(f"these ops are not supported: {listing}.")
+            raise missing_ops_error(unknown)
 
     def translate(self, nodes: Sequence[Message], scope: _Scope, wanted: Sequence[str]) -> list[LogicalTensor]:
         self._nodes += len(nodes)
@@ -129,11 +129,11 @@ class _Walker:
         node = OnnxNode(scope.draft, message, inputs, scope.opset)
         if message.op_type == "If":
             return self._if(node, message, scope)
-        if message.op_type not in RULES:
+        if (rule := rule_for(message)) is None:
             self.refuse_unknown_ops([message], scope.opset)
             body = self._functions.standard(message, scope.opset, lambda number: scope.draft.types.of(inputs[number]))
             return self._call(body, message, inputs, scope, used)
-        result = RULES[message.op_type](node)
+        result = rule(node)
         results = result if isinstance(result, list) else [result]
         scope.draft.types.record(message, inputs, scope.opset, results)
         return results
@@ -183,6 +183,8 @@ def _kind(node: Message) -> str:
 
 def _is_current(node: Message, opset: int) -> bool:
     """Whether the op meant the same in this old opset as in the oldest that is supported."""
+    if node.domain not in STANDARD_DOMAINS:
+        return True
     old, current = (schema_of(node, version) for version in (opset, OLDEST_OPSET))
     return old is not None and current is not None and old.since_version == current.since_version
 

@@ -1,5 +1,14 @@
 """How each ONNX op is written in our ops."""
 
-from tilewright.frontends.onnx.rules import arithmetic, indexing, layers, recurrent, shapes, statistics
+from tilewright.frontends.onnx.files import Message
+from tilewright.frontends.onnx.functions import STANDARD_DOMAINS
+from tilewright.frontends.onnx.rules import arithmetic, indexing, layers, microsoft, recurrent, shapes, statistics
+from tilewright.frontends.onnx.rules.rule import Rule
 
 RULES = arithmetic.RULES | indexing.RULES | layers.RULES | recurrent.RULES | shapes.RULES | statistics.RULES
+
+
+def rule_for(node: Message) -> Rule | None:
+    if node.domain == microsoft.DOMAIN:
+        return microsoft.RULES.get(node.op_type)
+    return RULES.get(node.op_type) if node.domain in STANDARD_DOMAINS else None

@@ -10,7 +10,7 @@ from tilewright.jit.kernel import trace
 from tilewright.jit.target import AVX2, AVX512, BASELINE, NEON, host_targets
 from tilewright.kernels.direct import direct
 from tilewright.kernels.elementwise import Access, elementwise
-from tilewright.kernels.epilogue import Epilogue, Varies
+from tilewright.kernels.epilogue import Epilogue, EpilogueOperand
 from tilewright.kernels.formula import Formula
 from tilewright.kernels.gemm import Gemm, matmul
 from tilewright.kernels.winograd import Scheme, winograd
@@ -24,7 +24,7 @@ MULTIPLY_ADD = {
     BASELINE: {4: r"mulps", 8: r"mulpd"},
 }
 KERNELS = {matmul: (), direct: (2,), winograd: (Scheme((2, 2), (3, 3)), True, 1)}
-BIAS_AND_RELU = Epilogue(Formula.of("add", 2).then(Formula.of("relu")), (Varies(by_row=False, by_channel=True),))
+BIAS_AND_RELU = Formula.of("add", 2).then(Formula.of("relu"))
 
 every_target = pytest.mark.parametrize("cpu", MULTIPLY_ADD, ids=lambda cpu: cpu.name)
 
@@ -47,7 +47,8 @@ def innermost_loops(assembly):
 @pytest.mark.parametrize("function", KERNELS, ids=lambda function: function.__name__)
 def test_the_register_tile_is_a_loop_of_vector_multiply_adds(cpu, dtype, function):
     tile = cpu.gemm_tiles[0]
-    assembly = listing(cpu, function, Gemm(dtype, tile, dtype == FLOAT32, BIAS_AND_RELU), *KERNELS[function])
+    epilogue = Epilogue(BIAS_AND_RELU, (EpilogueOperand(dtype, by_row=False, by_channel=True),))
+    assembly = listing(cpu, function, Gemm(dtype, tile, dtype == FLOAT32, epilogue), *KERNELS[function])
     counts = [len(re.findall(MULTIPLY_ADD[cpu][dtype.itemsize], body)) for _, body in innermost_loops(assembly)]
     assert tile.rows * tile.vectors in counts
     assert called_functions(assembly) == set()

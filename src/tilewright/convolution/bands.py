@@ -81,12 +81,11 @@ class _Call:
         if name == "out":
             epilogue, arguments = layer.tail.bind(planner, self.out, *self._sources)
         else:
-            epilogue, arguments = layer.tail.bind_operands(
-                planner, (problem.batch, *problem.window.out_size, channels), name
-            )
+            epilogue, fields = layer.tail.bind_operands(planner, (problem.batch, *problem.window.out_size, channels))
             # This layer also reads pixels that other tasks write, so `out` may not replace its operands.
-            self._sources += arguments.values()
-            arguments[name] = planner.scratch((rows, channels), problem.dtype, (odd_lines(channels, problem.dtype), 1))
+            self._sources += fields.values()
+            arguments = {name: fields}
+            fields["values"] = planner.scratch((rows, channels), problem.dtype, (odd_lines(channels, problem.dtype), 1))
         self.arguments |= arguments
         return epilogue
 

@@ -34,6 +34,7 @@ class Target:
     """Whether a masked load or store costs no more than a plain one."""
     multiply_adds: float = 2
     """Vector multiply-adds in one cycle."""
+    line_bytes: int = 64
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     checked: bool = False

@@ -13,11 +13,11 @@ class _Pointwise:
     def __init__(self, k: Builder, gemm: Gemm, name: str, scratch: bool = False) -> None:
         self.k, self.gemm = k, gemm
         self.weights = panels_argument(k, f"{name}_weights", gemm, 3)
-        self.out = Output(k, gemm.dtype, gemm.epilogue, name, scratch)
+        self.out = k.record(name, Output, gemm.dtype, gemm.epilogue, scratch)
 
     def multiply(self, pixels: View, count: Value, first: Value, upcoming: Upcoming | None = None) -> None:
         """Compute `count` pixels, from the one numbered `first` in the whole map."""
-        block = Block(count, lambda row: first + row, (0, self.weights.shape[0]), 0, self.out.view.shape[1], upcoming)
+        block = Block(count, lambda row: first + row, (0, self.weights.shape[0]), 0, self.out.channels, upcoming)
         multiply_block(self.k, self.gemm, block, self.weights, self.out, from_matrix(pixels))
 
 
@@ -26,7 +26,8 @@ def pointwise_pair(k: Builder, first: Gemm, last: Gemm) -> None:
     x, each = k.tensor("x", first.dtype, 2), k.size("each")
     expand, project = _Pointwise(k, first, "middle", scratch=True), _Pointwise(k, last, "out")
     start, stop = share(k, k.task, each, x.shape[0])
-    pixels = expand.out.hold(start, 0)
+    pixels = expand.out.values
+    expand.out.redirect(start, 0)
     expand.multiply(x.shifted(start), stop - start, start)
     project.multiply(pixels, stop - start, start, Upcoming(x[stop], each * x.strides[0]))
 
@@ -34,7 +35,7 @@ def pointwise_pair(k: Builder, first: Gemm, last: Gemm) -> None:
 def separable(k: Builder, stencil: Stencil, gemm: Gemm) -> None:
     """Depthwise and then pointwise, in any rank. A task takes `each` tiles of the depthwise layer."""
     x, layer, each = k.tensor("x", gemm.dtype, stencil.rank + 2), Depthwise(k, stencil), k.size("each")
-    middle, project = Output(k, gemm.dtype, stencil.epilogue, "middle", scratch=True), _Pointwise(k, gemm, "out")
+    middle, project = k.record("middle", Output, gemm.dtype, stencil.epilogue, True), _Pointwise(k, gemm, "out")
     grid = (x.shape[0], *layer.window.out_size[:-1], layer.tiles)
 
     def first_pixel(tile: Value) -> Value:
@@ -42,7 +43,8 @@ def separable(k: Builder, stencil: Stencil, gemm: Gemm) -> None:
 
     start, stop = share(k, k.task, each, product(grid))
     first = first_pixel(start)
-    pixels = middle.hold(first, 0)
+    pixels = middle.values
+    middle.redirect(first, 0)
     with walk(k, start, stop, grid) as ((image, *outer, tile), number):
         row = first_pixel(number)
         layer.tile(
@@ -62,10 +64,10 @@ def expanding(k: Builder, first: Gemm, stencil: Stencil, last: Gemm | None) -> N
     The first layer's result lives in a ring of as many lines as a window spans, each `ring_columns` long.
     """
     x, expand, layer = k.tensor("x", first.dtype, 4), _Pointwise(k, first, "ring", scratch=True), Depthwise(k, stencil)
-    middle = Output(k, first.dtype, stencil.epilogue, "middle" if last else "out", scratch=last is not None)
+    middle = k.record("middle" if last else "out", Output, first.dtype, stencil.epilogue, last is not None)
     project = _Pointwise(k, last, "out") if last else None
     lines, columns, ring_columns = k.size("lines"), k.size("columns"), k.size("ring_columns")
-    window, ring, (_, height, width, _) = layer.window, expand.out.view, x.shape
+    window, ring, (_, height, width, _) = layer.window, expand.out.values, x.shape
     span = [reach + 1 for reach in window.reach([taps - 1 for taps in window.taps])]
 
     image, down, across = k.unravel(k.task, (0, *map(pieces, window.out_size, (lines, columns))))
@@ -78,7 +80,7 @@ def expanding(k: Builder, first: Gemm, stencil: Stencil, last: Gemm | None) -> N
         top = window.corner((line, 0))[0]
         with k.loop(k.maximum(done.value, top), k.minimum(top + span[0], height)) as row, k.when(start < stop):
             pixel = (image * height + row) * width + start
-            expand.out.hold(pixel, (row + window.padding[0]) % span[0] * ring_columns)
+            expand.out.redirect(pixel, (row + window.padding[0]) % span[0] * ring_columns)
             below = Upcoming(x[image, row + 1, start], (stop - start) * x.strides[2])
             expand.multiply(x[image, row].shifted(start), stop - start, pixel, below)
         done.value = k.maximum(top + span[0], 0)
@@ -89,7 +91,9 @@ def expanding(k: Builder, first: Gemm, stencil: Stencil, last: Gemm | None) -> N
             return ring.shifted(k.select(slot < span[0], slot, slot - span[0]) * ring_columns - start)
 
         pixel = (image * window.out_size[0] + line) * window.out_size[1]
-        pixels = middle.hold(pixel + left, 0) if project else middle.view
+        pixels = middle.values
+        if project:
+            middle.redirect(pixel + left, 0)
         with k.loop(left, right, PIXELS) as at:
             layer.tile(
                 ring_line, (height, width), [line, at], lambda step, *rest: middle.write(pixel + at + step, *rest)

@@ -121,7 +121,7 @@ class Depthwise:
 
 def depthwise(k: Builder, stencil: Stencil) -> None:
     """out = epilogue(the convolution of the channels-last `x`). A task takes `each` tiles."""
-    x, out = k.tensor("x", stencil.dtype, stencil.rank + 2), Output(k, stencil.dtype, stencil.epilogue)
+    x, out = k.tensor("x", stencil.dtype, stencil.rank + 2), k.record("out", Output, stencil.dtype, stencil.epilogue)
     layer, rows, each = Depthwise(k, stencil), RowMap(k, stencil.rank), k.size("each")
     grid = (x.shape[0], *layer.window.out_size[:-1], layer.tiles)
     with walk(k, *share(k, k.task, each, product(grid)), grid) as ((image, *outer, tile), _):

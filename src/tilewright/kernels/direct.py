@@ -19,7 +19,7 @@ def direct(k: Builder, gemm: Gemm, rank: int) -> None:
     `streamed` is how much input to fetch ahead for each pixel, as in `Upcoming`.
     """
     windows, out_rows, out_channels = Windows(k, gemm.dtype, rank), RowMap(k, rank), k.size("out_channels")
-    weights, out = panels_argument(k, "weights", gemm, 4), Output(k, gemm.dtype, gemm.epilogue)
+    weights, out = panels_argument(k, "weights", gemm, 4), k.record("out", Output, gemm.dtype, gemm.epilogue)
     table, lanes = k.scratch("table", INT64, 2), k.target.lanes(INT64)
     split, channels, streamed = Split(k, product(windows.grid), weights), windows.channels, k.size("streamed")
 

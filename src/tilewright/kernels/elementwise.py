@@ -6,7 +6,7 @@ import numpy as np
 
 from tilewright.jit import Builder, Value, View
 from tilewright.kernels.formula import Formula, result_type
-from tilewright.kernels.loops import pieces, share, strips, walk
+from tilewright.kernels.loops import pieces, share, walk, whole_and_ragged
 from tilewright.kernels.vector_math import VectorMath
 
 
@@ -36,6 +36,7 @@ def elementwise(k: Builder, formula: Formula, inputs: tuple[tuple[np.dtype, Acce
     left, right = share(k, column_piece, columns, out.shape[-1])
     with walk(k, *share(k, row_piece, rows, total_rows), out.shape[:-1]) as (index, _):
         lines = [view[tuple(index)] for view in views]
-        for start, count in strips(k, right - left, lanes):
-            values = [read(line, access, left + start, count) for line, (_, access) in zip(lines, inputs)]
-            out.store(*index, left + start, value=formula.evaluate(VectorMath(k), values), count=count)
+        for strip_loop in whole_and_ragged(k, right - left, lanes):
+            with strip_loop as (start, count):
+                values = [read(line, access, left + start, count) for line, (_, access) in zip(lines, inputs)]
+                out.store(*index, left + start, value=formula.evaluate(VectorMath(k), values), count=count)

@@ -78,7 +78,7 @@ def fft(k: Builder, options: Spectral) -> None:
     dtype, rank, lanes = options.dtype, options.rank, k.target.lanes(options.dtype)
     x, zeros, weights = k.tensor("x", dtype, rank + 2), k.tensor("zeros", dtype, 1), k.tensor("weights", dtype, 5)
     weights = weights.restrided((*weights.shape[:-1], 2 * lanes), (*weights.strides[:-2], 2 * lanes, 1))
-    out, out_rows = Output(k, dtype, options.epilogue), RowMap(k, rank)
+    out, out_rows = k.record("out", Output, dtype, options.epilogue), RowMap(k, rank)
     transform, tiles = Transform(k, dtype, rank), _Tiles(k, rank)
     channels, out_channels = k.size("channels"), k.size("out_channels")
     insists_on_finite = k.size("insists_on_finite") > 0

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tilewright.jit import INT64, Builder, Index, Status, Value
-from tilewright.kernels.loops import product, share, strips, walk
+from tilewright.kernels.loops import product, share, walk, whole_and_ragged
 
 
 def _position(k: Builder, index: Value, size: Index) -> Value:
@@ -29,8 +29,9 @@ def gather(k: Builder, dtype: np.dtype, index_type: np.dtype, depth: int, scalar
         if scalars:
             destination.store(0, value=source.load(0))
         else:
-            for start, count in strips(k, k.index(out.shape[2]), lanes):
-                destination.store(start, value=source.vector(start, count=count), count=count)
+            for strip_loop in whole_and_ragged(k, k.index(out.shape[2]), lanes):
+                with strip_loop as (start, count):
+                    destination.store(start, value=source.vector(start, count=count), count=count)
 
 
 def gather_elements(k: Builder, dtype: np.dtype, index_type: np.dtype, rank: int, axis: int) -> None:

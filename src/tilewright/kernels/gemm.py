@@ -189,9 +189,9 @@ def matmul(k: Builder, gemm: Gemm) -> None:
     `streamed` is how much input to fetch ahead for each row, as in `Upcoming`.
     """
     x, weights = k.tensor("x", gemm.dtype, 3), panels_argument(k, "weights", gemm, 4)
-    out = Output(k, gemm.dtype, gemm.epilogue)
+    out = k.record("out", Output, gemm.dtype, gemm.epilogue)
     split = Split(k, x.shape[1], weights)
     first_row = split.group * x.shape[1] + split.start
     upcoming = Upcoming(x[split.group, split.stop], split.count * k.size("streamed"))
-    block = Block(split.count, lambda row: first_row + row, split.panels, 0, out.view.shape[1], upcoming)
+    block = Block(split.count, lambda row: first_row + row, split.panels, 0, out.channels, upcoming)
     multiply_block(k, gemm, block, weights[split.group], out, from_matrix(x[split.group].shifted(split.start)))

@@ -10,7 +10,7 @@ from tilewright.kernels.window import RowMap, Windows
 def im2col(k: Builder, gemm: Gemm, rank: int) -> None:
     """out[pixel, o] = epilogue(patches[pixel, :] @ weights[:, o]), where a patch is the pixel's window."""
     windows, rows, out_channels = Windows(k, gemm.dtype, rank), RowMap(k, rank), k.size("out_channels")
-    weights, out = panels_argument(k, "weights", gemm, 4), Output(k, gemm.dtype, gemm.epilogue)
+    weights, out = panels_argument(k, "weights", gemm, 4), k.record("out", Output, gemm.dtype, gemm.epilogue)
     patches, out_rows = k.scratch("patches", gemm.dtype, 2), k.scratch("out_rows", INT64, 1)
     split, channels = Split(k, product(windows.grid), weights), windows.channels
 

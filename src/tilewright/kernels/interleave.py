@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from tilewright.jit import Builder, Index, Value, View
-from tilewright.kernels.loops import lanes_left, pieces, share, strips, walk
+from tilewright.kernels.loops import lanes_left, pieces, share, walk, whole_and_ragged
 
 FEW = 4
 """Each number of channels is a kernel of its own, whose shuffles grow with the square of that number."""
@@ -18,30 +18,33 @@ def interleave(k: Builder, dtype: np.dtype, rank: int, channels: int) -> None:
     """out[..., pixel, channel] = x[..., channel, pixel]. A task takes `blocks` strips."""
     x, out, lanes = k.tensor("x", dtype, rank), k.tensor("out", dtype, rank), _lanes(k, dtype)
     with _strips(k, x, out, x.shape[-1]) as (planes, pixels, first, length):
-        for at, count in strips(k, length, lanes):
-            vectors = [planes.vector(channel, first + at, count=count, lanes=lanes) for channel in range(channels)]
-            order = [place % channels * lanes + place // channels for place in range(channels * lanes)]
-            for j, vector in enumerate(_permute(vectors, order)):
-                left = lanes_left(None if count is None else count * channels, j * lanes)
-                pixels.store(first + at, j * lanes, value=vector, count=left)
+        for strip_loop in whole_and_ragged(k, length, lanes):
+            with strip_loop as (at, count):
+                vectors = [planes.vector(channel, first + at, count=count, lanes=lanes) for channel in range(channels)]
+                order = [place % channels * lanes + place // channels for place in range(channels * lanes)]
+                for j, vector in enumerate(_permute(vectors, order)):
+                    left = lanes_left(None if count is None else count * channels, j * lanes)
+                    pixels.store(first + at, j * lanes, value=vector, count=left)
 
 
 def deinterleave(k: Builder, dtype: np.dtype, rank: int, channels: int) -> None:
     """out[..., channel, pixel] = x[..., pixel, channel]. A task takes `blocks` strips."""
     x, out, lanes = k.tensor("x", dtype, rank), k.tensor("out", dtype, rank), _lanes(k, dtype)
     with _strips(k, x, out, x.shape[-2]) as (pixels, planes, first, length):
-        for at, count in strips(k, length, lanes):
-            for channel, vector in enumerate(_planes(pixels[first + at], channels, lanes, count)):
-                planes.store(channel, first + at, value=vector, count=count)
+        for strip_loop in whole_and_ragged(k, length, lanes):
+            with strip_loop as (at, count):
+                for channel, vector in enumerate(_planes(pixels[first + at], channels, lanes, count)):
+                    planes.store(channel, first + at, value=vector, count=count)
 
 
 def deinterleave_blocks(k: Builder, dtype: np.dtype, rank: int, side: int) -> None:
     """out[..., i, j, channel] = x[..., channel, i * side + j]. A task takes `blocks` strips."""
     x, out, lanes = k.tensor("x", dtype, rank), k.tensor("out", dtype, rank + 1), _lanes(k, dtype)
     with _strips(k, x, out, x.shape[-2]) as (deep, block, first, length):
-        for at, count in strips(k, length, lanes):
-            for place, vector in enumerate(_planes(deep[first + at], side * side, lanes, count)):
-                block.store(*divmod(place, side), first + at, value=vector, count=count)
+        for strip_loop in whole_and_ragged(k, length, lanes):
+            with strip_loop as (at, count):
+                for place, vector in enumerate(_planes(deep[first + at], side * side, lanes, count)):
+                    block.store(*divmod(place, side), first + at, value=vector, count=count)
 
 
 def _planes(pixels: View, channels: int, lanes: int, count: Value | None) -> list[Value]:

@@ -1,21 +1,31 @@
 """Loop shapes that several kernels share."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from tilewright.jit import Builder, Index, Value
 
+StripLoop = AbstractContextManager[tuple[Value, Value | None]]
 
-def strips(k: Builder, size: Value, width: int) -> Iterator[tuple[Value, Value | None]]:
-    """Cover `size` elements, `width` at a time, giving each strip's start and count.
 
-    The body is traced twice: for the whole strips, whose count is None, and for the ragged last one.
+def whole_and_ragged(k: Builder, size: Value, width: int) -> tuple[StripLoop, StripLoop]:
+    """Two loops that cover `size` elements, `width` at a time. Each gives a strip's start and its count.
+
+    The first takes the whole strips, whose count is None, so they need no masks. The second takes the ragged last one.
     """
     whole = size - size % width
-    with k.loop(0, whole, width) as start:
-        yield start, None
-    with k.when(whole < size):
-        yield whole, size - whole
+
+    @contextmanager
+    def whole_strips() -> Iterator[tuple[Value, Value | None]]:
+        with k.loop(0, whole, width) as start:
+            yield start, None
+
+    @contextmanager
+    def ragged_strip() -> Iterator[tuple[Value, Value | None]]:
+        with k.when(whole < size):
+            yield whole, size - whole
+
+    return whole_strips(), ragged_strip()
 
 
 def lanes_left(count: Value | None, skipped: Index) -> Value | None:
@@ -23,7 +33,7 @@ def lanes_left(count: Value | None, skipped: Index) -> Value | None:
 
 
 def share(k: Builder, number: Value, each: Value, total: Index) -> tuple[Value, Value]:
-    """The start and stop of piece `number`, when `total` units are dealt out `each` at a time."""
+    """The start and stop of piece `number`, when `total` units are cut into pieces of `each`."""
     start = number * each
     return start, k.minimum(start + each, total)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.jit import FLOAT64, Builder, Value, View
 from tilewright.kernels.epilogue import Epilogue, Output
-from tilewright.kernels.loops import lanes_left, pieces, share, strips, walk
+from tilewright.kernels.loops import lanes_left, pieces, share, walk, whole_and_ragged
 from tilewright.kernels.reduce import Reducer
 
 
@@ -17,7 +17,7 @@ def normalise_rows(k: Builder, dtype: np.dtype, centred: bool, epsilon: float, e
     A task takes `each` rows. A row is read three times, but only once from beyond the cache.
     """
     x, means, variances = k.tensor("x", dtype, 2), k.tensor("mean", dtype, 2), k.tensor("variance", dtype, 2)
-    out, each = epilogue and Output(k, dtype, epilogue), k.size("each")
+    out, each = epilogue and k.record("out", Output, dtype, epilogue), k.size("each")
     length, lanes = k.index(x.shape[1]), k.target.lanes(dtype)
     with k.loop(*share(k, k.task, each, x.shape[0])) as row:
         mean, variance = _moments(k, x[row], centred)
@@ -25,8 +25,9 @@ def normalise_rows(k: Builder, dtype: np.dtype, centred: bool, epsilon: float, e
         variances.store(row, 0, value=variance)
         if out:
             mean, factor = mean.splat(lanes), (1.0 / k.intrinsic("sqrt", variance + epsilon)).splat(lanes)
-            for at, count in strips(k, length, lanes):
-                out.write(row, at, (x.vector(row, at, count=count) - mean) * factor, count)
+            for strip_loop in whole_and_ragged(k, length, lanes):
+                with strip_loop as (at, count):
+                    out.write(row, at, (x.vector(row, at, count=count) - mean) * factor, count)
 
 
 def _moments(k: Builder, line: View, centred: bool) -> tuple[Value, Value]:

@@ -20,7 +20,7 @@ def pool(k: Builder, dtype: np.dtype, mode: str, rank: int, vectors: int, ragged
     A mean divides by the number of taps that fall between `count_from` and `count_to`.
     """
     x, out = k.tensor("x", dtype, rank + 2), k.tensor("out", dtype, rank + 2)
-    window, each = Sliding(k, rank), k.size("each")
+    window, each = k.record("window", Sliding, rank), k.size("each")
     count_from, count_to = k.sizes("count_from", rank), k.sizes("count_to", rank)
     lanes, channels, grid = k.target.lanes(dtype), x.shape[-1], out.shape[:-1]
 

@@ -13,7 +13,7 @@ import numpy as np
 from tilewright.jit import INT64, Builder, Index, Value, View
 from tilewright.jit.value import UINT8
 from tilewright.kernels.epilogue import Epilogue, Output
-from tilewright.kernels.loops import pieces, product, runs, share, strips
+from tilewright.kernels.loops import pieces, product, runs, share, whole_and_ragged
 from tilewright.kernels.window import RowMap, Windows
 
 OUT_ROW, OFFSET, CORNER = range(3)
@@ -64,7 +64,11 @@ class _Task:
         self.lanes, self.quad = k.target.lanes(dtype), QUAD_BYTES // dtype.itemsize
         self.width = width = strip.vectors * self.lanes
         self.windows, self.out_rows = Windows(k, dtype, strip.rank), RowMap(k, strip.rank)
-        self.out_channels, self.out, each = k.size("out_channels"), Output(k, dtype, strip.epilogue), k.size("each")
+        self.out_channels, self.out, each = (
+            k.size("out_channels"),
+            k.record("out", Output, dtype, strip.epilogue),
+            k.size("each"),
+        )
         self.starts, self.lists = k.tensor("starts", INT64, 3), k.tensor("lists", UINT8, 4)
         self.places = k.tensor("places", UINT8, 1)
         self.values = k.tensor("values", dtype, 2).restrided((0, strip.height), (strip.height, 1))
@@ -109,9 +113,10 @@ class _Task:
             with k.loop(0, self.width, self.lanes) as pixel:
                 rows = [self._under(pixel + lane, tap).shifted(first * quad) for lane in range(self.lanes)]
                 destination = self.block.shifted((position - start) * quad, pixel)
-                for channel, count in strips(k, taken, quad):
-                    for step, vector in enumerate(turned(k, rows, channel, count)):
-                        destination.store(channel + step, 0, value=vector)
+                for strip_loop in whole_and_ragged(k, taken, quad):
+                    with strip_loop as (channel, count):
+                        for step, vector in enumerate(turned(k, rows, channel, count)):
+                            destination.store(channel + step, 0, value=vector)
 
     def add_block(self, number: Value, part: Value) -> None:
         """Add a block's products to a part's sums. Its lists come longest first, so their loops' ends are predicted."""

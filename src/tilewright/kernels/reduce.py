@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.jit import INT64, Builder, Value, View
 from tilewright.kernels.functions import FUNCTIONS, highest, lowest
-from tilewright.kernels.loops import lanes_left, pieces, share, strips, walk
+from tilewright.kernels.loops import lanes_left, pieces, share, walk, whole_and_ragged
 from tilewright.kernels.vector_math import VectorMath
 
 # A float32 total that is far larger than its terms loses their low bits, so sums are made in runs this long.
@@ -186,8 +186,9 @@ def softmax(k: Builder, dtype: np.dtype, may_be_masked: bool) -> None:
 
         total = Reducer(k, "add", dtype).along(length, exponential)
         factor = k.select(total.equals(0), 0, 1.0 / total) if may_be_masked else 1.0 / total
-        for at, count in strips(k, length, k.target.lanes(dtype)):
-            out.store(row, at, value=out.vector(row, at, count=count) * factor, count=count)
+        for strip_loop in whole_and_ragged(k, length, k.target.lanes(dtype)):
+            with strip_loop as (at, count):
+                out.store(row, at, value=out.vector(row, at, count=count) * factor, count=count)
 
 
 def log_softmax(k: Builder, dtype: np.dtype) -> None:
@@ -210,5 +211,6 @@ def log_softmax(k: Builder, dtype: np.dtype) -> None:
 
         ones = sums.along(length, lambda at, count: shifted(at, count).equals(0).astype(dtype))
         logarithm = m.log1p(ones - 1.0 + sums.along(length, lesser_term))
-        for at, count in strips(k, length, k.target.lanes(dtype)):
-            out.store(row, at, value=shifted(at, count) - logarithm, count=count)
+        for strip_loop in whole_and_ragged(k, length, k.target.lanes(dtype)):
+            with strip_loop as (at, count):
+                out.store(row, at, value=shifted(at, count) - logarithm, count=count)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tilewright.jit import INT64, Builder, Index, Value, View
 from tilewright.kernels.epilogue import Epilogue, Output
-from tilewright.kernels.loops import product, runs, share, strips, walk
+from tilewright.kernels.loops import product, runs, share, walk, whole_and_ragged
 
 
 class Corner(NamedTuple):
@@ -39,7 +39,7 @@ class Table:
 
 def resample_rows(k: Builder, dtype: np.dtype, taps: tuple[int, ...], epilogue: Epilogue) -> None:
     """Resample all axes but the last at once, each with a few `taps`. A task takes `each` rows of the `grid`."""
-    x, out = k.tensor("x", dtype, len(taps) + 1), Output(k, dtype, epilogue)
+    x, out = k.tensor("x", dtype, len(taps) + 1), k.record("out", Output, dtype, epilogue)
     grid, each = k.sizes("grid", len(taps)), k.size("each")
     *outer, inner = [Table(k, dtype, axis, count) for axis, count in enumerate(taps)]
     line = x.restrided(x.shape[-1:], (1,))
@@ -50,21 +50,22 @@ def resample_rows(k: Builder, dtype: np.dtype, taps: tuple[int, ...], epilogue: 
             shared = table.spread(shared, at, stride)
         with k.loop(length) as step:
             corners = inner.spread(shared, index[-1] + step, x.strides[-2])
-            for channel, count in strips(k, k.index(x.shape[-1]), k.target.lanes(dtype)):
-                values = [line.moved(corner.offset).vector(channel, count=count) for corner in corners]
-                total, *others = values
-                weights = [corner.weight for corner in corners if corner.weight is not None]
-                if weights:
-                    total = total * weights[0]
-                for value, weight in zip(others, weights[1:]):
-                    total = k.fma(value, weight, total)
-                out.write(first + step, channel, total, count)
+            for strip_loop in whole_and_ragged(k, k.index(x.shape[-1]), k.target.lanes(dtype)):
+                with strip_loop as (channel, count):
+                    values = [line.moved(corner.offset).vector(channel, count=count) for corner in corners]
+                    total, *others = values
+                    weights = [corner.weight for corner in corners if corner.weight is not None]
+                    if weights:
+                        total = total * weights[0]
+                    for value, weight in zip(others, weights[1:]):
+                        total = k.fma(value, weight, total)
+                    out.write(first + step, channel, total, count)
 
 
 def resample_axis(k: Builder, dtype: np.dtype, rank: int, axis: int, weighted: bool, epilogue: Epilogue) -> None:
     """Resample one axis, which may be the last, with any number of taps. A task takes `each` rows of the `grid`."""
     is_last = axis == rank - 1
-    x, out = k.tensor("x", dtype, rank, contiguous=not is_last), Output(k, dtype, epilogue)
+    x, out = k.tensor("x", dtype, rank, contiguous=not is_last), k.record("out", Output, dtype, epilogue)
     grid, each = k.sizes("grid", rank - 1), k.size("each")
     positions = k.tensor(f"positions{axis}", INT64, 2)
     weights = k.tensor(f"weights{axis}", dtype, 2) if weighted else None
@@ -75,15 +76,16 @@ def resample_axis(k: Builder, dtype: np.dtype, rank: int, axis: int, weighted: b
         return x.vector(*index[:axis], positions.load(tap, index[axis]), *index[axis + 1 :], column, count=count)
 
     with walk(k, *share(k, k.task, each, product(grid)), grid) as (index, row):
-        for column, count in strips(k, k.index(out.view.shape[1]), k.target.lanes(dtype)):
-            if weights is None:
-                out.write(row, column, read(0, index, column, count), count)
-                continue
-            total = k.variable(k.zeros(dtype))
-            with k.loop(positions.shape[0]) as tap:
-                weight = weights.vector(tap, column, count=count) if is_last else weights.load(tap, index[axis])
-                total.value = k.fma(read(tap, index, column, count), weight, total.value)
-            out.write(row, column, total.value, count)
+        for strip_loop in whole_and_ragged(k, k.index(out.channels), k.target.lanes(dtype)):
+            with strip_loop as (column, count):
+                if weights is None:
+                    out.write(row, column, read(0, index, column, count), count)
+                    continue
+                total = k.variable(k.zeros(dtype))
+                with k.loop(positions.shape[0]) as tap:
+                    weight = weights.vector(tap, column, count=count) if is_last else weights.load(tap, index[axis])
+                    total.value = k.fma(read(tap, index, column, count), weight, total.value)
+                out.write(row, column, total.value, count)
 
 
 def _pick(k: Builder, line: View, positions: View, count: Value | None) -> Value:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tilewright.jit import INT64, Builder, Status
-from tilewright.kernels.loops import share, strips
+from tilewright.kernels.loops import share, whole_and_ragged
 
 
 def ordered_axes(k: Builder, dtype: np.dtype) -> None:
@@ -13,15 +13,16 @@ def ordered_axes(k: Builder, dtype: np.dtype) -> None:
     start, stop = share(k, k.task, chunk, indices.shape[1] - 1)
     every_axis = rank.astype(dtype).splat(lanes)
     fewest = k.variable(every_axis)
-    for offset, count in strips(k, stop - start, lanes):
-        # The first axis on which two neighbours differ decides, so it is looked at last.
-        axes = k.variable(every_axis)
-        with k.loop(rank) as step:
-            axis = rank - 1 - step
-            this, following = (indices.vector(axis, start + offset + ahead, count=count) for ahead in (0, 1))
-            axes.value = k.select(following > this, every_axis, axes.value)
-            axes.value = k.select(following < this, axis.astype(dtype), axes.value)
-        fewest.value = k.minimum(fewest.value, axes.value)
+    for strip_loop in whole_and_ragged(k, stop - start, lanes):
+        with strip_loop as (offset, count):
+            # The first axis on which two neighbours differ decides, so it is looked at last.
+            axes = k.variable(every_axis)
+            with k.loop(rank) as step:
+                axis = rank - 1 - step
+                this, following = (indices.vector(axis, start + offset + ahead, count=count) for ahead in (0, 1))
+                axes.value = k.select(following > this, every_axis, axes.value)
+                axes.value = k.select(following < this, axis.astype(dtype), axes.value)
+            fewest.value = k.minimum(fewest.value, axes.value)
     out.store(k.task, 0, value=fewest.value)
 
 
@@ -34,7 +35,8 @@ def move_rows(k: Builder, index: np.dtype, word: np.dtype, wide: bool, inverse: 
         k.fail_if(~other.within(order.shape[0]), Status.BAD_INDEX)
         source, destination = (x[position], out[other]) if inverse else (x[other], out[position])
         if wide:
-            for start, count in strips(k, k.index(x.shape[1]), k.target.lanes(word)):
-                destination.store(start, value=source.vector(start, count=count), count=count)
+            for strip_loop in whole_and_ragged(k, k.index(x.shape[1]), k.target.lanes(word)):
+                with strip_loop as (start, count):
+                    destination.store(start, value=source.vector(start, count=count), count=count)
         else:
             destination.store(0, value=source.load(0))

@@ -66,7 +66,7 @@ def winograd(k: Builder, gemm: Gemm, scheme: Scheme, ragged_input: bool, lookahe
     """
     dtype, lanes = gemm.dtype, k.target.lanes(gemm.dtype)
     x, zeros = k.tensor("x", dtype, 5), k.tensor("zeros", dtype, 1)
-    weights, out = panels_argument(k, "weights", gemm, 5), Output(k, dtype, gemm.epilogue)
+    weights, out = panels_argument(k, "weights", gemm, 5), k.record("out", Output, dtype, gemm.epilogue)
     window, out_rows, patches = Sliding(k, 3), RowMap(k, 3), k.sizes("patches", 2)
     channels, out_channels, sweep = k.size("channels"), k.size("out_channels"), k.size("sweep")
     phases, spans = k.tensor("phases", INT64, 2), k.tensor("spans", INT64, 2)

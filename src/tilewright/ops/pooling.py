@@ -83,7 +83,7 @@ class Pooling(Windowed):
             each=each,
             count_from=count_from,
             count_to=count_to,
-            **window.arguments(),
+            window=window.arguments(),
         )
         return out
 

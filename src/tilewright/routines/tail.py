@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tilewright.kernels.epilogue import Epilogue, Varies
+from tilewright.kernels.epilogue import Epilogue, EpilogueOperand
 from tilewright.kernels.formula import IDENTITY, Formula
 from tilewright.routines.elementwise import reordered
 from tilewright.routines.in_place import overwrite_spent_input
@@ -17,7 +17,7 @@ _ADD = Formula.of("add", 2)
 
 
 class Tail(NamedTuple):
-    """formula(result, *operands). The operands have the result's type, and broadcast to its shape."""
+    """formula(result, *operands). The operands broadcast to the result's shape."""
 
     formula: Formula = IDENTITY
     operands: tuple[Array, ...] = ()
@@ -33,23 +33,23 @@ class Tail(NamedTuple):
         """The tail of a result of `shape`, once that is transposed."""
         return Tail(self.formula, tuple(x.broadcast(shape).transposed(order) for x in self.operands))
 
-    def bind(self, planner: Planner, out: Array, *sources: Array) -> tuple[Epilogue, dict[str, Array]]:
-        """The epilogue and its arguments, for a kernel that reads `sources` and writes `out` as a matrix."""
-        epilogue, arguments = self.bind_operands(planner, out.shape, "out")
+    def bind(self, planner: Planner, out: Array, *sources: Array) -> tuple[Epilogue, dict[str, Any]]:
+        """The epilogue and the argument `out`, for a kernel that reads `sources` and writes `out` as a matrix."""
+        epilogue, operands = self.bind_operands(planner, out.shape)
         result = out.view(_as_matrix(out.shape))
-        overwrite_spent_input(result, list(arguments.values()), sources)
-        return epilogue, {"out": result, **arguments}
+        overwrite_spent_input(result, list(operands.values()), sources)
+        return epilogue, {"out": {"values": result, **operands}}
 
-    def bind_operands(self, planner: Planner, shape: Shape, name: str) -> tuple[Epilogue, dict[str, Array]]:
-        """The epilogue of the `Output` called `name`, and its operands."""
+    def bind_operands(self, planner: Planner, shape: Shape) -> tuple[Epilogue, dict[str, Array]]:
+        """The epilogue of an `Output` of this shape, and the fields that hold its operands."""
         matrix, arguments, kinds = _as_matrix(shape), {}, []
         for number, operand in enumerate(self.operands):
             whole = operand.broadcast(shape)
             rows = whole.reshaped(matrix)
             if rows is None or (rows.strides[1] not in (0, 1) and matrix[1] > 1):
                 rows = reordered(planner, whole).view(matrix)
-            arguments[f"{name}_{number}"] = rows
-            kinds.append(Varies(by_row=rows.strides[0] != 0, by_channel=rows.strides[1] != 0))
+            arguments[f"operand{number}"] = rows
+            kinds.append(EpilogueOperand(rows.dtype, by_row=rows.strides[0] != 0, by_channel=rows.strides[1] != 0))
         return Epilogue(self.formula, tuple(kinds)), arguments
 
 

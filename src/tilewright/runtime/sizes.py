@@ -1,0 +1,318 @@
+"""Sizes that a model leaves open, so that one lowering serves many of them.
+
+A `Size` stands in for an int, and is annotated as one. Integer arithmetic on it builds an expression. A comparison
+records a guard, which a later size must meet to reuse the lowering. Any other use pins the size: it records the guard
+that the size is exactly this one. So code that knows nothing of sizes stays correct, and is only lowered more often.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable, Hashable, Iterable
+from functools import reduce
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from tilewright.runtime.algebra import Algebra, Form
+
+_Sizes = TypeVar("_Sizes", int, tuple[int, ...])
+
+ARITHMETIC: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "minimum": min,
+    "maximum": max,
+}
+
+
+def typical(sizes: _Sizes) -> _Sizes:
+    """A size, or a shape, at the representative of its class. It may steer speed, but never what is computed.
+
+    It is positive wherever the real size is, so that estimates can divide by it.
+    """
+    if isinstance(sizes, tuple):
+        return tuple([typical(size) for size in sizes])
+    if not isinstance(sizes, Size):
+        return sizes
+    return 1 if sizes.typical < 1 and sizes > 0 else sizes.typical
+
+
+def minimum(*sizes: int) -> int:
+    """`min` as an expression, with no guard."""
+    return reduce(lambda a, b: _extreme("minimum", a, b), sizes)
+
+
+def maximum(*sizes: int) -> int:
+    """`max` as an expression, with no guard."""
+    return reduce(lambda a, b: _extreme("maximum", a, b), sizes)
+
+
+def is_open(*sizes: object) -> bool:
+    """Whether any of these differs between the plans that the present lowering serves."""
+    return any(type(size) is Size and size.low != size.high for size in sizes)
+
+
+def key_of(sizes: Iterable[int]) -> tuple[Hashable, ...]:
+    """A key for a dict that lasts one lowering. It pins nothing. Sizes that only happen to be equal get other keys."""
+    return tuple([size.key if isinstance(size, Size) else size for size in sizes])
+
+
+def present(size: int) -> int:
+    """The value for the input that is being lowered, with no guard. It is for messages and reports only."""
+    return size.value if isinstance(size, Size) else size
+
+
+class Operation(NamedTuple):
+    """How a size is computed, or a guard. `name` is in `ARITHMETIC`, or is equal, unequal, less or at_least."""
+
+    name: str
+    left: Size | int
+    right: Size | int
+    result: Size | None = None
+
+
+class Trace:
+    """The variables, expressions and guards of one lowering, in the order that they arose."""
+
+    def __init__(self) -> None:
+        self.variables: list[Size] = []
+        self.operations: list[Operation] = []
+        self.pins: list[str] = []
+        """The places in the source that pinned a size."""
+        self._algebra = Algebra()
+        self._sizes: dict[Form, Size] = {}
+        self._results: dict[Hashable, Size | int] = {}
+        self._guards: set[Hashable] = set()
+
+    def variable(self, value: int, typical: int, low: int, high: int) -> int:
+        """A size that is now `value`, and that lies from `low` to `high` in every plan."""
+        size = Size(self, self._algebra.opaque("variable", len(self.variables)), value, typical, low, high)
+        self.variables.append(size)
+        self._sizes[size.form] = size
+        return cast(int, size)
+
+    def apply(self, name: str, left: Size | int, right: Size | int) -> Size | int:
+        key = (name, _key(left), _key(right))
+        if (result := self._results.get(key)) is None:
+            result = self._results[key] = self._derive(name, left, right)
+        return _settled(result)
+
+    def guard(self, name: str, left: Size | int, right: Size | int) -> None:
+        key = (name, _key(left), _key(right))
+        if key not in self._guards:
+            self._guards.add(key)
+            self.operations.append(Operation(name, left, right))
+
+    def _derive(self, name: str, left: Size | int, right: Size | int) -> Size | int:
+        a, b = self._as_size(left), self._as_size(right)
+        value = ARITHMETIC[name](a.value, b.value)
+        is_division = name in ("floor_divide", "remainder")
+        if is_division and b.low <= 0 <= b.high:
+            self.guard("unequal", right, 0)
+        form = getattr(self._algebra, name)(a.form, b.form)
+        if form in self._sizes:
+            return self._sizes[form]
+        low, high = _bounds(name, a, b)
+        if low == high or not form.factors:
+            return value
+        usual = ARITHMETIC[name](a.typical, (b.typical or 1) if is_division else b.typical)
+        size = self._sizes[form] = Size(self, form, value, usual, low, high)
+        self.operations.append(Operation(name, left, right, size))
+        return size
+
+    def _as_size(self, size: Size | int) -> Size:
+        return size if isinstance(size, Size) else Size(self, Form(size), size, size, size, size)
+
+
+def _arithmetic(name: str, reflected: bool = False) -> Callable[[Size, Any], Any]:
+    function = ARITHMETIC[name]
+
+    def method(self: Size, other: Any) -> Any:
+        own: Any = _settled(self)
+        if isinstance(other, Size):
+            other = _settled(other)
+        elif isinstance(other, int | np.integer):
+            other = int(other)
+        else:
+            own = self.pin()
+        left, right = (other, own) if reflected else (own, other)
+        if type(own) is Size:
+            return self.trace.apply(name, left, right)
+        return other.trace.apply(name, left, right) if type(other) is Size else function(left, right)
+
+    return method
+
+
+def _pinning(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Size, *others: Any) -> Any:
+        return function(*others, self.pin()) if reflected else function(self.pin(), *others)
+
+    return method
+
+
+class Size:
+    """An integer that depends on the open sizes. It is no subclass of int, which C code would read with no guard."""
+
+    __slots__ = ("form", "high", "key", "low", "trace", "typical", "value")
+    __array_ufunc__ = None
+
+    def __init__(self, trace: Trace, form: Form, value: int, typical: int, low: int, high: int) -> None:
+        self.trace, self.form, self.value, self.typical = trace, form, value, typical
+        self.low, self.high = low, high
+        """Bounds over the whole class. A comparison that they settle needs no guard."""
+        self.key: Hashable = object()
+
+    def pin(self) -> int:
+        """The value, under the guard that it is just that. From here on the size acts as a plain int."""
+        if self.low != self.high:
+            self.trace.guard("equal", self, self.value)
+            self.trace.pins.append(_caller())
+            self.low = self.high = self.typical = self.key = self.value
+        return self.value
+
+    __add__, __radd__ = _arithmetic("add"), _arithmetic("add", True)
+    __sub__, __rsub__ = _arithmetic("subtract"), _arithmetic("subtract", True)
+    __mul__, __rmul__ = _arithmetic("multiply"), _arithmetic("multiply", True)
+    __floordiv__, __rfloordiv__ = _arithmetic("floor_divide"), _arithmetic("floor_divide", True)
+    __mod__, __rmod__ = _arithmetic("remainder"), _arithmetic("remainder", True)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __abs__(self) -> Any:
+        return -self if self < 0 else self
+
+    def __eq__(self, other: Any) -> Any:
+        if other is self:
+            return True
+        if not isinstance(other, Size | int | np.integer):
+            return self.pin() == other if isinstance(other, float | np.generic | np.ndarray) else NotImplemented
+        return _is_equal(self, other if isinstance(other, Size) else int(other))
+
+    def __ne__(self, other: Any) -> Any:
+        equal = self.__eq__(other)
+        return equal if equal is NotImplemented else equal ^ True
+
+    def __bool__(self) -> bool:
+        return not _is_equal(self, 0)
+
+    def __lt__(self, other: Any) -> Any:
+        return _is_less(self, other)
+
+    def __gt__(self, other: Any) -> Any:
+        return _is_less(other, self)
+
+    def __le__(self, other: Any) -> Any:
+        return _is_less(other, self) ^ True if _is_integer(other) else self.pin() <= other
+
+    def __ge__(self, other: Any) -> Any:
+        return _is_less(self, other) ^ True if _is_integer(other) else self.pin() >= other
+
+    __index__ = __int__ = __trunc__ = __floor__ = __ceil__ = _pinning(int)
+    __hash__, __float__, __round__ = _pinning(hash), _pinning(float), _pinning(round)
+    __truediv__, __rtruediv__ = _pinning(operator.truediv), _pinning(operator.truediv, True)
+    __pow__, __rpow__ = _pinning(operator.pow), _pinning(operator.pow, True)
+    __and__, __rand__ = _pinning(operator.and_), _pinning(operator.and_, True)
+    __or__, __ror__ = _pinning(operator.or_), _pinning(operator.or_, True)
+    __lshift__, __rlshift__ = _pinning(operator.lshift), _pinning(operator.lshift, True)
+    __rshift__, __rrshift__ = _pinning(operator.rshift), _pinning(operator.rshift, True)
+    bit_length = _pinning(int.bit_length)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.pin(), dtype)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __format__(self, specification: str) -> str:
+        return format(self.value, specification)
+
+
+def _key(size: Size | int) -> Hashable:
+    return size.key if isinstance(size, Size) else size
+
+
+def _settled(size: Any) -> Any:
+    """A pinned size as an int. Caches hand such sizes to other lowerings, so their trace must not be touched."""
+    return size.value if type(size) is Size and size.low == size.high else size
+
+
+def _is_integer(number: object) -> bool:
+    return isinstance(number, Size | int | np.integer)
+
+
+def _limits(size: Any) -> tuple[int, int]:
+    return (size.low, size.high) if type(size) is Size else (size, size)
+
+
+def _guard(name: str, a: Any, b: Any) -> None:
+    a, b = _settled(a), _settled(b)
+    (a if type(a) is Size else b).trace.guard(name, a, b)
+
+
+def _is_equal(a: Any, b: Any) -> bool:
+    (a_low, a_high), (b_low, b_high) = _limits(a), _limits(b)
+    if a_high < b_low or b_high < a_low:
+        return False
+    if present(a) != present(b):
+        _guard("unequal", a, b)
+        return False
+    if a_low != a_high and b_low != b_high:
+        _guard("equal", a, b)
+    else:
+        # One of the two is a constant, so the other is now known too.
+        (b if b_low != b_high else a).pin()
+    return True
+
+
+def _is_less(a: Any, b: Any) -> Any:
+    if a is b:
+        return False
+    if not (_is_integer(a) and _is_integer(b)):
+        return a.pin() < b if type(a) is Size else a < b.pin()
+    a, b = (x if type(x) is Size else int(x) for x in (a, b))
+    (a_low, a_high), (b_low, b_high) = _limits(a), _limits(b)
+    is_less = present(a) < present(b)
+    if a_high >= b_low and a_low < b_high:
+        _guard("less" if is_less else "at_least", a, b)
+    return is_less
+
+
+def _extreme(name: str, a: Any, b: Any) -> int:
+    a, b = _settled(a), _settled(b)
+    if type(a) is not Size and type(b) is not Size:
+        return ARITHMETIC[name](a, b)
+    for small, large in ((a, b), (b, a)):
+        if _limits(small)[1] <= _limits(large)[0]:
+            return cast(int, small if name == "minimum" else large)
+    return cast(int, (a if type(a) is Size else b).trace.apply(name, a, b))
+
+
+def _bounds(name: str, a: Size, b: Size) -> tuple[int, int]:
+    """The least and the most that an operation can give."""
+    if name in ("floor_divide", "remainder") and b.low <= 0 <= b.high:
+        largest = max(-a.low, a.high, -b.low, b.high)
+        return 0 if min(a.low, b.low) >= 0 else -largest, largest
+    if name == "remainder":
+        return (0, b.high - 1) if b.low > 0 else (b.low + 1, 0)
+    corners = [ARITHMETIC[name](x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
+    return min(corners), max(corners)
+
+
+def _caller() -> str:
+    """The innermost place on the stack that lies outside this file."""
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename == __file__:
+        frame = frame.f_back
+    return f"{frame.f_globals.get('__name__')}:{frame.f_lineno}"

@@ -174,8 +174,18 @@ def test_explain_lists_fused_steps_and_exact_rules_out_winograd(source, model):
     assert "winograd" not in " ".join(step.algorithm for step in tw.load(source, exact=True).explain(X).steps)
 
 
+def modules_loaded_by(statement):
+    code = f"import sys; old = set(sys.modules); {statement}; print(*set(sys.modules) - old)"
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+
+
+def test_importing_the_package_loads_no_library_and_no_compiler():
+    names = modules_loaded_by("import tilewright; assert {'load', 'Conv'} < set(dir(tilewright))")
+    assert not {"numpy", "llvmlite", "tilewright.model", "tilewright.sparse", "tilewright.jit"}.intersection(names)
+
+
 def test_importing_loads_only_numpy_and_llvmlite():
-    code = "import sys; old = set(sys.modules); import tilewright; print(*set(sys.modules) - old)"
-    names = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    names = modules_loaded_by("from tilewright import *")
+    assert [name for name in names if name.startswith("tilewright.sparse.")] == ["tilewright.sparse.weights"]
     packages = {name.partition(".")[0] for name in names if not name.startswith("_")} - sys.stdlib_module_names
     assert packages - {"cython_runtime"} <= {"numpy", "llvmlite", "tilewright"}

@@ -1,11 +1,16 @@
 """Tilewright runs convolutional networks on CPUs, on vector kernels that it compiles as it needs them."""
 
+from typing import TYPE_CHECKING
+
 from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
-from tilewright.layers.functions import conv, conv_transpose, separable_conv
-from tilewright.layers.layer import Conv
-from tilewright.layers.minimal_filtering import winograd_matrices
-from tilewright.layers.patches import col2im, im2col
-from tilewright.model import Model, load
+from tilewright.support.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from tilewright.layers.functions import conv, conv_transpose, separable_conv
+    from tilewright.layers.layer import Conv
+    from tilewright.layers.minimal_filtering import winograd_matrices
+    from tilewright.layers.patches import col2im, im2col
+    from tilewright.model import Model, load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,3 +28,12 @@ __all__ = [
     "separable_conv",
     "winograd_matrices",
 ]
+
+_MODULES = {
+    "tilewright.layers.functions": ["conv", "conv_transpose", "separable_conv"],
+    "tilewright.layers.layer": ["Conv"],
+    "tilewright.layers.minimal_filtering": ["winograd_matrices"],
+    "tilewright.layers.patches": ["col2im", "im2col"],
+    "tilewright.model": ["Model", "load"],
+}
+__getattr__, __dir__ = lazy_exports(__name__, _MODULES)

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
-from tilewright.sparse.tensors import SparseTensor
+from tilewright.sparse.arrays import SparseArrays
 
 # By the module in which a tensor's class, or one of its bases, is defined.
 _BRIDGES = {"scipy.sparse": "scipy", "cupyx.scipy.sparse": "cupy", "torch": "torch", "paddle": "paddle"}
@@ -18,7 +18,7 @@ _PACKAGES = {"paddle": "paddlepaddle"}
 
 def convert(foreign: Any) -> Any:
     """A SciPy, torch, Paddle or CuPy sparse tensor as a `CooTensor` or `CsrTensor`, on the CPU. It may share memory."""
-    return foreign if isinstance(foreign, SparseTensor) else bridge_for(foreign).convert(foreign)
+    return foreign if isinstance(foreign, SparseArrays) else bridge_for(foreign).convert(foreign)
 
 
 def bridge_for(foreign: Any) -> ModuleType:

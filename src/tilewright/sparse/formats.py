@@ -1,45 +1,36 @@
-"""Converts between dense arrays, COO and CSR, and adds up repeated entries."""
+"""Converts between COO and CSR, and to dense arrays, and adds up repeated entries."""
 
 import math
-from typing import Any, cast
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from tilewright.errors import InvalidArgumentError, OutOfMemoryError
 from tilewright.sparse import rows
-from tilewright.sparse.checks import as_values
-from tilewright.sparse.ordering import Tensor, permute
-from tilewright.sparse.tensors import CooTensor, CsrTensor, SparseTensor
+from tilewright.sparse.arrays import CooArrays, CsrArrays, SparseArrays
+from tilewright.sparse.ordering import permute
 
 
-def from_dense(array: ArrayLike, format: str = "coo") -> Any:
-    """The elements of `array` that are not zero, in row-major order, as a `CooTensor` or a `CsrTensor`."""
-    if format not in ("coo", "csr"):
-        raise InvalidArgumentError(f"format is {format!r}, but must be 'coo' or 'csr'.")
-    dense = as_values(array, "array")
-    kept = np.asarray(dense != 0)
-    x = CooTensor(np.argwhere(kept).T, dense[kept], dense.shape)
-    return x if format == "coo" else to_csr(x)
-
-
-def to_dense(x: SparseTensor) -> np.ndarray:
-    entries = coalesce(to_coo(x))
+def to_dense(x: SparseArrays) -> np.ndarray:
+    entries = _summed(to_coo(x))
     try:
         dense = np.zeros(x.shape, x.dtype)
     except (MemoryError, ValueError) as error:
         raise OutOfMemoryError(f"A dense {x.dtype} array of shape {x.shape} cannot be made: {error}") from None
-    # The new axis serves a tensor that has no sparse axes.
-    dense[None][(np.zeros(entries.nnz, int), *entries.indices)] = entries.values
+    dense[np.newaxis][entry_index(entries)] = entries.values
     return dense
 
 
-def to_coo(x: SparseTensor, sparse_dims: int | None = None) -> CooTensor:
-    if isinstance(x, CsrTensor):
+def entry_index(x: CooArrays) -> tuple[np.ndarray, ...]:
+    """The index of the entries in `dense[np.newaxis]`. The added axis gives a tensor with no sparse axes one too."""
+    return (np.zeros(x.nnz, int), *x.indices)
+
+
+def to_coo(x: SparseArrays, sparse_dims: int | None = None) -> CooArrays:
+    if isinstance(x, CsrArrays):
         x = rows.expand(x)
     else:
         x._check()
-    assert isinstance(x, CooTensor)
+    assert isinstance(x, CooArrays)
     if sparse_dims is None or sparse_dims == x.sparse_dims:
         return x
     if not isinstance(sparse_dims, int | np.integer) or not x.sparse_dims <= sparse_dims <= x.ndim:
@@ -47,24 +38,30 @@ def to_coo(x: SparseTensor, sparse_dims: int | None = None) -> CooTensor:
     block = x.shape[x.sparse_dims : sparse_dims]
     inner = np.indices(block, x.indices.dtype).reshape(len(block), -1)
     indices = np.concatenate([np.repeat(x.indices, math.prod(block), axis=1), np.tile(inner, x.nnz)])
-    return CooTensor(indices, x.values.reshape(indices.shape[1], *x.shape[sparse_dims:]), x.shape)
+    return CooArrays(indices, x.values.reshape(indices.shape[1], *x.shape[sparse_dims:]), x.shape)
 
 
-def to_csr(x: SparseTensor) -> CsrTensor:
-    if isinstance(x, CsrTensor):
+def to_csr(x: SparseArrays) -> CsrArrays:
+    if isinstance(x, CsrArrays):
         return x
     if x.ndim not in (2, 3):
         raise InvalidArgumentError(f"The tensor has shape {x.shape}, but CSR has 2 or 3 axes.")
     return rows.compress(permute(to_coo(x, x.ndim), range(x.ndim)))
 
 
-def coalesce(x: Tensor) -> Tensor:
-    entries = permute(to_coo(x), range(x.ndim))
+def coalesce(x: SparseArrays) -> SparseArrays:
+    entries = _summed(to_coo(x))
+    return rows.compress(entries) if isinstance(x, CsrArrays) else entries
+
+
+def _summed(x: CooArrays) -> CooArrays:
+    """The entries in row-major order, with those at one index added up."""
+    entries = permute(x, range(x.ndim))
     is_first = np.ones(x.nnz, bool)
     is_first[1:] = (entries.indices[:, 1:] != entries.indices[:, :-1]).any(axis=0)
     if not is_first.all():
         starts = np.flatnonzero(is_first)
         with np.errstate(all="ignore"):
             sums = np.add.reduceat(entries.values, starts, dtype=x.dtype)
-        entries = CooTensor(entries.indices[:, starts], sums, x.shape)
-    return cast(Tensor, rows.compress(entries) if isinstance(x, CsrTensor) else entries)
+        entries = CooArrays(entries.indices[:, starts], sums, x.shape)
+    return entries

@@ -8,10 +8,10 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.sparse_entries import Source
 from tilewright.sparse import native, radix, rows, schedule
+from tilewright.sparse.arrays import CooArrays, CsrArrays, SparseArrays
 from tilewright.sparse.checks import INT32, INT32_MAX, INT64
-from tilewright.sparse.tensors import CooTensor, CsrTensor, SparseTensor
 
-Tensor = TypeVar("Tensor", bound=SparseTensor)
+Tensor = TypeVar("Tensor", bound=SparseArrays)
 
 
 def permute(x: Tensor, perm: Sequence[int], threads: int | None = None, sort: bool = True) -> Tensor:
@@ -20,11 +20,11 @@ def permute(x: Tensor, perm: Sequence[int], threads: int | None = None, sort: bo
     threads, sparse_dims = native.threads_for(x.nnz, threads), x.sparse_dims
     shape = tuple(x.shape[axis] for axis in perm)
     try:
-        if isinstance(x, CooTensor):
+        if isinstance(x, CooArrays):
             values = permute_dense_axes(x.values, perm)
             indices, values = _permute_coo(x.indices, values, x.shape, perm[:sparse_dims], threads, sort)
             return x._trusted(indices=indices, values=values, shape=shape)
-        assert isinstance(x, CsrTensor)
+        assert isinstance(x, CsrArrays)
         return x._trusted(**vars(_permute_csr(x, perm, shape, threads)))
     except InvalidArgumentError:
         # A kernel met an index that was changed after the tensor was made. This names it.
@@ -72,16 +72,16 @@ def _sort_fields(
     source, payload = Source(fields[0].dtype, len(fields)), _payload(values)
     indices, moved = native.empty((len(fields), len(values)), source.dtype), native.empty(payload.shape, payload.dtype)
     problem = radix.Problem(source, sizes, dict(enumerate(fields)), None, payload, sort_fields, threads)
-    radix.sort(problem, radix.Result(list(indices), None, moved))
+    radix.sort(problem, radix.Destination(list(indices), None, moved))
     return indices, _values(moved, values, threads)
 
 
-def _permute_csr(x: CsrTensor, perm: Sequence[int], shape: tuple[int, ...], threads: int) -> CsrTensor:
+def _permute_csr(x: CsrArrays, perm: Sequence[int], shape: tuple[int, ...], threads: int) -> CsrArrays:
     dtype, last = rows.index_type(x), x.ndim - 1
     is_small = max(x.nnz, *shape) <= schedule.ONE_TASK_SIZE and dtype == x.cols.dtype
     if is_small and tuple(perm) == (1, 0) and _fits_one_word(x.values):
         crows, cols, values = native.transpose_small(x.crows, x.cols, x.values, shape[0])
-        return CsrTensor._trusted(crows=crows, cols=cols, values=values, shape=shape)
+        return CsrArrays._trusted(crows=crows, cols=cols, values=values, shape=shape)
     if x.nnz == 0 or sum(schedule.field_width(size, dtype) for size in shape) > schedule.KEY_BITS:
         return rows.compress(permute(rows.expand(x), perm, threads))
     pointers, cols = rows.pointers_of(x), x.cols.astype(dtype, copy=False)
@@ -89,14 +89,14 @@ def _permute_csr(x: CsrTensor, perm: Sequence[int], shape: tuple[int, ...], thre
     ordered_axes = x.ndim if perm[-1] == last and _has_sorted_rows(pointers, cols) else last
     sort_fields = schedule.axes_to_sort(perm, ordered_axes)
     if sort_fields == 0:
-        return CsrTensor._trusted(crows=x.crows.copy(), cols=x.cols.copy(), values=x.values.copy(), shape=shape)
+        return CsrArrays._trusted(crows=x.crows.copy(), cols=x.cols.copy(), values=x.values.copy(), shape=shape)
     source, payload = Source(dtype, x.ndim, tuple(perm.index(axis) for axis in range(last))), _payload(x.values)
     out_pointers = rows.new_pointers(shape, dtype)
     out_cols, moved = native.empty(cols.shape, dtype), native.empty(payload.shape, payload.dtype)
     problem = radix.Problem(source, shape, {perm.index(last): cols}, pointers, payload, sort_fields, threads)
-    radix.sort(problem, radix.Result([out_cols], out_pointers, moved))
+    radix.sort(problem, radix.Destination([out_cols], out_pointers, moved))
     values = _values(moved, x.values, threads)
-    return CsrTensor._trusted(crows=rows.crows_of(out_pointers, shape), cols=out_cols, values=values, shape=shape)
+    return CsrArrays._trusted(crows=rows.crows_of(out_pointers, shape), cols=out_cols, values=values, shape=shape)
 
 
 def _has_sorted_rows(pointers: np.ndarray, cols: np.ndarray) -> bool:

@@ -50,7 +50,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Result:
+class Destination:
     """The arrays to fill: for COO every field, and for CSR the last field and the row pointers."""
 
     indices: Sequence[np.ndarray]
@@ -61,7 +61,7 @@ class Result:
         return {"out_values": self.payload} | {f"out{number}": array for number, array in enumerate(self.indices)}
 
 
-def sort(problem: Problem, result: Result) -> None:
+def sort(problem: Problem, result: Destination) -> None:
     target, entries, buckets = current_target(), len(problem.payload), problem.sizes[0]
     # One pass needs a counter for each value of the first field: in CSR the row pointers are that many anyway.
     if problem.sort_fields == 1 and (buckets <= entries if result.pointers is None else len(problem.sizes) == 2):
@@ -75,7 +75,7 @@ def sort(problem: Problem, result: Result) -> None:
     _sort_in_buckets(problem, result)
 
 
-def _sort_in_one_pass(problem: Problem, result: Result, prefetch: bool) -> None:
+def _sort_in_one_pass(problem: Problem, result: Destination, prefetch: bool) -> None:
     source, entries, buckets = problem.source, len(problem.payload), problem.sizes[0]
     # Each chunk has counters of its own, which together must not outgrow the entries.
     chunk = ceil_div(entries, min(chunks_for(entries, problem.threads), max(1, entries // max(1, buckets))))
@@ -88,7 +88,7 @@ def _sort_in_one_pass(problem: Problem, result: Result, prefetch: bool) -> None:
     calls.run()
 
 
-def _sort_in_buckets(problem: Problem, result: Result) -> None:
+def _sort_in_buckets(problem: Problem, result: Destination) -> None:
     source, widths, entries = problem.source, problem.widths, len(problem.payload)
     key_bits, sort_bits = sum(widths), sum(widths[: problem.sort_fields])
     # A row of CSR must lie in one bucket, so that one task writes its end.

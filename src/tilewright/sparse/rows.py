@@ -4,17 +4,17 @@ import math
 
 import numpy as np
 
+from tilewright.sparse.arrays import CooArrays, CsrArrays
 from tilewright.sparse.checks import INT32_MAX, INT64
 from tilewright.sparse.native import empty
-from tilewright.sparse.tensors import CooTensor, CsrTensor
 
 
-def index_type(x: CsrTensor) -> np.dtype:
+def index_type(x: CsrArrays) -> np.dtype:
     """A type that holds each entry's position, and its index on every axis."""
     return INT64 if max(x.nnz, *x.shape[:-1]) > INT32_MAX else x.cols.dtype
 
 
-def pointers_of(x: CsrTensor) -> np.ndarray:
+def pointers_of(x: CsrArrays) -> np.ndarray:
     """Where each row of each batch starts in `cols`, and where the last one ends."""
     crows = x.crows.astype(index_type(x), copy=False)
     if x.ndim == 2:
@@ -40,7 +40,7 @@ def crows_of(pointers: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return crows
 
 
-def expand(x: CsrTensor) -> CooTensor:
+def expand(x: CsrArrays) -> CooArrays:
     """The same entries as COO, sharing their values."""
     x._check()
     indices = empty((x.ndim, x.nnz), index_type(x))
@@ -50,10 +50,10 @@ def expand(x: CsrTensor) -> CooTensor:
         for axis, positions in enumerate(filled):
             indices[axis] = np.repeat(positions.astype(indices.dtype), lengths[filled])
         indices[-1] = x.cols
-    return CooTensor._trusted(indices=indices, values=x.values, shape=x.shape)
+    return CooArrays._trusted(indices=indices, values=x.values, shape=x.shape)
 
 
-def compress(x: CooTensor) -> CsrTensor:
+def compress(x: CooArrays) -> CsrArrays:
     """The same entries as CSR, sharing their values. They must be sorted by every axis but the last."""
     dtype = INT64 if x.nnz > INT32_MAX else x.indices.dtype
     pointers = new_pointers(x.shape, dtype)
@@ -61,4 +61,4 @@ def compress(x: CooTensor) -> CsrTensor:
     pointers[0] = 0
     np.cumsum(np.bincount(rows, minlength=len(pointers) - 1), out=pointers[1:])
     cols = x.indices[-1].astype(dtype)
-    return CsrTensor._trusted(crows=crows_of(pointers, x.shape), cols=cols, values=x.values, shape=x.shape)
+    return CsrArrays._trusted(crows=crows_of(pointers, x.shape), cols=cols, values=x.values, shape=x.shape)

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from tilewright.errors import InvalidArgumentError
 from tilewright.sparse import foreign, native
 from tilewright.sparse.checks import as_permutation, as_values
+from tilewright.sparse.formats import entry_index
 from tilewright.sparse.ordering import permute, permute_dense_axes, positions
 from tilewright.sparse.tensors import CooTensor, SparseTensor
 
@@ -45,11 +46,11 @@ class TransposePlan:
         self.perm = as_permutation(perm, x.ndim, x.sparse_dims)
         self._threads, self._values_shape = threads, x.values.shape
         sparse_dims = x.sparse_dims
-        numbered = x._trusted(**vars(x) | {"values": positions(x.nnz), "shape": x.shape[:sparse_dims]})
+        numbered = x._replaced(values=positions(x.nnz), shape=x.shape[:sparse_dims])
         pattern = permute(numbered, self.perm[:sparse_dims], threads)
         self._order = pattern.values
         shape = tuple(x.shape[axis] for axis in self.perm)
-        self.result: Any = x._trusted(**vars(pattern) | {"values": self.forward(x.values), "shape": shape})
+        self.result: Any = pattern._replaced(values=self.forward(x.values), shape=shape)
         """The transpose of `x`. `result.with_values(plan.forward(values))` is that of other values."""
         self._entries: CooTensor | None = None
 
@@ -73,7 +74,7 @@ class TransposePlan:
                     f" {result.values.shape}, or that of the dense result, {result.shape}."
                 )
             entries = self._entries = self._entries or result.to_coo()
-            array = array[None][(np.zeros(result.nnz, int), *entries.indices)]
+            array = array[np.newaxis][entry_index(entries)]
         return self._move(permute_dense_axes(array, _inverse(self.perm)), inverse=True)
 
     def _move(self, values: np.ndarray, inverse: bool) -> np.ndarray:

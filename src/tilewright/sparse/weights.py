@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import UnsupportedError
+from tilewright.support.forking import imported
 
 # Ten times VGG-16's largest layer. A tiny sparse tensor can state any shape.
 _MOST_ELEMENTS = 1 << 30
@@ -31,8 +32,6 @@ def check_expandable(shape: tuple[int, ...], earlier: int = 0) -> None:
 
 def expanded(value: Any) -> np.ndarray:
     """The dense form of a sparse tensor."""
-    from tilewright import sparse
-
-    tensor = sparse.convert(value)
+    tensor = imported("tilewright.sparse.foreign").convert(value)
     check_expandable(tensor.shape)
     return tensor.to_dense()

@@ -47,4 +47,5 @@ def transpose(x: Any, perm: Any, sort: bool, threads: int | None) -> Any:
 def _compressed(x: Any) -> CsrTensor:
     """The arrays of CSR, or those of CSC as the CSR of its transpose. SciPy lets them have spare room."""
     entries = x.indptr[-1]
-    return CsrTensor(x.indptr, x.indices[:entries], x.data[:entries], x.shape[:: 1 if x.format == "csr" else -1])
+    shape = x.shape if x.format == "csr" else x.shape[::-1]
+    return CsrTensor(x.indptr, x.indices[:entries], x.data[:entries], shape)

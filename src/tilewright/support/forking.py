@@ -12,12 +12,31 @@ _Value = TypeVar("_Value")
 
 lock = threading.RLock()
 """A fork waits for whoever holds this."""
+_inner_locks: list["threading.RLock"] = []
+_taken_by_fork: list["threading.RLock"] = []
 
 
-def hold_during_forks(held: "threading.RLock") -> None:
-    """A fork takes the locks in the reverse order of these calls."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=held.acquire, after_in_parent=held.release, after_in_child=held.release)
+def hold_during_forks(inner: "threading.RLock") -> None:
+    """A fork takes `lock`, and then these locks, in the reverse order of the calls."""
+    _inner_locks.append(inner)
+
+
+def _before_fork() -> None:
+    lock.acquire()
+    # The list is read only now: the import that this fork has waited for may have added to it.
+    for inner in _inner_locks[::-1]:
+        inner.acquire()
+        _taken_by_fork.append(inner)
+
+
+def _after_fork() -> None:
+    while _taken_by_fork:
+        _taken_by_fork.pop().release()
+    lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 
 @cache

@@ -1,5 +1,7 @@
 """Each elementwise function, as vector code and as folded by NumPy, against a float64 reference."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -207,7 +209,7 @@ def test_a_cast_to_16_bits_rounds_as_numpy_does(target, dtype):
 @pytest.mark.parametrize("formula", [Formula.of("power", 2), *(Formula.of("fixed_power", 1, n) for n in (2.0, 0.3))])
 def test_a_float32_power_calls_no_library(target, formula):
     layout = ((np.dtype(np.float32), Access.CONTIGUOUS),) * formula.arity
-    assert not trace(target, elementwise, formula, layout, 1).functions
+    assert not re.search(r"^declare .* @(?!llvm\.)", trace(target, elementwise, formula, layout, 1).module(), re.M)
 
 
 def test_a_chain_takes_each_links_operands_in_order(target):

@@ -45,8 +45,6 @@ class Builder:
         self.target = target
         self.task = Value(self, "%task", INT64)
         self.parameters: list[Parameter] = []
-        self.functions: set[str] = set()
-        """The C library's functions that the kernel calls."""
         self._declarations: dict[str, str] = {}
         self._slots: list[str] = []
         self._lines: list[str] = []
@@ -79,7 +77,6 @@ class Builder:
         if view.bounds is not None:
             low, high = view.bounds
             self.call_void("llvm.memset.p0.i64", [f"ptr {view.pointer}", "i8 255", high - low, "i1 0"])
-            self.functions.add("memset")
         return view
 
     def record(
@@ -257,8 +254,6 @@ class Builder:
             callee = f"@{function}"
             types = [value.type if isinstance(value, Value) else value.split()[0] for value in arguments]
             self._declarations[function] = f"declare {result} {callee}({', '.join(types)})"
-            if not function.startswith("llvm."):
-                self.functions.add(function)
         return f"call {result} {callee}({', '.join(map(str, arguments))})"
 
     def module(self) -> str:
@@ -266,10 +261,13 @@ class Builder:
         failures = [
             f"{status.name}:\natomicrmw max ptr %context, i64 {status.value} seq_cst\nret void" for status in Status
         ]
-        # Inline probes let Windows grow the stack. No builtins: LLVM must not turn a loop into a call to memcpy.
+        # A large frame touches its pages in order, so that it cannot jump over the stack's guard page. On Windows,
+        # LLVM calls __chkstk for that, and would take "inline-asm" as the name of another function to call.
+        probe = "" if "windows" in self.target.triple else ' "probe-stack"="inline-asm"'
+        # No builtins: LLVM must not turn a loop into a call to memcpy.
         head = (
             "define void @kernel(ptr %arguments, ptr %context, i64 %task, ptr %scratch)"
-            ' nounwind "probe-stack"="inline-asm" "no-builtins" {'
+            f' nounwind{probe} "no-builtins" {{'
         )
         body = [head, *self._slots, *self._lines, "ret void", *failures, "}", *self._declarations.values()]
         return "\n".join(body)

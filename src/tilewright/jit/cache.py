@@ -8,7 +8,6 @@ import contextlib
 import hashlib
 import os
 import stat
-import tempfile
 from pathlib import Path
 
 from tilewright.support.forking import imported
@@ -85,13 +84,19 @@ def _store(name: str, content: bytes) -> None:
     folder = cache_folder()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     # With a kernel's suffix, what a killed process leaves behind is trimmed like the rest.
-    handle, partial = tempfile.mkstemp(dir=folder, suffix=".kernel")
+    # Not tempfile: on Windows it tries billions of names in a folder that the user may not write.
+    partial = folder / f"{os.urandom(8).hex()}.kernel"
     try:
-        with open(handle, "wb") as file:
+        with open(partial, "xb", opener=_open_privately) as file:
             file.write(_seal(name, content))
+        # Windows refuses this while another process reads the old file, which then stays.
         os.replace(partial, folder / name)
     finally:
-        Path(partial).unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 def _open_at_once(path: str, flags: int) -> int:

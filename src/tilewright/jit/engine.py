@@ -2,10 +2,11 @@
 
 import atexit
 import ctypes
+import errno
 import mmap
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache, reduce
 from typing import Any
 
@@ -13,6 +14,7 @@ import llvmlite.binding as llvm
 
 from tilewright.errors import OutOfMemoryError, UnsupportedError
 from tilewright.jit.signals import signals_deferred
+from tilewright.jit.symbols import undefined_symbols
 from tilewright.jit.target import Target
 from tilewright.support import forking
 
@@ -63,15 +65,20 @@ class Code:
     is_any_new = False
     """Whether any has been loaded since LLVM was last unmapped."""
 
-    def __init__(self, object_code: bytes, target: Target, functions: Iterable[str]) -> None:
+    def __init__(self, object_code: bytes, target: Target) -> None:
+        # LLVM reports neither a symbol that it cannot find nor pages that it cannot make executable. Both would crash.
+        addresses = {name: _system_function(name) for name in undefined_symbols(object_code)}
         with signals_deferred():
-            for name in functions:
-                llvm.add_symbol(name, c_function(name))
+            _check_executable_memory()
+            for name, address in addresses.items():
+                llvm.add_symbol(name, address)
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
             self._engine.finalize_object()
             self.address: int = self._engine.get_function_address("kernel")
         Code.is_any_new = True
+        if not self.address:
+            raise UnsupportedError(f"A kernel for {target.triple} could not be loaded into this process.")
 
     def keep_for_ever(self) -> None:
         """Never free the code, not even at exit, when other threads may still be in it."""
@@ -83,12 +90,25 @@ def c_library() -> ctypes.CDLL:
     return ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
 
 
-def c_function(name: str) -> int:
-    """The address of a function of the C library. LLVM would turn an unknown one into a call to address 0."""
+def _system_function(name: str) -> int:
+    """The address of a function of the C library, or of Windows' stack probe, which a frame of 4 KiB or more calls."""
+    library = ctypes.CDLL("ntdll") if sys.platform == "win32" and name == "__chkstk" else c_library()
     try:
-        return ctypes.cast(getattr(c_library(), name), ctypes.c_void_p).value or 0
+        return ctypes.cast(library[name], ctypes.c_void_p).value or 0
     except AttributeError:
-        raise UnsupportedError(f"This system's C library has no function {name!r}.") from None
+        raise UnsupportedError(f"A kernel calls {name!r}, but this system's C library has no such function.") from None
+
+
+def _check_executable_memory() -> None:
+    try:
+        llvm.check_jit_execution()
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise OutOfMemoryError("Loading a kernel needs memory, which the system refused.") from None
+        raise UnsupportedError(
+            "This process may not make memory executable, so it cannot run compiled kernels. Lift that rule for it: "
+            "it may be systemd's MemoryDenyWriteExecute, PR_SET_MDWE, SELinux's deny_execmem or a hardened runtime."
+        ) from None
 
 
 def object_code(text: str, target: Target) -> bytes:

@@ -38,6 +38,6 @@ def compile_kernel(target: Target, function: Callable[..., None], *options: Hash
                 object_code = engine.object_code(text, target)
                 cache.write(f"{digest}.kernel", object_code)
             dump.write(f"{function.__name__}-{digest[:8]}.s", lambda: f"# {options}\n{engine.assembly(text, target)}")
-            return Kernel(function.__name__, tuple(k.parameters), engine.Code(object_code, target, k.functions))
+            return Kernel(function.__name__, tuple(k.parameters), engine.Code(object_code, target))
         finally:
             engine.unlock_llvm()

@@ -8,6 +8,7 @@ from tilewright.jit.value import INT32, INT64, Value
 
 _X86_FLUSH_BITS = 0x8040  # MXCSR: flush-to-zero and denormals-are-zero.
 _ARM_FLUSH_BITS = 1 << 24  # FPCR.FZ
+_ARM_FULL_SYSTEM = 15  # The operand SY of a barrier.
 
 
 def pause(k: Builder) -> None:
@@ -15,7 +16,8 @@ def pause(k: Builder) -> None:
     if k.target.is_x86:
         k.call_void("llvm.x86.sse2.pause", [])
     elif k.target.triple.startswith(("aarch64", "arm64")):
-        k.call_void("llvm.aarch64.hint", ["i32 1"])
+        # YIELD does nothing on a core without SMT. ISB drains the pipeline, which takes about as long as PAUSE.
+        k.call_void("llvm.aarch64.isb", [f"i32 {_ARM_FULL_SYSTEM}"])
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import re
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -16,7 +17,7 @@ SMAPS = Path("/proc/self/smaps")
 
 def unmap_compiler() -> None:
     """The pages stay in the system's file cache, which may now drop them. The next compile maps them again."""
-    if engine.Code.is_any_new:
+    if sys.platform == "linux" and engine.Code.is_any_new:
         engine.Code.is_any_new = False
         for start, stop in _unchanged_mappings():
             engine.c_library().madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)

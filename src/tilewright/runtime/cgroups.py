@@ -1,5 +1,6 @@
 """Finds the Linux control groups that limit this process, under cgroup v1 or v2."""
 
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,9 @@ class Group(NamedTuple):
 
 def groups(controller: str, root: Path, membership: Path) -> list[Group]:
     """This process's group and its parents. In a container, only the outermost folder may exist."""
-    found = []
+    if sys.platform != "linux":
+        return []
+    found: list[Group] = []
     for line in read(membership).splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

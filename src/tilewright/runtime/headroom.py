@@ -1,11 +1,13 @@
 """How much more memory this process can fill before the kernel kills it.
 
-Linux grants almost any allocation, and finds the pages only when they are first written.
+Linux grants almost any allocation, and finds the pages only when they are first written. Other systems need no
+such check: Windows refuses a block that it cannot back, and macOS adds swap as it goes.
 """
 
 import ctypes
 import mmap
 import os
+import sys
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -31,7 +33,9 @@ class Headroom(NamedTuple):
 
 
 def headroom() -> Headroom | None:
-    """The tightest of the machine's and the control groups', or None where the system does not say."""
+    """The tightest of the machine's and the control groups', or None where no check is made."""
+    if sys.platform != "linux":
+        return None
     # Some memory is free for the asking but in no count, such as ZFS's cache and a control group's swap.
     if os.environ.get("TILEWRIGHT_MEMORY_CHECK") == "0":
         return None

@@ -24,6 +24,10 @@ SERVE = """
 """
 
 
+def kernels_in(folder):
+    return sorted(folder.glob("*.kernel"))
+
+
 @pytest.fixture(scope="module")
 def digest():
     return hashlib.sha256(tw.Conv(image(1, 8).repeat(8, 0))(image(4, 8))).hexdigest()
@@ -50,7 +54,7 @@ def test_eight_writers_leave_a_whole_and_private_cache(filled, digest):
 
 
 def test_damaged_files_are_replaced(folder, digest):
-    truncated, corrupt, pipe, *_ = sorted(folder.iterdir())
+    truncated, corrupt, pipe, *_ = kernels_in(folder)
     truncated.write_bytes(truncated.read_bytes()[:-200])
     corrupt.write_bytes(corrupt.read_bytes()[:-200] + bytes([255]) * 200)
     pipe.unlink()
@@ -59,7 +63,7 @@ def test_damaged_files_are_replaced(folder, digest):
 
 
 def test_the_kernels_of_another_llvm_are_not_used(folder, digest):
-    count = len(os.listdir(folder))
+    count = len(kernels_in(folder))
     assert lines_of("        tw.jit.engine.VERSION = '1.0'" + SERVE, TILEWRIGHT_CACHE=folder) == [digest, str(count)]
 
 
@@ -95,7 +99,7 @@ def test_after_warm_a_process_compiles_nothing_even_for_nan(model_path, tmp_path
     warm = "from tilewright.cli import main; main(sys.argv[1:])"
     *ready, summary = lines_of(warm, "warm", model_path, TILEWRIGHT_CACHE=tmp_path)
     assert [line.split(", ")[-1] for line in ready] == ["64]", "224]", "640]"]
-    assert f"{tmp_path} ({len(os.listdir(tmp_path))} kernels" in summary
+    assert f"{tmp_path} ({len(kernels_in(tmp_path))} kernels" in summary
     script = """
         tw.jit.engine.object_code = None
         model = tw.load(sys.argv[1])
@@ -125,7 +129,7 @@ def test_info_gives_every_fact_even_if_a_setting_is_broken(folder, monkeypatch, 
     facts = {title: text.strip() for title, _, text in (line.partition(":") for line in output.splitlines())}
     assert status == 0 and facts["CPU"] and facts["Target"].startswith(current_target().name)
     assert facts["Threads"].startswith("error: TILEWRIGHT_THREADS is 'many'")
-    assert facts["Cache"].startswith(f"{folder} ({len(os.listdir(folder))} kernels")
+    assert facts["Cache"].startswith(f"{folder} ({len(kernels_in(folder))} kernels")
 
 
 def test_warm_gives_an_image_with_open_channels_the_sizes_of_an_image(tmp_path, capsys):

@@ -1,13 +1,15 @@
 """The disk cache of compiled kernels. Any fault in it costs a compile, and nothing more.
 
-A file is named by the hash of its kernel's IR, target and LLVM version. It holds `MAGIC`, then a SHA-256 over its
-name and its object code, then that code.
+A file holds `MAGIC`, then a SHA-256 over its name and its content, then that content. A `.kernel` file is object
+code, named by the hash of its IR, target and LLVM version. A `.trace` file leads there from the kernel's function.
 """
 
 import contextlib
 import hashlib
 import os
 import stat
+import weakref
+from collections.abc import Mapping
 from pathlib import Path
 
 from tilewright.support.forking import imported
@@ -15,6 +17,19 @@ from tilewright.support.forking import imported
 MAGIC = b"tilewright kernel 1\n"
 # A kernel is 2 to 30 kB, so this holds thousands: every kernel of dozens of models.
 CAPACITY_BYTES = 128 << 20
+# Each takes one block of the disk, and each build of Tilewright has its own.
+MOST_TRACES = 8192
+
+
+class Supply:
+    """Entries that came with a compiled model. `read` finds them without the disk, for as long as this object lives."""
+
+    def __init__(self, entries: Mapping[str, bytes]) -> None:
+        self.entries = entries
+        _supplies.update(dict.fromkeys(entries, self))
+
+
+_supplies: weakref.WeakValueDictionary[str, Supply] = weakref.WeakValueDictionary()
 
 
 def cache_folder() -> Path:
@@ -28,6 +43,8 @@ def cache_folder() -> Path:
 
 def read(name: str) -> bytes | None:
     """The content stored under `name`, if it is whole and nobody else could have written it."""
+    if supply := _supplies.get(name):
+        return supply.entries[name]
     try:
         with open(cache_folder() / name, "rb", opener=_open_at_once) as file:
             status = os.fstat(file.fileno())
@@ -61,9 +78,13 @@ def write_fault() -> str | None:
 
 def kernels() -> dict[Path, os.stat_result]:
     """The stored kernels, newest first."""
+    return _newest_first("*.kernel")
+
+
+def _newest_first(pattern: str) -> dict[Path, os.stat_result]:
     found = {}
     with contextlib.suppress(OSError):
-        for path in cache_folder().glob("*.kernel"):
+        for path in cache_folder().glob(pattern):
             # Another process may rename or delete it at any moment.
             with contextlib.suppress(OSError):
                 found[path] = path.stat()
@@ -71,7 +92,10 @@ def kernels() -> dict[Path, os.stat_result]:
 
 
 def trim() -> None:
-    """Delete the oldest kernels until the rest fit the capacity."""
+    """Delete the oldest kernels until the rest fit the capacity, and likewise the traces."""
+    for path in list(_newest_first("*.trace"))[MOST_TRACES:]:
+        with contextlib.suppress(OSError):
+            path.unlink()
     total = 0
     for path, status in kernels().items():
         total += status.st_size

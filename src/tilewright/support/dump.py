@@ -5,6 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 
+def is_on() -> bool:
+    return bool(os.environ.get("TILEWRIGHT_DUMP"))
+
+
 def write(name: str, text: Callable[[], str]) -> None:
     if folder := os.environ.get("TILEWRIGHT_DUMP"):
         Path(folder).mkdir(parents=True, exist_ok=True)

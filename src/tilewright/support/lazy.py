@@ -3,10 +3,14 @@
 import importlib
 import importlib.util
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilewright.support.forking import imported
+
+IMPORT_TIME = time.time()
+"""When the package was imported. Its other modules may be read from their files at any later moment."""
 
 
 def lazy_exports(

@@ -1,0 +1,80 @@
+"""A process that compiles kernels for this one. llvmlite has one lock for all of LLVM, so a thread could not.
+
+It is a new interpreter that imports only the compiler, so it never runs the program's main module, and a daemonic
+process may start one. It reads pickled requests from its standard input, and ends when that is closed.
+"""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+from tilewright.jit import engine
+from tilewright.jit.target import Target
+from tilewright.support import forking
+
+_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from tilewright.jit.helper import serve; serve()"
+
+
+def can_start() -> bool:
+    """In a frozen program, or under a server that embeds Python, `sys.executable` would start that program again."""
+    is_frozen = hasattr(sys, "frozen") or "__compiled__" in globals()
+    return not is_frozen and Path(sys.executable or "").name.lower().startswith("python")
+
+
+class Helper:
+    """Any fault in it raises `OSError`, `EOFError` or an error of pickle."""
+
+    def __init__(self) -> None:
+        # A relative folder, such as "", may hold other files now than when this process imported its modules.
+        folders = [folder for folder in sys.path if isinstance(folder, str) and os.path.isabs(folder)]
+        package_parent = str(Path(__file__).parents[2])
+        folders = folders if package_parent in folders else [*folders, package_parent]
+        # A fork in the midst of this would inherit a pipe, whose closing Popen waits for.
+        with forking.lock:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-B", "-c", _PROGRAM, *folders],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                # Ctrl-C is for the parent, and Windows must open no console.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+            )
+        assert self._process.stdin is not None and self._process.stdout is not None
+        self._requests, self._replies = self._process.stdin, self._process.stdout
+
+    def wait_until_ready(self) -> None:
+        if pickle.load(self._replies) != _identity():
+            raise OSError("the helper has found another Tilewright or LLVM")
+
+    def object_code(self, text: str, target: Target) -> bytes:
+        pickle.dump((text, target), self._requests)
+        self._requests.flush()
+        return bytes(pickle.load(self._replies))
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+        for pipe in (self._requests, self._replies):
+            with contextlib.suppress(OSError):
+                pipe.close()
+
+
+def serve() -> None:
+    """The helper's whole life."""
+    reply: object = _identity()
+    while True:
+        pickle.dump(reply, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+        reply = engine.object_code(*pickle.load(sys.stdin.buffer))
+
+
+def _identity() -> tuple[str, str]:
+    return os.path.realpath(__file__), engine.VERSION

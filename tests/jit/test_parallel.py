@@ -1,0 +1,89 @@
+"""Helper processes give the code that this process would, and no fault in them costs more than time."""
+
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from tilewright.jit import INT64, compile_kernel, current_target, engine, helper, kernel, parallel
+from tilewright.jit.kernel import compiling_together
+from tilewright.runtime.immediate import call_now
+
+
+@pytest.fixture
+def helpers(tmp_path, monkeypatch):
+    """Those that have been started. The cache is empty, and any two kernels are worth a helper."""
+    started = []
+
+    class Watched(helper.Helper):
+        def __init__(self):
+            super().__init__()
+            started.append(self)
+
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path))
+    monkeypatch.setattr(parallel, "BACKLOG_PER_HELPER", 1)
+    monkeypatch.setattr(helper, "Helper", Watched)
+    return started
+
+
+def queue_kernels():
+    def storing(k, number):
+        k.tensor("out", INT64, 1).store(0, value=number)
+
+    return [compile_kernel(current_target(), storing, number) for number in range(3)]
+
+
+def results_of(kernels):
+    out = np.full((len(kernels), 1), -1, np.int64)
+    for each, row in zip(kernels, out):
+        call_now(current_target(), each, row)
+    return out.ravel().tolist()
+
+
+def wait_until_all_are_taken():
+    deadline = time.monotonic() + 120
+    while kernel._batch.get().queue._unstarted():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def have_ended(helpers):
+    return all(each._process.returncode is not None for each in helpers)
+
+
+def test_a_helper_gives_the_same_code_fills_the_cache_and_ends_with_the_block(helpers, tmp_path, monkeypatch):
+    compile_here = engine.object_code
+    monkeypatch.setattr(engine, "object_code", None)
+    with compiling_together(lambda: 1):
+        kernels = queue_kernels()
+        texts = [each.text for each in kernels]
+        wait_until_all_are_taken()
+    assert [each.object_code for each in kernels] == [compile_here(text, current_target()) for text in texts]
+    assert results_of(kernels) == [0, 1, 2] and len(list(tmp_path.glob("*.kernel"))) == 3
+    assert len(helpers) == 1 and have_ended(helpers)
+
+
+def test_a_helper_that_dies_at_work_leaves_its_kernel_to_this_process(helpers, monkeypatch):
+    program = helper._PROGRAM.replace("serve()", "import tilewright.jit.engine as e; e.object_code = None; serve()")
+    monkeypatch.setattr(helper, "_PROGRAM", program)
+    with compiling_together(lambda: 1):
+        kernels = queue_kernels()
+        assert helpers[0]._process.wait(120)
+    assert results_of(kernels) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("name", "value"), [("frozen", True), ("executable", "uwsgi"), ("executable", "no/python")])
+def test_a_program_that_cannot_start_python_compiles_alone(helpers, monkeypatch, name, value):
+    monkeypatch.setattr(sys, name, value, raising=False)
+    with compiling_together(lambda: 1):
+        kernels = queue_kernels()
+    assert results_of(kernels) == [0, 1, 2] and not helpers
+
+
+def test_ctrl_c_ends_the_helpers_and_the_kernels_compile_when_needed(helpers):
+    with pytest.raises(KeyboardInterrupt), compiling_together(lambda: 1):
+        kernels = queue_kernels()
+        raise KeyboardInterrupt
+    assert len(helpers) == 1 and have_ended(helpers)
+    assert results_of(kernels) == [0, 1, 2]

@@ -121,3 +121,12 @@ def test_interpolate_resizes_channels_last_images(attributes, options, given):
     count = 1 if lists else 2
     compiled = one_op("Interpolate", [f32(0, x.shape), LogicalTensor(1, "s32", [2])][:count], **attributes, **lists)
     assert_close(call(compiled, *[x, sizes][:count]), expected.permute(0, 2, 3, 1).numpy())
+
+
+@pytest.mark.parametrize(("stated", "side"), [((1, 4, 4, 1), 4), ((1, 3, 3, 1), 3), (None, 3)])
+def test_a_pool_that_rounds_up_keeps_a_window_of_padding_if_the_stated_output_has_it(stated, side):
+    window = {"kernel": [2, 2], "strides": [2, 2], "pads_begin": [1, 1], "pads_end": [1, 1], "rounding_type": "ceil"}
+    x = normal(1, 5, 5, 1)
+    padded = np.pad(x[0, :, :, 0], (1, 2), constant_values=-np.inf)
+    y = call(one_op("MaxPool", [f32(0, x.shape)], f32(9, stated), **window), x)
+    np.testing.assert_array_equal(y[0, :, :, 0], padded.reshape(4, 2, 4, 2).max((1, 3))[:side, :side])

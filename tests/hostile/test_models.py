@@ -19,6 +19,7 @@ fold_constants = import_module("tilewright.compiler.passes.fold_constants")
 IMAGE, PIXEL = np.ones((1, 1, 4, 4), np.float32), np.ones((1, 1, 1, 1), np.float32)
 HUGE = 2**31 - 1
 WIDE_WINDOW = {"kernel_shape": [HUGE, HUGE], "pads": [HUGE // 2] * 4}
+WIDE_PADDING = {"kernel_shape": [2, 2], "pads": [0, 0, 0, 2**24]}
 
 REFUSED = {
     "expand": (node("Expand", "x a"), {"a": [2**40, 2**40, 4, 4]}, "larger than any memory"),
@@ -27,12 +28,12 @@ REFUSED = {
     "tile": (node("Tile", "x a"), {"a": [1, 1, 2**62, 2**62]}, "larger than any memory"),
     "range": (node("Range", "a b c"), {"a": 0, "b": 2**62, "c": 1}, "larger than any memory"),
     "pad": (node("Pad", "x a"), {"a": [2**62] * 8}, "larger than any memory"),
-    "reflect": (node("Pad", "x a", mode="reflect"), {"a": [0] * 7 + [10**8]}, "67,108,864 reads"),
-    "resize": (node("Resize", "x _ _ a"), {"a": [1, 1, 1, 10**8]}, "67,108,864 reads"),
+    "reflect": (node("Pad", "x a", mode="reflect"), {"a": [0] * 7 + [10**8]}, "2,097,152 reads"),
+    "resize": (node("Resize", "x _ _ a"), {"a": [1, 1, 1, 2**24]}, "2,097,152 reads"),
     "phases": (node("ConvTranspose", "x a", strides=[1000, 1000]), {"a": PIXEL}, "at most 8,192"),
-    "max-pool": (node("MaxPool", "x", **WIDE_WINDOW), {}, "16,384 taps"),
-    "pool-indices": (node("MaxPool", "x", "values y", **WIDE_WINDOW), {}, "16,384 taps"),
-    "average-pool": (node("AveragePool", "x", **WIDE_WINDOW), {}, "16,384 taps"),
+    "max-pool": (node("MaxPool", "x", **WIDE_PADDING), {}, "65,536 pixels"),
+    "pool-indices": (node("MaxPool", "x", "values y", **WIDE_PADDING), {}, "65,536 pixels"),
+    "average-pool": (node("AveragePool", "x", **WIDE_PADDING), {}, "65,536 pixels"),
     "split": (node("Split", "x", num_outputs=HUGE), {}, "num_outputs is"),
 }
 
@@ -44,6 +45,13 @@ def test_a_request_for_huge_work_is_refused(name, is_constant):
     inputs, constants = ({}, constants | {"x": IMAGE}) if is_constant else ({"x": IMAGE}, constants)
     with pytest.raises(tw.Error, match=message):
         run([op], inputs, constants)
+
+
+def test_taps_that_meet_no_data_cost_nothing():
+    x = np.arange(16, dtype=np.float32).reshape(IMAGE.shape)
+    nodes = [node("MaxPool", "x", "largest where", **WIDE_WINDOW), node("AveragePool", "x", "mean", **WIDE_WINDOW)]
+    results = run(nodes, {"x": x}, outputs="largest where mean")
+    assert [y.ravel().tolist() for y in results] == [[15] * 16, [15] * 16, [7.5] * 16]
 
 
 def test_weights_that_are_only_a_view_cannot_have_any_number_of_taps():

@@ -141,3 +141,26 @@ def test_the_statistics_of_a_float64_layer_norm_are_float32():
     y, mean, inverse = run([node("LayerNormalization", "x w", "y m i")], {"x": x}, {"w": np.ones(5)}, "y m i")
     assert (y.dtype, mean.dtype, inverse.dtype) == (np.float64, np.float32, np.float32)
     assert_close(inverse, (x.var(1, keepdims=True) + 1e-5) ** -0.5)
+
+
+def test_a_batch_norm_that_is_not_spatial_takes_parameters_for_channels_or_for_elements():
+    x, norm = np.ones((1, 3, 2, 3), np.float32), node("BatchNormalization", "x scale zero zero one", spatial=0)
+    for scale in (np.float32([1, 2, 3]), random(3, 2, 3)):
+        constants = {"scale": scale, "zero": 0 * scale, "one": np.ones_like(scale)}
+        expected = x * scale.reshape(3, *scale.shape[1:] or (1, 1))
+        assert_close(run([norm], {"x": x}, constants, opset=8), expected)
+        assert_close(run([norm], {"x": x, **constants}, opset=8), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "opset", "outputs"), [((4, 3), 15, "y m v"), ((2, 3, 4, 5), 15, "y m v"), ((2, 3, 5), 9, "y m v a b")]
+)
+def test_a_batch_norm_in_training_mode_uses_the_statistics_of_its_batch(shape, opset, outputs):
+    constants = {name: random(3, seed=seed) for seed, name in enumerate(["scale", "shift", "mean", "variance"])}
+    mode = {"training_mode": 1} if opset >= 14 else {}
+    norm = node("BatchNormalization", "x scale shift mean variance", outputs, momentum=0.8, **mode)
+    check([norm], {"x": random(*shape) + 2}, constants, outputs, opset)
+
+
+def test_a_batch_norm_takes_a_vector_for_one_channel():
+    check([node("BatchNormalization", "x c c c c")], {"x": random(5)}, {"c": np.float32([2])})

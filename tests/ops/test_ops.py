@@ -159,7 +159,7 @@ def test_sums_of_nothing():
         (node("Conv", "x c", kernel_shape=[3, 3]), random(4, 3, 1, 1), r"kernel_shape is \(3, 3\)"),
         (node("MaxPool", "x"), 0, "'kernel_shape' is required"),
         (node("BatchNormalization", "x c c c c"), random(4), "has size 3"),
-        (node("BatchNormalization", "x c c c c", training_mode=1), random(3), "training"),
+        (node("BatchNormalization", "x c c c c", training_mode=1), random(4), "has 3 channels"),
         (node("Dropout", "x _ c"), True, "training"),
         (node("MatMul", "x c"), random(4, 3), "inner sizes 5 and 4"),
         (node("Softmax", "x", axis=4), 0, "axis 4 is out of range"),

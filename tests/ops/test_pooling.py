@@ -81,3 +81,27 @@ def test_regions_are_pooled_even_if_they_are_inverted_or_leave_the_map(scale):
     for stray in ([2, 0, 0, 1, 1], [0, 0, np.nan, 1, 1]):
         with pytest.raises(tw.InvalidArgumentError, match="out of range for 2 images"):
             model(x, np.float32([stray]))
+
+
+def test_a_window_far_larger_than_its_input_is_the_mean_of_what_it_meets():
+    """This is how the transformers package exports EfficientNet's last pool."""
+    x, pool = random(1, 1280, 7, 7), node("AveragePool", "x", kernel_shape=[1280] * 2, strides=[1280] * 2, ceil_mode=1)
+    assert_close(run([pool], {"x": x}), x.mean((2, 3), np.float64, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("kind", "attributes", "opset"),
+    [
+        ("MaxPool", {}, 19),
+        ("LpPool", {}, 19),
+        ("AveragePool", {}, 19),
+        ("AveragePool", {"count_include_pad": 1}, 19),
+        ("AveragePool", {"count_include_pad": 1}, 17),
+    ],
+)
+def test_an_input_shorter_than_the_window_has_as_many_rows_as_in_onnx_runtime(kind, attributes, opset):
+    for height, taps, stride, pad in [(1, 2, 2, 0), (2, 3, 3, 0), (2, 5, 3, 1), (1, 3, 2, 0)]:
+        pool = node(kind, "x", kernel_shape=[taps, 2], strides=[stride, 2], pads=[pad, 0, 0, 0], **attributes)
+        check([pool], {"x": random(1, 3, height, 6)}, opset=opset)
+    with pytest.raises(tw.InvalidArgumentError, match="does not fit"):
+        run([node(kind, "x", kernel_shape=[3, 2])], {"x": random(1, 3, 1, 6)})

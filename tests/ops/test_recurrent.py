@@ -6,6 +6,7 @@ import pytest
 import tilewright as tw
 from tests.models import check, node, run, steps
 from tests.reference import assert_close
+from tilewright.ops import recurrent
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 
@@ -98,3 +99,11 @@ def test_no_times_give_zero_states():
 def test_errors_name_the_cause(options, message):
     with pytest.raises(tw.InvalidArgumentError, match=f"RNN 'y'.*{message}"):
         run(*layer("RNN", **options))
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_long_sequence_takes_several_calls_so_that_ctrl_c_is_seen(kind, monkeypatch):
+    monkeypatch.setattr(recurrent, "_MOST_CALL_CYCLES", 4000)
+    arguments = layer(kind, times=23, batch=9, lengths=[23, 1, 3, 0, 22, 5, 14, 1, 2])
+    explanation = check(*arguments).explain(*arguments[1].values())
+    assert sum(step.kernels.count(kind.lower()) for step in explanation.steps) >= 5

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from tilewright.support.forking import cached_property
 
 # Keeps every product of a position and a stride far inside 64 bits.
 _LARGEST = 1 << 31
+
+Rounding = Literal["floor", "ceil", "ceil_past_input"]
+"""How a pool treats a last step that is shorter than its stride. See `_pool_windows`."""
 
 
 @dataclass(frozen=True)
@@ -68,9 +71,12 @@ def slide(
     pads_begin: Shape | None = None,
     pads_end: Shape | None = None,
     auto_pad: str = "none",
-    ceil: bool = False,
+    rounding: Rounding | None = None,
 ) -> Window:
-    """Resolve the padding, and find the output's size. `auto_pad` is none, valid, same_upper or same_lower."""
+    """Resolve the padding, and find the output's size. `auto_pad` is none, valid, same_upper or same_lower.
+
+    Only a pool has a `rounding`. Without one, every window lies inside the padded input, and there is at least one.
+    """
     rank = len(size)
     taps = per_axis("the kernel's size", taps, rank, 1, 1)
     strides, dilations = per_axis("strides", strides, rank, 1, 1), per_axis("dilations", dilations, rank, 1, 1)
@@ -86,16 +92,33 @@ def slide(
 
     out_size = []
     for n, span, stride, before, after in zip(size, spans, strides, begin, end):
-        count = (n + before + after - span + (stride - 1 if ceil else 0)) // stride + 1
-        if ceil and (count - 1) * stride >= n + before:
-            count -= 1  # Rounding up never adds a window that starts past the input.
-        if count < 1 and n != 0:
+        slack = n + before + after - span
+        if rounding is None:
+            count, fewest = slack // stride + 1, 1
+        else:
+            count, fewest = _pool_windows(slack, stride, n + before, rounding), 0
+        if count < fewest and n != 0:
             padded = tuple(n + before + after for n, before, after in zip(size, begin, end))
             raise InvalidArgumentError(
                 f"the kernel spans {spans}, which does not fit the padded input of size {padded}."
             )
         out_size.append(max(count, 0))
     return Window(size, taps, strides, dilations, begin, end, tuple(out_size))
+
+
+def _pool_windows(slack: int, stride: int, input_end: int, rounding: Rounding) -> int:
+    """The number of a pool's windows, where the padded input is `slack` longer than one window.
+
+    `floor` rounds toward zero, as ONNX Runtime and oneDNN do, so an input that is short by less than a stride still has
+    one window. `ceil` adds a window for a partial step, unless it would start at `input_end` or later, in the padding.
+    `ceil_past_input` adds that one too.
+    """
+    if rounding == "floor":
+        return 1 + slack // stride if slack >= 0 or input_end == 0 else 1 - (-slack) // stride
+    count = 1 + (slack + stride - 1) // stride
+    if rounding == "ceil" and (count - 1) * stride >= input_end:
+        return count - 1
+    return count
 
 
 class Pattern(NamedTuple):

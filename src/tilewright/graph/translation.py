@@ -1,6 +1,7 @@
 """Turns a partition's ops into a program, and deduces each tensor's type and dims on the way."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from tilewright.graph.support import data_inputs, with_output_type
 from tilewright.logical_tensor import Dims, LogicalTensor, agree, known
 from tilewright.op import Op
 from tilewright.ops.operator import Spec
+from tilewright.ops.pooling import Pooling
 
 
 class Deduced(NamedTuple):
@@ -45,6 +47,7 @@ def translate(
             if hasattr(node.operator, "output_type") and stated[node.outputs[0]].data_type == DataType.UNDEF:
                 raise InvalidArgumentError(f"its output, tensor {node.outputs[0]}, needs a data_type.")
         node = node._replace(operator=with_output_type(node.operator, stated[node.outputs[0]].data_type))
+        node = _with_stated_rounding(node, stated, deduced)
         results, outs, casts = _results(node, stated, deduced), [], []
         if _needs_wider_inputs(node, results[0].data_type, wide := stated[node.outputs[0]].data_type):
             wider = {tensor: next(ids) for tensor in data_inputs(op, node.operator)}
@@ -82,6 +85,15 @@ def _results(node: Node, stated: Mapping[int, Deduced], deduced: Mapping[int, De
     if numpy_type(results[0].data_type) == _held_as(first):
         results[0] = Deduced(first, results[0].dims)
     return results
+
+
+def _with_stated_rounding(node: Node, stated: Mapping[int, Deduced], deduced: Mapping[int, Deduced]) -> Node:
+    """A pool that rounds up keeps a last window of padding, as oneDNN's does, if its stated output has room for it."""
+    if not isinstance(node.operator, Pooling) or node.operator.rounding_type != "ceil":
+        return node
+    if agree(stated[node.outputs[0]].dims, _results(node, stated, deduced)[0].dims):
+        return node
+    return node._replace(operator=replace(node.operator, ceil_past_input=True))
 
 
 def _merged(tensor: int, stated: Deduced, found: Deduced) -> Deduced:

@@ -1,6 +1,7 @@
 """Means and variances along an axis, and the normalisation of rows by them.
 
 Unless it is `centred`, a kernel takes the mean to be 0, so that the variance is the mean square.
+Moments are float64: data with a large mean and a small spread needs more of the mean's digits than float32 holds.
 """
 
 import numpy as np
@@ -16,7 +17,7 @@ def normalise_rows(k: Builder, dtype: np.dtype, centred: bool, epsilon: float, e
 
     A task takes `each` rows. A row is read three times, but only once from beyond the cache.
     """
-    x, means, variances = k.tensor("x", dtype, 2), k.tensor("mean", dtype, 2), k.tensor("variance", dtype, 2)
+    x, means, variances = k.tensor("x", dtype, 2), k.tensor("mean", FLOAT64, 2), k.tensor("variance", FLOAT64, 2)
     out, each = epilogue and k.record("out", Output, dtype, epilogue), k.size("each")
     length, lanes = k.index(x.shape[1]), k.target.lanes(dtype)
     with k.loop(*share(k, k.task, each, x.shape[0])) as row:
@@ -24,23 +25,38 @@ def normalise_rows(k: Builder, dtype: np.dtype, centred: bool, epsilon: float, e
         means.store(row, 0, value=mean)
         variances.store(row, 0, value=variance)
         if out:
-            mean, factor = mean.splat(lanes), (1.0 / k.intrinsic("sqrt", variance + epsilon)).splat(lanes)
+            rounded, remainder = _split(mean, dtype)
+            factor = 1.0 / k.intrinsic("sqrt", variance.astype(dtype) + epsilon)
             for strip_loop in whole_and_ragged(k, length, lanes):
                 with strip_loop as (at, count):
-                    out.write(row, at, (x.vector(row, at, count=count) - mean) * factor, count)
+                    value = x.vector(row, at, count=count)
+                    if centred:
+                        value = value - rounded - remainder.astype(dtype)
+                    out.write(row, at, value * factor, count)
+
+
+def _split(mean: Value, dtype: np.dtype) -> tuple[Value, Value]:
+    """The mean rounded to `dtype`, and in float64 what the rounding left out."""
+    rounded = mean.astype(dtype)
+    return rounded, mean - rounded.astype(FLOAT64)
 
 
 def _moments(k: Builder, line: View, centred: bool) -> tuple[Value, Value]:
-    sums, length = Reducer(k, "add", line.dtype), k.index(line.shape[0])
-    size, mean = length.astype(line.dtype), k.constant(0, line.dtype)
+    length, mean = k.index(line.shape[0]), k.constant(0, FLOAT64)
+    inverse_length = 1.0 / length.astype(FLOAT64)
     if centred:
-        mean = sums.along(length, lambda at, count: line.vector(at, count=count)).lane(0) / size
+        total = Reducer.exact(k, "add", line.dtype).along(
+            length, lambda at, count: line.vector(at, count=count).astype(FLOAT64)
+        )
+        mean = total.lane(0) / length.astype(FLOAT64)
+    rounded, remainder = _split(mean, line.dtype)
 
     def squared_deviation(at: Value, count: Value | None) -> Value:
-        deviation = line.vector(at, count=count) - mean
+        deviation = line.vector(at, count=count) - rounded
         return deviation * deviation
 
-    return mean, sums.along(length, squared_deviation).lane(0) / size
+    squares = Reducer(k, "add", line.dtype).along(length, squared_deviation).lane(0)
+    return mean, k.maximum(squares.astype(FLOAT64) * inverse_length - remainder * remainder, 0)
 
 
 def column_moments(k: Builder, dtype: np.dtype, centred: bool, vectors: int) -> None:
@@ -49,7 +65,7 @@ def column_moments(k: Builder, dtype: np.dtype, centred: bool, vectors: int) -> 
     A column is too long for the cache, so it is read once. Its squares are summed in float64 and about its first
     element, which leaves enough digits to subtract the squared mean afterwards.
     """
-    x, means, variances = k.tensor("x", dtype, 3), k.tensor("mean", dtype, 2), k.tensor("variance", dtype, 2)
+    x, means, variances = k.tensor("x", dtype, 3), k.tensor("mean", FLOAT64, 2), k.tensor("variance", FLOAT64, 2)
     each, lanes, length = k.size("each"), k.target.lanes(FLOAT64), k.index(x.shape[1])
     grid, zeros = (x.shape[0], pieces(x.shape[2], vectors * lanes)), k.zeros(FLOAT64)
     with walk(k, *share(k, k.task, each, grid[0] * grid[1]), grid) as ((outer, strip), _):
@@ -72,5 +88,5 @@ def column_moments(k: Builder, dtype: np.dtype, centred: bool, vectors: int) -> 
         for j, (start, count) in enumerate(zip(starts, counts)):
             offset = sums[j].value / length.astype(FLOAT64) if centred else zeros
             variance = k.maximum(squares[j].value / length.astype(FLOAT64) - offset * offset, 0)
-            means.store(outer, start, value=(origins[j].value + offset).astype(dtype), count=count)
-            variances.store(outer, start, value=variance.astype(dtype), count=count)
+            means.store(outer, start, value=origins[j].value + offset, count=count)
+            variances.store(outer, start, value=variance, count=count)

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from tilewright.jit import INT64, Builder, Value
+from tilewright.jit import Builder, Index, Value
 from tilewright.kernels.functions import lowest, maximum
 from tilewright.kernels.loops import lanes_left, pieces, product, share, walk
 from tilewright.kernels.vector_math import VectorMath
@@ -14,44 +14,51 @@ from tilewright.kernels.window import Sliding
 _LEAD_BYTES = 2048
 
 
-def pool(k: Builder, dtype: np.dtype, mode: str, rank: int, vectors: int, ragged: bool) -> None:
+def pool(k: Builder, dtype: np.dtype, total_type: np.dtype, mode: str, rank: int, vectors: int, ragged: bool) -> None:
     """The `max`, `sum` or `mean` of each window. A task takes `each` pixels, `vectors` vectors of channels at a time.
 
-    A mean divides by the number of taps that fall between `count_from` and `count_to`.
+    Only the taps that meet data are visited. A mean divides by the number of taps that fall between `count_from` and
+    `count_to`, and is 0 if there are none.
     """
     x, out = k.tensor("x", dtype, rank + 2), k.tensor("out", dtype, rank + 2)
     window, each = k.record("window", Sliding, rank), k.size("each")
     count_from, count_to = k.sizes("count_from", rank), k.sizes("count_to", rank)
     lanes, channels, grid = k.target.lanes(dtype), x.shape[-1], out.shape[:-1]
-
     lead = pieces(_LEAD_BYTES // dtype.itemsize, k.maximum(channels, 1))
 
-    def counted(axis: int, first: Value) -> Value:
-        count = k.variable(0)
-        with k.loop(window.taps[axis]) as tap:
-            place = first + tap * window.dilations[axis]
-            count.value += ((place >= count_from[axis]) & (place < count_to[axis])).astype(INT64)
-        return count.value
+    def taps_between(axis: int, corner: Value, low: Index, high: Index) -> tuple[Value, Value]:
+        """The start and stop of the taps whose positions lie from `low` to `high`."""
+        start, stop = k.variable(k.maximum(low - corner, 0)), k.variable(k.maximum(high - corner, 0))
+        # Division is slow, and dilation is rare.
+        with k.when(window.dilations[axis] > 1):
+            start.value = pieces(start.value, window.dilations[axis])
+            stop.value = pieces(stop.value, window.dilations[axis])
+        return start.value, k.minimum(stop.value, window.taps[axis])
+
+    def divisor_of(corner: list[Value]) -> Value:
+        divisor = k.constant(1, total_type)
+        for axis in range(rank):
+            start, stop = taps_between(axis, corner[axis], count_from[axis], count_to[axis])
+            divisor = divisor * k.maximum(stop - start, 1).astype(total_type)
+        return divisor
 
     with walk(k, *share(k, k.task, each, product(grid)), grid) as (pixel, _):
         corner = window.corner(pixel[1:])
-        if mode == "mean":
-            divisor = k.index(product([counted(axis, first) for axis, first in enumerate(corner)])).astype(dtype)
+        on_data = [taps_between(axis, corner[axis], 0, x.shape[1 + axis]) for axis in range(rank)]
+        divisor = divisor_of(corner) if mode == "mean" else None
         with k.loop(0, channels, vectors * lanes) as c:
             count = channels - c if ragged else None
-            start = k.constant(lowest(dtype) if mode == "max" else 0, dtype, lanes)
+            start = k.constant(lowest(dtype) if mode == "max" else 0, total_type, lanes)
             totals = [k.variable(start) for _ in range(vectors)]
             with ExitStack() as loops:
                 line = x[pixel[0]]
-                for first, taps, dilation in zip(corner, window.taps, window.dilations):
-                    place = first + loops.enter_context(k.loop(taps)) * dilation
-                    loops.enter_context(k.when(place.within(line.shape[0])))
-                    line = line[place]
+                for first, taps, dilation in zip(corner, on_data, window.dilations):
+                    line = line[first + loops.enter_context(k.loop(*taps)) * dilation]
                 for j, total in enumerate(totals):
                     line.prefetch(c + j * lanes + lead * x.strides[-2] * window.strides[-1])
-                    value = line.vector(c + j * lanes, count=lanes_left(count, j * lanes))
+                    value = line.vector(c + j * lanes, count=lanes_left(count, j * lanes)).astype(total_type)
                     total.value = maximum(VectorMath(k), total.value, value) if mode == "max" else total.value + value
             for j, total in enumerate(totals):
-                value = total.value / divisor if mode == "mean" else total.value
+                value = total.value if divisor is None else total.value / divisor
                 out[tuple(pixel)].prefetch(c + j * lanes + lead * out.strides[-2])
-                out.store(*pixel, c + j * lanes, value=value, count=lanes_left(count, j * lanes))
+                out.store(*pixel, c + j * lanes, value=value.astype(dtype), count=lanes_left(count, j * lanes))

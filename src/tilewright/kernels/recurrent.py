@@ -60,7 +60,9 @@ class Units(NamedTuple):
 
 
 class Recurrence:
-    """What the cells share. A task takes one direction of one tile of sequences, from their start to their end.
+    """What the cells share. A task takes one direction of one tile of sequences.
+
+    A call takes piece number `piece` of the time steps, which come in pieces of `steps_each`.
 
     Directions from number `forwards` on run backwards. `hidden` holds the first state, and is left with the last.
     """
@@ -70,6 +72,7 @@ class Recurrence:
         inputs, out = k.tensor("inputs", gemm.dtype, 4), k.tensor("out", gemm.dtype, 4)
         hidden, bias = k.tensor("hidden", gemm.dtype, 3), k.tensor("bias", gemm.dtype, 3)
         lengths, forwards = k.tensor("lengths", INT64, 1, contiguous=False), k.size("forwards")
+        self._piece, self._steps_each = k.size("piece"), k.size("steps_each")
         self.size, self._times = k.index(hidden.shape[2]), inputs.shape[2]
         self.direction, tile = k.unravel(k.task, (0, pieces(hidden.shape[1], gemm.tile.rows)))
         self._first, stop = share(k, tile, k.index(gemm.tile.rows), hidden.shape[1])
@@ -96,7 +99,7 @@ class Recurrence:
             with k.when(length.equals(0)), k.loop(self.size) as unit:
                 for state in (self.hidden, *states):
                     state.store(row, unit, value=0)
-        with k.loop(longest.value) as step:
+        with k.loop(*share(k, self._piece, self._steps_each, longest.value)) as step:
             yield step
 
     def multiply(self, state: View, weights: View) -> None:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import INT64, Builder, Value, View
+from tilewright.jit import FLOAT32, FLOAT64, INT64, Builder, Value, View
 from tilewright.kernels.functions import FUNCTIONS, highest, lowest
 from tilewright.kernels.loops import lanes_left, pieces, share, walk, whole_and_ragged
 from tilewright.kernels.vector_math import VectorMath
 
-# A float32 total that is far larger than its terms loses their low bits, so sums are made in runs this long.
-_RUN = 256
+FLOAT32_TERMS = 256
+"""The most terms that are summed in float32. Equal terms all round the same way, and this many lose up to 4e-6."""
 _STARTS: dict[str, Callable[[np.dtype], float]] = {
     "add": lambda dtype: 0,
     "multiply": lambda dtype: 1,
@@ -19,6 +19,11 @@ _STARTS: dict[str, Callable[[np.dtype], float]] = {
     "at_least": lowest,
     "minimum": highest,
 }
+
+
+def sum_type(dtype: np.dtype) -> np.dtype:
+    """The type in which a sum or product of any length keeps all the digits of `dtype`."""
+    return FLOAT64 if dtype == FLOAT32 else dtype
 
 
 class Reducer(NamedTuple):
@@ -30,6 +35,12 @@ class Reducer(NamedTuple):
     lanes: int = 0
     """Those of one register, unless given."""
 
+    @classmethod
+    def exact(cls, k: Builder, function: str, dtype: np.dtype, lanes: int = 0) -> "Reducer":
+        """One that loses no digits of vectors of `dtype`. They have to be converted to its own type."""
+        total_type = sum_type(dtype) if function in ("add", "multiply") else dtype
+        return cls(k, function, total_type, lanes or k.target.lanes(dtype))
+
     def start(self) -> Value:
         return self.k.constant(
             _STARTS[self.function](self.dtype), self.dtype, self.lanes or self.k.target.lanes(self.dtype)
@@ -40,16 +51,16 @@ class Reducer(NamedTuple):
 
     def over(self, length: Value, vectors: int, read: Callable[[Value, int], Value]) -> list[Value]:
         """For each j below `vectors`, the total of read(i, j) over all i below `length`."""
-        k = self.k
-        totals = [k.variable(self.start()) for _ in range(vectors)]
-        with k.loop(0, length, _RUN) as first:
+        k, runs = self.k, Reducer.exact(self.k, self.function, self.dtype, self.lanes)
+        totals = [k.variable(runs.start()) for _ in range(vectors)]
+        with k.loop(0, length, FLOAT32_TERMS) as first:
             partial = [k.variable(self.start()) for _ in range(vectors)]
-            with k.loop(first, k.minimum(first + _RUN, length)) as i:
+            with k.loop(first, k.minimum(first + FLOAT32_TERMS, length)) as i:
                 for j, part in enumerate(partial):
                     part.value = self.combine(part.value, read(i, j))
             for total, part in zip(totals, partial):
-                total.value = self.combine(total.value, part.value)
-        return [total.value for total in totals]
+                total.value = self.combine(total.value, part.value.astype(runs.dtype))
+        return [total.value.astype(self.dtype) for total in totals]
 
     def along(self, length: Value, read: Callable[[Value, Value | None], Value]) -> Value:
         """The total of a contiguous line, in every lane. `read(start, count)` gives a vector of it."""
@@ -67,13 +78,15 @@ class Reducer(NamedTuple):
 
 
 def _finish(total: Value, x: View, mean: bool) -> Value:
-    return total / total.k.index(x.shape[1]).astype(total.dtype) if mean else total
+    if mean:
+        total = total / total.k.index(x.shape[1]).astype(total.dtype)
+    return total.astype(x.dtype)
 
 
 def reduce_columns(k: Builder, dtype: np.dtype, function: str, term: str, mean: bool, vectors: int) -> None:
     """out[a, b] = the total of term(x[a, :, b]). A task takes `each` strips of `vectors` vectors."""
     x, out, each = k.tensor("x", dtype, 3), k.tensor("out", dtype, 2), k.size("each")
-    lanes = k.target.lanes(dtype)
+    lanes, reducer = k.target.lanes(dtype), Reducer.exact(k, function, dtype)
     grid = (x.shape[0], pieces(x.shape[2], vectors * lanes))
     with walk(k, *share(k, k.task, each, grid[0] * grid[1]), grid) as ((outer, strip), _):
         first = strip * (vectors * lanes)
@@ -81,20 +94,23 @@ def reduce_columns(k: Builder, dtype: np.dtype, function: str, term: str, mean: 
 
         def read(i: Value, j: int) -> Value:
             value = x.vector(outer, i, first + j * lanes, count=lanes_left(count, j * lanes))
-            return FUNCTIONS[term](VectorMath(k), value)
+            return FUNCTIONS[term](VectorMath(k), value.astype(reducer.dtype))
 
-        for j, total in enumerate(Reducer(k, function, dtype).over(k.index(x.shape[1]), vectors, read)):
+        for j, total in enumerate(reducer.over(k.index(x.shape[1]), vectors, read)):
             out.store(outer, first + j * lanes, value=_finish(total, x, mean), count=lanes_left(count, j * lanes))
 
 
 def reduce_rows(k: Builder, dtype: np.dtype, function: str, term: str, mean: bool) -> None:
     """out[a, 0] = the total of term(x[a, :]). A task takes `each` rows."""
     x, out, each = k.tensor("x", dtype, 2), k.tensor("out", dtype, 2), k.size("each")
+    reducer = Reducer.exact(k, function, dtype)
     with k.loop(*share(k, k.task, each, x.shape[0])) as row:
-        total = Reducer(k, function, dtype).along(
-            k.index(x.shape[1]), lambda at, count: FUNCTIONS[term](VectorMath(k), x.vector(row, at, count=count))
-        )
-        out.store(row, 0, value=_finish(total, x, mean).lane(0))
+
+        def read(at: Value, count: Value | None) -> Value:
+            return FUNCTIONS[term](VectorMath(k), x.vector(row, at, count=count).astype(reducer.dtype))
+
+        total = reducer.along(k.index(x.shape[1]), read)
+        out.store(row, 0, value=_finish(total.lane(0), x, mean))
 
 
 def _locator(values: Reducer, last: bool) -> tuple[Reducer, Callable[[Value, Value, Value], Value]]:
@@ -148,14 +164,15 @@ def locate_in_rows(k: Builder, dtype: np.dtype, function: str, last: bool) -> No
 def scan(k: Builder, dtype: np.dtype, function: str, exclusive: bool, lanes: int) -> None:
     """out[a, i, b] = the total of x[a, :i + 1, b], or of x[a, :i, b] if `exclusive`. A task takes `each` vectors."""
     x, out, each = k.tensor("x", dtype, 3), k.tensor("out", dtype, 3), k.size("each")
-    reducer, grid = Reducer(k, function, dtype, lanes), (x.shape[0], pieces(x.shape[2], lanes))
+    reducer, grid = Reducer.exact(k, function, dtype, lanes), (x.shape[0], pieces(x.shape[2], lanes))
     with walk(k, *share(k, k.task, each, grid[0] * grid[1]), grid) as ((outer, strip), _):
         total, first = k.variable(reducer.start()), strip * lanes
         count = x.shape[2] - first if lanes > 1 else None
         with k.loop(x.shape[1]) as i:
-            before = total.value
-            total.value = reducer.combine(before, x.vector(outer, i, first, count=count, lanes=lanes))
-            out.store(outer, i, first, value=before if exclusive else total.value, count=count)
+            before, term = total.value, x.vector(outer, i, first, count=count, lanes=lanes)
+            total.value = reducer.combine(before, term.astype(reducer.dtype))
+            result = before if exclusive else total.value
+            out.store(outer, i, first, value=result.astype(dtype), count=count)
 
 
 def _largest(k: Builder, line: View) -> Value:

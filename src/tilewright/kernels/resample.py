@@ -62,7 +62,9 @@ def resample_rows(k: Builder, dtype: np.dtype, taps: tuple[int, ...], epilogue: 
                     out.write(first + step, channel, total, count)
 
 
-def resample_axis(k: Builder, dtype: np.dtype, rank: int, axis: int, weighted: bool, epilogue: Epilogue) -> None:
+def resample_axis(
+    k: Builder, dtype: np.dtype, total_type: np.dtype, rank: int, axis: int, weighted: bool, epilogue: Epilogue
+) -> None:
     """Resample one axis, which may be the last, with any number of taps. A task takes `each` rows of the `grid`."""
     is_last = axis == rank - 1
     x, out = k.tensor("x", dtype, rank, contiguous=not is_last), k.record("out", Output, dtype, epilogue)
@@ -81,11 +83,12 @@ def resample_axis(k: Builder, dtype: np.dtype, rank: int, axis: int, weighted: b
                 if weights is None:
                     out.write(row, column, read(0, index, column, count), count)
                     continue
-                total = k.variable(k.zeros(dtype))
+                total = k.variable(k.constant(0, total_type, k.target.lanes(dtype)))
                 with k.loop(positions.shape[0]) as tap:
                     weight = weights.vector(tap, column, count=count) if is_last else weights.load(tap, index[axis])
-                    total.value = k.fma(read(tap, index, column, count), weight, total.value)
-                out.write(row, column, total.value, count)
+                    value = read(tap, index, column, count)
+                    total.value = k.fma(value.astype(total_type), weight.astype(total_type), total.value)
+                out.write(row, column, total.value.astype(dtype), count)
 
 
 def _pick(k: Builder, line: View, positions: View, count: Value | None) -> Value:

@@ -183,5 +183,5 @@ def _kept(size: int, width: tuple[int, int]) -> range:
 
 @lru_cache(maxsize=32)
 def _padded(mode: Literal["reflect", "edge", "wrap"], size: int, before: int, after: int) -> Taps:
-    check_table(before + size + after)
+    check_table(size, before + size + after)
     return Taps(np.pad(np.arange(size, dtype=np.int64), (before, after), mode)[None])

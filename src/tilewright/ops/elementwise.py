@@ -102,6 +102,8 @@ def check_broadcasts_to(x: Shape, name: str, shape: Shape) -> None:
 
 def along_axis(vector: Spec, x: Spec, axis: int) -> Shape:
     """The shape in which `vector` gives one number to each position along an axis of `x`."""
+    if x.rank == 1 and axis == 1 and vector.shape == (1,):
+        return (1,)  # ONNX's batch norm takes a vector for a batch of one channel.
     axis = axis_of(axis, x.rank)
     if math.prod(vector.shape) != x.shape[axis]:
         raise InvalidArgumentError(

@@ -8,6 +8,7 @@ from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.gather import gather, gather_elements
 from tilewright.ops.checks import ANY, INTEGERS, axis_of, common_type
 from tilewright.ops.operator import Operator, Site, Spec
+from tilewright.ops.views import Split
 from tilewright.routines.elementwise import as_rows, copy, order_like, reshaped
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div
@@ -20,14 +21,16 @@ class Concat(Operator, kind="Concat", public=True):
     axis: int
 
     def infer(self, first: Spec, *others: Spec) -> Spec:
-        axis, shape = axis_of(self.axis, first.rank), list(first.shape)
-        for x in others:
-            if x.rank != first.rank or any(a != b for place, (a, b) in enumerate(zip(shape, x.shape)) if place != axis):
+        axis, inputs = axis_of(self.axis, first.rank), (first, *others)
+        # An input that adds nothing may have any other sizes, as in ONNX Runtime. Caches start out so.
+        model = next((x for x in inputs if x.rank == first.rank and x.shape[axis] != 0), first)
+        before, after = model.shape[:axis], model.shape[axis + 1 :]
+        for x in inputs:
+            if x.rank != first.rank or (x.shape[axis] != 0 and x.shape != (*before, x.shape[axis], *after)):
                 raise InvalidArgumentError(
-                    f"the shapes {first.shape} and {x.shape} differ on an axis other than {axis}."
+                    f"the shapes {model.shape} and {x.shape} differ on an axis other than {axis}."
                 )
-            shape[axis] += x.shape[axis]
-        return Spec(common_type(ANY, first, *others), tuple(shape))
+        return Spec(common_type(ANY, *inputs), (*before, sum(x.shape[axis] for x in inputs), *after))
 
     def lower(self, site: Site, *inputs: Array) -> Array:
         out = site.joined(order_like(max(inputs, key=lambda x: (not x.is_constant, x.size)), site.specs[0].shape))
@@ -38,7 +41,21 @@ class Concat(Operator, kind="Concat", public=True):
         return out
 
     def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
-        return np.concatenate(inputs, self.axis)
+        return np.concatenate([x for x in inputs if x.shape[self.axis] != 0] or inputs[:1], self.axis)
+
+
+class Rejoin(Concat):
+    """A Concat whose input at `position` stands for all the parts of a Split. It checks what that Split would have."""
+
+    position: int
+    parts: int
+    uneven: bool
+    sizes: Shape
+
+    def infer(self, first: Spec, *others: Spec) -> Spec:
+        split = Split(axis=self.axis, parts=self.parts, uneven=self.uneven)
+        split.infer((first, *others)[self.position], Spec.of(np.array(self.sizes, np.int64)))
+        return super().infer(first, *others)
 
 
 class Gather(Operator, kind="Gather"):

@@ -10,7 +10,7 @@ from tilewright.ops.elementwise import Elementwise, along_axis, channel_axis, ch
 from tilewright.ops.operator import Operator, Site, Spec, internal
 from tilewright.routines.elementwise import apply, fill, reshaped
 from tilewright.routines.normalise import normalise
-from tilewright.routines.reduce import reduce
+from tilewright.routines.reduce import computed, reduce
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape, channels_last
 
@@ -21,6 +21,8 @@ _AFFINE = {1: Formula.of("multiply", 2), 2: Formula.of("multiply_add", 3)}
 class BatchNormInference(Elementwise, kind="BatchNormInference", public=True):
     epsilon: float
     data_format: DataFormat = "NXC"
+    spatial: bool = internal(True)
+    """Whether all of a channel shares its parameters. If not, they may have the shape of one image instead."""
 
     @property
     def axis(self) -> int:
@@ -31,8 +33,12 @@ class BatchNormInference(Elementwise, kind="BatchNormInference", public=True):
         return self.result(x, scale, shift, mean, variance)
 
     def aligned(self, *inputs: Spec) -> list[Shape]:
-        x, *vectors = inputs
-        return [x.shape, *(along_axis(vector, x, self.axis) for vector in vectors)]
+        x, *parameters = inputs
+        shapes = [x.shape]
+        for parameter in parameters:
+            is_image = not self.spatial and parameter.shape == x.shape[1:]
+            shapes.append(parameter.shape if is_image else along_axis(parameter, x, self.axis))
+        return shapes
 
     def formula(self, *inputs: Spec) -> Formula:
         x, scale, shift, mean, variance, padded, deviation, factor, centred = range(9)
@@ -84,7 +90,9 @@ class Normalisation(Operator):
         if parameters := [reshaped(planner, y, self.aligned(y.shape, x.shape)) for y in (scale, shift) if y]:
             tail = tail.after(_AFFINE[len(parameters)], *parameters)
         moments = normalise(planner, x.view(view), out.view(view), axes, self.epsilon, tail, centred=self.centred)
-        return [out, *(moment.view(spec.shape) for moment, spec in zip(moments, site.specs[1:]))]
+        narrow = Formula.of("cast", 1, x.dtype)
+        wanted = zip(moments, site.specs[1:])
+        return [out, *(computed(planner, narrow, moment).view(spec.shape) for moment, spec in wanted)]
 
 
 class Standardise(Normalisation):
@@ -112,6 +120,19 @@ class WithMoments(Normalisation):
         if self.use_affine != (scale is not None):
             raise InvalidArgumentError(f"use_affine is {self.use_affine}, but it has {'a' if scale else 'no'} scale.")
         return self.results(x, scale, shift)
+
+
+class BatchNormTraining(WithMoments, kind="BatchNormTraining"):
+    """A batch norm of an NCX tensor by the batch's own statistics."""
+
+    def view(self, shape: Shape) -> tuple[Shape, Shape]:
+        channels = _channels(shape, "NCX")
+        return shape, tuple(axis for axis in range(len(shape)) if axis != channels)
+
+    def aligned(self, parameter: Shape, x: Shape) -> Shape:
+        if parameter != (x[1],):
+            raise InvalidArgumentError(f"a parameter has shape {parameter}, but the input {x} has {x[1]} channels.")
+        return (x[1], *(1,) * (len(x) - 2))
 
 
 class OverLastAxes(Normalisation):

@@ -1,13 +1,15 @@
 """Pools: the maximum, mean or sum of each window, and where each maximum lies."""
 
+import itertools
 import math
 from typing import ClassVar, Literal
 
 import numpy as np
 
-from tilewright.convolution.geometry import Window, slide, spread
+from tilewright.convolution.geometry import Rounding, Window, slide, spread
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.kernels.pool import pool
+from tilewright.kernels.reduce import FLOAT32_TERMS, sum_type
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import (
     FLOATS,
@@ -25,9 +27,10 @@ from tilewright.ops.operator import Operator, Site, Spec, internal
 from tilewright.routines.elementwise import with_rows
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div
+from tilewright.runtime.sizes import typical
 
-# Taps that fall on padding cost time too, and nothing in a file has to pay for them as weights do.
-_ALWAYS_TAPS, _MOST_TAPS_FOR_A_PIXEL = 1 << 14, 8
+# Padding enlarges the output, and nothing in a file has to pay for it as weights do.
+_ALWAYS_PIXELS, _MOST_GROWTH = 1 << 16, 64
 
 
 class Windowed(Operator):
@@ -39,20 +42,26 @@ class Windowed(Operator):
     auto_pad: AutoPad = "none"
     rounding_type: Literal["floor", "ceil"] = "floor"
     data_format: DataFormat = "NXC"
+    ceil_past_input: bool = internal(False)
+    """Whether rounding up may add a window that holds nothing but padding, as it does in oneDNN."""
 
     kinds: ClassVar[str] = FLOATS
 
     def window(self, shape: Shape) -> Window:
         size = permuted(shape, image_order(self.data_format, shape))[1:-1]
-        ceil = self.rounding_type == "ceil"
+        rounding: Rounding = self.rounding_type
+        if rounding == "ceil" and self.ceil_past_input:
+            rounding = "ceil_past_input"
         # oneDNN's default is twelve ones, whatever the rank.
         dilations = None if self.dilations == (1,) * 12 else self.dilations
-        if math.prod(self.kernel) > max(_ALWAYS_TAPS, _MOST_TAPS_FOR_A_PIXEL * math.prod(size)):
+        pads = self.pads_begin, self.pads_end
+        window = slide(size, self.kernel, self.strides, dilations, *pads, self.auto_pad, rounding)
+        if math.prod(window.out_size) > max(_ALWAYS_PIXELS, _MOST_GROWTH * math.prod(size)):
             raise UnsupportedError(
-                f"a window of {self.kernel} is too large for an input of size {size}: "
-                f"the most is {_ALWAYS_TAPS:,} taps, or {_MOST_TAPS_FOR_A_PIXEL} for each of the input's pixels."
+                f"its padding turns an input of size {size} into an output of size {window.out_size}: "
+                f"the most is {_ALWAYS_PIXELS:,} pixels, or {_MOST_GROWTH} for each of the input's."
             )
-        return slide(size, self.kernel, self.strides, dilations, self.pads_begin, self.pads_end, self.auto_pad, ceil)
+        return window
 
     def infer(self, x: Spec) -> Spec:
         order = image_order(self.data_format, x.shape)
@@ -71,12 +80,15 @@ class Pooling(Windowed):
         planner, window, order = site.planner, self.window(x.shape), image_order(self.data_format, x.shape)
         x, out = with_rows(planner, x.transposed(order)), site.output(order, gaps=True)
         channels, lanes = x.shape[-1], planner.target.lanes(x.dtype)
-        # Each tap's address and test are shared by up to four vectors.
+        # Each tap's address is shared by up to four vectors.
         vectors = next(count for count in (4, 3, 2, 1) if ceil_div(channels, lanes) % count == 0)
         pixels, (count_from, count_to) = out.size // channels, self.counted(window)
-        each = planner.share(pixels, math.prod(window.taps) * (2 + channels / lanes))
+        taps_on_data = math.prod(map(min, window.taps, typical(window.size)))
+        each = planner.share(pixels, taps_on_data * (2 + channels / lanes))
+        is_long_sum = self.mode != "max" and math.prod(window.taps) > FLOAT32_TERMS
+        total_type = sum_type(x.dtype) if is_long_sum else x.dtype
         planner.call(
-            planner.kernel(pool, x.dtype, self.mode, window.rank, vectors, channels % lanes != 0),
+            planner.kernel(pool, x.dtype, total_type, self.mode, window.rank, vectors, channels % lanes != 0),
             ceil_div(pixels, each),
             x=x,
             out=out.transposed(order),
@@ -100,13 +112,20 @@ class SumPool(Pooling, kind="SumPool"):
 
 class AvgPool(Pooling, kind="AvgPool", public=True):
     exclude_pad: bool
+    counts_overhang: bool = internal(False)
+    """Whether taps beyond the padding count too, where the padding does."""
 
     mode = "mean"
 
     def counted(self, window: Window) -> tuple[Shape, Shape]:
         if self.exclude_pad:
             return super().counted(window)
-        return tuple(-before for before in window.padding), tuple(map(sum, zip(window.size, window.end_padding)))
+        start = tuple(-before for before in window.padding)
+        stop = tuple(size + after for size, after in zip(window.size, window.end_padding))
+        if self.counts_overhang:
+            # A window overhangs by less than a stride.
+            stop = tuple(end + stride for end, stride in zip(stop, window.strides))
+        return start, stop
 
 
 class MaxPoolIndices(Windowed, kind="MaxPoolIndices"):
@@ -124,7 +143,7 @@ class MaxPoolIndices(Windowed, kind="MaxPoolIndices"):
         window, shape = self.window(x.shape), self.infer(Spec.of(x)).shape
         best, where, area = np.zeros(shape, x.dtype), np.full(shape, -1, np.int64), math.prod(window.size)
         numbers = np.arange(area).reshape(window.size, order="F" if self.column_major else "C")
-        for tap in np.ndindex(*window.taps):
+        for tap in itertools.product(*(_taps_on_data(window, axis) for axis in range(window.rank))):
             sources, targets = zip(*(_under_tap(window, axis, place) for axis, place in enumerate(tap)))
             values, best_so_far, found = x[:, :, *sources], best[:, :, *targets], where[:, :, *targets]
             is_better = (found < 0) | (~(values <= best_so_far) & (best_so_far == best_so_far))
@@ -132,6 +151,18 @@ class MaxPoolIndices(Windowed, kind="MaxPoolIndices"):
             np.copyto(found, numbers[sources], where=is_better)
         maps = np.arange(math.prod(shape[:2])).reshape(*shape[:2], *(1,) * window.rank)
         return np.where(where < 0, -1, where + maps * area)
+
+
+def _taps_on_data(window: Window, axis: int) -> list[int]:
+    """The taps along an axis that fall inside the input in some window, in order."""
+    size, dilation = window.size[axis], window.dilations[axis]
+    taps: list[int] = []
+    # From the last window to the first, ever later taps meet the input.
+    for position in reversed(range(window.out_size[axis])):
+        corner = position * window.strides[axis] - window.padding[axis]
+        first = max(ceil_div(-corner, dilation), taps[-1] + 1 if taps else 0)
+        taps += range(first, min(window.taps[axis], ceil_div(size - corner, dilation)))
+    return taps
 
 
 def _under_tap(window: Window, axis: int, tap: int) -> tuple[slice, slice]:
@@ -165,8 +196,9 @@ class MaxUnpool(Operator, kind="MaxUnpool"):
 
     def evaluate(self, x: np.ndarray, indices: np.ndarray, shape: np.ndarray | None = None) -> np.ndarray:
         result = np.zeros(self.infer(*(Spec.of(y) for y in (x, indices, shape) if y is not None)).shape, x.dtype)
-        for index in indices[(indices < 0) | (indices >= result.size)][:1]:
-            raise InvalidArgumentError(f"index {index} is out of range for an output of shape {result.shape}.")
+        strays = indices[(indices < 0) | (indices >= result.size)]
+        if strays.size:
+            raise InvalidArgumentError(f"index {strays[0]} is out of range for an output of shape {result.shape}.")
         result.put(indices, x)
         return result
 

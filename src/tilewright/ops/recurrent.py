@@ -1,7 +1,7 @@
 """Recurrent layers, with ONNX's inputs and attributes."""
 
 from collections.abc import Callable
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -23,9 +23,14 @@ from tilewright.routines.tiling import choose_tiling
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import typical
 
 # Two multiply-adds start in each cycle, and each takes four.
 _SUMS_IN_FLIGHT = 8
+# Ctrl-C is seen only between tasks, so a long sequence takes several calls.
+_MOST_CALL_CYCLES = 50_000_000
+# What one core reads from beyond its own cache, where a large layer's weights lie.
+_BYTES_A_CYCLE = 4
 
 
 class Recurrent(Operator):
@@ -131,7 +136,10 @@ class Recurrent(Operator):
         gemm = Gemm(x.dtype, tile, size % planner.target.lanes(x.dtype) != 0, Epilogue())
         cells = [cell._replace(peepholes=peepholes is not None) for cell in self.cells()]
         forwards, lengths = int(self.direction != "reverse"), _lengths(planner, lengths, batch, times)
-        for start, stop in [(0, directions)] if cells[0] == cells[-1] else [(0, 1), (1, 2)]:
+        step_cycles = gates * size * max(x.dtype.itemsize / _BYTES_A_CYCLE, tile.rows / planner.target.lanes(x.dtype))
+        pieces = max(1, ceil_div(typical(times), max(1, int(_MOST_CALL_CYCLES / step_cycles))))
+        spans = [(0, directions)] if cells[0] == cells[-1] else [(0, 1), (1, 2)]
+        for (start, stop), piece in product(spans, range(pieces)):
             scratch = {"sums": planner.scratch((tile.rows, round_up(gates, width)), x.dtype)}
             scratch |= {name: planner.scratch((tile.rows, size), x.dtype) for name in self.scratch_names}
             planner.call(
@@ -139,6 +147,8 @@ class Recurrent(Operator):
                 (stop - start) * ceil_div(batch, tile.rows),
                 lengths=lengths,
                 forwards=forwards - start,
+                piece=piece,
+                steps_each=ceil_div(times, pieces),
                 **{name: array.sliced(0, start, stop) for name, array in arrays.items()},
                 **scratch,
             )

@@ -9,6 +9,7 @@ from tilewright.errors import InvalidArgumentError
 from tilewright.jit import FLOAT64, INT64
 from tilewright.kernels.formula import Formula
 from tilewright.kernels.functions import highest, lowest
+from tilewright.kernels.reduce import sum_type
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import ANY, NUMBERS, axes_of, axis_of, common_type, image_order, integers
 from tilewright.ops.operator import Operator, Site, Spec, internal
@@ -190,13 +191,13 @@ class CumSum(Operator, kind="CumSum"):
         return scan(site.planner, x, along, self.function, exclusive=self.exclusive, reverse=self.reverse)
 
     def evaluate(self, x: np.ndarray, axis: np.ndarray) -> np.ndarray:
-        result, ufunc, step = np.empty(x.shape, x.dtype), _UFUNCS[self.function], -1 if self.reverse else 1
+        result, ufunc, step = np.empty(x.shape, sum_type(x.dtype)), _UFUNCS[self.function], -1 if self.reverse else 1
         terms, totals = (np.moveaxis(array, axis.item(), 0)[::step] for array in (x, result))
         if self.exclusive:
             totals[:1] = ufunc.identity
             terms, totals = terms[:-1], totals[1:]
-        ufunc.accumulate(terms, dtype=x.dtype, out=totals)
-        return result
+        ufunc.accumulate(terms, dtype=result.dtype, out=totals)
+        return result.astype(x.dtype, copy=False)
 
 
 class CumProd(CumSum, kind="CumProd"):

@@ -188,6 +188,9 @@ class Resize(Resizing, kind="Resize"):
                     f"roi is {box}, but needs a start and an end, as fractions, of the axes {axes}."
                 )
             stretches = [s._replace(crop=crop) for s, crop in zip(stretches, zip(box, box[len(axes) :]))]
+        elif all(stretch.out_size == stretch.size for stretch in stretches):
+            # Scales that change no size leave the input as it is, as in ONNX Runtime.
+            stretches = [Stretch(length, length, 1) for length in lengths]
         return dict(zip(axes, stretches))
 
     def _to_sizes(self, lengths: Sequence[int], sizes: Sequence[int]) -> list[Stretch]:

@@ -90,14 +90,14 @@ def coordinates(how: Filter, stretch: Stretch) -> np.ndarray:
 @lru_cache(maxsize=32)
 def taps(how: Filter, stretch: Stretch) -> Taps:
     """The table of one axis. Past its ends, the input repeats its first and last elements."""
-    check_table(stretch.out_size)
+    check_table(stretch.size, stretch.out_size)
     x, last = coordinates(how, stretch), stretch.size - 1
     if how.mode == "nearest":
         return Taps(np.clip(_ROUNDINGS[how.rounding](x, stretch), 0, last).astype(np.int64)[None])
     radius, kernel = _KERNELS[how.mode]
     # Against aliasing, the kernel is widened by as much as the axis shrinks.
     narrowing = min(stretch.over / stretch.under, 1) if how.antialias else 1
-    check_table(stretch.out_size, 2 * radius / narrowing)
+    check_table(stretch.size, stretch.out_size, 2 * radius / narrowing)
     reach = math.ceil(radius / narrowing)
     positions = np.floor(x) + np.arange(1 - reach, 1 + reach)[:, None]
     weights = kernel(np.abs(positions - x) * narrowing, how.cubic_coefficient)

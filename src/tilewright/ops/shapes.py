@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.ops.attributes import Ints
-from tilewright.ops.checks import axes_of, integers
+from tilewright.ops.checks import axes_of, axis_of, integers
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import copy
 from tilewright.runtime.array import Array
@@ -70,9 +70,11 @@ class Flatten(Reshaping, kind="Flatten"):
 
 class Squeeze(Reshaping, kind="Squeeze"):
     def infer(self, x: Spec, axes: Spec | None = None) -> Spec:
-        if axes is None:
+        # As in ONNX Runtime, an empty list stands for one that is left out, and an axis may be named twice.
+        named = () if axes is None else integers(axes, "axes")
+        if not named:
             return Spec(x.dtype, tuple(size for size in x.shape if size != 1))
-        dropped = axes_of(integers(axes, "axes"), x.rank)
+        dropped = tuple(sorted({axis_of(axis, x.rank) for axis in named}))
         if any(x.shape[axis] != 1 for axis in dropped):
             raise InvalidArgumentError(f"the axes {dropped} of shape {x.shape} do not all have size 1.")
         return Spec(x.dtype, tuple(size for axis, size in enumerate(x.shape) if axis not in dropped))

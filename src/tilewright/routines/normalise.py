@@ -4,10 +4,12 @@ from collections.abc import Collection
 from itertools import takewhile
 from typing import NamedTuple
 
+import numpy as np
+
 from tilewright.jit import FLOAT64
 from tilewright.kernels import normalise as kernels
-from tilewright.kernels.formula import Formula
-from tilewright.routines.elementwise import apply, copy
+from tilewright.kernels.formula import Formula, Term
+from tilewright.routines.elementwise import apply
 from tilewright.routines.reduce import Fold, computed, reduce
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array
@@ -16,12 +18,14 @@ from tilewright.runtime.planner import Planner
 
 # Each vector has a sum, a sum of squares and an origin: 12 of the 16 registers that every target has.
 _VECTORS = 4
-_STANDARDISE = Formula.of("subtract", 2).then(Formula.of("multiply", 2))
+_SUBTRACT = Formula.of("subtract", 2)
+_STANDARDISE = _SUBTRACT.then(_SUBTRACT).then(Formula.of("multiply", 2))
+"""(x - the rounded mean - the remainder of the mean) * factor."""
 _SPREAD = Formula.of("squared_difference", 2).then(Formula.of("add", 2))
 
 
 class Moments(NamedTuple):
-    """The reduced axes stay, with size 1."""
+    """They are float64. The reduced axes stay, with size 1."""
 
     mean: Array
     variance: Array
@@ -45,16 +49,30 @@ def normalise(
     if inner and outer:
         parts = _moments(planner, x, Fold.of(x, outer), centred)
         moments = _merged(planner, parts, inner)
-        # Repeating them for each channel keeps the last pass's rows long.
-        mean, variance = (planner.empty(parts.mean.shape, x.dtype, x.order) for _ in moments)
-        copy(planner, moments.mean, mean)
-        copy(planner, moments.variance, variance)
     else:
-        moments = mean, variance = _moments(planner, x, fold, centred)
-    factor = computed(planner, Formula.of("affine", 1, 1.0, epsilon).then(Formula.of("fixed_power", 1, -0.5)), variance)
-    formula, operands = tail.after(_STANDARDISE, mean, factor)
+        parts = moments = _moments(planner, x, fold, centred)
+    # Repeating the statistics for each channel keeps the last pass's rows long.
+    mean, remainder, factor = (planner.empty(parts.mean.shape, x.dtype, x.order) for _ in range(3))
+    narrow = Formula.of("cast", 1, x.dtype)
+    inverse_deviation = Formula.of("affine", 1, 1.0, epsilon).then(Formula.of("fixed_power", 1, -0.5))
+    apply(planner, narrow, [moments.mean], mean)
+    apply(planner, _remainder(x.dtype), [moments.mean], remainder)
+    apply(planner, inverse_deviation.then(narrow), [moments.variance], factor)
+    formula, operands = tail.after(_STANDARDISE, mean, remainder, factor)
     apply(planner, formula, (x, *operands), out)
-    return Moments(*moments)
+    return moments
+
+
+def _remainder(dtype: np.dtype) -> Formula:
+    """What rounding a float64 to `dtype` leaves out."""
+    exact, rounded, widened, difference = range(4)
+    terms = (
+        Term("cast", (exact,), (dtype,)),
+        Term("cast", (rounded,), (FLOAT64,)),
+        Term("subtract", (exact, widened)),
+        Term("cast", (difference,), (dtype,)),
+    )
+    return Formula(1, terms)
 
 
 def _as_matrix(x: Array, fold: Fold) -> Array | None:
@@ -71,7 +89,7 @@ def _moments(
     output: tuple[Array, Tail] | None = None,
 ) -> Moments:
     """Given a matrix to write and its tail, the same kernel normalises the rows too."""
-    (mean, means), (variance, variances) = fold.result(planner, x.dtype), fold.result(planner, x.dtype)
+    (mean, means), (variance, variances) = fold.result(planner, FLOAT64), fold.result(planner, FLOAT64)
     x = fold.source(planner, x)
     epilogue, arguments = (None, {}) if output is None else output[1].bind(planner, output[0], x)
     if fold.columns == 1:

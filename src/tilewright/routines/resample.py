@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.errors import UnsupportedError
+from tilewright.kernels.reduce import FLOAT32_TERMS, sum_type
 from tilewright.kernels.resample import resample_axis, resample_rows
 from tilewright.routines.elementwise import apply, with_rows
 from tilewright.routines.tail import Tail
@@ -18,6 +19,8 @@ from tilewright.runtime.planner import Planner
 _MOST_CORNERS = 8
 # Ten minutes of sound at 48 kHz, with two taps. Making a table takes about 50 bytes for each entry.
 _MOST_ENTRIES = 1 << 26
+# A vocoder stretches its frames by up to 1,024, with up to four taps.
+_ALWAYS_ENTRIES, _MOST_ENTRIES_FOR_AN_INPUT = 1 << 21, 1 << 12
 
 
 class Taps(NamedTuple):
@@ -27,11 +30,13 @@ class Taps(NamedTuple):
     weights: np.ndarray | None = None
 
 
-def check_table(length: int, taps: float = 1) -> None:
-    if length * taps > _MOST_ENTRIES:
+def check_table(size: int, out_size: int, taps: float = 1) -> None:
+    """Refuse a table that would take long to make. Only a long input earns a long table."""
+    most = min(_MOST_ENTRIES, max(_ALWAYS_ENTRIES, _MOST_ENTRIES_FOR_AN_INPUT * size))
+    if out_size * taps > most:
         raise UnsupportedError(
-            f"an axis of {length:,} results that each read {taps:,.0f} inputs is too long: "
-            f"the most is {_MOST_ENTRIES:,} reads."
+            f"an axis of {out_size:,} results that each read {taps:,.0f} inputs is too long: "
+            f"from an axis of {size:,}, the most is {most:,} reads."
         )
 
 
@@ -94,7 +99,8 @@ def _resample_once(planner: Planner, x: Array, tables: Mapping[int, Taps], out: 
         counts = tuple(len(tables[number].positions) if number in tables else 0 for number in range(x.rank - 1))
         kernel = planner.kernel(resample_rows, x.dtype, counts, epilogue)
     else:
-        kernel = planner.kernel(resample_axis, x.dtype, x.rank, axis, taps.weights is not None, epilogue)
+        total_type = sum_type(x.dtype) if len(taps.positions) > FLOAT32_TERMS else x.dtype
+        kernel = planner.kernel(resample_axis, x.dtype, total_type, x.rank, axis, taps.weights is not None, epilogue)
     rows = math.prod(out.shape[:-1])
     each = planner.share(rows, 4 + 2 * cycles)
     planner.call(kernel, ceil_div(rows, each), x=x, grid=out.shape[:-1], each=each, **arguments)

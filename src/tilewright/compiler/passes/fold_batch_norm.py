@@ -10,6 +10,9 @@ from tilewright.ops.convolution import Convolution
 from tilewright.ops.elementwise import ScaleShift
 from tilewright.ops.normalisation import BatchNormInference
 
+# In deviations. x * scale - mean * scale loses as many digits as the mean is larger than the spread.
+_LARGEST_FOLDED_MEAN = 100
+
 
 def fold_batch_norm(program: Program) -> Program:
     nodes: list[Node | None] = list(program.nodes)
@@ -38,7 +41,7 @@ def fold_batch_norm(program: Program) -> Program:
                     None,
                     Node(before.operator, inputs, node.outputs, before.ops + node.ops),
                 )
-            else:
+            elif (np.abs(mean * scale) <= _LARGEST_FOLDED_MEAN * np.abs(gamma).max(initial=0)).all():
                 inputs = (x, constant(scale.astype(dtype)), constant((beta - mean * scale).astype(dtype)))
                 nodes[position] = node._replace(operator=ScaleShift(axis=norm.axis), inputs=inputs)
     return replace(program, nodes=tuple(node for node in nodes if node), constants=constants)

@@ -50,7 +50,10 @@ def _pool(node: OnnxNode, kind: str, *inputs: LogicalTensor | None, **attributes
 
 
 def _average_pool(node: OnnxNode) -> LogicalTensor:
-    return _pool(node, "AvgPool", *node.inputs, exclude_pad=not node.get("count_include_pad", int, 0))
+    exclude_pad = not node.get("count_include_pad", int, 0)
+    # Without ceil_mode, only a window larger than its input overhangs. ONNX Runtime's divisor for it changes at 19.
+    counts_overhang = node.opset < 19 and not node.get("ceil_mode", int, 0)
+    return _pool(node, "AvgPool", *node.inputs, exclude_pad=exclude_pad, counts_overhang=counts_overhang)
 
 
 def _max_pool(node: OnnxNode) -> list[LogicalTensor]:

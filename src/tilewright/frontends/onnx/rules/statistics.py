@@ -41,15 +41,24 @@ def _as_wide_as(node: OnnxNode, x: LogicalTensor | None, like: LogicalTensor | N
     return node.op("TypeCast", x, output_type=np.dtype(f"f{want}")) if have and want and have != want else x
 
 
-def _batch_norm(node: OnnxNode) -> LogicalTensor:
-    if node.get("training_mode", int, 0) or any(node.output_names[1:]):
-        raise UnsupportedError("training mode is not supported.")
-    if node.get("spatial", int, 1):
-        inputs = [_as_wide_as(node, x, node.input(0)) for x in node.inputs]
-        return node.op("BatchNormInference", *inputs, epsilon=_epsilon(node), data_format="NCX")
-    x, scale, shift, mean, variance = map(node.input, range(5))
-    factor = node.op("Multiply", scale, _inverse_deviation(node, variance))
-    return node.op("Add", node.op("Multiply", node.op("Subtract", x, mean), factor), shift)
+def _batch_norm(node: OnnxNode) -> list[LogicalTensor]:
+    inputs = [_as_wide_as(node, x, node.input(0)) for x in node.inputs]
+    spatial = node.get("spatial", int, 1) != 0
+    # Before opset 14, only the further outputs tell that it trains.
+    if not node.get("training_mode", int, 0) and not any(node.output_names[1:]):
+        return [node.op("BatchNormInference", *inputs, epsilon=_epsilon(node), data_format="NCX", spatial=spatial)]
+    if not spatial:
+        raise UnsupportedError("training mode is not supported with spatial=0.")
+    y, mean, variance = node.op_with_outputs("BatchNormTraining", inputs[:3], 3, epsilon=_epsilon(node))
+    momentum = node.get("momentum", float, 0.9)
+
+    def running(old: LogicalTensor | None, new: LogicalTensor) -> LogicalTensor:
+        step = node.op("Linear", _as_wide_as(node, new, old), alpha=1 - momentum)
+        return node.op("Add", node.op("Linear", old, alpha=momentum), step)
+
+    # The last two are what ONNX Runtime saves for the gradient.
+    results = [y, running(node.input(3), mean), running(node.input(4), variance)]
+    return [*results, mean, _inverse_deviation(node, variance)][: len(node.output_names)]
 
 
 def _layer_norm(node: OnnxNode) -> list[LogicalTensor]:
@@ -81,7 +90,9 @@ def _lp_norm(node: OnnxNode) -> LogicalTensor:
 
 def _mean_variance_norm(node: OnnxNode) -> LogicalTensor:
     mean = partial(node.op, "ReduceMean", axes=node.get("axes", tuple, (0, 2, 3)), keep_dims=True, all_if_empty=True)
-    centred = node.op("Subtract", node.input(0), mean(node.input(0)))
+    nearly_centred = node.op("Subtract", node.input(0), mean(node.input(0)))
+    # The second mean is what rounding took from the first, which matters if the spread is small beside it.
+    centred = node.op("Subtract", nearly_centred, mean(nearly_centred))
     deviation = node.op("Sqrt", mean(node.op("Square", centred)))
     return node.op("Divide", centred, node.op("Linear", deviation, beta=node.get("epsilon", float, 1e-9)))
 

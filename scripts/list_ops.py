@@ -5,7 +5,17 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tilewright.frontends.onnx.importer import OLDEST_OPSET
-from tilewright.frontends.onnx.rules import arithmetic, indexing, layers, microsoft, recurrent, shapes, statistics
+from tilewright.frontends.onnx.rules import (
+    arithmetic,
+    control_flow,
+    indexing,
+    layers,
+    microsoft,
+    recurrent,
+    sequences,
+    shapes,
+    statistics,
+)
 from tilewright.ops import KINDS
 from tilewright.ops.elementwise import Elementwise
 
@@ -17,7 +27,7 @@ FAMILIES: dict[str, Iterable[str]] = {
     "Elementwise ops, casts and quantisers": arithmetic.RULES,
     "Constants, shapes and resizing": shapes.RULES,
     "Indexing, selection and patterns": indexing.RULES,
-    "Control flow": ["If"],
+    "Control flow, sequences and optionals": [*control_flow.RULES, *sequences.RULES],
 }
 
 

@@ -13,8 +13,9 @@ import numpy as np
 from tilewright.compiler.passes import optimise
 from tilewright.compiler.program import Program
 from tilewright.compiler.stages import Runner
-from tilewright.dtypes import narrowed, widened
+from tilewright.dtypes import widened
 from tilewright.errors import InvalidArgumentError, blame
+from tilewright.frontends.onnx.containers import from_output, to_input
 from tilewright.frontends.onnx.files import Message, parse_model, read_file
 from tilewright.frontends.onnx.importer import import_model
 from tilewright.frontends.onnx.storage import Storage
@@ -100,8 +101,9 @@ class Model:
         runner, infos = self._runner, self._inputs
         if len(inputs) != len(infos) or any(info.name not in inputs for info in infos):
             fed = self._fed_defaults(inputs)
-            runner, infos = self._overriding(fed), (*infos, *(self._defaults[tensor] for tensor in fed))
-        results = self._results(runner, [_check(info, inputs[info.name]) for info in infos])
+            if fed:
+                runner, infos = self._overriding(fed), (*infos, *(self._defaults[tensor] for tensor in fed))
+        results = self._results(runner, [to_input(info, inputs.get(info.name), _check) for info in infos])
         return {info.name: result for info, result in zip(self._outputs, results)}
 
     def explain(self, *inputs: Any) -> Explanation:
@@ -130,19 +132,19 @@ class Model:
         if len(inputs) != len(self._inputs):
             names = [info.name for info in self._inputs]
             raise InvalidArgumentError(f"The model has the inputs {names}, but {len(inputs)} arrays were given.")
-        return [_check(info, value) for info, value in zip(self._inputs, inputs)]
+        return [to_input(info, value, _check) for info, value in zip(self._inputs, inputs)]
 
     def _fed_defaults(self, inputs: Mapping[str, Any]) -> tuple[int, ...]:
         names = [info.name for info in self._inputs]
         for name in inputs.keys() - names - {info.name for info in self._defaults.values()}:
             raise InvalidArgumentError(f"The model has no input named {name!r}. Its inputs are {names}.")
-        for name in names:
-            if name not in inputs:
-                raise InvalidArgumentError(f"The input {name!r} is missing. The model's inputs are {names}.")
+        for info in self._inputs:
+            if info.name not in inputs and not info.is_optional:
+                raise InvalidArgumentError(f"The input {info.name!r} is missing. The model's inputs are {names}.")
         return tuple(tensor for tensor, info in self._defaults.items() if info.name in inputs)
 
     def _results(self, runner: Runner, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        return [narrowed(result, info.dtype) for result, info in zip(runner.run(inputs)[0], self._outputs)]
+        return [from_output(info, result) for result, info in zip(runner.run(inputs)[0], self._outputs)]
 
 
 def program_of(model: Model) -> tuple[Program, Settings]:
@@ -187,4 +189,5 @@ def _check(info: TensorInfo, value: Any) -> np.ndarray:
 
 
 def _signature(info: TensorInfo) -> str:
-    return f"{info.name!r}: {info.dtype}" + ("" if info.shape is None else str(list(info.shape)))
+    wrapping = ("optional " if info.is_optional else "") + ("sequence of " if info.is_sequence else "")
+    return f"{info.name!r}: {wrapping}{info.dtype}" + ("" if info.shape is None else str(list(info.shape)))

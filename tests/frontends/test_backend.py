@@ -40,6 +40,9 @@ def is_promised(case):
 
 
 def as_array(value):
+    """A sequence is a list of arrays, and an empty optional is None."""
+    if value is None or isinstance(value, list):
+        return value and [as_array(item) for item in value]
     return onnx.numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
 
 
@@ -62,10 +65,19 @@ def test_case(case):
     for inputs, outputs in case.data_sets:
         feeds = {value.name: as_array(x) for value, x in zip(case.model.graph.input, inputs)}
         for actual, expected in zip(model.run(feeds).values(), expected_outputs(case, inputs, outputs), strict=True):
-            assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-            if expected.dtype.kind in "iub" and not is_random:
-                np.testing.assert_array_equal(actual, expected)
-            elif not is_random:
-                # ONNX's own runner allows two units in the last place of a bfloat16.
-                rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
-                np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol=rtol, atol=case.atol)
+            assert_matches(actual, expected, case, is_random)
+
+
+def assert_matches(actual, expected, case, is_random):
+    assert type(actual) is type(expected)
+    if not isinstance(expected, np.ndarray):
+        for item, expected_item in zip(actual or (), expected or (), strict=True):
+            assert_matches(item, expected_item, case, is_random)
+        return
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if expected.dtype.kind in "iub" and not is_random:
+        np.testing.assert_array_equal(actual, expected)
+    elif not is_random:
+        # ONNX's own runner allows two units in the last place of a bfloat16.
+        rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
+        np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol=rtol, atol=case.atol)

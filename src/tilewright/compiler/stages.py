@@ -9,13 +9,14 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.compiler.control_flow import inline, is_met
+from tilewright.compiler.dynamic_step import DynamicStep
 from tilewright.compiler.executable import Executable
-from tilewright.compiler.inference import Inference, as_list, shaping_tensors
+from tilewright.compiler.forwarding import Forwarding
+from tilewright.compiler.inference import Inference, shaping_tensors
 from tilewright.compiler.passes import optimise
 from tilewright.compiler.passes.remove_unused import remove_unused
 from tilewright.compiler.program import Program
 from tilewright.compiler.staging import Staging, find_staging
-from tilewright.errors import blame
 from tilewright.ops.operator import Spec
 from tilewright.runtime.plan import Step
 from tilewright.runtime.planner import Settings
@@ -34,19 +35,21 @@ class Runner:
     def run(self, inputs: Sequence[np.ndarray], seconds: Seconds = None) -> tuple[list[np.ndarray], Sequence[Step]]:
         """The outputs, and the steps that gave them. `seconds` is as for `Plan.run`."""
         stage, steps = self._first, list[Step]()
-        while not isinstance(stage, Executable):
+        while isinstance(stage, _Branching | _Cut):
             stage, inputs = stage.advance(inputs, steps, seconds)
+        if isinstance(stage, Forwarding):
+            return stage.run(inputs, steps, seconds), steps
         outputs, plan = stage.run(inputs, seconds)
         return outputs, [*steps, *plan.steps] if steps else plan.steps
 
     def release(self) -> None:
-        pending = [self._first]
+        pending: list[Stage | DynamicStep] = [self._first]
         while pending:
             stage = pending.pop()
-            if isinstance(stage, Executable):
-                stage.release()
-            else:
+            if isinstance(stage, _Branching | _Cut):
                 pending += stage.parts()
+            else:
+                stage.release()
 
 
 def _stage(program: Program, settings: Settings, pinned: Collection[int] = ()) -> Stage:
@@ -55,6 +58,8 @@ def _stage(program: Program, settings: Settings, pinned: Collection[int] = ()) -
         return _Branching(program, settings, staging)
     if staging.later:
         return _Cut(program, settings, staging)
+    if not set(program.inputs).isdisjoint(program.outputs):
+        return Forwarding(program, settings, staging.pinned)
     return Executable(program, settings, pinned=staging.pinned)
 
 
@@ -106,55 +111,48 @@ class _Cut:
         now = [node for position, node in enumerate(program.nodes) if position not in staging.later]
         ready = {*program.inputs, *program.constants, *(tensor for node in now for tensor in node.outputs)}
         later = [program.nodes[position] for position in sorted(staging.later)]
-        self._dynamic = [node for node in later if node.operator.is_dynamic and ready.issuperset(node.reads)]
-        self._steps = [
-            Step((node.ops[0].kind,), "numpy", "its shape depends on the data", node.ops[0].name or "", is_host=True)
-            for node in self._dynamic
+        dynamic = [node for node in later if node.operator.is_dynamic and ready.issuperset(node.reads)]
+        self._dynamic = [
+            DynamicStep(node, program.constants, lambda body: Runner(optimise(body, settings.exact), settings))
+            for node in dynamic
         ]
-        for node, step in zip(self._dynamic, self._steps):
-            step.reads, step.writes = tuple(x for x in node.reads if x not in program.constants), node.outputs
-        rest = tuple(node for node in later if not any(node is other for other in self._dynamic))
+        rest = tuple(node for node in later if not any(node is other for other in dynamic))
 
         wanted = {*program.outputs, *(tensor for node in later for tensor in node.reads)}
         handed = tuple(tensor for node in now for tensor in node.outputs if tensor in wanted)
         first = remove_unused(replace(program, nodes=tuple(now), outputs=handed))
         self._first = Executable(first, settings, any_layout=True, pinned=staging.pinned) if handed else None
         self._inputs, self._handed = program.inputs, handed
-        self._constants = {
-            x: program.constants[x] for node in self._dynamic for x in node.reads if x in program.constants
-        }
 
-        made = (*program.inputs, *handed, *(tensor for node in self._dynamic for tensor in node.outputs))
+        made = (*program.inputs, *handed, *(tensor for node in dynamic for tensor in node.outputs))
         still_read = {*program.outputs, *(tensor for node in rest for tensor in node.reads)}
         self._rest = remove_unused(replace(program, nodes=rest, inputs=tuple(x for x in made if x in still_read)))
         self._settings, self._pinned = settings, staging.known & shaping_tensors(self._rest) & set(made)
         self._next: Stage | None = None
 
-    def parts(self) -> list[Stage]:
-        return [stage for stage in (self._first, self._next) if stage is not None]
+    def parts(self) -> list[Stage | DynamicStep]:
+        return [stage for stage in (self._first, *self._dynamic, self._next) if stage is not None]
 
     def advance(
         self, inputs: Sequence[np.ndarray], steps: list[Step], seconds: Seconds
     ) -> tuple[Stage, Sequence[np.ndarray]]:
-        values = self._constants | dict(zip(self._inputs, inputs))
+        values = dict(zip(self._inputs, inputs))
         if self._first is not None:
             outputs, plan = self._first.run(inputs, seconds)
             values.update(zip(self._handed, outputs))
             steps += plan.steps
-        for node, step in zip(self._dynamic, self._steps):
-            started, arrays = time.perf_counter(), [None if x is None else values[x] for x in node.inputs]
-            with blame(node), np.errstate(all="ignore"):
-                node.operator.infer(*(None if x is None else Spec.of(x) for x in arrays))
-                values.update(zip(node.outputs, as_list(node.operator.evaluate(*arrays))))
-            steps.append(step)
+        for dynamic in self._dynamic:
+            started = time.perf_counter()
+            values.update(zip(dynamic.node.outputs, dynamic.run(values)))
+            steps.append(dynamic.step)
             if seconds is not None:
-                seconds[id(step)] = time.perf_counter() - started
+                seconds[id(dynamic.step)] = time.perf_counter() - started
         # Made on first need, so that a long series of cuts is a loop and not a recursion.
         self._next = self._next or _stage(self._rest, self._settings, self._pinned)
         return self._next, [values[tensor] for tensor in self._rest.inputs]
 
 
-Stage = Executable | _Branching | _Cut
+Stage = Executable | Forwarding | _Branching | _Cut
 
 
 def _remember(cache: dict, key: Hashable, stage: Stage, capacity: int) -> None:

@@ -10,6 +10,7 @@ from tilewright.compiler.passes.merge_twins import merge_twins
 from tilewright.compiler.passes.remove_identities import remove_identities
 from tilewright.compiler.passes.remove_unused import remove_unused
 from tilewright.compiler.passes.remove_zero_channels import remove_zero_channels
+from tilewright.compiler.passes.resolve_sequences import resolve_sequences
 from tilewright.compiler.passes.skip_splits import skip_splits
 from tilewright.compiler.program import Program
 from tilewright.support import dump
@@ -18,6 +19,7 @@ PASSES = (
     remove_unused,
     remove_identities,
     fold_constants,
+    resolve_sequences,
     merge_twins,
     fold_pads,
     fold_batch_norm,

@@ -1,4 +1,4 @@
-"""Walks an ONNX model, with its branches and functions, and gives each node to its rule."""
+"""Walks an ONNX model, with its subgraphs and functions, and gives each node to its rule."""
 
 from collections import ChainMap, Counter
 from collections.abc import Collection, MutableMapping, Sequence
@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import NamedTuple
 
-from tilewright.compiler import control_flow  # noqa: F401 (it adds the kind If)
 from tilewright.compiler.program import Program
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.frontends.onnx.expansion import MAX_DEPTH, MAX_NODES
@@ -14,11 +13,11 @@ from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.functions import STANDARD_DOMAINS, Functions, called, schema_of
 from tilewright.frontends.onnx.missing_ops import missing_ops_error
 from tilewright.frontends.onnx.node import Draft, OnnxNode
-from tilewright.frontends.onnx.ordering import names_read, needed_nodes, subgraphs
-from tilewright.frontends.onnx.rules import rule_for
+from tilewright.frontends.onnx.ordering import names_captured, names_read, needed_nodes, subgraphs
+from tilewright.frontends.onnx.rules import control_flow, rule_for, sequences
 from tilewright.frontends.onnx.sparse_tensors import decode_sparse
 from tilewright.frontends.onnx.storage import Storage
-from tilewright.frontends.onnx.tensors import TensorInfo, decode, describe
+from tilewright.frontends.onnx.tensors import Container, TensorInfo, decode, describe, unwrapped
 from tilewright.logical_tensor import LogicalTensor
 
 OLDEST_OPSET = 7
@@ -50,7 +49,10 @@ def import_model(model: Message, storage: Storage, outputs: Sequence[str] | None
     inputs = tuple(info for info in listed if info.name not in tensors)
     tensors.update({info.name: scope.draft.tensor() for info in inputs})
     for value in graph.input:
-        scope.draft.types.state(tensors[value.name], value.type.tensor_type.elem_type)
+        container, tensor_type = unwrapped(value.type)
+        scope.draft.types.state(tensors[value.name], tensor_type.elem_type)
+        if tensors[value.name].id not in defaults:
+            scope.draft.containers[tensors[value.name].id] = container
     results = walker.translate(nodes, scope, wanted)
 
     input_ids, output_ids = [tensors[info.name].id for info in inputs], [tensor.id for tensor in results]
@@ -59,6 +61,8 @@ def import_model(model: Message, storage: Storage, outputs: Sequence[str] | None
     described = []
     for name, tensor in zip(wanted, results):
         info = describe(declared[name]) if name in declared else TensorInfo(name, None, None)
+        container = scope.draft.containers.get(tensor.id, Container.NONE)
+        info = replace(info, is_sequence=Container.SEQUENCE in container, is_optional=Container.OPTIONAL in container)
         described.append(info if info.dtype is not None else replace(info, dtype=scope.draft.types.half(tensor)))
     return Imported(program, inputs, tuple(described), defaults)
 
@@ -91,7 +95,7 @@ class _Walker:
                 if (key := (body.domain, body.name, body.overload)) not in visited:
                     visited.add(key)
                     pending += body.node
-            elif is_standard and node.op_type == "If":
+            elif is_standard and node.op_type in control_flow.RULES:
                 pending += (inner for graph in subgraphs(node) for inner in graph.node)
             elif rule_for(node) is None and not self._functions.is_standard(node, opset or 1 << 20):
                 unknown[_kind(node)] += 1
@@ -127,8 +131,10 @@ class _Walker:
         if scope.opset < OLDEST_OPSET and not _is_current(message, scope.opset):
             raise UnsupportedError(f"the model has opset {scope.opset}, but the oldest supported is {OLDEST_OPSET}.")
         node = OnnxNode(scope.draft, message, inputs, scope.opset)
-        if message.op_type == "If":
-            return self._if(node, message, scope)
+        if message.domain in STANDARD_DOMAINS and message.op_type in control_flow.RULES:
+            return control_flow.RULES[message.op_type](node, _Subgraphs(self, message, scope))
+        if message.op_type not in sequences.RULES:
+            node.require_tensors(inputs)
         if (rule := rule_for(message)) is None:
             self.refuse_unknown_ops([message], scope.opset)
             body = self._functions.standard(message, scope.opset, lambda number: scope.draft.types.of(inputs[number]))
@@ -153,26 +159,26 @@ class _Walker:
         results = dict(zip(wanted, self.translate(nodes, inner, wanted)))
         return [results.get(name) or scope.draft.tensor() for name in body.output]
 
-    def _if(self, node: OnnxNode, message: Message, scope: _Scope) -> list[LogicalTensor]:
-        graphs = {attribute.name: attribute.g for attribute in message.attribute if attribute.HasField("g")}
-        if sorted(graphs) != ["else_branch", "then_branch"] or len(node.inputs) != 1:
-            raise InvalidArgumentError("it needs one input, a then_branch and an else_branch.")
-        captured = {
-            tensor.id: tensor for name in sorted(names_read(message), key=str) if (tensor := scope.tensors.get(name))
-        }
-        branches = {}
-        for name, graph in graphs.items():
-            wanted = [value.name for value in graph.output]
-            inner = _Scope(scope.draft.branch(), ChainMap({}, scope.tensors), scope.opset, scope.depth + 1)
-            nodes = needed_nodes(graph.node, wanted)
-            _add_initializers(inner, graph, nodes, wanted)
-            given = self.translate(nodes, inner, wanted)
-            outputs = [tensor.id for tensor in given]
-            branches[name] = Program.of(inner.draft.ops, captured, outputs, inner.draft.own_constants)
-        results = node.op_with_outputs("If", [node.input(0), *captured.values()], len(message.output), **branches)
-        for result, tensor in zip(results, given):
-            scope.draft.types.state(result, tensor)
-        return results
+
+class _Subgraphs:
+    """Translates the graphs of one node. Their programs take the graph's own inputs, and then the captured tensors."""
+
+    def __init__(self, walker: _Walker, message: Message, scope: _Scope) -> None:
+        self._walker, self._scope = walker, scope
+        outer = [scope.tensors[name] for name in sorted(names_captured(message), key=str) if name in scope.tensors]
+        self.captured = list({tensor.id: tensor for tensor in outer}.values())
+
+    def translate(self, graph: Message, inputs: Sequence[LogicalTensor] = ()) -> control_flow.Subgraph:
+        outer, wanted = self._scope, [value.name for value in graph.output]
+        inner = _Scope(outer.draft.branch(), ChainMap({}, outer.tensors), outer.opset, outer.depth + 1)
+        nodes = needed_nodes(graph.node, wanted)
+        _add_initializers(inner, graph, nodes, wanted)
+        inner.tensors.update(zip((value.name for value in graph.input), inputs))
+        outputs = self._walker.translate(nodes, inner, wanted)
+        input_ids, output_ids = ([tensor.id for tensor in side] for side in ([*inputs, *self.captured], outputs))
+        return control_flow.Subgraph(
+            Program.of(inner.draft.ops, input_ids, output_ids, inner.draft.own_constants), outputs
+        )
 
 
 def _kind(node: Message) -> str:
@@ -190,7 +196,7 @@ def _is_current(node: Message, opset: int) -> bool:
 
 
 def _own(tensors: MutableMapping[str, LogicalTensor]) -> MutableMapping[str, LogicalTensor]:
-    """The names that a scope defines itself. In a branch they may hide outer ones."""
+    """The names that a scope defines itself. In a subgraph they may hide outer ones."""
     return tensors.maps[0] if isinstance(tensors, ChainMap) else tensors
 
 

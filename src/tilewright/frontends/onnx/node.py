@@ -12,7 +12,7 @@ from tilewright.frontends.onnx.element_types import ElementTypes
 from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.sparse_tensors import decode_sparse
 from tilewright.frontends.onnx.storage import Storage
-from tilewright.frontends.onnx.tensors import decode
+from tilewright.frontends.onnx.tensors import Container, decode
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
 
@@ -40,13 +40,15 @@ class Draft:
         self.constants = ChainMap(self.own_constants)
         """Its own, and those of the graphs around it."""
         self.types = ElementTypes()
+        self.containers: dict[int, Container] = {}
+        """By the ids of the values that may not be plain tensors."""
         self._ids = count()
 
     def branch(self) -> "Draft":
         """A graph inside this one, which may read its tensors."""
         inner = Draft(self.storage)
         inner.constants, inner._ids = self.constants.new_child(inner.own_constants), self._ids
-        inner.types = self.types
+        inner.types, inner.containers = self.types, self.containers
         return inner
 
     def tensor(self) -> LogicalTensor:
@@ -83,6 +85,25 @@ class OnnxNode:
         if not isinstance(value, kind):
             raise InvalidArgumentError(f"the attribute {name!r} is {value!r}, but must be of type {kind.__name__}.")
         return value
+
+    def message(self, name: str, field: str) -> Message:
+        """An attribute that is a graph (field "g") or a type (field "tp")."""
+        if name not in self._attributes or not self._attributes[name].HasField(field):
+            raise InvalidArgumentError(f"the attribute {name!r} is required.")
+        return getattr(self._attributes[name], field)
+
+    def container(self, value: LogicalTensor | None) -> Container:
+        return Container.NONE if value is None else self.draft.containers.get(value.id, Container.NONE)
+
+    def require_tensors(self, values: Sequence[LogicalTensor | None]) -> None:
+        for value in values:
+            if container := self.container(value):
+                found = "an optional" if Container.OPTIONAL in container else "a sequence"
+                raise InvalidArgumentError(f"it has {found} where it needs a tensor.")
+
+    def require_sequence(self, value: LogicalTensor | None) -> None:
+        if Container.SEQUENCE not in self.container(value):
+            raise InvalidArgumentError("its first input must be a sequence.")
 
     def list_input(self, number: int, attribute: str) -> LogicalTensor | None:
         """A list of integers that older opsets give as an attribute, and newer ones as an input."""

@@ -12,12 +12,18 @@ def subgraphs(node: Message) -> Iterator[Message]:
 
 
 def names_read(node: Message) -> set[str]:
-    """The node's inputs, and every name that its subgraphs mention."""
-    names = set(node.input)
+    """The node's inputs, and the names that it captures."""
+    return names_captured(node).union(node.input) - {""}
+
+
+def names_captured(node: Message) -> set[str]:
+    """The names that the node's subgraphs read, but do not define."""
+    names: set[str] = set()
     for graph in subgraphs(node):
-        inner = {value.name for value in graph.output}.union(*map(names_read, graph.node))
-        names |= inner.difference(*(each.output for each in graph.node), (each.name for each in graph.initializer))
-    return names - {""}
+        read = {value.name for value in graph.output}.union(*map(names_read, graph.node))
+        given = (value.name for value in (*graph.input, *graph.initializer))
+        names |= read.difference(given, *(inner.output for inner in graph.node))
+    return names
 
 
 def needed_nodes(messages: Iterable[Message], wanted: Collection[str]) -> Sequence[Message]:

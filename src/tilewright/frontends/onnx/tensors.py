@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from enum import Flag
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,14 @@ _TYPES = {
 }
 
 
+class Container(Flag):
+    """What a value's tensors are wrapped in. Both flags together mean an optional sequence."""
+
+    NONE = 0
+    SEQUENCE = 1
+    OPTIONAL = 2
+
+
 @dataclass(frozen=True)
 class TensorInfo:
     """An input or output of a model. A dim that is not fixed is its name, or None. What the file omits is None."""
@@ -36,6 +45,10 @@ class TensorInfo:
     name: str
     shape: tuple[int | str | None, ...] | None
     dtype: np.dtype | None
+    is_sequence: bool = False
+    """Whether it is a list of such tensors."""
+    is_optional: bool = False
+    """Whether it may be None."""
 
 
 def element_type(number: int) -> np.dtype:
@@ -47,12 +60,22 @@ def element_type(number: int) -> np.dtype:
 
 def describe(value: Message) -> TensorInfo:
     with blame(f"tensor {value.name!r}"):
-        kind = value.type.WhichOneof("value")
-        if kind not in (None, "tensor_type"):
-            raise UnsupportedError(f"it is of {kind}, and only tensors are supported.")
-        tensor = value.type.tensor_type
+        container, tensor = unwrapped(value.type)
         shape = tuple(map(_dim, tensor.shape.dim)) if tensor.HasField("shape") else None
-        return TensorInfo(value.name, shape, element_type(tensor.elem_type) if tensor.elem_type else None)
+        dtype = element_type(tensor.elem_type) if tensor.elem_type else None
+        return TensorInfo(value.name, shape, dtype, Container.SEQUENCE in container, Container.OPTIONAL in container)
+
+
+def unwrapped(value_type: Message) -> tuple[Container, Message]:
+    """A type as its container, and the type of the tensors in that."""
+    container = Container.NONE
+    if value_type.HasField("optional_type"):
+        container, value_type = Container.OPTIONAL, value_type.optional_type.elem_type
+    if value_type.HasField("sequence_type"):
+        container, value_type = container | Container.SEQUENCE, value_type.sequence_type.elem_type
+    if (kind := value_type.WhichOneof("value")) not in (None, "tensor_type"):
+        raise UnsupportedError(f"it holds a {kind}, but only tensors, sequences of them and optionals are supported.")
+    return container, value_type.tensor_type
 
 
 def _dim(dim: Message) -> int | str | None:

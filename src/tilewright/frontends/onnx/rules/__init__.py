@@ -2,10 +2,27 @@
 
 from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.functions import STANDARD_DOMAINS
-from tilewright.frontends.onnx.rules import arithmetic, indexing, layers, microsoft, recurrent, shapes, statistics
+from tilewright.frontends.onnx.rules import (
+    arithmetic,
+    indexing,
+    layers,
+    microsoft,
+    recurrent,
+    sequences,
+    shapes,
+    statistics,
+)
 from tilewright.frontends.onnx.rules.rule import Rule
 
-RULES = arithmetic.RULES | indexing.RULES | layers.RULES | recurrent.RULES | shapes.RULES | statistics.RULES
+RULES = (
+    arithmetic.RULES
+    | indexing.RULES
+    | layers.RULES
+    | recurrent.RULES
+    | sequences.RULES
+    | shapes.RULES
+    | statistics.RULES
+)
 
 
 def rule_for(node: Message) -> Rule | None:

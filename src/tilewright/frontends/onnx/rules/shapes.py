@@ -94,7 +94,6 @@ RULES: dict[str, Rule] = {
     "DepthToSpace": _blocks("DepthToSpace"),
     "Expand": same_as("Expand"),
     "Flatten": same_as("Flatten", axis=1),
-    "Identity": same_as("Identity"),
     "Pad": _pad,
     "Reshape": lambda node: node.op("Reshape", *node.inputs, special_zero=not node.get("allowzero", int, 0)),
     "Resize": _resize,

@@ -1,0 +1,172 @@
+"""Ops on sequences of tensors, and on optionals."""
+
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from tilewright.errors import InvalidArgumentError
+from tilewright.jit import BOOL, INT64
+from tilewright.ops.checks import ANY, INTEGERS, axis_of, common_type, integers, scalar
+from tilewright.ops.containers import BOX, Interpreted, as_sequence, empty_optional, has_element, items_of
+from tilewright.ops.indexing import Concat
+from tilewright.ops.operator import Operator, Site, Spec
+from tilewright.runtime.array import Array
+
+# Each piece is a Python object, and an empty tensor can have a huge axis.
+_MOST_PIECES = 1 << 24
+
+
+class SequenceConstruct(Interpreted, kind="SequenceConstruct"):
+    def infer(self, *items: Spec) -> Spec:
+        if items:
+            common_type(ANY, *items)
+        return BOX
+
+    def execute(self, *items: np.ndarray) -> np.ndarray:
+        return as_sequence(items)
+
+
+class SequenceLength(Interpreted, kind="SequenceLength"):
+    def infer(self, sequence: Spec) -> Spec:
+        return Spec(INT64, ())
+
+    def execute(self, sequence: np.ndarray) -> np.ndarray:
+        return np.array(len(items_of(sequence)), INT64)
+
+
+class SequenceAt(Interpreted, kind="SequenceAt"):
+    def infer(self, sequence: Spec, position: Spec) -> Spec:
+        return BOX
+
+    def execute(self, sequence: np.ndarray, position: np.ndarray) -> np.ndarray:
+        items = items_of(sequence)
+        return items[position_in(len(items), position)]
+
+
+class SequenceInsert(Interpreted, kind="SequenceInsert"):
+    def infer(self, sequence: Spec, item: Spec, position: Spec | None = None) -> Spec:
+        return BOX
+
+    def execute(self, sequence: np.ndarray, item: np.ndarray, position: np.ndarray | None = None) -> np.ndarray:
+        items = items_of(sequence)
+        common_type(ANY, *map(Spec.of, (*items[:1], item)))
+        place = len(items) if position is None else position_in(len(items), position, may_be_end=True)
+        return as_sequence((*items[:place], item, *items[place:]))
+
+
+class SequenceErase(Interpreted, kind="SequenceErase"):
+    def infer(self, sequence: Spec, position: Spec | None = None) -> Spec:
+        return BOX
+
+    def execute(self, sequence: np.ndarray, position: np.ndarray | None = None) -> np.ndarray:
+        items = items_of(sequence)
+        place = position_in(len(items), np.array(-1) if position is None else position)
+        return as_sequence((*items[:place], *items[place + 1 :]))
+
+
+class ConcatFromSequence(Interpreted, kind="ConcatFromSequence"):
+    axis: int
+    new_axis: bool = False
+
+    def infer(self, sequence: Spec) -> Spec:
+        return BOX
+
+    def execute(self, sequence: np.ndarray) -> np.ndarray:
+        items = items_of(sequence)
+        if not items:
+            raise InvalidArgumentError("the sequence is empty, so there is nothing to join.")
+        if self.new_axis:
+            items = tuple(np.expand_dims(item, axis_of(self.axis, item.ndim + 1)) for item in items)
+        Concat(axis=self.axis).infer(*map(Spec.of, items))
+        return np.concatenate(items, self.axis)
+
+
+class SplitToSequence(Interpreted, kind="SplitToSequence"):
+    """`split` lists the pieces' lengths, or is the length of all but the last. Without it, each has length 1."""
+
+    axis: int = 0
+    keepdims: bool = True
+    """Whether pieces keep the axis when there is no `split`."""
+
+    def infer(self, x: Spec, split: Spec | None = None) -> Spec:
+        return BOX
+
+    def execute(self, x: np.ndarray, split: np.ndarray | None = None) -> np.ndarray:
+        spans = self.spans(Spec.of(x), None if split is None else Spec.of(split))
+        axis = axis_of(self.axis, x.ndim)
+        pieces = [x.swapaxes(0, axis)[start:stop].swapaxes(0, axis) for start, stop in spans]
+        return as_sequence([piece.squeeze(axis) for piece in pieces] if split is None and not self.keepdims else pieces)
+
+    def spans(self, x: Spec, split: Spec | None) -> list[tuple[int, int]]:
+        """Where each piece starts and stops."""
+        total = x.shape[axis_of(self.axis, x.rank)]
+        lengths = (1,) if split is None else integers(split, "split")
+        if split is not None and split.rank == 1:
+            if min(lengths, default=0) >= 0 and sum(lengths) == total:
+                return list(pairwise(accumulate(lengths, initial=0)))
+        elif lengths[0] > 0 and total <= _MOST_PIECES * lengths[0]:
+            return list(pairwise([*range(0, total, lengths[0]), total]))
+        raise InvalidArgumentError(f"axis {self.axis} of shape {x.shape} cannot be split into lengths {lengths}.")
+
+
+class SplitPiece(Operator, kind="SplitPiece"):
+    """One item of a SplitToSequence, as a view. It needs no sequence, so it runs inside a plan."""
+
+    axis: int
+    keepdims: bool
+
+    value_inputs = (1, 2)
+
+    def infer(self, x: Spec, position: Spec, split: Spec | None = None) -> Spec:
+        axis, (start, stop) = axis_of(self.axis, x.rank), self._span(x, position, split)
+        length = () if split is None and not self.keepdims else (stop - start,)
+        return Spec(x.dtype, (*x.shape[:axis], *length, *x.shape[axis + 1 :]))
+
+    def lower(self, site: Site, x: Array, *indices: Array) -> Array:
+        span = self._span(Spec(x.dtype, x.shape), *(Spec.of(each.numpy()) for each in indices))
+        return x.sliced(axis_of(self.axis, x.rank), *span).view(site.specs[0].shape)
+
+    def evaluate(self, x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+        specs = [Spec.of(each) for each in (x, *indices)]
+        return x.take(range(*self._span(*specs)), self.axis).reshape(self.infer(*specs).shape)
+
+    def _span(self, x: Spec, position: Spec, split: Spec | None = None) -> tuple[int, int]:
+        assert position.value is not None
+        spans = SplitToSequence(axis=self.axis).spans(x, split)
+        return spans[position_in(len(spans), position.value)]
+
+
+class EmptyOptional(Interpreted, kind="EmptyOptional"):
+    def infer(self) -> Spec:
+        return BOX
+
+    def execute(self) -> np.ndarray:
+        return empty_optional()
+
+
+class OptionalHasElement(Interpreted, kind="OptionalHasElement"):
+    def infer(self, optional: Spec) -> Spec:
+        return Spec(BOOL, ())
+
+    def execute(self, optional: np.ndarray) -> np.ndarray:
+        return np.array(has_element(optional))
+
+
+class OptionalGetElement(Interpreted, kind="OptionalGetElement"):
+    def infer(self, optional: Spec) -> Spec:
+        return BOX
+
+    def execute(self, optional: np.ndarray) -> np.ndarray:
+        if not has_element(optional):
+            raise InvalidArgumentError("the optional is empty.")
+        return optional
+
+
+def position_in(length: int, position: np.ndarray, *, may_be_end: bool = False) -> int:
+    """A position in a sequence, counted from the front."""
+    common_type(INTEGERS, Spec.of(position))
+    place = int(scalar(Spec.of(position), "the position"))
+    last = length if may_be_end else length - 1
+    if not -length <= place <= last:
+        raise InvalidArgumentError(f"the position {place} is out of range for a sequence of {length} tensors.")
+    return place + length if place < 0 else place

@@ -1,25 +1,15 @@
-"""ONNX's own node tests. A case must pass if its ops and types are promised, and else pass or be refused at load."""
-
-import warnings
+"""ONNX's own node tests. Each must pass, unless refused_cases.txt lists it, and then it must be refused at load."""
 
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto
-from onnx.backend.test.case.node import collect_testcases
 
 import tilewright as tw
+from tests.frontends.node_cases import CASES, REWRITE, is_refused, listed_as_refused
 from tests.reference import average_pool
-from tilewright.frontends.onnx.rules import RULES
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-    CASES = collect_testcases(None)
-
-TYPES = {
-    getattr(TensorProto, name)
-    for name in "FLOAT16 FLOAT DOUBLE INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 BOOL".split()
-}
+REFUSED = listed_as_refused()
 RANDOM = {"Bernoulli", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 
@@ -28,15 +18,6 @@ def nodes_of(graph):
         yield node
         for attribute in node.attribute:
             yield from nodes_of(attribute.g)
-
-
-def is_promised(case):
-    graph, nodes = case.model.graph, list(nodes_of(case.model.graph))
-    types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
-    types |= {attribute.t.data_type for node in nodes for attribute in node.attribute if attribute.HasField("t")}
-    types |= {attribute.i for node in nodes for attribute in node.attribute if attribute.name == "to"}
-    is_listed = all(not node.domain and (node.op_type in RULES or node.op_type == "If") for node in nodes)
-    return is_listed and types <= TYPES and "training" not in case.name
 
 
 def as_array(value):
@@ -56,11 +37,10 @@ def expected_outputs(case, inputs, outputs):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name.removeprefix("test_"))
 def test_case(case):
-    try:
-        model = tw.load(case.model.SerializeToString())
-    except tw.UnsupportedError as error:
-        assert not is_promised(case), error
-        pytest.skip("refused at load, and not promised")
+    if case.name in REFUSED:
+        assert is_refused(case), f"It loads now. Take it off the list with: {REWRITE}"
+        pytest.skip("listed as refused")
+    model = tw.load(case.model.SerializeToString())
     is_random = any(node.op_type in RANDOM for node in nodes_of(case.model.graph))
     for inputs, outputs in case.data_sets:
         feeds = {value.name: as_array(x) for value, x in zip(case.model.graph.input, inputs)}

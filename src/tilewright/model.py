@@ -1,30 +1,34 @@
 """A loaded model: it checks the caller's arrays, and runs them."""
 
-import hashlib
+from __future__ import annotations
+
+import io
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from functools import lru_cache, partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewright.compiler.passes import optimise
-from tilewright.compiler.program import Program
-from tilewright.compiler.stages import Runner
 from tilewright.dtypes import widened
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.frontends.onnx.containers import from_output, to_input
-from tilewright.frontends.onnx.files import Message, parse_model, read_file
-from tilewright.frontends.onnx.importer import import_model
+from tilewright.frontends.onnx.files import Message, open_file
 from tilewright.frontends.onnx.storage import Storage
+from tilewright.frontends.onnx.streaming import read_model
 from tilewright.frontends.onnx.tensors import TensorInfo
-from tilewright.profiling import Explanation, explain
+from tilewright.loading.options import Options
+from tilewright.loading.source import Source
 from tilewright.runtime.planner import Settings
-from tilewright.runtime.threads import resolve_threads
+from tilewright.support import progress
 from tilewright.support.arrays import as_array
+from tilewright.support.forking import imported
 from tilewright.support.pickling import check_version, versioned
+
+if TYPE_CHECKING:
+    from tilewright.compiler.program import Program
+    from tilewright.compiler.stages import Runner
+    from tilewright.profiling import Explanation
 
 
 def load(
@@ -34,7 +38,7 @@ def load(
     exact: bool = False,
     tune: bool = False,
     outputs: Sequence[str] | None = None,
-) -> "Model":
+) -> Model:
     """Load an ONNX model.
 
     `threads` defaults to the cores that this process may use. `exact` rules out the algorithms that lose accuracy on
@@ -43,51 +47,30 @@ def load(
     options = Options.checked(threads, exact, tune, outputs)
     if isinstance(path_or_bytes, bytes | bytearray | memoryview):
         with blame("The model's bytes"):
-            return Model(parse_model(bytes(path_or_bytes)), Storage(), options)
+            return Model(read_model(io.BytesIO(path_or_bytes), storage := Storage()), storage, options)
     if not isinstance(path_or_bytes, str | os.PathLike):
         raise InvalidArgumentError(
             f"A model is loaded from a path or bytes, not from a {type(path_or_bytes).__name__}."
         )
     path = Path(path_or_bytes)
-    with blame(path):
-        return Model(parse_model(read_file(path)), Storage(path), options)
-
-
-class Options(NamedTuple):
-    """The keywords of `load`, as they were given. So a pickled model takes its default threads where it arrives."""
-
-    threads: int | None
-    exact: bool
-    tune: bool
-    outputs: list[str] | None
-
-    @classmethod
-    def checked(
-        cls, threads: int | None, exact: bool = False, tune: bool = False, outputs: Sequence[str] | None = None
-    ) -> "Options":
-        count, names = resolve_threads(threads), None
-        if outputs is not None:
-            names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else []
-            if not names or not all(isinstance(name, str) for name in names):
-                raise InvalidArgumentError(f"outputs is {outputs!r}, but must be a list of one or more names.")
-        return cls(None if threads is None else count, bool(exact), bool(tune), names)
+    with blame(path), progress.activity("loading the model"):
+        storage = Storage(path)
+        with open_file(path) as file:
+            message = read_model(file, storage)
+        return Model(message, storage, options)
 
 
 class Model:
     """What `load` returns. It takes inputs of any size that the model allows, from any number of threads."""
 
     def __init__(self, message: Message, storage: Storage, options: Options) -> None:
-        storage.take_weights(message)
-        self._source, self._storage, self._options = message.SerializeToString(), storage, options
-        settings = Settings(resolve_threads(options.threads), options.exact, options.tune)
-        imported = import_model(message, storage, options.outputs)
-        self.inputs, self.outputs, self.threads = list(imported.inputs), list(imported.outputs), settings.threads
-        self._inputs, self._outputs, self._defaults = imported.inputs, imported.outputs, imported.defaults
-        program = optimise(imported.program, settings.exact)
-        self._program, self._runner = program, Runner(program, settings)
-        # The weights as they were before folding are kept only if a caller could replace some.
-        original = imported.program if self._defaults else program
-        self._overriding = lru_cache(4)(partial(_with_inputs, original, settings))
+        self._translate(Source.of(message, storage, options))
+
+    def _translate(self, source: Source) -> None:
+        translation = source.translation()
+        self._source, self._runner, self.threads = source, translation.runner, source.settings.threads
+        self._inputs, self._outputs, self._defaults = translation.inputs, translation.outputs, translation.defaults
+        self.inputs, self.outputs = list(self._inputs), list(self._outputs)
 
     def __call__(self, *inputs: Any) -> Any:
         """Run on arrays in the order of `inputs`. The result is an array, or a tuple if there are several outputs."""
@@ -102,27 +85,31 @@ class Model:
         if len(inputs) != len(infos) or any(info.name not in inputs for info in infos):
             fed = self._fed_defaults(inputs)
             if fed:
-                runner, infos = self._overriding(fed), (*infos, *(self._defaults[tensor] for tensor in fed))
+                runner = self._source.translation().overriding(fed)
+                infos = (*infos, *(self._defaults[tensor] for tensor in fed))
         results = self._results(runner, [to_input(info, inputs.get(info.name), _check) for info in infos])
         return {info.name: result for info, result in zip(self._outputs, results)}
 
     def explain(self, *inputs: Any) -> Explanation:
         """Run several times, and report each step's ops, algorithm and time."""
         arrays, runner = self._checked(inputs), self._runner
-        return explain(lambda seconds: runner.run(arrays, seconds)[1], runner.settings)
+        explain = imported("tilewright.profiling").explain
+        return explain(lambda seconds: runner.run(arrays, seconds)[1], self._source.settings)
 
     def release(self) -> None:
         """Free the memory that runs work in. The next run takes it again."""
         self._runner.release()
-        self._overriding.cache_clear()
+        self._source.release()
 
     def __getstate__(self) -> dict[str, Any]:
-        return versioned(source=self._source, blocks=self._storage.blocks, options=self._options._asdict())
+        source = self._source
+        blocks = {place: bytes(block) for place, block in source.storage.blocks.items()}
+        return versioned(source=source.graph, blocks=blocks, options=source.options._asdict())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version("model", state)
         storage = Storage(None, dict(state["blocks"]))
-        Model.__init__(self, parse_model(state["source"]), storage, Options.checked(**state["options"]))
+        self._translate(Source(state["source"], storage, Options.checked(**state["options"])))
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(_signature, infos)) for infos in (self._inputs, self._outputs))
@@ -136,8 +123,8 @@ class Model:
 
     def _fed_defaults(self, inputs: Mapping[str, Any]) -> tuple[int, ...]:
         names = [info.name for info in self._inputs]
-        for name in inputs.keys() - names - {info.name for info in self._defaults.values()}:
-            raise InvalidArgumentError(f"The model has no input named {name!r}. Its inputs are {names}.")
+        if unknown := inputs.keys() - names - {info.name for info in self._defaults.values()}:
+            raise InvalidArgumentError(f"The model has no input named {unknown.pop()!r}. Its inputs are {names}.")
         for info in self._inputs:
             if info.name not in inputs and not info.is_optional:
                 raise InvalidArgumentError(f"The input {info.name!r} is missing. The model's inputs are {names}.")
@@ -149,22 +136,12 @@ class Model:
 
 def program_of(model: Model) -> tuple[Program, Settings]:
     """What the model runs, after the passes."""
-    return model._program, model._runner.settings
+    return model._source.translation().program, model._source.settings
 
 
 def fingerprint(model: Model) -> str:
     """Equal for two models with the same graph, weights and options, whatever their threads."""
-    digest = hashlib.sha256(repr(model._options._replace(threads=None)).encode() + model._source)
-    for _, block in sorted(model._storage.blocks.items()):
-        digest.update(block)
-    return digest.hexdigest()
-
-
-def _with_inputs(program: Program, settings: Settings, tensors: tuple[int, ...]) -> Runner:
-    """The program with some of its constants as further inputs."""
-    constants = {tensor: value for tensor, value in program.constants.items() if tensor not in tensors}
-    program = replace(program, inputs=program.inputs + tensors, constants=constants)
-    return Runner(optimise(program, settings.exact), settings)
+    return model._source.fingerprint()
 
 
 def _check(info: TensorInfo, value: Any) -> np.ndarray:

@@ -13,8 +13,9 @@ from tilewright.errors import Error, InvalidArgumentError, blame
 from tilewright.jit import FLOAT32, INT64
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import BOOLEANS, INTEGERS, axis_of, common_type, scalar
-from tilewright.ops.containers import BOX, Interpreted, as_sequence, is_box, items_of
+from tilewright.ops.containers import BOX, Interpreted
 from tilewright.ops.operator import Spec
+from tilewright.support.boxes import as_sequence, is_box, items_of
 
 RunBody = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 """Runs the body once, on the inputs that it does not capture."""

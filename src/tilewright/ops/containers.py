@@ -1,15 +1,10 @@
-"""How sequences and optionals are held in a run.
+"""What the ops on sequences and optionals share. `support/boxes.py` says how a run holds those."""
 
-No plan reads one. They pass from stage to stage beside the tensors, each in a box: an array of no axes that holds one
-Python object. A sequence is a box with a tuple of arrays. An optional is its element, or else a box with None.
-"""
-
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 
-from tilewright.errors import InvalidArgumentError
 from tilewright.ops.operator import Operator, Spec
 
 BOX = Spec(np.dtype(object), ())
@@ -22,28 +17,3 @@ class Interpreted(Operator):
 
     execute: ClassVar[Callable[..., Any]]
     """From NumPy arrays and boxes to the same. A result may share memory with an input, so neither is ever changed."""
-
-
-def as_sequence(items: Iterable[np.ndarray]) -> np.ndarray:
-    box = empty_optional()
-    box[()] = tuple(items)
-    return box
-
-
-def empty_optional() -> np.ndarray:
-    return np.array(None, BOX.dtype)
-
-
-def is_box(value: np.ndarray) -> bool:
-    return value.dtype.kind == "O"
-
-
-def has_element(optional: np.ndarray) -> bool:
-    return not is_box(optional) or optional.item() is not None
-
-
-def items_of(sequence: np.ndarray) -> tuple[np.ndarray, ...]:
-    if not has_element(sequence):
-        raise InvalidArgumentError("it needs a sequence, but was given an empty optional.")
-    items: tuple[np.ndarray, ...] = sequence.item()
-    return items

@@ -7,10 +7,11 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import BOOL, INT64
 from tilewright.ops.checks import ANY, INTEGERS, axis_of, common_type, integers, scalar
-from tilewright.ops.containers import BOX, Interpreted, as_sequence, empty_optional, has_element, items_of
+from tilewright.ops.containers import BOX, Interpreted
 from tilewright.ops.indexing import Concat
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.runtime.array import Array
+from tilewright.support.boxes import as_sequence, empty_optional, has_element, items_of
 
 # Each piece is a Python object, and an empty tensor can have a huge axis.
 _MOST_PIECES = 1 << 24

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.dtypes import narrowed
 from tilewright.errors import InvalidArgumentError
 from tilewright.frontends.onnx.tensors import TensorInfo
-from tilewright.ops.containers import as_sequence, empty_optional, has_element, is_box, items_of
+from tilewright.support.boxes import as_sequence, empty_optional, has_element, is_box, items_of
 
 
 def to_input(info: TensorInfo, value: Any, to_tensor: Callable[[TensorInfo, Any], np.ndarray]) -> np.ndarray:

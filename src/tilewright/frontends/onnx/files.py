@@ -1,13 +1,16 @@
 """Reads an ONNX file into protobuf messages."""
 
 import importlib.util
+import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, BinaryIO
 
-from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
 from tilewright.support.forking import imported, lock
 
 Message = Any
@@ -29,8 +32,18 @@ def messages() -> ModuleType:
 
 
 def read_file(path: Path) -> bytes:
+    with open_file(path) as file:
+        return file.read()
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[BinaryIO]:
+    """It can seek, even if `path` is a pipe. A fault in opening or reading it becomes a Tilewright error."""
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            yield file if file.seekable() and path.is_file() else io.BytesIO(file.read())
+    except Error:
+        raise
     except FileNotFoundError:
         raise InvalidArgumentError("there is no such file.") from None
     except (OSError, ValueError) as error:

@@ -10,7 +10,7 @@ from tilewright.frontends.onnx.files import Message
 EXTERNAL = 1
 """ONNX's `data_location` for a tensor whose values are outside its message."""
 # Smaller tensors are most of a model's count, and almost none of its size.
-_LEAST_BYTES = 1024
+LEAST_BYTES = 1024
 # Tied weights name the same external data a few times. A small file could name it without end.
 _MOST_READINGS, _SPARE_BYTES = 4, 256 << 20
 
@@ -20,7 +20,7 @@ class Storage:
     """The external data of one model. What is not yet among the `blocks` is read from beside `path`, and added."""
 
     path: Path | None = None
-    blocks: dict[tuple[str, str], bytes] = field(default_factory=dict)
+    blocks: dict[tuple[str, str], bytes | memoryview] = field(default_factory=dict)
     """By location and offset. The program's constants are views of these."""
     sparse_elements: int = field(default=0, init=False)
     """Those of all the sparse tensors so far, with their zeros."""
@@ -45,9 +45,13 @@ class Storage:
         attributes = (attribute for node in model.graph.node for attribute in node.attribute)
         tensors = [*model.graph.initializer, *(attribute.t for attribute in attributes if attribute.HasField("t"))]
         for number, tensor in enumerate(tensors):
-            if tensor.data_location != EXTERNAL and len(data := tensor.raw_data) >= _LEAST_BYTES:
-                self.blocks["", str(number)] = data
-                tensor.ClearField("raw_data")
-                tensor.ClearField("external_data")
-                tensor.data_location = EXTERNAL
-                tensor.external_data.add(key="offset", value=str(number))
+            if tensor.data_location != EXTERNAL and len(data := tensor.raw_data) >= LEAST_BYTES:
+                self.hold(tensor, number, data)
+
+    def hold(self, tensor: Message, number: int, data: bytes) -> None:
+        """Keep the values of the main graph's tensor `number`, and make its message point here."""
+        self.blocks["", str(number)] = data
+        tensor.ClearField("raw_data")
+        tensor.ClearField("external_data")
+        tensor.data_location = EXTERNAL
+        tensor.external_data.add(key="offset", value=str(number))

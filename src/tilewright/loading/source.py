@@ -1,0 +1,48 @@
+"""A model as it was given: its ONNX graph, its weights and its options. It depends on no CPU and no release."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import TYPE_CHECKING
+
+from tilewright.frontends.onnx.files import Message, parse_model
+from tilewright.frontends.onnx.storage import Storage
+from tilewright.loading.options import Options
+from tilewright.support import forking
+
+if TYPE_CHECKING:
+    from tilewright.loading.translation import Translation
+
+
+class Source:
+    """`graph` is an ONNX model's bytes without its large tensors, which are in `storage`."""
+
+    def __init__(self, graph: bytes, storage: Storage, options: Options) -> None:
+        self.graph, self.storage, self.options = graph, storage, options
+        self.settings = options.settings()
+        self._translation: Translation | None = None
+
+    @classmethod
+    def of(cls, message: Message, storage: Storage, options: Options) -> Source:
+        storage.take_weights(message)
+        return cls(message.SerializeToString(), storage, options)
+
+    def translation(self) -> Translation:
+        """The first call imports the compiler. A model from a `.tw` file may never need it."""
+        if self._translation is None:
+            module = forking.imported("tilewright.loading.translation")
+            # A translation counts what it reads in the storage, so each has its own.
+            storage = Storage(self.storage.path, self.storage.blocks)
+            self._translation = module.Translation(parse_model(self.graph), storage, self.options, self.settings)
+        return self._translation
+
+    def release(self) -> None:
+        if self._translation is not None:
+            self._translation.release()
+
+    def fingerprint(self) -> str:
+        """Equal for two sources with the same graph, weights and options, whatever their threads."""
+        digest = hashlib.sha256(repr(self.options._replace(threads=None)).encode() + self.graph)
+        for _, block in sorted(self.storage.blocks.items()):
+            digest.update(block)
+        return digest.hexdigest()

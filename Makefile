@@ -5,13 +5,20 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint fuzz bench bench-apps bench-layers bench-pruning bench-startup bench-tiles bench-torch bench-transpose
+.PHONY: demo test test-windows test-arm lint fuzz bench bench-apps bench-layers bench-pruning bench-startup bench-tiles bench-torch bench-transpose
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python -m examples.demo $(if $(PHOTO),"$(PHOTO)") $(ARGS)
 
 test: $(VENV)/has-test $(VENV)/has-openvino $(VENV)/has-torch $(VENV)/has-apps
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# Emulation is slow, so these run a part of the tests. ARGS names others in their place: make test-arm ARGS=tests/ops
+test-windows: $(VENV)/has-emulation
+	VENV="$(VENV)" .ci/windows $(or $(ARGS),tests/systems tests/runtime/test_pool.py -k "not other_systems")
+
+test-arm: $(VENV)/has-emulation
+	VENV="$(VENV)" .ci/arm $(or $(ARGS),tests/systems/test_loading.py tests/systems/test_host.py)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -55,7 +62,7 @@ $(VENV)/created:
 	$(PYTHON) -m venv $(VENV)
 	@touch $@
 
-$(VENV)/has-dask $(VENV)/has-demo $(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: pyproject.toml $(VENV)/created
+$(VENV)/has-dask $(VENV)/has-demo $(VENV)/has-emulation $(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: pyproject.toml $(VENV)/created
 	$(INSTALL) --editable ".[$*]"
 	@touch $@
 

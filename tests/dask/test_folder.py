@@ -9,6 +9,7 @@ from PIL import Image
 
 import tilewright as tw
 from benchmarks.network import Network
+from tests.service.harness import linux, posix
 from tilewright.cli import folder_job, main
 
 
@@ -52,6 +53,7 @@ def test_photos_of_every_kind_give_the_result_of_their_colour(run, tmp_path):
         np.testing.assert_allclose(read(tmp_path / "out" / name), read(tmp_path / "out/RGB.tiff.npz"), atol=1e-6)
 
 
+@posix
 def test_files_that_fail_are_reported_and_the_rest_is_done(run, tmp_path):
     save(tmp_path / "in/z.npy")
     (tmp_path / "in/notes.txt").write_text("no image")
@@ -142,6 +144,7 @@ def test_another_jobs_results_are_neither_reused_nor_replaced(run, tmp_path, mod
     assert (tmp_path / "out/a.npy.npz").read_bytes() == before
 
 
+@posix
 def test_links_are_followed_once_and_results_are_not_inputs(run, tmp_path):
     save(tmp_path / "elsewhere/a.npy")
     (tmp_path / "in/linked").symlink_to(tmp_path / "elsewhere")
@@ -157,6 +160,7 @@ def test_results_may_not_land_in_the_input_folder(run, tmp_path):
     assert not list(tmp_path.rglob("*.npz"))
 
 
+@linux
 def test_names_that_a_file_system_confuses_do_not_share_a_result(run, tmp_path):
     for name in ("a.npy", "A.npy"):
         save(tmp_path / "in" / name)

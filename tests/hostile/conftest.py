@@ -1,6 +1,7 @@
 """Caps on memory and time, so that a limit that is missing fails its test and not the machine."""
 
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,12 +16,14 @@ def _too_slow(*_):
 @pytest.fixture(autouse=True)
 def capped(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CHECK", "1")
-    if not (statm := Path("/proc/self/statm")).exists():
-        pytest.skip("The caps need Linux.")
+    if sys.platform != "linux":
+        # The caps need Linux. The limits that they guard are the same on every system.
+        yield
+        return
     import resource
 
     limits, handler = resource.getrlimit(resource.RLIMIT_AS), signal.signal(signal.SIGPROF, _too_slow)
-    used = int(statm.read_text().split()[0]) * resource.getpagesize()
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + SPARE_MEMORY, limits[1]))
     signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
     yield

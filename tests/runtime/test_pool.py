@@ -1,6 +1,5 @@
 """The pool runs every task once, whoever turns up to help."""
 
-import os
 import subprocess
 import sys
 import textwrap
@@ -15,6 +14,7 @@ from hypothesis import strategies as st
 
 from tests.launch import launch
 from tests.runtime.relay import Relay
+from tests.service.harness import posix
 from tilewright.jit import FLOAT32, INT64, Status, compile_kernel
 from tilewright.runtime import dispatch, pool
 from tilewright.runtime.dispatch import LINE, PoolWord, WorkerWord
@@ -22,7 +22,6 @@ from tilewright.runtime.plan import NotFiniteError, Workspace
 from tilewright.runtime.planner import Planner, Settings
 
 CALLS = [5, 1, 40, 2, 0, 17]
-posix = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and signals")
 
 
 def meet(k, arrived, threads):
@@ -174,16 +173,15 @@ def test_a_child_forked_amid_runs_and_compiles_has_a_working_pool():
     assert output_of(script) == ["0"] * 5
 
 
-@posix
 def test_ctrl_c_stops_a_long_run_and_leaves_the_pool_usable():
     script = """
-        import signal
+        import signal, threading
 
         endless, short = Relay(2, [1_000_000], rounds=10_000_000), Relay(2, [9, 9])
         short.runs_in_order()
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
-            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
             endless.runs_in_order()
         except KeyboardInterrupt:
             print(short.runs_in_order())

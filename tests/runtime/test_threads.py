@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.service.harness import linux
 from tilewright import InvalidArgumentError
 from tilewright.runtime import threads
 from tilewright.runtime.dispatch import MAX_THREADS
@@ -38,6 +39,7 @@ def test_a_bad_count_is_refused_by_name(monkeypatch, count):
         resolve_threads(None)
 
 
+@linux
 @pytest.mark.parametrize(
     ("membership", "files", "expected"),
     [

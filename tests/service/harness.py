@@ -14,6 +14,8 @@ ROOT = Path(__file__).parents[2]
 DEADLINE = 120
 """Seconds. Only a hang takes so long."""
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or POSIX files")
+windows = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
 
 
 def network(seed=0, width=32):

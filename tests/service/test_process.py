@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 from tests.models import build, node
-from tests.service.harness import finish, lines_of, linux, start
-
-pytestmark = linux
+from tests.service.harness import finish, lines_of, linux, posix, start
 
 # Each call compiles a kernel that no cache holds, and drops the one before.
 COMPILE_ANEW = """
@@ -30,6 +28,7 @@ FORK = """
 """
 
 
+@posix
 def test_a_child_forked_amid_loads_runs_and_compiles_works(model_path):
     script = """
         def keep_busy(work):
@@ -51,6 +50,7 @@ def test_a_child_forked_amid_loads_runs_and_compiles_works(model_path):
     assert lines_of(COMPILE_ANEW + FORK + script, model_path) == ["0"] * 10
 
 
+@posix
 def test_a_fork_waits_for_a_thread_that_is_dropping_a_kernel():
     script = """
         import llvmlite.binding as llvm
@@ -69,6 +69,7 @@ def test_a_fork_waits_for_a_thread_that_is_dropping_a_kernel():
     assert lines_of(COMPILE_ANEW + FORK + script) == ["0"]
 
 
+@posix
 def test_a_fork_waits_for_the_imports_of_a_first_load(model_path):
     script = """
         def linger(event, arguments):
@@ -106,6 +107,7 @@ def test_the_interpreter_exits_cleanly_amid_runs_and_compiles(model_path):
         assert finish(process) == ["(1, 32, 24, 24)"]
 
 
+@posix
 def test_ctrl_c_ends_a_run_of_many_minutes_and_the_model_works_on(tmp_path):
     weights = {"w": np.full((1, 1, 301, 301), 1 / 301**2, np.float32)}
     nodes = [node("Conv", f"x{layer} w", f"x{layer + 1}", pads=[150] * 4) for layer in range(50)]
@@ -167,6 +169,7 @@ def test_ctrl_c_at_each_call_inside_llvmlite_arrives_and_frees_nothing_twice():
     assert lines_of(COMPILE_ANEW + script) == ["True True"]
 
 
+@posix
 def test_ctrl_c_at_any_moment_of_a_compile_or_a_cold_call_harms_nothing(model_path):
     script = """
         import ctypes, gc, signal, threading
@@ -191,6 +194,7 @@ def test_ctrl_c_at_any_moment_of_a_compile_or_a_cold_call_harms_nothing(model_pa
     assert lines_of(COMPILE_ANEW + script, model_path) == ["None"]
 
 
+@linux
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="reads MXCSR")
 def test_the_callers_floating_point_mode_survives_runs_and_errors(tmp_path):
     inputs = {"x": np.ones(1, np.float32), "i": np.zeros(1, np.int64)}

@@ -69,8 +69,10 @@ def test_the_default_count_follows_affinity_quota_and_environment(model_path, tm
         (tmp_path / name).write_text(text)
     script = """
         from pathlib import Path
+        from tilewright.jit.host import linux
         from tilewright.runtime import cgroups
 
+        linux.CPUS = Path(sys.argv[2], "undescribed")
         cgroups.ROOT, cgroups.MEMBERSHIP = Path(sys.argv[2]), Path(sys.argv[2], "membership")
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         print(tw.load(sys.argv[1]).threads)

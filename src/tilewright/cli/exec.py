@@ -1,6 +1,8 @@
 """`tilewright exec`: run a Python program with Tilewright in the place of onnxruntime."""
 
+import ctypes
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -29,5 +31,13 @@ def execute(
     search_path = os.pathsep.join(filter(None, [str(_REDIRECT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": search_path}
     if os.name == "nt":  # There, execve gives the prompt back before the program ends.
-        raise typer.Exit(subprocess.call(command, env=environment))
+        raise typer.Exit(_run_as_child(command, environment))
     os.execve(sys.executable, command, environment)
+
+
+def _run_as_child(command: list[str], environment: dict[str, str]) -> int:
+    """Ctrl-C reaches every process of a Windows console. The program alone decides what it means."""
+    signal.signal(signal.SIGINT, lambda number, frame: None)
+    status = subprocess.call(command, env=environment)
+    # Windows gives a status such as Ctrl-C's 0xC000013A without a sign, and Python can exit only with a signed one.
+    return ctypes.c_int32(status).value

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import stat
+import sys
 import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
@@ -125,7 +127,7 @@ class Job:
             return
         try:
             with os.scandir(folder) as scan:
-                paths = sorted(Path(entry) for entry in scan if not entry.name.startswith("."))
+                paths = sorted(Path(entry) for entry in scan if not _is_hidden(entry))
         except OSError as error:
             failures.append(f"{folder}: cannot list the folder: {error.strerror}")
             return
@@ -136,6 +138,13 @@ class Job:
                 yield path
             else:
                 failures.append(f"{path}: it is not a regular file, or is a link that leads nowhere.")
+
+
+def _is_hidden(entry: os.DirEntry[str]) -> bool:
+    """Windows hides files by an attribute, and leaves such files among photos: Thumbs.db and desktop.ini."""
+    if sys.platform == "win32" and entry.stat(follow_symlinks=False).st_file_attributes & stat.FILE_ATTRIBUTE_HIDDEN:
+        return True
+    return entry.name.startswith(".")
 
 
 def _stamp(path: Path) -> bytes:

@@ -20,8 +20,8 @@ def info() -> None:
         "Libraries": _libraries,
         "CPU": _cpu,
         "Target": _target,
-        "Threads": lambda: f"{resolve_threads(None)} (usable cores: {usable_cores()} of {os.cpu_count()})",
-        "Memory": lambda: f"{mebibytes(room.size)} left {room.place}" if (room := headroom()) else "unknown",
+        "Threads": lambda: f"{resolve_threads(None)} (usable cores: {usable_cores()}; logical CPUs: {os.cpu_count()})",
+        "Memory": _memory,
         "Cache": describe_cache,
         "Environment": _environment,
     }
@@ -40,6 +40,11 @@ def describe_cache() -> str:
     return f"{cache.cache_folder()} ({usage}" + (f"; it cannot be written: {fault})" if fault else ")")
 
 
+def _memory() -> str:
+    room = headroom()
+    return f"{mebibytes(room.size)} left {room.place}" if room else "not checked before a run"
+
+
 def _libraries() -> str:
     from importlib.metadata import distributions
 
@@ -50,7 +55,8 @@ def _libraries() -> str:
 
 def _cpu() -> str:
     best = host_targets()[0]
-    return f"{cpu_name()} ({platform.machine()}), L1 {best.l1_bytes >> 10} KiB, L2 {best.l2_bytes >> 10} KiB"
+    caches = f"L1 {best.l1_bytes >> 10} KiB, L2 {best.l2_bytes >> 10} KiB, lines of {best.line_bytes} bytes"
+    return f"{cpu_name()} ({platform.machine()}), {caches}"
 
 
 def _target() -> str:

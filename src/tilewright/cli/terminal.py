@@ -1,10 +1,17 @@
 """Printing. Names from a model or a file stay text: no markup is read, and no control character gets through."""
 
+import io
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tilewright.errors import Error
+
+
+def escape_unencodable_output() -> None:
+    """On Windows a pipe or a file gets a legacy code page, and a letter outside it would end the command."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def show(text: object = "") -> None:

@@ -55,7 +55,7 @@ _SPINS = 256
 # About a millisecond of yields, which spans the Python between two runs. Then a worker sleeps.
 _YIELDS = 2000
 # Python handles Ctrl-C only when native code returns.
-_PAUSE_NANOSECONDS = 200_000_000
+_PAUSE_NANOSECONDS = 100_000_000
 
 
 def run_job(k: Builder) -> None:

@@ -1,7 +1,7 @@
 """How much more memory this process can fill before the kernel kills it.
 
-Linux grants almost any allocation, and finds the pages only when they are first written. Other systems need no
-such check: Windows refuses a block that it cannot back, and macOS adds swap as it goes.
+Linux and macOS grant almost any allocation, and find the pages only when they are first written. Windows needs no
+such check, because it refuses a block that its memory and its page file cannot back.
 """
 
 import ctypes
@@ -15,7 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.jit import engine
+from tilewright.jit.host import macos
 from tilewright.runtime import cgroups
+from tilewright.support.forking import imported
 
 MEMINFO = Path("/proc/meminfo")
 # By cgroup version: the files of the limit and of the usage, and the parts of that usage which the kernel can drop.
@@ -33,12 +35,23 @@ class Headroom(NamedTuple):
 
 
 def headroom() -> Headroom | None:
-    """The tightest of the machine's and the control groups', or None where no check is made."""
-    if sys.platform != "linux":
-        return None
+    """None where no check is made."""
     # Some memory is free for the asking but in no count, such as ZFS's cache and a control group's swap.
     if os.environ.get("TILEWRIGHT_MEMORY_CHECK") == "0":
         return None
+    if sys.platform == "darwin":
+        return _macos_headroom()
+    return _linux_headroom() if sys.platform == "linux" else None
+
+
+def _macos_headroom() -> Headroom:
+    """An upper bound: macOS compresses pages, and adds swap files for as long as the disk has room."""
+    free_disk = imported("shutil").disk_usage("/").free
+    return Headroom(macos.sysctl("hw.memsize") + free_disk, "in this machine's memory and on its disk")
+
+
+def _linux_headroom() -> Headroom | None:
+    """The tightest of the machine's and the control groups'."""
     rooms, machine = [], _counts(MEMINFO)
     if "MemAvailable:" in machine:
         rooms.append(Headroom((machine["MemAvailable:"] + machine.get("SwapFree:", 0)) << 10, "on this machine"))

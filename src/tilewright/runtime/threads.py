@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from tilewright.errors import InvalidArgumentError
+from tilewright.jit import host
 from tilewright.runtime import cgroups
 from tilewright.runtime.dispatch import MAX_THREADS
 
@@ -21,8 +22,8 @@ def resolve_threads(threads: int | None) -> int:
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *_own_quotas()])
+    """Physical cores: two threads on one core share its multiply-add units, and halve each other's caches."""
+    return min([host.physical_cores(), *_own_quotas()])
 
 
 @cache

@@ -37,4 +37,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
+        # Windows cannot delete a read-only file, which this one is if the old one was.
+        with contextlib.suppress(OSError):
+            partial.chmod(0o600)
         partial.unlink(missing_ok=True)

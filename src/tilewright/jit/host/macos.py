@@ -1,0 +1,37 @@
+"""macOS describes its CPUs through sysctl. Performance level 0 is the fastest kind of core."""
+
+import ctypes
+from collections.abc import Iterator
+from functools import cache
+
+from tilewright.jit.host.caches import Cache
+
+
+def physical_cores() -> int | None:
+    """A task on an efficiency core takes several times as long, and every other thread would wait for it."""
+    return _of_fastest_cores("physicalcpu")
+
+
+def data_caches() -> Iterator[Cache]:
+    line_bytes = sysctl("hw.cachelinesize")
+    threads_per_core = max(_of_fastest_cores("logicalcpu") // max(_of_fastest_cores("physicalcpu"), 1), 1)
+    yield Cache(1, _of_fastest_cores("l1dcachesize"), line_bytes, cores=1)
+    yield Cache(2, _of_fastest_cores("l2cachesize"), line_bytes, sysctl("hw.perflevel0.cpusperl2") // threads_per_core)
+
+
+def arm_features() -> set[str]:
+    return {"dotprod"} if sysctl("hw.optional.arm.FEAT_DotProd") else set()
+
+
+def _of_fastest_cores(name: str) -> int:
+    """Before macOS 12 there are no performance levels."""
+    return sysctl(f"hw.perflevel0.{name}") or sysctl(f"hw.{name}")
+
+
+@cache
+def sysctl(name: str) -> int:
+    """0 for a name that this system lacks. A 32-bit value fills the low half of the result."""
+    value, size = ctypes.c_uint64(0), ctypes.c_size_t(8)
+    library = ctypes.CDLL(None)
+    failed = library.sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return 0 if failed else value.value

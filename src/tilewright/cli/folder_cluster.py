@@ -1,4 +1,4 @@
-"""Deals a folder's files out to the workers of a Dask cluster."""
+"""Distributes a folder's files among the workers of a Dask cluster."""
 
 import itertools
 import logging
@@ -60,8 +60,8 @@ def process_on_cluster(job: Job, model: Model, names: Sequence[str], address: st
 
 
 def _process(parcel: Parcel, job: Job, name: bytes) -> str | None:
-    return job.process(parcel.opened(_as_it_is), name.decode(errors="surrogateescape"))
+    return job.process(parcel.opened(_unchanged), name.decode(errors="surrogateescape"))
 
 
-def _as_it_is(model: Model) -> Model:
+def _unchanged(model: Model) -> Model:
     return model

@@ -10,14 +10,14 @@ import numpy as np
 
 from tilewright.compiler.program import Program
 from tilewright.dask.reach import Track
-from tilewright.dask.survey import Survey, cut_axes
+from tilewright.dask.shape_trace import ShapeTrace, cut_axes
 from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
 from tilewright.ops.operator import Spec
 from tilewright.runtime.memory import ceil_div
 
 # Any real model's strides divide this, so it takes sizes that are multiples of it.
 _ROUND_SIZE = 2**8 * 3**2 * 5
-# Resize counts in float32, which is exact up to 2**24. A longer axis is surveyed at a shorter size, which is this or
+# Resize counts in float32, which is exact up to 2**24. A longer axis is traced at a shorter size, which is this or
 # a little more, and has the same remainders.
 _LONGEST = 2**19
 # A default tile's largest tensor. A run holds about three times this.
@@ -25,7 +25,7 @@ _TENSOR_BYTES = 128 << 20
 _MOST_PIXELS = 1 << 20
 
 
-class Cut(NamedTuple):
+class TileSpan(NamedTuple):
     """One tile, along one axis."""
 
     read: range
@@ -37,7 +37,7 @@ class Cut(NamedTuple):
 class Grid(NamedTuple):
     """Lists have an entry for the batch, and one for each spatial axis."""
 
-    cuts: list[list[Cut]]
+    cuts: list[list[TileSpan]]
     out_axes: list[int]
     out: Spec
     """The result. Its sizes along `out_axes` are those of the cuts."""
@@ -46,17 +46,17 @@ class Grid(NamedTuple):
 def plan_grid(program: Program, given: Spec, stated: Spec | None, tile: Sequence[int] | None) -> Grid:
     """`stated` is the input that the file fixes, if it does."""
     sizes = [given.shape[axis] for axis in cut_axes(given.rank)]
-    whole, padding = _survey_whole(program, given, stated)
+    whole, padding = _trace_whole(program, given, stated)
     (output,) = program.outputs
     if output not in whole.tracks:
         raise UnsupportedError("its output does not depend on the pixels.")
     tracks, out, alignments = whole.tracks[output], whole.specs[output], whole.alignments()
     sides = [1, *(tile or _default_tile(whole))]
     cuts = []
-    for size, pad, surveyed, track, side, alignment, shortest in zip(
+    for size, pad, traced, track, side, alignment, shortest in zip(
         sizes, padding, whole.sizes, tracks, sides, alignments, whole.shortest()
     ):
-        out_size = out.shape[track.axis] + int((size + pad - surveyed) / track.step)
+        out_size = out.shape[track.axis] + int((size + pad - traced) / track.step)
         axis = _Axis(size + pad, out_size, track, alignment)
         cuts.append(axis.cut(ceil_div(side, alignment) * alignment, shortest, out_size - int(pad / track.step)))
     if not all(cuts):
@@ -66,7 +66,7 @@ def plan_grid(program: Program, given: Spec, stated: Spec | None, tile: Sequence
     shapes.add((1, *(size + alignment for size, alignment in zip(whole.sizes[1:], alignments[1:]))))
     for batch, *space in sorted(shapes):
         try:
-            Survey.of(program, Spec(given.dtype, (batch, given.shape[1], *space)), whole)
+            ShapeTrace.of(program, Spec(given.dtype, (batch, given.shape[1], *space)), whole)
         except InvalidArgumentError as error:
             raise UnsupportedError(f"{error} It holds a size, and so fails on an input of size {space}.") from None
     return Grid(cuts, [track.axis for track in tracks], out)
@@ -78,7 +78,7 @@ class _Axis(NamedTuple):
     track: Track
     alignment: int
 
-    def cut(self, side: int, shortest: int, kept: int) -> list[Cut]:
+    def cut(self, side: int, shortest: int, kept: int) -> list[TileSpan]:
         """Tiles that give the first `kept` outputs.
 
         Each starts on a multiple of the alignment, and ends a multiple of it short of the axis's end. So every op
@@ -94,11 +94,11 @@ class _Axis(NamedTuple):
             length = max(shortest, len(need)) if part is parts[-1] else usual
             start = min(need.start, self.size - length)
             skipped = int(start / self.track.step)
-            cuts.append(Cut(range(start, start + length), range(part.start - skipped, part.stop - skipped)))
+            cuts.append(TileSpan(range(start, start + length), range(part.start - skipped, part.stop - skipped)))
         return cuts
 
     def _needed(self, part: range) -> range:
-        _, step, before, after = self.track
+        step, before, after = self.track.step, self.track.before, self.track.after
         start = self._aligned(math.floor((part.start - before) * step))
         stop = self.size - self._aligned(math.floor((self.out_size - after - part.stop) * step))
         return range(start, stop)
@@ -107,48 +107,52 @@ class _Axis(NamedTuple):
         return max(pixels, 0) // self.alignment * self.alignment
 
 
-def _survey_whole(program: Program, given: Spec, stated: Spec | None) -> tuple[Survey, list[int]]:
-    """The survey of the array, and the least padding of each axis that gives it a size that the model takes."""
+def _trace_whole(program: Program, given: Spec, stated: Spec | None) -> tuple[ShapeTrace, list[int]]:
+    """The trace of the array, and the least padding of each axis that gives it a size that the model takes."""
     batch, channels, *space = given.shape
     # A file that fixes its size may have its batch of 1 in its constants too.
     batch = 1 if stated else batch
 
-    def survey(sizes: Sequence[int]) -> Survey:
+    def trace(sizes: Sequence[int]) -> ShapeTrace:
         period = 16 * _ROUND_SIZE
         shortened = [size - max(size - _LONGEST, 0) // period * period for size in sizes]
-        return Survey.of(program, Spec(given.dtype, (batch, channels, *shortened)))
+        return ShapeTrace.of(program, Spec(given.dtype, (batch, channels, *shortened)))
 
     try:
-        return survey(space), [0] * (1 + len(space))
+        return trace(space), [0] * (1 + len(space))
     except InvalidArgumentError as error:
         refusal = error
     for known in ([_ROUND_SIZE] * len(space), *([list(stated.shape[2:])] if stated else [])):
-        with suppress(InvalidArgumentError, StopIteration):
-            padding = []
-            for axis, alignment in enumerate(survey(known).alignments()[1:]):
-                trials = ([*known[:axis], space[axis] + pad, *known[axis + 1 :]] for pad in range(alignment))
-                padding.append(next(pad for pad, sizes in enumerate(trials) if _runs(survey, sizes)))
-            return survey(np.add(space, padding).tolist()), [0, *padding]
+        with suppress(InvalidArgumentError):
+            alignments = trace(known).alignments()[1:]
+            found = [_least_padding(trace, known, axis, space[axis], most) for axis, most in enumerate(alignments)]
+            padding = [pad for pad in found if pad is not None]
+            if len(padding) == len(space):
+                return trace(np.add(space, padding).tolist()), [0, *padding]
     raise refusal
 
 
-def _runs(survey: Callable[[Sequence[int]], Survey], sizes: Sequence[int]) -> bool:
-    try:
-        survey(sizes)
-    except Error:
-        return False
-    return True
+def _least_padding(
+    trace: Callable[[Sequence[int]], ShapeTrace], known: list[int], axis: int, size: int, alignment: int
+) -> int | None:
+    """What makes `size` one that the model takes on `axis`, while the other axes have sizes that are `known` to run."""
+    for padding in range(alignment):
+        with suppress(Error):
+            trace([*known[:axis], size + padding, *known[axis + 1 :]])
+            return padding
+    return None
 
 
-def _default_tile(whole: Survey) -> list[int]:
+def _default_tile(whole: ShapeTrace) -> list[int]:
     """As large as the memory allows, but never narrower than the halo on its two sides together."""
     pixels, sides = min(_MOST_PIXELS, _TENSOR_BYTES / whole.bytes_per_pixel()), {}
-    # What a short axis leaves goes to the longer ones.
+    # Shortest first: the pixels that a short axis cannot use go to the longer ones.
     axes = sorted(zip(whole.sizes[1:], itertools.count(), whole.alignments()[1:], whole.shortest()[1:]))
     for number, (size, axis, alignment, halo) in enumerate(axes):
         window = int(pixels ** (1 / (len(axes) - number)))
         # Zarr chunks tend to be powers of two, and a tile that is a multiple of them reads the fewest.
-        unit = math.lcm(alignment, 1 << (max(window - halo, 8) // 8).bit_length() - 1)
+        eighth = max(window - halo, 8) // 8
+        unit = math.lcm(alignment, 1 << (eighth.bit_length() - 1))
         sides[axis] = size if size <= window else max((window - halo) // unit * unit, halo)
         pixels /= min(size, sides[axis] + halo)
     return [sides[axis] for axis in range(len(axes))]

@@ -1,4 +1,4 @@
-"""How far the damage from a tile's cut edge spreads along one axis, through one op."""
+"""Receptive fields: how far from a tile's edge one op's results differ from the whole image's, along one axis."""
 
 from dataclasses import dataclass
 from fractions import Fraction
@@ -24,7 +24,7 @@ class Track(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Gathering:
+class WindowMap:
     """Output j reads `span` inputs from j * stride - padding on."""
 
     stride: int = 1
@@ -40,7 +40,7 @@ class Gathering:
 
 
 @dataclass(frozen=True)
-class Spreading:
+class TransposedWindowMap:
     """Input i adds to `span` outputs from i * stride - padding on."""
 
     stride: int
@@ -54,7 +54,7 @@ class Spreading:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class ResizeMap:
     """A resize by `scale`, whose filter is the same at every multiple of the scale's denominator."""
 
     how: Filter
@@ -74,4 +74,4 @@ class Sampling:
         return Track(track.axis, track.step / self.scale, int(before), int(after))
 
 
-Move = Gathering | Spreading | Sampling
+AxisMap = WindowMap | TransposedWindowMap | ResizeMap

@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from tilewright.convolution.geometry import Window
-from tilewright.dask.reach import Gathering, Move, Sampling, Spreading
+from tilewright.dask.reach import AxisMap, ResizeMap, TransposedWindowMap, WindowMap
 from tilewright.errors import UnsupportedError
 from tilewright.ops import arrangement, casts, convolution, indexing, normalisation, pooling, reduction, shapes, views
 from tilewright.ops.checks import axis_of, integers, inverse
@@ -20,7 +20,7 @@ from tilewright.runtime.array import Shape
 
 # A tile starts on a multiple of a scale's denominator. A large one is a ratio of odd sizes, or 1/3 in float32.
 _LARGEST_DENOMINATOR = 64
-_ANCHORED = ("align_corners", "tf_crop_and_resize")
+_WHOLE_IMAGE_COORDINATES = ("align_corners", "tf_crop_and_resize")
 
 
 class Use(NamedTuple):
@@ -44,9 +44,9 @@ class Use(NamedTuple):
 
 @dataclass(frozen=True)
 class Effect:
-    """What an op does to each axis of an input, by its number there. An axis that is in neither table stays put."""
+    """What an op does to each axis of an input, by its number there. An axis that is in neither table is unchanged."""
 
-    moves: Mapping[int, Move] = field(default_factory=dict)
+    maps: Mapping[int, AxisMap] = field(default_factory=dict)
     places: Mapping[int, int] = field(default_factory=dict)
 
 
@@ -60,12 +60,13 @@ def effect_of(operator: Operator, use: Use) -> Effect:
 
 
 def _refuse_along(axes: Collection[int], use: Use) -> None:
-    for axis in set(axes).intersection(use.axes):
+    if tiled := set(axes).intersection(use.axes):
+        axis = min(tiled)
         name = f"axis {use.axes.index(axis) + 1}" if axis != use.axes[0] else "the batch"
         raise UnsupportedError(f"it is global: it works along the whole of {name} of the array.")
 
 
-def _refuse_patterns(shapes: Sequence[Shape], use: Use) -> None:
+def _refuse_per_pixel_parameters(shapes: Sequence[Shape], use: Use) -> None:
     """Operands that are not the image have to be the same at every pixel."""
     for shape in shapes:
         if any(axis - use.x.rank >= -len(shape) and shape[axis - use.x.rank] != 1 for axis in use.axes):
@@ -89,20 +90,20 @@ def _concat(operator: indexing.Concat, use: Use) -> Effect:
     return _along([axis_of(operator.axis, use.x.rank)], use)
 
 
-def _sliding(kind: type[Gathering | Spreading], window: Window) -> Effect:
+def _sliding(kind: type[WindowMap | TransposedWindowMap], window: Window) -> Effect:
     axes = enumerate(zip(window.strides, window.taps, window.dilations, window.padding), 2)
     return Effect({axis: kind(stride, (taps - 1) * gap + 1, padding) for axis, (stride, taps, gap, padding) in axes})
 
 
 def _convolution(operator: convolution.Convolving, use: Use) -> Effect:
     _refuse_along([1], use)
-    kind = Spreading if isinstance(operator, convolution.ConvTranspose) else Gathering
+    kind = TransposedWindowMap if isinstance(operator, convolution.ConvTranspose) else WindowMap
     return _sliding(kind, operator.problem(use.x, use.inputs[1]).window)
 
 
 def _blocks(operator: arrangement.Blocks, use: Use) -> Effect:
     _refuse_along([1], use)
-    kind = Spreading if isinstance(operator, arrangement.DepthToSpace) else Gathering
+    kind = TransposedWindowMap if isinstance(operator, arrangement.DepthToSpace) else WindowMap
     return Effect(dict.fromkeys((2, 3), kind(operator.blocksize, operator.blocksize)))
 
 
@@ -110,51 +111,56 @@ def _pad(operator: arrangement.Pad, use: Use) -> Effect:
     widths = arrangement.pad_widths(use.x.rank, use.inputs[1], use.optional(3))
     if operator.mode == "wrap":
         _refuse_along([axis for axis, width in enumerate(widths) if max(width) > 0], use)
-    copies = operator.mode != "constant"
-    return Effect(
-        {axis: Gathering(padding=a, mirrored=copies * (abs(a) + abs(b))) for axis, (a, b) in enumerate(widths)}
-    )
+    maps = {}
+    for axis, (before, after) in enumerate(widths):
+        mirrored = 0 if operator.mode == "constant" else abs(before) + abs(after)
+        maps[axis] = WindowMap(padding=before, mirrored=mirrored)
+    return Effect(maps)
 
 
 def _slice(operator: views.Slice, use: Use) -> Effect:
     spans = views.spans_of(use.x.shape, *(spec and spec.value for spec in use.inputs[1:]))
-    # A span of one element has forgotten its step.
-    steps = dict(zip(spans, integers(given, "steps") if (given := use.optional(4)) else [1] * len(spans)))
+    # The steps are read from the input, because a span of one element does not keep its own.
+    given = use.optional(4)
+    steps = dict(zip(spans, integers(given, "steps") if given else [1] * len(spans)))
     _refuse_along([axis for axis, step in steps.items() if step < 0], use)
-    return Effect({axis: Gathering(step, padding=-spans[axis].start) for axis, step in steps.items()})
+    return Effect({axis: WindowMap(step, padding=-spans[axis].start) for axis, step in steps.items()})
 
 
 def _resize(operator: Resizing, use: Use) -> Effect:
-    how, moves = operator.filter(), {}
+    how, maps = operator.filter(), {}
     for axis, stretch in operator.stretches(use.x.shape, *use.inputs[1:]).items():
         scale = Fraction(stretch.over) / Fraction(stretch.under)
         if scale == 1 and stretch.size == stretch.out_size and stretch.crop == (0, 1):
             continue
-        if how.coordinates in _ANCHORED:
+        if how.coordinates in _WHOLE_IMAGE_COORDINATES:
             raise UnsupportedError(f"with {how.coordinates}, where a pixel samples depends on the whole image's size.")
         if scale.denominator > _LARGEST_DENOMINATOR:
             raise UnsupportedError(
                 f"it takes {stretch.size} pixels to {stretch.out_size} by the scale {float(scale):.9g}, which does not "
                 "repeat from tile to tile. If that follows from the array's size, pad the array to a rounder one."
             )
-        if how[:2] == ("nearest", "half_pixel_symmetric") and stretch.size * scale != stretch.out_size:
+        is_symmetric_nearest = how.mode == "nearest" and how.coordinates == "half_pixel_symmetric"
+        if is_symmetric_nearest and stretch.size * scale != stretch.out_size:
             raise UnsupportedError("with half_pixel_symmetric, rounding errors pick the nearest pixel at this size.")
-        moves[axis] = Sampling(how, scale)
-    return Effect(moves)
+        maps[axis] = ResizeMap(how, scale)
+    return Effect(maps)
 
 
 def _reshape(operator: shapes.Reshaping, use: Use) -> Effect:
-    """An axis lives on where the axes before it hold as many elements as they did. So a pixel shuffle is local."""
-    old, new, places, moves = use.x.shape, use.out.shape, dict[int, int](), dict[int, Move]()
+    """An axis is kept if the axes before it hold as many elements as they did. So a pixel shuffle is local."""
+    old, new = use.x.shape, use.out.shape
+    places: dict[int, int] = {}
+    maps: dict[int, AxisMap] = {}
     for axis in sorted(use.axes):
         later = range(max(places.values(), default=-1) + 1, len(new))
         starts = [place for place in later if math.prod(new[:place]) == math.prod(old[:axis])]
         place = next((place for place in starts if new[place] == old[axis]), starts[-1] if starts else None)
-        if place is None or new[place] % old[axis] and old[axis] % new[place]:
+        if place is None or (new[place] % old[axis] and old[axis] % new[place]):
             raise UnsupportedError(f"it is global: from {old} to {new}, it merges an axis of the image with another.")
         places[axis], factor = place, max(new[place] // old[axis], old[axis] // new[place])
-        moves[axis] = Spreading(factor, factor) if new[place] > old[axis] else Gathering(factor, factor)
-    return Effect(moves, places)
+        maps[axis] = TransposedWindowMap(factor, factor) if new[place] > old[axis] else WindowMap(factor, factor)
+    return Effect(maps, places)
 
 
 def _expand(operator: views.Expand, use: Use) -> Effect:
@@ -166,21 +172,21 @@ def _expand(operator: views.Expand, use: Use) -> Effect:
 def _gather(operator: indexing.Gather, use: Use) -> Effect:
     along, added = axis_of(operator.axis, use.x.rank), use.out.rank - use.x.rank
     _refuse_along([along], use)
-    return Effect(places={axis: axis + added * (axis > along) for axis in use.axes})
+    return Effect(places={axis: axis + added if axis > along else axis for axis in use.axes})
 
 
 def _normalisation(operator: normalisation.Normalisation, use: Use) -> Effect:
     view, axes = operator.view(use.x.shape)
     # A view that splits the channels is that of a group norm, which spans all that follows the batch.
     _refuse_along(axes if view == use.x.shape else range(1, use.x.rank), use)
-    _refuse_patterns([operator.aligned(spec.shape, use.x.shape) for spec in use.inputs[1:] if spec], use)
+    _refuse_per_pixel_parameters([operator.aligned(spec.shape, use.x.shape) for spec in use.inputs[1:] if spec], use)
     return Effect()
 
 
 def _matmul(operator: MatMul, use: Use) -> Effect:
     if operator.transpose_a or use.inputs[1].rank != 2:
         raise UnsupportedError("only a product of each pixel's channels with one matrix is local.")
-    _refuse_patterns([spec.shape for spec in use.inputs[2:] if spec], use)
+    _refuse_per_pixel_parameters([spec.shape for spec in use.inputs[2:] if spec], use)
     return _along([use.x.rank - 1], use)
 
 
@@ -188,7 +194,7 @@ _RULES: dict[type, Callable[[Any, Use], Effect]] = {
     Elementwise: _elementwise,
     casts.CastLike: lambda operator, use: Effect(),
     convolution.Convolving: _convolution,
-    pooling.Pooling: lambda operator, use: _sliding(Gathering, operator.window(use.x.shape)),
+    pooling.Pooling: lambda operator, use: _sliding(WindowMap, operator.window(use.x.shape)),
     Resizing: _resize,
     arrangement.Blocks: _blocks,
     arrangement.Pad: _pad,

@@ -97,8 +97,12 @@ def _check_arguments(model: Model, array: da.Array) -> None:
         )
 
 
+def _is_positive_integer(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value > 0)
+
+
 def _sides(tile: Any, rank: int) -> list[int]:
     sides = list(tile) if isinstance(tile, Sequence) else [tile] * rank
-    if len(sides) != rank or not all(isinstance(x, int | np.integer) and x is not True and x > 0 for x in sides):
+    if len(sides) != rank or not all(map(_is_positive_integer, sides)):
         raise InvalidArgumentError(f"tile is {tile!r}, but must be a positive integer, or {rank}: one for each axis.")
     return list(map(operator.index, sides))

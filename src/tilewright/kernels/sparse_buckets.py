@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.jit import INT64, Builder, Status, Value, View
 from tilewright.kernels.sparse_entries import low_bits, unpack
-from tilewright.kernels.sparse_scatter import advance, clear, running_sum
+from tilewright.kernels.sparse_scatter import clear, post_increment, running_sum
 
 WORD, _DOUBLE_WORD = np.dtype(np.uint32), np.dtype(np.uint64)
 
@@ -32,19 +32,21 @@ class Records(NamedTuple):
         return self.key_words + max(1, self.payload.itemsize // 4)
 
     def load(self, row: View) -> Record:
-        key, payload = _join(row, 0, self.key_words), _join(row, self.key_words, self.words - self.key_words)
+        key = _load_words(row, 0, self.key_words)
+        payload = _load_words(row, self.key_words, self.words - self.key_words)
         return key.astype(INT64), payload.astype(self.payload)
 
     def store(self, row: View, record: Record) -> None:
-        for start, words, item in zip((0, self.key_words), (self.key_words, self.words - self.key_words), record):
-            row.store(start, value=item.astype(WORD if words == 1 else _DOUBLE_WORD).reinterpret(WORD))
+        key, payload = record
+        _store_words(row, 0, self.key_words, key)
+        _store_words(row, self.key_words, self.words - self.key_words, payload)
 
 
 def sort_buckets(k: Builder, records: Records, rank: int, compressed: bool) -> None:
     """Sort bucket `task` by `passes` digits of `digit_bits`, the lowest of which starts at the bit `sorted_bits`.
 
     The planes may be the outputs' own memory. CSR stores only the last field, and notes in `ends` where each row
-    that has entries ends.
+    that has entries ends. The passes alternate between the two `halves` of the scratch.
     """
     starts, values = k.tensor("starts", records.index_type, 1), k.tensor("out_values", records.payload, 1)
     planes = [k.tensor(f"plane{number}", records.index_type, 1) for number in range(records.planes)]
@@ -61,7 +63,7 @@ def sort_buckets(k: Builder, records: Records, rank: int, compressed: bool) -> N
     def from_planes(position: Value) -> Record:
         key = planes[0].load(first + position).astype(INT64)
         if len(planes) == 2:
-            key = key & 0xFFFFFFFF | planes[1].load(first + position).astype(INT64) << 32
+            key = (key & 0xFFFFFFFF) | (planes[1].load(first + position).astype(INT64) << 32)
         return key, values.load(first + position)
 
     def radix_pass(number: Value, read: Callable[[Value], Record]) -> None:
@@ -69,12 +71,12 @@ def sort_buckets(k: Builder, records: Records, rank: int, compressed: bool) -> N
         mask = low_bits(k.minimum(digit_bits, shift - lowest))
         clear(k, counts, mask + 1)
         with k.loop(size) as position:
-            advance(counts, read(position)[0] >> lowest & mask)
+            post_increment(counts, (read(position)[0] >> lowest) & mask)
         running_sum(k, counts, mask + 1)
         destination = halves[number & 1]
         with k.loop(size) as position:
             record = read(position)
-            records.store(destination[advance(counts, record[0] >> lowest & mask)], record)
+            records.store(destination[post_increment(counts, (record[0] >> lowest) & mask)], record)
 
     with k.when(size > 0):
         radix_pass(k.index(0), from_planes)
@@ -84,8 +86,8 @@ def sort_buckets(k: Builder, records: Records, rank: int, compressed: bool) -> N
         ordered = halves[(passes - 1) & 1]
         with k.loop(size) as position:
             key, payload = records.load(ordered[position])
-            # A record may have no room for the key's top bits, which are the bucket's number.
-            fields = unpack(key & low_bits(shift) | k.task << shift, widths)
+            # The key's top bits are the bucket's number, and a record may be too narrow to hold them.
+            fields = unpack((key & low_bits(shift)) | (k.task << shift), widths)
             for output, field in zip(outputs, fields[-len(outputs) :]):
                 output.store(first + position, value=field.astype(records.index_type))
             values.store(first + position, value=payload)
@@ -104,5 +106,9 @@ def fill_empty_rows(k: Builder, dtype: np.dtype) -> None:
         ends.store(row, value=end.value)
 
 
-def _join(row: View, start: int, words: int) -> Value:
+def _store_words(row: View, start: int, words: int, value: Value) -> None:
+    row.store(start, value=value.astype(WORD if words == 1 else _DOUBLE_WORD).reinterpret(WORD))
+
+
+def _load_words(row: View, start: int, words: int) -> Value:
     return row.vector(start, lanes=words).reinterpret(WORD if words == 1 else _DOUBLE_WORD)

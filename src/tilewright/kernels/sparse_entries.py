@@ -70,7 +70,7 @@ def pack(fields: Sequence[Value], widths: Sequence[Value]) -> Value:
     """The key whose bits are the fields side by side, the first being the most significant."""
     key = fields[0]
     for field, width in zip(fields[1:], widths[1:]):
-        key = key << width | field
+        key = (key << width) | field
     return key
 
 

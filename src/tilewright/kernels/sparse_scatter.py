@@ -7,8 +7,6 @@ import numpy as np
 from tilewright.jit import INT64, Builder, Status, Value, View
 from tilewright.kernels.sparse_entries import Entries, Source, pack
 
-_LINE_BYTES = 64
-
 
 def count(k: Builder, source: Source) -> None:
     """counts[task, b] = how many of the task's entries have b = key >> shift."""
@@ -16,7 +14,7 @@ def count(k: Builder, source: Source) -> None:
     counts = k.tensor("counts", source.dtype, 2)[k.task]
     clear(k, counts, counts.shape[0])
     with entries.each() as (_, fields):
-        advance(counts, pack(fields, widths) >> shift)
+        post_increment(counts, pack(fields, widths) >> shift)
 
 
 def add_up(k: Builder, dtype: np.dtype) -> None:
@@ -68,7 +66,7 @@ def running_sum(k: Builder, counts: View, length: Value) -> None:
         total.value += size
 
 
-def advance(counters: View, number: Value) -> Value:
+def post_increment(counters: View, number: Value) -> Value:
     """Add one to a counter, and give what it held."""
     held = counters.load(number)
     counters.store(number, value=held + 1)
@@ -88,11 +86,11 @@ def _scatter(
     cursors = k.tensor("counts", entries.source.dtype, 2)[k.task]
     with entries.each() as (position, fields):
         bucket, items = route(fields)
-        place = advance(cursors, bucket)
+        place = post_increment(cursors, bucket)
         # Another thread may have changed the indices since they were counted.
         k.fail_if(~place.within(entries.total), Status.BAD_INDEX)
         for output, item in zip(outputs, [*items, values.load(position)]):
             # The hardware follows a few dozen streams, and here each bucket is one.
             if prefetch:
-                output.prefetch(place + _LINE_BYTES // output.dtype.itemsize, write=True)
+                output.prefetch(place + k.target.line_bytes // output.dtype.itemsize, write=True)
             output.store(place, value=item.astype(output.dtype))

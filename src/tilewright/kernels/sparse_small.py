@@ -1,11 +1,9 @@
 """The whole transpose of a small CSR matrix as one task: count, add up, scatter."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from tilewright.jit import INT64, Builder, Status, Value
-from tilewright.kernels.sparse_scatter import advance, clear, running_sum
+from tilewright.kernels.sparse_scatter import clear, post_increment, running_sum
 
 
 def transpose_matrix(k: Builder, index: np.dtype, payload: np.dtype) -> None:
@@ -20,32 +18,28 @@ def transpose_matrix(k: Builder, index: np.dtype, payload: np.dtype) -> None:
         k.fail_if(~column.within(columns), Status.BAD_INDEX)
         return column
 
+    def scatter(row: Value, positions: list[Value]) -> None:
+        found = [(column_at(position), values.load(position)) for position in positions]
+        places = [post_increment(cursors, column) for column, _ in found]
+        for place, (_, value) in zip(places, found):
+            # Another thread may have changed the indices since they were counted.
+            k.fail_if(~place.within(entries), Status.BAD_INDEX)
+            out_values.store(place, value=value)
+            out_cols.store(place, value=row.astype(index))
+
     clear(k, out_crows, columns + 1)
     with k.loop(entries) as position:
-        advance(cursors, column_at(position))
+        post_increment(cursors, column_at(position))
     running_sum(k, cursors, columns)
 
     start = k.variable(0)
     with k.loop(crows.shape[0] - 1) as row:
         end = crows.load(row + 1).astype(INT64)
         k.fail_if((end < start.value) | (end > entries), Status.BAD_INDEX)
-        for positions in _in_pairs(k, start.value, end):
-            found = [(column_at(position), values.load(position)) for position in positions]
-            for place, value in [(advance(cursors, column), value) for column, value in found]:
-                # Another thread may have changed the indices since they were counted.
-                k.fail_if(~place.within(entries), Status.BAD_INDEX)
-                out_values.store(place, value=value)
-                out_cols.store(place, value=row.astype(index))
+        # Advancing two cursors before either entry is stored made a banded matrix 20% faster on one Zen 3 thread.
+        with k.loop(start.value, end - 1, 2) as position:
+            scatter(row, [position, position + 1])
+        with k.when(((end - start.value) & 1) > 0):
+            scatter(row, [end - 1])
         start.value = end
     k.fail_if(start.value < entries, Status.BAD_INDEX)
-
-
-def _in_pairs(k: Builder, start: Value, stop: Value) -> Iterator[list[Value]]:
-    """The positions two at a time, and then an odd one. The caller's loop body is emitted once for each form.
-
-    Advancing two cursors before either entry is stored made a banded matrix 20% faster on one Zen 3 thread.
-    """
-    with k.loop(start, stop - 1, 2) as position:
-        yield [position, position + 1]
-    with k.when((stop - start & 1) > 0):
-        yield [stop - 1]

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from tilewright.convolution.geometry import Window, slide
-from tilewright.dtypes import computed_type, widened
+from tilewright.dtypes import widened
 from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.formula import Formula
 from tilewright.layers.options import Padding, Sizes, per_axis, window_attributes
+from tilewright.layers.stack import float_array
 from tilewright.routines.elementwise import apply, copy, fill
 from tilewright.runtime.array import Array, Shape, addressable, dense_strides
 from tilewright.runtime.memory import ceil_div, fresh_array
 from tilewright.runtime.plan import Plan, Workspaces
 from tilewright.runtime.planner import Planner, Settings
 from tilewright.runtime.threads import resolve_threads
-from tilewright.support.arrays import as_array
 
 _Lowering = Callable[[Planner, Window, Array, Array], None]
 _ADD = Formula.of("add", 2)
@@ -37,7 +37,7 @@ def im2col(
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """The patches of `x` (N, C, *size) as (N, C × taps, positions), like torch's `unfold`, in 1-D, 2-D or 3-D."""
-    x = _float_array("x", x)
+    x = float_array("x", x)
     if not 3 <= x.ndim <= 5:
         raise InvalidArgumentError(f"x has shape {x.shape}, but needs a batch, channels and 1 to 3 spatial axes.")
     window = _window(x.shape[2:], kernel_size, stride, padding, dilation)
@@ -62,7 +62,7 @@ def col2im(
 
     If no argument has an entry for each axis, there are two axes, as in torch.
     """
-    columns = _float_array("columns", columns)
+    columns = float_array("columns", columns)
     if columns.ndim != 3:
         raise InvalidArgumentError(f"columns has shape {columns.shape}, but must be (N, C × taps, positions).")
     rank = _stated_rank(output_size, kernel_size, stride, padding, dilation)
@@ -86,16 +86,8 @@ def col2im(
     return out
 
 
-def _float_array(name: str, value: Any) -> np.ndarray:
-    array = as_array(value, name)
-    if computed_type(array.dtype) not in (np.float32, np.float64):
-        raise InvalidArgumentError(
-            f"{name} has dtype {array.dtype}, but must be float32, float64, float16 or bfloat16."
-        )
-    return array
-
-
 def _stated_rank(*arguments: Any) -> int:
+    """The length of the first argument that has an entry for each axis, or else 2."""
     sized = (value for value in arguments if hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0)
     return next((len(value) for value in sized if not isinstance(value, str)), 2)
 
@@ -182,7 +174,10 @@ def _fold(planner: Planner, window: Window, columns: Array, out: Array) -> None:
             reached = reached.sliced(2 + rank + axis, start, start + window.out_size[axis])
             patch = patch.sliced(2 + axis, at, at + 1)
         apply(planner, _ADD, [reached, patch], reached)
-    interleaved = sums.transposed([0, 1, *(2 + side + axis for axis in range(rank) for side in (rank, 0))])
+    order = [0, 1]
+    for axis in range(2, 2 + rank):
+        order += [rank + axis, axis]
+    interleaved = sums.transposed(order)
     shape = (*images, *(count * stride for count, stride in zip(coarse, strides)))
     padded = interleaved.reshaped(shape)
     if padded is None:

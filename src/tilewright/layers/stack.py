@@ -38,26 +38,36 @@ class Stack:
     """Stages in a row. Their weights and biases are the `constants`, or else are given after the input in each run."""
 
     def __init__(self, stages: Sequence[Stage], settings: Settings, constants: Sequence[np.ndarray] = ()) -> None:
-        tensors = map(LogicalTensor, count())
-        inputs, ops = [x := next(tensors)], list[Op]()
-        for kind, name, attributes, has_bias, activation in stages:
-            inputs += (parameters := [next(tensors) for _ in range(1 + has_bias)])
-            ops.append(Op(len(ops), kind, [x, *parameters], [x := next(tensors)], name=name, **dict(attributes)))
-            if activation:
-                ops.append(Op(len(ops), activation, [x], [x := next(tensors)], name=name))
-        ids = [tensor.id for tensor in inputs]
-        self.program = program = Program.of(ops, ids[:1] if constants else ids, [x.id], dict(zip(ids[1:], constants)))
-        self._plain, self._free = Executable(program, settings), Executable(program, settings, any_layout=True)
+        self.program = program = _program_of(stages, constants)
+        self._contiguous = Executable(program, settings)
+        self._any_layout = Executable(program, settings, any_layout=True)
         self._is_ncx = dict(stages[0].attributes)["data_format"] == "NCX"
 
     def executable(self, x: np.ndarray) -> Executable:
         """A result is contiguous, unless the input is NCX with channels-last strides: then so is the result."""
         is_channels_last = self._is_ncx and x.ndim > 2 and x.strides[1] == x.itemsize and not x.flags.c_contiguous
-        return self._free if is_channels_last else self._plain
+        return self._any_layout if is_channels_last else self._contiguous
 
     def __call__(self, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
         (result,), _ = self.executable(x).run([widened(array) for array in (x, *parameters)])
         return narrowed(result, x.dtype)
+
+
+def _program_of(stages: Sequence[Stage], constants: Sequence[np.ndarray]) -> Program:
+    new_tensors = map(LogicalTensor, count())
+    first = latest = next(new_tensors)
+    ops: list[Op] = []
+    parameter_ids = []
+    for kind, name, attributes, has_bias, activation in stages:
+        parameters = [next(new_tensors) for _ in range(2 if has_bias else 1)]
+        parameter_ids += [tensor.id for tensor in parameters]
+        x, latest = latest, next(new_tensors)
+        ops.append(Op(len(ops), kind, [x, *parameters], [latest], name=name, **dict(attributes)))
+        if activation:
+            x, latest = latest, next(new_tensors)
+            ops.append(Op(len(ops), activation, [x], [latest], name=name))
+    input_ids = [first.id] if constants else [first.id, *parameter_ids]
+    return Program.of(ops, input_ids, [latest.id], dict(zip(parameter_ids, constants)))
 
 
 # Plans and arenas are kept for one-shot calls too, but only for the latest few kinds of call.

@@ -64,7 +64,7 @@ def check_range(indices: np.ndarray, sizes: tuple[int, ...], first_axis: int = 0
         return
     # As unsigned numbers the negative ones are the largest, so one pass finds both faults.
     unsigned = indices.view(f"u{indices.itemsize}")
-    limits = [min(size, 1 << 8 * indices.itemsize - 1) for size in sizes]
+    limits = [min(size, 1 << (8 * indices.itemsize - 1)) for size in sizes]
     faults = [
         (int(np.argmax(row >= limit)), axis)
         for axis, (row, limit) in enumerate(zip(unsigned, limits))

@@ -42,7 +42,7 @@ class Problem:
         arguments |= {f"field{field}": array for field, array in self.arrays.items() if field < source.fields}
         if source.compressed and self.pointers is not None:
             first_rows = self.pointers.searchsorted(np.arange(0, entries, chunk, dtype=source.dtype), "right") - 1
-            # Starting at the very top lets the kernel see a pointer there that has been spoilt.
+            # The first chunk starts at row 0 even if that is empty, so that the kernel checks every pointer.
             first_rows[0] = 0
             arguments |= {"pointers": self.pointers, "first_rows": first_rows.astype(np.int64)}
             arguments["batch_rows"] = self.sizes[source.compressed[-1]]
@@ -64,7 +64,8 @@ class Destination:
 def sort(problem: Problem, result: Destination) -> None:
     target, entries, buckets = current_target(), len(problem.payload), problem.sizes[0]
     # One pass needs a counter for each value of the first field: in CSR the row pointers are that many anyway.
-    if problem.sort_fields == 1 and (buckets <= entries if result.pointers is None else len(problem.sizes) == 2):
+    has_few_counters = buckets <= entries if result.pointers is None else len(problem.sizes) == 2
+    if problem.sort_fields == 1 and has_few_counters:
         result_bytes = sum(array.nbytes for array in (*result.indices, result.payload))
         if result_bytes <= schedule.SMALL_BYTES:
             return _sort_in_one_pass(problem, result, prefetch=False)
@@ -97,7 +98,8 @@ def _sort_in_buckets(problem: Problem, result: Destination) -> None:
     passes = schedule.choose_passes(entries, entry_bytes, sort_bits, most_bucket_bits, current_target())
     shift = key_bits - passes.bucket_bits
     records = Records(source.dtype, problem.payload.dtype, key_words=1 if shift <= 32 else 2)
-    # Keys wait in the result's own arrays. Fresh memory would cost its page faults, and be cold when written.
+    # Between the passes, keys are held in the result's own arrays.
+    # Fresh memory would cost its page faults, and be cold when written.
     spare = [empty((entries,), source.dtype) for _ in range(records.planes - len(result.indices))]
     planes = {f"plane{number}": plane for number, plane in enumerate([*result.indices, *spare][: records.planes])}
     starts = empty(((1 << passes.bucket_bits) + 1,), source.dtype)

@@ -42,7 +42,8 @@ class Profile:
     @classmethod
     def of(cls, explanation: Explanation, bandwidth: float) -> "Profile":
         steps, total = explanation.steps, sum(step.seconds for step in explanation.steps)
-        algorithms, seconds = [step.algorithm + " (host)" * step.is_host for step in steps], dict[str, float]()
+        algorithms = [f"{step.algorithm} (host)" if step.is_host else step.algorithm for step in steps]
+        seconds: dict[str, float] = {}
         for algorithm, step in zip(algorithms, steps):
             seconds[algorithm] = seconds.get(algorithm, 0) + step.seconds
         colours = dict(zip(sorted(seconds, key=lambda algorithm: -seconds[algorithm]), _COLOURS))

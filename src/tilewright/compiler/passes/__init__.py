@@ -6,7 +6,7 @@ from tilewright.compiler.passes.fold_pads import fold_pads
 from tilewright.compiler.passes.join_activations import join_activations
 from tilewright.compiler.passes.join_layer_norm import join_layer_norm
 from tilewright.compiler.passes.join_softmax import join_softmax
-from tilewright.compiler.passes.merge_twins import merge_twins
+from tilewright.compiler.passes.merge_duplicates import merge_duplicates
 from tilewright.compiler.passes.remove_identities import remove_identities
 from tilewright.compiler.passes.remove_unused import remove_unused
 from tilewright.compiler.passes.remove_zero_channels import remove_zero_channels
@@ -20,7 +20,7 @@ PASSES = (
     remove_identities,
     fold_constants,
     resolve_sequences,
-    merge_twins,
+    merge_duplicates,
     fold_pads,
     fold_batch_norm,
     join_activations,

@@ -32,8 +32,9 @@ def _zeros_added(node: Node, constants: Mapping[int, np.ndarray], rank: int) -> 
     assert isinstance(pad, Pad)
     if pad.mode != "constant" or rank < 3 or not all(tensor in constants for tensor in node.reads[1:]):
         return None
-    value, axes = (None if tensor is None else constants[tensor] for tensor in (*node.inputs, None, None)[2:4])
-    if pad.value if value is None else value.size != 1 or value.any():
+    given = {number: constants[x] for number, x in enumerate(node.inputs) if number and x is not None}
+    value, axes = given.get(2, np.array(pad.value)), given.get(3)
+    if value.size != 1 or value.any():
         return None
     try:
         widths = pad_widths(rank, Spec.of(constants[node.reads[1]]), None if axes is None else Spec.of(axes))
@@ -50,5 +51,6 @@ def _with_padding(convolution: Convolution, widths: list[tuple[int, int]]) -> Co
     sides = [(0,) * len(space) if side is None else side for side in stated]
     if any(len(side) != len(space) or min(side) < 0 for side in sides):
         return None
-    begin, end = (tuple(map(sum, zip(side, added))) for side, added in zip(sides, zip(*space)))
+    begin = tuple(own + before for own, (before, _) in zip(sides[0], space))
+    end = tuple(own + after for own, (_, after) in zip(sides[1], space))
     return replace(convolution, auto_pad="none", pads_begin=begin, pads_end=end)

@@ -1,7 +1,7 @@
 """Removes the channels that a filter of zeros writes, or that only zero weights read.
 
-The tensors that elementwise ops, pools and depthwise layers join have the same channels: they form a bundle. A channel
-goes from a whole bundle, if only convolutions read the bundle and none of them needs that channel.
+The tensors that elementwise ops, pools and depthwise layers join have the same channels: they form a coupled group. A
+channel is removed from a whole group, if only convolutions read the group and none of them needs that channel.
 """
 
 from dataclasses import dataclass, field, replace
@@ -17,15 +17,24 @@ from tilewright.ops.convolution import Convolution
 from tilewright.ops.elementwise import Broadcasting, Unary
 from tilewright.ops.operator import Spec
 from tilewright.ops.pooling import Pooling
+from tilewright.runtime.memory import round_up
 
 # A partly used vector takes longer than a whole one, so a multiple of this many channels stays one.
 _VECTOR = 8
 
 
+class _Form(NamedTuple):
+    """What all the tensors of a group share."""
+
+    channels: int
+    rank: int
+    dtype: np.dtype
+    data_format: str
+
+
 @dataclass(eq=False)
-class _Bundle:
-    form: tuple[object, ...]
-    """The number of channels, the rank, the type and the data format."""
+class _CoupledGroup:
+    form: _Form
     needed: np.ndarray
     tensors: list[int] = field(default_factory=list)
 
@@ -36,8 +45,8 @@ class _Layer(NamedTuple):
     """[*taps, channel, out channel]"""
     bias: np.ndarray
 
-    def form(self, channels: int) -> tuple[object, ...]:
-        return channels, self.weights.ndim, self.weights.dtype, self.operator.data_format
+    def form(self, channels: int) -> _Form:
+        return _Form(channels, self.weights.ndim, self.weights.dtype, self.operator.data_format)
 
     @property
     def is_padded(self) -> bool:
@@ -51,14 +60,14 @@ def remove_zero_channels(program: Program) -> Program:
     layers = {at: layer for at, node in enumerate(program.nodes) if (layer := _layer(program, node))}
     if not any(_may_have_zero_channels(layer.weights) for layer in layers.values()):
         return program
-    survey = _Survey(program, layers)
+    analysis = _ChannelAnalysis(program, layers)
     constants, nodes, ids = dict(program.constants), list(program.nodes), count(program.unused_id())
     for at, layer in layers.items():
         node, (operator, weights, bias) = nodes[at], layer
-        inputs, outputs = survey.kept(node.reads[0]), survey.kept(node.outputs[0])
+        inputs, outputs = analysis.kept(node.reads[0]), analysis.kept(node.outputs[0])
         if inputs is not None and operator.groups == 1:
             # A channel of one value adds the same to every sum. One that varies has only zero weights here.
-            values = np.nan_to_num(survey.values[node.reads[0]][~inputs], posinf=0, neginf=0).astype(np.float64)
+            values = np.nan_to_num(analysis.values[node.reads[0]][~inputs], posinf=0, neginf=0).astype(np.float64)
             added = (values @ weights[..., ~inputs, :]).reshape(-1, len(bias)).sum(axis=0)
             weights, bias = weights[..., inputs, :], (bias + added).astype(bias.dtype)
         if outputs is not None:
@@ -66,8 +75,9 @@ def remove_zero_channels(program: Program) -> Program:
             operator = replace(operator, groups=1 if operator.groups == 1 else len(bias))
         if weights is not layer.weights:
             weights = np.ascontiguousarray(weights.transpose(np.argsort(operator.weights_order(weights.ndim))))
-            constants.update(added_constants := {next(ids): weights, next(ids): bias})
-            nodes[at] = node._replace(operator=operator, inputs=(node.inputs[0], *added_constants))
+            weights_id, bias_id = next(ids), next(ids)
+            constants[weights_id], constants[bias_id] = weights, bias
+            nodes[at] = node._replace(operator=operator, inputs=(node.inputs[0], weights_id, bias_id))
     return replace(program, nodes=tuple(nodes), constants=constants)
 
 
@@ -87,100 +97,103 @@ def _layer(program: Program, node: Node) -> _Layer | None:
 
 
 def _may_have_zero_channels(weights: np.ndarray) -> bool:
-    """One weight of each channel is enough to clear dense weights."""
+    """One weight of each channel is enough to show that dense weights have none."""
     first = weights[(0,) * (weights.ndim - 2)]
     return not (first[0].all() and first[:, 0].all())
 
 
-class _Survey:
-    """Finds the bundles, and for each of their tensors the value of each channel: NaN if it depends on the data."""
+class _ChannelAnalysis:
+    """Finds the coupled groups, and the value of each channel of their tensors: NaN if it depends on the data."""
 
     def __init__(self, program: Program, layers: dict[int, _Layer]) -> None:
         self._constants = program.constants
-        self._bundles: dict[int, _Bundle] = {}
+        self._groups: dict[int, _CoupledGroup] = {}
         self.values: dict[int, np.ndarray] = {}
         for at, node in enumerate(program.nodes):
             with np.errstate(all="ignore"):
-                is_followed = self._convolve(node, layers[at]) if at in layers else self._hand_on(node)
+                is_followed = self._convolve(node, layers[at]) if at in layers else self._propagate(node)
             if not is_followed:
                 self._keep_whole(*node.reads)
         self._keep_whole(*program.outputs)
 
     def kept(self, tensor: int) -> np.ndarray | None:
         """Which of the tensor's channels stay, unless all do."""
-        if tensor not in self._bundles:
+        if tensor not in self._groups:
             return None
-        kept = self._bundles[tensor].needed.copy()
-        unit, needed = 1 if len(kept) % _VECTOR else _VECTOR, int(kept.sum())
-        kept[np.flatnonzero(~kept)[: -needed % unit if needed else unit]] = True
+        kept = self._groups[tensor].needed.copy()
+        unit = 1 if len(kept) % _VECTOR else _VECTOR
+        needed = int(kept.sum())
+        # Some channels that are not needed stay too: enough to fill the last unit, or to leave one unit.
+        filling = round_up(max(needed, 1), unit) - needed
+        kept[np.flatnonzero(~kept)[:filling]] = True
         return None if kept.all() else kept
 
     def _keep_whole(self, *tensors: int) -> None:
         for tensor in tensors:
-            if tensor in self._bundles:
-                self._bundles[tensor].needed[:] = True
+            if tensor in self._groups:
+                self._groups[tensor].needed[:] = True
 
-    def _add(self, tensor: int, bundle: _Bundle, values: np.ndarray) -> None:
-        self._bundles[tensor], self.values[tensor] = bundle, values
-        bundle.tensors.append(tensor)
+    def _add(self, tensor: int, coupled: _CoupledGroup, values: np.ndarray) -> None:
+        self._groups[tensor], self.values[tensor] = coupled, values
+        coupled.tensors.append(tensor)
 
     def _convolve(self, node: Node, layer: _Layer) -> bool:
         x, groups, (channels, out_channels) = node.reads[0], layer.operator.groups, layer.weights.shape[-2:]
-        bundle = self._bundles.get(x)
-        if bundle is not None and bundle.form != layer.form(channels * groups):
-            bundle = None
+        coupled = self._groups.get(x)
+        if coupled is not None and coupled.form != layer.form(channels * groups):
+            coupled = None
         used = (layer.weights != 0).any(axis=tuple(range(layer.weights.ndim - 2)))
         varies = used.any(axis=0)
         if groups == 1:
-            own = _Bundle(layer.form(out_channels), np.zeros(out_channels, bool))
+            own = _CoupledGroup(layer.form(out_channels), np.zeros(out_channels, bool))
             self._add(node.outputs[0], own, np.where(varies, np.nan, layer.bias))
-            if bundle is not None:
+            if coupled is not None:
                 # Padding is zero, so beside it any other value would not add the same to every sum.
                 is_settled = self.values[x] == 0 if layer.is_padded else np.isfinite(self.values[x])
-                bundle.needed |= used.any(axis=1) & ~is_settled
-        elif bundle is not None:
-            self._add(node.outputs[0], bundle, np.where(varies & (self.values[x] != 0), np.nan, layer.bias))
-        return bundle is not None
+                coupled.needed |= used.any(axis=1) & ~is_settled
+        elif coupled is not None:
+            self._add(node.outputs[0], coupled, np.where(varies & (self.values[x] != 0), np.nan, layer.bias))
+        return coupled is not None
 
-    def _hand_on(self, node: Node) -> bool:
+    def _propagate(self, node: Node) -> bool:
         """Follow an op that treats all channels alike, and each by itself."""
-        inner = [tensor for tensor in node.reads if tensor in self._bundles]
-        if len({self._bundles[tensor].form for tensor in inner}) != 1:
+        inner = [tensor for tensor in node.reads if tensor in self._groups]
+        if len({self._groups[tensor].form for tensor in inner}) != 1:
             return False
-        bundle = self._bundles[inner[0]]
-        values = self._pooled(node, bundle) if isinstance(node.operator, Pooling) else self._computed(node, bundle)
+        coupled = self._groups[inner[0]]
+        values = self._pooled(node, coupled) if isinstance(node.operator, Pooling) else self._computed(node, coupled)
         if values is None:
             return False
         for tensor in inner:
-            if (other := self._bundles[tensor]) is not bundle:
-                bundle.needed |= other.needed
+            if (other := self._groups[tensor]) is not coupled:
+                coupled.needed |= other.needed
                 for member in other.tensors:
-                    self._add(member, bundle, self.values[member])
-        self._add(node.outputs[0], bundle, values)
+                    self._add(member, coupled, self.values[member])
+        self._add(node.outputs[0], coupled, values)
         return True
 
-    def _pooled(self, node: Node, bundle: _Bundle) -> np.ndarray | None:
+    def _pooled(self, node: Node, coupled: _CoupledGroup) -> np.ndarray | None:
         pool, values = node.operator, self.values[node.reads[0]]
         assert isinstance(pool, Pooling)
         pads = (*(pool.pads_begin or ()), *(pool.pads_end or ()))
         may_see_only_padding = max(pads, default=0) >= min(pool.kernel, default=0) or max(pool.dilations or (1,)) > 1
-        if pool.data_format != bundle.form[-1] or may_see_only_padding:
+        if pool.data_format != coupled.form.data_format or may_see_only_padding:
             return None
         return values if pool.mode == "max" else np.where(values == 0, values, np.nan)
 
-    def _computed(self, node: Node, bundle: _Bundle) -> np.ndarray | None:
+    def _computed(self, node: Node, coupled: _CoupledGroup) -> np.ndarray | None:
         operator, constants = node.operator, self._constants
         scalars = {
             x: constants[x].reshape(()) for x in node.reads if x in constants and constants[x].shape in ((), (1,))
         }
-        known = scalars | {x: self.values[x] for x in node.reads if x in self._bundles}
+        known = scalars | {x: self.values[x] for x in node.reads if x in self._groups}
         if not isinstance(operator, Unary | Broadcasting | Clip) or not all(x in known for x in node.inputs):
             return None
         inputs = [known[x] for x in node.reads]
         try:
-            if hasattr(operator, "output_type") or operator.infer(*map(Spec.of, inputs)).dtype != bundle.form[2]:
+            if hasattr(operator, "output_type") or operator.infer(*map(Spec.of, inputs)).dtype != coupled.form.dtype:
                 return None
         except Error:
             return None
-        varies = np.any([np.isnan(known[x]) for x in node.reads if x in self._bundles], axis=0)
+        varies = np.any([np.isnan(known[x]) for x in node.reads if x in self._groups], axis=0)
         return np.where(varies, np.nan, operator.evaluate(*inputs))

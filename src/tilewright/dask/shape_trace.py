@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tilewright.compiler.control_flow import If
 from tilewright.compiler.inference import MOST_ELEMENTS, infer_node, shaping_tensors
 from tilewright.compiler.program import Node, Program
-from tilewright.dask.reach import Gathering, Track
+from tilewright.dask.reach import Track, WindowMap
 from tilewright.dask.rules import Effect, Use, effect_of
 from tilewright.errors import UnsupportedError, blame
 from tilewright.ops.casts import CastLike
@@ -24,7 +24,7 @@ Tracks = tuple[Track, ...]
 _FEW_ELEMENTS = 1 << 14
 
 
-class Visit(NamedTuple):
+class NodeTrace(NamedTuple):
     """All that a node's work depends on, apart from the image and the constants."""
 
     node: Node
@@ -36,22 +36,24 @@ class Visit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Survey:
+class ShapeTrace:
     """A program at one size of input. Lists have an entry for the batch, and one for each spatial axis."""
 
     program: Program
     given: Spec
-    visits: list[Visit]
+    visits: list[NodeTrace]
     specs: dict[int, Spec]
     tracks: dict[int, Tracks]
     """Those of every tensor that depends on the pixels."""
 
     @classmethod
-    def of(cls, program: Program, given: Spec, whole: "Survey | None" = None) -> "Survey":
+    def of(cls, program: Program, given: Spec, whole: "ShapeTrace | None" = None) -> "ShapeTrace":
         """Refuses the first op that is not local, or that treats this input otherwise than it does `whole`."""
         specs = {tensor: Spec.of(value) for tensor, value in program.constants.items()} | {program.inputs[0]: given}
-        survey = cls(program, given, [], specs, {program.inputs[0]: tuple(map(Track, cut_axes(given.rank)))})
-        shaping, sized = shaping_tensors(program), set[int]()
+        trace = cls(program, given, [], specs, {program.inputs[0]: tuple(map(Track, cut_axes(given.rank)))})
+        shaping = shaping_tensors(program)
+        # The tensors that are computed from the image's size, and not from its pixels.
+        sized: set[int] = set()
         for node in program.nodes:
             if isinstance(node.operator, If) or node.operator.is_dynamic or node.operator.is_random:
                 raise UnsupportedError(f"{node}: it is not known to work on neighbourhoods alone.")
@@ -60,15 +62,15 @@ class Survey:
             reads = node.reads[:1] if isinstance(node.operator, CastLike) else node.reads
             if isinstance(node.operator, ShapeOf | SizeOf):
                 sized.update(node.outputs)
-            elif any(tensor in survey.tracks for tensor in reads):
+            elif any(tensor in trace.tracks for tensor in reads):
                 with blame(node):
-                    survey._visit(node, reads, sized)
+                    trace._visit(node, reads, sized)
                     if whole is not None:
-                        cuts = [size - part for size, part in zip(whole.sizes, survey.sizes)]
-                        _check_alike(whole.visits[len(survey.visits) - 1], survey.visits[-1], cuts)
+                        cuts = [size - part for size, part in zip(whole.sizes, trace.sizes)]
+                        _check_alike(whole.visits[len(trace.visits) - 1], trace.visits[-1], cuts)
             elif not sized.isdisjoint(reads):
                 sized.update(node.outputs)
-        return survey
+        return trace
 
     @property
     def sizes(self) -> list[int]:
@@ -79,7 +81,7 @@ class Survey:
         return [math.lcm(*(track.step.numerator for track in tracks)) for tracks in zip(*self.tracks.values())]
 
     def shortest(self) -> list[int]:
-        """The least size of a tile in which every tensor keeps a sound element, and all that a Pad mirrors."""
+        """The least size of a tile in which every tensor has an element clear of the halo, and what Pads copy."""
         least = [1] * len(self.sizes)
         for tensor, mirrored in self._mirrored():
             for number, (axis, step, before, after) in enumerate(self.tracks[tensor]):
@@ -93,11 +95,12 @@ class Survey:
         return largest / math.prod(self.sizes)
 
     def _mirrored(self) -> Iterator[tuple[int, list[int]]]:
+        """Each tensor that depends on the pixels, with how many of its elements a Pad copies on each axis."""
         yield from ((tensor, [0] * len(self.sizes)) for tensor in self.tracks)
-        for node, (effect, *_), *_ in self.visits:
-            if (tensor := node.reads[0]) in self.tracks:
-                moves = [effect.moves.get(track.axis) for track in self.tracks[tensor]]
-                yield tensor, [move.mirrored if isinstance(move, Gathering) else 0 for move in moves]
+        for visit in self.visits:
+            if (tensor := visit.node.reads[0]) in self.tracks:
+                maps = [visit.effects[0].maps.get(track.axis) for track in self.tracks[tensor]]
+                yield tensor, [axis_map.mirrored if isinstance(axis_map, WindowMap) else 0 for axis_map in maps]
 
     def _visit(self, node: Node, reads: list[int], sized: set[int]) -> None:
         inputs, out = [None if x is None else self.specs[x] for x in node.inputs], self.specs[node.outputs[0]]
@@ -109,7 +112,7 @@ class Survey:
                 tracks = self.tracks[tensor]
                 effects.append(effect_of(node.operator, Use(inputs, number, tuple(t.axis for t in tracks), out)))
                 arrivals.append([_follow(track, effects[-1], self.specs[tensor], out) for track in tracks])
-            # The rules read the inputs that set shapes, and what they make of them is in the effects.
+            # An input that sets a shape is not an operand: the op's rule has read it, so it shows in the effects.
             elif tensor in sized and number not in node.operator.value_inputs:
                 if (value := self.specs[tensor].value) is None:
                     raise UnsupportedError(f"its input {number} is made from the size of the whole image.")
@@ -117,7 +120,7 @@ class Survey:
         tracks = tuple(map(_joined, zip(*arrivals)))
         self._check_operands(node, tracks)
         self.tracks.update(dict.fromkeys(node.outputs, tracks))
-        self.visits.append(Visit(node, effects, tracks, [self.specs[x].shape for x in node.outputs], operands))
+        self.visits.append(NodeTrace(node, effects, tracks, [self.specs[x].shape for x in node.outputs], operands))
 
     def _check_operands(self, node: Node, tracks: Tracks) -> None:
         """The image may not be broadcast along its own axes, and all else has to be."""
@@ -136,8 +139,8 @@ def cut_axes(rank: int) -> list[int]:
 
 def _follow(track: Track, effect: Effect, x: Spec, out: Spec) -> Track:
     place = effect.places.get(track.axis, track.axis)
-    if move := effect.moves.get(track.axis):
-        track = move.follow(track, x.shape[track.axis], out.shape[place])
+    if axis_map := effect.maps.get(track.axis):
+        track = axis_map.follow(track, x.shape[track.axis], out.shape[place])
     return track._replace(axis=place)
 
 
@@ -148,7 +151,7 @@ def _joined(tracks: Tracks) -> Track:
     return Track(axes[0], steps[0], max(befores), max(afters))
 
 
-def _check_alike(visit: Visit, other: Visit, cuts: list[int]) -> None:
+def _check_alike(visit: NodeTrace, other: NodeTrace, cuts: list[int]) -> None:
     """`other` is the same node on an input that is shorter by `cuts`."""
     shapes = [list(shape) for shape in visit.shapes]
     for shape in shapes:

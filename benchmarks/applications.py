@@ -16,7 +16,7 @@ import tilewright as tw
 from benchmarks.programs import PROGRAMS, Outcome, Result, page_pixels, run_program
 from benchmarks.report import describe_machine, markdown_table
 from benchmarks.shipped import MissingModelError, model_path
-from tilewright.cli.comparison import TOLERANCE, largest_difference
+from tilewright.cli.accuracy import TOLERANCE, Verdict, judge, largest_difference
 from tilewright.cli.terminal import report_errors, warn
 
 PARTS = (*PROGRAMS, "widths")
@@ -37,8 +37,21 @@ def difference(ours: Sequence[Result], theirs: Sequence[Result]) -> float:
     return worst
 
 
-def time_program(name: str, items: int, rounds: int) -> tuple[list[str], float]:
-    """Its row of the table, and how far its results differ. Each round is a new process, to which every size is new."""
+def verdict_on(name: str, ours: Sequence[Result], theirs: Sequence[Result]) -> Verdict:
+    """Run the program once more, with its models in float64, and judge the arrays in its results by that."""
+    exact = run_program(name, len(ours) - 1, on_tilewright=False, in_float64=True).results
+
+    def arrays(results: Sequence[Result]) -> list[np.ndarray]:
+        return [value for result in results for value in result.values() if isinstance(value, np.ndarray)]
+
+    return judge(arrays(ours), arrays(theirs), arrays(exact))
+
+
+def time_program(name: str, items: int, rounds: int) -> tuple[list[str], float, Verdict | None]:
+    """Its row of the table, how far its results differ, and float64's verdict if that is over the tolerance.
+
+    Each round is a new process, to which every size is new.
+    """
     warn(f"Filling the kernel cache for {name}")
     run_program(name, items, on_tilewright=True)
     ours, theirs = list[Outcome](), list[Outcome]()
@@ -52,7 +65,8 @@ def time_program(name: str, items: int, rounds: int) -> tuple[list[str], float]:
     first = [statistics.median(outcome.first_seconds for outcome in side) for side in (ours, theirs)]
     gap = difference(ours[0].results, theirs[0].results)
     times = [*(f"{seconds / items * 1e3:.2f}" for seconds in work), f"{work[1] / work[0]:.2f}"]
-    return [name, str(items), *times, *(f"{seconds:.2f}" for seconds in first), f"{gap:.1e}"], gap
+    verdict = verdict_on(name, ours[0].results, theirs[0].results) if TOLERANCE < gap < math.inf else None
+    return [name, str(items), *times, *(f"{seconds:.2f}" for seconds in first), f"{gap:.1e}"], gap, verdict
 
 
 def time_widths(count: int, batch: int, threads: int | None) -> str:
@@ -93,7 +107,7 @@ def main(
     batch: Annotated[int, typer.Option(min=1, help="Lines in each of its calls.")] = 1,
     threads: Annotated[int | None, typer.Option(min=1, help="For the widths. The programs choose their own.")] = None,
 ) -> None:
-    """Print the tables. The exit status is 1 if a program's results differ, or if a part cannot run."""
+    """Print the tables. The exit status is 1 if results break the accuracy promise, or a part cannot run."""
     if unknown := [part for part in parts or [] if part not in PARTS]:
         raise typer.BadParameter(f"there is no {', '.join(unknown)}. The parts are {', '.join(PARTS)}.")
     rows, tables, problems = [], [], []
@@ -102,9 +116,11 @@ def main(
             if part == "widths":
                 tables.append(time_widths(widths, batch, threads))
                 continue
-            row, gap = time_program(part, items, rounds)
+            row, gap, verdict = time_program(part, items, rounds)
             rows.append(row)
-            if gap > TOLERANCE:
+            if verdict:
+                tables.append(f"{part}: {verdict.describe('ONNX Runtime')}")
+            if gap > TOLERANCE and not (verdict and verdict.is_acceptable):
                 problems.append(f"{part}'s results differ from those on ONNX Runtime by over {TOLERANCE:.0e}.")
         except MissingModelError as error:
             problems.append(f"{part} does not run: {error}")

@@ -164,7 +164,7 @@ PROGRAMS = {
 }
 
 
-def run_program(name: str, items: int, *, on_tilewright: bool) -> Outcome:
+def run_program(name: str, items: int, *, on_tilewright: bool, in_float64: bool = False) -> Outcome:
     """Run it in a new process, on item 0 and then on `items` more. It raises MissingModelError if it is absent."""
     program = PROGRAMS[name]
     if importlib.util.find_spec(program.package) is None:
@@ -174,12 +174,35 @@ def run_program(name: str, items: int, *, on_tilewright: bool) -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "outcome"
         command = [sys.executable, *prefix, "-m", "benchmarks.programs", name, str(model), str(items), str(file)]
+        if in_float64:
+            command.append("float64")
         environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
         subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, check=True)
         return Outcome(*pickle.loads(file.read_bytes()))
 
 
-def _main(name: str, model: str, items: str, file: str) -> None:
+def _run_sessions_in_float64() -> None:
+    """Give the program sessions whose results are those of its models in float64, rounded once at the end."""
+    import onnxruntime
+
+    from tilewright.cli.float64 import Float64Model
+
+    class Float64Session(onnxruntime.InferenceSession):
+        def __init__(self, path: str, *arguments: Any, **options: Any) -> None:
+            super().__init__(path, *arguments, **options)
+            self.reference = Float64Model(Path(path))
+
+        def run(self, names: Sequence[str] | None, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+            results = self.reference.run(feeds)
+            chosen = [results[name] for name in names or results]
+            return [y.astype(np.float32) if y.dtype == np.float64 else y for y in chosen]
+
+    onnxruntime.InferenceSession = Float64Session
+
+
+def _main(name: str, model: str, items: str, file: str, precision: str = "float32") -> None:
+    if precision == "float64":
+        _run_sessions_in_float64()
     started = time.perf_counter()
     process, make_item = PROGRAMS[name].start(Path(model))
     results = [process(make_item(0))]

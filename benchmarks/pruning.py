@@ -9,7 +9,8 @@ import typer
 import tilewright as tw
 from benchmarks.report import describe_machine, markdown_table
 from benchmarks.suite import MODELS, build
-from tilewright.cli.comparison import TOLERANCE, largest_difference, time_in_turns
+from tilewright.cli.accuracy import TOLERANCE, largest_difference
+from tilewright.cli.comparison import time_in_turns
 from tilewright.cli.engines import FULL_PRECISION, start_peers, tilewright_engine
 from tilewright.cli.terminal import report_errors, warn
 

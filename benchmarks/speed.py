@@ -10,7 +10,8 @@ from benchmarks.programs import page_pixels
 from benchmarks.report import describe_machine, markdown_table
 from benchmarks.shipped import MissingModelError, model_path
 from benchmarks.suite import MODELS, build
-from tilewright.cli.comparison import TOLERANCE, Comparison, Result, compare
+from tilewright.cli.accuracy import TOLERANCE
+from tilewright.cli.comparison import Comparison, Result, compare
 from tilewright.cli.engines import FULL_PRECISION
 from tilewright.cli.terminal import report_errors, warn
 
@@ -31,7 +32,7 @@ def main(
     batch: Annotated[int, typer.Option(min=1, help="The suite's batch size.")] = 1,
     odd: Annotated[bool, typer.Option("--odd", help="Give the suite odd image sizes.")] = False,
 ) -> None:
-    """Print the table. The exit status is 1 if outputs disagree with a peer's, or if a model named here cannot run."""
+    """Print the table. The exit status is 1 if the accuracy promise is broken, or a model named here cannot run."""
     if unknown := [name for name in names or [] if name not in NAMES]:
         raise typer.BadParameter(f"the suite has no {', '.join(unknown)}. It has {', '.join(NAMES)}.")
     comparisons: Comparisons = {}
@@ -51,7 +52,7 @@ def main(
         except (tw.UnsupportedError, MissingModelError) as error:
             unsupported.append(f"{name} does not run: {error}")
     print("\n\n".join([describe_machine(), *report(comparisons), *unsupported]))
-    if any(comparison.disagreeing for comparison in comparisons.values()) or (names and unsupported):
+    if not all(comparison.keeps_promise for comparison in comparisons.values()) or (names and unsupported):
         raise typer.Exit(1)
 
 
@@ -72,7 +73,9 @@ def report(comparisons: Comparisons) -> list[str]:
             verdict = [f"{comparison.ratio(rival):.2f}", f"{difference:.1e}"]
         rows.append([name, str(threads), *(times.get(column, "") for column in columns), *verdict])
         problems += [f"{peer} was left out: {reason}" for peer, reason in comparison.skipped.items()]
-        problems += [f"{name} differs from {peer.engine} by over {TOLERANCE:.0e}." for peer in comparison.disagreeing]
+        for peer in comparison.disagreeing:
+            judged = f" {peer.verdict.describe(peer.engine)}" if peer.verdict else ""
+            problems.append(f"{name} differs from {peer.engine} by over {TOLERANCE:.0e}.{judged}")
     for threads, values in ratios.items():
         if len(values) > 1:
             rows.append(

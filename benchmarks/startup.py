@@ -14,7 +14,7 @@ import typer
 
 from benchmarks.report import describe_machine, markdown_table
 from benchmarks.suite import MODELS, build
-from tilewright.cli.comparison import TOLERANCE, largest_difference
+from tilewright.cli.accuracy import TOLERANCE, largest_difference
 
 # A child says when it has its result, so that saving the result and shutting down stay out of the time.
 CHILD = """

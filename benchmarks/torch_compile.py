@@ -15,7 +15,8 @@ import typer
 
 from benchmarks.report import describe_machine, markdown_table
 from benchmarks.torch_models import MODELS, seeded
-from tilewright.cli.comparison import TOLERANCE, largest_difference, time_in_turns
+from tilewright.cli.accuracy import TOLERANCE, largest_difference
+from tilewright.cli.comparison import time_in_turns
 
 # Inductor reads this when it is imported, which the first compile does.
 os.environ["TORCHINDUCTOR_FREEZING"] = "1"

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+import tilewright as tw
 from tilewright.cli import engines
 from tilewright.cli.engines import Engine
 
@@ -80,6 +81,19 @@ def test_a_peer_that_disagrees_draws_a_warning(bench, monkeypatch):
     assert status == 0
     assert json.loads(stdout)["engines"][1]["difference"] is None
     assert "differ from Wrong's" in stderr
+
+
+def test_a_gap_is_judged_by_the_model_in_float64(bench, monkeypatch):
+    def start(name, source, feeds, threads):
+        outputs = [y * 1.001 for y in tw.load(source).run(feeds).values()]
+        return [Engine(name, "1.0", lambda: outputs)]
+
+    monkeypatch.setattr(engines, "PEERS", {"Rough": ("numpy", start)})
+    ours, theirs = (engine["distance_from_float64"] for engine in json.loads(bench("--json").stdout)["engines"])
+    assert ours < 1e-6 and theirs == pytest.approx(1e-3, rel=0.01)
+    _, stdout, stderr = bench()
+    assert "From float64" in stdout
+    assert "Rough 1.0e-03: Tilewright is closer." in " ".join(stderr.split())
 
 
 @pytest.mark.parametrize(

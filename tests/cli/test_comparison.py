@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from tilewright.cli import comparison
-from tilewright.cli.comparison import Comparison, Difference, Result, largest_difference, time_in_turns
+from tilewright.cli.accuracy import Difference, largest_difference
+from tilewright.cli.comparison import Comparison, Result, time_in_turns
 
 
 class Clock:

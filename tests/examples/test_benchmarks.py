@@ -7,7 +7,8 @@ import pytest
 
 from benchmarks import speed, startup
 from benchmarks.suite import MODELS, build
-from tilewright.cli.comparison import Comparison, Difference, Result
+from tilewright.cli.accuracy import Difference
+from tilewright.cli.comparison import Comparison, Result
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -14,6 +14,8 @@ from benchmarks.network import Network
 from benchmarks.shipped import MissingModelError, model_path
 from tests.models import onnx_runtime
 from tests.reference import assert_close, random
+from tilewright.cli.accuracy import judge
+from tilewright.cli.float64 import Float64Model
 
 PROMISED = 1e-4
 LIGHT = "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet vgg19 zfnet512".split()
@@ -152,7 +154,7 @@ def test_piper():
         1,
         *(n for phoneme in (20, 59, 24, 120, 27, 100, 3, 35, 120, 62, 122, 24, 17, 10) for n in (0, phoneme)),
     ]
-    gaps = []
+    in_float64 = Float64Model(model_path("piper"))
     for ids in ([*sentence, 0, 2], [*sentence[:13], 0, 2]):
         # Scales of 0 turn the noise off.
         inputs = {"input": np.array([ids]), "input_lengths": np.array([len(ids)]), "scales": np.float32([0, 1, 0])}
@@ -160,8 +162,5 @@ def test_piper():
         assert ours.shape == theirs.shape
         # The difference is at least 60 dB below the speech.
         assert np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(theirs)
-        gaps.append(np.abs(ours - theirs).max() / np.abs(theirs).max())
-    if max(gaps) > PROMISED:
-        pytest.xfail(
-            f"A sample is off by {max(gaps):.1e}. ONNX Runtime's own two modes differ by as much on this voice."
-        )
+        verdict = judge([ours], [theirs], [in_float64.run(inputs)["output"]])
+        assert verdict.is_acceptable, verdict

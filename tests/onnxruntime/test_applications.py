@@ -8,7 +8,7 @@ import pytest
 from benchmarks import applications
 from benchmarks.programs import run_program
 from benchmarks.shipped import MissingModelError, model_path
-from tilewright.cli.comparison import TOLERANCE
+from tilewright.cli.accuracy import TOLERANCE
 
 
 def results_on_both(name, items):
@@ -49,8 +49,9 @@ def test_piper_speaks_the_same_audio():
         assert len(our["audio"]) == len(their["audio"]) > 22050
         # The difference is at least 60 dB below the speech.
         assert np.linalg.norm(our["audio"] - their["audio"]) < 1e-3 * np.linalg.norm(their["audio"])
-    if (gap := applications.difference(ours, theirs)) > TOLERANCE:
-        pytest.xfail(f"The voice magnifies rounding errors: a sample is off by {gap:.1e}, over the promised 1e-4.")
+    if applications.difference(ours, theirs) > TOLERANCE:
+        verdict = applications.verdict_on("piper", ours, theirs)
+        assert verdict.is_acceptable, verdict
 
 
 def test_the_comparison_sees_a_changed_text_number_or_length():

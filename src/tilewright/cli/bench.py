@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 
 import tilewright as tw
-from tilewright.cli.comparison import TOLERANCE, Comparison, Result, compare, time_alone
+from tilewright.cli.accuracy import TOLERANCE
+from tilewright.cli.comparison import Comparison, Result, compare, time_alone
 from tilewright.cli.graphs import GraphRun, is_graph_file
 from tilewright.cli.inputs import describe_inputs, sample_inputs
 from tilewright.cli.options import Exact, ModelOrGraphPath, SamplePaths, Shapes, Threads
@@ -59,6 +60,8 @@ def bench(
             show_pruned(comparison, pruned)
     for peer in {peer.engine: peer for each in (comparison, *pruned.values()) for peer in each.disagreeing}.values():
         warn(f"Warning: the outputs differ from {peer.engine}'s by more than {TOLERANCE:.0e} of their largest value.")
+        if peer.verdict:
+            warn(peer.verdict.describe(peer.engine))
 
 
 def show_comparison(comparison: Comparison) -> None:
@@ -68,7 +71,12 @@ def show_comparison(comparison: Comparison) -> None:
     rows = [timing(comparison.ours)]
     for peer in comparison.peers:
         rows.append([*timing(peer), f"{comparison.ratio(peer):.2f}", *(f"{gap:.1e}" for gap in peer.difference)])
-    show_table(["Engine", "Precision", "Time (ms)", "Ratio", "Difference", "Relative"], rows, text_columns=2)
+    titles = ["Engine", "Precision", "Time (ms)", "Ratio", "Difference", "Relative"]
+    if distances := comparison.distances_from_float64:
+        rows[0] += [""] * (len(titles) - len(rows[0]))
+        rows = [[*row, f"{distance:.1e}"] for row, distance in zip(rows, distances)]
+        titles.append("From float64")
+    show_table(titles, rows, text_columns=2)
     show()
     if rival := comparison.fastest_rival:
         ratio = comparison.ratio(rival)
@@ -82,10 +90,11 @@ def show_comparison(comparison: Comparison) -> None:
 
 def _as_record(comparison: Comparison) -> dict[str, Any]:
     def finite(number: float) -> float | None:
-        """JSON has no infinity."""
+        """JSON has no infinity or NaN."""
         return number if math.isfinite(number) else None
 
-    rival = comparison.fastest_rival
+    rival, results = comparison.fastest_rival, (comparison.ours, *comparison.peers)
+    distances = comparison.distances_from_float64 or [math.nan] * len(results)
     return {
         "ratio": comparison.ratio(rival) if rival else None,
         "engines": [
@@ -97,8 +106,9 @@ def _as_record(comparison: Comparison) -> dict[str, Any]:
                 "ratio": comparison.ratio(result),
                 "difference": finite(result.difference.absolute),
                 "relative_difference": finite(result.difference.relative),
+                "distance_from_float64": finite(distance),
             }
-            for result in (comparison.ours, *comparison.peers)
+            for result, distance in zip(results, distances)
         ],
         "skipped": comparison.skipped,
     }

@@ -1,32 +1,21 @@
 """Measuring Tilewright against its peers: the one method behind every ratio that the project reports."""
 
-import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 import tilewright as tw
+from tilewright.cli.accuracy import TOLERANCE, Difference, Verdict, judge, largest_difference
 from tilewright.cli.engines import FULL_PRECISION, PEERS, start_peers, tilewright_engine
+from tilewright.cli.float64 import Float64Model
 from tilewright.cli.inputs import Feeds
 
 # Taking turns spreads any drift in clock speed or load over all the engines.
 ROUNDS = 5
 # ONNX Runtime's workers spin on after a run, and would take cores from the next engine.
 PAUSE_SECONDS = 0.15
-# The promise on a whole model's float32 outputs, as a share of the reference's largest magnitude.
-TOLERANCE = 1e-4
-
-
-class Difference(NamedTuple):
-    """The largest gap between two engines' outputs: as it is, and over the largest magnitude in that output."""
-
-    absolute: float
-    relative: float
 
 
 @dataclass(frozen=True)
@@ -38,6 +27,8 @@ class Result:
     """The median time of a call."""
     difference: Difference
     """From Tilewright's outputs."""
+    verdict: Verdict | None = None
+    """A peer has one only if some peer's difference is over the tolerance."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +36,7 @@ class Comparison:
     ours: Result
     peers: list[Result]
     skipped: dict[str, str]
-    """Why each missing peer is missing."""
+    """Why each missing peer is missing, or the run in float64."""
 
     @property
     def rivals(self) -> list[Result]:
@@ -60,6 +51,20 @@ class Comparison:
     def disagreeing(self) -> list[Result]:
         return [peer for peer in self.rivals if peer.difference.relative > TOLERANCE]
 
+    @property
+    def distances_from_float64(self) -> list[float]:
+        """Ours and then each peer's. It is empty if there was no run in float64."""
+        verdicts = [peer.verdict for peer in self.peers if peer.verdict]
+        return [verdicts[0].ours, *(verdict.theirs for verdict in verdicts)] if verdicts else []
+
+    @property
+    def keeps_promise(self) -> bool:
+        """The promise names ONNX Runtime, which is the first peer. Without it, the next stands in."""
+        if not self.rivals or self.rivals[0].difference.relative <= TOLERANCE:
+            return True
+        verdict = self.rivals[0].verdict
+        return verdict is not None and verdict.is_acceptable
+
     def ratio(self, peer: Result) -> float:
         """Above 1, Tilewright is the faster."""
         return peer.seconds / self.ours.seconds
@@ -72,11 +77,20 @@ def compare(model: tw.Model, source: Path | bytes, feeds: Feeds, seconds: float)
     peers, skipped = start_peers(source, feeds, model.threads)
     engines = [ours, *peers]
     times = time_in_turns([engine.run for engine in engines], seconds)
+    outputs = [engine.run() for engine in engines]
     results = [
-        Result(engine.name, engine.version, engine.precision, median, largest_difference(our_outputs, engine.run()))
-        for engine, median in zip(engines, times)
+        Result(engine.name, engine.version, engine.precision, median, largest_difference(our_outputs, its_outputs))
+        for engine, median, its_outputs in zip(engines, times, outputs)
     ]
-    return Comparison(results[0], results[1:], skipped)
+    comparison = Comparison(results[0], results[1:], skipped)
+    if not comparison.disagreeing:
+        return comparison
+    try:
+        exact = list(Float64Model(source).run(feeds).values())
+    except tw.Error as error:
+        return replace(comparison, skipped=skipped | {"The run in float64": str(error)})
+    verdicts = [judge(our_outputs, peer_outputs, exact) for peer_outputs in outputs[1:]]
+    return replace(comparison, peers=[replace(peer, verdict=each) for peer, each in zip(comparison.peers, verdicts)])
 
 
 def time_alone(call: Callable[[], object], seconds: float, why: str) -> Comparison:
@@ -101,19 +115,3 @@ def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float) -> list
                 if end >= deadline:
                     break
     return [statistics.median(times) for times in samples]
-
-
-def largest_difference(outputs: Sequence[np.ndarray], references: Sequence[np.ndarray]) -> Difference:
-    """The worst gap over all outputs. It is infinite if they differ in shape, or in where they are not finite."""
-    if [np.shape(output) for output in outputs] != [np.shape(reference) for reference in references]:
-        return Difference(math.inf, math.inf)
-    absolute = relative = 0.0
-    for pair in zip(outputs, references):
-        output, reference = (np.asarray(array, np.float64) for array in pair)
-        finite = np.isfinite(output) & np.isfinite(reference)
-        if not np.array_equal(output[~finite], reference[~finite], equal_nan=True):
-            return Difference(math.inf, math.inf)
-        if gap := float(np.abs(output[finite] - reference[finite]).max(initial=0)):
-            scale = float(np.abs(reference[finite]).max())
-            absolute, relative = max(absolute, gap), max(relative, gap / scale if scale else math.inf)
-    return Difference(absolute, relative)

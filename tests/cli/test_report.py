@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import subprocess
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 from typing import NamedTuple
@@ -78,10 +79,11 @@ def test_the_page_has_every_step_and_needs_nothing_else(command, colour_model):
 
 def test_names_stay_text(command):
     name = '</title></td>"><script>alert(1)</script>&amp;'
-    Path("<b>.onnx").write_bytes(build([node("Relu", "x", name=name + "\x1b")], {"x": X}).SerializeToString())
-    assert command("explain", "<b>.onnx", "--shape", "1,8,6,6", "--html", "report.html").status == 0
+    file = "&lt;b.onnx" if sys.platform == "win32" else "<b>.onnx"  # Windows allows no < in a name.
+    Path(file).write_bytes(build([node("Relu", "x", name=name + "\x1b")], {"x": X}).SerializeToString())
+    assert command("explain", file, "--shape", "1,8,6,6", "--html", "report.html").status == 0
     page = Page(Path("report.html").read_text("utf-8"))
-    assert {name + "\\x1b", "<b>.onnx"} <= set(page.texts)
+    assert {name + "\\x1b", file} <= set(page.texts)
     assert not {"script", "b"} & {x.tag for x in page.elements}
 
 
@@ -95,7 +97,7 @@ def test_a_graph_file_is_joined_across_its_partitions(command):
 
 def test_a_page_that_cannot_be_written_is_an_error(command, pair_model):
     status, _, stderr = command("explain", pair_model, "--html", "nowhere/report.html")
-    assert status == 1 and "nowhere/report.html: cannot write" in stderr
+    assert status == 1 and f"{Path('nowhere/report.html')}: cannot write" in stderr
 
 
 def test_a_fused_residual_is_an_edge():

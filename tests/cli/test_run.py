@@ -78,7 +78,7 @@ def test_size_is_height_then_width(command, write_model):
         (["red.png", "--threads", "0"], ["threads", "positive"]),
         (["red.png", "--labels", "absent.txt"], ["absent.txt", "No such file"]),
         (["red.png", "-o", "out.png"], ["out.png", ".npz"]),
-        (["red.png", "-o", "absent/out.npz"], ["absent/out.npz", "No such file"]),
+        (["red.png", "-o", "absent/out.npz"], ["absent", "out.npz", "No such file"]),
         (["red.png", "blue.png", "-o", "out.npz"], ["one run", "2 files"]),
     ],
 )

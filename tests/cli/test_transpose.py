@@ -33,7 +33,7 @@ def test_the_default_reverses_the_axes(command):
         (["in.tns", "out.tns", "--perm", "a,b"], "--perm is 'a,b'"),
         (["in.tns", "out.tns", "--perm", "1,0"], "in.tns: perm is (1, 0), but must name each of the tensor's 3 axes"),
         (["in.tns", "out.mtx"], "out.mtx: Matrix Market holds 2 sparse axes"),
-        (["in.tns", "nowhere/out.tns"], "nowhere/out.tns: cannot write the file"),
+        (["in.tns", "nowhere/out.tns"], "out.tns: cannot write the file"),
     ],
 )
 def test_a_refusal_names_its_cause_and_writes_nothing(refusal, arguments, message):

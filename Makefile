@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export ORT_DISABLE_TELEMETRY = 1
+# What is tested and timed must run on Tilewright itself.
+export TILEWRIGHT_FALLBACK = 0
 
 .PHONY: demo test test-windows test-arm lint fuzz bench bench-apps bench-layers bench-pruning bench-startup bench-tiles bench-torch bench-transpose
 

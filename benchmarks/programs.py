@@ -176,7 +176,7 @@ def run_program(name: str, items: int, *, on_tilewright: bool, in_float64: bool 
         command = [sys.executable, *prefix, "-m", "benchmarks.programs", name, str(model), str(items), str(file)]
         if in_float64:
             command.append("float64")
-        environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+        environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "TILEWRIGHT_FALLBACK": "0"}
         subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, check=True)
         return Outcome(*pickle.loads(file.read_bytes()))
 

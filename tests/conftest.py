@@ -9,6 +9,7 @@ import pytest
 from tilewright.jit.target import current_target, host_targets
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["TILEWRIGHT_FALLBACK"] = "0"
 
 _TARGETS = [*host_targets(), replace(host_targets()[0], checked=True)]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from tilewright.frontends.onnx.streaming import read_model
 from tilewright.frontends.onnx.tensors import TensorInfo
 from tilewright.loading.options import Options
 from tilewright.loading.source import Source
+from tilewright.runtime.plan import Step
 from tilewright.runtime.planner import Settings
 from tilewright.support import progress
 from tilewright.support.arrays import as_array
@@ -79,6 +81,11 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Run on arrays by name, and give the outputs by name."""
+        return self._run_by_name(inputs)[0]
+
+    def _run_by_name(
+        self, inputs: Mapping[str, Any], seconds: dict[int, float] | None = None
+    ) -> tuple[dict[str, np.ndarray], Sequence[Step]]:
         if not isinstance(inputs, Mapping):
             raise InvalidArgumentError(f"run takes a dict of arrays by name, not a {type(inputs).__name__}.")
         runner, infos = self._runner, self._inputs
@@ -87,8 +94,8 @@ class Model:
             if fed:
                 runner = self._source.translation().overriding(fed)
                 infos = (*infos, *(self._defaults[tensor] for tensor in fed))
-        results = self._results(runner, [to_input(info, inputs.get(info.name), _check) for info in infos])
-        return {info.name: result for info, result in zip(self._outputs, results)}
+        results, steps = runner.run([to_input(info, inputs.get(info.name), _check) for info in infos], seconds)
+        return {info.name: from_output(info, result) for info, result in zip(self._outputs, results)}, steps
 
     def explain(self, *inputs: Any) -> Explanation:
         """Run several times, and report each step's ops, algorithm and time."""
@@ -137,6 +144,13 @@ class Model:
 def program_of(model: Model) -> tuple[Program, Settings]:
     """What the model runs, after the passes."""
     return model._source.translation().program, model._source.settings
+
+
+def run_timed(model: Model, inputs: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], list[Step]]:
+    """What `model.run` gives, and the steps of that one run with their times."""
+    seconds: dict[int, float] = {}
+    results, steps = model._run_by_name(inputs, seconds)
+    return results, [replace(step, seconds=seconds.get(id(step), 0.0)) for step in steps]
 
 
 def fingerprint(model: Model) -> str:

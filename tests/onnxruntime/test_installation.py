@@ -6,7 +6,12 @@ import sys
 import textwrap
 import venv
 
+import numpy as np
 import pytest
+from onnx import TensorProto, helper
+
+from tests.models import build, node
+from tilewright.onnxruntime.environment import VERSION
 
 IS_OURS = """
 import importlib.metadata, importlib.util
@@ -17,7 +22,6 @@ import onnxruntime, tilewright.onnxruntime as ours
 assert onnxruntime is ours and InferenceSession is ours.InferenceSession
 assert InvalidArgument is _pybind_state.InvalidArgument is ours.capi.onnxruntime_pybind11_state.InvalidArgument
 assert importlib.util.find_spec("onnxruntime") and importlib.util.find_spec("onnxruntime.capi")
-assert importlib.util.find_spec("onnxruntime.quantization") is None
 assert importlib.metadata.version("onnxruntime")
 print("ours")
 """
@@ -71,10 +75,53 @@ def test_a_late_install_takes_over_with_a_warning(python):
     assert stderr.count("RuntimeWarning: onnxruntime was imported before install()") == 1
 
 
-@pytest.mark.parametrize("line", ["import onnxruntime.quantization", "from onnxruntime import OrtValue"])
+@pytest.mark.parametrize("line", ["import onnxruntime.quantization", "from onnxruntime import SparseTensor"])
 def test_an_import_of_what_is_not_offered_names_it(python, line):
-    status, _, stderr = python("program.py", script=INSTALL + line)
+    status, _, stderr = python("program.py", script=HIDE_THE_REAL_ONE + INSTALL + line)
     assert status == 1 and line.split()[-1] in stderr.splitlines()[-1]
+
+
+def test_the_real_package_s_tools_stay_importable_and_run_their_models_here(python, tmp_path):
+    x, weights = np.ones((1, 4), np.float32), np.eye(4, dtype=np.float32)
+    model = build([node("MatMul", "x w")], {"x": x}, {"w": weights})
+    model.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", TensorProto.FLOAT, [None, 4]))
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    script = """
+        import numpy as np, onnxruntime
+        from onnxruntime import quantization
+        from onnxruntime.transformers.fusion_options import FusionOptions
+        from onnxruntime.capi._pybind_state import quantize_matmul_4bits
+        feeds = {"x": np.full((1, 4), 2, np.float32)}
+        class Reader(quantization.CalibrationDataReader):
+            rest = [None, feeds]
+            def get_next(self):
+                return self.rest.pop()
+        quantization.quantize_static("model.onnx", "small.onnx", Reader())
+        print(onnxruntime.__name__, onnxruntime.InferenceSession("small.onnx").run(None, feeds)[0].round(3))
+    """
+    assert python(*EXEC, "program.py", script=script)[:2] == (0, "tilewright.onnxruntime [[2. 2. 2. 2.]]\n")
+
+
+@pytest.mark.parametrize(
+    ("start", "before"),
+    [(EXEC, ""), ((), "import onnxruntime\n" + INSTALL), ((), HIDE_THE_REAL_ONE + INSTALL)],
+    ids=["exec", "late install", "alone"],
+)
+def test_the_fallback_finds_the_real_package_whose_name_is_taken(python, tmp_path, monkeypatch, start, before):
+    monkeypatch.delenv("TILEWRIGHT_FALLBACK")
+    model = build([node("StringConcat", "x x")], {"x": np.array(["a"], object)}, opset=20)
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    script = "import onnxruntime; print(onnxruntime.InferenceSession('model.onnx').run(None, {'x': ['a']})[0])"
+    status, stdout, stderr = python(*start, "program.py", script=before + script + IS_OURS)
+    if before.startswith(HIDE_THE_REAL_ONE):
+        assert status == 1 and "With the onnxruntime package installed" in stderr
+    else:
+        assert (status, stdout, stderr.count("FallbackWarning")) == (0, "['aa']\nours\n", 1)
+
+
+def test_exec_gives_the_version_before_the_import(python):
+    script = "import importlib.metadata as m, sys; d = m.distribution('onnxruntime'); print(d.version, d.files)"
+    assert python(*EXEC, "program.py", script=script) == (0, f"{VERSION} None\n", "")
 
 
 def test_exec_gives_the_program_the_stand_in(python):

@@ -11,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 import tilewright as tw
 import tilewright.onnxruntime as ours
 from tests.models import build, node
+from tilewright.runtime.threads import usable_cores
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3) - 2
 K = np.array(3)
@@ -28,12 +29,6 @@ def make_model(ir_version=9):
 
 
 SOURCE = make_model().SerializeToString()
-
-
-@pytest.fixture(params=[real, ours], ids=["real", "ours"])
-def ort(request):
-    """A test that takes this shows that it describes the real module too."""
-    return request.param
 
 
 def described(session):
@@ -253,6 +248,7 @@ def test_run_options_can_give_memory_back(monkeypatch):
 
 def test_the_module_says_what_it_runs_on(ort):
     ort.disable_telemetry_events()
+    ort.preload_dlls()
     ort.set_default_logger_severity(2)
     assert ort.get_device() == "CPU" and "CPUExecutionProvider" in ort.get_available_providers()
     assert tuple(map(int, ort.__version__.split("."))) >= (1, 17)
@@ -262,18 +258,47 @@ def test_the_module_says_what_it_runs_on(ort):
 
 def test_what_is_not_offered_is_named():
     owners = [ours, ours.capi._pybind_state, ours.InferenceSession(SOURCE), ours.SessionOptions()]
-    for owner, name in zip(owners, ["OrtValue", "OrtDevice", "io_binding", "register_custom_ops_library"]):
+    for owner, name in zip(owners, ["SparseTensor", "OrtDevice", "get_tuning_results", "add_provider"]):
         assert not hasattr(owner, name)
         with pytest.raises(tw.UnsupportedError, match=f"{name} is not offered by Tilewright"):
             getattr(owner, name)
 
 
-@pytest.mark.parametrize("name", ["enable_profiling", "optimized_model_filepath"])
-def test_an_option_that_asks_for_a_file_is_refused(name):
-    options = ours.SessionOptions()
-    setattr(options, name, True if name == "enable_profiling" else "out.onnx")
-    with pytest.raises(tw.UnsupportedError, match=name):
-        ours.InferenceSession(SOURCE, options)
+def test_the_private_attributes_that_programs_read_are_there(ort, tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(SOURCE)
+    session = ort.InferenceSession(path)
+    assert (session._model_path, session._model_bytes) == (str(path), None)
+    assert (session._providers, session._provider_options) == (session.get_providers(), session.get_provider_options())
+    assert (session._inputs_meta, session._outputs_meta) == (session.get_inputs(), session.get_outputs())
+    assert session._sess_options.intra_op_num_threads == 0
+    assert ort.InferenceSession(SOURCE)._model_path is None
+
+
+def test_omp_num_threads_is_ignored(monkeypatch):
+    monkeypatch.delenv("TILEWRIGHT_THREADS", raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", str(usable_cores() + 1))
+    assert ours.InferenceSession(SOURCE)._model.threads == usable_cores()
+
+
+def test_a_seed_repeats_the_draws_of_later_sessions(monkeypatch):
+    monkeypatch.setattr(ours.environment, "seed", None)
+    nodes = [node("RandomNormalLike", "x"), node("RandomNormalLike", "x", "z")]
+    source, draws = build(nodes, {"x": X}, outputs="y z").SerializeToString(), []
+    for seed in (1, 1, 2):
+        ours.set_seed(seed)
+        draws.append(np.array(ours.InferenceSession(source).run(None, {"x": X})))
+    assert (draws[0] == draws[1]).all() and (draws[0] != draws[2]).all() and (draws[0][0] != draws[0][1]).all()
+
+
+def test_sequences_and_optionals_are_described_and_fed_alike():
+    model = build([node("SequenceInsert", "s x"), node("OptionalHasElement", "o", "z")], {"x": X}, outputs="y z")
+    tensor = helper.make_tensor_type_proto(TensorProto.FLOAT, [2, 3])
+    model.graph.input.append(helper.make_value_info("s", helper.make_sequence_type_proto(tensor)))
+    model.graph.input.append(helper.make_value_info("o", helper.make_optional_type_proto(tensor)))
+    actual, expected = (module.InferenceSession(model.SerializeToString()) for module in (ours, real))
+    assert described(actual) == described(expected)
+    for feeds in ({"x": X, "s": [X + 1]}, {"x": X, "s": [X, X], "o": X}):
+        np.testing.assert_equal(actual.run(None, feeds), expected.run(None, feeds))
 
 
 @pytest.mark.parametrize(

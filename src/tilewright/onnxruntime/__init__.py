@@ -1,6 +1,7 @@
 """ONNX Runtime's Python interface, run by Tilewright: `import tilewright.onnxruntime as ort`, or call `install()`."""
 
 from tilewright.onnxruntime import capi
+from tilewright.onnxruntime.binding import IOBinding
 from tilewright.onnxruntime.descriptions import ModelMetadata, NodeArg
 from tilewright.onnxruntime.environment import VERSION as __version__
 from tilewright.onnxruntime.environment import (
@@ -9,11 +10,13 @@ from tilewright.onnxruntime.environment import (
     get_build_info,
     get_device,
     get_version_string,
+    preload_dlls,
     set_default_logger_severity,
     set_default_logger_verbosity,
+    set_seed,
 )
-from tilewright.onnxruntime.errors import refuser
-from tilewright.onnxruntime.installation import install
+from tilewright.onnxruntime.fallback import FallbackWarning
+from tilewright.onnxruntime.installation import install, submodule_getter
 from tilewright.onnxruntime.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -23,14 +26,18 @@ from tilewright.onnxruntime.options import (
 )
 from tilewright.onnxruntime.providers import get_all_providers, get_available_providers
 from tilewright.onnxruntime.session import InferenceSession
+from tilewright.onnxruntime.values import OrtValue
 
 __all__ = [
     "ExecutionMode",
     "ExecutionOrder",
+    "FallbackWarning",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "ModelMetadata",
     "NodeArg",
+    "OrtValue",
     "RunOptions",
     "SessionOptions",
     "__version__",
@@ -43,7 +50,9 @@ __all__ = [
     "get_device",
     "get_version_string",
     "install",
+    "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_seed",
 ]
-__getattr__ = refuser("onnxruntime")
+__getattr__ = submodule_getter("onnxruntime")

@@ -74,10 +74,14 @@ def type_name(dtype: np.dtype) -> str:
     return f"tensor({name})"
 
 
+def element_name(name: str) -> str:
+    """The element's type in the name of a type: "float" in "seq(tensor(float))"."""
+    return name.rpartition("(")[2].rstrip(")")
+
+
 def _outputs(model: Message) -> list[Message]:
     """As the file declares them. They are inferred only if it leaves some out, because onnx is slow to import."""
-    tensors = [value.type.tensor_type for value in model.graph.output]
-    if all(tensor.elem_type and tensor.HasField("shape") for tensor in tensors):
+    if all(_is_declared(value.type) for value in model.graph.output):
         return list(model.graph.output)
     from onnx import checker, shape_inference
 
@@ -92,14 +96,33 @@ def _outputs(model: Message) -> list[Message]:
     return list(inferred)
 
 
+def _is_declared(kind: Message) -> bool:
+    if kind.WhichOneof("value") in ("sequence_type", "optional_type"):
+        return True
+    return bool(kind.tensor_type.elem_type) and kind.tensor_type.HasField("shape")
+
+
 def _node_arg(value: Message) -> NodeArg:
-    tensor, dims = value.type.tensor_type, tuple(map(_size, _dims_of(value)))
-    element = messages().TensorProto.DataType.Name(tensor.elem_type).lower()
-    return NodeArg(value.name, f"tensor({element})", dims, len(dims) if tensor.HasField("shape") else None)
+    dims = tuple(map(_size, _dims_of(value)))
+    return NodeArg(value.name, _spelled(value.type), dims, len(dims) if _tensor_of(value).HasField("shape") else None)
+
+
+def _spelled(kind: Message) -> str:
+    if kind.HasField("sequence_type"):
+        return f"seq({_spelled(kind.sequence_type.elem_type)})"
+    if kind.HasField("optional_type"):
+        return f"optional({_spelled(kind.optional_type.elem_type)})"
+    return f"tensor({messages().TensorProto.DataType.Name(kind.tensor_type.elem_type).lower()})"
+
+
+def _tensor_of(value: Message) -> Message:
+    """The type of a tensor, which may be optional. For a sequence it is empty."""
+    kind = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
+    return kind.tensor_type
 
 
 def _dims_of(value: Message) -> list[Message]:
-    return list(value.type.tensor_type.shape.dim)
+    return list(_tensor_of(value).shape.dim)
 
 
 def _size(dim: Message) -> int | str | None:

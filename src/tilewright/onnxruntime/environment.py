@@ -1,7 +1,9 @@
 """What ONNX Runtime tells about itself, and its switches for the whole process."""
 
+import operator
+
 import tilewright
-from tilewright.onnxruntime.errors import WrongValue
+from tilewright.onnxruntime.errors import WrongType, WrongValue
 
 __all__ = [
     "disable_telemetry_events",
@@ -9,13 +11,18 @@ __all__ = [
     "get_build_info",
     "get_device",
     "get_version_string",
+    "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_seed",
 ]
 
 # The release whose interface is followed. Programs compare it with the oldest that they accept, and some parse each
 # part as an integer, so it has no suffix.
 VERSION = "1.32.0"
+
+seed: int | None = None
+"""What `set_seed` was last given."""
 
 
 def get_version_string() -> str:
@@ -30,14 +37,26 @@ def get_device() -> str:
     return "CPU"
 
 
+def set_seed(number: int, /) -> None:
+    """Seed the random ops of the sessions that are made from now on, where the model gives no seed."""
+    global seed
+    if not hasattr(number, "__index__"):
+        raise WrongType(f"The seed is {number!r}, but must be an integer.")
+    seed = operator.index(number)
+
+
+def preload_dlls(cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None) -> None:
+    """Tilewright needs none of these libraries."""
+
+
 def set_default_logger_severity(severity: int) -> None:
-    """Tilewright keeps no log, so the level is only checked."""
+    """The level is only checked: Tilewright's events go to Python's `logging`."""
     if severity not in range(5):
         raise WrongValue(f"The logger's severity is {severity!r}, but must be from 0 (verbose) to 4 (fatal).")
 
 
 def set_default_logger_verbosity(verbosity: int) -> None:
-    """Tilewright keeps no log."""
+    """Tilewright's events go to Python's `logging`."""
 
 
 def enable_telemetry_events() -> None:

@@ -54,7 +54,7 @@ class InvalidGraph(Status, InvalidArgumentError):
     code = "10 : INVALID_GRAPH"
 
 
-# Nothing here raises the following, but programs import them for their `except` clauses.
+# Only a session that has fallen back to the real ONNX Runtime raises the following.
 class NoModel(Status):
     code = "4 : NO_MODEL"
 

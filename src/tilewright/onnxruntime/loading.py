@@ -4,55 +4,89 @@ import os
 from contextlib import nullcontext
 from pathlib import Path
 
-from tilewright.errors import Error, blame
+from tilewright.errors import Error, InvalidArgumentError, UnsupportedError, blame
 from tilewright.frontends.onnx.files import Message, parse_model, read_file
 from tilewright.frontends.onnx.storage import Storage
 from tilewright.model import Model, Options
 from tilewright.onnxruntime import errors
 from tilewright.onnxruntime.descriptions import Description, describe_model
+from tilewright.onnxruntime.editing import apply_options, embed_external_data
 from tilewright.onnxruntime.options import SessionOptions
+from tilewright.runtime.threads import usable_cores
+from tilewright.support.atomic import open_atomically
+from tilewright.support.forking import imported
 
-Source = str | os.PathLike[str] | bytes
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_SAVED_DATA_FILE = "session.optimized_model_external_initializers_file_name"
+_SAVED_FORMAT = "session.save_model_format"
+# The most that protobuf writes, less some room for the graph.
+_MOST_EMBEDDED_BYTES = (2 << 30) - (64 << 20)
 
 
-def load(source: Source, options: SessionOptions) -> tuple[Model, Description]:
-    if not isinstance(source, str | os.PathLike | bytes):
-        raise errors.WrongType(f"A model is loaded from a path or bytes, not from a {type(source).__name__}.")
-    if not isinstance(options, SessionOptions):
-        raise errors.WrongType(f"sess_options is {options!r}, but must be a SessionOptions of this module.")
-    # These two ask for a file, and a program would go on to read it.
-    for name in ("enable_profiling", "optimized_model_filepath"):
-        if getattr(options, name):
-            raise errors.NotImplemented.saying(f"SessionOptions.{name} is not offered by Tilewright.")
-    chosen = Options.checked(threads=max(options.intra_op_num_threads, 0) or None)
-    path = None if isinstance(source, bytes) else Path(source)
-    message = _parse(source if isinstance(source, bytes) else Path(source))
-    _fix_free_dimensions(message, options)
+def load(source: str | bytes, options: SessionOptions) -> tuple[Model, Description]:
+    chosen = Options.checked(threads=_threads(options))
+    message = _parse(source)
     try:
-        with blame(path) if path else nullcontext():
-            model = Model(message, Storage(path), chosen)
+        with blame(source) if isinstance(source, str) else nullcontext():
+            apply_options(message, options)
+            model = Model(message, _storage(source, options), chosen)
     except Error as error:
         raise errors.translated(error, errors.InvalidGraph) from None
+    if options.optimized_model_filepath:
+        try:
+            _save_copy(source, options)
+        except Error as error:
+            raise errors.translated(error, errors.Fail) from None
     return model, describe_model(message)
 
 
-def _parse(source: Path | bytes) -> Message:
-    is_path = isinstance(source, Path)
+def _threads(options: SessionOptions) -> int | None:
+    """ONNX Runtime ignores OMP_NUM_THREADS, and libraries such as Ultralytics set it to 1 for the sake of others."""
+    if options.intra_op_num_threads > 0:
+        return options.intra_op_num_threads
+    return None if os.environ.get("TILEWRIGHT_THREADS", "").strip() else usable_cores()
+
+
+def _parse(source: str | bytes) -> Message:
     try:
-        with blame(source if is_path else "The model's bytes"):
-            data = read_file(source) if isinstance(source, Path) else source
-            if data[4:8] == b"ORTM":
-                raise errors.NotImplemented("it is in the ORT format, and Tilewright reads only ONNX.")
-            return parse_model(data)
+        with blame(source if isinstance(source, str) else "The model's bytes"):
+            return parse_model(read_file(Path(source)) if isinstance(source, str) else source)
     except Error as error:
-        if is_path and not os.path.exists(source):
+        if isinstance(source, str) and not os.path.exists(source):
             raise errors.NoSuchFile.saying(error) from None
         raise errors.translated(error, errors.InvalidProtobuf if source else errors.InvalidArgument) from None
 
 
-def _fix_free_dimensions(model: Message, options: SessionOptions) -> None:
-    for value in (*model.graph.input, *model.graph.output):
-        for dim in value.type.tensor_type.shape.dim:
-            size = options._sizes_by_name.get(dim.dim_param, options._sizes_by_denotation.get(dim.denotation.lower()))
-            if size is not None and not dim.HasField("dim_value"):
-                dim.dim_value = size
+def _storage(source: str | bytes, options: SessionOptions) -> Storage:
+    if isinstance(source, str):
+        return Storage(Path(source))
+    # External data is looked for beside a model, so the bytes are given a place in the folder.
+    folder = options._entries.get(_DATA_FOLDER)
+    return Storage(Path(folder, "the model's bytes") if folder else None)
+
+
+def _save_copy(source: str | bytes, options: SessionOptions) -> None:
+    """Write the model in ONNX's own ops, as it was given. Tilewright's rewrites have no form in ONNX."""
+    path, data_file = Path(options.optimized_model_filepath), options._entries.get(_SAVED_DATA_FILE)
+    if options._entries.get(_SAVED_FORMAT, "ORT" if path.suffix == ".ort" else "ONNX") == "ORT":
+        raise UnsupportedError(f"{path}: Tilewright does not write the ORT format. Save the model as ONNX.")
+    message = _parse(source)
+    apply_options(message, options)
+    embed_external_data(message, _storage(source, options))
+    weights = [tensor for tensor in message.graph.initializer if tensor.HasField("raw_data")]
+    if data_file or sum(len(tensor.raw_data) for tensor in weights) > _MOST_EMBEDDED_BYTES:
+        _move_to_file(weights, path.parent, data_file or f"{path.name}.data")
+    with open_atomically(path) as file:
+        file.write(message.SerializeToString())
+
+
+def _move_to_file(tensors: list[Message], folder: Path, name: str) -> None:
+    if not (folder / name).resolve().is_relative_to(folder.resolve()):
+        raise InvalidArgumentError(f"{_SAVED_DATA_FILE} is {name!r}, which is outside the saved model's folder.")
+    with open_atomically(folder / name) as file:
+        for tensor in tensors:
+            # Shape inference cannot read external data, so small tensors, such as shapes, stay in the model.
+            if len(data := tensor.raw_data) >= 1024:
+                imported("onnx.external_data_helper").set_external_data(tensor, name, file.tell(), len(data))
+                file.write(data)
+                tensor.ClearField("raw_data")

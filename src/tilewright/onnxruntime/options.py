@@ -1,11 +1,16 @@
 """The options of a session and of a run, with ONNX Runtime's defaults."""
 
+import copy
 import operator
 import os
+from collections.abc import Sequence
 from enum import Enum, IntEnum
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
 
 from tilewright.onnxruntime.errors import WrongType, WrongValue, not_offered
+from tilewright.onnxruntime.values import OrtValue
 
 __all__ = ["ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "RunOptions", "SessionOptions"]
 
@@ -54,6 +59,12 @@ class _Options:
             value = _as_type(type(default), value, f"{type(self).__name__}.{name}")
         super().__setattr__(name, value)
 
+    def _snapshot(self) -> Self:
+        """A copy that later changes to these options do not reach."""
+        snapshot = object.__new__(type(self))
+        vars(snapshot).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return snapshot
+
     def _add_entry(self, key: str, value: str) -> None:
         if not _as_type(str, key, "A config key"):
             raise WrongValue("A config key is empty.")
@@ -84,6 +95,11 @@ class SessionOptions(_Options):
         super().__init__()
         self._sizes_by_name: dict[str, int] = {}
         self._sizes_by_denotation: dict[str, int] = {}
+        self._initializers: dict[str, np.ndarray] = {}
+        self._external_initializers: set[str] = set()
+        """The names of those that replace external data. The real ONNX Runtime takes them by another call."""
+        self._files: dict[str, memoryview] = {}
+        self._libraries: list[str] = []
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._add_entry(key, value)
@@ -96,6 +112,33 @@ class SessionOptions(_Options):
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
         self._sizes_by_denotation[denotation.lower()] = _as_type(int, size, f"The size of {denotation!r}")
+
+    def add_initializer(self, name: str, value: OrtValue) -> None:
+        if not isinstance(value, OrtValue):
+            raise WrongType(f"The initializer {name!r} is a {type(value).__name__}, but must be an OrtValue.")
+        self._initializers[name] = value.numpy()
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        if len(names) != len(values):
+            raise WrongValue(f"There are {len(names)} names, but {len(values)} values.")
+        for name, value in zip(names, values):
+            self.add_initializer(name, value)
+            self._external_initializers.add(name)
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        if not len(names) == len(buffers) == len(lengths):
+            raise WrongValue(f"There are {len(names)} names, {len(buffers)} buffers and {len(lengths)} lengths.")
+        for name, buffer, length in zip(names, buffers, lengths):
+            content = memoryview(buffer).cast("B")
+            if not 0 <= length <= len(content):
+                raise WrongValue(f"The length of {name!r} is {length}, but its buffer holds {len(content)} bytes.")
+            self._files[os.fspath(name).removeprefix("./")] = content[:length]
+
+    def register_custom_ops_library(self, path: str) -> None:
+        """Tilewright cannot call such ops. The library serves a session that falls back to ONNX Runtime."""
+        self._libraries.append(_as_type(str, path, "The library's path"))
 
 
 class RunOptions(_Options):

@@ -53,6 +53,8 @@ def open_file(path: Path) -> Iterator[BinaryIO]:
 def parse_model(data: bytes) -> Message:
     if not data:
         raise InvalidArgumentError("it is empty, so it is not an ONNX model.")
+    if data[4:8] == b"ORTM":
+        raise UnsupportedError("it is in the ORT format. Use the ONNX file that it was converted from.")
     model = messages().ModelProto()
     try:
         model.ParseFromString(data)
@@ -64,7 +66,7 @@ def parse_model(data: bytes) -> Message:
         # The opsets follow the graph in a file, so a cut just after the graph still parses.
         if model.ir_version >= 3:
             raise InvalidArgumentError("the ONNX model names no opset. It may be truncated.")
-        raise UnsupportedError(f"the ONNX model has IR version {model.ir_version}, which is too old.")
+        raise UnsupportedError(f"the ONNX model has IR version {model.ir_version}, which is too old. Export it again.")
     return model
 
 

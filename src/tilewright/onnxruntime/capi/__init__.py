@@ -1,7 +1,7 @@
 """The inner modules of ONNX Runtime that programs import from, mostly for its exceptions."""
 
 from tilewright.onnxruntime.capi import _pybind_state, onnxruntime_inference_collection, onnxruntime_pybind11_state
-from tilewright.onnxruntime.errors import refuser
+from tilewright.onnxruntime.installation import submodule_getter
 
 __all__ = ["_pybind_state", "onnxruntime_inference_collection", "onnxruntime_pybind11_state"]
-__getattr__ = refuser("onnxruntime.capi")
+__getattr__ = submodule_getter("onnxruntime.capi")

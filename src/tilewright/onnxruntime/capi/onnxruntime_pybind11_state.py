@@ -6,5 +6,6 @@ from tilewright.onnxruntime.environment import *  # noqa: F403
 from tilewright.onnxruntime.errors import *  # noqa: F403
 from tilewright.onnxruntime.options import *  # noqa: F403
 from tilewright.onnxruntime.providers import *  # noqa: F403
+from tilewright.onnxruntime.values import *  # noqa: F403
 
 __getattr__ = errors.refuser("onnxruntime.capi.onnxruntime_pybind11_state")

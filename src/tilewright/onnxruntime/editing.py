@@ -1,0 +1,95 @@
+"""The changes that a session's options make to a model before it is loaded."""
+
+import random
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from tilewright.dtypes import narrowed
+from tilewright.errors import InvalidArgumentError
+from tilewright.frontends.onnx.files import Message, messages
+from tilewright.frontends.onnx.storage import EXTERNAL, Storage
+from tilewright.frontends.onnx.tensors import decode, element_type
+from tilewright.onnxruntime import environment
+from tilewright.onnxruntime.options import SessionOptions
+
+_RANDOM_OPS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+
+
+def apply_options(model: Message, options: SessionOptions) -> None:
+    _fix_free_dimensions(model, options)
+    _replace_initializers(model, options._initializers)
+    if options._files:
+        _embed_files(model, options._files)
+    if (seed := environment.seed) is not None:
+        _seed_random_ops(model, seed)
+
+
+def embed_external_data(model: Message, storage: Storage) -> None:
+    """Make the model whole, so that it can be saved in any folder."""
+    for tensor in _external_tensors(model):
+        _set_data(tensor, narrowed(decode(tensor, storage), element_type(tensor.data_type)).tobytes())
+
+
+def _fix_free_dimensions(model: Message, options: SessionOptions) -> None:
+    for value in (*model.graph.input, *model.graph.output):
+        for dim in value.type.tensor_type.shape.dim:
+            size = options._sizes_by_name.get(dim.dim_param, options._sizes_by_denotation.get(dim.denotation.lower()))
+            if size is not None and not dim.HasField("dim_value"):
+                dim.dim_value = size
+
+
+def _replace_initializers(model: Message, arrays: Mapping[str, np.ndarray]) -> None:
+    """One set of options may serve several models, so an array that this model has no use for is no error."""
+    for tensor in model.graph.initializer if arrays else ():
+        if (array := arrays.get(tensor.name)) is None:
+            continue
+        dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
+        if (array.dtype, array.shape) != (dtype, shape):
+            raise InvalidArgumentError(
+                f"the initializer {tensor.name!r} is {dtype} of shape {shape}, "
+                f"but the options give {array.dtype} of shape {array.shape}."
+            )
+        _set_data(tensor, array.tobytes())
+
+
+def _embed_files(model: Message, files: Mapping[str, memoryview]) -> None:
+    for tensor in _external_tensors(model):
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        if (file := files.get(str(entries.get("location")).removeprefix("./"))) is None:
+            continue
+        offset = entries.get("offset", "0")
+        if not isinstance(offset, str) or not offset.isdecimal():
+            raise InvalidArgumentError(f"tensor {tensor.name!r}: its external data is described as {entries}.")
+        size = int(np.prod(tensor.dims, dtype=object)) * element_type(tensor.data_type).itemsize
+        # Data that is cut short is refused when the tensor is decoded.
+        _set_data(tensor, bytes(file[int(offset) : int(offset) + size]))
+
+
+def _seed_random_ops(model: Message, seed: int) -> None:
+    """Each op that has no seed gets its own, so that two of them draw different numbers."""
+    seeds = random.Random(seed)
+    for node in _all_parts(model, "NodeProto"):
+        if node.op_type in _RANDOM_OPS and all(attribute.name != "seed" for attribute in node.attribute):
+            node.attribute.add(name="seed", type=messages().AttributeProto.FLOAT, f=seeds.randrange(1 << 24))
+
+
+def _external_tensors(model: Message) -> list[Message]:
+    return [tensor for tensor in _all_parts(model, "TensorProto") if tensor.data_location == EXTERNAL]
+
+
+def _all_parts(message: Message, kind: str) -> Iterator[Message]:
+    """The messages of this class, at any depth: in graphs, functions and attributes."""
+    if message.DESCRIPTOR.name == kind:
+        yield message
+    if message.DESCRIPTOR.name == "TensorProto":
+        return  # Listing its fields would copy its data.
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from _all_parts(part, kind)
+
+
+def _set_data(tensor: Message, data: bytes) -> None:
+    header = {"name": tensor.name, "data_type": tensor.data_type, "dims": list(tensor.dims)}
+    tensor.CopyFrom(type(tensor)(**header, raw_data=data))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import typer
 
-from tilewright.cli import bench, conv, exec, explain, info, run, transpose, warm
+from tilewright.cli import bench, check, conv, exec, explain, info, run, transpose, warm
 from tilewright.cli.terminal import escape_unencodable_output, report_errors
 
 # With no markup mode, help and usage errors are plain text, and print without importing rich.
@@ -15,7 +15,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (run.run, bench.bench, explain.explain, conv.conv, transpose.transpose, warm.warm, info.info):
+for command in (
+    run.run,
+    check.check,
+    bench.bench,
+    explain.explain,
+    conv.conv,
+    transpose.transpose,
+    warm.warm,
+    info.info,
+):
     app.command()(command)
 app.command("exec", context_settings=exec.CONTEXT_SETTINGS)(exec.execute)
 

@@ -1,0 +1,62 @@
+"""`tilewright check`: tell whether models load, before an application is switched."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tilewright as tw
+from tilewright.cli.terminal import show
+from tilewright.compiler.host_steps import host_nodes
+from tilewright.errors import InvalidArgumentError
+from tilewright.model import program_of
+
+_SUFFIXES = (".onnx", ".ort")
+
+
+def check(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="MODEL_OR_FOLDER...", help="Model files, or folders to search for them.")
+    ],
+) -> None:
+    """Tell whether each model loads, what is missing, and what would run in NumPy."""
+    files = list(dict.fromkeys(file for path in paths for file in _model_files(path)))
+    loaded = sum(map(_report, files))
+    show(f"{loaded} of {len(files)} {'model loads' if len(files) == 1 else 'models load'}.")
+    if loaded < len(files):
+        raise typer.Exit(1)
+
+
+def _model_files(path: Path) -> list[Path]:
+    """A folder with no model is an error, so that a wrong path cannot pass in CI."""
+    if not path.is_dir():
+        return [path]
+    files = sorted(_search(path))
+    if not files:
+        raise InvalidArgumentError(f"{path}: it holds no {' or '.join(_SUFFIXES)} file. Name other files one by one.")
+    return files
+
+
+def _search(folder: Path) -> Iterator[Path]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    for parent, _, names in os.walk(folder, onerror=fail):
+        yield from (Path(parent, name) for name in names if name.lower().endswith(_SUFFIXES))
+
+
+def _report(file: Path) -> bool:
+    """Print the verdict on one file, and tell whether it loads."""
+    try:
+        program, _ = program_of(tw.load(file))
+    except tw.Error as error:
+        verdict = "refused" if isinstance(error, tw.UnsupportedError) else "cannot be loaded"
+        show(f"{file}: {verdict}: {str(error).removeprefix(f'{file}: ')}")
+        return False
+    times = Counter(node.ops[0].kind for node in host_nodes(program))
+    listing = ", ".join(f"{kind} ({count} times)" if count > 1 else kind for kind, count in sorted(times.items()))
+    show(f"{file}: loads. " + (f"These ops would run in NumPy: {listing}." if times else "No op would run in NumPy."))
+    return True

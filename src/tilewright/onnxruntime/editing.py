@@ -56,7 +56,7 @@ def _replace_initializers(model: Message, arrays: Mapping[str, np.ndarray]) -> N
 def _embed_files(model: Message, files: Mapping[str, memoryview]) -> None:
     for tensor in _external_tensors(model):
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        if (file := files.get(str(entries.get("location")).removeprefix("./"))) is None:
+        if (file := files.get(str(entries.get("location", "")).removeprefix("./"))) is None:
             continue
         offset = entries.get("offset", "0")
         if not isinstance(offset, str) or not offset.isdecimal():

@@ -1,13 +1,16 @@
 """Loads a model under a session's options, and fails as ONNX Runtime would."""
 
+import io
 import os
 from contextlib import nullcontext
 from pathlib import Path
 
 from tilewright.errors import Error, InvalidArgumentError, UnsupportedError, blame
-from tilewright.frontends.onnx.files import Message, parse_model, read_file
+from tilewright.frontends.onnx.files import Message, open_file
 from tilewright.frontends.onnx.storage import Storage
-from tilewright.model import Model, Options
+from tilewright.frontends.onnx.streaming import read_model
+from tilewright.loading.options import Options
+from tilewright.model import Model
 from tilewright.onnxruntime import errors
 from tilewright.onnxruntime.descriptions import Description, describe_model
 from tilewright.onnxruntime.editing import apply_options, embed_external_data
@@ -25,11 +28,12 @@ _MOST_EMBEDDED_BYTES = (2 << 30) - (64 << 20)
 
 def load(source: str | bytes, options: SessionOptions) -> tuple[Model, Description]:
     chosen = Options.checked(threads=_threads(options))
-    message = _parse(source)
+    storage = _storage(source, options)
+    message = _parse(source, storage)
     try:
         with blame(source) if isinstance(source, str) else nullcontext():
             apply_options(message, options)
-            model = Model(message, _storage(source, options), chosen)
+            model = Model(message, storage, chosen)
     except Error as error:
         raise errors.translated(error, errors.InvalidGraph) from None
     if options.optimized_model_filepath:
@@ -47,10 +51,11 @@ def _threads(options: SessionOptions) -> int | None:
     return None if os.environ.get("TILEWRIGHT_THREADS", "").strip() else usable_cores()
 
 
-def _parse(source: str | bytes) -> Message:
+def _parse(source: str | bytes, storage: Storage) -> Message:
     try:
         with blame(source if isinstance(source, str) else "The model's bytes"):
-            return parse_model(read_file(Path(source)) if isinstance(source, str) else source)
+            with open_file(Path(source)) if isinstance(source, str) else io.BytesIO(source) as file:
+                return read_model(file, storage)
     except Error as error:
         if isinstance(source, str) and not os.path.exists(source):
             raise errors.NoSuchFile.saying(error) from None
@@ -70,9 +75,10 @@ def _save_copy(source: str | bytes, options: SessionOptions) -> None:
     path, data_file = Path(options.optimized_model_filepath), options._entries.get(_SAVED_DATA_FILE)
     if options._entries.get(_SAVED_FORMAT, "ORT" if path.suffix == ".ort" else "ONNX") == "ORT":
         raise UnsupportedError(f"{path}: Tilewright does not write the ORT format. Save the model as ONNX.")
-    message = _parse(source)
+    storage = _storage(source, options)
+    message = _parse(source, storage)
     apply_options(message, options)
-    embed_external_data(message, _storage(source, options))
+    embed_external_data(message, storage)
     weights = [tensor for tensor in message.graph.initializer if tensor.HasField("raw_data")]
     if data_file or sum(len(tensor.raw_data) for tensor in weights) > _MOST_EMBEDDED_BYTES:
         _move_to_file(weights, path.parent, data_file or f"{path.name}.data")

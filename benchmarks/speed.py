@@ -11,7 +11,7 @@ from benchmarks.report import describe_machine, markdown_table
 from benchmarks.shipped import MissingModelError, model_path
 from benchmarks.suite import MODELS, build
 from tilewright.cli.accuracy import TOLERANCE
-from tilewright.cli.comparison import Comparison, Result, compare
+from tilewright.cli.comparison import Comparison, Timing, compare
 from tilewright.cli.engines import FULL_PRECISION
 from tilewright.cli.terminal import report_errors, warn
 
@@ -88,7 +88,7 @@ def report(comparisons: Comparisons) -> list[str]:
     ]
 
 
-def _column(result: Result) -> str:
+def _column(result: Timing) -> str:
     return f"{result.engine} (ms)" if result.precision == FULL_PRECISION else f"{result.engine} {result.precision} (ms)"
 
 

@@ -12,6 +12,7 @@ from tilewright.kernels.peak import CHAINS, peak
 from tilewright.kernels.stream import SUMS, stream
 from tilewright.runtime.plan import Step, Workspace
 from tilewright.runtime.planner import Planner, Settings
+from tilewright.support import progress
 
 _LEAST_RUNS, _MOST_RUNS, _ENOUGH_SECONDS = 3, 25, 0.5
 # Several times the last cache that a few cores can reach.
@@ -70,6 +71,7 @@ class Explanation:
         return f"{flops / seconds / self.peak_flops:.0%}" if flops and seconds else ""
 
 
+@progress.activity("timing each step")
 def explain(run: Callable[[dict[int, float]], Sequence[Step]], settings: Settings) -> Explanation:
     """`run(seconds)` runs once, fills `seconds` as `Plan.run` does, and returns its steps. Times are medians."""
     steps = run({})
@@ -89,6 +91,7 @@ def measure_peak(settings: Settings) -> float:
     return 2 * data.size * rounds / _best_seconds(settings, peak, data, rounds=rounds)
 
 
+@progress.activity("timing the memory")
 def measure_bandwidth(settings: Settings) -> float:
     """Bytes read from main memory in a second."""
     tasks, lanes = 4 * settings.threads, settings.target.lanes(FLOAT32)

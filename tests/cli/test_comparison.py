@@ -8,7 +8,7 @@ import pytest
 
 from tilewright.cli import comparison
 from tilewright.cli.accuracy import Difference, largest_difference
-from tilewright.cli.comparison import Comparison, Result, time_in_turns
+from tilewright.cli.comparison import Comparison, Timing, time_in_turns
 
 
 class Clock:
@@ -48,7 +48,7 @@ def test_the_first_call_after_a_pause_is_not_timed(clock):
 
 def test_a_lower_precision_is_neither_the_rival_nor_a_disagreement():
     def result(name, precision, seconds, gap):
-        return Result(name, "1.0", precision, seconds, Difference(gap, gap))
+        return Timing(name, "1.0", precision, seconds, Difference(gap, gap))
 
     peers = [result("slow", "f32", 4, 2e-4), result("fast", "f32", 3, 1e-6), result("rough", "bf16", 1, 1e-2)]
     outcome = Comparison(result("ours", "f32", 2, 0), peers, {})

@@ -8,7 +8,7 @@ import pytest
 from benchmarks import speed, startup
 from benchmarks.suite import MODELS, build
 from tilewright.cli.accuracy import Difference
-from tilewright.cli.comparison import Comparison, Result
+from tilewright.cli.comparison import Comparison, Timing
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -28,7 +28,7 @@ def test_the_table_rates_each_model_against_its_faster_float32_peer():
     def compared(ours, first, second, gap):
         peers = [("A", "f32", first, gap), ("B", "f32", second, 0), ("B", "bf16", 1, 0.1)]
         results = [
-            Result(name, "1.0", precision, milliseconds / 1000, Difference(difference, difference))
+            Timing(name, "1.0", precision, milliseconds / 1000, Difference(difference, difference))
             for name, precision, milliseconds, difference in [("Ours", "f32", ours, 0), *peers]
         ]
         return Comparison(results[0], results[1:], {})

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import typer
 
 from tilewright.cli import bench, check, conv, exec, explain, info, run, transpose, warm
+from tilewright.cli.status_line import showing_progress
 from tilewright.cli.terminal import escape_unencodable_output, report_errors
 
 # With no markup mode, help and usage errors are plain text, and print without importing rich.
@@ -31,6 +32,6 @@ app.command("exec", context_settings=exec.CONTEXT_SETTINGS)(exec.execute)
 
 def main(arguments: Sequence[str] | None = None) -> None:
     escape_unencodable_output()
-    with report_errors():
+    with report_errors(), showing_progress():
         # On Windows, Typer would expand *, ~ and %NAME% even inside quotes, also in the arguments of exec's program.
         app(arguments, prog_name="tilewright", windows_expand_args=False)

@@ -8,7 +8,7 @@ import typer
 
 import tilewright as tw
 from tilewright.cli.accuracy import TOLERANCE
-from tilewright.cli.comparison import Comparison, Result, compare, time_alone
+from tilewright.cli.comparison import Comparison, Timing, compare, time_alone
 from tilewright.cli.graphs import GraphRun, is_graph_file
 from tilewright.cli.inputs import describe_inputs, sample_inputs
 from tilewright.cli.options import Exact, ModelOrGraphPath, SamplePaths, Shapes, Threads
@@ -65,7 +65,7 @@ def bench(
 
 
 def show_comparison(comparison: Comparison) -> None:
-    def timing(result: Result) -> list[str]:
+    def timing(result: Timing) -> list[str]:
         return [f"{result.engine} {result.version}", result.precision, f"{result.seconds * 1e3:.3f}"]
 
     rows = [timing(comparison.ours)]

@@ -11,6 +11,7 @@ from tilewright.cli.accuracy import TOLERANCE, Difference, Verdict, judge, large
 from tilewright.cli.engines import FULL_PRECISION, PEERS, start_peers, tilewright_engine
 from tilewright.cli.float64 import Float64Model
 from tilewright.cli.inputs import Feeds
+from tilewright.support import progress
 
 # Taking turns spreads any drift in clock speed or load over all the engines.
 ROUNDS = 5
@@ -19,7 +20,7 @@ PAUSE_SECONDS = 0.15
 
 
 @dataclass(frozen=True)
-class Result:
+class Timing:
     engine: str
     version: str
     precision: str
@@ -33,22 +34,22 @@ class Result:
 
 @dataclass(frozen=True)
 class Comparison:
-    ours: Result
-    peers: list[Result]
+    ours: Timing
+    peers: list[Timing]
     skipped: dict[str, str]
     """Why each missing peer is missing, or the run in float64."""
 
     @property
-    def rivals(self) -> list[Result]:
+    def rivals(self) -> list[Timing]:
         """The peers that compute in our precision."""
         return [peer for peer in self.peers if peer.precision == FULL_PRECISION]
 
     @property
-    def fastest_rival(self) -> Result | None:
+    def fastest_rival(self) -> Timing | None:
         return min(self.rivals, key=lambda peer: peer.seconds, default=None)
 
     @property
-    def disagreeing(self) -> list[Result]:
+    def disagreeing(self) -> list[Timing]:
         return [peer for peer in self.rivals if peer.difference.relative > TOLERANCE]
 
     @property
@@ -65,7 +66,7 @@ class Comparison:
         verdict = self.rivals[0].verdict
         return verdict is not None and verdict.is_acceptable
 
-    def ratio(self, peer: Result) -> float:
+    def ratio(self, peer: Timing) -> float:
         """Above 1, Tilewright is the faster."""
         return peer.seconds / self.ours.seconds
 
@@ -74,12 +75,13 @@ def compare(model: tw.Model, source: Path | bytes, feeds: Feeds, seconds: float)
     """Time `model`, and every installed peer on its `source` with as many threads, for about `seconds` each."""
     ours = tilewright_engine(model, feeds)
     our_outputs = ours.run()
-    peers, skipped = start_peers(source, feeds, model.threads)
+    with progress.activity("starting the peers"):
+        peers, skipped = start_peers(source, feeds, model.threads)
     engines = [ours, *peers]
     times = time_in_turns([engine.run for engine in engines], seconds)
     outputs = [engine.run() for engine in engines]
     results = [
-        Result(engine.name, engine.version, engine.precision, median, largest_difference(our_outputs, its_outputs))
+        Timing(engine.name, engine.version, engine.precision, median, largest_difference(our_outputs, its_outputs))
         for engine, median, its_outputs in zip(engines, times, outputs)
     ]
     comparison = Comparison(results[0], results[1:], skipped)
@@ -95,23 +97,28 @@ def compare(model: tw.Model, source: Path | bytes, feeds: Feeds, seconds: float)
 
 def time_alone(call: Callable[[], object], seconds: float, why: str) -> Comparison:
     """Time a call of ours that no peer can match, for the reason `why`."""
-    ours = Result("Tilewright", tw.__version__, FULL_PRECISION, time_in_turns([call], seconds)[0], Difference(0, 0))
+    ours = Timing("Tilewright", tw.__version__, FULL_PRECISION, time_in_turns([call], seconds)[0], Difference(0, 0))
     return Comparison(ours, [], dict.fromkeys(PEERS, why))
 
 
 def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
     """The median time of each call, from about `seconds` of it, spread over several rounds."""
     samples: list[list[float]] = [[] for _ in calls]
-    for _ in range(ROUNDS):
-        for call, times in zip(calls, samples):
-            time.sleep(PAUSE_SECONDS)
-            call()  # Not timed: it wakes the engine's threads and brings its weights back into the caches.
-            deadline = time.perf_counter() + seconds / ROUNDS
-            while True:
-                start = time.perf_counter()
-                call()
-                end = time.perf_counter()
-                times.append(end - start)
-                if end >= deadline:
-                    break
+    for number in range(1, ROUNDS + 1):
+        with progress.activity(f"timing, round {number} of {ROUNDS}"):
+            for call, times in zip(calls, samples):
+                times += _time_turn(call, seconds / ROUNDS)
     return [statistics.median(times) for times in samples]
+
+
+def _time_turn(call: Callable[[], object], seconds: float) -> list[float]:
+    time.sleep(PAUSE_SECONDS)
+    call()  # Not timed: it wakes the engine's threads and brings its weights back into the caches.
+    deadline, times = time.perf_counter() + seconds, []
+    while True:
+        start = time.perf_counter()
+        call()
+        end = time.perf_counter()
+        times.append(end - start)
+        if end >= deadline:
+            return times

@@ -12,6 +12,7 @@ from tilewright.cli.images import ImageOptions
 from tilewright.cli.terminal import show, warn
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.model import Model
+from tilewright.support.progress import listening
 
 
 def run_folder(model: Model, folder: Path, out: Path, options: ImageOptions, scheduler: str | None) -> None:
@@ -53,9 +54,11 @@ def _with_progress(outcomes: Iterable[str | None], done: int, total: int) -> Ite
     from rich.console import Console
 
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+    doing = progress.TextColumn("{task.description}", markup=False)
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    with progress.Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty()) as bar:
+    with progress.Progress(*columns, doing, console=console, transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("", total=total, completed=done)
-        for outcome in outcomes:
-            bar.advance(task)
-            yield outcome
+        with listening(lambda activities: bar.update(task, description=": ".join(activities))):
+            for outcome in outcomes:
+                bar.advance(task)
+                yield outcome

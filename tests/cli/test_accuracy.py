@@ -8,7 +8,7 @@ from onnx.reference import ReferenceEvaluator
 from tests.models import build, either, node
 from tests.reference import assert_close, random
 from tilewright.cli.accuracy import Difference, judge
-from tilewright.cli.comparison import Comparison, Result
+from tilewright.cli.comparison import Comparison, Timing
 from tilewright.cli.float64 import Float64Model
 
 
@@ -39,7 +39,7 @@ def test_the_first_peer_decides_whether_the_promise_holds():
     def peer(our_error, their_error):
         gap = abs(our_error - their_error)
         verdict = judge([np.array(1 + our_error)], [np.array(1 + their_error)], [np.array(1.0)])
-        return Result("peer", "1.0", "f32", 1, Difference(gap, gap), verdict)
+        return Timing("peer", "1.0", "f32", 1, Difference(gap, gap), verdict)
 
     close, rough, better = peer(0, 0), peer(0, 1e-3), peer(1e-3, 0)
     outcomes = [Comparison(close, peers, {}).keeps_promise for peers in ([close, better], [rough], [better, close])]

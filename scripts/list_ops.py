@@ -12,6 +12,7 @@ from tilewright.frontends.onnx.rules import (
     layers,
     microsoft,
     recurrent,
+    sampling,
     sequences,
     shapes,
     statistics,
@@ -27,6 +28,7 @@ FAMILIES: dict[str, Iterable[str]] = {
     "Elementwise ops, casts and quantisers": arithmetic.RULES,
     "Constants, shapes and resizing": shapes.RULES,
     "Indexing, selection and patterns": indexing.RULES,
+    "Sampling, folding and Fourier transforms": sampling.RULES,
     "Control flow, sequences and optionals": [*control_flow.RULES, *sequences.RULES],
 }
 

@@ -32,6 +32,10 @@ def expected_outputs(case, inputs, outputs):
         # Its data counts what rounding up adds as padding, though the node has none. ONNX Runtime and torch do not.
         y = average_pool(inputs[0], (5, 5, 5), stride=3, dilation=2, ceil=True, count_padding=True)
         return [y.astype(np.float32)]
+    if case.name in ("test_dft_inverse", "test_dft_inverse_opset19"):
+        # Its data holds a float32 rounding error of twice its tolerance where the exact result is 0.
+        y = np.fft.ifft(inputs[0].astype(np.float64).view(complex), axis=1)
+        return [np.concatenate([y.real, y.imag], axis=-1).astype(np.float32)]
     return [as_array(y) for y in outputs]
 
 

@@ -25,6 +25,79 @@ def test_top_k_shows_nan_and_takes_the_zeros_as_equal():
     assert run([node("TopK", "x", "y i", k=5)], {"x": x}, outputs="i", opset=9).tolist() == [2, 4, 0, 3, 1]
 
 
+def test_top_k_on_every_target(target):
+    x = rng.standard_normal((3, 203)).astype(np.float32)
+    x[0].sort()
+    for count in (1, 20, 203):
+        check([node("TopK", "x k", "y i")], {"x": x}, {"k": [count]}, "y i", tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint64])
+def test_top_k_is_the_same_in_a_run_and_in_advance(dtype):
+    x = np.array([0, np.iinfo(dtype).max, 5, np.iinfo(dtype).max - 1, 0] * 30, dtype)
+    nodes = [node("TopK", "x k", "top y", largest=0)]
+    expected = np.argsort(x, kind="stable")[:100].tolist()
+    assert run(nodes, {"x": x}, {"k": [100]}).tolist() == run(nodes, {}, {"x": x, "k": [100]}).tolist() == expected
+
+
+SUPPRESS = [node("NonMaxSuppression", "boxes scores most overlap least")]
+
+
+def test_suppression_on_every_target(target):
+    corners = rng.random((2, 203, 2), np.float32)
+    boxes, scores = np.concatenate([corners, corners + 0.1], axis=2), rng.integers(0, 30, (2, 3, 203)) / np.float32(30)
+    inputs = {"boxes": boxes, "scores": scores.astype(np.float32), "most": np.array([2**63 - 1])}
+    limits = {"overlap": np.float32([0.3]), "least": np.float32([0.2])}
+    model = check(SUPPRESS, inputs, limits)
+    wild = np.float32([np.nan, np.inf, -np.inf, 0, 1, 3e38])
+    rows = model(rng.choice(wild, boxes.shape), rng.choice(wild, scores.shape), [50])
+    assert len(rows) == len(np.unique(rows, axis=0)) == 300 and rows.min() == 0 and rows[:, 2].max() < 203
+    assert (
+        model(boxes, inputs["scores"], [-1]).shape
+        == model(boxes[:, :0], inputs["scores"][..., :0], [9]).shape
+        == (0, 3)
+    )
+
+
+def test_suppression_takes_scores_that_are_nan_last_and_checks_its_threshold():
+    inputs = {
+        "boxes": np.float32([[[n, n, n + 1, n + 1] for n in range(3)]]),
+        "scores": np.float32([[[np.nan, -1, 2]]]),
+    }
+    model = load(
+        [node("NonMaxSuppression", "boxes scores most overlap")], inputs | {"overlap": np.float32([0])}, {"most": [9]}
+    )
+    assert model(*inputs.values(), [0.5])[:, 2].tolist() == [2, 1, 0]
+    with pytest.raises(tw.InvalidArgumentError, match=r"NonMaxSuppressionRows 'y'.*iou_threshold is 2\.0"):
+        model(*inputs.values(), [2.0])
+
+
+@pytest.mark.parametrize("attributes", [{}, {"sorted": 0}, {"axis": -1}, {"axis": 0, "sorted": 0}])
+def test_unique_values_and_slices(attributes):
+    x = rng.integers(0, 2, (9, 1, 3)).astype(np.float32)
+    check([node("Unique", "x", "y firsts numbers counts", **attributes)], {"x": x}, outputs="y firsts numbers counts")
+
+
+@pytest.mark.parametrize("length", [0, 2, 30])
+@pytest.mark.parametrize("attributes", [{}, {"axis": -1}])
+def test_a_condition_may_be_shorter_or_longer_than_its_axis(attributes, length):
+    check([node("Compress", "x keep", **attributes)], {"x": rng.random((3, 4)), "keep": np.arange(length) % 3 > 0})
+
+
+def test_a_diagonal_of_a_stated_type_is_made_in_advance():
+    x = np.zeros((3, 4), np.float32)
+    model = check([node("EyeLike", "x", k=-1, dtype=7)], {"x": x})
+    assert not any(step.is_host for step in model.explain(x).steps)
+
+
+@pytest.mark.parametrize("time_axis", [0, 1])
+def test_sequences_are_reversed_up_to_their_lengths(time_axis):
+    source = node("ReverseSequence", "x lengths", time_axis=time_axis, batch_axis=1 - time_axis)
+    inputs = {"x": rng.random((3, 3, 2)), "lengths": np.array([3, 0, 2])}
+    with pytest.raises(tw.InvalidArgumentError, match="each must be from 0 to 3"):
+        check([source], inputs)(inputs["x"], [1, 4, 1])
+
+
 @pytest.mark.parametrize("centred", [0, 1])
 def test_suppression_of_many_boxes(centred):
     inputs = {"boxes": rng.random((2, 300, 4), np.float32), "scores": rng.random((2, 3, 300), np.float32)}

@@ -4,9 +4,12 @@ from tilewright.ops import (
     activations,
     arithmetic,
     arrangement,
+    blocks,
     casts,
     convolution,
+    einsum,
     elementwise,
+    fourier,
     indexing,
     integer_products,
     matmul,
@@ -22,7 +25,9 @@ from tilewright.ops import (
     sequences,
     shapes,
     softmax,
+    suppression,
     views,
+    warping,
 )
 from tilewright.ops.operator import KINDS as KINDS
 
@@ -30,9 +35,12 @@ FAMILIES = (
     activations,
     arithmetic,
     arrangement,
+    blocks,
     casts,
     convolution,
+    einsum,
     elementwise,
+    fourier,
     indexing,
     integer_products,
     matmul,
@@ -48,6 +56,8 @@ FAMILIES = (
     sequences,
     shapes,
     softmax,
+    suppression,
     views,
+    warping,
 )
 """Importing a family enters its operators in `KINDS`."""

@@ -145,6 +145,34 @@ class GatherND(Operator, kind="GatherND"):
         return (batch, *x[first : first + depth], row), (batch, math.prod(indices[first:-1]), depth)
 
 
+class ReverseSequence(Operator, kind="ReverseSequence"):
+    """Reverses the first `lengths[item]` steps of each item of a batch."""
+
+    batch_axis: int = 1
+    time_axis: int = 0
+
+    def infer(self, x: Spec, lengths: Spec) -> Spec:
+        common_type(INTEGERS, lengths)
+        if {self.batch_axis, self.time_axis} != {0, 1} or x.rank < 2:
+            raise InvalidArgumentError(
+                f"batch_axis and time_axis are {self.batch_axis} and {self.time_axis}, "
+                f"but must be the first two axes of shape {x.shape}."
+            )
+        if lengths.shape != (x.shape[self.batch_axis],):
+            raise InvalidArgumentError(
+                f"sequence_lens has shape {lengths.shape}, but the batch is {x.shape[self.batch_axis]}."
+            )
+        return Spec(x.dtype, x.shape)
+
+    def evaluate(self, x: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        longest = x.shape[self.time_axis]
+        if ((lengths < 0) | (lengths > longest)).any():
+            raise InvalidArgumentError(f"sequence_lens is {lengths}, but each must be from 0 to {longest}.")
+        times, ends = np.arange(longest)[:, None], lengths.astype(np.int64)
+        sources = np.where(times < ends, ends - 1 - times, times)
+        return x.swapaxes(0, self.time_axis)[sources, np.arange(len(ends))].swapaxes(0, self.time_axis)
+
+
 def check_indices(indices: np.ndarray, shape: Shape, axis: int) -> None:
     for index in (int(indices.min()), int(indices.max())) if indices.size else ():
         if not -shape[axis] <= index < shape[axis]:

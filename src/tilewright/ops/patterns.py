@@ -1,4 +1,4 @@
-"""Ops that make a pattern: a range, a triangle, one-hot rows, or noise. They are folded, or else host steps."""
+"""Ops that make a pattern: a range, a triangle, a diagonal, one-hot rows or noise. They are folded, or host steps."""
 
 import math
 from typing import ClassVar, Literal
@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.ops.attributes import Ints
-from tilewright.ops.checks import FLOATS, INTEGERS, NUMBERS, axis_of, common_type, scalar
+from tilewright.ops.checks import FLOATS, INTEGERS, NUMBERS, axis_of, common_type, integers, scalar
 from tilewright.ops.operator import Operator, Spec
 
 
@@ -42,6 +42,24 @@ class Trilu(Operator, kind="Trilu"):
         rows, columns = x.shape[-2:]
         offset = 0 if diagonal is None else min(max(diagonal.item(), -rows), columns)
         return np.triu(x, offset) if self.upper else np.tril(x, offset)
+
+
+class EyeLike(Operator, kind="EyeLike"):
+    """Ones on the diagonal that starts in `column`. The shape is given, and the type is that of `like`."""
+
+    column: int = 0
+
+    value_inputs = (0,)
+
+    def infer(self, shape: Spec, like: Spec) -> Spec:
+        sizes = integers(shape, "the shape")
+        if len(sizes) != 2:
+            raise InvalidArgumentError(f"the input has shape {sizes}, but must be a matrix.")
+        return Spec(like.dtype, sizes)
+
+    def evaluate(self, shape: np.ndarray, like: np.ndarray) -> np.ndarray:
+        rows, columns = shape.tolist()
+        return np.eye(rows, columns, min(max(self.column, -rows), columns), like.dtype)
 
 
 class OneHot(Operator, kind="OneHot"):

@@ -1,4 +1,4 @@
-"""Ops that select elements by their values. They are host steps, and some have shapes that only the data gives."""
+"""Ops that select elements by their values. All but TopK are host steps, whose shapes only the data gives."""
 
 import math
 
@@ -6,11 +6,13 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import INT64
-from tilewright.ops.checks import FLOATS, INTEGERS, NUMBERS, axis_of, common_type, scalar
-from tilewright.ops.operator import Operator, Spec
-
-# Up to this many, one sort of everything is quicker than the several passes that avoid it.
-_FEW_TO_SORT = 512
+from tilewright.kernels.top_k import top_k
+from tilewright.ops.checks import BOOLEANS, INTEGERS, NUMBERS, axis_of, common_type, scalar
+from tilewright.ops.operator import Operator, Site, Spec
+from tilewright.routines.elementwise import as_rows
+from tilewright.runtime.array import Array
+from tilewright.runtime.memory import ceil_div
+from tilewright.runtime.sizes import typical
 
 
 class NonZero(Operator, kind="NonZero"):
@@ -21,6 +23,56 @@ class NonZero(Operator, kind="NonZero"):
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         return np.array(np.nonzero(x), INT64) if x.ndim else np.empty((0, int(x != 0)), INT64)
+
+
+class Compress(Operator, kind="Compress"):
+    """The slices along `axis`, or the elements of the flattened input, for which the condition holds."""
+
+    axis: int | None = None
+
+    is_dynamic = True
+
+    def infer(self, x: Spec, condition: Spec) -> Spec:
+        common_type(BOOLEANS, condition)
+        if condition.rank != 1:
+            raise InvalidArgumentError(f"the condition has shape {condition.shape}, but must have one axis.")
+        return Spec(x.dtype, _without_slices(x, self.axis))
+
+    def evaluate(self, x: np.ndarray, condition: np.ndarray) -> np.ndarray:
+        """Slices past the condition's end are dropped, and a condition past the input's end is ignored."""
+        return np.compress(condition[: x.size if self.axis is None else x.shape[self.axis]], x, self.axis)
+
+
+class Unique(Operator, kind="Unique"):
+    """The distinct slices along `axis`, or the distinct elements, in ascending order or in order of appearance.
+
+    Then come the first position of each, the number of the one at each position, and their counts.
+    """
+
+    axis: int | None = None
+    sorted: bool = True
+
+    is_dynamic = True
+
+    def output_count(self) -> int:
+        return 4
+
+    def infer(self, x: Spec) -> list[Spec]:
+        return [Spec(x.dtype, _without_slices(x, self.axis)), *[Spec(INT64, (0,))] * 3]
+
+    def evaluate(self, x: np.ndarray) -> list[np.ndarray]:
+        _, firsts, numbers, counts = np.unique(x, True, True, True, self.axis)
+        if not self.sorted:
+            order = np.argsort(firsts)
+            firsts, numbers, counts = firsts[order], np.argsort(order)[numbers], counts[order]
+        return [x.take(firsts, self.axis), *(y.reshape(-1).astype(INT64) for y in (firsts, numbers, counts))]
+
+
+def _without_slices(x: Spec, axis: int | None) -> tuple[int, ...]:
+    if axis is None:
+        return (0,)
+    axis = axis_of(axis, x.rank)
+    return (*x.shape[:axis], 0, *x.shape[axis + 1 :])
 
 
 class TopK(Operator, kind="TopK"):
@@ -44,96 +96,33 @@ class TopK(Operator, kind="TopK"):
         shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
         return [Spec(common_type(NUMBERS, x), shape), Spec(INT64, shape)]
 
+    def lower(self, site: Site, x: Array, k: Array) -> list[Array]:
+        planner, axis = site.planner, axis_of(self.axis, x.rank)
+        order = (*(other for other in range(x.rank) if other != axis), axis)
+        values, positions = site.output(order), site.output(order, number=1)
+        rows, length, count = math.prod(x.shape[other] for other in order[:-1]), x.shape[axis], values.shape[axis]
+        each = planner.share(rows, typical(length) / 2 + 200 * typical(count))
+        planner.call(
+            planner.kernel(top_k, x.dtype, self.largest),
+            ceil_div(rows, each),
+            x=as_rows(planner, x.transposed(order), (rows, length)),
+            values=values.transposed(order).view((rows, count)),
+            positions=positions.transposed(order).view((rows, count)),
+            heap=planner.scratch((count, 2), INT64),
+            each=each,
+        )
+        return [values, positions]
+
     def evaluate(self, x: np.ndarray, k: np.ndarray) -> list[np.ndarray]:
-        lines = np.moveaxis(x, self.axis, -1)
-        keys = _sortable(lines)
-        indices = _smallest(~keys if self.largest else keys, int(k.item()))
-        return [np.moveaxis(result, -1, self.axis) for result in (np.take_along_axis(lines, indices, -1), indices)]
+        keys = _sort_keys(x)
+        order = np.argsort(~keys if self.largest else keys, self.axis, kind="stable")
+        positions = order.take(range(k.item()), self.axis).astype(INT64)
+        return [np.take_along_axis(x, positions, self.axis), positions]
 
 
-class NonMaxSuppression(Operator, kind="NonMaxSuppression"):
-    """For each image and class, takes boxes by falling score, but for those that overlap one already taken."""
-
-    center_point_box: bool = False
-    """Whether a box is its centre and size. Otherwise it is any two opposite corners."""
-
-    is_dynamic = True
-
-    def infer(
-        self,
-        boxes: Spec,
-        scores: Spec,
-        most: Spec | None = None,
-        overlap: Spec | None = None,
-        least: Spec | None = None,
-    ) -> Spec:
-        common_type(FLOATS, boxes, scores)
-        if scores.rank != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
-            raise InvalidArgumentError(
-                f"boxes and scores have shapes {boxes.shape} and {scores.shape}, "
-                "but need (batch, boxes, 4) and (batch, classes, boxes)."
-            )
-        for name, x in {"max_output_boxes_per_class": most, "iou_threshold": overlap, "score_threshold": least}.items():
-            if x is not None and math.prod(x.shape) != 1:
-                raise InvalidArgumentError(f"{name} has shape {x.shape}, but must be one number.")
-        if most is not None:
-            common_type(INTEGERS, most)
-        return Spec(INT64, (0, 3))
-
-    def evaluate(self, boxes: np.ndarray, scores: np.ndarray, *limits: np.ndarray | None) -> np.ndarray:
-        most, overlap, least = (None if x is None else x.item() for x in (*limits, None, None, None)[:3])
-        if overlap is not None and not 0 <= overlap <= 1:
-            raise InvalidArgumentError(f"iou_threshold is {overlap}, but must be from 0 to 1.")
-        passes = np.ones(scores.shape, bool) if least is None else scores > least
-        selected = []
-        for image, label in np.argwhere(passes.any(-1)).tolist():
-            candidates = np.flatnonzero(passes[image, label])
-            candidates = candidates[np.argsort(-scores[image, label, candidates], kind="stable")]
-            taken = _suppress(*self._corners(boxes[image, candidates].T), most or 0, overlap or 0)
-            selected += [(image, label, box) for box in candidates[taken].tolist()]
-        return np.array(selected, INT64).reshape(-1, 3)
-
-    def _corners(self, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        first, second = np.ascontiguousarray(boxes).reshape(2, 2, -1)
-        if self.center_point_box:
-            return first - second / 2, first + second / 2
-        return np.minimum(first, second), np.maximum(first, second)
-
-
-def _suppress(low: np.ndarray, high: np.ndarray, most: int, overlap: float) -> list[int]:
-    """The boxes to take, of those with the corners low[:, box] and high[:, box], which are in order of merit."""
-    areas, alive = (high - low).prod(0), np.ones(low.shape[1] + 1, bool)
-    taken: list[int] = []
-    box = 0
-    while box < areas.size and len(taken) < most:
-        taken.append(box)
-        rest = slice(box + 1, areas.size)
-        sides = np.minimum(high[:, rest], high[:, box, None]) - np.maximum(low[:, rest], low[:, box, None])
-        shared = np.maximum(sides[0], 0) * np.maximum(sides[1], 0)
-        alive[rest] &= ~(shared / (areas[box] + areas[rest] - shared) > overlap)
-        # One more entry than there are boxes stays alive, and ends the search.
-        box += 1 + int(alive[box + 1 :].argmax())
-    return taken
-
-
-def _sortable(x: np.ndarray) -> np.ndarray:
+def _sort_keys(x: np.ndarray) -> np.ndarray:
     """Integers in the same order as `x`, with NaN above all."""
     if x.dtype.kind != "f":
         return x
     bits = np.where(np.isnan(x), np.nan, x + 0).view(f"i{x.itemsize}")
     return bits ^ ((bits >> (8 * x.itemsize - 1)) & np.iinfo(bits.dtype).max)
-
-
-def _smallest(keys: np.ndarray, count: int) -> np.ndarray:
-    """The first `count` indices of a stable sort along the last axis."""
-    if not count or keys.size <= _FEW_TO_SORT:
-        return np.argsort(keys, -1, kind="stable")[..., :count].astype(INT64)
-    limit = np.partition(keys, count - 1, -1)[..., count - 1 : count]
-    chosen = keys <= limit
-    surplus = np.count_nonzero(chosen, axis=-1, keepdims=True) - count
-    if surplus.any():
-        ties = keys == limit
-        chosen &= ~ties | (np.cumsum(ties[..., ::-1], -1)[..., ::-1] > surplus)
-    indices = (np.flatnonzero(chosen) % keys.shape[-1]).reshape(*keys.shape[:-1], count)
-    order = np.argsort(np.take_along_axis(keys, indices, -1), -1, kind="stable")
-    return np.take_along_axis(indices, order, -1).astype(INT64)

@@ -58,6 +58,10 @@ def computed(planner: Planner, formula: Formula, x: Array, *others: Array) -> Ar
     return out
 
 
+def converted(planner: Planner, x: Array, dtype: np.dtype) -> Array:
+    return x if x.dtype == dtype else computed(planner, Formula.of("cast", 1, dtype), x)
+
+
 def reduce(
     planner: Planner, x: Array, axes: Collection[int], function: str, *, term: str = "identity", mean: bool = False
 ) -> Array:

@@ -8,6 +8,7 @@ from tilewright.frontends.onnx.rules import (
     layers,
     microsoft,
     recurrent,
+    sampling,
     sequences,
     shapes,
     statistics,
@@ -19,6 +20,7 @@ RULES = (
     | indexing.RULES
     | layers.RULES
     | recurrent.RULES
+    | sampling.RULES
     | sequences.RULES
     | shapes.RULES
     | statistics.RULES

@@ -13,6 +13,26 @@ def _top_k(node: OnnxNode) -> list[LogicalTensor]:
     return node.op_with_outputs("TopK", [node.input(0), k], 2, axis=axis, largest=largest)
 
 
+def _suppression(node: OnnxNode) -> LogicalTensor:
+    is_centred = node.get("center_point_box", int, 0)
+    selected, counts = node.op_with_outputs("NonMaxSuppression", node.inputs, 2, center_point_box=is_centred)
+    return node.op("NonMaxSuppressionRows", selected, counts, node.input(3))
+
+
+def _unique(node: OnnxNode) -> list[LogicalTensor]:
+    return node.op_with_outputs(
+        "Unique", node.inputs, 4, axis=node.get("axis", int, None), sorted=node.get("sorted", int, 1)
+    )
+
+
+def _eye_like(node: OnnxNode) -> LogicalTensor:
+    """It reads only its input's shape, so with a stated type it is computed in advance."""
+    like = node.input(0)
+    if node.has("dtype"):
+        like = node.constant(0, computed_type(element_type(node.get("dtype", int))))
+    return node.op("EyeLike", node.op("Shape", *node.inputs), like, column=node.get("k", int, 0))
+
+
 def _random(node: OnnxNode, distribution: str, offset: float, scale: float) -> LogicalTensor:
     return node.op(
         "Random",
@@ -36,10 +56,12 @@ def _uniform(node: OnnxNode) -> LogicalTensor:
 
 
 RULES: dict[str, Rule] = {
+    "Compress": lambda node: node.op("Compress", *node.inputs, axis=node.get("axis", int, None)),
+    "EyeLike": _eye_like,
     "Gather": same_as("Gather", axis=0),
     "GatherElements": same_as("GatherElements", axis=0),
     "GatherND": same_as("GatherND", batch_dims=0),
-    "NonMaxSuppression": same_as("NonMaxSuppression", center_point_box=0),
+    "NonMaxSuppression": _suppression,
     "NonZero": same_as("NonZero"),
     "OneHot": lambda node: node.op("OneHot", *node.inputs, axis=node.get("axis", int, -1), wraps=node.opset >= 11),
     "RandomNormal": _normal,
@@ -47,10 +69,12 @@ RULES: dict[str, Rule] = {
     "RandomUniform": _uniform,
     "RandomUniformLike": _uniform,
     "Range": same_as("Range"),
+    "ReverseSequence": same_as("ReverseSequence", batch_axis=1, time_axis=0),
     "Scatter": same_as("ScatterElements", axis=0),
     "ScatterElements": same_as("ScatterElements", axis=0, reduction="none"),
     "ScatterND": same_as("ScatterND", reduction="none"),
     "TensorScatter": same_as("TensorScatter", axis=-2, mode="linear"),
     "TopK": _top_k,
     "Trilu": same_as("Trilu", upper=1),
+    "Unique": _unique,
 }

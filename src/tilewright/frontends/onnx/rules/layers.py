@@ -102,6 +102,7 @@ RULES: dict[str, Rule] = {
     "Conv": lambda node: _convolution(node, "Convolution", weights_format="OIX"),
     "ConvTranspose": _conv_transpose,
     "Dropout": _dropout,
+    "Einsum": lambda node: node.op("Einsum", *node.inputs, equation=node.get("equation", str)),
     "Gemm": _gemm,
     "GlobalAveragePool": same_as("GlobalAvgPool"),
     "GlobalLpPool": lambda node: _lp_pool(node, partial(node.op, "GlobalSumPool")),

@@ -1,0 +1,78 @@
+"""A binary heap of ranked elements, for the kernels that select by value."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.jit import INT64, Builder, Index, Value, View
+
+
+def sort_key(k: Builder, x: Value) -> Value:
+    """Signed integers of the width of `x`, in the order of `x`. The two zeros are equal, and NaN is above all."""
+    signed = np.dtype(f"i{x.dtype.itemsize}")
+    bits, limits = x.reinterpret(signed), np.iinfo(signed)
+    if x.dtype.kind != "f":
+        return bits if x.dtype.kind == "i" else bits ^ int(limits.min)
+    magnitude = bits & int(limits.max)
+    return k.select(x.equals(x), k.select(bits < 0, -magnitude, magnitude), int(limits.max))
+
+
+class Entry(NamedTuple):
+    """An element's sort key and its position in the input, both int64."""
+
+    key: Value
+    position: Value
+
+    def outranks(self, other: Entry) -> Value:
+        """The larger key wins, and then the earlier element."""
+        return (self.key > other.key) | (self.key.equals(other.key) & (self.position < other.position))
+
+
+class Heap:
+    """It lies in `memory[place, 2]`. Its root is its best entry, or its worst. Each method is told its present size."""
+
+    def __init__(self, k: Builder, memory: View, *, best_at_root: bool) -> None:
+        self._k, self._best_at_root = k, best_at_root
+        self._memory = memory.restrided(memory.shape, (2, 1))
+
+    def load(self, place: Index) -> Entry:
+        return Entry(self._memory.load(place, 0), self._memory.load(place, 1))
+
+    def store(self, place: Index, entry: Entry) -> None:
+        self._memory.store(place, 0, value=entry.key.astype(INT64))
+        self._memory.store(place, 1, value=entry.position)
+
+    def build(self, size: Value) -> None:
+        """Put the entries that were stored in any order into heap order."""
+        parents = size // 2
+        with self._k.loop(parents) as step:
+            place = parents - 1 - step
+            self._sift_down(self.load(place), place, size)
+
+    def replace_root(self, entry: Entry, size: Value) -> None:
+        self._sift_down(entry, 0, size)
+
+    def pop(self, size: Value) -> Entry:
+        """Take the root. That leaves `size - 1` entries."""
+        root = self.load(0)
+        self._sift_down(self.load(size - 1), 0, size - 1)
+        return root
+
+    def _belongs_above(self, a: Entry, b: Entry) -> Value:
+        return a.outranks(b) if self._best_at_root else b.outranks(a)
+
+    def _sift_down(self, entry: Entry, start: Index, size: Value) -> None:
+        k = self._k
+        place = k.variable(start)
+        with k.repeat() as leave_if:
+            left = 2 * place.value + 1
+            leave_if(left >= size)
+            right = k.minimum(left + 1, size - 1)
+            # By arithmetic: a branch here would be mispredicted half of the time.
+            child = left + self._belongs_above(self.load(right), self.load(left)).astype(INT64)
+            leave_if(~self._belongs_above(self.load(child), entry))
+            self.store(place.value, self.load(child))
+            place.value = child
+        self.store(place.value, entry)

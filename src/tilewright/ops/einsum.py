@@ -1,0 +1,173 @@
+"""Einsum, as diagonal views, reductions and matrix products."""
+
+import math
+import re
+from collections.abc import Collection, Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+from tilewright.errors import InvalidArgumentError
+from tilewright.kernels.formula import Formula
+from tilewright.ops.checks import NUMBERS, common_type
+from tilewright.ops.operator import Operator, Site, Spec
+from tilewright.routines.elementwise import apply, as_rows, copy, fill, order_like, reshaped
+from tilewright.routines.matmul import multiply
+from tilewright.routines.reduce import reduce
+from tilewright.routines.tail import Tail
+from tilewright.runtime.array import Array
+from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import typical
+
+_TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
+_EQUATION = re.compile(rf"({_TERM}(?:,{_TERM})*)(?:->({_TERM}))?")
+# Choosing the order of the products takes time with the cube of their number.
+_MOST_OPERANDS = 32
+
+Labels = Sequence[str]
+"""One for each axis: a letter, or the distance of an axis of the ellipsis from its end."""
+
+
+class Einsum(Operator, kind="Einsum"):
+    equation: str
+
+    def __post_init__(self) -> None:
+        terms, _ = _parse(self.equation)
+        if len(terms) > _MOST_OPERANDS:
+            raise InvalidArgumentError(f"it has {len(terms)} operands, but the most is {_MOST_OPERANDS}.")
+
+    def infer(self, first: Spec, *others: Spec) -> Spec:
+        inputs = (first, *others)
+        labels, result = self._labels([x.rank for x in inputs])
+        sizes: dict[str, int] = {}
+        for x, own in zip(inputs, labels):
+            for label, size in zip(own, x.shape):
+                known = sizes.setdefault(label, size)
+                if size != x.shape[own.index(label)] or size != known and 1 not in (size, known):
+                    raise InvalidArgumentError(
+                        f"the shapes {[x.shape for x in inputs]} do not fit {self.equation!r}: "
+                        f"they give {label if label.isalpha() else 'the ellipsis'} two sizes."
+                    )
+                sizes[label] = size if known == 1 else known
+        return Spec(common_type(NUMBERS, *inputs), tuple(sizes[label] for label in result))
+
+    def lower(self, site: Site, *inputs: Array) -> Array:
+        planner = site.planner
+        if any(0 in x.shape for x in inputs):
+            fill(planner, out := site.output())
+            return out
+        labels, result = self._labels([x.rank for x in inputs])
+        operands = [Operand.of(x, own) for x, own in zip(inputs, labels)]
+        while len(operands) > 1:
+            i, j = min(combinations(range(len(operands)), 2), key=lambda pair: _product_size(operands, pair, result))
+            needed = _needed(operands, (i, j), result)
+            b, a = operands.pop(j), operands.pop(i)
+            a, b = a.summed(planner, needed.union(b.labels)), b.summed(planner, needed.union(a.labels))
+            operands.insert(0, _contract(planner, a, b, needed))
+        return operands[0].summed(planner, result).arranged(result)
+
+    def _labels(self, ranks: Sequence[int]) -> tuple[list[Labels], Labels]:
+        """The labels of each input, and of the result."""
+        terms, result = _parse(self.equation)
+        hidden = [rank - len(term.replace(".", "")) for rank, term in zip(ranks, terms)]
+        if len(terms) != len(ranks) or any(n < 0 or n and "." not in term for n, term in zip(hidden, terms)):
+            raise InvalidArgumentError(f"{self.equation!r} does not fit inputs of the ranks {list(ranks)}.")
+        return [_expanded(term, n) for term, n in zip(terms, hidden)], _expanded(result, max(hidden))
+
+
+def _parse(equation: str) -> tuple[list[str], str]:
+    """The terms of the inputs and of the result."""
+    match = _EQUATION.fullmatch(equation.replace(" ", ""))
+    if match is None:
+        raise InvalidArgumentError(f"{equation!r} is not an equation such as 'ij,jk->ik'.")
+    inputs, result = match.groups()
+    if result is None:
+        result = "..." + "".join(sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1))
+    if any(letter not in inputs or result.count(letter) > 1 for letter in result.replace(".", "")):
+        raise InvalidArgumentError(f"the result of {equation!r} repeats a letter, or has one that no input has.")
+    return inputs.split(","), result
+
+
+def _expanded(term: str, hidden: int) -> Labels:
+    before, ellipsis, after = term.partition("...")
+    return [*before, *(str(distance) for distance in reversed(range(hidden if ellipsis else 0))), *after]
+
+
+class Operand(NamedTuple):
+    """An array whose axes have distinct labels, and none of them size 1. So a label has one size in all operands."""
+
+    array: Array
+    labels: Labels
+
+    @classmethod
+    def of(cls, x: Array, labels: Labels) -> "Operand":
+        """A label that is repeated means the diagonal, whose stride is the sum of its axes' strides."""
+        sizes = {label: size for label, size in zip(labels, x.shape) if size != 1}
+        strides = [sum(stride for own, stride in zip(labels, x.strides) if own == label) for label in sizes]
+        return cls(x.restrided(list(sizes.values()), strides), list(sizes))
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.labels, self.array.shape))
+
+    def in_memory_order(self, chosen: Collection[str]) -> list[str]:
+        return [self.labels[axis] for axis in self.array.order if self.labels[axis] in chosen]
+
+    def arranged(self, labels: Labels) -> Array:
+        """The array with these axes, which include all of its own. The others have size 1."""
+        sizes, strides = self.sizes, dict(zip(self.labels, self.array.strides))
+        return self.array.restrided([sizes.get(x, 1) for x in labels], [strides.get(x, 1) for x in labels])
+
+    def summed(self, planner: Planner, kept: Collection[str]) -> "Operand":
+        axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
+        return Operand.of(reduce(planner, self.array, axes, "add"), self.labels) if axes else self
+
+
+def _needed(operands: Sequence[Operand], pair: Collection[int], result: Labels) -> set[str]:
+    """The labels that the product of two operands must not sum over."""
+    return set(result).union(*(x.labels for number, x in enumerate(operands) if number not in pair))
+
+
+def _product_size(operands: Sequence[Operand], pair: tuple[int, int], result: Labels) -> int:
+    sizes, needed = operands[pair[0]].sizes | operands[pair[1]].sizes, _needed(operands, pair, result)
+    return math.prod(typical(size) for label, size in sizes.items() if label in needed)
+
+
+def _contract(planner: Planner, a: Operand, b: Operand, needed: set[str]) -> Operand:
+    """The product of two operands, summed over the labels that they share and that are not `needed`."""
+    shared = set(a.labels) & set(b.labels)
+    if shared <= needed or set(a.labels) == set(b.labels):
+        return _multiply_elements(planner, a, b).summed(planner, needed)
+    # The second operand is packed, which a constant needs only once. Its own labels fill the vectors.
+    if shared.issuperset(b.labels) or a.array.is_constant and not shared.issuperset(a.labels):
+        a, b = b, a
+    batch, depth = a.in_memory_order(shared & needed), a.in_memory_order(shared - needed)
+    rows, columns = a.in_memory_order(set(a.labels) - shared), b.in_memory_order(set(b.labels) - shared)
+    sizes = a.sizes | b.sizes
+
+    def merged(*groups: Labels) -> tuple[int, ...]:
+        return tuple(math.prod(sizes[label] for label in group) for group in groups)
+
+    x = as_rows(planner, a.arranged(batch + rows + depth), merged(batch, rows, depth))
+    weights = _matrices(planner, b.arranged(batch + depth + columns), merged(batch, depth, columns))
+    out = planner.empty(merged(batch, rows, columns), x.dtype)
+    planner.step.algorithm = "gemm"
+    planner.step.flops += 2 * out.size * x.shape[-1]
+    multiply(planner, x, weights, out, Tail())
+    labels = batch + rows + columns
+    return Operand(out.view([sizes[label] for label in labels]), labels)
+
+
+def _matrices(planner: Planner, x: Array, shape: tuple[int, ...]) -> Array:
+    if x.is_constant and x.reshaped(shape) is None:
+        return planner.prepare(x, "dense", x.shape, lambda planner, out: copy(planner, x, out)).view(shape)
+    return reshaped(planner, x, shape)
+
+
+def _multiply_elements(planner: Planner, a: Operand, b: Operand) -> Operand:
+    sizes = a.sizes | b.sizes
+    labels, shape = list(sizes), tuple(sizes.values())
+    factors = [a.arranged(labels), b.arranged(labels)]
+    larger = max(factors, key=lambda x: typical(x.size))
+    out = planner.empty(shape, larger.dtype, order_like(larger, shape) if shape and larger.shape == shape else None)
+    apply(planner, Formula.of("multiply", 2), factors, out)
+    return Operand(out, labels)

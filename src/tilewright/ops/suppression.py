@@ -1,0 +1,103 @@
+"""NonMaxSuppression, in two ops: a kernel whose results have fixed shapes, and a host step that lists them."""
+
+import math
+
+import numpy as np
+
+from tilewright.errors import InvalidArgumentError
+from tilewright.jit import INT64
+from tilewright.kernels.suppression import suppress
+from tilewright.ops.checks import FLOATS, INTEGERS, common_type
+from tilewright.ops.operator import Operator, Site, Spec
+from tilewright.routines.elementwise import with_rows
+from tilewright.routines.reduce import converted
+from tilewright.runtime.array import Array
+from tilewright.runtime.memory import ceil_div
+from tilewright.runtime.sizes import maximum, minimum, typical
+
+
+class NonMaxSuppression(Operator, kind="NonMaxSuppression"):
+    """For each image and class, keeps boxes by falling score, but for those that overlap one already kept.
+
+    It gives selected[image, class, :] and counts[image, class]. What follows a row's count is not defined.
+    """
+
+    center_point_box: bool = False
+    """Whether a box is its centre and size. Otherwise it is any two opposite corners."""
+
+    def output_count(self) -> int:
+        return 2
+
+    def infer(
+        self,
+        boxes: Spec,
+        scores: Spec,
+        most: Spec | None = None,
+        overlap: Spec | None = None,
+        least: Spec | None = None,
+    ) -> list[Spec]:
+        common_type(FLOATS, boxes, scores)
+        if scores.rank != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
+            raise InvalidArgumentError(
+                f"boxes and scores have shapes {boxes.shape} and {scores.shape}, "
+                "but need (batch, boxes, 4) and (batch, classes, boxes)."
+            )
+        for name, x in {"max_output_boxes_per_class": most, "iou_threshold": overlap, "score_threshold": least}.items():
+            if x is not None and math.prod(x.shape) != 1:
+                raise InvalidArgumentError(f"{name} has shape {x.shape}, but must be one number.")
+        room = scores.shape[2] if most is not None else 0
+        if most is not None:
+            common_type(INTEGERS, most)
+            room = room if most.value is None else minimum(room, maximum(most.value.item(), 0))
+        return [Spec(INT64, (*scores.shape[:2], room)), Spec(INT64, scores.shape[:2])]
+
+    def lower(
+        self,
+        site: Site,
+        boxes: Array,
+        scores: Array,
+        most: Array | None = None,
+        overlap: Array | None = None,
+        least: Array | None = None,
+    ) -> list[Array]:
+        planner, dtype, (images, classes, length) = site.planner, boxes.dtype, scores.shape
+        selected, counts = site.output(), site.output(number=1)
+
+        def number(x: Array | None, dtype: np.dtype) -> Array:
+            return Array.of(np.zeros((), dtype)) if x is None else converted(planner, x.view(()), dtype)
+
+        # How many boxes pass is not known here, so there are many tasks for the threads to even out.
+        each = planner.share(images * classes, 4 * typical(length), each_thread=16)
+        planner.call(
+            planner.kernel(suppress, dtype, self.center_point_box, least is not None),
+            ceil_div(images * classes, each),
+            boxes=boxes,
+            scores=with_rows(planner, scores),
+            selected=selected,
+            counts=counts,
+            most_boxes=number(most, INT64),
+            most_overlap=number(overlap, dtype),
+            **({} if least is None else {"least_score": number(least, dtype)}),
+            heap=planner.scratch((length, 2), INT64),
+            kept=planner.scratch((4, selected.shape[2]), dtype),
+            each=each,
+        )
+        return [selected, counts]
+
+
+class NonMaxSuppressionRows(Operator, kind="NonMaxSuppressionRows"):
+    """What NonMaxSuppression kept, as rows of (image, class, box). It checks the threshold, which may be data."""
+
+    is_dynamic = True
+
+    def infer(self, selected: Spec, counts: Spec, overlap: Spec | None = None) -> Spec:
+        return Spec(INT64, (0, 3))
+
+    def evaluate(self, selected: np.ndarray, counts: np.ndarray, overlap: np.ndarray | None = None) -> np.ndarray:
+        if overlap is not None and not 0 <= overlap.item() <= 1:
+            raise InvalidArgumentError(f"iou_threshold is {overlap.item()}, but must be from 0 to 1.")
+        longest = counts.max(initial=0)
+        is_kept = np.arange(longest) < counts[..., None]
+        rows = np.argwhere(is_kept).astype(INT64, copy=False)
+        rows[:, 2] = selected[..., :longest][is_kept]
+        return rows

@@ -30,4 +30,6 @@ RULES = (
 def rule_for(node: Message) -> Rule | None:
     if node.domain == microsoft.DOMAIN:
         return microsoft.RULES.get(node.op_type)
-    return RULES.get(node.op_type) if node.domain in STANDARD_DOMAINS else None
+    if node.domain in STANDARD_DOMAINS:
+        return RULES.get(node.op_type) or microsoft.IN_DEFAULT_DOMAIN.get(node.op_type)
+    return None

@@ -1,9 +1,14 @@
 """The rules for the ops of the domain com.microsoft, which ONNX Runtime's optimisers and quantisers write."""
 
-from tilewright.frontends.onnx.rules.microsoft import activations
+from tilewright.frontends.onnx.rules.microsoft import activations, attention, fused, norms
 from tilewright.frontends.onnx.rules.rule import Rule
 
 DOMAIN = "com.microsoft"
 RULES: dict[str, Rule] = {
     **activations.RULES,
+    **attention.RULES,
+    **fused.RULES,
+    **norms.RULES,
 }
+IN_DEFAULT_DOMAIN: dict[str, Rule] = {"SimplifiedLayerNormalization": norms.simplified_layer_norm}
+"""ONNX Runtime writes these as if the standard had them."""

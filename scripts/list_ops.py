@@ -49,7 +49,7 @@ def page() -> str:
         "`CenterCropPad`. [ONNX models](onnx.md) gives the element types and the limits.",
         *(text for title, names in FAMILIES.items() for text in (f"## {title}", _listing(names))),
         "## ONNX Runtime's own ops",
-        "These ops, nearly all of the domain `com.microsoft`, load too. ONNX Runtime's optimisers and quantisers write them.",
+        "ONNX Runtime's optimisers and quantisers write these. Nearly all are of the domain `com.microsoft`.",
         _listing([*microsoft.RULES, *microsoft.IN_DEFAULT_DOMAIN]),
         "## Host steps",
         "These run in NumPy, unless their inputs are known in advance. The names are those that `explain` shows.",

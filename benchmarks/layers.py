@@ -19,7 +19,8 @@ import tilewright as tw
 from benchmarks.conv_shapes import FOLDER, ConvShape, read_shapes
 from benchmarks.report import describe_machine, markdown_table
 from tilewright.cli.terminal import report_errors, warn
-from tilewright.convolution.geometry import Problem, slide
+from tilewright.convolution.geometry import slide
+from tilewright.convolution.problem import Problem
 from tilewright.convolution.selector import candidates, select
 from tilewright.jit import current_target
 

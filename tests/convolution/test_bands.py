@@ -7,14 +7,13 @@ import pytest
 
 from tests.models import check, node
 from tests.reference import random
-from tilewright.convolution import bands
+from tilewright.convolution import band_choice, bands
 
 
 @pytest.fixture(autouse=True)
 def tiny_cache(monkeypatch):
     """Small maps then take the paths of large ones: several strips, and several blocks."""
-    monkeypatch.setattr(bands, "_outgrows_cache", lambda problem, target: True)
-    monkeypatch.setattr(bands, "_weights_fit", lambda problems, target: True)
+    monkeypatch.setattr(band_choice, "saved_cycles", len)
     run = bands._expanding
 
     def with_small_l2(planner, *arguments):

@@ -8,7 +8,8 @@ from tests import reference
 from tests.reference import assert_close, random
 from tilewright.convolution.algorithm import NotApplicable, Operands
 from tilewright.convolution.fft import Fft
-from tilewright.convolution.geometry import Problem, slide
+from tilewright.convolution.geometry import slide
+from tilewright.convolution.problem import Problem
 from tilewright.convolution.selector import select
 from tilewright.jit import FLOAT32, current_target
 from tilewright.kernels.fft_butterflies import mirror_count, radices, tables

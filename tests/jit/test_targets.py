@@ -7,13 +7,14 @@ import pytest
 from tilewright import InvalidArgumentError
 from tilewright.jit import FLOAT32, FLOAT64, current_target, engine
 from tilewright.jit.kernel import trace
+from tilewright.jit.products import OperandTypes
 from tilewright.jit.target import AVX2, AVX512, BASELINE, NEON, host_targets
 from tilewright.kernels.direct import direct
 from tilewright.kernels.elementwise import Access, elementwise
 from tilewright.kernels.epilogue import Epilogue, EpilogueOperand
 from tilewright.kernels.formula import Formula
 from tilewright.kernels.gemm import Gemm, matmul
-from tilewright.kernels.winograd import Scheme, winograd
+from tilewright.kernels.winograd import Scheme, WinogradOptions, winograd
 from tilewright.runtime import dispatch
 
 # A multiply-add on whole vectors, by the size of an element. The baseline has only a product.
@@ -23,7 +24,11 @@ MULTIPLY_ADD = {
     NEON: {4: r"fmla\s+v\d+\.4s", 8: r"fmla\s+v\d+\.2d"},
     BASELINE: {4: r"mulps", 8: r"mulpd"},
 }
-KERNELS = {matmul: (), direct: (2,), winograd: (Scheme((2, 2), (3, 3)), True, 1)}
+KERNELS = {
+    matmul: lambda dtype: (),
+    direct: lambda dtype: (2,),
+    winograd: lambda dtype: (WinogradOptions(Scheme((2, 2), (3, 3)), dtype, True, 1),),
+}
 BIAS_AND_RELU = Formula.of("add", 2).then(Formula.of("relu"))
 
 every_target = pytest.mark.parametrize("cpu", MULTIPLY_ADD, ids=lambda cpu: cpu.name)
@@ -48,7 +53,12 @@ def innermost_loops(assembly):
 def test_the_register_tile_is_a_loop_of_vector_multiply_adds(cpu, dtype, function):
     tile = cpu.gemm_tiles[0]
     epilogue = Epilogue(BIAS_AND_RELU, (EpilogueOperand(dtype, by_row=False, by_channel=True),))
-    assembly = listing(cpu, function, Gemm(dtype, tile, dtype == FLOAT32, epilogue), *KERNELS[function])
+    assembly = listing(
+        cpu,
+        function,
+        Gemm(dtype, OperandTypes.plain(dtype), tile, dtype == FLOAT32, epilogue),
+        *KERNELS[function](dtype),
+    )
     counts = [len(re.findall(MULTIPLY_ADD[cpu][dtype.itemsize], body)) for _, body in innermost_loops(assembly)]
     assert tile.rows * tile.vectors in counts
     assert called_functions(assembly) == set()

@@ -5,25 +5,19 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from tilewright.convolution.geometry import Problem
+from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
 from tilewright.kernels.epilogue import Epilogue
+from tilewright.routines.elementwise import copy
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
-
-# One core streams about 20 GB/s from memory, at about 3 GHz.
-MEMORY_BYTES_PER_CYCLE = 6
-# Weights up to this size stay in the last cache when a layer runs alone, but seldom inside a network. They are charged
-# half the time, which lies between the two.
-_CACHED_WEIGHT_BYTES = 20 << 20
-# The maps between layers, and weights that are read again, mostly come from the last cache.
-CACHE_BYTES_PER_CYCLE = 20
 
 
 class Cost(NamedTuple):
     """An estimate for one thread."""
 
+    target: Target
     arithmetic_cycles: float
     weight_bytes: int
     data_bytes: int
@@ -33,8 +27,10 @@ class Cost(NamedTuple):
     @property
     def cycles(self) -> float:
         """Prefetching hides most of the shorter of arithmetic and memory behind the longer."""
-        from_memory = self.weight_bytes / (1 if self.weight_bytes > _CACHED_WEIGHT_BYTES else 2)
-        memory = from_memory / MEMORY_BYTES_PER_CYCLE + self.data_bytes / CACHE_BYTES_PER_CYCLE
+        timings = self.target.timings
+        # Weights that the last cache could hold seldom stay there inside a network, so they are charged half.
+        from_memory = self.weight_bytes / (1 if self.weight_bytes > timings.cached_weight_bytes else 2)
+        memory = from_memory / timings.memory_bytes_per_cycle + self.data_bytes / timings.last_cache_bytes_per_cycle
         return max(self.arithmetic_cycles, memory) + 0.25 * min(self.arithmetic_cycles, memory)
 
 
@@ -49,11 +45,20 @@ class Operands(NamedTuple):
     first_row: int
     row_steps: Shape
     """The pixel (n, *position) is the one of `out` numbered `first_row + dot((n, *position), row_steps)`."""
+    zero_point: Array | None = None
+    """That of a quantised `x`."""
 
     def bind(self, planner: Planner) -> tuple[Epilogue, dict[str, Any]]:
-        """The epilogue, and the arguments that a kernel's `Output` and `RowMap` declare."""
+        """The epilogue, and a kernel's records `out` and `out_rows`."""
         epilogue, arguments = self.tail.bind(planner, self.out, self.x)
-        return epilogue, {"first_row": self.first_row, "row_steps": self.row_steps, **arguments}
+        return epilogue, {"out_rows": {"first": self.first_row, "steps": self.row_steps}, **arguments}
+
+    def padding_pixel(self, planner: Planner, channels: int) -> Array:
+        """What a kernel reads in place of a pixel outside the input: zeros, or the zero point in every channel."""
+        zero_point = self.zero_point
+        if zero_point is None:
+            return Array.of(np.zeros(channels, self.x.dtype))
+        return planner.prepare(zero_point, channels, (channels,), lambda planner, out: copy(planner, zero_point, out))
 
 
 class NotApplicable(Exception):
@@ -61,7 +66,10 @@ class NotApplicable(Exception):
 
 
 class Algorithm(ABC):
-    """One way to compute one problem on one target. The constructor raises `NotApplicable` if there is none."""
+    """One way to compute one problem on one target. The constructor raises `NotApplicable` if there is none.
+
+    The selector asks for the cost at typical sizes. The algorithm that it lowers is made again for the real sizes.
+    """
 
     transforms: ClassVar[bool] = False
     """Whether it mixes neighbouring windows, which spreads NaN and the rounding errors of large values."""
@@ -69,10 +77,14 @@ class Algorithm(ABC):
     """Whether it leaves out zero weights, so that 0 x NaN gives 0."""
     interleaves: ClassVar[bool] = True
     """Whether it writes through `Operands.row_steps`. If not, it only gets problems that fill their output."""
+    takes_integers: ClassVar[bool] = False
+    """Whether it is offered quantised problems, and integer products."""
     is_accurate = True
     """Whether its error on this problem stays within what `auto` promises."""
 
     def __init__(self, problem: Problem, target: Target) -> None:
+        if not self.takes_integers and (problem.levels or problem.arithmetic.types.terms > 1):
+            raise NotApplicable("it multiplies only floats")
         self.problem, self.target = problem, target
 
     @abstractmethod
@@ -84,8 +96,5 @@ class Algorithm(ABC):
     def blocked_cost(self, arithmetic_cycles: float, weight_bytes: int, blocks: int, scratch_bytes: int) -> Cost:
         """The cost when each of several blocks of pixels passes over all the weights."""
         again = (blocks - 1) * weight_bytes if weight_bytes > self.problem.groups * self.target.l2_bytes // 2 else 0
-        return Cost(arithmetic_cycles, weight_bytes, self.problem.data_bytes + max(again, 0), scratch_bytes)
-
-    def zeros(self, length: int) -> Array:
-        """What a kernel reads in place of padding."""
-        return Array.of(np.zeros(length, self.problem.dtype))
+        data_bytes = self.problem.data_bytes + max(again, 0)
+        return Cost(self.target, arithmetic_cycles, weight_bytes, data_bytes, scratch_bytes)

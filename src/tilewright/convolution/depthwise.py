@@ -4,79 +4,105 @@ import math
 from typing import Any
 
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
-from tilewright.convolution.geometry import Problem
+from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
-from tilewright.kernels.depthwise import PIXELS, RUN, Stencil, depthwise
+from tilewright.kernels.depthwise import DepthwiseOptions, depthwise
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.routines.elementwise import reshaped
-from tilewright.routines.matmul import packed
+from tilewright.routines.packing import converted, pack_panels
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
 
 # With more channels in a group, the register tile is always the better loop.
 _MOST_CHANNELS = 32
-# To start and store one tile, and to start one line of taps.
-_TILE_CYCLES, _LINE_CYCLES = 20, 3
-# To test and load one input vector.
-_LOAD_CYCLES = 1.4
+# float32 holds every whole number up to 2**24, and so every sum of this many products of two bytes.
+_MOST_EXACT_TERMS = (1 << 24) // (255 * 255)
 
 
 class Depthwise(Algorithm):
+    takes_integers = True
+
     def __init__(self, problem: Problem, target: Target) -> None:
         if problem.channels != 1 and (problem.groups == 1 or not 0 < problem.channels <= _MOST_CHANNELS):
             raise NotApplicable(
                 f"it needs 1 input channel in each group, or several groups of up to {_MOST_CHANNELS}, "
                 f"and this has groups={problem.groups} of {problem.channels}"
             )
+        if problem.types is not None:
+            raise NotApplicable("it multiplies floats")
+        if problem.levels and problem.depth > _MOST_EXACT_TERMS:
+            raise NotApplicable(f"its sums of bytes are exact only up to {_MOST_EXACT_TERMS} terms")
         super().__init__(problem, target)
-        window, lanes, group = problem.window, target.lanes(problem.dtype), (problem.channels, problem.out_channels)
+        window, lanes = problem.window, target.lanes(problem.float_type)
+        group = (problem.channels, problem.out_channels)
         self.groups_in_vector = lanes // max(group) if problem.groups > 1 and max(group) < lanes else 0
         if self.groups_in_vector:
-            self.vectors, ragged = (
-                ceil_div(problem.groups, self.groups_in_vector),
-                problem.groups % self.groups_in_vector,
-            )
+            self.vectors = ceil_div(problem.groups, self.groups_in_vector)
+            is_ragged = problem.groups % self.groups_in_vector != 0
         else:
-            self.vectors, ragged = problem.groups * ceil_div(problem.out_channels, lanes), problem.out_channels % lanes
-        last = (window.taps[-1], window.strides[-1], window.dilations[-1])
-        self.stencil = Stencil(problem.dtype, window.rank, *last, group if self.groups_in_vector else None, ragged != 0)
-        self.tiles = problem.batch * math.prod(window.out_size[:-1]) * ceil_div(window.out_size[-1], PIXELS)
+            self.vectors = problem.groups * ceil_div(problem.out_channels, lanes)
+            is_ragged = problem.out_channels % lanes != 0
+        self._options = DepthwiseOptions(
+            input_type=problem.dtype,
+            sums_type=problem.float_type,
+            rank=window.rank,
+            taps=window.taps[-1],
+            stride=window.strides[-1],
+            dilation=window.dilations[-1],
+            group=group if self.groups_in_vector else None,
+            ragged=is_ragged,
+        )
+        lines = problem.batch * math.prod(window.out_size[:-1])
+        self.tiles = lines * ceil_div(window.out_size[-1], target.depthwise_pixels)
 
     def tile_cycles(self) -> float:
-        problem, (taps, stride, dilation) = self.problem, self.stencil[2:5]
-        run = min(taps, RUN)
-        loads = min(PIXELS * run, (PIXELS - 1) * stride + (run - 1) * dilation + 1) * taps / max(run, 1)
-        line = _LINE_CYCLES + max(PIXELS * taps / self.target.multiply_adds, loads * _LOAD_CYCLES)
-        return self.vectors * (_TILE_CYCLES + math.prod(problem.window.taps[:-1]) * problem.channels * line)
+        problem, options, timings = self.problem, self._options, self.target.timings
+        pixels, run = self.target.depthwise_pixels, min(options.taps, self.target.depthwise_taps)
+        loads_in_run = min(pixels * run, (pixels - 1) * options.stride + (run - 1) * options.dilation + 1)
+        loading = loads_in_run * options.taps / max(run, 1) * timings.depthwise_load_cycles
+        line = timings.depthwise_line_cycles + max(pixels * options.taps / timings.multiply_adds, loading)
+        lines = math.prod(problem.window.taps[:-1]) * problem.channels
+        return self.vectors * (timings.depthwise_tile_cycles + lines * line)
 
     def cost(self) -> Cost:
-        return Cost(self.tiles * self.tile_cycles(), self.problem.weight_bytes, self.problem.data_bytes)
+        return Cost(self.target, self.tiles * self.tile_cycles(), self.problem.weight_bytes, self.problem.data_bytes)
 
     def lower(self, planner: Planner, operands: Operands) -> None:
-        layer = self.arguments(planner, operands.weights)
+        layer = self.record(planner, operands.weights, operands.zero_point)
         epilogue, arguments = operands.bind(planner)
         each = planner.share(self.tiles, self.tile_cycles())
-        kernel = planner.kernel(depthwise, self.with_epilogue(epilogue))
-        planner.call(kernel, ceil_div(self.tiles, each), x=operands.x, each=each, **layer, **arguments)
+        kernel = planner.kernel(depthwise, self.options(epilogue))
+        planner.call(kernel, ceil_div(self.tiles, each), x=operands.x, layer=layer, each=each, **arguments)
 
-    def with_epilogue(self, epilogue: Epilogue) -> Stencil:
-        return self.stencil._replace(epilogue=epilogue)
+    def options(self, epilogue: Epilogue) -> DepthwiseOptions:
+        return self._options._replace(epilogue=epilogue)
 
-    def arguments(self, planner: Planner, weights: Array) -> dict[str, Any]:
-        """What the kernel's class `Depthwise` declares."""
-        problem, rank = self.problem, self.problem.window.rank
-        # From [group, *taps, channel, out channel] to [group, *lines, channel, tap, out channel].
-        weights = weights.transposed((*range(rank), rank + 1, rank, rank + 2))
-        width = self.groups_in_vector * problem.out_channels or self.target.lanes(problem.dtype)
-        if self.groups_in_vector:
-            weights = weights.transposed((*range(1, rank + 2), 0, rank + 2))
-            weights = reshaped(planner, weights, (1, *weights.shape[:-2], problem.groups * problem.out_channels))
-        shape = (self.vectors, math.prod(problem.window.taps[:-1]), problem.channels, self.stencil.taps, width)
-        return {
-            "stencil": packed(planner, weights, width).view(shape),
+    def record(self, planner: Planner, weights: Array, zero_point: Array | None) -> dict[str, Any]:
+        """The fields of a kernel's `DepthwiseLayer`."""
+        problem = self.problem
+        fields = {
+            "window": problem.window.arguments(),
             "groups": problem.groups,
             "channels": problem.channels,
             "out_channels": problem.out_channels,
-            **problem.window.arguments(),
+            "weights": self._packed(planner, weights),
         }
+        return fields if zero_point is None else {**fields, "zero_point": zero_point.view((1,))}
+
+    def _packed(self, planner: Planner, weights: Array) -> Array:
+        """[vector, line of taps, channel, tap, lane]"""
+        problem, rank, dtype = self.problem, self.problem.window.rank, self.problem.float_type
+        width = self.groups_in_vector * problem.out_channels or self.target.lanes(dtype)
+
+        def pack(planner: Planner, out: Array) -> None:
+            # From [group, *taps, channel, out channel] to [group, *lines, channel, tap, out channel].
+            source = converted(planner, weights, dtype).transposed((*range(rank), rank + 1, rank, rank + 2))
+            if self.groups_in_vector:
+                source = source.transposed((*range(1, rank + 2), 0, rank + 2))
+                source = reshaped(planner, source, (1, *source.shape[:-2], problem.groups * problem.out_channels))
+            groups, *middle, _ = source.shape
+            pack_panels(planner, source, out.view((groups, self.vectors // groups, *middle, width)))
+
+        shape = (self.vectors, math.prod(problem.window.taps[:-1]), problem.channels, self._options.taps, width)
+        return planner.prepare(weights, ("depthwise", width), shape, pack, dtype)

@@ -5,11 +5,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
-from tilewright.convolution.geometry import Problem, Window
+from tilewright.convolution.geometry import Window
+from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
 from tilewright.kernels.fft import MIXING_TILE, Spectral, fft, fft_weights
 from tilewright.kernels.fft_butterflies import mirror_count, tables
-from tilewright.routines.matmul import pack_panels
+from tilewright.routines.packing import pack_panels
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div, odd_lines
 from tilewright.runtime.planner import Planner
@@ -102,11 +103,11 @@ class Fft(Algorithm):
         writing = self.panels * problem.pixels * _WRITE_CYCLES
         arithmetic = self.groups * (pairs * (reading + transforms + mixing) + writing)
         if self.depthwise:
-            return Cost(arithmetic, weight_bytes, data_bytes, cut.points * point_bytes)
+            return Cost(target, arithmetic, weight_bytes, data_bytes, cut.points * point_bytes)
         block, pair_bytes = self._block(cut), (self.vectors + 1) * cut.points * point_bytes
         if weight_bytes > self.groups * target.l2_bytes // 2:
             data_bytes += max(ceil_div(pairs, block) - 1, 0) * weight_bytes
-        return Cost(arithmetic, weight_bytes, data_bytes, block * pair_bytes)
+        return Cost(target, arithmetic, weight_bytes, data_bytes, block * pair_bytes)
 
     def _block(self, cut: _Cut) -> int:
         """The pairs of tiles that pass over the weights together."""
@@ -127,7 +128,7 @@ class Fft(Algorithm):
             planner.kernel(fft, Spectral(problem.dtype, problem.window.rank, self.depthwise, ragged, epilogue)),
             self.groups * ceil_div(pairs, block) * ceil_div(self.panels, panels),
             x=operands.x,
-            zeros=self.zeros(lanes),
+            zeros=operands.padding_pixel(planner, lanes),
             weights=weights,
             grid=grid,
             outputs=outputs,
@@ -138,10 +139,9 @@ class Fft(Algorithm):
             insists_on_finite=planner.finite,
             spectra=self._planes(planner, 0 if self.depthwise else block * self.vectors),
             products=self._planes(planner, 1 if self.depthwise else block),
-            block=block,
-            panels=panels,
+            task={"block": block, "panels": panels},
             **self._transform_arguments(),
-            **problem.window.arguments(),
+            window=problem.window.arguments(),
             **arguments,
         )
 

@@ -1,14 +1,12 @@
 """How a window slides over an input. Every op and front end resolves its padding here."""
 
-import math
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Literal, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass, fields
+from typing import Literal
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.runtime.array import Shape
+from tilewright.runtime.memory import ceil_div
+from tilewright.runtime.sizes import maximum, typical
 from tilewright.support.forking import cached_property
 
 # Keeps every product of a position and a stride far inside 64 bits.
@@ -40,8 +38,12 @@ class Window:
         steps = {stride for stride, size in zip(self.strides, self.size) if size > 1}
         return self.size == self.out_size and {*self.taps, *steps} == {1} and not any(self.padding)
 
+    def typical(self) -> "Window":
+        """The window at the representative of its class of sizes."""
+        return Window(*[typical(getattr(self, field.name)) for field in fields(self)])
+
     def arguments(self) -> dict[str, Shape]:
-        """What a kernel's `Sliding` takes."""
+        """The fields of a kernel's `Sliding`."""
         return {
             "taps": self.taps,
             "strides": self.strides,
@@ -62,7 +64,6 @@ def per_axis(name: str, values: Shape | None, rank: int, default: int, least: in
     return values
 
 
-@lru_cache(maxsize=4096)
 def slide(
     size: Shape,
     taps: Shape,
@@ -82,7 +83,7 @@ def slide(
     strides, dilations = per_axis("strides", strides, rank, 1, 1), per_axis("dilations", dilations, rank, 1, 1)
     spans = tuple((count - 1) * dilation + 1 for count, dilation in zip(taps, dilations))
     if auto_pad in ("same_upper", "same_lower"):
-        totals = [max(0, (-(-n // stride) - 1) * stride + span - n) for n, stride, span in zip(size, strides, spans)]
+        totals = [_same_padding(*axis) for axis in zip(size, strides, spans)]
         begin = tuple((total + (auto_pad == "same_lower")) // 2 for total in totals)
         end = tuple(total - before for total, before in zip(totals, begin))
     elif auto_pad == "valid":
@@ -106,6 +107,13 @@ def slide(
     return Window(size, taps, strides, dilations, begin, end, tuple(out_size))
 
 
+def _same_padding(size: int, stride: int, span: int) -> int:
+    """The padding at both ends together that gives ceil(size / stride) windows."""
+    if stride == 1:
+        return span - 1
+    return maximum(0, (ceil_div(size, stride) - 1) * stride + span - size)
+
+
 def _pool_windows(slack: int, stride: int, input_end: int, rounding: Rounding) -> int:
     """The number of a pool's windows, where the padded input is `slack` longer than one window.
 
@@ -121,63 +129,6 @@ def _pool_windows(slack: int, stride: int, input_end: int, rounding: Rounding) -
     return count
 
 
-class Pattern(NamedTuple):
-    """How many of a layer's weights are not zero."""
-
-    size: int
-    blocks: Shape
-    """The blocks of 1, 2 and 4 neighbouring output channels that hold such a weight."""
-
-    @property
-    def zeros(self) -> float:
-        return 1 - self.blocks[0] / self.size if self.size else 0.0
-
-
-@dataclass(frozen=True)
-class Problem:
-    """A convolution, apart from its data and layout. The channel counts are those of one group."""
-
-    dtype: np.dtype
-    batch: int
-    groups: int
-    channels: int
-    out_channels: int
-    window: Window
-    interleaved: bool = False
-    """Whether it is one phase of a transposed convolution, whose pixels lie between those of the others."""
-    pattern: Pattern | None = None
-    """Known only for constant weights that have zeros."""
-
-    @cached_property
-    def pixels(self) -> int:
-        return self.batch * math.prod(self.window.out_size)
-
-    @cached_property
-    def depth(self) -> int:
-        """The products in one sum."""
-        return self.channels * math.prod(self.window.taps)
-
-    @property
-    def is_delicate(self) -> bool:
-        """Whether it is a wide 1-D layer. The vocoder of a speech model magnifies their errors a hundredfold."""
-        return self.window.rank == 1 and self.channels > 128 and self.dtype.itemsize == 4
-
-    @property
-    def flops(self) -> int:
-        return 2 * self.pixels * self.groups * self.out_channels * self.depth
-
-    @property
-    def weight_bytes(self) -> int:
-        return self.groups * self.out_channels * self.depth * self.dtype.itemsize
-
-    @property
-    def data_bytes(self) -> int:
-        """The size of the input and the output."""
-        inputs = self.batch * math.prod(self.window.size) * self.channels
-        return self.groups * (inputs + self.pixels * self.out_channels) * self.dtype.itemsize
-
-
-@lru_cache(maxsize=4096)
 def spread(
     size: Shape,
     taps: Shape,

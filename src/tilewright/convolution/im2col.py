@@ -2,53 +2,58 @@
 
 import math
 
-from tilewright.convolution.algorithm import Algorithm, Cost, Operands
-from tilewright.convolution.geometry import Problem
-from tilewright.convolution.windows import window_arguments
+from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
+from tilewright.convolution.problem import Problem
+from tilewright.convolution.windows import windows_record
 from tilewright.jit import INT64, Target
-from tilewright.kernels.im2col import im2col
-from tilewright.routines.matmul import packed
+from tilewright.kernels.im2col import copied_lanes, im2col
+from tilewright.routines.packing import conversion, panels_for
 from tilewright.routines.tiling import choose_tiling, rows_in_cache, split_into_tasks
 from tilewright.runtime.memory import ceil_div, odd_lines
 from tilewright.runtime.planner import Planner
 
-# To set up one pixel, to start one run of taps, and to copy one vector.
-_PIXEL_CYCLES, _RUN_CYCLES, _VECTOR_CYCLES = 10, 4, 2
-
 
 class Im2col(Algorithm):
+    takes_integers = True
+
     def __init__(self, problem: Problem, target: Target) -> None:
         super().__init__(problem, target)
-        self.tiling = choose_tiling(target, problem.dtype, problem.pixels, problem.out_channels)
+        if problem.levels and problem.types is None:
+            raise NotApplicable("it multiplies quantised pixels as integers")
+        if problem.types is not None and not problem.depth:
+            raise NotApplicable("the kernel is empty")
+        self.tiling = choose_tiling(target, problem.arithmetic, problem.pixels, problem.out_channels)
         self.row = odd_lines(problem.depth + target.lanes(problem.dtype), problem.dtype)
-        self.block = rows_in_cache(target, self.row * problem.dtype.itemsize)
+        converted_bytes = 2 * problem.depth if problem.arithmetic.converts_pixels else 0
+        self.row_bytes = self.row * problem.dtype.itemsize + converted_bytes
+        self.block = rows_in_cache(target, self.row_bytes)
 
     def cost(self) -> Cost:
-        problem, window = self.problem, self.problem.window
+        problem, window, timings = self.problem, self.problem.window, self.target.timings
         run = window.taps[-1] if problem.groups == 1 and window.dilations[-1] == 1 else 1
-        run_cycles = _RUN_CYCLES + _VECTOR_CYCLES * ceil_div(run * problem.channels, self.target.lanes(problem.dtype))
-        gathering = problem.pixels * (_PIXEL_CYCLES + math.prod(window.taps) // max(run, 1) * run_cycles)
-        arithmetic = problem.groups * (self.tiling.cycles(problem.depth) + gathering)
+        vectors = ceil_div(run * problem.channels, copied_lanes(self.target, problem.dtype))
+        run_cycles = timings.gather_run_cycles + timings.gather_vector_cycles * vectors
+        gathering = timings.gather_pixel_cycles + math.prod(window.taps) // max(run, 1) * run_cycles
+        converting = problem.arithmetic.conversion_cycles(self.target, problem.depth)
+        arithmetic = problem.groups * (self.tiling.cycles(problem.depth) + problem.pixels * (gathering + converting))
         blocks = ceil_div(problem.pixels, self.block)
-        return self.blocked_cost(
-            arithmetic, problem.weight_bytes, blocks, self.block * self.row * problem.dtype.itemsize
-        )
+        return self.blocked_cost(arithmetic, problem.weight_bytes, blocks, self.block * self.row_bytes)
 
     def lower(self, planner: Planner, operands: Operands) -> None:
-        problem, window, x = self.problem, self.problem.window, operands.x
-        weights = packed(planner, operands.weights, self.tiling.width)
+        problem, tiling = self.problem, self.tiling
+        panels = panels_for(planner, operands.weights, tiling)
         epilogue, arguments = operands.bind(planner)
         # Tasks that share pixels each gather them, so there are no more tasks than it takes to occupy the threads.
-        tasks = split_into_tasks(planner, self.tiling, problem.groups, problem.depth, self.block, each_thread=1)
+        tasks = split_into_tasks(planner, tiling, problem.groups, problem.depth, self.block, each_thread=1)
         planner.call(
-            planner.kernel(im2col, self.tiling.gemm(epilogue, problem.depth, problem.is_delicate), window.rank),
+            planner.kernel(im2col, tiling.gemm(epilogue, problem.depth, problem.is_delicate), problem.window.rank),
             tasks.total,
-            weights=weights,
+            windows=windows_record(planner, problem, operands),
+            weights=panels.weights,
             out_channels=problem.out_channels,
+            conversion=conversion(planner, tiling, panels, operands.zero_point, tasks.block, problem.depth),
             patches=planner.scratch((tasks.block, self.row), problem.dtype),
-            out_rows=planner.scratch((tasks.block,), INT64),
-            block=tasks.block,
-            panels=tasks.panels,
-            **window_arguments(problem, x, self.zeros(problem.channels)),
+            row_numbers=planner.scratch((tasks.block,), INT64),
+            task=tasks.share(),
             **arguments,
         )

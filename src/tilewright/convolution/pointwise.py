@@ -2,9 +2,11 @@
 
 from tilewright.convolution.algorithm import Cost, NotApplicable, Operands
 from tilewright.convolution.direct import Direct
-from tilewright.convolution.geometry import Problem
-from tilewright.jit import Target
+from tilewright.convolution.problem import Problem
+from tilewright.jit import INT32, Target
+from tilewright.routines.elementwise import as_rows
 from tilewright.routines.matmul import multiply
+from tilewright.routines.packing import PACKING_CYCLES
 from tilewright.runtime.planner import Planner
 
 
@@ -12,17 +14,28 @@ class Pointwise(Direct):
     def __init__(self, problem: Problem, target: Target) -> None:
         if any(taps != 1 for taps in problem.window.taps):
             raise NotApplicable(f"it needs a kernel of one tap, not {problem.window.taps}")
+        self.is_matrix = problem.groups == 1 and not problem.interleaved and problem.window.is_pointwise
+        """Whether the input's pixels are the product's rows. If not, it takes them from a table, as `direct` does."""
         super().__init__(problem, target)
 
+    def check_types(self) -> None:
+        if not (self.is_matrix and self.problem.arithmetic.converts_pixels and self.problem.depth):
+            super().check_types()
+
     def cost(self) -> Cost:
-        return super().cost()._replace(arithmetic_cycles=self.problem.groups * self.tiling.cycles(self.problem.depth))
+        problem, arithmetic = self.problem, self.problem.arithmetic
+        cycles = self.tiling.cycles(problem.depth)
+        cycles += problem.pixels * arithmetic.conversion_cycles(self.target, problem.depth)
+        if arithmetic.is_scaled and not problem.has_constant_weights:
+            cycles += PACKING_CYCLES * problem.depth * problem.out_channels / self.target.lanes(INT32)
+        return super().cost()._replace(arithmetic_cycles=problem.groups * cycles)
 
     def lower(self, planner: Planner, operands: Operands) -> None:
-        problem, window = self.problem, self.problem.window
-        is_plain = problem.groups == 1 and not problem.interleaved and window.is_pointwise
-        matrix = operands.x.reshaped((1, problem.pixels, problem.channels)) if is_plain else None
-        if matrix is None:
-            # The rows are not evenly spaced, so the product takes them from a table, as `direct` does.
+        problem, (x, weights, out, tail, _, _, zero_point) = self.problem, operands
+        shape = (1, problem.pixels, problem.channels)
+        has_even_rows = self.is_matrix and x.reshaped(shape) is not None
+        if not has_even_rows and not problem.arithmetic.converts_pixels:
             return super().lower(planner, operands)
-        weights = operands.weights.view((1, problem.channels, problem.out_channels))
-        multiply(planner, matrix, weights, operands.out, operands.tail, problem.is_delicate)
+        weights = weights.view((1, problem.channels, problem.out_channels))
+        matrix = as_rows(planner, x, shape)
+        multiply(planner, matrix, weights, out, tail, problem.is_delicate, problem.arithmetic, zero_point)

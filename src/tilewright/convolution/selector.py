@@ -1,22 +1,23 @@
-"""Picks a convolution's algorithm by its estimated time. The choice depends on the problem and the CPU alone."""
+"""Picks a convolution's algorithm and types by their estimated time. The choice depends on the problem and the CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Literal, NamedTuple
 
-from tilewright.convolution.algorithm import Algorithm, NotApplicable
+from tilewright.convolution.algorithm import Algorithm, NotApplicable, Operands
 from tilewright.convolution.depthwise import Depthwise
 from tilewright.convolution.direct import Direct
 from tilewright.convolution.fft import Fft
-from tilewright.convolution.geometry import Problem
 from tilewright.convolution.im2col import Im2col
 from tilewright.convolution.pointwise import Pointwise
+from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.algorithm import Pruned
 from tilewright.convolution.winograd import Winograd
 from tilewright.errors import UnsupportedError
 from tilewright.jit import Target
-from tilewright.kernels.depthwise import PIXELS
+from tilewright.jit.products import INT16_PRODUCTS, byte_products
+from tilewright.runtime.planner import Planner
 
 ALGORITHMS: dict[str, Callable[[Problem, Target], Algorithm]] = {
     "pointwise": Pointwise,
@@ -43,13 +44,13 @@ AlgorithmName = Literal[
     "pruned",
 ]
 
-# Skipping so few never pays, and many trained layers have some: they are planned as quickly as those with none.
-_FEW_ZEROS = 0.2
-# On a depthwise layer whose lines fill most of a tile, no other algorithm draws level before about a hundred taps.
-_FEW_TAPS = 25
+# Rounding to int16 costs digits, so it has to be this many times as fast, which is more than the estimates' error.
+_WORTH_ROUNDING = 1.08
 
 
 class Candidate(NamedTuple):
+    """An algorithm, in the types that suit it best."""
+
     name: str
     algorithm: Algorithm | None
     """None if it does not apply."""
@@ -60,52 +61,75 @@ class Candidate(NamedTuple):
 class Choice(NamedTuple):
     name: str
     algorithm: Algorithm
+    """For the typical sizes."""
     reason: str
+
+    def for_sizes(self, problem: Problem) -> Algorithm:
+        """The chosen algorithm in the chosen types, for the real sizes."""
+        return ALGORITHMS[self.name](replace(problem, types=self.algorithm.problem.types), self.algorithm.target)
+
+    def lower(self, planner: Planner, problem: Problem, operands: Operands) -> None:
+        self.for_sizes(problem).lower(planner, operands)
 
 
 def candidates(problem: Problem, target: Target, exact: bool = False, finite: bool = True) -> list[Candidate]:
+    """One for each algorithm. If the data is not `finite`, nothing may spread NaN or round it away."""
+    exact = exact or (problem.levels is not None and problem.levels.needs_exact_sums)
+    variants = list(_with_each_type(problem, target, may_round=problem.may_round and finite and not exact))
     result = []
-    for name, make in ALGORITHMS.items():
-        try:
-            algorithm = make(problem, target)
-        except NotApplicable as reason:
-            result.append(Candidate(name, None, str(reason)))
-            continue
-        if (algorithm.transforms or algorithm.skips_zeros) and exact:
-            result.append(Candidate(name, None, "exact=True rules it out"))
-        elif problem.interleaved and not algorithm.interleaves:
-            result.append(Candidate(name, None, "it cannot write one phase of a transposed convolution"))
-        elif not algorithm.is_accurate:
-            result.append(Candidate(name, algorithm, "its rounding error could be too large here"))
-        else:
-            result.append(Candidate(name, algorithm, "" if finite or not algorithm.transforms else "it spreads NaN"))
+    for name in ALGORITHMS:
+        tried = [_candidate(name, variant, target, exact, finite) for variant in variants]
+        usable = [each for each in tried if not each.objection] or [each for each in tried if each.algorithm]
+        result.append(min(usable, key=_handicapped_cycles) if usable else tried[0])
     return result
+
+
+def _with_each_type(problem: Problem, target: Target, may_round: bool) -> Iterator[Problem]:
+    yield replace(problem, types=None)
+    if problem.levels and not (problem.levels.has_wide_weights and problem.depth):
+        yield replace(problem, types=byte_products(target))
+    if problem.levels or may_round:
+        yield replace(problem, types=INT16_PRODUCTS)
+
+
+def _candidate(name: str, problem: Problem, target: Target, exact: bool, finite: bool) -> Candidate:
+    try:
+        algorithm = ALGORITHMS[name](problem, target)
+    except NotApplicable as reason:
+        return Candidate(name, None, str(reason))
+    if (algorithm.transforms or algorithm.skips_zeros) and exact:
+        return Candidate(name, None, "exact=True rules it out")
+    if problem.interleaved and not algorithm.interleaves:
+        return Candidate(name, None, "it cannot write one phase of a transposed convolution")
+    if not algorithm.is_accurate:
+        return Candidate(name, algorithm, "its rounding error could be too large here")
+    return Candidate(name, algorithm, "it spreads NaN" if algorithm.transforms and not finite else "")
 
 
 @lru_cache(maxsize=4096)
 def select(problem: Problem, target: Target, asked: str = "auto", exact: bool = False, finite: bool = True) -> Choice:
-    """`asked` is auto, an algorithm's name, or `winograd` for the best of that family."""
-    if problem.pattern and problem.pattern.zeros < _FEW_ZEROS and asked == "auto":
-        return select(replace(problem, pattern=None), target, asked, exact, finite)
-    # Each new size is planned anew, so the common layers that have one clear winner are spared the estimates.
-    if asked == "auto" and not problem.pattern:
-        if problem.groups == 1 and problem.window.is_pointwise:
-            return Choice("pointwise", Pointwise(problem, target), "it is a plain matrix product")
-        is_depthwise = problem.groups > 1 and problem.channels == problem.out_channels == 1
-        if is_depthwise and 0 < problem.depth <= _FEW_TAPS and problem.window.out_size[-1] > PIXELS // 2:
-            return Choice("depthwise", Depthwise(problem, target), "it is depthwise, with a small kernel")
+    """`asked` is auto, an algorithm's name, or `winograd` for the best of that family. The sizes must be plain."""
+    listed = candidates(problem, target, exact, finite)
     if asked == "auto":
-        return _fastest([each for each in candidates(problem, target, exact, finite) if not each.objection])
-    family = [each for each in candidates(problem, target, exact) if each.name.startswith(asked)]
-    usable = [each for each in family if not each.objection] or [each for each in family if each.algorithm][:1]
-    if not usable:
+        return _fastest([each for each in listed if not each.objection])
+    family = [each for each in listed if each.name.startswith(asked)]
+    applying = [each for each in family if each.algorithm]
+    if not applying:
         raise UnsupportedError(f"the algorithm {asked!r} does not apply: {family[0].objection}.")
-    return _fastest(usable)._replace(reason=f"{asked} was asked for")
+    accurate = [each for each in applying if each.algorithm and each.algorithm.is_accurate]
+    return _fastest(accurate or applying[:1])._replace(reason=f"{asked} was asked for")
 
 
 def _fastest(usable: list[Candidate]) -> Choice:
-    timed = [(each.algorithm.cost().cycles, each.name, each.algorithm) for each in usable if each.algorithm]
-    (cycles, name, algorithm), *others = sorted(timed, key=lambda entry: entry[0])
+    best, *others = sorted(usable, key=_handicapped_cycles)
+    assert best.algorithm is not None
     if not others:
-        return Choice(name, algorithm, "no other applies")
-    return Choice(name, algorithm, f"estimated {others[0][0] / max(cycles, 1):.2f}x as fast as {others[0][1]}")
+        return Choice(best.name, best.algorithm, "no other applies")
+    gain = _handicapped_cycles(others[0]) / max(_handicapped_cycles(best), 1)
+    return Choice(best.name, best.algorithm, f"estimated {gain:.2f}x as fast as {others[0].name}")
+
+
+def _handicapped_cycles(candidate: Candidate) -> float:
+    assert candidate.algorithm is not None
+    cycles = candidate.algorithm.cost().cycles
+    return cycles * _WORTH_ROUNDING if candidate.algorithm.problem.arithmetic.is_scaled else cycles

@@ -6,13 +6,16 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from tilewright.convolution.algorithm import Operands
-from tilewright.convolution.geometry import Problem, Window
+from tilewright.convolution.algorithm import Cost, Operands
+from tilewright.convolution.geometry import Window, slide
+from tilewright.convolution.pointwise import Pointwise
+from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
 from tilewright.routines.elementwise import apply, as_rows, copy, reshaped
 from tilewright.routines.matmul import multiply
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import dense_strides
+from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
 
 
@@ -47,18 +50,42 @@ def phases(problem: Problem, operands: Operands) -> Iterator[tuple[Problem, Oper
         )
 
 
-def is_thin(problem: Problem, target: Target) -> bool:
-    """Whether each input pixel makes a block of its own, in so few channels that a phase leaves most lanes idle."""
+def _axis_phases(outputs: int, taps: int, stride: int, dilation: int, padding: int) -> Iterator[_Phase]:
+    step = stride // math.gcd(stride, dilation)
+    last_taps = {tap * dilation % stride: tap for tap in range(max(0, taps - step), taps)}
+    for first in range(min(stride, outputs)):
+        last = last_taps.get((first + padding) % stride, -1)
+        before = (last * dilation - first - padding) // stride
+        count = ceil_div(outputs - first, stride)
+        yield _Phase(first, count, range(last, -1, -step), dilation * step // stride, before)
+
+
+def has_separate_blocks(problem: Problem) -> bool:
+    """Whether each input pixel makes a block of the output by itself, so that one product can make all the phases."""
     window = problem.window
-    is_tiled = (
-        window.taps == window.strides and {*window.dilations} == {1} and not any(window.padding + window.end_padding)
-    )
+    is_tiled = window.taps == window.strides and {*window.dilations} == {1}
+    is_padded = any(window.padding + window.end_padding)
     is_whole = window.out_size == tuple(size * taps for size, taps in zip(window.size, window.taps))
-    return is_tiled and is_whole and problem.groups == 1 and 2 * problem.out_channels <= target.lanes(problem.dtype)
+    return is_tiled and is_whole and not is_padded and problem.groups == 1 and problem.depth > 0
 
 
-def run_thin(planner: Planner, problem: Problem, operands: Operands) -> None:
-    """One product makes all the phases side by side. A copy then deals them out, and the tail follows."""
+def one_product_cost(problem: Problem, target: Target) -> Cost:
+    """That of `run_as_one_product`. It wins where a phase has so few channels that most lanes would be idle."""
+    window, timings = problem.window, target.timings
+    columns = math.prod(window.taps) * problem.out_channels
+    pixels = slide(window.size, (1,) * window.rank)
+    multiplying = Pointwise(replace(problem, out_channels=columns, window=pixels, pattern=None), target).cost()
+    vectors = ceil_div(window.taps[-1] * problem.out_channels, target.lanes(problem.dtype))
+    runs = problem.pixels // window.taps[-1]
+    moving = runs * (timings.gather_run_cycles + 2 * vectors * timings.gather_vector_cycles)
+    return multiplying._replace(
+        arithmetic_cycles=multiplying.arithmetic_cycles + moving,
+        data_bytes=multiplying.data_bytes + 4 * problem.output_bytes,
+    )
+
+
+def run_as_one_product(planner: Planner, problem: Problem, operands: Operands) -> None:
+    """One product makes each pixel's block. A copy then puts the blocks in their places, and the tail follows."""
     (x, weights, out, tail, *_), window, rank = operands, problem.window, problem.window.rank
     pixels, block = math.prod(x.shape[:-1]), (*window.taps, problem.out_channels)
     columns = weights.transposed((0, rank + 1, *range(1, rank + 1), rank + 2))
@@ -66,18 +93,8 @@ def run_thin(planner: Planner, problem: Problem, operands: Operands) -> None:
     factors = reshaped(planner, columns, (1, problem.channels, blocks.shape[-1]))
     multiply(planner, as_rows(planner, x, (1, pixels, problem.channels)), factors, blocks, Tail())
     order = [0, *(axis for first in range(1, rank + 1) for axis in (first, first + rank)), 2 * rank + 1]
-    dealt = blocks.view((*x.shape[:-1], *block)).transposed(order)
-    copy(planner, dealt, out.view(dealt.shape))
-    if tail != Tail():
-        apply(planner, tail.formula, [out, *tail.operands], out)
-
-
-def _axis_phases(outputs: int, taps: int, stride: int, dilation: int, padding: int) -> Iterator[_Phase]:
-    step = stride // math.gcd(stride, dilation)
-    last_taps = {tap * dilation % stride: tap for tap in range(max(0, taps - step), taps)}
-    for first in range(min(stride, outputs)):
-        last = last_taps.get((first + padding) % stride, -1)
-        before = (last * dilation - first - padding) // stride
-        yield _Phase(
-            first, len(range(first, outputs, stride)), range(last, -1, -step), dilation * step // stride, before
-        )
+    interleaved = blocks.view((*x.shape[:-1], *block)).transposed(order)
+    sums = out if out.dtype == x.dtype else planner.empty(out.shape, x.dtype)
+    copy(planner, interleaved, sums.view(interleaved.shape))
+    if tail.formula.terms:
+        apply(planner, tail.formula, [sums, *tail.operands], out)

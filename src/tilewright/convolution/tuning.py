@@ -17,11 +17,12 @@ from functools import lru_cache, partial
 import numpy as np
 
 from tilewright.convolution.algorithm import Algorithm, Operands
-from tilewright.convolution.geometry import Problem
+from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.weights import example_of
 from tilewright.convolution.selector import Choice, candidates, select
-from tilewright.jit import Target, cache, engine
+from tilewright.jit import INT8, Target, cache, engine
 from tilewright.jit.target import cpu_name
+from tilewright.kernels.formula import Formula
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape, dense_strides
 from tilewright.runtime.memory import fresh_array
@@ -42,6 +43,7 @@ _HOPELESS = 3.0
 
 def choose(problem: Problem, settings: Settings, asked: str, finite: bool = True, constant: bool = True) -> Choice:
     """`select`, or under `tune` the fastest as measured. Weights that are not `constant` are packed in every run."""
+    problem = problem.typical()
     estimated = select(problem, settings.target, asked, settings.exact, finite)
     if not (settings.tune and asked == "auto" and problem.flops):
         return estimated
@@ -50,7 +52,7 @@ def choose(problem: Problem, settings: Settings, asked: str, finite: bool = True
     if len(allowed) < 2:
         return estimated
     # A release that changes an algorithm changes its estimate too, and so leaves the old times behind.
-    key = _digest(problem, settings.threads, constant, [(name, each.cost()) for name, each in allowed.items()])
+    key = _digest(problem, settings.threads, constant, [(name, each.cost()[1:]) for name, each in allowed.items()])
     # One measurement at a time: two would disturb each other.
     with engine.lock:
         times = _recall(settings.target, key)
@@ -65,7 +67,10 @@ def measure(problem: Problem, algorithms: Mapping[str, Algorithm], settings: Set
     """Each algorithm's median time on channels-last arrays of its own, which go with their packed forms afterwards."""
     window, groups = problem.window, problem.groups
     x = _ones((problem.batch, *window.size, groups * problem.channels), problem.dtype)
-    weights = _ones((groups, *window.taps, problem.channels, problem.out_channels), problem.dtype)
+    weight_type = INT8 if problem.levels else problem.dtype
+    weights = _ones((groups, *window.taps, problem.channels, problem.out_channels), weight_type)
+    zero_point = Array.of(np.zeros(1, problem.dtype)) if problem.levels else None
+    tail = Tail(Formula.of("cast", 1, problem.dtype))
     if problem.pattern:
         weights *= example_of(problem.pattern, weights.shape)
     out = _ones((problem.batch, *window.out_size, groups * problem.out_channels), problem.dtype)
@@ -76,8 +81,9 @@ def measure(problem: Problem, algorithms: Mapping[str, Algorithm], settings: Set
             planner = Planner(settings)
             source, given, result = (planner.port(array.shape, array.dtype) for array in ports)
             steps = dense_strides(out.shape[:-1])
+            operands = Operands(source, constants if constant else given, result, tail, 0, steps, zero_point)
             with engine.lock:
-                algorithm.lower(planner, Operands(source, constants if constant else given, result, Tail(), 0, steps))
+                algorithm.lower(planner, operands)
             runs[name] = partial(planner.finish().run, ports, workspace)
             runs[name]()
             advance()

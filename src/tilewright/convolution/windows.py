@@ -1,4 +1,4 @@
-"""The arguments that tell `direct` and `im2col` where each window lies."""
+"""The arguments that tell `direct`, `im2col` and `pruned` where each window lies."""
 
 import math
 from functools import lru_cache
@@ -6,27 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.convolution.geometry import Problem
+from tilewright.convolution.algorithm import Operands
+from tilewright.convolution.problem import Problem
 from tilewright.runtime.array import Array, Shape
+from tilewright.runtime.planner import Planner
 
 
-def window_arguments(problem: Problem, x: Array, zeros: Array) -> dict[str, Any]:
-    """What a kernel's `Windows` declares."""
-    window = problem.window
-    joins = x.strides[-2] == problem.channels and window.dilations[-1] == 1
+def windows_record(planner: Planner, problem: Problem, operands: Operands) -> dict[str, Any]:
+    """The fields of a kernel's `Windows`."""
+    window, x = problem.window, operands.x
+    taps_lie_end_to_end = x.strides[-2] == problem.channels and window.dilations[-1] == 1
     return {
         "x": x,
-        "zeros": zeros,
-        "offsets": _offsets(window.taps, window.dilations, x.strides[1:-1]),
-        "run": max(1, window.taps[-1] * joins),
+        "padding_pixel": operands.padding_pixel(planner, problem.channels),
+        "window": window.arguments(),
+        "reaches": _reaches(window.taps, window.dilations),
+        "run": max(1, window.taps[-1]) if taps_lie_end_to_end else 1,
         "channels": problem.channels,
-        **window.arguments(),
     }
 
 
 @lru_cache(maxsize=64)
-def _offsets(taps: Shape, dilations: Shape, strides: Shape) -> Array:
-    reach = np.indices(taps, np.int64).reshape(len(taps), math.prod(taps)).T * dilations
-    table = np.ascontiguousarray(np.column_stack([reach @ strides, reach]))
+def _reaches(taps: Shape, dilations: Shape) -> Array:
+    """[tap, axis]: how far each tap lies from the first."""
+    table = np.ascontiguousarray(np.indices(taps, np.int64).reshape(len(taps), math.prod(taps)).T * dilations)
     # A phase of a transposed convolution may have no taps, and NumPy gives an empty array strides of zero.
     return Array.of(table).restrided(table.shape, (table.shape[1], 1))

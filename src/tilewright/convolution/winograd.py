@@ -1,67 +1,96 @@
 """The algorithms `winograd2`, `winograd4` and `winograd6`, which trade multiplications for transforms."""
 
 import math
+from dataclasses import fields
+from typing import Any
 
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
-from tilewright.convolution.geometry import Problem, Window
+from tilewright.convolution.geometry import Window
 from tilewright.convolution.phases import phases_of
-from tilewright.jit import INT64, Target
-from tilewright.kernels.winograd import TABLE_COLUMNS, Scheme, products_stride, winograd, winograd_weights
+from tilewright.convolution.problem import Problem
+from tilewright.jit import FLOAT32, INT64, Target
+from tilewright.jit.products import INT16_PRODUCTS
+from tilewright.kernels.winograd import (
+    TABLE_COLUMNS,
+    Scheme,
+    WinogradOptions,
+    products_stride,
+    winograd,
+    winograd_weights,
+)
+from tilewright.routines.arithmetic import Arithmetic
 from tilewright.routines.elementwise import fill
-from tilewright.routines.matmul import pack_panels
+from tilewright.routines.packing import Panels, converted, integer_depth, pack_panels, round_panels
 from tilewright.routines.tiling import choose_tiling, split_into_tasks
+from tilewright.routines.weight_facts import balance_of
 from tilewright.runtime.array import Array, Shape
-from tilewright.runtime.memory import CACHE_LINE, ceil_div, odd_lines, round_up
+from tilewright.runtime.memory import ceil_div, odd_lines, round_up
 from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import typical
 
-# To transform one vector of one point: its load and store, and a part that grows as the patch outgrows the registers.
-_POINT_CYCLES, _SPILL_CYCLES = 1.2, 0.1
-# Finding a patch's pixels, and testing them against the padding, takes as long as this many more vectors.
-_SET_UP_VECTORS = 1.5
-# Transforming back 64 channels at a time, and not 16, was 5% faster. More gained nothing.
-_SWEEP_CHANNELS = 64
 # The rounding error grows about threefold with each further pair of points on an axis.
 _MOST_POINTS, _MOST_ACCURATE_POINTS = 8, 36
 # It also grows with the root of the channels. Large patches reach 2e-5 first, though winograd6 is allowed 1e-4.
-_MOST_CHANNELS = {False: 8192, True: 512}
+_MOST_CHANNELS, _MOST_CHANNELS_OF_LARGE_PATCHES = 8192, 512
 # Up to here, as in a network's first layer, even a large patch stays under 7e-6.
 _FEW_CHANNELS = 16
+# In int16, patches of up to so many points keep the promised 2e-3 up to so many channels.
+_MOST_SCALED_CHANNELS = ((16, 8192), (36, 1024))
 
 
 class Winograd(Algorithm):
     transforms = True
+    takes_integers = True
 
     def __init__(self, problem: Problem, target: Target, outputs: int) -> None:
         super().__init__(problem, target)
         if not problem.depth:
             raise NotApplicable("the kernel is empty")
         self._axes = _arrange(problem.window, outputs)
-        fields = {
-            name: self._arranged(value, 0 if "padding" in name else 1)
-            for name, value in ((field, getattr(problem.window, field)) for field in Window.__match_args__)
-        }
-        self.window = window = Window(**fields)
+        self.window = window = self._arranged_window(problem.window)
         down, across = map(ceil_div, window.taps[1:], window.strides[1:])
         self.scheme = Scheme((outputs if down > 1 else 1, outputs if across > 1 else 1), (down, across))
         self.phases = phases_of(self.scheme, window.taps[1:], window.strides[1:])
         self.slots = len(self.phases.starts) * window.taps[0]
+        """How many times the channels appear in a point's sum: once for each phase and each tap of the depth axis."""
+        self.depth = self.slots * problem.channels
+        self._check_error(outputs)
+
+        # Quantised pixels are transformed as floats too, so it is floats that reach the product.
+        self.dtype = problem.float_type
+        self.arithmetic = Arithmetic(self.dtype, problem.arithmetic.types)
+        self.lanes = target.lanes(self.dtype)
         axes = zip(window.out_size[1:], self.scheme.outputs, window.dilations[1:])
         self.patches = tuple(ceil_div(size, m * dilation) * dilation for size, m, dilation in axes)
         count = problem.batch * window.out_size[0] * math.prod(self.patches)
-        self.tiling = choose_tiling(target, problem.dtype, count, problem.out_channels, may_narrow=True)
-        self.depth, self.lanes = self.slots * problem.channels, target.lanes(problem.dtype)
-        self.weight_bytes = (
-            self.scheme.points * self.depth * self.tiling.panels * self.tiling.width * problem.dtype.itemsize
-        )
-        self.sweep = max(1, min(self.tiling.panels, _SWEEP_CHANNELS // self.tiling.width))
-        self.patch_bytes = self.scheme.points * (self.depth + self.sweep * self.tiling.width) * problem.dtype.itemsize
+        self.tiling = tiling = choose_tiling(target, self.arithmetic, count, problem.out_channels, may_narrow=True)
+        self.sweep = max(1, min(tiling.panels, target.timings.winograd_sweep_channels // tiling.width))
+
+        operand_bytes = self.arithmetic.types.weights.itemsize
+        self.weight_bytes = self.scheme.points * self.depth * tiling.panels * tiling.width * operand_bytes
+        point_bytes = self.depth * operand_bytes + self.sweep * tiling.width * self.dtype.itemsize
+        self.patch_bytes = self.scheme.points * point_bytes
         self.block = self._block()
-        is_large = self.scheme.points > _MOST_ACCURATE_POINTS
-        if problem.dtype.itemsize == 4 and self.depth > _MOST_CHANNELS[is_large and outputs != 6]:
-            raise NotApplicable(f"its rounding error over {self.depth} channels would pass what is promised")
-        self.is_accurate = problem.dtype.itemsize > 4 or not (
-            is_large and self.depth > _FEW_CHANNELS or problem.is_delicate
-        )
+
+    def _check_error(self, outputs: int) -> None:
+        """Refuse what would break even a forced algorithm's promise, and mark what `auto` must not take."""
+        problem, points = self.problem, self.scheme.points
+        if problem.types is not None:
+            most = next((channels for size, channels in _MOST_SCALED_CHANNELS if points <= size), 0)
+            if problem.types != INT16_PRODUCTS or problem.channels % 2 or self.depth > most:
+                raise NotApplicable("its integer form is int16, on small patches of an even number of channels")
+        elif problem.float_type == FLOAT32:
+            is_large = points > _MOST_ACCURATE_POINTS
+            if self.depth > (_MOST_CHANNELS_OF_LARGE_PATCHES if is_large and outputs != 6 else _MOST_CHANNELS):
+                raise NotApplicable(f"its rounding error over {self.depth} channels would pass what is promised")
+            self.is_accurate = not (is_large and self.depth > _FEW_CHANNELS) and not problem.is_delicate
+
+    def _arranged_window(self, window: Window) -> Window:
+        """The window on the kernel's three axes. An axis that the problem lacks has one pixel and one tap."""
+        arranged = {}
+        for field in fields(Window):
+            arranged[field.name] = self._arranged(getattr(window, field.name), 0 if "padding" in field.name else 1)
+        return Window(**arranged)
 
     def _arranged(self, values: Shape, missing: int) -> Shape:
         return tuple(missing if axis is None else values[axis] for axis in self._axes)
@@ -73,81 +102,114 @@ class Winograd(Algorithm):
         return max(min(fitting, 48), 12 if self.weight_bytes <= 2 * self.target.l2_bytes else 72)
 
     def cost(self) -> Cost:
-        problem, tiling, points = self.problem, self.tiling, self.scheme.points
-        vectors_in = self.slots * (ceil_div(problem.channels, self.lanes) + _SET_UP_VECTORS)
+        problem, tiling, points, timings = self.problem, self.tiling, self.scheme.points, self.target.timings
+        vectors_in = self.slots * (ceil_div(problem.channels, self.lanes) + timings.winograd_set_up_vectors)
         vectors_out = ceil_div(problem.out_channels, self.lanes)
-        transforms = tiling.rows * (vectors_in + vectors_out) * (_POINT_CYCLES + _SPILL_CYCLES * points)
-        depth = self.depth * self.phases.terms // (points * len(self.phases.starts))
-        arithmetic, blocks = (
-            problem.groups * points * (tiling.cycles(depth) + transforms),
-            ceil_div(tiling.rows, self.block),
-        )
+        vector_cycles = timings.winograd_point_cycles + timings.winograd_spill_cycles * points
+        converting = self.arithmetic.conversion_cycles(self.target, self.depth)
+        if problem.levels:
+            converting += vectors_in * timings.byte_to_float_cycles
+        transforms = tiling.rows * ((vectors_in + vectors_out) * vector_cycles + converting)
+        mean_depth = self.depth * self.phases.terms // (points * len(self.phases.starts))
+        arithmetic = problem.groups * points * (tiling.cycles(mean_depth) + transforms)
+        blocks = ceil_div(tiling.rows, self.block)
         return self.blocked_cost(arithmetic, problem.groups * self.weight_bytes, blocks, self.block * self.patch_bytes)
 
     def lower(self, planner: Planner, operands: Operands) -> None:
-        problem, tiling, scheme, dtype = self.problem, self.tiling, self.scheme, self.problem.dtype
-        weights = self._transformed_weights(planner, operands.weights)
-        x = operands.x.view((problem.batch, *self.window.size, operands.x.shape[-1]))
-        epilogue, arguments = operands.bind(planner)
-        arguments["row_steps"] = (operands.row_steps[0], *self._arranged(operands.row_steps[1:], 0))
+        problem, tiling, scheme = self.problem, self.tiling, self.scheme
+        panels = self._transformed_weights(planner, operands.weights)
+        row_steps = (operands.row_steps[0], *self._arranged(operands.row_steps[1:], 0))
+        epilogue, arguments = operands._replace(row_steps=row_steps).bind(planner)
         # Tasks that share patches each transform them, so there are no more tasks than it takes to occupy the threads.
         tasks = split_into_tasks(planner, tiling, problem.groups, scheme.points * self.depth, self.block, each_thread=1)
-        line = CACHE_LINE // dtype.itemsize
-        row = odd_lines(self.depth + -problem.channels % self.lanes, dtype)
-        point = odd_lines(tasks.block * row, dtype)
-        lookahead_lines = ceil_div(tiling.width, line * tasks.block // tiling.tile.rows)
+        # A block's tiles fetch the next panel between them, so with few tiles each step has to ask for several lines.
+        step_bytes, tiles = tiling.tile.vectors * self.target.vector_bytes, typical(tasks.block) // tiling.tile.rows
+        lookahead_lines = ceil_div(step_bytes, self.target.line_bytes * max(tiles, 1))
+        options = WinogradOptions(scheme, problem.dtype, problem.channels % self.lanes != 0, lookahead_lines)
         patch = products_stride(scheme, tiling.width, self.lanes)
-        products = (tasks.block * patch, patch, tiling.width, 1)
+        products_shape = (self.sweep, tasks.block, scheme.points, tiling.width)
         planner.call(
-            planner.kernel(
-                winograd, tiling.gemm(epilogue), scheme, problem.channels % self.lanes != 0, lookahead_lines
-            ),
+            planner.kernel(winograd, tiling.gemm(epilogue), options),
             tasks.total,
-            x=x,
-            zeros=self.zeros(problem.channels),
-            weights=weights,
-            patches=self.patches,
-            phases=self.phases.starts_table,
+            patches=self._patches_record(planner, operands),
+            weights=panels.weights,
             spans=self.phases.spans,
-            channels=problem.channels,
             out_channels=problem.out_channels,
             insists_on_finite=planner.finite,
-            transformed=planner.scratch((scheme.points, tasks.block, row), dtype, (point, row, 1)),
+            transformed=self._transformed_record(planner, tasks.block, panels.balance),
+            products=planner.scratch(products_shape, self.dtype, (tasks.block * patch, patch, tiling.width, 1)),
             table=planner.scratch((tasks.block, TABLE_COLUMNS), INT64),
+            task=tasks.share(),
             sweep=self.sweep,
-            products=planner.scratch((self.sweep, tasks.block, scheme.points, tiling.width), dtype, products),
-            block=tasks.block,
-            panels=tasks.panels,
-            **self.window.arguments(),
             **arguments,
         )
 
-    def _transformed_weights(self, planner: Planner, weights: Array) -> Array:
+    def _patches_record(self, planner: Planner, operands: Operands) -> dict[str, Any]:
+        problem = self.problem
+        return {
+            "x": operands.x.view((problem.batch, *self.window.size, operands.x.shape[-1])),
+            "padding_pixel": operands.padding_pixel(planner, problem.channels),
+            "window": self.window.arguments(),
+            "counts": self.patches,
+            "phases": self.phases.starts_table,
+            "channels": problem.channels,
+        }
+
+    def _transformed_record(self, planner: Planner, block: int, balance: Array | None) -> dict[str, Array]:
+        points, dtype = self.scheme.points, self.arithmetic.types.pixels
+        # The last vector of the channels is written whole.
+        length = self.depth + self.lanes if balance else self.depth + -self.problem.channels % self.lanes
+        row = odd_lines(length, dtype)
+        # Rows are an odd number of cache lines, so an odd number of them is too.
+        values = planner.scratch((points, block, row), dtype, ((block // 2 * 2 + 1) * row, row, 1))
+        if balance is None:
+            return {"values": values}
+        floats = planner.scratch((points, odd_lines(length, FLOAT32)), FLOAT32)
+        steps = planner.scratch((block, points), FLOAT32)
+        return {"values": values, "floats": floats, "balance": balance, "steps": steps}
+
+    def _transformed_weights(self, planner: Planner, weights: Array) -> Panels:
         """[group, panel, point, depth, column]"""
-        problem, scheme, width, taps = self.problem, self.scheme, self.tiling.width, self.window.taps
-        panels, numbers = problem.groups * self.tiling.panels, problem.channels * width
+        problem, points, width, types = self.problem, self.scheme.points, self.tiling.width, self.arithmetic.types
+        form, outer = (self.scheme, self.window.strides, width, types), (problem.groups, self.tiling.panels, points)
 
         def transform(planner: Planner, out: Array) -> None:
-            source = weights.view((problem.groups, *taps, *weights.shape[-2:]))
-            shape = (problem.groups, self.tiling.panels, self.slots, *scheme.taps, problem.channels, width)
-            plain, (_, down, across) = planner.empty(shape, problem.dtype), self.window.strides
-            if down * across > 1:
-                fill(planner, plain)
-            for number, (row, column) in enumerate(self.phases.starts):
-                phase = source.sliced(2, row, taps[1], down).sliced(3, column, taps[2], across)
-                place = plain.sliced(2, number * taps[0], (number + 1) * taps[0])
-                pack_panels(planner, phase, place.sliced(3, 0, phase.shape[2]).sliced(4, 0, phase.shape[3]))
-            each = round_up(planner.share(panels * self.slots * numbers, scheme.points / 2), self.lanes)
-            planner.call(
-                planner.kernel(winograd_weights, problem.dtype, scheme),
-                panels * self.slots * ceil_div(numbers, each),
-                x=plain.view((panels, self.slots, *scheme.taps, numbers)),
-                out=out.view((panels, scheme.points, self.slots, numbers)),
-                each=each,
-            )
+            self._transform_weights(planner, converted(planner, weights, self.dtype), out)
 
-        shape = (problem.groups, self.tiling.panels, scheme.points, self.depth, width)
-        return planner.prepare(weights, (scheme, self.window.strides, width), shape, transform)
+        if not self.arithmetic.is_scaled:
+            return Panels(planner.prepare(weights, form, (*outer, self.depth, width), transform, self.dtype))
+        balance, rows = balance_of(weights, self.slots), integer_depth(self.depth, types.terms)
+
+        def transform_and_round(planner: Planner, out: Array) -> None:
+            floats = planner.empty((*outer, self.depth, width), self.dtype)
+            transform(planner, floats)
+            matrices = (problem.groups, self.tiling.panels * points)
+            panels = floats.view((*matrices, self.depth, width))
+            round_panels(planner, panels, balance, out.view((*matrices, rows, width)), weights.is_constant)
+
+        rounded = planner.prepare(weights, form, (*outer, rows, width), transform_and_round, types.weights)
+        return Panels(rounded, balance)
+
+    def _transform_weights(self, planner: Planner, weights: Array, out: Array) -> None:
+        problem, scheme, width, taps = self.problem, self.scheme, self.tiling.width, self.window.taps
+        source = weights.view((problem.groups, *taps, *weights.shape[-2:]))
+        shape = (problem.groups, self.tiling.panels, self.slots, *scheme.taps, problem.channels, width)
+        by_phase, (_, down, across) = planner.empty(shape, self.dtype), self.window.strides
+        if down * across > 1:
+            fill(planner, by_phase)
+        for number, (row, column) in enumerate(self.phases.starts):
+            phase = source.sliced(2, row, taps[1], down).sliced(3, column, taps[2], across)
+            place = by_phase.sliced(2, number * taps[0], (number + 1) * taps[0])
+            pack_panels(planner, phase, place.sliced(3, 0, phase.shape[2]).sliced(4, 0, phase.shape[3]))
+        panels, numbers = problem.groups * self.tiling.panels, problem.channels * width
+        each = round_up(planner.share(panels * self.slots * numbers, scheme.points / 2), self.lanes)
+        planner.call(
+            planner.kernel(winograd_weights, self.dtype, scheme),
+            panels * self.slots * ceil_div(numbers, each),
+            x=by_phase.view((panels, self.slots, *scheme.taps, numbers)),
+            out=out.view((panels, scheme.points, self.slots, numbers)),
+            each=each,
+        )
 
 
 def _arrange(window: Window, outputs: int) -> tuple[int | None, ...]:

@@ -10,8 +10,11 @@ from tilewright.jit.target import current_target as current_target
 from tilewright.jit.value import BOOL as BOOL
 from tilewright.jit.value import FLOAT32 as FLOAT32
 from tilewright.jit.value import FLOAT64 as FLOAT64
+from tilewright.jit.value import INT8 as INT8
+from tilewright.jit.value import INT16 as INT16
 from tilewright.jit.value import INT32 as INT32
 from tilewright.jit.value import INT64 as INT64
+from tilewright.jit.value import UINT8 as UINT8
 from tilewright.jit.value import Index as Index
 from tilewright.jit.value import Operand as Operand
 from tilewright.jit.value import Value as Value

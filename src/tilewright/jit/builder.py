@@ -16,7 +16,8 @@ from tilewright.jit.target import Target
 from tilewright.jit.value import INT32, INT64, Index, Operand, Value, Variable, llvm_literal, llvm_suffix, llvm_type
 from tilewright.jit.view import View
 
-_Options, _Record = ParamSpec("_Options"), TypeVar("_Record")
+_Options = ParamSpec("_Options")
+_Record = TypeVar("_Record")
 
 
 class Status(IntEnum):
@@ -45,6 +46,8 @@ class Builder:
         self.target = target
         self.task = Value(self, "%task", INT64)
         self.parameters: list[Parameter] = []
+        self.features: set[str] = set()
+        """LLVM's names for the features beyond the target's level that the kernel uses."""
         self._declarations: dict[str, str] = {}
         self._slots: list[str] = []
         self._lines: list[str] = []
@@ -150,6 +153,13 @@ class Builder:
     def all(self, mask: Value) -> Value:
         """Whether every lane of a mask holds."""
         return self.call(f"llvm.vector.reduce.and.v{mask.lanes}i1", [mask], mask.dtype)
+
+    def sum_of_lanes(self, vector: Value) -> Value:
+        """It adds the halves of the vector, and their halves, so its rounding is the same on every run."""
+        while vector.lanes > 2:
+            half = vector.lanes // 2
+            vector = vector.shuffle(list(range(half))) + vector.shuffle(list(range(half, 2 * half)))
+        return vector.lane(0) + vector.lane(1)
 
     def minimum(self, value: Index, limit: Operand) -> Value:
         """The smaller one. NaN in `value` is passed on."""
@@ -264,10 +274,12 @@ class Builder:
         # A large frame touches its pages in order, so that it cannot jump over the stack's guard page. On Windows,
         # LLVM calls __chkstk for that, and would take "inline-asm" as the name of another function to call.
         probe = "" if "windows" in self.target.triple else ' "probe-stack"="inline-asm"'
+        features = ",".join(f"+{name}" for name in sorted(self.features))
+        features = features and f' "target-features"="{features}"'
         # No builtins: LLVM must not turn a loop into a call to memcpy.
         head = (
             "define void @kernel(ptr %arguments, ptr %context, i64 %task, ptr %scratch)"
-            f' nounwind{probe} "no-builtins" {{'
+            f' nounwind{probe}{features} "no-builtins" {{'
         )
         body = [head, *self._slots, *self._lines, "ret void", *failures, "}", *self._declarations.values()]
         return "\n".join(body)

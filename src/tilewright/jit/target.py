@@ -10,6 +10,10 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
+from tilewright.jit.timings import Timings
+
+VNNI, DOT_PRODUCT = "vnni", "dot product"
+"""Features: x86's and ARM's instructions that add several integer products to a lane of sums."""
 
 
 class RegisterTile(NamedTuple):
@@ -32,8 +36,12 @@ class Target:
     """The tallest tile of each width. Eight rows is the limit: each takes an address register."""
     cheap_masks: bool = False
     """Whether a masked load or store costs no more than a plain one."""
-    multiply_adds: float = 2
-    """Vector multiply-adds in one cycle."""
+    timings: Timings = Timings()
+    depthwise_pixels: int = 8
+    """The sums of a depthwise tile. Two units with a latency of four cycles need eight."""
+    depthwise_taps: int = 7
+    """The taps whose weights are in registers beside them: 8 sums + 7 weights + 1 input = 16."""
+    features: frozenset[str] = frozenset()
     line_bytes: int = 64
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
@@ -42,6 +50,18 @@ class Target:
 
     def lanes(self, dtype: np.dtype) -> int:
         return self.vector_bytes // dtype.itemsize
+
+    @property
+    def multiply_adds(self) -> float:
+        """Vector multiply-adds of floats in one cycle."""
+        return self.timings.multiply_adds
+
+    def with_feature(self, feature: str) -> "Target":
+        """With such an instruction, a step of integer products takes as long as a step of floats."""
+        cycles = 1 / self.multiply_adds
+        int16_cycles = cycles if feature == VNNI else self.timings.int16_cycles
+        timings = replace(self.timings, int16_cycles=int16_cycles, byte_cycles=cycles)
+        return replace(self, features=self.features | {feature}, timings=timings)
 
     @property
     def is_x86(self) -> bool:
@@ -53,12 +73,20 @@ _TILES_32 = (RegisterTile(6, 4), RegisterTile(8, 3), RegisterTile(5, 5), Registe
 _TILES_16 = (RegisterTile(6, 2), RegisterTile(4, 3), RegisterTile(8, 1))
 _X86 = "x86_64-unknown-linux-gnu"
 
+# Without VNNI, int16 products take two instructions and bytes three. On AVX-512 these share the two ports that floats
+# use. AVX2 has further ports for the additions: on Zen 3, int16 terms went 1.4 times as fast as floats.
+_AVX512_TIMINGS = Timings(int16_cycles=1.0, byte_cycles=1.5)
+_AVX2_TIMINGS = Timings(int16_cycles=0.71, byte_cycles=1.0)
+_BASELINE_TIMINGS = Timings(multiply_adds=1, int16_cycles=1.0, byte_cycles=3.0)
+
 # Generic CPU levels, not the host's model: the code is as fast, and a cached kernel serves every CPU of its level.
-AVX512 = Target("avx512", _X86, "x86-64-v4", 64, 32, _TILES_32, cheap_masks=True)
-AVX2 = Target("avx2", _X86, "x86-64-v3", 32, 16, _TILES_16)
+AVX512 = Target("avx512", _X86, "x86-64-v4", 64, 32, _TILES_32, cheap_masks=True, timings=_AVX512_TIMINGS)
+AVX2 = Target("avx2", _X86, "x86-64-v3", 32, 16, _TILES_16, timings=_AVX2_TIMINGS)
 NEON = Target("neon", "aarch64-unknown-linux-gnu", "generic", 16, 32, _TILES_32)
 # Without FMA, each product needs a register of its own.
-BASELINE = Target("baseline", _X86, "generic", 16, 16, (RegisterTile(5, 2), RegisterTile(8, 1)), multiply_adds=1)
+BASELINE = Target(
+    "baseline", _X86, "generic", 16, 16, (RegisterTile(5, 2), RegisterTile(8, 1)), timings=_BASELINE_TIMINGS
+)
 
 _AVX2_FEATURES = {"avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe"}
 _NEEDS: tuple[tuple[Target, set[str]], ...] = (
@@ -67,6 +95,8 @@ _NEEDS: tuple[tuple[Target, set[str]], ...] = (
     (NEON, {"neon"}),
     (BASELINE, set()),
 )
+# The feature that each level may have, and LLVM's name for it.
+_FEATURES = {"avx512": (VNNI, "avx512vnni"), "avx2": (VNNI, "avxvnni"), "neon": (DOT_PRODUCT, "dotprod")}
 
 
 @cache
@@ -81,10 +111,15 @@ def host_targets() -> tuple[Target, ...]:
         features.add("neon")
     l1_bytes, l2_bytes = _cache_bytes(1) or Target.l1_bytes, _cache_bytes(2) or Target.l2_bytes
     return tuple(
-        replace(target, triple=triple, l1_bytes=l1_bytes, l2_bytes=l2_bytes)
+        replace(_with_features(target, features), triple=triple, l1_bytes=l1_bytes, l2_bytes=l2_bytes)
         for target, needs in _NEEDS
         if needs <= features
     )
+
+
+def _with_features(target: Target, host_features: set[str]) -> Target:
+    feature, llvm_name = _FEATURES.get(target.name, ("", ""))
+    return target.with_feature(feature) if llvm_name in host_features else target
 
 
 def current_target() -> Target:

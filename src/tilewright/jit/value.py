@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tilewright.jit.builder import Builder
 
 BOOL, UINT8, INT32, INT64 = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.int32), np.dtype(np.int64)
+INT8, INT16, UINT16 = np.dtype(np.int8), np.dtype(np.int16), np.dtype(np.uint16)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 _SCALAR_TYPES = {BOOL: "i1", FLOAT32: "float", FLOAT64: "double"} | {

@@ -51,6 +51,10 @@ class View:
     def restrided(self, shape: Sequence[Index], strides: Sequence[Index]) -> View:
         return View(self.k, self.pointer, self.dtype, tuple(shape), tuple(strides), self.bounds)
 
+    def as_line(self, dtype: np.dtype) -> View:
+        """The memory from here on, as one line of another type."""
+        return View(self.k, self.pointer, dtype, (0,), (1,), self.bounds)
+
     def where(self, condition: Value, other: View) -> View:
         """This view if `condition` holds, and else the memory of `other` with the same axes."""
         k = self.k
@@ -89,8 +93,18 @@ class View:
         with k.when(count >= width):
             result.value = k.emit(plain, stored, width)
         with k.when(count < width):
-            result.value = masked()
+            is_word = stored.itemsize < 4 and width * stored.itemsize in (4, 8)
+            result.value = self._short_vector(place, count, width) if is_word else masked()
         return result.value.astype(self.dtype)
+
+    def _short_vector(self, place: str, count: Value, lanes: int) -> Value:
+        """The first lanes of a vector that fits an integer. Only AVX-512 has masked loads of bytes and int16."""
+        k, size = self.k, self._stored.itemsize
+        word_type = np.dtype(f"u{lanes * size}")
+        line, word = View(k, place, np.dtype(f"u{size}"), (lanes,), (1,)), k.variable(k.constant(0, word_type))
+        with k.loop(count) as lane:
+            word.value |= line.load(lane).astype(word_type) << (lane * 8 * size).astype(word_type)
+        return word.value.reinterpret(self._stored)
 
     def gather(self, *index: Index, count: Value | None = None, lanes: int | None = None) -> Value:
         """A vector along a last axis of any stride. `count` must be positive; lanes past it repeat the last."""

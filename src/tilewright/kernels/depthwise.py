@@ -1,29 +1,27 @@
 """Depthwise convolution, and groups of few channels: a vector holds the channels of one or more groups.
 
 A tile is a few neighbouring pixels of one line. Their windows overlap, so each input vector is loaded once and meets
-several weights.
+several weights. Quantised pixels are multiplied as floats: one lane has one term, so integers would be no faster.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import Builder, Index, Value, View
+from tilewright.jit import UINT8, Builder, Index, Value, Variable, View
 from tilewright.kernels.epilogue import Epilogue, Output
 from tilewright.kernels.loops import dot, nest, pieces, product, share, walk
 from tilewright.kernels.window import RowMap, Sliding, inside
 
-PIXELS = 8
-"""Two units with a latency of four cycles need eight sums."""
-RUN = 7
-"""The taps of a line whose weights are in registers together: 8 sums + 7 weights + 1 input = 16."""
 
+class DepthwiseOptions(NamedTuple):
+    """`taps`, `stride` and `dilation` are those of the last axis."""
 
-class Stencil(NamedTuple):
-    """The options of a depthwise kernel. `taps`, `stride` and `dilation` are those of the last axis."""
-
-    dtype: np.dtype
+    input_type: np.dtype
+    """That of the sums, or bytes with a zero point."""
+    sums_type: np.dtype
     rank: int
     taps: int
     stride: int
@@ -35,104 +33,147 @@ class Stencil(NamedTuple):
     epilogue: Epilogue = Epilogue()
 
 
-Line = Callable[[list[Value]], View]
-"""Gives the pixels of the input's line at a position on the other spatial axes."""
+class TileInput(NamedTuple):
+    """Where a tile reads."""
+
+    line: Callable[[list[Value]], View]
+    """Gives the pixels of the input's line at a position on the other spatial axes."""
+    size: Sequence[Index]
 
 
-class Depthwise:
-    """Declares a depthwise layer's arguments, but for its input and output, and computes tiles of it."""
+class _Channels(NamedTuple):
+    """The channels of one vector. A count is None if it takes every lane."""
 
-    def __init__(self, k: Builder, stencil: Stencil) -> None:
-        self.k, self.stencil, self.lanes = k, stencil, k.target.lanes(stencil.dtype)
-        self.window = Sliding(k, stencil.rank)
-        self.groups, self.channels, self.out_channels = k.size("groups"), k.size("channels"), k.size("out_channels")
-        self._width = self.lanes // max(stencil.group) * stencil.group[1] if stencil.group else self.lanes
-        weights = k.tensor("stencil", stencil.dtype, 5)
+    first_in: Value
+    count_in: Value | None
+    first_out: Value
+    count_out: Value | None
+
+
+class _Line(NamedTuple):
+    """One line of the input under a tile, for one input channel of each group."""
+
+    pixels: View
+    length: Index
+    read: Callable[[View], Value]
+    """Gives a pixel's value for each lane of the sums."""
+
+
+class DepthwiseLayer:
+    """A record: a depthwise layer's window and weights, without its input and output. It computes tiles."""
+
+    def __init__(self, k: Builder, options: DepthwiseOptions) -> None:
+        self.window = k.record("window", Sliding, options.rank)
+        self._groups = k.size("groups")
+        self._channels = k.size("channels")
+        self._out_channels = k.size("out_channels")
+        weights = k.tensor("weights", options.sums_type, 5)
+        self._zero_point = k.tensor("zero_point", UINT8, 1).load(0) if options.input_type == UINT8 else None
+
+        self._k, self._options, self._lanes = k, options, k.target.lanes(options.sums_type)
+        self._width = self._lanes // max(options.group) * options.group[1] if options.group else self._lanes
         self._weights = weights.restrided(weights.shape, (*weights.strides[:3], self._width, 1))
         """[vector, line of taps, channel, tap, lane]"""
-        self.tiles = pieces(self.window.out_size[-1], PIXELS)
+        self.tile_pixels = k.target.depthwise_pixels
+        self.tiles_in_line = pieces(self.window.out_size[-1], self.tile_pixels)
 
-    def tile(self, line: Line, size: Sequence[Index], at: Sequence[Value], write: Callable[..., None]) -> None:
-        """Compute the pixels from `at` on, for an input of `size`. `write(step, channel, sums, count)` stores them."""
-        k, window, stencil = self.k, self.window, self.stencil
-        *corner, left = window.corner(at)
+    def tile(self, x: TileInput, position: Sequence[Value], out: Output, first_row: Index, row_step: Index = 1) -> None:
+        """Compute the pixels from `position` on. They go to the output's rows from `first_row` on, `row_step` apart."""
+        k, window = self._k, self.window
+        *corner, left = window.corner(position)
         with k.loop(self._weights.shape[0]) as vector:
-            first_in, count_in, first_out, count_out = self._channels(vector)
-            sums = [k.variable(k.zeros(stencil.dtype)) for _ in range(PIXELS)]
-
-            def add_run(pixels: View, weights: View, column: Value, taps: int, read: Callable[[View], Value]) -> None:
-                count = None if self._width == self.lanes else k.index(self._width)
-                factors = [weights.vector(tap, 0, count=count) for tap in range(taps)]
-                uses: dict[int, list[tuple[int, int]]] = {}
-                for step in range(PIXELS):
-                    for tap in range(taps):
-                        uses.setdefault(step * stencil.stride + tap * stencil.dilation, []).append((step, tap))
-                for reach in sorted(uses):
-                    # The branch goes the same way for every channel, so it is predicted, and padding costs nothing.
-                    with k.when((column + reach).within(size[-1])):
-                        value = read(pixels[column + reach])
-                        for step, tap in uses[reach]:
-                            sums[step].value = k.fma(value, factors[tap], sums[step].value)
-
-            def add_line(pixels: View, weights: View, read: Callable[[View], Value]) -> None:
-                runs, rest = divmod(stencil.taps, RUN)
-                if runs:
-                    with k.loop(0, runs * RUN, RUN) as tap:
-                        add_run(pixels, weights.shifted(tap), left + tap * stencil.dilation, RUN, read)
-                if rest:
-                    add_run(pixels, weights.shifted(runs * RUN), left + runs * RUN * stencil.dilation, rest, read)
-
+            channels = self._channels_of(vector)
+            sums = [k.variable(k.zeros(self._options.sums_type)) for _ in range(self.tile_pixels)]
             with nest(k, window.taps[:-1]) as taps:
-                position = [first + reach for first, reach in zip(corner, window.reach(taps))]
+                place = [first + reach for first, reach in zip(corner, window.reach(taps))]
                 weights = self._weights[vector, _flat(taps, window.taps[:-1])]
-                with k.when(inside([*position, k.index(0)], [*size[:-1], 1])):
-                    pixels = line(position).shifted(0, first_in)
-                    if stencil.group is None:
-                        with k.loop(self.channels) as c:
-                            add_line(pixels, weights[c], lambda pixel: pixel.broadcast(c))
-                    else:
-                        for channel in range(stencil.group[0]):
-                            add_line(pixels, weights[channel], self._spread(channel, count_in))
+                with k.when(inside([*place, k.index(0)], [*x.size[:-1], 1])):
+                    pixels = x.line(place).shifted(0, channels.first_in)
+                    self._add_channels(sums, pixels, x.size[-1], channels.count_in, weights, left)
             for step, total in enumerate(sums):
-                with k.when(at[-1] + step < window.out_size[-1]):
-                    write(step, first_out, total.value, count_out)
+                with k.when(position[-1] + step < window.out_size[-1]):
+                    out.write(first_row + step * row_step, channels.first_out, total.value, channels.count_out)
 
-    def _channels(self, vector: Value) -> tuple[Value, Value | None, Value, Value | None]:
-        """The first input channel of a vector and how many it loads, and the same for the outputs that it stores."""
-        k, stencil = self.k, self.stencil
-        if stencil.group is None:
-            group, part = k.unravel(vector, (0, pieces(self.out_channels, self.lanes)))
-            count = self.out_channels - part * self.lanes if stencil.ragged else None
-            return group * self.channels, None, group * self.out_channels + part * self.lanes, count
-        most = self.lanes // max(stencil.group)
-        groups = k.minimum(self.groups - vector * most, most) if stencil.ragged else k.index(most)
-        count_in, count_out = (
-            groups * size if stencil.ragged or most * size < self.lanes else None for size in stencil.group
-        )
-        return vector * (most * stencil.group[0]), count_in, vector * self._width, count_out
+    def _add_channels(
+        self, sums: list[Variable], pixels: View, length: Index, count: Value | None, weights: View, left: Value
+    ) -> None:
+        """Add one line of taps, for each input channel of a group."""
+        if self._options.group is None:
+            with self._k.loop(self._channels) as c:
+                line = _Line(pixels, length, lambda pixel: self._number(pixel.load(c)).splat(self._lanes))
+                self._add_line(sums, line, weights[c], left)
+        else:
+            for channel in range(self._options.group[0]):
+                line = _Line(pixels, length, self._group_reader(channel, count))
+                self._add_line(sums, line, weights[channel], left)
 
-    def _spread(self, channel: int, count: Value | None) -> Callable[[View], Value]:
+    def _add_line(self, sums: list[Variable], line: _Line, weights: View, left: Value) -> None:
+        """Add a line's taps in runs, each as long as the registers allow."""
+        run, dilation = self._k.target.depthwise_taps, self._options.dilation
+        whole = self._options.taps // run * run
+        if whole:
+            with self._k.loop(0, whole, run) as tap:
+                self._add_run(sums, line, weights.shifted(tap), left + tap * dilation, run)
+        if whole < self._options.taps:
+            self._add_run(sums, line, weights.shifted(whole), left + whole * dilation, self._options.taps - whole)
+
+    def _add_run(self, sums: list[Variable], line: _Line, weights: View, left: Value, taps: int) -> None:
+        """Hold `taps` weights in registers, and load each pixel under them once."""
+        k, options = self._k, self._options
+        count = None if self._width == self._lanes else k.index(self._width)
+        factors = [weights.vector(tap, 0, count=count) for tap in range(taps)]
+        products_by_column: dict[int, list[tuple[Variable, Value]]] = defaultdict(list)
+        for step, total in enumerate(sums):
+            for tap, factor in enumerate(factors):
+                products_by_column[step * options.stride + tap * options.dilation].append((total, factor))
+        for column in sorted(products_by_column):
+            # The branch goes the same way for every channel, so it is predicted, and padding costs nothing.
+            with k.when((left + column).within(line.length)):
+                value = line.read(line.pixels[left + column])
+                for total, factor in products_by_column[column]:
+                    total.value = k.fma(value, factor, total.value)
+
+    def _channels_of(self, vector: Value) -> _Channels:
+        k, options, lanes = self._k, self._options, self._lanes
+        if options.group is None:
+            group, part = k.unravel(vector, (0, pieces(self._out_channels, lanes)))
+            count = self._out_channels - part * lanes if options.ragged else None
+            return _Channels(group * self._channels, None, group * self._out_channels + part * lanes, count)
+        most = lanes // max(options.group)
+        groups = k.minimum(self._groups - vector * most, most) if options.ragged else k.index(most)
+        count_in, count_out = (groups * n if options.ragged or most * n < lanes else None for n in options.group)
+        return _Channels(vector * (most * options.group[0]), count_in, vector * self._width, count_out)
+
+    def _group_reader(self, channel: int, count: Value | None) -> Callable[[View], Value]:
         """Reads this channel of each group into all the lanes of that group's outputs."""
-        assert self.stencil.group is not None
-        inputs, outputs = self.stencil.group
-        order = [min(lane // outputs * inputs + channel, self.lanes - 1) for lane in range(self.lanes)]
-        return lambda pixel: pixel.vector(0, count=count).shuffle(order)
+        assert self._options.group is not None
+        (inputs, outputs), lanes = self._options.group, self._lanes
+        order = [min(lane // outputs * inputs + channel, lanes - 1) for lane in range(lanes)]
+        return lambda pixel: self._number(pixel.vector(0, count=count, lanes=lanes)).shuffle(order)
+
+    def _number(self, stored: Value) -> Value:
+        """What a stored value counts for in a sum."""
+        if self._zero_point is None:
+            return stored
+        return stored.astype(self._options.sums_type) - self._zero_point.astype(self._options.sums_type)
 
 
-def depthwise(k: Builder, stencil: Stencil) -> None:
+def whole_input(x: View, image: Value) -> TileInput:
+    return TileInput(lambda position: x[(image, *position)], x.shape[1:-1])
+
+
+def depthwise(k: Builder, options: DepthwiseOptions) -> None:
     """out = epilogue(the convolution of the channels-last `x`). A task takes `each` tiles."""
-    x, out = k.tensor("x", stencil.dtype, stencil.rank + 2), k.record("out", Output, stencil.dtype, stencil.epilogue)
-    layer, rows, each = Depthwise(k, stencil), RowMap(k, stencil.rank), k.size("each")
-    grid = (x.shape[0], *layer.window.out_size[:-1], layer.tiles)
+    x = k.tensor("x", options.input_type, options.rank + 2)
+    layer = k.record("layer", DepthwiseLayer, options)
+    out = k.record("out", Output, options.sums_type, options.epilogue)
+    out_rows = k.record("out_rows", RowMap, options.rank)
+    each = k.size("each")
+
+    grid = (x.shape[0], *layer.window.out_size[:-1], layer.tiles_in_line)
     with walk(k, *share(k, k.task, each, product(grid)), grid) as ((image, *outer, tile), _):
-        at = [*outer, tile * PIXELS]
-        first = rows.row([image, *at])
-        layer.tile(
-            lambda position: x[(image, *position)],
-            x.shape[1:-1],
-            at,
-            lambda step, *rest: out.write(first + step * rows.steps[-1], *rest),
-        )
+        position = [*outer, tile * layer.tile_pixels]
+        layer.tile(whole_input(x, image), position, out, out_rows.row([image, *position]), out_rows.steps[-1])
 
 
 def _flat(index: Sequence[Value], shape: Sequence[Index]) -> Index:

@@ -3,10 +3,12 @@
 from functools import reduce
 from operator import and_
 
-from tilewright.jit import INT64, Builder, Value, View
+from tilewright.jit import INT64, Builder, Index, Value, View
 from tilewright.kernels.epilogue import Output
-from tilewright.kernels.gemm import Block, Gemm, Lookahead, Split, Sums, Upcoming, multiply_block, panels_argument
+from tilewright.kernels.gemm import Accumulate, Block, Conversion, Gemm, TaskShare, multiply_block, panels_argument
 from tilewright.kernels.loops import product, runs
+from tilewright.kernels.prefetch import Lookahead, NextInput
+from tilewright.kernels.sums import Sums
 from tilewright.kernels.window import RowMap, Windows
 
 OUT_ROW, OFFSET, IS_INTERIOR, CORNER = range(4)
@@ -16,19 +18,41 @@ OUT_ROW, OFFSET, IS_INTERIOR, CORNER = range(4)
 def direct(k: Builder, gemm: Gemm, rank: int) -> None:
     """out[pixel, o] = epilogue(sum over taps t and channels c of x[pixel's window at t, c] * weights[t, c, o]).
 
-    `streamed` is how much input to fetch ahead for each pixel, as in `Upcoming`.
+    `streamed` is how many elements of input to fetch ahead for each pixel, as in `NextInput`.
     """
-    windows, out_rows, out_channels = Windows(k, gemm.dtype, rank), RowMap(k, rank), k.size("out_channels")
-    weights, out = panels_argument(k, "weights", gemm, 4), k.record("out", Output, gemm.dtype, gemm.epilogue)
-    table, lanes = k.scratch("table", INT64, 2), k.target.lanes(INT64)
-    split, channels, streamed = Split(k, product(windows.grid), weights), windows.channels, k.size("streamed")
+    windows = k.record("windows", Windows, gemm.dtype, rank)
+    weights = panels_argument(k, "weights", gemm, 4)
+    out = k.record("out", Output, gemm.sums_type, gemm.epilogue)
+    out_rows = k.record("out_rows", RowMap, rank)
+    out_channels = k.size("out_channels")
+    conversion = k.record("conversion", Conversion, gemm)
+    table = k.scratch("table", INT64, 2)
+    task = k.record("task", TaskShare, product(windows.grid), weights)
+    streamed = k.size("streamed")
 
+    locate_pixels(k, windows, out_rows, task.group, task.start, task.stop, table)
+    next_input = NextInput(windows.last_under(k.unravel(task.stop, windows.grid)), task.count * streamed)
+    first_channel = task.group * out_channels
+    block = Block(task.count, table[OUT_ROW].load, task.panels, first_channel, out_channels, next_input)
+    multiply_block(k, gemm, block, conversion, weights[task.group], out, _from_windows(k, windows, table, rank))
+
+
+def locate_pixels(
+    k: Builder, windows: Windows, out_rows: RowMap, group: Value, start: Value, stop: Value, table: View
+) -> None:
+    """Fill the table for the output pixels from `start` to `stop`, a vector of them at a time."""
+    lanes = k.target.lanes(INT64)
     # A run's last vector may pass its end. The next run overwrites that, and each fact has a spare vector at its end.
-    with runs(k, split.start, split.stop, windows.grid) as (index, first, length), k.loop(0, length, lanes) as step:
+    with runs(k, start, stop, windows.grid) as (index, first, length), k.loop(0, length, lanes) as step:
         pixels = [*index[:-1], index[-1] + step + k.lane_numbers(lanes).astype(INT64)]
-        offset, is_interior, corner = windows.locate(pixels, split.group)
+        offset, is_interior, corner = windows.locate(pixels, group)
         for number, fact in enumerate([out_rows.row(pixels), offset, is_interior.astype(INT64), *corner]):
-            table.store(number, first - split.start + step, value=fact.splat(lanes))
+            table.store(number, first - start + step, value=fact.splat(lanes))
+
+
+def _from_windows(k: Builder, windows: Windows, table: View, rank: int) -> Accumulate:
+    """Sums whose rows are windows. Only a tile that touches the padding tests each tap."""
+    channels: Index = windows.channels
 
     def accumulate(sums: Sums, rows: list[Value], panel: View, ahead: Lookahead) -> None:
         offsets = [table.load(OFFSET, row) for row in rows]
@@ -41,7 +65,4 @@ def direct(k: Builder, gemm: Gemm, rank: int) -> None:
             sources = [windows.under_or_padding(offset, corner, tap) for offset, corner in zip(offsets, corners)]
             sums.add_products(sources, panel.shifted(tap * channels), channels, ahead)
 
-    upcoming = Upcoming(windows.last_under(k.unravel(split.stop, windows.grid)), split.count * streamed)
-    channel = split.group * out_channels
-    block = Block(split.count, lambda row: table.load(OUT_ROW, row), split.panels, channel, out_channels, upcoming)
-    multiply_block(k, gemm, block, weights[split.group], out, accumulate)
+    return accumulate

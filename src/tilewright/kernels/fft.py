@@ -11,10 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.jit import Builder, Index, RegisterTile, Status, Value, View
+from tilewright.jit.products import OperandTypes
 from tilewright.kernels.epilogue import Epilogue, Output
 from tilewright.kernels.fft_butterflies import IMAGINARY, REAL, Complex, Transform
-from tilewright.kernels.gemm import Lookahead, Split, Sums, next_panel
+from tilewright.kernels.gemm import TaskShare
 from tilewright.kernels.loops import dot, nest, pieces, product, share
+from tilewright.kernels.prefetch import Lookahead, next_panel
+from tilewright.kernels.sums import Sums
 from tilewright.kernels.window import RowMap, Sliding, inside
 
 # Both parts of the input at f and at -f, by both parts of one vector of weights. Eight sums hide the FMA's latency.
@@ -57,7 +60,7 @@ class _Tiles:
     """
 
     def __init__(self, k: Builder, rank: int) -> None:
-        self.k, self.window = k, Sliding(k, rank)
+        self.k, self.window = k, k.record("window", Sliding, rank)
         self.grid, self.outputs = k.sizes("grid", rank), k.sizes("outputs", rank)
         self.phases, self.skips = k.sizes("phases", rank), k.sizes("skips", rank)
         self.pairs = pieces(product(self.grid), 2)
@@ -78,12 +81,12 @@ def fft(k: Builder, options: Spectral) -> None:
     dtype, rank, lanes = options.dtype, options.rank, k.target.lanes(options.dtype)
     x, zeros, weights = k.tensor("x", dtype, rank + 2), k.tensor("zeros", dtype, 1), k.tensor("weights", dtype, 5)
     weights = weights.restrided((*weights.shape[:-1], 2 * lanes), (*weights.strides[:-2], 2 * lanes, 1))
-    out, out_rows = k.record("out", Output, dtype, options.epilogue), RowMap(k, rank)
+    out, out_rows = k.record("out", Output, dtype, options.epilogue), k.record("out_rows", RowMap, rank)
     transform, tiles = Transform(k, dtype, rank), _Tiles(k, rank)
     channels, out_channels = k.size("channels"), k.size("out_channels")
     insists_on_finite = k.size("insists_on_finite") > 0
     spectra, products = _planes(k, "spectra", dtype), _planes(k, "products", dtype)
-    split, window = Split(k, x.shape[0] * tiles.pairs, weights), tiles.window
+    split, window = k.record("task", TaskShare, x.shape[0] * tiles.pairs, weights), tiles.window
     check = k.variable(k.zeros(dtype))
     # The pixels that lie this many outputs further on, in the next tile, are fetched meanwhile.
     lead = tiles.outputs[-1] * tiles.phases[-1]
@@ -140,8 +143,8 @@ def _mix(k: Builder, mirrors: View, spectra: View, weights: View, products: View
     with k.loop(weights.shape[0]) as pair:
         points = [mirrors.load(pair, side) for side in range(2)]
         with k.loop(count) as number:
-            sums = Sums(k, weights.dtype, MIXING_TILE)
-            ahead = Lookahead(k, *next_panel(weights[pair], k.index(1)))
+            sums = Sums(k, OperandTypes.plain(weights.dtype), MIXING_TILE)
+            ahead = Lookahead(k, next_panel(weights[pair], k.index(1)))
             with k.loop(vectors) as vector:
                 plane, depth = spectra[number * vectors + vector], k.minimum(channels - vector * lanes, lanes)
                 rows = [plane[point, part] for point in points for part in (REAL, IMAGINARY)]

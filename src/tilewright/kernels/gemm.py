@@ -1,110 +1,143 @@
-"""The register-tile matrix product, under pointwise, direct, im2col and Winograd convolution, and MatMul.
+"""The matrix product under pointwise, direct, im2col and Winograd convolution, bands, and MatMul.
 
-Weights are packed in panels: `weights[panel, depth, column]`, each as wide as the tile. Pixels are read where they
-lie, one number at a time, so they need no packing.
+Weights are packed in panels, `weights[panel, depth, column]`, each as wide as the register tile. Pixels are read where
+they lie, one step at a time, so they need no packing unless they have to become int16 first.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import Builder, Index, RegisterTile, Value, View
+from tilewright.jit import FLOAT32, INT16, INT32, UINT8, Builder, Index, RegisterTile, Value, View, products
+from tilewright.jit.products import INT16_PRODUCTS, OperandTypes
 from tilewright.kernels.epilogue import Epilogue, Output
+from tilewright.kernels.int16 import scale_rows, widen_rows
 from tilewright.kernels.loops import lanes_left, pieces, share
+from tilewright.kernels.prefetch import Lookahead, NextInput, next_panel
+from tilewright.kernels.sums import GuardedSums, LongSums, Sums
 
 
 class Gemm(NamedTuple):
     """The options of any kernel that is built on the register tile."""
 
     dtype: np.dtype
+    """That of the pixels in memory."""
+    types: OperandTypes
     tile: RegisterTile
     ragged: bool
     """Whether the last panel is only partly used, so that stores need masks."""
     epilogue: Epilogue
     part: int = 0
-    """If not 0, sums are made this many terms at a time: a large total would lose the terms' low bits."""
+    """If not 0, sums are made this many terms at a time, as `LongSums`."""
+    has_small_weights: bool = False
+    """Whether no pair of weights can saturate a product of bytes, whatever the pixels."""
 
+    @property
+    def is_quantised(self) -> bool:
+        """Whether the pixels are bytes with a zero point. The sums are then exact, and reach the epilogue as int32."""
+        return self.types.terms > 1 and self.dtype == UINT8
 
-class Sums:
-    """One tile of sums, in registers."""
+    @property
+    def is_scaled(self) -> bool:
+        """Whether the pixels are floats that are rounded to int16. The sums reach the epilogue as floats."""
+        return self.types.terms > 1 and self.dtype == FLOAT32
 
-    def __init__(self, k: Builder, dtype: np.dtype, tile: RegisterTile) -> None:
-        self.k, self.lanes = k, k.target.lanes(dtype)
-        self.rows = [[k.variable(k.zeros(dtype)) for _ in range(tile.vectors)] for _ in range(tile.rows)]
-
-    def add_products(self, pixels: Sequence[View], weights: View, depth: Value, ahead: "Lookahead") -> None:
-        """Add pixels[row][c] * weights[c, :] to each row, over all c below `depth`."""
-        k = self.k
-        with k.loop(depth) as c:
-            panel = [weights.vector(c, j * self.lanes) for j in range(len(self.rows[0]))]
-            ahead.advance()
-            for sums, line in zip(self.rows, pixels):
-                pixel = line.broadcast(c)
-                for total, weight in zip(sums, panel):
-                    total.value = k.fma(pixel, weight, total.value)
-
-    def finish(self) -> None:
-        """Call this after the last products, before `rows` is read."""
-
-
-class LongSums(Sums):
-    """Sums that are made `length` terms at a time."""
-
-    def __init__(self, k: Builder, dtype: np.dtype, tile: RegisterTile, length: int) -> None:
-        super().__init__(k, dtype, tile)
-        self._part, self._terms, self._length = Sums(k, dtype, tile), k.variable(0), length
-
-    def add_products(self, pixels: Sequence[View], weights: View, depth: Value, ahead: "Lookahead") -> None:
-        k = self.k
-        with k.loop(0, depth, self._length) as first:
-            terms = k.minimum(depth - first, self._length)
-            self._part.add_products([line.shifted(first) for line in pixels], weights.shifted(first), terms, ahead)
-            self._terms.value += terms
-            with k.when(self._terms.value >= self._length):
-                self.finish()
-
-    def finish(self) -> None:
-        self._terms.value = 0
-        for totals, parts in zip(self.rows, self._part.rows):
-            for total, part in zip(totals, parts):
-                total.value, part.value = total.value + part.value, 0
-
-
-class Lookahead:
-    """Fetches the memory from `start` on, `pace` elements in each step of a sum, so that it is there when needed."""
-
-    def __init__(self, k: Builder, start: View, pace: Value, lines: int = 1) -> None:
-        self._start, self._lines, self._line = start.restrided((0,), (1,)), lines, 64 // start.dtype.itemsize
-        self._pace, self._position = k.minimum(pace, lines * self._line), k.variable(0)
-
-    def advance(self) -> None:
-        for line in range(self._lines):
-            self._start.prefetch(self._position.value + line * self._line)
-        self._position.value += self._pace
-
-
-def next_panel(panel: View, tiles: Value) -> tuple[View, Value]:
-    """A lookahead's start and pace that fetch the next panel of weights while `tiles` tiles use this one.
-
-    Large layers read their weights from main memory. Without this, a panel's first tile waits for all of it.
-    """
-    depth, width = panel.shape
-    return panel.moved(depth * width), pieces(width, tiles)
-
-
-class Upcoming(NamedTuple):
-    """The `length` elements of input that the next block will read. With a length of 0, weights are fetched instead."""
-
-    start: View
-    length: Value
+    @property
+    def sums_type(self) -> np.dtype:
+        """The type that the epilogue is given."""
+        return FLOAT32 if self.is_scaled else self.types.sums
 
 
 def panels_argument(k: Builder, name: str, gemm: Gemm, rank: int) -> View:
-    """Declare packed weights, whose last two axes are a dense panel."""
-    view, width = k.tensor(name, gemm.dtype, rank), gemm.tile.vectors * k.target.lanes(gemm.dtype)
-    return view.restrided((*view.shape[:-1], width), (*view.strides[:-2], width, 1))
+    """Declare packed weights, whose last two axes are a dense panel. The view leaves out an integer panel's trailer."""
+    view = k.tensor(name, gemm.types.weights, rank)
+    width = gemm.tile.vectors * k.target.lanes(gemm.types.sums)
+    depth = view.shape[-2] - gemm.types.terms if gemm.types.terms > 1 else view.shape[-2]
+    return view.restrided((*view.shape[:-2], depth, width), (*view.strides[:-2], width, 1))
+
+
+def trailer(sums: Sums, panel: View, dtype: np.dtype) -> list[Value]:
+    """The row that ends an integer panel, as one vector for each of the tile's. `kernels.pack_integers` writes it."""
+    step = sums.lanes * sums.types.terms
+    return [panel.vector(panel.shape[0], j * step).reinterpret(dtype) for j in range(sums.tile.vectors)]
+
+
+def scale_back(sums: Sums, panel: View, pixel_steps: list[Value]) -> list[list[Value]]:
+    """A tile of int16 products as floats: each sum times its filter's step and its pixel's."""
+    filter_steps = trailer(sums, panel, FLOAT32)
+    return [
+        [total.value.astype(FLOAT32) * filter_step * pixel_step for total, filter_step in zip(row, filter_steps)]
+        for row, pixel_step in zip(sums.rows, pixel_steps)
+    ]
+
+
+class Conversion:
+    """A record: how pixels become the tile's operands, and its sums the epilogue's input.
+
+    It has no fields for plain products. Quantised pixels have a `zero_point`. For int16 products there is a scratch
+    of `rows`, and scaled ones also have `balance` and `steps`, as in `kernels.int16`.
+    """
+
+    def __init__(self, k: Builder, gemm: Gemm) -> None:
+        self._k, self._gemm = k, gemm
+        if gemm.is_quantised:
+            self._zero_point = k.tensor("zero_point", UINT8, 1).load(0)
+        if gemm.types == INT16_PRODUCTS:
+            self._rows = k.scratch("rows", INT16, 2)
+        if gemm.is_scaled:
+            self._balance = k.tensor("balance", FLOAT32, 2)
+            self._steps = k.scratch("steps", FLOAT32, 1)
+
+    def operands(self, pixels: View, count: Value, group: Index = 0) -> View:
+        """The first `count` rows of `pixels`, in the type that the tile multiplies."""
+        if self._gemm.types != INT16_PRODUCTS:
+            return pixels
+        if self._gemm.is_scaled:
+            scale_rows(self._k, pixels, count, self._balance[group], self._rows, self._steps)
+        else:
+            widen_rows(self._k, pixels, count, self._zero_point, self._rows)
+        return self._rows
+
+    def start(self, panel: View) -> Sums:
+        """A tile of sums that no product has been added to."""
+        k, gemm = self._k, self._gemm
+        if gemm.types.terms < 4:
+            return LongSums(k, gemm.types, gemm.tile, gemm.part) if gemm.part else Sums(k, gemm.types, gemm.tile)
+        if not products.may_saturate(k.target) or gemm.types != products.BYTE_PRODUCTS:
+            sums = Sums(k, gemm.types, gemm.tile)
+        elif gemm.has_small_weights:
+            sums = Sums(k, gemm.types, gemm.tile, products.add_small_byte_products)
+        else:
+            sums = GuardedSums(k, gemm.tile)
+        # Bytes are multiplied as they lie, so the zero point's share of each sum is taken off beforehand.
+        zero_point = self._zero_point.astype(INT32) - (0 if gemm.types.pixels == UINT8 else 128)
+        offsets = [-zero_point * column_sums for column_sums in trailer(sums, panel, INT32)]
+        for row in sums.rows:
+            for total, offset in zip(row, offsets):
+                total.value = offset
+        return sums
+
+    def finish(self, sums: Sums, panel: View, rows: list[Value]) -> list[list[Value]]:
+        """The finished sums of these rows of the block."""
+        sums.finish()
+        if self._gemm.is_scaled:
+            return scale_back(sums, panel, [self._steps.load(row) for row in rows])
+        return [[total.value for total in row] for row in sums.rows]
+
+
+class TaskShare:
+    """A record: the running task's part of some products. It takes `block` rows and `panels` panels of one group."""
+
+    def __init__(self, k: Builder, rows: Index, weights: View) -> None:
+        block, panels = k.size("block"), k.size("panels")
+        total_panels = weights.shape[1]
+        grid = (0, pieces(rows, block), pieces(total_panels, panels))
+        self.group, row_piece, panel_piece = k.unravel(k.task, grid)
+        self.start, self.stop = share(k, row_piece, block, rows)
+        self.count = self.stop - self.start
+        self.panels = share(k, panel_piece, panels, total_panels)
 
 
 @contextmanager
@@ -118,80 +151,82 @@ class Block(NamedTuple):
     """The part of an output that one task computes."""
 
     rows: Value
-    row_of: Callable[[Value], Index]
+    output_row: Callable[[Value], Index]
     """Where each of the block's rows lies in the output."""
     panels: tuple[Index, Index]
     first_channel: Index
     channels: Index
     """The channels that all the panels make together, from `first_channel` on."""
-    upcoming: Upcoming | None = None
+    next_input: NextInput | None = None
 
 
 Accumulate = Callable[[Sums, list[Value], View, Lookahead], None]
-
-
-def multiply_block(k: Builder, gemm: Gemm, block: Block, weights: View, out: Output, accumulate: Accumulate) -> None:
-    """For each panel and tile of a block, let `accumulate(sums, rows, panel, lookahead)` make sums, and write them."""
-    width = weights.shape[-1]
-    assert isinstance(width, int)
-    count_of_tiles, upcoming = pieces(block.rows, gemm.tile.rows), block.upcoming
-    if upcoming:
-        steps = count_of_tiles * weights.shape[1]
-        input_pace = pieces(upcoming.length, k.maximum(steps * (block.panels[1] - block.panels[0]), 1))
-    with k.loop(*block.panels) as number:
-        channel = block.first_channel + number * width
-        count = block.channels - number * width if gemm.ragged else None
-        start, pace = next_panel(weights[number], count_of_tiles)
-        if upcoming:
-            part = upcoming.start.moved((number - block.panels[0]) * steps * input_pace)
-            start, pace = part.where(upcoming.length > 0, start), k.select(upcoming.length > 0, input_pace, pace)
-        ahead = Lookahead(k, start, pace)
-        with tiles(k, gemm.tile, block.rows) as (first, rows):
-            # A short sum is over before its lines arrive, so these lie one tile further on.
-            for row in rows:
-                out.prefetch(block.row_of(row) + gemm.tile.rows, channel, width)
-            sums = LongSums(k, gemm.dtype, gemm.tile, gemm.part) if gemm.part else Sums(k, gemm.dtype, gemm.tile)
-            accumulate(sums, rows, weights[number], ahead)
-            sums.finish()
-            for step, totals in enumerate(sums.rows):
-                with k.when(first + step < block.rows):
-                    row_number = block.row_of(first + step)
-                    for j, total in enumerate(totals):
-                        skip = j * sums.lanes
-                        out.write(row_number, channel + skip, total.value, lanes_left(count, skip))
+"""`accumulate(sums, rows, panel, lookahead)` adds the products of some rows of a block with a panel."""
 
 
 def from_matrix(pixels: View) -> Accumulate:
     """Sums whose rows are those of a matrix."""
 
     def accumulate(sums: Sums, rows: list[Value], panel: View, ahead: Lookahead) -> None:
-        sums.add_products([pixels[row] for row in rows], panel, sums.k.index(panel.shape[0]), ahead)
+        sums.add_products([pixels[row] for row in rows], panel, panel.shape[0], ahead)
 
     return accumulate
 
 
-class Split:
-    """How a product is dealt out: a task takes `block` rows and `panels` panels, of one matrix or group."""
+def multiply_block(
+    k: Builder, gemm: Gemm, block: Block, conversion: Conversion, weights: View, out: Output, accumulate: Accumulate
+) -> None:
+    """Compute a block of the output. Each panel stays in the cache while all the block's tiles pass over it."""
+    width = gemm.tile.vectors * k.target.lanes(gemm.types.sums)
+    with k.loop(*block.panels) as number:
+        panel, channel = weights[number], block.first_channel + number * width
+        count = block.channels - number * width if gemm.ragged else None
+        ahead = _lookahead(k, gemm, block, panel, number)
+        with tiles(k, gemm.tile, block.rows) as (first, rows):
+            # A short sum is over before its lines arrive, so these lie one tile further on.
+            for row in rows:
+                out.prefetch(block.output_row(row) + gemm.tile.rows, channel, width)
+            sums = conversion.start(panel)
+            accumulate(sums, rows, panel, ahead)
+            _write_tile(k, conversion.finish(sums, panel, rows), block, first, out, channel, count)
 
-    def __init__(self, k: Builder, rows: Index, weights: View) -> None:
-        block, panels = k.size("block"), k.size("panels")
-        total_panels = weights.shape[1]
-        grid = (0, pieces(rows, block), pieces(total_panels, panels))
-        self.group, row_piece, panel_piece = k.unravel(k.task, grid)
-        self.start, self.stop = share(k, row_piece, block, rows)
-        self.count = self.stop - self.start
-        self.panels = share(k, panel_piece, panels, total_panels)
+
+def _lookahead(k: Builder, gemm: Gemm, block: Block, panel: View, number: Value) -> Lookahead:
+    """What to fetch while a panel is in use: a share of the next block's input, or else the next panel."""
+    tile_count = pieces(block.rows, gemm.tile.rows)
+    stream = next_panel(panel, tile_count, gemm.types.terms)
+    if block.next_input is not None:
+        first, stop = block.panels
+        steps = tile_count * panel.shape[0] // gemm.types.terms
+        stream = block.next_input.share(k, number - first, stop - first, steps, otherwise=stream)
+    return Lookahead(k, stream)
+
+
+def _write_tile(
+    k: Builder, sums: list[list[Value]], block: Block, first: Value, out: Output, channel: Index, count: Value | None
+) -> None:
+    for step, vectors in enumerate(sums):
+        with k.when(first + step < block.rows):
+            row = block.output_row(first + step)
+            for j, vector in enumerate(vectors):
+                skipped = j * vector.lanes
+                out.write(row, channel + skipped, vector, lanes_left(count, skipped))
 
 
 def matmul(k: Builder, gemm: Gemm) -> None:
     """out[b * M + m, n] = epilogue(sum over c of x[b, m, c] * weights[b, c, n]), where x has M rows.
 
-    `streamed` is how much input to fetch ahead for each row, as in `Upcoming`.
+    `streamed` is how many elements of input to fetch ahead for each row, as in `NextInput`.
     """
-    x, weights = k.tensor("x", gemm.dtype, 3), panels_argument(k, "weights", gemm, 4)
-    out = k.record("out", Output, gemm.dtype, gemm.epilogue)
-    split = Split(k, x.shape[1], weights)
-    first_row = split.group * x.shape[1] + split.start
-    upcoming = Upcoming(x[split.group, split.stop], split.count * k.size("streamed"))
-    block = Block(split.count, lambda row: first_row + row, split.panels, 0, out.channels, upcoming)
-    multiply_block(k, gemm, block, weights[split.group], out, from_matrix(x[split.group].shifted(split.start)))
+    x = k.tensor("x", gemm.dtype, 3)
+    weights = panels_argument(k, "weights", gemm, 4)
+    out = k.record("out", Output, gemm.sums_type, gemm.epilogue)
+    conversion = k.record("conversion", Conversion, gemm)
+    task = k.record("task", TaskShare, x.shape[1], weights)
+    streamed = k.size("streamed")
+
+    first_row = task.group * x.shape[1] + task.start
+    next_input = NextInput(x[task.group, task.stop], task.count * streamed)
+    block = Block(task.count, lambda row: first_row + row, task.panels, 0, out.channels, next_input)
+    pixels = conversion.operands(x[task.group].shifted(task.start), task.count, task.group)
+    multiply_block(k, gemm, block, conversion, weights[task.group], out, from_matrix(pixels))

@@ -63,7 +63,10 @@ class _Task:
         self.k, self.strip, dtype = k, strip, strip.dtype
         self.lanes, self.quad = k.target.lanes(dtype), QUAD_BYTES // dtype.itemsize
         self.width = width = strip.vectors * self.lanes
-        self.windows, self.out_rows = Windows(k, dtype, strip.rank), RowMap(k, strip.rank)
+        self.windows, self.out_rows = (
+            k.record("windows", Windows, dtype, strip.rank),
+            k.record("out_rows", RowMap, strip.rank),
+        )
         self.out_channels, self.out, each = (
             k.size("out_channels"),
             k.record("out", Output, dtype, strip.epilogue),

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from tilewright.jit import INT64, Builder, Status, Value, View
 from tilewright.kernels.functions import FUNCTIONS
-from tilewright.kernels.gemm import Gemm, Lookahead, Sums, panels_argument
+from tilewright.kernels.gemm import Gemm, panels_argument
 from tilewright.kernels.loops import pieces, share
+from tilewright.kernels.sums import Sums
 from tilewright.kernels.vector_math import VectorMath
 
 
@@ -107,8 +108,8 @@ class Recurrence:
         k = self.k
         rows = [state[k.minimum(self._rows - 1, row)] for row in range(self.gemm.tile.rows)]
         with k.loop(weights.shape[0]) as number:
-            sums, panel = Sums(k, self.gemm.dtype, self.gemm.tile), weights[number]
-            sums.add_products(rows, panel, self.size, Lookahead(k, panel, pace=k.index(0), lines=0))
+            sums, panel = Sums(k, self.gemm.types, self.gemm.tile), weights[number]
+            sums.add_products(rows, panel, self.size)
             for row, totals in enumerate(sums.rows):
                 for j, total in enumerate(totals):
                     self.sums.store(row, number * panel.shape[1] + j * sums.lanes, value=total.value)

@@ -9,11 +9,13 @@ from tilewright.kernels.loops import dot, product
 
 
 class Sliding:
-    """Output position o of an axis reads the inputs o * stride - padding + tap * dilation, for taps below `taps`."""
+    """A record: output o of an axis reads the inputs o * stride - padding + tap * dilation, for taps below `taps`."""
 
     def __init__(self, k: Builder, rank: int) -> None:
-        self.taps, self.strides = k.sizes("taps", rank), k.sizes("strides", rank)
-        self.dilations, self.padding = k.sizes("dilations", rank), k.sizes("padding", rank)
+        self.taps = k.sizes("taps", rank)
+        self.strides = k.sizes("strides", rank)
+        self.dilations = k.sizes("dilations", rank)
+        self.padding = k.sizes("padding", rank)
         self.out_size = k.sizes("out_size", rank)
 
     def corner(self, position: Sequence[Index]) -> list[Value]:
@@ -31,20 +33,22 @@ class Sliding:
 
 
 class Windows:
-    """The windows of the channels-last `x`, for a kernel that goes through their taps in order.
+    """A record: the windows of the channels-last `x`, for a kernel that goes through their taps in order.
 
-    offsets[t] is how far tap t lies from the first: in memory, and then on each axis. `run` taps lie end to end. With
-    few channels, as in a network's first layer, taking them together is what keeps an inner loop long.
+    reaches[t] is how far tap t lies from the first, on each axis. `run` taps lie end to end in memory. With few
+    channels, as in a network's first layer, taking them together is what keeps an inner loop long. `padding_pixel` is
+    read in place of a pixel outside `x`.
     """
 
     def __init__(self, k: Builder, dtype: np.dtype, rank: int) -> None:
-        self._x, self._zeros, self._sliding = (
-            k.tensor("x", dtype, rank + 2),
-            k.tensor("zeros", dtype, 1),
-            Sliding(k, rank),
-        )
-        self._offsets = k.tensor("offsets", INT64, 2).restrided((0, 1 + rank), (1 + rank, 1))
-        self.taps, self.run, self.channels = product(self._sliding.taps), k.size("run"), k.size("channels")
+        self._x = k.tensor("x", dtype, rank + 2)
+        self._padding_pixel = k.tensor("padding_pixel", dtype, 1)
+        self._sliding = k.record("window", Sliding, rank)
+        self._reaches = k.tensor("reaches", INT64, 2).restrided((0, rank), (rank, 1))
+        self.run = k.size("run")
+        self.channels = k.size("channels")
+
+        self.taps = product(self._sliding.taps)
         self.grid = (self._x.shape[0], *self._sliding.out_size)
 
     def locate(self, pixel: Sequence[Value], group: Value) -> tuple[Value, Value, list[Value]]:
@@ -61,18 +65,23 @@ class Windows:
 
     def under(self, offset: Value, tap: Value) -> View:
         """The channels under a tap of the window at `offset`."""
-        return self._x.moved(offset).moved(self._offsets.load(tap, 0)).restrided((self.channels,), (1,))
+        first_window = self._x.shifted(0, *self._reach(tap))
+        return first_window.moved(offset).restrided((self.channels,), (1,))
 
     def under_or_padding(self, offset: Value, corner: Sequence[Value], tap: Value) -> View:
-        position = [first + self._offsets.load(tap, 1 + axis) for axis, first in enumerate(corner)]
-        return self.under(offset, tap).where(inside(position, self._x.shape[1:-1]), self._zeros)
+        position = [first + reach for first, reach in zip(corner, self._reach(tap))]
+        return self.under(offset, tap).where(inside(position, self._x.shape[1:-1]), self._padding_pixel)
+
+    def _reach(self, tap: Value) -> list[Value]:
+        return [self._reaches.load(tap, axis) for axis in range(len(self._sliding.taps))]
 
 
 class RowMap:
-    """Says which row of the output a pixel goes to. It lets a transposed convolution interleave its phases."""
+    """A record: which row of the output a pixel goes to. It lets a transposed convolution interleave its phases."""
 
     def __init__(self, k: Builder, rank: int) -> None:
-        self.first, self.steps = k.size("first_row"), k.sizes("row_steps", rank + 1)
+        self.first = k.size("first")
+        self.steps = k.sizes("steps", rank + 1)
 
     def row(self, pixel: Sequence[Index]) -> Value:
         """The row of (image, *position)."""

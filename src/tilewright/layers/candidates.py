@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.convolution import selector, tuning
-from tilewright.convolution.geometry import Problem
+from tilewright.convolution.problem import Problem
 from tilewright.runtime.planner import Settings
 
 # The cost model counts cycles, and its memory speeds assume this clock.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.convolution.geometry import Problem
+from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.weights import with_pattern
 from tilewright.dtypes import computed_type, narrowed
 from tilewright.errors import blame

@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Literal
-
-import numpy as np
+from typing import Any, Literal, NamedTuple
 
 from tilewright.convolution.algorithm import Operands
+from tilewright.convolution.band_choice import band_length, can_be_band
 from tilewright.convolution.bands import Layer, run_band
-from tilewright.convolution.geometry import Problem, slide, spread
+from tilewright.convolution.describing import Quantisation, described
+from tilewright.convolution.geometry import slide, spread
+from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.choice import note_zeros
-from tilewright.convolution.pruned.weights import with_pattern
-from tilewright.convolution.selector import AlgorithmName
-from tilewright.convolution.transposed import is_thin, phases, run_thin
+from tilewright.convolution.selector import AlgorithmName, Choice
+from tilewright.convolution.transposed import has_separate_blocks, one_product_cost, phases, run_as_one_product
 from tilewright.convolution.tuning import choose
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
+from tilewright.kernels.formula import Formula
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import FLOATS, AutoPad, DataFormat, common_type, image_order, inverse, permuted
 from tilewright.ops.operator import Operator, Site, Spec, internal
@@ -28,6 +28,18 @@ from tilewright.runtime.planner import Planner
 _MOST_TAPS = 1 << 24
 # Each phase is planned as a convolution of its own. An inverse STFT has up to 2,048.
 _MOST_PHASES = 8192
+
+
+class Parameters(NamedTuple):
+    """What a convolution or a matrix product takes beside its input."""
+
+    weights: Array
+    bias: Array | None = None
+    quantisation: Quantisation | None = None
+
+    @property
+    def zero_point(self) -> Array | None:
+        return self.quantisation.zero_point if self.quantisation else None
 
 
 class Convolving(Operator):
@@ -45,7 +57,15 @@ class Convolving(Operator):
     takes_tail = True
 
     def problem(self, x: Spec | Array, weights: Spec | Array) -> Problem:
-        return _problem(self, x.dtype, x.shape, weights.shape)
+        problem = self._pose(Spec(x.dtype, x.shape), Spec(weights.dtype, weights.shape))
+        if math.prod(problem.window.taps) > _MOST_TAPS:
+            taps = problem.window.taps
+            raise UnsupportedError(f"its kernel has the size {taps}, but the most is {_MOST_TAPS:,} taps.")
+        return problem
+
+    def terms(self, x: Spec | Array, weights: Spec | Array) -> int:
+        """The most products in one sum."""
+        return self.problem(x, weights).depth
 
     def _pose(self, x: Spec, weights: Spec) -> Problem:
         raise NotImplementedError
@@ -86,35 +106,111 @@ class Convolving(Operator):
                 f"need {needed}."
             )
 
-    def _operands(self, site: Site, x: Array, weights: Array, bias: Array | None) -> tuple[Operands, Array]:
-        order = image_order(self.data_format, x.shape)
+    def lower(self, site: Site, x: Array, weights: Array, bias: Array | None = None) -> Array:
+        return self.lower_with(site, x, Parameters(weights, bias))
+
+    def lower_with(self, site: Site, x: Array, parameters: Parameters) -> Array:
+        order, problem = image_order(self.data_format, x.shape), self.problem(x, parameters.weights)
         x, result = with_rows(site.planner, x.transposed(order)), site.output(order, gaps=True)
-        out, tail = result.transposed(order), self.channels_last_tail(site.tail, result.shape, bias)
-        return Operands(x, self.by_group(weights), out, tail, 0, dense_strides(out.shape[:-1])), result
+        out, tail = result.transposed(order), self.channels_last_tail(site.tail, result.shape, parameters.bias)
+        weights, row_steps = self.by_group(parameters.weights), dense_strides(out.shape[:-1])
+        operands = Operands(x, weights, out, tail, 0, row_steps, parameters.zero_point)
+        self._convolve(site.planner, problem, operands, parameters.quantisation)
+        return result
 
-    def _run(self, planner: Planner, problem: Problem, operands: Operands, algorithm: str) -> None:
-        problem = with_pattern(problem, operands.weights, algorithm)
-        choice = choose(problem, planner.settings, algorithm, planner.finite, operands.weights.is_constant)
-        if problem.flops or not planner.step.algorithm:
-            planner.step.algorithm, planner.step.reason = choice.name, choice.reason
-        planner.step.flops += problem.flops
-        if problem.pattern:
-            note_zeros(planner, problem, choice)
-        choice.algorithm.lower(planner, operands)
+    def _convolve(
+        self, planner: Planner, problem: Problem, operands: Operands, quantisation: Quantisation | None
+    ) -> None:
+        raise NotImplementedError
 
 
-@lru_cache(maxsize=1024)
-def _problem(operator: Convolving, dtype: np.dtype, x: Shape, weights: Shape) -> Problem:
-    problem = operator._pose(Spec(dtype, x), Spec(dtype, weights))
-    if math.prod(problem.window.taps) > _MOST_TAPS:
-        raise UnsupportedError(f"its kernel has the size {problem.window.taps}, but the most is {_MOST_TAPS:,} taps.")
-    return problem
+class _Chosen(NamedTuple):
+    """A problem at its real sizes, and how to compute it."""
+
+    problem: Problem
+    choice: Choice
+
+    @classmethod
+    def of(
+        cls, planner: Planner, problem: Problem, weights: Array, asked: str, quantisation: Quantisation | None
+    ) -> "_Chosen":
+        problem = described(problem, weights, planner.settings, asked, quantisation)
+        return cls(problem, choose(problem, planner.settings, asked, planner.finite, weights.is_constant))
+
+    def lower(self, planner: Planner, operands: Operands) -> None:
+        (problem, choice), step = self, planner.step
+        if problem.flops or not step.algorithm:
+            step.algorithm, step.reason = choice.name, choice.reason
+            step.precision = choice.algorithm.problem.arithmetic.name
+        step.flops += problem.flops
+        note_zeros(planner, choice)
+        choice.lower(planner, problem, operands)
 
 
-class Convolution(Convolving, kind="Convolution", public=True):
-    weights_format: Literal["XIO", "OIX"] = "XIO"
+class Banding(Convolving):
+    """A convolution that can run band by band with the depthwise and pointwise ones that follow it."""
+
     banded: bool = internal(False)
     """Whether this depthwise layer runs in bands with the pointwise one after it, even where that gains nothing."""
+
+    longest_chain = 3
+
+    def band_operator(self, x: Spec, weights: Spec) -> "Convolution | None":
+        """The convolution that it is as a layer of a band, or None if it cannot be one."""
+        raise NotImplementedError
+
+    def parameters(self, weights: Array, third_input: Array | None) -> Parameters:
+        raise NotImplementedError
+
+    def chain_length(self, planner: Planner, links: Sequence[Any]) -> int:
+        algorithms = [each.choice.algorithm for each in self._band_choices(planner, links)]
+        if self.banded:
+            return 2 if can_be_band(algorithms[:2], 2) else 1
+        return band_length(algorithms) or 1
+
+    def lower_chain(self, site: Site, links: Sequence[Any]) -> Array:
+        planner, layers = site.planner, []
+        for link, (problem, choice) in zip(links, self._band_choices(planner, links), strict=True):
+            operator, parameters = _band_layer(link)
+            assert operator is not None
+            tail = operator.channels_last_tail(link.tail(), link.result.shape, parameters.bias)
+            if parameters.quantisation:
+                tail = tail.after(Formula.of("cast", 1, parameters.quantisation.result_type))
+            weights = operator.by_group(parameters.weights)
+            layers.append(Layer(choice.for_sizes(problem), weights, tail, parameters.zero_point, link.result.dtype))
+        step, problems = planner.step, [layer.algorithm.problem for layer in layers]
+        step.algorithm, step.reason = "bands", "the maps between its layers stay in the cache"
+        step.flops = sum(problem.flops for problem in problems)
+        step.precision = "+".join(dict.fromkeys(problem.arithmetic.name for problem in problems))
+        x = links[0].array(0)
+        order = image_order(self.data_format, x.shape)
+        x, result = with_rows(planner, x.transposed(order)), site.output(order, gaps=True)
+        run_band(planner, layers, x, result.transposed(order))
+        return result
+
+    def _band_choices(self, planner: Planner, links: Sequence[Any]) -> list[_Chosen]:
+        """How each layer would run alone, up to the first op that cannot be in a band."""
+        choices: list[_Chosen] = []
+        for link in links:
+            if not isinstance(link.operator, Banding) or 0 in link.result.shape:
+                break
+            operator, parameters = _band_layer(link)
+            if operator is None or operator.algorithm != "auto" or operator.data_format != self.data_format:
+                break
+            problem, weights = operator.problem(*link.inputs[:2]), operator.by_group(parameters.weights)
+            is_forced_depthwise = self.banded and not choices and problem.channels == 1
+            asked = "depthwise" if is_forced_depthwise else "auto"
+            choices.append(_Chosen.of(planner, problem, weights, asked, parameters.quantisation))
+        return choices
+
+
+def _band_layer(link: Any) -> "tuple[Convolution | None, Parameters]":
+    operator = link.operator
+    return operator.band_operator(*link.inputs[:2]), operator.parameters(link.array(1), link.array(2))
+
+
+class Convolution(Banding, kind="Convolution", public=True):
+    weights_format: Literal["XIO", "OIX"] = "XIO"
 
     def weights_order(self, rank: int) -> Shape:
         """The axes of the weights as taps, channel, out channel."""
@@ -133,28 +229,39 @@ class Convolution(Convolving, kind="Convolution", public=True):
         weights = weights.view((*weights.shape[:-1], self.groups, weights.shape[-1] // self.groups))
         return weights.transposed((rank - 1, *range(rank - 1), rank))
 
-    def lower(self, site: Site, x: Array, weights: Array, bias: Array | None = None) -> Array:
-        operands, result = self._operands(site, x, weights, bias)
-        self._run(site.planner, self.problem(x, weights), operands, self.algorithm)
-        return result
+    def _convolve(
+        self, planner: Planner, problem: Problem, operands: Operands, quantisation: Quantisation | None
+    ) -> None:
+        _Chosen.of(planner, problem, operands.weights, self.algorithm, quantisation).lower(planner, operands)
 
+    def band_operator(self, x: Spec, weights: Spec) -> "Convolution":
+        return self
+
+    def parameters(self, weights: Array, bias: Array | None) -> Parameters:
+        return Parameters(weights, bias)
+
+    # OLD LOWERING
     def is_pruned(self, planner: Planner, x: Spec, weights: Array) -> bool:
-        """Whether skipping zeros is the fastest way to run it, which then keeps it out of any band."""
-        problem = with_pattern(self.problem(x, weights), self.by_group(weights))
-        return bool(problem.pattern) and choose(problem, planner.settings, "auto", planner.finite).name == "pruned"
+        return (
+            _Chosen.of(planner, self.problem(x, weights), self.by_group(weights), "auto", None).choice.name == "pruned"
+        )
 
-    def layer(self, x: Spec, tail: Tail, shape: Shape, weights: Array, bias: Array | None = None) -> Layer:
-        """This op as one layer of a band. `shape` is that of its result."""
-        return Layer(self.problem(x, weights), self.by_group(weights), self.channels_last_tail(tail, shape, bias))
+    def layer(self, x: Spec, tail: Tail, shape: Shape, weights: Array, bias: Array | None = None) -> Any:
+        from types import SimpleNamespace
 
-    def lower_band(self, site: Site, x: Array, layers: Sequence[Layer]) -> Array:
-        """Run a band that starts with this op."""
-        step, order = site.planner.step, image_order(self.data_format, x.shape)
-        step.algorithm, step.reason = "bands", "the maps between its layers stay in the cache"
-        step.flops = sum(layer.problem.flops for layer in layers)
-        x, result = with_rows(site.planner, x.transposed(order)), site.output(order, gaps=True)
-        run_band(site.planner, layers, x, result.transposed(order))
-        return result
+        arrays, result = [None, weights, bias], Spec(x.dtype, shape)
+        return SimpleNamespace(
+            operator=self,
+            inputs=[x, weights],
+            result=result,
+            arrays=arrays,
+            array=arrays.__getitem__,
+            tail=lambda: tail,
+        )
+
+    def lower_band(self, site: Site, x: Array, layers: Sequence[Any]) -> Array:
+        layers[0].arrays[0] = x
+        return self.lower_chain(site, layers)
 
 
 class ConvTranspose(Convolving, kind="ConvTranspose", public=True):
@@ -184,16 +291,21 @@ class ConvTranspose(Convolving, kind="ConvTranspose", public=True):
         weights = weights.view((self.groups, weights.shape[0] // self.groups, *weights.shape[1:]))
         return weights.transposed((0, *range(2, rank), 1, rank))
 
-    def lower(self, site: Site, x: Array, weights: Array, bias: Array | None = None) -> Array:
-        operands, result = self._operands(site, x, weights, bias)
-        whole, step = self.problem(x, weights), site.planner.step
-        if self.algorithm == "auto" and whole.depth and is_thin(whole, site.planner.target):
-            step.algorithm, step.reason = "pointwise", "its few channels let one product make every phase"
-            step.flops = 2 * result.size * whole.channels
-            run_thin(site.planner, whole, operands)
-            return result
-        for problem, part in phases(whole, operands):
-            with blame(f"for one phase of the stride {whole.window.strides}"):
+    def _convolve(
+        self, planner: Planner, problem: Problem, operands: Operands, quantisation: Quantisation | None
+    ) -> None:
+        parts = []
+        with blame(f"for one phase of the stride {problem.window.strides}"):
+            for phase, own in phases(problem, operands):
                 # A phase that no tap reaches has only its bias and tail to write.
-                self._run(site.planner, problem, part, self.algorithm if problem.depth else "direct")
-        return result
+                asked = self.algorithm if phase.depth else "direct"
+                parts.append((_Chosen.of(planner, phase, own.weights, asked, quantisation), own))
+        if self.algorithm == "auto" and quantisation is None and has_separate_blocks(problem):
+            by_phases = sum(chosen.choice.algorithm.cost().cycles for chosen, _ in parts)
+            if one_product_cost(problem.typical(), planner.target).cycles < by_phases:
+                step = planner.step
+                step.algorithm, step.reason = "pointwise", "its few channels let one product make every phase"
+                step.flops, step.precision = 2 * operands.out.size * problem.channels, problem.dtype.name
+                return run_as_one_product(planner, problem, operands)
+        for chosen, own in parts:
+            chosen.lower(planner, own)

@@ -5,23 +5,27 @@ zero point is already subtracted. Scales, the bias and requantising are elementw
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from tilewright.convolution.describing import Quantisation
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import FLOAT32, FLOAT64, INT32
 from tilewright.kernels.formula import Formula, Term
 from tilewright.ops.attributes import Ints
-from tilewright.ops.convolution import Convolution, Convolving, ConvTranspose
+from tilewright.ops.convolution import Banding, Convolution, Convolving, ConvTranspose, Parameters
 from tilewright.ops.matmul import MatMul
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import apply
-from tilewright.routines.tail import Tail
+from tilewright.routines.packing import converted
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
+
+# No sum of this many products of two levels, each at most 255 from its zero point, passes 32 bits.
+_MOST_TERMS = (1 << 31) // (255 * 255)
+_CENTRED = Formula(2, (Term("cast", (0,), (FLOAT64,)), Term("cast", (1,), (FLOAT64,)), Term("subtract", (2, 3))))
 
 
 class IntegerProduct(Operator):
@@ -29,11 +33,12 @@ class IntegerProduct(Operator):
     """An int32 result is always exact. A float32 one may come from Winograd, unless the settings say `exact`."""
 
     takes_tail = True
-    float_twin: ClassVar[type[Operator]]
+    float_twin: ClassVar[Any]
 
+    @property
     def twin(self) -> Any:
         """The operator on floats that has the same attributes."""
-        return self.float_twin(**{field.name: getattr(self, field.name) for field in fields(self.float_twin)})  # type: ignore[arg-type]
+        return self.float_twin(**{field.name: getattr(self, field.name) for field in fields(self.float_twin)})
 
     def infer(self, x: Spec, weights: Spec, zero_point: Spec) -> Spec:
         if x.dtype != np.uint8 or zero_point.dtype != np.uint8 or weights.dtype not in (np.int8, np.int16):
@@ -43,29 +48,43 @@ class IntegerProduct(Operator):
             )
         if math.prod(zero_point.shape) != 1:
             raise InvalidArgumentError(f"the input's zero point has shape {zero_point.shape}, but must be one number.")
-        return Spec(self.output_type, self.twin().infer(Spec(FLOAT32, x.shape), Spec(FLOAT32, weights.shape)).shape)
+        return Spec(self.output_type, self.twin.infer(Spec(FLOAT32, x.shape), Spec(FLOAT32, weights.shape)).shape)
 
     def lower(self, site: Site, x: Array, weights: Array, zero_point: Array) -> Array:
-        planner = site.planner
-        dtype = FLOAT64 if self.output_type == INT32 or planner.settings.exact else FLOAT32
-        centred = planner.empty(x.shape, dtype, x.order)
-        terms = (Term("cast", (0,), (dtype,)), Term("cast", (1,), (dtype,)), Term("subtract", (2, 3)))
-        apply(planner, Formula(2, terms), [x, zero_point.view(())], centred)
-        inner = _Temporary(planner, [Spec(dtype, site.specs[0].shape)], Tail())
-        sums = self.twin().lower(inner, centred, _converted(planner, weights, dtype))
-        out, tail = site.output(sums.order, gaps=True), site.tail.after(Formula.of("cast", 1, self.output_type))
-        apply(planner, tail.formula, [sums, *tail.operands], out)
-        return out
+        site.tail = site.tail.after(Formula.of("cast", 1, self.output_type))
+        if self.could_overflow(x, weights):
+            result: Array = self.twin.lower(site, *_in_float64(site.planner, x, weights, zero_point))
+        else:
+            result = self.twin.lower_with(site, x, self.parameters(weights, zero_point))
+        return result
+
+    def parameters(self, weights: Array, zero_point: Array | None) -> Parameters:
+        assert zero_point is not None
+        return Parameters(weights, None, Quantisation(zero_point, self.output_type))
+
+    def could_overflow(self, x: Spec | Array, weights: Spec | Array) -> bool:
+        """Whether a sum might not fit int32, though the result is a float. An int32 result wraps, as ONNX says."""
+        return self.output_type != INT32 and self.twin.terms(x, weights) > _MOST_TERMS
 
 
-class IntegerConvolution(IntegerProduct, Convolving, kind="IntegerConvolution"):
+def _in_float64(planner: Planner, x: Array, weights: Array, zero_point: Array) -> tuple[Array, Array]:
+    """The operands as floats, which hold any sum of theirs exactly."""
+    centred = planner.empty(x.shape, FLOAT64, x.order)
+    apply(planner, _CENTRED, [x, zero_point.view(())], centred)
+    return centred, converted(planner, weights, FLOAT64)
+
+
+class IntegerConvolution(IntegerProduct, Banding, kind="IntegerConvolution"):  # type: ignore[misc]
     weights_format: Literal["XIO", "OIX"] = "XIO"
-    banded: bool = False
 
     float_twin = Convolution
 
+    def band_operator(self, x: Spec, weights: Spec) -> Convolution | None:
+        twin: Convolution = self.twin
+        return None if self.output_type == INT32 or self.could_overflow(x, weights) else twin
 
-class IntegerConvTranspose(IntegerProduct, Convolving, kind="IntegerConvTranspose"):
+
+class IntegerConvTranspose(IntegerProduct, Convolving, kind="IntegerConvTranspose"):  # type: ignore[misc]
     weights_format: Literal["XOI", "IOX"] = "XOI"
     output_padding: Ints | None = None
     output_shape: Ints | None = None
@@ -79,29 +98,3 @@ class IntegerMatMul(IntegerProduct, kind="IntegerMatMul"):
     accumulation_mode: str = "strict"
 
     float_twin = MatMul
-
-
-@dataclass
-class _Temporary:
-    """The site of a result that lies in the arena."""
-
-    planner: Planner
-    specs: Sequence[Spec]
-    tail: Tail
-
-    def output(self, order: Sequence[int] | None = None, *, gaps: bool = False, number: int = 0) -> Array:
-        return self.planner.empty(self.specs[0].shape, self.specs[0].dtype, order)
-
-    def joined(self, order: Sequence[int]) -> Array:
-        return self.output(order)
-
-
-def _converted(planner: Planner, weights: Array, dtype: np.dtype) -> Array:
-    if not weights.is_constant:
-        out = planner.empty(weights.shape, dtype, weights.order)
-        apply(planner, Formula.of("cast", 1, dtype), [weights], out)
-        return out
-    key, prepared = (weights[1:], dtype), weights.buffer.prepared
-    if key not in prepared:
-        prepared[key] = Array.of(weights.numpy().astype(dtype))
-    return prepared[key]

@@ -3,14 +3,21 @@
 import math
 from typing import Literal
 
-from tilewright.convolution.pruned.choice import multiply_pruned
+from tilewright.convolution.algorithm import Operands
+from tilewright.convolution.describing import Quantisation, described
+from tilewright.convolution.geometry import slide
+from tilewright.convolution.problem import Problem
+from tilewright.convolution.pruned.choice import note_zeros
+from tilewright.convolution.tuning import choose
 from tilewright.errors import InvalidArgumentError
 from tilewright.ops.checks import NUMBERS, broadcast, common_type
+from tilewright.ops.convolution import Parameters
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import as_rows, reshaped
 from tilewright.routines.matmul import multiply
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
+from tilewright.runtime.planner import Planner
 
 
 class MatMul(Operator, kind="MatMul", public=True):
@@ -36,7 +43,15 @@ class MatMul(Operator, kind="MatMul", public=True):
             )
         return Spec(dtype, shape)
 
+    def terms(self, a: Spec | Array, b: Spec | Array) -> int:
+        """The products in one sum."""
+        return _swapped(a.shape, self.transpose_a)[-1]
+
     def lower(self, site: Site, a: Array, b: Array, bias: Array | None = None) -> Array:
+        return self.lower_with(site, a, Parameters(b, bias))
+
+    def lower_with(self, site: Site, a: Array, parameters: Parameters) -> Array:
+        b, bias, quantisation = parameters
         planner, result = site.planner, site.output(gaps=b.rank > 1)
         a = a.transposed(_swapped(tuple(range(a.rank)), self.transpose_a)) if a.rank > 1 else a.view((1, *a.shape))
         out, tail = result, site.tail.after_adding(bias)
@@ -53,9 +68,28 @@ class MatMul(Operator, kind="MatMul", public=True):
             a = as_rows(planner, a.broadcast((*batch, *a.shape[-2:])), (math.prod(batch), *a.shape[-2:]))
             b = reshaped(planner, b.broadcast((*batch, *b.shape[-2:])), (math.prod(batch), *b.shape[-2:]))
         planner.step.algorithm, planner.step.flops = "gemm", 2 * out.size * a.shape[-1]
-        if not multiply_pruned(planner, a, b, out, tail):
-            multiply(planner, a, b, out, tail)
+        _multiply(planner, a, b, out, tail, quantisation)
         return result
+
+
+def _multiply(planner: Planner, a: Array, b: Array, out: Array, tail: Tail, quantisation: Quantisation | None) -> None:
+    """To the selector, each product of the batch is a convolution with one tap, whose pixels are the rows."""
+    (batch, rows, depth), filters = a.shape, b.view((b.shape[0], 1, *b.shape[1:]))
+    if a.dtype.kind != "f" and quantisation is None:
+        return multiply(planner, a, b, out, tail)
+    plain = Problem(a.dtype, 1, 1, depth, b.shape[2], slide((rows,), (1,)))
+    problem = described(plain, filters, planner.settings, "auto", quantisation)
+    may_skip_zeros = problem.pattern is not None and batch == 1
+    choice = choose(problem, planner.settings, "auto" if may_skip_zeros else "pointwise", planner.finite)
+    arithmetic = choice.algorithm.problem.arithmetic
+    planner.step.precision = arithmetic.name
+    if may_skip_zeros:
+        note_zeros(planner, choice)
+    if choice.algorithm.skips_zeros:
+        planner.step.algorithm, planner.step.reason = choice.name, choice.reason
+        choice.lower(planner, problem, Operands(a, filters, out, tail, 0, (rows, 1)))
+    else:
+        multiply(planner, a, b, out, tail, False, arithmetic, quantisation.zero_point if quantisation else None)
 
 
 def _swapped(items: Shape, swap: bool) -> Shape:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import INT64, RegisterTile, Target
+from tilewright.jit.products import OperandTypes
 from tilewright.kernels import recurrent
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.formula import Formula
@@ -16,8 +17,10 @@ from tilewright.kernels.recurrent import ACTIVATIONS, Cell
 from tilewright.ops.attributes import Floats
 from tilewright.ops.checks import FLOATS, INTEGERS, common_type
 from tilewright.ops.operator import Operator, Site, Spec
+from tilewright.routines.arithmetic import Arithmetic
 from tilewright.routines.elementwise import apply, as_rows, copy, fill, reshaped, with_rows
-from tilewright.routines.matmul import multiply, packed
+from tilewright.routines.matmul import multiply
+from tilewright.routines.packing import packed
 from tilewright.routines.tail import Tail
 from tilewright.routines.tiling import choose_tiling
 from tilewright.runtime.array import Array
@@ -133,7 +136,7 @@ class Recurrent(Operator):
             columns = r.sliced(1, start * size, stop * size).transposed((0, 2, 1))
             arrays[f"weights{number}"] = packed(planner, columns, width)
 
-        gemm = Gemm(x.dtype, tile, size % planner.target.lanes(x.dtype) != 0, Epilogue())
+        gemm = Gemm(x.dtype, OperandTypes.plain(x.dtype), tile, size % planner.target.lanes(x.dtype) != 0, Epilogue())
         cells = [cell._replace(peepholes=peepholes is not None) for cell in self.cells()]
         forwards, lengths = int(self.direction != "reverse"), _lengths(planner, lengths, batch, times)
         step_cycles = gates * size * max(x.dtype.itemsize / _BYTES_A_CYCLE, tile.rows / planner.target.lanes(x.dtype))
@@ -213,7 +216,7 @@ class LSTM(Recurrent, kind="LSTM"):
 def _tile(target: Target, dtype: np.dtype, batch: int, columns: int) -> RegisterTile:
     """One or two sequences fill the registers with columns instead of rows."""
     if batch > 2:
-        return choose_tiling(target, dtype, batch, columns).tile
+        return choose_tiling(target, Arithmetic.plain(dtype), batch, columns).tile
     return RegisterTile(batch, min(_SUMS_IN_FLIGHT // batch, ceil_div(columns, target.lanes(dtype))))
 
 

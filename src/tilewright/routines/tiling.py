@@ -3,33 +3,31 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
 from tilewright.jit import RegisterTile, Target
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.gemm import Gemm
-from tilewright.runtime.memory import CACHE_LINE, ceil_div
+from tilewright.routines.arithmetic import Arithmetic
+from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import is_open, maximum, typical
 
 MANY_ROWS = 840
 """Every height divides this, so no tile is favoured by it."""
-_FMA_LATENCY = 4
-_LOADS_PER_CYCLE = 2
-# A deep panel outgrows L1, so each tile reads it from L2. On 16 rows, 4x4 tiles waited for that, and 8x2 saved 22%.
-_L2_CYCLES_PER_LINE = 2.5
-# A float32 sum of this many terms is off by 7e-6 of the largest result.
-_MOST_TERMS = 1 << 15
-# The terms in each part of such a sum, and in each part of one that is worth 5% more time for a third of the error.
-_LONG_PART, _CAREFUL_PART = 2048, 64
-# Each tile is another kernel to compile, so an unusual one has to save this share of the time. On more rows than
-# these it saves little, and a model that meets many sizes would keep stopping for kernels.
-_WORTH_A_KERNEL, _FEW_ROWS = 0.04, 56
+# A float32 sum of this many terms is off by 7e-6 of the largest result, so longer ones are made in parts.
+_MOST_TERMS, _TERMS_IN_PART = 1 << 15, 2048
+_CAREFUL_PART = 64
+# Each tile is another kernel to compile, so an unusual height has to save this share of the time.
+_WORTH_A_KERNEL = 0.04
+# On more rows than this, an unusual height saves too little to be worth looking for.
+_FEW_ROWS = 56
+# A lower tile has too few sums to hide the latency of a multiply-add.
+_LEAST_HEIGHT = 4
 
 
 class Tiling(NamedTuple):
     """The tiles of a product with `rows` by `columns` sums."""
 
-    dtype: np.dtype
+    arithmetic: Arithmetic
     tile: RegisterTile
     rows: int
     columns: int
@@ -45,45 +43,73 @@ class Tiling(NamedTuple):
     def tiles(self) -> int:
         return ceil_div(self.rows, self.tile.rows)
 
+    def tile_cycles(self, depth: int) -> float:
+        """The time of one tile's arithmetic, and of storing its sums. Scaled sums are multiplied by two steps first."""
+        steps = ceil_div(typical(depth), self.arithmetic.types.terms)
+        finishing = 3.5 if self.arithmetic.is_scaled else 2
+        return steps * self.step_cycles + finishing * self.tile.rows * self.tile.vectors
+
     def cycles(self, depth: int) -> float:
-        """The time of the arithmetic, with that of the tiles' unused rows and lanes, and of storing the sums."""
-        return self.tiles * self.panels * (depth * self.step_cycles + 2 * self.tile.rows * self.tile.vectors)
+        """The time of all tiles, with their unused rows and lanes."""
+        return typical(self.tiles) * typical(self.panels) * self.tile_cycles(depth)
 
     def gemm(self, epilogue: Epilogue, depth: int = 0, careful: bool = False) -> Gemm:
-        part = _CAREFUL_PART if careful else _LONG_PART if depth > _MOST_TERMS else 0
-        return Gemm(self.dtype, self.tile, self.columns % self.width != 0, epilogue, part)
+        dtype, types, has_small_weights, _ = self.arithmetic
+        part = 0
+        if types.terms == 1 and (careful or depth > _MOST_TERMS):
+            part = _CAREFUL_PART if careful else _TERMS_IN_PART
+        is_ragged = is_open(self.columns) or self.columns % self.width != 0
+        return Gemm(dtype, types, self.tile, is_ragged, epilogue, part, has_small_weights)
 
 
-@lru_cache(maxsize=4096)
-def choose_tiling(target: Target, dtype: np.dtype, rows: int, columns: int, may_narrow: bool = False) -> Tiling:
+def choose_tiling(target: Target, arithmetic: Arithmetic, rows: int, columns: int, may_narrow: bool = False) -> Tiling:
     """The fastest tile. Its width depends on the columns alone, so weights are packed once for all sizes of input.
 
     With `may_narrow`, few rows may get half that width, which costs a second packing. Such a tile can be taller, and
     then asks less of L2.
     """
-    lanes = target.lanes(dtype)
+    # Few rows get a tile that fits their number, which an open size does not have.
+    usual_rows = MANY_ROWS if is_open(rows) and typical(rows) > 1 and not may_narrow else typical(rows)
+    tile = _fastest_tile(target, arithmetic, usual_rows, typical(columns), may_narrow)
+    width = tile.vectors * target.lanes(arithmetic.types.sums)
+    return Tiling(arithmetic, tile, rows, columns, width, _step_cycles(target, arithmetic, tile))
 
-    def step_cycles(tile: RegisterTile) -> float:
-        return max(tile.rows * tile.vectors / target.multiply_adds, sum(tile) / _LOADS_PER_CYCLE, _FMA_LATENCY)
 
-    def covering(tile: RegisterTile, rows: int) -> int:
+@lru_cache(maxsize=4096)
+def _fastest_tile(target: Target, arithmetic: Arithmetic, rows: int, columns: int, may_narrow: bool) -> RegisterTile:
+    lanes = target.lanes(arithmetic.types.sums)
+    tallest = [_fitting(target, arithmetic, tile) for tile in target.gemm_tiles]
+
+    def tile_count(tile: RegisterTile, rows: int) -> int:
         return ceil_div(rows, tile.rows) * ceil_div(columns, tile.vectors * lanes)
 
-    def time_on_few(tile: RegisterTile) -> float:
-        reading = tile.vectors * target.vector_bytes / CACHE_LINE * _L2_CYCLES_PER_LINE
-        return covering(tile, rows) * max(step_cycles(tile), reading)
+    def time_on_few_rows(tile: RegisterTile) -> float:
+        reading = tile.vectors * target.vector_bytes / target.line_bytes * target.timings.l2_cycles_per_line
+        return tile_count(tile, rows) * max(_step_cycles(target, arithmetic, tile), reading)
 
-    best = min(target.gemm_tiles, key=lambda tile: covering(tile, MANY_ROWS) * step_cycles(tile))
+    best = min(tallest, key=lambda tile: tile_count(tile, MANY_ROWS) * _step_cycles(target, arithmetic, tile))
     if rows == 1:
-        best = RegisterTile(1, best.vectors)
-    elif rows <= _FEW_ROWS:
-        halves = [tile for tile in target.gemm_tiles if may_narrow and tile.vectors == best.vectors / 2]
-        for tallest in [best, *halves]:
-            other = min(
-                (RegisterTile(height, tallest.vectors) for height in range(tallest.rows, 3, -1)), key=time_on_few
-            )
-            best = other if time_on_few(other) < (1 - _WORTH_A_KERNEL) * time_on_few(best) else best
-    return Tiling(dtype, best, rows, columns, best.vectors * lanes, step_cycles(best))
+        return RegisterTile(1, best.vectors)
+    if rows <= _FEW_ROWS:
+        halves = [tile for tile in tallest if may_narrow and tile.vectors == best.vectors / 2]
+        for height, vectors in [best, *halves]:
+            lower = [RegisterTile(each, vectors) for each in range(height, min(height, _LEAST_HEIGHT) - 1, -1)]
+            other = min(lower, key=time_on_few_rows)
+            if time_on_few_rows(other) < (1 - _WORTH_A_KERNEL) * time_on_few_rows(best):
+                best = other
+    return best
+
+
+def _fitting(target: Target, arithmetic: Arithmetic, tile: RegisterTile) -> RegisterTile:
+    """The tile, lowered until integer products have the registers that they need."""
+    for_sums = target.registers - tile.vectors - 1 - arithmetic.spare_registers(target)
+    return RegisterTile(min(tile.rows, for_sums // tile.vectors), tile.vectors)
+
+
+def _step_cycles(target: Target, arithmetic: Arithmetic, tile: RegisterTile) -> float:
+    multiplying = tile.rows * tile.vectors * arithmetic.multiply_cycles(target)
+    loading = (tile.rows + tile.vectors) / target.timings.loads_per_cycle
+    return max(multiplying, loading, target.timings.multiply_add_latency)
 
 
 class Tasks(NamedTuple):
@@ -93,17 +119,38 @@ class Tasks(NamedTuple):
     block: int
     panels: int
 
+    def share(self) -> dict[str, int]:
+        """The fields of a kernel's `TaskShare`."""
+        return {"block": self.block, "panels": self.panels}
+
 
 def split_into_tasks(
     planner: Planner, tiling: Tiling, groups: int, depth: int, most_rows: int, each_thread: int = 4
 ) -> Tasks:
-    """Cut `groups` products into blocks of up to `most_rows`, and then further until `each_thread` tasks go to each."""
+    """Cut `groups` products into blocks of up to `most_rows`, and then further until each thread has `each_thread`."""
     if not (groups and tiling.tiles and tiling.panels):
         return Tasks(0, 1, 1)
+    usual = tiling._replace(rows=typical(tiling.rows), columns=typical(tiling.columns))
+    most_tiles = max(1, most_rows // tiling.tile.rows)
+    blocks, parts = _blocks_and_parts(planner, usual, typical(groups), depth, most_tiles, each_thread)
+    if is_open(tiling.tiles):
+        # A larger input of the same class needs more blocks, and a smaller one only those that occupy the threads.
+        for_threads = blocks if blocks > ceil_div(usual.tiles, most_tiles) + planner.threads - 1 else 1
+        multiple = planner.threads if blocks % planner.threads == 0 else 1
+        blocks = round_up(maximum(ceil_div(tiling.tiles, most_tiles), for_threads), multiple)
+    block, panels = ceil_div(tiling.tiles, blocks), ceil_div(tiling.panels, parts)
+    total = groups * ceil_div(tiling.tiles, block) * ceil_div(tiling.panels, panels)
+    return Tasks(total, block * tiling.tile.rows, panels)
+
+
+def _blocks_and_parts(
+    planner: Planner, tiling: Tiling, groups: int, depth: int, most_tiles: int, each_thread: int
+) -> tuple[int, int]:
+    """Into how many blocks to cut the rows, and into how many parts the panels."""
     tiles, panels, threads = tiling.tiles, tiling.panels, planner.threads
     units = groups * tiles * panels
-    wanted = ceil_div(units, planner.share(units, tiling.cycles(depth) / (tiles * panels), each_thread))
-    blocks, parts = ceil_div(tiles, max(1, most_rows // tiling.tile.rows)), 1
+    wanted = ceil_div(units, planner.share(units, tiling.tile_cycles(depth), each_thread))
+    blocks, parts = ceil_div(tiles, most_tiles), 1
     if groups * blocks < wanted:
         # Tasks that share rows each read those pixels, and tasks that share panels each read those weights.
         if tiling.rows >= tiling.columns:
@@ -112,20 +159,20 @@ def split_into_tasks(
         blocks = min(tiles, max(blocks, ceil_div(wanted, groups * parts)))
     if wanted > 1 and groups * blocks * parts % threads:
         if parts > 1 or tiling.rows < tiling.columns:
-            parts = min(panels, ceil_div(parts, threads) * threads)
+            parts = min(panels, round_up(parts, threads))
         else:
-            blocks = ceil_div(blocks, threads) * threads
-    block, each = ceil_div(tiles, blocks), ceil_div(panels, parts)
-    return Tasks(groups * ceil_div(tiles, block) * ceil_div(panels, each), block * tiling.tile.rows, each)
+            blocks = round_up(blocks, threads)
+    return blocks, parts
 
 
 def rows_in_cache(target: Target, row_bytes: int) -> int:
     """The rows of a block. Every panel passes over its pixels, so they take a quarter of L2 at most."""
-    return max(24, min(target.l2_bytes // 4 // max(row_bytes, 1), 256))
+    return max(24, min(target.l2_bytes // 4 // max(typical(row_bytes), 1), 256))
 
 
 def streams_input(target: Target, tiling: Tiling, depth: int) -> bool:
     """Whether a kernel should fetch its input ahead, and not its weights, which stay in L2 from block to block."""
     # The input is to the weights as the rows are to the columns, and only one of them can be fetched.
-    weight_bytes = depth * tiling.columns * tiling.dtype.itemsize
-    return tiling.rows > 2 * tiling.columns and weight_bytes <= target.l2_bytes // 2
+    rows, columns = typical(tiling.rows), typical(tiling.columns)
+    weight_bytes = typical(depth) * columns * tiling.arithmetic.types.weights.itemsize
+    return rows > 2 * columns and weight_bytes <= target.l2_bytes // 2

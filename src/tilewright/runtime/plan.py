@@ -41,6 +41,8 @@ class Step:
     """The share of its constant weights that are zero."""
     gain: float = 1.0
     """How many times as fast skipping them is as the best dense algorithm, by the selector's estimates."""
+    precision: str = ""
+    """The type of the weights that its products really multiply, such as float32, int16 or int8."""
     is_host: bool = False
     seconds: float = 0.0
     kernels: list[str] = field(default_factory=list)

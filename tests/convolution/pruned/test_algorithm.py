@@ -10,7 +10,8 @@ from tests import reference
 from tests.convolution.pruned.weights import pruned
 from tests.reference import assert_close, random
 from tilewright import sparse
-from tilewright.convolution.geometry import Problem, slide
+from tilewright.convolution.geometry import slide
+from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.algorithm import Pruned
 from tilewright.convolution.pruned.weights import pattern_of
 from tilewright.jit.target import AVX512, NEON, current_target

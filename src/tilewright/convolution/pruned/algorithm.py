@@ -3,9 +3,9 @@
 import math
 
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
-from tilewright.convolution.geometry import Problem
+from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.weights import HEIGHTS, Cut, even_pieces, listed
-from tilewright.convolution.windows import window_arguments
+from tilewright.convolution.windows import windows_record
 from tilewright.jit import INT64, Target
 from tilewright.kernels.pruned import CORNER, QUAD_BYTES, Strip, pruned
 from tilewright.runtime.memory import ceil_div, round_up
@@ -110,7 +110,7 @@ class Pruned(Algorithm):
             block=planner.scratch((cut.block, width), dtype),
             sums=planner.scratch((each, cut.part, width), dtype),
             **listed(operands.weights, cut)._asdict(),
-            **window_arguments(problem, operands.x, self.zeros(problem.channels)),
+            windows=windows_record(planner, problem, operands),
             **arguments,
         )
 

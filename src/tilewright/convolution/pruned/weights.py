@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.convolution.geometry import Pattern, Problem
+from tilewright.convolution.problem import Pattern, Problem
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import allocate_lasting, ceil_div
 

@@ -1,0 +1,63 @@
+"""Decides which depthwise and pointwise neighbours run as one band, by what that is estimated to save."""
+
+from collections.abc import Sequence
+
+from tilewright.convolution.algorithm import Algorithm, Cost
+from tilewright.convolution.depthwise import Depthwise
+from tilewright.convolution.pointwise import Pointwise
+from tilewright.jit import Target
+
+POINTWISE_PAIR = (Pointwise, Pointwise)
+SEPARABLE = (Depthwise, Pointwise)
+EXPANDING = (Pointwise, Depthwise)
+INVERTED_RESIDUAL = (Pointwise, Depthwise, Pointwise)
+
+# A band passes over its weights once for about this many pixels.
+_PIXELS_IN_PASS = 48
+
+
+def band_length(layers: Sequence[Algorithm]) -> int:
+    """How many of these layers, from the first on, to run as one band; or 0. Each one feeds only the next."""
+    savings = {length: saved_cycles(layers[:length]) for length in (2, 3) if can_be_band(layers[:length], length)}
+    best = max(savings, key=savings.__getitem__, default=0)
+    if not best or savings[best] <= 0:
+        return 0
+    # The second of two pointwise layers may save more as the start of a band of its own.
+    if form_of(layers[:best]) == POINTWISE_PAIR and can_be_band(layers[1:3], 2):
+        if form_of(layers[1:3]) == EXPANDING and saved_cycles(layers[1:3]) >= savings[best]:
+            return 0
+    return best
+
+
+def form_of(layers: Sequence[Algorithm]) -> tuple[type[Algorithm], ...]:
+    return tuple(type(layer) for layer in layers)
+
+
+def can_be_band(layers: Sequence[Algorithm], length: int) -> bool:
+    """Whether there are so many layers, and a kernel that runs them together."""
+    if len(layers) != length or not all(layer.problem.flops for layer in layers):
+        return False
+    if any(isinstance(layer, Pointwise) and not layer.is_matrix for layer in layers):
+        return False
+    if form_of(layers) in (EXPANDING, INVERTED_RESIDUAL):
+        return layers[0].problem.window.rank == 2
+    return form_of(layers) in (POINTWISE_PAIR, SEPARABLE)
+
+
+def saved_cycles(layers: Sequence[Algorithm]) -> float:
+    """A band saves the way of its inner maps to the last cache and back, for the part of them that L2 cannot keep."""
+    target, costs = layers[0].target, [layer.cost() for layer in layers]
+    arithmetic = sum(cost.arithmetic_cycles for cost in costs)
+    weight_bytes = sum(cost.weight_bytes for cost in costs)
+    ends = layers[0].problem.input_bytes + layers[-1].problem.output_bytes
+    spilled = sum(2 * _beyond_l2(layer.problem.output_bytes, target) for layer in layers[:-1])
+    apart = Cost(target, arithmetic, weight_bytes, ends + spilled)
+
+    passes = layers[-1].problem.pixels // _PIXELS_IN_PASS
+    read_again = passes * weight_bytes if weight_bytes > target.l2_bytes // 2 else 0
+    together = Cost(target, arithmetic * (1 + target.timings.band_overhead), weight_bytes, ends + read_again)
+    return apart.cycles - together.cycles
+
+
+def _beyond_l2(size: int, target: Target) -> int:
+    return max(size - target.l2_bytes, 0)

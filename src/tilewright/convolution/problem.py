@@ -1,0 +1,117 @@
+"""A convolution as the selector sees it: its sizes, its types, and what is known about its weights."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.convolution.geometry import Window
+from tilewright.jit import FLOAT32
+from tilewright.jit.products import OperandTypes
+from tilewright.routines.arithmetic import Arithmetic
+from tilewright.runtime.array import Shape
+from tilewright.runtime.sizes import typical
+from tilewright.support.forking import cached_property
+
+
+class Pattern(NamedTuple):
+    """How many of a layer's weights are not zero."""
+
+    size: int
+    blocks: Shape
+    """The blocks of 1, 2 and 4 neighbouring output channels that hold such a weight."""
+
+    @property
+    def zeros(self) -> float:
+        return 1 - self.blocks[0] / self.size if self.size else 0.0
+
+
+class Levels(NamedTuple):
+    """What is known about a quantised problem, whose input is uint8 with a zero point."""
+
+    has_wide_weights: bool
+    """Whether the weights are int16, because they no longer fit int8 once their zero point is subtracted."""
+    has_small_weights: bool
+    has_large_pixels: bool
+    """These two are as in `Arithmetic`."""
+    needs_exact_sums: bool
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A convolution, apart from its data and layout. The channel counts are those of one group."""
+
+    dtype: np.dtype
+    """That of the input."""
+    batch: int
+    groups: int
+    channels: int
+    out_channels: int
+    window: Window
+    interleaved: bool = False
+    """Whether it is one phase of a transposed convolution, whose pixels lie between those of the others."""
+    pattern: Pattern | None = None
+    """Known only for constant weights that have zeros."""
+    levels: Levels | None = None
+    may_round: bool = False
+    """Whether its floats may be rounded to int16, as `precision="fast"` allows."""
+    has_constant_weights: bool = True
+    """If not, they are packed in every run."""
+    types: OperandTypes | None = None
+    """The integers that are multiplied, which the selector fills in for each candidate. None stands for floats."""
+
+    @cached_property
+    def pixels(self) -> int:
+        return self.batch * math.prod(self.window.out_size)
+
+    @cached_property
+    def depth(self) -> int:
+        """The products in one sum."""
+        return self.channels * math.prod(self.window.taps)
+
+    @property
+    def float_type(self) -> np.dtype:
+        """The type of its products, unless those are integers."""
+        return FLOAT32 if self.levels else self.dtype
+
+    @cached_property
+    def arithmetic(self) -> Arithmetic:
+        if self.types is None:
+            return Arithmetic.plain(self.float_type)
+        if self.levels is None or self.types.terms == 2:
+            return Arithmetic(self.dtype, self.types)
+        return Arithmetic(self.dtype, self.types, self.levels.has_small_weights, self.levels.has_large_pixels)
+
+    @property
+    def is_delicate(self) -> bool:
+        """Whether it is a wide 1-D layer. The vocoder of a speech model magnifies their errors a hundredfold."""
+        return self.window.rank == 1 and self.channels > 128 and self.dtype.itemsize == 4
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.pixels * self.groups * self.out_channels * self.depth
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.groups * self.out_channels * self.depth * self.arithmetic.types.weights.itemsize
+
+    @property
+    def input_bytes(self) -> int:
+        return self.batch * math.prod(self.window.size) * self.groups * self.channels * self.dtype.itemsize
+
+    @property
+    def output_bytes(self) -> int:
+        """The result of a quantised layer is taken to be requantised."""
+        return self.pixels * self.groups * self.out_channels * self.dtype.itemsize
+
+    @property
+    def data_bytes(self) -> int:
+        return self.input_bytes + self.output_bytes
+
+    def typical(self) -> "Problem":
+        """The problem at the representative of its class of sizes."""
+        batch, groups, channels, out_channels = typical((self.batch, self.groups, self.channels, self.out_channels))
+        return replace(
+            self, batch=batch, groups=groups, channels=channels, out_channels=out_channels, window=self.window.typical()
+        )

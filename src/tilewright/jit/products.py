@@ -1,0 +1,91 @@
+"""The primitive under the register tile: multiply a group of terms, and add them to each lane of a vector of sums."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.jit.builder import Builder
+from tilewright.jit.target import DOT_PRODUCT, VNNI, Target
+from tilewright.jit.value import INT8, INT16, INT32, UINT8, UINT16, Value
+
+
+class OperandTypes(NamedTuple):
+    """The types of a product. Each lane of the sums takes `terms` neighbouring lanes of both operands."""
+
+    pixels: np.dtype
+    weights: np.dtype
+    sums: np.dtype
+    terms: int
+
+    @classmethod
+    def plain(cls, dtype: np.dtype) -> "OperandTypes":
+        return cls(dtype, dtype, dtype, 1)
+
+
+INT16_PRODUCTS = OperandTypes(INT16, INT16, INT32, terms=2)
+BYTE_PRODUCTS = OperandTypes(UINT8, INT8, INT32, terms=4)
+SIGNED_BYTE_PRODUCTS = OperandTypes(INT8, INT8, INT32, terms=4)
+"""ARM's dot product takes no mixed signs."""
+
+LARGEST_SAFE_PIXEL_PAIR = 256
+"""`add_small_byte_products` is exact if two neighbouring pixels add up to no more than this: 256 * -128 = -2**15."""
+LARGEST_SAFE_WEIGHT_PAIR = 128
+"""It is also exact if two neighbouring weights of one sign add up to no more than this: 255 * 128 < 2**15."""
+
+# By the bytes in a vector.
+_PMADDWD = {16: "llvm.x86.sse2.pmadd.wd", 32: "llvm.x86.avx2.pmadd.wd", 64: "llvm.x86.avx512.pmaddw.d.512"}
+_PMADDUBSW = {32: "llvm.x86.avx2.pmadd.ub.sw", 64: "llvm.x86.avx512.pmaddubs.w.512"}
+_VNNI_FEATURE = {32: "avxvnni", 64: "avx512vnni"}
+
+
+def byte_products(target: Target) -> OperandTypes:
+    """The types in which this target multiplies bytes."""
+    return SIGNED_BYTE_PRODUCTS if DOT_PRODUCT in target.features else BYTE_PRODUCTS
+
+
+def may_saturate(target: Target) -> bool:
+    """Whether the fast way to multiply bytes here is `add_small_byte_products`."""
+    return target.is_x86 and target.vector_bytes in _PMADDUBSW and VNNI not in target.features
+
+
+def add_products(k: Builder, sums: Value, pixels: Value, weights: Value) -> Value:
+    """sums[i] + the sum over t of pixels[i * terms + t] * weights[i * terms + t]. Integer products are exact."""
+    terms = weights.lanes // sums.lanes
+    if terms == 1:
+        return k.fma(pixels, weights, sums)
+    if VNNI in k.target.features and pixels.dtype != INT8:
+        return _vnni(k, "vpdpwssd" if terms == 2 else "vpdpbusd", sums, pixels, weights)
+    if DOT_PRODUCT in k.target.features and pixels.dtype == INT8:
+        k.features.add("dotprod")
+        return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", [sums, pixels, weights], INT32, sums.lanes)
+    if k.target.is_x86 and terms == 2:
+        return sums + k.call(_PMADDWD[k.target.vector_bytes], [pixels, weights], INT32, sums.lanes)
+    # The plain form, which any CPU runs: the even terms and then the odd ones, in integers of twice the size.
+    for pixel_half, weight_half in zip(_even_and_odd(pixels), _even_and_odd(weights)):
+        sums = add_products(k, sums, pixel_half, weight_half)
+    return sums
+
+
+def add_small_byte_products(k: Builder, sums: Value, pixels: Value, weights: Value) -> Value:
+    """`add_products` by x86's `vpmaddubsw`, which saturates unless the pixels or the weights are small."""
+    pairs = saturated_pairs(k, pixels, weights)
+    return add_products(k, sums, pairs, pairs.like(1))
+
+
+def saturated_pairs(k: Builder, unsigned: Value, signed: Value) -> Value:
+    """unsigned[2i] * signed[2i] + unsigned[2i + 1] * signed[2i + 1], clamped to int16. Only where `may_saturate`."""
+    return k.call(_PMADDUBSW[k.target.vector_bytes], [unsigned, signed], INT16, unsigned.lanes // 2)
+
+
+def _vnni(k: Builder, instruction: str, sums: Value, pixels: Value, weights: Value) -> Value:
+    size = k.target.vector_bytes
+    k.features.add(_VNNI_FEATURE[size])
+    operands = [sums, pixels.reinterpret(INT32), weights.reinterpret(INT32)]
+    return k.call(f"llvm.x86.avx512.{instruction}.{8 * size}", operands, INT32, sums.lanes)
+
+
+def _even_and_odd(vector: Value) -> tuple[Value, Value]:
+    """The even lanes and the odd lanes, each as signed integers of twice the size."""
+    bits, wide = 8 * vector.dtype.itemsize, INT16 if vector.dtype.itemsize == 1 else INT32
+    pairs = vector.reinterpret(UINT16 if vector.dtype == UINT8 else wide)
+    return ((pairs << bits) >> bits).astype(wide), (pairs >> bits).astype(wide)

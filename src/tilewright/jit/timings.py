@@ -1,0 +1,70 @@
+"""The speeds that were fitted to CPUs. Cost estimates and prefetch distances read them from a `Target`."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Times are in cycles. The defaults were fitted on Zen 3 and Zen 5."""
+
+    # The core
+
+    multiply_adds: float = 2
+    """Vector multiply-adds of floats in one cycle."""
+    multiply_add_latency: int = 4
+    loads_per_cycle: float = 2
+    int16_cycles: float = 2.5
+    byte_cycles: float = 6
+    """To add two int16 products, or four of bytes, to each lane of a vector. The defaults are for the plain form."""
+
+    # Memory
+
+    memory_bytes_per_cycle: float = 6
+    """One core streams about 20 GB/s from memory, at about 3 GHz."""
+    last_cache_bytes_per_cycle: float = 20
+    """The maps between layers, and weights that are read again, mostly come from the last cache."""
+    cached_weight_bytes: int = 20 << 20
+    """Weights up to this size stay in the last cache when a layer runs alone, but seldom inside a network."""
+    l2_cycles_per_line: float = 2.5
+    """A deep panel outgrows L1, so each tile reads it from L2. On 16 rows, 8x2 tiles were 22% faster than 4x4."""
+
+    # Turning an input into int16: to start a row, and for each vector of it.
+
+    scaling_row_cycles: float = 16
+    scaling_vector_cycles: float = 3.5
+    widening_row_cycles: float = 4
+    widening_vector_cycles: float = 0.8
+
+    byte_to_float_cycles: float = 1.2
+    """To turn a vector of bytes into floats, less their zero point."""
+
+    # direct and im2col
+
+    tap_cycles: float = 1.5
+    """To find where one row of a tile reads one run of taps. It was fitted to layers of one input channel."""
+    gather_pixel_cycles: float = 10
+    gather_run_cycles: float = 4
+    gather_vector_cycles: float = 2
+    """For im2col to set up one pixel, to start one run of taps, and to copy one vector."""
+
+    # depthwise and bands
+
+    depthwise_tile_cycles: float = 20
+    depthwise_line_cycles: float = 3
+    depthwise_load_cycles: float = 1.4
+    """To start and store one tile, to start one line of taps, and to test and load one vector of input."""
+    band_overhead: float = 0.01
+    """The share by which a band's shorter loops slow its arithmetic. Bands of up to three times L2 seldom gained."""
+
+    # Winograd
+
+    winograd_point_cycles: float = 1.2
+    winograd_spill_cycles: float = 0.1
+    """To transform one vector of one point: its load and store, and a part for each point of the patch."""
+    winograd_set_up_vectors: float = 1.5
+    """Finding a patch's pixels, and testing them against the padding, takes as long as this many more vectors."""
+    winograd_sweep_channels: int = 64
+    """Transforming back 64 channels at a time, and not 16, was 5% faster. More gained nothing."""
+    winograd_input_lead: int = 2
+    winograd_output_lead: int = 1
+    """Fetching pixels this many patches ahead made layers whose maps outgrow L2 20 to 30% faster."""

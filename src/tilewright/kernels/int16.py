@@ -1,0 +1,70 @@
+"""Turns rows of pixels into int16 operands, in a task's scratch: bytes are widened, and floats are scaled.
+
+A row of floats is scaled to a Euclidean length of `PIXEL_LENGTH`, and a filter to at most `FILTER_LENGTH`. By
+Cauchy-Schwarz no sum of their products then passes 2**31, whatever the data. A row's step is what one unit stands for.
+"""
+
+from tilewright.jit import FLOAT32, INT16, INT32, Builder, Index, Status, Value, View
+from tilewright.kernels.loops import whole_and_ragged
+
+PIXEL_LENGTH, FILTER_LENGTH = 32_700, 65_400
+MOST_SCALED_TERMS = 1 << 14
+"""Rounding adds at most sqrt(terms) / 2 = 64 to each length, and 32,764 * 65,464 < 2**31."""
+
+# A squared length outside this range has lost digits or overflowed.
+_LEAST_SQUARE, _MOST_SQUARE = 1e-30, 1e36
+# Adding this leaves a float32 with no fraction, and with its integer in the low bits.
+_ROUNDER = 1.5 * 2**23
+
+
+def rounded_product(k: Builder, values: Value, factor: Value | float) -> Value:
+    """values * factor, rounded to the nearest integer. It is in the low 16 bits of each int32."""
+    return k.fma(values, factor, _ROUNDER).reinterpret(INT32)
+
+
+def widen_rows(k: Builder, rows: View, count: Value, zero_point: Value, out: View) -> None:
+    """out[row, :] = rows[row, :] - zero_point. The rows of `out` have room for whole vectors."""
+    lanes = k.target.lanes(INT32)
+    with k.loop(count) as row:
+        for strip_loop in whole_and_ragged(k, k.index(rows.shape[1]), lanes):
+            with strip_loop as (c, valid):
+                levels = rows.vector(row, c, count=valid, lanes=lanes)
+                out.store(row, c, value=levels.astype(INT16) - zero_point.astype(INT16))
+
+
+def scale_rows(k: Builder, rows: View, count: Index, balance: View, out: View, steps: View) -> None:
+    """out[row, c] * steps[row] = rows[row, c] * balance[c], to the nearest step.
+
+    A row that holds NaN or infinity, or whose length float32 cannot hold, stops the run. It is repeated in float32.
+    """
+    depth, lanes = k.index(balance.shape[0]), k.target.lanes(FLOAT32)
+    with k.loop(count) as row:
+        square = _squared_length(k, rows[row], balance)
+        k.fail_if(~(square <= _MOST_SQUARE), Status.NOT_FINITE)
+        with k.when(square < _LEAST_SQUARE):
+            k.fail_if(~_is_zero(k, rows[row], depth), Status.NOT_FINITE)
+        steps.store(row, value=k.intrinsic("sqrt", k.maximum(square, _LEAST_SQUARE)) * (1 / PIXEL_LENGTH))
+    # In a loop of their own, the roundings do not wait for each row's square root.
+    with k.loop(count) as row:
+        factor = (1.0 / steps.load(row)).splat(lanes)
+        for strip_loop in whole_and_ragged(k, depth, lanes):
+            with strip_loop as (c, valid):
+                balanced = rows.vector(row, c, count=valid) * balance.vector(c, count=valid)
+                out.store(row, c, value=rounded_product(k, balanced, factor).astype(INT16))
+
+
+def _squared_length(k: Builder, line: View, balance: View) -> Value:
+    lanes = k.target.lanes(FLOAT32)
+    squares = k.variable(k.zeros(FLOAT32))
+    for strip_loop in whole_and_ragged(k, k.index(balance.shape[0]), lanes):
+        with strip_loop as (c, valid):
+            balanced = line.vector(c, count=valid) * balance.vector(c, count=valid)
+            squares.value = k.fma(balanced, balanced, squares.value)
+    return k.sum_of_lanes(squares.value)
+
+
+def _is_zero(k: Builder, line: View, depth: Value) -> Value:
+    is_zero = k.variable(k.zeros(FLOAT32).equals(0))
+    with k.loop(0, depth, k.target.lanes(FLOAT32)) as c:
+        is_zero.value &= line.vector(c, count=depth - c).equals(0)
+    return k.all(is_zero.value)

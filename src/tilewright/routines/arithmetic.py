@@ -1,0 +1,68 @@
+"""In which types a product is computed, and what each choice costs."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.jit import FLOAT32, INT32, Target, products
+from tilewright.jit.products import INT16_PRODUCTS, OperandTypes
+from tilewright.runtime.memory import ceil_div
+
+# `GuardedSums` on a part that it has to widen takes 116 operations of a 6x4 tile, and not 72.
+_WIDENED_SLOWDOWN = 1.6
+# Its test of the pixels, and the few parts that fail it even after a ReLU.
+_GUARDED_SLOWDOWN = 1.06
+
+
+class Arithmetic(NamedTuple):
+    """The type of the pixels in memory, and the types that the register tile multiplies."""
+
+    dtype: np.dtype
+    types: OperandTypes
+    has_small_weights: bool = False
+    """Whether no pair of weights can saturate a product of bytes."""
+    has_large_pixels: bool = False
+    """Whether bytes often lie in the upper half of their range, as they do around a zero point in the middle."""
+
+    @classmethod
+    def plain(cls, dtype: np.dtype) -> "Arithmetic":
+        return cls(dtype, OperandTypes.plain(dtype))
+
+    @property
+    def name(self) -> str:
+        """As `explain` shows it."""
+        return self.types.weights.name
+
+    @property
+    def converts_pixels(self) -> bool:
+        return self.types == INT16_PRODUCTS
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.converts_pixels and self.dtype == FLOAT32
+
+    def spare_registers(self, target: Target) -> int:
+        """What an inner loop needs beside its sums, weights and pixel: one for a product, and one for a constant."""
+        if self.types.terms == 1 or target.features:
+            return 0
+        return 1 if self.converts_pixels else 2
+
+    def multiply_cycles(self, target: Target) -> float:
+        """The time to add one step's products to one vector of sums."""
+        timings = target.timings
+        if self.types.terms == 1:
+            return 1 / timings.multiply_adds
+        if self.converts_pixels:
+            return timings.int16_cycles
+        if products.may_saturate(target) and not self.has_small_weights:
+            return timings.byte_cycles * (_WIDENED_SLOWDOWN if self.has_large_pixels else _GUARDED_SLOWDOWN)
+        return timings.byte_cycles
+
+    def conversion_cycles(self, target: Target, depth: int) -> float:
+        """The time to turn one row of pixels into operands."""
+        timings, vectors = target.timings, ceil_div(depth, target.lanes(INT32))
+        if self.is_scaled:
+            return timings.scaling_row_cycles + vectors * timings.scaling_vector_cycles
+        if self.converts_pixels:
+            return timings.widening_row_cycles + vectors * timings.widening_vector_cycles
+        return 0

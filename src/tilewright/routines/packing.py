@@ -1,0 +1,118 @@
+"""Packs weights into the panels that the register tile reads, and gives a kernel what converts its pixels."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.jit import FLOAT32, INT16, INT32
+from tilewright.jit.products import INT16_PRODUCTS
+from tilewright.kernels.formula import Formula
+from tilewright.kernels.pack_integers import pack_levels, pack_scaled
+from tilewright.routines.elementwise import apply, copy, fill
+from tilewright.routines.tiling import Tiling
+from tilewright.routines.weight_facts import balance_of
+from tilewright.runtime.array import Array
+from tilewright.runtime.memory import ceil_div, odd_lines, round_up
+from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import is_open, typical
+
+PACKING_CYCLES = 6
+"""To round and pack one vector of weights, which is read twice."""
+
+
+class Panels(NamedTuple):
+    weights: Array
+    """[group, panel, depth, column]. An integer panel is as `kernels.pack_integers` writes it."""
+    balance: Array | None = None
+    """[group, depth]: what scaled weights were divided by, and so what the pixels are multiplied by."""
+
+
+def pack_panels(planner: Planner, weights: Array, out: Array) -> None:
+    """out[group, panel, ..., column] = weights[group, ..., panel * width + column], or 0 past the last column."""
+    (groups, *middle, columns), strides, width = weights.shape, weights.strides, out.shape[-1]
+    # An open number of columns may or may not fill the last panel, so that one is always treated as ragged.
+    whole = ceil_div(columns, width) - 1 if is_open(columns) and columns > 0 else columns // width
+    left = columns - whole * width
+    panels = weights.restrided((groups, whole + 1, *middle, width), (strides[0], width * strides[-1], *strides[1:]))
+    copy(planner, panels.sliced(1, 0, whole), out.sliced(1, 0, whole))
+    if left:
+        ragged, last = out.sliced(1, whole, whole + 1), panels.rank - 1
+        fill(planner, ragged)
+        copy(planner, panels.sliced(1, whole, whole + 1).sliced(last, 0, left), ragged.sliced(last, 0, left))
+
+
+def packed(planner: Planner, weights: Array, width: int) -> Array:
+    """`weights[group, ..., column]` as [group, panel, depth, column], the middle axes making up the depth."""
+    groups, *middle, columns = weights.shape
+    shape = (groups, ceil_div(columns, width), *middle, width)
+    panels = planner.prepare(weights, ("panels", width), shape, lambda planner, out: pack_panels(planner, weights, out))
+    return panels.view((*shape[:2], math.prod(middle), width))
+
+
+def converted(planner: Planner, weights: Array, dtype: np.dtype) -> Array:
+    """The weights in another type, in the arena. Inside `Planner.prepare`, that copy is dropped afterwards."""
+    if weights.dtype == dtype:
+        return weights
+    out = planner.empty(weights.shape, dtype, weights.order)
+    apply(planner, Formula.of("cast", 1, dtype), [weights], out)
+    return out
+
+
+def panels_for(planner: Planner, weights: Array, tiling: Tiling) -> Panels:
+    """`weights[group, ..., channel, column]`, packed in the types that this tiling multiplies."""
+    types, width = tiling.arithmetic.types, tiling.width
+    if types.terms == 1:
+        return Panels(packed(planner, weights, width))
+    groups, *middle, _ = weights.shape
+    depth = math.prod(middle)
+    balance = balance_of(weights, repeats=math.prod(middle[:-1])) if tiling.arithmetic.is_scaled else None
+
+    def pack(planner: Planner, out: Array) -> None:
+        plain = planner.empty((groups, tiling.panels, *middle, width), weights.dtype)
+        pack_panels(planner, weights, plain)
+        plain = plain.view((groups, tiling.panels, depth, width))
+        if balance is None:
+            _call_on_panels(planner, planner.kernel(pack_levels, weights.dtype, types), plain, out)
+        else:
+            round_panels(planner, plain, balance, out, weights.is_constant)
+
+    shape = (groups, tiling.panels, integer_depth(depth, types.terms), width)
+    return Panels(planner.prepare(weights, (types, width), shape, pack, types.weights), balance)
+
+
+def integer_depth(depth: int, terms: int) -> int:
+    """The rows of an integer panel: whole words, and the trailer."""
+    return round_up(depth, terms) + terms
+
+
+def round_panels(planner: Planner, panels: Array, balance: Array, out: Array, is_constant: bool) -> None:
+    """Scale float panels to int16. The range of constant weights was checked before this was chosen."""
+    kernel = planner.kernel(pack_scaled)
+    _call_on_panels(planner, kernel, panels, out, balance=balance, insists_on_digits=not is_constant)
+
+
+def _call_on_panels(planner: Planner, kernel: Any, x: Array, out: Array, **arguments: Any) -> None:
+    groups, panels, depth, width = x.shape
+    each = planner.share(groups * panels, PACKING_CYCLES * typical(depth) * width / planner.target.lanes(INT32))
+    planner.call(kernel, ceil_div(groups * panels, each), x=x, out=out, each=each, **arguments)
+
+
+def conversion(
+    planner: Planner, tiling: Tiling, panels: Panels, zero_point: Array | None, rows: int, depth: int
+) -> dict[str, Array]:
+    """The fields of a kernel's `Conversion`, for blocks of up to `rows` pixels."""
+    fields, lanes = {}, planner.target.lanes(INT32)
+    if zero_point is not None:
+        fields["zero_point"] = zero_point.view((1,))
+    if tiling.arithmetic.types == INT16_PRODUCTS:
+        fields["rows"] = planner.scratch((rows, spread_row(round_up(depth, lanes), INT16)), INT16)
+    if panels.balance is not None:
+        fields["balance"] = panels.balance
+        fields["steps"] = planner.scratch((rows,), FLOAT32)
+    return fields
+
+
+def spread_row(length: int, dtype: np.dtype) -> int:
+    """The distance between rows of scratch. It is an odd number of cache lines, where the length is known."""
+    return length if is_open(length) else odd_lines(length, dtype)

@@ -1,0 +1,91 @@
+"""What the values of constant weights allow. Each fact is found once, and stays with its constant."""
+
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import TypeVar
+
+import numpy as np
+
+from tilewright.jit.products import LARGEST_SAFE_WEIGHT_PAIR
+from tilewright.kernels.int16 import MOST_SCALED_TERMS
+from tilewright.runtime.array import Array
+from tilewright.runtime.sizes import is_open
+
+_Fact = TypeVar("_Fact")
+
+# The longest filter of a layer lies in this range, or the layer stays in float32. Filters that `pack_scaled` finds too
+# small to keep are then under 1e-8 of the longest.
+_LEAST_LENGTH, _MOST_LENGTH = 1e-12, 1e12
+# A filter this much shorter than the longest is noise, and says nothing about the input's channels.
+_NEGLIGIBLE = 1e-8
+# Keeps a balanced pixel's squared length inside float32, where the input is not itself tiny.
+_LEAST_BALANCE = 2.0**-30
+
+
+def is_known(weights: Array) -> bool:
+    """Whether the weights are the same in every run and every plan."""
+    is_lasting = weights.is_constant and not weights.buffer.is_transient
+    return is_lasting and not is_open(*weights.shape, *weights.strides, weights.offset)
+
+
+def has_small_pairs(weights: Array) -> bool:
+    """Whether no two integers, wherever they lie, could add up to more than a product of bytes can take."""
+
+    def find(values: np.ndarray) -> bool:
+        return max(-int(values.min(initial=0)), int(values.max(initial=0))) <= LARGEST_SAFE_WEIGHT_PAIR // 2
+
+    return is_known(weights) and _remembered(weights, "small pairs", find)
+
+
+def can_be_scaled(weights: Array) -> bool:
+    """Whether floats [group, ..., channel, column] suit int16. Those of a run are tested in the run."""
+
+    def find(values: np.ndarray) -> bool:
+        return bool(_LEAST_LENGTH <= _filter_lengths(values).max(initial=0) <= _MOST_LENGTH)
+
+    return not is_known(weights) or _remembered(weights, "can be scaled", find)
+
+
+def balance_of(weights: Array, repeats: int) -> Array:
+    """Factors [group, repeats * channels] that even out the input channels of weights[group, ..., channel, column].
+
+    A pixel's channels share one step, so a channel of small numbers and large weights would lose its digits. Dividing
+    each channel's weights by their length, and multiplying its pixels by that, leaves the products as they were, and
+    makes the rounding error independent of how the model happens to scale its channels.
+    """
+    groups, channels = weights.shape[0], weights.shape[-2]
+    if not is_known(weights):
+        return _ones().restrided((groups, repeats * channels), (0, 1))
+    return _remembered(weights, ("balance", repeats), lambda values: Array.of(np.tile(_balance(values), repeats)))
+
+
+@cache
+def _ones() -> Array:
+    return Array.of(np.ones(MOST_SCALED_TERMS, np.float32))
+
+
+def _balance(values: np.ndarray) -> np.ndarray:
+    lengths = _filter_lengths(values)
+    # Each filter has its own step, so a long one has no more say than a short one.
+    counts = lengths > _NEGLIGIBLE * lengths.max(initial=0)
+    importance = np.divide(1.0, lengths**2, out=np.zeros_like(lengths), where=counts)
+    taps = list(range(3, values.ndim))
+    axes = [0, *taps, 1, 2]
+    squares = np.einsum(values, axes, values, axes, importance, [0, 2], [0, 1], dtype=np.float64)
+    largest = squares.max(axis=1, keepdims=True, initial=np.finfo(np.float64).tiny)
+    return np.maximum(np.sqrt(squares / largest), _LEAST_BALANCE).astype(np.float32)
+
+
+def _filter_lengths(values: np.ndarray) -> np.ndarray:
+    """[group, column]"""
+    axes = list(range(values.ndim))
+    return np.sqrt(np.einsum(values, axes, values, axes, [0, axes[-1]], dtype=np.float64))
+
+
+def _remembered(weights: Array, name: Hashable, find: Callable[[np.ndarray], _Fact]) -> _Fact:
+    key, facts = (weights.dtype, weights.shape, weights.strides, weights.offset, name), weights.buffer.facts
+    if key not in facts:
+        with np.errstate(all="ignore"):
+            facts[key] = find(weights.numpy())
+    fact: _Fact = facts[key]
+    return fact

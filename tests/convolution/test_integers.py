@@ -1,0 +1,133 @@
+"""The integer kernels, each forced in each of its types, against exact sums."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests import reference
+from tilewright.convolution.algorithm import Operands
+from tilewright.convolution.describing import Quantisation, described
+from tilewright.convolution.geometry import slide
+from tilewright.convolution.problem import Problem
+from tilewright.convolution.selector import ALGORITHMS, select
+from tilewright.jit import FLOAT32, INT32, UINT8, current_target
+from tilewright.jit.products import BYTE_PRODUCTS, INT16_PRODUCTS, SIGNED_BYTE_PRODUCTS
+from tilewright.jit.target import AVX2, AVX512, VNNI
+from tilewright.kernels.formula import Formula
+from tilewright.routines.tail import Tail
+from tilewright.runtime.array import Array, dense_strides
+from tilewright.runtime.plan import Workspace
+from tilewright.runtime.planner import Planner, Settings
+
+TYPES = {"bytes": BYTE_PRODUCTS, "signed bytes": SIGNED_BYTE_PRODUCTS, "int16": INT16_PRODUCTS, "floats": None}
+
+
+def levels(*shape, dtype=np.uint8, seed=0):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(seed).integers(limits.min, limits.max, shape, dtype, endpoint=True)
+
+
+def problem_of(x, weights, zero_point, target, groups=1, stride=1, padding=0, sums=INT32):
+    """`x` is channels-last, and `weights` are [group, *taps, channel, out channel]."""
+    pads = (padding,) * 2
+    window = slide(x.shape[1:-1], weights.shape[1:-2], (stride,) * 2, None, pads, pads)
+    problem = Problem(UINT8, len(x), groups, *weights.shape[-2:], window)
+    quantisation = Quantisation(Array.of(np.array(zero_point, np.uint8)), sums)
+    return described(problem, Array.of(weights), Settings(2, target=target), "auto", quantisation)
+
+
+def convolve(name, types, x, weights, zero_point, target, sums=INT32, **window):
+    problem = replace(problem_of(x, weights, zero_point, target, len(weights), sums=sums, **window), types=TYPES[types])
+    out = np.full((len(x), *problem.window.out_size, len(weights) * weights.shape[-1]), -1, sums)
+    planner = Planner(Settings(2, target=target))
+    source, result = planner.port(x.shape, x.dtype), planner.port(out.shape, out.dtype)
+    tail, zero = Tail(Formula.of("cast", 1, sums)), Array.of(np.array(zero_point, np.uint8))
+    operands = Operands(source, Array.of(weights), result, tail, 0, dense_strides(out.shape[:-1]), zero)
+    ALGORITHMS[name](problem, target).lower(planner, operands)
+    planner.finish().run([x, out], Workspace())
+    return out
+
+
+def exact_sums(x, weights, zero_point, **window):
+    """float64 holds them all. The padding is zero once the zero point is subtracted."""
+    groups, *taps, channels, _ = weights.shape
+    filters = np.moveaxis(weights, (-1, -2), (1, 2)).reshape(-1, channels, *taps)
+    sums = reference.conv(np.moveaxis(x, -1, 1) - float(zero_point), filters, None, groups=groups, **window)
+    return np.moveaxis(sums, 1, -1)
+
+
+def check(name, types, x, weights, zero_point, target, **window):
+    result = convolve(name, types, x, weights, zero_point, target, **window)
+    np.testing.assert_array_equal(result, exact_sums(x, weights, zero_point, **window))
+
+
+FORMS = [("pointwise", "bytes"), ("pointwise", "int16"), ("direct", "bytes"), ("im2col", "bytes"), ("im2col", "int16")]
+
+
+@pytest.mark.parametrize(("name", "types"), FORMS)
+def test_sums_are_exact_with_extreme_levels_ragged_channels_and_padding(target, name, types):
+    taps, padding = ((1, 1), 0) if name == "pointwise" else ((3, 3), 2)
+    in_place = types == "bytes" and name != "im2col"
+    for channels, zero_point in zip((4, 20, 132) if in_place else (1, 19, 131), (0, 255, 97)):
+        x, weights = levels(2, 5, 7, channels), levels(1, *taps, channels, 29, dtype=np.int8)
+        check(name, types, x, weights, zero_point, target, padding=padding)
+        # Every product is 255 x 127 or 255 x -128, and any pair of them overflows 16 bits.
+        weights[...] = np.where(np.arange(29) % 2, 127, -128)
+        check(name, types, np.full_like(x, 255), weights, zero_point, target, padding=padding)
+
+
+def test_one_large_pair_among_small_pixels_is_found_wherever_it_lies(target):
+    depth, weights = 300, np.full((1, 1, 1, 300, 29), -128, np.int8)
+    # Each image has it in another place, and each is several tiles long.
+    x = np.full((depth // 2, 4, 5, depth), 128, np.uint8)
+    x[np.arange(depth // 2), np.arange(depth // 2) % 4, 2, np.arange(1, depth, 2)] = 129
+    check("pointwise", "bytes", x, weights, 3, target)
+
+
+def test_small_weights_need_no_guard(target):
+    weights = np.where(levels(1, 1, 1, 36, 29) % 2, 64, -64).astype(np.int8)
+    assert problem_of(levels(1, 9, 9, 36), weights, 0, target).levels.has_small_weights
+    check("pointwise", "bytes", np.full((1, 9, 9, 36), 255, np.uint8), weights, 0, target)
+
+
+def test_the_signed_form_of_arm_gives_the_same_sums():
+    x, weights = levels(1, 9, 9, 20), levels(1, 3, 3, 20, 29, dtype=np.int8)
+    check("direct", "signed bytes", x, weights, 41, current_target(), padding=1)
+
+
+def test_weights_that_outgrow_int8_and_groups():
+    weights = levels(3, 3, 3, 7, 5).astype(np.int16) - 255 * (levels(3, 1, 1, 1, 5, seed=1) % 2)
+    check("im2col", "int16", levels(2, 9, 8, 21), weights, 200, current_target(), padding=1, stride=2)
+
+
+@pytest.mark.parametrize(("channels", "out_channels"), [(1, 1), (3, 2)])
+def test_depthwise_sums_are_exact(target, channels, out_channels):
+    x, weights = levels(2, 6, 11, 19 * channels), levels(19, 3, 3, channels, out_channels, dtype=np.int8)
+    check("depthwise", "floats", x, weights, 131, target, padding=2)
+    check("depthwise", "floats", np.full_like(x, 255), np.full_like(weights, -128), 0, target, padding=2)
+
+
+@pytest.mark.parametrize(("types", "tolerance"), [("floats", 2e-5), ("int16", 1e-3)])
+def test_winograd_is_well_within_a_step_of_a_requantised_result(target, types, tolerance):
+    x, weights = levels(2, 9, 14, 38), levels(1, 3, 3, 38, 29, dtype=np.int8)
+    result = convolve("winograd4", types, x, weights, 113, target, sums=FLOAT32, padding=1)
+    reference.assert_close(result, exact_sums(x, weights, 113, padding=1), tolerance)
+
+
+def chosen(target, taps=3, zero_point=0, sums=FLOAT32, exact=False, channels=128):
+    x, weights = levels(1, 56, 56, channels), levels(1, taps, taps, channels, 128, dtype=np.int8)
+    choice = select(problem_of(x, weights, zero_point, target, sums=sums), target, "auto", exact)
+    return choice.name, choice.algorithm.problem.arithmetic.name
+
+
+def test_the_selector_follows_the_cpu_and_the_data():
+    assert chosen(AVX2) == ("winograd4", "int16")
+    assert chosen(AVX2, taps=1) == ("pointwise", "int8")
+    # Around a zero point in the middle, most tiles would have to be widened.
+    assert chosen(AVX512, taps=1, zero_point=128) == ("pointwise", "int16")
+    assert chosen(AVX512.with_feature(VNNI), taps=1, zero_point=128) == ("pointwise", "int8")
+
+
+def test_sums_that_must_be_exact_are_never_transformed():
+    assert chosen(AVX2, sums=INT32) == chosen(AVX2, exact=True) == ("direct", "int8")

@@ -26,7 +26,8 @@ def normalise_rows(k: Builder, dtype: np.dtype, centred: bool, epsilon: float, e
         variances.store(row, 0, value=variance)
         if out:
             rounded, remainder = _split(mean, dtype)
-            factor = 1.0 / k.intrinsic("sqrt", variance.astype(dtype) + epsilon)
+            # The factor's error moves a whole row one way, so it is rounded only once.
+            factor = (1.0 / k.intrinsic("sqrt", variance + epsilon)).astype(dtype)
             for strip_loop in whole_and_ragged(k, length, lanes):
                 with strip_loop as (at, count):
                     value = x.vector(row, at, count=count)

@@ -92,7 +92,7 @@ class Network:
         weight = self.normal((classes, self.channels[x]), self.channels[x] ** -0.5)
         return self.op("Gemm", features, weight, self.normal(classes, 0.1), channels=classes, transB=1)
 
-    def serialize(self, output: str) -> bytes:
+    def serialize(self, output: str, opset: int = 17) -> bytes:
         graph = helper.make_graph(
             self._nodes,
             "net",
@@ -100,7 +100,9 @@ class Network:
             [helper.make_tensor_value_info(output, TensorProto.FLOAT, None)],
             self._weights,
         )
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8).SerializeToString()
+        return helper.make_model(
+            graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8
+        ).SerializeToString()
 
     def _activate(self, x: str, activation: str) -> str:
         """Write the activation as exporters do: ONNX has no single op for ReLU6 or SiLU at this opset."""

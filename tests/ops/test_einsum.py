@@ -31,12 +31,12 @@ def einsum(equation, count):
         ("ij,jk->ik", [(3, 0), (0, 2)]),
     ],
 )
-@pytest.mark.parametrize("is_first_constant", [False, True])
-def test_equations(equation, shapes, is_first_constant):
+@pytest.mark.parametrize("constants", ["", "a", "abcd"])
+def test_equations(equation, shapes, constants):
     arrays = {name: random(*shape, seed=seed) for seed, (name, shape) in enumerate(zip("abcd", shapes))}
     expected = np.einsum(equation, *(x.astype(np.float64) for x in arrays.values()))
-    constants = {"a": arrays.pop("a")} if is_first_constant else {}
-    assert_close(run(einsum(equation, len(shapes)), arrays, constants), expected)
+    weights = {name: arrays.pop(name) for name in constants if name in arrays}
+    assert_close(run(einsum(equation, len(shapes)), arrays, weights), expected)
 
 
 def test_a_chain_is_multiplied_in_the_cheap_order():

@@ -10,7 +10,7 @@ from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import FLOATS, NUMBERS, common_type, integers
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.ops.warping import check_image
-from tilewright.routines.elementwise import apply, as_rows, copy, fill, reshaped, with_rows
+from tilewright.routines.elementwise import apply, as_rows, copy, reshaped, with_rows
 from tilewright.routines.matmul import multiply
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape, channels_last
@@ -184,7 +184,6 @@ class Col2Im(Sliding, kind="Col2Im"):
         phases = blocks.strides[-1] if blocks.grid[-1] > 1 else 1
         width = ceil_div(blocks.padded[-1], phases)
         sums = planner.empty((planes, *blocks.padded[:-1], phases, width), x.dtype)
-        fill(planner, sums)
         each = planner.share(planes, typical(taps * x.shape[2]) / 2)
         planner.call(
             planner.kernel(col2im, x.dtype, len(image)),

@@ -4,9 +4,11 @@ import math
 import re
 from collections.abc import Collection, Sequence
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tilewright.errors import InvalidArgumentError
+import numpy as np
+
+from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.kernels.formula import Formula
 from tilewright.ops.checks import NUMBERS, common_type
 from tilewright.ops.operator import Operator, Site, Spec
@@ -22,6 +24,8 @@ _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 _EQUATION = re.compile(rf"({_TERM}(?:,{_TERM})*)(?:->({_TERM}))?")
 # Choosing the order of the products takes time with the cube of their number.
 _MOST_OPERANDS = 32
+# NumPy, which folds constants, has a letter for each.
+_MOST_LABELS = 52
 
 Labels = Sequence[str]
 """One for each axis: a letter, or the distance of an axis of the ellipsis from its end."""
@@ -33,7 +37,7 @@ class Einsum(Operator, kind="Einsum"):
     def __post_init__(self) -> None:
         terms, _ = _parse(self.equation)
         if len(terms) > _MOST_OPERANDS:
-            raise InvalidArgumentError(f"it has {len(terms)} operands, but the most is {_MOST_OPERANDS}.")
+            raise UnsupportedError(f"it has {len(terms)} operands, but the most is {_MOST_OPERANDS}.")
 
     def infer(self, first: Spec, *others: Spec) -> Spec:
         inputs = (first, *others)
@@ -48,6 +52,8 @@ class Einsum(Operator, kind="Einsum"):
                         f"they give {label if label.isalpha() else 'the ellipsis'} two sizes."
                     )
                 sizes[label] = size if known == 1 else known
+        if len(sizes) > _MOST_LABELS:
+            raise UnsupportedError(f"it has {len(sizes)} distinct axes, but the most is {_MOST_LABELS}.")
         return Spec(common_type(NUMBERS, *inputs), tuple(sizes[label] for label in result))
 
     def lower(self, site: Site, *inputs: Array) -> Array:
@@ -64,6 +70,15 @@ class Einsum(Operator, kind="Einsum"):
             a, b = a.summed(planner, needed.union(b.labels)), b.summed(planner, needed.union(a.labels))
             operands.insert(0, _contract(planner, a, b, needed))
         return operands[0].summed(planner, result).arranged(result)
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        labels, result = self._labels([x.ndim for x in inputs])
+        numbers = {label: number for number, label in enumerate(sorted(set().union(*labels)))}
+        arguments: list[Any] = []
+        for x, own in zip(inputs, labels):
+            # NumPy sums one term at a time, which float32 would not bear.
+            arguments += [x.astype(np.float64) if x.dtype.kind == "f" else x, [numbers[label] for label in own]]
+        return np.asarray(np.einsum(*arguments, [numbers[label] for label in result], optimize=True), inputs[0].dtype)
 
     def _labels(self, ranks: Sequence[int]) -> tuple[list[Labels], Labels]:
         """The labels of each input, and of the result."""

@@ -12,6 +12,7 @@ from tilewright.routines.elementwise import apply, copy, fill
 from tilewright.routines.fourier import LONGEST, inverse_transform, transform
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import typical
 
 _MULTIPLY = Formula.of("multiply", 2)
 
@@ -43,7 +44,8 @@ class DFT(Operator, kind="DFT"):
         else:
             _load(planner, signals, None, planes)
         result = _transformed(planner, planes, self.inverse)
-        return result.sliced(0, 0, shape[-1]).sliced(1, 0, shape[along]).transposed(inverse(order))
+        kept = result.sliced(0, 0, shape[-1]).sliced(1, 0, shape[along])
+        return _parts_side_by_side(planner, kept).transposed(inverse(order))
 
     def _axis_and_length(self, x: Spec, length: Spec | None, axis: Spec | None) -> tuple[int, int]:
         along = axis_of(-2 if axis is None else _integer(axis, "axis"), x.rank)
@@ -92,7 +94,8 @@ class STFT(Operator, kind="STFT"):
         framed = signal.restrided((signal.shape[2], points, batch, frames), (by_part, by_time, by_batch, by_time * hop))
         planes = planner.empty((2, points, batch, frames), signal.dtype)
         _load(planner, framed, None if window is None else window.view((points, 1, 1)), planes)
-        return _transformed(planner, planes, False).sliced(1, 0, frequencies).transposed((2, 3, 1, 0))
+        kept = _transformed(planner, planes, False).sliced(1, 0, frequencies)
+        return _parts_side_by_side(planner, kept).transposed((2, 3, 1, 0))
 
     def _shape(self, signal: Spec) -> tuple[int, ...]:
         """PyTorch's exporter leaves out a real signal's last axis, which ONNX Runtime accepts."""
@@ -161,13 +164,25 @@ def _checked_length(points: int) -> int:
 def _load(planner: Planner, signals: Array, weights: Array | None, planes: Array) -> None:
     """planes = signals * weights, as [part, point, ...]. Surplus points are dropped, and what is missing is 0."""
     parts, points = signals.shape[0], min(signals.shape[1], planes.shape[1])
-    given, out = signals.sliced(1, 0, points), planes.sliced(0, 0, parts)
+    given, out = _parts_side_by_side(planner, signals.sliced(1, 0, points)), planes.sliced(0, 0, parts)
     if weights is None:
         copy(planner, given, out.sliced(1, 0, points))
     else:
         apply(planner, _MULTIPLY, [given, weights], out.sliced(1, 0, points))
     fill(planner, out.sliced(1, points, planes.shape[1]))
     fill(planner, planes.sliced(0, parts, 2))
+
+
+def _parts_side_by_side(planner: Planner, x: Array) -> Array:
+    """x[part, point, ...] laid out as [point, part, ...], a stop between planes and interleaved parts.
+
+    A direct copy between those two would transpose two columns at a time. From here it is one wide transposition.
+    """
+    if x.shape[0] == 1 or typical(math.prod(x.shape[2:])) < planner.target.lanes(x.dtype):
+        return x
+    out = planner.empty(x.shape, x.dtype, (1, 0, *range(2, x.rank)))
+    copy(planner, x, out)
+    return out
 
 
 def _transformed(planner: Planner, planes: Array, is_inverse: bool) -> Array:

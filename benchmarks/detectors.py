@@ -1,0 +1,74 @@
+"""Two detectors that sample their maps at learned places, with seeded weights: RT-DETR and a deformable CenterNet."""
+
+import io
+import warnings
+
+import numpy as np
+
+from benchmarks.network import Network
+
+
+def rt_detr(side: int = 640, width: int = 64, queries: int = 300, decoder_layers: int = 3) -> bytes:
+    """Exported from transformers. The defaults are those of RT-DETR-R18."""
+    import torch
+    from transformers import RTDetrConfig, RTDetrForObjectDetection, RTDetrResNetConfig
+
+    from benchmarks.torch_models import seeded
+
+    widths, hidden = [width << stage for stage in range(4)], 4 * width
+    backbone = RTDetrResNetConfig(
+        embedding_size=width, hidden_sizes=widths, depths=[2] * 4, layer_type="basic", out_indices=[2, 3, 4]
+    )
+    config = RTDetrConfig(
+        backbone_config=backbone,
+        encoder_in_channels=widths[1:],
+        encoder_hidden_dim=hidden,
+        encoder_ffn_dim=4 * hidden,
+        hidden_expansion=0.5,
+        d_model=hidden,
+        decoder_in_channels=[hidden] * 3,
+        decoder_ffn_dim=4 * hidden,
+        decoder_layers=decoder_layers,
+        num_queries=queries,
+        num_labels=80,
+    )
+
+    class Detector(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = RTDetrForObjectDetection(config)
+
+        def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            result = self.model(x)
+            return result.logits, result.pred_boxes
+
+    file, example = io.BytesIO(), (torch.zeros(1, 3, side, side),)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        names = {"input_names": ["x"], "output_names": ["logits", "boxes"]}
+        torch.onnx.export(seeded(Detector()), example, file, opset_version=17, dynamo=False, **names)
+    return file.getvalue()
+
+
+def in_order_of(expected: list[np.ndarray], outputs: list[np.ndarray]) -> list[np.ndarray]:
+    """RT-DETR's outputs with its queries in the order of `expected`. Two whose scores nearly tie may change places."""
+    theirs, ours = expected[1][0], outputs[1][0]
+    order = np.abs(theirs[:, None] - ours).max(axis=2).argmin(axis=1)
+    return [y[:, order] for y in outputs] if len(set(order)) == len(order) else outputs
+
+
+def deformable_centernet(side: int = 512, width: float = 1) -> bytes:
+    """CenterNet's heat map on ResNet-18, whose three upsampling stages each start with a modulated DeformConv."""
+    net = Network((1, 3, side, side), width=width)
+    x = net.pool(net.conv(net.INPUT, net.wide(64), 7, 2), 3, 1)
+    for stage in range(4):
+        for block in range(2):
+            channels, stride = net.wide(64 << stage), 2 if stage and not block else 1
+            body = net.conv(net.conv(x, channels, 3, stride), channels, activation=None, gain=0.5)
+            shortcut = x if stride == 1 else net.conv(x, channels, 1, stride, activation=None, gain=0.7)
+            x = net.op("Relu", net.op("Add", body, shortcut))
+    for channels in map(net.wide, (256, 128, 64)):
+        offsets, mask = net.conv(x, 18, activation=None, gain=0.2), net.conv(x, 9, activation="Sigmoid")
+        weights = net.normal((channels, net.channels[x], 3, 3), net.channels[x] ** -0.5)
+        x = net.op("DeformConv", x, weights, offsets, net.normal(channels, 0.1), mask, channels=channels, pads=[1] * 4)
+        x = net.op("Relu", net.upsample(net.op("Relu", x), channels))
+    return net.serialize(net.conv(net.conv(x, net.wide(64)), 80, 1, activation=None), opset=19)

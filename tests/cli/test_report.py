@@ -57,7 +57,7 @@ def html_of(*steps):
 
 
 def steps_of(nodes, constants=WEIGHTS):
-    return load(nodes, {"x": X}, constants)._runner.run([X])[1]
+    return load(nodes, {"x": X}, constants)._runner.run([X], {})[1]
 
 
 def edges_of(nodes):

@@ -6,12 +6,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tilewright.compiler.inference import as_list
 from tilewright.compiler.loops import Iterating
 from tilewright.compiler.program import Node, Program
 from tilewright.errors import blame
 from tilewright.ops.containers import Interpreted
-from tilewright.ops.operator import Spec
+from tilewright.ops.operator import Spec, as_list
 from tilewright.runtime.plan import Step
 
 

@@ -1,42 +1,80 @@
-"""Finds the nodes that can run as one kernel: a chain of elementwise ops, with the op that feeds it."""
+"""Finds the nodes that run as one kernel: elementwise ops of one shape, with the op that feeds them."""
 
 import heapq
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from tilewright.compiler.program import Node, Program
 from tilewright.ops.elementwise import Elementwise
-
-Group = tuple[Node, ...]
-"""Nodes in running order. Only the last one's outputs are read outside, and at most one is not elementwise."""
+from tilewright.ops.operator import Spec
 
 # A formula is repeated for each vector of a register tile, so its length multiplies the time to compile.
 _MOST_NODES = 24
 
 
-def fuse(program: Program) -> list[Group]:
-    nodes, readers, writers = program.nodes, program.readers(), program.writers()
-    taken: set[int] = set()
-    groups = []
-    for last in reversed(range(len(nodes))):
-        if last in taken:
-            continue
-        chain: set[int | None] = set()
-        head: list[int] = []
-        candidates = [-last]
+class Group(NamedTuple):
+    """Only the outputs of its last node are read outside."""
+
+    head: Node | None
+    """The one node that is not elementwise, if there is one."""
+    followers: tuple[Node, ...]
+    """Elementwise nodes in running order. They become one formula, which is the head's epilogue."""
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return self.followers if self.head is None else (self.head, *self.followers)
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return self.nodes[-1].outputs
+
+
+class Fusion:
+    """Groups a program's nodes, for one set of specs after another."""
+
+    def __init__(self, program: Program) -> None:
+        self._nodes, self._readers, self._writers = program.nodes, program.readers(), program.writers()
+
+    def groups(self, specs: Mapping[int, Spec] | None = None) -> list[Group]:
+        """In running order. A node whose value is known in advance is in none.
+
+        Without `specs`, these are the largest groups that any shapes could give.
+        """
+        nodes = self._nodes
+        taken = {place for place, node in enumerate(nodes) if specs and specs[node.outputs[0]].value is not None}
+        groups = []
+        for last in reversed(range(len(nodes))):
+            if last not in taken:
+                is_elementwise = isinstance(nodes[last].operator, Elementwise)
+                groups.append(self._grow(last, specs, taken) if is_elementwise else Group(nodes[last], ()))
+        return groups[::-1]
+
+    def feeds_only(self, before: Group, after: Group) -> bool:
+        """Whether the result of `before` is the first input of the head of `after`, and nothing else reads it."""
+        result = before.outputs[0]
+        return after.head is not None and after.head.inputs[0] == result and len(self._readers[result]) == 1
+
+    def _grow(self, last: int, specs: Mapping[int, Spec] | None, taken: set[int]) -> Group:
+        """The group that ends in the elementwise node at `last`. Its nodes are added to `taken`."""
+        result = self._nodes[last].outputs[0]
+        head, followers = None, set[int]()
         # Latest first, so that all of a candidate's readers have been decided. Of two heads, the later one wins.
-        while candidates and len(chain) < _MOST_NODES:
+        candidates = [-last]
+        while candidates and len(followers) < _MOST_NODES:
             position = -heapq.heappop(candidates)
-            node = nodes[position]
-            if position in taken or (position != last and not chain.issuperset(readers[node.outputs[0]])):
+            node = self._nodes[position]
+            if position in taken or (position != last and not followers.issuperset(self._readers[node.outputs[0]])):
+                continue
+            # A smaller tensor inside a formula would be computed again for each element that it is broadcast to.
+            if specs and specs[node.outputs[0]].shape != specs[result].shape:
                 continue
             if isinstance(node.operator, Elementwise):
-                chain.add(position)
+                followers.add(position)
+                taken.add(position)
                 for tensor in node.reads:
-                    if tensor in writers:
-                        heapq.heappush(candidates, -writers[tensor])
-            elif position == last or (node.operator.takes_tail and not head):
-                head.append(position)
-            else:
-                continue
-            taken.add(position)
-        groups.append(tuple(nodes[position] for position in sorted([*head, *(p for p in chain if p is not None)])))
-    return groups[::-1]
+                    if tensor in self._writers:
+                        heapq.heappush(candidates, -self._writers[tensor])
+            elif node.operator.takes_tail and head is None and len(node.outputs) == 1:
+                head = node
+                taken.add(position)
+        return Group(head, tuple(self._nodes[position] for position in sorted(followers)))

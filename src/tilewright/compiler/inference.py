@@ -1,14 +1,15 @@
 """Works out each tensor's type and shape, and the values of shape arithmetic, from those of the inputs."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from tilewright.compiler.program import Node, Program
+from tilewright.compiler.shape_arithmetic import fold_sizes, holds_sizes, pinned, unless_settled, with_whole_numbers
 from tilewright.errors import Error, OutOfMemoryError, UnsupportedError, out_of_memory
-from tilewright.ops.operator import Operator, Spec
+from tilewright.ops.operator import Operator, Spec, as_list
+from tilewright.runtime.sizes import key_of, settled
 
 MAX_RANK = 32
 # Views and empty tensors take no memory, so nothing else would keep their sizes inside 64 bits.
@@ -37,7 +38,7 @@ class Inference:
     """Infers a program's specs for one set of inputs after another.
 
     Networks repeat their layers, and so their shape arithmetic. Specs are numbered by their content, and a node that
-    meets the same numbers as an earlier one of its kind takes that one's results.
+    meets the same numbers as an earlier one with the same signature takes that one's results.
     """
 
     def __init__(self, program: Program, shaping: set[int] | None = None) -> None:
@@ -48,8 +49,8 @@ class Inference:
         kinds: dict[Hashable, int] = {}
         self._steps = []
         for node in program.nodes:
-            most = MOST_ELEMENTS if node.operator.is_dynamic or not shaping.isdisjoint(node.outputs) else _FEW_ELEMENTS
-            self._steps.append((node, kinds.setdefault((node.signature, most), len(kinds)), most))
+            sets_shape = node.operator.is_dynamic or not shaping.isdisjoint(node.outputs)
+            self._steps.append((node, kinds.setdefault((node.signature, sets_shape), len(kinds)), sets_shape))
 
     def specs(self, inputs: Mapping[int, Spec]) -> dict[int, Spec]:
         """The specs of all tensors."""
@@ -57,54 +58,95 @@ class Inference:
         numbers = self._numbers | {tensor: _number(forms, spec) for tensor, spec in inputs.items()}
         seen: dict[Hashable, tuple[list[Spec], list[int]]] = {}
         room = MOST_BYTES
-        for node, kind, most in self._steps:
+        for node, kind, sets_shape in self._steps:
             key = (kind, *map(numbers.get, node.inputs))
             if (found := seen.get(key)) is None:
-                results = infer_node(node, specs, most)
+                results = infer_node(node, specs, MOST_ELEMENTS if sets_shape else _FEW_ELEMENTS, sets_shape)
                 if results[0].value is not None and (room := room - value_bytes(results)) < 0:
                     raise UnsupportedError(f"{node}: the shape arithmetic takes over {MOST_BYTES >> 30} GiB in all.")
                 found = results, [_number(forms, result) for result in results]
                 # A large value's number stands only for its shape, so nothing that was read from one is reused.
                 read = node.value_reads if results[0].value is None else node.reads
-                if all(numbers[tensor] >= 0 for tensor in read):
+                if not any(_is_large(specs[tensor]) for tensor in read):
                     seen[key] = found
             for tensor, spec, number in zip(node.outputs, *found):
                 specs[tensor], numbers[tensor] = spec, number
         return specs
 
 
+def _is_large(spec: Spec) -> bool:
+    return spec.value is not None and spec.value.size > SMALL_ELEMENTS
+
+
 def _number(forms: dict[Hashable, int], spec: Spec) -> int:
-    """The same for equal specs. It is negative for a large value, whose content it ignores."""
-    dtype, shape, value = spec
-    if value is not None and value.size > SMALL_ELEMENTS:
-        return ~forms.setdefault((dtype, shape), len(forms))
-    return forms.setdefault((dtype, shape, None if value is None else value.tobytes()), len(forms))
+    """The same for equal specs, and for large values of one shape."""
+    content: Hashable = None
+    if spec.value is not None:
+        content = "large" if _is_large(spec) else _content(spec.value)
+    return forms.setdefault((spec.dtype, key_of(spec.shape), content), len(forms))
 
 
-def infer_node(node: Node, specs: Mapping[int, Spec], most_elements: int) -> list[Spec]:
-    """The specs of a node's outputs. They have values if the inputs do, unless they would exceed `most_elements`."""
-    operator, inputs = node.operator, [None if tensor is None else specs[tensor] for tensor in node.inputs]
+def _content(value: np.ndarray) -> Hashable:
+    if not value.dtype.hasobject:
+        return value.tobytes()
+    return tuple(key_of(item) if isinstance(item, tuple) else key_of([item]) for item in value.flat)
+
+
+def infer_node(node: Node, specs: Mapping[int, Spec], most_elements: int, sets_shape: bool = False) -> list[Spec]:
+    """The specs of a node's outputs. They have values if the inputs do, unless they would exceed `most_elements`.
+
+    A result that follows from open sizes gets a value if that has an expression. Otherwise it is left to the run,
+    or, if it `sets_shape`, the sizes are pinned.
+    """
     try:
-        unknown = [number for number, x in enumerate(inputs) if x is not None and x.value is None]
-        for number in operator.value_inputs:
-            if number in unknown:
-                raise UnsupportedError(f"input {number} sets a shape, so it cannot depend on the data.")
-        results = as_list(operator.infer(*inputs))
-        for _, shape, _ in results:
-            if len(shape) > MAX_RANK:
-                raise UnsupportedError(f"its result has more than {MAX_RANK} axes.")
-            if (math.prod(shape) or math.prod(filter(None, shape))) > _MAX_EXTENT:
-                raise OutOfMemoryError(f"its result of shape {shape} is larger than any memory.")
-        if not unknown and is_foldable(operator):
-            if all(math.prod(size or 1 for size in result.shape) <= most_elements for result in results):
-                with np.errstate(all="ignore"):
-                    values = as_list(operator.evaluate(*(x and x.value for x in inputs)))
-                return [Spec.of(np.asarray(value)) for value in values]
-        return results
+        inputs = [None if tensor is None else unless_settled(specs[tensor]) for tensor in node.inputs]
+        return _infer(node.operator, inputs, most_elements, sets_shape)
     except Error as error:
         raise type(error)(f"{node}: {error}") from None
     except MemoryError as error:
         raise out_of_memory(node, error) from None
+
+
+def _infer(operator: Operator, inputs: Sequence[Spec | None], most_elements: int, sets_shape: bool) -> list[Spec]:
+    results = [_checked(x) for x in as_list(operator.infer(*_as_seen_by(operator, inputs)))]
+    if not is_foldable(operator) or any(x is not None and x.value is None for x in inputs):
+        return results
+    if any(map(holds_sizes, inputs)):
+        inputs = [x and unless_settled(x) for x in inputs]
+        if any(map(holds_sizes, inputs)):
+            folded = fold_sizes(operator, inputs, results, with_floats=sets_shape)
+            if folded is not None or not sets_shape:
+                return folded or results
+        return _infer(operator, [x and pinned(x) for x in inputs], most_elements, sets_shape)
+    if any(math.prod(size or 1 for size in result.shape) > most_elements for result in results):
+        return results
+    with np.errstate(all="ignore"):
+        values = as_list(operator.evaluate(*(x and x.value for x in inputs)))
+    return [Spec.of(np.asarray(value)) for value in values]
+
+
+def _as_seen_by(operator: Operator, inputs: Sequence[Spec | None]) -> list[Spec | None]:
+    """An operator is shown open sizes among values only where it has asked for them."""
+    seen = list(inputs)
+    for number, x in enumerate(inputs):
+        if x is None:
+            continue
+        if number not in operator.value_inputs:
+            seen[number] = x._replace(value=None) if holds_sizes(x) else x
+        elif x.value is None:
+            raise UnsupportedError(f"input {number} sets a shape, so it cannot depend on the data.")
+        else:
+            seen[number] = with_whole_numbers(x) if number in operator.size_inputs else pinned(x)
+    return seen
+
+
+def _checked(result: Spec) -> Spec:
+    shape = tuple(map(settled, result.shape))
+    if len(shape) > MAX_RANK:
+        raise UnsupportedError(f"its result has more than {MAX_RANK} axes.")
+    if math.prod([size or 1 for size in shape]) > _MAX_EXTENT:
+        raise OutOfMemoryError(f"its result of shape {shape} is larger than any memory.")
+    return Spec(result.dtype, shape, result.value)
 
 
 def value_bytes(specs: Iterable[Spec]) -> int:
@@ -113,7 +155,3 @@ def value_bytes(specs: Iterable[Spec]) -> int:
 
 def is_foldable(operator: Operator) -> bool:
     return hasattr(operator, "evaluate") and not operator.is_random
-
-
-def as_list(result: Any) -> list[Any]:
-    return result if type(result) is list else [result]

@@ -1,28 +1,29 @@
-"""Lowers a program's groups, for inputs of known shapes, into the calls of one plan."""
+"""Lowers a program's groups, for inputs of known specs, into the calls of one template."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress, takewhile
 
 import numpy as np
 
-from tilewright.compiler.chains import Chain
-from tilewright.compiler.fusion import Group, fuse
-from tilewright.compiler.inference import as_list
+from tilewright.compiler.fusion import Fusion, Group
 from tilewright.compiler.placement import Placement
-from tilewright.compiler.program import Node, Program
-from tilewright.convolution.bands import band_length
+from tilewright.compiler.program import Node
+from tilewright.compiler.shape_arithmetic import holds_sizes, unless_settled, with_whole_numbers
 from tilewright.errors import Error, blame, out_of_memory
-from tilewright.kernels.formula import Formula, joined
-from tilewright.ops.convolution import Convolution
+from tilewright.kernels.formula import Formula, FormulaBuilder
 from tilewright.ops.elementwise import Elementwise
-from tilewright.ops.operator import Spec
+from tilewright.ops.operator import Operator, Spec, as_list
 from tilewright.routines.elementwise import apply, order_like, reshaped
 from tilewright.routines.tail import Tail
-from tilewright.runtime.array import Array
+from tilewright.runtime.array import ABSOLUTE, WORDS, Array, Shape
 from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import always_equal, typical
+
+# A NumPy op on sizes alone, such as a Range, runs once for each plan if it leaves the plan this small.
+_MOST_TABLE_ELEMENTS = 1 << 12
 
 
 @dataclass
@@ -42,157 +43,189 @@ class NodeSite:
         return self.placement.home(self.tensors[0], order)
 
 
+class GroupLink:
+    """The `Link` of a group that has a head."""
+
+    def __init__(self, lowering: "Lowering", group: Group, specs: Mapping[int, Spec]) -> None:
+        assert group.head is not None
+        self._lowering, self._group, self._head = lowering, group, group.head
+        self.operator: Operator = group.head.operator
+        self.inputs: Sequence[Spec | None] = [None if x is None else specs[x] for x in group.head.inputs]
+        self.result: Spec = specs[group.outputs[0]]
+
+    def array(self, number: int) -> Array | None:
+        tensor = self._head.inputs[number] if number < len(self._head.inputs) else None
+        return None if tensor is None else self._lowering.array(tensor)
+
+    def tail(self) -> Tail:
+        return self._lowering.tail(self._group)
+
+
 class Lowering:
-    def __init__(self, planner: Planner, placement: Placement, specs: Mapping[int, Spec], arrays: dict[int, Array]):
+    """`arrays` starts with the inputs and the constants. `varies` says whether the program meets many sizes."""
+
+    def __init__(
+        self, planner: Planner, placement: Placement, specs: Mapping[int, Spec], arrays: dict[int, Array], varies: bool
+    ) -> None:
         self._planner, self._placement, self._specs, self._arrays = planner, placement, specs, arrays
+        self._varies = varies
+
+    def lower(self, fusion: Fusion) -> None:
+        groups, position = fusion.groups(self._specs), 0
+        while position < len(groups):
+            chain = self._chain(fusion, groups, position)
+            if len(chain) > 1:
+                self._lower_chain(chain)
+            else:
+                self._lower_group(groups[position])
+            position += max(len(chain), 1)
 
     def array(self, tensor: int) -> Array:
+        """Where a tensor lies, which has been lowered or has a known value."""
         if tensor not in self._arrays:
-            value = self._specs[tensor].value
-            assert value is not None
-            self._arrays[tensor] = Array.of(value)
-            self._arrays[tensor].buffer.is_transient = True
+            self._arrays[tensor] = self._known(unless_settled(self._specs[tensor]))
         return self._arrays[tensor]
 
-    def lower_chain(self, chain: Chain) -> None:
-        while chain:
-            length = self._band_length(chain[:3]) if len(chain) > 1 else 0
-            if length:
-                self._lower_band(chain[:length])
-            else:
-                self.lower(chain[0])
-            chain = chain[length or 1 :]
+    def tail(self, group: Group) -> Tail:
+        """The followers as one formula. Its first input is the head's result, if there is a head."""
+        inner = {node.outputs[0] for node in group.nodes}
+        operands: dict[Hashable, Array] = {}
+        sources: list[list[Hashable]] = []
+        for node in group.followers:
+            sources.append([])
+            for tensor, shape in zip(node.reads, _elementwise(node).aligned(*self._input_specs(node))):
+                if tensor in inner:
+                    sources[-1].append(tensor)
+                else:
+                    array = self._seen_as(tensor, shape)
+                    operands[array.key] = array
+                    sources[-1].append(array.key)
 
-    def _band_length(self, chain: Chain) -> int:
-        specs, target, forced = self._specs, self._planner.target, _convolution(chain[0][0]).banded
-        problems = [_convolution(head).problem(*[specs[tensor] for tensor in head.reads[:2]]) for head, *_ in chain]
-        length = band_length(problems, target, forced)
-        whole = len(list(takewhile(lambda group: self._is_whole(group) and self._is_dense(group[0]), chain[:length])))
-        return length if whole == length else band_length(problems[:whole], target, forced)
+        inputs: list[Hashable] = [*(group.head.outputs[:1] if group.head else ()), *operands]
+        numbers, builder = {source: number for number, source in enumerate(inputs)}, FormulaBuilder(len(inputs))
+        for node, own in zip(group.followers, sources):
+            formula = _elementwise(node).formula(*self._input_specs(node))
+            numbers[node.outputs[0]] = builder.apply(formula, [numbers[source] for source in own])
+        return Tail(builder.formula(), tuple(operands.values()))
 
-    def _is_dense(self, node: Node) -> bool:
-        x, weights = node.reads[:2]
-        if self._specs[weights].value is None:
-            return True
-        return not _convolution(node).is_pruned(self._planner, self._specs[x], self.array(weights))
+    def _known(self, spec: Spec) -> Array:
+        planner, spec = self._planner, with_whole_numbers(spec)
+        assert spec.value is not None
+        if not holds_sizes(spec):
+            array = Array.of(spec.value)
+            array.buffer.is_transient = self._varies
+            return array
+        sizes = spec.value.reshape(-1).tolist()
+        if spec.dtype.kind != "f":
+            return planner.numbers(sizes, spec.shape, spec.dtype)
+        floats = planner.empty(spec.shape, spec.dtype)
+        apply(planner, Formula.of("cast", 1, spec.dtype), [planner.numbers(sizes, spec.shape)], floats)
+        return floats
 
-    def _is_whole(self, group: Group) -> bool:
-        """Whether all of the group fits in its first node's epilogue."""
-        head, *followers = group
-        shapes = {self._specs[node.outputs[0]].shape for node in group}
-        is_computed = all(self._specs[node.outputs[0]].value is None for node in followers)
-        return len(shapes) == 1 and is_computed and self._can_follow(head, followers)
+    def _chain(self, fusion: Fusion, groups: Sequence[Group], first: int) -> Sequence[Group]:
+        """The groups from `first` on that its head wants to run as one step."""
+        head = groups[first].head
+        if head is None or head.operator.longest_chain == 1:
+            return ()
+        offered = [groups[first]]
+        for group in groups[first + 1 : first + head.operator.longest_chain]:
+            can_chain = group.head is not None and group.head.operator.longest_chain > 1
+            if not can_chain or not fusion.feeds_only(offered[-1], group):
+                break
+            offered.append(group)
+        if len(offered) == 1:
+            return ()
+        with _blaming(head):
+            return offered[: head.operator.chain_length(self._planner, self._links(offered))]
 
-    def _lower_band(self, chain: Chain) -> None:
-        self._begin([node for group in chain for node in group])
-        layers = []
-        for head, *followers in chain:
-            x, *parameters = head.reads
-            tail, shape = Tail(*self._join(head, followers)), self._specs[head.outputs[0]].shape
-            layers.append(_convolution(head).layer(self._specs[x], tail, shape, *map(self.array, parameters)))
-        first, results = chain[0][0], chain[-1][-1].outputs
-        site = NodeSite(self._planner, self._placement, results, [self._specs[results[0]]], Tail())
-        self._arrays[results[0]] = _convolution(first).lower_band(site, self.array(first.reads[0]), layers)
+    def _links(self, chain: Sequence[Group]) -> list[GroupLink]:
+        return [GroupLink(self, group, self._specs) for group in chain]
 
-    def _begin(self, nodes: Sequence[Node]) -> None:
-        step = self._planner.begin(*[op.kind for node in nodes for op in node.ops], name=nodes[0].ops[0].name or "")
-        step.shape, step.writes = self._specs[nodes[-1].outputs[0]].shape, nodes[-1].outputs
-        step.reads = tuple([x for node in nodes for x in node.inputs if x is not None and self._specs[x].value is None])
-
-    def lower(self, group: Group) -> None:
-        """Fusion knew no shapes or types. Whatever in the group they now rule out runs apart from it."""
-        specs, results = self._specs, group[-1].outputs
-        if specs[results[0]].value is not None:
-            return
-        if len(group) == 1 and 0 not in specs[results[0]].shape:
-            is_elementwise = isinstance(group[0].operator, Elementwise)
-            return self._lower_together(None if is_elementwise else group[0], [group[0]] * is_elementwise)
-        nodes = [node for node in group if specs[node.outputs[0]].value is None]
-        if 0 in specs[results[0]].shape and all(0 in specs[tensor].shape for tensor in results):
-            self._arrays.update({x: self._planner.empty(specs[x].shape, specs[x].dtype) for x in results})
-            return
-        head, followers, smaller = None, [], []
-        for node in nodes:
-            # A smaller tensor inside a formula would be computed again for each element that it is broadcast to.
-            if specs[node.outputs[0]].shape != specs[results[0]].shape:
-                smaller.append(node)
-            elif isinstance(node.operator, Elementwise):
-                followers.append(node)
-            else:
-                head = node
-        if smaller:
-            for part in fuse(Program(tuple(smaller), (), tuple(tensor for node in followers for tensor in node.reads))):
-                self.lower(part)
-        if head is not None and followers and not self._can_follow(head, followers):
-            self._lower_together(head, [])
-            head = None
-        self._lower_together(head, followers)
-
-    def _can_follow(self, head: Node, followers: list[Node]) -> bool:
-        """An epilogue's operands and result all have the type of the sums."""
-        inner = {node.outputs[0] for node in followers[:-1]}
-        tensors = {tensor for node in followers for tensor in (*node.reads, *node.outputs)} - inner
-        return len({self._specs[tensor].dtype for tensor in (*tensors, head.outputs[0])}) == 1
-
-    def _lower_together(self, head: Node | None, followers: list[Node]) -> None:
-        nodes = ([head] if head else []) + followers
-        results = nodes[-1].outputs
-        specs = [self._specs[tensor] for tensor in results]
+    def _lower_chain(self, chain: Sequence[Group]) -> None:
+        nodes, results = [node for group in chain for node in group.nodes], chain[-1].outputs
         self._begin(nodes)
-        try:
-            site = NodeSite(
-                self._planner,
-                self._placement,
-                results,
-                specs,
-                Tail(*self._join(head, followers)) if followers else Tail(),
-            )
-            self._arrays.update(zip(results, self._lower_head(head, site) if head else [_lower_formula(site)]))
-        except Error as error:
-            raise type(error)(f"{nodes[0]}: {error}") from None
-        except MemoryError as error:
-            raise out_of_memory(nodes[0], error) from None
+        with _blaming(nodes[0]):
+            self._arrays[results[0]] = nodes[0].operator.lower_chain(self._site(results, Tail()), self._links(chain))
 
-    def _join(self, head: Node | None, followers: list[Node]) -> tuple[Formula, tuple[Array, ...]]:
-        """The followers as one formula, and its operands. The head's result, if there is one, comes before those."""
-        specs, first = self._specs, int(head is not None)
-        made: dict[int, int] = {head.outputs[0]: 0} if head else {}
-        operands: dict[Array, int] = {}
-        parts = []
-        for number, node in enumerate(followers):
-            assert isinstance(node.operator, Elementwise)
-            reads = node.reads
-            inputs = [specs[tensor] for tensor in reads]
-            sources = [
-                made[x] if x in made else first + operands.setdefault(self._seen_as(x, shape), len(operands))
-                for x, shape in zip(reads, node.operator.aligned(*inputs))
-            ]
-            parts.append((node.operator.formula(*inputs), tuple(sources)))
-            made[node.outputs[0]] = ~number
-        return joined(first + len(operands), tuple(parts)), tuple(operands)
-
-    def _seen_as(self, tensor: int, shape: tuple[int, ...]) -> Array:
-        array = self.array(tensor)
-        return array if array.shape == shape else reshaped(self._planner, array, shape)
+    def _lower_group(self, group: Group) -> None:
+        specs = [self._specs[tensor] for tensor in group.outputs]
+        if all(0 in spec.shape for spec in specs):
+            self._arrays.update(zip(group.outputs, [self._planner.empty(spec.shape, spec.dtype) for spec in specs]))
+            return
+        self._begin(group.nodes)
+        with _blaming(group.nodes[0]):
+            site = self._site(group.outputs, self.tail(group) if group.followers else Tail())
+            results = [_lower_formula(site)] if group.head is None else self._lower_head(group.head, site)
+        self._arrays.update(zip(group.outputs, results))
 
     def _lower_head(self, node: Node, site: NodeSite) -> list[Array]:
         inputs = [None if tensor is None else self.array(tensor) for tensor in node.inputs]
         if hasattr(node.operator, "lower"):
-            return as_list(node.operator.lower(site, *inputs))
-        outputs = [site.output(number=number) for number in range(len(node.outputs))]
-        self._planner.host(partial(_evaluate, node), *(x for x in inputs if x is not None), *outputs)
+            results = as_list(node.operator.lower(site, *inputs))
+            return [_as_transient(x, inputs[0]) for x in results] if self._varies and inputs else results
+        given = [x for x in inputs if x is not None]
+        is_known = not node.operator.is_random and all(x.buffer.base in (ABSOLUTE, WORDS) for x in given)
+        if is_known and sum(math.prod(typical(spec.shape)) for spec in site.specs) <= _MOST_TABLE_ELEMENTS:
+            outputs = [self._planner.table(spec.shape, spec.dtype) for spec in site.specs]
+            self._planner.fill_tables(partial(_evaluate, node), *given, *outputs)
+        else:
+            outputs = [site.output(number=number) for number in range(len(node.outputs))]
+            self._planner.host(partial(_evaluate, node), *given, *outputs)
         return outputs
 
+    def _begin(self, nodes: Sequence[Node]) -> None:
+        # Several nodes may stand for one op.
+        ops = {id(op): op for node in nodes for op in node.ops}.values()
+        step = self._planner.begin(*[op.kind for op in ops], name=nodes[0].ops[0].name or "")
+        if self._planner.report:
+            step.shape, step.writes = self._specs[nodes[-1].outputs[0]].shape, nodes[-1].outputs
+            step.reads = tuple(x for node in nodes for x in node.reads if self._specs[x].value is None)
 
-def _convolution(node: Node) -> Convolution:
-    assert isinstance(node.operator, Convolution)
+    def _site(self, tensors: Sequence[int], tail: Tail) -> NodeSite:
+        return NodeSite(self._planner, self._placement, tensors, [self._specs[tensor] for tensor in tensors], tail)
+
+    def _input_specs(self, node: Node) -> list[Spec]:
+        specs = [self._specs[tensor] for tensor in node.reads]
+        return [spec._replace(value=None) if holds_sizes(spec) else spec for spec in specs]
+
+    def _seen_as(self, tensor: int, shape: Shape) -> Array:
+        array = self.array(tensor)
+        return array if array.shape == shape else reshaped(self._planner, array, shape)
+
+
+@contextmanager
+def _blaming(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{node}: {error}") from None
+    except MemoryError as error:
+        raise out_of_memory(node, error) from None
+
+
+def _elementwise(node: Node) -> Elementwise:
+    assert isinstance(node.operator, Elementwise)
     return node.operator
+
+
+def _as_transient(result: Array, source: Array | None) -> Array:
+    """A slice of weights that was not folded follows a size. A packed copy for each size would fill the memory."""
+    data = result.buffer.data
+    if data is None or source is None or result.buffer is not source.buffer or always_equal(result.size, source.size):
+        return result
+    buffer = Array.of(data).buffer
+    buffer.is_transient = True
+    return result._replace(buffer=buffer)
 
 
 def _lower_formula(site: NodeSite) -> Array:
     """A formula's result takes the layout of its largest input. What an Expand repeats counts once."""
+
+    def weight(x: Array) -> tuple[int, bool]:
+        return math.prod(typical(size) for size, stride in zip(x.shape, x.strides) if stride), not x.is_constant
+
     (formula, inputs), shape = site.tail, site.specs[0].shape
-    largest = max(inputs, key=lambda x: (math.prod(compress(x.shape, x.strides)), not x.is_constant))
+    largest = max(inputs, key=weight)
     out = site.output(order_like(largest, shape) if largest.shape == shape else None, gaps=True)
     apply(site.planner, formula, inputs, out)
     return out

@@ -1,7 +1,10 @@
 """Decides where each result is written: into an output, into its part of a Concat, or into the arena."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from tilewright.compiler.program import Program
 from tilewright.ops.indexing import Concat
@@ -9,6 +12,7 @@ from tilewright.ops.operator import Spec
 from tilewright.runtime.array import Array, dense_strides
 from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import is_open
 
 # Pixels that lie a multiple of this apart share so few of L1's sets that one window's pixels evict each other.
 _CROWDED_BYTES = 512
@@ -41,17 +45,21 @@ class Placement:
 
     def home(self, tensor: int, order: Sequence[int] | None, gaps: bool = False) -> Array:
         """Where the tensor is best written. If that is still open, it gets its axes in `order`."""
+        nested = []
+        while tensor not in self._homes and tensor not in self._open_ports and tensor in self._parts:
+            nested.append(tensor)
+            tensor = self._parts[tensor].whole
         if tensor not in self._homes:
             spec = self._specs[tensor]
             if tensor in self._open_ports:
-                home = self._open_ports[tensor].restrided(spec.shape, dense_strides(spec.shape, order))
-            elif tensor in self._parts:
-                whole, axis, start = self._parts[tensor]
-                home = self.home(whole, order, gaps).sliced(axis, start, start + spec.shape[axis])
+                self._homes[tensor] = self._open_ports[tensor].restrided(spec.shape, dense_strides(spec.shape, order))
             else:
-                home = self._empty(spec, order, gaps)
-            self._homes[tensor] = home
-        return self._homes[tensor]
+                self._homes[tensor] = self._empty(spec, order, gaps)
+        home = self._homes[tensor]
+        for part in reversed(nested):
+            _, axis, start = self._parts[part]
+            home = self._homes[part] = home.sliced(axis, start, start + self._specs[part].shape[axis])
+        return home
 
     def place(self, tensor: int, order: Sequence[int] | None, gaps: bool) -> Array:
         """The tensor's home if that has this layout, and else new memory that has."""
@@ -62,11 +70,15 @@ class Placement:
 
     def _empty(self, spec: Spec, order: Sequence[int] | None, gaps: bool) -> Array:
         axis = order[-1] if order else spec.rank - 1
-        if not gaps or spec.rank < 3 or spec.shape[axis] * spec.dtype.itemsize % _CROWDED_BYTES:
+        if not gaps or spec.rank < 3 or not _is_crowded(spec.shape[axis], spec.dtype):
             return self._planner.empty(spec.shape, spec.dtype, order)
         shape = list(spec.shape)
         shape[axis] = odd_lines(shape[axis], spec.dtype)
         return self._planner.empty(shape, spec.dtype, order).sliced(axis, 0, spec.shape[axis])
+
+
+def _is_crowded(length: int, dtype: np.dtype) -> bool:
+    return not is_open(length) and length * dtype.itemsize % _CROWDED_BYTES == 0
 
 
 def _has_even_rows(x: Array) -> bool:
@@ -74,5 +86,5 @@ def _has_even_rows(x: Array) -> bool:
     return (
         x.rank > 0
         and (x.strides[-1] == 1 or x.shape[-1] == 1)
-        and x.reshaped((x.size // x.shape[-1], x.shape[-1])) is not None
+        and x.reshaped((math.prod(x.shape[:-1]), x.shape[-1])) is not None
     )

@@ -13,6 +13,7 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.op import Op
 from tilewright.ops.operator import Operator, operator_for
+from tilewright.runtime.size_classes import StatedShape
 
 _PLAIN = (int, float, str, tuple, np.dtype, type(None))
 
@@ -60,6 +61,8 @@ class Program:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     constants: Mapping[int, np.ndarray] = field(default_factory=dict)
+    stated_shapes: Mapping[int, StatedShape] = field(default_factory=dict)
+    """What is known of some inputs' shapes. All other sizes are open."""
 
     @classmethod
     def of(

@@ -12,12 +12,12 @@ from tilewright.compiler.control_flow import inline, is_met
 from tilewright.compiler.dynamic_step import DynamicStep
 from tilewright.compiler.executable import Executable
 from tilewright.compiler.forwarding import Forwarding
-from tilewright.compiler.inference import Inference, shaping_tensors
+from tilewright.compiler.inference import shaping_tensors
 from tilewright.compiler.passes import optimise
 from tilewright.compiler.passes.remove_unused import remove_unused
 from tilewright.compiler.program import Program
-from tilewright.compiler.staging import Staging, find_staging
-from tilewright.ops.operator import Spec
+from tilewright.compiler.shape_cache import ShapeCache
+from tilewright.compiler.staging import Staging, cut_into_series, find_staging, with_fixed_shapes
 from tilewright.runtime.plan import Step
 from tilewright.runtime.planner import Settings
 
@@ -35,7 +35,7 @@ class Runner:
     def run(self, inputs: Sequence[np.ndarray], seconds: Seconds = None) -> tuple[list[np.ndarray], Sequence[Step]]:
         """The outputs, and the steps that gave them. `seconds` is as for `Plan.run`."""
         stage, steps = self._first, list[Step]()
-        while isinstance(stage, _Branching | _Cut):
+        while isinstance(stage, _Branching | _Cut | _Series):
             stage, inputs = stage.advance(inputs, steps, seconds)
         if isinstance(stage, Forwarding):
             return stage.run(inputs, steps, seconds), steps
@@ -43,10 +43,10 @@ class Runner:
         return outputs, [*steps, *plan.steps] if steps else plan.steps
 
     def release(self) -> None:
-        pending: list[Stage | DynamicStep] = [self._first]
+        pending: list[Stage | DynamicStep | Runner] = [self._first]
         while pending:
             stage = pending.pop()
-            if isinstance(stage, _Branching | _Cut):
+            if isinstance(stage, _Branching | _Cut | _Series):
                 pending += stage.parts()
             else:
                 stage.release()
@@ -57,6 +57,9 @@ def _stage(program: Program, settings: Settings, pinned: Collection[int] = ()) -
     if staging.decidable:
         return _Branching(program, settings, staging)
     if staging.later:
+        series = cut_into_series(program, staging)
+        if len(series) > 1:
+            return _Series(program, series, settings)
         return _Cut(program, settings, staging)
     if not set(program.inputs).isdisjoint(program.outputs):
         return Forwarding(program, settings, staging.pinned)
@@ -70,8 +73,8 @@ class _Branching:
         self._program, self._settings, self._staging = program, settings, staging
         self._pinned = [number for number, tensor in enumerate(program.inputs) if tensor in staging.pinned]
         conditions = tuple(program.nodes[position].reads[0] for position in staging.decidable)
-        self._conditions = remove_unused(replace(program, outputs=conditions))
-        self._inference = Inference(self._conditions, shaping_tensors(program))
+        deciding = remove_unused(replace(program, outputs=conditions))
+        self._conditions = ShapeCache(deciding, conditions, staging.pinned, shaping_tensors(program))
         self._variants: dict[tuple[bool, ...], Stage] = {}
         self._decided: dict[Hashable, Stage] = {}
 
@@ -90,14 +93,12 @@ class _Branching:
         return stage, inputs
 
     def _variant(self, inputs: Sequence[np.ndarray]) -> Stage:
-        conditions, (pinned, _, positions, _) = self._conditions, self._staging
-        given = zip(conditions.inputs, inputs)
-        specs = self._inference.specs({n: Spec.of(x) if n in pinned else Spec(x.dtype, x.shape) for n, x in given})
-        choices = tuple(is_met(self._program.nodes[at], specs[x]) for at, x in zip(positions, conditions.outputs))
+        positions, conditions = self._staging.decidable, self._conditions.specs(inputs)
+        choices = tuple(is_met(self._program.nodes[at], spec) for at, spec in zip(positions, conditions))
         stage = self._variants.get(choices)
         if stage is None:
             program = optimise(inline(self._program, dict(zip(positions, choices))), self._settings.exact)
-            stage = _stage(program, self._settings, pinned)
+            stage = _stage(program, self._settings, self._staging.pinned)
             if len(self._variants) >= _MOST_VARIANTS:
                 self._decided.clear()
             _remember(self._variants, choices, stage, _MOST_VARIANTS)
@@ -116,7 +117,8 @@ class _Cut:
             DynamicStep(node, program.constants, lambda body: Runner(optimise(body, settings.exact), settings))
             for node in dynamic
         ]
-        rest = tuple(node for node in later if not any(node is other for other in dynamic))
+        evaluated = set(map(id, dynamic))
+        rest = tuple(node for node in later if id(node) not in evaluated)
 
         wanted = {*program.outputs, *(tensor for node in later for tensor in node.reads)}
         handed = tuple(tensor for node in now for tensor in node.outputs if tensor in wanted)
@@ -126,7 +128,8 @@ class _Cut:
 
         made = (*program.inputs, *handed, *(tensor for node in dynamic for tensor in node.outputs))
         still_read = {*program.outputs, *(tensor for node in rest for tensor in node.reads)}
-        self._rest = remove_unused(replace(program, nodes=rest, inputs=tuple(x for x in made if x in still_read)))
+        described = with_fixed_shapes(program, staging)
+        self._rest = remove_unused(replace(described, nodes=rest, inputs=tuple(x for x in made if x in still_read)))
         self._settings, self._pinned = settings, staging.known & shaping_tensors(self._rest) & set(made)
         self._next: Stage | None = None
 
@@ -152,7 +155,31 @@ class _Cut:
         return self._next, [values[tensor] for tensor in self._rest.inputs]
 
 
-Stage = Executable | Forwarding | _Branching | _Cut
+class _Series:
+    """Runs a program with many cuts in pieces, because each cut takes time for all that follows it in its piece."""
+
+    def __init__(self, program: Program, pieces: Sequence[Program], settings: Settings) -> None:
+        self._inputs, self._pieces = program.inputs, pieces
+        self._runners = [Runner(piece, settings) for piece in pieces[:-1]]
+        self._last = _stage(pieces[-1], settings)
+        self._last_readers = {tensor: number for number, piece in enumerate(pieces) for tensor in piece.inputs}
+
+    def parts(self) -> list[Stage | Runner]:
+        return [*self._runners, self._last]
+
+    def advance(
+        self, inputs: Sequence[np.ndarray], steps: list[Step], seconds: Seconds
+    ) -> tuple[Stage, Sequence[np.ndarray]]:
+        values = dict(zip(self._inputs, inputs))
+        for number, (piece, runner) in enumerate(zip(self._pieces, self._runners)):
+            given = [values.pop(x) if self._last_readers[x] == number else values[x] for x in piece.inputs]
+            outputs, own_steps = runner.run(given, seconds)
+            values.update(zip(piece.outputs, outputs))
+            steps += own_steps
+        return self._last, [values[tensor] for tensor in self._pieces[-1].inputs]
+
+
+Stage = Executable | Forwarding | _Branching | _Cut | _Series
 
 
 def _remember(cache: dict, key: Hashable, stage: Stage, capacity: int) -> None:

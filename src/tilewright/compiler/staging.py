@@ -1,6 +1,7 @@
 """Finds how much of a program can be planned from its inputs' shapes, and which inputs' values that takes."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.compiler.control_flow import If
@@ -9,9 +10,11 @@ from tilewright.compiler.program import Node, Program
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.indexing import Concat
 from tilewright.ops.shapes import Reshaping, ShapeOf, SizeOf
+from tilewright.runtime.size_classes import is_fixed
 
 # Their inputs are no larger than their result. An input that reaches a shape only through these is small too.
 _KEEPS_SIZE = (Elementwise, Reshaping, Concat)
+_CUTS_IN_A_PIECE = 8
 
 
 class Staging(NamedTuple):
@@ -32,6 +35,44 @@ def find_staging(program: Program, pinned: Collection[int] = ()) -> Staging:
         for tensor in program.nodes[position].value_reads:
             wanted |= _small_sources(program, writers, first.known, tensor)
     return first if wanted == first.pinned else _sweep(program, wanted)
+
+
+def with_fixed_shapes(program: Program, staging: Staging) -> Program:
+    """The program, stating which tensors have the same shape in every run. They may become inputs of a later stage."""
+    stated = program.stated_shapes
+    fixed = {x for x in program.inputs if is_fixed(stated.get(x)) and x not in staging.pinned}.union(program.constants)
+    made: list[int] = []
+    for position, node in enumerate(program.nodes):
+        if position not in staging.later and fixed.issuperset(node.reads):
+            fixed.update(node.outputs)
+            made += node.outputs
+    return replace(program, stated_shapes={**stated, **dict.fromkeys(made, "fixed")})
+
+
+def cut_into_series(program: Program, staging: Staging) -> list[Program]:
+    """The program as pieces that run in turn, each with only a few cuts that wait for one another."""
+    depths, known = dict[int, int](), set(staging.known)
+    groups: dict[int, list[Node]] = {}
+    for node in program.nodes:
+        is_cut = node.operator.is_dynamic or isinstance(node.operator, If) or not known.issuperset(node.value_reads)
+        depth = max((depths.get(tensor, 0) for tensor in node.reads), default=0) + (1 if is_cut else 0)
+        if _has_known_value(node, known):
+            known.update(node.outputs)
+        depths.update(dict.fromkeys(node.outputs, depth))
+        groups.setdefault(max(depth - 1, 0) // _CUTS_IN_A_PIECE, []).append(node)
+    if len(groups) == 1:
+        return [program]
+
+    pieces, wanted = list[Program](), set[int]()
+    for _, nodes in sorted(groups.items(), reverse=True):
+        made = {tensor for node in nodes for tensor in node.outputs}
+        outputs = tuple(sorted(made & wanted)) if pieces else program.outputs
+        needed = sorted({*outputs, *(tensor for node in nodes for tensor in node.reads)} - made)
+        constants = {tensor: program.constants[tensor] for tensor in needed if tensor in program.constants}
+        inputs = tuple(tensor for tensor in needed if tensor not in constants)
+        pieces.append(replace(program, nodes=tuple(nodes), inputs=inputs, outputs=outputs, constants=constants))
+        wanted.update(inputs)
+    return pieces[::-1]
 
 
 def _sweep(program: Program, pinned: set[int]) -> Staging:

@@ -39,14 +39,6 @@ class Layer(NamedTuple):
     """After the tail."""
 
 
-# OLD LOWERING
-def band_length(problems: Any, target: Target, forced: bool) -> int:
-    from tilewright.convolution import band_choice, selector
-
-    algorithms = [selector.select(problem, target).algorithm for problem in problems]
-    return 2 * band_choice.can_be_band(algorithms[:2], 2) if forced else band_choice.band_length(algorithms)
-
-
 def run_band(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
     form = form_of([layer.algorithm for layer in layers])
     if form == POINTWISE_PAIR:

@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.compiler.executable import Executable, Into
-from tilewright.compiler.inference import Inference, shaping_tensors
+from tilewright.compiler.inference import shaping_tensors
 from tilewright.compiler.passes import optimise
 from tilewright.compiler.program import Node
+from tilewright.compiler.shape_cache import ShapeCache
 from tilewright.dtypes import computed_type, numpy_type, widened
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.graph.constant_cache import ConstantCache
@@ -18,7 +19,6 @@ from tilewright.graph.ports import by_id, inplace_pairs, is_one_formula, outputs
 from tilewright.graph.tensor import Allocator, Tensor, check_array, elements, wrap
 from tilewright.graph.translation import translate
 from tilewright.logical_tensor import LayoutType, LogicalTensor, Property, agree, known
-from tilewright.ops.operator import Spec
 from tilewright.profiling import Explanation, explain
 from tilewright.runtime.array import addressable
 from tilewright.runtime.plan import Step, Workspaces
@@ -43,7 +43,8 @@ class CompiledPartition:
         program, self._deduced = translate(nodes, inputs, outputs)
         # Partitions are cut so that only their inputs can set a shape.
         self._program, self._settings, self._pinned = program, settings, shaping_tensors(program)
-        self._inference = Inference(program)
+        self._described = list(dict.fromkeys([*self._deduced, *program.outputs]))
+        self._shapes = ShapeCache(program, self._described, self._pinned)
         self._inputs = {x.id: x for x in inputs}
         self._outputs = {x.id: x for x in described_outputs(program, inputs, outputs, self._deduced, settings)}
         self._pairs, self._is_one_formula = (
@@ -124,9 +125,8 @@ class CompiledPartition:
         key = (*[x.shape for x in arrays.values()], *[arrays[tensor].tobytes() for tensor in self._pinned])
         allocators = self._bindings.get(key)
         if allocators is None:
-            specs = {tensor: Spec(computed_type(x.dtype), x.shape) for tensor, x in arrays.items()}
-            specs |= {tensor: Spec.of(widened(arrays[tensor])) for tensor in self._pinned}
-            specs = self._inference.specs(specs)
+            given = [widened(x) if tensor in self._pinned else _like(x) for tensor, x in arrays.items()]
+            specs = dict(zip(self._described, self._shapes.specs(given)))
             for tensor, (data_type, dims) in self._deduced.items():
                 if not agree(dims, specs[tensor].shape):
                     raise InvalidArgumentError(
@@ -152,6 +152,11 @@ def _arrays(tensors: Sequence[Tensor], ports: Mapping[int, LogicalTensor], side:
         arrays[id] = elements(found[id])
         check_array(port, arrays[id], "the compiled partition")
     return arrays
+
+
+def _like(x: np.ndarray) -> np.ndarray:
+    """An array with the shape that `x` has, and the type that it is computed in. Its elements mean nothing."""
+    return np.ndarray(x.shape, computed_type(x.dtype), bytes(8), 0, (0,) * x.ndim)
 
 
 def _layout(tensor: LogicalTensor) -> int | str:

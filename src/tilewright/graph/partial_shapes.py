@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.compiler.inference import as_list
 from tilewright.compiler.program import Node
 from tilewright.errors import Error, InvalidArgumentError
 from tilewright.logical_tensor import Dims, known
 from tilewright.ops.checks import image_order
 from tilewright.ops.elementwise import Elementwise
-from tilewright.ops.operator import Spec
+from tilewright.ops.operator import Spec, as_list
 from tilewright.runtime.array import Shape
 
 # Wider than any window, and a multiple of every number up to 16, so that a rule has no cause to refuse it.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.compiler.fusion import fuse
+from tilewright.compiler.fusion import Fusion
 from tilewright.compiler.program import Program
 from tilewright.errors import InvalidArgumentError
 from tilewright.logical_tensor import LayoutType, LogicalTensor, Property
@@ -42,9 +42,9 @@ def by_id(items: Any, kind: type, ports: Collection[int], side: str) -> dict[int
 def inplace_pairs(program: Program, tensors: Mapping[int, LogicalTensor]) -> list[tuple[int, int]]:
     """For each output, an input of the same description that is read only by the elementwise ops that give it."""
     readers, pairs = program.readers(), []
-    for group in fuse(program):
-        output = group[-1].outputs[0]
-        reads = [x for node in group if isinstance(node.operator, Elementwise) for x in node.reads]
+    for group in Fusion(program).groups():
+        output = group.outputs[0]
+        reads = [x for node in group.followers for x in node.reads]
         for x in reads if output in program.outputs else ():
             if x in program.inputs and len(readers[x]) == reads.count(x) and _are_alike(tensors[x], tensors[output]):
                 pairs.append((x, output))
@@ -55,7 +55,7 @@ def inplace_pairs(program: Program, tensors: Mapping[int, LogicalTensor]) -> lis
 def is_one_formula(program: Program) -> bool:
     """Whether each element of the one output is written after the inputs' elements in its place are read."""
     is_elementwise = all(isinstance(node.operator, Elementwise) for node in program.nodes)
-    return is_elementwise and len(program.outputs) == len(fuse(program)) == 1
+    return is_elementwise and len(program.outputs) == len(Fusion(program).groups()) == 1
 
 
 def _are_alike(x: LogicalTensor, y: LogicalTensor) -> bool:

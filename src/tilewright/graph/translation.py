@@ -62,7 +62,8 @@ def translate(
                 tensor = source
             outs.append(tensor)
         result += [node._replace(outputs=tuple(outs)), *casts]
-    program = Program(tuple(result), tuple(x.id for x in inputs), tuple(x.id for x in outputs))
+    shapes = {x.id: x.dims for x in inputs if x.dims is not None}
+    program = Program(tuple(result), tuple(x.id for x in inputs), tuple(x.id for x in outputs), {}, shapes)
     return with_fusing_quantisers(program, ids), deduced
 
 

@@ -11,8 +11,6 @@ import numpy as np
 from tilewright.kernels.functions import FUNCTIONS
 from tilewright.kernels.vector_math import NumpyMath
 
-_new = tuple.__new__  # A third of the time of calling the class, which planning does for every elementwise op.
-
 
 class Term(NamedTuple):
     function: str
@@ -28,7 +26,7 @@ class Formula(NamedTuple):
 
     @classmethod
     def of(cls, function: str, arity: int = 1, *parameters: Hashable) -> Formula:
-        return _new(cls, (arity, (_new(Term, (function, tuple(range(arity)), parameters)),)))
+        return cls(arity, (Term(function, tuple(range(arity)), parameters),))
 
     def then(self, other: Formula) -> Formula:
         """Feed this formula's value to the first input of `other`, whose other inputs follow this one's."""
@@ -72,15 +70,6 @@ IDENTITY = Formula()
 def _then(first: Formula, second: Formula) -> Formula:
     builder = FormulaBuilder(first.arity + second.arity - 1)
     builder.apply(second, [builder.apply(first, range(first.arity)), *range(first.arity, builder.arity)])
-    return builder.formula()
-
-
-@lru_cache(maxsize=1024)
-def joined(arity: int, parts: tuple[tuple[Formula, tuple[int, ...]], ...]) -> Formula:
-    """One formula from several, each with its sources: the number of an input, or ~n for the value of part n."""
-    builder, values = FormulaBuilder(arity), list[int]()
-    for formula, sources in parts:
-        values.append(builder.apply(formula, [values[~source] if source < 0 else source for source in sources]))
     return builder.formula()
 
 

@@ -1,6 +1,7 @@
 """A short stack of convolutions as a program, and the rules for its arrays."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import count
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from tilewright.layers.options import ACTIVATIONS, one_of
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
 from tilewright.runtime.planner import Settings
+from tilewright.runtime.size_classes import NARROW
 from tilewright.sparse.weights import expanded, is_sparse
 from tilewright.support.arrays import as_array
 
@@ -38,9 +40,10 @@ class Stack:
     """Stages in a row. Their weights and biases are the `constants`, or else are given after the input in each run."""
 
     def __init__(self, stages: Sequence[Stage], settings: Settings, constants: Sequence[np.ndarray] = ()) -> None:
-        self.program = program = _program_of(stages, constants)
-        self._contiguous = Executable(program, settings)
-        self._any_layout = Executable(program, settings, any_layout=True)
+        program = _program_of(stages, constants)
+        self.program = program = replace(program, stated_shapes=dict.fromkeys(program.inputs[1:], "fixed"))
+        self._contiguous = Executable(program, settings, class_ratio=NARROW)
+        self._any_layout = Executable(program, settings, any_layout=True, class_ratio=NARROW)
         self._is_ncx = dict(stages[0].attributes)["data_format"] == "NCX"
 
     def executable(self, x: np.ndarray) -> Executable:

@@ -8,18 +8,21 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError
 from tilewright.ops.checks import ANY, axes_of, common_type, integers
 from tilewright.ops.operator import Operator, Site, Spec
+from tilewright.ops.views import Span
 from tilewright.routines.elementwise import copy, order_like, unfold_depth
-from tilewright.routines.resample import Taps, check_table, resample, resampled
+from tilewright.routines.resample import Table, Taps, check_table, open_tables, resample, resampled
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
+from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import is_open, maximum, minimum
 
 
 class Tile(Operator, kind="Tile"):
-    value_inputs = (1,)
+    value_inputs = size_inputs = (1,)
 
     def infer(self, x: Spec, repeats: Spec) -> Spec:
         counts = integers(repeats, "repeats")
-        if len(counts) != x.rank or min(counts, default=0) < 0:
+        if len(counts) != x.rank or any(count < 0 for count in counts):
             raise InvalidArgumentError(f"repeats is {counts}, but needs a count for each axis of shape {x.shape}.")
         return Spec(x.dtype, tuple(count * size for count, size in zip(counts, x.shape)))
 
@@ -111,36 +114,36 @@ class Pad(Operator, kind="Pad"):
     value: float = 0.0
     """The constant, unless an input gives it."""
 
-    value_inputs = (1, 3)
+    value_inputs, size_inputs = (1, 3), (1,)
 
     def infer(self, x: Spec, pads: Spec, value: Spec | None = None, axes: Spec | None = None) -> Spec:
         if value is not None and any(size != 1 for size in value.shape):
             raise InvalidArgumentError(f"the constant has shape {value.shape}, but must be one number.")
         widths = pad_widths(x.rank, pads, axes)
         shape = tuple(before + size + after for size, (before, after) in zip(x.shape, widths))
-        if min(shape, default=0) < 0:
+        if any(size < 0 for size in shape):
             raise InvalidArgumentError(f"the pads {widths} crop more than the shape {x.shape} holds.")
-        if self.mode != "constant" and 0 not in shape and not all(map(_kept, x.shape, widths)):
+        if self.mode != "constant" and 0 not in shape and not all(kept.length for kept in map(_kept, x.shape, widths)):
             raise InvalidArgumentError(f"the pads {widths} leave nothing of the shape {x.shape} to pad with.")
         return Spec(common_type(ANY, x, value), shape)
 
     def lower(self, site: Site, x: Array, pads: Array, value: Array | None = None, axes: Array | None = None) -> Array:
         planner, shape = site.planner, site.specs[0].shape
-        widths = pad_widths(x.rank, Spec.of(pads.numpy()), axes and Spec.of(axes.numpy()))
+        widths = pad_widths(x.rank, Spec.of_array(pads), axes and Spec.of_array(axes))
         for axis, kept in enumerate(map(_kept, x.shape, widths)):
             x = x.sliced(axis, kept.start, kept.stop)
-        if x.shape == shape:
+        if not any(before > 0 or after > 0 for before, after in widths):
             return x
         order = order_like(x, shape)
         if self.mode != "constant":
             out = site.output(order, gaps=True)
-            tables = {order.index(axis): table for axis, table in self._tables(x.shape, widths).items()}
+            tables = {order.index(axis): table for axis, table in self._planned_tables(planner, x, widths).items()}
             resample(planner, x.transposed(order), tables, out.transposed(order), Tail())
             return out
         inside = out = site.joined(order)
         constant = Array.of(np.array(self.value).astype(x.dtype)) if value is None else value.view(())
         for axis in out.order:
-            start = min(max(widths[axis][0], 0), shape[axis])
+            start = minimum(maximum(widths[axis][0], 0), shape[axis])
             copy(planner, constant, inside.sliced(axis, 0, start))
             copy(planner, constant, inside.sliced(axis, start + x.shape[axis], shape[axis]))
             inside = inside.sliced(axis, start, start + x.shape[axis])
@@ -159,9 +162,26 @@ class Pad(Operator, kind="Pad"):
         out[tuple(slice(max(before, 0), max(before, 0) + size) for size, (before, _) in zip(x.shape, widths))] = x
         return out
 
+    def _planned_tables(self, planner: Planner, x: Array, widths: list[tuple[int, int]]) -> dict[int, Table]:
+        sizes = [n for size, (before, after) in zip(x.shape, widths) for n in (size, before, after)]
+        shapes = {
+            axis: (1, maximum(before, 0) + size + maximum(after, 0))
+            for axis, (size, (before, after)) in enumerate(zip(x.shape, widths))
+            if before > 0 or after > 0
+        }
+        if not any(is_open(*sizes[3 * axis : 3 * axis + 3]) for axis in shapes):
+            return {axis: Table.of(taps, x.dtype) for axis, taps in self._tables(x.shape, widths).items()}
+        for axis, (_, length) in shapes.items():
+            check_table(x.shape[axis], length)
+        return open_tables(planner, self._tables_of_rows, [planner.numbers(sizes, (x.rank, 3))], shapes, x.dtype)
+
+    def _tables_of_rows(self, rows: np.ndarray) -> dict[int, Taps]:
+        """Each axis has a row: its size, and its pads before and after."""
+        return self._tables(tuple(rows[:, 0].tolist()), [(before, after) for _, before, after in rows.tolist()])
+
     def _tables(self, cropped: Shape, widths: list[tuple[int, int]]) -> dict[int, Taps]:
         return {
-            axis: _padded(self.mode, size, max(before, 0), max(after, 0))
+            axis: _padded(self.mode, int(size), int(max(before, 0)), int(max(after, 0)))
             for axis, (size, (before, after)) in enumerate(zip(cropped, widths))
             if before > 0 or after > 0
         }
@@ -176,9 +196,9 @@ def pad_widths(rank: int, pads: Spec, axes: Spec | None = None) -> list[tuple[in
     return [widths.get(axis, (0, 0)) for axis in range(rank)]
 
 
-def _kept(size: int, width: tuple[int, int]) -> range:
+def _kept(size: int, width: tuple[int, int]) -> Span:
     """The positions of an axis that its negative pads leave."""
-    return range(max(-width[0], 0), max(size + min(width[1], 0), 0))
+    return Span(maximum(-width[0], 0), maximum(size + minimum(width[1], 0), 0))
 
 
 @lru_cache(maxsize=32)

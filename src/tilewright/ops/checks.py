@@ -29,17 +29,17 @@ def common_type(kinds: str, *inputs: Spec | None) -> np.dtype:
     return dtype
 
 
-@lru_cache(maxsize=1024)
 def broadcast(*shapes: Shape) -> Shape:
-    result = shapes[0]
-    for shape in shapes[1:]:
-        if shape != result:
-            rank = max(len(shape), len(result))
-            pairs = list(zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape))
-            if any(a != b and a != 1 and b != 1 for a, b in pairs):
+    rank = max(map(len, shapes))
+    result = [1] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            # Sizes of 1 are ruled out first, so that open sizes are only compared with those that they must equal.
+            if result[axis] == 1:
+                result[axis] = size
+            elif size != 1 and size != result[axis]:
                 raise InvalidArgumentError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast.")
-            result = tuple(a if b == 1 else b for a, b in pairs)
-    return result
+    return tuple(result)
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -80,7 +80,6 @@ def image_order(data_format: DataFormat, x: Shape) -> Shape:
     return channels_last(len(x)) if data_format == "NCX" else tuple(range(len(x)))
 
 
-@lru_cache(maxsize=1024)
 def permuted(shape: Shape, order: Shape) -> Shape:
     return tuple(shape[axis] for axis in order)
 

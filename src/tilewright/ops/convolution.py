@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from tilewright.convolution.algorithm import Operands
 from tilewright.convolution.band_choice import band_length, can_be_band
@@ -18,7 +18,7 @@ from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.kernels.formula import Formula
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import FLOATS, AutoPad, DataFormat, common_type, image_order, inverse, permuted
-from tilewright.ops.operator import Operator, Site, Spec, internal
+from tilewright.ops.operator import Link, Operator, Site, Spec, internal
 from tilewright.routines.elementwise import with_rows
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape, dense_strides
@@ -162,13 +162,13 @@ class Banding(Convolving):
     def parameters(self, weights: Array, third_input: Array | None) -> Parameters:
         raise NotImplementedError
 
-    def chain_length(self, planner: Planner, links: Sequence[Any]) -> int:
+    def chain_length(self, planner: Planner, links: Sequence[Link]) -> int:
         algorithms = [each.choice.algorithm for each in self._band_choices(planner, links)]
         if self.banded:
             return 2 if can_be_band(algorithms[:2], 2) else 1
         return band_length(algorithms) or 1
 
-    def lower_chain(self, site: Site, links: Sequence[Any]) -> Array:
+    def lower_chain(self, site: Site, links: Sequence[Link]) -> Array:
         planner, layers = site.planner, []
         for link, (problem, choice) in zip(links, self._band_choices(planner, links), strict=True):
             operator, parameters = _band_layer(link)
@@ -183,12 +183,13 @@ class Banding(Convolving):
         step.flops = sum(problem.flops for problem in problems)
         step.precision = "+".join(dict.fromkeys(problem.arithmetic.name for problem in problems))
         x = links[0].array(0)
+        assert x is not None
         order = image_order(self.data_format, x.shape)
         x, result = with_rows(planner, x.transposed(order)), site.output(order, gaps=True)
         run_band(planner, layers, x, result.transposed(order))
         return result
 
-    def _band_choices(self, planner: Planner, links: Sequence[Any]) -> list[_Chosen]:
+    def _band_choices(self, planner: Planner, links: Sequence[Link]) -> list[_Chosen]:
         """How each layer would run alone, up to the first op that cannot be in a band."""
         choices: list[_Chosen] = []
         for link in links:
@@ -197,16 +198,23 @@ class Banding(Convolving):
             operator, parameters = _band_layer(link)
             if operator is None or operator.algorithm != "auto" or operator.data_format != self.data_format:
                 break
-            problem, weights = operator.problem(*link.inputs[:2]), operator.by_group(parameters.weights)
+            problem, weights = operator.problem(*_data_and_weights(link)), operator.by_group(parameters.weights)
             is_forced_depthwise = self.banded and not choices and problem.channels == 1
             asked = "depthwise" if is_forced_depthwise else "auto"
             choices.append(_Chosen.of(planner, problem, weights, asked, parameters.quantisation))
         return choices
 
 
-def _band_layer(link: Any) -> "tuple[Convolution | None, Parameters]":
-    operator = link.operator
-    return operator.band_operator(*link.inputs[:2]), operator.parameters(link.array(1), link.array(2))
+def _data_and_weights(link: Link) -> tuple[Spec, Spec]:
+    x, weights = link.inputs[:2]
+    assert x is not None and weights is not None
+    return x, weights
+
+
+def _band_layer(link: Link) -> "tuple[Convolution | None, Parameters]":
+    operator, weights = link.operator, link.array(1)
+    assert isinstance(operator, Banding) and weights is not None
+    return operator.band_operator(*_data_and_weights(link)), operator.parameters(weights, link.array(2))
 
 
 class Convolution(Banding, kind="Convolution", public=True):
@@ -239,29 +247,6 @@ class Convolution(Banding, kind="Convolution", public=True):
 
     def parameters(self, weights: Array, bias: Array | None) -> Parameters:
         return Parameters(weights, bias)
-
-    # OLD LOWERING
-    def is_pruned(self, planner: Planner, x: Spec, weights: Array) -> bool:
-        return (
-            _Chosen.of(planner, self.problem(x, weights), self.by_group(weights), "auto", None).choice.name == "pruned"
-        )
-
-    def layer(self, x: Spec, tail: Tail, shape: Shape, weights: Array, bias: Array | None = None) -> Any:
-        from types import SimpleNamespace
-
-        arrays, result = [None, weights, bias], Spec(x.dtype, shape)
-        return SimpleNamespace(
-            operator=self,
-            inputs=[x, weights],
-            result=result,
-            arrays=arrays,
-            array=arrays.__getitem__,
-            tail=lambda: tail,
-        )
-
-    def lower_band(self, site: Site, x: Array, layers: Sequence[Any]) -> Array:
-        layers[0].arrays[0] = x
-        return self.lower_chain(site, layers)
 
 
 class ConvTranspose(Convolving, kind="ConvTranspose", public=True):

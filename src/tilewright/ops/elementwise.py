@@ -51,7 +51,7 @@ class Broadcasting(Elementwise):
         return Formula.of(self.function, len(inputs))
 
     def result(self, *inputs: Spec) -> Spec:
-        if self.auto_broadcast == "none" and len({x.shape for x in inputs}) > 1:
+        if self.auto_broadcast == "none" and any(x.shape != inputs[0].shape for x in inputs):
             shapes = " and ".join(str(x.shape) for x in inputs)
             raise InvalidArgumentError(f"auto_broadcast is none, but the shapes {shapes} differ.")
         return super().result(*inputs)

@@ -8,11 +8,12 @@ from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.gather import gather, gather_elements
 from tilewright.ops.checks import ANY, INTEGERS, axis_of, common_type
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.ops.views import Split
+from tilewright.ops.views import Span, Split
 from tilewright.routines.elementwise import as_rows, copy, order_like, reshaped
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import typical
 
 
 class Concat(Operator, kind="Concat", public=True):
@@ -33,7 +34,8 @@ class Concat(Operator, kind="Concat", public=True):
         return Spec(common_type(ANY, *inputs), (*before, sum(x.shape[axis] for x in inputs), *after))
 
     def lower(self, site: Site, *inputs: Array) -> Array:
-        out = site.joined(order_like(max(inputs, key=lambda x: (not x.is_constant, x.size)), site.specs[0].shape))
+        largest = max(inputs, key=lambda x: (not x.is_constant, typical(x.size)))
+        out = site.joined(order_like(largest, site.specs[0].shape))
         axis, start = axis_of(self.axis, out.rank), 0
         for x in inputs:
             copy(site.planner, x, out.sliced(axis, start, start + x.shape[axis]))
@@ -197,17 +199,22 @@ def element_index(indices: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
     return tuple(index)
 
 
-def _as_span(indices: np.ndarray, size: int) -> range | None:
-    """The indices as a range, if they are evenly spaced."""
-    positions = indices.reshape(-1).astype(np.int64) % size
+def _as_span(indices: np.ndarray, size: int) -> Span | None:
+    """The indices as a span, if they are evenly spaced."""
+    positions = indices.reshape(-1).astype(np.int64)
+    if positions.min() < 0 <= positions.max():
+        positions %= int(size)
     first, last = int(positions[0]), int(positions[-1])
     step = int(positions[1]) - first if positions.size > 1 else 1
-    return range(first, last + step, step) if step and (positions[1:] - positions[:-1] == step).all() else None
+    if not step or (np.diff(positions) != step).any():
+        return None
+    origin = size if first < 0 else 0
+    return Span(origin + first, origin + last + step, step)
 
 
 def _gather_rows(planner: Planner, x: Array, indices: Array, out: Array) -> None:
     (batch, rows, depth), length = indices.shape, x.shape[-1]
-    each = planner.share(batch * rows, 4 + 2 * length / planner.target.lanes(x.dtype))
+    each = planner.share(batch * rows, 4 + 2 * typical(length) / planner.target.lanes(x.dtype))
     kernel = planner.kernel(gather, x.dtype, indices.dtype, depth, length == 1)
     out = out.view((batch, rows, length))
     planner.call(kernel, ceil_div(batch * rows, each), x=x, out=out, indices=indices, each=each)

@@ -14,6 +14,7 @@ from tilewright.ops.attributes import checked_attributes
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import settled
 
 KINDS: dict[str, type["Operator"]] = {}
 PUBLIC_KINDS: set[str] = set()
@@ -31,10 +32,23 @@ class Spec(NamedTuple):
     dtype: np.dtype
     shape: Shape
     value: np.ndarray | None = None
+    """If there are open sizes among its elements, it is an array of objects."""
 
     @classmethod
     def of(cls, value: np.ndarray) -> "Spec":
         return cls(value.dtype, value.shape, value)
+
+    @classmethod
+    def of_sizes(cls, sizes: Sequence[Any], shape: Shape, dtype: np.dtype) -> "Spec":
+        """A known tensor whose elements, in row-major order, may be open sizes."""
+        sizes = [settled(size) for size in sizes]
+        is_plain = all(isinstance(size, int | float) for size in sizes)
+        return cls(dtype, shape, np.fromiter(sizes, dtype if is_plain else object, len(sizes)).reshape(shape))
+
+    @classmethod
+    def of_array(cls, array: Array) -> "Spec":
+        """The spec of one of an operator's `value_inputs`, from the array that `lower` is given."""
+        return cls.of_sizes(array.tolist(), array.shape, array.dtype)
 
     @property
     def rank(self) -> int:
@@ -46,7 +60,7 @@ class Site(Protocol):
 
     planner: Planner
     specs: Sequence[Spec]
-    """Those of the op's outputs."""
+    """The spec of each output, with the tail applied."""
     tail: Tail
     """What an op that `takes_tail` has to apply to its result."""
 
@@ -55,6 +69,21 @@ class Site(Protocol):
 
     def joined(self, order: Sequence[int]) -> Array:
         """Memory for the output, in any layout that earlier ops have begun to fill, and else in `order`."""
+
+
+class Link(Protocol):
+    """One op of a chain, in which each op's result is the next one's first input, and is read by no other."""
+
+    operator: "Operator"
+    inputs: Sequence[Spec | None]
+    result: Spec
+    """With the tail applied."""
+
+    def array(self, number: int) -> Array | None:
+        """An input, or None if it is left out. Only the first link's first input has an array."""
+
+    def tail(self) -> Tail:
+        """The elementwise work that follows the op. Ask for it only when lowering."""
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -69,6 +98,10 @@ class Operator:
     """Whether it can apply the elementwise ops that follow it before it stores its result."""
     value_inputs: ClassVar[tuple[int, ...]] = ()
     """The inputs whose values `infer` reads."""
+    size_inputs: ClassVar[tuple[int, ...]] = ()
+    """Those of the `value_inputs` whose integers may be open sizes. Sizes in any other are pinned."""
+    longest_chain: ClassVar[int] = 1
+    """The most ops that it can run as one step, itself first. `chain_length` and `lower_chain` then do so."""
 
     is_dynamic: ClassVar[bool] = False
     """Whether its outputs' shapes depend on the data. It is evaluated between plans, and `infer` only checks."""
@@ -102,6 +135,19 @@ class Operator:
     def output_count(self) -> int:
         """The most outputs. An op may leave out the last ones."""
         return 1
+
+    def chain_length(self, planner: Planner, links: Sequence[Link]) -> int:
+        """How many of these ops, of which it is the first, are best run as one step."""
+        return 1
+
+    def lower_chain(self, site: Site, links: Sequence[Link]) -> Array:
+        """Run the ops that `chain_length` accepted, and give the result of the last."""
+        raise NotImplementedError
+
+
+def as_list(result: Any) -> list[Any]:
+    """What one of an operator's methods returned, with one entry for each output."""
+    return result if type(result) is list else [result]
 
 
 def operator_for(op: Op) -> Operator:

@@ -1,7 +1,7 @@
 """Ops that make a pattern: a range, a triangle, a diagonal, one-hot rows or noise. They are folded, or host steps."""
 
 import math
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -9,18 +9,23 @@ from tilewright.errors import InvalidArgumentError
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import FLOATS, INTEGERS, NUMBERS, axis_of, common_type, integers, scalar
 from tilewright.ops.operator import Operator, Spec
+from tilewright.runtime.memory import ceil_div
+from tilewright.runtime.sizes import is_open, maximum
 
 
 class Range(Operator, kind="Range"):
-    value_inputs = (0, 1, 2)
+    value_inputs, size_inputs = (0, 1, 2), (0, 1)
 
     def infer(self, start: Spec, limit: Spec, delta: Spec) -> Spec:
         dtype = common_type(NUMBERS, start, limit, delta)
         first, stop, step = scalar(start, "start"), scalar(limit, "limit"), scalar(delta, "delta")
-        if step == 0 or not math.isfinite((stop - first) / step):
+        is_whole = dtype.kind != "f" or (is_open(first, stop) and all(n % 1 == 0 for n in (first, stop, step)))
+        if step == 0 or not (is_whole or math.isfinite((stop - first) / step)):
             raise InvalidArgumentError(f"the range from {first} to {stop} in steps of {step} has no end.")
-        count = math.ceil((stop - first) / step) if dtype.kind == "f" else -((first - stop) // step)
-        return Spec(dtype, (max(int(count), 0),))
+        if not is_whole:
+            return Spec(dtype, (max(math.ceil((stop - first) / step), 0),))
+        whole: list[Any] = [int(n) if isinstance(n, float) else n for n in (first, stop, step)]
+        return Spec(dtype, (maximum(ceil_div(whole[1] - whole[0], whole[2]), 0),))
 
     def evaluate(self, start: np.ndarray, limit: np.ndarray, delta: np.ndarray) -> np.ndarray:
         dtype, (count,), _ = self.infer(Spec.of(start), Spec.of(limit), Spec.of(delta))

@@ -27,7 +27,7 @@ from tilewright.ops.operator import Operator, Site, Spec, internal
 from tilewright.routines.elementwise import with_rows
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div
-from tilewright.runtime.sizes import typical
+from tilewright.runtime.sizes import maximum, typical
 
 # Padding enlarges the output, and nothing in a file has to pay for it as weights do.
 _ALWAYS_PIXELS, _MOST_GROWTH = 1 << 16, 64
@@ -56,7 +56,7 @@ class Windowed(Operator):
         dilations = None if self.dilations == (1,) * 12 else self.dilations
         pads = self.pads_begin, self.pads_end
         window = slide(size, self.kernel, self.strides, dilations, *pads, self.auto_pad, rounding)
-        if math.prod(window.out_size) > max(_ALWAYS_PIXELS, _MOST_GROWTH * math.prod(size)):
+        if math.prod(window.out_size) > maximum(_ALWAYS_PIXELS, _MOST_GROWTH * math.prod(size)):
             raise UnsupportedError(
                 f"its padding turns an input of size {size} into an output of size {window.out_size}: "
                 f"the most is {_ALWAYS_PIXELS:,} pixels, or {_MOST_GROWTH} for each of the input's."

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -14,9 +15,11 @@ from tilewright.ops.checks import ANY, INTEGERS, NUMBERS, DataFormat, axes_of, c
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.ops.sampling import Filter, Stretch, coordinates, taps
 from tilewright.routines.elementwise import apply, fill, order_like
-from tilewright.routines.resample import Taps, resample, resampled
+from tilewright.routines.resample import Table, Taps, check_table, open_tables, resample, resampled
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
+from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import is_open
 
 Stretches = dict[int, Stretch]
 _CROP = "tf_crop_and_resize"
@@ -57,7 +60,7 @@ class Resizing(Operator):
         planner, shape = site.planner, site.specs[0].shape
         order = order_like(x, shape)
         result, tail = site.output(order, gaps=True), site.tail.transposed(shape, order)
-        tables, margins = self._tables(x.shape, [array and array.numpy() for array in lists])
+        tables, margins = self._planned_tables(planner, x, lists)
         tables = {order.index(axis): table for axis, table in tables.items()}
         x, out = x.transposed(order), result.transposed(order)
         planner.step.algorithm = self.filter().mode
@@ -68,7 +71,7 @@ class Resizing(Operator):
         if self._rounds(x.dtype):
             x, whole = planner.empty(x.shape, FLOAT64), x
             apply(planner, Formula.of("cast", 1, FLOAT64), [whole], x)
-            tail = tail.after(_rounded(out.dtype))
+            tail = tail.after(_rounded(whole.dtype))
         blended = planner.empty(out.shape, x.dtype)
         resample(planner, x, tables, blended, Tail())
         for axis, start, stop in margins:
@@ -89,14 +92,47 @@ class Resizing(Operator):
     def _rounds(self, dtype: np.dtype) -> bool:
         return dtype.kind != "f" and self.blends
 
+    def _planned_tables(
+        self, planner: Planner, x: Array, lists: Sequence[Array | None]
+    ) -> tuple[dict[int, Table], list[tuple[int, int, int]]]:
+        """As `_tables`. Those that follow open sizes are made for each plan, if their numbers of taps are certain."""
+        how, dtype = self.filter(), FLOAT64 if self._rounds(x.dtype) else x.dtype
+        stretches = self.stretches(x.shape, *(array and Spec.of_array(array) for array in lists))
+        changed = {axis: stretch for axis, stretch in stretches.items() if not stretch.is_identity}
+        if not any(is_open(stretch.size, stretch.out_size) for stretch in changed.values()):
+            tables, margins = self._sampled(changed)
+        elif how.antialias or how.coordinates == _CROP:
+            shape = tuple(int(size) if axis in changed else size for axis, size in enumerate(x.shape))
+            tables, margins = self._tables(shape, [array and array.numpy() for array in lists])
+        else:
+            for stretch in changed.values():
+                check_table(stretch.size, stretch.out_size, how.taps)
+            shapes = {axis: (how.taps, stretch.out_size) for axis, stretch in changed.items()}
+            make = partial(self._tables_for, tuple(changed), tuple(array is not None for array in lists))
+            inputs = [planner.numbers(x.shape, (x.rank,)), *(array for array in lists if array is not None)]
+            return open_tables(planner, make, inputs, shapes, dtype), []
+        return {axis: Table.of(table, dtype) for axis, table in tables.items()}, margins
+
+    def _tables_for(
+        self, axes: Sequence[int], is_given: Sequence[bool], shape: np.ndarray, *arrays: np.ndarray
+    ) -> dict[int, Taps]:
+        given, how = iter(arrays), self.filter()
+        stretches = self.stretches(
+            tuple(shape.tolist()), *[Spec.of(next(given)) if each else None for each in is_given]
+        )
+        return {axis: taps(how, stretches[axis]) for axis in axes}
+
     def _tables(
         self, shape: Shape, lists: Sequence[np.ndarray | None]
     ) -> tuple[dict[int, Taps], list[tuple[int, int, int]]]:
         """The table of each axis that changes, and the axis, start and stop of each slab that lies outside a crop."""
+        stretches = self.stretches(shape, *_specs(lists))
+        return self._sampled({axis: stretch for axis, stretch in stretches.items() if not stretch.is_identity})
+
+    def _sampled(self, stretches: Stretches) -> tuple[dict[int, Taps], list[tuple[int, int, int]]]:
         how, tables, margins = self.filter(), {}, []
-        for axis, stretch in self.stretches(shape, *_specs(lists)).items():
-            if stretch.over == stretch.under and stretch.size == stretch.out_size and stretch.crop == (0, 1):
-                continue
+        for axis, stretch in stretches.items():
+            stretch = stretch._replace(size=int(stretch.size), out_size=int(stretch.out_size))
             tables[axis] = taps(how, stretch)
             if how.coordinates == _CROP:
                 places = coordinates(how, stretch)
@@ -114,6 +150,8 @@ class Interpolate(Resizing, kind="Interpolate", public=True):
     sizes: Ints | None = None
     scales: Floats | None = None
     data_format: DataFormat = "NXC"
+
+    size_inputs = (1,)
 
     def infer(self, x: Spec, sizes: Spec | None = None) -> Spec:
         return self.result(x, sizes)
@@ -152,6 +190,8 @@ class Resize(Resizing, kind="Resize"):
     extrapolation_value: float = 0.0
     axes: Ints | None = None
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch"
+
+    size_inputs = (3,)
 
     def infer(self, x: Spec, roi: Spec | None = None, scales: Spec | None = None, sizes: Spec | None = None) -> Spec:
         if x.dtype.kind in INTEGERS and self.coordinate_transformation_mode == _CROP:
@@ -200,7 +240,7 @@ class Resize(Resizing, kind="Resize"):
             _, _, over, under, _ = choose(stretches, key=lambda s: s.over / s.under)
             stretches = [Stretch(length, int(length * over / under + 0.5), over, under) for length in lengths]
         if self.mode == "nearest":
-            return [Stretch(s.size, s.out_size, s.over / s.under) for s in stretches]
+            return [s if is_open(s.over, s.under) else Stretch(s.size, s.out_size, s.over / s.under) for s in stretches]
         return stretches
 
 
@@ -211,6 +251,8 @@ class Upsample(Resizing, kind="Upsample"):
     align_corners: bool = False
     scales: Floats | None = None
     """If given, they set the step, and the ratio of the sizes does not."""
+
+    size_inputs = (1,)
 
     def infer(self, x: Spec, sizes: Spec) -> Spec:
         return self.result(x, sizes)
@@ -226,6 +268,10 @@ class Upsample(Resizing, kind="Upsample"):
         axes, stretches = tuple(range(2, len(shape))), {}
         sizes = _one_for_each(integers(lists[0], "sizes"), axes, "sizes")
         for axis, size, scale in zip(axes, sizes, self.scales or [None] * len(axes)):
+            if is_open(shape[axis], size) and shape[axis] != size:
+                # The step is worked out for each plan, with the tables.
+                stretches[axis] = Stretch(shape[axis], size, size, shape[axis])
+                continue
             if self.align_corners:
                 step = (shape[axis] - 1) / (size - 1) if size > 1 else 0
             else:
@@ -251,7 +297,12 @@ def _one_for_each(values: Any, axes: Shape, name: str) -> Sequence[Any]:
 
 def _scaled(size: int, scale: float) -> int:
     """The product is rounded to float32, as the scale was, so that 0.7 of 10 is 7."""
-    if not 0 < scale < 2**62 / max(size, 1):
+    if 0 < scale < 2**24 and is_open(size):
+        over, under = float(np.float32(scale)).as_integer_ratio()
+        # Where float32 holds the product exactly, there is no rounding to imitate.
+        if over < 2**8 and size * over < 2**24:
+            return size * over // under
+    if scale != 1 and not 0 < scale < 2**62 / max(size, 1):
         raise InvalidArgumentError(f"the scale {scale} must be positive, and give a size that a tensor can have.")
     return size if scale == 1 else int(np.float32(size * float(np.float32(scale))))
 

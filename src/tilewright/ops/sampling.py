@@ -20,6 +20,10 @@ class Stretch(NamedTuple):
     crop: tuple[float, float] = (0, 1)
     """The part of the input that tf_crop_and_resize reads, as fractions."""
 
+    @property
+    def is_identity(self) -> bool:
+        return self.size == self.out_size and self.over == self.under and self.crop == (0, 1)
+
     def shrunk(self, y: np.ndarray) -> np.ndarray:
         return y * self.under / self.over
 
@@ -35,6 +39,11 @@ class Filter(NamedTuple):
     cubic_coefficient: float = -0.75
     precision: type = np.float64
     """The type that coordinates are computed in."""
+
+    @property
+    def taps(self) -> int:
+        """The inputs that one result reads along an axis, unless `antialias` widens the kernel."""
+        return 1 if self.mode == "nearest" else 2 * _KERNELS[self.mode][0]
 
 
 def _cropped(y: np.ndarray, s: Stretch) -> np.ndarray:

@@ -6,11 +6,13 @@ from typing import ClassVar
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
+from tilewright.jit import INT64
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import axes_of, axis_of, integers
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import copy
 from tilewright.runtime.array import Array
+from tilewright.runtime.sizes import typical
 
 
 class Reshaping(Operator):
@@ -46,6 +48,8 @@ class Reorder(Identity, kind="Reorder", public=True):
 class Reshape(Reshaping, kind="Reshape"):
     special_zero: bool
     """Whether a size of 0 stands for the input's size on that axis."""
+
+    size_inputs = (1,)
 
     def infer(self, x: Spec, shape: Spec) -> Spec:
         return _with_shape(x, integers(shape, "the shape"), self.special_zero)
@@ -93,18 +97,19 @@ class ShapeOf(Operator, kind="Shape"):
     end: int | None = None
 
     def infer(self, x: Spec) -> Spec:
-        return Spec.of(np.array(x.shape[self.start : self.end], np.int64))
+        sizes = x.shape[self.start : self.end]
+        return Spec.of_sizes(sizes, (len(sizes),), INT64)
 
 
 class SizeOf(Operator, kind="Size"):
     def infer(self, x: Spec) -> Spec:
-        return Spec.of(np.array(math.prod(x.shape), np.int64))
+        return Spec.of_sizes([math.prod(x.shape)], (), INT64)
 
 
 def _with_shape(x: Spec, asked: Ints, special_zero: bool) -> Spec:
     """`x` in the shape asked for, in which -1 stands for whatever is left."""
     copied = {axis for axis, size in enumerate(asked) if special_zero and size == 0}
-    if asked.count(-1) <= 1 and min(asked, default=0) >= -1 and max(copied, default=-1) < x.rank:
+    if asked.count(-1) <= 1 and all(size >= -1 for size in asked) and max(copied, default=-1) < x.rank:
         sizes = [x.shape[axis] if axis in copied else size for axis, size in enumerate(asked)]
         if -1 in asked:
             # An axis that is copied cancels out. That settles the free size even when the batch is empty.
@@ -133,6 +138,6 @@ def _nearest_order(x: Array, shape: Ints) -> Ints:
         while have < want:
             old_size, stride = next(old)
             have *= old_size
-            finest = min(finest, abs(stride)) if old_size > 1 and stride else finest
+            finest = min(finest, abs(typical(stride))) if old_size > 1 and stride else finest
         runs[-1] = (finest, [*axes, axis])
     return tuple(axis for _, axes in sorted(runs, key=lambda run: -run[0]) for axis in axes)

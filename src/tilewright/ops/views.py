@@ -1,6 +1,7 @@
 """Ops that only change a tensor's strides and where it starts, and so need no kernel."""
 
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from tilewright.ops.checks import axes_of, axis_of, broadcast, integers, permute
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div
+from tilewright.runtime.sizes import maximum, minimum
 
 
 class StaticTranspose(Operator, kind="StaticTranspose", public=True):
@@ -32,7 +34,7 @@ class StaticTranspose(Operator, kind="StaticTranspose", public=True):
 
 
 class Slice(Operator, kind="Slice"):
-    value_inputs = (1, 2, 3, 4)
+    value_inputs, size_inputs = (1, 2, 3, 4), (1, 2)
 
     def infer(self, x: Spec, starts: Spec, ends: Spec, axes: Spec | None = None, steps: Spec | None = None) -> Spec:
         lists = {"starts": starts, "ends": ends, "axes": axes, "steps": steps}
@@ -40,10 +42,10 @@ class Slice(Operator, kind="Slice"):
         if len(set(lengths.values())) > 1:
             raise InvalidArgumentError(f"its lists must be equally long, but their lengths are {lengths}.")
         spans = spans_of(x.shape, *(spec and spec.value for spec in lists.values()))
-        return Spec(x.dtype, tuple(len(spans[axis]) if axis in spans else size for axis, size in enumerate(x.shape)))
+        return Spec(x.dtype, tuple(spans[axis].length if axis in spans else size for axis, size in enumerate(x.shape)))
 
     def lower(self, site: Site, x: Array, *lists: Array | None) -> Array:
-        for axis, span in spans_of(x.shape, *(array and array.numpy() for array in lists)).items():
+        for axis, span in spans_of(x.shape, *(array and Spec.of_array(array).value for array in lists)).items():
             x = x.sliced(axis, span.start, span.stop, span.step)
         return x
 
@@ -54,7 +56,19 @@ class Slice(Operator, kind="Slice"):
         return x[tuple(index)]
 
 
-def spans_of(shape: Shape, *lists: np.ndarray | None) -> dict[int, range]:
+class Span(NamedTuple):
+    """A `range` whose ends may be open sizes."""
+
+    start: int
+    stop: int
+    step: int = 1
+
+    @property
+    def length(self) -> int:
+        return maximum(ceil_div(self.stop - self.start, self.step), 0)
+
+
+def spans_of(shape: Shape, *lists: np.ndarray | None) -> dict[int, Span]:
     """The positions kept on each sliced axis, from the lists of starts, ends, axes and steps."""
     numbers: list[list[int]] = [[] if x is None else x.reshape(-1).tolist() for x in (*lists, None, None)]
     starts, ends, axes, steps = numbers[:4]
@@ -64,11 +78,15 @@ def spans_of(shape: Shape, *lists: np.ndarray | None) -> dict[int, range]:
     ):
         if step == 0:
             raise InvalidArgumentError(f"the step on axis {axis} is 0.")
-        size, back = shape[axis], int(step < 0)
-        start = min(max(start + size * (start < 0), 0), size - back)
-        span = range(start, min(max(end + size * (end < 0), -back), size - back), step)
-        # A step that is never taken may be too large for a stride.
-        spans[axis] = span if len(span) > 1 else range(start, start + 1) if span else range(0)
+        size, lowest = shape[axis], -1 if step < 0 else 0
+        start, end = (place + size if place < 0 else place for place in (start, end))
+        span = Span(minimum(maximum(start, 0), size + lowest), minimum(maximum(end, lowest), size + lowest), step)
+        if span.length == 0:
+            span = Span(0, 0)
+        elif step != 1 and span.length == 1:
+            # A step that is never taken may be too large for a stride.
+            span = Span(span.start, span.start + 1)
+        spans[axis] = span
     return spans
 
 
@@ -79,7 +97,7 @@ class Split(Operator, kind="Split"):
     parts: int
     uneven: bool = False
 
-    value_inputs = (1,)
+    value_inputs = size_inputs = (1,)
 
     def output_count(self) -> int:
         return self.parts
@@ -90,7 +108,7 @@ class Split(Operator, kind="Split"):
         if not lengths:
             each = ceil_div(total, self.parts)
             lengths = (*(each,) * (self.parts - 1), total - each * (self.parts - 1) if self.uneven else each)
-        if len(lengths) != self.parts or min(lengths) < 0 or sum(lengths) != total:
+        if len(lengths) != self.parts or any(length < 0 for length in lengths) or sum(lengths) != total:
             raise InvalidArgumentError(
                 f"axis {axis} of shape {x.shape} cannot be split into {self.parts} parts of sizes {lengths}."
             )
@@ -107,11 +125,11 @@ class Split(Operator, kind="Split"):
 
 
 class Expand(Operator, kind="Expand"):
-    value_inputs = (1,)
+    value_inputs = size_inputs = (1,)
 
     def infer(self, x: Spec, shape: Spec) -> Spec:
         sizes = integers(shape, "the shape")
-        if min(sizes, default=0) < 0:
+        if any(size < 0 for size in sizes):
             raise InvalidArgumentError(f"the shape {sizes} has a negative size.")
         return Spec(x.dtype, broadcast(x.shape, sizes))
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 
@@ -15,10 +14,10 @@ from tilewright.runtime.array import Array, Shape, memory_order
 from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.plan import Step
 from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import always_equal, is_open, maximum, minimum, typical
 
 # Arrays of lower rank get leading axes of size 1, so that nearly all of them share one kernel.
 _RANK = 4
-_ACCESS = {0: Access.CONSTANT, 1: Access.CONTIGUOUS}
 
 
 def apply(planner: Planner, formula: Formula, inputs: Sequence[Array], out: Array) -> None:
@@ -38,8 +37,8 @@ def apply(planner: Planner, formula: Formula, inputs: Sequence[Array], out: Arra
     total_rows, length = math.prod(out.shape[:-1]), out.shape[-1]
     cycles = (1 + len(inputs) + len(formula.terms)) / planner.target.lanes(out.dtype)
     each = planner.share(out.size, cycles)
-    rows, columns = max(1, each // length), min(length, round_up(each, 64))
-    accesses = tuple((x.dtype, _ACCESS.get(x.strides[-1], Access.STRIDED)) for x in inputs)
+    rows, columns = maximum(1, each // length), minimum(length, round_up(each, 64))
+    accesses = tuple((x.dtype, _access(x)) for x in inputs)
     planner.call(
         planner.kernel(elementwise, formula, accesses, out.rank),
         ceil_div(total_rows, rows) * ceil_div(length, columns),
@@ -52,7 +51,7 @@ def apply(planner: Planner, formula: Formula, inputs: Sequence[Array], out: Arra
 
 
 def copy(planner: Planner, x: Array, out: Array) -> None:
-    if x != out:
+    if not x.is_same(out):
         apply(planner, IDENTITY, [x], out)
 
 
@@ -77,7 +76,7 @@ def unfold_depth(planner: Planner, x: Array, out: Array) -> None:
 
 def reordered(planner: Planner, x: Array, order: Sequence[int] | None = None) -> Array:
     """A dense copy with its axes in `order`. It is a step of its own, and is made once for all who ask."""
-    key = (x, None if order is None else tuple(order))
+    key = (x.key, None if order is None else tuple(order))
     if key not in planner.copies:
         planner.copies[key] = planner.empty(x.shape, x.dtype, order)
         with planner.aside(Step(("Reorder",), "reorder", f"for {'+'.join(planner.step.ops)}", shape=x.shape)):
@@ -117,7 +116,6 @@ def _merge_axes(out: Array, inputs: Sequence[Array]) -> list[Array]:
     return [x.restrided(shape, own) for x, own in zip(arrays, strides)]
 
 
-@lru_cache(maxsize=1024)
 def _merged(shape: Shape, strides: tuple[Shape, ...]) -> tuple[Shape, list[Shape]]:
     sizes: list[int] = []
     steps: list[list[int]] = []
@@ -125,7 +123,7 @@ def _merged(shape: Shape, strides: tuple[Shape, ...]) -> tuple[Shape, list[Shape
         size, step = shape[axis], [own[axis] for own in strides]
         if size == 1:
             continue
-        if steps and all(outer == inner * size for outer, inner in zip(steps[-1], step)):
+        if steps and all(always_equal(outer, inner * size) for outer, inner in zip(steps[-1], step)):
             size *= sizes.pop()
             steps.pop()
         sizes.append(size)
@@ -137,9 +135,14 @@ def _merged(shape: Shape, strides: tuple[Shape, ...]) -> tuple[Shape, list[Shape
     return (*(1,) * missing, *sizes), [(0,) * missing + own for own in zip(*steps)]
 
 
+def _access(x: Array) -> Access:
+    stride = x.strides[-1]
+    return Access.CONSTANT if stride == 0 else Access.CONTIGUOUS if stride == 1 else Access.STRIDED
+
+
 def _crossing_axis(x: Array) -> int | None:
     """The axis along which `x` is contiguous, if that is not the last."""
-    if x.strides[-1] in _ACCESS or 1 not in x.strides:
+    if _access(x) != Access.STRIDED or 1 not in x.strides:
         return None
     return x.strides.index(1)
 
@@ -150,10 +153,10 @@ def _transpose(planner: Planner, x: Array, out: Array, axis: int) -> None:
     x, out = x.transposed([*outer, last, axis]), out.transposed([*outer, axis, last])
     rows, columns = x.shape[-2:]
     # A square of registers is mostly idle on an image's few channels, so those have a kernel of their own.
-    if rows <= interleave.FEW and out.strides[-2] == rows:
+    if _is_few(rows) and out.strides[-2] == rows:
         kernel = planner.kernel(interleave.interleave, x.dtype, x.rank, rows)
         blocks = ceil_div(columns, interleave.STRIP)
-    elif columns <= interleave.FEW and x.strides[-2] == columns:
+    elif _is_few(columns) and x.strides[-2] == columns:
         kernel = planner.kernel(interleave.deinterleave, x.dtype, x.rank, columns)
         blocks = ceil_div(rows, interleave.STRIP)
     else:
@@ -162,8 +165,13 @@ def _transpose(planner: Planner, x: Array, out: Array, axis: int) -> None:
     _call_on_blocks(planner, kernel, x, out, blocks)
 
 
+def _is_few(size: int) -> bool:
+    """There is a kernel for each such number, so an open size is never one."""
+    return not is_open(size) and size <= interleave.FEW
+
+
 def _call_on_blocks(planner: Planner, kernel: Kernel, x: Array, out: Array, blocks: int) -> None:
     """Run a kernel that moves each matrix of `x` in so many blocks."""
     total = math.prod(x.shape[:-2]) * blocks
-    each = planner.share(total, x.size / total)
+    each = planner.share(total, typical(x.size) / typical(total))
     planner.call(kernel, ceil_div(total, each), x=x, out=out, blocks=each, total_blocks=total)

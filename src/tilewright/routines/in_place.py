@@ -11,9 +11,9 @@ def overwrite_spent_input(out: Array, inputs: Sequence[Array], others: Sequence[
     The arena does so only if nothing reads that input later. `others` are read in some other pattern.
     """
     for x in inputs:
-        if x.buffer.base == ARENA and x[1:] == out[1:]:
-            if all(y.buffer is not x.buffer or y == x for y in inputs) and all(
-                y.buffer is not x.buffer for y in others
-            ):
-                out.buffer.replaces = x.buffer
-                return
+        if x.buffer.base != ARENA or not x.has_layout_of(out):
+            continue
+        is_read_otherwise = any(y.buffer is x.buffer and not y.is_same(x) for y in inputs)
+        if not is_read_otherwise and all(y.buffer is not x.buffer for y in others):
+            out.buffer.replaces = x.buffer
+            return

@@ -15,6 +15,7 @@ from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import typical
 
 # Each vector has a sum, a sum of squares and an origin: 12 of the 16 registers that every target has.
 _VECTORS = 4
@@ -94,11 +95,11 @@ def _moments(
     epilogue, arguments = (None, {}) if output is None else output[1].bind(planner, output[0], x)
     if fold.columns == 1:
         kernel = planner.kernel(kernels.normalise_rows, x.dtype, centred, epsilon, epilogue)
-        units, cycles = fold.outer, 10 * fold.length / planner.target.lanes(x.dtype) + 60
+        units, cycles = fold.outer, 10 * typical(fold.length) / planner.target.lanes(x.dtype) + 60
     else:
         kernel = planner.kernel(kernels.column_moments, x.dtype, centred, _VECTORS)
         units = fold.outer * ceil_div(fold.columns, _VECTORS * planner.target.lanes(FLOAT64))
-        cycles = 2 * _VECTORS * fold.length + 60
+        cycles = 2 * _VECTORS * typical(fold.length) + 60
     each = planner.share(units, cycles)
     planner.call(kernel, ceil_div(units, each), x=x, mean=means, variance=variances, each=each, **arguments)
     return Moments(mean, variance)

@@ -13,6 +13,7 @@ from tilewright.routines.elementwise import apply, as_rows
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import typical
 
 # Four sums at a time hide the latency of an addition.
 _VECTORS = 4
@@ -70,10 +71,10 @@ def reduce(
     out, totals = fold.result(planner, x.dtype)
     if fold.columns == 1:
         kernel = planner.kernel(kernels.reduce_rows, x.dtype, function, term, mean)
-        units, cycles = fold.outer, 4 * fold.length / lanes + 20
+        units, cycles = fold.outer, 4 * typical(fold.length) / lanes + 20
     else:
         kernel = planner.kernel(kernels.reduce_columns, x.dtype, function, term, mean, _VECTORS)
-        units, cycles = fold.outer * ceil_div(fold.columns, _VECTORS * lanes), _VECTORS * fold.length
+        units, cycles = fold.outer * ceil_div(fold.columns, _VECTORS * lanes), _VECTORS * typical(fold.length)
     each = planner.share(units, cycles)
     planner.call(kernel, ceil_div(units, each), x=fold.source(planner, x), out=totals, each=each)
     return out
@@ -91,9 +92,13 @@ def locate(planner: Planner, x: Array, axis: int, function: str, *, last: bool =
     fold, lanes = Fold.of(x, [axis]), kernels.locate_lanes(planner.target.vector_bytes, x.dtype)
     out, positions = fold.result(planner, INT64)
     if fold.columns == 1:
-        kernel, units, cycles = kernels.locate_in_rows, fold.outer, 8 * fold.length / lanes + 40
+        kernel, units, cycles = kernels.locate_in_rows, fold.outer, 8 * typical(fold.length) / lanes + 40
     else:
-        kernel, units, cycles = kernels.locate_in_columns, fold.outer * ceil_div(fold.columns, lanes), 8 * fold.length
+        kernel, units, cycles = (
+            kernels.locate_in_columns,
+            fold.outer * ceil_div(fold.columns, lanes),
+            8 * typical(fold.length),
+        )
     each, compiled = planner.share(units, cycles), planner.kernel(kernel, x.dtype, function, last)
     planner.call(compiled, ceil_div(units, each), x=fold.source(planner, x), out=positions, each=each)
     return out
@@ -109,7 +114,7 @@ def scan(planner: Planner, x: Array, axis: int, function: str, *, exclusive: boo
     lanes = planner.target.lanes(x.dtype) if fold.columns > 1 else 1
     units = fold.outer * ceil_div(fold.columns, lanes)
     each, kernel = (
-        planner.share(units, 4 * fold.length),
+        planner.share(units, 4 * typical(fold.length)),
         planner.kernel(kernels.scan, x.dtype, function, exclusive, lanes),
     )
     planner.call(kernel, ceil_div(units, each), x=x, out=out, each=each)
@@ -118,7 +123,7 @@ def scan(planner: Planner, x: Array, axis: int, function: str, *, exclusive: boo
 
 def softmax(planner: Planner, x: Array, out: Array, *, logarithm: bool, may_be_masked: bool = False) -> None:
     """The softmax along the last axis of the matrix `x`."""
-    each = planner.share(x.shape[0], 20 * x.shape[1] / planner.target.lanes(x.dtype) + 60)
+    each = planner.share(x.shape[0], 20 * typical(x.shape[1]) / planner.target.lanes(x.dtype) + 60)
     if logarithm:
         kernel = planner.kernel(kernels.log_softmax, x.dtype)
     else:

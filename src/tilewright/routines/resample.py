@@ -1,12 +1,14 @@
 """Resampling by a table for each axis, which is how a tensor is resized, or padded with its own elements."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.errors import UnsupportedError
+from tilewright.jit import INT64
 from tilewright.kernels.reduce import FLOAT32_TERMS, sum_type
 from tilewright.kernels.resample import resample_axis, resample_rows
 from tilewright.routines.elementwise import apply, with_rows
@@ -14,6 +16,7 @@ from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import maximum, minimum, typical
 
 # Each corner holds an address and a weight in registers. Eight are those of trilinear interpolation.
 _MOST_CORNERS = 8
@@ -30,9 +33,50 @@ class Taps(NamedTuple):
     weights: np.ndarray | None = None
 
 
+class Table(NamedTuple):
+    """`Taps` in a plan."""
+
+    positions: Array
+    weights: Array | None
+
+    @classmethod
+    def of(cls, taps: Taps, dtype: np.dtype) -> "Table":
+        return cls(Array.of(taps.positions), None if taps.weights is None else Array.of(taps.weights.astype(dtype)))
+
+    @property
+    def taps(self) -> int:
+        return self.positions.shape[0]
+
+
+def open_tables(
+    planner: Planner,
+    make: Callable[..., Mapping[int, Taps]],
+    inputs: Sequence[Array],
+    shapes: Mapping[int, tuple[int, int]],
+    dtype: np.dtype,
+) -> dict[int, Table]:
+    """Tables that follow open sizes, which each plan fills from `make(*inputs)`. A shape is (taps, length)."""
+    tables = {
+        axis: Table(planner.table(shape, INT64), planner.table(shape, dtype) if shape[0] > 1 else None)
+        for axis, shape in shapes.items()
+    }
+    outputs = [array for table in tables.values() for array in table if array is not None]
+    planner.fill_tables(partial(_fill_tables, make, len(inputs), tuple(shapes)), *inputs, *outputs)
+    return tables
+
+
+def _fill_tables(
+    make: Callable[..., Mapping[int, Taps]], inputs: int, axes: Sequence[int], *arrays: np.ndarray
+) -> None:
+    tables = make(*arrays[:inputs])
+    made = [values for axis in axes for values in tables[axis] if values is not None]
+    for out, values in zip(arrays[inputs:], made, strict=True):
+        out[...] = values
+
+
 def check_table(size: int, out_size: int, taps: float = 1) -> None:
     """Refuse a table that would take long to make. Only a long input earns a long table."""
-    most = min(_MOST_ENTRIES, max(_ALWAYS_ENTRIES, _MOST_ENTRIES_FOR_AN_INPUT * size))
+    most = minimum(_MOST_ENTRIES, maximum(_ALWAYS_ENTRIES, _MOST_ENTRIES_FOR_AN_INPUT * size))
     if out_size * taps > most:
         raise UnsupportedError(
             f"an axis of {out_size:,} results that each read {taps:,.0f} inputs is too long: "
@@ -51,7 +95,7 @@ def resampled(x: np.ndarray, tables: Mapping[int, Taps]) -> np.ndarray:
     return x
 
 
-def resample(planner: Planner, x: Array, tables: Mapping[int, Taps], out: Array, tail: Tail) -> None:
+def resample(planner: Planner, x: Array, tables: Mapping[int, Table], out: Array, tail: Tail) -> None:
     """out = tail(x, read through the table of each axis that has one). `out` is a matrix along its last axis."""
     if not tables:
         return apply(planner, tail.formula, [x, *tail.operands], out)
@@ -65,42 +109,43 @@ def resample(planner: Planner, x: Array, tables: Mapping[int, Taps], out: Array,
     _resample_once(planner, x, last, out, tail)
 
 
-def _is_unrolled(axis: int, taps: Taps, rank: int) -> bool:
-    return axis != rank - 1 and len(taps.positions) <= 4
+def _is_unrolled(axis: int, table: Table, rank: int) -> bool:
+    return axis != rank - 1 and table.taps <= 4
 
 
-def _passes(x: Array, tables: Mapping[int, Taps]) -> list[dict[int, Taps]]:
+def _passes(x: Array, tables: Mapping[int, Table]) -> list[dict[int, Table]]:
     """The axes in groups that one kernel takes together."""
     # Picking along the last axis costs most for each element, so it goes where the tensor is smallest.
-    grows = math.prod(taps.positions.shape[1] / x.shape[axis] for axis, taps in tables.items() if axis != x.rank - 1)
-    passes: list[dict[int, Taps]] = []
+    outer = [axis for axis in tables if axis != x.rank - 1]
+    grows = math.prod(typical(tables[axis].positions.shape[1]) / typical(x.shape[axis]) for axis in outer)
+    passes: list[dict[int, Table]] = []
     corners = math.inf
-    for axis, taps in sorted(tables.items(), key=lambda item: item[0], reverse=grows >= 1):
-        count = len(taps.positions) if _is_unrolled(axis, taps, x.rank) else math.inf
+    for axis, table in sorted(tables.items(), key=lambda item: item[0], reverse=grows >= 1):
+        count = table.taps if _is_unrolled(axis, table, x.rank) else math.inf
         corners *= count
         if corners > _MOST_CORNERS:
             passes.append({})
             corners = count
-        passes[-1][axis] = taps
+        passes[-1][axis] = table
     return passes
 
 
-def _resample_once(planner: Planner, x: Array, tables: Mapping[int, Taps], out: Array, tail: Tail) -> None:
-    axis, taps = next(iter(tables.items()))
-    cycles = out.shape[-1] * math.prod(len(each.positions) for each in tables.values())
+def _resample_once(planner: Planner, x: Array, tables: Mapping[int, Table], out: Array, tail: Tail) -> None:
+    axis, table = next(iter(tables.items()))
+    cycles = typical(out.shape[-1]) * math.prod(each.taps for each in tables.values())
     if axis != x.rank - 1:
         x, cycles = with_rows(planner, x), ceil_div(cycles, planner.target.lanes(x.dtype))
     epilogue, arguments = tail.bind(planner, out, x)
     for number, (positions, weights) in tables.items():
-        arguments[f"positions{number}"] = Array.of(positions)
+        arguments[f"positions{number}"] = positions
         if weights is not None:
-            arguments[f"weights{number}"] = Array.of(weights.astype(x.dtype))
-    if _is_unrolled(axis, taps, x.rank):
-        counts = tuple(len(tables[number].positions) if number in tables else 0 for number in range(x.rank - 1))
+            arguments[f"weights{number}"] = weights
+    if _is_unrolled(axis, table, x.rank):
+        counts = tuple(tables[number].taps if number in tables else 0 for number in range(x.rank - 1))
         kernel = planner.kernel(resample_rows, x.dtype, counts, epilogue)
     else:
-        total_type = sum_type(x.dtype) if len(taps.positions) > FLOAT32_TERMS else x.dtype
-        kernel = planner.kernel(resample_axis, x.dtype, total_type, x.rank, axis, taps.weights is not None, epilogue)
+        total_type = sum_type(x.dtype) if table.taps > FLOAT32_TERMS else x.dtype
+        kernel = planner.kernel(resample_axis, x.dtype, total_type, x.rank, axis, table.weights is not None, epilogue)
     rows = math.prod(out.shape[:-1])
     each = planner.share(rows, 4 + 2 * cycles)
     planner.call(kernel, ceil_div(rows, each), x=x, grid=out.shape[:-1], each=each, **arguments)

@@ -5,27 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.runtime.memory import address_of
+from tilewright.runtime.memory import address_of, ceil_div
+from tilewright.runtime.sizes import always_equal, is_open, key_of, maximum, minimum
 
 Shape = tuple[int, ...]
 
-ABSOLUTE, ARENA, FIRST_PORT, SCRATCH = 1, 2, 3, -1
+ABSOLUTE, ARENA, WORDS, TABLES, FIRST_PORT, SCRATCH = 1, 2, 3, 4, 5, -1
 """What a buffer's offset is relative to, as an index into a run's context. Each input and output is a port."""
 
 
-# Each new input size is planned in Python, and most of the views that a plan takes were also taken a few layers ago.
-_remembered = lru_cache(maxsize=4096)
-_new = tuple.__new__
-
-
 class Buffer:
-    """A block of bytes: a constant, a piece of the arena or of a thread's scratch, or an input or output."""
+    """A block of bytes: a constant, a port, or a piece of the arena, of a thread's scratch or of a plan itself."""
 
-    __slots__ = ("base", "data", "facts", "first", "is_transient", "last", "offset", "prepared", "replaces", "size")
+    __slots__ = (
+        "base", "data", "facts", "first", "is_transient", "last", "numbers", "offset", "prepared", "replaces", "size",
+    )  # fmt: skip
 
     def __init__(self, size: int, base: int = ARENA, offset: int = 0, data: np.ndarray | None = None) -> None:
         self.size, self.base, self.offset, self.data = size, base, offset, data
@@ -38,16 +37,13 @@ class Buffer:
         self.facts: dict[Hashable, Any] = {}
         """What has been found out about a constant, such as where its zeros are."""
         self.is_transient = False
-        """Whether it is a constant of one plan only, which is then not worth studying."""
+        """Whether it is a constant for some sizes only. Nothing is then derived from it in advance."""
+        self.numbers: Sequence[int] = ()
+        """The sizes that a piece of the plan's words holds."""
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     """The strides of a gapless tensor whose axes lie in memory in `order`, outermost first."""
-    return _dense_strides(tuple(shape), None if order is None else tuple(order))
-
-
-@_remembered
-def _dense_strides(shape: Shape, order: Shape | None) -> Shape:
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
@@ -87,7 +83,13 @@ class Array(NamedTuple):
 
     @property
     def is_constant(self) -> bool:
-        return self.buffer.data is not None
+        """Whether its elements are known now. A slice of weights that follows an open size is no constant."""
+        return self.buffer.data is not None and not is_open(self.offset, *self.shape, *self.strides)
+
+    @property
+    def key(self) -> Hashable:
+        """Stands for the array in a dict that lasts one lowering. The array's own hash would pin its sizes."""
+        return self.buffer, self.dtype, key_of((self.offset, *self.shape, *self.strides))
 
     @property
     def order(self) -> Shape:
@@ -96,41 +98,46 @@ class Array(NamedTuple):
 
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
         wanted = dense_strides(self.shape, order)
-        return (
-            wanted == self.strides
-            or all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, wanted))
-            or not self.size
-        )
+        matches = all(always_equal(a, b) or size == 1 for size, a, b in zip(self.shape, self.strides, wanted))
+        return matches or 0 in self.shape
+
+    def has_layout_of(self, other: Array) -> bool:
+        """Whether the two are laid out alike, each in its own buffer."""
+        own, others = (self.offset, *self.shape, *self.strides), (other.offset, *other.shape, *other.strides)
+        return self.dtype == other.dtype and len(own) == len(others) and all(map(always_equal, own, others))
+
+    def is_same(self, other: Array) -> bool:
+        return self.buffer is other.buffer and self.has_layout_of(other)
 
     def extent(self) -> tuple[int, int]:
         """The bytes that the elements span, relative to the first element."""
         if not self.size:
             return 0, 0
         reach = [(size - 1) * stride * self.dtype.itemsize for size, stride in zip(self.shape, self.strides)]
-        return sum(min(step, 0) for step in reach), sum(max(step, 0) for step in reach) + self.dtype.itemsize
+        return sum(minimum(step, 0) for step in reach), sum(maximum(step, 0) for step in reach) + self.dtype.itemsize
 
     def restrided(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Array:
-        return _new(Array, (self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + shift))
+        return Array(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + shift)
 
     def transposed(self, order: Sequence[int]) -> Array:
-        buffer, dtype, shape, strides, offset = self
-        return _new(Array, (buffer, dtype, *_transposed(shape, strides, tuple(order)), offset))
+        return self.restrided([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
 
     def sliced(self, axis: int, start: int, stop: int, step: int = 1) -> Array:
         """The positions `range(start, stop, step)` of an axis."""
         shape, strides = list(self.shape), list(self.strides)
-        shape[axis] = len(range(start, stop, step))
+        shape[axis] = maximum(ceil_div(stop - start, step), 0)
         strides[axis] *= step
         return self.restrided(shape, strides, start * self.strides[axis] if shape[axis] else 0)
 
     def broadcast(self, shape: Shape) -> Array:
-        return self if shape == self.shape else self.restrided(shape, _broadcast(self.shape, self.strides, len(shape)))
+        strides = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides)]
+        is_unchanged = len(shape) == self.rank and all(map(always_equal, shape, self.shape))
+        return self if is_unchanged else self.restrided(shape, [0] * (len(shape) - self.rank) + strides)
 
     def reshaped(self, shape: Sequence[int]) -> Array | None:
         """The same elements in row-major order with another shape, or None if that needs a copy."""
-        buffer, dtype, old, strides, offset = self
-        new = _reshaped(old, strides, shape := tuple(shape))
-        return None if new is None else _new(Array, (buffer, dtype, shape, new, offset))
+        strides = _reshaped(self.shape, self.strides, tuple(shape))
+        return None if strides is None else self.restrided(shape, strides)
 
     def view(self, shape: Sequence[int]) -> Array:
         """`reshaped`, where the caller knows that no copy is needed."""
@@ -138,17 +145,17 @@ class Array(NamedTuple):
         assert result is not None, f"{self.shape} with strides {self.strides} has no view of shape {shape}"
         return result
 
+    def tolist(self) -> list[Any]:
+        """The elements of an array whose value is known while planning, flattened. Open sizes among them stay open."""
+        if self.buffer.base != WORDS:
+            return list(self.numpy().reshape(-1).tolist())
+        places = [self.offset + sum(map(mul, index, self.strides)) for index in np.ndindex(*map(int, self.shape))]
+        return [self.buffer.numbers[place * self.dtype.itemsize // 8] for place in places]
+
     def numpy(self, start: int = 0) -> np.ndarray:
-        """The elements of a constant; or those of any array, whose buffer is at the address `start` in a run."""
-        data = self.buffer.data
-        # Shapes and axes are read for every new size, and a window on memory takes longer than the op that wants it.
-        if (
-            data is not None
-            and self[2:] == (data.shape, (1,), 0)
-            and data.flags.c_contiguous
-            and data.dtype == self.dtype
-        ):
-            return data
+        """The elements that are known while planning; or those of any array, whose base is `start` in a run."""
+        if self.buffer.numbers:
+            return np.array([int(size) for size in self.tolist()], self.dtype).reshape(self.shape)
         if not self.size:
             return np.empty(self.shape, self.dtype)
         return np.asarray(_Window(self, start + self.buffer.offset + self.offset * self.dtype.itemsize))
@@ -161,30 +168,20 @@ class _Window:
         self._owner = array.buffer.data
         self.__array_interface__ = {
             "version": 3,
-            "data": (address, array.is_constant),
+            "data": (int(address), self._owner is not None),
             "typestr": array.dtype.str,
-            "shape": array.shape,
-            "strides": tuple(stride * array.dtype.itemsize for stride in array.strides),
+            "shape": tuple(map(int, array.shape)),
+            "strides": tuple([int(stride) * array.dtype.itemsize for stride in array.strides]),
         }
 
 
-@_remembered
-def _transposed(shape: Shape, strides: Shape, order: Shape) -> tuple[Shape, Shape]:
-    return tuple([shape[axis] for axis in order]), tuple([strides[axis] for axis in order])
-
-
-@_remembered
-def _broadcast(shape: Shape, strides: Shape, rank: int) -> Shape:
-    return (0,) * (rank - len(shape)) + tuple([stride if size != 1 else 0 for size, stride in zip(shape, strides)])
-
-
-@_remembered
 def _reshaped(old: Shape, old_strides: Shape, shape: Shape) -> Shape | None:
+    """The old axes fall into evenly strided runs. A view exists if no new axis straddles two runs."""
     if 0 in old:
         return dense_strides(shape)
     runs: list[list[int]] = []
     for size, stride in zip(old, old_strides):
-        if runs and runs[-1][1] == size * stride:
+        if runs and always_equal(runs[-1][1], size * stride):
             runs[-1] = [runs[-1][0] * size, stride]
         elif size != 1:
             runs.append([size, stride])
@@ -192,14 +189,13 @@ def _reshaped(old: Shape, old_strides: Shape, shape: Shape) -> Shape | None:
     for size in reversed(shape):
         if left == 1 and size != 1:
             left, step = runs.pop()
-        if left % size:
+        if not always_equal(left % size, 0):
             return None
         strides.append(step)
         left, step = left // size, step * size
     return tuple(strides[::-1])
 
 
-@_remembered
 def memory_order(shape: Shape, strides: Shape) -> Shape:
     return tuple(sorted(range(len(shape)), key=lambda axis: (-abs(strides[axis]), shape[axis] == 1)))
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.errors import Error, InvalidArgumentError
 from tilewright.jit import Status
-from tilewright.runtime.array import ARENA, FIRST_PORT, Array
+from tilewright.runtime.array import ARENA, FIRST_PORT, TABLES, WORDS, Array, Shape
 from tilewright.runtime.dispatch import LINE, MAX_THREADS, CallWord, JobWord
 from tilewright.runtime.memory import address_of, allocate, allocate_lasting
 from tilewright.runtime.pool import thread_pool
@@ -23,7 +23,10 @@ class NotFiniteError(Error):
 
 @dataclass(slots=True)
 class Step:
-    """A piece of a plan as a user sees it: some ops, and how they are computed."""
+    """A piece of a plan as a user sees it: some ops, and how they are computed.
+
+    Its shape, flops, bytes and tensors can be relied on only in a plan that is made for `explain`.
+    """
 
     ops: tuple[str, ...]
     algorithm: str = ""
@@ -47,6 +50,10 @@ class Step:
     seconds: float = 0.0
     kernels: list[str] = field(default_factory=list)
 
+    @property
+    def title(self) -> str:
+        return "+".join(self.ops) + (f" {self.name!r}" if self.name else "")
+
 
 class Segment(NamedTuple):
     """Rows of the table that run in one native call."""
@@ -61,6 +68,14 @@ class HostCall(NamedTuple):
     function: Callable[..., object]
     arrays: Sequence[Array]
     step: Step
+
+
+class OutputLayout(NamedTuple):
+    """The arguments of `fresh_array` for one output."""
+
+    shape: Shape
+    dtype: np.dtype
+    strides: Shape
 
 
 Team = Callable[[int], None]
@@ -120,7 +135,12 @@ class Workspaces:
 @dataclass(frozen=True)
 class Plan:
     table: np.ndarray
+    words: np.ndarray
+    """The arguments that the table's rows point to."""
+    tables: np.ndarray
+    """What was worked out from the sizes for the kernels to read, such as a Resize's positions."""
     parts: Sequence[Segment | HostCall]
+    outputs: Sequence[OutputLayout]
     steps: Sequence[Step]
     call_steps: Sequence[Step]
     """The step that each row of the table belongs to."""
@@ -131,8 +151,10 @@ class Plan:
     flush_subnormals: bool
     checked: bool
     table_address: int
-    owned: Sequence[object]
-    """The argument words, kernels and constants that the table points to."""
+    words_address: int
+    tables_address: int
+    owner: object
+    """What keeps the kernels and the constants alive."""
 
     def run(self, ports: Sequence[np.ndarray], workspace: Workspace, seconds: dict[int, float] | None = None) -> None:
         """Run on `ports`, which must be laid out as when the plan was built.
@@ -144,6 +166,7 @@ class Plan:
             workspace.arena[: self.arena_bytes] = 0xFF
         context = workspace.context
         context[ARENA] = workspace.arena_address
+        context[WORDS], context[TABLES] = self.words_address, self.tables_address
         context[FIRST_PORT : FIRST_PORT + len(ports)] = list(map(address_of, ports))
         for part in self.parts:
             if isinstance(part, Segment):
@@ -187,7 +210,7 @@ class Plan:
 
 
 def _failure(status: Status, step: Step) -> Error:
-    subject = "+".join(step.ops) + (f" {step.name!r}" if step.name else "")
+    subject = step.title
     if status == Status.NOT_FINITE:
         return NotFiniteError(f"{subject}: a sum is not finite.")
     if status == Status.BAD_INDEX:

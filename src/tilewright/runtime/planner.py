@@ -1,8 +1,10 @@
-"""Builds a plan, one kernel call at a time."""
+"""Builds a template, one kernel call at a time."""
 
 from __future__ import annotations
 
+import logging
 import math
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,12 +13,29 @@ from typing import Any, Literal
 import numpy as np
 
 from tilewright.errors import OutOfMemoryError
-from tilewright.jit import Kernel, Target, compile_kernel, current_target
+from tilewright.jit import INT64, Kernel, Target, compile_kernel, current_target
 from tilewright.runtime.arena import lay_out
-from tilewright.runtime.array import ABSOLUTE, ARENA, FIRST_PORT, SCRATCH, Array, Buffer, Shape, dense_strides
-from tilewright.runtime.dispatch import CallWord
-from tilewright.runtime.memory import CACHE_LINE, address_of, allocate_lasting, ceil_div, round_up
-from tilewright.runtime.plan import HostCall, Plan, Segment, Step, Workspace
+from tilewright.runtime.array import (
+    ABSOLUTE,
+    ARENA,
+    FIRST_PORT,
+    SCRATCH,
+    TABLES,
+    WORDS,
+    Array,
+    Buffer,
+    Shape,
+    dense_strides,
+)
+from tilewright.runtime.memory import CACHE_LINE, allocate_lasting, ceil_div, round_up
+from tilewright.runtime.plan import Plan, Segment, Step, Workspace
+from tilewright.runtime.report import Report
+from tilewright.runtime.size_program import extract_program
+from tilewright.runtime.sizes import Size, Trace, is_open, maximum, minimum, present, settled, typical
+from tilewright.runtime.template import HeadWord, HostStep, LinkedTemplate, Place, Template
+from tilewright.support import progress
+
+_log = logging.getLogger("tilewright")
 
 # Far above any machine's memory, and low enough that no offset or task number can overflow.
 _MAX_BYTES = 1 << 46
@@ -41,41 +60,47 @@ class Settings:
 
 
 class Planner:
-    """Collects buffers and calls. `finish` lays out the arena and fills the table."""
+    """Collects buffers and calls. Open sizes among them belong to `trace`. With `reports`, steps get all figures."""
 
-    def __init__(self, settings: Settings, *, finite: bool = True) -> None:
+    def __init__(
+        self, settings: Settings, *, finite: bool = True, trace: Trace | None = None, reports: bool = False
+    ) -> None:
         self.settings, self.target, self.threads = settings, settings.target, settings.threads
         self.finite = finite
         """Whether algorithms may assume finite data. If it is not, their plan stops with `NotFiniteError`."""
+        self.report = Report() if reports else None
         self.step = Step(())
         self.copies: dict[Hashable, Array] = {}
         """Arrays in another layout that earlier calls have made."""
+        self._trace = trace
         self._steps: list[Step] = []
+        self._words: list[Any] = [0] * HeadWord.WORDS
+        self._calls: list[tuple[int, int]] = []
         self._call_steps: list[Step] = []
-        self._rows: list[int] = []
-        self._words: list[int] = []
-        self._parts: list[Segment | HostCall] = []
-        self._owned: list[object] = []
-        self._buffers: list[Buffer] = []
+        self._parts: list[Segment | HostStep] = []
+        self._fills: list[HostStep] = []
+        self._kernels: dict[int, tuple[int, Kernel]] = {}
+        """The number of each kernel, and the kernel, by its `id`."""
+        self._constants: dict[Buffer, int] = {}
+        self._constant_words: list[tuple[int, int]] = []
+        self._arena_buffers: list[Buffer] = []
+        self._arena_words: list[tuple[int, Buffer]] = []
         self._unplaced_scratch: list[Buffer] = []
-        self._relocations: list[tuple[int, Buffer]] = []
-        self._writers: dict[int, list[Step]] = {}
-        self._moved: dict[tuple[int, Buffer], int] = {}
-        self._ports = self._moment = self._tasks = self._scratch_bytes = self._most_tasks = 0
+        self._ports = self._moment = 0
 
     def begin(self, *ops: str, name: str = "") -> Step:
         """Start a step. It is listed only if it comes to do any work."""
-        if not self.step.kernels:
-            self._record_view(self.step)
+        if self.report and not self.step.kernels:
+            self.report.add_view(self.step)
         self.step = Step(ops, name=name)
         return self.step
 
     @contextmanager
     def aside(self, step: Step) -> Iterator[None]:
         """Put some calls in a step of their own, and then go on with the present one."""
-        present, self.step = self.step, step
+        outer, self.step = self.step, step
         yield
-        self.step = present
+        self.step = outer
 
     def port(self, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> Array:
         """The next of the arrays that the caller gives to each run."""
@@ -95,6 +120,27 @@ class Planner:
         self._unplaced_scratch.append(buffer := Buffer(size, SCRATCH))
         return Array(buffer, dtype, shape, strides)
 
+    def numbers(self, sizes: Sequence[int], shape: Shape, dtype: np.dtype = INT64) -> Array:
+        """A small table of integers, which may be open sizes. Each takes one of the plan's words."""
+        if not is_open(*sizes):
+            return Array.of(np.array([int(size) for size in sizes], dtype).reshape(shape))
+        buffer = Buffer(8 * len(sizes), WORDS, 8 * len(self._words))
+        buffer.numbers = tuple(sizes)
+        self._words += sizes
+        # Words are little-endian, so a narrower integer is the first bytes of its word.
+        return Array(buffer, dtype, shape, tuple(stride * 8 // dtype.itemsize for stride in dense_strides(shape)))
+
+    def table(self, shape: Shape, dtype: np.dtype) -> Array:
+        """A tensor that each plan keeps to itself, for `fill_tables` to write."""
+        buffer = Buffer(_size_in_bytes(shape, dtype), TABLES, self._words[HeadWord.TABLE_BYTES])
+        self._words[HeadWord.TABLE_BYTES] += round_up(buffer.size, CACHE_LINE)
+        return Array(buffer, dtype, shape, dense_strides(shape))
+
+    def fill_tables(self, function: Callable[..., object], *arrays: Array) -> None:
+        """As `host`, but once for each plan. The arrays are constants, `numbers` and tables."""
+        assert all(array.buffer.base in (ABSOLUTE, WORDS, TABLES) for array in arrays)
+        self._fills.append(HostStep(function, tuple(map(self._place, arrays)), Step(self.step.ops)))
+
     def prepare(
         self,
         source: Array,
@@ -105,27 +151,33 @@ class Planner:
     ) -> Array:
         """An array that `fill(planner, out)` derives from `source`: once if that is constant, or else in every run."""
         dtype = source.dtype if dtype is None else dtype
-        if not source.is_constant:
+        if not source.is_constant or source.buffer.is_transient or is_open(*shape):
             out = self.empty(shape, dtype)
             fill(self, out)
             return out
-        key, prepared = (source[1:], form), source.buffer.prepared
+        key, prepared = (source.dtype, source.shape, source.strides, source.offset, form), source.buffer.prepared
         if key not in prepared:
+            started, shape = time.perf_counter(), tuple(map(int, shape))
             data = allocate_lasting(_size_in_bytes(shape, dtype)).view(dtype).reshape(shape)
-            planner = Planner(self.settings)
-            fill(planner, planner.port(shape, dtype))
-            planner.finish().run([data], Workspace())
-            prepared[key] = Array.of(data)
+            with progress.activity("packing weights"):
+                planner = Planner(self.settings)
+                fill(planner, planner.port(shape, dtype))
+                planner.finish().run([data], Workspace())
+            # Another thread may have done the same meanwhile.
+            prepared.setdefault(key, Array.of(data))
+            milliseconds = 1e3 * (time.perf_counter() - started)
+            _log.debug("Packed %s weights as %s for %s in %.1f ms.", source.shape, form, self.step.title, milliseconds)
         return prepared[key]
 
     def share(self, units: int, unit_cycles: float, each_thread: int = 4) -> int:
         """How many of `units` equal pieces of work one task should take, so that a thread has `each_thread` tasks."""
         even = units if self.threads == 1 else ceil_div(units, each_thread * self.threads)
-        unit_cycles = max(unit_cycles, 1e-3)
-        return max(1, min(max(even, int(_MIN_TASK_CYCLES / unit_cycles)), int(_MAX_TASK_CYCLES / unit_cycles), units))
+        unit_cycles = max(typical(unit_cycles) if isinstance(unit_cycles, Size) else unit_cycles, 1e-3)
+        least, most = int(_MIN_TASK_CYCLES / unit_cycles), int(_MAX_TASK_CYCLES / unit_cycles)
+        return maximum(1, minimum(maximum(even, least), most, units))
 
     def kernel(self, function: Callable[..., None], *options: Hashable) -> Kernel:
-        return compile_kernel(self.target, function, *options)
+        return compile_kernel(self.target, function, *[int(x) if type(x) is Size else x for x in options])
 
     def call(self, kernel: Kernel, tasks: int, /, **arguments: Any) -> None:
         """Run `kernel` once for each task number below `tasks`, on any threads, after all earlier calls.
@@ -137,7 +189,9 @@ class Planner:
         if tasks == 0:
             return
         words = self._words
-        self._rows += (kernel.code.address, 8 * len(words), self._tasks, tasks)
+        kernel_number, _ = self._kernels.setdefault(id(kernel), (len(self._kernels), kernel))
+        self._calls.append((kernel_number, len(words)))
+        words.append(tasks)
         assert len(arguments) == len(kernel.parameters), f"{kernel.name} takes {kernel.parameters}"
         for name, length, dtype, contiguous in kernel.parameters:
             value = arguments[name]
@@ -149,52 +203,67 @@ class Planner:
             else:
                 assert value.dtype == dtype and len(value.shape) == length, f"{kernel.name}: {name} is {value}"
                 assert not (contiguous and length) or value.strides[-1] == 1 or value.shape[-1] <= 1, name
-                self._encode(value)
-        start = len(self._call_steps)
-        if self._tasks:
-            previous = self._parts.pop()
-            assert isinstance(previous, Segment)
-            start = previous.start
+                self._encode(value, with_bounds=self.target.checked)
+        words[HeadWord.SCRATCH_BYTES] = maximum(words[HeadWord.SCRATCH_BYTES], scratch_bytes)
         self._call_steps.append(self.step)
-        self._parts.append(Segment(start, len(self._call_steps)))
-        self._tasks += tasks
-        self._most_tasks = max(self._most_tasks, tasks)
-        self._scratch_bytes = max(self._scratch_bytes, scratch_bytes)
-        self._owned.append(kernel)
+        if self._parts and isinstance(self._parts[-1], Segment):
+            self._parts[-1] = Segment(self._parts[-1].start, len(self._calls))
+        else:
+            self._parts.append(Segment(len(self._calls) - 1, len(self._calls)))
         self._record(kernel.name)
 
     def host(self, function: Callable[..., object], *arrays: Array) -> None:
-        """Call `function` with the NumPy form of each array, between two native segments."""
-        for array in arrays:
-            self._use(array)
-        self._parts.append(HostCall(function, arrays, self.step))
-        self._tasks = 0
+        """Call `function` with the NumPy form of each array, between two native segments.
+
+        It must be one that can be pickled, and it may hold no open size: give it those through `numbers`.
+        """
+        self._parts.append(HostStep(function, tuple(map(self._place, arrays)), self.step))
         self.step.is_host = True
         self._record("numpy")
 
-    def finish(self) -> Plan:
-        arena_bytes = lay_out(self._buffers)
-        for position, buffer in self._relocations:
-            self._words[position] += buffer.offset
-        words = np.array(self._words, np.int64)
-        table = np.array(self._rows, np.int64).reshape(-1, CallWord.WORDS)
-        table[:, CallWord.ARGUMENTS] += address_of(words)
-        return Plan(
-            table=table,
-            parts=self._parts,
-            steps=self._steps,
-            call_steps=self._call_steps,
-            arena_bytes=arena_bytes,
-            scratch_bytes=self._scratch_bytes,
-            threads=max(1, min(self.threads, self._most_tasks)),
+    def template(self, outputs: Sequence[Array] = ()) -> Template:
+        """Lay out the arena, and gather all that was collected. Its plans tell the layouts of the ports `outputs`."""
+        self.step, words = Step(()), self._words
+        places = tuple(map(self._place, outputs))
+        words[HeadWord.ARENA_BYTES] = lay_out(self._arena_buffers)
+        for position, buffer in self._arena_words:
+            words[position] += buffer.offset
+        positions = [position for position, word in enumerate(words) if type(word) is Size]
+        open_sizes = {position: words[position] for position in positions if is_open(words[position])}
+        sizes, slots = extract_program(self._trace or Trace(), list(open_sizes.values()))
+        for position in positions:
+            words[position] = 0 if position in open_sizes else settled(words[position])
+        for step in self._steps:
+            step.shape, step.flops = tuple(map(present, step.shape)) if self.report else (), present(step.flops)
+        return Template(
+            words=np.array(words, np.int64),
+            sizes=sizes,
+            open_words=_pairs(list(zip(open_sizes, slots))),
+            constants=tuple(buffer.data for buffer in self._constants if buffer.data is not None),
+            constant_words=_pairs(self._constant_words),
+            kernels=tuple(kernel for _, kernel in self._kernels.values()),
+            calls=_pairs(self._calls),
+            parts=tuple(self._parts),
+            fills=tuple(self._fills),
+            outputs=places,
+            steps=tuple(self._steps),
+            call_steps=tuple(self._call_steps),
+            threads=self.threads,
             flush_subnormals=not self.settings.exact,
             checked=self.target.checked,
-            table_address=address_of(table),
-            owned=[words, *self._owned],
         )
 
+    def finish(self) -> Plan:
+        """The one plan of a planner that has met no open size."""
+        plan = LinkedTemplate(self.template()).plan()
+        assert plan is not None
+        return plan
+
     def _place_scratch(self, arguments: Iterable[Any]) -> int:
-        """Lay out a call's scratch, and give its size. The rest waits, for this call may only pack or reorder."""
+        """Lay out the scratch that a call is given, and return its size.
+
+        Other scratch stays unplaced. It belongs to a later call, whose lowering has made this one to pack or reorder.
+        """
         given, total = {x.buffer for x in arguments if type(x) is Array}, 0
         waiting, self._unplaced_scratch = self._unplaced_scratch, []
         for buffer in waiting:
@@ -204,52 +273,49 @@ class Planner:
                 self._unplaced_scratch.append(buffer)
         return total
 
-    def _encode(self, array: Array) -> None:
+    def _place(self, array: Array) -> Place:
+        position = len(self._words)
+        self._encode(array, with_bounds=False)
+        return Place(array.dtype, array.rank, position, self._constants.get(array.buffer))
+
+    def _encode(self, array: Array, with_bounds: bool) -> None:
         """Append a tensor's words, in the order that `Builder.tensor` reads them."""
         words, buffer = self._words, array.buffer
         start = array.offset * array.dtype.itemsize
         if buffer.base == ARENA:
-            self._relocations.append((len(words) + 1, buffer))
-        words += (buffer.base, start + buffer.offset)
-        self._use(array)
-        if self.target.checked:
+            if buffer.first < 0:
+                buffer.first = self._moment
+                self._arena_buffers.append(buffer)
+            buffer.last = self._moment
+            self._arena_words.append((len(words) + 1, buffer))
+            words += (ARENA, start)
+        elif buffer.base == ABSOLUTE:
+            self._constant_words.append((len(words) + 1, self._constants.setdefault(buffer, len(self._constants))))
+            words += (ABSOLUTE, start)
+        else:
+            words += (buffer.base, start + buffer.offset)
+        if with_bounds:
             low, high = array.extent()
             if buffer.base in (ARENA, SCRATCH):
-                low, high = max(low, -start), min(high, buffer.size - start)
+                low, high = maximum(low, -start), minimum(high, buffer.size - start)
             words += (low, high)
         words += array.shape
         words += array.strides
-
-    def _use(self, array: Array) -> None:
-        buffer = array.buffer
-        if buffer.base != SCRATCH:
-            # Broadcasts, windows and several calls see the same bytes again, so the buffer's size is the limit.
-            counted = self._moved.get(key := (id(self.step), buffer), 0)
-            self._moved[key] = total = min(buffer.size, counted + math.prod(array.shape) * array.dtype.itemsize)
-            self.step.bytes_moved += total - counted
-        if buffer.base == ARENA:
-            if buffer.first < 0:
-                buffer.first = self._moment
-                self._buffers.append(buffer)
-            buffer.last = self._moment
-        elif buffer.base == ABSOLUTE:
-            self._owned.append(buffer)
+        if self.report and buffer.base != SCRATCH:
+            self.report.add_traffic(self.step, array)
 
     def _record(self, kernel_name: str) -> None:
         if not self.step.kernels:
             self._steps.append(self.step)
-            for tensor in self.step.writes:
-                self._writers[tensor] = [self.step]
+            if self.report:
+                self.report.add_step(self.step)
         self.step.kernels.append(kernel_name)
         self.step.algorithm = self.step.algorithm or kernel_name
         self._moment += 1
 
-    def _record_view(self, view: Step) -> None:
-        """A step that did no work is not listed, so its results pass to the steps that wrote what it reads."""
-        writers = {id(step): step for tensor in view.reads for step in self._writers.get(tensor, ())}
-        for step in writers.values():
-            step.writes += view.writes
-        self._writers.update(dict.fromkeys(view.writes, list(writers.values())))
+
+def _pairs(pairs: Sequence[tuple[int, int]]) -> np.ndarray:
+    return np.array(pairs, np.int64).reshape(-1, 2)
 
 
 def _flattened(arguments: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable, Hashable, Iterable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -44,17 +44,32 @@ def typical(sizes: _Sizes) -> _Sizes:
 
 def minimum(*sizes: int) -> int:
     """`min` as an expression, with no guard."""
-    return reduce(lambda a, b: _extreme("minimum", a, b), sizes)
+    return reduce(_smaller, sizes)
 
 
 def maximum(*sizes: int) -> int:
     """`max` as an expression, with no guard."""
-    return reduce(lambda a, b: _extreme("maximum", a, b), sizes)
+    return reduce(_larger, sizes)
 
 
 def is_open(*sizes: object) -> bool:
     """Whether any of these differs between the plans that the present lowering serves."""
-    return any(type(size) is Size and size.low != size.high for size in sizes)
+    for size in sizes:
+        if type(size) is Size and size.low != size.high:
+            return True
+    return False
+
+
+def always_equal(a: int, b: int) -> bool:
+    """`a == b`, for a short cut that may be passed up. Sizes that are equal only by chance then need no guard."""
+    if type(a) is Size or type(b) is Size:
+        return _unclamped_typical(a) == _unclamped_typical(b) and a == b
+    return a == b
+
+
+def settled(size: Any) -> Any:
+    """A size that is pinned as a plain int, and any other as it is."""
+    return size.value if type(size) is Size and size.low == size.high else size
 
 
 def key_of(sizes: Iterable[int]) -> tuple[Hashable, ...]:
@@ -96,11 +111,17 @@ class Trace:
         self._sizes[size.form] = size
         return cast(int, size)
 
+    def fix(self, size: int) -> int:
+        """Pin a variable on purpose, so that it is not listed in `pins`."""
+        value = int(size)
+        self.pins.clear()
+        return value
+
     def apply(self, name: str, left: Size | int, right: Size | int) -> Size | int:
         key = (name, _key(left), _key(right))
         if (result := self._results.get(key)) is None:
             result = self._results[key] = self._derive(name, left, right)
-        return _settled(result)
+        return settled(result)
 
     def guard(self, name: str, left: Size | int, right: Size | int) -> None:
         key = (name, _key(left), _key(right))
@@ -133,9 +154,9 @@ def _arithmetic(name: str, reflected: bool = False) -> Callable[[Size, Any], Any
     function = ARITHMETIC[name]
 
     def method(self: Size, other: Any) -> Any:
-        own: Any = _settled(self)
+        own: Any = settled(self)
         if isinstance(other, Size):
-            other = _settled(other)
+            other = settled(other)
         elif isinstance(other, int | np.integer):
             other = int(other)
         else:
@@ -168,7 +189,10 @@ class Size:
         self.key: Hashable = object()
 
     def pin(self) -> int:
-        """The value, under the guard that it is just that. From here on the size acts as a plain int."""
+        """The value, under the guard that it is just that. From here on the size acts as a plain int.
+
+        Caches hand pinned sizes to other lowerings, so these never touch their trace again.
+        """
         if self.low != self.high:
             self.trace.guard("equal", self, self.value)
             self.trace.pins.append(_caller())
@@ -243,9 +267,8 @@ def _key(size: Size | int) -> Hashable:
     return size.key if isinstance(size, Size) else size
 
 
-def _settled(size: Any) -> Any:
-    """A pinned size as an int. Caches hand such sizes to other lowerings, so their trace must not be touched."""
-    return size.value if type(size) is Size and size.low == size.high else size
+def _unclamped_typical(size: Any) -> Any:
+    return size.typical if type(size) is Size else size
 
 
 def _is_integer(number: object) -> bool:
@@ -257,7 +280,7 @@ def _limits(size: Any) -> tuple[int, int]:
 
 
 def _guard(name: str, a: Any, b: Any) -> None:
-    a, b = _settled(a), _settled(b)
+    a, b = settled(a), settled(b)
     (a if type(a) is Size else b).trace.guard(name, a, b)
 
 
@@ -290,13 +313,16 @@ def _is_less(a: Any, b: Any) -> Any:
 
 
 def _extreme(name: str, a: Any, b: Any) -> int:
-    a, b = _settled(a), _settled(b)
+    a, b = settled(a), settled(b)
     if type(a) is not Size and type(b) is not Size:
         return ARITHMETIC[name](a, b)
     for small, large in ((a, b), (b, a)):
         if _limits(small)[1] <= _limits(large)[0]:
             return cast(int, small if name == "minimum" else large)
     return cast(int, (a if type(a) is Size else b).trace.apply(name, a, b))
+
+
+_smaller, _larger = partial(_extreme, "minimum"), partial(_extreme, "maximum")
 
 
 def _bounds(name: str, a: Size, b: Size) -> tuple[int, int]:

@@ -45,7 +45,8 @@ class TorchPartition:
         self._weights = [x for x in ports if x in packable and x in imported.nodes]
         variables = [x for x in ports if x not in packable and x in imported.nodes]
         size_lists = {x: imported.size_lists[x] for x in ports if x in imported.size_lists}
-        self._program = replace(program, inputs=(*variables, *size_lists))
+        stated = {x: _stated_shape(imported.nodes[x].meta["val"]) for x in variables}
+        self._program = replace(program, inputs=(*variables, *size_lists), stated_shapes=stated)
         self._make = partial(Executable, pinned=list(size_lists), workspaces=workspaces)
         self._settings = settings
 
@@ -101,6 +102,10 @@ class _Packed:
         self.program = replace(program, constants=own)
         self.executables: dict[int, Executable] = {}
         """By the number of threads."""
+
+
+def _stated_shape(example: torch.Tensor) -> tuple[int | None, ...]:
+    return tuple(size if isinstance(size, int) else None for size in Layout.of(example).shape)
 
 
 def _timed_steps(executable: Executable, inputs: Sequence[np.ndarray], into: Into) -> list[Step]:

@@ -19,6 +19,7 @@ from tilewright.frontends.onnx.sparse_tensors import decode_sparse
 from tilewright.frontends.onnx.storage import Storage
 from tilewright.frontends.onnx.tensors import Container, TensorInfo, decode, describe, unwrapped
 from tilewright.logical_tensor import LogicalTensor
+from tilewright.runtime.size_classes import StatedShape
 
 OLDEST_OPSET = 7
 
@@ -57,6 +58,11 @@ def import_model(model: Message, storage: Storage, outputs: Sequence[str] | None
 
     input_ids, output_ids = [tensors[info.name].id for info in inputs], [tensor.id for tensor in results]
     program = Program.of(scope.draft.ops, input_ids, output_ids, scope.draft.own_constants)
+    stated: dict[int, StatedShape] = dict.fromkeys(defaults, "fixed")
+    for number, info in zip(input_ids, inputs):
+        if info.shape is not None:
+            stated[number] = tuple(size if isinstance(size, int) else None for size in info.shape)
+    program = replace(program, stated_shapes=stated)
     declared = {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}
     described = []
     for name, tensor in zip(wanted, results):

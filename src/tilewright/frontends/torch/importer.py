@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch import fx
 
-from tilewright.compiler.inference import as_list, infer_node
+from tilewright.compiler.inference import infer_node
 from tilewright.compiler.program import Node
 from tilewright.errors import Error
 from tilewright.frontends.torch.call import Call, Operand, Size, evaluated, require, size_of, symbols_in
@@ -19,7 +19,7 @@ from tilewright.frontends.torch.rules import RULES
 from tilewright.graph.support import END, WILDCARD, Entry
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
-from tilewright.ops.operator import Spec
+from tilewright.ops.operator import Spec, as_list
 
 _PRODUCTS, _VIEWS = ("aten.addmm.default", "aten.mm.default"), ("aten.view.default", "aten._unsafe_view.default")
 

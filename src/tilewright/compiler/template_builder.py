@@ -1,0 +1,124 @@
+"""Lowers a program for one class of sizes: infers its shapes as expressions, fuses, and collects the calls."""
+
+import logging
+import time
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
+
+from tilewright.compiler.dry_run import DryRun
+from tilewright.compiler.fusion import Fusion
+from tilewright.compiler.inference import Inference
+from tilewright.compiler.layout_sensitivity import layout_sensitive
+from tilewright.compiler.lowering import Lowering
+from tilewright.compiler.placement import Placement
+from tilewright.compiler.program import Program
+from tilewright.compiler.variables import Variables, resolved_strides, with_exact_fallback
+from tilewright.jit import engine
+from tilewright.ops.operator import Spec
+from tilewright.routines.elementwise import copy, reordered
+from tilewright.runtime.array import Array, Shape, dense_strides
+from tilewright.runtime.compiling import compiling_in_parallel
+from tilewright.runtime.planner import Planner, Settings
+from tilewright.runtime.size_classes import SizeClass
+from tilewright.runtime.template import Template
+from tilewright.support import progress
+
+_log = logging.getLogger("tilewright")
+
+
+class Ports(NamedTuple):
+    """How a program's inputs and outputs may be laid out."""
+
+    any_layout: bool = False
+    """Whether outputs stay as the kernels write them."""
+    laid_out: Collection[int] = ()
+    """The inputs that have the same layout in every call, so that they are always read where they lie."""
+
+
+class TemplateBuilder:
+    """`varies` says whether the program meets many sizes."""
+
+    def __init__(self, program: Program, settings: Settings, ports: Ports, varies: bool) -> None:
+        self._program, self._settings, self._any_layout, self._varies = program, settings, ports.any_layout, varies
+        self._inference, self._fusion = Inference(program), Fusion(program)
+        self._layout_sensitive = layout_sensitive(program).difference(ports.laid_out)
+        self.constants = {tensor: Array.of(value) for tensor, value in program.constants.items()}
+
+    def build(self, size_class: SizeClass, values: Sequence[int], reports: bool = False) -> Template:
+        """A template whose guards admit these values of the class's variables."""
+        started, lower = time.perf_counter(), partial(self._lower, Planner, reports)
+        # Timings of algorithms must not overlap.
+        with engine.lock if self._settings.tune else nullcontext():
+            with compiling_in_parallel(self._settings.threads), progress.activity("planning"):
+                planner, variables, outputs = with_exact_fallback(lower, size_class, values)
+                template = planner.template(outputs)
+        pins = ", ".join(dict.fromkeys(variables.trace.pins))
+        _log.debug(
+            "Lowered the class %s at the sizes %s in %.1f ms, to %d calls under %d guards.%s",
+            *(size_class, list(values), 1e3 * (time.perf_counter() - started)),
+            *(len(template.calls), len(template.sizes.guards), f" Sizes were pinned at {pins}." if pins else ""),
+        )
+        return template
+
+    def preview(self, size_class: SizeClass, values: Sequence[int]) -> list[Array]:
+        """The ports that a template would write its outputs to. This compiles and packs nothing."""
+        return with_exact_fallback(partial(self._lower, DryRun, False), size_class, values)[2]
+
+    def _lower(
+        self, kind: type[Planner], reports: bool, variables: Variables
+    ) -> tuple[Planner, Variables, list[Array]]:
+        specs = self._inference.specs(dict(zip(self._program.inputs, variables.specs)))
+        # An open size that the ops allow only one value for, such as the channels, has to be plain from the start.
+        if (restarted := variables.restarted()) is not None:
+            return self._lower(kind, reports, restarted)
+
+        size_class = variables.size_class
+        planner = kind(self._settings, finite=size_class.finite, trace=variables.trace, reports=reports)
+        arrays = dict(self.constants)
+        for tensor, spec, strides in zip(self._program.inputs, variables.specs, variables.input_strides):
+            port = self._input(planner, tensor, spec, resolved_strides(strides, spec.shape))
+            if spec.value is None:
+                arrays[tensor] = port
+        return planner, variables, self._lower_program(planner, specs, arrays, variables, size_class.written_last)
+
+    def _input(self, planner: Planner, tensor: int, spec: Spec, strides: Shape | None) -> Array:
+        """An input is read where it lies, unless its strides could then change the bits of a result."""
+        port = planner.port(spec.shape, spec.dtype, strides)
+        if port.is_dense():
+            return port.restrided(spec.shape, dense_strides(spec.shape))
+        planner.begin("an input")
+        return reordered(planner, port) if tensor in self._layout_sensitive else port
+
+    def _lower_program(
+        self,
+        planner: Planner,
+        specs: dict[int, Spec],
+        arrays: dict[int, Array],
+        variables: Variables,
+        last: Sequence[int],
+    ) -> list[Array]:
+        outputs, any_layout = self._program.outputs, self._any_layout and variables.output_strides is None
+        strides = variables.output_strides or [None] * len(outputs)
+        results = zip([specs[tensor] for tensor in outputs], strides)
+        ports = [planner.port(x.shape, x.dtype, resolved_strides(own, x.shape)) for x, own in results]
+        placement = Placement(planner, self._program, specs)
+        for number, (tensor, port) in enumerate(zip(outputs, ports)):
+            if number not in last:
+                placement.add_output(tensor, port, any_layout=any_layout)
+
+        lowering = Lowering(planner, placement, specs, arrays, self._varies)
+        lowering.lower(self._fusion)
+
+        for number in sorted(range(len(ports)), key=lambda number: number in last):
+            tensor, port = outputs[number], ports[number]
+            array = lowering.array(tensor)
+            if any_layout:
+                port = ports[number] = port.restrided(port.shape, placement.home(tensor, array.order).strides)
+            step = planner.begin("Reorder")
+            step.algorithm, step.reason = "reorder", "for an output"
+            if planner.report:
+                step.shape, step.reads, step.writes = port.shape, (tensor,), (tensor,)
+            copy(planner, array, port)
+        return ports

@@ -1,0 +1,133 @@
+"""From a run's arrays to a plan: the one for these very shapes, else one from a template, else a new template."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+import numpy as np
+
+from tilewright.jit.residency import unmap_compiler
+from tilewright.runtime.array import addressable
+from tilewright.runtime.memory import fresh_array
+from tilewright.runtime.plan import NotFiniteError, Plan, Workspaces
+from tilewright.runtime.size_classes import Classifier, Into, SizeClass
+from tilewright.runtime.template import LinkedTemplate, Template
+
+# Each is up to a few hundred kB of tables. Arenas and weights are shared between them all.
+_MOST_PLANS, _MOST_TEMPLATES = 64, 128
+
+Lower = Callable[[SizeClass, Sequence[int], bool], Template]
+"""Makes a template that admits these variables. The flag asks for the figures that `explain` shows."""
+
+
+class PlanCache:
+    """It may be called from many threads at once. A thread waits only for one that is lowering the same class.
+
+    The `stored` templates were made earlier, and are kept for good.
+    """
+
+    def __init__(
+        self,
+        classifier: Classifier,
+        lower: Lower,
+        workspaces: Workspaces | None = None,
+        stored: Iterable[tuple[SizeClass, Template]] = (),
+    ) -> None:
+        self.classifier, self.workspaces, self._lower = classifier, workspaces or Workspaces(), lower
+        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._templates: dict[LinkedTemplate, SizeClass] = {}
+        """Oldest first."""
+        self._stored: dict[SizeClass, list[Template | LinkedTemplate]] = {}
+        for size_class, template in stored:
+            self._stored.setdefault(size_class, []).append(template)
+        self._lowering: dict[Hashable, threading.RLock] = {}
+
+    def run(
+        self, inputs: Sequence[np.ndarray], seconds: dict[int, float] | None = None, into: Into | None = None
+    ) -> tuple[list[np.ndarray], Plan]:
+        """The outputs, and the plan that gave them. With `seconds`, as for `Plan.run`, its steps have all figures."""
+        inputs = [addressable(x) for x in inputs]
+        try:
+            return self._run(inputs, True, seconds, into)
+        except NotFiniteError:
+            return self._run(inputs, False, seconds, into)
+
+    def plan(
+        self, inputs: Sequence[np.ndarray], into: Into | None = None, finite: bool = True, reports: bool = False
+    ) -> Plan:
+        layouts = [(x.dtype, x.shape, x.strides) for x in inputs]
+        key: Hashable = (finite, reports, *layouts, *[inputs[number].tobytes() for number in self.classifier.pinned])
+        if into is not None:
+            key = (key, into.last, *[out.strides for out in into.arrays])
+        try:
+            self._plans.move_to_end(key)
+            return self._plans[key]
+        except KeyError:
+            plan = self._new_plan(*self.classifier.classify(inputs, into, finite), reports)
+        for out, layout in zip(into.arrays if into else (), plan.outputs):
+            assert (out.shape, out.dtype) == (layout.shape, layout.dtype)
+        self._plans[key] = plan
+        if len(self._plans) > _MOST_PLANS:
+            self._plans.popitem(last=False)
+        return plan
+
+    def _run(
+        self, inputs: list[np.ndarray], finite: bool, seconds: dict[int, float] | None, into: Into | None
+    ) -> tuple[list[np.ndarray], Plan]:
+        plan = self.plan(inputs, into, finite, seconds is not None)
+        outputs = [fresh_array(*layout) for layout in plan.outputs] if into is None else into.arrays
+        workspace = self.workspaces.take()
+        try:
+            plan.run(inputs + outputs, workspace, seconds)
+        finally:
+            self.workspaces.give_back(workspace)
+        return outputs, plan
+
+    def _new_plan(self, size_class: SizeClass, variables: Sequence[int], reports: bool) -> Plan:
+        if reports:
+            return _only_plan(_linked(self._lower(size_class, variables, True)), variables)
+        if (plan := self._from_template(size_class, variables)) is not None:
+            return plan
+        # A forked child must not wait for a thread that it has not inherited, so each process has its own locks.
+        key = (os.getpid(), size_class)
+        with self._lowering.setdefault(key, threading.RLock()):
+            try:
+                if (plan := self._from_template(size_class, variables)) is not None:
+                    return plan
+                linked = _linked(self._lower(size_class, variables, False))
+                self._templates[linked] = size_class
+                for old in list(self._templates)[:-_MOST_TEMPLATES]:
+                    self._templates.pop(old, None)
+                return _only_plan(linked, variables)
+            finally:
+                self._lowering.pop(key, None)
+
+    def _from_template(self, size_class: SizeClass, variables: Sequence[int]) -> Plan | None:
+        stored = self._stored.get(size_class, [])
+        for number, each in enumerate(stored):
+            if isinstance(each, Template):
+                # Linking loads the kernels, so it waits until the template is needed.
+                if each.sizes.evaluate(variables) is None:
+                    continue
+                each = stored[number] = _linked(each)
+            if (plan := each.plan(variables)) is not None:
+                return plan
+        for linked, its_class in reversed(self._templates.copy().items()):
+            if its_class == size_class and (plan := linked.plan(variables)) is not None:
+                return plan
+        return None
+
+
+def _linked(template: Template) -> LinkedTemplate:
+    linked = LinkedTemplate(template)
+    unmap_compiler()
+    return linked
+
+
+def _only_plan(linked: LinkedTemplate, variables: Sequence[int]) -> Plan:
+    plan = linked.plan(variables)
+    assert plan is not None, "a template admits the sizes that it was lowered for"
+    return plan

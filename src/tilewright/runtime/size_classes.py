@@ -1,0 +1,160 @@
+"""Sorts the arrays of a run into a class of sizes. The class depends on them alone, and so do the bits of a result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+WIDE, NARROW = 4, 2
+"""The ratio of a class's largest size to its smallest. A network, whose lowering takes long, gets wide classes."""
+# An integer input of more elements than this is no shape.
+_MOST_SIZES = 64
+_LARGEST = 1 << 40
+
+
+class Span(NamedTuple):
+    """The class of one open size. `typical` is the size that choices of speed are made for."""
+
+    low: int
+    high: int
+    typical: int
+
+    def __repr__(self) -> str:
+        return f"{self.low}:{self.high}"
+
+
+# Choices of speed do not look at strides, so all strides share one class.
+_ANY_STRIDE = Span(2, _LARGEST, 1 << 12)
+
+Spans = tuple[int | Span, ...]
+"""An int is an exact size."""
+
+
+@dataclass(frozen=True)
+class Around:
+    """A stride that spans all of another axis, with no gap: that axis's size times its stride."""
+
+    axis: int
+
+
+Strides = tuple[int | Span | Around, ...] | None
+"""In elements. None stands for row-major."""
+
+
+@lru_cache(maxsize=4096)
+def span_of(size: int, ratio: int) -> int | Span:
+    """Sizes below 2 stay exact: an empty axis and an axis that broadcasts each need other calls.
+
+    The typical sizes are 14, 56, 224 and so on, which a network can halve often, and which many are trained on.
+    """
+    if not 2 <= size <= _LARGEST:
+        return size
+    high = 8 if ratio == WIDE else 2
+    while high < size:
+        high *= ratio
+    return Span(high // ratio + 1 if high > 8 or ratio == NARROW else 2, high, -(-7 * high // (4 * ratio)))
+
+
+class PortClass(NamedTuple):
+    """What a template assumes of one input."""
+
+    dtype: np.dtype
+    shape: Spans
+    strides: Strides
+    values: Spans | bytes | None = None
+    """The content of an input that sets shapes."""
+
+    def __str__(self) -> str:
+        strides = "" if self.strides is None else f" with strides {list(self.strides)}"
+        return f"{self.dtype}{list(self.shape)}{strides}" + (f" = {self.values}" if type(self.values) is tuple else "")
+
+
+class SizeClass(NamedTuple):
+    """The key of a template. Each `Span` in it is a variable, and they are numbered in the order of these fields."""
+
+    inputs: tuple[PortClass, ...]
+    output_strides: tuple[Strides, ...] | None
+    """None unless the caller provides the outputs."""
+    written_last: tuple[int, ...]
+    finite: bool
+    """Whether algorithms may assume that the data is finite."""
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.inputs)) + ("" if self.finite else ", not finite")
+
+
+class Into(NamedTuple):
+    """The caller's memory for a run's outputs: addressable arrays of the right shapes and types, with any strides."""
+
+    arrays: list[np.ndarray]
+    last: tuple[int, ...] = ()
+    """The numbers of those that lie over an input. They are written only once all else is done."""
+
+
+StatedShape = tuple[int | None, ...] | Literal["fixed"]
+"""None stands for an open size. A shape that is "fixed" is the same in every run, though it is not known yet."""
+
+
+def is_fixed(shape: StatedShape | None) -> bool:
+    return shape is not None and (shape == "fixed" or None not in shape)
+
+
+class Classifier(NamedTuple):
+    """Says which sizes of a program's inputs are open."""
+
+    stated_shapes: tuple[StatedShape | None, ...]
+    """One for each input. Where there is none, all sizes are open."""
+    pinned: tuple[int, ...] = ()
+    """The numbers of the inputs whose values set shapes."""
+    ratio: int = WIDE
+
+    @property
+    def has_open_sizes(self) -> bool:
+        return bool(self.pinned) or not all(map(is_fixed, self.stated_shapes))
+
+    def classify(
+        self, inputs: Sequence[np.ndarray], into: Into | None = None, finite: bool = True
+    ) -> tuple[SizeClass, list[int]]:
+        """The class, and the values of its variables."""
+        variables: list[int] = []
+        ports = [self._port(number, x, variables) for number, x in enumerate(inputs)]
+        if into is None:
+            return SizeClass(tuple(ports), None, (), finite), variables
+        is_open = bool(variables)
+        strides = tuple([_strides(out, is_open, variables) for out in into.arrays])
+        return SizeClass(tuple(ports), strides, into.last, finite), variables
+
+    def _port(self, number: int, x: np.ndarray, variables: list[int]) -> PortClass:
+        if number in self.pinned:
+            holds_sizes = x.dtype.kind == "i" and x.size <= _MOST_SIZES
+            values = self._spans(x.reshape(-1).tolist(), None, variables) if holds_sizes else x.tobytes()
+            return PortClass(x.dtype, x.shape, None, values)
+        count = len(variables)
+        shape = self._spans(x.shape, self.stated_shapes[number], variables)
+        return PortClass(x.dtype, shape, _strides(x, len(variables) > count, variables))
+
+    def _spans(self, sizes: Sequence[int], stated: StatedShape | None, variables: list[int]) -> Spans:
+        if stated == "fixed":
+            return tuple(sizes)
+        if stated is None or len(stated) != len(sizes):
+            stated = (None,) * len(sizes)
+        spans = tuple([size if size == own else span_of(size, self.ratio) for size, own in zip(sizes, stated)])
+        variables += [size for size, span in zip(sizes, spans) if type(span) is Span]
+        return spans
+
+
+def _strides(x: np.ndarray, is_open: bool, variables: list[int]) -> Strides:
+    if x.flags.c_contiguous:
+        return None
+    strides = [stride // x.itemsize for stride in x.strides]
+    if not is_open:
+        return tuple(strides)
+    axes = enumerate(zip(x.shape, strides))
+    extents = {size * stride: Around(axis) for axis, (size, stride) in axes if size > 1 and stride > 0}
+    result = tuple([extents.get(n, _ANY_STRIDE) if 2 <= n <= _LARGEST else n for n in strides])
+    variables += [stride for stride, own in zip(strides, result) if own is _ANY_STRIDE]
+    return result

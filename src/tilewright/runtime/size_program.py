@@ -1,0 +1,95 @@
+"""The expressions and guards of one lowering as straight-line code. It is plain data, and a loop interprets it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.runtime.sizes import ARITHMETIC, Operation, Size, Trace
+
+_GUARDS = {"equal": operator.eq, "unequal": operator.ne, "less": operator.lt, "at_least": operator.ge}
+_ON_INTEGERS: dict[str, Callable[[Any, Any], Any]] = {**ARITHMETIC, **_GUARDS}
+_ON_ARRAYS: dict[str, Callable[[Any, Any], Any]] = {**_ON_INTEGERS, "minimum": np.minimum, "maximum": np.maximum}
+
+Instruction = tuple[str, int, int]
+"""An operation's name, and the slots of its two operands. Its result takes the next slot."""
+
+
+class SizeProgram(NamedTuple):
+    """The slots hold the variables, then the constants, and then one result for each instruction."""
+
+    constants: tuple[int, ...] = ()
+    checks: tuple[Instruction, ...] = ()
+    """The guards and all that they need. These run first, so that a template that does not fit is soon passed over."""
+    guards: tuple[int, ...] = ()
+    """The slots that must all be true."""
+    body: tuple[Instruction, ...] = ()
+
+    def evaluate(self, variables: Sequence[int]) -> list[int] | None:
+        """All the slots, or None if a guard fails."""
+        slots = [*variables, *self.constants]
+        try:
+            _interpret(self.checks, slots, _ON_INTEGERS)
+        except ZeroDivisionError:
+            return None  # Every divisor that may be 0 has a guard.
+        if not all(map(slots.__getitem__, self.guards)):
+            return None
+        _interpret(self.body, slots, _ON_INTEGERS)
+        return slots
+
+    def admits(self, variables: np.ndarray) -> np.ndarray:
+        """Whether the guards hold, for each row of a matrix of variables."""
+        slots = [*variables.T, *self.constants]
+        with np.errstate(all="ignore"):
+            _interpret(self.checks, slots, _ON_ARRAYS)
+        admitted = np.ones(len(variables), bool)
+        for guard in self.guards:
+            admitted &= slots[guard]
+        return admitted
+
+
+def _interpret(instructions: Iterable[Instruction], slots: list[Any], functions: dict[str, Any]) -> None:
+    for name, left, right in instructions:
+        slots.append(functions[name](slots[left], slots[right]))
+
+
+def extract_program(trace: Trace, results: Sequence[Size]) -> tuple[SizeProgram, list[int]]:
+    """The program that checks a trace's guards and computes `results`, and the slot of each result."""
+    guards = [operation for operation in trace.operations if operation.result is None]
+    checks = _needed(trace.operations, [operand for guard in guards for operand in (guard.left, guard.right)])
+    checked = set(map(id, checks))
+    body = [operation for operation in _needed(trace.operations, results) if id(operation) not in checked]
+
+    operands = [operand for operation in (*checks, *guards, *body) for operand in (operation.left, operation.right)]
+    constants = sorted({operand for operand in operands if not isinstance(operand, Size)})
+    constant_slots = {constant: slot for slot, constant in enumerate(constants, len(trace.variables))}
+    size_slots = {id(variable): slot for slot, variable in enumerate(trace.variables)}
+
+    def slot_of(operand: Size | int) -> int:
+        return size_slots[id(operand)] if isinstance(operand, Size) else constant_slots[operand]
+
+    instructions, first_result = [], len(trace.variables) + len(constants)
+    for slot, (name, left, right, result) in enumerate((*checks, *guards, *body), first_result):
+        instructions.append((name, slot_of(left), slot_of(right)))
+        size_slots[id(result)] = slot
+    end_of_checks = len(checks) + len(guards)
+    program = SizeProgram(
+        constants=tuple(constants),
+        checks=tuple(instructions[:end_of_checks]),
+        guards=tuple(range(first_result + len(checks), first_result + end_of_checks)),
+        body=tuple(instructions[end_of_checks:]),
+    )
+    return program, [slot_of(result) for result in results]
+
+
+def _needed(operations: Sequence[Operation], results: Iterable[Size | int]) -> list[Operation]:
+    """The operations that `results` are computed by, in order."""
+    wanted, kept = {id(result) for result in results}, []
+    for operation in reversed(operations):
+        if operation.result is not None and id(operation.result) in wanted:
+            kept.append(operation)
+            wanted.update((id(operation.left), id(operation.right)))
+    return kept[::-1]

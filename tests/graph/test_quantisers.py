@@ -50,7 +50,7 @@ def test_an_integer_layer_unpacks_its_weights_once_and_keeps_its_epilogue():
     values, runs = run_graph(graph, {0: x, 1: weights})
     sums = convolved(x - 2.0, weights.astype(np.float64), ((0, 0), (0, 0)))
     assert np.array_equal(values[6], np.minimum(np.maximum(sums, 0) * 8 - 5, 127))
-    assert steps_of(runs) == [["Dequantize"], ["Convolution", "ReLU"], ["Quantize"]]
+    assert steps_of(runs) == [["Dequantize"], ["Convolution", "ReLU", "Quantize"]]
 
 
 @pytest.mark.parametrize("property", ["variable", "constant"])

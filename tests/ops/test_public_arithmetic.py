@@ -1,5 +1,7 @@
 """The attributes and outputs that oneDNN's arithmetic kinds have, and that no ONNX op reaches."""
 
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -9,6 +11,7 @@ import tilewright as tw
 from tests.reference import assert_close, random
 from tilewright.compiler.executable import Executable
 from tilewright.compiler.program import Program
+from tilewright.graph.quantisers import restate_quantisers
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
 from tilewright.runtime.planner import Settings
@@ -20,7 +23,9 @@ INT8 = np.dtype(np.int8)
 def run(kind, *inputs, outputs=1, **attributes):
     tensors, count = [LogicalTensor(id, "undef", None) for id in range(len(inputs) + outputs)], len(inputs)
     op = Op(0, kind, tensors[:count], tensors[count:], **attributes)
-    results, _ = Executable(Program.of([op], range(count), range(count, len(tensors)), {}), Settings(2)).run(inputs)
+    program = Program.of([op], range(count), range(count, len(tensors)), {})
+    program = restate_quantisers(program, {0: inputs[0].dtype}, itertools.count(len(tensors)))
+    results, _ = Executable(program, Settings(2)).run(inputs)
     return results[0] if outputs == 1 else results
 
 

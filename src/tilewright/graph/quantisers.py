@@ -1,54 +1,99 @@
-"""Restates oneDNN's quantisers as elementwise ops, so that they fuse with their neighbours."""
+"""oneDNN's four quantisers. They only describe an op: each is restated as one of `ops.quantisation` before it runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import ClassVar, Literal
 
 import numpy as np
 
-from tilewright.compiler.program import Program
-from tilewright.kernels.formula import Formula
-from tilewright.ops.elementwise import Elementwise
-from tilewright.ops.operator import Spec
-from tilewright.ops.quantisation import Static, Typed
-from tilewright.runtime.array import Shape
-
-# An epilogue takes only operands of the type of its sums, and float32 holds every integer up to here.
-_LARGEST_ZERO_POINT = 1 << 24
+from tilewright.compiler.program import Node, Program
+from tilewright.jit import FLOAT32
+from tilewright.ops.attributes import Floats, Ints
+from tilewright.ops.operator import Operator, Spec, internal
+from tilewright.ops.quantisation import DequantizeLinear, Quantiser, QuantizeLinear, RepeatBlocks
 
 
-class Quantiser(Elementwise):
-    """`typed`, with its scales and zero points as inputs. As attributes, each layer's would need its own kernel."""
+class OneDnnQuantiser(Operator):
+    qtype: Literal["per_tensor", "per_channel"] = "per_tensor"
+    axis: int = 1
+    output_type: np.dtype = internal(FLOAT32)
 
-    typed: Typed
+    quantises: ClassVar[bool]
 
-    def infer(self, x: Spec, *parameters: Spec) -> Spec:
-        return self.typed.result(x, *parameters)
+    def restated(self, input_type: np.dtype) -> Quantiser:
+        qtype = "by_shape" if self.blocks() else self.qtype
+        if self.quantises:
+            return QuantizeLinear(qtype=qtype, axis=self.axis, output_type=self.output_type, rounds_last=True)
+        return DequantizeLinear(qtype=qtype, axis=self.axis, output_type=self.output_type, input_type=input_type)
 
-    def aligned(self, *inputs: Spec) -> list[Shape]:
-        x, *parameters = inputs
-        return [x.shape, *(self.typed.aligned(parameter, x) for parameter in parameters)]
+    def constants(self) -> list[np.ndarray]:
+        """The scales and zero points that are attributes. As inputs, they let layers share their kernels."""
+        return []
 
-    def formula(self, *inputs: Spec) -> Formula:
-        return self.typed.formula(*inputs)
+    def blocks(self) -> RepeatBlocks | None:
+        """The operator that spreads a parameter over its group, if there are groups."""
+        return None
+
+    def result(self, x: Spec, *parameters: Spec) -> Spec:
+        if blocks := self.blocks():
+            parameters = tuple(blocks.infer(parameter, x) for parameter in parameters)
+        return self.restated(x.dtype).infer(x, *parameters)
 
 
-def with_fusing_quantisers(program: Program, unused_ids: Iterator[int]) -> Program:
+class Static(OneDnnQuantiser):
+    scales: Floats
+    zps: Ints = ()
+
+    def constants(self) -> list[np.ndarray]:
+        scales = np.array(self.scales, np.float32)
+        return [scales, np.array(self.zps, np.int32)] if self.zps else [scales]
+
+    def infer(self, x: Spec) -> Spec:
+        return self.result(x, *map(Spec.of, self.constants()))
+
+
+class Dynamic(OneDnnQuantiser):
+    def infer(self, x: Spec, scales: Spec, zeros: Spec | None = None) -> Spec:
+        return self.result(x, scales) if zeros is None else self.result(x, scales, zeros)
+
+
+class Quantize(Static, kind="Quantize", public=True):
+    quantises = True
+
+
+class Dequantize(Static, kind="Dequantize", public=True):
+    quantises = False
+
+
+class DynamicQuantize(Dynamic, kind="DynamicQuantize", public=True):
+    quantises = True
+
+
+class DynamicDequantize(Dynamic, kind="DynamicDequantize", public=True):
+    qtype: Literal["per_tensor", "per_channel", "per_group"] = "per_tensor"  # type: ignore[assignment]
+    group_shape: Ints = ()
+
+    quantises = False
+
+    def blocks(self) -> RepeatBlocks | None:
+        return RepeatBlocks(block_shape=self.group_shape) if self.qtype == "per_group" else None
+
+
+def restate_quantisers(program: Program, types: Mapping[int, np.dtype], unused_ids: Iterator[int]) -> Program:
+    """`types` holds the element type of each quantiser's first input."""
     nodes, constants = [], dict(program.constants)
     for node in program.nodes:
-        typed = node.operator
-        if isinstance(typed, Typed) and _gains_by_fusing(typed, node.outputs[0] in program.outputs):
-            lists = (typed.scales, typed.zps or (0,) * len(typed.scales)) if isinstance(typed, Static) else ()
-            parameters = {next(unused_ids): np.array(numbers, np.float32) for numbers in lists}
-            constants |= parameters
-            node = node._replace(operator=Quantiser(typed=typed), inputs=(*node.reads, *parameters))
-        nodes.append(node)
+        quantiser = node.operator
+        if not isinstance(quantiser, OneDnnQuantiser):
+            nodes.append(node)
+            continue
+        x, *parameters = node.reads
+        for value in quantiser.constants():
+            parameters.append(next(unused_ids))
+            constants[parameters[-1]] = value
+        if blocks := quantiser.blocks():
+            repeats = [Node(blocks, (parameter, x), (next(unused_ids),), node.ops) for parameter in parameters]
+            nodes += repeats
+            parameters = [repeat.outputs[0] for repeat in repeats]
+        nodes.append(node._replace(operator=quantiser.restated(types[x]), inputs=(x, *parameters)))
     return replace(program, nodes=tuple(nodes), constants=constants)
-
-
-def _gains_by_fusing(typed: Typed, is_output: bool) -> bool:
-    # An epilogue cannot store integers, so a chain that ended in them would lose its place in one.
-    if typed.quantises and is_output:
-        return False
-    if isinstance(typed, Static):
-        return all(abs(zero) <= _LARGEST_ZERO_POINT for zero in typed.zps)
-    return typed.qtype in ("per_tensor", "per_channel")

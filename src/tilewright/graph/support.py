@@ -9,6 +9,7 @@ import numpy as np
 from tilewright.compiler.program import Node
 from tilewright.dtypes import DESCRIBED_ONLY, DataType, computed_type, numpy_type
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
+from tilewright.graph import quantisers  # noqa: F401 (it adds oneDNN's four quantisers)
 from tilewright.graph.attribute_values import check_attribute_values
 from tilewright.graph.encodings import objection, transposes_sparse
 from tilewright.logical_tensor import Property

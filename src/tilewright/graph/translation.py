@@ -12,7 +12,7 @@ from tilewright.compiler.program import Node, Program
 from tilewright.dtypes import DataType, computed_type, data_type_of, numpy_type
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.graph.partial_shapes import partial_dims
-from tilewright.graph.quantisers import with_fusing_quantisers
+from tilewright.graph.quantisers import restate_quantisers
 from tilewright.graph.support import data_inputs, with_output_type
 from tilewright.logical_tensor import Dims, LogicalTensor, agree, known
 from tilewright.op import Op
@@ -64,7 +64,8 @@ def translate(
         result += [node._replace(outputs=tuple(outs)), *casts]
     shapes = {x.id: x.dims for x in inputs if x.dims is not None}
     program = Program(tuple(result), tuple(x.id for x in inputs), tuple(x.id for x in outputs), {}, shapes)
-    return with_fusing_quantisers(program, ids), deduced
+    types = {tensor: _held_as(found.data_type) for tensor, found in deduced.items()}
+    return restate_quantisers(program, types, ids), deduced
 
 
 def _results(node: Node, stated: Mapping[int, Deduced], deduced: Mapping[int, Deduced]) -> list[Deduced]:

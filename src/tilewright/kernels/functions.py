@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from tilewright.dtypes import computed_type
-from tilewright.jit import FLOAT32, FLOAT64, INT32
+from tilewright.jit import FLOAT32, FLOAT64, INT32, UINT8
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "identity": lambda m, x: x,
+    "zero": lambda m, x: m.full_like(x, 0),
     "one": lambda m, x: m.full_like(x, 1),
     "add": lambda m, x, y: x + y,
     "subtract": lambda m, x, y: x - y,
@@ -24,6 +25,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "square": lambda m, x: x * x,
     "reciprocal": lambda m, x: 1.0 / x,
     "multiply_add": lambda m, x, y, z: m.fma(x, y, z),
+    "scale_and_add": lambda m, x, y, z: m.fma(x.astype(FLOAT32), y, z),
     "squared_difference": lambda m, x, y: (x - y) * (x - y),
     "divide_or_zero": lambda m, x, y: m.where(m.equal(y, 0), y, x / y),
     "round": lambda m, x: m.rint(x),
@@ -176,12 +178,39 @@ def shift_right(m: Any, x: Any, y: Any) -> Any:
     return m.where(_shifts_all_out(y), x >> (8 * x.dtype.itemsize - 1) >> 1, x >> y)
 
 
+def _rounded_between(m: Any, steps: Any, low: Any, high: Any) -> Any:
+    """`steps`, clipped and rounded half to even, as a float whose lowest bits hold that integer. NaN gives `low`.
+
+    The sum with 1.5 x 2^23 has no bits left for a fraction in float32, and likewise with 1.5 x 2^52 in float64.
+    """
+    clipped = m.at_most(m.where(steps > low, steps, low), high)
+    return clipped + 1.5 * 2.0 ** np.finfo(steps.dtype).nmant
+
+
+@_function
+def nearest_level(m: Any, steps: Any, dtype: np.dtype) -> Any:
+    return m.low_bits(_rounded_between(m, steps, lowest(dtype), highest(dtype)), dtype)
+
+
+@_function
+def nearest_level_between(m: Any, steps: Any, low: Any, high: Any, zero: Any, dtype: np.dtype) -> Any:
+    """The zero point is added after rounding. The limits must keep the result inside the range of `dtype`."""
+    return m.low_bits(_rounded_between(m, steps, low, high) + zero, dtype)
+
+
 @_function
 def quantise(m: Any, x: Any, scale: Any, zero: Any, dtype: np.dtype, rounds_last: bool) -> Any:
     """Ties go to the even number: after the zero point is added if it `rounds_last`, and else before."""
     steps, zero = x.astype(scale.dtype) / scale, zero.astype(scale.dtype)
-    level = m.rint(steps + zero) if rounds_last else m.rint(steps) + zero
-    return m.where(level > lowest(dtype), m.at_most(level, highest(dtype)), lowest(dtype)).astype(dtype)
+    if rounds_last:
+        return nearest_level(m, steps + zero, dtype)
+    return nearest_level_between(m, steps, lowest(dtype) - zero, highest(dtype) - zero, zero, dtype)
+
+
+@_function
+def flip_sign(m: Any, x: Any, dtype: np.dtype) -> Any:
+    """Between int8 and uint8 levels, which lie 128 apart."""
+    return (x.astype(UINT8) ^ 0x80).astype(dtype)
 
 
 @_function

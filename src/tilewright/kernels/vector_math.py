@@ -69,6 +69,10 @@ class VectorMath:
         big, size = 2.0 ** np.finfo(x.dtype).nmant, self.abs(x)
         return self.where(size < big, self.copysign(size + big - big, x), x)
 
+    def low_bits(self, x: Value, dtype: np.dtype) -> Value:
+        """As many of a float's lowest bits as the integer type `dtype` holds."""
+        return x.reinterpret(np.dtype(f"i{x.dtype.itemsize}")).astype(dtype)
+
     def quotient(self, x: Value, y: Value) -> Value:
         """Integer division toward zero. It gives 0 for a divisor of 0, and never traps."""
         if x.dtype.kind == "u":
@@ -253,6 +257,9 @@ class NumpyMath:
 
     def fma(self, x: np.ndarray, y: Any, z: Any) -> np.ndarray:
         return x * y + z
+
+    def low_bits(self, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        return np.asarray(x).view(f"i{x.dtype.itemsize}").astype(dtype)
 
     def quotient(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return (x - np.fmod(x, y)) // y

@@ -50,7 +50,33 @@ def test_an_integer_layer_unpacks_its_weights_once_and_keeps_its_epilogue():
     values, runs = run_graph(graph, {0: x, 1: weights})
     sums = convolved(x - 2.0, weights.astype(np.float64), ((0, 0), (0, 0)))
     assert np.array_equal(values[6], np.minimum(np.maximum(sums, 0) * 8 - 5, 127))
-    assert steps_of(runs) == [["Dequantize"], ["Convolution", "ReLU", "Quantize"]]
+    assert steps_of(runs) == [["Convolution", "ReLU", "Quantize"]]
+
+
+@pytest.mark.parametrize("property", ["variable", "constant"])
+def test_an_int8_layer_takes_scales_by_channel_a_bias_and_a_residual(property):
+    x, weights = (whole_numbers(*shape).astype(np.int8) for shape in [(1, 5, 5, 6), (3, 3, 6, 6)])
+    bias, scales = whole_numbers(6), 2.0 ** (np.arange(6) % 3 - 2)
+    by_channel = {"scales": scales, "qtype": "per_channel", "axis": 3}
+    window = {"strides": [1, 1], "pads_begin": [1, 1], "pads_end": [1, 1]}
+    graph = graph_of(
+        Op(0, "Dequantize", [LogicalTensor(0, "s8", x.shape)], [f32(3)], scales=[0.5], zps=[-3]),
+        Op(1, "Dequantize", [LogicalTensor(1, "s8", weights.shape, property=property)], [f32(4)], **by_channel),
+        Op(2, "Convolution", [f32(3), f32(4), f32(2, [6], property=property)], [f32(5)], **window),
+        Op(3, "Add", [f32(5), f32(3)], [f32(6)]),
+        Op(4, "Quantize", [f32(6)], [LogicalTensor(7, "u8")], scales=[0.5], zps=[101]),
+    )
+    values, runs = run_graph(graph, {0: x, 1: weights, 2: bias})
+    floats = (x + 3) * 0.5
+    expected = np.rint((convolved(floats, weights * scales) + bias + floats) * 2 + 101).clip(0, 255)
+    assert np.abs(values[7] - expected).max() <= 1
+    assert steps_of(runs)[-1] == ["Convolution", "Add", "Quantize"]
+
+
+@pytest.mark.parametrize("scale", [0.0, np.nan, np.inf])
+def test_a_scale_that_cannot_divide_is_refused(scale):
+    with pytest.raises(tw.InvalidArgumentError, match="scales is .* finite and not 0"):
+        graph_of(Op(0, "Quantize", [f32(0)], [LogicalTensor(1, "u8")], scales=[scale]))
 
 
 @pytest.mark.parametrize("property", ["variable", "constant"])

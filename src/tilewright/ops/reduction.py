@@ -11,7 +11,7 @@ from tilewright.kernels.formula import Formula
 from tilewright.kernels.functions import highest, lowest
 from tilewright.kernels.reduce import sum_type
 from tilewright.ops.attributes import Ints
-from tilewright.ops.checks import ANY, NUMBERS, axes_of, axis_of, common_type, image_order, integers
+from tilewright.ops.checks import ANY, NUMBERS, DataFormat, axes_of, axis_of, common_type, image_order, integers
 from tilewright.ops.operator import Operator, Site, Spec, internal
 from tilewright.routines.reduce import computed, locate, log_sum_exp, reduce, scan
 from tilewright.runtime.array import Array, Shape
@@ -124,9 +124,10 @@ class ReduceLogSumExp(ReduceLogSum, kind="ReduceLogSumExp"):
 
 class GlobalPool(Reduction):
     keep_dims: bool = True
+    data_format: DataFormat = "NCX"
 
     def reduced(self, shape: Shape, axes: Spec | None) -> Shape:
-        return image_order("NCX", shape)[1:-1]
+        return image_order(self.data_format, shape)[1:-1]
 
 
 class GlobalAvgPool(GlobalPool, kind="GlobalAvgPool"):

@@ -5,6 +5,7 @@ from tilewright.compiler.passes.fold_constants import fold_constants
 from tilewright.compiler.passes.fold_pads import fold_pads
 from tilewright.compiler.passes.join_activations import join_activations
 from tilewright.compiler.passes.join_layer_norm import join_layer_norm
+from tilewright.compiler.passes.join_quantised import join_quantised
 from tilewright.compiler.passes.join_softmax import join_softmax
 from tilewright.compiler.passes.merge_duplicates import merge_duplicates
 from tilewright.compiler.passes.remove_identities import remove_identities
@@ -18,6 +19,7 @@ from tilewright.support import dump
 PASSES = (
     remove_unused,
     remove_identities,
+    join_quantised,
     fold_constants,
     resolve_sequences,
     merge_duplicates,

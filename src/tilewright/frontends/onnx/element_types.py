@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.frontends.onnx.files import Message, messages
 from tilewright.frontends.onnx.functions import STANDARD_DOMAINS, schema_of
-from tilewright.frontends.onnx.tensors import element_type
+from tilewright.frontends.onnx.tensors import PACKED_TYPES, PackedType, element_type
 from tilewright.logical_tensor import LogicalTensor
 
 UNKNOWN, _FLOAT32, _INT64, _FLOAT64 = 0, 1, 7, 11
@@ -63,6 +63,15 @@ class ElementTypes:
         """The tensor's type, if that is known to be a 16-bit float."""
         number = UNKNOWN if self._mentioned.isdisjoint(_HALVES) else self.of(tensor)
         return element_type(number) if number in _HALVES else None
+
+    def packed(self, tensor: LogicalTensor | None) -> PackedType | None:
+        """The tensor's type, if that is known to be an integer of under 8 bits."""
+        return None if self._mentioned.isdisjoint(PACKED_TYPES) else PACKED_TYPES.get(self.of(tensor))
+
+    def stated(self, tensor: LogicalTensor | None) -> np.dtype | None:
+        """The tensor's type, if the file says it outright and no schema is needed."""
+        number = self._clues.get(tensor.id) if tensor else None
+        return element_type(number) if isinstance(number, int) and number else None
 
     def width(self, tensor: LogicalTensor | None) -> int | None:
         """The bytes that a float is computed in. It is None if not known, and for all of a model without float64."""

@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Sequence
+from copy import copy
 from itertools import count
 from typing import Any
 
@@ -68,6 +69,12 @@ class OnnxNode:
 
     def input(self, number: int) -> LogicalTensor | None:
         return self.inputs[number] if number < len(self.inputs) else None
+
+    def with_inputs(self, *inputs: LogicalTensor | None) -> "OnnxNode":
+        """The same attributes on other inputs, so that one rule can be written with another."""
+        other = copy(self)
+        other.inputs = list(inputs)
+        return other
 
     def has(self, name: str) -> bool:
         return name in self._attributes

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from enum import Flag
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.frontends.onnx.files import Message, messages
 from tilewright.frontends.onnx.storage import EXTERNAL, Storage
 
+_UINT8 = 2
 # By ONNX's number for the type: NumPy's name, and the field that holds the values when they are not raw.
 _TYPES = {
     1: ("float32", "float_data"),
@@ -27,6 +29,26 @@ _TYPES = {
     12: ("uint32", "uint64_data"),
     13: ("uint64", "uint64_data"),
     16: ("bfloat16", "int32_data"),
+}
+
+
+class PackedType(NamedTuple):
+    """Integers of which a byte holds several. They are widened to `dtype`, and no input or output may have them."""
+
+    bits: int
+    dtype: np.dtype
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        lowest = -(1 << (self.bits - 1)) if self.dtype.kind == "i" else 0
+        return lowest, lowest + (1 << self.bits) - 1
+
+
+PACKED_TYPES = {
+    21: PackedType(4, np.dtype(np.uint8)),
+    22: PackedType(4, np.dtype(np.int8)),
+    25: PackedType(2, np.dtype(np.uint8)),
+    26: PackedType(2, np.dtype(np.int8)),
 }
 
 
@@ -87,29 +109,46 @@ def _dim(dim: Message) -> int | str | None:
 def decode(tensor: Message, storage: Storage) -> np.ndarray:
     """The values, in the type that they are computed in."""
     with blame(f"tensor {tensor.name!r}"):
-        dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
+        shape, packed = tuple(tensor.dims), PACKED_TYPES.get(tensor.data_type)
         if min(shape, default=0) < 0 or len(shape) > 32 or math.prod(size or 1 for size in shape) >> 48:
             raise InvalidArgumentError(f"its shape is {shape}.")
-        size = math.prod(shape) * dtype.itemsize
-        if tensor.data_location == EXTERNAL:
-            entries = {entry.key: entry.value for entry in tensor.external_data}
-            place = (entries.get("location", ""), entries.get("offset", "0"))
-            if place not in storage.blocks or (place[0] and len(storage.blocks[place]) < size):
-                storage.blocks[place] = _external_data(entries, storage.path, size)
-            storage.count_reading(*place, size)
-            # Tensors of several sizes may start at one place in a file.
-            data = storage.blocks[place][: size if place[0] else None]
-        elif tensor.HasField("raw_data"):
-            data = tensor.raw_data
-        else:
-            field = _TYPES[tensor.data_type][1]
-            # A 16-bit float is stored as an integer with its bits.
-            stored = np.uint16 if field == "int32_data" and dtype.kind not in "iub" else dtype
-            data = np.array(getattr(tensor, field)).astype(stored).tobytes()
-        if len(data) != size:
-            raise InvalidArgumentError(f"it holds {len(data)} bytes, but {dtype} of shape {shape} takes {size}.")
-        values = np.frombuffer(data, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(data, dtype)
-        return widened(values.reshape(shape))
+        if packed is None:
+            return widened(_stored(tensor, storage, tensor.data_type, shape))
+        count = math.prod(shape)
+        data = _stored(tensor, storage, _UINT8, ((count * packed.bits + 7) // 8,))
+        # Shifting to the top of the byte and back extends the sign.
+        spare_bits = 8 - packed.bits
+        return ((unpack_bits(data, packed.bits)[:count] << spare_bits).view(packed.dtype) >> spare_bits).reshape(shape)
+
+
+def unpack_bits(data: np.ndarray, bits: int) -> np.ndarray:
+    """The numbers of so many bits in the bytes along the last axis, from the low end of each byte."""
+    numbers = (data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
+    return numbers.reshape(*data.shape[:-1], data.shape[-1] * (8 // bits))
+
+
+def _stored(tensor: Message, storage: Storage, data_type: int, shape: tuple[int, ...]) -> np.ndarray:
+    dtype = element_type(data_type)
+    size = math.prod(shape) * dtype.itemsize
+    if tensor.data_location == EXTERNAL:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        place = (entries.get("location", ""), entries.get("offset", "0"))
+        if place not in storage.blocks or (place[0] and len(storage.blocks[place]) < size):
+            storage.blocks[place] = _external_data(entries, storage.path, size)
+        storage.count_reading(*place, size)
+        # Tensors of several sizes may start at one place in a file.
+        data = storage.blocks[place][: size if place[0] else None]
+    elif tensor.HasField("raw_data"):
+        data = tensor.raw_data
+    else:
+        field = _TYPES[data_type][1]
+        # A 16-bit float is stored as an integer with its bits.
+        stored = np.uint16 if field == "int32_data" and dtype.kind not in "iub" else dtype
+        data = np.array(getattr(tensor, field)).astype(stored).tobytes()
+    if len(data) != size:
+        raise InvalidArgumentError(f"it holds {len(data)} bytes, but {dtype} of shape {shape} takes {size}.")
+    values = np.frombuffer(data, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(data, dtype)
+    return values.reshape(shape)
 
 
 def _external_data(entries: dict[str, str], model_path: Path | None, size: int) -> bytes:

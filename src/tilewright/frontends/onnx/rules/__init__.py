@@ -7,6 +7,7 @@ from tilewright.frontends.onnx.rules import (
     indexing,
     layers,
     microsoft,
+    quantisation,
     recurrent,
     sampling,
     sequences,
@@ -19,6 +20,7 @@ RULES = (
     arithmetic.RULES
     | indexing.RULES
     | layers.RULES
+    | quantisation.RULES
     | recurrent.RULES
     | sampling.RULES
     | sequences.RULES

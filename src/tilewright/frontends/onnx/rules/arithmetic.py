@@ -1,4 +1,4 @@
-"""The rules for elementwise ops, casts and quantisers."""
+"""The rules for elementwise ops and casts."""
 
 import math
 from collections.abc import Sequence
@@ -71,24 +71,6 @@ def _gelu(node: OnnxNode) -> LogicalTensor:
     return node.op("GELU", *node.inputs, mode=mode)
 
 
-def _quantiser(kind: str, node: OnnxNode) -> LogicalTensor:
-    x, axis, parameters = node.input(0), node.get("axis", int, 1), node.inputs[1:]
-    if block_size := node.get("block_size", int, 0):
-        parameters = [y and node.op("RepeatBlocks", y, x, axis=axis, block_size=block_size) for y in parameters]
-    stated = {"output_type": element_type(number)} if (number := node.get("output_dtype", int, 0)) else {}
-    return node.op(kind, x, *parameters, axis=axis, **stated)
-
-
-def _dynamic_quantize(node: OnnxNode) -> list[LogicalTensor]:
-    x, (zero, one, levels) = node.input(0), (node.constant(number, np.float32) for number in (0, 1, 255))
-    high = node.op("ReLU", node.op("ReduceMax", x, all_if_empty=True))
-    depth = node.op("ReLU", node.op("Negate", node.op("ReduceMin", x, all_if_empty=True)))
-    span = node.op("Add", high, depth)
-    scale = node.op("Select", node.op("Equal", span, zero), one, node.op("Divide", span, levels))
-    zero_point = node.op("QuantizeLinear", depth, scale)
-    return [node.op("QuantizeLinear", x, scale, zero_point), scale, zero_point]
-
-
 RULES: dict[str, Rule] = {
     **{name: same_as(name) for name in _SAME_NAME},
     **{name: same_as(kind) for name, kind in _RENAMED.items()},
@@ -99,8 +81,6 @@ RULES: dict[str, Rule] = {
     "CastLike": _cast_like,
     "Celu": same_as("Celu", alpha=1.0),
     "Clip": _clip,
-    "DequantizeLinear": partial(_quantiser, "DequantizeLinear"),
-    "DynamicQuantizeLinear": _dynamic_quantize,
     "Elu": same_as("Elu", alpha=1.0),
     "Gelu": _gelu,
     "HardSigmoid": same_as("HardSigmoid", alpha=0.2, beta=0.5),
@@ -111,7 +91,6 @@ RULES: dict[str, Rule] = {
     "Min": partial(_variadic, "Minimum"),
     "Mod": lambda node: node.op(_choice(node, "fmod", {0: "Modulo", 1: "Remainder"}, 0), *node.inputs),
     "PRelu": lambda node: node.op("PReLU", *node.inputs, per_channel_broadcast=False),
-    "QuantizeLinear": partial(_quantiser, "QuantizeLinear"),
     "Selu": same_as("Selu", alpha=1.6732631921768188, gamma=1.0507010221481323),
     "Shrink": same_as("Shrink", bias=0.0, lambd=0.5),
     "Sum": partial(_variadic, "Add"),

@@ -12,6 +12,11 @@ from tilewright.frontends.onnx.rules.rule import Rule, same_as
 from tilewright.logical_tensor import LogicalTensor
 
 
+def data_format(node: OnnxNode) -> str:
+    """Only ops of the domain com.microsoft have this attribute."""
+    return "NXC" if node.get("channels_last", int, 0) else "NCX"
+
+
 def _window(node: OnnxNode) -> dict[str, Any]:
     auto_pad, pads = node.get("auto_pad", str, "NOTSET"), node.get("pads", tuple, ())
     if len(pads) % 2:
@@ -23,7 +28,7 @@ def _window(node: OnnxNode) -> dict[str, Any]:
         "pads_begin": pads[: len(pads) // 2] or None,
         "pads_end": pads[len(pads) // 2 :] or None,
         "auto_pad": "none" if auto_pad in ("NOTSET", "") else auto_pad,
-        "data_format": "NCX",
+        "data_format": data_format(node),
     }
 
 
@@ -33,6 +38,10 @@ def _convolution(node: OnnxNode, kind: str, **attributes: Any) -> LogicalTensor:
     if stated and weights is not None and stated != weights.shape[2:]:
         raise InvalidArgumentError(f"kernel_shape is {stated}, but the weights have shape {weights.shape}.")
     return node.op(kind, *node.inputs, groups=node.get("group", int, 1), **_window(node), **attributes)
+
+
+def conv(node: OnnxNode) -> LogicalTensor:
+    return _convolution(node, "Convolution", weights_format="OIX")
 
 
 def _conv_transpose(node: OnnxNode) -> LogicalTensor:
@@ -49,7 +58,7 @@ def _pool(node: OnnxNode, kind: str, *inputs: LogicalTensor | None, **attributes
     return node.op(kind, *inputs, kernel=kernel, rounding_type=rounding, **_window(node), **attributes)
 
 
-def _average_pool(node: OnnxNode) -> LogicalTensor:
+def average_pool(node: OnnxNode) -> LogicalTensor:
     exclude_pad = not node.get("count_include_pad", int, 0)
     # Without ceil_mode, only a window larger than its input overhangs. ONNX Runtime's divisor for it changes at 19.
     counts_overhang = node.opset < 19 and not node.get("ceil_mode", int, 0)
@@ -98,8 +107,8 @@ def _dropout(node: OnnxNode) -> list[LogicalTensor]:
 
 
 RULES: dict[str, Rule] = {
-    "AveragePool": _average_pool,
-    "Conv": lambda node: _convolution(node, "Convolution", weights_format="OIX"),
+    "AveragePool": average_pool,
+    "Conv": conv,
     "ConvTranspose": _conv_transpose,
     "Dropout": _dropout,
     "Einsum": lambda node: node.op("Einsum", *node.inputs, equation=node.get("equation", str)),

@@ -1,6 +1,6 @@
 """The rules for the ops of the domain com.microsoft, which ONNX Runtime's optimisers and quantisers write."""
 
-from tilewright.frontends.onnx.rules.microsoft import activations, attention, fused, norms
+from tilewright.frontends.onnx.rules.microsoft import activations, attention, blocked_weights, fused, norms, quantised
 from tilewright.frontends.onnx.rules.rule import Rule
 
 DOMAIN = "com.microsoft"
@@ -9,6 +9,8 @@ RULES: dict[str, Rule] = {
     **attention.RULES,
     **fused.RULES,
     **norms.RULES,
+    **blocked_weights.RULES,
+    **quantised.RULES,
 }
 IN_DEFAULT_DOMAIN: dict[str, Rule] = {"SimplifiedLayerNormalization": norms.simplified_layer_norm}
 """ONNX Runtime writes these as if the standard had them."""

@@ -1,0 +1,109 @@
+"""Lets the ops that only move or pick elements work on the levels, and not on their floats. No result changes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.compiler.passes.join_quantised.editor import Editor, Input, edited
+from tilewright.compiler.passes.join_quantised.levels import quantisation_of
+from tilewright.compiler.program import Node, Program
+from tilewright.jit import FLOAT32
+from tilewright.ops.arrangement import Blocks, Pad, Tile
+from tilewright.ops.indexing import Concat, Gather, GatherElements
+from tilewright.ops.pooling import MaxPool
+from tilewright.ops.quantisation import DequantizeLinear, QuantizeLinear
+from tilewright.ops.resize import Resizing
+from tilewright.ops.shapes import Reshaping, ShapeOf, SizeOf
+from tilewright.ops.views import Expand, Slice, Split, StaticTranspose
+
+# A maximum picks the same element from the levels as from their floats, because the scale is positive.
+_MOVING = (Blocks, Expand, Gather, GatherElements, MaxPool, Pad, Reshaping, Slice, Split, StaticTranspose, Tile)
+
+
+def move_levels(program: Program) -> Program:
+    return edited(program, _move)
+
+
+def moved_inputs(node: Node) -> list[int]:
+    """The inputs whose elements make up the node's results. There are none if it computes new values."""
+    operator = node.operator
+    if isinstance(operator, Concat):
+        return node.reads
+    if isinstance(operator, Resizing):
+        picks = not operator.blends and operator.filter().coordinates != "tf_crop_and_resize"
+        return node.reads[:1] if picks else []
+    return node.reads[:1] if isinstance(operator, _MOVING) else []
+
+
+def pad_constant(editor: Editor, node: Node, dtype: np.dtype) -> float | None:
+    """The number that a Pad adds to a tensor of `dtype`, or None if that is unknown. It is 0 for any other op."""
+    if not isinstance(node.operator, Pad):
+        return 0
+    if len(node.inputs) < 3 or node.inputs[2] is None:
+        return None if node.operator.value else 0
+    value = editor.constants.get(node.inputs[2])
+    return value.item() if value is not None and value.size == 1 and value.dtype == dtype else None
+
+
+def add_moving(editor: Editor, node: Node, levels: Sequence[int], padding: np.generic) -> tuple[int, ...]:
+    """Add a copy of `node` that moves `levels`, and give its results. A Pad adds the level `padding`."""
+    inputs: list[Input] = [*levels, *node.inputs[len(levels) :]]
+    if isinstance(node.operator, Pad):
+        inputs[2:3] = [np.array(padding)]
+    results = tuple(editor.new_tensor() for _ in node.outputs)
+    editor.append(node._replace(inputs=editor.tensors(inputs), outputs=results))
+    return results
+
+
+def _move(editor: Editor, node: Node) -> None:
+    if isinstance(node.operator, QuantizeLinear):
+        _quantise_before_concat(editor, node)
+    elif isinstance(node.operator, ShapeOf | SizeOf):
+        if dequantiser := editor.writer(node.reads[0], DequantizeLinear):
+            editor.append(node._replace(inputs=dequantiser.inputs[:1]))
+    elif isinstance(node.operator, StaticTranspose) and _transposes_weights(editor, node):
+        _transpose_channels(editor, node, node.operator)
+    else:
+        _dequantise_after(editor, node)
+
+
+def _dequantise_after(editor: Editor, node: Node) -> None:
+    dequantisers = [found for x in moved_inputs(node) if (found := editor.writer(x, DequantizeLinear))]
+    if not dequantisers or len(dequantisers) < len(moved_inputs(node)) or pad_constant(editor, node, FLOAT32) != 0:
+        return
+    quantisation, *others = (quantisation_of(editor, dequantiser) for dequantiser in dequantisers)
+    if quantisation is None or any(other != quantisation for other in others):
+        return
+    levels = [dequantiser.reads[0] for dequantiser in dequantisers]
+    results = add_moving(editor, node, levels, quantisation.dtype.type(quantisation.zero))
+    for result, output in zip(results, node.outputs):
+        editor.add(dequantisers[0].operator, [result, *quantisation.inputs()], dequantisers[0].ops, output)
+
+
+def _quantise_before_concat(editor: Editor, quantiser: Node) -> None:
+    """Each part is then requantised by the op that makes it, straight into its place."""
+    x, *parameters = quantiser.reads
+    concat = editor.writer(x, Concat)
+    if concat is not None and editor.only_reader(x) and quantisation_of(editor, quantiser):
+        parts = tuple(editor.add(quantiser.operator, [part, *parameters], quantiser.ops) for part in concat.reads)
+        editor.append(concat._replace(inputs=parts, outputs=quantiser.outputs))
+
+
+def _transposes_weights(editor: Editor, node: Node) -> bool:
+    """Whether it transposes a constant matrix with vectors for parameters, as PyTorch exports a linear layer."""
+    dequantiser = editor.writer(node.reads[0], DequantizeLinear)
+    if dequantiser is None or not all(x in editor.constants for x in dequantiser.reads):
+        return False
+    levels, *parameters = (editor.constants[x] for x in dequantiser.reads)
+    return levels.ndim == 2 and all(parameter.ndim <= 1 for parameter in parameters)
+
+
+def _transpose_channels(editor: Editor, node: Node, transpose: StaticTranspose) -> None:
+    dequantiser = editor.writer(node.reads[0])
+    assert dequantiser is not None and isinstance(dequantiser.operator, DequantizeLinear)
+    (levels, *parameters), axis = dequantiser.reads, dequantiser.operator.axis
+    if transpose.order in ((), (1, 0)) and -2 <= axis < 2:
+        transposed = editor.add(transpose, [levels], node.ops)
+        operator = replace(dequantiser.operator, axis=1 - axis % 2)
+        editor.add(operator, [transposed, *parameters], dequantiser.ops, node.outputs[0])

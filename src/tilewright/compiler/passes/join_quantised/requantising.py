@@ -1,0 +1,169 @@
+"""Folds the arithmetic between levels and the next quantiser into one multiply-add for each tensor that it reads.
+
+A layer's scale, its bias, a residual sum and the division by the next scale are all linear, and ReLU and Clip only
+narrow the quantiser's own limits. Folding moves a result by one step at most, and only if it lies next to a tie. A
+quantiser of floats that come from no levels, such as a model's input, keeps its division.
+"""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.compiler.passes.join_quantised.editor import Editor, Input, edited
+from tilewright.compiler.passes.join_quantised.levels import Quantisation, quantisation_of
+from tilewright.compiler.program import Node, Program
+from tilewright.jit import FLOAT32, FLOAT64, UINT8
+from tilewright.op import Op
+from tilewright.ops.arithmetic import Select
+from tilewright.ops.casts import TypeCast
+from tilewright.ops.elementwise import Binary, Elementwise
+from tilewright.ops.operator import KINDS
+from tilewright.ops.quantisation import DequantizeLinear, MultiplyAdd, QuantizeLinear, RoundToLevels
+from tilewright.ops.shapes import Identity
+
+_TOP_LEVEL = 255
+# Deep enough for a scale, a bias and two residuals. It bounds the recursion and the length of a formula.
+_MOST_DEPTH = 4
+
+
+class LinearForm(NamedTuple):
+    """shift + the sum of factor * tensor over the terms. A factor is one number, or one for each channel."""
+
+    terms: tuple[tuple[int, np.ndarray], ...]
+    shift: float = 0.0
+    ops: tuple[Op, ...] = ()
+
+    @classmethod
+    def of(cls, tensor: int) -> "LinearForm":
+        return cls(((tensor, np.ones(())),))
+
+    def plus(self, other: "LinearForm") -> "LinearForm":
+        return LinearForm(self.terms + other.terms, self.shift + other.shift, self.ops + other.ops)
+
+    def times(self, number: float) -> "LinearForm":
+        return LinearForm(tuple((x, factor * number) for x, factor in self.terms), self.shift * number, self.ops)
+
+    def over(self, number: float) -> "LinearForm":
+        return LinearForm(tuple((x, factor / number) for x, factor in self.terms), self.shift / number, self.ops)
+
+
+def fold_requantising(program: Program) -> Program:
+    return edited(program, partial(_fold, _computed_from_levels(program)))
+
+
+def _computed_from_levels(program: Program) -> set[int]:
+    """The float32 tensors that elementwise ops compute from levels, or from an integer product."""
+    tensors = set()
+    for node in program.nodes:
+        operator = node.operator
+        if isinstance(operator, DequantizeLinear):
+            is_computed = operator.output_type == FLOAT32
+        elif isinstance(operator, Elementwise) and not isinstance(operator, QuantizeLinear | TypeCast | Select):
+            same_type = node.reads if isinstance(operator, Binary) else node.reads[:1]
+            is_computed = isinstance(operator, MultiplyAdd) or any(x in tensors for x in same_type)
+        else:
+            is_computed = False
+        if is_computed:
+            tensors.add(node.outputs[0])
+    return tensors
+
+
+def _fold(from_levels: set[int], editor: Editor, node: Node) -> None:
+    if not isinstance(node.operator, QuantizeLinear) or node.reads[0] not in from_levels:
+        return
+    wanted = quantisation_of(editor, node)
+    if wanted is None or wanted.dtype != UINT8:
+        return
+    x, low, high, clipping_ops = _unclipped(editor, node.reads[0])
+    dequantiser = editor.writer(x, DequantizeLinear)
+    if dequantiser and quantisation_of(editor, dequantiser) == wanted and (low, high) == (-math.inf, math.inf):
+        editor.add(Identity(), dequantiser.reads[:1], node.ops, node.outputs[0])
+        return
+    form = _linear_form(editor, x, _MOST_DEPTH).over(wanted.scale)
+    if all(np.abs(factor).max(initial=0) < np.finfo(FLOAT32).max for _, factor in form.terms):
+        _round(editor, node, form._replace(ops=form.ops + clipping_ops + node.ops), wanted, low, high)
+
+
+def _round(editor: Editor, node: Node, steps: LinearForm, wanted: Quantisation, low: float, high: float) -> None:
+    """Add the nodes that quantise `steps`, which counts steps of the scale, within the float limits given."""
+    assert isinstance(node.operator, QuantizeLinear)
+    # An even zero point may be added before rounding, where it costs nothing. An odd one would move the ties.
+    zero_before = wanted.zero if node.operator.rounds_last or wanted.zero % 2 == 0 else 0
+    zero_after = wanted.zero - zero_before
+    limits = np.clip(np.rint(np.array([low, high]) / wanted.scale + zero_before) + zero_after, 0, _TOP_LEVEL)
+    inputs: list[Input] = [_add_form(editor, steps._replace(shift=steps.shift + zero_before))]
+    if zero_after or limits.tolist() != [0, _TOP_LEVEL]:
+        inputs += [np.array(number, FLOAT32) for number in (*(limits - zero_after), zero_after)]
+    editor.add(RoundToLevels(), inputs, node.ops, node.outputs[0])
+
+
+def _add_form(editor: Editor, form: LinearForm) -> Input:
+    """A chain of multiply-adds. Those of constants come first, so that they fold into one bias."""
+    total: Input = np.array(form.shift, FLOAT32)
+    for x, factor in sorted(form.terms, key=lambda term: term[0] not in editor.constants):
+        total = editor.add(MultiplyAdd(), [x, np.asarray(factor, FLOAT32), total], form.ops)
+    return total
+
+
+def _unclipped(editor: Editor, tensor: int) -> tuple[int, float, float, tuple[Op, ...]]:
+    """`tensor` as another one that is clipped from a low to a high limit, and the ops that clip it."""
+    node = editor.writer(tensor)
+    limits = _limits(editor, node) if node is not None and editor.only_reader(tensor) else None
+    if node is None or limits is None or not limits[0] <= limits[1]:
+        return tensor, -math.inf, math.inf, ()
+    return node.reads[0], *limits, node.ops
+
+
+def _limits(editor: Editor, node: Node) -> tuple[float, float] | None:
+    kind, numbers = type(node.operator), [_number(editor, x) for x in node.reads[1:]]
+    limits = [number for number in numbers if number is not None]
+    if len(limits) < len(numbers):
+        return None
+    by_kind = {
+        "ReLU": (0, math.inf),
+        "ReLU6": (0, 6),
+        "Clamp": tuple(vars(node.operator).values()),
+        "Clip": limits,
+        "Maximum": (*limits, math.inf),
+        "Minimum": (-math.inf, *limits),
+    }
+    return next(((pair[0], pair[1]) for name, pair in by_kind.items() if kind is KINDS[name]), None)
+
+
+def _number(editor: Editor, tensor: int) -> float | None:
+    """The value of a float32 constant of rank 0. Any other constant could change a result's shape."""
+    value = editor.constants.get(tensor)
+    return value.item() if value is not None and value.ndim == 0 and value.dtype == FLOAT32 else None
+
+
+def _linear_form(editor: Editor, tensor: int, depth: int) -> LinearForm:
+    node = editor.writer(tensor)
+    if node is None:
+        return LinearForm.of(tensor)
+    if isinstance(node.operator, DequantizeLinear) and (given := quantisation_of(editor, node)):
+        return LinearForm.of(node.reads[0])._replace(shift=-given.zero).times(given.scale)
+    # A tensor that others read is computed in any case.
+    if depth == 0 or not editor.only_reader(tensor) or getattr(node.operator, "auto_broadcast", "numpy") != "numpy":
+        return LinearForm.of(tensor)
+    form = _expanded(editor, node, depth - 1)
+    return LinearForm.of(tensor) if form is None else form._replace(ops=form.ops + node.ops)
+
+
+def _expanded(editor: Editor, node: Node, depth: int) -> LinearForm | None:
+    """The result of a linear op, in terms of its inputs."""
+    kind = type(node.operator)
+    if kind is MultiplyAdd and node.reads[1] in editor.constants:
+        x, factor, addend = node.reads
+        return LinearForm(((x, editor.constants[factor].astype(FLOAT64)),)).plus(LinearForm.of(addend))
+    if any(editor.constants[x].dtype != FLOAT32 for x in node.reads if x in editor.constants):
+        return None
+    if kind in (KINDS["Add"], KINDS["Subtract"]):
+        left, right = (_linear_form(editor, x, depth) for x in node.reads)
+        return left.plus(right if kind is KINDS["Add"] else right.times(-1))
+    if kind is KINDS["Multiply"]:
+        for x, other in (node.reads, node.reads[::-1]):
+            if (number := _number(editor, other)) is not None and math.isfinite(number):
+                return _linear_form(editor, x, depth).times(number)
+    return None

@@ -1,0 +1,139 @@
+"""The rules for the 8-bit ops. Each is written as DequantizeLinear, a float op and QuantizeLinear."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tilewright.errors import InvalidArgumentError
+from tilewright.frontends.onnx.node import OnnxNode
+from tilewright.frontends.onnx.rules import layers, quantisation, recurrent
+from tilewright.frontends.onnx.rules.quantisation import (
+    Given,
+    dequantised_activation,
+    dequantised_bias,
+    dequantised_weights,
+    quantise_dynamically,
+    quantised_result,
+)
+from tilewright.frontends.onnx.rules.rule import Rule
+from tilewright.jit import FLOAT32
+from tilewright.logical_tensor import LogicalTensor
+
+_ONNX_FLOAT32 = 1
+
+
+def _unary(float_rule: Callable[[OnnxNode], LogicalTensor], node: OnnxNode) -> LogicalTensor:
+    x, x_scale, x_zero, y_scale, y_zero = map(node.input, range(5))
+    y = float_rule(node.with_inputs(dequantised_activation(node, "x", x, x_scale, x_zero)))
+    return quantised_result(node, y, y_scale, y_zero, like=x_zero or x)
+
+
+def _global_average_pool(node: OnnxNode) -> LogicalTensor:
+    return node.op("GlobalAvgPool", *node.inputs, data_format=layers.data_format(node))
+
+
+def _leaky_relu(node: OnnxNode) -> LogicalTensor:
+    return node.op("LeakyReLU", *node.inputs, alpha=node.get("alpha", float, 0.01))
+
+
+def _reduce_mean(node: OnnxNode) -> LogicalTensor:
+    axes, keep_dims = node.get("axes", tuple, ()), node.get("keepdims", int, 1) != 0
+    return node.op("ReduceMean", *node.inputs, axes=axes, keep_dims=keep_dims, all_if_empty=True)
+
+
+def _softmax(node: OnnxNode) -> LogicalTensor:
+    return node.op("SoftMax", *node.inputs, axis=node.get("axis", int, -1), flatten=node.get("opset", int) < 13)
+
+
+def _binary(kind: str, node: OnnxNode) -> LogicalTensor:
+    a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = map(node.input, range(8))
+    left = dequantised_activation(node, "a", a, a_scale, a_zero)
+    right = dequantised_activation(node, "b", b, b_scale, b_zero)
+    return quantised_result(node, node.op(kind, left, right), y_scale, y_zero, like=a_zero or a)
+
+
+def _where(node: OnnxNode) -> LogicalTensor:
+    condition, a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = map(node.input, range(9))
+    chosen = dequantised_activation(node, "x", a, a_scale, a_zero)
+    otherwise = dequantised_activation(node, "y", b, b_scale, b_zero)
+    return quantised_result(node, node.op("Select", condition, chosen, otherwise), y_scale, y_zero, like=a)
+
+
+def _concat(node: OnnxNode) -> LogicalTensor:
+    count = len(node.inputs)
+    if count < 5 or (count - 2) % 3:
+        raise InvalidArgumentError(f"it has {count} inputs, but takes 2, and then 3 for each part.")
+    parts = [dequantised_activation(node, "x", *node.inputs[start : start + 3]) for start in range(2, count, 3)]
+    y_scale, y_zero, first = node.inputs[:3]
+    y = quantised_result(node, node.op("Concat", *parts, axis=node.get("axis", int)), y_scale, y_zero, like=first)
+    node.draft.types.state(y, first or 0)
+    return y
+
+
+def _gemm(node: OnnxNode) -> LogicalTensor:
+    """alpha scales the bias too. Without y_scale, the result stays in floats."""
+    a, a_scale, a_zero, b, b_scale, b_zero, bias, y_scale, y_zero = map(node.input, range(9))
+    transpose_a, transpose_b = node.get("transA", int, 0) != 0, node.get("transB", int, 0) != 0
+    if (alpha := node.get("alpha", float, 1.0)) != 1:
+        quantisation.check_scale(node, "b_scale", b_scale)
+        b_scale = node.op("Multiply", b_scale, node.constant(alpha, FLOAT32))
+    left = dequantised_activation(node, "a", a, a_scale, a_zero)
+    right = dequantised_weights(node, "b", b, b_scale, b_zero, axis=0 if transpose_b else 1)
+    bias = dequantised_bias(node, bias, a_scale, b_scale)
+    y = node.op("MatMul", left, right, bias, transpose_a=transpose_a, transpose_b=transpose_b)
+    if y_scale is None:
+        node.draft.types.state(y, _ONNX_FLOAT32)
+        return y
+    return quantised_result(node, y, y_scale, y_zero, like=a)
+
+
+def _product_to_float(
+    node: OnnxNode, left: LogicalTensor, b: Given, b_scale: Given, b_zero: Given, bias: Given
+) -> LogicalTensor:
+    y = node.op("MatMul", left, dequantised_weights(node, "b", b, b_scale, b_zero, axis=-1), bias)
+    node.draft.types.state(y, b_scale or 0)
+    return y
+
+
+def _matmul_integer_to_float(node: OnnxNode) -> LogicalTensor:
+    a, b, a_scale, b_scale, a_zero, b_zero, bias = map(node.input, range(7))
+    left = dequantised_activation(node, "a", a, a_scale, a_zero, axis=-1)
+    return _product_to_float(node, left, b, b_scale, b_zero, bias)
+
+
+def _dynamic_quantize_matmul(node: OnnxNode) -> LogicalTensor:
+    a, b, b_scale, b_zero, bias = map(node.input, range(5))
+    left = dequantised_activation(node, "a", *quantise_dynamically(node, a))
+    return _product_to_float(node, left, b, b_scale, b_zero, bias)
+
+
+def _dynamic_quantize_lstm(node: OnnxNode) -> LogicalTensor | list[LogicalTensor]:
+    """The weights are widened, and the activations stay in floats."""
+    x, w, r, *others, w_scale, w_zero, r_scale, r_zero = map(node.input, range(12))
+    weights = _lstm_weights(node, "W", w, w_scale, w_zero), _lstm_weights(node, "R", r, r_scale, r_zero)
+    return recurrent.RULES["LSTM"](node.with_inputs(x, *weights, *others))
+
+
+def _lstm_weights(node: OnnxNode, name: str, levels: Given, scale: Given, zero: Given) -> LogicalTensor:
+    """From [direction, input, gate] to [direction, gate, input]. A parameter is one for each direction, or gate."""
+    quantisation.check_scale(node, f"{name}_scale", scale)
+    scale, zero = (x and node.op("StaticReshape", x, shape=(0, 1, -1), special_zero=True) for x in (scale, zero))
+    return node.op("StaticTranspose", node.op("DequantizeLinear", levels, scale, zero), order=(0, 2, 1))
+
+
+RULES: dict[str, Rule] = {
+    **{name: quantisation.RULES[name] for name in ("DequantizeLinear", "QLinearConv", "QuantizeLinear")},
+    "DynamicQuantizeLSTM": _dynamic_quantize_lstm,
+    "DynamicQuantizeMatMul": _dynamic_quantize_matmul,
+    "MatMulIntegerToFloat": _matmul_integer_to_float,
+    "QGemm": _gemm,
+    "QLinearAdd": partial(_binary, "Add"),
+    "QLinearAveragePool": partial(_unary, layers.average_pool),
+    "QLinearConcat": _concat,
+    "QLinearGlobalAveragePool": partial(_unary, _global_average_pool),
+    "QLinearLeakyRelu": partial(_unary, _leaky_relu),
+    "QLinearMul": partial(_binary, "Multiply"),
+    "QLinearReduceMean": partial(_unary, _reduce_mean),
+    "QLinearSigmoid": partial(_unary, lambda node: node.op("Sigmoid", *node.inputs)),
+    "QLinearSoftmax": partial(_unary, _softmax),
+    "QLinearWhere": _where,
+}

@@ -161,6 +161,18 @@ def test_exec_leaves_a_python_without_tilewright_its_own_module(python, tmp_path
     assert python(*EXEC, "program.py", other, script=script) == (0, "theirs\n", "")
 
 
+@pytest.mark.skipif(os.name == "nt", reason="the command is a shell script")
+@pytest.mark.parametrize("name", ["tool", "commands/tool"])
+def test_exec_runs_a_command(python, tmp_path, monkeypatch, name):
+    for folder in ("commands", "tool"):  # A project's folder often has its command's name.
+        (tmp_path / folder).mkdir()
+    (tmp_path / "commands" / "tool").write_text(f'#!/bin/sh\nexec "{sys.executable}" program.py "$@"\n')
+    (tmp_path / "commands" / "tool").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "commands"), os.pathsep)
+    script = "import onnxruntime, sys; print(onnxruntime.__name__, sys.argv[1:]); sys.exit(3)"
+    assert python(*EXEC, name, "--help", script=script) == (3, "tilewright.onnxruntime ['--help']\n", "")
+
+
 def test_exec_names_a_missing_script(python):
     status, _, stderr = python(*EXEC, "absent.py")
     assert status == 1 and stderr.startswith("Error: absent.py: there is no such file.")

@@ -44,7 +44,7 @@ class Direct(Algorithm):
         tasks = split_into_tasks(planner, tiling, problem.groups, problem.depth, self.block)
         streams = problem.groups == 1 and streams_input(self.target, tiling, problem.depth)
         planner.call(
-            planner.kernel(direct, tiling.gemm(epilogue, problem.depth, problem.is_delicate), window.rank),
+            planner.kernel(direct, tiling.gemm(epilogue, problem.depth), window.rank),
             tasks.total,
             windows=windows_record(planner, problem, operands),
             weights=panels.weights,

@@ -46,7 +46,7 @@ class Im2col(Algorithm):
         # Tasks that share pixels each gather them, so there are no more tasks than it takes to occupy the threads.
         tasks = split_into_tasks(planner, tiling, problem.groups, problem.depth, self.block, each_thread=1)
         planner.call(
-            planner.kernel(im2col, tiling.gemm(epilogue, problem.depth, problem.is_delicate), problem.window.rank),
+            planner.kernel(im2col, tiling.gemm(epilogue, problem.depth), problem.window.rank),
             tasks.total,
             windows=windows_record(planner, problem, operands),
             weights=panels.weights,

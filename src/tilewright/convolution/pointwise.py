@@ -38,4 +38,4 @@ class Pointwise(Direct):
             return super().lower(planner, operands)
         weights = weights.view((1, problem.channels, problem.out_channels))
         matrix = as_rows(planner, x, shape)
-        multiply(planner, matrix, weights, out, tail, problem.is_delicate, problem.arithmetic, zero_point)
+        multiply(planner, matrix, weights, out, tail, problem.arithmetic, zero_point)

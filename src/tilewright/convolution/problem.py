@@ -84,11 +84,6 @@ class Problem:
         return Arithmetic(self.dtype, self.types, self.levels.has_small_weights, self.levels.has_large_pixels)
 
     @property
-    def is_delicate(self) -> bool:
-        """Whether it is a wide 1-D layer. The vocoder of a speech model magnifies their errors a hundredfold."""
-        return self.window.rank == 1 and self.channels > 128 and self.dtype.itemsize == 4
-
-    @property
     def flops(self) -> int:
         return 2 * self.pixels * self.groups * self.out_channels * self.depth
 

@@ -34,6 +34,8 @@ _MOST_POINTS, _MOST_ACCURATE_POINTS = 8, 36
 _MOST_CHANNELS, _MOST_CHANNELS_OF_LARGE_PATCHES = 8192, 512
 # Up to here, as in a network's first layer, even a large patch stays under 7e-6.
 _FEW_CHANNELS = 16
+# A transform's error on a sum up to this deep is no more than a deep direct sum has anyway.
+_SHALLOW_SUM = 128
 # In int16, patches of up to so many points keep the promised 2e-3 up to so many channels.
 _MOST_SCALED_CHANNELS = ((16, 8192), (36, 1024))
 
@@ -83,7 +85,10 @@ class Winograd(Algorithm):
             is_large = points > _MOST_ACCURATE_POINTS
             if self.depth > (_MOST_CHANNELS_OF_LARGE_PATCHES if is_large and outputs != 6 else _MOST_CHANNELS):
                 raise NotApplicable(f"its rounding error over {self.depth} channels would pass what is promised")
-            self.is_accurate = not (is_large and self.depth > _FEW_CHANNELS) and not problem.is_delicate
+            if is_large and self.depth > _FEW_CHANNELS:
+                self.is_accurate = False
+            elif self.depth > _SHALLOW_SUM and not problem.levels:
+                self.is_accurate = _pays_for_its_error(self.scheme)
 
     def _arranged_window(self, window: Window) -> Window:
         """The window on the kernel's three axes. An axis that the problem lacks has one pixel and one tap."""
@@ -210,6 +215,15 @@ class Winograd(Algorithm):
             out=out.view((panels, scheme.points, self.slots, numbers)),
             each=each,
         )
+
+
+def _pays_for_its_error(scheme: Scheme) -> bool:
+    """Whether a scheme saves enough products to be worth its extra rounding, which some models magnify a thousandfold.
+
+    It must save more than half of them, and a little more for each point beyond four on an axis, as each adds error.
+    """
+    saving = math.prod(scheme.outputs) * math.prod(scheme.taps) / scheme.points
+    return saving > 2 + 0.1 * max(max(scheme.patch) - 4, 0)
 
 
 def _arrange(window: Window, outputs: int) -> tuple[int | None, ...]:

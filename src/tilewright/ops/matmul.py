@@ -89,7 +89,7 @@ def _multiply(planner: Planner, a: Array, b: Array, out: Array, tail: Tail, quan
         planner.step.algorithm, planner.step.reason = choice.name, choice.reason
         choice.lower(planner, problem, Operands(a, filters, out, tail, 0, (rows, 1)))
     else:
-        multiply(planner, a, b, out, tail, False, arithmetic, quantisation.zero_point if quantisation else None)
+        multiply(planner, a, b, out, tail, arithmetic, quantisation.zero_point if quantisation else None)
 
 
 def _swapped(items: Shape, swap: bool) -> Shape:

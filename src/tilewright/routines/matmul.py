@@ -23,7 +23,6 @@ def multiply(
     weights: Array,
     out: Array,
     tail: Tail,
-    careful: bool = False,
     arithmetic: Arithmetic | None = None,
     zero_point: Array | None = None,
 ) -> None:
@@ -35,7 +34,7 @@ def multiply(
     depth = x.shape[2]
     blocks = 1 if is_open(depth) else _depth_blocks(planner.target, arithmetic, depth)
     if blocks == 1:
-        return _multiply_whole(planner, x, weights, out, tail, careful, arithmetic, zero_point)
+        return _multiply_whole(planner, x, weights, out, tail, arithmetic, zero_point)
     length, earlier = ceil_div(depth, blocks), None
     for start in range(0, depth, length):
         stop = min(start + length, depth)
@@ -43,7 +42,7 @@ def multiply(
         sums = out if is_last else planner.empty(out.shape, x.dtype)
         adding = (tail if is_last else Tail()).after_adding(earlier)
         operands = x.sliced(2, start, stop), weights.sliced(1, start, stop)
-        _multiply_whole(planner, *operands, sums, adding, careful, arithmetic, None)
+        _multiply_whole(planner, *operands, sums, adding, arithmetic, None)
         earlier = sums
 
 
@@ -64,7 +63,6 @@ def _multiply_whole(
     weights: Array,
     out: Array,
     tail: Tail,
-    careful: bool,
     arithmetic: Arithmetic,
     zero_point: Array | None,
 ) -> None:
@@ -76,7 +74,7 @@ def _multiply_whole(
     # Tasks that share rows each convert them, so then there are fewer tasks.
     tasks = split_into_tasks(planner, tiling, batch, depth, most_rows, 2 if arithmetic.converts_pixels else 4)
     planner.call(
-        planner.kernel(gemm.matmul, tiling.gemm(epilogue, depth, careful)),
+        planner.kernel(gemm.matmul, tiling.gemm(epilogue, depth)),
         tasks.total,
         x=x,
         weights=panels.weights,

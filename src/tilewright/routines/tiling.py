@@ -15,7 +15,6 @@ MANY_ROWS = 840
 """Every height divides this, so no tile is favoured by it."""
 # A float32 sum of this many terms is off by 7e-6 of the largest result, so longer ones are made in parts.
 _MOST_TERMS, _TERMS_IN_PART = 1 << 15, 2048
-_CAREFUL_PART = 64
 # Each tile is another kernel to compile, so an unusual height has to save this share of the time.
 _WORTH_A_KERNEL = 0.04
 # On more rows than this, an unusual height saves too little to be worth looking for.
@@ -53,11 +52,9 @@ class Tiling(NamedTuple):
         """The time of all tiles, with their unused rows and lanes."""
         return typical(self.tiles) * typical(self.panels) * self.tile_cycles(depth)
 
-    def gemm(self, epilogue: Epilogue, depth: int = 0, careful: bool = False) -> Gemm:
+    def gemm(self, epilogue: Epilogue, depth: int = 0) -> Gemm:
         dtype, types, has_small_weights, _ = self.arithmetic
-        part = 0
-        if types.terms == 1 and (careful or depth > _MOST_TERMS):
-            part = _CAREFUL_PART if careful else _TERMS_IN_PART
+        part = _TERMS_IN_PART if types.terms == 1 and depth > _MOST_TERMS else 0
         is_ragged = is_open(self.columns) or self.columns % self.width != 0
         return Gemm(dtype, types, self.tile, is_ragged, epilogue, part, has_small_weights)
 

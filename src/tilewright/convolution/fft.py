@@ -1,37 +1,31 @@
 """The algorithm `fft`, whose time hardly grows with the size of the kernel."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
 from tilewright.convolution.geometry import Window
 from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
-from tilewright.kernels.fft import MIXING_TILE, Spectral, fft, fft_weights
-from tilewright.kernels.fft_butterflies import mirror_count, tables
+from tilewright.kernels.fft import MIXING_TILE, FftOptions, fft, fft_weights
+from tilewright.kernels.fft_butterflies import mirror_count, radices, tables
 from tilewright.routines.packing import pack_panels
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div, odd_lines
 from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import maximum, minimum
 
-# The cycle counts were fitted to twenty 1-D, 2-D and 3-D layers, over all their tile sizes, on Zen 3.
-# One point of one pass of butterflies, in a tile that L2 holds and in a larger one.
-_PASS_CYCLES, _SPILLED_PASS_CYCLES = 3.6, 6.0
-# To read one vector of input into a tile, to write one of output, and to find where a tile lies.
-_READ_CYCLES, _WRITE_CYCLES, _TILE_CYCLES = 4.0, 4.0, 100
-# To start and store the sums of f and -f, and to go on to their next vector of input channels, which lies far away.
-_MIRROR_CYCLES, _VECTOR_CYCLES = 10, 7
 # Kernels this short are common and Winograd is usually faster on them, so little time goes on choosing a tile.
 _SHORT_KERNEL = 3
-# Four pairs of tiles use each weight for long enough to hide its way from memory, if their spectra stay in L3.
-_MOST_PAIRS, _BLOCK_BYTES = 4, 4 << 20
 # The weights' spectrum, and one pair of tiles in each thread. No gain in time is worth more memory than this.
 _MOST_SPECTRUM_BYTES, _MOST_SCRATCH_BYTES = 512 << 20, 128 << 20
 
 
 class _Axis(NamedTuple):
-    """One way to cut an axis into `tiles`, in the terms of the kernel's class `_Tiles`."""
+    """One way to cut an axis into `tiles` of `length` points. The rest is as in the kernel's `Tiles`."""
 
     length: int
     tiles: int
@@ -39,16 +33,33 @@ class _Axis(NamedTuple):
     phases: int
     skip: int
 
+    @classmethod
+    def of(cls, length: int, out_size: int, taps: int, stride: int, dilation: int) -> "_Axis":
+        common = math.gcd(stride, dilation)
+        skip = stride // common
+        phases = maximum(1, minimum(dilation // common, out_size))
+        outputs = (length - taps) // skip + 1
+        return cls(length, maximum(1, ceil_div(out_size, outputs * phases)) * phases, outputs, phases, skip)
 
-class _Cut(NamedTuple):
+
+class _Tiling(NamedTuple):
     """One way to cut an image."""
 
     axes: tuple[_Axis, ...]
     lengths: Shape
     points: int
     mirrors: int
+    """The pairs of frequencies f and -f."""
     passes: int
     pairs: int
+    """The pairs of tiles."""
+
+    @classmethod
+    def of(cls, axes: Sequence[_Axis]) -> "_Tiling":
+        lengths = tuple(axis.length for axis in axes)
+        passes = sum(len(radices(length)) for length in lengths)
+        pairs = ceil_div(math.prod(axis.tiles for axis in axes), 2)
+        return cls(tuple(axes), lengths, math.prod(lengths), mirror_count(lengths), passes, pairs)
 
 
 class Fft(Algorithm):
@@ -60,29 +71,32 @@ class Fft(Algorithm):
         if problem.depth == problem.channels:
             raise NotApplicable("a kernel of one tap has nothing to transform")
         super().__init__(problem, target)
-        self.lanes = target.lanes(problem.dtype)
-        self.depthwise = problem.channels == problem.out_channels == 1
+        # The tiles follow from the shape of the weights, so `int` pins it if it is open.
+        groups, channels, out_channels = int(problem.groups), int(problem.channels), int(problem.out_channels)
+        self._taps = tuple(map(int, problem.window.taps))
+        self._typical = problem.typical()
+        self.depthwise = channels == out_channels == 1
         # To the kernel, a depthwise layer is one group whose channels do not mix.
-        self.groups, self.channels, self.out_channels = (
-            (1, problem.groups, problem.groups)
-            if self.depthwise
-            else (problem.groups, problem.channels, problem.out_channels)
-        )
+        if self.depthwise:
+            self.groups, self.channels, self.out_channels = 1, groups, groups
+        else:
+            self.groups, self.channels, self.out_channels = groups, channels, out_channels
+        self.lanes = target.lanes(problem.dtype)
         self.vectors, self.panels = ceil_div(self.channels, self.lanes), ceil_div(self.out_channels, self.lanes)
-        self.cut, self._cost = self._best_cut()
+        self.tiling, self._cost = self._best_tiling()
 
     def cost(self) -> Cost:
         return self._cost
 
-    def _best_cut(self) -> tuple[_Cut, Cost]:
+    def _best_tiling(self) -> tuple[_Tiling, Cost]:
         """Larger tiles overlap less, until their transforms and the weights' spectrum cost more than that saves."""
-        best, data_bytes = None, self.problem.data_bytes
-        for cut in _cuts(self.problem.window):
-            cost = self._estimate(cut, data_bytes)
+        best, data_bytes = None, self._typical.data_bytes
+        for tiling in _tilings(self._typical.window):
+            cost = self._estimate(tiling, data_bytes)
             if cost.weight_bytes > _MOST_SPECTRUM_BYTES or cost.scratch_bytes > _MOST_SCRATCH_BYTES:
                 break
             if best is None or cost.cycles < best[1].cycles:
-                best = cut, cost
+                best = tiling, cost
         if best is None:
             raise NotApplicable(
                 f"it would need {cost.weight_bytes >> 20} MiB of spectra and {cost.scratch_bytes >> 20} of scratch, "
@@ -90,139 +104,141 @@ class Fft(Algorithm):
             )
         return best
 
-    def _estimate(self, cut: _Cut, data_bytes: int) -> Cost:
-        problem, target = self.problem, self.target
-        point_bytes, pairs = 2 * target.vector_bytes, problem.batch * cut.pairs
-        weight_bytes = self.groups * self.panels * cut.mirrors * problem.channels * point_bytes
-        pass_cycles = _PASS_CYCLES if cut.points * point_bytes <= target.l2_bytes // 2 else _SPILLED_PASS_CYCLES
-        transforms = (self.vectors + self.panels) * (cut.points * cut.passes * pass_cycles + 2 * _TILE_CYCLES)
-        reading = self.vectors * 2 * cut.points * _READ_CYCLES
-        step_cycles = MIXING_TILE.rows * MIXING_TILE.vectors / target.multiply_adds
-        summing = 0 if self.depthwise else self.channels * step_cycles + self.vectors * _VECTOR_CYCLES
-        mixing = self.panels * cut.mirrors * (_MIRROR_CYCLES + summing)
-        writing = self.panels * problem.pixels * _WRITE_CYCLES
-        arithmetic = self.groups * (pairs * (reading + transforms + mixing) + writing)
+    def _estimate(self, tiling: _Tiling, data_bytes: int) -> Cost:
+        problem, target = self._typical, self.target
+        point_bytes, pairs = 2 * target.vector_bytes, problem.batch * tiling.pairs
+        weight_bytes = self.groups * self.panels * tiling.mirrors * problem.channels * point_bytes
+        writing = self.panels * problem.pixels * target.timings.fft_write_cycles
+        arithmetic = self.groups * (pairs * self._pair_cycles(tiling) + writing)
         if self.depthwise:
-            return Cost(target, arithmetic, weight_bytes, data_bytes, cut.points * point_bytes)
-        block, pair_bytes = self._block(cut), (self.vectors + 1) * cut.points * point_bytes
+            return Cost(target, arithmetic, weight_bytes, data_bytes, tiling.points * point_bytes)
+        block = self._block(tiling)
         if weight_bytes > self.groups * target.l2_bytes // 2:
             data_bytes += max(ceil_div(pairs, block) - 1, 0) * weight_bytes
-        return Cost(target, arithmetic, weight_bytes, data_bytes, block * pair_bytes)
+        return Cost(target, arithmetic, weight_bytes, data_bytes, block * self._pair_bytes(tiling))
 
-    def _block(self, cut: _Cut) -> int:
+    def _pair_cycles(self, tiling: _Tiling) -> float:
+        """To read one pair of tiles of one group, transform it, multiply it and transform it back."""
+        target, timings = self.target, self.target.timings
+        fits_l2 = tiling.points * 2 * target.vector_bytes <= target.l2_bytes // 2
+        pass_cycles = timings.fft_pass_cycles if fits_l2 else timings.fft_spilled_pass_cycles
+        transform_cycles = tiling.points * tiling.passes * pass_cycles + 2 * timings.fft_tile_cycles
+        reading = self.vectors * 2 * tiling.points * timings.fft_read_cycles
+        step_cycles = MIXING_TILE.rows * MIXING_TILE.vectors / timings.multiply_adds
+        summing = 0 if self.depthwise else self.channels * step_cycles + self.vectors * timings.fft_vector_cycles
+        multiplying = self.panels * tiling.mirrors * (timings.fft_mirror_cycles + summing)
+        return reading + (self.vectors + self.panels) * transform_cycles + multiplying
+
+    def _pair_bytes(self, tiling: _Tiling) -> int:
+        """The spectra of a pair's input channels, and of one vector of its sums."""
+        return (self.vectors + 1) * tiling.points * 2 * self.target.vector_bytes
+
+    def _block(self, tiling: _Tiling) -> int:
         """The pairs of tiles that pass over the weights together."""
-        pair_bytes = (self.vectors + 1) * cut.points * 2 * self.target.vector_bytes
-        return max(1, min(_MOST_PAIRS, _BLOCK_BYTES // pair_bytes))
+        timings = self.target.timings
+        return max(1, min(timings.fft_block_pairs, timings.fft_block_bytes // self._pair_bytes(tiling)))
 
     def lower(self, planner: Planner, operands: Operands) -> None:
-        problem, cut, lanes = self.problem, self.cut, self.lanes
-        pairs = problem.batch * cut.pairs
+        problem, window, lanes = self.problem, self.problem.window, self.lanes
         if not problem.pixels * self.out_channels:
             return
+        # The lengths were chosen at the typical sizes. The number of tiles follows the real ones.
+        axes = zip(self.tiling.lengths, window.out_size, self._taps, window.strides, window.dilations)
+        tiling = _Tiling.of([_Axis.of(*axis) for axis in axes])
         weights = self._spectrum(planner, operands.weights)
         epilogue, arguments = operands.bind(planner)
-        block, panels = self._task(planner, pairs)
+        block, panels = self._task(planner)
         ragged = bool(self.channels % lanes or self.out_channels % lanes)
-        _, grid, outputs, phases, skips = zip(*cut.axes)
+        _, grid, outputs, phases, skips = zip(*tiling.axes)
         planner.call(
-            planner.kernel(fft, Spectral(problem.dtype, problem.window.rank, self.depthwise, ragged, epilogue)),
-            self.groups * ceil_div(pairs, block) * ceil_div(self.panels, panels),
+            planner.kernel(fft, FftOptions(problem.dtype, window.rank, self.depthwise, ragged, epilogue)),
+            self.groups * ceil_div(problem.batch * tiling.pairs, block) * ceil_div(self.panels, panels),
             x=operands.x,
-            zeros=operands.padding_pixel(planner, lanes),
+            padding_pixel=operands.padding_pixel(planner, lanes),
             weights=weights,
-            grid=grid,
-            outputs=outputs,
-            phases=phases,
-            skips=skips,
+            transform=self._transform_record(),
+            tiles={"window": window.arguments(), "grid": grid, "outputs": outputs, "phases": phases, "skips": skips},
             channels=self.channels,
             out_channels=self.out_channels,
             insists_on_finite=planner.finite,
             spectra=self._planes(planner, 0 if self.depthwise else block * self.vectors),
             products=self._planes(planner, 1 if self.depthwise else block),
             task={"block": block, "panels": panels},
-            **self._transform_arguments(),
-            window=problem.window.arguments(),
             **arguments,
         )
 
-    def _task(self, planner: Planner, pairs: int) -> tuple[int, int]:
+    def _task(self, planner: Planner) -> tuple[int, int]:
         """The pairs of tiles, and the vectors of output channels, that one task takes."""
+        pairs = self._typical.batch * self.tiling.pairs
         units = self.groups * pairs * self.panels
         each = planner.share(units, self._cost.cycles / units, each_thread=4 if self.depthwise else 1)
         if self.depthwise:
             return min(pairs, each), max(1, each // pairs)
         # Tasks that share tiles each transform them, so channels are split only when there are too few tiles.
-        block = max(1, min(self._block(self.cut), pairs, each // self.panels))
+        block = max(1, min(self._block(self.tiling), pairs, each // self.panels))
         return ceil_div(pairs, ceil_div(pairs, block)), min(self.panels, each)
 
     def _spectrum(self, planner: Planner, weights: Array) -> Array:
         """[group, panel, pair of frequencies, channel, real and then imaginary lanes]"""
-        problem, cut, lanes, taps = self.problem, self.cut, self.lanes, self.problem.window.taps
-        panels, channels = self.groups * self.panels, problem.channels
+        tiling, lanes, taps, dtype = self.tiling, self.lanes, self._taps, self.problem.dtype
+        panels, channels = self.groups * self.panels, self._typical.channels
 
         def transform(planner: Planner, out: Array) -> None:
-            plain = planner.empty((self.groups, self.panels, *taps, channels, lanes), problem.dtype)
+            plain = planner.empty((self.groups, self.panels, *taps, channels, lanes), dtype)
             last = weights.rank - 1
             pack_panels(planner, weights.transposed((last, *range(1, last), 0)) if self.depthwise else weights, plain)
-            each = planner.share(panels * channels, cut.points * cut.passes * _PASS_CYCLES)
+            each = planner.share(panels * channels, tiling.points * tiling.passes * self.target.timings.fft_pass_cycles)
             planner.call(
-                planner.kernel(fft_weights, problem.dtype, len(taps)),
+                planner.kernel(fft_weights, dtype, len(taps)),
                 ceil_div(panels * channels, each),
                 x=plain.view((panels, *taps, channels, lanes)),
-                out=out.view((panels, cut.mirrors, channels, 2, lanes)),
+                out=out.view((panels, tiling.mirrors, channels, 2, lanes)),
                 each=each,
+                transform=self._transform_record(),
                 plane=self._planes(planner, 1),
-                **self._transform_arguments(),
             )
 
-        shape = (self.groups, self.panels, cut.mirrors, channels, 2 * lanes)
-        return planner.prepare(weights, ("fft", cut.lengths, lanes), shape, transform)
+        shape = (self.groups, self.panels, tiling.mirrors, channels, 2 * lanes)
+        return planner.prepare(weights, ("fft", tiling.lengths, lanes), shape, transform)
 
     def _planes(self, planner: Planner, count: int) -> Array:
-        numbers, dtype = self.cut.points * 2 * self.lanes, self.problem.dtype
+        numbers, dtype = self.tiling.points * 2 * self.lanes, self.problem.dtype
         return planner.scratch((count, numbers), dtype, (odd_lines(numbers, dtype), 1))
 
-    def _transform_arguments(self) -> dict[str, Any]:
-        """What a kernel's `Transform` declares."""
-        constants = tables(self.cut.lengths, self.problem.dtype)._asdict()
+    def _transform_record(self) -> dict[str, Any]:
+        """The fields of a kernel's `Transform`."""
+        constants = tables(self.tiling.lengths, self.problem.dtype)._asdict()
         arrays = {name: Array.of(table) for name, table in constants.items()}
-        return {"lengths": self.cut.lengths, "points": self.cut.points, **arrays}
+        return {"lengths": self.tiling.lengths, "points": self.tiling.points, **arrays}
 
 
 @lru_cache(maxsize=1024)
-def _cuts(window: Window) -> tuple[_Cut, ...]:
-    """The tiles worth trying, from the smallest up."""
-    ladders = [_ladder(*axis) for axis in zip(window.out_size, window.taps, window.strides, window.dilations)]
+def _tilings(window: Window) -> tuple[_Tiling, ...]:
+    """The tilings worth trying, from the smallest tile up."""
+    choices = [_axis_choices(*axis) for axis in zip(window.out_size, window.taps, window.strides, window.dilations)]
     if max(window.taps) <= _SHORT_KERNEL:
-        rungs = range(max(map(len, ladders)))
-        return tuple([_cut([ladder[min(rung, len(ladder) - 1)] for ladder in ladders]) for rung in rungs])
-    axes = [ladder[0] for ladder in ladders]
-    cuts = [_cut(axes)]
+        # All the axes grow together.
+        steps = range(max(map(len, choices)))
+        return tuple(_Tiling.of([axis[min(step, len(axis) - 1)] for axis in choices]) for step in steps)
     # One axis grows at a time: the one on which that saves the most tiles.
-    steps = [(-a.tiles / b.tiles, n, b) for n, ladder in enumerate(ladders) for a, b in zip(ladder, ladder[1:])]
-    for _, number, axis in sorted(steps):
-        if axis.length > axes[number].length:
-            axes[number] = axis
-            cuts.append(_cut(axes))
-    return tuple(cuts)
-
-
-def _cut(axes: list[_Axis]) -> _Cut:
-    lengths, tiles, *_ = zip(*axes)
-    passes = sum([length.bit_length() // 2 for length in lengths])
-    return _Cut(tuple(axes), lengths, math.prod(lengths), mirror_count(lengths), passes, ceil_div(math.prod(tiles), 2))
+    doublings = []
+    for number, axis in enumerate(choices):
+        doublings += [(shorter.tiles / longer.tiles, number, longer) for shorter, longer in pairwise(axis)]
+    axes = [axis[0] for axis in choices]
+    tilings = [_Tiling.of(axes)]
+    for _, number, longer in sorted(doublings, key=lambda doubling: -doubling[0]):
+        if longer.length > axes[number].length:
+            axes[number] = longer
+            tilings.append(_Tiling.of(axes))
+    return tuple(tilings)
 
 
 @lru_cache(maxsize=1024)
-def _ladder(out_size: int, taps: int, stride: int, dilation: int) -> tuple[_Axis, ...]:
+def _axis_choices(out_size: int, taps: int, stride: int, dilation: int) -> tuple[_Axis, ...]:
     """The lengths worth trying on one axis. Past four kernels' length, doubling saves less than another pass costs."""
-    common = math.gcd(stride, dilation)
-    phases, skip = max(1, min(dilation // common, out_size)), stride // common
-    length, ladder = 1 << (taps - 1).bit_length(), list[_Axis]()
+    choices, length = [], 1 << (taps - 1).bit_length()
     while True:
-        outputs = (length - taps) // skip + 1
-        tiles = max(1, ceil_div(out_size, outputs * phases)) * phases
-        ladder.append(_Axis(length, tiles, outputs, phases, skip))
-        if tiles == phases or length >= 4 * taps or taps == 1:
-            return tuple(ladder)
+        choices.append(axis := _Axis.of(length, out_size, taps, stride, dilation))
+        if axis.tiles == axis.phases or length >= 4 * taps or taps == 1:
+            return tuple(choices)
         length *= 2

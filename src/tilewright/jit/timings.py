@@ -68,3 +68,39 @@ class Timings:
     winograd_input_lead: int = 2
     winograd_output_lead: int = 1
     """Fetching pixels this many patches ahead made layers whose maps outgrow L2 20 to 30% faster."""
+
+    # pruned
+
+    pruned_tile_bytes: int = 256
+    """The pixels of a tile: 64 in float32. A weight's load is then shared by 4 to 16 vectors."""
+    pruned_l1_share: float = 7 / 8
+    """A block leaves the rest of L1 to the weights and sums that stream past. 96 to 128 rows were equally fast."""
+    pruned_part_channels: int = 128
+    """Parts of 64 and 256 output channels were no faster. A channel's number in its part must fit a byte."""
+    pruned_least_sums: int = 7
+    """So many sums nearly cover the latency of two units, and twice as many would not fit 16 registers."""
+    scattered_loads_per_cycle: float = 1.65
+    scattered_latency: float = 4.8
+    """The rate of loads from scattered rows, and the latency of a multiply-add that waits for one."""
+    pruned_list_cycles: float = 6
+    pruned_sum_cycles: float = 1.2
+    """To start a list of weights, and to add one of its vectors to the sums in memory."""
+    pruned_pack_cycles: float = 2
+    pruned_write_cycles: float = 3
+    """To transpose one vector on its way in, and on its way out through the epilogue."""
+
+    # fft. These were fitted to twenty 1-D, 2-D and 3-D layers, over all their tile sizes.
+
+    fft_pass_cycles: float = 3.6
+    fft_spilled_pass_cycles: float = 6
+    """One point of one pass of butterflies, in a tile that L2 holds and in a larger one."""
+    fft_read_cycles: float = 4
+    fft_write_cycles: float = 4
+    fft_tile_cycles: float = 100
+    """To read one vector of input into a tile, to write one of output, and to find where a tile lies."""
+    fft_mirror_cycles: float = 10
+    fft_vector_cycles: float = 7
+    """To start and store the sums of f and -f, and to go on to their next vector of channels, which lies far away."""
+    fft_block_pairs: int = 4
+    fft_block_bytes: int = 4 << 20
+    """So many pairs of tiles use each weight long enough to hide its way from memory, if their spectra stay in L3."""

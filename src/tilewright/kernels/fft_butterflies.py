@@ -63,15 +63,20 @@ def radices(length: int) -> list[int]:
 
 def mirror_count(lengths: Sequence[int]) -> int:
     """The rows of `Tables.mirrors`. On each axis, the frequencies 0 and length / 2 are their own negatives."""
-    return (math.prod(lengths) + (1 << len(lengths) - lengths.count(1))) // 2
+    return (math.prod(lengths) + 2 ** sum(length > 1 for length in lengths)) // 2
 
 
 @lru_cache(maxsize=64)
 def tables(lengths: tuple[int, ...], dtype: np.dtype) -> Tables:
-    passes, angles, negated = [], list[np.ndarray](), np.zeros(1, INT64)
+    passes = []
+    angles: list[np.ndarray] = []
+    # For each point of the axes so far, the point that holds the negative of its frequency.
+    negated = np.zeros(1, INT64)
     distance = math.prod(lengths)
     for length in lengths:
-        stride, frequencies = distance // length, np.zeros(1, INT64)
+        stride = distance // length
+        # The frequency that each position of this axis holds after the passes so far.
+        frequencies = np.zeros(1, INT64)
         for radix in radices(length):
             distance //= radix
             span = distance // stride
@@ -85,10 +90,12 @@ def tables(lengths: tuple[int, ...], dtype: np.dtype) -> Tables:
 
 
 class Transform:
-    """Declares the `lengths` of a tile and its `Tables`, and transforms tiles of that shape."""
+    """A record: the `lengths` of a tile, and its `Tables`. It transforms tiles of that shape."""
 
     def __init__(self, k: Builder, dtype: np.dtype, rank: int) -> None:
-        self.k, self.lengths, self.points = k, k.sizes("lengths", rank), k.size("points")
+        self.k = k
+        self.lengths = k.sizes("lengths", rank)
+        self.points = k.size("points")
         self._passes = k.tensor("passes", INT64, 2)
         self._twiddles = k.tensor("twiddles", dtype, 3).restrided((0, 3, 2), (6, 2, 1))
         self.mirrors = k.tensor("mirrors", INT64, 2)
@@ -107,22 +114,23 @@ class Transform:
         k = self.k
         given, distance, shift, first_twiddle = (self._passes.load(number, column) for column in range(4))
         is_last = (distance >> shift).equals(1)
-        for radix, turns, applies in ((4, True, ~is_last), (4, False, is_last), (2, False, is_last)):
+        # An axis's last pass has no twiddles, and only that one can be of radix 2.
+        for radix, has_twiddles, applies in ((4, True, ~is_last), (4, False, is_last), (2, False, is_last)):
             with k.when(applies & given.equals(radix)), k.loop(self.points // radix) as butterfly:
                 within = butterfly & (distance - 1)
                 start = plane.shifted((butterfly - within) * radix + within)
                 values = [Complex.load(start, distance * step) for step in range(radix)]
                 twiddles = self._twiddles[first_twiddle + (within >> shift)]
-                if turns and inverse:
-                    values = _turned(values, twiddles, inverse)
+                if has_twiddles and inverse:
+                    values = _times_twiddles(values, twiddles, inverse)
                 values = _butterfly(values, inverse)
-                if turns and not inverse:
-                    values = _turned(values, twiddles, inverse)
+                if has_twiddles and not inverse:
+                    values = _times_twiddles(values, twiddles, inverse)
                 for step, value in enumerate(values):
                     value.store(start, distance * step)
 
 
-def _turned(values: list[Complex], twiddles: View, inverse: bool) -> list[Complex]:
+def _times_twiddles(values: list[Complex], twiddles: View, inverse: bool) -> list[Complex]:
     result = values[:1]
     for power, value in enumerate(values[1:]):
         twiddle = Complex(twiddles.broadcast(power, REAL), twiddles.broadcast(power, IMAGINARY))

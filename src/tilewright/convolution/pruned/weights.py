@@ -63,7 +63,7 @@ def _either_of_pairs(kept: np.ndarray) -> np.ndarray:
     return result
 
 
-class Cut(NamedTuple):
+class Blocking(NamedTuple):
     """How a group's weights are cut up. It does not depend on the input's size, so they are listed once."""
 
     height: int
@@ -78,19 +78,19 @@ class Cut(NamedTuple):
 
 
 class Lists(NamedTuple):
-    """The kernel's arguments. There is a list for each block, and each `height` output channels of a part."""
+    """The kernel's `WeightLists`. There is a list for each block, and each `height` output channels of a part."""
 
     starts: Array
-    """[group, part, block]: where its first list starts in `places` and `values`. The others follow."""
-    lists: Array
+    """[group, part, block]: where its first list starts in `rows` and `values`. The others follow."""
+    heads: Array
     """[group, part, block, :]: each list's first output channel and its length, in pairs, longest first."""
-    places: Array
+    rows: Array
     """The row of its block that a weight multiplies."""
     values: Array
     """[weight, height]"""
 
 
-def listed(weights: Array, cut: Cut) -> Lists:
+def listed(weights: Array, cut: Blocking) -> Lists:
     """The lists of constant weights[group, *taps, channel, out channel]. They stay with the constant."""
     prepared, keys = weights.buffer.prepared, [(weights[1:], cut, name) for name in Lists._fields]
     if keys[-1] not in prepared:
@@ -98,34 +98,39 @@ def listed(weights: Array, cut: Cut) -> Lists:
     return Lists(*[prepared[key] for key in keys])
 
 
-def _list(weights: np.ndarray, cut: Cut) -> tuple[np.ndarray, ...]:
+def _list(weights: np.ndarray, cut: Blocking) -> tuple[np.ndarray, ...]:
     from tilewright import sparse  # Dense models never need it.
 
-    rows = _by_out_channel(weights, cut)
-    groups, each, height = len(weights), cut.part // cut.height, cut.height
-    # A sparse tensor [group and part, list, block, place], whose entries are columns of `height` weights.
-    kept = (rows != 0).reshape(groups * cut.parts, each, height, cut.blocks, cut.block)
+    dense = _by_out_channel(weights, cut)
+    groups, height, lists_in_part = len(weights), cut.height, cut.part // cut.height
+    # kept[group and part, list, block, row]: whether any of a list's `height` channels has a weight in that row.
+    kept = (dense != 0).reshape(groups * cut.parts, lists_in_part, height, cut.blocks, cut.block)
     kept = kept.any(axis=2) if height > 1 else kept[:, :, 0]
+
+    # lengths and order are [group and part, block, list]. Complementing a byte makes the sort descending.
     lengths = np.add.reduce(kept.view(np.uint8), axis=-1, dtype=np.uint8).transpose(0, 2, 1)
     order = np.argsort(~lengths, axis=-1, kind="stable")
     lengths = np.take_along_axis(lengths, order, -1)
-    # Numbering the lists in the kernel's order leaves a transpose to put the weights in it.
-    numbers = np.argsort(order, axis=-1) + np.arange(0, order.size, each).reshape(*order.shape[:2], 1)
-    flat = np.flatnonzero(kept)
-    owner = flat // cut.block
-    indices = np.stack([flat - owner * cut.block, numbers.transpose(0, 2, 1).ravel()[owner]])
+    first_numbers = np.arange(0, order.size, lists_in_part).reshape(*order.shape[:2], 1)
+    list_numbers = (first_numbers + np.argsort(order, axis=-1)).transpose(0, 2, 1).ravel()
+
+    # The entries as a sparse matrix [row, list in the kernel's order]. Its transpose sorts them into that order.
+    positions = np.flatnonzero(kept)
+    lists, rows = np.divmod(positions, cut.block)
     depth = cut.blocks * cut.block
-    first = flat if height == 1 else flat + flat // depth * (depth * (height - 1))
-    values = rows.reshape(-1)[first[:, None] + np.arange(height) * depth]
-    entries = sparse.transpose(sparse.coo(indices, values, (cut.block, order.size, height)), (1, 0, 2), threads=1)
+    channel_groups, depths = np.divmod(positions, depth)
+    values = dense.reshape(-1, height, depth)[channel_groups, :, depths]
+    matrix = sparse.coo(np.stack([rows, list_numbers[lists]]), values, (cut.block, order.size, height))
+    entries = sparse.transpose(matrix, (1, 0, 2), threads=1)
 
     shape = (groups, cut.parts, cut.blocks)
     totals = lengths.sum(axis=-1, dtype=np.int64).ravel()
-    lists = np.stack([(order * height).astype(np.uint8), lengths], axis=-1).reshape(*shape, 2 * each)
-    return (np.cumsum(totals) - totals).reshape(shape), lists, entries.indices[1].astype(np.uint8), entries.values
+    starts = (np.cumsum(totals) - totals).reshape(shape)
+    heads = np.stack([(order * height).astype(np.uint8), lengths], axis=-1).reshape(*shape, 2 * lists_in_part)
+    return starts, heads, entries.indices[1].astype(np.uint8), entries.values
 
 
-def _by_out_channel(weights: np.ndarray, cut: Cut) -> np.ndarray:
+def _by_out_channel(weights: np.ndarray, cut: Blocking) -> np.ndarray:
     """The weights as [group, out channel, depth], with zeros up to whole quads, blocks and parts."""
     groups, *taps, channels, out_channels = weights.shape
     rows = np.zeros((groups, cut.parts * cut.part, cut.blocks * cut.block), weights.dtype)

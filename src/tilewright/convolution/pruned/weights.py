@@ -9,6 +9,7 @@ import numpy as np
 from tilewright.convolution.problem import Pattern, Problem
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import allocate_lasting, ceil_div
+from tilewright.support import progress
 
 HEIGHTS = (1, 2, 4)
 """How many neighbouring output channels may share a list. Pruning tools make blocks of these sizes."""
@@ -94,7 +95,8 @@ def listed(weights: Array, cut: Blocking) -> Lists:
     """The lists of constant weights[group, *taps, channel, out channel]. They stay with the constant."""
     prepared, keys = weights.buffer.prepared, [(weights[1:], cut, name) for name in Lists._fields]
     if keys[-1] not in prepared:
-        prepared.update(zip(keys, map(_lasting, _list(weights.numpy(), cut))))
+        with progress.activity("packing weights"):
+            prepared.update(zip(keys, map(_lasting, _list(weights.numpy(), cut))))
     return Lists(*[prepared[key] for key in keys])
 
 

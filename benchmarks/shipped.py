@@ -15,6 +15,7 @@ PACKAGED = {
     "magika": ("magika", "models/standard_v3_3/model.onnx"),
     "silero": ("silero_vad", "data/silero_vad.onnx"),
 }
+_KOKORO = ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
 _VOICE = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 
 
@@ -23,9 +24,11 @@ class MissingModelError(Exception):
 
 
 def model_path(name: str) -> Path:
-    """The ONNX file of a name in `PACKAGED`, or of "piper". No package is imported."""
+    """The ONNX file of a name in `PACKAGED`, of "piper" or of "kokoro". No package is imported."""
     if name == "piper":
         return _voice()
+    if name == "kokoro":
+        return _downloaded(*_KOKORO)
     package, file = PACKAGED[name]
     spec = find_spec(package)
     if spec is None or spec.origin is None:
@@ -38,8 +41,12 @@ def model_path(name: str) -> Path:
 
 def _voice() -> Path:
     repository, file = _VOICE
+    _downloaded(repository, f"{file}.json")  # piper reads its settings from beside the model.
+    return _downloaded(repository, file)
+
+
+def _downloaded(repository: str, file: str) -> Path:
     try:
-        download(repository, f"{file}.json")  # piper reads its settings from beside the model.
         return download(repository, file)
     except DownloadError as error:
         raise MissingModelError(str(error)) from error

@@ -10,14 +10,29 @@ from tilewright.ops.checks import FLOATS, INTEGERS, axis_of, common_type, invers
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import apply, copy, fill
 from tilewright.routines.fourier import LONGEST, inverse_transform, transform
+from tilewright.routines.reduce import computed
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 from tilewright.runtime.sizes import typical
 
-_MULTIPLY = Formula.of("multiply", 2)
+_ADD, _MULTIPLY = Formula.of("add", 2), Formula.of("multiply", 2)
 
 
-class DFT(Operator, kind="DFT"):
+class Fourier(Operator):
+    gives_phase: bool = False
+    """Whether the model divides the imaginary parts by the real ones, to take the phase."""
+
+    def finished(self, planner: Planner, planes: Array, points: int) -> Array:
+        """The result, from the planes of a transform of so many points."""
+        # At a power of two, ONNX Runtime's zeros are exact too, so no model can depend on their absence.
+        if not self.gives_phase or planes.shape[0] == 1 or int(points).bit_count() == 1:
+            return _parts_side_by_side(planner, planes)
+        # The least normal number changes only the imaginary parts that are 0, or next to it.
+        nudge = np.array([0, np.finfo(planes.dtype).tiny], planes.dtype).reshape(2, *[1] * (planes.rank - 1))
+        return computed(planner, _ADD, planes, Array.of(nudge))
+
+
+class DFT(Fourier, kind="DFT"):
     """The signal is cut or padded with zeros to the length. With `onesided`, the spectrum lacks its mirrored half."""
 
     inverse: bool = False
@@ -45,7 +60,7 @@ class DFT(Operator, kind="DFT"):
             _load(planner, signals, None, planes)
         result = _transformed(planner, planes, self.inverse)
         kept = result.sliced(0, 0, shape[-1]).sliced(1, 0, shape[along])
-        return _parts_side_by_side(planner, kept).transposed(inverse(order))
+        return self.finished(planner, kept, points).transposed(inverse(order))
 
     def _axis_and_length(self, x: Spec, length: Spec | None, axis: Spec | None) -> tuple[int, int]:
         along = axis_of(-2 if axis is None else _integer(axis, "axis"), x.rank)
@@ -66,7 +81,7 @@ class DFT(Operator, kind="DFT"):
             _load(planner, mirrored, signs, planes.sliced(1, points - 1, given - 1, -1))
 
 
-class STFT(Operator, kind="STFT"):
+class STFT(Fourier, kind="STFT"):
     """The transforms of the windowed frames of signal[batch, time, part], as [batch, frame, frequency, part]."""
 
     onesided: bool = True
@@ -95,7 +110,7 @@ class STFT(Operator, kind="STFT"):
         planes = planner.empty((2, points, batch, frames), signal.dtype)
         _load(planner, framed, None if window is None else window.view((points, 1, 1)), planes)
         kept = _transformed(planner, planes, False).sliced(1, 0, frequencies)
-        return _parts_side_by_side(planner, kept).transposed((2, 3, 1, 0))
+        return self.finished(planner, kept, points).transposed((2, 3, 1, 0))
 
     def _shape(self, signal: Spec) -> tuple[int, ...]:
         """PyTorch's exporter leaves out a real signal's last axis, which ONNX Runtime accepts."""

@@ -7,6 +7,7 @@ from tilewright.compiler.passes.join_activations import join_activations
 from tilewright.compiler.passes.join_layer_norm import join_layer_norm
 from tilewright.compiler.passes.join_quantised import join_quantised
 from tilewright.compiler.passes.join_softmax import join_softmax
+from tilewright.compiler.passes.keep_phases_defined import keep_phases_defined
 from tilewright.compiler.passes.merge_duplicates import merge_duplicates
 from tilewright.compiler.passes.remove_identities import remove_identities
 from tilewright.compiler.passes.remove_unused import remove_unused
@@ -28,6 +29,7 @@ PASSES = (
     join_activations,
     join_layer_norm,
     join_softmax,
+    keep_phases_defined,
     skip_splits,
     remove_zero_channels,
     remove_unused,

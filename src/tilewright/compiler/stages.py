@@ -17,7 +17,7 @@ from tilewright.compiler.passes import optimise
 from tilewright.compiler.passes.remove_unused import remove_unused
 from tilewright.compiler.program import Program
 from tilewright.compiler.shape_cache import ShapeCache
-from tilewright.compiler.staging import Staging, cut_into_series, find_staging, with_fixed_shapes
+from tilewright.compiler.staging import Staging, cut_into_series, find_staging, with_fixed_shapes, worth_pinning
 from tilewright.runtime.plan import Step
 from tilewright.runtime.planner import Settings
 
@@ -130,7 +130,7 @@ class _Cut:
         still_read = {*program.outputs, *(tensor for node in rest for tensor in node.reads)}
         described = with_fixed_shapes(program, staging)
         self._rest = remove_unused(replace(described, nodes=rest, inputs=tuple(x for x in made if x in still_read)))
-        self._settings, self._pinned = settings, staging.known & shaping_tensors(self._rest) & set(made)
+        self._settings, self._pinned = settings, worth_pinning(self._rest, staging.known)
         self._next: Stage | None = None
 
     def parts(self) -> list[Stage | DynamicStep]:

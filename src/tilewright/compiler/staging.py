@@ -37,6 +37,27 @@ def find_staging(program: Program, pinned: Collection[int] = ()) -> Staging:
     return first if wanted == first.pinned else _sweep(program, wanted)
 
 
+def worth_pinning(program: Program, known: Collection[int]) -> set[int]:
+    """Those of the inputs with `known` values that can settle a shape. Others would only multiply the plans."""
+    known = _sweep_values(program, set(known).intersection(program.inputs))
+    wanted: set[int] = set()
+    for node in reversed(program.nodes):
+        passes_on = known.issuperset(node.outputs) and is_foldable(node.operator)
+        if (passes_on or isinstance(node.operator, _KEEPS_SIZE)) and not wanted.isdisjoint(node.outputs):
+            wanted.update(node.reads)
+        wanted.update(node.value_reads)
+    return wanted.intersection(known, program.inputs)
+
+
+def _sweep_values(program: Program, pinned: set[int]) -> set[int]:
+    """The tensors whose values are known while the stage that they fall in is planned."""
+    known = {*program.constants, *pinned}
+    for node in program.nodes:
+        if _has_known_value(node, known):
+            known.update(node.outputs)
+    return known
+
+
 def with_fixed_shapes(program: Program, staging: Staging) -> Program:
     """The program, stating which tensors have the same shape in every run. They may become inputs of a later stage."""
     stated = program.stated_shapes
@@ -51,13 +72,11 @@ def with_fixed_shapes(program: Program, staging: Staging) -> Program:
 
 def cut_into_series(program: Program, staging: Staging) -> list[Program]:
     """The program as pieces that run in turn, each with only a few cuts that wait for one another."""
-    depths, known = dict[int, int](), set(staging.known)
+    depths, known = dict[int, int](), _sweep_values(program, staging.pinned)
     groups: dict[int, list[Node]] = {}
     for node in program.nodes:
         is_cut = node.operator.is_dynamic or isinstance(node.operator, If) or not known.issuperset(node.value_reads)
         depth = max((depths.get(tensor, 0) for tensor in node.reads), default=0) + (1 if is_cut else 0)
-        if _has_known_value(node, known):
-            known.update(node.outputs)
         depths.update(dict.fromkeys(node.outputs, depth))
         groups.setdefault(max(depth - 1, 0) // _CUTS_IN_A_PIECE, []).append(node)
     if len(groups) == 1:

@@ -10,7 +10,7 @@ from tilewright.kernels import interleave, reorder
 from tilewright.kernels.elementwise import Access, elementwise
 from tilewright.kernels.formula import IDENTITY, Formula
 from tilewright.routines.in_place import overwrite_spent_input
-from tilewright.runtime.array import Array, Shape, memory_order
+from tilewright.runtime.array import Array, Shape, is_always_one, memory_order
 from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.plan import Step
 from tilewright.runtime.planner import Planner
@@ -121,7 +121,7 @@ def _merged(shape: Shape, strides: tuple[Shape, ...]) -> tuple[Shape, list[Shape
     steps: list[list[int]] = []
     for axis in memory_order(shape, strides[0]):
         size, step = shape[axis], [own[axis] for own in strides]
-        if size == 1:
+        if is_always_one(size):
             continue
         if steps and all(always_equal(outer, inner * size) for outer, inner in zip(steps[-1], step)):
             size *= sizes.pop()

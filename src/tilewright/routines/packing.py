@@ -8,6 +8,7 @@ import numpy as np
 from tilewright.jit import FLOAT32, INT16, INT32
 from tilewright.jit.products import INT16_PRODUCTS
 from tilewright.kernels.formula import Formula
+from tilewright.kernels.pack import pack
 from tilewright.kernels.pack_integers import pack_levels, pack_scaled
 from tilewright.routines.elementwise import apply, copy, fill
 from tilewright.routines.tiling import Tiling
@@ -31,15 +32,26 @@ class Panels(NamedTuple):
 def pack_panels(planner: Planner, weights: Array, out: Array) -> None:
     """out[group, panel, ..., column] = weights[group, ..., panel * width + column], or 0 past the last column."""
     (groups, *middle, columns), strides, width = weights.shape, weights.strides, out.shape[-1]
-    # An open number of columns may or may not fill the last panel, so that one is always treated as ragged.
-    whole = ceil_div(columns, width) - 1 if is_open(columns) and columns > 0 else columns // width
-    left = columns - whole * width
+    if is_open(columns):
+        return _pack_open_width(planner, weights, out)
+    whole, left = divmod(columns, width)
     panels = weights.restrided((groups, whole + 1, *middle, width), (strides[0], width * strides[-1], *strides[1:]))
     copy(planner, panels.sliced(1, 0, whole), out.sliced(1, 0, whole))
     if left:
         ragged, last = out.sliced(1, whole, whole + 1), panels.rank - 1
         fill(planner, ragged)
         copy(planner, panels.sliced(1, whole, whole + 1).sliced(last, 0, left), ragged.sliced(last, 0, left))
+
+
+def _pack_open_width(planner: Planner, weights: Array, out: Array) -> None:
+    """One kernel serves any number of whole panels and any rest, where copies would differ from size to size."""
+    if weights.strides[-1] != 1:
+        weights, strided = planner.empty(weights.shape, weights.dtype), weights
+        copy(planner, strided, weights)
+    rows, width = math.prod(out.shape[:-1]), out.shape[-1]
+    each = planner.share(rows, 4 + 2 * width / planner.target.lanes(out.dtype))
+    kernel = planner.kernel(pack, out.dtype, weights.rank, width)
+    planner.call(kernel, ceil_div(rows, each), x=weights, out=out, each=each, total=rows)
 
 
 def packed(planner: Planner, weights: Array, width: int) -> Array:
@@ -68,7 +80,7 @@ def panels_for(planner: Planner, weights: Array, tiling: Tiling) -> Panels:
     depth = math.prod(middle)
     balance = balance_of(weights, repeats=math.prod(middle[:-1])) if tiling.arithmetic.is_scaled else None
 
-    def pack(planner: Planner, out: Array) -> None:
+    def pack_integers(planner: Planner, out: Array) -> None:
         plain = planner.empty((groups, tiling.panels, *middle, width), weights.dtype)
         pack_panels(planner, weights, plain)
         plain = plain.view((groups, tiling.panels, depth, width))
@@ -78,7 +90,7 @@ def panels_for(planner: Planner, weights: Array, tiling: Tiling) -> Panels:
             round_panels(planner, plain, balance, out, weights.is_constant)
 
     shape = (groups, tiling.panels, integer_depth(depth, types.terms), width)
-    return Panels(planner.prepare(weights, (types, width), shape, pack, types.weights), balance)
+    return Panels(planner.prepare(weights, (types, width), shape, pack_integers, types.weights), balance)
 
 
 def integer_depth(depth: int, terms: int) -> int:

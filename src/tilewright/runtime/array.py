@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from operator import mul
 from typing import Any, NamedTuple
@@ -127,23 +127,28 @@ class Array(NamedTuple):
         shape, strides = list(self.shape), list(self.strides)
         shape[axis] = maximum(ceil_div(stop - start, step), 0)
         strides[axis] *= step
-        return self.restrided(shape, strides, start * self.strides[axis] if shape[axis] else 0)
+        return self.restrided(shape, strides, start * self.strides[axis] if is_open(shape[axis]) or shape[axis] else 0)
 
     def broadcast(self, shape: Shape) -> Array:
-        strides = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides)]
-        is_unchanged = len(shape) == self.rank and all(map(always_equal, shape, self.shape))
-        return self if is_unchanged else self.restrided(shape, [0] * (len(shape) - self.rank) + strides)
+        added = len(shape) - self.rank
+        if not added and all(map(always_equal, shape, self.shape)):
+            return self
+        axes = zip(self.shape, self.strides, shape[added:])
+        strides = [stride if (is_open(size) and size is whole) or size != 1 else 0 for size, stride, whole in axes]
+        return self.restrided(shape, [0] * added + strides)
 
     def reshaped(self, shape: Sequence[int]) -> Array | None:
         """The same elements in row-major order with another shape, or None if that needs a copy."""
-        strides = _reshaped(self.shape, self.strides, tuple(shape))
+        strides = _reshaped(self.shape, self.strides, tuple(shape), is_always_one)
         return None if strides is None else self.restrided(shape, strides)
 
     def view(self, shape: Sequence[int]) -> Array:
         """`reshaped`, where the caller knows that no copy is needed."""
-        result = self.reshaped(shape)
-        assert result is not None, f"{self.shape} with strides {self.strides} has no view of shape {shape}"
-        return result
+        strides = _reshaped(self.shape, self.strides, tuple(shape), is_always_one)
+        if strides is None:
+            strides = _reshaped(self.shape, self.strides, tuple(shape), lambda size: size == 1)
+        assert strides is not None, f"{self.shape} with strides {self.strides} has no view of shape {shape}"
+        return self.restrided(shape, strides)
 
     def tolist(self) -> list[Any]:
         """The elements of an array whose value is known while planning, flattened. Open sizes among them stay open."""
@@ -175,7 +180,12 @@ class _Window:
         }
 
 
-def _reshaped(old: Shape, old_strides: Shape, shape: Shape) -> Shape | None:
+def is_always_one(size: int) -> bool:
+    """An axis of size 1 can be left out. Keeping an open one costs little, and needs no guard."""
+    return not is_open(size) and size == 1
+
+
+def _reshaped(old: Shape, old_strides: Shape, shape: Shape, is_one: Callable[[int], bool]) -> Shape | None:
     """The old axes fall into evenly strided runs. A view exists if no new axis straddles two runs."""
     if 0 in old:
         return dense_strides(shape)
@@ -183,11 +193,12 @@ def _reshaped(old: Shape, old_strides: Shape, shape: Shape) -> Shape | None:
     for size, stride in zip(old, old_strides):
         if runs and always_equal(runs[-1][1], size * stride):
             runs[-1] = [runs[-1][0] * size, stride]
-        elif size != 1:
+        elif not is_one(size):
             runs.append([size, stride])
     strides, left, step = [], 1, 1
     for size in reversed(shape):
-        if left == 1 and size != 1:
+        is_rest_of_run = is_open(size) and size is left
+        if runs and not is_one(size) and not is_rest_of_run and always_equal(left, 1):
             left, step = runs.pop()
         if not always_equal(left % size, 0):
             return None
@@ -197,7 +208,7 @@ def _reshaped(old: Shape, old_strides: Shape, shape: Shape) -> Shape | None:
 
 
 def memory_order(shape: Shape, strides: Shape) -> Shape:
-    return tuple(sorted(range(len(shape)), key=lambda axis: (-abs(strides[axis]), shape[axis] == 1)))
+    return tuple(sorted(range(len(shape)), key=lambda axis: (-abs(strides[axis]), is_always_one(shape[axis]))))
 
 
 def addressable(data: np.ndarray) -> np.ndarray:

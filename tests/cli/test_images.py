@@ -1,6 +1,8 @@
 """Photos of every common kind become the tensor that an input declares."""
 
+import struct
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -125,3 +127,38 @@ def test_without_pillow_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
     with pytest.raises(tw.UnsupportedError, match="pip install pillow"):
         load_image(Path("photo.png"), ANY_SIZE, np.dtype(np.float32), ImageOptions())
+
+
+def png(samples, bits, transparent=None):
+    """A PNG of one row of pixels, each with 1 to 4 samples. Pillow cannot write most depths."""
+
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    width, bands = samples.shape
+    row = np.packbits(samples[..., None] >> np.arange(bits)[::-1] & 1).tobytes()
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, 1, bits, {1: 0, 2: 4, 3: 2, 4: 6}[bands], 0, 0, 0))
+    key = b"" if transparent is None else chunk(b"tRNS", transparent.astype(">u2").tobytes())
+    return b"\x89PNG\r\n\x1a\n" + header + key + chunk(b"IDAT", zlib.compress(b"\0" + row)) + chunk(b"IEND", b"")
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+@pytest.mark.parametrize(("bands", "bits"), [(1, 16), (2, 16), (3, 16), (4, 16), (1, 2), (1, 4)])
+@pytest.mark.parametrize("transparent_pixel", [None, 0, 1])
+def test_a_png_of_any_depth_reads_as_its_8_bit_twin(bands, bits, transparent_pixel, channels):
+    thirds, tensors = (np.arange(4)[:, None] + np.arange(bands)) % 4, []
+    for depth in (bits, 8):
+        samples = thirds * (2**depth - 1) // 3
+        if depth == 16:
+            samples = samples & 0xFFF0  # So that the two bytes of a sample differ.
+        has_key = transparent_pixel is not None and bands in (1, 3)
+        Path("photo.png").write_bytes(png(samples, depth, samples[transparent_pixel] if has_key else None))
+        tensors.append(load_image(Path("photo.png"), (1, channels, 1, 4), np.dtype(np.float32), ImageOptions()))
+    np.testing.assert_allclose(*tensors, atol=1e-3)
+
+
+def test_a_deep_tiff_in_which_zero_is_white():
+    Image.new("I;16", (2, 2), 13107).save("photo.tif")
+    tag = struct.pack("<HHI", 262, 3, 1)
+    Path("photo.tif").write_bytes(Path("photo.tif").read_bytes().replace(tag + b"\1", tag + b"\0"))
+    np.testing.assert_allclose(load_image(Path("photo.tif"), ANY_SIZE, np.dtype(np.float32), ImageOptions()), 0.8)

@@ -13,18 +13,22 @@ from tilewright.cli.labels import read_labels, top_classes
     ("name", "content"),
     [
         ("lines.txt", "tea\ncafé\n"),
-        ("windows.txt", "\ufefftea\r\ncafé\r\n\r\n"),
+        ("windows.txt", "tea\r\ncafé\r\n\r\n"),
         ("list.json", '["tea", "café"]'),
         ("map.json", '{"1": "café", "0": "tea"}'),
+        ("keras.json", '{"0": ["n01", "tea"], "1": ["n02", "café"]}'),
+        ("class_to_idx.json", '{"café": 1, "tea": 0}'),
         ("config.json", '{"depths": [2], "id2label": {"0": "tea", "1": "café"}}'),
     ],
 )
-def test_each_form_of_label_file_reads_the_same(name, content):
-    Path(name).write_bytes(content.encode())
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_each_form_of_label_file_reads_the_same(name, content, encoding, capsys):
+    Path(name).write_bytes(content.encode(encoding))
     assert read_labels(Path(name)) == ["tea", "café"]
+    assert ("Windows-1252" in capsys.readouterr().err) == (encoding == "cp1252")
 
 
-@pytest.mark.parametrize("content", ["{", "3", '{"0": "tea", "2": "coffee"}', "[1, 2]"])
+@pytest.mark.parametrize("content", ["{", "3", '{"0": "tea", "2": "coffee"}', "[1, 2]", '{"a": 0, "b": 0}', "[[]]"])
 def test_other_json_is_refused(content):
     Path("labels.json").write_text(content)
     with pytest.raises(tw.InvalidArgumentError, match="^labels.json: "):

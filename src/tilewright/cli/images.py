@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from tilewright.cli.photos import MODE_BY_CHANNELS, read_photo
 from tilewright.cli.terminal import format_shape
-from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -36,7 +37,6 @@ MEAN_AND_STD: dict[Normalization, tuple[tuple[float, ...], tuple[float, ...]]] =
     Normalization.SIGNED: ((0.5,), (0.5,)),
     Normalization.RAW: ((0.0,), (1 / 255,)),
 }
-_MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 # 4 GB for each channel: far above any photo, and within the sizes that Pillow can index.
 _MAX_PIXELS = 1 << 30
 
@@ -63,12 +63,12 @@ class _Layout(NamedTuple):
 
 def load_image(path: Path, shape: Shape | None, dtype: np.dtype, options: ImageOptions) -> np.ndarray:
     """The image as a tensor for an input of this declared shape and type, with a batch of one."""
-    image = _open(path)
+    photo = read_photo(path)
     layout = _find_layout(shape)
-    size = options.size or _default_size(image, layout)
+    size = options.size or _default_size(photo.image, layout)
     if not 0 < size[0] * size[1] <= _MAX_PIXELS:
         raise InvalidArgumentError(f"the size {size[0]}x{size[1]} must hold between 1 and {_MAX_PIXELS:,} pixels.")
-    pixels = np.stack([_resize(plane, size, options.fit) for plane in _planes(image, layout.channels)], axis=-1)
+    pixels = np.stack([_resize(plane, size, options.fit) for plane in photo.planes(layout.channels)], axis=-1)
     pixels = _normalize(pixels, dtype, options)
     if options.bgr and layout.channels >= 3:
         pixels[..., :3] = pixels[..., [2, 1, 0]]
@@ -76,30 +76,14 @@ def load_image(path: Path, shape: Shape | None, dtype: np.dtype, options: ImageO
     return np.ascontiguousarray(tensor[None] if layout.batched else tensor)
 
 
-def _open(path: Path) -> Image:
-    try:
-        import PIL.Image
-        import PIL.ImageOps
-    except ImportError:
-        raise UnsupportedError("reading images needs Pillow: pip install pillow") from None
-    try:
-        with PIL.Image.open(path) as image:
-            image.load()
-            return PIL.ImageOps.exif_transpose(image)
-    except PIL.UnidentifiedImageError:
-        raise InvalidArgumentError("it is not a .npy file, a .npz file or an image of a known format.") from None
-    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
-        raise InvalidArgumentError(f"cannot read the image: {getattr(error, 'strerror', None) or error}") from None
-
-
 def _find_layout(shape: Shape | None) -> _Layout:
     """A fixed size of 1, 3 or 4 marks the channel axis. If no axis has one, channels come first and are RGB."""
     sizes = [size if isinstance(size, int) else None for size in ((None,) * 4 if shape is None else shape)]
     if len(sizes) in (3, 4):
         batched, (first, middle, last) = len(sizes) == 4, sizes[-3:]
-        if first in _MODE_BY_CHANNELS:
+        if first in MODE_BY_CHANNELS:
             return _Layout(batched, False, first, middle, last)
-        if last in _MODE_BY_CHANNELS:
+        if last in MODE_BY_CHANNELS:
             return _Layout(batched, True, last, first, middle)
         if first is None:
             return _Layout(batched, False, 3, middle, last)
@@ -113,23 +97,6 @@ def _default_size(image: Image, layout: _Layout) -> tuple[int, int]:
     """The sides that the model fixes. Where it fixes only one, as text recognisers do, keep the proportions."""
     scale = layout.height / image.height if layout.height else layout.width / image.width if layout.width else 1
     return layout.height or max(1, round(image.height * scale)), layout.width or max(1, round(image.width * scale))
-
-
-def _planes(image: Image, channels: int) -> list[np.ndarray]:
-    """One float32 array for each channel, with black at 0 and white at 1."""
-    import PIL.Image
-
-    # Pillow's own conversion of these deep grey modes clips at 255, which turns a 16-bit photo white.
-    if image.mode.startswith(("I", "F")):
-        grey = np.asarray(image, np.float32) / np.float32(1 if image.mode == "F" else 65535)
-        return [grey, grey, grey, np.ones_like(grey)][:channels]
-    if image.has_transparency_data and channels != 4:
-        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    elif image.mode == "LAB":
-        image = image.convert("RGB")
-    return [
-        np.asarray(band, np.float32) / np.float32(255) for band in image.convert(_MODE_BY_CHANNELS[channels]).split()
-    ]
 
 
 def _resize(plane: np.ndarray, size: tuple[int, int], fit: Fit) -> np.ndarray:

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.cli.terminal import format_shape, show
+from tilewright.cli.terminal import format_shape, show, warn
 from tilewright.errors import InvalidArgumentError
 
 
@@ -18,21 +18,47 @@ class Guess(NamedTuple):
 
 
 def read_labels(path: Path) -> list[str]:
-    """Read one label a line; or from JSON, a list, a map from class numbers, or a config with such an `id2label`."""
+    """Read one label a line, or any form of JSON that `_labels_in` takes."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = _text_of(path)
         if path.suffix.lower() != ".json":
-            return [line.strip() for line in text.rstrip().split("\n")]
+            # DOS tools end a file with Ctrl-Z.
+            return [line.strip() for line in text.replace("\x1a", "").rstrip().splitlines()]
         table = json.loads(text)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InvalidArgumentError(f"{path}: cannot read labels: {getattr(error, 'strerror', None) or error}") from None
+    if (labels := _labels_in(table)) is None:
+        raise InvalidArgumentError(
+            f"{path}: labels in JSON must be a list of names, or a map between names and the numbers 0, 1, ..."
+        )
+    return labels
+
+
+def _text_of(path: Path) -> str:
+    """Detectors of code pages guess wrong on short lists of words, so the commonest one is assumed, and named."""
+    data = path.read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        text = data.decode("cp1252")
+    warn(f"Warning: {path} is not in Unicode, so it is read as Windows-1252. If names look wrong, save it as UTF-8.")
+    return text
+
+
+def _labels_in(table: Any) -> list[str] | None:
+    """From a list, a map from class numbers or to them, or a config with an `id2label`."""
     if isinstance(table, dict):
         table = table.get("id2label", table)
     if isinstance(table, dict):
-        table = [table.get(str(number)) for number in range(len(table))]
-    if not isinstance(table, list) or not all(isinstance(label, str) for label in table):
-        raise InvalidArgumentError(f"{path}: labels in JSON must be a list of names, or map '0', '1', ... to names.")
-    return table
+        by_number = table
+        if all(type(number) is int for number in table.values()):
+            by_number = {str(number): name for name, number in table.items()}
+        table = [by_number.get(str(number)) for number in range(len(table))]
+    if not isinstance(table, list) or not table:
+        return None
+    # Keras gives each class as its WordNet id and then its name.
+    labels = [entry[-1] if isinstance(entry, list) and entry else entry for entry in table]
+    return labels if all(isinstance(label, str) for label in labels) else None
 
 
 def top_classes(scores: np.ndarray, labels: Sequence[str], count: int) -> list[list[Guess]]:

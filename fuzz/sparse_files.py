@@ -1,5 +1,6 @@
 """Reads and transposes mutations of sparse files. The first byte of an input picks the suffix."""
 
+import bz2
 import gzip
 import io
 import re
@@ -33,7 +34,8 @@ ARCHIVES = [
 
 
 def seeds(folder):
-    return [*TEXTS, b"\0" + gzip.compress(TEXTS[0][1:], mtime=0), *map(_archive, ARCHIVES)]
+    compressed = [b"\0" + gzip.compress(TEXTS[0][1:], mtime=0), b"\0" + bz2.compress(TEXTS[0][1:])]
+    return [*TEXTS, *compressed, *map(_archive, ARCHIVES)]
 
 
 def consume(data, folder):

@@ -1,5 +1,7 @@
 """Files read the same however they were saved, round-trip exactly, and name their damage."""
 
+import bz2
+import gc
 import gzip
 import io
 import os
@@ -36,6 +38,7 @@ SAVED_AS = {
     "indices as reals": lambda content: content.replace("\n1 1 ", "\n1.000e+00 1. ").encode(),
     "no last newline": lambda content: content.strip().encode(),
     "comments": lambda content: f"\n{content}".replace("\n", "\n\n% café\n \n# 1 2\n").encode("latin-1"),
+    "bzip2": lambda content: bz2.compress(content.encode()),
     "gzip": lambda content: gzip.compress(content.encode()),
 }
 
@@ -91,6 +94,7 @@ def test_every_field_and_symmetry(read, header, body, dense):
         ("x.mtx", BANNER + "2 2 2\n1 1 1\n", "line 3: the file ends after 1 entries, but its header says 2"),
         ("x.mtx", BANNER + "2 2 1\n1 1 1\n\n1 1 1\n", "line 5: there are more entries"),
         ("x.mtx", BANNER + "% tilewright: dtype=int8\n2 2 0\n", "dtype=int8, but the banner says real"),
+        ("x.mtx.bz2", bz2.compress(SAMPLES["x.mtx"].encode())[:-9], "cannot read the file"),
         ("x.mtx", gzip.compress(SAMPLES["x.mtx"].encode(), mtime=0)[:-9], "cannot read the file"),
         ("x.mtx", BANNER + "2 2 1\n1 1 Bad\n", "line 3: 'Bad' is not a number"),
         ("x.mtx", BANNER.replace("real general", "integer skew-symmetric") + f"2 2 1\n2 1 {-(2**63)}", "the mirror"),
@@ -165,7 +169,7 @@ def test_any_damage_gives_a_tensor_or_our_error(tmp_path_factory, name, place, n
 
 
 @pytest.mark.parametrize("dtype", [bool, "i1", "i8", "u8", "f2", ml_dtypes.bfloat16, "f4", "f8", "g", "c8", "c16"])
-@pytest.mark.parametrize("name", ["x.mtx", "x.mtx.gz", "x.tns", "x.tns.gz", "x.npz"])
+@pytest.mark.parametrize("name", ["x.mtx", "x.mtx.gz", "x.tns", "x.tns.gz", "x.mtx.bz2", "x.npz"])
 def test_a_round_trip_is_exact(tmp_path, name, dtype):
     bits = np.random.default_rng(0).integers(0, 2 if dtype is bool else 256, 99 * np.dtype(dtype).itemsize, np.uint8)
     values = np.arange(99, dtype=dtype) / 7 if dtype == "g" else bits.view(dtype)
@@ -178,6 +182,7 @@ def test_a_round_trip_is_exact(tmp_path, name, dtype):
     sparse.write(tmp_path / name, x)
     assert_same(sparse.read(tmp_path / name), x)
     assert (tmp_path / name).read_bytes().startswith(b"\x1f\x8b") == name.endswith(".gz")
+    assert (tmp_path / name).read_bytes().startswith(b"BZh") == name.endswith(".bz2")
 
 
 def test_shapes_and_formats_round_trip(tmp_path):
@@ -253,3 +258,11 @@ def test_real_matrices(tmp_path):
             np.testing.assert_array_equal(tensor.T.to_dense(), expected.T)
         sparse.write(tmp_path / path.name, x)
         assert_same(sparse.read(tmp_path / path.name), x)
+
+
+@pytest.mark.parametrize("name", ["x.mtx", "x.tns", "x.tns.gz", "x.tns.bz2", "x.npz"])
+def test_reading_leaves_no_stream_open(tmp_path, name, recwarn):
+    sparse.write(tmp_path / name, sparse.CooTensor([[0], [1]], [2.0], (2, 2)))
+    sparse.read(tmp_path / name)
+    gc.collect()
+    assert not recwarn.list

@@ -11,7 +11,7 @@ from tilewright.errors import InvalidArgumentError, blame
 
 
 def transpose(
-    source: Annotated[Path, typer.Argument(metavar="IN", help="A .mtx, .tns or .npz file. Text may be .gz.")],
+    source: Annotated[Path, typer.Argument(metavar="IN", help="A .mtx, .tns or .npz file. Text may be .gz or .bz2.")],
     destination: Annotated[Path, typer.Argument(metavar="OUT", help="The file to write, in any of those formats.")],
     perm: Annotated[
         str | None,

@@ -1,21 +1,20 @@
 """Reads and writes sparse tensors, in the format that a file's name gives."""
 
-import gzip
-import io
 import os
 import zlib
+from contextlib import closing, nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.sparse.files import frostt, matrix_market, npz
-from tilewright.sparse.files.unpacking import Gunzipped
+from tilewright.sparse.files.text import Text
+from tilewright.sparse.files.unpacking import COMPRESSIONS, unpacked
 from tilewright.sparse.foreign import convert
 from tilewright.support.atomic import open_atomically
 
 _FORMATS = {".mtx": matrix_market, ".mm": matrix_market, ".tns": frostt, ".npz": npz}
-_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def read(path: str | os.PathLike[str]) -> Any:
@@ -24,25 +23,25 @@ def read(path: str | os.PathLike[str]) -> Any:
     with blame(path):
         try:
             with open(path, "rb") as file:
-                # Browsers unpack files and keep their names, so the content decides.
-                if module is not npz and file.peek(2).startswith(_GZIP_MAGIC):
-                    return module.read(io.BufferedReader(Gunzipped(file, os.fstat(file.fileno()).st_size)))
-                return module.read(file)
+                if module is npz:
+                    return npz.read(file)
+                with closing(Text(unpacked(file))) as text:
+                    return module.read(text)
         except (OSError, EOFError, zlib.error) as error:
             raise InvalidArgumentError(f"cannot read the file: {getattr(error, 'strerror', None) or error}") from None
 
 
 def write(path: str | os.PathLike[str], x: Any) -> None:
-    """Write a .mtx, .tns or .npz file, which takes the place of `path` only once it is whole. Text may be .gz."""
+    """Write a .mtx, .tns or .npz file, which takes the place of `path` only once it is whole.
+
+    Text may be .gz or .bz2.
+    """
     module, tensor = format_of(path), convert(x)
     tensor._check()
+    compression = COMPRESSIONS.get(Path(path).suffix.lower())
     with open_atomically(Path(path)) as file, blame(path):
-        if Path(path).suffix.lower() == ".gz":
-            # With no name and no time in its header, a tensor always gives the same bytes.
-            with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
-                module.write(packed, tensor)
-        else:
-            module.write(file, tensor)
+        with compression.open(file, "wb") if compression else nullcontext(file) as stream:
+            module.write(stream, tensor)
 
 
 def format_of(path: str | os.PathLike[str]) -> ModuleType:
@@ -50,8 +49,9 @@ def format_of(path: str | os.PathLike[str]) -> ModuleType:
         raise InvalidArgumentError(f"path is a {type(path).__name__}, but must be a string or a Path.")
     if "\0" in str(Path(path)):
         raise InvalidArgumentError(f"path is {path!r}, but no file's name has a null character.")
-    name = Path(path).name.lower()
-    suffix = Path(name.removesuffix(".gz")).suffix
-    if suffix not in _FORMATS or name.endswith(".npz.gz"):
-        raise InvalidArgumentError(f"{path}: the name must end in .mtx, .mtx.gz, .tns, .tns.gz or .npz.")
-    return _FORMATS[suffix]
+    name = Path(Path(path).name.lower())
+    is_compressed = name.suffix in COMPRESSIONS
+    module = _FORMATS.get(Path(name.stem).suffix if is_compressed else name.suffix)
+    if module is None or (module is npz and is_compressed):
+        raise InvalidArgumentError(f"{path}: the name must end in .mtx, .tns or .npz. Text may add .gz or .bz2.")
+    return module

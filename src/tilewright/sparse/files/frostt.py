@@ -10,9 +10,8 @@ from tilewright.sparse.files.text import Text, words_of, write_note, write_table
 from tilewright.sparse.tensors import CooTensor, SparseTensor
 
 
-def read(file: BinaryIO) -> CooTensor:
+def read(text: Text) -> CooTensor:
     """The format has no header, so unless a note gives the shape, each axis ends at its largest index."""
-    text = Text(file)
     first_line, shape, count = "", None, None
     for line in text.header_lines():
         if words_of(line):

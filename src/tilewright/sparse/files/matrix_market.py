@@ -31,8 +31,7 @@ _BANNER = {
 }
 
 
-def read(file: BinaryIO) -> CooTensor:
-    text = Text(file)
+def read(text: Text) -> CooTensor:
     layout, field, symmetry = _read_banner(text)
     words = next(filter(None, map(words_of, text.header_lines())), [])
     if layout == "coordinate":

@@ -37,6 +37,9 @@ class Text:
         self.notes: dict[str, str] = {}
         """What `write_note` wrote in the header."""
 
+    def close(self) -> None:
+        self._stream.close()
+
     def error(self, message: str, number: int | None = None) -> InvalidArgumentError:
         return InvalidArgumentError(f"line {number or max(1, self.number)}: {message}")
 

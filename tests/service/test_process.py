@@ -170,6 +170,21 @@ def test_ctrl_c_at_each_call_inside_llvmlite_arrives_and_frees_nothing_twice():
 
 
 @posix
+def test_a_c_handler_that_is_chained_before_pythons_survives_a_compile():
+    script = """
+        import faulthandler, signal, tempfile
+
+        signal.signal(signal.SIGINT, lambda *_: print("Python's handler"))
+        with tempfile.TemporaryFile() as trace:
+            faulthandler.register(signal.SIGINT, trace, chain=True)
+            compile_anew()
+            signal.raise_signal(signal.SIGINT)
+            print(os.fstat(trace.fileno()).st_size > 0)
+    """
+    assert lines_of(COMPILE_ANEW + script) == ["Python's handler", "True"]
+
+
+@posix
 def test_ctrl_c_at_any_moment_of_a_compile_or_a_cold_call_harms_nothing(model_path):
     script = """
         import ctypes, gc, signal, threading

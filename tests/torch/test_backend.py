@@ -124,7 +124,7 @@ def test_options_reach_the_selector(runs):
     [
         ({"options": {"fast": True}}, "no option 'fast'"),
         ({"options": {"exact": "no"}}, "'exact' is 'no'"),
-        ({"mode": "max-autotune"}, "has no modes"),
+        ({"mode": "fastest"}, "must be one of default"),
     ],
 )
 def test_a_bad_option_is_named(keywords, message):

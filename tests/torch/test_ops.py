@@ -97,6 +97,15 @@ def test_types_are_promoted_as_in_eager_mode():
     assert_same(compiled(mixed)(x, counts), mixed(x, counts))
 
 
+def test_special_values_give_what_eager_mode_gives():
+    def functions(x):
+        powers = [x**exponent for exponent in (2.5, -2.5, 0.5, -0.5, 0.25, -0.75, 1.5, 3, -1, -2, 0, 1.7)]
+        return [*powers, x.rsqrt(), x.log(), x.exp(), x.tanh(), x.sigmoid(), x.erf(), F.elu(x), F.softplus(x)]
+
+    x = torch.tensor([-torch.inf, -1e30, -2, -1, -0.0, 0, 0.5, 1, 1e30, torch.inf, torch.nan])
+    torch.testing.assert_close(compiled(functions)(x), functions(x), equal_nan=True)
+
+
 def test_a_bound_of_nan_gives_nan():
     assert compiled(lambda x: x.clamp(torch.nan, 1))(torch.randn(5)).isnan().all()
 

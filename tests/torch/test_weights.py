@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 
 from tests.torch.checks import assert_same, compiled, small_network, steps, torch
@@ -87,6 +88,45 @@ def test_a_model_made_in_inference_mode():
         assert_same(fast(x), model(x))
         model.load_state_dict(small_network(1).state_dict())
         assert_same(fast(x), model(x))
+
+
+class Lookup(torch.nn.Module):
+    def __init__(self, kept_as, writes):
+        super().__init__()
+        keys, self.writes = torch.randn(64, 32), writes
+        if kept_as == "buffer":
+            self.register_buffer("keys", keys)
+        else:
+            self.keys = torch.nn.Parameter(keys) if kept_as == "parameter" else keys
+
+    def forward(self, query):
+        if self.writes:
+            self.keys[5] = query[0]
+            torch._dynamo.graph_break()
+        return query @ self.keys.T
+
+
+@pytest.mark.parametrize(
+    ("kept_as", "writes"), [("attribute", False), ("attribute", True), ("buffer", False), ("parameter", False)]
+)
+def test_an_edit_of_part_of_an_inference_tensor_is_seen(kept_as, writes):
+    with torch.inference_mode():
+        model = Lookup(kept_as, writes)
+        fast = compiled(model)
+        for query in torch.randn(3, 2, 32):
+            assert_same(fast(query), query @ model.keys.T)
+            model.keys[7, 3] += 1
+
+
+def test_folded_weights_are_written_where_numpy_takes_dlpack_as_read_only(monkeypatch):
+    def read_only(value, from_dlpack=np.from_dlpack):
+        array = from_dlpack(value)
+        array.flags.writeable = False
+        return array
+
+    model, x = prune.l1_unstructured(torch.nn.Conv2d(8, 8, 1), "weight", 0.5), torch.randn(1, 8, 4, 4)
+    monkeypatch.setattr(np, "from_dlpack", read_only)
+    assert_same(compiled(model, mode="reduce-overhead")(x), model(x))
 
 
 def test_masks_reach_the_pruned_algorithm(packings):

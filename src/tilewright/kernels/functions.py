@@ -156,6 +156,9 @@ def fixed_power(m: Any, x: Any, exponent: float) -> Any:
     if not is_plain_exponent(exponent):
         return m.power(x, m.full_like(x, exponent))
     whole, quarters = divmod(int(abs(exponent) * 4), 4)
+    if quarters:
+        # C's pow drops the sign of infinity and of zero here, where a square root would not.
+        x = m.where(m.equal(x, -math.inf), math.inf, x + 0.0)
     factors = [x] * whole
     if quarters:
         root = m.sqrt(x)

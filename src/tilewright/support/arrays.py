@@ -1,6 +1,7 @@
 """Takes in the caller's arrays, through NumPy or DLPack, without copying them."""
 
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,22 @@ def as_array(value: Any, subject: str, literal_type: np.dtype | None = None) -> 
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def from_dlpack(value: Any) -> np.ndarray:
+    """The memory of `value`. NumPy before 2.2.5 marks all such arrays read-only, though torch's never are."""
+    array = np.from_dlpack(value)
+    if array.flags.writeable or not isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return array
+    address, _ = array.__array_interface__["data"]
+    writable = array.__array_interface__ | {"data": (address, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=writable, owner=array))
+
+
 def _convert(value: Any, literal_type: np.dtype | None) -> np.ndarray:
     if str(getattr(value, "dtype", "")) == "torch.bfloat16":
         # NumPy's DLPack has no such type, so the bits cross as integers.
-        return np.from_dlpack(value.view(sys.modules["torch"].int16)).view(named_dtype("bfloat16"))
+        return from_dlpack(value.view(sys.modules["torch"].int16)).view(named_dtype("bfloat16"))
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-        return np.from_dlpack(value)
+        return from_dlpack(value)
     array = np.asarray(value)
     if literal_type is not None and type(value) in (list, tuple, int, float, bool) and array.dtype.kind in "fiub":
         if literal_type.kind not in "iub" or np.array_equal(array, np.array(value, literal_type)):

@@ -22,6 +22,8 @@ from tilewright.torch.recording import pytorch_step, recorded_steps
 from tilewright.torch.stitching import StitchedGraph
 
 _OPTIONS = ("exact", "tune")
+# These steer Inductor. Programs pass them to any backend.
+_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _GRADIENTS = "gradients are needed. For the speed-up, call the model under torch.no_grad() or torch.inference_mode()"
 _TANGENTS = "forward-mode gradients are being computed"
 
@@ -102,10 +104,8 @@ backend = Backend()
 
 
 def _settings(options: Mapping[str, Any], mode: Any) -> Settings:
-    if mode is not None:
-        raise InvalidArgumentError(
-            f"mode is {mode!r}, but Tilewright has no modes. It takes the options exact and tune."
-        )
+    if mode not in (None, *_MODES):
+        raise InvalidArgumentError(f"mode is {mode!r}, but must be one of {', '.join(_MODES)}. None has any effect.")
     for name, value in options.items():
         if name not in _OPTIONS:
             raise InvalidArgumentError(f"There is no option {name!r}. Tilewright takes exact and tune.")

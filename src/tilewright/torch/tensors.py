@@ -9,11 +9,12 @@ import torch
 
 from tilewright.frontends.torch.call import Size, evaluated, size_of
 from tilewright.runtime.array import dense_strides
+from tilewright.support.arrays import from_dlpack
 
 
 def shared_array(x: torch.Tensor) -> np.ndarray:
     """The memory of `x`. DLPack takes neither a tensor that wants gradients, nor a pending negation."""
-    return np.from_dlpack((x.detach() if x.requires_grad else x).resolve_neg())
+    return from_dlpack((x.detach() if x.requires_grad else x).resolve_neg())
 
 
 class Layout(NamedTuple):

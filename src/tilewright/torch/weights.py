@@ -57,6 +57,20 @@ def _sampled_addresses(x: torch.Tensor) -> np.ndarray:
     return x.data_ptr() + x.element_size() * np.dot(x.stride() or (1,), np.unravel_index(picked, values.shape))
 
 
+class _Copies:
+    """Whole copies of the tensors that were made in inference mode. torch counts no edit of those at all."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._copies = {number: bytearray(_memory_of(x)) for number, x in enumerate(tensors) if x.is_inference()}
+
+    def match(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return all(copy == _memory_of(tensors[number]) for number, copy in self._copies.items())
+
+
+def _memory_of(x: torch.Tensor) -> memoryview:
+    return shared_array(x).ravel("K").data
+
+
 def _versions(tensors: Sequence[torch.Tensor]) -> list[int]:
     try:
         return [x._version for x in tensors]
@@ -70,7 +84,11 @@ class _Entry(NamedTuple, Generic[Packed]):
     versions: list[int]
     samples: _Samples
     values: bytes
+    copies: _Copies
     watchers: list[weakref.ref]
+
+    def is_current(self, tensors: Sequence[torch.Tensor], versions: list[int]) -> bool:
+        return self.versions == versions and self.samples.read() == self.values and self.copies.match(tensors)
 
 
 class WeightCache(Generic[Packed]):
@@ -85,7 +103,7 @@ class WeightCache(Generic[Packed]):
         key, versions = tuple([x.data_ptr() for x in tensors]), _versions(tensors)
         entries = self._entries
         entry = entries.get(key)
-        if entry is not None and entry.versions == versions and entry.samples.read() == entry.values:
+        if entry is not None and entry.is_current(tensors, versions):
             return entry.packed
         # The old weights go first, so that the two sets never exist together.
         del entry
@@ -95,8 +113,8 @@ class WeightCache(Generic[Packed]):
         # An entry goes with any of its storages, so a reused address cannot find it.
         watchers = [weakref.ref(x.untyped_storage(), lambda _: entries.pop(key, None)) for x in tensors]
         samples = _Samples(tensors)
-        values = samples.read()
-        entries[key] = entry = _Entry(pack(tensors), versions, samples, values, watchers)
+        values, copies = samples.read(), _Copies(tensors)
+        entries[key] = entry = _Entry(pack(tensors), versions, samples, values, copies, watchers)
         return entry.packed
 
     def clear(self) -> None:

@@ -55,7 +55,12 @@ def _softplus(call: Call, x: Operand, beta: float, threshold: float) -> LogicalT
 
 def _power(call: Call, x: Operand, exponent: float) -> LogicalTensor:
     require(isinstance(exponent, int | float) and math.isfinite(exponent), "its exponent is not a fixed number")
-    return call.op("Sqrt", x) if exponent == 0.5 else call.op("Power", x, exponent)
+    # torch takes roots for these two, which differ from powers at -0 and at minus infinity.
+    if exponent == 0.5:
+        return call.op("Sqrt", x)
+    if exponent == -0.5:
+        return call.op("Reciprocal", call.op("Sqrt", x))
+    return call.op("Power", x, exponent)
 
 
 def _reduce(

@@ -10,6 +10,7 @@ from tilewright.convolution.phases import phases_of
 from tilewright.convolution.problem import Problem
 from tilewright.jit import FLOAT32, INT64, Target
 from tilewright.jit.products import INT16_PRODUCTS
+from tilewright.kernels.int16 import MOST_ROUNDING_ERROR, rounding_error
 from tilewright.kernels.winograd import (
     TABLE_COLUMNS,
     Scheme,
@@ -36,8 +37,6 @@ _MOST_CHANNELS, _MOST_CHANNELS_OF_LARGE_PATCHES = 8192, 512
 _FEW_CHANNELS = 16
 # A transform's error on a sum up to this deep is no more than a deep direct sum has anyway.
 _SHALLOW_SUM = 128
-# In int16, patches of up to so many points keep the promised 2e-3 up to so many channels.
-_MOST_SCALED_CHANNELS = ((16, 8192), (36, 1024))
 
 
 class Winograd(Algorithm):
@@ -78,9 +77,10 @@ class Winograd(Algorithm):
         """Refuse what would break even a forced algorithm's promise, and mark what `auto` must not take."""
         problem, points = self.problem, self.scheme.points
         if problem.types is not None:
-            most = next((channels for size, channels in _MOST_SCALED_CHANNELS if points <= size), 0)
-            if problem.types != INT16_PRODUCTS or problem.channels % 2 or self.depth > most:
-                raise NotApplicable("its integer form is int16, on small patches of an even number of channels")
+            if problem.types != INT16_PRODUCTS or problem.channels % 2:
+                raise NotApplicable("its integer form is int16, on an even number of channels")
+            if rounding_error(self.depth) * self.scheme.noise_gain() > MOST_ROUNDING_ERROR:
+                raise NotApplicable(f"its rounding error over {self.depth} channels of int16 would be too large")
         elif problem.float_type == FLOAT32:
             is_large = points > _MOST_ACCURATE_POINTS
             if self.depth > (_MOST_CHANNELS_OF_LARGE_PATCHES if is_large and outputs != 6 else _MOST_CHANNELS):

@@ -55,3 +55,12 @@ def cook_toom(m: int, r: int) -> tuple[Matrix, Matrix, Matrix]:
         g.append(tuple(point**power / denominator for power in range(r)))
         b_transposed.append((*_from_roots(others), Fraction(0)))
     return tuple(zip(*a, at_infinity(m))), (*g, at_infinity(r)), (*b_transposed, tuple(_from_roots(points)))
+
+
+@lru_cache(maxsize=64)
+def noise_gain(m: int, r: int) -> float:
+    """For random data, the largest ratio of an output's error to its size, where each product's ratio is 1."""
+    a_transposed, g, b_transposed = cook_toom(m, r)
+    variances = [sum(x * x for x in g_row) * sum(x * x for x in b_row) for g_row, b_row in zip(g, b_transposed)]
+    worst = max(sum(a * a * variance for a, variance in zip(row, variances)) for row in a_transposed)
+    return math.sqrt(worst / r)

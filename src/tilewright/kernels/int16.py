@@ -4,17 +4,26 @@ A row of floats is scaled to a Euclidean length of `PIXEL_LENGTH`, and a filter 
 Cauchy-Schwarz no sum of their products then passes 2**31, whatever the data. A row's step is what one unit stands for.
 """
 
+import math
+
 from tilewright.jit import FLOAT32, INT16, INT32, Builder, Index, Status, Value, View
 from tilewright.kernels.loops import whole_and_ragged
 
 PIXEL_LENGTH, FILTER_LENGTH = 32_700, 65_400
 MOST_SCALED_TERMS = 1 << 14
 """Rounding adds at most sqrt(terms) / 2 = 64 to each length, and 32,764 * 65,464 < 2**31."""
+MOST_ROUNDING_ERROR = 1.6e-3
+"""The largest `rounding_error` that is taken. The largest error in a layer then stays within the promised 2e-3."""
 
 # A squared length outside this range has lost digits or overflowed.
 _LEAST_SQUARE, _MOST_SQUARE = 1e-30, 1e36
 # Adding this leaves a float32 with no fraction, and with its integer in the low bits.
 _ROUNDER = 1.5 * 2**23
+
+
+def rounding_error(terms: int) -> float:
+    """The root-mean-square error of a sum of random terms, as a share of its own size."""
+    return math.sqrt(terms / 12) * math.hypot(1 / PIXEL_LENGTH, 1 / FILTER_LENGTH)
 
 
 def rounded_product(k: Builder, values: Value, factor: Value | float) -> Value:

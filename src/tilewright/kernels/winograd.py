@@ -8,6 +8,7 @@ The last two axes are transformed. Taps along the depth axis count as more input
 stride: with stride 2, the even and the odd pixels of an axis are two inputs, each met by every other tap.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import product as grid_of
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.jit import FLOAT32, INT64, UINT8, Builder, Status, Value, Variable, View
-from tilewright.kernels.cook_toom import Matrix, cook_toom
+from tilewright.kernels.cook_toom import Matrix, cook_toom, noise_gain
 from tilewright.kernels.epilogue import Output
 from tilewright.kernels.gemm import Gemm, TaskShare, panels_argument, scale_back, tiles
 from tilewright.kernels.int16 import scale_rows
@@ -48,6 +49,10 @@ class Scheme(NamedTuple):
     def matrices(self, which: int) -> tuple[Matrix, Matrix]:
         down, across = (cook_toom(m, r)[which] for m, r in zip(self.outputs, self.taps))
         return down, across
+
+    def noise_gain(self) -> float:
+        """How many times a direct sum's error the worst output has, if each point has the same relative error."""
+        return math.prod(map(noise_gain, self.outputs, self.taps))
 
 
 class WinogradOptions(NamedTuple):

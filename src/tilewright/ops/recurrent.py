@@ -235,7 +235,7 @@ def _projected(planner: Planner, x: Array, w: Array) -> Array:
 
 def _lengths(planner: Planner, given: Array | None, batch: int, times: int) -> Array:
     if given is None:
-        return Array.of(np.array(times, INT64)).broadcast((batch,))
+        return planner.numbers([times], ()).broadcast((batch,))
     lengths = planner.empty((batch,), INT64)
     apply(planner, Formula.of("cast", 1, INT64), [given], lengths)
     return lengths

@@ -10,9 +10,8 @@ from benchmarks.programs import page_pixels
 from benchmarks.report import describe_machine, markdown_table
 from benchmarks.shipped import MissingModelError, model_path
 from benchmarks.suite import MODELS, build
-from tilewright.cli.accuracy import TOLERANCE
 from tilewright.cli.comparison import Comparison, Timing, compare
-from tilewright.cli.engines import FULL_PRECISION
+from tilewright.cli.engines import FAITHFUL_PRECISIONS
 from tilewright.cli.terminal import report_errors, warn
 
 Comparisons = dict[tuple[str, int], Comparison]
@@ -75,7 +74,7 @@ def report(comparisons: Comparisons) -> list[str]:
         problems += [f"{peer} was left out: {reason}" for peer, reason in comparison.skipped.items()]
         for peer in comparison.disagreeing:
             judged = f" {peer.verdict.describe(peer.engine)}" if peer.verdict else ""
-            problems.append(f"{name} differs from {peer.engine} by over {TOLERANCE:.0e}.{judged}")
+            problems.append(f"{name} differs from {peer.engine} by over {comparison.tolerance:.0e}.{judged}")
     for threads, values in ratios.items():
         if len(values) > 1:
             rows.append(
@@ -88,8 +87,10 @@ def report(comparisons: Comparisons) -> list[str]:
     ]
 
 
-def _column(result: Timing) -> str:
-    return f"{result.engine} (ms)" if result.precision == FULL_PRECISION else f"{result.engine} {result.precision} (ms)"
+def _column(result: Result) -> str:
+    """Only a peer that lowers the precision by itself has it in its title."""
+    is_plain = result.precision in FAITHFUL_PRECISIONS or result.engine == "Tilewright"
+    return f"{result.engine} (ms)" if is_plain else f"{result.engine} {result.precision} (ms)"
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The promise on a whole model's float32 outputs, and the distances that it is stated in."""
+"""The promises on a whole model's outputs, and the distances that it is stated in."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,9 @@ import numpy as np
 
 TOLERANCE = 1e-4
 """The distance allowed from a peer, or else from float64, as a share of the reference's largest magnitude."""
+QUANTISED_TOLERANCE = 5e-2
+"""The same for a file that quantises its activations. A value next to a tie may round either way, and each layer
+passes such steps on. Two runs that saturate nowhere differ by up to 2.4e-2 on ResNets, and 4e-2 on all-MiniLM."""
 PEER_ERROR_FACTOR = 4
 """A model that magnifies rounding may instead be this many times as far from float64 as the peer is."""
 # A peer that is this far from float64, where Tilewright is within the tolerance, is computing something else.
@@ -47,17 +50,18 @@ class Verdict(NamedTuple):
         return f"{distances}: {closer} is closer.{'' if self.is_rounding else doubt}"
 
 
-def judge(ours: Outputs, theirs: Outputs, exact: Outputs) -> Verdict:
+def judge(ours: Outputs, theirs: Outputs, exact: Outputs, tolerance: float = TOLERANCE) -> Verdict:
     """Judge each output by itself. `exact` holds the outputs in float64."""
     our_distance, their_distance = (largest_difference(outputs, exact).relative for outputs in (ours, theirs))
     holds, is_rounding = True, len(ours) == len(theirs)
     for our_output, their_output, exact_output in zip(ours, theirs, exact):
-        if _distance(our_output, their_output) <= TOLERANCE:
+        if _distance(our_output, their_output) <= tolerance:
             continue
         our_error, their_error = _distance(our_output, exact_output), _distance(their_output, exact_output)
-        if our_error > max(TOLERANCE, PEER_ERROR_FACTOR * their_error) or our_error == math.inf:
+        if our_error > max(tolerance, PEER_ERROR_FACTOR * their_error) or our_error == math.inf:
             holds = False
-        if our_error <= TOLERANCE and their_error > _BEYOND_ROUNDING:
+        # A peer may be far from a quantised file's definition, because its sums saturate.
+        if tolerance == TOLERANCE and our_error <= TOLERANCE and their_error > _BEYOND_ROUNDING:
             is_rounding = False
     return Verdict(our_distance, their_distance, holds, is_rounding)
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import typer
 
 import tilewright as tw
-from tilewright.cli.accuracy import TOLERANCE
 from tilewright.cli.comparison import Comparison, Timing, compare, time_alone
 from tilewright.cli.graphs import GraphRun, is_graph_file
 from tilewright.cli.inputs import describe_inputs, sample_inputs
@@ -59,9 +58,17 @@ def bench(
         if pruned:
             show_pruned(comparison, pruned)
     for peer in {peer.engine: peer for each in (comparison, *pruned.values()) for peer in each.disagreeing}.values():
-        warn(f"Warning: the outputs differ from {peer.engine}'s by more than {TOLERANCE:.0e} of their largest value.")
-        if peer.verdict:
-            warn(peer.verdict.describe(peer.engine))
+        _report_gap(comparison, peer)
+
+
+def _report_gap(comparison: Comparison, peer: Result) -> None:
+    gap = f"the outputs differ from {peer.engine}'s by more than {comparison.tolerance:.0e} of their largest value."
+    if comparison.is_quantised and peer.verdict and peer.verdict.ours <= comparison.tolerance:
+        warn(f"Note: {gap} On a CPU without VNNI, a peer's 8-bit sums can saturate.")
+    else:
+        warn(f"Warning: {gap}")
+    if peer.verdict:
+        warn(peer.verdict.describe(peer.engine))
 
 
 def show_comparison(comparison: Comparison) -> None:

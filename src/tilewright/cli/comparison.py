@@ -7,8 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tilewright as tw
-from tilewright.cli.accuracy import TOLERANCE, Difference, Verdict, judge, largest_difference
-from tilewright.cli.engines import FULL_PRECISION, PEERS, start_peers, tilewright_engine
+from tilewright.cli.accuracy import QUANTISED_TOLERANCE, TOLERANCE, Difference, Verdict, judge, largest_difference
+from tilewright.cli.engines import (
+    FAITHFUL_PRECISIONS,
+    FULL_PRECISION,
+    PEERS,
+    quantises_activations,
+    start_peers,
+    tilewright_engine,
+    with_integer_precisions,
+)
 from tilewright.cli.float64 import Float64Model
 from tilewright.cli.inputs import Feeds
 from tilewright.support import progress
@@ -38,11 +46,17 @@ class Comparison:
     peers: list[Timing]
     skipped: dict[str, str]
     """Why each missing peer is missing, or the run in float64."""
+    is_quantised: bool = False
+    """Whether the file quantises its activations."""
+
+    @property
+    def tolerance(self) -> float:
+        return QUANTISED_TOLERANCE if self.is_quantised else TOLERANCE
 
     @property
     def rivals(self) -> list[Timing]:
-        """The peers that compute in our precision."""
-        return [peer for peer in self.peers if peer.precision == FULL_PRECISION]
+        """The peers that compute in no lower precision than the file asks for."""
+        return [peer for peer in self.peers if peer.precision in FAITHFUL_PRECISIONS]
 
     @property
     def fastest_rival(self) -> Timing | None:
@@ -50,7 +64,7 @@ class Comparison:
 
     @property
     def disagreeing(self) -> list[Timing]:
-        return [peer for peer in self.rivals if peer.difference.relative > TOLERANCE]
+        return [peer for peer in self.rivals if peer.difference.relative > self.tolerance]
 
     @property
     def distances_from_float64(self) -> list[float]:
@@ -61,7 +75,7 @@ class Comparison:
     @property
     def keeps_promise(self) -> bool:
         """The promise names ONNX Runtime, which is the first peer. Without it, the next stands in."""
-        if not self.rivals or self.rivals[0].difference.relative <= TOLERANCE:
+        if not self.rivals or self.rivals[0].difference.relative <= self.tolerance:
             return True
         verdict = self.rivals[0].verdict
         return verdict is not None and verdict.is_acceptable
@@ -77,6 +91,8 @@ def compare(model: tw.Model, source: Path | bytes, feeds: Feeds, seconds: float)
     our_outputs = ours.run()
     with progress.activity("starting the peers"):
         peers, skipped = start_peers(source, feeds, model.threads)
+    if is_quantised := quantises_activations(model):
+        ours, peers = with_integer_precisions(model, feeds, ours, peers)
     engines = [ours, *peers]
     times = time_in_turns([engine.run for engine in engines], seconds)
     outputs = [engine.run() for engine in engines]
@@ -84,14 +100,14 @@ def compare(model: tw.Model, source: Path | bytes, feeds: Feeds, seconds: float)
         Timing(engine.name, engine.version, engine.precision, median, largest_difference(our_outputs, its_outputs))
         for engine, median, its_outputs in zip(engines, times, outputs)
     ]
-    comparison = Comparison(results[0], results[1:], skipped)
+    comparison = Comparison(results[0], results[1:], skipped, is_quantised)
     if not comparison.disagreeing:
         return comparison
     try:
         exact = list(Float64Model(source).run(feeds).values())
     except tw.Error as error:
         return replace(comparison, skipped=skipped | {"The run in float64": str(error)})
-    verdicts = [judge(our_outputs, peer_outputs, exact) for peer_outputs in outputs[1:]]
+    verdicts = [judge(our_outputs, peer_outputs, exact, comparison.tolerance) for peer_outputs in outputs[1:]]
     return replace(comparison, peers=[replace(peer, verdict=each) for peer, each in zip(comparison.peers, verdicts)])
 
 

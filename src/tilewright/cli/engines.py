@@ -2,8 +2,9 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,8 +12,13 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.cli.inputs import Feeds
+from tilewright.model import program_of, run_timed
+from tilewright.ops.integer_products import IntegerProduct
+from tilewright.ops.quantisation import QuantizeLinear, RoundToLevels
 
-FULL_PRECISION = "f32"
+FULL_PRECISION, QUANTISED_PRECISION = "f32", "int8"
+FAITHFUL_PRECISIONS = (FULL_PRECISION, QUANTISED_PRECISION)
+"""Those of a peer that runs a file as it is written."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,31 @@ class Engine:
 
 def tilewright_engine(model: tw.Model, feeds: Feeds) -> Engine:
     return Engine("Tilewright", tw.__version__, lambda: list(model.run(feeds).values()))
+
+
+def quantises_activations(model: tw.Model) -> bool:
+    operators = (node.operator for node in program_of(model)[0].nodes)
+    return any(isinstance(operator, QuantizeLinear | RoundToLevels | IntegerProduct) for operator in operators)
+
+
+def with_integer_precisions(
+    model: tw.Model, feeds: Feeds, ours: Engine, peers: Sequence[Engine]
+) -> tuple[Engine, list[Engine]]:
+    """The engines of a quantised file, each with the types that it multiplies. Ours come with the most used first.
+
+    Peers do not tell theirs, so they get the file's.
+    """
+    flops = Counter[str]()
+    for step in run_timed(model, feeds)[1]:
+        if step.flops and step.precision:
+            flops.update(dict.fromkeys(step.precision.replace("float32", FULL_PRECISION).split("+"), step.flops))
+    ours = replace(ours, precision="+".join(name for name, _ in flops.most_common()) or FULL_PRECISION)
+    if not any(isinstance(node.operator, IntegerProduct) for node in program_of(model)[0].nodes):
+        return ours, list(peers)
+    return ours, [
+        replace(peer, precision=f"{QUANTISED_PRECISION}+{peer.precision}".removesuffix(f"+{FULL_PRECISION}"))
+        for peer in peers
+    ]
 
 
 def start_peers(source: Path | bytes, feeds: Feeds, threads: int) -> tuple[list[Engine], dict[str, str]]:

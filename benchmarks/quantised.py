@@ -1,0 +1,89 @@
+"""Time quantised models against ONNX Runtime and OpenVINO, and print the tables for docs/quantised.md."""
+
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+import tilewright as tw
+from benchmarks import quantising, speed
+from benchmarks.real_models import RESNETS, minilm, photos, resnet, run_as_written
+from benchmarks.report import describe_machine, markdown_table
+from benchmarks.suite import MODELS, build
+from examples.timm_resnet import DownloadError
+from tilewright.cli.comparison import compare
+from tilewright.cli.inputs import Feeds
+from tilewright.cli.terminal import report_errors, warn
+
+NAMES = (*(f"{model}.{form}" for model in MODELS for form in quantising.STATIC_FORMS), "minilm.dynamic")
+
+
+def main(
+    names: Annotated[list[str] | None, typer.Argument(help="Such as resnet18.qdq or unet.  [default: all]")] = None,
+    threads: Annotated[list[int] | None, typer.Option(help="A thread count; repeat it.  [default: 1 and 2]")] = None,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to time each engine for each row.")] = 2.0,
+    folder: Annotated[Path | None, typer.Option(help="Keep the quantised files here, and use them again.")] = None,
+    accuracy: Annotated[bool, typer.Option("--accuracy", help="Print the real ResNets' errors instead.")] = False,
+) -> None:
+    """Print the table. The exit status is 1 if a model's outputs are beyond a quantised file's bound."""
+    if accuracy:
+        return print(accuracy_table())
+    chosen = [name for name in NAMES if not names or name in names or name.partition(".")[0] in names]
+    if unknown := set(names or ()) - {*NAMES, *(name.partition(".")[0] for name in NAMES)}:
+        raise typer.BadParameter(f"there is no {', '.join(sorted(unknown))}. The models are {', '.join(NAMES)}.")
+    comparisons: speed.Comparisons = {}
+    with tempfile.TemporaryDirectory() as temporary:
+        for name in chosen:
+            path = (folder or Path(temporary)) / f"{name}.onnx"
+            try:
+                feeds = prepare(name, path)
+            except DownloadError as error:
+                warn(f"{name} was left out: {error}")
+                continue
+            for count in threads or [1, 2]:
+                warn(f"Timing {name}, threads: {count}")
+                comparisons[name, count] = compare(tw.load(path, threads=count), path, feeds, seconds)
+    print("\n\n".join([describe_machine(), *speed.report(comparisons)]))
+    if not all(comparison.keeps_promise for comparison in comparisons.values()):
+        raise typer.Exit(1)
+
+
+def prepare(name: str, path: Path) -> Feeds:
+    """Write the quantised model to `path`, unless it is there, and give its input. That input also calibrates it."""
+    model, _, form = name.partition(".")
+    if form == "dynamic":
+        source, feeds = minilm()
+    else:
+        source, x = build(model)
+        feeds = {"x": x}
+    if not path.exists():
+        options = quantising.STATIC_FORMS.get(form)
+        quantised = quantising.dynamic(source) if options is None else quantising.static(source, [feeds], **options)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(quantised)
+    return feeds
+
+
+def accuracy_table() -> str:
+    rows = []
+    for name in RESNETS:
+        for form in quantising.STATIC_FORMS:
+            rows.append([f"{name}.{form}", *(f"{error:.4f}" for error in errors(name, form))])
+    return markdown_table(["Model", "Tilewright", "Tilewright, exact", "ONNX Runtime, unoptimised"], rows)
+
+
+def errors(name: str, form: str) -> list[float]:
+    """How far each engine's logits are from the float32 model's: the root mean square over theirs, on unseen photos."""
+    source, (calibration, unseen) = resnet(name), photos()
+    quantised = quantising.static(source, [{"image": x[None]} for x in calibration], **quantising.STATIC_FORMS[form])
+    (wanted,), (theirs,) = (run_as_written(each, {"image": unseen}) for each in (source, quantised))
+    found = [tw.load(quantised)(unseen), tw.load(quantised, exact=True)(unseen), theirs]
+    return [statistics.fmean(np.linalg.norm(y - wanted, axis=1) / np.linalg.norm(wanted, axis=1)) for y in found]
+
+
+if __name__ == "__main__":
+    with report_errors():
+        typer.run(main)

@@ -1,0 +1,70 @@
+"""Trained models with real inputs, for the benchmarks that measure errors."""
+
+import tempfile
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from examples.demo import read_photo
+from examples.timm_resnet import download, fetch_resnet
+from tilewright.cli.inputs import Feeds
+
+RESNETS = ("resnet18", "resnet50")
+# The photos that come with scikit-image.
+_CALIBRATION = ("astronaut.png", "motorcycle_left.png", "camera.png", "ihc.png", "grass.png", "moon.png")
+_UNSEEN = (
+    "coffee.png",
+    "chelsea.png",
+    "rocket.jpg",
+    "coins.png",
+    "horse.png",
+    "brick.png",
+    "hubble_deep_field.jpg",
+    "page.png",
+)
+_MINILM, _TOKENS = "Xenova/all-MiniLM-L6-v2", 128
+_PASSAGE = """
+    The harbour froze early that year, and the last boats came in with ice on their ropes. People who had planned to
+    leave by sea began to ask about the road over the mountains, which nobody had repaired since the flood. The baker
+    raised his prices twice in one week. At the school, the older children were sent to collect wood in the afternoons,
+    while the younger ones learned the names of the rivers from a map that had lost its northern half. In January a
+    letter arrived from the capital, promising grain and a doctor. The doctor came in March, on foot, and said that he
+    had seen no grain anywhere along the way.
+"""
+
+
+def resnet(name: str) -> bytes:
+    """timm's model, with each batch norm folded into its convolution, as ONNX Runtime advises before quantising."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(path := Path(folder, "folded.onnx"))
+        onnxruntime.InferenceSession(fetch_resnet(f"timm/{name}.a1_in1k"), options, ["CPUExecutionProvider"])
+        return path.read_bytes()
+
+
+def photos() -> tuple[np.ndarray, np.ndarray]:
+    """A batch to calibrate with, and another to measure with."""
+    folder = Path(str(files("skimage") / "data"))
+    first, second = (np.concatenate([read_photo(folder / name) for name in names]) for names in (_CALIBRATION, _UNSEEN))
+    return first, second
+
+
+def minilm() -> tuple[bytes, Feeds]:
+    """all-MiniLM-L6-v2, and 128 tokens of English."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(download(_MINILM, "tokenizer.json")))
+    tokenizer.enable_truncation(_TOKENS)
+    ids = np.array([tokenizer.encode(_PASSAGE).ids], np.int64)
+    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    return download(_MINILM, "onnx/model.onnx").read_bytes(), feeds
+
+
+def run_as_written(source: bytes, feeds: Feeds) -> list[np.ndarray]:
+    """ONNX Runtime's outputs with no graph optimisation."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"]).run(None, feeds)

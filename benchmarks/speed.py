@@ -87,7 +87,7 @@ def report(comparisons: Comparisons) -> list[str]:
     ]
 
 
-def _column(result: Result) -> str:
+def _column(result: Timing) -> str:
     """Only a peer that lowers the precision by itself has it in its title."""
     is_plain = result.precision in FAITHFUL_PRECISIONS or result.engine == "Tilewright"
     return f"{result.engine} (ms)" if is_plain else f"{result.engine} {result.precision} (ms)"

@@ -28,44 +28,50 @@ class Explanation:
     """The float32 operations in a second that these threads reach when they do nothing else."""
     target: str
     threads: int
+    precision: str = "float32"
+    """The one that was asked for. Each step has the one that it runs in."""
 
     def __str__(self) -> str:
-        total = sum(step.seconds for step in self.steps)
-        rows: list[tuple[str, ...]] = [
-            ("ops", "name", "output", "algorithm", "ms", "time", "of peak", "zeros", "gain", "reason")
-        ]
-        for step in self.steps:
-            rows.append(
-                (
-                    "+".join(step.ops),
-                    ascii(step.name)[1:-1][-32:],
-                    "x".join(map(str, step.shape)),
-                    step.algorithm + " (host)" * step.is_host,
-                    f"{step.seconds * 1e3:.3f}",
-                    f"{step.seconds / (total or 1):.1%}",
-                    self._of_peak(step.flops, step.seconds),
-                    f"{step.zeros:.1%}" if step.zeros else "",
-                    f"{step.gain:.2f}x" if step.zeros else "",
-                    step.reason,
-                )
-            )
-        flops = sum(step.flops for step in self.steps)
-        rows.append(("total", "", "", "", f"{total * 1e3:.3f}", "", self._of_peak(flops, total), "", "", ""))
+        seconds, flops = sum(step.seconds for step in self.steps), sum(step.flops for step in self.steps)
         is_pruned = any(step.zeros for step in self.steps)
-        if not is_pruned:
-            rows = [row[:-3] + row[-1:] for row in rows]
-        sides = "<<<<".ljust(len(rows[0]) - 1, ">") + "<"
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        lines = ["  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths)) for row in rows]
+        has_integers = self.precision == "fast" or any("int" in step.precision for step in self.steps)
+        titles = ["ops", "name", "output", "algorithm"]
+        titles += ["precision"] if has_integers else []
+        numbers = ["ms", "time", "of peak", "zeros", "gain"] if is_pruned else ["ms", "time", "of peak"]
+        titles += [*numbers, "reason"]
+        total = {"ops": "total", "ms": f"{seconds * 1e3:.3f}", "of peak": self._of_peak(flops, seconds)}
+        rows = [{title: title for title in titles}, *(self._cells(step, seconds) for step in self.steps), total]
+        formats = {
+            title: f"{'>' if title in numbers else '<'}{max(len(row.get(title, '')) for row in rows)}"
+            for title in titles
+        }
+        lines = ["  ".join(format(row.get(title, ""), formats[title]) for title in titles) for row in rows]
         footer = (
             f"The FMA peak is {self.peak_flops / 1e9:.0f} GFLOP/s ({self.target}, threads: {self.threads}). "
             "Shares of it count the work by the op's definition, so Winograd can pass 100%."
         )
+        if has_integers:
+            footer += " So can integers."
         if is_pruned:
             footer += " So can skipping zeros, whose gain is an estimate against the best dense algorithm."
         return "\n".join([*(line.rstrip() for line in lines), footer])
 
     __repr__ = __str__
+
+    def _cells(self, step: Step, total_seconds: float) -> dict[str, str]:
+        return {
+            "ops": "+".join(step.ops),
+            "name": ascii(step.name)[1:-1][-32:],
+            "output": "x".join(map(str, step.shape)),
+            "algorithm": f"{step.algorithm} (host)" if step.is_host else step.algorithm,
+            "precision": step.precision,
+            "ms": f"{step.seconds * 1e3:.3f}",
+            "time": f"{step.seconds / (total_seconds or 1):.1%}",
+            "of peak": self._of_peak(step.flops, step.seconds),
+            "zeros": f"{step.zeros:.1%}" if step.zeros else "",
+            "gain": f"{step.gain:.2f}x" if step.zeros else "",
+            "reason": step.reason,
+        }
 
     def _of_peak(self, flops: int, seconds: float) -> str:
         return f"{flops / seconds / self.peak_flops:.0%}" if flops and seconds else ""
@@ -81,7 +87,7 @@ def explain(run: Callable[[dict[int, float]], Sequence[Step]], settings: Setting
         seconds: dict[int, float] = {}
         times.append([seconds.get(id(step), 0.0) for step in run(seconds)])
     timed = [replace(step, seconds=statistics.median(each)) for step, each in zip(steps, zip(*times))]
-    return Explanation(timed, measure_peak(settings), settings.target.name, settings.threads)
+    return Explanation(timed, measure_peak(settings), settings.target.name, settings.threads, settings.precision)
 
 
 def measure_peak(settings: Settings) -> float:

@@ -10,6 +10,7 @@ from tests.quantised import Graph, assert_within_a_step, levels
 from tests.reference import assert_close
 
 U8, S8 = np.uint8, np.int8
+ZERO = U8(7)
 LAYER = ["IntegerConvolution", "MultiplyAdd", "RoundToLevels"]
 # With powers of two, float32 is exact, and many results lie on a tie.
 TWOS = 2.0 ** -(np.arange(5) % 3)
@@ -23,7 +24,7 @@ def convolved(graph, x, *, scales=TWOS / 64, zeros=None, weights=None, seed=0):
     return graph.op("Conv", [x, filters, bias], reference.conv(x.value, filters.value, bias, padding=1), pads=[1] * 4)
 
 
-def started(zero=U8(7), scale=0.5, shape=(1, 5, 6, 7)):
+def started(zero=ZERO, scale=0.5, shape=(1, 5, 6, 7)):
     graph = Graph()
     return graph, graph.dequantise(graph.input(levels(*shape, dtype=zero.dtype)), scale, zero)
 
@@ -78,6 +79,16 @@ def test_a_residual_block_is_two_steps_and_keeps_every_rounding():
         *["Convolution"] * 2,
     ]
     assert graph.optimised(result).count("FlipSign") == 2
+
+
+def test_a_shortcut_layer_stores_its_levels():
+    graph, x = started()
+    both = [graph.round_trip(y, 4.0, U8(128)) for y in [convolved(graph, x, seed=seed) for seed in range(2)]]
+    result = graph.quantise(graph.op("Add", both, both[0].value + both[1].value), 8.0, U8(128))
+    model = graph.load(result, exact=True)
+    assert_array_equal(model(*graph.inputs.values()), result.value)
+    shortcut = "Convolution+QuantizeLinear"
+    assert steps(model, *graph.inputs.values()) == [shortcut, f"{shortcut}+Add+QuantizeLinear"]
 
 
 def test_an_activation_between_quantisers_runs_in_the_epilogue():
@@ -156,16 +167,21 @@ def test_both_sides_of_a_product_may_be_activations(zero):
     assert "IntegerMatMul" in graph.optimised(y)
 
 
-@pytest.mark.parametrize("case", ["scales inside the sum", "16 bits", "sums over 32 bits"])
-def test_what_integer_sums_cannot_hold_runs_in_floats(case):
-    depth = 70_000 if case == "sums over 32 bits" else 5
-    graph, zero = Graph(), np.uint16(0) if case == "16 bits" else U8(0)
-    x = graph.dequantise(graph.input(np.full((2, depth), np.iinfo(zero.dtype).max, zero.dtype)), 0.5, zero)
-    parameters = (TWOS, np.zeros(5, S8), 0) if case == "scales inside the sum" else (0.5, S8(0))
-    weights = graph.dequantise(np.full((depth, 5), 127, S8), *parameters)
+@pytest.mark.parametrize(("zero", "axis"), [(ZERO, 0), (np.uint16(7), 1)], ids=["scales inside the sum", "16 bits"])
+def test_what_integer_sums_cannot_hold_runs_in_floats(zero, axis):
+    graph, x = started(zero, shape=(2, 5))
+    weights = graph.dequantise(levels(5, 5, dtype=S8), TWOS, np.zeros(5, S8), axis)
     y = graph.op("MatMul", [x, weights], x.value @ weights.value)
-    assert_close(graph.run(y), y.value, 1e-3)
+    assert_close(graph.run(y), y.value)
     assert graph.optimised(y) == ["DequantizeLinear", "MatMul"]
+
+
+def test_a_sum_that_is_shown_as_a_float_does_not_wrap_around():
+    graph = Graph()
+    x = graph.dequantise(graph.input(np.full((2, 70_000), 255, U8)), 0.5, U8(0))
+    weights = graph.dequantise(np.full((70_000, 5), 127, S8), 0.5, S8(0))
+    y = graph.op("MatMul", [x, weights], x.value @ weights.value)
+    assert_close(graph.run(y), y.value, 1e-6)
 
 
 def test_a_negative_scale_turns_the_maximum_round():

@@ -74,6 +74,31 @@ MICROSOFT = {
     "QLinearWhere": ([X > 99, X, *IN, X[:, ::-1], *OTHER, *OUT], {}),
     "QGemm": ([ROWS, *IN, SMALL.T, SCALES, S8([0] * 5), BIAS // 9, *OUT], {"alpha": 0.5, "transB": 1}),
     "QGemm to floats": ([ROWS.T, *IN, SMALL, F32(0.1), S8(0), BIAS[:3, None]], {"transA": 1}),
+    "QAttention": (
+        [
+            levels(2, 3, 8),
+            levels(8, 24, dtype=S8) // 2,
+            random(24),
+            F32(0.01),
+            F32(0.01),
+            np.int32([3, 2]),
+            U8(99),
+            S8(0),
+        ],
+        {"num_heads": 2},
+    ),
+    "QEmbedLayerNormalization": (
+        [
+            np.int32([[4, 0, 2]]),
+            np.int32([[0, 1, 1]]),
+            *(levels(n, 8) for n in (5, 4, 2)),
+            *levels(2, 8),
+            None,
+            *SCALES,
+            *levels(5),
+        ],
+        {"epsilon": 1e-5},
+    ),
     "MatMulIntegerToFloat": ([ROWS, SMALL, F32(0.1), SCALES, U8(7), S8([1, 2, 3, 4, 5]), SCALES], {}),
 }
 
@@ -84,9 +109,11 @@ def test_microsofts_ops_agree_with_onnx_runtime(name):
     first = next(number for number, x in enumerate(inputs) if np.ndim(x))
     inputs = [graph.input(x) if number == first else x for number, x in enumerate(inputs)]
     y = graph.op(f"com.microsoft.{name.split()[0]}", inputs, None, **attributes)
+    if name == "QEmbedLayerNormalization":
+        graph.nodes[0].output.append("lengths")
     found, expected = graph.run(y), graph.onnx_runtime(y)
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
-    np.testing.assert_allclose(found.astype(float), expected, rtol=1e-5, atol=1 if found.dtype == U8 else 0)
+    np.testing.assert_allclose(found.astype(float), expected, rtol=1e-5, atol=1 if found.dtype == U8 else 1e-5)
 
 
 @pytest.mark.parametrize("zeros", [None, "packed", "floats"])

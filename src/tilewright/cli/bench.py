@@ -61,7 +61,7 @@ def bench(
         _report_gap(comparison, peer)
 
 
-def _report_gap(comparison: Comparison, peer: Result) -> None:
+def _report_gap(comparison: Comparison, peer: Timing) -> None:
     gap = f"the outputs differ from {peer.engine}'s by more than {comparison.tolerance:.0e} of their largest value."
     if comparison.is_quantised and peer.verdict and peer.verdict.ours <= comparison.tolerance:
         warn(f"Note: {gap} On a CPU without VNNI, a peer's 8-bit sums can saturate.")

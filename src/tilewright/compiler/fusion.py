@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tilewright.compiler.program import Node, Program
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.operator import Spec
+from tilewright.ops.quantisation import RoundToLevels
 
 # A formula is repeated for each vector of a register tile, so its length multiplies the time to compile.
 _MOST_NODES = 24
@@ -46,7 +47,7 @@ class Fusion:
         for last in reversed(range(len(nodes))):
             if last not in taken:
                 is_elementwise = isinstance(nodes[last].operator, Elementwise)
-                groups.append(self._grow(last, specs, taken) if is_elementwise else Group(nodes[last], ()))
+                groups.append(self._group_ending(last, specs, taken) if is_elementwise else Group(nodes[last], ()))
         return groups[::-1]
 
     def feeds_only(self, before: Group, after: Group) -> bool:
@@ -54,8 +55,16 @@ class Fusion:
         result = before.outputs[0]
         return after.head is not None and after.head.inputs[0] == result and len(self._readers[result]) == 1
 
-    def _grow(self, last: int, specs: Mapping[int, Spec] | None, taken: set[int]) -> Group:
+    def _group_ending(self, last: int, specs: Mapping[int, Spec] | None, taken: set[int]) -> Group:
         """The group that ends in the elementwise node at `last`. Its nodes are added to `taken`."""
+        head, followers = self._grow(last, specs, taken)
+        if others := self._other_layers_levels(head, followers):
+            head, followers = self._grow(last, specs, taken | others)
+        taken.update(followers if head is None else [head, *followers])
+        return Group(None if head is None else self._nodes[head], tuple(self._nodes[place] for place in followers))
+
+    def _grow(self, last: int, specs: Mapping[int, Spec] | None, taken: set[int]) -> tuple[int | None, list[int]]:
+        """The positions of the head and the followers of the largest group that ends at `last`."""
         result = self._nodes[last].outputs[0]
         head, followers = None, set[int]()
         # Latest first, so that all of a candidate's readers have been decided. Of two heads, the later one wins.
@@ -63,18 +72,36 @@ class Fusion:
         while candidates and len(followers) < _MOST_NODES:
             position = -heapq.heappop(candidates)
             node = self._nodes[position]
-            if position in taken or (position != last and not followers.issuperset(self._readers[node.outputs[0]])):
+            if position in taken or position in followers:
+                continue
+            if position != last and not followers.issuperset(self._readers[node.outputs[0]]):
                 continue
             # A smaller tensor inside a formula would be computed again for each element that it is broadcast to.
             if specs and specs[node.outputs[0]].shape != specs[result].shape:
                 continue
             if isinstance(node.operator, Elementwise):
                 followers.add(position)
-                taken.add(position)
                 for tensor in node.reads:
                     if tensor in self._writers:
                         heapq.heappush(candidates, -self._writers[tensor])
             elif node.operator.takes_tail and head is None and len(node.outputs) == 1:
-                head = node
-                taken.add(position)
-        return Group(head, tuple(self._nodes[position] for position in sorted(followers)))
+                head = position
+        return head, sorted(followers)
+
+    def _other_layers_levels(self, head: int | None, followers: list[int]) -> set[int]:
+        """The followers that requantise the result of another op than the head, such as a ResNet's shortcut.
+
+        That op can run them as its own epilogue, and so store bytes in place of floats.
+        """
+        sources: dict[int, set[int]] = {}
+        for position in followers:
+            writers = [self._writers[x] for x in self._nodes[position].reads if x in self._writers]
+            heads = {writer for writer in writers if self._nodes[writer].operator.takes_tail}
+            sources[position] = heads.union(*(sources.get(writer, ()) for writer in writers))
+        return {
+            position
+            for position in followers[:-1]
+            if isinstance(self._nodes[position].operator, RoundToLevels)
+            and sources[position]
+            and head not in sources[position]
+        }

@@ -42,7 +42,7 @@ class Profile:
     @classmethod
     def of(cls, explanation: Explanation, bandwidth: float) -> "Profile":
         steps, total = explanation.steps, sum(step.seconds for step in explanation.steps)
-        algorithms = [f"{step.algorithm} (host)" if step.is_host else step.algorithm for step in steps]
+        algorithms = [_algorithm(step) for step in steps]
         seconds: dict[str, float] = {}
         for algorithm, step in zip(algorithms, steps):
             seconds[algorithm] = seconds.get(algorithm, 0) + step.seconds
@@ -61,3 +61,9 @@ class Profile:
         for row in self.rows:
             groups.setdefault(row.algorithm, []).append(row)
         return sorted(groups.values(), key=lambda rows: -sum(row.share for row in rows))
+
+
+def _algorithm(step: Step) -> str:
+    if step.is_host:
+        return f"{step.algorithm} (host)"
+    return f"{step.algorithm} ({step.precision})" if "int" in step.precision else step.algorithm

@@ -52,7 +52,7 @@ def _join(editor: Editor, node: Node) -> None:
         return
     if (scale := _filter_scales(editor, node, weights)) is None:
         return
-    if x.operator.output_type == weights.operator.output_type == FLOAT32 and _sums_fit(editor, node, weights):
+    if x.operator.output_type == weights.operator.output_type == FLOAT32:
         sums = _add_product(editor, node, x, weights, FLOAT32)
         _scale_and_add_bias(editor, node, sums, x.node.reads[1], scale)
     elif _is_unscaled(editor, node, x, weights) and (cast := _cast_to(editor, node.outputs[0], INT32)):
@@ -152,18 +152,6 @@ def _along_channels(product: Any, vector: np.ndarray, rank: int | None) -> np.nd
         return vector
     assert rank is not None
     return vector.reshape(-1, *(1,) * (rank - 2))
-
-
-def _sums_fit(editor: Editor, node: Node, weights: Factor) -> bool:
-    """Whether no input can overflow a sum of 32 bits. Sums that a file shows as floats must not wrap around."""
-    levels, zero = editor.constants.get(weights.node.reads[0]), zero_point(editor, weights.node)
-    if levels is None or zero is None or not levels.size:
-        return True
-    axes = _filter_axes(node.operator, levels.ndim)
-    terms = levels.size // levels.shape[axes[0]] if axes else levels.size
-    limits = np.iinfo(levels.dtype)
-    largest_weight = max(limits.max - int(zero.min()), int(zero.max()) - limits.min)
-    return terms * np.iinfo(UINT8).max * largest_weight < 2**31
 
 
 def _add_product(

@@ -6,6 +6,7 @@ from functools import partial
 from tilewright.errors import InvalidArgumentError
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.rules import layers, quantisation, recurrent
+from tilewright.frontends.onnx.rules.microsoft import attention, norms
 from tilewright.frontends.onnx.rules.quantisation import (
     Given,
     dequantised_activation,
@@ -120,11 +121,36 @@ def _lstm_weights(node: OnnxNode, name: str, levels: Given, scale: Given, zero: 
     return node.op("StaticTranspose", node.op("DequantizeLinear", levels, scale, zero), order=(0, 2, 1))
 
 
+def _attention(node: OnnxNode) -> LogicalTensor | list[LogicalTensor]:
+    """Only the product that makes the queries, keys and values is quantised."""
+    x, weights, bias, x_scale, w_scale, mask, x_zero, w_zero, past = map(node.input, range(9))
+    left = dequantised_activation(node, "input", x, x_scale, x_zero)
+    right = dequantised_weights(node, "weight", weights, w_scale, w_zero, axis=-1)
+    results = attention.RULES["Attention"](node.with_inputs(left, right, bias, mask, past))
+    for result in results if isinstance(results, list) else [results]:
+        node.draft.types.state(result, x_scale or 0)
+    return results
+
+
+def _embed_layer_norm(node: OnnxNode) -> LogicalTensor | list[LogicalTensor]:
+    """Three tables, a scale and a shift are quantised. Their scales follow the mask, and then their zero points."""
+    words, segments, *rest = map(node.input, range(18))
+    names = ("word_embedding", "position_embedding", "segment_embedding", "gamma", "beta")
+    levels, mask, scales, zeros = rest[:5], rest[5], rest[6:11], rest[11:]
+    floats = [
+        x and dequantised_weights(node, name, x, scale, zero, axis=0)
+        for name, x, scale, zero in zip(names, levels, scales, zeros)
+    ]
+    return norms.RULES["EmbedLayerNormalization"](node.with_inputs(words, segments, *floats, mask))
+
+
 RULES: dict[str, Rule] = {
     **{name: quantisation.RULES[name] for name in ("DequantizeLinear", "QLinearConv", "QuantizeLinear")},
     "DynamicQuantizeLSTM": _dynamic_quantize_lstm,
     "DynamicQuantizeMatMul": _dynamic_quantize_matmul,
     "MatMulIntegerToFloat": _matmul_integer_to_float,
+    "QAttention": _attention,
+    "QEmbedLayerNormalization": _embed_layer_norm,
     "QGemm": _gemm,
     "QLinearAdd": partial(_binary, "Add"),
     "QLinearAveragePool": partial(_unary, layers.average_pool),

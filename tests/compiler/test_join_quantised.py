@@ -99,7 +99,15 @@ def test_an_activation_between_quantisers_runs_in_the_epilogue():
     model = graph.load(result, exact=True)
     assert_within_a_step(model(*graph.inputs.values()), result.value)
     assert len(steps(model, *graph.inputs.values())) == 1
-    assert "QuantizeLinear" not in graph.optimised(result)
+    assert graph.optimised(result) == [*LAYER, "LookUp"]
+
+
+def test_a_function_of_one_byte_is_looked_up_for_every_level(target):
+    graph = Graph()
+    x = graph.dequantise(graph.input(np.arange(259).astype(U8)), 1 / 32, U8(100))
+    result = graph.quantise(graph.op("Sin", [x], np.sin(x.value)), 1 / 128, U8(128))
+    assert_array_equal(graph.run(result), result.value, strict=True)
+    assert graph.optimised(result) == ["LookUp"]
 
 
 @pytest.mark.parametrize("zero", [U8(9), S8(-9)], ids=repr)

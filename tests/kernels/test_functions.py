@@ -129,6 +129,12 @@ WORKED_EXAMPLES = [
     ("flip_sign", [np.int8([-128, 0, 127])], (np.dtype(np.uint8),), [0, 128, 255]),
     ("flip_sign", [np.uint8([0, 128, 255])], (np.dtype(np.int8),), [-128, 0, 127]),
     ("scale_and_add", [np.uint8([0, 255]), np.float32([2, 2]), np.float32([1, -1])], (), [1.0, 509.0]),
+    (
+        "look_up",
+        [np.uint8([0, 133, 255]), np.tile(np.arange(256, dtype=np.uint8)[::-1], 3).view("V256")],
+        (),
+        [255, 122, 0],
+    ),
     ("zero", [[np.inf, 3.0]], (), [0.0, 0.0]),
     ("dequantise", [np.uint8([0, 255]), [0.5, 0.5], np.uint8([200, 1])], (), [-100.0, 127.0]),
     ("abs", [[-3, 0, 3]], (), [3, 0, 3]),

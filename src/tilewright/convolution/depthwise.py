@@ -52,6 +52,7 @@ class Depthwise(Algorithm):
             dilation=window.dilations[-1],
             group=group if self.groups_in_vector else None,
             ragged=is_ragged,
+            has_zero_point=problem.levels is not None and problem.levels.zero_point != 0,
         )
         lines = problem.batch * math.prod(window.out_size[:-1])
         self.tiles = lines * ceil_div(window.out_size[-1], target.depthwise_pixels)
@@ -88,7 +89,9 @@ class Depthwise(Algorithm):
             "out_channels": problem.out_channels,
             "weights": self._packed(planner, weights),
         }
-        return fields if zero_point is None else {**fields, "zero_point": zero_point.view((1,))}
+        if zero_point is not None and self._options.has_zero_point:
+            fields["zero_point"] = zero_point.view((1,))
+        return fields
 
     def _packed(self, planner: Planner, weights: Array) -> Array:
         """[vector, line of taps, channel, tap, lane]"""

@@ -13,9 +13,6 @@ from tilewright.routines.weight_facts import can_be_scaled, has_small_pairs, is_
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Settings
 
-# Around a zero point from here up, two neighbouring bytes often add up to more than 256.
-_MIDDLE_ZERO_POINT = 80
-
 
 class Quantisation(NamedTuple):
     """What an op on bytes has beyond its float twin."""
@@ -34,7 +31,7 @@ def described(
         levels = Levels(
             has_wide_weights=weights.dtype != INT8,
             has_small_weights=has_small_pairs(weights),
-            has_large_pixels=not zero_point.is_constant or zero_point.numpy().item() >= _MIDDLE_ZERO_POINT,
+            zero_point=zero_point.numpy().item() if zero_point.is_constant else None,
             needs_exact_sums=quantisation.result_type == INT32,
         )
         return replace(problem, levels=levels)

@@ -14,6 +14,9 @@ from tilewright.runtime.array import Shape
 from tilewright.runtime.sizes import typical
 from tilewright.support.forking import cached_property
 
+# Around a zero point from here up, two neighbouring bytes often add up to more than 256.
+_MIDDLE_ZERO_POINT = 80
+
 
 class Pattern(NamedTuple):
     """How many of a layer's weights are not zero."""
@@ -33,8 +36,9 @@ class Levels(NamedTuple):
     has_wide_weights: bool
     """Whether the weights are int16, because they no longer fit int8 once their zero point is subtracted."""
     has_small_weights: bool
-    has_large_pixels: bool
-    """These two are as in `Arithmetic`."""
+    """As in `Arithmetic`."""
+    zero_point: int | None
+    """None if it is computed in the run."""
     needs_exact_sums: bool
 
 
@@ -81,7 +85,8 @@ class Problem:
             return Arithmetic.plain(self.float_type)
         if self.levels is None or self.types.terms == 2:
             return Arithmetic(self.dtype, self.types)
-        return Arithmetic(self.dtype, self.types, self.levels.has_small_weights, self.levels.has_large_pixels)
+        has_large_pixels = self.levels.zero_point is None or self.levels.zero_point >= _MIDDLE_ZERO_POINT
+        return Arithmetic(self.dtype, self.types, self.levels.has_small_weights, has_large_pixels)
 
     @property
     def flops(self) -> int:

@@ -14,6 +14,7 @@ from tilewright.jit.value import INT8 as INT8
 from tilewright.jit.value import INT16 as INT16
 from tilewright.jit.value import INT32 as INT32
 from tilewright.jit.value import INT64 as INT64
+from tilewright.jit.value import TABLE as TABLE
 from tilewright.jit.value import UINT8 as UINT8
 from tilewright.jit.value import Index as Index
 from tilewright.jit.value import Operand as Operand

@@ -42,8 +42,8 @@ class Timings:
 
     tap_cycles: float = 1.5
     """To find where one row of a tile reads one run of taps. It was fitted to layers of one input channel."""
-    gather_pixel_cycles: float = 10
-    gather_run_cycles: float = 4
+    gather_pixel_cycles: float = 4
+    gather_run_cycles: float = 3
     gather_vector_cycles: float = 2
     """For im2col to set up one pixel, to start one run of taps, and to copy one vector."""
 

@@ -13,8 +13,10 @@ if TYPE_CHECKING:
 BOOL, UINT8, INT32, INT64 = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.int32), np.dtype(np.int64)
 INT8, INT16, UINT16 = np.dtype(np.int8), np.dtype(np.int16), np.dtype(np.uint16)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+TABLE = np.dtype("V256")
+"""A table of 256 bytes as one element, so that it is broadcast like any other scalar. Loading one gives its address."""
 
-_SCALAR_TYPES = {BOOL: "i1", FLOAT32: "float", FLOAT64: "double"} | {
+_SCALAR_TYPES = {TABLE: "[256 x i8]", BOOL: "i1", FLOAT32: "float", FLOAT64: "double"} | {
     np.dtype(f"{kind}{size}"): f"i{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)
 }
 
@@ -63,7 +65,7 @@ class Value:
         return other.splat(self.lanes) if other.lanes == 1 else other
 
     def splat(self, lanes: int) -> Value:
-        if lanes == self.lanes:
+        if lanes == self.lanes or self.dtype == TABLE:
             return self
         first = self.k.emit(f"insertelement {llvm_type(self.dtype, lanes)} poison, {self}, i32 0", self.dtype, lanes)
         return first.shuffle([0] * lanes)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tilewright.jit.value import BOOL, INT64, UINT8, Index, Value, llvm_suffix, llvm_type
+from tilewright.jit.value import BOOL, INT64, TABLE, UINT8, Index, Value, llvm_suffix, llvm_type
 
 if TYPE_CHECKING:
     from tilewright.jit.builder import Builder
@@ -76,6 +76,8 @@ class View:
 
     def vector(self, *index: Index, count: Value | None = None, lanes: int | None = None) -> Value:
         k, stored = self.k, self._stored
+        if stored == TABLE:
+            return Value(k, self._place(index), TABLE)
         width = lanes or k.target.lanes(self.dtype)
         place = self._place(index, width, count)
         plain = f"load {llvm_type(stored, width)}, ptr {place}, align {stored.itemsize}"

@@ -20,7 +20,7 @@ class DepthwiseOptions(NamedTuple):
     """`taps`, `stride` and `dilation` are those of the last axis."""
 
     input_type: np.dtype
-    """That of the sums, or bytes with a zero point."""
+    """That of the sums, or uint8."""
     sums_type: np.dtype
     rank: int
     taps: int
@@ -31,6 +31,8 @@ class DepthwiseOptions(NamedTuple):
     ragged: bool
     """Whether some vectors are only partly used."""
     epilogue: Epilogue = Epilogue()
+    has_zero_point: bool = False
+    """Whether bytes have one that is not known to be 0, as it is after a ReLU."""
 
 
 class TileInput(NamedTuple):
@@ -68,7 +70,7 @@ class DepthwiseLayer:
         self._channels = k.size("channels")
         self._out_channels = k.size("out_channels")
         weights = k.tensor("weights", options.sums_type, 5)
-        self._zero_point = k.tensor("zero_point", UINT8, 1).load(0) if options.input_type == UINT8 else None
+        self._zero_point = k.tensor("zero_point", UINT8, 1).load(0) if options.has_zero_point else None
 
         self._k, self._options, self._lanes = k, options, k.target.lanes(options.sums_type)
         self._width = self._lanes // max(options.group) * options.group[1] if options.group else self._lanes
@@ -154,7 +156,7 @@ class DepthwiseLayer:
     def _number(self, stored: Value) -> Value:
         """What a stored value counts for in a sum."""
         if self._zero_point is None:
-            return stored
+            return stored.astype(self._options.sums_type)
         return stored.astype(self._options.sums_type) - self._zero_point.astype(self._options.sums_type)
 
 

@@ -4,7 +4,7 @@ from enum import Enum
 
 import numpy as np
 
-from tilewright.jit import Builder, Value, View
+from tilewright.jit import TABLE, Builder, Value, View
 from tilewright.kernels.formula import Formula, result_type
 from tilewright.kernels.loops import pieces, share, walk, whole_and_ragged
 from tilewright.kernels.vector_math import VectorMath
@@ -25,7 +25,7 @@ def elementwise(k: Builder, formula: Formula, inputs: tuple[tuple[np.dtype, Acce
         for number, (dtype, access) in enumerate(inputs)
     ]
     rows, columns, total_rows = k.size("rows"), k.size("columns"), k.size("total_rows")
-    lanes = k.target.vector_bytes // max(4, *(dtype.itemsize for dtype in (out.dtype, *dtypes)))
+    lanes = k.target.vector_bytes // max(4, *(dtype.itemsize for dtype in (out.dtype, *dtypes) if dtype != TABLE))
 
     def read(line: View, access: Access, column: Value, count: Value | None) -> Value:
         if access is Access.CONSTANT:

@@ -26,6 +26,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda m, x: 1.0 / x,
     "multiply_add": lambda m, x, y, z: m.fma(x, y, z),
     "scale_and_add": lambda m, x, y, z: m.fma(x.astype(FLOAT32), y, z),
+    "look_up": lambda m, levels, table: m.look_up(table, levels),
     "squared_difference": lambda m, x, y: (x - y) * (x - y),
     "divide_or_zero": lambda m, x, y: m.where(m.equal(y, 0), y, x / y),
     "round": lambda m, x: m.rint(x),

@@ -5,7 +5,7 @@ import numpy as np
 from tilewright.jit import INT64, Builder, Target, Value, View
 from tilewright.kernels.epilogue import Output
 from tilewright.kernels.gemm import Block, Conversion, Gemm, TaskShare, from_matrix, multiply_block, panels_argument
-from tilewright.kernels.loops import product, walk
+from tilewright.kernels.loops import product, runs
 from tilewright.kernels.window import RowMap, Windows
 
 
@@ -21,9 +21,11 @@ def im2col(k: Builder, gemm: Gemm, rank: int) -> None:
     row_numbers = k.scratch("row_numbers", INT64, 1)
     task = k.record("task", TaskShare, product(windows.grid), weights)
 
-    with walk(k, task.start, task.stop, windows.grid) as (pixel, number):
-        row_numbers.store(number - task.start, value=out_rows.row(pixel))
-        _gather_patch(k, windows, pixel, task.group, patches[number - task.start])
+    with runs(k, task.start, task.stop, windows.grid) as (first_pixel, number, length):
+        slot = number - task.start
+        with k.loop(length) as step:
+            row_numbers.store(slot + step, value=out_rows.row(first_pixel) + step * out_rows.steps[-1])
+        _gather_line(k, windows, first_pixel, length, task.group, patches.shifted(slot))
 
     block = Block(task.count, row_numbers.load, task.panels, task.group * out_channels, out_channels)
     patches = patches.restrided((task.count, windows.taps * windows.channels), patches.strides)
@@ -31,22 +33,33 @@ def im2col(k: Builder, gemm: Gemm, rank: int) -> None:
     multiply_block(k, gemm, block, conversion, weights[task.group], out, from_matrix(pixels))
 
 
-def _gather_patch(k: Builder, windows: Windows, pixel: list[Value], group: Value, patch: View) -> None:
-    offset, is_interior, corner = windows.locate(pixel, group)
-    channels = windows.channels
-    with k.when(is_interior), k.loop(0, windows.taps, windows.run) as tap:
-        _copy_run(k, windows.under(offset, tap), patch.shifted(tap * channels), windows.run * channels)
-    with k.when(~is_interior), k.loop(windows.taps) as tap:
-        _copy_run(k, windows.under_or_padding(offset, corner, tap), patch.shifted(tap * channels), channels)
+def _gather_line(
+    k: Builder, windows: Windows, first_pixel: list[Value], length: Value, group: Value, out: View
+) -> None:
+    """The patches of neighbouring pixels of a line. Only those that touch the padding test each tap."""
+    channels, (start, stop) = windows.channels, windows.interior(first_pixel, length)
+    first_offset, _, _ = windows.locate(first_pixel, group)
+    with k.when(start < stop), k.loop(0, windows.taps, windows.run) as tap, k.loop(start, stop) as step:
+        source = windows.under(first_offset + step * windows.spacing, tap)
+        _copy_run(k, source, out[step].shifted(tap * channels), windows.run * channels)
+    with k.loop(length - (stop - start)) as number:
+        step = k.select(number < start, number, number + stop - start)
+        offset, _, corner = windows.locate([*first_pixel[:-1], first_pixel[-1] + step], group)
+        with k.loop(windows.taps) as tap:
+            _copy_run(k, windows.under_or_padding(offset, corner, tap), out[step].shifted(tap * channels), channels)
 
 
 def copied_lanes(target: Target, dtype: np.dtype) -> int:
-    """How many elements one step of a copy moves. Without masks for bytes, a run's end goes one byte at a time."""
-    return 4 if dtype.itemsize == 1 and not target.cheap_masks else target.lanes(dtype)
+    """How many elements one step of a copy moves. Without masks for bytes, short steps suit short runs."""
+    return 8 if dtype.itemsize == 1 and not target.cheap_masks else target.lanes(dtype)
 
 
 def _copy_run(k: Builder, source: View, destination: View, length: Value) -> None:
     lanes = copied_lanes(k.target, source.dtype)
-    # The last vector may spill past the run. The next run, or the row's spare end, takes that.
-    with k.loop(0, length, lanes) as c:
-        destination.store(c, value=source.vector(c, count=length - c, lanes=lanes))
+    with k.when(length < lanes):
+        # The vector spills past the run. The next run, or the row's spare end, takes that.
+        destination.store(0, value=source.vector(0, count=length, lanes=lanes))
+    with k.when(length >= lanes), k.loop(0, length, lanes) as c:
+        # The last vector overlaps the one before it, and so needs no mask.
+        start = k.minimum(c, length - lanes)
+        destination.store(start, value=source.vector(start, lanes=lanes))

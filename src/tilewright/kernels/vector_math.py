@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewright.dtypes import named_dtype
 from tilewright.jit import FLOAT32, FLOAT64, INT32, INT64, Builder, Value
+from tilewright.jit.tables import look_up
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # The high part has 9 bits, so n * high is exact.
 _ROUNDER = 1.5 * 2**23  # Adding this leaves a float32 with no fraction, and its integer in the low bits.
@@ -72,6 +73,9 @@ class VectorMath:
     def low_bits(self, x: Value, dtype: np.dtype) -> Value:
         """As many of a float's lowest bits as the integer type `dtype` holds."""
         return x.reinterpret(np.dtype(f"i{x.dtype.itemsize}")).astype(dtype)
+
+    def look_up(self, table: Value, levels: Value) -> Value:
+        return look_up(self.k, table, levels)
 
     def quotient(self, x: Value, y: Value) -> Value:
         """Integer division toward zero. It gives 0 for a divisor of 0, and never traps."""
@@ -260,6 +264,9 @@ class NumpyMath:
 
     def low_bits(self, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return np.asarray(x).view(f"i{x.dtype.itemsize}").astype(dtype)
+
+    def look_up(self, table: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        return np.frombuffer(table.tobytes(), np.uint8, 256)[levels]
 
     def quotient(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return (x - np.fmod(x, y)) // y

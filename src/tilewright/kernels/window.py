@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewright.jit import INT64, Builder, Index, Value, View
-from tilewright.kernels.loops import dot, product
+from tilewright.kernels.loops import dot, pieces, product
 
 
 class Sliding:
@@ -49,6 +49,8 @@ class Windows:
         self.channels = k.size("channels")
 
         self.taps = product(self._sliding.taps)
+        self.spacing = self._sliding.strides[-1] * self._x.strides[-2]
+        """How far apart in memory the windows of neighbouring pixels start."""
         self.grid = (self._x.shape[0], *self._sliding.out_size)
 
     def locate(self, pixel: Sequence[Value], group: Value) -> tuple[Value, Value, list[Value]]:
@@ -58,6 +60,16 @@ class Windows:
         far = sliding.far_corner(pixel[1:])
         offset = group * self.channels + dot([pixel[0], *corner], self._x.strides)
         return offset, inside(corner, size) & inside(far, size), corner
+
+    def interior(self, first_pixel: Sequence[Value], length: Value) -> tuple[Value, Value]:
+        """Of `length` neighbouring pixels of a line, the start and stop of those whose windows miss the padding."""
+        k, sliding, (*size, width) = length.k, self._sliding, self._x.shape[1:-1]
+        (*corner, left), (*far, right) = sliding.corner(first_pixel[1:]), sliding.far_corner(first_pixel[1:])
+        start = k.minimum(pieces(k.maximum(-left, 0), sliding.strides[-1]), length)
+        stop = k.maximum(k.minimum(pieces(k.maximum(width - right, 0), sliding.strides[-1]), length), start)
+        if size:
+            stop = k.select(inside(corner, size) & inside(far, size), stop, start)
+        return start, stop
 
     def last_under(self, pixel: Sequence[Value]) -> View:
         """The input from a window's last tap on, which no earlier window has read."""

@@ -161,6 +161,17 @@ class RoundToLevels(Elementwise, kind="RoundToLevels"):
         return Formula.of("nearest_level" if len(inputs) == 1 else "nearest_level_between", len(inputs), UINT8)
 
 
+class LookUp(Elementwise, kind="LookUp"):
+    """table[levels], for uint8 levels and one `TABLE`."""
+
+    function = "look_up"
+
+    def infer(self, levels: Spec, table: Spec) -> Spec:
+        if levels.dtype != UINT8:
+            raise InvalidArgumentError(f"its zero point is uint8, so its levels must be too, but are {levels.dtype}.")
+        return self.result(levels, table)
+
+
 class FlipSign(Elementwise, kind="FlipSign"):
     """Restates int8 levels as uint8 ones by adding 128, or the other way round."""
 

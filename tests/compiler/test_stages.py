@@ -70,6 +70,13 @@ def test_a_selection_of_constants_or_shapes_is_made_in_advance():
     assert steps(check_each(nodes, [{"x": X}, {"x": X[:1]}], {"one": 1}), X) == []
 
 
+def test_a_selection_from_a_slice_of_open_length_is_left_to_the_run():
+    nodes = [node("Shape", "x", "s", end=1), node("Slice", "table first s", "head"), node("NonZero", "head", "n")]
+    nodes.append(node("Gather", "x n"))
+    model = check_each(nodes, [{"x": X}, {"x": X[:3]}], {"table": [1, 0, 1, 1, 0], "first": [0]})
+    assert "NonZero" in steps(model, X)
+
+
 def test_a_count_that_the_data_gives_sets_the_k_of_a_top_k():
     nodes = [*POSITIVES, node("Shape", "y", "count"), node("Min", "count most", "k"), node("TopK", "y k", "top where")]
     check_each(nodes, [{"x": x} for x in (X, X - 1, X + 1)], {"most": [8]}, "top where")

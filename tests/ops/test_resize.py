@@ -125,3 +125,12 @@ def test_older_opsets(mode):
 def test_errors_name_the_cause(inputs, value, message):
     with pytest.raises(tw.InvalidArgumentError, match=f"Resize 'y'.*{message}"):
         run([node("Resize", inputs)], {"x": np.ones((1, 1, 0), np.float32)}, {"c": value})
+
+
+def test_scales_that_stand_for_simple_fractions_leave_a_length_open(caplog):
+    nodes = [node("Resize", "x _ up", "long", mode="linear"), node("Resize", "long _ down", mode="linear")]
+    scales, x = {"up": floats(1, 1, 300), "down": floats(1, 1, 1 / 300)}, np.ones((1, 2, 31), np.float32)
+    model = check(nodes, {"x": x}, scales, "y long")
+    with caplog.at_level("DEBUG", "tilewright"):
+        assert [y.shape[2] for y in model(x[..., :29].copy())] == [29, 8700]
+    assert "Lowered" not in caplog.text

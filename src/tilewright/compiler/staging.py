@@ -51,9 +51,9 @@ def worth_pinning(program: Program, known: Collection[int]) -> set[int]:
 
 def _sweep_values(program: Program, pinned: set[int]) -> set[int]:
     """The tensors whose values are known while the stage that they fall in is planned."""
-    known = {*program.constants, *pinned}
+    known, deferred = {*program.constants, *pinned}, _deferred_selections(program, pinned)
     for node in program.nodes:
-        if _has_known_value(node, known):
+        if _has_known_value(node, known) and node.outputs[0] not in deferred:
             known.update(node.outputs)
     return known
 
@@ -96,17 +96,36 @@ def cut_into_series(program: Program, staging: Staging) -> list[Program]:
 
 def _sweep(program: Program, pinned: set[int]) -> Staging:
     result = Staging(pinned, {*program.constants, *pinned}, [], set())
-    waiting: set[int] = set()
+    waiting, deferred = set[int](), _deferred_selections(program, pinned)
     for position, node in enumerate(program.nodes):
         is_ready = waiting.isdisjoint(node.reads) and result.known.issuperset(node.value_reads)
         if isinstance(node.operator, If) and result.known.issuperset(node.value_reads):
             result.decidable.append(position)
-        if is_ready and _has_known_value(node, result.known):
+        if is_ready and _has_known_value(node, result.known) and node.outputs[0] not in deferred:
             result.known.update(node.outputs)
         elif not is_ready or node.operator.is_dynamic or isinstance(node.operator, If):
             result.later.add(position)
             waiting.update(node.outputs)
     return result
+
+
+def _deferred_selections(program: Program, pinned: set[int]) -> set[int]:
+    """The results of ops like NonZero on a tensor that is cut or grown to an open size, such as a slice of a constant.
+
+    They could be computed while planning. But that would pin the size, and a lowering costs far more than a cut.
+    """
+    varying = {x for x in program.inputs if x in pinned or not is_fixed(program.stated_shapes.get(x))}
+    resized, deferred = set[int](), set[int]()
+    for node in program.nodes:
+        if varying.isdisjoint(node.reads):
+            continue
+        varying.update(node.outputs)
+        reads_resized = not resized.isdisjoint(node.reads) and not isinstance(node.operator, ShapeOf | SizeOf)
+        if reads_resized or not varying.isdisjoint(node.value_reads):
+            resized.update(node.outputs)
+        if reads_resized and node.operator.is_dynamic:
+            deferred.update(node.outputs)
+    return deferred
 
 
 def _has_known_value(node: Node, known: set[int]) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from functools import partial
 from typing import Any, ClassVar, Literal
 
@@ -298,13 +299,20 @@ def _one_for_each(values: Any, axes: Shape, name: str) -> Sequence[Any]:
 def _scaled(size: int, scale: float) -> int:
     """The product is rounded to float32, as the scale was, so that 0.7 of 10 is 7."""
     if 0 < scale < 2**24 and is_open(size):
-        over, under = float(np.float32(scale)).as_integer_ratio()
-        # Where float32 holds the product exactly, there is no rounding to imitate.
-        if over < 2**8 and size * over < 2**24:
-            return size * over // under
+        ratio = _as_ratio(scale)
+        # Below this bound, no rounding takes a product that is not whole as far as a whole number.
+        if ratio is not None and size * ratio.numerator < 2**22:
+            return size * ratio.numerator // ratio.denominator
     if scale != 1 and not 0 < scale < 2**62 / max(size, 1):
         raise InvalidArgumentError(f"the scale {scale} must be positive, and give a size that a tensor can have.")
     return size if scale == 1 else int(np.float32(size * float(np.float32(scale))))
+
+
+def _as_ratio(scale: float) -> Fraction | None:
+    """The simple fraction that a scale stands for, unless rounding would take a whole product below itself."""
+    rounded = Fraction(float(np.float32(scale)))
+    ratio = rounded.limit_denominator(2**10)
+    return ratio if ratio and -(2**-25) < rounded / ratio - 1 <= 2**-24 else None
 
 
 def _to_size(size: int, out_size: int) -> Stretch:

@@ -12,6 +12,7 @@ from tilewright.graph.sparse_transpose import CompiledSparseTranspose
 from tilewright.graph.support import Entry
 from tilewright.logical_tensor import Encoding, LayoutType, LogicalTensor, Property
 from tilewright.runtime.planner import Settings
+from tilewright.runtime.precision import checked_precision
 from tilewright.runtime.threads import resolve_threads
 
 
@@ -32,6 +33,7 @@ class Partition:
         threads: int | None = None,
         exact: bool = False,
         tune: bool = False,
+        precision: str = "float32",
     ) -> CompiledPartition:
         """Compile for one description of each port, in any order. The keywords are those of `tilewright.load`."""
         if not self.is_supported:
@@ -43,7 +45,9 @@ class Partition:
             check_port((given | wanted)[id], port, as_weights=not is_transpose)
         inputs = [_checked_input(_checked(given[id], port)) for id, port in self._inputs.items()]
         outputs = [_checked(x, self._outputs[id]) for id, x in wanted.items()]
-        settings = Settings(resolve_threads(threads), bool(exact), bool(tune))
+        settings = Settings(
+            resolve_threads(threads), bool(exact), bool(tune), precision=checked_precision(precision, exact)
+        )
         if is_transpose:
             return CompiledSparseTranspose(self._nodes[0], inputs, outputs, settings)
         return CompiledPartition(self._nodes, inputs, outputs, settings)

@@ -12,6 +12,7 @@ from tilewright.layers.stack import Stack, Stage, float_array, shared_stack, spa
 from tilewright.ops.attributes import checked
 from tilewright.ops.checks import DataFormat
 from tilewright.runtime.planner import Settings
+from tilewright.runtime.precision import checked_precision
 from tilewright.runtime.threads import resolve_threads
 
 
@@ -29,6 +30,7 @@ def conv(
     weights_format: str = "OIX",
     algorithm: str = "auto",
     exact: bool = False,
+    precision: str = "float32",
     threads: int | None = None,
 ) -> np.ndarray:
     """activation(x convolved with weight + bias), in 1-D, 2-D or 3-D. `Conv` packs the weights once for many calls."""
@@ -36,7 +38,7 @@ def conv(
     window = window_attributes(spatial_rank("weight", weight), stride, padding, dilation)
     common = common_attributes(groups, data_format, weights_format, algorithm)
     stage = Stage.of("Convolution", "conv", bias, activation, **window, **common)
-    return _run([stage], exact, threads, weight.dtype, x=x, weight=weight, bias=bias)
+    return _run([stage], layer_settings(threads, exact, precision), weight.dtype, x=x, weight=weight, bias=bias)
 
 
 def conv_transpose(
@@ -54,6 +56,7 @@ def conv_transpose(
     weights_format: str = "IOX",
     algorithm: str = "auto",
     exact: bool = False,
+    precision: str = "float32",
     threads: int | None = None,
 ) -> np.ndarray:
     """The transpose of `conv`, as torch defines it. Padding crops the result; `output_padding` lengthens its end."""
@@ -63,7 +66,7 @@ def conv_transpose(
     attributes["output_padding"] = per_axis("output_padding", output_padding, rank, 0)
     attributes |= common_attributes(groups, data_format, weights_format, algorithm)
     stage = Stage.of("ConvTranspose", "conv_transpose", bias, activation, **attributes)
-    return _run([stage], exact, threads, weight.dtype, x=x, weight=weight, bias=bias)
+    return _run([stage], layer_settings(threads, exact, precision), weight.dtype, x=x, weight=weight, bias=bias)
 
 
 def separable_conv(
@@ -81,6 +84,7 @@ def separable_conv(
     data_format: str = "NCX",
     weights_format: str = "OIX",
     exact: bool = False,
+    precision: str = "float32",
     threads: int | None = None,
 ) -> np.ndarray:
     """A depthwise convolution and then a pointwise one, band by band: the tensor between them never exists whole.
@@ -117,7 +121,7 @@ def separable_conv(
         Stage.of("Convolution", "pointwise", bias, activation, **second),
     ]
     arrays = {"depthwise": depthwise, "depthwise_bias": depthwise_bias, "pointwise": pointwise, "bias": bias}
-    return _run(stages, exact, threads, depthwise.dtype, x=x, **arrays)
+    return _run(stages, layer_settings(threads, exact, precision), depthwise.dtype, x=x, **arrays)
 
 
 def common_attributes(groups: int, data_format: str, weights_format: str, algorithm: str) -> dict[str, Any]:
@@ -129,9 +133,12 @@ def common_attributes(groups: int, data_format: str, weights_format: str, algori
     }
 
 
-def _run(stages: list[Stage], exact: bool, threads: int | None, dtype: np.dtype, **arrays: Any) -> np.ndarray:
+def layer_settings(threads: int | None, exact: bool, precision: str, tune: bool = False) -> Settings:
+    return Settings(resolve_threads(threads), bool(exact), bool(tune), precision=checked_precision(precision, exact))
+
+
+def _run(stages: list[Stage], settings: Settings, dtype: np.dtype, **arrays: Any) -> np.ndarray:
     given = [float_array(name, value, dtype) for name, value in arrays.items() if value is not None or name == "x"]
-    settings = Settings(resolve_threads(threads), bool(exact))
     if dict(stages[0].attributes)["algorithm"] == "pruned":
         # Its plan depends on the weights' values, so none can be kept for the next call.
         return Stack(stages, settings, [widened(array) for array in given[1:]])(given[0])

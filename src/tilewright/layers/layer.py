@@ -5,18 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.convolution.describing import described
 from tilewright.convolution.problem import Problem
-from tilewright.convolution.pruned.weights import with_pattern
 from tilewright.dtypes import computed_type, narrowed
 from tilewright.errors import blame
 from tilewright.layers.candidates import LayerExplanation, explain_layer
-from tilewright.layers.functions import common_attributes
+from tilewright.layers.functions import common_attributes, layer_settings
 from tilewright.layers.options import Padding, Sizes, window_attributes
 from tilewright.layers.stack import Stack, Stage, float_array, spatial_rank, weight_array
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.operator import Spec
 from tilewright.runtime.array import Array
-from tilewright.runtime.planner import Settings
 from tilewright.runtime.threads import resolve_threads
 from tilewright.support.pickling import check_version, versioned
 
@@ -38,6 +37,7 @@ class Conv:
         weights_format: str = "OIX",
         algorithm: str = "auto",
         exact: bool = False,
+        precision: str = "float32",
         threads: int | None = None,
         tune: bool = False,
     ) -> None:
@@ -48,9 +48,15 @@ class Conv:
         common = common_attributes(groups, data_format, weights_format, algorithm)
         stage = Stage.of("Convolution", "Conv", bias, activation, **window, **common)
         copies = [np.array(array, computed_type(self._dtype), order="C") for array in parameters]
-        self._stack = Stack([stage], Settings(resolve_threads(threads), bool(exact), bool(tune)), copies)
+        self._settings = layer_settings(threads, exact, precision, tune)
+        self._stack = Stack([stage], self._settings, copies)
         self._options = {"stride": window["strides"], "dilation": window["dilations"], "padding": deepcopy(padding)}
-        self._options |= common | {"activation": activation, "exact": bool(exact), "tune": bool(tune)}
+        self._options |= common | {
+            "activation": activation,
+            "exact": bool(exact),
+            "tune": bool(tune),
+            "precision": precision,
+        }
         self._options["threads"] = None if threads is None else resolve_threads(threads)
         # An empty input of the right rank and channels lets the op check the weights now.
         channels = weight.shape[1 if common["weights_format"].upper() == "OIX" else -2] * common["groups"]
@@ -84,4 +90,4 @@ class Conv:
         with blame(node):
             node.operator.infer(*specs)
             weights, algorithm = node.operator.by_group(Array.of(constants[node.reads[1]])), node.operator.algorithm
-            return with_pattern(node.operator.problem(*specs[:2]), weights, algorithm), algorithm
+            return described(node.operator.problem(*specs[:2]), weights, self._settings, algorithm), algorithm

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from tilewright.runtime.array import (
 )
 from tilewright.runtime.memory import CACHE_LINE, allocate_lasting, ceil_div, round_up
 from tilewright.runtime.plan import Plan, Segment, Step, Workspace
+from tilewright.runtime.precision import Precision
 from tilewright.runtime.report import Report
 from tilewright.runtime.size_program import extract_program
 from tilewright.runtime.sizes import Size, Trace, is_open, maximum, minimum, present, settled, typical
@@ -43,9 +44,6 @@ _MAX_BYTES = 1 << 46
 _MIN_TASK_CYCLES = 10_000
 # Ctrl-C is seen only between tasks.
 _MAX_TASK_CYCLES = 100_000_000
-
-
-Precision = Literal["float32", "fast"]
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,11 @@ from tilewright.errors import InvalidArgumentError
 from tilewright.frontends.torch.formats import keep_formats
 from tilewright.frontends.torch.interpolation import keep_interpolations
 from tilewright.runtime.planner import Settings
+from tilewright.runtime.precision import checked_precision
 from tilewright.torch.recording import pytorch_step, recorded_steps
 from tilewright.torch.stitching import StitchedGraph
 
-_OPTIONS = ("exact", "tune")
+_OPTIONS = ("exact", "tune", "precision")
 # These steer Inductor. Programs pass them to any backend.
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _GRADIENTS = "gradients are needed. For the speed-up, call the model under torch.no_grad() or torch.inference_mode()"
@@ -108,10 +109,12 @@ def _settings(options: Mapping[str, Any], mode: Any) -> Settings:
         raise InvalidArgumentError(f"mode is {mode!r}, but must be one of {', '.join(_MODES)}. None has any effect.")
     for name, value in options.items():
         if name not in _OPTIONS:
-            raise InvalidArgumentError(f"There is no option {name!r}. Tilewright takes exact and tune.")
-        if value not in (True, False):
+            raise InvalidArgumentError(f"There is no option {name!r}. Tilewright takes exact, tune and precision.")
+        if name != "precision" and value not in (True, False):
             raise InvalidArgumentError(f"The option {name!r} is {value!r}, but must be True or False.")
-    return Settings(torch.get_num_threads(), bool(options.get("exact")), bool(options.get("tune")))
+    exact, tune = bool(options.get("exact")), bool(options.get("tune"))
+    precision = checked_precision(options.get("precision", "float32"), exact, "The option 'precision'")
+    return Settings(torch.get_num_threads(), exact, tune, precision=precision)
 
 
 def _why_not(module: fx.GraphModule, inputs: Sequence[Any]) -> str:

@@ -130,6 +130,34 @@ def test_levels_are_pooled_padded_and_resized_as_they_are(zero):
     ]
 
 
+@pytest.mark.parametrize(("zero", "count_padding"), [(ZERO, 0), (U8(0), 1), (ZERO, 1)])
+def test_an_average_pool_reads_levels_unless_its_padding_would_be_wrong(zero, count_padding):
+    graph, x = started(zero)
+    means = reference.average_pool(x.value, (2, 2), padding=1, count_padding=count_padding)
+    y = graph.op("AveragePool", [x], means, kernel_shape=[2, 2], pads=[1] * 4, count_include_pad=count_padding)
+    result = graph.quantise(y, 0.5, zero)
+    model = graph.load(result)
+    assert_array_equal(model(*graph.inputs.values()), result.value)
+    assert (steps(model, *graph.inputs.values()) == ["AvgPool+QuantizeLinear"]) == (not (zero and count_padding))
+
+
+@pytest.mark.parametrize("kind", ["GlobalAveragePool", "ReduceMean"])
+def test_a_global_mean_reads_levels(kind):
+    graph, x = started()
+    axes = (2, 3) if kind == "GlobalAveragePool" else (1,)
+    y = graph.op(kind, [x] if len(axes) == 2 else [x, np.array(axes)], x.value.mean(axes, keepdims=True))
+    assert_close(graph.run(y), y.value)
+    assert "DequantizeLinear" not in graph.optimised(y)
+
+
+def test_a_convolution_does_the_padding_of_a_pad_before_it():
+    graph, x = started()
+    padded = graph.op("Pad", [x, [0, 0, 1, 0, 0, 0, 0, 2]], np.pad(x.value, [(0, 0), (0, 0), (1, 0), (0, 2)]))
+    result = graph.quantise(convolved(graph, graph.round_trip(padded, 0.5, ZERO)), 4.0, U8(128))
+    assert_array_equal(graph.run(result, exact=True), result.value)
+    assert graph.optimised(result) == LAYER
+
+
 def test_each_part_of_a_concat_is_requantised_by_its_own_layer():
     graph, x = started()
     parts = [graph.round_trip(convolved(graph, x, seed=seed), 4.0 * 2**seed, U8(128)) for seed in range(2)]

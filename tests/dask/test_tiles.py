@@ -47,6 +47,19 @@ def check(nodes, x, constants=None, tiles=(1, 12)):
         assert_close(values, expected, 1e-4)
 
 
+def test_quantised_layers_are_tiled():
+    """Scales that are powers of two leave nothing to round."""
+    constants = {"w": (normal(2, 2, 2) * 9).astype(np.int8), "s": np.float32(0.125), "z": np.uint8(100)}
+    nodes = [node("DequantizeLinear", "w s", "weights"), node("QuantizeLinear", "x s z", "q0")]
+    for number, kind in enumerate(["Conv", "ConvTranspose"]):
+        nodes += [
+            node("DequantizeLinear", f"q{number} s z", f"in{number}"),
+            node(kind, f"in{number} weights", f"out{number}", strides=[2]),
+            node("QuantizeLinear", f"out{number} s z", f"q{number + 1}"),
+        ]
+    check([*nodes, node("DequantizeLinear", "q2 s z")], normal(1, 2, 60), constants)
+
+
 def random_layer(random, x, y, constants):
     """One op on a signal of two channels."""
 

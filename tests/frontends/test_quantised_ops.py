@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 
 import tilewright as tw
 from tests import reference
-from tests.models import build, node, onnx_runtime
+from tests.models import build, node, onnx_runtime, run
 from tests.quantised import Graph, assert_within_a_step, dequantise, levels, quantise
 from tests.reference import assert_close, random
 
@@ -57,6 +57,24 @@ def test_dynamic_quantisation_runs_on_kernels():
     assert_close(model(x), expected)
     assert "IntegerMatMul" in graph.optimised(y)
     assert not any(step.is_host for step in model.explain(x).steps)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [random(3, 5001), -np.abs(random(7, 80))[:, :67], np.abs(random(2, 3, 4)).T, F32(3)],
+    ids=lambda x: str(x.shape),
+)
+def test_a_dynamic_range_covers_every_element_and_zero(x):
+    found = run([node("DynamicQuantizeLinear", "x", "y s z")], {"x": np.asarray(x)}, outputs="y s z", threads=2)
+    scale = (x.max(initial=0) - x.min(initial=0)) / F32(255)
+    zero = quantise(-x.min(initial=0), scale, U8(0))
+    assert found[1:] == (scale, zero)
+    assert_within_a_step(found[0], np.asarray(quantise(x, scale, zero)))
+
+
+def test_nan_reaches_a_dynamic_scale():
+    x = np.where(np.arange(99) == 70, np.nan, random(99))
+    assert np.isnan(run([node("DynamicQuantizeLinear", "x", "y s z")], {"x": x}, outputs="s"))
 
 
 X, IN, OTHER, OUT = levels(1, 5, 4, 4), (F32(0.03), U8(120)), (F32(0.05), U8(77)), (F32(0.04), U8(90))

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 from tilewright.convolution.geometry import Window
 from tilewright.dask.reach import AxisMap, ResizeMap, TransposedWindowMap, WindowMap
 from tilewright.errors import UnsupportedError
+from tilewright.jit import FLOAT32
 from tilewright.ops import arrangement, casts, convolution, indexing, normalisation, pooling, reduction, shapes, views
 from tilewright.ops.checks import axis_of, integers, inverse
 from tilewright.ops.elementwise import Elementwise
+from tilewright.ops.integer_products import IntegerProduct
 from tilewright.ops.matmul import MatMul
 from tilewright.ops.operator import Operator, Spec
 from tilewright.ops.resize import Resizing
@@ -190,6 +192,11 @@ def _matmul(operator: MatMul, use: Use) -> Effect:
     return _along([use.x.rank - 1], use)
 
 
+def _integer_product(operator: IntegerProduct, use: Use) -> Effect:
+    floats = [Spec(FLOAT32, spec.shape) for spec in use.inputs[:2]]
+    return effect_of(operator.twin, use._replace(inputs=floats))
+
+
 _RULES: dict[type, Callable[[Any, Use], Effect]] = {
     Elementwise: _elementwise,
     casts.CastLike: lambda operator, use: Effect(),
@@ -212,4 +219,6 @@ _RULES: dict[type, Callable[[Any, Use], Effect]] = {
     reduction.CumSum: lambda operator, use: _along([axis_of(integers(use.inputs[1], "axis")[0], use.x.rank)], use),
     RowWise: lambda operator, use: _along(operator.inner(use.x.rank), use),
     MatMul: _matmul,
+    IntegerProduct: _integer_product,
+    reduction.ValueRange: lambda operator, use: _along(range(use.x.rank), use),
 }

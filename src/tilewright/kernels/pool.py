@@ -1,10 +1,12 @@
 """Pooling over channels-last tensors."""
 
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.jit import Builder, Index, Value
+from tilewright.kernels.epilogue import Epilogue, Output
 from tilewright.kernels.functions import lowest, maximum
 from tilewright.kernels.loops import lanes_left, pieces, product, share, walk
 from tilewright.kernels.vector_math import VectorMath
@@ -14,16 +16,29 @@ from tilewright.kernels.window import Sliding
 _LEAD_BYTES = 2048
 
 
-def pool(k: Builder, dtype: np.dtype, total_type: np.dtype, mode: str, rank: int, vectors: int, ragged: bool) -> None:
+class PoolOptions(NamedTuple):
+    dtype: np.dtype
+    total_type: np.dtype
+    result_type: np.dtype
+    """The type that the epilogue is given."""
+    mode: str
+    rank: int
+    vectors: int
+    ragged: bool
+    epilogue: Epilogue
+
+
+def pool(k: Builder, options: PoolOptions) -> None:
     """The `max`, `sum` or `mean` of each window. A task takes `each` pixels, `vectors` vectors of channels at a time.
 
     Only the taps that meet data are visited. A mean divides by the number of taps that fall between `count_from` and
     `count_to`, and is 0 if there are none.
     """
-    x, out = k.tensor("x", dtype, rank + 2), k.tensor("out", dtype, rank + 2)
+    dtype, total_type, result_type, mode, rank, vectors, ragged, epilogue = options
+    x, out = k.tensor("x", dtype, rank + 2), k.record("out", Output, result_type, epilogue)
     window, each = k.record("window", Sliding, rank), k.size("each")
     count_from, count_to = k.sizes("count_from", rank), k.sizes("count_to", rank)
-    lanes, channels, grid = k.target.lanes(dtype), x.shape[-1], out.shape[:-1]
+    lanes, channels, grid = k.target.lanes(result_type), x.shape[-1], (x.shape[0], *window.out_size)
     lead = pieces(_LEAD_BYTES // dtype.itemsize, k.maximum(channels, 1))
 
     def taps_between(axis: int, corner: Value, low: Index, high: Index) -> tuple[Value, Value]:
@@ -42,7 +57,7 @@ def pool(k: Builder, dtype: np.dtype, total_type: np.dtype, mode: str, rank: int
             divisor = divisor * k.maximum(stop - start, 1).astype(total_type)
         return divisor
 
-    with walk(k, *share(k, k.task, each, product(grid)), grid) as (pixel, _):
+    with walk(k, *share(k, k.task, each, product(grid)), grid) as (pixel, row):
         corner = window.corner(pixel[1:])
         on_data = [taps_between(axis, corner[axis], 0, x.shape[1 + axis]) for axis in range(rank)]
         divisor = divisor_of(corner) if mode == "mean" else None
@@ -56,9 +71,11 @@ def pool(k: Builder, dtype: np.dtype, total_type: np.dtype, mode: str, rank: int
                     line = line[first + loops.enter_context(k.loop(*taps)) * dilation]
                 for j, total in enumerate(totals):
                     line.prefetch(c + j * lanes + lead * x.strides[-2] * window.strides[-1])
-                    value = line.vector(c + j * lanes, count=lanes_left(count, j * lanes)).astype(total_type)
+                    value = line.vector(c + j * lanes, count=lanes_left(count, j * lanes), lanes=lanes).astype(
+                        total_type
+                    )
                     total.value = maximum(VectorMath(k), total.value, value) if mode == "max" else total.value + value
             for j, total in enumerate(totals):
                 value = total.value if divisor is None else total.value / divisor
-                out[tuple(pixel)].prefetch(c + j * lanes + lead * out.strides[-2])
-                out.store(*pixel, c + j * lanes, value=value.astype(dtype), count=lanes_left(count, j * lanes))
+                out.values.prefetch(row + lead, c + j * lanes)
+                out.write(row, c + j * lanes, value.astype(result_type), lanes_left(count, j * lanes))

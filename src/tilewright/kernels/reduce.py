@@ -77,15 +77,17 @@ class Reducer(NamedTuple):
         return result
 
 
-def _finish(total: Value, x: View, mean: bool) -> Value:
+def _finish(total: Value, x: View, out: View, mean: bool) -> Value:
     if mean:
         total = total / total.k.index(x.shape[1]).astype(total.dtype)
-    return total.astype(x.dtype)
+    return total.astype(out.dtype)
 
 
-def reduce_columns(k: Builder, dtype: np.dtype, function: str, term: str, mean: bool, vectors: int) -> None:
+def reduce_columns(
+    k: Builder, input_type: np.dtype, dtype: np.dtype, function: str, term: str, mean: bool, vectors: int
+) -> None:
     """out[a, b] = the total of term(x[a, :, b]). A task takes `each` strips of `vectors` vectors."""
-    x, out, each = k.tensor("x", dtype, 3), k.tensor("out", dtype, 2), k.size("each")
+    x, out, each = k.tensor("x", input_type, 3), k.tensor("out", dtype, 2), k.size("each")
     lanes, reducer = k.target.lanes(dtype), Reducer.exact(k, function, dtype)
     grid = (x.shape[0], pieces(x.shape[2], vectors * lanes))
     with walk(k, *share(k, k.task, each, grid[0] * grid[1]), grid) as ((outer, strip), _):
@@ -93,24 +95,25 @@ def reduce_columns(k: Builder, dtype: np.dtype, function: str, term: str, mean: 
         count = x.shape[2] - first
 
         def read(i: Value, j: int) -> Value:
-            value = x.vector(outer, i, first + j * lanes, count=lanes_left(count, j * lanes))
+            value = x.vector(outer, i, first + j * lanes, count=lanes_left(count, j * lanes), lanes=lanes)
             return FUNCTIONS[term](VectorMath(k), value.astype(reducer.dtype))
 
         for j, total in enumerate(reducer.over(k.index(x.shape[1]), vectors, read)):
-            out.store(outer, first + j * lanes, value=_finish(total, x, mean), count=lanes_left(count, j * lanes))
+            out.store(outer, first + j * lanes, value=_finish(total, x, out, mean), count=lanes_left(count, j * lanes))
 
 
-def reduce_rows(k: Builder, dtype: np.dtype, function: str, term: str, mean: bool) -> None:
+def reduce_rows(k: Builder, input_type: np.dtype, dtype: np.dtype, function: str, term: str, mean: bool) -> None:
     """out[a, 0] = the total of term(x[a, :]). A task takes `each` rows."""
-    x, out, each = k.tensor("x", dtype, 2), k.tensor("out", dtype, 2), k.size("each")
+    x, out, each = k.tensor("x", input_type, 2), k.tensor("out", dtype, 2), k.size("each")
     reducer = Reducer.exact(k, function, dtype)
     with k.loop(*share(k, k.task, each, x.shape[0])) as row:
 
         def read(at: Value, count: Value | None) -> Value:
-            return FUNCTIONS[term](VectorMath(k), x.vector(row, at, count=count).astype(reducer.dtype))
+            value = x.vector(row, at, count=count, lanes=reducer.lanes)
+            return FUNCTIONS[term](VectorMath(k), value.astype(reducer.dtype))
 
         total = reducer.along(k.index(x.shape[1]), read)
-        out.store(row, 0, value=_finish(total.lane(0), x, mean))
+        out.store(row, 0, value=_finish(total.lane(0), x, out, mean))
 
 
 def _locator(values: Reducer, last: bool) -> tuple[Reducer, Callable[[Value, Value, Value], Value]]:

@@ -8,7 +8,8 @@ import numpy as np
 
 from tilewright.convolution.geometry import Rounding, Window, slide, spread
 from tilewright.errors import InvalidArgumentError, UnsupportedError
-from tilewright.kernels.pool import pool
+from tilewright.jit import FLOAT32
+from tilewright.kernels.pool import PoolOptions, pool
 from tilewright.kernels.reduce import FLOAT32_TERMS, sum_type
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import (
@@ -66,7 +67,10 @@ class Windowed(Operator):
     def infer(self, x: Spec) -> Spec:
         order = image_order(self.data_format, x.shape)
         shape = (x.shape[0], *self.window(x.shape).out_size, x.shape[order[-1]])
-        return Spec(common_type(self.kinds, x), permuted(shape, inverse(order)))
+        return Spec(self.result_type(x.dtype), permuted(shape, inverse(order)))
+
+    def result_type(self, dtype: np.dtype) -> np.dtype:
+        return common_type(self.kinds, Spec(dtype, ()))
 
 
 class Pooling(Windowed):
@@ -79,23 +83,28 @@ class Pooling(Windowed):
     def lower(self, site: Site, x: Array) -> Array:
         planner, window, order = site.planner, self.window(x.shape), image_order(self.data_format, x.shape)
         x, out = with_rows(planner, x.transposed(order)), site.output(order, gaps=True)
-        channels, lanes = x.shape[-1], planner.target.lanes(x.dtype)
+        dtype = self.result_type(x.dtype)
+        channels, lanes = x.shape[-1], planner.target.lanes(dtype)
         # Each tap's address is shared by up to four vectors.
         vectors = next(count for count in (4, 3, 2, 1) if ceil_div(channels, lanes) % count == 0)
         pixels, (count_from, count_to) = out.size // channels, self.counted(window)
         taps_on_data = math.prod(map(min, window.taps, typical(window.size)))
         each = planner.share(pixels, taps_on_data * (2 + channels / lanes))
         is_long_sum = self.mode != "max" and math.prod(window.taps) > FLOAT32_TERMS
-        total_type = sum_type(x.dtype) if is_long_sum else x.dtype
+        total_type = sum_type(dtype) if is_long_sum else dtype
+        epilogue, arguments = site.tail.transposed(out.shape, order).bind(planner, out.transposed(order), x)
+        options = PoolOptions(
+            x.dtype, total_type, dtype, self.mode, window.rank, vectors, channels % lanes != 0, epilogue
+        )
         planner.call(
-            planner.kernel(pool, x.dtype, total_type, self.mode, window.rank, vectors, channels % lanes != 0),
+            planner.kernel(pool, options),
             ceil_div(pixels, each),
             x=x,
-            out=out.transposed(order),
             each=each,
             count_from=count_from,
             count_to=count_to,
             window=window.arguments(),
+            **arguments,
         )
         return out
 
@@ -114,8 +123,17 @@ class AvgPool(Pooling, kind="AvgPool", public=True):
     exclude_pad: bool
     counts_overhang: bool = internal(False)
     """Whether taps beyond the padding count too, where the padding does."""
+    reads_levels: bool = internal(False)
+    """Whether the input is 8-bit levels. Their means are float32, and the epilogue requantises them."""
 
     mode = "mean"
+
+    @property
+    def takes_tail(self) -> bool:  # type: ignore[override]
+        return self.reads_levels
+
+    def result_type(self, dtype: np.dtype) -> np.dtype:
+        return FLOAT32 if self.reads_levels else super().result_type(dtype)
 
     def counted(self, window: Window) -> tuple[Shape, Shape]:
         if self.exclude_pad:

@@ -6,14 +6,14 @@ from typing import ClassVar
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.jit import FLOAT64, INT64
+from tilewright.jit import FLOAT32, FLOAT64, INT64
 from tilewright.kernels.formula import Formula
 from tilewright.kernels.functions import highest, lowest
 from tilewright.kernels.reduce import sum_type
 from tilewright.ops.attributes import Ints
-from tilewright.ops.checks import ANY, NUMBERS, DataFormat, axes_of, axis_of, common_type, image_order, integers
+from tilewright.ops.checks import ANY, FLOATS, NUMBERS, DataFormat, axes_of, axis_of, common_type, image_order, integers
 from tilewright.ops.operator import Operator, Site, Spec, internal
-from tilewright.routines.reduce import computed, locate, log_sum_exp, reduce, scan
+from tilewright.routines.reduce import computed, locate, log_sum_exp, reduce, scan, value_range
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 
@@ -31,6 +31,8 @@ class Reduction(Operator):
     keep_dims: bool = False
     all_if_empty: bool = internal(False)
     """Whether an empty list of axes means all of them, and not none."""
+    reads_levels: bool = internal(False)
+    """Whether the input is 8-bit levels, and the result float32."""
 
     term: ClassVar[str] = "identity"
     function: ClassVar[str] = "add"
@@ -46,11 +48,12 @@ class Reduction(Operator):
         return tuple(range(len(shape))) if self.all_if_empty and not chosen else chosen
 
     def infer(self, x: Spec, axes: Spec | None = None) -> Spec:
-        return Spec(common_type(self.kinds, x), _without(x.shape, self.reduced(x.shape, axes), self.keep_dims))
+        dtype = FLOAT32 if self.reads_levels else common_type(self.kinds, x)
+        return Spec(dtype, _without(x.shape, self.reduced(x.shape, axes), self.keep_dims))
 
     def needs_floats(self, dtype: np.dtype) -> bool:
         """Whether integers have to make their way through float64."""
-        return dtype.kind != "f" and (self.mean or self.finish is not None)
+        return dtype.kind != "f" and not self.reads_levels and (self.mean or self.finish is not None)
 
     def lower(self, site: Site, x: Array, axes: Array | None = None) -> Array:
         planner, reduced = site.planner, self.reduced(x.shape, None if axes is None else Spec.of(axes.numpy()))
@@ -60,11 +63,13 @@ class Reduction(Operator):
         return self.lower_total(planner, x, reduced).view(site.specs[0].shape)
 
     def lower_total(self, planner: Planner, x: Array, axes: Shape) -> Array:
-        total = reduce(planner, x, axes, self.function, term=self.term, mean=self.mean)
+        dtype = FLOAT32 if self.reads_levels else x.dtype
+        total = reduce(planner, x, axes, self.function, term=self.term, mean=self.mean, dtype=dtype)
         return computed(planner, Formula.of(self.finish), total) if self.finish else total
 
     def evaluate(self, x: np.ndarray, axes: np.ndarray | None = None) -> np.ndarray:
         reduced = self.reduced(x.shape, None if axes is None else Spec.of(axes))
+        x = x.astype(FLOAT32) if self.reads_levels else x
         # NumPy sums all but the last axis one term at a time, which float32 would not bear.
         wide = x.astype(FLOAT64) if x.dtype.kind == "f" or self.needs_floats(x.dtype) else x
         return self.total(wide, reduced).astype(x.dtype).reshape(_without(x.shape, reduced, self.keep_dims))
@@ -140,6 +145,23 @@ class GlobalMaxPool(GlobalPool, kind="GlobalMaxPool"):
 
 class GlobalSumPool(GlobalPool, kind="GlobalSumPool"):
     pass
+
+
+class ValueRange(Operator, kind="ValueRange"):
+    """Two numbers: how far below 0 a tensor reaches, and how far above. Dynamic quantisation starts from them."""
+
+    def output_count(self) -> int:
+        return 2
+
+    def infer(self, x: Spec) -> list[Spec]:
+        return [Spec(common_type(FLOATS, x), ())] * 2
+
+    def lower(self, site: Site, x: Array) -> list[Array]:
+        both = value_range(site.planner, x) if x.size else Array.of(np.zeros(2, x.dtype))
+        return [both.sliced(0, side, side + 1).view(()) for side in range(2)]
+
+    def evaluate(self, x: np.ndarray) -> list[np.ndarray]:
+        return [np.abs(x.min(initial=0)), x.max(initial=0)]
 
 
 class ArgMax(Operator, kind="ArgMax"):

@@ -8,8 +8,9 @@ import numpy as np
 
 from tilewright.jit import INT64
 from tilewright.kernels import reduce as kernels
+from tilewright.kernels import value_range as range_kernel
 from tilewright.kernels.formula import Formula, result_type
-from tilewright.routines.elementwise import apply, as_rows
+from tilewright.routines.elementwise import apply, as_rows, with_rows
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
@@ -64,20 +65,40 @@ def converted(planner: Planner, x: Array, dtype: np.dtype) -> Array:
 
 
 def reduce(
-    planner: Planner, x: Array, axes: Collection[int], function: str, *, term: str = "identity", mean: bool = False
+    planner: Planner,
+    x: Array,
+    axes: Collection[int],
+    function: str,
+    *,
+    term: str = "identity",
+    mean: bool = False,
+    dtype: np.dtype | None = None,
 ) -> Array:
-    """Fold term(x) over `axes` with add, multiply, maximum or minimum. They stay, with size 1."""
-    fold, lanes = Fold.of(x, axes), planner.target.lanes(x.dtype)
-    out, totals = fold.result(planner, x.dtype)
+    """Fold term(x) over `axes` with add, multiply, maximum or minimum, in `dtype` if given. They stay, with size 1."""
+    dtype = x.dtype if dtype is None else dtype
+    fold, lanes = Fold.of(x, axes), planner.target.lanes(dtype)
+    out, totals = fold.result(planner, dtype)
     if fold.columns == 1:
-        kernel = planner.kernel(kernels.reduce_rows, x.dtype, function, term, mean)
+        kernel = planner.kernel(kernels.reduce_rows, x.dtype, dtype, function, term, mean)
         units, cycles = fold.outer, 4 * typical(fold.length) / lanes + 20
     else:
-        kernel = planner.kernel(kernels.reduce_columns, x.dtype, function, term, mean, _VECTORS)
+        kernel = planner.kernel(kernels.reduce_columns, x.dtype, dtype, function, term, mean, _VECTORS)
         units, cycles = fold.outer * ceil_div(fold.columns, _VECTORS * lanes), _VECTORS * typical(fold.length)
     each = planner.share(units, cycles)
     planner.call(kernel, ceil_div(units, each), x=fold.source(planner, x), out=totals, each=each)
     return out
+
+
+def value_range(planner: Planner, x: Array) -> Array:
+    """Two numbers: how far below 0 the elements reach, and how far above. Both are NaN unless all are finite."""
+    x = x.transposed(x.order)
+    rows = x.reshaped((1, x.size)) or as_rows(planner, x, (math.prod(x.shape[:-1]), x.shape[-1]))
+    rows, lanes = with_rows(planner, rows), planner.target.lanes(x.dtype)
+    strips = rows.shape[0] * ceil_div(rows.shape[1], range_kernel.STRIP)
+    each = planner.share(strips, 2 * min(typical(rows.shape[1]), range_kernel.STRIP) / lanes + 10)
+    by_lane = planner.empty((2, ceil_div(strips, each), range_kernel.VECTORS * lanes), x.dtype)
+    planner.call(planner.kernel(range_kernel.value_range, x.dtype), by_lane.shape[1], x=rows, out=by_lane, each=each)
+    return reduce(planner, by_lane, (1, 2), "maximum").view((2,))
 
 
 def log_sum_exp(planner: Planner, x: Array, axes: Collection[int]) -> Array:

@@ -9,7 +9,8 @@ from tilewright.compiler.program import Node, Program
 from tilewright.errors import Error
 from tilewright.ops.arrangement import Pad, pad_widths
 from tilewright.ops.checks import image_order
-from tilewright.ops.convolution import Convolution
+from tilewright.ops.convolution import Convolution, Convolving
+from tilewright.ops.integer_products import IntegerConvolution
 from tilewright.ops.operator import Spec
 
 
@@ -18,23 +19,29 @@ def fold_pads(program: Program) -> Program:
     pads = {node.outputs[0]: node for node in program.nodes if isinstance(node.operator, Pad)}
     nodes = list(program.nodes)
     for position, node in enumerate(nodes):
-        if type(node.operator) is Convolution and node.reads[0] in pads and node.reads[1] in program.constants:
+        if not isinstance(node.operator, Convolution | IntegerConvolution) or node.reads[0] not in pads:
+            continue
+        is_integer = isinstance(node.operator, IntegerConvolution)
+        zero = program.constants.get(node.reads[2]) if is_integer else np.zeros(())
+        if node.reads[1] in program.constants and zero is not None and zero.size == 1:
             pad, rank = pads[node.reads[0]], program.constants[node.reads[1]].ndim
-            widths = _zeros_added(pad, program.constants, rank)
+            widths = _zeros_added(pad, program.constants, rank, zero.item())
             if widths and (padding := _with_padding(node.operator, widths)):
                 nodes[position] = node._replace(operator=padding, inputs=(pad.inputs[0], *node.inputs[1:]))
     return replace(program, nodes=tuple(nodes))
 
 
-def _zeros_added(node: Node, constants: Mapping[int, np.ndarray], rank: int) -> list[tuple[int, int]] | None:
-    """How many zeros a Pad puts before and after each axis, if it does nothing else."""
+def _zeros_added(
+    node: Node, constants: Mapping[int, np.ndarray], rank: int, zero: float
+) -> list[tuple[int, int]] | None:
+    """How many zeros a Pad puts before and after each axis, if it does nothing else. `zero` is what stands for 0."""
     pad = node.operator
     assert isinstance(pad, Pad)
     if pad.mode != "constant" or rank < 3 or not all(tensor in constants for tensor in node.reads[1:]):
         return None
     given = {number: constants[x] for number, x in enumerate(node.inputs) if number and x is not None}
     value, axes = given.get(2, np.array(pad.value)), given.get(3)
-    if value.size != 1 or value.any():
+    if value.size != 1 or value.item() != zero:
         return None
     try:
         widths = pad_widths(rank, Spec.of(constants[node.reads[1]]), None if axes is None else Spec.of(axes))
@@ -43,7 +50,7 @@ def _zeros_added(node: Node, constants: Mapping[int, np.ndarray], rank: int) -> 
     return widths if min(map(min, widths)) >= 0 else None
 
 
-def _with_padding(convolution: Convolution, widths: list[tuple[int, int]]) -> Convolution | None:
+def _with_padding(convolution: Convolving, widths: list[tuple[int, int]]) -> Convolving | None:
     batch, *space, channels = (widths[axis] for axis in image_order(convolution.data_format, (1,) * len(widths)))
     if any((*batch, *channels)) or convolution.auto_pad not in ("none", "valid"):
         return None

@@ -1,4 +1,4 @@
-"""Lets the ops that only move or pick elements work on the levels, and not on their floats. No result changes."""
+"""Lets the ops that only move, pick or average elements work on the levels, and not on their floats."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,8 +11,10 @@ from tilewright.compiler.program import Node, Program
 from tilewright.jit import FLOAT32
 from tilewright.ops.arrangement import Blocks, Pad, Tile
 from tilewright.ops.indexing import Concat, Gather, GatherElements
-from tilewright.ops.pooling import MaxPool
-from tilewright.ops.quantisation import DequantizeLinear, QuantizeLinear
+from tilewright.ops.operator import KINDS
+from tilewright.ops.pooling import AvgPool, MaxPool
+from tilewright.ops.quantisation import DequantizeLinear, MultiplyAdd, QuantizeLinear
+from tilewright.ops.reduction import GlobalAvgPool, ReduceMean
 from tilewright.ops.resize import Resizing
 from tilewright.ops.shapes import Reshaping, ShapeOf, SizeOf
 from tilewright.ops.views import Expand, Slice, Split, StaticTranspose
@@ -62,6 +64,8 @@ def _move(editor: Editor, node: Node) -> None:
     elif isinstance(node.operator, ShapeOf | SizeOf):
         if dequantiser := editor.writer(node.reads[0], DequantizeLinear):
             editor.append(node._replace(inputs=dequantiser.inputs[:1]))
+    elif isinstance(node.operator, AvgPool | GlobalAvgPool | ReduceMean):
+        _average_levels(editor, node, node.operator)
     elif isinstance(node.operator, StaticTranspose) and _transposes_weights(editor, node):
         _transpose_channels(editor, node, node.operator)
     else:
@@ -79,6 +83,26 @@ def _dequantise_after(editor: Editor, node: Node) -> None:
     results = add_moving(editor, node, levels, quantisation.dtype.type(quantisation.zero))
     for result, output in zip(results, node.outputs):
         editor.add(dequantisers[0].operator, [result, *quantisation.inputs()], dequantisers[0].ops, output)
+
+
+def _average_levels(editor: Editor, node: Node, mean: AvgPool | GlobalAvgPool | ReduceMean) -> None:
+    dequantiser = editor.writer(node.reads[0], DequantizeLinear)
+    given = quantisation_of(editor, dequantiser)
+    if dequantiser is None or given is None:
+        return
+    # Among levels, padding would count as level 0 and not as the zero point.
+    if isinstance(mean, AvgPool) and given.zero and _counts_padding(mean):
+        return
+    levels = editor.add(replace(mean, reads_levels=True), [dequantiser.reads[0], *node.inputs[1:]], node.ops)
+    centred = editor.add(KINDS["Subtract"](), [levels, np.array(given.zero, FLOAT32)], node.ops)
+    editor.add(
+        MultiplyAdd(), [centred, np.array(given.scale, FLOAT32), np.zeros((), FLOAT32)], node.ops, node.outputs[0]
+    )
+
+
+def _counts_padding(pool: AvgPool) -> bool:
+    is_padded = pool.auto_pad.startswith("same") or any(pool.pads_begin or ()) or any(pool.pads_end or ())
+    return not pool.exclude_pad and (is_padded or pool.counts_overhang)
 
 
 def _quantise_before_concat(editor: Editor, quantiser: Node) -> None:

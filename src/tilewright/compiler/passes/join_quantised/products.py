@@ -24,11 +24,11 @@ from tilewright.ops.integer_products import IntegerConvolution, IntegerConvTrans
 from tilewright.ops.matmul import MatMul
 from tilewright.ops.operator import KINDS
 from tilewright.ops.quantisation import INT8, DequantizeLinear, MultiplyAdd
-from tilewright.ops.reduction import Reduction
+from tilewright.ops.reduction import Reduction, ValueRange
 
 _INTEGER_TWINS = {Convolution: IntegerConvolution, ConvTranspose: IntegerConvTranspose, MatMul: IntegerMatMul}
 _INT16 = np.dtype(np.int16)
-# DynamicQuantizeLinear's zero point is 8 nodes away from its reductions.
+# Where an exporter spells out DynamicQuantizeLinear, the zero point is 8 nodes away from the reductions.
 _SCALAR_DEPTH = 10
 
 
@@ -103,6 +103,8 @@ def _is_one_number(editor: Editor, tensor: int, depth: int) -> bool:
         return False
     if isinstance(node.operator, Reduction):
         return node.operator.all_if_empty and not node.operator.axes and len(node.reads) == 1
+    if isinstance(node.operator, ValueRange):
+        return True
     return isinstance(node.operator, Elementwise) and all(_is_one_number(editor, x, depth - 1) for x in node.reads)
 
 

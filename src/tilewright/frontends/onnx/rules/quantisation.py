@@ -62,8 +62,7 @@ def dequantised_bias(node: OnnxNode, bias: Given, x_scale: Given, weights_scale:
 def quantise_dynamically(node: OnnxNode, x: Given) -> list[LogicalTensor]:
     """The uint8 levels, the scale and the zero point that cover the range of `x`, and 0."""
     zero, one, levels = (node.constant(number, FLOAT32) for number in (0, 1, 255))
-    above = node.op("ReLU", node.op("ReduceMax", x, all_if_empty=True))
-    below = node.op("ReLU", node.op("Negate", node.op("ReduceMin", x, all_if_empty=True)))
+    below, above = node.op_with_outputs("ValueRange", [x], 2)
     span = node.op("Add", above, below)
     scale = node.op("Select", node.op("Equal", span, zero), one, node.op("Divide", span, levels))
     zero_point = node.op("QuantizeLinear", below, scale)

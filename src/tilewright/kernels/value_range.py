@@ -1,0 +1,34 @@
+"""The least and the greatest element of a tensor, in one pass over it."""
+
+import numpy as np
+
+from tilewright.jit import Builder
+from tilewright.kernels.loops import pieces, share, walk, whole_and_ragged
+
+STRIP = 4096
+"""The elements of a row that make one unit of work."""
+VECTORS = 4
+"""A maximum takes four cycles, so that many run side by side."""
+
+
+def value_range(k: Builder, dtype: np.dtype) -> None:
+    """out[0, task] and out[1, task] = how far below 0 and above 0 each lane reaches. A task takes `each` strips.
+
+    A NaN or an infinity in a lane makes both of its results NaN.
+    """
+    x = k.tensor("x", dtype, 2)
+    out = k.tensor("out", dtype, 3)
+    each = k.size("each")
+
+    lanes, grid = VECTORS * k.target.lanes(dtype), (x.shape[0], pieces(x.shape[1], STRIP))
+    least, greatest, check = (k.variable(k.constant(0, dtype, lanes)) for _ in range(3))
+    with walk(k, *share(k, k.task, each, grid[0] * grid[1]), grid) as ((row, strip), _):
+        first = strip * STRIP
+        for strip_loop in whole_and_ragged(k, k.minimum(x.shape[1] - first, STRIP), lanes):
+            with strip_loop as (column, count):
+                # The lanes past `count` read as 0, which the range holds in any case.
+                values = x.vector(row, first + column, count=count, lanes=lanes)
+                least.value, greatest.value = k.minimum(least.value, values), k.maximum(greatest.value, values)
+                check.value = k.fma(values, 0.0, check.value)
+    out.store(0, k.task, 0, value=check.value - least.value)
+    out.store(1, k.task, 0, value=check.value + greatest.value)

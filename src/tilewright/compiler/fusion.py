@@ -1,9 +1,10 @@
-"""Finds the nodes that run as one kernel: elementwise ops of one shape, with the op that feeds them."""
+"""Finds the nodes that run as one kernel: elementwise ops of one shape with the op that feeds them, or attention."""
 
 import heapq
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from tilewright.compiler.attention import Attention, find_attentions
 from tilewright.compiler.program import Node, Program
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.operator import Spec
@@ -20,6 +21,8 @@ class Group(NamedTuple):
     """The one node that is not elementwise, if there is one."""
     followers: tuple[Node, ...]
     """Elementwise nodes in running order. They become one formula, which is the head's epilogue."""
+    attention: Attention | None = None
+    """If the head is the last product of an attention, all of that runs in its place."""
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -35,17 +38,24 @@ class Fusion:
 
     def __init__(self, program: Program) -> None:
         self._nodes, self._readers, self._writers = program.nodes, program.readers(), program.writers()
+        self._outputs = program.outputs
 
     def groups(self, specs: Mapping[int, Spec] | None = None) -> list[Group]:
         """In running order. A node whose value is known in advance is in none.
 
-        Without `specs`, these are the largest groups that any shapes could give.
+        Without `specs`, these are the largest groups that any shapes could give, with no attention.
         """
         nodes = self._nodes
         taken = {place for place, node in enumerate(nodes) if specs and specs[node.outputs[0]].value is not None}
+        attentions = find_attentions(nodes, self._outputs, specs) if specs else []
+        members = {id(node) for attention in attentions for node in attention.nodes}
+        taken.update(place for place, node in enumerate(nodes) if id(node) in members)
+        by_last_node = {id(attention.mixing): attention for attention in attentions}
         groups = []
         for last in reversed(range(len(nodes))):
-            if last not in taken:
+            if id(nodes[last]) in by_last_node:
+                groups.append(Group(nodes[last], (), by_last_node[id(nodes[last])]))
+            elif last not in taken:
                 is_elementwise = isinstance(nodes[last].operator, Elementwise)
                 groups.append(self._group_ending(last, specs, taken) if is_elementwise else Group(nodes[last], ()))
         return groups[::-1]

@@ -8,10 +8,12 @@ from functools import partial
 
 import numpy as np
 
+from tilewright.compiler.attention import Attention
+from tilewright.compiler.attention_lowering import AttentionLowering
 from tilewright.compiler.fusion import Fusion, Group
 from tilewright.compiler.placement import Placement
 from tilewright.compiler.program import Node
-from tilewright.compiler.shape_arithmetic import holds_sizes, unless_settled, with_whole_numbers
+from tilewright.compiler.shape_arithmetic import holds_sizes, unless_settled, with_whole_numbers, without_sizes
 from tilewright.errors import Error, blame, out_of_memory
 from tilewright.kernels.formula import Formula, FormulaBuilder
 from tilewright.ops.elementwise import Elementwise
@@ -76,6 +78,8 @@ class Lowering:
             chain = self._chain(fusion, groups, position)
             if len(chain) > 1:
                 self._lower_chain(chain)
+            elif (attention := groups[position].attention) is not None:
+                self._lower_attention(attention)
             else:
                 self._lower_group(groups[position])
             position += max(len(chain), 1)
@@ -147,6 +151,13 @@ class Lowering:
         with _blaming(nodes[0]):
             self._arrays[results[0]] = nodes[0].operator.lower_chain(self._site(results, Tail()), self._links(chain))
 
+    def _lower_attention(self, attention: Attention) -> None:
+        results = attention.mixing.outputs
+        self._begin(attention.nodes)
+        with _blaming(attention.scoring):
+            lowering = AttentionLowering(self._site(results, Tail()), self._specs, self.array)
+            self._arrays[results[0]] = lowering.lower(attention)
+
     def _lower_group(self, group: Group) -> None:
         specs = [self._specs[tensor] for tensor in group.outputs]
         if all(0 in spec.shape for spec in specs):
@@ -185,8 +196,7 @@ class Lowering:
         return NodeSite(self._planner, self._placement, tensors, [self._specs[tensor] for tensor in tensors], tail)
 
     def _input_specs(self, node: Node) -> list[Spec]:
-        specs = [self._specs[tensor] for tensor in node.reads]
-        return [spec._replace(value=None) if holds_sizes(spec) else spec for spec in specs]
+        return [without_sizes(self._specs[tensor]) for tensor in node.reads]
 
     def _seen_as(self, tensor: int, shape: Shape) -> Array:
         array = self.array(tensor)

@@ -67,6 +67,11 @@ def holds_sizes(x: Spec | None) -> bool:
     return x is not None and x.value is not None and x.value.dtype.hasobject
 
 
+def without_sizes(x: Spec) -> Spec:
+    """`x`, with no value if that holds open sizes. A formula may be specialised only to plain numbers."""
+    return x._replace(value=None) if holds_sizes(x) else x
+
+
 def pinned(x: Spec) -> Spec:
     """`x` with plain numbers in place of any open sizes, which this pins."""
     if x.value is None or not holds_sizes(x):

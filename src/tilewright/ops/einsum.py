@@ -35,7 +35,7 @@ class Einsum(Operator, kind="Einsum"):
     equation: str
 
     def __post_init__(self) -> None:
-        terms, _ = _parse(self.equation)
+        terms, _ = parse_equation(self.equation)
         if len(terms) > _MOST_OPERANDS:
             raise UnsupportedError(f"it has {len(terms)} operands, but the most is {_MOST_OPERANDS}.")
 
@@ -82,14 +82,14 @@ class Einsum(Operator, kind="Einsum"):
 
     def _labels(self, ranks: Sequence[int]) -> tuple[list[Labels], Labels]:
         """The labels of each input, and of the result."""
-        terms, result = _parse(self.equation)
+        terms, result = parse_equation(self.equation)
         hidden = [rank - len(term.replace(".", "")) for rank, term in zip(ranks, terms)]
         if len(terms) != len(ranks) or any(n < 0 or n and "." not in term for n, term in zip(hidden, terms)):
             raise InvalidArgumentError(f"{self.equation!r} does not fit inputs of the ranks {list(ranks)}.")
         return [_expanded(term, n) for term, n in zip(terms, hidden)], _expanded(result, max(hidden))
 
 
-def _parse(equation: str) -> tuple[list[str], str]:
+def parse_equation(equation: str) -> tuple[list[str], str]:
     """The terms of the inputs and of the result."""
     match = _EQUATION.fullmatch(equation.replace(" ", ""))
     if match is None:

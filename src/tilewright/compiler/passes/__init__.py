@@ -14,6 +14,7 @@ from tilewright.compiler.passes.remove_unused import remove_unused
 from tilewright.compiler.passes.remove_zero_channels import remove_zero_channels
 from tilewright.compiler.passes.resolve_sequences import resolve_sequences
 from tilewright.compiler.passes.skip_splits import skip_splits
+from tilewright.compiler.passes.split_einsums import split_einsums
 from tilewright.compiler.program import Program
 from tilewright.support import dump
 
@@ -29,6 +30,7 @@ PASSES = (
     join_activations,
     join_layer_norm,
     join_softmax,
+    split_einsums,
     keep_phases_defined,
     skip_splits,
     remove_zero_channels,

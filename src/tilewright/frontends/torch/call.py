@@ -34,12 +34,13 @@ def symbols_in(sizes: Sequence[Size]) -> set[sympy.Symbol]:
 
 
 class Operand(NamedTuple):
-    """A float32 tensor among a call's arguments."""
+    """A tensor among a call's arguments. It holds float32, unless it is a mask."""
 
     tensor: LogicalTensor
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
     """Those that it has in eager mode."""
+    dtype: np.dtype = np.dtype(np.float32)
 
     @property
     def rank(self) -> int:

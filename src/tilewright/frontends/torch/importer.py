@@ -16,6 +16,7 @@ from tilewright.compiler.program import Node
 from tilewright.errors import Error
 from tilewright.frontends.torch.call import Call, Operand, Size, evaluated, require, size_of, symbols_in
 from tilewright.frontends.torch.rules import RULES
+from tilewright.frontends.torch.rules.attention import TAKE_A_MASK
 from tilewright.graph.support import END, WILDCARD, Entry
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
@@ -88,7 +89,8 @@ class _Importer:
         results = _results(node)
         # What a partition hands over is fresh memory, but PyTorch must see a view share that of its base.
         require(not target.is_view or all(map(self._has_only_our_readers, results)), "a view that PyTorch reads")
-        operands = {x: self._argument(x) for x in node.all_input_nodes}
+        mask = node.args[TAKE_A_MASK[str(target)]] if str(target) in TAKE_A_MASK else None
+        operands = {x: self._mask(x) if x is mask else self._argument(x) for x in node.all_input_nodes}
         given = dict(zip([parameter.name for parameter in target._schema.arguments], node.args)) | dict(node.kwargs)
         arguments = [given.get(parameter.name, parameter.default_value) for parameter in target._schema.arguments]
         value = (_unflattening(node) or node).meta["val"]
@@ -107,9 +109,13 @@ class _Importer:
         require(isinstance(value, torch.Tensor), "a number in it changes from call to call")
         return Operand(self._tensors[node], self._shape(value), self._sizes(value.stride()))
 
-    def _shape(self, value: Any) -> tuple[Size, ...]:
+    def _mask(self, node: fx.Node) -> Operand:
+        value = node.meta["val"]
+        return Operand(self._tensors[node], self._shape(value, torch.bool), self._sizes(value.stride()), np.dtype(bool))
+
+    def _shape(self, value: Any, dtype: torch.dtype = torch.float32) -> tuple[Size, ...]:
         """The shape of a tensor that the kernels can take."""
-        require(value.dtype == torch.float32, f"it has a tensor of {value.dtype}")
+        require(value.dtype == dtype, f"it has a tensor of {value.dtype}")
         require(value.device.type == "cpu" and value.layout == torch.strided, "a tensor is not dense on the CPU")
         shape = self._sizes(value.shape)
         self._sizes(value.stride())
@@ -124,7 +130,7 @@ class _Importer:
     def _check_shapes(self, call: Call, operands: list[Operand], results: Collection[fx.Node]) -> None:
         """Put the example's shapes through the ops, so that whatever they refuse stays in PyTorch."""
         examples = self._examples
-        specs = {x.tensor.id: Spec(np.dtype(np.float32), evaluated(x.shape, examples)) for x in operands}
+        specs = {x.tensor.id: Spec(x.dtype, evaluated(x.shape, examples)) for x in operands}
         lists = {id: np.array(evaluated(sizes, examples), np.int64) for id, sizes in call.size_lists.items()}
         specs |= {id: Spec.of(value) for id, value in (call.constants | lists).items()}
         for node in map(Node.of, call.ops):

@@ -1,0 +1,306 @@
+"""Finds attention in a program, however it was spelled, once the shapes are known.
+
+Attention is a product, a softmax over one of its last two axes, and a second product that sums over that axis. Between
+the first two may stand any elementwise ops, such as a scale and a mask. Between the last two may stand those that
+only scale weights or set them to 0. Views that together keep each matrix whole may stand anywhere.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from tilewright.compiler.program import Node
+from tilewright.jit import FLOAT32
+from tilewright.ops.casts import CastLike, TypeCast
+from tilewright.ops.elementwise import Elementwise
+from tilewright.ops.matmul import MatMul
+from tilewright.ops.operator import KINDS, Spec
+from tilewright.ops.shapes import Reshaping
+from tilewright.ops.softmax import SoftMax
+from tilewright.ops.views import Expand, StaticTranspose
+from tilewright.routines.attention import MOST_CHANNELS
+from tilewright.runtime.array import Array, Buffer, Shape, dense_strides
+
+# A formula is repeated for each vector of a register tile, so its length multiplies the time to compile.
+_MOST_LINKS, _MOST_INLINED = 10, 4
+
+
+class Link(NamedTuple):
+    """A node on the way from the first product to the second. A view only hands its input on."""
+
+    node: Node
+    source: int
+    """The input that comes from the link before."""
+    keys_last: bool
+    """Whether the node's result is [..., query, key], and not [..., key, query]."""
+    inlined: tuple[Node, ...] = ()
+    """The elementwise nodes that make its other inputs, in running order. Their results would be as large as scores."""
+
+
+class Factor(NamedTuple):
+    """An input of a product, as [..., token, channel]."""
+
+    tensor: int
+    is_transposed: bool
+
+
+class Attention(NamedTuple):
+    queries: Factor
+    keys: Factor
+    values: Factor
+    scales: tuple[Link, ...]
+    """The multiplications of the queries and the keys by single numbers."""
+    scoring: Node
+    on_scores: tuple[Link, ...]
+    softmax: Node
+    on_weights: tuple[Link, ...]
+    mixing: Node
+    is_transposed: bool
+    """Whether the result is [..., channel, query]."""
+    order: Shape
+    """The result's axes as they should lie in memory."""
+
+    @property
+    def nodes(self) -> list[Node]:
+        """In running order."""
+        scales, on_scores, on_weights = (
+            [node for link in links for node in (*link.inlined, link.node)]
+            for links in (self.scales, self.on_scores, self.on_weights)
+        )
+        return [*scales, self.scoring, *on_scores, self.softmax, *on_weights, self.mixing]
+
+
+def find_attentions(nodes: Sequence[Node], outputs: Sequence[int], specs: Mapping[int, Spec]) -> list[Attention]:
+    """No two of them share a node."""
+    softmaxes = [node for node in nodes if isinstance(node.operator, SoftMax)]
+    if not softmaxes:
+        return []
+    finder, attentions, taken = _Finder(nodes, outputs, specs), [], set[int]()
+    for softmax in softmaxes:
+        attention = finder.around(softmax)
+        if attention is not None and taken.isdisjoint(members := set(map(id, attention.nodes))):
+            attentions.append(attention)
+            taken |= members
+    return attentions
+
+
+class _Finder:
+    """It leaves out the nodes whose values are known in advance, so one that reads only a shape is not in the way."""
+
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[int], specs: Mapping[int, Spec]) -> None:
+        running = [node for node in nodes if specs[node.outputs[0]].value is None]
+        self._specs, self._writers = specs, {tensor: node for node in running for tensor in node.outputs}
+        self._readers: dict[int, list[Node | None]] = defaultdict(list)
+        """In running order. None stands for an output of the program."""
+        for node in running:
+            for tensor in node.reads:
+                self._readers[tensor].append(node)
+        for tensor in outputs:
+            self._readers[tensor].append(None)
+
+    def around(self, softmax: Node) -> Attention | None:
+        """The attention that this softmax belongs to, unless something else reads a tensor inside it."""
+        assert isinstance(softmax.operator, SoftMax)
+        scores = self._specs[softmax.reads[0]]
+        axes = softmax.operator.inner(scores.rank)
+        if scores.dtype != FLOAT32 or scores.rank < 2 or len(axes) > 1 or axes[0] < scores.rank - 2:
+            return None
+        keys_last = axes[0] == scores.rank - 1
+        before, after = self._back(softmax.reads[0], keys_last, _MOST_LINKS), self._on(softmax.outputs[0], keys_last)
+        if before is None or after is None:
+            return None
+        (scoring, scored_keys_last, on_scores), (mixing, values, on_weights) = before, after
+        left, right = _factors(scoring)
+        queries, keys = (left, right) if scored_keys_last else (right, left)
+        scales = [link for factor in (queries, keys) if (link := self._scale(factor.tensor))]
+        unscaled = {link.node.outputs[0]: link.source for link in scales}
+        queries, keys = (x._replace(tensor=unscaled.get(x.tensor, x.tensor)) for x in (queries, keys))
+        is_transposed = mixing.reads[0] == values.tensor
+        order = self._result_order(mixing.outputs[0], is_transposed)
+        attention = Attention(
+            queries, keys, values, tuple(scales), scoring, on_scores, softmax, on_weights, mixing, is_transposed, order
+        )
+        return attention if self._suits_the_kernel(attention) and self._is_closed(attention) else None
+
+    def _back(self, tensor: int, keys_last: bool, room: int) -> tuple[Node, bool, tuple[Link, ...]] | None:
+        """The product that `tensor` comes from, whether its result has the keys last, and the links since."""
+        views: list[Node] = []
+        while (node := self._sole_writer(tensor)) is not None and self._is_view(node):
+            views.insert(0, node)
+            tensor = node.reads[0]
+        swaps = self._swaps_axes(views)
+        if node is None or swaps is None or room == 0:
+            return None
+        after, keys_last = tuple(Link(view, view.reads[0], keys_last) for view in views), keys_last != swaps
+        if self._is_product(node):
+            return node, keys_last, after
+        for source in node.reads:
+            if self._keeps_shape(node, source) and (found := self._back(source, keys_last, room - 1)):
+                product, first_keys_last, before = found
+                link = Link(node, source, keys_last, self._inlined(node, source))
+                return product, first_keys_last, (*before, link, *after)
+        return None
+
+    def _on(self, tensor: int, keys_last: bool) -> tuple[Node, Factor, tuple[Link, ...]] | None:
+        """The product that these weights go to, the values that it takes, and the links until then."""
+        links: list[Link] = []
+        for _ in range(_MOST_LINKS):
+            views: list[Node] = []
+            while (node := self._last_reader(tensor)) is not None and self._is_view(node) and node.reads[0] == tensor:
+                views.append(node)
+                tensor = node.outputs[0]
+            swaps = self._swaps_axes(views)
+            if node is None or swaps is None:
+                return None
+            keys_last = keys_last != swaps
+            links += (Link(view, view.reads[0], keys_last) for view in views)
+            if self._is_product(node):
+                left, right = _factors(node)
+                weights, other = (left, right) if left.tensor == tensor else (right, left)
+                # As a factor, a tensor has the axis that is summed last. For the values, that is the tokens.
+                is_summed_over_keys = weights.is_transposed != keys_last
+                values = Factor(other.tensor, not other.is_transposed)
+                return (node, values, tuple(links)) if is_summed_over_keys else None
+            if not self._keeps_shape(node, tensor) or not self._only_scales(node, tensor):
+                return None
+            links.append(Link(node, tensor, keys_last, self._inlined(node, tensor)))
+            tensor = node.outputs[0]
+        return None
+
+    def _sole_writer(self, tensor: int) -> Node | None:
+        """The node that writes a tensor, if only one reads that."""
+        return self._writers.get(tensor) if len(self._readers[tensor]) == 1 else None
+
+    def _last_reader(self, tensor: int) -> Node | None:
+        return self._readers[tensor][-1] if self._readers[tensor] else None
+
+    def _keeps_shape(self, node: Node, source: int) -> bool:
+        is_elementwise = isinstance(node.operator, Elementwise)
+        return is_elementwise and self._specs[source].shape == self._specs[node.outputs[0]].shape
+
+    def _is_view(self, node: Node) -> bool:
+        is_moving = isinstance(node.operator, Reshaping | StaticTranspose | Expand | CastLike)
+        return is_moving and self._specs[node.reads[0]].dtype == self._specs[node.outputs[0]].dtype
+
+    def _is_product(self, node: Node) -> bool:
+        """Whether it is a plain product of float matrices."""
+        if type(node.operator) is not MatMul or len(node.reads) > 2:
+            return False
+        return all(self._specs[x].rank > 1 and self._specs[x].dtype == FLOAT32 for x in node.reads)
+
+    def _swaps_axes(self, views: Sequence[Node]) -> bool | None:
+        """Whether these views together swap the last two axes. It is None if they mix, move or repeat matrices."""
+        if not views:
+            return False
+        start = self._specs[views[0].reads[0]]
+        x: Array | None = Array(Buffer(0), start.dtype, start.shape, dense_strides(start.shape))
+        for view in views:
+            shape = self._specs[view.outputs[0]].shape
+            if x is None:
+                return None
+            if isinstance(view.operator, StaticTranspose):
+                x = x.transposed(view.operator.axes(x.rank))
+            else:
+                x = x.broadcast(shape) if isinstance(view.operator, Expand) else x.reshaped(shape)
+        if x is not None and x.rank > 1:
+            for swaps, seen in ((False, x), (True, swapped(x))):
+                if seen.is_dense() and seen.shape[-2:] == start.shape[-2:]:
+                    return swaps
+        return None
+
+    def _only_scales(self, node: Node, weights: int) -> bool:
+        """Whether the node gives the same on weights that have not yet been divided by their total."""
+        operator, others = node.operator, [x for x in node.reads if x != weights]
+        if isinstance(operator, TypeCast):
+            return operator.output_type == FLOAT32
+        # Only the test for NaN, by which exporters guard against rows that are wholly masked, may look at them.
+        lookers = [inner for inner in self._inlined(node, weights) if weights in inner.reads]
+        if len(others) != len(node.reads) - 1 or any(type(x.operator) is not KINDS["IsNaN"] for x in lookers):
+            return False
+        if type(operator) is KINDS["Select"]:
+            filler, is_guard = self._specs[others[1]].value, [x.outputs[0] for x in lookers] == others[:1]
+            is_zero = filler is not None and filler.dtype == FLOAT32 and not filler.any()
+            return is_zero and (not lookers or (is_guard and node.reads[2] == weights))
+        return type(operator) is KINDS["Multiply"] and not lookers
+
+    def _inlined(self, link: Node, source: int) -> tuple[Node, ...]:
+        matrix, found = self._specs[link.outputs[0]].shape[-2:], list[Node]()
+        pending = [tensor for tensor in link.reads if tensor != source]
+        while pending and len(found) < _MOST_INLINED:
+            tensor = pending.pop()
+            node = self._sole_writer(tensor)
+            if node is not None and isinstance(node.operator, Elementwise) and self._specs[tensor].shape[-2:] == matrix:
+                found.append(node)
+                pending += (x for x in node.reads if x != source)
+        return tuple(reversed(found))
+
+    def _scale(self, tensor: int) -> Link | None:
+        """The node that makes `tensor` by scaling another with one number, if nothing else reads its result."""
+        if (node := self._sole_writer(tensor)) is None:
+            return None
+        if type(node.operator) is KINDS["Multiply"]:
+            pairs = [node.reads, node.reads[::-1]]
+        else:
+            pairs = [node.reads] if type(node.operator) is KINDS["Divide"] else []
+        for source, number in pairs:
+            if self._specs[source].shape == self._specs[tensor].shape and math.prod(self._specs[number].shape) == 1:
+                return Link(node, source, keys_last=True) if source != number else None
+        return None
+
+    def _result_order(self, result: int, is_transposed: bool) -> Shape:
+        """The channels lie innermost. Where the heads are joined next, they lie beside them, so that needs no copy."""
+        axes = tuple(range(self._specs[result].rank))
+        if is_transposed:
+            # As in a convolutional network, whose next layer wants all the heads' channels of a pixel together.
+            return (*axes[:-3], axes[-1], *axes[-3:-1]) if len(axes) > 3 else (*axes[:-2], axes[-1], axes[-2])
+        for reader in self._readers[result]:
+            if reader is not None and isinstance(reader.operator, StaticTranspose):
+                return (*(axis for axis in reader.operator.axes(len(axes)) if axis != axes[-1]), axes[-1])
+        return axes
+
+    def _suits_the_kernel(self, attention: Attention) -> bool:
+        scores, out = (self._specs[node.outputs[0]].shape for node in (attention.scoring, attention.mixing))
+        if 0 in scores or math.prod(scores[:-2]) != math.prod(out[:-2]):
+            return False
+        for tensor, is_transposed in (attention.keys, attention.values):
+            spec = self._specs[tensor]
+            # One constant matrix is a layer's weights, which a product of its own packs once, and may prune.
+            if spec.rank == 2 and spec.value is not None:
+                return False
+            if not 0 < spec.shape[-2 if is_transposed else -1] <= MOST_CHANNELS:
+                return False
+        return True
+
+    def _is_closed(self, attention: Attention) -> bool:
+        nodes = attention.nodes
+        members, inner = set(map(id, nodes)), [tensor for node in nodes[:-1] for tensor in node.outputs]
+        is_read_only_inside = all(id(reader) in members for tensor in inner for reader in self._readers[tensor])
+        return is_read_only_inside and set(inner).isdisjoint(_outer_inputs(attention))
+
+
+def _factors(product: Node) -> tuple[Factor, Factor]:
+    """Both inputs, each seen with the axis that is summed last."""
+    assert isinstance(product.operator, MatMul)
+    left, right = product.reads
+    return Factor(left, product.operator.transpose_a), Factor(right, not product.operator.transpose_b)
+
+
+def _outer_inputs(attention: Attention) -> Iterator[int]:
+    """The tensors that the kernel reads from memory."""
+    yield from (factor.tensor for factor in (attention.queries, attention.keys, attention.values))
+    for link in (*attention.scales, *attention.on_scores, *attention.on_weights):
+        yield from operands_of(link)
+
+
+def operands_of(link: Link) -> list[int]:
+    """The tensors that a link reads beside its source."""
+    if not isinstance(link.node.operator, Elementwise):
+        return []
+    made = {link.source, *(node.outputs[0] for node in link.inlined)}
+    return [tensor for node in (*link.inlined, link.node) for tensor in node.reads if tensor not in made]
+
+
+def swapped(x: Array) -> Array:
+    """`x` with each of its matrices transposed."""
+    return x.transposed((*range(x.rank - 2), x.rank - 1, x.rank - 2))

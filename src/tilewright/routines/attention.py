@@ -1,0 +1,117 @@
+"""Attention as one kernel call: which tile it takes, and how its operands must lie."""
+
+import math
+from typing import Any
+
+from tilewright.jit import FLOAT32, RegisterTile, Target
+from tilewright.kernels.attention import Adjustment, AttentionOptions, OperandForm, attention
+from tilewright.routines.elementwise import copy, reordered
+from tilewright.routines.tail import Tail
+from tilewright.runtime.array import Array
+from tilewright.runtime.memory import ceil_div, round_up
+from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import is_open, typical
+
+MOST_CHANNELS = 1024
+"""The most in one head. A panel of longer queries would outgrow L2, and a longer sum would lose digits in float32."""
+
+# A wider panel leaves no room in L1 for a block of scores beside it.
+_MOST_VECTORS = 3
+# From this many queries on, each key is read so often that a dense copy of the keys and the values pays.
+_COPYING_QUERIES = 512
+# The exponential and the other work on one vector of scores, beside its two products.
+_SOFTMAX_CYCLES = 10
+# Batch axes are padded to this many, so that nearly all models share one kernel.
+_BATCH_AXES = 2
+
+
+def attend(
+    planner: Planner,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    out: Array,
+    *,
+    on_queries: Tail,
+    on_scores: Tail,
+    on_weights: Tail,
+    masked_rows_are_zero: bool,
+) -> None:
+    """out = on_weights(softmax(on_scores(on_queries(queries) @ keys^T))) @ values, for each matrix of a batch.
+
+    Each array is [batch..., token, channel], and `out` has contiguous channels. The operands of `on_scores` and
+    `on_weights` are [batch..., key, query], and those of `on_queries` are single numbers. The batch axes may differ
+    from one array to the next, but hold equally many matrices.
+    """
+    target, lanes = planner.target, planner.target.lanes(FLOAT32)
+    (query_count, depth), (key_count, channels) = queries.shape[-2:], values.shape[-2:]
+    tile = _choose_tile(target, query_count, depth, channels)
+    width = tile.vectors * lanes
+    if typical(query_count) >= _COPYING_QUERIES:
+        keys, values = _with_contiguous(planner, keys, 2), _with_contiguous(planner, values, 2)
+    queries = _with_contiguous(planner, queries, 1)
+    tensors = [_with_batch_axes(x) for x in (queries, keys, values, out)]
+    adjustments, records = zip(*(_bind(planner, tail) for tail in (on_queries, on_scores, on_weights)))
+    options = AttentionOptions(tile, tuple(x.rank for x in tensors), *adjustments, masked_rows_are_zero)
+
+    # The scores take half of L1, and are read once for each tile of the values' channels.
+    block = target.l1_bytes // (2 * width * FLOAT32.itemsize) // tile.rows * tile.rows
+    rows = {"queries": round_up(depth, lanes), "scores": block, "sums": round_up(channels, tile.rows)}
+    panels = math.prod(out.shape[:-2]) * ceil_div(query_count, width)
+    vector_cycles = typical(depth + channels) / target.timings.multiply_adds + _SOFTMAX_CYCLES
+    each = planner.share(panels, typical(key_count) * tile.vectors * vector_cycles)
+    planner.call(
+        planner.kernel(attention, options),
+        ceil_div(panels, each),
+        **dict(zip(("queries", "keys", "values", "out"), tensors)),
+        **dict(zip(("on_queries", "on_scores", "on_weights"), records)),
+        scratch={name: planner.scratch((count, width), FLOAT32) for name, count in rows.items()},
+        each=each,
+        panels=panels,
+        block=block,
+    )
+
+
+def _choose_tile(target: Target, queries: int, depth: int, channels: int) -> RegisterTile:
+    """A wide tile loads less for each multiply-add, and a narrow one wastes fewer lanes on the last panel."""
+
+    def cycles(tile: RegisterTile) -> float:
+        width, timings = tile.vectors * target.lanes(FLOAT32), target.timings
+        padded = typical(queries) + width / 2 if is_open(queries) else round_up(typical(queries), width)
+        # A step of the inner loop also pays for about one multiply-add in loads and counting, for every three.
+        step = (tile.rows * tile.vectors + (tile.rows + tile.vectors) / 3) / timings.multiply_adds
+        steps = (typical(depth) + round_up(typical(channels), tile.rows)) / tile.rows
+        return padded / width * (steps * step + tile.vectors * _SOFTMAX_CYCLES)
+
+    return min((tile for tile in target.gemm_tiles if tile.vectors <= _MOST_VECTORS), key=cycles)
+
+
+def _bind(planner: Planner, tail: Tail) -> tuple[Adjustment, dict[str, Any]]:
+    """The kernel's option for a formula, and the record of its operands."""
+    forms, record = [], {}
+    for number, operand in enumerate(tail.operands):
+        by_query = operand.strides[-1:] not in ((), (0,)) and operand.shape[-1] != 1
+        if not any(operand.strides):
+            operand = operand.restrided((1, 1), (0, 0))
+        else:
+            operand = _with_batch_axes(_with_contiguous(planner, operand, 1) if by_query else operand)
+        forms.append(OperandForm(operand.dtype, operand.rank, by_query))
+        record[f"operand{number}"] = operand
+    return Adjustment(tail.formula, tuple(forms)), record
+
+
+def _with_contiguous(planner: Planner, x: Array, axes: int) -> Array:
+    """`x`, copied unless its last axes are dense. What it repeats along any other axis is copied only once."""
+    if x.restrided(x.shape[-axes:], x.strides[-axes:]).is_dense():
+        return x
+    outer = [size if stride else 1 for size, stride in zip(x.shape[:-axes], x.strides)]
+    distinct = x.restrided((*outer, *x.shape[-axes:]), x.strides)
+    if not x.is_constant or x.buffer.is_transient or is_open(*distinct.shape):
+        return reordered(planner, distinct).broadcast(x.shape)
+    dense = planner.prepare(distinct, "dense", distinct.shape, lambda planner, out: copy(planner, distinct, out))
+    return dense.broadcast(x.shape)
+
+
+def _with_batch_axes(x: Array) -> Array:
+    missing = max(_BATCH_AXES + 2 - x.rank, 0)
+    return x.restrided((1,) * missing + x.shape, (0,) * missing + x.strides)

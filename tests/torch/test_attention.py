@@ -1,0 +1,59 @@
+"""Each of torch's ways to write attention becomes one step."""
+
+import pytest
+
+from tests.torch.checks import assert_same, compiled, steps, torch
+
+F = torch.nn.functional
+
+
+def heads(tokens=21, groups=4):
+    queries = torch.randn(2, tokens, 4, 8).transpose(1, 2)
+    return queries, torch.randn(2, groups, tokens, 8), torch.randn(2, groups, tokens, 8)
+
+
+def check(function, *inputs, **options):
+    fast = compiled(function, **options)
+    assert_same(fast(*inputs), function(*inputs))
+    ran = steps(fast, *inputs)
+    assert [step.algorithm for step in ran].count("attention") == 1
+    assert all(step.algorithm == "attention" for step in ran if "SoftMax" in step.ops)
+    return fast
+
+
+def test_a_query_whose_keys_are_all_masked_gives_zeros():
+    mask = torch.rand(21, 21) > 0.5
+    mask[3] = False
+    fast = check(lambda *inputs: F.scaled_dot_product_attention(*inputs, scale=0.2), *heads(), mask)
+    assert not fast(*heads(), mask)[:, :, 3].any()
+
+
+def test_causal_and_grouped_attention_at_any_length():
+    def attend(*inputs):
+        return F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+
+    inputs = heads(groups=2)
+    for x in inputs:
+        torch._dynamo.mark_dynamic(x, 2)
+    fast = check(attend, *inputs)
+    assert_same(fast(*(inputs := heads(30, groups=2))), attend(*inputs))
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda q, k, v, mask: (q @ k.mT / 3).masked_fill(mask, -1e9).softmax(-1) @ v,
+        lambda q, k, v, _: torch.einsum("bhij,bhjd->bhid", torch.einsum("bhid,bhjd->bhij", q, k).softmax(-1), v),
+        lambda q, k, v, _: F.scaled_dot_product_attention(q[0], k[0], v[0]),
+    ],
+    ids=["masked_fill", "einsum", "three axes"],
+)
+def test_attention_in_pieces(attend):
+    check(attend, *heads(), torch.rand(2, 1, 1, 21) > 0.5)
+
+
+@pytest.mark.parametrize(("norm_first", "activation"), [(False, "relu"), (True, "gelu")])
+def test_an_encoder_layer(norm_first, activation):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 24, activation=activation, norm_first=norm_first, batch_first=True)
+    padding, causal = torch.arange(21) >= torch.tensor([[21], [9]]), torch.ones(21, 21, dtype=torch.bool).triu(1)
+    check(layer.eval(), torch.randn(2, 21, 16), causal if norm_first else None, padding)

@@ -117,3 +117,10 @@ def test_an_expanded_operand_does_not_set_the_layout(operands):
     nodes += [node("Expand", "peak s", "wide"), node("Mul", operands, "b"), node("Conv", "b w")]
     model = check(nodes, {"x": x}, {"w": random(16, 16, 1, 1)})
     assert "Reorder" not in steps(model, x, reorders=True)[1:-1]
+
+
+def test_reading_a_shape_does_not_stop_a_fusion():
+    nodes = [node("MatMul", "x w", "p"), node("Shape", "p", "shape"), node("Relu", "p", "r")]
+    x = random(3, 8)
+    model = check([*nodes, node("Reshape", "r shape")], {"x": x}, {"w": random(8, 8)})
+    assert steps(model, x) == ["MatMul+ReLU"]

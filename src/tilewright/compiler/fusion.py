@@ -84,7 +84,7 @@ class Fusion:
             node = self._nodes[position]
             if position in taken or position in followers:
                 continue
-            if position != last and not followers.issuperset(self._readers[node.outputs[0]]):
+            if position != last and not followers.issuperset(self._data_readers(node.outputs[0], specs)):
                 continue
             # A smaller tensor inside a formula would be computed again for each element that it is broadcast to.
             if specs and specs[node.outputs[0]].shape != specs[result].shape:
@@ -97,6 +97,14 @@ class Fusion:
             elif node.operator.takes_tail and head is None and len(node.outputs) == 1:
                 head = position
         return head, sorted(followers)
+
+    def _data_readers(self, tensor: int, specs: Mapping[int, Spec] | None) -> list[int | None]:
+        """Its readers, without those whose values are known in advance: they read only its shape or its type."""
+        return [
+            reader
+            for reader in self._readers[tensor]
+            if reader is None or not specs or specs[self._nodes[reader].outputs[0]].value is None
+        ]
 
     def _other_layers_levels(self, head: int | None, followers: list[int]) -> set[int]:
         """The followers that requantise the result of another op than the head, such as a ResNet's shortcut.

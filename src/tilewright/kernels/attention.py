@@ -40,7 +40,7 @@ class Adjustment(NamedTuple):
 
 class AttentionOptions(NamedTuple):
     tile: RegisterTile
-    ranks: tuple[int, int, int, int]
+    ranks: tuple[int, ...]
     """Of the queries, keys, values and result. Each has its own batch axes, which hold equally many matrices."""
     on_queries: Adjustment
     on_scores: Adjustment

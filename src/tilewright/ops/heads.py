@@ -81,7 +81,7 @@ class HiddenKeys(Operator, kind="HiddenKeys"):
         common_type(INTEGERS, mask, positions)
         (keys,), (batch, _, tokens, _) = positions.shape, queries.shape
         if mask.shape in ((batch,), (2 * batch,), (batch, keys)):
-            shape = (batch, 1, 1, keys)
+            shape: Shape = (batch, 1, 1, keys)
         elif mask.shape in ((batch, tokens, keys), (batch, 1), (1, 1)):
             shape = (mask.shape[0], 1, *mask.shape[1:]) if mask.rank == 3 else (mask.shape[0], 1, 1, 1)
         else:

@@ -50,9 +50,12 @@ def attend(
     if typical(query_count) >= _COPYING_QUERIES:
         keys, values = _with_contiguous(planner, keys, 2), _with_contiguous(planner, values, 2)
     queries = _with_contiguous(planner, queries, 1)
-    tensors = [_with_batch_axes(x) for x in (queries, keys, values, out)]
-    adjustments, records = zip(*(_bind(planner, tail) for tail in (on_queries, on_scores, on_weights)))
-    options = AttentionOptions(tile, tuple(x.rank for x in tensors), *adjustments, masked_rows_are_zero)
+    queries, keys, values, out = map(_with_batch_axes, (queries, keys, values, out))
+    query_adjustment, query_operands = _bind(planner, on_queries)
+    score_adjustment, score_operands = _bind(planner, on_scores)
+    weight_adjustment, weight_operands = _bind(planner, on_weights)
+    ranks = (queries.rank, keys.rank, values.rank, out.rank)
+    options = AttentionOptions(tile, ranks, query_adjustment, score_adjustment, weight_adjustment, masked_rows_are_zero)
 
     # The scores take half of L1, and are read once for each tile of the values' channels.
     block = target.l1_bytes // (2 * width * FLOAT32.itemsize) // tile.rows * tile.rows
@@ -63,8 +66,13 @@ def attend(
     planner.call(
         planner.kernel(attention, options),
         ceil_div(panels, each),
-        **dict(zip(("queries", "keys", "values", "out"), tensors)),
-        **dict(zip(("on_queries", "on_scores", "on_weights"), records)),
+        queries=queries,
+        keys=keys,
+        values=values,
+        out=out,
+        on_queries=query_operands,
+        on_scores=score_operands,
+        on_weights=weight_operands,
         scratch={name: planner.scratch((count, width), FLOAT32) for name, count in rows.items()},
         each=each,
         panels=panels,

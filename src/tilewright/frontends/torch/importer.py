@@ -90,7 +90,9 @@ class _Importer:
         # What a partition hands over is fresh memory, but PyTorch must see a view share that of its base.
         require(not target.is_view or all(map(self._has_only_our_readers, results)), "a view that PyTorch reads")
         mask = node.args[TAKE_A_MASK[str(target)]] if str(target) in TAKE_A_MASK else None
-        operands = {x: self._mask(x) if x is mask else self._argument(x) for x in node.all_input_nodes}
+        operands: dict[fx.Node, Any] = {
+            x: self._mask(x) if x is mask else self._argument(x) for x in node.all_input_nodes
+        }
         given = dict(zip([parameter.name for parameter in target._schema.arguments], node.args)) | dict(node.kwargs)
         arguments = [given.get(parameter.name, parameter.default_value) for parameter in target._schema.arguments]
         value = (_unflattening(node) or node).meta["val"]

@@ -85,6 +85,11 @@ def test_one_large_pair_among_small_pixels_is_found_wherever_it_lies(target):
     check("pointwise", "bytes", x, weights, 3, target)
 
 
+@pytest.mark.parametrize("types", ["bytes", "int16"])
+def test_a_deep_product_is_exact_across_its_passes(types):
+    check("pointwise", types, levels(2, 5, 7, 20_004), levels(1, 1, 1, 20_004, 29, dtype=np.int8), 97, current_target())
+
+
 def test_small_weights_need_no_guard(target):
     weights = np.where(levels(1, 1, 1, 36, 29) % 2, 64, -64).astype(np.int8)
     assert problem_of(levels(1, 9, 9, 36), weights, 0, target).levels.has_small_weights

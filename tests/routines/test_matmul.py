@@ -9,7 +9,8 @@ from tilewright.routines.tail import Tail
 
 
 @pytest.mark.parametrize(
-    ("batch", "rows", "depth", "columns"), [(1, 1, 300, 70), (2, 47, 5, 3), (1, 47, 0, 3), (1, 301, 33, 64)]
+    ("batch", "rows", "depth", "columns"),
+    [(1, 1, 300, 70), (2, 47, 5, 3), (1, 47, 0, 3), (1, 301, 33, 64), (2, 47, 4099, 3)],
 )
 def test_a_product_with_a_bias_fills_its_result_and_nothing_beside_it(execute, batch, rows, depth, columns):
     x, weights, bias = random(batch, rows, depth), random(batch, columns, depth).swapaxes(1, 2), random(columns)

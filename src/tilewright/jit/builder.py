@@ -154,6 +154,14 @@ class Builder:
         """Whether every lane of a mask holds."""
         return self.call(f"llvm.vector.reduce.and.v{mask.lanes}i1", [mask], mask.dtype)
 
+    def mask_bits(self, mask: Value) -> Value:
+        """An unsigned integer with one bit for each of a mask's 8 or more lanes."""
+        return self.emit(f"bitcast {mask} to i{mask.lanes}", np.dtype(f"u{mask.lanes // 8}"))
+
+    def trailing_zeros(self, bits: Value) -> Value:
+        """The position of the lowest bit that is set in an int64, or 64."""
+        return self.call("llvm.cttz.i64", [bits, "i1 false"], INT64)
+
     def sum_of_lanes(self, vector: Value) -> Value:
         """It adds the halves of the vector, and their halves, so its rounding is the same on every run."""
         while vector.lanes > 2:

@@ -30,8 +30,8 @@ class Timings:
 
     # Turning an input into int16: to start a row, and for each vector of it.
 
-    scaling_row_cycles: float = 16
-    scaling_vector_cycles: float = 3.5
+    scaling_row_cycles: float = 20
+    scaling_vector_cycles: float = 4.5
     widening_row_cycles: float = 4
     widening_vector_cycles: float = 0.8
 

@@ -13,10 +13,11 @@ import numpy as np
 from tilewright.jit import FLOAT32, INT16, INT32, UINT8, Builder, Index, RegisterTile, Value, View, products
 from tilewright.jit.products import INT16_PRODUCTS, OperandTypes
 from tilewright.kernels.epilogue import Epilogue, Output
+from tilewright.kernels.guarded_sums import GuardedSums
 from tilewright.kernels.int16 import scale_rows, widen_rows
 from tilewright.kernels.loops import lanes_left, pieces, share
 from tilewright.kernels.prefetch import Lookahead, NextInput, next_panel
-from tilewright.kernels.sums import GuardedSums, LongSums, Sums
+from tilewright.kernels.sums import LongSums, Sums
 
 
 class Gemm(NamedTuple):

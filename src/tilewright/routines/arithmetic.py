@@ -8,8 +8,8 @@ from tilewright.jit import FLOAT32, INT32, Target, products
 from tilewright.jit.products import INT16_PRODUCTS, OperandTypes
 from tilewright.runtime.memory import ceil_div
 
-# `GuardedSums` on a part that it has to widen takes 116 operations of a 6x4 tile, and not 72.
-_WIDENED_SLOWDOWN = 1.6
+# `GuardedSums` on a part that it has to widen takes 116 operations of a 6x4 tile, and not 72, after testing it.
+_WIDENED_SLOWDOWN = 1.8
 # Its test of the pixels, and the few parts that fail it even after a ReLU.
 _GUARDED_SLOWDOWN = 1.06
 
@@ -40,6 +40,11 @@ class Arithmetic(NamedTuple):
     @property
     def is_scaled(self) -> bool:
         return self.converts_pixels and self.dtype == FLOAT32
+
+    @property
+    def sums_type(self) -> np.dtype:
+        """The type that a tail is given."""
+        return FLOAT32 if self.is_scaled else self.types.sums
 
     def spare_registers(self, target: Target) -> int:
         """What an inner loop needs beside its sums, weights and pixel: one for a product, and one for a constant."""

@@ -7,7 +7,7 @@ export ORT_DISABLE_TELEMETRY = 1
 # What is tested and timed must run on Tilewright itself.
 export TILEWRIGHT_FALLBACK = 0
 
-.PHONY: demo test test-windows test-arm lint fuzz bench bench-apps bench-layers bench-pruning bench-quantised bench-startup bench-tiles bench-torch bench-transpose
+.PHONY: demo test test-windows test-arm lint fuzz bench bench-apps bench-layers bench-pruning bench-quantised bench-sizes bench-startup bench-tiles bench-torch bench-transpose
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python -m examples.demo $(if $(PHOTO),"$(PHOTO)") $(ARGS)
@@ -55,6 +55,9 @@ bench-pruning: $(VENV)/has-demo $(VENV)/has-openvino
 
 bench-quantised: $(VENV)/has-test $(VENV)/has-openvino
 	@$(BIN)/python -m benchmarks.quantised $(ARGS)
+
+bench-sizes: $(VENV)/has-demo $(VENV)/has-ocr-models
+	@$(BIN)/python -m benchmarks.sizes $(ARGS)
 
 bench-startup: $(VENV)/has-demo
 	@$(BIN)/python -m benchmarks.startup $(ARGS)

@@ -146,6 +146,10 @@ def program_of(model: Model) -> tuple[Program, Settings]:
     return model._source.translation().program, model._source.settings
 
 
+def runner_of(model: Model) -> Runner:
+    return model._source.translation().runner
+
+
 def run_timed(model: Model, inputs: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], list[Step]]:
     """What `model.run` gives, and the steps of that one run with their times."""
     seconds: dict[int, float] = {}

@@ -140,7 +140,7 @@ class ImageNetwork(Network):
 
 class SoundNetwork(Network):
     rank = 1
-    blocks = "residual recurrent causal_attention upsample gated inverted_residual pyramid".split()
+    blocks = "residual recurrent causal_attention upsample gated inverted_residual pyramid token_mixer".split()
 
     def causal_attention(self, x):
         return self.attention(x, is_causal=True)

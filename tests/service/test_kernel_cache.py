@@ -108,6 +108,29 @@ def test_after_warm_a_process_compiles_nothing_even_for_nan(model_path, tmp_path
     assert lines_of(script, model_path, TILEWRIGHT_CACHE=tmp_path) == ["(1, 32, 224, 224) True"]
 
 
+def test_after_warm_on_ranges_no_size_in_them_compiles(model_path, tmp_path):
+    warm = "from tilewright.cli import main; main(sys.argv[1:])"
+    ready, _ = lines_of(warm, "warm", model_path, "--shape", "1,32,9:40,9:40", TILEWRIGHT_CACHE=tmp_path)
+    assert ready.endswith("ready for x float32[1, 32, 9:40, 9:40]")
+    script = """
+        tw.jit.engine.object_code = None
+        model, x = tw.load(sys.argv[1]), image(40)
+        for height, width in np.random.default_rng(0).integers(9, 41, (100, 2)):
+            model(x[..., :height, :width] * np.float32(np.nan if height % 2 else 1))
+        print("done")
+    """
+    assert lines_of(script, model_path, TILEWRIGHT_CACHE=tmp_path) == ["done"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "words"),
+    [("1,32,40:9,8", "lower end must come first"), ("1,8:32,8,8", "takes [n, 32, h, w]"), ("1:,3", "--shape")],
+)
+def test_warm_refuses_a_bad_range(model_path, capsys, shape, words):
+    status, _, errors = command(capsys, "warm", model_path, "--shape", shape)
+    assert status != 0 and words in errors
+
+
 def command(capsys, *arguments):
     with pytest.raises(SystemExit) as stop:
         main(list(map(str, arguments)))

@@ -5,8 +5,9 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from tilewright.compiler.program import Program
+from tilewright.compiler.shape_cache import ShapeCache
 from tilewright.compiler.template_builder import Ports, TemplateBuilder
-from tilewright.compiler.variables import classifier_of
+from tilewright.compiler.variables import Guards, classifier_of
 from tilewright.runtime.array import Buffer
 from tilewright.runtime.plan import OutputLayout, Plan, Workspaces
 from tilewright.runtime.plan_cache import PlanCache
@@ -44,6 +45,16 @@ class Executable:
     ) -> tuple[list[np.ndarray], Plan]:
         """As `PlanCache.run`."""
         return self.plans.run(inputs, seconds, into)
+
+    def prepare(self, inputs: Sequence[np.ndarray]) -> list[Guards]:
+        """Make the templates for these inputs, whether or not their data is finite, and run nothing."""
+        plans = [self.plans.plan(inputs, finite=finite) for finite in (True, False)]
+        return [Guards(self.plans.classifier, inputs, plan.sizes) for plan in plans]
+
+    def refusal_guards(self, inputs: Sequence[np.ndarray]) -> Guards:
+        """Those of the inputs that are refused as these are."""
+        pinned = [self.program.inputs[number] for number in self.plans.classifier.pinned]
+        return ShapeCache(self.program, (), pinned).guards(inputs)
 
     def preview(self, inputs: Sequence[np.ndarray]) -> list[OutputLayout]:
         """How a run would lay out its outputs. It reads only the pinned inputs, and compiles nothing."""

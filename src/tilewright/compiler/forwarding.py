@@ -29,12 +29,16 @@ class Forwarding:
         given = dict(zip(self._inputs, inputs))
         computed: list[np.ndarray] = []
         if self.executable is not None:
-            computed, plan = self.executable.run([given[tensor] for tensor in self.executable.program.inputs], seconds)
+            computed, plan = self.executable.run(self.inputs_of_plan(inputs), seconds)
             steps += plan.steps
         remaining = iter(computed)
         # Outputs are new arrays, and these could be the caller's own. The copy of a box shares the box's contents.
         with blame("An output"):
             return [given[x].copy() if x in given else next(remaining) for x in self._outputs]
+
+    def inputs_of_plan(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        given = dict(zip(self._inputs, inputs))
+        return [given[tensor] for tensor in self.executable.program.inputs] if self.executable else []
 
     def release(self) -> None:
         if self.executable is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,12 +19,22 @@ from tilewright.compiler.passes.remove_unused import remove_unused
 from tilewright.compiler.program import Program
 from tilewright.compiler.shape_cache import ShapeCache
 from tilewright.compiler.staging import Staging, cut_into_series, find_staging, with_fixed_shapes, worth_pinning
+from tilewright.compiler.variables import Guards
+from tilewright.errors import Error, OutOfMemoryError
 from tilewright.runtime.plan import Step
 from tilewright.runtime.planner import Settings
 
 _MOST_VARIANTS, _MOST_DECISIONS = 16, 256
 
 Seconds = dict[int, float] | None
+
+
+class Prepared(NamedTuple):
+    guards: list[Guards]
+    """Inputs that meet them all need no other templates, or are refused too."""
+    is_whole: bool
+    """If not, there are later stages, whose shapes depend on the data."""
+    refusal: Error | None = None
 
 
 class Runner:
@@ -41,6 +52,25 @@ class Runner:
             return stage.run(inputs, steps, seconds), steps
         outputs, plan = stage.run(inputs, seconds)
         return outputs, [*steps, *plan.steps] if steps else plan.steps
+
+    def prepare(self, inputs: Sequence[np.ndarray]) -> Prepared:
+        """Make the templates that the inputs' shapes settle, and run nothing."""
+        stage, guards = self._first, list[Guards]()
+        executable: Executable | None = None
+        try:
+            while isinstance(stage, _Branching):
+                guards.append(stage.conditions.guards(inputs))
+                stage = stage.variant(inputs)
+            if isinstance(stage, Forwarding):
+                executable, inputs = stage.executable, stage.inputs_of_plan(inputs)
+            elif not isinstance(stage, _Series):
+                executable = stage.first if isinstance(stage, _Cut) else stage
+            guards += executable.prepare(inputs) if executable else []
+        except OutOfMemoryError:
+            raise
+        except Error as error:
+            return Prepared(guards + ([executable.refusal_guards(inputs)] if executable else []), True, error)
+        return Prepared(guards, isinstance(stage, Executable | Forwarding))
 
     def release(self) -> None:
         pending: list[Stage | DynamicStep | Runner] = [self._first]
@@ -74,7 +104,7 @@ class _Branching:
         self._pinned = [number for number, tensor in enumerate(program.inputs) if tensor in staging.pinned]
         conditions = tuple(program.nodes[position].reads[0] for position in staging.decidable)
         deciding = remove_unused(replace(program, outputs=conditions))
-        self._conditions = ShapeCache(deciding, conditions, staging.pinned, shaping_tensors(program))
+        self.conditions = ShapeCache(deciding, conditions, staging.pinned, shaping_tensors(program))
         self._variants: dict[tuple[bool, ...], Stage] = {}
         self._decided: dict[Hashable, Stage] = {}
 
@@ -85,15 +115,15 @@ class _Branching:
         key = (*[x.shape for x in inputs], *[inputs[number].tobytes() for number in self._pinned])
         stage = self._decided.get(key)
         if stage is None:
-            stage = self._variant(inputs)
+            stage = self.variant(inputs)
             # Inner Ifs that the same key settles are skipped in later calls too.
             while isinstance(stage, _Branching) and stage._pinned == self._pinned:
-                stage = stage._variant(inputs)
+                stage = stage.variant(inputs)
             _remember(self._decided, key, stage, _MOST_DECISIONS)
         return stage, inputs
 
-    def _variant(self, inputs: Sequence[np.ndarray]) -> Stage:
-        positions, conditions = self._staging.decidable, self._conditions.specs(inputs)
+    def variant(self, inputs: Sequence[np.ndarray]) -> Stage:
+        positions, conditions = self._staging.decidable, self.conditions.specs(inputs)
         choices = tuple(is_met(self._program.nodes[at], spec) for at, spec in zip(positions, conditions))
         stage = self._variants.get(choices)
         if stage is None:
@@ -123,7 +153,7 @@ class _Cut:
         wanted = {*program.outputs, *(tensor for node in later for tensor in node.reads)}
         handed = tuple(tensor for node in now for tensor in node.outputs if tensor in wanted)
         first = remove_unused(replace(program, nodes=tuple(now), outputs=handed))
-        self._first = Executable(first, settings, any_layout=True, pinned=staging.pinned) if handed else None
+        self.first = Executable(first, settings, any_layout=True, pinned=staging.pinned) if handed else None
         self._inputs, self._handed = program.inputs, handed
 
         made = (*program.inputs, *handed, *(tensor for node in dynamic for tensor in node.outputs))
@@ -134,14 +164,14 @@ class _Cut:
         self._next: Stage | None = None
 
     def parts(self) -> list[Stage | DynamicStep]:
-        return [stage for stage in (self._first, *self._dynamic, self._next) if stage is not None]
+        return [stage for stage in (self.first, *self._dynamic, self._next) if stage is not None]
 
     def advance(
         self, inputs: Sequence[np.ndarray], steps: list[Step], seconds: Seconds
     ) -> tuple[Stage, Sequence[np.ndarray]]:
         values = dict(zip(self._inputs, inputs))
-        if self._first is not None:
-            outputs, plan = self._first.run(inputs, seconds)
+        if self.first is not None:
+            outputs, plan = self.first.run(inputs, seconds)
             values.update(zip(self._handed, outputs))
             steps += plan.steps
         for dynamic in self._dynamic:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from tilewright.errors import OutOfMemoryError
 from tilewright.ops.operator import Spec
 from tilewright.runtime.array import Shape
 from tilewright.runtime.size_classes import WIDE, Around, Classifier, PortClass, SizeClass, Span, Strides
+from tilewright.runtime.size_program import SizeProgram
 from tilewright.runtime.sizes import Trace, is_open
 
 _log = logging.getLogger("tilewright")
@@ -21,6 +22,14 @@ def classifier_of(program: Program, pinned: Collection[int], ratio: int = WIDE) 
     """The values of the `pinned` inputs set shapes."""
     stated = tuple(program.stated_shapes.get(tensor) for tensor in program.inputs)
     return Classifier(stated, tuple(number for number, x in enumerate(program.inputs) if x in pinned), ratio)
+
+
+class Guards(NamedTuple):
+    """What other arrays must share with these `inputs` to be treated alike: their class, and the guards of `sizes`."""
+
+    classifier: Classifier
+    inputs: Sequence[np.ndarray]
+    sizes: SizeProgram
 
 
 class Variables:

@@ -15,6 +15,7 @@ from tilewright.runtime.array import ARENA, FIRST_PORT, TABLES, WORDS, Array, Sh
 from tilewright.runtime.dispatch import LINE, MAX_THREADS, CallWord, JobWord
 from tilewright.runtime.memory import address_of, allocate, allocate_lasting
 from tilewright.runtime.pool import thread_pool
+from tilewright.runtime.size_program import SizeProgram
 
 
 class NotFiniteError(Error):
@@ -153,6 +154,8 @@ class Plan:
     table_address: int
     words_address: int
     tables_address: int
+    sizes: SizeProgram
+    """That of its template."""
     owner: object
     """What keeps the kernels and the constants alive."""
 

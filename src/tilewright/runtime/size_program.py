@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,15 +41,12 @@ class SizeProgram(NamedTuple):
         _interpret(self.body, slots, _ON_INTEGERS)
         return slots
 
-    def admits(self, variables: np.ndarray) -> np.ndarray:
-        """Whether the guards hold, for each row of a matrix of variables."""
-        slots = [*variables.T, *self.constants]
+    def admits(self, variables: Sequence[np.ndarray | int]) -> Any:
+        """Whether the guards hold, for each of many sets of variables. Each variable is an array, or one number."""
+        slots = [*map(np.asarray, variables), *self.constants]
         with np.errstate(all="ignore"):
             _interpret(self.checks, slots, _ON_ARRAYS)
-        admitted = np.ones(len(variables), bool)
-        for guard in self.guards:
-            admitted &= slots[guard]
-        return admitted
+        return reduce(operator.and_, [slots[guard] for guard in self.guards], True)
 
 
 def _interpret(instructions: Iterable[Instruction], slots: list[Any], functions: dict[str, Any]) -> None:

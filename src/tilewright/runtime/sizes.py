@@ -151,9 +151,19 @@ class Trace:
 
 
 def _arithmetic(name: str, reflected: bool = False) -> Callable[[Size, Any], Any]:
-    function = ARITHMETIC[name]
+    function, tag = ARITHMETIC[name], f"reflected {name}" if reflected else name
 
     def method(self: Size, other: Any) -> Any:
+        # A lowering does the same few sums thousands of times.
+        if self.low != self.high and (type(other) is int or type(other) is Size):
+            known = self.results.get((tag, other.key if type(other) is Size else other))
+            if known is not None:
+                return known if type(known) is int or known.low != known.high else known.value
+            result = self.results[tag, _key(other)] = derive(self, other)
+            return result
+        return derive(self, other)
+
+    def derive(self: Size, other: Any) -> Any:
         own: Any = settled(self)
         if isinstance(other, Size):
             other = settled(other)
@@ -179,7 +189,7 @@ def _pinning(function: Callable[..., Any], reflected: bool = False) -> Callable[
 class Size:
     """An integer that depends on the open sizes. It is no subclass of int, which C code would read with no guard."""
 
-    __slots__ = ("form", "high", "key", "low", "trace", "typical", "value")
+    __slots__ = ("form", "high", "key", "low", "results", "trace", "typical", "value")
     __array_ufunc__ = None
 
     def __init__(self, trace: Trace, form: Form, value: int, typical: int, low: int, high: int) -> None:
@@ -187,6 +197,7 @@ class Size:
         self.low, self.high = low, high
         """Bounds over the whole class. A comparison that they settle needs no guard."""
         self.key: Hashable = object()
+        self.results: dict[Hashable, Any] = {}
 
     def pin(self) -> int:
         """The value, under the guard that it is just that. From here on the size acts as a plain int.

@@ -110,6 +110,7 @@ class LinkedTemplate:
             table_address=address_of(table),
             words_address=address_of(words),
             tables_address=address_of(tables),
+            sizes=template.sizes,
             owner=template,
         )
 

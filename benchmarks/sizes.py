@@ -1,0 +1,182 @@
+"""Time models on input sizes that they have not seen, and against their own plans for one fixed size."""
+
+import itertools
+import multiprocessing
+import os
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import onnx
+import typer
+
+import tilewright as tw
+from benchmarks import suite
+from benchmarks.report import describe_machine, markdown_table
+from benchmarks.shipped import MissingModelError, model_path
+from examples.timm_resnet import DownloadError, download
+from tilewright.cli.accuracy import TOLERANCE, largest_difference
+from tilewright.cli.comparison import PAUSE_SECONDS
+from tilewright.cli.terminal import report_errors, warn
+
+SIZES = 30
+"""So many come first, and as many again are then set against their repetition."""
+# A size is repeated after this many others, so that the repetition does not find its data in the CPU's cache.
+_LAG = 3
+_FIXED_SIZES, _FIXED_RUNS = 8, 7
+
+Shape = tuple[int, ...]
+Feeds = dict[str, np.ndarray]
+
+
+class Workload(NamedTuple):
+    source: Callable[[], bytes]
+    shapes: Sequence[Shape]
+    """Those of its inputs, which are all alike."""
+
+
+def _with_shape(source: bytes, shape: Sequence[int | str]) -> bytes:
+    """The model with this shape stated for every input. A name leaves a size open."""
+    model = onnx.load_from_string(source)
+    for value in model.graph.input:
+        value.CopyFrom(onnx.helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, shape))
+    return model.SerializeToString()
+
+
+WORKLOADS = {
+    "ocr_recogniser": Workload(
+        lambda: model_path("ocr_recogniser").read_bytes(), [(1, 3, 48, width) for width in range(64, 1025)]
+    ),
+    "minilm": Workload(
+        lambda: download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx").read_bytes(),
+        [(1, tokens) for tokens in range(8, 129)],
+    ),
+    "csp": Workload(
+        lambda: _with_shape(suite.build("csp", width=0.5)[0], (1, 3, "height", "width")),
+        [(1, 3, *size) for size in itertools.product(range(160, 641, 32), repeat=2)],
+    ),
+}
+
+
+class Round(NamedTuple):
+    """Seconds, each pair with ours first and then ONNX Runtime's."""
+
+    loading: tuple[float, float]
+    first: tuple[float, float]
+    later: tuple[float, float]
+    repeated: float
+    difference: float
+
+
+def _feeds(model: tw.Model, shape: Shape) -> Feeds:
+    generator, feeds = np.random.default_rng(shape), {}
+    for port in model.inputs:
+        if port.dtype == np.float32:
+            feeds[port.name] = generator.random(shape, np.float32)
+        else:
+            feeds[port.name] = generator.integers(0, 1000, shape) if port is model.inputs[0] else np.ones(shape, int)
+    return feeds
+
+
+def _timed(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[Any, float]:
+    started = time.perf_counter()
+    return function(*arguments, **keywords), time.perf_counter() - started
+
+
+def time_new_sizes(name: str, seed: int, threads: int) -> Round:
+    """One round, for a process that has run nothing yet. The engines take turns on each size."""
+    import onnxruntime
+
+    source, options = WORKLOADS[name].source(), onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    model, our_loading = _timed(tw.load, source, threads=threads)
+    session, their_loading = _timed(onnxruntime.InferenceSession, source, options, ["CPUExecutionProvider"])
+    calls = [_feeds(model, shape) for shape in random.Random(seed).sample(WORKLOADS[name].shapes, 2 * SIZES)]
+    ours, theirs, repeated, difference = list[float](), list[float](), 0.0, 0.0
+    for number, feeds in enumerate(calls):
+        results, seconds = _timed(model.run, feeds)
+        ours.append(seconds)
+        if number >= SIZES + _LAG:
+            repeated += _timed(model.run, calls[number - _LAG])[1]
+        expected, seconds = _timed(session.run, None, feeds)
+        theirs.append(seconds)
+        difference = max(difference, largest_difference(list(results.values()), expected).relative)
+        time.sleep(PAUSE_SECONDS if threads > 1 else 0)
+    repeated += sum(_timed(model.run, feeds)[1] for feeds in calls[-_LAG:])
+    first, later = ((sum(ours[part]), sum(theirs[part])) for part in (slice(SIZES), slice(SIZES, None)))
+    return Round((our_loading, their_loading), first, later, repeated, difference)
+
+
+def time_open_against_fixed(name: str, threads: int, runs: int = _FIXED_RUNS) -> list[float]:
+    """For some sizes, the time of the open model over that of one whose file fixes the size."""
+    source, ratios = WORKLOADS[name].source(), []
+    model = tw.load(source, threads=threads)
+    for shape in random.Random(0).sample(WORKLOADS[name].shapes, _FIXED_SIZES):
+        fixed, feeds = tw.load(_with_shape(source, shape), threads=threads), _feeds(model, shape)
+        times = [[_timed(each.run, feeds)[1] for each in (model, fixed)] for _ in range(1 + runs)]
+        ratios.append(statistics.median(open_time / fixed_time for open_time, fixed_time in times[1:]))
+    return ratios
+
+
+def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def _row(name: str, rounds: Sequence[Round]) -> list[str]:
+    def median_of(figure: Callable[[Round], float]) -> str:
+        return f"{statistics.median(map(figure, rounds)):.2f}"
+
+    return [
+        name,
+        median_of(lambda each: each.later[0] / each.repeated),
+        median_of(lambda each: each.later[1] / each.later[0]),
+        median_of(lambda each: each.first[1] / each.first[0]),
+        median_of(lambda each: (each.loading[1] + each.first[1]) / (each.loading[0] + each.first[0])),
+        f"{max(each.difference for each in rounds):.1e}",
+    ]
+
+
+def main(
+    names: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(WORKLOADS)}.  [default: all]")] = None,
+    threads: Annotated[int, typer.Option(min=1)] = 1,
+    rounds: Annotated[int, typer.Option(min=1, help="Processes for each model, each with other sizes.")] = 3,
+    fixed: Annotated[bool, typer.Option(help="Also time each model against files that fix its size.")] = True,
+) -> None:
+    """Print the tables. The exit status is 1 if a result is off, or a model is missing."""
+    if unknown := [name for name in names or [] if name not in WORKLOADS]:
+        raise typer.BadParameter(f"there is no {', '.join(unknown)}. The models are {', '.join(WORKLOADS)}.")
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    rows, shared, problems = [], [], []
+    for name in names or WORKLOADS:
+        try:
+            WORKLOADS[name].source()
+        except (MissingModelError, DownloadError) as error:
+            problems.append(f"{name}: {error}")
+            continue
+        warn(f"Filling the kernel cache for {name}")
+        for seed in range(rounds):
+            _in_new_process(time_new_sizes, name, seed, threads)
+        warn(f"Timing {name}")
+        timed = [_in_new_process(time_new_sizes, name, seed, threads) for seed in range(rounds)]
+        rows.append(_row(name, timed))
+        if max(each.difference for each in timed) > TOLERANCE:
+            problems.append(f"{name}'s results differ from ONNX Runtime's by over {TOLERANCE:.0e}.")
+        if fixed:
+            ratios = time_open_against_fixed(name, threads)
+            shared.append([name, f"{statistics.fmean(ratios):.2f}", f"{max(ratios):.2f}"])
+    header = ["Model", "New over repeated", f"Later {SIZES}", f"First {SIZES}", "First, with loading", "Difference"]
+    print(f"{describe_machine()}, threads: {threads}. The three middle columns are ONNX Runtime's time over ours.\n")
+    print(markdown_table(header, rows))
+    if shared:
+        print(f"\n{markdown_table(['Model', 'Open over fixed, mean', 'Worst'], shared)}")
+    if problems:
+        raise SystemExit("\n".join(problems))
+
+
+if __name__ == "__main__":
+    with report_errors():
+        typer.run(main)

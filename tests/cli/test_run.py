@@ -31,6 +31,14 @@ def test_outputs_are_written_by_name(command, pair_model, inputs):
         np.testing.assert_array_equal(outputs["sum"], np.maximum(LEFT, 0) + RIGHT)
 
 
+def test_a_sequence_is_written_as_its_items(command, write_model):
+    model = write_model([helper.make_node("SplitToSequence", ["left"], ["rows"])], {"left": [2, 3]}, ["rows"])
+    assert command("run", model, "left.npy", "-o", "out.npz") == (0, "", "")
+    with np.load("out.npz") as outputs:
+        assert list(outputs) == ["rows[0]", "rows[1]"]
+        np.testing.assert_array_equal(outputs["rows[1]"], LEFT[1:])
+
+
 def test_with_no_option_the_outputs_are_summarised(command, pair_model):
     last_line = command("run", pair_model, "both.npz").stdout.splitlines()[-1]
     assert last_line.split() == ["sum", "float32", "[2,", "3]", "-10", "-9.5", "-8"]

@@ -126,7 +126,7 @@ def test_col2im_adds_up_the_frames_of_a_sound():
         (node("DeformConv", "x w x"), r"the offset has shape .* needs \(2, 8, 5, 6\)"),
         (node("DeformConv", "x w x", offset_group=2), "do not fit"),
         (node("DeformConv", "x w x", strides=[0, 1]), "not valid"),
-        (node("DeformConv", "x w x", dilations=[9, 1]), "exceeds the padded image"),
+        (node("DeformConv", "x w x", dilations=[9, 1]), "does not fit an image"),
         (node("Col2Im", "x two two"), r"needs \(batch, channels \* 4, 1\)"),
     ],
 )

@@ -2,9 +2,12 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 import tilewright as tw
 from tilewright.cli.accuracy import QUANTISED_TOLERANCE, TOLERANCE, Difference, Verdict, judge, largest_difference
@@ -19,6 +22,7 @@ from tilewright.cli.engines import (
 )
 from tilewright.cli.float64 import Float64Model
 from tilewright.cli.inputs import Feeds
+from tilewright.cli.outputs import tensors_of
 from tilewright.support import progress
 
 # Taking turns spreads any drift in clock speed or load over all the engines.
@@ -88,14 +92,14 @@ class Comparison:
 def compare(model: tw.Model, source: Path | bytes, feeds: Feeds, seconds: float) -> Comparison:
     """Time `model`, and every installed peer on its `source` with as many threads, for about `seconds` each."""
     ours = tilewright_engine(model, feeds)
-    our_outputs = ours.run()
+    our_outputs = _tensors(ours.run())
     with progress.activity("starting the peers"):
         peers, skipped = start_peers(source, feeds, model.threads)
     if is_quantised := quantises_activations(model):
         ours, peers = with_integer_precisions(model, feeds, ours, peers)
     engines = [ours, *peers]
     times = time_in_turns([engine.run for engine in engines], seconds)
-    outputs = [engine.run() for engine in engines]
+    outputs = [_tensors(engine.run()) for engine in engines]
     results = [
         Timing(engine.name, engine.version, engine.precision, median, largest_difference(our_outputs, its_outputs))
         for engine, median, its_outputs in zip(engines, times, outputs)
@@ -104,11 +108,15 @@ def compare(model: tw.Model, source: Path | bytes, feeds: Feeds, seconds: float)
     if not comparison.disagreeing:
         return comparison
     try:
-        exact = list(Float64Model(source).run(feeds).values())
+        exact = _tensors(Float64Model(source).run(feeds).values())
     except tw.Error as error:
         return replace(comparison, skipped=skipped | {"The run in float64": str(error)})
     verdicts = [judge(our_outputs, peer_outputs, exact, comparison.tolerance) for peer_outputs in outputs[1:]]
     return replace(comparison, peers=[replace(peer, verdict=each) for peer, each in zip(comparison.peers, verdicts)])
+
+
+def _tensors(outputs: Iterable[Any]) -> list[np.ndarray]:
+    return list(tensors_of({str(number): output for number, output in enumerate(outputs)}).values())
 
 
 def time_alone(call: Callable[[], object], seconds: float, why: str) -> Comparison:

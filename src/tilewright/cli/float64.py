@@ -10,6 +10,7 @@ import numpy as np
 from tilewright.compiler.passes import optimise
 from tilewright.compiler.program import Node, Program
 from tilewright.compiler.stages import Runner
+from tilewright.frontends.onnx.containers import from_output
 from tilewright.frontends.onnx.files import parse_model, read_file
 from tilewright.frontends.onnx.importer import import_model
 from tilewright.frontends.onnx.storage import Storage
@@ -32,7 +33,7 @@ class Float64Model:
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         results, _ = self._runner.run([_widened(inputs[info.name]) for info in self._inputs])
-        return {info.name: result for info, result in zip(self._outputs, results)}
+        return {info.name: from_output(info, result) for info, result in zip(self._outputs, results)}
 
 
 def _widened(value: Any) -> Any:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tilewright.cli.images import ImageOptions
 from tilewright.cli.inputs import read_inputs
-from tilewright.cli.outputs import write_arrays
+from tilewright.cli.outputs import tensors_of, write_arrays
 from tilewright.errors import Error, InvalidArgumentError, blame
 from tilewright.model import Model, fingerprint
 from tilewright.support.atomic import open_atomically
@@ -95,7 +95,7 @@ class Job:
             stamp = _stamp(path)
             feeds = read_inputs(model.inputs, [path], self.options)
             with blame(path):
-                outputs = model.run(feeds)
+                outputs = tensors_of(model.run(feeds))
                 result.parent.mkdir(parents=True, exist_ok=True)
                 write_arrays(result, outputs, stamp)
         except Error as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import numpy as np
@@ -11,6 +12,17 @@ from tilewright.support.atomic import open_atomically
 
 # A zip file gives a member's name 16 bits for its length.
 _LONGEST_NAME = 65_535
+
+
+def tensors_of(results: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """A run's results, with the items of a sequence as `name[0]`, `name[1]`, ..., and without empty optionals."""
+    tensors = {}
+    for name, result in results.items():
+        if isinstance(result, list):
+            tensors |= {f"{name}[{number}]": item for number, item in enumerate(result)}
+        elif result is not None:
+            tensors[name] = result
+    return tensors
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], comment: bytes = b"") -> None:

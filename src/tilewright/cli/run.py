@@ -13,7 +13,7 @@ from tilewright.cli.images import MEAN_AND_STD, Fit, ImageOptions, Normalization
 from tilewright.cli.inputs import read_inputs
 from tilewright.cli.labels import read_labels, show_classes, top_classes
 from tilewright.cli.options import Exact, ModelPath, Threads, parse_floats, parse_sizes
-from tilewright.cli.outputs import write_arrays
+from tilewright.cli.outputs import tensors_of, write_arrays
 from tilewright.cli.terminal import format_shape, show, show_table
 from tilewright.errors import InvalidArgumentError, blame
 
@@ -73,11 +73,11 @@ def run(
         title = ", ".join(map(str, files))
         feeds = read_inputs(model.inputs, files, options)
         with blame(title):
-            results = model.run(feeds)
+            results = tensors_of(model.run(feeds))
         if output:
             write_arrays(output, results)
         if labels is not None:
-            batch = top_classes(results[model.outputs[0].name], labels, top)
+            batch = top_classes(next(iter(results.values()), np.empty(0)), labels, top)
             for index, guesses in enumerate(batch):
                 show(f"{title}[{index}]" if len(batch) > 1 else title)
                 show_classes(guesses)

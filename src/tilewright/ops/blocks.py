@@ -13,7 +13,7 @@ from tilewright.ops.warping import check_image
 from tilewright.routines.elementwise import apply, as_rows, copy, reshaped, with_rows
 from tilewright.routines.matmul import multiply
 from tilewright.routines.tail import Tail
-from tilewright.runtime.array import Array, Shape, channels_last
+from tilewright.runtime.array import Array, Shape, channels_last, dense_strides
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
 from tilewright.runtime.sizes import typical
@@ -47,16 +47,16 @@ class Sliding(Operator):
         pads = self.pads or (0,) * 2 * rank
         has_rank = rank > 0 and len(taps) == len(strides) == len(dilations) == rank and len(pads) == 2 * rank
         steps = (*strides, *dilations)
-        if not has_rank or min(*taps, *steps) < 1 or min(*image, *pads) < 0 or max(*steps, *pads) > _LARGEST_STEP:
+        if not has_rank or min(*taps, *steps) < 1 or min(pads) < 0 or max(*steps, *pads) > _LARGEST_STEP:
             raise InvalidArgumentError(
                 f"blocks of {taps} with strides {strides}, dilations {dilations} and pads {pads} "
                 f"are not valid for an image of {image}."
             )
         padded = tuple(size + before + after for size, before, after in zip(image, pads, pads[rank:]))
         room = [size - (count - 1) * dilation - 1 for size, count, dilation in zip(padded, taps, dilations)]
-        if any(left < 0 for left in room):
+        if any(size < 0 for size in (*image, *room)):
             raise InvalidArgumentError(
-                f"a block of {taps} with dilations {dilations} exceeds the padded image {padded}."
+                f"a block of {taps} with dilations {dilations} does not fit an image of {image} with pads {pads}."
             )
         grid = tuple(left // stride + 1 for left, stride in zip(room, strides))
         return Blocks(taps, strides, dilations, pads[:rank], padded, grid)
@@ -132,7 +132,6 @@ class DeformConv(Sliding, kind="DeformConv"):
         """[group, pixel, tap and channel] for the output pixels from `start` to `stop`."""
         rank, taps, channels, pixels = len(blocks.taps), math.prod(blocks.taps), image.shape[-1], stop - start
         patches = planner.empty((pixels, self.group, taps, channels // self.group), image.dtype)
-        points = (image.shape[0], self.offset_group, taps)
         cycles = taps * (20 * self.offset_group + 2**rank * typical(channels) / planner.target.lanes(image.dtype))
         each = planner.share(pixels, cycles)
         planner.call(
@@ -140,8 +139,8 @@ class DeformConv(Sliding, kind="DeformConv"):
             ceil_div(pixels, each),
             x=image,
             patches=patches,
-            offsets=offsets.view((*points, rank, *blocks.grid)),
-            **({} if mask is None else {"mask": mask.view((*points, *blocks.grid))}),
+            offsets=_split_channels(offsets, self.offset_group, taps, rank),
+            **({} if mask is None else {"mask": _split_channels(mask, self.offset_group, taps)}),
             taps=blocks.taps,
             strides=blocks.strides,
             dilations=blocks.dilations,
@@ -151,6 +150,10 @@ class DeformConv(Sliding, kind="DeformConv"):
             each=each,
         )
         return patches.view((pixels, self.group, taps * channels // self.group)).transposed((1, 0, 2))
+
+
+def _split_channels(x: Array, *sizes: int) -> Array:
+    return x.view((x.shape[0], *sizes, *x.shape[2:]))
 
 
 def _multiply_groups(planner: Planner, patches: Array, matrices: Array, out: Array, tail: Tail) -> None:
@@ -166,7 +169,7 @@ def _multiply_groups(planner: Planner, patches: Array, matrices: Array, out: Arr
 class Col2Im(Sliding, kind="Col2Im"):
     """Adds x[batch, (channel, *tap), (*block)] into an image."""
 
-    value_inputs = (1, 2)
+    value_inputs, size_inputs = (1, 2), (1,)
 
     def infer(self, x: Spec, image_shape: Spec, block_shape: Spec) -> Spec:
         image = integers(image_shape, "image_shape")
@@ -184,11 +187,12 @@ class Col2Im(Sliding, kind="Col2Im"):
         phases = blocks.strides[-1] if blocks.grid[-1] > 1 else 1
         width = ceil_div(blocks.padded[-1], phases)
         sums = planner.empty((planes, *blocks.padded[:-1], phases, width), x.dtype)
+        rows = as_rows(planner, x, (planes, taps, x.shape[2]))
         each = planner.share(planes, typical(taps * x.shape[2]) / 2)
         planner.call(
             planner.kernel(col2im, x.dtype, len(image)),
             ceil_div(planes, each),
-            x=as_rows(planner, x, (planes, taps, *blocks.grid)),
+            x=rows.restrided((planes, taps, *blocks.grid), (*rows.strides[:2], *dense_strides(blocks.grid))),
             image=sums,
             taps=blocks.taps,
             strides=(*blocks.strides[:-1], phases),

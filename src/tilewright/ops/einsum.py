@@ -132,6 +132,10 @@ class Operand(NamedTuple):
         sizes, strides = self.sizes, dict(zip(self.labels, self.array.strides))
         return self.array.restrided([sizes.get(x, 1) for x in labels], [strides.get(x, 1) for x in labels])
 
+    def merged_shape(self, *groups: Labels) -> tuple[int, ...]:
+        """The shape with one axis for each group of labels."""
+        return tuple(math.prod(self.sizes[label] for label in group) for group in groups)
+
     def summed(self, planner: Planner, kept: Collection[str]) -> "Operand":
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
         return Operand.of(reduce(planner, self.array, axes, "add"), self.labels) if axes else self
@@ -157,18 +161,13 @@ def _contract(planner: Planner, a: Operand, b: Operand, needed: set[str]) -> Ope
         a, b = b, a
     batch, depth = a.in_memory_order(shared & needed), a.in_memory_order(shared - needed)
     rows, columns = a.in_memory_order(set(a.labels) - shared), b.in_memory_order(set(b.labels) - shared)
-    sizes = a.sizes | b.sizes
-
-    def merged(*groups: Labels) -> tuple[int, ...]:
-        return tuple(math.prod(sizes[label] for label in group) for group in groups)
-
-    x = as_rows(planner, a.arranged(batch + rows + depth), merged(batch, rows, depth))
-    weights = _matrices(planner, b.arranged(batch + depth + columns), merged(batch, depth, columns))
-    out = planner.empty(merged(batch, rows, columns), x.dtype)
+    x = as_rows(planner, a.arranged(batch + rows + depth), a.merged_shape(batch, rows, depth))
+    weights = _matrices(planner, b.arranged(batch + depth + columns), b.merged_shape(batch, depth, columns))
+    out = planner.empty((*x.shape[:2], weights.shape[2]), x.dtype)
     planner.step.algorithm = "gemm"
     planner.step.flops += 2 * out.size * x.shape[-1]
     multiply(planner, x, weights, out, Tail())
-    labels = batch + rows + columns
+    labels, sizes = batch + rows + columns, b.sizes | a.sizes
     return Operand(out.view([sizes[label] for label in labels]), labels)
 
 

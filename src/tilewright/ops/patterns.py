@@ -54,7 +54,7 @@ class EyeLike(Operator, kind="EyeLike"):
 
     column: int = 0
 
-    value_inputs = (0,)
+    value_inputs, size_inputs = (0,), (0,)
 
     def infer(self, shape: Spec, like: Spec) -> Spec:
         sizes = integers(shape, "the shape")

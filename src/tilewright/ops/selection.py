@@ -1,6 +1,7 @@
 """Ops that select elements by their values. All but TopK are host steps, whose shapes only the data gives."""
 
 import math
+from typing import cast
 
 import numpy as np
 
@@ -61,7 +62,11 @@ class Unique(Operator, kind="Unique"):
         return [Spec(x.dtype, _without_slices(x, self.axis)), *[Spec(INT64, (0,))] * 3]
 
     def evaluate(self, x: np.ndarray) -> list[np.ndarray]:
-        _, firsts, numbers, counts = np.unique(x, True, True, True, self.axis)
+        # Empty slices are all alike, and NumPy would take time for each element that their shape speaks of.
+        keys, axis = (x, self.axis) if x.size or self.axis is None else (np.zeros(x.shape[self.axis]), None)
+        _, firsts, numbers, counts = np.unique(
+            keys, return_index=True, return_inverse=True, return_counts=True, axis=axis
+        )
         if not self.sorted:
             order = np.argsort(firsts)
             firsts, numbers, counts = firsts[order], np.argsort(order)[numbers], counts[order]
@@ -81,14 +86,14 @@ class TopK(Operator, kind="TopK"):
     axis: int = -1
     largest: bool = True
 
-    value_inputs = (1,)
+    value_inputs, size_inputs = (1,), (1,)
 
     def output_count(self) -> int:
         return 2
 
     def infer(self, x: Spec, k: Spec) -> list[Spec]:
         common_type(INTEGERS, k)
-        axis, count = axis_of(self.axis, x.rank), int(scalar(k, "k"))
+        axis, count = axis_of(self.axis, x.rank), cast(int, scalar(k, "k"))
         if not 0 <= count <= x.shape[axis]:
             raise InvalidArgumentError(
                 f"k is {count}, but axis {axis} of shape {x.shape} has {x.shape[axis]} elements."

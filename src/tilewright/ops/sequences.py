@@ -4,7 +4,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from tilewright.errors import InvalidArgumentError
+from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.jit import BOOL, INT64
 from tilewright.ops.checks import ANY, INTEGERS, axis_of, common_type, integers, scalar
 from tilewright.ops.containers import BOX, Interpreted
@@ -14,7 +14,7 @@ from tilewright.runtime.array import Array
 from tilewright.support.boxes import as_sequence, empty_optional, has_element, items_of
 
 # Each piece is a Python object, and an empty tensor can have a huge axis.
-_MOST_PIECES = 1 << 24
+_MOST_PIECES = 1 << 20
 
 
 class SequenceConstruct(Interpreted, kind="SequenceConstruct"):
@@ -93,20 +93,21 @@ class SplitToSequence(Interpreted, kind="SplitToSequence"):
         return BOX
 
     def execute(self, x: np.ndarray, split: np.ndarray | None = None) -> np.ndarray:
-        spans = self.spans(Spec.of(x), None if split is None else Spec.of(split))
-        axis = axis_of(self.axis, x.ndim)
-        pieces = [x.swapaxes(0, axis)[start:stop].swapaxes(0, axis) for start, stop in spans]
+        axis, edges = axis_of(self.axis, x.ndim), self.edges(Spec.of(x), None if split is None else Spec.of(split))
+        pieces = [x.swapaxes(0, axis)[start:stop].swapaxes(0, axis) for start, stop in pairwise(edges)]
         return as_sequence([piece.squeeze(axis) for piece in pieces] if split is None and not self.keepdims else pieces)
 
-    def spans(self, x: Spec, split: Spec | None) -> list[tuple[int, int]]:
-        """Where each piece starts and stops."""
+    def edges(self, x: Spec, split: Spec | None) -> list[int]:
+        """Where each piece starts, and where the last one stops."""
         total = x.shape[axis_of(self.axis, x.rank)]
         lengths = (1,) if split is None else integers(split, "split")
         if split is not None and split.rank == 1:
             if min(lengths, default=0) >= 0 and sum(lengths) == total:
-                return list(pairwise(accumulate(lengths, initial=0)))
-        elif lengths[0] > 0 and total <= _MOST_PIECES * lengths[0]:
-            return list(pairwise([*range(0, total, lengths[0]), total]))
+                return list(accumulate(lengths, initial=0))
+        elif lengths[0] > 0:
+            if total > _MOST_PIECES * lengths[0]:
+                raise UnsupportedError(f"it would split shape {x.shape} into more than {_MOST_PIECES:,} pieces.")
+            return [*range(0, total, lengths[0]), total]
         raise InvalidArgumentError(f"axis {self.axis} of shape {x.shape} cannot be split into lengths {lengths}.")
 
 
@@ -133,8 +134,9 @@ class SplitPiece(Operator, kind="SplitPiece"):
 
     def _span(self, x: Spec, position: Spec, split: Spec | None = None) -> tuple[int, int]:
         assert position.value is not None
-        spans = SplitToSequence(axis=self.axis).spans(x, split)
-        return spans[position_in(len(spans), position.value)]
+        edges = SplitToSequence(axis=self.axis).edges(x, split)
+        number = position_in(len(edges) - 1, position.value)
+        return edges[number], edges[number + 1]
 
 
 class EmptyOptional(Interpreted, kind="EmptyOptional"):

@@ -51,7 +51,7 @@ class GridSample(Operator, kind="GridSample"):
             planner.kernel(grid_sample, dtype, rank, Sampling(self.mode, self.padding_mode, self.align_corners)),
             ceil_div(batch * points, each),
             x=with_rows(planner, converted(planner, x, dtype).transposed(order)),
-            grid=reshaped(planner, converted(planner, grid, dtype), (batch, points, rank)),
+            grid=reshaped(planner, converted(planner, grid, dtype), (grid.shape[0], points, rank)),
             out=out.transposed(order).view((batch, points, channels)),
             each=each,
         )

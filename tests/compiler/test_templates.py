@@ -23,6 +23,7 @@ from tilewright.compiler.ranges import Range, RangedInput, cover
 from tilewright.compiler.template_builder import TemplateBuilder
 from tilewright.graph import Graph, LogicalTensor, Op, Tensor
 from tilewright.ops.softmax import SoftMax
+from tilewright.runtime.sizes import typical
 from tilewright.runtime.template import HostStep
 
 FLOAT32 = np.dtype(np.float32)
@@ -111,6 +112,22 @@ def test_values_and_tables_that_follow_a_size_share_one_template(name, lowered):
     (template,) = lowered
     hosts = [part for part in (*template.parts, *template.fills) if isinstance(part, HostStep)]
     assert pickle.dumps(replace(template, kernels=())) and len(hosts) <= 1
+
+
+@pytest.mark.parametrize(
+    ("nodes", "constants", "length", "usual"),
+    [
+        ([node("Relu", "x")], {}, 200, 224),
+        ([node("Reshape", "x blocks")], {"blocks": [-1, 64]}, 192, 256),
+        ([node("Conv", "x w")], {"w": random(1, 1, 300)}, 400, 512),
+    ],
+    ids=["any size", "multiples of 64", "at least 300"],
+)
+def test_the_representative_is_a_size_that_the_model_accepts(nodes, constants, length, usual):
+    x = random(1, 1, length)
+    executable = load(nodes, {"x": x}, constants)._runner._first
+    (spec,) = executable.builder.input_specs(*executable.plans.classifier.classify([x]))
+    assert typical(spec.shape) == (1, 1, usual)
 
 
 def test_shapes_that_come_from_the_data_fall_into_classes(lowered):

@@ -56,9 +56,13 @@ class TemplateBuilder:
                 template = planner.template(outputs)
         pins = ", ".join(dict.fromkeys(variables.trace.pins))
         _log.debug(
-            "Lowered the class %s at the sizes %s in %.1f ms, to %d calls under %d guards.%s",
-            *(size_class, list(values), 1e3 * (time.perf_counter() - started)),
-            *(len(template.calls), len(template.sizes.guards), f" Sizes were pinned at {pins}." if pins else ""),
+            "Lowered the class %s in %.1f ms, to %d calls under %d guards: no template admitted the sizes %s.%s",
+            size_class,
+            1e3 * (time.perf_counter() - started),
+            len(template.calls),
+            len(template.sizes.guards),
+            list(values),
+            f" Sizes were pinned at {pins}." if pins else "",
         )
         return template
 
@@ -66,14 +70,17 @@ class TemplateBuilder:
         """The ports that a template would write its outputs to. This compiles and packs nothing."""
         return with_exact_fallback(partial(self._lower, DryRun, False), size_class, values)[2]
 
+    def input_specs(self, size_class: SizeClass, values: Sequence[int]) -> list[Spec]:
+        """The inputs as a lowering sees them, with their open sizes."""
+        return with_exact_fallback(lambda variables: variables.inferred(self._infer), size_class, values)[0].specs
+
+    def _infer(self, inputs: Sequence[Spec]) -> dict[int, Spec]:
+        return self._inference.specs(dict(zip(self._program.inputs, inputs)))
+
     def _lower(
         self, kind: type[Planner], reports: bool, variables: Variables
     ) -> tuple[Planner, Variables, list[Array]]:
-        specs = self._inference.specs(dict(zip(self._program.inputs, variables.specs)))
-        # An open size that the ops allow only one value for, such as the channels, has to be plain from the start.
-        if (restarted := variables.restarted()) is not None:
-            return self._lower(kind, reports, restarted)
-
+        variables, specs = variables.inferred(self._infer)
         size_class = variables.size_class
         planner = kind(self._settings, finite=size_class.finite, trace=variables.trace, reports=reports)
         arrays = dict(self.constants)

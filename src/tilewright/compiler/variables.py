@@ -10,7 +10,16 @@ from tilewright.compiler.program import Program
 from tilewright.errors import OutOfMemoryError
 from tilewright.ops.operator import Spec
 from tilewright.runtime.array import Shape
-from tilewright.runtime.size_classes import WIDE, Around, Classifier, PortClass, SizeClass, Span, Strides
+from tilewright.runtime.size_classes import (
+    REPRESENTATIVES,
+    WIDE,
+    Around,
+    Classifier,
+    PortClass,
+    SizeClass,
+    Span,
+    Strides,
+)
 from tilewright.runtime.size_program import SizeProgram
 from tilewright.runtime.sizes import Trace, is_open
 
@@ -33,10 +42,16 @@ class Guards(NamedTuple):
 
 
 class Variables:
-    """One variable of a new trace for each `Span` of the class. Those whose numbers are in `exact` start out pinned."""
+    """One variable of a new trace for each `Span` of the class.
 
-    def __init__(self, size_class: SizeClass, values: Sequence[int], exact: Collection[int] = ()) -> None:
-        self.trace, self.size_class, self._values, self._exact = Trace(), size_class, values, exact
+    Those whose numbers are in `exact` start out pinned. `attempt` picks the representative of each span.
+    """
+
+    def __init__(
+        self, size_class: SizeClass, values: Sequence[int], exact: Collection[int] = (), attempt: int = 0
+    ) -> None:
+        self.trace, self.size_class, self.exact = Trace(), size_class, exact
+        self._values, self._attempt = values, attempt
         self.specs: list[Spec] = []
         self.input_strides: list[Strides] = []
         for port in size_class.inputs:
@@ -47,14 +62,22 @@ class Variables:
         if size_class.output_strides is not None:
             self.output_strides = [own and self._sizes(own) for own in size_class.output_strides]
 
-    def restarted(self) -> "Variables | None":
-        """New variables in which those that have been pinned start out so, or None if there are no more of these."""
-        pinned = {number for number, variable in enumerate(self.trace.variables) if not is_open(variable)}
-        if len(pinned) == len(self._exact):
-            return None
-        restarted = Variables(self.size_class, self._values, pinned)
-        restarted.trace.pins += self.trace.pins
-        return restarted
+    def inferred(self, infer: Callable[[list[Spec]], _Result]) -> tuple["Variables", _Result]:
+        """The variables that are best to lower with, and what `infer` makes of their specs.
+
+        A size that the ops allow only one value for, such as the channels, has to be plain from the start. And the
+        representative should be a size that the ops accept.
+        """
+        variables, tried = self, []
+        while True:
+            result, trace = infer(variables.specs), variables.trace
+            pinned = {number for number, variable in enumerate(trace.variables) if not is_open(variable)}
+            if len(pinned) == len(variables.exact):
+                tried.append((variables, result))
+                if not trace.misfits or len(tried) == REPRESENTATIVES:
+                    return min(tried, key=lambda each: each[0].trace.misfits)
+            variables = Variables(self.size_class, self._values, pinned, len(tried))
+            variables.trace.pins += trace.pins
 
     def _spec(self, port: PortClass, shape: Shape) -> Spec:
         if port.values is None:
@@ -68,8 +91,8 @@ class Variables:
 
     def _variable(self, span: Span) -> int:
         number = len(self.trace.variables)
-        size = self.trace.variable(self._values[number], span.typical, span.low, span.high)
-        return self.trace.fix(size) if number in self._exact else size
+        size = self.trace.variable(self._values[number], span.representative(self._attempt), span.low, span.high)
+        return self.trace.fix(size) if number in self.exact else size
 
 
 def resolved_strides(strides: Strides, shape: Shape) -> Shape | None:

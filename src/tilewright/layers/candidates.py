@@ -67,25 +67,30 @@ class LayerExplanation:
     __repr__ = __str__
 
 
-def explain_layer(problem: Problem, settings: Settings, asked: str, measure: bool) -> LayerExplanation:
-    choice = tuning.choose(problem, settings, asked)
-    listed = selector.candidates(problem, settings.target, settings.exact)
-    applying = {each.name: each.algorithm for each in listed if each.algorithm}
+def explain_layer(
+    problem: Problem, typical_problem: Problem, settings: Settings, asked: str, measure: bool
+) -> LayerExplanation:
+    """The choice is made at the typical size of the problem's class, so the estimates are scaled from there."""
+    choice = tuning.choose(typical_problem, settings, asked)
+    listed = selector.candidates(typical_problem, settings.target, settings.exact)
+    at_this_size = selector.candidates(problem, settings.target, settings.exact)
+    applying = {each.name: each.algorithm for each in at_this_size if each.algorithm}
     # An empty result is never computed.
     has_work = problem.pixels and problem.out_channels
     times = tuning.measure(problem, applying, settings) if measure and has_work else {}
-    rows = [_row(each, settings.threads, times.get(each.name)) for each in listed]
+    scale = problem.pixels / typical_problem.pixels if typical_problem.pixels else 1
+    rows = [_row(each, scale / settings.threads, times.get(each.name)) for each in listed]
     rows.sort(key=lambda row: (not row.applies, row.estimated_seconds or 0))
     return LayerExplanation(choice.name, choice.reason, tuple(rows), settings.target.name, settings.threads)
 
 
-def _row(candidate: selector.Candidate, threads: int, measured_seconds: float | None) -> Candidate:
+def _row(candidate: selector.Candidate, scale: float, measured_seconds: float | None) -> Candidate:
     name, algorithm, objection = candidate
     if algorithm is None:
         return Candidate(name, objection)
     cost = algorithm.cost()
     intensity = algorithm.problem.flops / max(cost.weight_bytes + cost.data_bytes, 1)
-    seconds = cost.cycles / _CYCLES_PER_SECOND / threads
+    seconds = scale * cost.cycles / _CYCLES_PER_SECOND
     return Candidate(name, objection, seconds, cost.scratch_bytes, intensity, measured_seconds)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.convolution.describing import described
 from tilewright.convolution.problem import Problem
-from tilewright.dtypes import computed_type, narrowed
+from tilewright.dtypes import computed_type, narrowed, widened
 from tilewright.errors import blame
 from tilewright.layers.candidates import LayerExplanation, explain_layer
 from tilewright.layers.functions import common_attributes, layer_settings
@@ -71,8 +71,10 @@ class Conv:
         x = float_array("x", x, self._dtype)
         executable = self._stack.executable(x)
         problem, algorithm = self._problem(x.shape)
+        (open_x,) = executable.builder.input_specs(*executable.plans.classifier.classify([widened(x)]))
+        typical_problem = self._problem(open_x.shape)[0].typical()
         with blame(executable.program.nodes[0]):
-            return explain_layer(problem, executable.settings, algorithm, bool(measure))
+            return explain_layer(problem, typical_problem, executable.settings, algorithm, bool(measure))
 
     def __getstate__(self) -> dict[str, Any]:
         parameters = [narrowed(array, self._dtype) for array in self._stack.program.constants.values()]

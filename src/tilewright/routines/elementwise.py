@@ -106,7 +106,7 @@ def order_like(x: Array, shape: Shape) -> Shape:
     """An order for a result of `shape` that keeps the rows of `x`. Strides of axes that hold one value say nothing."""
     order = x.order
     inner = next((axis for axis in reversed(order) if x.shape[axis] > 1 and x.strides[axis]), x.rank - 1)
-    return tuple(sorted(order, key=lambda axis: (axis == inner, shape[axis] != 1)))
+    return tuple(sorted(order, key=lambda axis: (axis == inner, not is_always_one(shape[axis]))))
 
 
 def _merge_axes(out: Array, inputs: Sequence[Array]) -> list[Array]:

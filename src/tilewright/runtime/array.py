@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
-from operator import mul
+from operator import eq, mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -139,14 +139,14 @@ class Array(NamedTuple):
 
     def reshaped(self, shape: Sequence[int]) -> Array | None:
         """The same elements in row-major order with another shape, or None if that needs a copy."""
-        strides = _reshaped(self.shape, self.strides, tuple(shape), is_always_one)
+        strides = _reshaped(self.shape, self.strides, tuple(shape))
         return None if strides is None else self.restrided(shape, strides)
 
     def view(self, shape: Sequence[int]) -> Array:
         """`reshaped`, where the caller knows that no copy is needed."""
-        strides = _reshaped(self.shape, self.strides, tuple(shape), is_always_one)
+        strides = _reshaped(self.shape, self.strides, tuple(shape))
         if strides is None:
-            strides = _reshaped(self.shape, self.strides, tuple(shape), lambda size: size == 1)
+            strides = _reshaped(self.shape, self.strides, tuple(shape), by_chance=True)
         assert strides is not None, f"{self.shape} with strides {self.strides} has no view of shape {shape}"
         return self.restrided(shape, strides)
 
@@ -185,22 +185,30 @@ def is_always_one(size: int) -> bool:
     return not is_open(size) and size == 1
 
 
-def _reshaped(old: Shape, old_strides: Shape, shape: Shape, is_one: Callable[[int], bool]) -> Shape | None:
-    """The old axes fall into evenly strided runs. A view exists if no new axis straddles two runs."""
+def _reshaped(old: Shape, old_strides: Shape, shape: Shape, by_chance: bool = False) -> Shape | None:
+    """The old axes fall into evenly strided runs. A view exists if no new axis straddles two runs.
+
+    With `by_chance`, it may rest on what holds only for some sizes of the class, at the price of guards.
+    """
     if 0 in old:
         return dense_strides(shape)
+    equal = eq if by_chance else always_equal
+
+    def is_one(size: int) -> bool:
+        return size == 1 if by_chance else is_always_one(size)
+
     runs: list[list[int]] = []
     for size, stride in zip(old, old_strides):
-        if runs and always_equal(runs[-1][1], size * stride):
+        if runs and equal(runs[-1][1], size * stride):
             runs[-1] = [runs[-1][0] * size, stride]
         elif not is_one(size):
             runs.append([size, stride])
     strides, left, step = [], 1, 1
     for size in reversed(shape):
         is_rest_of_run = is_open(size) and size is left
-        if runs and not is_one(size) and not is_rest_of_run and always_equal(left, 1):
+        if runs and not is_one(size) and not is_rest_of_run and equal(left, 1):
             left, step = runs.pop()
-        if not always_equal(left % size, 0):
+        if not equal(left % size, 0):
             return None
         strides.append(step)
         left, step = left // size, step * size

@@ -14,6 +14,7 @@ WIDE, NARROW = 4, 2
 # An integer input of more elements than this is no shape.
 _MOST_SIZES = 64
 _LARGEST = 1 << 40
+REPRESENTATIVES = 3
 
 
 class Span(NamedTuple):
@@ -22,6 +23,10 @@ class Span(NamedTuple):
     low: int
     high: int
     typical: int
+
+    def representative(self, attempt: int) -> int:
+        """A model may refuse the typical size. A power of two has more divisors, and the largest fits any window."""
+        return (self.typical, 1 << (self.typical - 1).bit_length(), self.high)[attempt]
 
     def __repr__(self) -> str:
         return f"{self.low}:{self.high}"

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.runtime.sizes import ARITHMETIC, Operation, Size, Trace
+from tilewright.runtime.sizes import ARITHMETIC, GUARDS, Operation, Size, Trace
 
-_GUARDS = {"equal": operator.eq, "unequal": operator.ne, "less": operator.lt, "at_least": operator.ge}
-_ON_INTEGERS: dict[str, Callable[[Any, Any], Any]] = {**ARITHMETIC, **_GUARDS}
+_ON_INTEGERS: dict[str, Callable[[Any, Any], Any]] = {**ARITHMETIC, **GUARDS}
 _ON_ARRAYS: dict[str, Callable[[Any, Any], Any]] = {**_ON_INTEGERS, "minimum": np.minimum, "maximum": np.maximum}
 
 Instruction = tuple[str, int, int]

@@ -28,6 +28,12 @@ ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "minimum": min,
     "maximum": max,
 }
+GUARDS: dict[str, Callable[[int, int], bool]] = {
+    "equal": operator.eq,
+    "unequal": operator.ne,
+    "less": operator.lt,
+    "at_least": operator.ge,
+}
 
 
 def typical(sizes: _Sizes) -> _Sizes:
@@ -83,7 +89,7 @@ def present(size: int) -> int:
 
 
 class Operation(NamedTuple):
-    """How a size is computed, or a guard. `name` is in `ARITHMETIC`, or is equal, unequal, less or at_least."""
+    """How a size is computed, or a guard. `name` is in `ARITHMETIC` or `GUARDS`."""
 
     name: str
     left: Size | int
@@ -99,6 +105,8 @@ class Trace:
         self.operations: list[Operation] = []
         self.pins: list[str] = []
         """The places in the source that pinned a size."""
+        self.misfits = 0
+        """How many guards the typical sizes fail. They are then no fair sample of what the guards admit."""
         self._algebra = Algebra()
         self._sizes: dict[Form, Size] = {}
         self._results: dict[Hashable, Size | int] = {}
@@ -114,7 +122,7 @@ class Trace:
     def fix(self, size: int) -> int:
         """Pin a variable on purpose, so that it is not listed in `pins`."""
         value = int(size)
-        self.pins.clear()
+        self.pins, self.misfits = [], 0
         return value
 
     def apply(self, name: str, left: Size | int, right: Size | int) -> Size | int:
@@ -128,6 +136,9 @@ class Trace:
         if key not in self._guards:
             self._guards.add(key)
             self.operations.append(Operation(name, left, right))
+            # Open sizes of one class have one typical size, so they always fail to be unequal.
+            if name != "unequal" and not GUARDS[name](_unclamped_typical(left), _unclamped_typical(right)):
+                self.misfits += 1
 
     def _derive(self, name: str, left: Size | int, right: Size | int) -> Size | int:
         a, b = self._as_size(left), self._as_size(right)

@@ -9,11 +9,15 @@ import signal
 import sys
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import atheris
 
 MEMORY, SECONDS_FOR_ONE = 3 << 30, 4
+# A valid model may take any time if it has a result of more elements than this, or if it iterates.
+LARGE_RESULT, LOOPS = 1 << 22, os.path.join("compiler", "loops.py")
 # Tracing kernels is most of the Python that runs, and no input steers it.
 UNTRACED = ["tilewright.jit", "tilewright.kernels", "tilewright.runtime", "tilewright.routines"]
 
@@ -23,7 +27,8 @@ class Campaign:
 
     def __init__(self, target, folder, seconds):
         self.target, self.folder, self.seeds = target, folder, target.seeds(folder)
-        self.places, self.runs, self.accepted, self.end = set(), 0, 0, time.monotonic() + seconds
+        self.places, self.end = set(), time.monotonic() + seconds
+        self.runs = self.accepted = self.long = 0
 
     def mutate(self, data, most, seed):
         # Seeds enter here, and not as a corpus, which would have to be compiled in full before any mutation.
@@ -33,21 +38,40 @@ class Campaign:
         return (atheris.Mutate(data, most) if rng.random() < 0.25 else self.target.mutate(data, rng))[:most]
 
     def test(self, data):
+        self.runs += 1
+        try:
+            self.accepted += self.is_accepted(data)
+        except TimeoutError as error:
+            if self.asks_for_long_work(data, error):
+                self.long += 1
+            else:
+                self.report(data, error)
+        except Exception as error:
+            self.report(data, error)
+        if time.monotonic() > self.end:
+            counts = f"{self.runs} inputs, {self.accepted} accepted, {self.long} valid but long"
+            print(f"{counts}, {len(self.places)} findings", flush=True)
+            os._exit(bool(self.places))
+
+    def is_accepted(self, data):
         from tilewright import Error
 
-        self.runs += 1
         signal.setitimer(signal.ITIMER_PROF, SECONDS_FOR_ONE)
         try:
             self.target.consume(data, self.folder)
-            self.accepted += 1
         except Error:
-            pass
-        except Exception as error:
-            self.report(data, error)
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        if time.monotonic() > self.end:
-            print(f"{self.runs} inputs, {self.accepted} accepted, {len(self.places)} findings", flush=True)
-            os._exit(bool(self.places))
+            return False
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+        return True
+
+    def asks_for_long_work(self, data, timeout):
+        """Whether a slow input is a loop, or has a large result. A second run with a low limit on results tells."""
+        if any(frame.filename.endswith(LOOPS) for frame in traceback.extract_tb(timeout.__traceback__)):
+            return True
+        with mock.patch("tilewright.compiler.inference._MAX_EXTENT", LARGE_RESULT), suppress(TimeoutError):
+            return not self.is_accepted(data)
+        return False
 
     def report(self, data, error):
         frames = traceback.extract_tb(error.__traceback__)
@@ -77,7 +101,7 @@ def main():
     campaign = Campaign(target, folder, options.seconds)
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
     signal.signal(signal.SIGPROF, too_slow)
-    flags = ["-max_len=32768", "-len_control=0", "-timeout=20", "-rss_limit_mb=0", "-verbosity=0", "-print_funcs=0"]
+    flags = ["-max_len=32768", "-len_control=0", "-timeout=120", "-rss_limit_mb=0", "-verbosity=0", "-print_funcs=0"]
     atheris.Setup([sys.argv[0], *flags, f"-artifact_prefix={folder}/"], campaign.test, custom_mutator=campaign.mutate)
     atheris.Fuzz()
 

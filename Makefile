@@ -7,13 +7,20 @@ export ORT_DISABLE_TELEMETRY = 1
 # What is tested and timed must run on Tilewright itself.
 export TILEWRIGHT_FALLBACK = 0
 
-.PHONY: demo test test-windows test-arm lint fuzz bench bench-apps bench-layers bench-pruning bench-quantised bench-sizes bench-startup bench-tiles bench-torch bench-transpose
+.PHONY: demo test test-oldest test-windows test-arm lint fuzz bench bench-apps bench-layers bench-pruning bench-quantised bench-sizes bench-startup bench-tiles bench-torch bench-transpose
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python -m examples.demo $(if $(PHOTO),"$(PHOTO)") $(ARGS)
 
 test: $(VENV)/has-test $(VENV)/has-openvino $(VENV)/has-torch $(VENV)/has-apps
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# With the lowest versions that pyproject.toml allows, on the tests that lean most on those packages.
+test-oldest: $(VENV)/has-test $(VENV)/has-torch
+	$(INSTALL) --no-deps --upgrade --target build/oldest \
+		$$(grep -oE '\b(numpy|llvmlite|onnx|pillow)>=[0-9.]+' pyproject.toml | sed 's/>=/==/')
+	PYTHONPATH=build/oldest $(BIN)/python -m pytest \
+		$(or $(ARGS),tests/test_model.py tests/cli/test_images.py tests/graph/test_execute.py tests/torch/test_weights.py)
 
 # Emulation is slow, so these run a part of the tests. ARGS names others in their place: make test-arm ARGS=tests/ops
 test-windows: $(VENV)/has-emulation

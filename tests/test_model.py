@@ -125,7 +125,11 @@ def test_half_precision_goes_in_and_comes_out():
 
 def test_lists_and_dlpack_objects_are_arrays(model):
     class Foreign:
-        __dlpack__, __dlpack_device__ = X.__dlpack__, X.__dlpack_device__
+        def __dlpack__(self, **options):
+            return X.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return X.__dlpack_device__()
 
     np.testing.assert_array_equal(model(Foreign()), model(X))
     np.testing.assert_array_equal(model(X.tolist()), model(X))

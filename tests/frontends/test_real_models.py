@@ -14,7 +14,7 @@ from benchmarks.network import Network
 from benchmarks.shipped import MissingModelError, model_path
 from tests.models import onnx_runtime
 from tests.reference import assert_close, random
-from tilewright.cli.accuracy import judge
+from tilewright.cli.accuracy import judge, largest_difference
 from tilewright.cli.float64 import Float64Model
 
 PROMISED = 1e-4
@@ -154,7 +154,6 @@ def test_piper():
         1,
         *(n for phoneme in (20, 59, 24, 120, 27, 100, 3, 35, 120, 62, 122, 24, 17, 10) for n in (0, phoneme)),
     ]
-    in_float64 = Float64Model(model_path("piper"))
     for ids in ([*sentence, 0, 2], [*sentence[:13], 0, 2]):
         # Scales of 0 turn the noise off.
         inputs = {"input": np.array([ids]), "input_lengths": np.array([len(ids)]), "scales": np.float32([0, 1, 0])}
@@ -162,5 +161,6 @@ def test_piper():
         assert ours.shape == theirs.shape
         # The difference is at least 60 dB below the speech.
         assert np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(theirs)
-        verdict = judge([ours], [theirs], [in_float64.run(inputs)["output"]])
-        assert verdict.is_acceptable, verdict
+        if largest_difference([ours], [theirs]).relative > PROMISED:
+            verdict = judge([ours], [theirs], [Float64Model(model_path("piper")).run(inputs)["output"]])
+            assert verdict.is_acceptable, verdict

@@ -31,7 +31,11 @@ def described(id, array):
 
 def test_a_tensor_wraps_numpy_and_dlpack_memory_without_copying():
     class Foreign:
-        __dlpack__, __dlpack_device__ = X.__dlpack__, X.__dlpack_device__
+        def __dlpack__(self, **options):
+            return X.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return X.__dlpack_device__()
 
     assert Tensor(f32(0, X.shape), X).numpy() is X
     assert np.shares_memory(Tensor(f32(0, X.shape), Foreign()).numpy(), X)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright.jit import FLOAT32
-from tilewright.kernels.peak import CHAINS, peak
+from tilewright.kernels.peak import chains, peak
 from tilewright.kernels.stream import SUMS, stream
 from tilewright.runtime.plan import Step, Workspace
 from tilewright.runtime.planner import Planner, Settings
@@ -93,7 +93,8 @@ def explain(run: Callable[[dict[int, float]], Sequence[Step]], settings: Setting
 def measure_peak(settings: Settings) -> float:
     """Float32 operations in a second."""
     # About 4 ms for each thread.
-    data, rounds = np.zeros((4 * settings.threads, CHAINS, settings.target.lanes(FLOAT32)), FLOAT32), 500_000
+    data = np.zeros((4 * settings.threads, chains(settings.target), settings.target.lanes(FLOAT32)), FLOAT32)
+    rounds = 6_000_000 // data.shape[1]
     return 2 * data.size * rounds / _best_seconds(settings, peak, data, rounds=rounds)
 
 

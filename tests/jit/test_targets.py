@@ -4,11 +4,12 @@ import re
 
 import pytest
 
+from benchmarks.pipelines import inner_loop
 from tilewright import InvalidArgumentError
 from tilewright.jit import FLOAT32, FLOAT64, current_target, engine
 from tilewright.jit.kernel import trace
 from tilewright.jit.products import OperandTypes
-from tilewright.jit.target import AVX2, AVX512, BASELINE, NEON, host_targets
+from tilewright.jit.target import AVX2, AVX512, BASELINE, DOT_PRODUCT, NEON, host_targets
 from tilewright.kernels.direct import direct
 from tilewright.kernels.elementwise import Access, elementwise
 from tilewright.kernels.epilogue import Epilogue, EpilogueOperand
@@ -60,7 +61,7 @@ def test_the_register_tile_is_a_loop_of_vector_multiply_adds(cpu, dtype, functio
         *KERNELS[function](dtype),
     )
     counts = [len(re.findall(MULTIPLY_ADD[cpu][dtype.itemsize], body)) for _, body in innermost_loops(assembly)]
-    assert tile.rows * tile.vectors in counts
+    assert tile.rows * tile.vectors * (cpu.lanes(dtype) if cpu.multiplies_by_lane else 1) in counts
     assert called_functions(assembly) == set()
 
 
@@ -85,7 +86,20 @@ def test_a_call_to_the_c_library_is_found_in_the_listing(cpu):
 
 @every_target
 def test_every_tile_fits_the_registers(cpu):
-    assert all(tile.rows * tile.vectors + tile.vectors + 1 <= cpu.registers for tile in cpu.gemm_tiles)
+    for rows, vectors in cpu.gemm_tiles:
+        operands = rows + 2 if cpu.multiplies_by_lane else vectors + 1
+        assert rows * vectors + operands <= cpu.registers
+
+
+@pytest.mark.parametrize("cpu", [NEON, NEON.with_feature(DOT_PRODUCT)], ids=["float32", "int8"])
+def test_neon_multiplies_by_lane_and_keeps_its_tile_in_registers(cpu):
+    loop = inner_loop(cpu, matmul, cpu.gemm_tiles[0])
+    assert len(re.findall(r"(?:fmla|sdot)\t.*\[[0-3]\]$", loop, re.MULTILINE)) == 6 * 4 * 4
+    assert not re.search(r"\[sp\b|\tdup\t|\tmov\tv", loop)
+
+
+def test_arm_spins_on_an_instruction_that_takes_time():
+    assert "\tisb" in listing(NEON, dispatch.serve)
 
 
 def test_the_isa_variable_is_a_cap(monkeypatch):

@@ -57,7 +57,8 @@ def add_products(k: Builder, sums: Value, pixels: Value, weights: Value) -> Valu
         return _vnni(k, "vpdpwssd" if terms == 2 else "vpdpbusd", sums, pixels, weights)
     if DOT_PRODUCT in k.target.features and pixels.dtype == INT8:
         k.features.add("dotprod")
-        return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", [sums, pixels, weights], INT32, sums.lanes)
+        # Only its last operand can be one lane of a register.
+        return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", [sums, weights, pixels], INT32, sums.lanes)
     if k.target.is_x86 and terms == 2:
         return sums + k.call(_PMADDWD[k.target.vector_bytes], [pixels, weights], INT32, sums.lanes)
     # The plain form, which any CPU runs: the even terms and then the odd ones, in integers of twice the size.

@@ -3,13 +3,13 @@
 import os
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
+from tilewright.jit import host
 from tilewright.jit.timings import Timings
 
 VNNI, DOT_PRODUCT = "vnni", "dot product"
@@ -36,6 +36,8 @@ class Target:
     """The tallest tile of each width. Eight rows is the limit: each takes an address register."""
     cheap_masks: bool = False
     """Whether a masked load or store costs no more than a plain one."""
+    multiplies_by_lane: bool = False
+    """Whether a multiply-add can take one factor from any lane of a register, so that one load serves several steps."""
     timings: Timings = Timings()
     depthwise_pixels: int = 8
     """The sums of a depthwise tile. Two units with a latency of four cycles need eight."""
@@ -71,6 +73,8 @@ class Target:
 # A tile takes rows x vectors sums, one register for each vector of weights and one for the pixel: 6x4 is 29 of 32.
 _TILES_32 = (RegisterTile(6, 4), RegisterTile(8, 3), RegisterTile(5, 5), RegisterTile(8, 2), RegisterTile(8, 1))
 _TILES_16 = (RegisterTile(6, 2), RegisterTile(4, 3), RegisterTile(8, 1))
+# By lane, each row takes a register for its pixels, and the weights take turns in two: 6x4 and 5x5 take all 32.
+_TILES_BY_LANE = (RegisterTile(6, 4), RegisterTile(7, 3), RegisterTile(5, 5), RegisterTile(8, 2), RegisterTile(8, 1))
 _X86 = "x86_64-unknown-linux-gnu"
 
 # Without VNNI, int16 products take two instructions and bytes three. On AVX-512 these share the two ports that floats
@@ -78,11 +82,23 @@ _X86 = "x86_64-unknown-linux-gnu"
 _AVX512_TIMINGS = Timings(int16_cycles=1.0, byte_cycles=1.5)
 _AVX2_TIMINGS = Timings(int16_cycles=0.71, byte_cycles=1.0)
 _BASELINE_TIMINGS = Timings(multiply_adds=1, int16_cycles=1.0, byte_cycles=3.0)
+# The pipes of Neoverse V2, as LLVM models it, with nothing fitted. The same code fills a core that has two.
+_NEON_TIMINGS = Timings(multiply_adds=4, loads_per_cycle=3)
 
 # Generic CPU levels, not the host's model: the code is as fast, and a cached kernel serves every CPU of its level.
 AVX512 = Target("avx512", _X86, "x86-64-v4", 64, 32, _TILES_32, cheap_masks=True, timings=_AVX512_TIMINGS)
 AVX2 = Target("avx2", _X86, "x86-64-v3", 32, 16, _TILES_16, timings=_AVX2_TIMINGS)
-NEON = Target("neon", "aarch64-unknown-linux-gnu", "generic", 16, 32, _TILES_32)
+NEON = Target(
+    "neon",
+    "aarch64-unknown-linux-gnu",
+    "generic",
+    16,
+    32,
+    _TILES_BY_LANE,
+    multiplies_by_lane=True,
+    timings=_NEON_TIMINGS,
+    depthwise_pixels=16,  # Four pipes with a latency of four cycles.
+)
 # Without FMA, each product needs a register of its own.
 BASELINE = Target(
     "baseline", _X86, "generic", 16, 16, (RegisterTile(5, 2), RegisterTile(8, 1)), timings=_BASELINE_TIMINGS
@@ -103,18 +119,19 @@ _FEATURES = {"avx512": (VNNI, "avx512vnni"), "avx2": (VNNI, "avxvnni"), "neon": 
 def host_targets() -> tuple[Target, ...]:
     """The targets that this machine can run, best first."""
     triple = llvm.get_process_triple()
-    try:
-        features = {name for name, present in llvm.get_host_cpu_features().items() if present}
-    except RuntimeError:
-        features = set()
-    if triple.startswith(("aarch64", "arm64")):
-        features.add("neon")
-    l1_bytes, l2_bytes = _cache_bytes(1) or Target.l1_bytes, _cache_bytes(2) or Target.l2_bytes
+    features = host.arm_features() if triple.startswith(("aarch64", "arm64")) else _llvm_features()
     return tuple(
-        replace(_with_features(target, features), triple=triple, l1_bytes=l1_bytes, l2_bytes=l2_bytes)
+        replace(_with_features(target, features), triple=triple, **host.cache_sizes())
         for target, needs in _NEEDS
         if needs <= features
     )
+
+
+def _llvm_features() -> set[str]:
+    try:
+        return {name for name, present in llvm.get_host_cpu_features().items() if present}
+    except RuntimeError:
+        return set()
 
 
 def _with_features(target: Target, host_features: set[str]) -> Target:
@@ -140,13 +157,3 @@ def _choose(cap: str, checked: bool) -> Target:
         raise InvalidArgumentError(f"TILEWRIGHT_ISA is {cap!r}, but must be one of {', '.join(names)}.")
     allowed = names[names.index(cap) :] if cap else names
     return replace(next(target for target in host_targets() if target.name in allowed), checked=checked)
-
-
-def _cache_bytes(level: int) -> int | None:
-    for folder in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
-        try:
-            if int((folder / "level").read_text()) == level and "Instruction" not in (folder / "type").read_text():
-                return int((folder / "size").read_text().strip().removesuffix("K")) << 10
-        except (OSError, ValueError):
-            continue
-    return None

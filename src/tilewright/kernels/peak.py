@@ -1,18 +1,20 @@
 """A kernel that does nothing but multiply and add, to measure the CPU's peak."""
 
-from tilewright.jit import FLOAT32, Builder
+from tilewright.jit import FLOAT32, Builder, Target
 
-CHAINS = 12
-"""Independent sums: more than two units with a latency of five cycles need, and few enough for 16 registers."""
+
+def chains(target: Target) -> int:
+    """Independent sums. 12 fill two pipes with a latency of five cycles, and 24 fill four."""
+    return target.registers * 3 // 4
 
 
 def peak(k: Builder) -> None:
-    """Do `rounds` * `CHAINS` vector multiply-adds on the task's own part of `x`."""
+    """Do `rounds` * `chains` vector multiply-adds on the task's own part of `x`."""
     x, rounds = k.tensor("x", FLOAT32, 3)[k.task], k.size("rounds")
-    sums = [k.variable(x.vector(chain, 0)) for chain in range(CHAINS)]
+    sums = [k.variable(x.vector(chain, 0)) for chain in range(chains(k.target))]
     factor = x.vector(0, 0)
     with k.loop(rounds):
         for total in sums:
-            total.value = k.fma(total.value, factor, factor)
+            total.value = k.fma(factor, factor, total.value)
     for chain, total in enumerate(sums):
         x.store(chain, 0, value=total.value)

@@ -24,7 +24,10 @@ class Sums:
 
     def add_products(self, pixels: Sequence[View], panel: View, depth: Index, ahead: Lookahead | None = None) -> None:
         """Add pixels[row][c] * panel[c, :] to each row, over all c below `depth`."""
-        with self.k.loop(0, depth, self.types.terms) as c:
+        done: Index = 0
+        if self.k.target.multiplies_by_lane and all(line.strides[-1:] == (1,) for line in pixels):
+            done = self._add_by_lane(pixels, panel, depth, ahead)
+        with self.k.loop(done, depth, self.types.terms) as c:
             weights = self._weights(panel, c)
             if ahead is not None:
                 ahead.advance()
@@ -36,6 +39,31 @@ class Sums:
     def finish(self) -> None:
         """Call this after the last products, before `rows` is read."""
 
+    def _add_by_lane(self, pixels: Sequence[View], panel: View, depth: Index, ahead: Lookahead | None) -> Value:
+        """Load one vector of each row, and take one step for each of its lanes. Returns the terms that this covers."""
+        k, terms = self.k, self.types.terms
+        stride = self.lanes * terms
+        whole = k.maximum(depth, 0) // stride * stride
+        with k.loop(0, whole, stride) as first:
+            vectors = [self._as_operand(line.vector(first)) for line in pixels]
+            for lane in range(self.lanes):
+                if ahead is not None:
+                    ahead.advance()
+                # One vector of weights at a time: the rows' pixels have taken the registers of the others.
+                for j in range(self.tile.vectors):
+                    weight = panel.vector(first + lane * terms, j * stride)
+                    for sums, vector in zip(self.rows, vectors):
+                        sums[j].value = self._add(k, sums[j].value, self._repeated(vector, lane), weight)
+        return whole
+
+    def _repeated(self, vector: Value, lane: int) -> Value:
+        """One lane's terms in every lane. LLVM folds this into the multiplication."""
+        return vector.reinterpret(self.types.sums).shuffle([lane] * self.lanes).reinterpret(self.types.pixels)
+
+    def _as_operand(self, pixels: Value) -> Value:
+        """Flipping the top bit of a uint8 gives the int8 that is 128 less."""
+        return pixels if pixels.dtype == self.types.pixels else pixels.reinterpret(self.types.pixels) ^ -128
+
     def _weights(self, panel: View, c: Value) -> list[Value]:
         """One step's weights. In an integer panel, the terms that share a lane of the sums lie side by side."""
         return [panel.vector(c, j * self.lanes * self.types.terms) for j in range(self.tile.vectors)]
@@ -45,9 +73,7 @@ class Sums:
         if self.types.terms == 1:
             return line.broadcast(c)
         group = line.vector(c, lanes=self.types.terms).reinterpret(INT32)
-        pixel = group.splat(self.lanes).reinterpret(self.types.pixels)
-        # Flipping the top bit of a uint8 gives the int8 that is 128 less.
-        return pixel if line.dtype == self.types.pixels else pixel ^ -128
+        return self._as_operand(group.splat(self.lanes).reinterpret(line.dtype))
 
 
 class LongSums(Sums):

@@ -12,9 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.errors import OutOfMemoryError
+from tilewright.jit import host
 from tilewright.runtime.headroom import headroom, mebibytes, unwritten_bytes
 
-CACHE_LINE = 64
+CACHE_LINE: int = max(host.cache_sizes().get("line_bytes", 0), 64)
+"""128 bytes on Apple's chips. It is never less than the widest vector."""
 _HUGE_PAGE = 2 << 20
 # Asking the system how much is left takes about 0.1 ms, which is lost in the time to fill this much.
 _WORTH_ASKING = 16 << 20

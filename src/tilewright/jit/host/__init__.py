@@ -6,6 +6,7 @@ No library is used because none fits: psutil knows no caches, and py-cpuinfo tak
 import os
 import sys
 from functools import cache
+from typing import Any
 
 if sys.platform == "win32":
     from tilewright.jit.host import windows as _system
@@ -21,7 +22,7 @@ def physical_cores() -> int:
 
 
 @cache
-def cache_sizes() -> dict[str, int]:
+def cache_sizes() -> dict[str, Any]:
     """One core's `l1_bytes`, `l2_bytes` and `line_bytes`, less any that the system does not give.
 
     They are the first core's wherever the process runs, because they choose algorithms, and so the bits of a result.

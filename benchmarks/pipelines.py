@@ -1,0 +1,112 @@
+"""How much of a core's peak the register tile's inner loop reaches in llvm-mca, which needs no such core.
+
+llvm-mca models a core's pipelines, and takes every load to hit L1. It says whether a loop can fill them, and times
+nothing.
+"""
+
+import re
+import shutil
+import subprocess
+from typing import Annotated, NamedTuple
+
+import typer
+
+from benchmarks.report import markdown_table
+from tilewright.cli.terminal import report_errors
+from tilewright.errors import UnsupportedError
+from tilewright.jit import FLOAT32, UINT8, RegisterTile, Target, engine
+from tilewright.jit.kernel import trace
+from tilewright.jit.products import SIGNED_BYTE_PRODUCTS, OperandTypes
+from tilewright.jit.target import AVX2, AVX512, DOT_PRODUCT, NEON
+from tilewright.kernels.direct import direct
+from tilewright.kernels.epilogue import Epilogue
+from tilewright.kernels.gemm import Gemm, matmul
+from tilewright.kernels.peak import chains
+from tilewright.kernels.winograd import Scheme, WinogradOptions, winograd
+
+PROMISED = 0.9
+ITERATIONS = 200
+
+
+class Core(NamedTuple):
+    name: str
+    """LLVM's."""
+    target: Target
+    multiply_add: str
+    """The instruction, with {} for the register of its sums."""
+
+
+CORES = (
+    Core("neoverse-n1", NEON, "fmla v{}.4s, v30.4s, v31.4s"),
+    Core("neoverse-v2", NEON, "fmla v{}.4s, v30.4s, v31.4s"),
+    Core("skylake-avx512", AVX512, "vfmadd231ps %zmm30, %zmm31, %zmm{}"),
+    Core("sapphirerapids", AVX512, "vfmadd231ps %zmm30, %zmm31, %zmm{}"),
+    Core("alderlake", AVX2, "vfmadd231ps %ymm14, %ymm15, %ymm{}"),
+)
+DOT_CORES = tuple(
+    Core(core.name, NEON.with_feature(DOT_PRODUCT), "sdot v{}.4s, v30.16b, v31.16b") for core in CORES[:2]
+)
+KERNELS = {matmul: (), direct: (2,), winograd: (WinogradOptions(Scheme((4, 4), (3, 3)), FLOAT32, False, 1),)}
+
+_LOOP = re.compile(r"^(\.LBB\w+):.*\n((?:\t.*\n)*?\t(?:j\w+|b\.\w+|cbnz)\t.*\1)$", re.MULTILINE)
+_MULTIPLY_ADD = re.compile(r"\b(?:fmla|vfmadd\d+ps|sdot)\b")
+
+
+def inner_loop(target: Target, kernel, tile: RegisterTile) -> str:
+    """The assembly of the register tile's loop, which is known by its number of multiply-adds."""
+    dtype, types = (UINT8, SIGNED_BYTE_PRODUCTS) if target.features else (FLOAT32, OperandTypes.plain(FLOAT32))
+    k = trace(target, kernel, Gemm(dtype, types, tile, False, Epilogue()), *KERNELS[kernel])
+    loops = [f"{label}:\n{body}\n" for label, body in _LOOP.findall(engine.assembly(k.module(), target))]
+    count = tile.rows * tile.vectors * (target.lanes(types.sums) if target.multiplies_by_lane else 1)
+    return next(loop for loop in loops if len(_MULTIPLY_ADD.findall(loop)) == count)
+
+
+def multiply_adds_per_cycle(program: str, core: Core, assembly: str) -> float:
+    """In the steady state: the second half of a run, so that filling and draining the pipeline do not count."""
+
+    def cycles(iterations: int) -> int:
+        options = [f"-mtriple={core.target.triple}", f"-mcpu={core.name}", f"-iterations={iterations}"]
+        done = subprocess.run([program, *options], input=assembly, capture_output=True, text=True)
+        if done.returncode or "not a recognized processor" in done.stderr:
+            raise UnsupportedError(f"{program} cannot model {core.name}: {done.stderr.strip()}")
+        return int(re.search(r"Total Cycles:\s+(\d+)", done.stdout)[1])
+
+    return len(_MULTIPLY_ADD.findall(assembly)) * ITERATIONS / (cycles(2 * ITERATIONS) - cycles(ITERATIONS))
+
+
+def peak(program: str, core: Core) -> float:
+    """What the model gives a loop of nothing but independent multiply-adds."""
+    sums = range(chains(core.target))
+    return multiply_adds_per_cycle(program, core, "".join(f"\t{core.multiply_add.format(each)}\n" for each in sums))
+
+
+def main(
+    program: Annotated[str, typer.Option(help="llvm-mca, of LLVM 19 or later.")] = "llvm-mca-19",
+    every_tile: Annotated[bool, typer.Option(help="Add the tiles for other numbers of channels.")] = False,
+) -> None:
+    """Print each inner loop's share of each core's peak, and fail if a main tile is under 90%."""
+    if shutil.which(program) is None:
+        raise UnsupportedError(f"There is no {program}. Install Debian's llvm-19, or name another with --program.")
+    rows, loops, main_shares = [], {}, []
+    for core in (*CORES, *DOT_CORES):
+        most, target = peak(program, core), core.target
+        for tile in target.gemm_tiles if every_tile else target.gemm_tiles[:1]:
+            cells = dict.fromkeys(KERNELS, "")
+            # Winograd has no form for bytes.
+            for kernel in (matmul, direct) if target.features else KERNELS:
+                key = (target.name, target.features, kernel, tile)
+                if key not in loops:
+                    loops[key] = inner_loop(target, kernel, tile)
+                share = multiply_adds_per_cycle(program, core, loops[key]) / most
+                cells[kernel] = f"{share:.0%}"
+                if tile == target.gemm_tiles[0]:
+                    main_shares.append(share)
+            title = core.name + (", int8" if target.features else "")
+            rows.append([title, f"{tile.rows}x{tile.vectors}", f"{most:.1f}", *cells.values()])
+    print(markdown_table(["Core", "Tile", "Peak in a cycle", *(kernel.__name__ for kernel in KERNELS)], rows))
+    raise typer.Exit(int(min(main_shares) < PROMISED))
+
+
+if __name__ == "__main__":
+    with report_errors():
+        typer.run(main)

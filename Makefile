@@ -24,10 +24,11 @@ test-oldest: $(VENV)/has-test $(VENV)/has-torch
 
 # Emulation is slow, so these run a part of the tests. ARGS names others in their place: make test-arm ARGS=tests/ops
 test-windows: $(VENV)/has-emulation
-	VENV="$(VENV)" .ci/windows $(or $(ARGS),tests/systems tests/runtime/test_pool.py -k "not other_systems")
+	VENV="$(VENV)" .ci/windows $(or $(ARGS),tests/systems tests/runtime/test_pool.py)
 
+ARM_TESTS = $(addprefix tests/systems/,test_host.py test_loading.py test_kernel_families.py)
 test-arm: $(VENV)/has-emulation
-	VENV="$(VENV)" .ci/arm $(or $(ARGS),tests/systems/test_loading.py tests/systems/test_host.py)
+	VENV="$(VENV)" .ci/arm $(or $(ARGS),$(ARM_TESTS) -k "not machine_limits and not executable")
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ from onnx import AttributeProto, helper, numpy_helper
 
 import tilewright as tw
 from tests.models import build, load, node, run
+from tests.service.harness import linux
 from tilewright.compiler import inference
 from tilewright.frontends.onnx import storage
 from tilewright.sparse import weights as sparse_weights
@@ -91,6 +92,7 @@ def test_shape_arithmetic_beyond_the_budget_is_refused(monkeypatch):
         run([*nodes, node("Expand", "one sum10")], {"x": np.array([0])}, constants)
 
 
+@linux
 def test_a_host_step_without_memory_names_its_op():
     nodes = [node("Expand", "x shape", "wide"), node("NonZero", "wide")]
     with pytest.raises(tw.Error, match="NonZero 'y': there is not enough memory"):

@@ -1,0 +1,70 @@
+"""Every kernel family runs on this system. On x86 Linux, each is also emitted for the others, and has to link there."""
+
+import ast
+import platform
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tests.systems.tour import TOUR
+from tests.systems.triples import LINUX_ARM, MACOS_ARM, WINDOWS
+from tilewright import kernels
+from tilewright.jit import engine, traces
+from tilewright.jit.kernel import compile_kernel, trace
+from tilewright.jit.symbols import undefined_symbols
+from tilewright.jit.target import BASELINE, NEON
+from tilewright.runtime import dispatch, openmp
+
+IS_X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"
+# Each system, and what its loader has beside the C library. The baseline's few instructions need most calls.
+SYSTEMS = {
+    replace(BASELINE, triple=WINDOWS): {"__chkstk"},
+    replace(NEON, triple=LINUX_ARM): set(),
+    replace(NEON, triple=MACOS_ARM): set(),
+}
+# What the tour's kernels may call. All three C libraries export these.
+C_FUNCTIONS = {"sin", "cos", "exp", "floor", "floorf", "ceil", "ceilf", "rint", "rintf", "trunc", "truncf", "memset"}
+
+
+def family_names():
+    """The functions in `kernels` that take a builder and return nothing, less those that others call as a stage."""
+    modules = [ast.parse(path.read_bytes()) for path in Path(kernels.__file__).parent.rglob("*.py")]
+    calls = [node for module in modules for node in ast.walk(module) if isinstance(node, ast.Call) and node.args]
+    stages = {last_name(call.func) for call in calls if last_name(call.args[0]) in ("k", "_k")}
+    functions = [node for module in modules for node in module.body if isinstance(node, ast.FunctionDef)]
+    takes_builder = [each for each in functions if ast.unparse(each.args).startswith("k: Builder")]
+    return {each.name for each in takes_builder if ast.unparse(each.returns) == "None"} - stages
+
+
+def last_name(node):
+    return getattr(node, "attr", None) or getattr(node, "id", None)
+
+
+@pytest.mark.skipif(IS_X86_LINUX, reason="the next test runs them here")
+@pytest.mark.parametrize("work", TOUR, ids=lambda work: work.__name__)
+def test_the_families_give_right_answers(work):
+    work()
+
+
+@pytest.mark.skipif(not IS_X86_LINUX, reason="one system emits for all")
+def test_every_family_links_on_other_systems(monkeypatch):
+    variants, entry_name = {dispatch.run_job: (), dispatch.serve: (), openmp.join_job: ()}, traces.entry_name
+
+    def record(target, function, options):
+        variants.setdefault(function, options)
+        return entry_name(target, function, options)
+
+    # The baseline's vectors are as wide as NEON's, so its options suit both.
+    monkeypatch.setenv("TILEWRIGHT_ISA", "baseline")
+    monkeypatch.setattr(traces, "entry_name", record)
+    compile_kernel.cache_clear()
+    for work in TOUR:
+        work()
+    missing = family_names() - {function.__name__ for function in variants}
+    assert not missing, f"Add work to tests/systems/tour.py that runs {', '.join(missing)}."
+    for function, options in variants.items():
+        for target, extras in SYSTEMS.items():
+            code = engine.object_code(trace(target, function, *options).module(), target)
+            assert undefined_symbols(code) <= C_FUNCTIONS | extras, (function.__name__, target.triple)

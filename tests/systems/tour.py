@@ -1,0 +1,168 @@
+"""Small pieces of work that together run every kernel family, and check what each gives."""
+
+from unittest import mock
+
+import numpy as np
+
+import tilewright as tw
+from tests.convolution.cases import Case
+from tests.convolution.test_bands import run_chain
+from tests.models import check, node
+from tests.reference import assert_close, conv, random
+from tests.sparse.naive import assert_is_transpose, in_format, random_coo
+from tilewright import profiling, sparse
+from tilewright.convolution import band_choice
+from tilewright.runtime.planner import Settings
+from tilewright.sparse import schedule
+
+IMAGE = random(1, 19, 9, 11)
+ROWS = random(6, 37)
+
+
+def each_alone(cases, opset=19):
+    """Each case is a node, its inputs and its constants. They run as one model, which saves many loads."""
+    nodes, inputs, constants = [], {}, {}
+    for number, (op, arrays, fixed) in enumerate(cases):
+        names = {name: f"{name}{number}" for name in (*op.input, *op.output) if name}
+        op.input[:] = [names.get(name, "") for name in op.input]
+        op.output[:] = [names[name] for name in op.output]
+        nodes.append(op)
+        inputs |= {names[name]: value for name, value in arrays.items()}
+        constants |= {names[name]: value for name, value in fixed.items()}
+    check(nodes, inputs, constants, " ".join(name for op in nodes for name in op.output), opset)
+
+
+def dense_convolutions():
+    Case((9, 11), (3, 3), 19, 19, padding=1).check("direct", "im2col", "winograd4", threads=2)
+    Case((9, 11), (1, 1), 19, 19).check("pointwise")
+
+
+def other_convolutions():
+    Case((9, 21), (3, 3), 1, 1, groups=19, padding=1).check("depthwise")
+    Case((40,), (9,), 3, 3).check("fft")
+    Case((9, 11), (1, 1), 19, 19).check("pruned")
+
+
+def bands():
+    with mock.patch.object(band_choice, "saved_cycles", len):
+        for form in ("pp", "dp", "pdp"):
+            run_chain(form, (5, 21), pads=[1] * 4)
+
+
+def integer_products():
+    generator = np.random.default_rng(0)
+    x, weights = (generator.integers(0, 256, shape, np.uint8) for shape in [(1, 68, 5, 7), (29, 68, 1, 1)])
+    check([node("ConvInteger", "x w zero")], {"x": x}, {"w": weights // 2, "zero": np.uint8(97)}, exact=True)
+    check([node("DynamicQuantizeLinear", "x", "y scale zero")], {"x": ROWS}, outputs="scale zero")
+    x, weights = random(1, 128, 8, 8), random(128, 128, 1, 1)
+    assert_close(tw.conv(x, weights, precision="fast"), conv(x, weights), 2e-3)
+
+
+def moving_data():
+    places = {"i": np.array([[2, 0], [1, 5]])}
+    each_alone(
+        [
+            (node("Transpose", "x"), {"x": ROWS}, {}),
+            (node("Transpose", "x"), {"x": random(3, 37)}, {}),
+            (node("Transpose", "x"), {"x": random(37, 3)}, {}),
+            (node("Gather", "x i"), {"x": ROWS} | places, {}),
+            (node("GatherElements", "x i"), {"x": ROWS} | places, {}),
+            (node("Sin", "x"), {"x": ROWS}, {}),
+            (node("MatMul", "x w"), {"x": ROWS, "w": random(37, 21)}, {}),
+        ]
+    )
+
+
+def images():
+    corners, sizes = {"boxes": np.float32([[0, 1, 6, 7]]), "images": np.array([0])}, {"size": np.array([1, 19, 5, 2])}
+    blocks = {"size": np.array([4, 4]), "block": np.array([2, 2])}
+    deformed = {"x": IMAGE, "offsets": random(1, 8, 8, 10)}
+    each_alone(
+        [
+            (node("MaxPool", "x", kernel_shape=[2, 2]), {"x": IMAGE}, {}),
+            (node("Resize", "x _ _ size", mode="linear"), {"x": IMAGE}, sizes),
+            (node("Resize", "x _ _ size", mode="cubic", antialias=1), {"x": IMAGE}, sizes),
+            (node("GridSample", "x grid"), {"x": IMAGE, "grid": random(1, 3, 4, 2)}, {}),
+            (node("RoiAlign", "x boxes images"), {"x": IMAGE} | corners, {}),
+            (node("DeformConv", "x w offsets"), deformed, {"w": random(3, 19, 2, 2)}),
+            (node("Col2Im", "x size block"), {"x": random(1, 8, 9)}, blocks),
+        ]
+    )
+    # A convolution leaves its channels side by side, which these two have kernels for.
+    layers = [node("Conv", "x w", "a"), node("InstanceNormalization", "a scale scale", "b")]
+    layers += [node("DepthToSpace", "b", "c", blocksize=2, mode="CRD"), node("Conv", "c v")]
+    check(layers, {"x": IMAGE}, {"w": random(20, 19, 1, 1), "scale": random(20), "v": random(3, 5, 1, 1)})
+
+
+def selections_and_transforms():
+    boxes = {"boxes": np.abs(random(1, 30, 4)), "scores": random(1, 2, 30)}
+    limits = {"most": np.array([5]), "overlap": np.float32([0.3])}
+    each_alone(
+        [
+            (node("TopK", "x k", "y i"), {"x": random(3, 203)}, {"k": np.array([5])}),
+            (node("NonMaxSuppression", "boxes scores most overlap"), boxes, limits),
+            (node("DFT", "x"), {"x": random(3, 4, 2)}, {}),
+        ]
+    )
+
+
+def reductions():
+    along = [{"axes": np.array([axis])} for axis in (0, 1)]
+    each_alone(
+        [
+            (node("ReduceSum", "x axes"), {"x": ROWS}, along[0]),
+            (node("ReduceSum", "x axes"), {"x": ROWS}, along[1]),
+            (node("ArgMax", "x", axis=0), {"x": ROWS}, {}),
+            (node("ArgMax", "x", axis=1), {"x": ROWS}, {}),
+            (node("CumSum", "x axis"), {"x": ROWS}, {"axis": np.array(0)}),
+            (node("Softmax", "x"), {"x": ROWS}, {}),
+            (node("LogSoftmax", "x"), {"x": ROWS}, {}),
+            (node("LayerNormalization", "x scale"), {"x": ROWS}, {"scale": random(37)}),
+        ]
+    )
+
+
+def attention():
+    heads = {name: random(1, 2, 9, 8, seed=seed) for seed, name in enumerate("qkv")}
+    check([node("Attention", "q k v")], heads, opset=23)
+
+
+def recurrent_layers():
+    def layer(kind, gates):
+        weights = {"w": random(1, 4 * gates, 3), "r": random(1, 4 * gates, 4)}
+        return node(kind, "x w r", hidden_size=4), {"x": random(3, 2, 3)}, weights
+
+    each_alone([layer("RNN", 1), layer("GRU", 3), layer("LSTM", 4)])
+
+
+def sparse_tensors():
+    def transpose(form, shape, perm):
+        x = in_format(random_coo(shape, 400), form)
+        assert_is_transpose(sparse.transpose(x, perm), x, perm)
+
+    transpose("csr", (9, 7), (1, 0))
+    with mock.patch.object(schedule, "ONE_TASK_SIZE", 0):
+        transpose("csr", (9, 7), (1, 0))
+        transpose("csr", (7, 30, 500), (2, 0, 1))
+        transpose("coo", (2**40, 2**62), (1, 0))
+
+
+def machine_limits():
+    with mock.patch.object(profiling, "_STREAMED_BYTES", 1 << 16):
+        assert profiling.measure_peak(Settings(1)) > 0 and profiling.measure_bandwidth(Settings(1)) > 0
+
+
+TOUR = (
+    dense_convolutions,
+    other_convolutions,
+    bands,
+    integer_products,
+    moving_data,
+    images,
+    selections_and_transforms,
+    reductions,
+    attention,
+    recurrent_layers,
+    sparse_tensors,
+    machine_limits,
+)

@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from tilewright.jit import INT8, INT16, INT32, UINT8, Builder, Index, RegisterTile, Value, View, products
+from tilewright.jit import INT32, Builder, Index, RegisterTile, Value, View, products
 from tilewright.jit.products import OperandTypes
 from tilewright.kernels.prefetch import Lookahead
 
 AddProducts = Callable[[Builder, Value, Value, Value], Value]
-
-# A smaller part is less likely to hold a large pair of pixels, but each part costs a test and a branch.
-_GUARDED_TERMS = 128
 
 
 class Sums:
@@ -98,54 +95,3 @@ class LongSums(Sums):
             for total, part in zip(totals, parts):
                 total.value += part.value
                 part.value = 0
-
-
-class GuardedSums(Sums):
-    """Exact sums of bytes, on CPUs whose fast instruction for them can saturate.
-
-    It cannot saturate on small pixels, and after a ReLU nearly all are small. So each part of the depth is tested,
-    and only a part that holds a large pair of pixels is widened to 16 bits, which takes 1.6 times as long.
-    """
-
-    def __init__(self, k: Builder, tile: RegisterTile) -> None:
-        super().__init__(k, products.BYTE_PRODUCTS, tile, products.add_small_byte_products)
-
-    def add_products(self, pixels: Sequence[View], panel: View, depth: Index, ahead: Lookahead | None = None) -> None:
-        k = self.k
-        with k.loop(0, depth, _GUARDED_TERMS) as first:
-            terms = k.minimum(depth - first, _GUARDED_TERMS)
-            part, weights = [line.shifted(first) for line in pixels], panel.shifted(first)
-            is_safe = self._are_small(part, terms)
-            with k.when(is_safe):
-                super().add_products(part, weights, terms, ahead)
-            with k.when(~is_safe):
-                self._add_widened(part, weights, terms)
-
-    def _are_small(self, pixels: Sequence[View], terms: Value) -> Value:
-        k, words = self.k, (terms + 3) >> 2
-        ones, largest = k.constant(1, INT8, 4 * self.lanes), k.variable(k.zeros(INT16))
-
-        def look_at(word: Value, count: Value | None) -> None:
-            for line in pixels:
-                vector = line.as_line(INT32).vector(word, count=count).reinterpret(UINT8)
-                largest.value = k.maximum(largest.value, products.saturated_pairs(k, vector, ones))
-
-        with k.loop(0, words, self.lanes) as word:
-            is_whole = word + self.lanes <= words
-            with k.when(is_whole):
-                look_at(word, None)
-            with k.when(~is_whole):
-                look_at(word, words - word)
-        return k.all(largest.value <= products.LARGEST_SAFE_PIXEL_PAIR)
-
-    def _add_widened(self, pixels: Sequence[View], panel: View, terms: Value) -> None:
-        """The even terms and then the odd ones. Multiplying pairs of bytes by (1, 0) or (0, 1) widens one of each."""
-        k = self.k
-        with k.loop(2) as parity:
-            selector = (k.constant(1, INT16) << (8 * parity).astype(INT16)).splat(2 * self.lanes).reinterpret(INT8)
-            with k.loop(0, terms, self.types.terms) as c:
-                weights = [products.saturated_pairs(k, selector, each) for each in self._weights(panel, c)]
-                for sums, line in zip(self.rows, pixels):
-                    pixel = products.saturated_pairs(k, self._pixel(line, c), selector)
-                    for total, weight in zip(sums, weights):
-                        total.value = products.add_products(k, total.value, pixel, weight)

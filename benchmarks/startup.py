@@ -1,4 +1,4 @@
-"""Time a new process from its start to its first result, against ONNX Runtime, with a warm and an empty cache."""
+"""Time a new process from its start to its first result, against ONNX Runtime: from a .tw file, and from ONNX."""
 
 import os
 import statistics
@@ -6,84 +6,130 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import typer
 
+import tilewright as tw
+from benchmarks.detector import build_detector
 from benchmarks.report import describe_machine, markdown_table
 from benchmarks.suite import MODELS, build
 from tilewright.cli.accuracy import TOLERANCE, largest_difference
+from tilewright.cli.comparison import time_in_turns
 
+NAMES = [*MODELS, "detector"]
+WORKERS = 4
 # A child says when it has its result, so that saving the result and shutting down stay out of the time.
 CHILD = """
 import sys
 import numpy as np
-folder, threads = sys.argv[1], int(sys.argv[2])
-path, x = folder + "/model.onnx", np.load(folder + "/input.npy")
+folder, path, threads = sys.argv[1], sys.argv[1] + "/" + sys.argv[2], int(sys.argv[3])
+x = np.load(folder + "/input.npy")
 {}
 print("ready", flush=True)
+sys.stdin.read()
 np.save(folder + "/output.npy", y)
 """
 ONNX_RUNTIME = CHILD.format("""
 import onnxruntime
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = threads
-(y,) = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"]).run(None, {"x": x})
+session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+(y,) = session.run(None, {"x": x})
 """)
 TILEWRIGHT = CHILD.format("""
 import tilewright as tw
-y = tw.load(path, threads=threads)(x)
+model = tw.load(path, threads=threads)
+y = model(x)
 """)
 
 
 def main(
-    name: Annotated[str, typer.Argument(help=f"One of {', '.join(MODELS)}.")] = "resnet50",
+    name: Annotated[str, typer.Argument(help=f"One of {', '.join(NAMES)}.")] = "resnet50",
     threads: Annotated[int, typer.Option(min=1)] = 2,
     rounds: Annotated[int, typer.Option(min=1, help="How many processes of each kind to time.")] = 5,
+    serving: Annotated[bool, typer.Option(help="Also measure steady runs, and on Linux workers' memory.")] = False,
 ) -> None:
     """Print each median time, and its multiple of ONNX Runtime's."""
-    if name not in MODELS:
-        raise typer.BadParameter(f"the suite has no {name}. It has {', '.join(MODELS)}.")
-    source, x = build(name)
-    times: dict[str, list[float]] = {}
+    if name not in NAMES:
+        raise typer.BadParameter(f"there is no {name}. The models are {', '.join(NAMES)}.")
+    source, x = build_detector() if name == "detector" else build(name)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "model.onnx").write_bytes(source)
         np.save(folder / "input.npy", x)
-        # Not timed: these bring both engines' files into memory, and fill the warm cache.
-        _, reference = first_result(ONNX_RUNTIME, folder, threads, "warm")
-        first_result(TILEWRIGHT, folder, threads, "warm")
-        for number in range(rounds):
-            for title, program, cache in (
-                ("ONNX Runtime", ONNX_RUNTIME, "warm"),
-                ("Tilewright, warm kernel cache", TILEWRIGHT, "warm"),
-                ("Tilewright, empty kernel cache", TILEWRIGHT, f"empty{number}"),
-            ):
-                seconds, output = first_result(program, folder, threads, cache)
-                if largest_difference([output], [reference]).relative > TOLERANCE:
-                    raise SystemExit(f"{title}: the result differs from ONNX Runtime's by over {TOLERANCE:.0e}.")
-                times.setdefault(title, []).append(seconds)
-    medians = {title: statistics.median(samples) for title, samples in times.items()}
-    rows = [[title, f"{median:.2f}", f"{median / medians['ONNX Runtime']:.2f}"] for title, median in medians.items()]
-    print(f"{describe_machine()}, threads: {threads}\n")
-    print(markdown_table([name, "First result (s)", "Multiple of ONNX Runtime's"], rows))
+        tw.load(source, threads=threads).save(folder / "model.tw")
+        medians = time_starts(folder, threads, rounds)
+        rows = [[title, f"{each:.2f}", f"{each / medians['ONNX Runtime']:.2f}"] for title, each in medians.items()]
+        print(f"{describe_machine()}, threads: {threads}\n")
+        print(markdown_table([name, "First result (s)", "Multiple of ONNX Runtime's"], rows))
+        if serving:
+            print(f"\nA run from the .tw file takes {steady_ratio(folder, threads):.3f} times one from the ONNX file.")
+            ours = workers_megabytes(TILEWRIGHT, folder, "model.tw")
+            theirs = workers_megabytes(ONNX_RUNTIME, folder, "model.onnx")
+            print(f"{WORKERS} workers hold {ours:.0f} MB on the .tw file, and {theirs:.0f} MB on ONNX Runtime.")
 
 
-def first_result(program: str, folder: Path, threads: int, cache: str) -> tuple[float, np.ndarray]:
+def time_starts(folder: Path, threads: int, rounds: int) -> dict[str, float]:
+    # Not timed: these bring both engines' files into memory, and fill the warm cache.
+    _, reference = first_result(ONNX_RUNTIME, folder, "model.onnx", threads, "warm")
+    _, from_onnx = first_result(TILEWRIGHT, folder, "model.onnx", threads, "warm")
+    if largest_difference([from_onnx], [reference]).relative > TOLERANCE:
+        raise SystemExit(f"The result differs from ONNX Runtime's by over {TOLERANCE:.0e}.")
+    times: dict[str, list[float]] = {}
+    for number in range(rounds):
+        for title, program, file, cache in (
+            ("Tilewright, .tw file, empty kernel cache", TILEWRIGHT, "model.tw", f"unused{number}"),
+            ("ONNX Runtime", ONNX_RUNTIME, "model.onnx", "warm"),
+            ("Tilewright, warm kernel cache", TILEWRIGHT, "model.onnx", "warm"),
+            ("Tilewright, empty kernel cache", TILEWRIGHT, "model.onnx", f"empty{number}"),
+        ):
+            seconds, output = first_result(program, folder, file, threads, cache)
+            if program is TILEWRIGHT and output.tobytes() != from_onnx.tobytes():
+                raise SystemExit(f"{title}: the result has other bits than in the first run.")
+            times.setdefault(title, []).append(seconds)
+    return {title: statistics.median(samples) for title, samples in times.items()}
+
+
+def first_result(program: str, folder: Path, file: str, threads: int, cache: str) -> tuple[float, np.ndarray]:
+    start = time.perf_counter()
+    with child_with_result(program, folder, file, threads, cache):
+        seconds = time.perf_counter() - start
+    return seconds, np.load(folder / "output.npy")
+
+
+def steady_ratio(folder: Path, threads: int) -> float:
+    x = np.load(folder / "input.npy")
+    models = [tw.load(folder / name, threads=threads) for name in ("model.tw", "model.onnx")]
+    compiled, plain = time_in_turns([partial(model, x) for model in models], 2)
+    return compiled / plain
+
+
+def workers_megabytes(program: str, folder: Path, file: str) -> float:
+    """The sum of the workers' proportional set sizes, in which a shared page counts once."""
+    with ExitStack() as stack:
+        workers = [stack.enter_context(child_with_result(program, folder, file, 1, "warm")) for _ in range(WORKERS)]
+        reports = [Path(f"/proc/{worker.pid}/smaps_rollup").read_text() for worker in workers]
+    return sum(int(report.split("\nPss:")[1].split()[0]) for report in reports) * 1024 / 1e6
+
+
+@contextmanager
+def child_with_result(program: str, folder: Path, file: str, threads: int, cache: str) -> Iterator[subprocess.Popen]:
     environment = os.environ | {"TILEWRIGHT_CACHE": str(folder / cache), "ORT_DISABLE_TELEMETRY": "1"}
     # An installed package comes with its bytecode, and a checkout needs leave to write it.
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    command = [sys.executable, "-c", program, str(folder), str(threads)]
-    start = time.perf_counter()
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as child:
+    command = [sys.executable, "-c", program, str(folder), file, str(threads)]
+    with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         assert child.stdout is not None
         child.stdout.readline()
-        seconds = time.perf_counter() - start
+        yield child
     if child.returncode:
         raise SystemExit(f"The timed process failed with status {child.returncode}.")
-    return seconds, np.load(folder / "output.npy")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
 from tilewright.support.lazy import lazy_exports
+from tilewright.support.version import VERSION as _VERSION
 
 if TYPE_CHECKING:
     from tilewright.layers.functions import conv, conv_transpose, separable_conv
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from tilewright.layers.patches import col2im, im2col
     from tilewright.model import Model, load
 
-__version__ = "0.1.0"
+__version__ = _VERSION
 __all__ = [
     "Conv",
     "Error",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,14 +13,17 @@ import numpy as np
 from tilewright.dtypes import widened
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.frontends.onnx.containers import from_output, to_input
-from tilewright.frontends.onnx.files import Message, open_file
+from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.storage import Storage
-from tilewright.frontends.onnx.streaming import read_model
 from tilewright.frontends.onnx.tensors import TensorInfo
+from tilewright.loading import twfile
 from tilewright.loading.options import Options
+from tilewright.loading.reading import read_source
 from tilewright.loading.source import Source
+from tilewright.loading.stored_plans import Catalogue, StoredRunner, StoredTemplates
 from tilewright.runtime.plan import Step
 from tilewright.runtime.planner import Settings
+from tilewright.runtime.precision import Precision
 from tilewright.support import progress
 from tilewright.support.arrays import as_array
 from tilewright.support.forking import imported
@@ -30,6 +32,8 @@ from tilewright.support.pickling import check_version, versioned
 if TYPE_CHECKING:
     from tilewright.compiler.program import Program
     from tilewright.compiler.stages import Runner
+    from tilewright.loading.shapes import Shapes
+    from tilewright.loading.translation import Translation
     from tilewright.profiling import Explanation
 
 
@@ -40,38 +44,45 @@ def load(
     exact: bool = False,
     tune: bool = False,
     outputs: Sequence[str] | None = None,
+    precision: Precision | None = None,
 ) -> Model:
-    """Load an ONNX model.
+    """Load an ONNX model, or a `.tw` file that `Model.save` wrote. A `.tw` file is a program: load only trusted ones.
 
     `threads` defaults to the cores that this process may use. `exact` rules out the algorithms that lose accuracy on
     data of a huge dynamic range. `tune` picks algorithms by timing them. `outputs` may name any tensors of the model.
+    `precision` is "float32", or "fast" to allow 16-bit integer products.
+    A `.tw` file keeps the options that it was saved with, except `threads`.
     """
-    options = Options.checked(threads, exact, tune, outputs)
+    options = Options.checked(threads, exact, tune, outputs, precision)
     if isinstance(path_or_bytes, bytes | bytearray | memoryview):
         with blame("The model's bytes"):
-            return Model(read_model(io.BytesIO(path_or_bytes), storage := Storage()), storage, options)
+            return model_of(read_source(bytes(path_or_bytes), options))
     if not isinstance(path_or_bytes, str | os.PathLike):
         raise InvalidArgumentError(
             f"A model is loaded from a path or bytes, not from a {type(path_or_bytes).__name__}."
         )
     path = Path(path_or_bytes)
     with blame(path), progress.activity("loading the model"):
-        storage = Storage(path)
-        with open_file(path) as file:
-            message = read_model(file, storage)
-        return Model(message, storage, options)
+        return model_of(read_source(path, options))
 
 
 class Model:
     """What `load` returns. It takes inputs of any size that the model allows, from any number of threads."""
 
     def __init__(self, message: Message, storage: Storage, options: Options) -> None:
-        self._translate(Source.of(message, storage, options))
+        self._open(Source.of(message, storage, options))
 
-    def _translate(self, source: Source) -> None:
-        translation = source.translation()
-        self._source, self._runner, self.threads = source, translation.runner, source.settings.threads
-        self._inputs, self._outputs, self._defaults = translation.inputs, translation.outputs, translation.defaults
+    def _open(self, source: Source) -> None:
+        self._source, self.threads = source, source.settings.threads
+        store = source.settings.store
+        ports: Catalogue | Translation
+        self._runner: StoredRunner | Runner
+        if isinstance(store, StoredTemplates):
+            ports, self._runner = store.catalogue, StoredRunner(source, store)
+        else:
+            ports = source.translation()
+            self._runner = ports.runner
+        self._inputs, self._outputs, self._defaults = ports.inputs, ports.outputs, ports.defaults
         self.inputs, self.outputs = list(self._inputs), list(self._outputs)
 
     def __call__(self, *inputs: Any) -> Any:
@@ -103,6 +114,17 @@ class Model:
         explain = imported("tilewright.profiling").explain
         return explain(lambda seconds: runner.run(arrays, seconds)[1], self._source.settings)
 
+    def save(self, path: str | os.PathLike[str], shapes: Shapes | None = None) -> None:
+        """Compile the model to one `.tw` file, which `load` maps without compiling or packing anything.
+
+        `shapes` gives inputs' shapes by name, in which a pair is a range of sizes: `{"x": (1, 3, (32, 1280), 640)}`.
+        The file runs at other sizes and on other CPUs too, by compiling.
+        """
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidArgumentError(f"A model is saved to a path, not to a {type(path).__name__}.")
+        trials = imported("tilewright.loading.shapes").trials_of(self._inputs, shapes)
+        imported("tilewright.loading.saving").save(self._source, Path(path), trials)
+
     def release(self) -> None:
         """Free the memory that runs work in. The next run takes it again."""
         self._runner.release()
@@ -111,12 +133,14 @@ class Model:
     def __getstate__(self) -> dict[str, Any]:
         source = self._source
         blocks = {place: bytes(block) for place, block in source.storage.blocks.items()}
-        return versioned(source=source.graph, blocks=blocks, options=source.options._asdict())
+        return versioned(source=source.graph, blocks=blocks, options=source.options._asdict(), file=source.file)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version("model", state)
-        storage = Storage(None, dict(state["blocks"]))
-        self._translate(Source(state["source"], storage, Options.checked(**state["options"])))
+        options = Options.checked(**state["options"])
+        # Workers that can reach the model's .tw file map it, and so share its weights.
+        source = twfile.read_again(state["file"], options) if state.get("file") else None
+        self._open(source or Source(state["source"], Storage(None, dict(state["blocks"])), options))
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(_signature, infos)) for infos in (self._inputs, self._outputs))
@@ -137,8 +161,18 @@ class Model:
                 raise InvalidArgumentError(f"The input {info.name!r} is missing. The model's inputs are {names}.")
         return tuple(tensor for tensor, info in self._defaults.items() if info.name in inputs)
 
-    def _results(self, runner: Runner, inputs: list[np.ndarray]) -> list[np.ndarray]:
+    def _results(self, runner: StoredRunner | Runner, inputs: list[np.ndarray]) -> list[np.ndarray]:
         return [from_output(info, result) for result, info in zip(runner.run(inputs)[0], self._outputs)]
+
+
+def model_of(source: Source) -> Model:
+    model = Model.__new__(Model)
+    model._open(source)
+    return model
+
+
+def source_of(model: Model) -> Source:
+    return model._source
 
 
 def program_of(model: Model) -> tuple[Program, Settings]:

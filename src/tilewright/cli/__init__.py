@@ -1,37 +1,55 @@
 """The `tilewright` command: one file for each subcommand, beside the modules that they share."""
 
-from collections.abc import Sequence
+import importlib
+import sys
+from collections.abc import Iterable, Sequence
 
 import typer
 
-from tilewright.cli import bench, check, conv, exec, explain, info, run, transpose, warm
 from tilewright.cli.status_line import showing_progress
 from tilewright.cli.terminal import escape_unencodable_output, report_errors
 
-# With no markup mode, help and usage errors are plain text, and print without importing rich.
-app = typer.Typer(
-    help="Run convolutional networks on CPUs.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-)
-for command in (
-    run.run,
-    check.check,
-    bench.bench,
-    explain.explain,
-    conv.conv,
-    transpose.transpose,
-    warm.warm,
-    info.info,
-):
-    app.command()(command)
-app.command("exec", context_settings=exec.CONTEXT_SETTINGS)(exec.execute)
+# By a command's name, which is also its module's, the function that runs it.
+_COMMANDS = {
+    "run": "run",
+    "compile": "compile_model",
+    "check": "check",
+    "bench": "bench",
+    "explain": "explain",
+    "conv": "conv",
+    "transpose": "transpose",
+    "warm": "warm",
+    "info": "info",
+    "exec": "execute",
+}
+
+
+def _application(names: Iterable[str]) -> typer.Typer:
+    # With no markup mode, help and usage errors are plain text, and print without importing rich.
+    app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+    @app.callback()
+    def tilewright() -> None:
+        """Run convolutional networks on CPUs."""
+
+    for name in names:
+        module = importlib.import_module(f"{__name__}.{name}")
+        app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(getattr(module, _COMMANDS[name]))
+    return app
+
+
+def __getattr__(name: str) -> typer.Typer:
+    """`app` has all the commands."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _application(_COMMANDS)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     escape_unencodable_output()
+    first = (sys.argv[1:] if arguments is None else arguments)[:1]
+    # Only the command that is run is imported. Together they would import the whole compiler.
+    app = _application([name for name in first if name in _COMMANDS] or _COMMANDS)
     with report_errors(), showing_progress():
         # On Windows, Typer would expand *, ~ and %NAME% even inside quotes, also in the arguments of exec's program.
         app(arguments, prog_name="tilewright", windows_expand_args=False)

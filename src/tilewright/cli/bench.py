@@ -8,6 +8,7 @@ import typer
 
 import tilewright as tw
 from tilewright.cli.comparison import Comparison, Timing, compare, time_alone
+from tilewright.cli.engines import as_onnx
 from tilewright.cli.graphs import GraphRun, is_graph_file
 from tilewright.cli.inputs import describe_inputs, sample_inputs
 from tilewright.cli.options import Exact, ModelOrGraphPath, SamplePaths, Shapes, Threads
@@ -41,8 +42,9 @@ def bench(
     else:
         model = tw.load(model_path, threads=threads, exact=exact)
         feeds, threads = sample_inputs(model.inputs, paths or [], shapes or []), model.threads
-        pruned = compare_pruned(model_path, shares, feeds, threads, seconds)
-        comparison = compare(model, model_path, feeds, seconds)
+        onnx = as_onnx(model, model_path)
+        pruned = compare_pruned(onnx, shares, feeds, threads, seconds)
+        comparison = compare(model, onnx, feeds, seconds)
     if as_json:
         shapes_by_name = {name: array.shape for name, array in feeds.items()}
         setting = {"model": str(model_path), "inputs": shapes_by_name, "threads": threads}

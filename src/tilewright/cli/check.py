@@ -14,7 +14,7 @@ from tilewright.compiler.host_steps import host_nodes
 from tilewright.errors import InvalidArgumentError
 from tilewright.model import program_of
 
-_SUFFIXES = (".onnx", ".ort")
+_SUFFIXES = (".onnx", ".ort", ".tw")
 
 
 def check(

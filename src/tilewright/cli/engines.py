@@ -12,7 +12,8 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.cli.inputs import Feeds
-from tilewright.model import program_of, run_timed
+from tilewright.frontends.onnx.storage import Storage
+from tilewright.model import program_of, run_timed, source_of
 from tilewright.ops.integer_products import IntegerProduct
 from tilewright.ops.quantisation import QuantizeLinear, RoundToLevels
 
@@ -57,6 +58,18 @@ def with_integer_precisions(
         replace(peer, precision=f"{QUANTISED_PRECISION}+{peer.precision}".removesuffix(f"+{FULL_PRECISION}"))
         for peer in peers
     ]
+
+
+def as_onnx(model: tw.Model, path: Path) -> Path | bytes:
+    """What a peer can load: the file that `model` came from, or the ONNX model in it if it is a .tw file."""
+    source = source_of(model)
+    if source.file is None:
+        return path
+    from tilewright.onnxruntime.editing import embed_external_data
+
+    message = source.message()
+    embed_external_data(message, Storage(None, source.storage.blocks))
+    return bytes(message.SerializeToString())
 
 
 def start_peers(source: Path | bytes, feeds: Feeds, threads: int) -> tuple[list[Engine], dict[str, str]]:

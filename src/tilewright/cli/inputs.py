@@ -1,6 +1,5 @@
 """Finding an array for each of a model's inputs: from files, or made up for a timing."""
 
-import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -9,13 +8,11 @@ import numpy as np
 from tilewright.cli.images import ImageOptions, Shape, load_image
 from tilewright.cli.options import parse_sizes
 from tilewright.cli.terminal import format_shape
-from tilewright.compiler.ranges import Range, RangedInput
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.frontends.onnx.tensors import TensorInfo
 
 Feeds = dict[str, np.ndarray]
 # An input's name may look like a range too, but an equals sign follows it.
-_RANGE = re.compile(r"(\d+):(\d+)(?![^=]*=)")
 
 
 def read_inputs(ports: Sequence[TensorInfo], paths: Sequence[Path], options: ImageOptions) -> Feeds:
@@ -58,26 +55,6 @@ def sample_inputs(ports: Sequence[TensorInfo], paths: Sequence[Path], shapes: Se
             shape = chosen[port.name] if port.name in chosen else _default_shape(port, symbols)
             feeds[port.name] = _make_up(random, port, shape)
     return {port.name: feeds[port.name] for port in ports}
-
-
-def has_range(shape: str) -> bool:
-    return _RANGE.search(shape) is not None
-
-
-def ranged_inputs(ports: Sequence[TensorInfo], paths: Sequence[Path], shapes: Sequence[str]) -> list[RangedInput]:
-    """As `sample_inputs`, but a size in `shapes` may be a range, such as 16:2000. The types are those of the ports."""
-    lowest, highest = ([_RANGE.sub(end, text) for text in shapes] for end in (r"\1", r"\2"))
-    samples, largest = sample_inputs(ports, paths, lowest), sample_inputs(ports, paths, highest)
-    inputs = []
-    for port in ports:
-        sample, shape = samples[port.name], list[int | Range]()
-        names = port.shape if port.shape is not None and len(port.shape) == sample.ndim else [None] * sample.ndim
-        for low, high, name in zip(sample.shape, largest[port.name].shape, names):
-            if low > high:
-                raise InvalidArgumentError(f"--shape has the range {low}:{high}, but its lower end must come first.")
-            shape.append(low if low == high else Range(low, high, name if isinstance(name, str) else None))
-        inputs.append(RangedInput(sample.dtype, tuple(shape), sample))
-    return inputs
 
 
 def describe_inputs(feeds: Feeds) -> str:

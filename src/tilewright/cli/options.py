@@ -9,9 +9,9 @@ import typer
 
 from tilewright.errors import InvalidArgumentError
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or .tw file.")]
 ModelOrGraphPath = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="An ONNX file, or a .json graph in oneDNN's format.")
+    Path, typer.Argument(metavar="MODEL", help="An ONNX or .tw file, or a .json graph in oneDNN's format.")
 ]
 SamplePaths = Annotated[
     list[Path] | None,

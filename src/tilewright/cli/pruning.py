@@ -31,15 +31,16 @@ def parse_shares(text: str) -> list[float]:
     return shares
 
 
-def pruned_copy(path: Path, share: float) -> bytes:
+def pruned_copy(source: Path | bytes, share: float) -> bytes:
     """The model, with that share of each layer's weights zeroed: those of the least magnitude."""
     import onnx
 
-    model = onnx.load(path, format="protobuf")
+    model = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source, format="protobuf")
     tensors = list(_prunable(model.graph))
     if not tensors:
+        name = "The model" if isinstance(source, bytes) else source
         raise InvalidArgumentError(
-            f"{path}: --sparsity found nothing to prune. It needs a Gemm, a MatMul, or a Conv over more than "
+            f"{name}: --sparsity found nothing to prune. It needs a Gemm, a MatMul, or a Conv over more than "
             f"{_FEW_CHANNELS} channels, with dense floating-point weights in the file."
         )
     for tensor in tensors:
@@ -64,12 +65,12 @@ def _prunable(graph: Any) -> Iterator[Any]:
 
 
 def compare_pruned(
-    path: Path, shares: Sequence[float], feeds: Feeds, threads: int, seconds: float
+    given: Path | bytes, shares: Sequence[float], feeds: Feeds, threads: int, seconds: float
 ) -> dict[float, Comparison]:
     """Time each copy here and on the peers."""
     comparisons = {}
     for share in shares:
-        source = pruned_copy(path, share)
+        source = pruned_copy(given, share)
         comparisons[share] = compare(tw.load(source, threads=threads), source, feeds, seconds)
     return comparisons
 

@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
+from tilewright import sparse
 from tilewright.cli.options import Threads
 from tilewright.cli.terminal import format_shape, show
 from tilewright.errors import InvalidArgumentError, blame
+from tilewright.sparse.files import format_of
 
 
 def transpose(
@@ -20,10 +22,6 @@ def transpose(
     threads: Threads = None,
 ) -> None:
     """Permute the axes of a sparse tensor, and write it sorted."""
-    # The other commands should not wait for these modules.
-    from tilewright import sparse
-    from tilewright.sparse.files import format_of
-
     # A large file takes a while to read, so what can be refused without it comes first.
     axes = None if perm is None else _parse_axes(perm)
     format_of(destination)

@@ -36,9 +36,12 @@ class Executable:
         class_ratio: int = WIDE,
     ) -> None:
         self.program, self.settings = program, settings
-        classifier = classifier_of(program, pinned, class_ratio)
+        self.classifier = classifier = classifier_of(program, pinned, class_ratio)
         self.builder = TemplateBuilder(program, settings, Ports(any_layout, laid_out), classifier.has_open_sizes)
-        self.plans = PlanCache(classifier, self.builder.build, workspaces)
+        if settings.store is None:
+            self.plans = PlanCache(classifier, self.builder.build, workspaces)
+        else:
+            self.plans = settings.store.plan_cache(self, workspaces)
 
     def run(
         self, inputs: Sequence[np.ndarray], seconds: dict[int, float] | None = None, into: Into | None = None

@@ -43,6 +43,11 @@ class Runner:
     def __init__(self, program: Program, settings: Settings) -> None:
         self.settings, self._first = settings, _stage(program, settings)
 
+    @property
+    def only_stage(self) -> Executable | None:
+        """The whole program, if it runs as one plan."""
+        return self._first if isinstance(self._first, Executable) else None
+
     def run(self, inputs: Sequence[np.ndarray], seconds: Seconds = None) -> tuple[list[np.ndarray], Sequence[Step]]:
         """The outputs, and the steps that gave them. `seconds` is as for `Plan.run`."""
         stage, steps = self._first, list[Step]()

@@ -4,6 +4,8 @@ import logging
 import time
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
+from copy import copy as copy_object
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -41,7 +43,7 @@ class TemplateBuilder:
     """`varies` says whether the program meets many sizes."""
 
     def __init__(self, program: Program, settings: Settings, ports: Ports, varies: bool) -> None:
-        self._program, self._settings, self._any_layout, self._varies = program, settings, ports.any_layout, varies
+        self._program, self._settings, self.ports, self._varies = program, settings, ports, varies
         self._inference, self._fusion = Inference(program), Fusion(program)
         self._layout_sensitive = layout_sensitive(program).difference(ports.laid_out)
         self.constants = {tensor: Array.of(value) for tensor, value in program.constants.items()}
@@ -65,6 +67,12 @@ class TemplateBuilder:
             f" Sizes were pinned at {pins}." if pins else "",
         )
         return template
+
+    def for_threads(self, threads: int) -> "TemplateBuilder":
+        """A builder whose templates have tasks for so many threads. It shares this one's packed weights."""
+        builder = copy_object(self)
+        builder._settings = replace(self._settings, threads=threads)
+        return builder
 
     def preview(self, size_class: SizeClass, values: Sequence[int]) -> list[Array]:
         """The ports that a template would write its outputs to. This compiles and packs nothing."""
@@ -106,7 +114,7 @@ class TemplateBuilder:
         variables: Variables,
         last: Sequence[int],
     ) -> list[Array]:
-        outputs, any_layout = self._program.outputs, self._any_layout and variables.output_strides is None
+        outputs, any_layout = self._program.outputs, self.ports.any_layout and variables.output_strides is None
         strides = variables.output_strides or [None] * len(outputs)
         results = zip([specs[tensor] for tensor in outputs], strides)
         ports = [planner.port(x.shape, x.dtype, resolved_strides(own, x.shape)) for x, own in results]

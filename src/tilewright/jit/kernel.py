@@ -61,7 +61,7 @@ class Kernel:
                 started = time.perf_counter()
                 with self.compiling():
                     object_code = from_helper or engine.object_code(self.text, self.target)
-                cache.write(f"{self.signature.digest}.kernel", object_code)
+                cache.write(self.signature.code_entry, object_code)
                 self._object_code, self.text = object_code, ""
                 how = "in a helper process" if from_helper else f"in {1e3 * (time.perf_counter() - started):.0f} ms"
                 _log.debug("Compiled the kernel %s %s: the cache lacked it.", self.name, how)
@@ -72,7 +72,7 @@ class Kernel:
 
     def cache_entries(self) -> dict[str, bytes]:
         """What a cache must hold for `compile_kernel` to find this kernel."""
-        entries = {f"{self.signature.digest}.kernel": self.object_code}
+        entries = {self.signature.code_entry: self.object_code}
         if self.trace_entry:
             entries[self.trace_entry] = self.signature.encoded()
         return entries
@@ -104,7 +104,7 @@ def _remembered(entry: str, target: Target, function: Callable[..., None]) -> Ke
     if (content := cache.read(entry)) is None:
         return None
     signature = Signature.decoded(content)
-    object_code = cache.read(f"{signature.digest}.kernel")
+    object_code = cache.read(signature.code_entry)
     return None if object_code is None else Kernel(function.__name__, target, signature, object_code)
 
 
@@ -118,7 +118,7 @@ def _traced(entry: str | None, target: Target, function: Callable[..., None], op
     if dump.is_on():
         with _using_llvm():
             dump.write(f"{name}-{digest[:8]}.s", lambda: f"# {options}\n{engine.assembly(text, target)}")
-    object_code = cache.read(f"{digest}.kernel")
+    object_code = cache.read(signature.code_entry)
     return Kernel(name, target, signature, object_code, "" if object_code else text)
 
 

@@ -31,6 +31,10 @@ class Signature(NamedTuple):
     """The hash of its IR, target and LLVM version, which names its object code."""
     parameters: tuple[Parameter, ...]
 
+    @property
+    def code_entry(self) -> str:
+        return f"{self.digest}.kernel"
+
     def encoded(self) -> bytes:
         return json.dumps([self.digest, self.parameters], default=lambda dtype: dtype.str).encode()
 
@@ -50,7 +54,7 @@ def entry_name(target: Target, function: Callable[..., None], options: tuple[Has
     if (sources := source_digest()) is None:
         return None
     try:
-        kernel = _spelled((target, function, options))
+        kernel = spelled((target, function, options))
     except _ForeignError:
         return None
     # An experiment may set a constant beside the kernel without editing the file.
@@ -59,7 +63,7 @@ def entry_name(target: Target, function: Callable[..., None], options: tuple[Has
     return hashlib.sha256(key.encode()).hexdigest()[:40] + ".trace"
 
 
-def _spelled(value: object) -> str:
+def spelled(value: object) -> str:
     """A text that is the same in every process, and differs for values that could give different code."""
     if type(value) in _SCALARS or isinstance(value, np.number | np.bool_):
         return repr(value)
@@ -71,12 +75,12 @@ def _spelled(value: object) -> str:
         return f"{_own_name(type(value))}.{value.name}"
     if isinstance(value, tuple):
         kind = "" if type(value) is tuple else _own_name(type(value))
-        return f"{kind}({', '.join(map(_spelled, value))})"
+        return f"{kind}({', '.join(map(spelled, value))})"
     if isinstance(value, frozenset):
-        return f"{{{', '.join(sorted(map(_spelled, value)))}}}"
+        return f"{{{', '.join(sorted(map(spelled, value)))}}}"
     if dataclasses.is_dataclass(value):
         fields = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
-        return _own_name(type(value)) + _spelled(fields)
+        return _own_name(type(value)) + spelled(fields)
     raise _ForeignError
 
 

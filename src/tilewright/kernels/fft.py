@@ -87,10 +87,10 @@ class Tiles:
 
 
 class _Channels(NamedTuple):
-    """One vector of channels. `count` is None if it is whole."""
+    """One vector of channels. `used_lanes` is None if it is whole."""
 
     first: Value
-    count: Value | None
+    used_lanes: Value | None
 
 
 def fft(k: Builder, options: FftOptions) -> None:
@@ -157,7 +157,7 @@ def _transform_input(
             line = x[(image, *position)].shifted(channels.first)
             line.prefetch(tiles.spacing * window.strides[-1] * x.strides[-2])
             line = line.where(exists & inside(position, x.shape[1:]), padding_pixel)
-            plane.store(_point(point, transform.lengths), part, 0, value=line.vector(0, count=channels.count))
+            plane.store(_point(point, transform.lengths), part, 0, value=line.vector(0, count=channels.used_lanes))
     transform.forward(plane)
 
 
@@ -185,7 +185,7 @@ def _write_output(
             position = [at + step * phases for at, step, phases in zip(first, steps, tiles.phases)]
             row = out_rows.row((image, *position))
             out.prefetch(row + tiles.spacing, channels.first, total.lanes)
-            out.write(row, channels.first, total, channels.count)
+            out.write(row, channels.first, total, channels.used_lanes)
 
 
 def _multiply_channels(k: Builder, mirrors: View, spectra: View, weights: View, products: View, count: Value) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.runtime.planner import Settings
+from tilewright.runtime.precision import Precision, checked_precision
 from tilewright.runtime.threads import resolve_threads
 
 
@@ -15,17 +16,37 @@ class Options(NamedTuple):
     exact: bool
     tune: bool
     outputs: list[str] | None
+    precision: Precision | None = None
+    """None is "float32", or what a `.tw` file holds."""
 
     @classmethod
     def checked(
-        cls, threads: int | None, exact: bool = False, tune: bool = False, outputs: Sequence[str] | None = None
+        cls,
+        threads: int | None,
+        exact: bool = False,
+        tune: bool = False,
+        outputs: Sequence[str] | None = None,
+        precision: Precision | None = None,
     ) -> "Options":
         count, names = resolve_threads(threads), None
         if outputs is not None:
             names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else []
             if not names or not all(isinstance(name, str) for name in names):
                 raise InvalidArgumentError(f"outputs is {outputs!r}, but must be a list of one or more names.")
-        return cls(None if threads is None else count, bool(exact), bool(tune), names)
+        precision = None if precision is None else checked_precision(precision, bool(exact))
+        return cls(None if threads is None else count, bool(exact), bool(tune), names, precision)
+
+    def over(self, recorded: "Options") -> "Options":
+        """These options, with those of a `.tw` file in place of the defaults."""
+        # Exact and fast exclude each other, so the one that is asked for overrides the other.
+        exact = self.exact or (recorded.exact and self.precision != "fast")
+        precision = self.precision or (None if exact else recorded.precision) or "float32"
+        return Options(self.threads, exact, self.tune or recorded.tune, self.outputs or recorded.outputs, precision)
 
     def settings(self) -> Settings:
-        return Settings(resolve_threads(self.threads), self.exact, self.tune)
+        return Settings(resolve_threads(self.threads), self.exact, self.tune, precision=self.precision or "float32")
+
+    def identity(self) -> str:
+        """The options that decide a result. Folder jobs have stored hashes of this text, so it must not change."""
+        text = f"Options(threads=None, exact={self.exact}, tune={self.tune}, outputs={self.outputs})"
+        return f"{text} fast" if self.precision == "fast" else text

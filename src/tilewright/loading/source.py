@@ -1,12 +1,13 @@
-"""A model as it was given: its ONNX graph, its weights and its options. It depends on no CPU and no release."""
+"""A model as it was given: its ONNX graph, its weights and its options. They depend on no CPU and no release."""
 
 from __future__ import annotations
 
 import hashlib
 from typing import TYPE_CHECKING
 
-from tilewright.frontends.onnx.files import Message, parse_model
+from tilewright.frontends.onnx.files import Message, messages, parse_model
 from tilewright.frontends.onnx.storage import Storage
+from tilewright.jit.cache import Supply
 from tilewright.loading.options import Options
 from tilewright.support import forking
 
@@ -20,12 +21,22 @@ class Source:
     def __init__(self, graph: bytes, storage: Storage, options: Options) -> None:
         self.graph, self.storage, self.options = graph, storage, options
         self.settings = options.settings()
+        self.file: tuple[str, int] | None = None
+        """The path of the `.tw` file that it is mapped from, and the checksum of that file's index."""
+        self.kernels: Supply | None = None
+        """The kernels of that file."""
         self._translation: Translation | None = None
 
     @classmethod
     def of(cls, message: Message, storage: Storage, options: Options) -> Source:
         storage.take_weights(message)
         return cls(message.SerializeToString(), storage, options)
+
+    def edited(self, message: Message) -> Source:
+        """The source of a changed copy of `self.message()`."""
+        source = Source.of(message, self.storage, self.options)
+        source.kernels = self.kernels
+        return source
 
     def translation(self) -> Translation:
         """The first call imports the compiler. A model from a `.tw` file may never need it."""
@@ -36,13 +47,25 @@ class Source:
             self._translation = module.Translation(parse_model(self.graph), storage, self.options, self.settings)
         return self._translation
 
+    def message(self) -> Message:
+        """The graph as protobuf's message, with the outputs that the options name."""
+        message = parse_model(self.graph)
+        if self.options.outputs is not None:
+            graph = message.graph
+            declared = {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}
+            outputs = [declared.get(name) or messages().ValueInfoProto(name=name) for name in self.options.outputs]
+            copies = [type(value).FromString(value.SerializeToString()) for value in outputs]
+            del graph.output[:]
+            graph.output.extend(copies)
+        return message
+
     def release(self) -> None:
         if self._translation is not None:
             self._translation.release()
 
     def fingerprint(self) -> str:
         """Equal for two sources with the same graph, weights and options, whatever their threads."""
-        digest = hashlib.sha256(repr(self.options._replace(threads=None)).encode() + self.graph)
+        digest = hashlib.sha256(self.options.identity().encode() + self.graph)
         for _, block in sorted(self.storage.blocks.items()):
             digest.update(block)
         return digest.hexdigest()

@@ -1,16 +1,15 @@
 """Loads a model under a session's options, and fails as ONNX Runtime would."""
 
-import io
 import os
 from contextlib import nullcontext
 from pathlib import Path
 
 from tilewright.errors import Error, InvalidArgumentError, UnsupportedError, blame
-from tilewright.frontends.onnx.files import Message, open_file
-from tilewright.frontends.onnx.storage import Storage
-from tilewright.frontends.onnx.streaming import read_model
+from tilewright.frontends.onnx.files import Message
 from tilewright.loading.options import Options
-from tilewright.model import Model
+from tilewright.loading.reading import read_source
+from tilewright.loading.source import Source
+from tilewright.model import Model, model_of
 from tilewright.onnxruntime import errors
 from tilewright.onnxruntime.descriptions import Description, describe_model
 from tilewright.onnxruntime.editing import apply_options, embed_external_data
@@ -27,13 +26,15 @@ _MOST_EMBEDDED_BYTES = (2 << 30) - (64 << 20)
 
 
 def load(source: str | bytes, options: SessionOptions) -> tuple[Model, Description]:
-    chosen = Options.checked(threads=_threads(options))
-    storage = _storage(source, options)
-    message = _parse(source, storage)
+    given = _read(source, options)
+    message = given.message()
     try:
         with blame(source) if isinstance(source, str) else nullcontext():
+            unedited = message.SerializeToString()
             apply_options(message, options)
-            model = Model(message, storage, chosen)
+            # What a .tw file has compiled is the model as it was.
+            is_edited = message.SerializeToString() != unedited
+            model = model_of(given.edited(message) if is_edited else given)
     except Error as error:
         raise errors.translated(error, errors.InvalidGraph) from None
     if options.optimized_model_filepath:
@@ -51,23 +52,19 @@ def _threads(options: SessionOptions) -> int | None:
     return None if os.environ.get("TILEWRIGHT_THREADS", "").strip() else usable_cores()
 
 
-def _parse(source: str | bytes, storage: Storage) -> Message:
+def _read(source: str | bytes, options: SessionOptions) -> Source:
+    chosen = Options.checked(threads=_threads(options))
     try:
         with blame(source if isinstance(source, str) else "The model's bytes"):
-            with open_file(Path(source)) if isinstance(source, str) else io.BytesIO(source) as file:
-                return read_model(file, storage)
+            given = read_source(Path(source) if isinstance(source, str) else source, chosen)
     except Error as error:
         if isinstance(source, str) and not os.path.exists(source):
             raise errors.NoSuchFile.saying(error) from None
         raise errors.translated(error, errors.InvalidProtobuf if source else errors.InvalidArgument) from None
-
-
-def _storage(source: str | bytes, options: SessionOptions) -> Storage:
-    if isinstance(source, str):
-        return Storage(Path(source))
-    # External data is looked for beside a model, so the bytes are given a place in the folder.
-    folder = options._entries.get(_DATA_FOLDER)
-    return Storage(Path(folder, "the model's bytes") if folder else None)
+    if not isinstance(source, str) and (folder := options._entries.get(_DATA_FOLDER)):
+        # External data is looked for beside a model, so the bytes are given a place in the folder.
+        given.storage.path = Path(folder, "the model's bytes")
+    return given
 
 
 def _save_copy(source: str | bytes, options: SessionOptions) -> None:
@@ -75,10 +72,10 @@ def _save_copy(source: str | bytes, options: SessionOptions) -> None:
     path, data_file = Path(options.optimized_model_filepath), options._entries.get(_SAVED_DATA_FILE)
     if options._entries.get(_SAVED_FORMAT, "ORT" if path.suffix == ".ort" else "ONNX") == "ORT":
         raise UnsupportedError(f"{path}: Tilewright does not write the ORT format. Save the model as ONNX.")
-    storage = _storage(source, options)
-    message = _parse(source, storage)
+    given = _read(source, options)
+    message = given.message()
     apply_options(message, options)
-    embed_external_data(message, storage)
+    embed_external_data(message, given.storage)
     weights = [tensor for tensor in message.graph.initializer if tensor.HasField("raw_data")]
     if data_file or sum(len(tensor.raw_data) for tensor in weights) > _MOST_EMBEDDED_BYTES:
         _move_to_file(weights, path.parent, data_file or f"{path.name}.data")

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -28,7 +28,8 @@ from tilewright.runtime.array import (
     dense_strides,
 )
 from tilewright.runtime.memory import CACHE_LINE, allocate_lasting, ceil_div, round_up
-from tilewright.runtime.plan import Plan, Segment, Step, Workspace
+from tilewright.runtime.plan import Plan, Segment, Step, Workspace, Workspaces
+from tilewright.runtime.plan_cache import PlanCache
 from tilewright.runtime.precision import Precision
 from tilewright.runtime.report import Report
 from tilewright.runtime.size_program import extract_program
@@ -46,6 +47,13 @@ _MIN_TASK_CYCLES = 10_000
 _MAX_TASK_CYCLES = 100_000_000
 
 
+class TemplateStore(Protocol):
+    """Supplies templates that were made earlier, or collects new ones. A compiled file is read and written by one."""
+
+    def plan_cache(self, stage: Any, workspaces: Workspaces | None) -> PlanCache:
+        """The cache for a stage of the model, which is an `Executable`."""
+
+
 @dataclass(frozen=True)
 class Settings:
     """What all the plans of one model or layer share."""
@@ -55,6 +63,7 @@ class Settings:
     tune: bool = False
     target: Target = field(default_factory=current_target)
     precision: Precision = "float32"
+    store: TemplateStore | None = None
 
 
 class Planner:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright.jit import compile_kernel, engine
+from tilewright.jit import Kernel, compile_kernel, engine
 from tilewright.jit.target import host_targets
 from tilewright.runtime import dispatch
 from tilewright.runtime.dispatch import LINE, MAX_THREADS, PoolWord, WorkerWord
@@ -19,12 +19,16 @@ _new_lock = ctypes.PYFUNCTYPE(_POINTER)(("PyThread_allocate_lock", ctypes.python
 _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _POINTER, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
 
 
+def pool_kernels() -> list[Kernel]:
+    target = replace(host_targets()[-1], checked=False)
+    return [compile_kernel(target, entry) for entry in (dispatch.run_job, dispatch.serve)]
+
+
 class ThreadPool:
     """Workers are started on first need, and live as long as the process."""
 
     def __init__(self) -> None:
-        target = replace(host_targets()[-1], checked=False)
-        run_job, serve = (compile_kernel(target, entry).code for entry in (dispatch.run_job, dispatch.serve))
+        run_job, serve = (kernel.code for kernel in pool_kernels())
         self._words = allocate(8 * (PoolWord.FIRST_WORKER + MAX_THREADS * LINE), 8 * LINE).view(np.int64)
         self._words[:] = 0
         # Workers outlive the interpreter, so their code and their words are never freed.

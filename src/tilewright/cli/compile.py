@@ -1,0 +1,33 @@
+"""`tilewright compile`: write a model with its kernels, plans and packed weights to one `.tw` file."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tilewright as tw
+from tilewright.cli.coverage import show_coverage, trials_for
+from tilewright.cli.options import Exact, ModelPath, SamplePaths, Shapes, Threads
+from tilewright.cli.terminal import show
+from tilewright.loading.saving import save
+from tilewright.model import source_of
+
+
+def compile_model(
+    model_path: ModelPath,
+    paths: SamplePaths = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="OUT", help="The file to write.  [default: MODEL, ending in .tw]"),
+    ] = None,
+    shapes: Shapes = None,
+    threads: Threads = None,
+    exact: Exact = False,
+) -> None:
+    """Write one .tw file, from which a process starts without compiling.
+
+    A size in --shape may be a range, as in 1,3,32:1280,32:1280.
+    """
+    model, output = tw.load(model_path, threads=threads, exact=exact), output or model_path.with_suffix(".tw")
+    show_coverage(output, model, save(source_of(model), output, trials_for(model, paths, shapes)))
+    show(f"{output}: {output.stat().st_size / 1e6:.1f} MB")

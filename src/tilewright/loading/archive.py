@@ -1,0 +1,88 @@
+"""Turns objects that hold kernels and constants, such as templates, into sections of a container, and back.
+
+The objects are pickled, so only the build that wrote them reads them. Each constant becomes a section of its own,
+which is mapped and never copied.
+"""
+
+import ctypes
+import io
+import pickle
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from tilewright.jit import Kernel, Target
+from tilewright.jit.cache import Supply
+from tilewright.loading.container import Container
+from tilewright.runtime.memory import address_of
+from tilewright.support import forking
+
+
+class ArchiveWriter:
+    """Collects sections. Memory that is added twice becomes one section."""
+
+    def __init__(self) -> None:
+        self.sections: list[memoryview] = []
+        self.cache_entries: dict[str, int] = {}
+        """The section of each entry of the kernel cache."""
+        self._numbers: dict[tuple[int, int], int] = {}
+        self._owners: list[np.ndarray] = []
+
+    def add_bytes(self, data: bytes | memoryview) -> int:
+        """The number of the section."""
+        return self._add_memory(np.frombuffer(data, np.uint8))[0]
+
+    def add_kernel(self, kernel: Kernel) -> None:
+        for name, content in kernel.cache_entries().items():
+            if name not in self.cache_entries:
+                self.cache_entries[name] = self.add_bytes(content)
+
+    def add_object(self, value: object, constants: Iterable[np.ndarray] = ()) -> int:
+        """Of the arrays in `value`, the `constants` are stored apart."""
+        apart = set(map(id, constants))
+
+        def reference(part: object) -> tuple | None:
+            if isinstance(part, Kernel):
+                self.add_kernel(part)
+                return "kernel", part.name, part.signature
+            if isinstance(part, np.ndarray) and id(part) in apart and part.size:
+                return "constant", *self._add_memory(part), part.shape, part.strides, part.dtype
+            return None
+
+        pickler = pickle.Pickler(stream := io.BytesIO(), 5)
+        pickler.persistent_id = reference  # type: ignore[method-assign]
+        pickler.dump(value)
+        return self.add_bytes(stream.getvalue())
+
+    def _add_memory(self, array: np.ndarray) -> tuple[int, int]:
+        """The section that holds all that `array` spans, and where its first element is. Templates know its strides."""
+        low, high = byte_bounds(array) if array.size else (address_of(array),) * 2
+        if (low, high) not in self._numbers:
+            self._numbers[low, high] = len(self.sections)
+            self.sections.append(memoryview((ctypes.c_ubyte * (high - low)).from_address(low)).cast("B"))
+            self._owners.append(array)
+        return self._numbers[low, high], address_of(array) - low
+
+
+class ArchiveReader:
+    def __init__(self, container: Container, supply: Supply, target: Target) -> None:
+        self._container, self._supply, self._target = container, supply, target
+        self._kernels: dict[str, Kernel] = {}
+
+    def object_at(self, section: int) -> Any:
+        unpickler = pickle.Unpickler(io.BytesIO(self._container.section(section)))
+        unpickler.persistent_load = self._resolve  # type: ignore[method-assign]
+        # A host step imports the module of its op.
+        with forking.lock:
+            return unpickler.load()
+
+    def _resolve(self, reference: tuple) -> Kernel | np.ndarray:
+        kind, *facts = reference
+        if kind == "constant":
+            section, offset, shape, strides, dtype = facts
+            return np.ndarray(shape, dtype, self._container.section(section), offset, strides)
+        name, signature = facts
+        kernel = Kernel(name, self._target, signature, self._supply.entries[signature.code_entry])
+        return self._kernels.setdefault(signature.digest, kernel)

@@ -1,0 +1,132 @@
+"""The bytes of a `.tw` file: a header, an index and numbered sections, all under checksums.
+
+| Bytes | Content, with numbers in little-endian order |
+|---|---|
+| 0 to 8 | `MAGIC` |
+| 8 to 12 | The format |
+| 12 to 16 | The CRC-32 of the index |
+| 16 to 24 | The size of the index |
+| 24 to 32 | The size of the file |
+| 32 to 36 | The CRC-32 of the bytes so far |
+
+Every later format keeps this header. The index follows it, and is the JSON object `{"contents": ..., "sections":
+[[offset, size, checksum], ...]}`. Offsets count from the first page after the index. Every other byte is zero.
+"""
+
+import contextlib
+import json
+import mmap
+import struct
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.runtime.memory import round_up
+from tilewright.support.atomic import open_atomically
+
+# As in PNG, a transfer that takes the file for text spoils these first.
+MAGIC = b"\x89TWR\r\n\x1a\n"
+FORMAT = 1
+PAGE = 4096
+_FIELDS, _HEADER_CRC = struct.Struct("<8sIIQQ"), struct.Struct("<I")
+_HEADER_BYTES = _FIELDS.size + _HEADER_CRC.size
+# The widest vector.
+_SMALL_ALIGNMENT = 64
+# A prime, so that two pages which have changed places change the sums. That many sums fit L1.
+_COLUMNS = 2053
+
+
+def is_container(start: bytes) -> bool:
+    """Whether a file with these first bytes is a `.tw` file, or what is left of one."""
+    return bool(start) and MAGIC.startswith(start[: len(MAGIC)])
+
+
+def write(path: Path, contents: dict[str, Any], sections: Sequence[bytes | memoryview]) -> None:
+    """`contents` is any JSON. A section of a page or more starts on a page."""
+    places, end = [], 0
+    for section in sections:
+        offset = round_up(end, PAGE if len(section) >= PAGE else _SMALL_ALIGNMENT)
+        places.append((offset, len(section), checksum(section)))
+        end = offset + len(section)
+    index = json.dumps({"contents": contents, "sections": places}).encode()
+    start = round_up(_HEADER_BYTES + len(index), PAGE)
+    fields = _FIELDS.pack(MAGIC, FORMAT, zlib.crc32(index), len(index), start + end)
+    with open_atomically(path) as file:
+        file.write((fields + _HEADER_CRC.pack(zlib.crc32(fields)) + index).ljust(start, b"\0"))
+        written = 0
+        for section, (offset, size, _) in zip(sections, places):
+            file.write(bytes(offset - written))
+            file.write(section)
+            written = offset + size
+
+
+class Container:
+    """A file, mapped or in memory, of which every byte has been checked."""
+
+    def __init__(self, data: mmap.mmap | bytes) -> None:
+        self._data, self._view = data, memoryview(data)
+        index_bytes = _checked_index(self._view)
+        self.index_checksum = zlib.crc32(index_bytes)
+        index = json.loads(index_bytes)
+        self.contents: dict[str, Any] = index["contents"]
+        end = _HEADER_BYTES + len(index_bytes)
+        start = round_up(end, PAGE)
+        self._places = [(start + offset, size) for offset, size, _ in index["sections"]]
+        for (offset, size), (*_, expected) in zip(self._places, index["sections"]):
+            padding = self._view[end:offset].tobytes()
+            if padding != bytes(len(padding)) or checksum(self._view[offset : offset + size]) != expected:
+                raise _damaged(f"bytes {end:,} to {offset + size:,} fail their checksum")
+            end = offset + size
+
+    def section(self, number: int) -> memoryview:
+        """It is read-only, and keeps the file mapped."""
+        offset, size = self._places[number]
+        return self._view[offset : offset + size]
+
+    def unmap_from(self, number: int) -> None:
+        """Take this section and the later ones out of the process's resident memory. They can still be read."""
+        start = round_up(self._places[number][0], mmap.PAGESIZE)
+        if isinstance(self._data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") and start < len(self._data):
+            with contextlib.suppress(OSError):
+                self._data.madvise(mmap.MADV_DONTNEED, start)
+
+
+def checksum(data: bytes | memoryview) -> int:
+    """Lay the data out in rows of `_COLUMNS` 64-bit words. This is the CRC-32 of the columns' sums and the remainder.
+
+    It runs at the speed of memory. A CRC of all the weights would take six times as long, and a third of a start.
+    """
+    rows = len(data) // (8 * _COLUMNS)
+    if not rows:
+        return zlib.crc32(data)
+    sums = np.frombuffer(data, "<u8", rows * _COLUMNS).reshape(rows, _COLUMNS).sum(axis=0)
+    return zlib.crc32(data[8 * rows * _COLUMNS :], zlib.crc32(sums.astype("<u8").tobytes()))
+
+
+def _checked_index(data: memoryview) -> bytes:
+    if len(data) < _HEADER_BYTES:
+        raise _damaged(f"it is truncated to {len(data)} bytes")
+    fields = data[: _FIELDS.size]
+    if (zlib.crc32(fields),) != _HEADER_CRC.unpack_from(data, _FIELDS.size):
+        raise _damaged("its header fails its checksum")
+    _, version, index_crc, index_size, size = _FIELDS.unpack(fields)
+    if version != FORMAT:
+        raise UnsupportedError(
+            f"it is a .tw file of format {version}, but this release reads format {FORMAT}. Upgrade Tilewright."
+        )
+    if len(data) < size:
+        raise _damaged(f"it is truncated to {len(data):,} of its {size:,} bytes")
+    if len(data) > size:
+        raise _damaged(f"it has {len(data):,} bytes, but was written with {size:,}")
+    index = data[_HEADER_BYTES : _HEADER_BYTES + index_size].tobytes()
+    if zlib.crc32(index) != index_crc:
+        raise _damaged("its index fails its checksum")
+    return index
+
+
+def _damaged(fault: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"this .tw file is damaged: {fault}. Copy it again, or compile the model again.")

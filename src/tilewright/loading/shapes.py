@@ -1,0 +1,131 @@
+"""The sizes that a model is compiled for in advance: checks those that are given, guesses the rest, and covers them."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.compiler.ranges import Range, RangedInput, cover
+from tilewright.compiler.stages import Runner
+from tilewright.dtypes import computed_type, widened
+from tilewright.errors import Error, InvalidArgumentError, blame
+from tilewright.frontends.onnx.tensors import TensorInfo
+
+Extent = int | tuple[int, int]
+"""A size, or a range of sizes with both ends included."""
+Shapes = Mapping[str, Sequence[Extent]]
+Trial = Sequence[RangedInput]
+"""All of a model's inputs."""
+
+# Small, usual and large images take different algorithms. Networks that halve a size five times accept all of these.
+_IMAGE_SIDES, _VOLUME_SIDES = (64, 224, 640), (32, 64)
+
+
+class Coverage(NamedTuple):
+    accepted: list[Trial]
+    is_certain: bool
+    """Whether all their sizes have plans. Shapes that depend on the data are only sampled."""
+
+
+def cover_trials(runner: Runner, trials: Sequence[Trial]) -> Coverage:
+    """The model may refuse some guesses, but not all."""
+    accepted, is_certain, refusal = [], bool(trials), None
+    for trial in trials:
+        try:
+            is_certain &= cover(runner, trial)
+            accepted.append(trial)
+        except Error as error:
+            refusal = error
+    if refusal is not None and not accepted:
+        hint = " These sizes were guessed: give the inputs' shapes, or --shape." if len(trials) > 1 else ""
+        raise type(refusal)(f"{refusal}{hint}")
+    return Coverage(accepted, is_certain)
+
+
+def checked_input(info: TensorInfo, x: RangedInput) -> RangedInput:
+    """The input, checked against what the model states, and in the type that the kernels take."""
+    with blame(f"The input {info.name!r} is given as {x.dtype}[{', '.join(map(str, x.shape))}]"):
+        _check_stated(info.shape, x.shape)
+        if info.is_sequence or info.dtype not in (None, x.dtype):
+            raise InvalidArgumentError(f"the model takes {'a sequence' if info.is_sequence else info.dtype}.")
+    return RangedInput(computed_type(x.dtype), x.shape, None if x.sample is None else widened(x.sample))
+
+
+def trials_of(inputs: Sequence[TensorInfo], shapes: Shapes | None) -> list[Trial]:
+    """From the `shapes` of `Model.save`. If some open sizes have to be guessed, there are several trials."""
+    given = _checked_shapes(inputs, {} if shapes is None else shapes)
+    if any(info.is_sequence for info in inputs):
+        # What such a model plans depends on its sequences' items.
+        return []
+    # Inputs that name the same open size share it.
+    symbols = {
+        stated: extent
+        for info in inputs
+        for stated, extent in zip(info.shape or (), given.get(info.name, ()))
+        if isinstance(stated, str)
+    }
+    has_volume = any(len(info.shape or ()) > 4 for info in inputs if info.name not in given)
+    trials = []
+    for side in _VOLUME_SIDES if has_volume else _IMAGE_SIDES:
+        trial = [given[info.name] if info.name in given else _guessed(info, symbols, side) for info in inputs]
+        if trial not in trials:
+            trials.append(trial)
+    return [[_ranged(info, shape) for info, shape in zip(inputs, trial)] for trial in trials]
+
+
+def _ranged(info: TensorInfo, shape: tuple[Extent, ...]) -> RangedInput:
+    names = [size if isinstance(size, str) else None for size in info.shape or [None] * len(shape)]
+    sizes = tuple(Range(*extent, name) if isinstance(extent, tuple) else extent for extent, name in zip(shape, names))
+    return RangedInput(computed_type(np.dtype(np.float32) if info.dtype is None else info.dtype), sizes)
+
+
+def _checked_shapes(inputs: Sequence[TensorInfo], shapes: Shapes) -> dict[str, tuple[Extent, ...]]:
+    by_name = {info.name: info for info in inputs}
+    if not isinstance(shapes, Mapping):
+        raise InvalidArgumentError(f"shapes is {shapes!r}, but must be a dict of shapes by the inputs' names.")
+    checked = {}
+    for name, shape in shapes.items():
+        if name not in by_name:
+            raise InvalidArgumentError(f"The model has no input named {name!r}. Its inputs are {list(by_name)}.")
+        with blame(f"The shape {shape!r} of the input {name!r}"):
+            checked[name] = _checked_shape(by_name[name].shape, shape)
+    return checked
+
+
+def _checked_shape(stated: tuple[int | str | None, ...] | None, shape: Any) -> tuple[Extent, ...]:
+    if not isinstance(shape, tuple | list):
+        raise InvalidArgumentError("it must be a tuple.")
+    extents = tuple(map(_checked_extent, shape))
+    _check_stated(stated, extents)
+    return extents
+
+
+def _check_stated(stated: tuple[int | str | None, ...] | None, extents: Sequence[object]) -> None:
+    takes = f"the model takes [{', '.join('?' if size is None else str(size) for size in stated or ())}]"
+    if stated is not None and len(extents) != len(stated):
+        raise InvalidArgumentError(f"it has rank {len(extents)}, but {takes}, of rank {len(stated)}.")
+    for axis, (extent, size) in enumerate(zip(extents, stated or ())):
+        if type(size) is int and extent != size:
+            raise InvalidArgumentError(f"{takes}, so axis {axis} must have size {size}.")
+
+
+def _checked_extent(extent: Any) -> Extent:
+    ends = extent if isinstance(extent, tuple | list) else (extent, extent)
+    if len(ends) == 2 and all(hasattr(end, "__index__") and not isinstance(end, bool) for end in ends):
+        low, high = map(operator.index, ends)
+        if 0 <= low <= high:
+            return low if low == high else (low, high)
+    raise InvalidArgumentError(f"{extent!r} is neither a size nor a pair of the least and the most size.")
+
+
+def _guessed(info: TensorInfo, symbols: Mapping[str, Extent], side: int) -> tuple[Extent, ...]:
+    if info.shape is None:
+        raise InvalidArgumentError(
+            f"The model does not state the shape of the input {info.name!r}. Give it in shapes, or by --shape."
+        )
+    guesses = (1, 3, side, side) if len(info.shape) == 4 else (1, *[side] * len(info.shape))
+    return tuple(
+        symbols.get(size, guess) if isinstance(size, str) else guess if size is None else size
+        for size, guess in zip(info.shape, guesses)
+    )

@@ -1,0 +1,243 @@
+"""A `.tw` file gives the ONNX model's bits: with no compiler where it can, and by compiling everywhere else."""
+
+import gc
+import hashlib
+import logging
+import pickle
+import shutil
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.models import build, either, node
+from tests.releases.samples import run_command
+from tests.service.harness import image, lines_of, network
+from tilewright import onnxruntime
+from tilewright.jit import current_target
+from tilewright.loading import twfile
+from tilewright.runtime.planner import Planner
+
+RANGES = {"x": (1, 32, (20, 30), (20, 30))}
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return tw.load(network().SerializeToString(), threads=2)
+
+
+@pytest.fixture(scope="module")
+def path(plain, tmp_path_factory):
+    plain.save(path := tmp_path_factory.mktemp("twfile") / "model.tw", RANGES)
+    return path
+
+
+@pytest.fixture
+def lowerings(monkeypatch):
+    """The planners that are made from here on. Planning and packing both take one."""
+    made, initialise = [], Planner.__init__
+    monkeypatch.setattr(Planner, "__init__", lambda *given, **named: made.append(1) or initialise(*given, **named))
+    return made
+
+
+def assert_same(ours, theirs):
+    assert (ours.dtype, ours.shape, ours.tobytes()) == (theirs.dtype, theirs.shape, theirs.tobytes())
+
+
+def saved_and_loaded(source, folder, shapes=None, **options):
+    tw.load(source.SerializeToString(), **options).save(folder / "m.tw", shapes)
+    return tw.load(folder / "m.tw")
+
+
+def test_a_new_process_traces_and_compiles_nothing_and_imports_only_the_runtime(plain, path, tmp_path):
+    script = """
+        import hashlib
+        from tilewright.jit import engine, kernel
+
+        engine.object_code = kernel.trace = None
+        model = tw.load(sys.argv[1], threads=3)
+        print(*(hashlib.sha256(model(image(size))).hexdigest() for size in (20, 27)))
+        from tilewright.cli import run
+        print(*{name.split(".")[1] for name in sys.modules if name.startswith("tilewright.")})
+        print("google.protobuf" in sys.modules)
+    """
+    digests, packages, has_protobuf = lines_of(script, path, TILEWRIGHT_CACHE=tmp_path)
+    assert digests.split() == [hashlib.sha256(plain(image(size))).hexdigest() for size in (20, 27)]
+    assert not {"compiler", "ops", "convolution", "routines", "kernels", "sparse"}.intersection(packages.split())
+    assert has_protobuf == "False" and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_every_size_in_the_ranges_and_every_layout_is_covered(plain, path, lowerings, threads):
+    inputs = [image(30)[:, :, :height, :width] for height in (20, 23, 30) for width in range(20, 31)]
+    inputs.append(np.asfortranarray(image(24)))
+    model = tw.load(path, threads=threads)
+    results = [model(x) for x in inputs]
+    assert not lowerings and (model.threads, model.inputs, model.outputs) == (threads, plain.inputs, plain.outputs)
+    for result, x in zip(results, inputs):
+        assert_same(result, plain(x))
+
+
+def test_other_sizes_and_nan_are_planned_from_the_model_inside(plain, path, caplog):
+    model, spoilt = tw.load(path), image(24)
+    spoilt[0, 0, 5, 5] = np.nan
+    with caplog.at_level(logging.INFO, "tilewright"):
+        for x in (image(40), spoilt):
+            assert_same(model(x), plain(x))
+    assert "has no plan for" in caplog.text
+    assert [step.algorithm for step in model.explain(image()).steps] == [
+        step.algorithm for step in plain.explain(image()).steps
+    ]
+
+
+def test_files_cross_between_targets_and_take_the_plans_of_the_cpu_that_runs_them(plain, path, tmp_path, monkeypatch):
+    if current_target().name == "baseline":
+        pytest.skip("this CPU runs one target")
+    with monkeypatch.context() as capped:
+        capped.setenv("TILEWRIGHT_ISA", "baseline")
+        slow = tw.load(network().SerializeToString())
+        assert_same(tw.load(path)(image()), slow(image()))
+        slow.save(tmp_path / "slow.tw", {"x": image().shape})
+    model = tw.load(tmp_path / "slow.tw")
+    assert_same(model(image()), plain(image()))
+    assert model.explain(image()).target == current_target().name
+
+
+def test_another_build_reads_only_the_source(plain, path, monkeypatch):
+    monkeypatch.setattr(twfile, "source_digest", lambda: "later")
+    monkeypatch.setattr(twfile, "ArchiveReader", None)
+    assert_same(tw.load(path)(image()), plain(image()))
+
+
+def test_a_file_of_format_1_keeps_opening():
+    """`format_1.tw` holds `network(width=8)`, saved with `exact=True` and `outputs=["active", "y"]`. Never edit it."""
+    expected = tw.load(network(width=8).SerializeToString(), exact=True, outputs=["active", "y"])(image(6, 8))
+    for ours, theirs in zip(tw.load(Path(__file__).with_name("format_1.tw"))(image(6, 8)), expected, strict=True):
+        assert_same(ours, theirs)
+
+
+def test_a_file_keeps_its_options_and_others_can_be_asked_for(path, tmp_path):
+    options = {"exact": True, "outputs": ["active"]}
+    expected = tw.load(network().SerializeToString(), **options)(image())
+    assert_same(saved_and_loaded(network(), tmp_path, {"x": image().shape}, **options)(image()), expected)
+    assert_same(tw.load(path, **options)(image()), expected)
+    assert [output.name for output in onnxruntime.InferenceSession(tmp_path / "m.tw").get_outputs()] == ["active"]
+
+
+def test_stages_host_steps_and_strided_constants_are_stored(tmp_path, lowerings):
+    x, weights = np.ones((1, 4), np.float32), np.arange(1200, dtype=np.float32).reshape(4, 300)
+    nodes = [
+        node("Slice", "w one three one", "part"),
+        node("Transpose", "part", "columns"),
+        node("Add", "x columns", "sums"),
+        node("Trilu", "square", "triangle"),
+        node("ReduceSum", "triangle", "scale", keepdims=0),
+        node("ReduceSum", "sums", "total", keepdims=0),
+        node("Greater", "total scale", "is_large"),
+        either("is_large", node("MatMul", "sums w", "a"), node("MatMul", "sums v", "b")),
+    ]
+    inputs = {"x": x, "square": np.eye(2, dtype=np.float32)}
+    source = build(nodes, inputs, {"w": weights, "v": -weights, "one": [1], "three": [3]})
+    plain = tw.load(source.SerializeToString())
+    model = saved_and_loaded(source, tmp_path, {"x": (1, 4), "square": (2, 2)})
+    lowerings.clear()
+    result = model(*inputs.values())
+    assert not lowerings
+    assert_same(result, plain(*inputs.values()))
+    assert any(step.is_host for step in plain.explain(*inputs.values()).steps)
+    assert_same(model(x * -1e4, inputs["square"]), plain(x * -1e4, inputs["square"]))
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "MODEL.ONNX"])
+def test_a_file_named_onnx_is_neither_run_nor_written(plain, path, tmp_path, name):
+    with pytest.raises(tw.InvalidArgumentError, match="named .onnx"):
+        plain.save(tmp_path / name, RANGES)
+    shutil.copy(path, tmp_path / name)
+    with pytest.raises(tw.InvalidArgumentError, match="holds machine code"):
+        tw.load(tmp_path / name)
+    with pytest.raises(Exception, match="holds machine code"):
+        onnxruntime.InferenceSession(tmp_path / name)
+
+
+def test_the_code_in_a_files_bytes_is_not_used(plain, path, monkeypatch):
+    monkeypatch.setattr(twfile, "_add_compiled_part", None)
+    assert_same(tw.load(path.read_bytes())(image()), plain(image()))
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: data[:5], lambda data: data[:-1] + b"?"])
+def test_a_damaged_file_is_named(path, tmp_path, damage):
+    (tmp_path / "bad.tw").write_bytes(damage(path.read_bytes()))
+    with pytest.raises(tw.InvalidArgumentError, match=r"bad\.tw: this \.tw file is damaged"):
+        tw.load(tmp_path / "bad.tw")
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({"z": (1, 32, 8, 8)}, "no input named 'z'"),
+        ({"x": (1, 32, 8)}, "rank"),
+        ({"x": (1, 31, 8, 8)}, "axis 1"),
+        ({"x": (1, 32, (9, 8), 8)}, r"\(9, 8\)"),
+        ({"x": (1, 32, 8.5, 8)}, "8.5"),
+        ((1, 32, 8, 8), "dict"),
+    ],
+)
+def test_wrong_shapes_are_refused_and_write_nothing(plain, tmp_path, shapes, message):
+    with pytest.raises(tw.InvalidArgumentError, match=message):
+        plain.save(tmp_path / "m.tw", shapes)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_pickle_maps_the_file_while_that_is_there_and_works_without_it(plain, path, tmp_path, lowerings):
+    expected, copy = plain(image()), shutil.copy(path, tmp_path / "copy.tw")
+    pickled = pickle.dumps(tw.load(copy))
+    lowerings.clear()
+    assert_same(pickle.loads(pickled)(image()), expected)
+    assert not lowerings
+    Path(copy).unlink()
+    assert_same(pickle.loads(pickled)(image()), expected)
+
+
+def test_dropping_the_model_unmaps_the_file_at_once(path):
+    gc.disable()
+    try:
+        model = tw.load(path)
+        model(image()), model(image(40))
+        mapping = weakref.ref(next(iter(model._source.storage.blocks.values())).obj)
+        del model
+        assert mapping() is None
+    finally:
+        gc.enable()
+
+
+def test_the_stand_in_runs_a_file_and_still_applies_its_options(plain, path, lowerings):
+    expected = plain(image())
+    lowerings.clear()
+    session = onnxruntime.InferenceSession(path)
+    assert_same(session.run(None, {"x": image()})[0], expected)
+    assert not lowerings and session.get_inputs()[0].shape == ["n", 32, "h", "w"]
+    options = onnxruntime.SessionOptions()
+    options.add_initializer("c", onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros((32, 32, 1, 1), np.float32)))
+    assert not onnxruntime.InferenceSession(path, options).run(None, {"x": image()})[0].any()
+
+
+def test_the_commands_write_and_take_a_file(plain, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tilewright.cli.comparison.PAUSE_SECONDS", 0)
+    Path("net.onnx").write_bytes(network().SerializeToString())
+    np.save("x.npy", image())
+    run_command("compile", "net.onnx", "--shape", "1,32,20:30,24")
+    run_command("run", "net.tw", "x.npy", "-o", "y.npz")
+    assert_same(np.load("y.npz")["y"], plain(image()))
+    run_command("check", "net.tw")
+    run_command("bench", "net.tw", "x.npy", "--seconds", "0")
+    output, errors = capsys.readouterr()
+    assert "1 of 1 model loads" in output and "ONNX Runtime 1." in output and not errors
+
+
+def test_dask_tiles_a_model_from_a_file(plain, path):
+    da, tiles = pytest.importorskip("dask.array"), pytest.importorskip("tilewright.dask")
+    tiled = tiles.map_tiles(tw.load(path), da.from_array(image(40)), tile=20).compute(scheduler="synchronous")
+    np.testing.assert_allclose(tiled, plain(image(40)), atol=1e-4)

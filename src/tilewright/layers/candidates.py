@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.convolution import selector, tuning
+from tilewright.convolution.algorithm import Algorithm
 from tilewright.convolution.problem import Problem
 from tilewright.runtime.planner import Settings
 
@@ -79,18 +80,21 @@ def explain_layer(
     has_work = problem.pixels and problem.out_channels
     times = tuning.measure(problem, applying, settings) if measure and has_work else {}
     scale = problem.pixels / typical_problem.pixels if typical_problem.pixels else 1
-    rows = [_row(each, scale / settings.threads, times.get(each.name)) for each in listed]
+    rows = [_row(each, applying.get(each.name), scale / settings.threads, times.get(each.name)) for each in listed]
     rows.sort(key=lambda row: (not row.applies, row.estimated_seconds or 0))
     return LayerExplanation(choice.name, choice.reason, tuple(rows), settings.target.name, settings.threads)
 
 
-def _row(candidate: selector.Candidate, scale: float, measured_seconds: float | None) -> Candidate:
-    name, algorithm, objection = candidate
-    if algorithm is None:
+def _row(
+    candidate: selector.Candidate, at_this_size: Algorithm | None, scale: float, measured_seconds: float | None
+) -> Candidate:
+    name, typical, objection = candidate
+    if typical is None:
         return Candidate(name, objection)
+    algorithm = at_this_size or typical
     cost = algorithm.cost()
     intensity = algorithm.problem.flops / max(cost.weight_bytes + cost.data_bytes, 1)
-    seconds = scale * cost.cycles / _CYCLES_PER_SECOND
+    seconds = scale * typical.cost().cycles / _CYCLES_PER_SECOND
     return Candidate(name, objection, seconds, cost.scratch_bytes, intensity, measured_seconds)
 
 

@@ -7,7 +7,7 @@ export ORT_DISABLE_TELEMETRY = 1
 # What is tested and timed must run on Tilewright itself.
 export TILEWRIGHT_FALLBACK = 0
 
-.PHONY: demo test test-oldest test-windows test-arm lint fuzz bench bench-apps bench-layers bench-pruning bench-quantised bench-sizes bench-startup bench-tiles bench-torch bench-transpose
+.PHONY: demo test test-oldest test-windows test-arm lint fuzz bench bench-apps bench-fast bench-layers bench-pruning bench-quantised bench-sizes bench-startup bench-tiles bench-torch bench-transpose
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python -m examples.demo $(if $(PHOTO),"$(PHOTO)") $(ARGS)
@@ -45,6 +45,9 @@ bench: $(VENV)/has-demo $(VENV)/has-openvino $(VENV)/has-ocr-models
 
 bench-apps: $(VENV)/has-apps
 	@$(BIN)/python -m benchmarks.applications $(ARGS)
+
+bench-fast: $(VENV)/has-test $(VENV)/has-openvino $(VENV)/has-apps
+	@$(BIN)/python -m benchmarks.fast $(ARGS)
 
 bench-layers: $(VENV)/has-demo $(VENV)/has-torch
 	@$(BIN)/python -m benchmarks.layers $(ARGS)

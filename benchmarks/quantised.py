@@ -70,18 +70,19 @@ def prepare(name: str, path: Path) -> Feeds:
 def accuracy_table() -> str:
     rows = []
     for name in RESNETS:
-        for form in quantising.STATIC_FORMS:
-            rows.append([f"{name}.{form}", *(f"{error:.4f}" for error in errors(name, form))])
+        source, (calibration, unseen) = resnet(name), photos()
+        (wanted,) = run_as_written(source, {"image": unseen})
+        for form, options in quantising.STATIC_FORMS.items():
+            quantised = quantising.static(source, [{"image": x[None]} for x in calibration], **options)
+            ours = [tw.load(quantised, exact=exact)(unseen) for exact in (False, True)]
+            found = [*ours, *run_as_written(quantised, {"image": unseen})]
+            rows.append([f"{name}.{form}", *(f"{mean_error(logits, wanted):.4f}" for logits in found)])
     return markdown_table(["Model", "Tilewright", "Tilewright, exact", "ONNX Runtime, unoptimised"], rows)
 
 
-def errors(name: str, form: str) -> list[float]:
-    """How far each engine's logits are from the float32 model's: the root mean square over theirs, on unseen photos."""
-    source, (calibration, unseen) = resnet(name), photos()
-    quantised = quantising.static(source, [{"image": x[None]} for x in calibration], **quantising.STATIC_FORMS[form])
-    (wanted,), (theirs,) = (run_as_written(each, {"image": unseen}) for each in (source, quantised))
-    found = [tw.load(quantised)(unseen), tw.load(quantised, exact=True)(unseen), theirs]
-    return [statistics.fmean(np.linalg.norm(y - wanted, axis=1) / np.linalg.norm(wanted, axis=1)) for y in found]
+def mean_error(logits: np.ndarray, wanted: np.ndarray) -> float:
+    """The length of a photo's error over that of its logits, on average."""
+    return statistics.fmean(np.linalg.norm(logits - wanted, axis=1) / np.linalg.norm(wanted, axis=1))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Trained models with real inputs, for the benchmarks that measure errors."""
 
+import io
 import tempfile
 from importlib.resources import files
 from pathlib import Path
@@ -7,6 +8,9 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
+from benchmarks.programs import page_pixels
+from benchmarks.shipped import model_path
+from benchmarks.speed import SHIPPED
 from examples.demo import read_photo
 from examples.timm_resnet import download, fetch_resnet
 from tilewright.cli.inputs import Feeds
@@ -25,6 +29,7 @@ _UNSEEN = (
     "page.png",
 )
 _MINILM, _TOKENS = "Xenova/all-MiniLM-L6-v2", 128
+_WHISPER = "openai/whisper-tiny"
 _PASSAGE = """
     The harbour froze early that year, and the last boats came in with ice on their ropes. People who had planned to
     leave by sea began to ask about the road over the mountains, which nobody had repaired since the flood. The baker
@@ -61,6 +66,31 @@ def minilm() -> tuple[bytes, Feeds]:
     ids = np.array([tokenizer.encode(_PASSAGE).ids], np.int64)
     feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
     return download(_MINILM, "onnx/model.onnx").read_bytes(), feeds
+
+
+def ocr(name: str) -> tuple[bytes, Feeds]:
+    """One of rapidocr's models, and rendered text."""
+    return model_path(name).read_bytes(), {"x": page_pixels(SHIPPED[name])}
+
+
+def whisper_encoder() -> tuple[bytes, Feeds]:
+    """The encoder of whisper-tiny, and the spectrogram of a passage that piper's voice speaks."""
+    import torch
+    from piper import PiperVoice, SynthesisConfig
+    from scipy.signal import resample_poly
+    from transformers import WhisperFeatureExtractor, WhisperModel
+
+    for file in ("config.json", "preprocessor_config.json", "model.safetensors"):
+        folder = download(_WHISPER, file).parent
+    voice, extractor = PiperVoice.load(model_path("piper")), WhisperFeatureExtractor.from_pretrained(folder)
+    chunks = voice.synthesize(" ".join(_PASSAGE.split()[:60]), SynthesisConfig(noise_scale=0, noise_w_scale=0))
+    speech = np.concatenate([chunk.audio_float_array for chunk in chunks])
+    speech = resample_poly(speech, extractor.sampling_rate, voice.config.sample_rate)
+    features = extractor(speech, sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features
+    encoder, file = WhisperModel.from_pretrained(folder, attn_implementation="eager").encoder, io.BytesIO()
+    with torch.no_grad():
+        torch.onnx.export(encoder.eval(), (features,), file, input_names=["features"], opset_version=17, dynamo=False)
+    return file.getvalue(), {"features": features.numpy()}
 
 
 def run_as_written(source: bytes, feeds: Feeds) -> list[np.ndarray]:

@@ -23,7 +23,6 @@ from tilewright.loading.source import Source
 from tilewright.loading.stored_plans import Catalogue, StoredRunner, StoredTemplates
 from tilewright.runtime.plan import Step
 from tilewright.runtime.planner import Settings
-from tilewright.runtime.precision import Precision
 from tilewright.support import progress
 from tilewright.support.arrays import as_array
 from tilewright.support.forking import imported
@@ -44,7 +43,7 @@ def load(
     exact: bool = False,
     tune: bool = False,
     outputs: Sequence[str] | None = None,
-    precision: Precision | None = None,
+    precision: str | None = None,
 ) -> Model:
     """Load an ONNX model, or a `.tw` file that `Model.save` wrote. A `.tw` file is a program: load only trusted ones.
 

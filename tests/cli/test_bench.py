@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.models import node
 from tilewright.cli import engines
 from tilewright.cli.engines import Engine
 
@@ -102,3 +103,24 @@ def test_a_gap_is_judged_by_the_model_in_float64(bench, monkeypatch):
 )
 def test_a_mistake_is_named(refusal, colour_model, options, word):
     assert word in refusal("bench", colour_model, *options)
+
+
+def test_a_quantised_file_is_judged_by_its_own_bound(command, write_model, monkeypatch):
+    nodes = [node("QuantizeLinear", "x s z", "q"), node("QLinearMatMul", "q s z w s w_zero s z", "p")]
+    weights = {"s": np.array(0.05, np.float32), "z": np.array(128, np.uint8), "w_zero": np.array(0, np.int8)}
+    weights["w"] = np.arange(-60, 60, dtype=np.int8).reshape(24, 5) // 9
+    path = write_model([*nodes, node("DequantizeLinear", "p s z")], {"x": [3, 24]}, ["y"], weights)
+
+    def peer(factor):
+        def start(name, source, feeds, threads):
+            outputs = [y * factor for y in tw.load(source).run(feeds).values()]
+            return [Engine(name, "1.0", lambda: outputs)]
+
+        monkeypatch.setattr(engines, "PEERS", {"Peer": ("numpy", start)})
+        return command("bench", path, "--seconds", 0, "--json")
+
+    _, stdout, stderr = peer(1.01)
+    ours, theirs = json.loads(stdout)["engines"]
+    assert (ours["precision"].startswith("int"), theirs["precision"], stderr) == (True, "int8", "")
+    stderr = " ".join(peer(0.7).stderr.split())
+    assert stderr.startswith("Note: ") and "saturate" in stderr and "Tilewright is closer." in stderr

@@ -5,6 +5,8 @@ import onnxruntime
 import pytest
 
 import tilewright as tw
+from benchmarks import quantising, real_models
+from benchmarks.quantised import mean_error
 from examples.demo import COFFEE, read_photo
 
 ESPRESSO = 967
@@ -32,3 +34,13 @@ def test_any_size_and_batch_matches_onnx_runtime(engines, shape):
 
 def test_the_coffee_photo_is_an_espresso(engines):
     assert assert_agree(engines, read_photo(COFFEE)).argmax() == ESPRESSO
+
+
+def test_a_quantised_resnet_is_as_near_its_float_self_as_onnx_runtimes_unoptimised_run(pretrained):
+    pretrained("timm/resnet18.a1_in1k")
+    source, (calibration, unseen) = real_models.resnet("resnet18"), real_models.photos()
+    quantised = quantising.static(source, [{"image": x[None]} for x in calibration], per_channel=True)
+    (wanted,), (theirs,) = (real_models.run_as_written(each, {"image": unseen}) for each in (source, quantised))
+    ours = tw.load(quantised)(unseen)
+    assert mean_error(ours, wanted) < 1.05 * mean_error(theirs, wanted)
+    assert ours[0].argmax() == ESPRESSO

@@ -124,6 +124,11 @@ def test_exec_gives_the_version_before_the_import(python):
     assert python(*EXEC, "program.py", script=script) == (0, f"{VERSION} None\n", "")
 
 
+def test_exec_hands_on_its_precision(python):
+    script = "import os; print(os.environ['TILEWRIGHT_PRECISION'])"
+    assert python(*EXEC, "--precision", "fast", "program.py", script=script) == (0, "fast\n", "")
+
+
 def test_exec_gives_the_program_the_stand_in(python):
     assert python(*EXEC, "program.py", script=IS_OURS) == (0, "ours\n", "")
 

@@ -117,6 +117,8 @@ def test_options_reach_the_selector(runs):
     model, x = torch.nn.Conv2d(8, 8, 1), torch.randn(1, 8, 12, 12)
     assert_same(compiled(model, options={"tune": True})(x), model(x))
     assert runs[-1][0].tune
+    assert_same(compiled(model, options={"precision": "fast"})(x), model(x), 2e-3)
+    assert runs[-1][0].precision == "fast"
 
 
 @pytest.mark.parametrize(
@@ -124,6 +126,8 @@ def test_options_reach_the_selector(runs):
     [
         ({"options": {"fast": True}}, "no option 'fast'"),
         ({"options": {"exact": "no"}}, "'exact' is 'no'"),
+        ({"options": {"precision": "half"}}, "'precision' is 'half'"),
+        ({"options": {"precision": "fast", "exact": True}}, "cannot go with exact"),
         ({"mode": "fastest"}, "must be one of default"),
     ],
 )

@@ -11,6 +11,8 @@ TOLERANCE = 1e-4
 QUANTISED_TOLERANCE = 5e-2
 """The same for a file that quantises its activations. A value next to a tie may round either way, and each layer
 passes such steps on. Two runs that saturate nowhere differ by up to 2.4e-2 on ResNets, and 4e-2 on all-MiniLM."""
+FAST_TOLERANCE = 1e-2
+"""No promise bounds the largest gap of precision="fast". Beyond this one, the user should hear of it."""
 PEER_ERROR_FACTOR = 4
 """A model that magnifies rounding may instead be this many times as far from float64 as the peer is."""
 # A peer that is this far from float64, where Tilewright is within the tolerance, is computing something else.

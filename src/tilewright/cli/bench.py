@@ -2,19 +2,21 @@
 
 import json
 import math
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import tilewright as tw
 from tilewright.cli.comparison import Comparison, Timing, compare, time_alone
-from tilewright.cli.engines import as_onnx
+from tilewright.cli.engines import FAST_PRECISION, FULL_PRECISION, as_onnx, is_fast, quantises_activations
 from tilewright.cli.graphs import GraphRun, is_graph_file
 from tilewright.cli.inputs import describe_inputs, sample_inputs
-from tilewright.cli.options import Exact, ModelOrGraphPath, SamplePaths, Shapes, Threads
+from tilewright.cli.options import Exact, ModelOrGraphPath, Precision, SamplePaths, Shapes, Threads
 from tilewright.cli.pruning import CAVEAT, compare_pruned, parse_shares, show_pruned
 from tilewright.cli.terminal import show, show_table, warn
 from tilewright.errors import InvalidArgumentError
+from tilewright.model import source_of
 
 
 def bench(
@@ -23,6 +25,7 @@ def bench(
     shapes: Shapes = None,
     threads: Threads = None,
     exact: Exact = False,
+    precision: Precision = None,
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each engine.")] = 2.0,
     sparsity: Annotated[
         str | None, typer.Option(metavar="0.5,0.9", help="Also time copies with these shares of the weights zeroed.")
@@ -35,16 +38,19 @@ def bench(
     shares, pruned = [] if sparsity is None else parse_shares(sparsity), {}
     if shares and (exact or is_graph_file(model_path)):
         raise InvalidArgumentError("--sparsity needs an ONNX model, and no --exact, which rules out skipping zeros.")
+    if shares and precision == "fast":
+        raise InvalidArgumentError("--sparsity times its copies in float32, so it takes no --precision fast.")
     if is_graph_file(model_path):
-        graph = GraphRun(model_path, paths or [], shapes or [], threads, exact)
+        graph = GraphRun(model_path, paths or [], shapes or [], threads, exact, precision)
         feeds, threads = graph.feeds, graph.threads
-        comparison = time_alone(graph.run, seconds, "it does not read oneDNN's graph format")
+        label = FAST_PRECISION if graph.precision == "fast" else FULL_PRECISION
+        comparison = time_alone(graph.run, seconds, "it does not read oneDNN's graph format", label)
     else:
-        model = tw.load(model_path, threads=threads, exact=exact)
+        model = tw.load(model_path, threads=threads, exact=exact, precision=precision)
         feeds, threads = sample_inputs(model.inputs, paths or [], shapes or []), model.threads
         onnx = as_onnx(model, model_path)
         pruned = compare_pruned(onnx, shares, feeds, threads, seconds)
-        comparison = compare(model, onnx, feeds, seconds)
+        comparison = compare(model, onnx, feeds, seconds, _in_other_precision(model, model_path))
     if as_json:
         shapes_by_name = {name: array.shape for name, array in feeds.items()}
         setting = {"model": str(model_path), "inputs": shapes_by_name, "threads": threads}
@@ -63,6 +69,13 @@ def bench(
         _report_gap(comparison, peer)
 
 
+def _in_other_precision(model: tw.Model, path: Path) -> tw.Model | None:
+    """There is none for an exact model, nor for a quantised one, whose file sets its precision."""
+    if source_of(model).settings.exact or quantises_activations(model):
+        return None
+    return tw.load(path, threads=model.threads, precision="float32" if is_fast(model) else "fast")
+
+
 def _report_gap(comparison: Comparison, peer: Timing) -> None:
     gap = f"the outputs differ from {peer.engine}'s by more than {comparison.tolerance:.0e} of their largest value."
     if comparison.is_quantised and peer.verdict and peer.verdict.ours <= comparison.tolerance:
@@ -77,24 +90,32 @@ def show_comparison(comparison: Comparison) -> None:
     def timing(result: Timing) -> list[str]:
         return [f"{result.engine} {result.version}", result.precision, f"{result.seconds * 1e3:.3f}"]
 
-    rows = [timing(comparison.ours)]
-    for peer in comparison.peers:
-        rows.append([*timing(peer), f"{comparison.ratio(peer):.2f}", *(f"{gap:.1e}" for gap in peer.difference)])
+    def beside_ours(result: Timing) -> list[str]:
+        return [*timing(result), f"{comparison.ratio(result):.2f}", *(f"{gap:.1e}" for gap in result.difference)]
+
+    rows, other = [timing(comparison.ours), *map(beside_ours, comparison.peers)], comparison.other_precision
     titles = ["Engine", "Precision", "Time (ms)", "Ratio", "Difference", "Relative"]
     if distances := comparison.distances_from_float64:
         rows[0] += [""] * (len(titles) - len(rows[0]))
         rows = [[*row, f"{distance:.1e}"] for row, distance in zip(rows, distances)]
         titles.append("From float64")
+    if other:
+        rows.append(beside_ours(other))
     show_table(titles, rows, text_columns=2)
     show()
     if rival := comparison.fastest_rival:
-        ratio = comparison.ratio(rival)
-        verdict = (
-            f"{ratio:.2f} times as fast as" if ratio >= 1 else f"slower: it takes {1 / ratio:.2f} times as long as"
-        )
-        show(f"Tilewright is {verdict} {rival.engine}.")
+        show(f"Tilewright is {_speed(comparison.ratio(rival))} {rival.engine}.")
+    if other:
+        is_other_fast = other.precision == FAST_PRECISION
+        gain = 1 / comparison.ratio(other) if is_other_fast else comparison.ratio(other)
+        change = f"Its outputs differ by {other.difference.relative:.1e} of their largest value."
+        show(f"--precision fast is {_speed(gain)} float32. {change}")
     for name, reason in comparison.skipped.items():
         show(f"{name} was left out: {reason}")
+
+
+def _speed(ratio: float) -> str:
+    return f"{ratio:.2f} times as fast as" if ratio >= 1 else f"slower: it takes {1 / ratio:.2f} times as long as"
 
 
 def _as_record(comparison: Comparison) -> dict[str, Any]:
@@ -102,22 +123,23 @@ def _as_record(comparison: Comparison) -> dict[str, Any]:
         """JSON has no infinity or NaN."""
         return number if math.isfinite(number) else None
 
+    def record(result: Timing, distance: float = math.nan) -> dict[str, Any]:
+        return {
+            "name": result.engine,
+            "version": result.version,
+            "precision": result.precision,
+            "seconds": result.seconds,
+            "ratio": comparison.ratio(result),
+            "difference": finite(result.difference.absolute),
+            "relative_difference": finite(result.difference.relative),
+            "distance_from_float64": finite(distance),
+        }
+
     rival, results = comparison.fastest_rival, (comparison.ours, *comparison.peers)
     distances = comparison.distances_from_float64 or [math.nan] * len(results)
     return {
         "ratio": comparison.ratio(rival) if rival else None,
-        "engines": [
-            {
-                "name": result.engine,
-                "version": result.version,
-                "precision": result.precision,
-                "seconds": result.seconds,
-                "ratio": comparison.ratio(result),
-                "difference": finite(result.difference.absolute),
-                "relative_difference": finite(result.difference.relative),
-                "distance_from_float64": finite(distance),
-            }
-            for result, distance in zip(results, distances)
-        ],
+        "engines": list(map(record, results, distances)),
+        "other_precision": record(comparison.other_precision) if comparison.other_precision else None,
         "skipped": comparison.skipped,
     }

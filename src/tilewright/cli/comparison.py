@@ -10,9 +10,18 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.cli.accuracy import QUANTISED_TOLERANCE, TOLERANCE, Difference, Verdict, judge, largest_difference
+from tilewright.cli.accuracy import (
+    FAST_TOLERANCE,
+    QUANTISED_TOLERANCE,
+    TOLERANCE,
+    Difference,
+    Verdict,
+    judge,
+    largest_difference,
+)
 from tilewright.cli.engines import (
     FAITHFUL_PRECISIONS,
+    FAST_PRECISION,
     FULL_PRECISION,
     PEERS,
     quantises_activations,
@@ -52,10 +61,14 @@ class Comparison:
     """Why each missing peer is missing, or the run in float64."""
     is_quantised: bool = False
     """Whether the file quantises its activations."""
+    other_precision: Timing | None = None
+    """Tilewright with precision="fast" if ours is in float32, and the other way round."""
 
     @property
     def tolerance(self) -> float:
-        return QUANTISED_TOLERANCE if self.is_quantised else TOLERANCE
+        if self.is_quantised:
+            return QUANTISED_TOLERANCE
+        return FAST_TOLERANCE if self.ours.precision == FAST_PRECISION else TOLERANCE
 
     @property
     def rivals(self) -> list[Timing]:
@@ -89,8 +102,13 @@ class Comparison:
         return peer.seconds / self.ours.seconds
 
 
-def compare(model: tw.Model, source: Path | bytes, feeds: Feeds, seconds: float) -> Comparison:
-    """Time `model`, and every installed peer on its `source` with as many threads, for about `seconds` each."""
+def compare(
+    model: tw.Model, source: Path | bytes, feeds: Feeds, seconds: float, other_precision: tw.Model | None = None
+) -> Comparison:
+    """Time `model`, and every installed peer on its `source` with as many threads, for about `seconds` each.
+
+    `other_precision` is the same model in Tilewright's other precision, which then takes its turns too.
+    """
     ours = tilewright_engine(model, feeds)
     our_outputs = _tensors(ours.run())
     with progress.activity("starting the peers"):
@@ -98,13 +116,16 @@ def compare(model: tw.Model, source: Path | bytes, feeds: Feeds, seconds: float)
     if is_quantised := quantises_activations(model):
         ours, peers = with_integer_precisions(model, feeds, ours, peers)
     engines = [ours, *peers]
+    if other_precision is not None:
+        engines.append(tilewright_engine(other_precision, feeds))
     times = time_in_turns([engine.run for engine in engines], seconds)
     outputs = [_tensors(engine.run()) for engine in engines]
     results = [
         Timing(engine.name, engine.version, engine.precision, median, largest_difference(our_outputs, its_outputs))
         for engine, median, its_outputs in zip(engines, times, outputs)
     ]
-    comparison = Comparison(results[0], results[1:], skipped, is_quantised)
+    other = results.pop() if other_precision is not None else None
+    comparison = Comparison(results[0], results[1:], skipped, is_quantised, other)
     if not comparison.disagreeing:
         return comparison
     try:
@@ -119,9 +140,9 @@ def _tensors(outputs: Iterable[Any]) -> list[np.ndarray]:
     return list(tensors_of({str(number): output for number, output in enumerate(outputs)}).values())
 
 
-def time_alone(call: Callable[[], object], seconds: float, why: str) -> Comparison:
+def time_alone(call: Callable[[], object], seconds: float, why: str, precision: str = FULL_PRECISION) -> Comparison:
     """Time a call of ours that no peer can match, for the reason `why`."""
-    ours = Timing("Tilewright", tw.__version__, FULL_PRECISION, time_in_turns([call], seconds)[0], Difference(0, 0))
+    ours = Timing("Tilewright", tw.__version__, precision, time_in_turns([call], seconds)[0], Difference(0, 0))
     return Comparison(ours, [], dict.fromkeys(PEERS, why))
 
 

@@ -7,7 +7,7 @@ import typer
 
 import tilewright as tw
 from tilewright.cli.coverage import show_coverage, trials_for
-from tilewright.cli.options import Exact, ModelPath, SamplePaths, Shapes, Threads
+from tilewright.cli.options import Exact, ModelPath, Precision, SamplePaths, Shapes, Threads
 from tilewright.cli.terminal import show
 from tilewright.loading.saving import save
 from tilewright.model import source_of
@@ -23,11 +23,13 @@ def compile_model(
     shapes: Shapes = None,
     threads: Threads = None,
     exact: Exact = False,
+    precision: Precision = None,
 ) -> None:
     """Write one .tw file, from which a process starts without compiling.
 
     A size in --shape may be a range, as in 1,3,32:1280,32:1280.
     """
-    model, output = tw.load(model_path, threads=threads, exact=exact), output or model_path.with_suffix(".tw")
+    model = tw.load(model_path, threads=threads, exact=exact, precision=precision)
+    output = output or model_path.with_suffix(".tw")
     show_coverage(output, model, save(source_of(model), output, trials_for(model, paths, shapes)))
     show(f"{output}: {output.stat().st_size / 1e6:.1f} MB")

@@ -7,7 +7,7 @@ import numpy as np
 import typer
 
 import tilewright as tw
-from tilewright.cli.options import Exact, Threads, parse_sizes
+from tilewright.cli.options import Exact, Precision, Threads, parse_sizes
 from tilewright.cli.terminal import format_shape, show
 from tilewright.errors import InvalidArgumentError
 from tilewright.layers.options import Padding, Sizes, one_of
@@ -30,6 +30,7 @@ def conv(
     tune: Annotated[bool, typer.Option("--tune", help="Choose by timing, and remember the result.")] = False,
     threads: Threads = None,
     exact: Exact = False,
+    precision: Precision = None,
 ) -> None:
     """List each algorithm's cost for one convolution, or why it does not apply."""
     dtype = one_of("--dtype", ("float32", "float64"), dtype)
@@ -41,6 +42,7 @@ def conv(
         dilation=_sizes("--dilation", dilation),
         groups=groups,
         exact=exact,
+        precision="float32" if precision is None else precision,
         threads=threads,
         tune=tune,
     )

@@ -17,7 +17,7 @@ from tilewright.model import program_of, run_timed, source_of
 from tilewright.ops.integer_products import IntegerProduct
 from tilewright.ops.quantisation import QuantizeLinear, RoundToLevels
 
-FULL_PRECISION, QUANTISED_PRECISION = "f32", "int8"
+FULL_PRECISION, FAST_PRECISION, QUANTISED_PRECISION = "f32", "fast", "int8"
 FAITHFUL_PRECISIONS = (FULL_PRECISION, QUANTISED_PRECISION)
 """Those of a peer that runs a file as it is written."""
 
@@ -32,7 +32,12 @@ class Engine:
 
 
 def tilewright_engine(model: tw.Model, feeds: Feeds) -> Engine:
-    return Engine("Tilewright", tw.__version__, lambda: list(model.run(feeds).values()))
+    precision = FAST_PRECISION if is_fast(model) else FULL_PRECISION
+    return Engine("Tilewright", tw.__version__, lambda: list(model.run(feeds).values()), precision)
+
+
+def is_fast(model: tw.Model) -> bool:
+    return source_of(model).settings.precision == "fast"
 
 
 def quantises_activations(model: tw.Model) -> bool:

@@ -13,7 +13,9 @@ from typing import Annotated
 import typer
 
 import tilewright as tw
+from tilewright.cli.options import Precision
 from tilewright.errors import InvalidArgumentError
+from tilewright.runtime.precision import checked_precision
 
 # Whatever follows the program's name is the program's, even --help.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
@@ -25,6 +27,7 @@ def execute(
         list[str], typer.Argument(metavar="PROGRAM [ARGS]...", help="A script or a command, and its arguments.")
     ],
     is_module: Annotated[bool, typer.Option("-m", help="PROGRAM is a module, as for python -m.")] = False,
+    precision: Precision = None,
 ) -> None:
     """Run a Python program on Tilewright, wherever it imports onnxruntime."""
     # The program takes this process's place, so argv, tracebacks, signals and the exit status are as without us.
@@ -35,6 +38,8 @@ def execute(
         command = [_find_command(words[0]), *words[1:]]
     search_path = os.pathsep.join(filter(None, [str(_REDIRECT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": search_path}
+    if precision is not None:
+        environment["TILEWRIGHT_PRECISION"] = checked_precision(precision, name="--precision")
     if os.name == "nt":  # There, execve gives the prompt back before the program ends.
         raise typer.Exit(_run_as_child(command, environment))
     os.execve(command[0], command, environment)

@@ -8,7 +8,7 @@ import typer
 import tilewright as tw
 from tilewright.cli.graphs import GraphRun, is_graph_file
 from tilewright.cli.inputs import describe_inputs, sample_inputs
-from tilewright.cli.options import Exact, ModelOrGraphPath, SamplePaths, Shapes, Threads
+from tilewright.cli.options import Exact, ModelOrGraphPath, Precision, SamplePaths, Shapes, Threads
 from tilewright.cli.report import write_report
 from tilewright.cli.terminal import show
 
@@ -22,13 +22,14 @@ def explain(
     ] = None,
     threads: Threads = None,
     exact: Exact = False,
+    precision: Precision = None,
 ) -> None:
     """Show each step's fused ops, algorithm, time and share of the FMA peak."""
     if is_graph_file(model_path):
-        graph = GraphRun(model_path, paths or [], shapes or [], threads, exact)
+        graph = GraphRun(model_path, paths or [], shapes or [], threads, exact, precision)
         feeds, explanation = graph.feeds, graph.explain()
     else:
-        model = tw.load(model_path, threads=threads, exact=exact)
+        model = tw.load(model_path, threads=threads, exact=exact, precision=precision)
         feeds = sample_inputs(model.inputs, paths or [], shapes or [])
         explanation = model.explain(*feeds.values())
     show(f"{model_path}: {describe_inputs(feeds)}, threads: {explanation.threads}\n")

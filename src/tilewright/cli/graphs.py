@@ -14,6 +14,7 @@ from tilewright.frontends.onnx.tensors import TensorInfo
 from tilewright.graph import CompiledPartition, Graph, LogicalTensor, Partition, Tensor
 from tilewright.logical_tensor import LayoutType, agree, known
 from tilewright.profiling import Explanation
+from tilewright.runtime.precision import checked_precision
 from tilewright.runtime.threads import resolve_threads
 
 
@@ -25,9 +26,16 @@ class GraphRun:
     """The supported partitions, compiled. Their inputs are named by id, and include what the other ops would give."""
 
     def __init__(
-        self, path: Path, paths: Sequence[Path], shapes: Sequence[str], threads: int | None, exact: bool
+        self,
+        path: Path,
+        paths: Sequence[Path],
+        shapes: Sequence[str],
+        threads: int | None,
+        exact: bool,
+        precision: str | None = None,
     ) -> None:
         self.threads = resolve_threads(threads)
+        self.precision = checked_precision("float32" if precision is None else precision, exact)
         partitions = _supported_partitions(path)
         made = {x.id for partition in partitions for x in partition.output_ports}
         ports = {x.id: x for partition in partitions for x in partition.input_ports if x.id not in made}
@@ -39,7 +47,9 @@ class GraphRun:
             for partition in partitions:
                 inputs = [tensors[x.id] for x in partition.input_ports]
                 wanted = [LogicalTensor(x.id, x.data_type) if is_resized else x for x in partition.output_ports]
-                compiled = partition.compile([x.logical_tensor for x in inputs], wanted, threads=threads, exact=exact)
+                compiled = partition.compile(
+                    [x.logical_tensor for x in inputs], wanted, threads=threads, exact=exact, precision=self.precision
+                )
                 outputs = compiled.execute(inputs)
                 tensors |= {x.logical_tensor.id: x for x in outputs}
                 self._stages.append((compiled, inputs, outputs))

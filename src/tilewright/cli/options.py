@@ -25,6 +25,10 @@ Shapes = Annotated[
 ]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="Threads to use.  [default: every usable core]")]
 Exact = Annotated[bool, typer.Option("--exact", help="Rule out Winograd and the flushing of subnormals.")]
+Precision = Annotated[
+    str | None,
+    typer.Option(metavar="float32|fast", help="fast lets layers multiply 16-bit integers.  [default: float32]"),
+]
 
 
 def parse_sizes(option: str, text: str) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from tilewright.cli.folder import run_folder
 from tilewright.cli.images import MEAN_AND_STD, Fit, ImageOptions, Normalization
 from tilewright.cli.inputs import read_inputs
 from tilewright.cli.labels import read_labels, show_classes, top_classes
-from tilewright.cli.options import Exact, ModelPath, Threads, parse_floats, parse_sizes
+from tilewright.cli.options import Exact, ModelPath, Precision, Threads, parse_floats, parse_sizes
 from tilewright.cli.outputs import tensors_of, write_arrays
 from tilewright.cli.terminal import format_shape, show, show_table
 from tilewright.errors import InvalidArgumentError, blame
@@ -46,6 +46,7 @@ def run(
     ] = None,
     threads: Threads = None,
     exact: Exact = False,
+    precision: Precision = None,
 ) -> None:
     """Run a model on arrays or images.
 
@@ -56,7 +57,9 @@ def run(
     if any(path.is_dir() for path in paths):
         if len(paths) > 1 or output is None or labels_path:
             raise InvalidArgumentError("A folder must be the only input. It needs -o OUT/, and takes no --labels.")
-        run_folder(tw.load(model_path, threads=threads, exact=exact), paths[0], output, options, scheduler)
+        run_folder(
+            tw.load(model_path, threads=threads, exact=exact, precision=precision), paths[0], output, options, scheduler
+        )
         return
     if scheduler is not None:
         raise InvalidArgumentError(f"--scheduler runs a folder, but {paths[0]} is not one.")
@@ -65,7 +68,7 @@ def run(
         raise InvalidArgumentError(
             f"--output is {str(output)!r}, but must name a .npz file, as {paths[0]} is not a folder."
         )
-    model = tw.load(model_path, threads=threads, exact=exact)
+    model = tw.load(model_path, threads=threads, exact=exact, precision=precision)
     runs = [[path] for path in paths] if len(model.inputs) == 1 else [paths]
     if output and len(runs) > 1:
         raise InvalidArgumentError(f"--output holds one run, but the model has one input and got {len(runs)} files.")

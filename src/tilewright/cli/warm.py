@@ -3,7 +3,7 @@
 import tilewright as tw
 from tilewright.cli.coverage import show_coverage, trials_for
 from tilewright.cli.info import describe_cache
-from tilewright.cli.options import Exact, ModelPath, SamplePaths, Shapes, Threads
+from tilewright.cli.options import Exact, ModelPath, Precision, SamplePaths, Shapes, Threads
 from tilewright.cli.terminal import show
 from tilewright.jit import cache
 from tilewright.loading.shapes import cover_trials
@@ -17,13 +17,14 @@ def warm(
     shapes: Shapes = None,
     threads: Threads = None,
     exact: Exact = False,
+    precision: Precision = None,
 ) -> None:
     """Compile a model's kernels into the cache, so that later processes start fast.
 
     A size in --shape may be a range, as in 1,3,48,16:2000.
     """
     _check_cache()
-    model = tw.load(model_path, threads=threads, exact=exact)
+    model = tw.load(model_path, threads=threads, exact=exact, precision=precision)
     coverage = cover_trials(runner_of(model), trials_for(model, paths, shapes))
     # A model with no weights to pack has not needed the pool's kernels yet.
     thread_pool(1)

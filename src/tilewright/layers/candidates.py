@@ -25,6 +25,8 @@ class Candidate:
     arithmetic_intensity: float | None = None
     """The convolution's operations, by its definition, for each byte that this algorithm moves."""
     measured_seconds: float | None = None
+    precision: str = ""
+    """The type that it multiplies: the layer's own, or int16 where `precision="fast"` gains."""
 
     @property
     def applies(self) -> bool:
@@ -46,7 +48,8 @@ class LayerExplanation:
         rows = [["  algorithm", "estimated ms", "measured ms", "scratch KiB", "FLOP/byte", ""]]
         rows += [
             [
-                f"{'*' if each.name == self.algorithm else ' '} {each.name}",
+                f"{'*' if each.name == self.algorithm else ' '} {each.name}"
+                + (" (int16)" if each.precision == "int16" else ""),
                 _cell(each.estimated_seconds, 1e3, 3),
                 _cell(each.measured_seconds, 1e3, 3),
                 _cell(each.scratch_bytes, 1 / 1024, 1),
@@ -95,7 +98,9 @@ def _row(
     cost = algorithm.cost()
     intensity = algorithm.problem.flops / max(cost.weight_bytes + cost.data_bytes, 1)
     seconds = scale * typical.cost().cycles / _CYCLES_PER_SECOND
-    return Candidate(name, objection, seconds, cost.scratch_bytes, intensity, measured_seconds)
+    return Candidate(
+        name, objection, seconds, cost.scratch_bytes, intensity, measured_seconds, typical.problem.arithmetic.name
+    )
 
 
 def _cell(value: float | None, scale: float, digits: int) -> str:

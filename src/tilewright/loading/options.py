@@ -26,15 +26,15 @@ class Options(NamedTuple):
         exact: bool = False,
         tune: bool = False,
         outputs: Sequence[str] | None = None,
-        precision: Precision | None = None,
+        precision: str | None = None,
     ) -> "Options":
         count, names = resolve_threads(threads), None
         if outputs is not None:
             names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else []
             if not names or not all(isinstance(name, str) for name in names):
                 raise InvalidArgumentError(f"outputs is {outputs!r}, but must be a list of one or more names.")
-        precision = None if precision is None else checked_precision(precision, bool(exact))
-        return cls(None if threads is None else count, bool(exact), bool(tune), names, precision)
+        asked = None if precision is None else checked_precision(precision, bool(exact))
+        return cls(None if threads is None else count, bool(exact), bool(tune), names, asked)
 
     def over(self, recorded: "Options") -> "Options":
         """These options, with those of a `.tw` file in place of the defaults."""

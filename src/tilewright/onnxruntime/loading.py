@@ -14,6 +14,7 @@ from tilewright.onnxruntime import errors
 from tilewright.onnxruntime.descriptions import Description, describe_model
 from tilewright.onnxruntime.editing import apply_options, embed_external_data
 from tilewright.onnxruntime.options import SessionOptions
+from tilewright.runtime.precision import checked_precision
 from tilewright.runtime.threads import usable_cores
 from tilewright.support.atomic import open_atomically
 from tilewright.support.forking import imported
@@ -45,6 +46,12 @@ def load(source: str | bytes, options: SessionOptions) -> tuple[Model, Descripti
     return model, describe_model(message)
 
 
+def _precision() -> str | None:
+    """A program that was written for ONNX Runtime has no keyword to ask with."""
+    setting = os.environ.get("TILEWRIGHT_PRECISION", "").strip()
+    return checked_precision(setting, name="TILEWRIGHT_PRECISION") if setting else None
+
+
 def _threads(options: SessionOptions) -> int | None:
     """ONNX Runtime ignores OMP_NUM_THREADS, and libraries such as Ultralytics set it to 1 for the sake of others."""
     if options.intra_op_num_threads > 0:
@@ -53,7 +60,7 @@ def _threads(options: SessionOptions) -> int | None:
 
 
 def _read(source: str | bytes, options: SessionOptions) -> Source:
-    chosen = Options.checked(threads=_threads(options))
+    chosen = Options.checked(threads=_threads(options), precision=_precision())
     try:
         with blame(source if isinstance(source, str) else "The model's bytes"):
             given = read_source(Path(source) if isinstance(source, str) else source, chosen)

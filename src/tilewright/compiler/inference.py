@@ -134,7 +134,9 @@ def _as_seen_by(operator: Operator, inputs: Sequence[Spec | None]) -> list[Spec 
         if number not in operator.value_inputs:
             seen[number] = x._replace(value=None) if holds_sizes(x) else x
         elif x.value is None:
-            raise UnsupportedError(f"input {number} sets a shape, so it cannot depend on the data.")
+            raise UnsupportedError(
+                f"input {number} sets a shape, so it cannot depend on the data. Give it as a constant."
+            )
         else:
             seen[number] = with_whole_numbers(x) if number in operator.size_inputs else pinned(x)
     return seen

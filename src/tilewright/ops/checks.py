@@ -25,7 +25,7 @@ def common_type(kinds: str, *inputs: Spec | None) -> np.dtype:
         if other != dtype:
             raise InvalidArgumentError(f"its inputs must have one type, but have {dtype} and {other}.")
     if dtype.kind not in kinds:
-        raise UnsupportedError(f"it works on {_KIND_NAMES[kinds]}, and not on {dtype}.")
+        raise UnsupportedError(f"it works on {_KIND_NAMES[kinds]}, and not on {dtype}. Cast its inputs first.")
     return dtype
 
 

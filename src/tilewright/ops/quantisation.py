@@ -74,7 +74,7 @@ class QuantizeLinear(Quantiser, kind="QuantizeLinear"):
         common_type(NUMBERS, inputs[0])
         dtype = self.levels_type(inputs[2].dtype if len(inputs) > 2 else None)
         if dtype.kind not in INTEGERS or dtype.itemsize > 2:
-            raise UnsupportedError(f"it quantises to integers of 8 or 16 bits, and not to {dtype}.")
+            raise UnsupportedError(f"it quantises to integers of 8 or 16 bits, and not to {dtype}. Use one of those.")
         return _formula("quantise", len(inputs), dtype, self.rounds_last)
 
 

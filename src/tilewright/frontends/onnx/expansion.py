@@ -37,4 +37,7 @@ def check_expansion(nodes: Iterable[Message], body_of: Callable[[Message], Messa
 
     total = measure(nodes, 0)
     if total["nodes"] > MAX_NODES or total["bytes"] > MAX_BYTES:
-        raise UnsupportedError(f"its functions expand to over {MAX_NODES:,} nodes, or to over {MAX_BYTES >> 30} GiB.")
+        raise UnsupportedError(
+            f"its functions expand to over {MAX_NODES:,} nodes, or to over {MAX_BYTES >> 30} GiB."
+            " Split it into smaller models."
+        )

@@ -45,7 +45,10 @@ class Functions:
                 raise
             raise InvalidArgumentError(f"ONNX cannot expand its definition: {error}") from None
         if not body.node:
-            raise UnsupportedError("ONNX gives no definition for it with these inputs and attributes.")
+            raise UnsupportedError(
+                "ONNX gives no definition for it with these inputs and attributes."
+                " Export the model with an older opset, which spells the op out."
+            )
         defaults = (attribute.default_value for attribute in schema.attributes.values())
         for default in defaults:
             if default.name:
@@ -55,7 +58,10 @@ class Functions:
 
 def _tensor_type(name: str, element: int) -> bytes:
     if not element:
-        raise UnsupportedError(f"its definition depends on the type of {name!r}, which is not known.")
+        raise UnsupportedError(
+            f"its definition depends on the type of {name!r}, which is not known."
+            " Put a Cast before the op, or export the model with an older opset."
+        )
     return bytes(messages().TypeProto(tensor_type={"elem_type": element}).SerializeToString())
 
 

@@ -111,13 +111,16 @@ class _Walker:
     def translate(self, nodes: Sequence[Message], scope: _Scope, wanted: Sequence[str]) -> list[LogicalTensor]:
         self._nodes += len(nodes)
         if scope.depth > MAX_DEPTH or self._nodes > MAX_NODES:
-            raise UnsupportedError(f"the model nests over {MAX_DEPTH} deep, or expands to over {MAX_NODES:,} nodes.")
+            raise UnsupportedError(
+                f"the model nests over {MAX_DEPTH} deep, or expands to over {MAX_NODES:,} nodes."
+                " Split it into smaller models."
+            )
         used, written = set(wanted).union(*map(names_read, nodes)) - {""}, _own(scope.tensors)
         for message in nodes:
             with blame(f"{_kind(message)} {message.name or message.output[0]!r}"):
                 results = self._node(message, scope, used)
                 for name in used.intersection(message.output[len(results) :]):
-                    raise UnsupportedError(f"its output {name!r} is not supported.")
+                    raise UnsupportedError(f"its output {name!r} is not supported. Export the model without using it.")
                 for name, tensor in zip(message.output, results):
                     if name and written.setdefault(name, tensor) is not tensor:
                         raise InvalidArgumentError(f"it writes {name!r}, which already has a value.")
@@ -135,7 +138,10 @@ class _Walker:
         if scope.opset is None:
             raise InvalidArgumentError("the model names no opset for ONNX's own ops.")
         if scope.opset < OLDEST_OPSET and not _is_current(message, scope.opset):
-            raise UnsupportedError(f"the model has opset {scope.opset}, but the oldest supported is {OLDEST_OPSET}.")
+            raise UnsupportedError(
+                f"the model has opset {scope.opset}, but the oldest supported is {OLDEST_OPSET}."
+                " Export it again, or raise its opset with onnx.version_converter."
+            )
         node = OnnxNode(scope.draft, message, inputs, scope.opset)
         if message.domain in STANDARD_DOMAINS and message.op_type in control_flow.RULES:
             return control_flow.RULES[message.op_type](node, _Subgraphs(self, message, scope))

@@ -87,7 +87,9 @@ class OnnxNode:
             return default
         attribute = self._attributes[name]
         if attribute.type not in _READERS:
-            raise UnsupportedError(f"the attribute {name!r} is of a type that is not supported.")
+            raise UnsupportedError(
+                f"the attribute {name!r} is of a type that is not supported. Export the model without this op."
+            )
         value = _READERS[attribute.type](attribute, self.draft.storage)
         if not isinstance(value, kind):
             raise InvalidArgumentError(f"the attribute {name!r} is {value!r}, but must be of type {kind.__name__}.")

@@ -14,6 +14,7 @@ from tilewright.frontends.onnx.files import Message, messages
 from tilewright.frontends.onnx.storage import EXTERNAL, Storage
 
 _UINT8 = 2
+_STRING = 8
 # By ONNX's number for the type: NumPy's name, and the field that holds the values when they are not raw.
 _TYPES = {
     1: ("float32", "float_data"),
@@ -76,7 +77,8 @@ class TensorInfo:
 def element_type(number: int) -> np.dtype:
     if number not in _TYPES:
         names = {value: name for name, value in messages().TensorProto.DataType.items()}
-        raise UnsupportedError(f"the element type {names.get(number, number)} is not supported.")
+        step = "Handle text outside the model." if number == _STRING else "Export the model in float32, or in 8 bits."
+        raise UnsupportedError(f"the element type {names.get(number, number)} is not supported. {step}")
     return named_dtype(_TYPES[number][0])
 
 
@@ -96,7 +98,10 @@ def unwrapped(value_type: Message) -> tuple[Container, Message]:
     if value_type.HasField("sequence_type"):
         container, value_type = container | Container.SEQUENCE, value_type.sequence_type.elem_type
     if (kind := value_type.WhichOneof("value")) not in (None, "tensor_type"):
-        raise UnsupportedError(f"it holds a {kind}, but only tensors, sequences of them and optionals are supported.")
+        raise UnsupportedError(
+            f"it holds a {kind}, but only tensors, sequences of them and optionals are supported."
+            " Export the model with tensors in its place."
+        )
     return container, value_type.tensor_type
 
 

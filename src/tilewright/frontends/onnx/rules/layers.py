@@ -99,7 +99,7 @@ def _gemm(node: OnnxNode) -> LogicalTensor:
 def _dropout(node: OnnxNode) -> list[LogicalTensor]:
     x, training = node.input(0), node.input(2)
     if training is not None and np.any(node.draft.constants.get(training.id, True)):
-        raise UnsupportedError("training mode is not supported.")
+        raise UnsupportedError("training mode is not supported. Export the model in eval mode.")
     if not any(node.output_names[1:]):
         return [node.op("Identity", x)]
     ones = node.op("OnesLike", x)

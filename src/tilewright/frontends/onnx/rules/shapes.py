@@ -19,7 +19,7 @@ def _constant(node: OnnxNode) -> LogicalTensor:
     ):
         if node.has(name):
             return node.constant(node.get(name, kind), dtype)
-    raise UnsupportedError("only numbers are supported as its value.")
+    raise UnsupportedError("only numbers are supported as its value. Handle text outside the model.")
 
 
 def _constant_of_shape(node: OnnxNode) -> LogicalTensor:

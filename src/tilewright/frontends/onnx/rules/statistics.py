@@ -48,7 +48,7 @@ def _batch_norm(node: OnnxNode) -> list[LogicalTensor]:
     if not node.get("training_mode", int, 0) and not any(node.output_names[1:]):
         return [node.op("BatchNormInference", *inputs, epsilon=_epsilon(node), data_format="NCX", spatial=spatial)]
     if not spatial:
-        raise UnsupportedError("training mode is not supported with spatial=0.")
+        raise UnsupportedError("training mode is not supported with spatial=0. Export the model in eval mode.")
     y, mean, variance = node.op_with_outputs("BatchNormTraining", inputs[:3], 3, epsilon=_epsilon(node))
     momentum = node.get("momentum", float, 0.9)
 

@@ -33,14 +33,14 @@ def _positive(node: OnnxNode, name: str, *default: int) -> int:
 def _bits(node: OnnxNode) -> int:
     bits: int = node.get("bits", int, 4)
     if bits not in (2, 4, 8):
-        raise UnsupportedError(f"bits is {bits}, but only 2, 4 and 8 are supported.")
+        raise UnsupportedError(f"bits is {bits}, but only 2, 4 and 8 are supported. Quantise the model again with one.")
     return bits
 
 
 def _constant(node: OnnxNode, number: int, name: str) -> np.ndarray:
     tensor = node.input(number)
     if tensor is None or tensor.id not in node.draft.constants:
-        raise UnsupportedError(f"{name} must be a constant.")
+        raise UnsupportedError(f"{name} must be a constant. Store it as an initializer.")
     return node.draft.constants[tensor.id]
 
 
@@ -57,7 +57,7 @@ def _matmul_n_bits(node: OnnxNode) -> LogicalTensor:
     depth, columns, block_size = (_positive(node, name) for name in ("K", "N", "block_size"))
     bits, blocks = _bits(node), ceil_div(depth, block_size)
     if node.get("weight_prepacked", int, 0):
-        raise UnsupportedError("weights that are packed for a GPU are not supported.")
+        raise UnsupportedError("weights that are packed for a GPU are not supported. Quantise the model for CPUs.")
     check_scale(node, "scales", node.input(2))
     packed = _shaped(_constant(node, 1, "B"), "B", UINT8, columns, ceil_div(blocks * block_size * bits, 8))
     scales = _shaped(_constant(node, 2, "scales"), "scales", FLOAT32, columns, blocks)

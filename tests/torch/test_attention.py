@@ -57,3 +57,17 @@ def test_an_encoder_layer(norm_first, activation):
     layer = torch.nn.TransformerEncoderLayer(16, 2, 24, activation=activation, norm_first=norm_first, batch_first=True)
     padding, causal = torch.arange(21) >= torch.tensor([[21], [9]]), torch.ones(21, 21, dtype=torch.bool).triu(1)
     check(layer.eval(), torch.randn(2, 21, 16), causal if norm_first else None, padding)
+
+
+def test_a_boolean_buffer_may_mask_weights():
+    class Masked(torch.nn.Linear):
+        def forward(self, x):
+            return F.linear(x, torch.where(self.kept, self.weight, 0.0).masked_fill(self.dropped, 0), self.bias)
+
+    layer, x = Masked(8, 8), torch.randn(3, 8)
+    layer.register_buffer("kept", torch.rand(8, 8) > 0.5)
+    layer.register_buffer("dropped", torch.rand(8) > 0.5)
+    fast = compiled(layer)
+    for _ in range(2):
+        assert_same(fast(x), layer(x))
+        layer.dropped.logical_not_()

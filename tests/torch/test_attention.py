@@ -59,6 +59,11 @@ def test_an_encoder_layer(norm_first, activation):
     check(layer.eval(), torch.randn(2, 21, 16), causal if norm_first else None, padding)
 
 
+def test_the_module_for_multiple_heads():
+    module = torch.nn.MultiheadAttention(16, 2, batch_first=True).eval()
+    check(lambda x: module(x, x, x, need_weights=False)[0], torch.randn(2, 21, 16))
+
+
 def test_a_boolean_buffer_may_mask_weights():
     class Masked(torch.nn.Linear):
         def forward(self, x):

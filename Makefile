@@ -7,13 +7,21 @@ export ORT_DISABLE_TELEMETRY = 1
 # What is tested and timed must run on Tilewright itself.
 export TILEWRIGHT_FALLBACK = 0
 
-.PHONY: demo test test-oldest test-windows test-arm lint fuzz bench bench-apps bench-fast bench-layers bench-pruning bench-quantised bench-sizes bench-startup bench-tiles bench-torch bench-transpose
+.PHONY: demo test test-libraries test-oldest test-windows test-arm lint fuzz bench bench-apps bench-attention bench-fast bench-layers bench-pruning bench-quantised bench-sizes bench-startup bench-tiles bench-torch bench-transpose
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python -m examples.demo $(if $(PHOTO),"$(PHOTO)") $(ARGS)
 
 test: $(VENV)/has-test $(VENV)/has-openvino $(VENV)/has-torch $(VENV)/has-apps
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# These go in a folder of their own, because optimum needs older releases of three packages that other tests use.
+# Without their dependencies, none brings a second torch or OpenCV. A newer hub client's plugin for pytest is left out.
+test-libraries: $(VENV)/has-test $(VENV)/has-apps
+	$(INSTALL) --no-deps --upgrade --target build/libraries "insightface==2.1.*" "ddddocr==1.6.*" \
+		"optimum==2.1.*" optimum-onnx "transformers<4.58" "huggingface_hub<1" "tokenizers<0.23" \
+		"rembg==2.0.*" pymatting numba pooch jsonschema jsonschema-specifications referencing rpds-py attrs
+	PYTHONPATH=build/libraries PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest tests/onnxruntime/test_libraries.py $(ARGS)
 
 # With the lowest versions that pyproject.toml allows, on the tests that lean most on those packages.
 test-oldest: $(VENV)/has-test $(VENV)/has-torch
@@ -48,6 +56,9 @@ bench-apps: $(VENV)/has-apps
 
 bench-fast: $(VENV)/has-test $(VENV)/has-openvino $(VENV)/has-apps
 	@$(BIN)/python -m benchmarks.fast $(ARGS)
+
+bench-attention: $(VENV)/has-demo
+	@$(BIN)/python -m benchmarks.attention $(ARGS)
 
 bench-layers: $(VENV)/has-demo $(VENV)/has-torch
 	@$(BIN)/python -m benchmarks.layers $(ARGS)

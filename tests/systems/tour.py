@@ -69,6 +69,7 @@ def moving_data():
             (node("GatherElements", "x i"), {"x": ROWS} | places, {}),
             (node("Sin", "x"), {"x": ROWS}, {}),
             (node("MatMul", "x w"), {"x": ROWS, "w": random(37, 21)}, {}),
+            (node("MatMul", "x w"), {"x": ROWS}, {"w": random(37, 21)}),
         ]
     )
 

@@ -11,6 +11,7 @@ import pytest
 from tests.torch.checks import assert_same, compiled, our_convolutions, small_network, steps, torch
 from tilewright import InvalidArgumentError
 from tilewright.compiler.executable import Executable
+from tilewright.compiler.template_builder import TemplateBuilder
 
 backend = pytest.importorskip("tilewright.torch")
 
@@ -212,3 +213,24 @@ def test_explain_takes_more_models_than_dynamo_keeps_graphs():
         for depth in range(1, 5):
             model = torch.nn.Sequential(*[torch.nn.Tanh()] * depth)
             assert sum(step.ops.count("Tanh") for step in steps(model, torch.randn(4))) == depth
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_with_dynamic_sizes_a_class_is_lowered_once(layout, monkeypatch):
+    class Tokens(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = torch.nn.Conv2d(8, 16, 3, 2)
+
+        def forward(self, x):
+            y = self.conv(x).relu()
+            return y, y.reshape(1, 16, y.shape[2] * y.shape[3]).mean(2)
+
+    model, sizes = Tokens().eval(), [(40, 50), (64, 35), (99, 128)]
+    ours, lowered, build = torch.compile(model, backend="tilewright", dynamic=True), [], TemplateBuilder.build
+    monkeypatch.setattr(TemplateBuilder, "build", lambda *given: lowered.append(given) or build(*given))
+    with torch.no_grad():
+        for size in sizes:
+            x = torch.randn(1, 8, *size).contiguous(memory_format=layout)
+            torch.testing.assert_close(ours(x), model(x), rtol=0, atol=1e-4)
+    assert len(lowered) == 1

@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from tilewright.runtime.memory import ceil_div
+
 WIDE, NARROW = 4, 2
 """The ratio of a class's largest size to its smallest. A network, whose lowering takes long, gets wide classes."""
 # An integer input of more elements than this is no shape.
@@ -32,6 +34,7 @@ class Span(NamedTuple):
         return f"{self.low}:{self.high}"
 
 
+_SMALLEST_WIDE, _SMALL_WIDE = Span(2, 7, 4), Span(8, 32, 14)
 # Choices of speed do not look at strides, so all strides share one class.
 _ANY_STRIDE = Span(2, _LARGEST, 1 << 12)
 
@@ -58,10 +61,12 @@ def span_of(size: int, ratio: int) -> int | Span:
     """
     if not 2 <= size <= _LARGEST:
         return size
-    high = 8 if ratio == WIDE else 2
+    if ratio == WIDE and size <= 32:
+        return _SMALLEST_WIDE if size <= _SMALLEST_WIDE.high else _SMALL_WIDE
+    high = 32 if ratio == WIDE else 2
     while high < size:
         high *= ratio
-    return Span(high // ratio + 1 if high > 8 or ratio == NARROW else 2, high, -(-7 * high // (4 * ratio)))
+    return Span(high // ratio + 1, high, ceil_div(7 * high, 4 * ratio))
 
 
 class PortClass(NamedTuple):

@@ -109,7 +109,7 @@ class Trace:
         """How many guards the typical sizes fail. They are then no fair sample of what the guards admit."""
         self._algebra = Algebra()
         self._sizes: dict[Form, Size] = {}
-        self._results: dict[Hashable, Size | int] = {}
+        self._constants: dict[int, Size] = {}
         self._guards: set[Hashable] = set()
 
     def variable(self, value: int, typical: int, low: int, high: int) -> int:
@@ -125,12 +125,6 @@ class Trace:
         self.pins, self.misfits = [], 0
         return value
 
-    def apply(self, name: str, left: Size | int, right: Size | int) -> Size | int:
-        key = (name, _key(left), _key(right))
-        if (result := self._results.get(key)) is None:
-            result = self._results[key] = self._derive(name, left, right)
-        return settled(result)
-
     def guard(self, name: str, left: Size | int, right: Size | int) -> None:
         key = (name, _key(left), _key(right))
         if key not in self._guards:
@@ -140,7 +134,8 @@ class Trace:
             if name != "unequal" and not GUARDS[name](_unclamped_typical(left), _unclamped_typical(right)):
                 self.misfits += 1
 
-    def _derive(self, name: str, left: Size | int, right: Size | int) -> Size | int:
+    def apply(self, name: str, left: Size | int, right: Size | int) -> Any:
+        """The result of one of the `ARITHMETIC` operations, on at least one open size."""
         a, b = self._as_size(left), self._as_size(right)
         value = ARITHMETIC[name](a.value, b.value)
         is_division = name in ("floor_divide", "remainder")
@@ -148,7 +143,7 @@ class Trace:
             self.guard("unequal", right, 0)
         form = getattr(self._algebra, name)(a.form, b.form)
         if form in self._sizes:
-            return self._sizes[form]
+            return settled(self._sizes[form])
         low, high = _bounds(name, a, b)
         if low == high or not form.factors:
             return value
@@ -158,14 +153,18 @@ class Trace:
         return size
 
     def _as_size(self, size: Size | int) -> Size:
-        return size if isinstance(size, Size) else Size(self, Form(size), size, size, size, size)
+        if isinstance(size, Size):
+            return size
+        if size not in self._constants:
+            self._constants[size] = Size(self, Form(size), size, size, size, size)
+        return self._constants[size]
 
 
 def _arithmetic(name: str, reflected: bool = False) -> Callable[[Size, Any], Any]:
     function, tag = ARITHMETIC[name], f"reflected {name}" if reflected else name
 
     def method(self: Size, other: Any) -> Any:
-        # A lowering does the same few sums thousands of times.
+        # A lowering does the same few operations thousands of times.
         if self.low != self.high and (type(other) is int or type(other) is Size):
             known = self.results.get((tag, other.key if type(other) is Size else other))
             if known is not None:
@@ -209,6 +208,7 @@ class Size:
         """Bounds over the whole class. A comparison that they settle needs no guard."""
         self.key: Hashable = object()
         self.results: dict[Hashable, Any] = {}
+        """Those of the operators that it has been an operand of."""
 
     def pin(self) -> int:
         """The value, under the guard that it is just that. From here on the size acts as a plain int.

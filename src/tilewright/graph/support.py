@@ -86,7 +86,7 @@ def _beyond_us(op: Op) -> str:
 
 
 def _check_public_attributes(op: Op) -> None:
-    fields = dataclasses.fields(KINDS[op.kind])  # type: ignore[arg-type]
+    fields = KINDS[op.kind].attribute_fields()
     public = [field.name for field in fields if not field.metadata.get("internal")]
     for name in op.attributes:
         if name not in public:

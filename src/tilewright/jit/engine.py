@@ -72,7 +72,11 @@ class Code:
             _check_executable_memory()
             for name, address in addresses.items():
                 llvm.add_symbol(name, address)
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+            # An engine is made with a module. Left in it, even an empty one would be compiled: 80% of a load's time.
+            empty = llvm.parse_assembly("")
+            self._engine = llvm.create_mcjit_compiler(empty, _machine(target))
+            self._engine.remove_module(empty)
+            empty.close()
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
             self._engine.finalize_object()
             self.address: int = self._engine.get_function_address("kernel")

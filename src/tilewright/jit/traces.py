@@ -11,6 +11,7 @@ import json
 import sys
 from collections.abc import Callable, Hashable
 from fractions import Fraction
+from functools import lru_cache
 from types import FunctionType
 from typing import NamedTuple
 
@@ -54,7 +55,7 @@ def entry_name(target: Target, function: Callable[..., None], options: tuple[Has
     if (sources := source_digest()) is None:
         return None
     try:
-        kernel = spelled((target, function, options))
+        kernel = _spelled_target(target) + spelled((function, options))
     except _ForeignError:
         return None
     # An experiment may set a constant beside the kernel without editing the file.
@@ -82,6 +83,9 @@ def spelled(value: object) -> str:
         fields = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
         return _own_name(type(value)) + spelled(fields)
     raise _ForeignError
+
+
+_spelled_target = lru_cache(maxsize=16)(spelled)
 
 
 def _own_name(definition: FunctionType | type) -> str:

@@ -17,9 +17,9 @@ _NAMES = {int: "an integer", float: "a number", bool: "true or false", str: "a s
 
 
 def checked_attributes(operator: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    fields = {field.name: field for field in dataclasses.fields(operator)}
-    for name in given.keys() - fields.keys():
-        raise InvalidArgumentError(f"there is no attribute {name!r}. It has {', '.join(fields) or 'none'}.")
+    fields = {field.name: field for field in operator.attribute_fields()}
+    if unknown := given.keys() - fields.keys():
+        raise InvalidArgumentError(f"there is no attribute {unknown.pop()!r}. It has {', '.join(fields) or 'none'}.")
     for name, field in fields.items():
         if field.default is dataclasses.MISSING and name not in given:
             raise InvalidArgumentError(f"the attribute {name!r} is required.")

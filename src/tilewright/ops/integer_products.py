@@ -5,7 +5,6 @@ zero point is already subtracted. Scales, the bias and requantising are elementw
 """
 
 import math
-from dataclasses import fields
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -38,7 +37,9 @@ class IntegerProduct(Operator):
     @property
     def twin(self) -> Any:
         """The operator on floats that has the same attributes."""
-        return self.float_twin(**{field.name: getattr(self, field.name) for field in fields(self.float_twin)})
+        return self.float_twin(
+            **{field.name: getattr(self, field.name) for field in self.float_twin.attribute_fields()}
+        )
 
     def infer(self, x: Spec, weights: Spec, zero_point: Spec) -> Spec:
         if x.dtype != np.uint8 or zero_point.dtype != np.uint8 or weights.dtype not in (np.int8, np.int16):

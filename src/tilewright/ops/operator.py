@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field, fields
 from functools import cache
-from typing import Any, ClassVar, NamedTuple, Protocol, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, cast, dataclass_transform
 
 import numpy as np
 
@@ -15,8 +15,11 @@ from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 from tilewright.runtime.sizes import settled
+from tilewright.support import forking
 
 KINDS: dict[str, type["Operator"]] = {}
+_undeclared: set[type] = set()
+"""The operators with fields of their own that are not dataclasses yet."""
 PUBLIC_KINDS: set[str] = set()
 """oneDNN's kinds, which the graph API takes. The others serve the front ends, and may change."""
 
@@ -117,11 +120,26 @@ class Operator:
 
     def __init_subclass__(cls, kind: str | None = None, public: bool = False) -> None:
         if inspect.get_annotations(cls) or Operator in cls.__bases__:
-            dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+            _undeclared.add(cls)
         if kind is not None:
             KINDS[kind] = cls
             if public:
                 PUBLIC_KINDS.add(kind)
+
+    def __new__(cls, **attributes: Any) -> Self:
+        cls.attribute_fields()
+        return super().__new__(cls)
+
+    @classmethod
+    @cache
+    def attribute_fields(cls) -> tuple[Field, ...]:
+        """The first call makes the class a dataclass. To do that for all the operators takes a tenth of a start."""
+        with forking.lock:
+            for base in reversed(cls.__mro__):
+                if base in _undeclared:
+                    dataclass(frozen=True, kw_only=True, eq=False, repr=False)(base)
+                    _undeclared.remove(base)
+        return fields(cast(Any, cls))
 
     @classmethod
     @cache

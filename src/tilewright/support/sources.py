@@ -13,25 +13,32 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 @cache
 def source_digest() -> str | None:
     """A hash of every source file. It is None in a frozen program, and if the files are not those that were loaded."""
+    if "support/sources.py" not in _source_files():
+        return None
     digest = hashlib.sha256()
     try:
         for name in _source_files():
-            with open(os.path.join(_PACKAGE, name), "rb") as file:
+            with open(f"{_PACKAGE}/{name}", "rb", buffering=0) as file:
                 content = file.read()
+                if _is_newer_than_import(os.fstat(file.fileno())):
+                    return None
             digest.update(f"{name} {len(content)}\n".encode() + content)
     except OSError:
         return None
-    return digest.hexdigest() if "support/sources.py" in _source_files() and not is_edited() else None
+    return digest.hexdigest()
 
 
 def is_edited() -> bool:
     """Whether a source file has changed since the package was imported, so that the loaded code may differ from it."""
     try:
-        times = [os.stat(os.path.join(_PACKAGE, name)).st_mtime for name in _source_files()]
+        return any(_is_newer_than_import(os.stat(f"{_PACKAGE}/{name}")) for name in _source_files())
     except OSError:
         return True
-    now = time.time()
-    return any(IMPORT_TIME <= modified <= now for modified in times)
+
+
+def _is_newer_than_import(status: os.stat_result) -> bool:
+    """A time in the future comes from another machine's clock, and not from an edit."""
+    return IMPORT_TIME <= status.st_mtime <= time.time()
 
 
 @cache

@@ -44,7 +44,8 @@ def optimise(program: Program, exact: bool = False) -> Program:
     for number, rewrite in enumerate(PASSES, 1):
         if exact and rewrite is remove_zero_channels:
             continue
-        program = rewrite(program)
-        program.check()
+        given, program = program, rewrite(program)
+        if program is not given:
+            program.check()
         dump.write(f"graph-{number}-{rewrite.__name__}.txt", program.__str__)
     return program

@@ -11,6 +11,9 @@ from tilewright.kernels.epilogue import Epilogue, Output
 from tilewright.kernels.loops import lanes_left, pieces, share, walk, whole_and_ragged
 from tilewright.kernels.reduce import Reducer
 
+# Each pass takes a block of rows that fits L1. A short row's sums and divisions then overlap with its neighbours'.
+_BLOCK_ELEMENTS = 2048
+
 
 def normalise_rows(k: Builder, dtype: np.dtype, centred: bool, epsilon: float, epilogue: Epilogue | None) -> None:
     """Find each row's mean and variance. With an epilogue, give it (x - mean) / sqrt(variance + epsilon) as well.
@@ -20,20 +23,30 @@ def normalise_rows(k: Builder, dtype: np.dtype, centred: bool, epsilon: float, e
     x, means, variances = k.tensor("x", dtype, 2), k.tensor("mean", FLOAT64, 2), k.tensor("variance", FLOAT64, 2)
     out, each = epilogue and k.record("out", Output, dtype, epilogue), k.size("each")
     length, lanes = k.index(x.shape[1]), k.target.lanes(dtype)
-    with k.loop(*share(k, k.task, each, x.shape[0])) as row:
-        mean, variance = _moments(k, x[row], centred)
-        means.store(row, 0, value=mean)
-        variances.store(row, 0, value=variance)
+    start, stop = share(k, k.task, each, x.shape[0])
+    block = k.maximum(k.index(_BLOCK_ELEMENTS) // k.maximum(length, 1), 1)
+
+    def write_row(out: Output, row: Value) -> None:
+        rounded, remainder = _split(means.load(row, 0), dtype)
+        # The factor's error moves a whole row one way, so it is rounded only once.
+        factor = (1.0 / k.intrinsic("sqrt", variances.load(row, 0) + epsilon)).astype(dtype)
+        for strip_loop in whole_and_ragged(k, length, lanes):
+            with strip_loop as (at, count):
+                x.prefetch(row + block, at)
+                value = x.vector(row, at, count=count)
+                if centred:
+                    value = value - rounded - remainder.astype(dtype)
+                out.write(row, at, value * factor, count)
+
+    with k.loop(start, stop, block) as first:
+        rows = first, k.minimum(first + block, stop)
+        with k.loop(*rows) as row:
+            means.store(row, 0, value=_mean(k, x[row]) if centred else 0)
+        with k.loop(*rows) as row:
+            variances.store(row, 0, value=_variance(k, x[row], means.load(row, 0)))
         if out:
-            rounded, remainder = _split(mean, dtype)
-            # The factor's error moves a whole row one way, so it is rounded only once.
-            factor = (1.0 / k.intrinsic("sqrt", variance + epsilon)).astype(dtype)
-            for strip_loop in whole_and_ragged(k, length, lanes):
-                with strip_loop as (at, count):
-                    value = x.vector(row, at, count=count)
-                    if centred:
-                        value = value - rounded - remainder.astype(dtype)
-                    out.write(row, at, value * factor, count)
+            with k.loop(*rows) as row:
+                write_row(out, row)
 
 
 def _split(mean: Value, dtype: np.dtype) -> tuple[Value, Value]:
@@ -42,14 +55,15 @@ def _split(mean: Value, dtype: np.dtype) -> tuple[Value, Value]:
     return rounded, mean - rounded.astype(FLOAT64)
 
 
-def _moments(k: Builder, line: View, centred: bool) -> tuple[Value, Value]:
-    length, mean = k.index(line.shape[0]), k.constant(0, FLOAT64)
-    inverse_length = 1.0 / length.astype(FLOAT64)
-    if centred:
-        total = Reducer.exact(k, "add", line.dtype).along(
-            length, lambda at, count: line.vector(at, count=count).astype(FLOAT64)
-        )
-        mean = total.lane(0) / length.astype(FLOAT64)
+def _mean(k: Builder, line: View) -> Value:
+    length, sums = k.index(line.shape[0]), Reducer.exact(k, "add", line.dtype)
+    total = sums.along(length, lambda at, count: line.vector(at, count=count).astype(FLOAT64))
+    return total.lane(0) / length.astype(FLOAT64)
+
+
+def _variance(k: Builder, line: View, mean: Value) -> Value:
+    """The squares are taken about the rounded mean, which adds the square of the remainder to their mean."""
+    length = k.index(line.shape[0])
     rounded, remainder = _split(mean, line.dtype)
 
     def squared_deviation(at: Value, count: Value | None) -> Value:
@@ -57,7 +71,7 @@ def _moments(k: Builder, line: View, centred: bool) -> tuple[Value, Value]:
         return deviation * deviation
 
     squares = Reducer(k, "add", line.dtype).along(length, squared_deviation).lane(0)
-    return mean, k.maximum(squares.astype(FLOAT64) * inverse_length - remainder * remainder, 0)
+    return k.maximum(squares.astype(FLOAT64) * (1.0 / length.astype(FLOAT64)) - remainder * remainder, 0)
 
 
 def column_moments(k: Builder, dtype: np.dtype, centred: bool, vectors: int) -> None:

@@ -62,6 +62,22 @@ class Reducer(NamedTuple):
                 total.value = self.combine(total.value, part.value.astype(runs.dtype))
         return [total.value.astype(self.dtype) for total in totals]
 
+    def over_narrower(
+        self, length: Value, vectors: int, read: Callable[[Value, int], Value], read_type: np.dtype
+    ) -> list[Value]:
+        """`over`, for terms of `read_type`. Widening is slow, so a sum adds them in fours first."""
+        if self.function != "add" or read_type == self.dtype:
+            return self.over(length, vectors, lambda i, j: read(i, j).astype(self.dtype))
+
+        def read_four(i: Value, j: int) -> Value:
+            a, b, c, d = (read(i * 4 + step, j) for step in range(4))
+            # In this order, equal terms add up with no rounding.
+            return ((a + b) + (c + d)).astype(self.dtype)
+
+        fours = self.over(length // 4, vectors, read_four)
+        rest = self.over(length % 4, vectors, lambda i, j: read(length - 1 - i, j).astype(self.dtype))
+        return [four + other for four, other in zip(fours, rest)]
+
     def along(self, length: Value, read: Callable[[Value, Value | None], Value]) -> Value:
         """The total of a contiguous line, in every lane. `read(start, count)` gives a vector of it."""
         k, lanes = self.k, self.start().lanes
@@ -96,9 +112,9 @@ def reduce_columns(
 
         def read(i: Value, j: int) -> Value:
             value = x.vector(outer, i, first + j * lanes, count=lanes_left(count, j * lanes), lanes=lanes)
-            return FUNCTIONS[term](VectorMath(k), value.astype(reducer.dtype))
+            return FUNCTIONS[term](VectorMath(k), value.astype(dtype))
 
-        for j, total in enumerate(reducer.over(k.index(x.shape[1]), vectors, read)):
+        for j, total in enumerate(reducer.over_narrower(k.index(x.shape[1]), vectors, read, dtype)):
             out.store(outer, first + j * lanes, value=_finish(total, x, out, mean), count=lanes_left(count, j * lanes))
 
 

@@ -16,7 +16,7 @@ _LONGEST_NAME = 65_535
 
 def tensors_of(results: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """A run's results, with the items of a sequence as `name[0]`, `name[1]`, ..., and without empty optionals."""
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for name, result in results.items():
         if isinstance(result, list):
             tensors |= {f"{name}[{number}]": item for number, item in enumerate(result)}

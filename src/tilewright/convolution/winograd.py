@@ -27,7 +27,6 @@ from tilewright.routines.weight_facts import balance_of
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div, odd_lines, round_up
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import typical
 
 # The rounding error grows about threefold with each further pair of points on an axis.
 _MOST_POINTS, _MOST_ACCURATE_POINTS = 8, 36
@@ -127,10 +126,7 @@ class Winograd(Algorithm):
         epilogue, arguments = operands._replace(row_steps=row_steps).bind(planner)
         # Tasks that share patches each transform them, so there are no more tasks than it takes to occupy the threads.
         tasks = split_into_tasks(planner, tiling, problem.groups, scheme.points * self.depth, self.block, each_thread=1)
-        # A block's tiles fetch the next panel between them, so with few tiles each step has to ask for several lines.
-        step_bytes, tiles = tiling.tile.vectors * self.target.vector_bytes, typical(tasks.block) // tiling.tile.rows
-        lookahead_lines = ceil_div(step_bytes, self.target.line_bytes * max(tiles, 1))
-        options = WinogradOptions(scheme, problem.dtype, problem.channels % self.lanes != 0, lookahead_lines)
+        options = WinogradOptions(scheme, problem.dtype, problem.channels % self.lanes != 0)
         patch = products_stride(scheme, tiling.width, self.lanes)
         products_shape = (self.sweep, tasks.block, scheme.points, tiling.width)
         planner.call(

@@ -10,7 +10,9 @@ stride: with stride 2, the even and the odd pixels of an axis are two inputs, ea
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import product as grid_of
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -61,7 +63,6 @@ class WinogradOptions(NamedTuple):
     """Floats, or bytes with a zero point. Either is transformed as floats."""
     ragged_input: bool
     """Whether the input channels do not fill their last vector."""
-    lookahead_lines: int
 
 
 def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
@@ -98,7 +99,7 @@ def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
             skipped, terms = (spans.load(point, column) * patches.phase_depth for column in range(2))
             factors = weights[task.group, first + panel, point]
             span = _Span(point, skipped, terms)
-            _multiply_point(k, gemm, options, transformed, span, factors, task.count, products[panel])
+            _multiply_point(k, gemm, transformed, span, factors, task.count, products[panel])
         first_channel = task.group * out_channels + first * width
         channels = _Channels(first_channel, k.minimum(out_channels - first * width, panels * width), gemm.ragged)
         with k.loop(task.count) as slot:
@@ -226,7 +227,6 @@ class _Span(NamedTuple):
 def _multiply_point(
     k: Builder,
     gemm: Gemm,
-    options: WinogradOptions,
     transformed: _Transformed,
     span: _Span,
     panel: View,
@@ -235,11 +235,22 @@ def _multiply_point(
 ) -> None:
     """Stage 2: products[patch, point, :] = transformed[point, patch, :] @ panel, for `count` patches."""
     stream = next_panel(panel, pieces(count, gemm.tile.rows), gemm.types.terms)
-    ahead = Lookahead(k, stream, options.lookahead_lines)
+    # A block's tiles fetch the next panel between them, so with few tiles each step has to ask for several lines.
+    # Both forms of the inner loop are in one kernel, because a second kernel would repeat the transforms' code.
+    step_lines = ceil(gemm.tile.vectors * k.target.vector_bytes / k.target.line_bytes)
+    narrow, wide = Lookahead(k, stream), Lookahead(k, stream, step_lines)
+    has_few_tiles = stream.pace > k.target.line_bytes
     with tiles(k, gemm.tile, count) as (first, slots):
         sums = Sums(k, gemm.types, gemm.tile)
         pixels = [transformed.values[span.point, slot].shifted(span.skipped) for slot in slots]
-        sums.add_products(pixels, panel.shifted(span.skipped), span.terms, ahead)
+        add_products = partial(sums.add_products, pixels, panel.shifted(span.skipped), span.terms)
+        if step_lines == 1:
+            add_products(narrow)
+        else:
+            with k.when(has_few_tiles):
+                add_products(wide)
+            with k.when(~has_few_tiles):
+                add_products(narrow)
         if gemm.is_scaled:
             totals = scale_back(sums, panel, [transformed.steps.load(slot, span.point) for slot in slots])
         else:

@@ -47,6 +47,15 @@ def test_matmul_integer_takes_zero_points_for_rows_and_columns(a_zero):
     assert_array_equal(graph.run(y), y.value, strict=True)
 
 
+@pytest.mark.parametrize("kind", ["MatMulInteger", "MatMul"])
+def test_levels_with_no_zero_point_keep_their_type_through_other_ops(kind):
+    graph, weights = Graph(), levels(9, 5, dtype=S8)
+    x = graph.op("Transpose", [graph.op("QuantizeLinear", [graph.input(random(9, 3)), F32(0.01)], None)], None)
+    if kind == "MatMul":
+        x, weights = (graph.op("DequantizeLinear", [each, F32(0.5)], None) for each in (x, weights))
+    assert "IntegerMatMul" in graph.optimised(graph.op(kind, [x, weights], None))
+
+
 def test_dynamic_quantisation_runs_on_kernels():
     graph, x, weights = Graph(), random(2, 3, 9), levels(9, 5, dtype=S8)
     scale = F32(np.ptp(x)) / F32(255)

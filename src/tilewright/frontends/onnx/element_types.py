@@ -68,11 +68,6 @@ class ElementTypes:
         """The tensor's type, if that is known to be an integer of under 8 bits."""
         return None if self._mentioned.isdisjoint(PACKED_TYPES) else PACKED_TYPES.get(self.of(tensor))
 
-    def stated(self, tensor: LogicalTensor | None) -> np.dtype | None:
-        """The tensor's type, if the file says it outright and no schema is needed."""
-        number = self._clues.get(tensor.id) if tensor else None
-        return element_type(number) if isinstance(number, int) and number else None
-
     def width(self, tensor: LogicalTensor | None) -> int | None:
         """The bytes that a float is computed in. It is None if not known, and for all of a model without float64."""
         number = self.of(tensor) if _FLOAT64 in self._mentioned else UNKNOWN

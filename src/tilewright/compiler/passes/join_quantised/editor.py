@@ -25,7 +25,7 @@ class Editor:
         self._writers: dict[int, Node] = {}
         self._ids = count(program.unused_id())
 
-    def writer(self, tensor: int, kind: type[Operator] = Operator) -> Node | None:
+    def writer(self, tensor: int, kind: type | tuple[type, ...] = Operator) -> Node | None:
         """The new program's node that writes `tensor`, if its operator is of this kind."""
         node = self._writers.get(tensor)
         return node if node is not None and isinstance(node.operator, kind) else None

@@ -8,10 +8,17 @@ from tilewright.compiler.passes.join_quantised.editor import Editor
 from tilewright.compiler.program import Node
 from tilewright.jit import FLOAT32, UINT8
 from tilewright.op import Op
+from tilewright.ops.indexing import Concat
+from tilewright.ops.pooling import MaxPool
 from tilewright.ops.quantisation import INT8, DequantizeLinear, FlipSign, Quantiser, QuantizeLinear
+from tilewright.ops.shapes import Reshaping
+from tilewright.ops.views import Slice, Split, StaticTranspose
 
 SIGN_OFFSET = 128
 """What restating an int8 level as a uint8 one adds to it."""
+
+
+_KEEPING_TYPE = (Concat, MaxPool, Reshaping, Slice, Split, StaticTranspose)
 
 
 class Quantisation(NamedTuple):
@@ -65,7 +72,9 @@ def levels_type(editor: Editor, quantiser: Node) -> np.dtype | None:
 
 
 def type_of(editor: Editor, tensor: int) -> np.dtype | None:
-    """The type of a constant, or of a quantiser's result."""
+    """The type of a constant, or of a quantiser's result, which may since have been pooled or reshaped."""
+    while keeping := editor.writer(tensor, _KEEPING_TYPE):
+        tensor = keeping.reads[0]
     if tensor in editor.constants:
         return editor.constants[tensor].dtype
     node = editor.writer(tensor)

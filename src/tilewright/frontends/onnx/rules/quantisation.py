@@ -112,8 +112,9 @@ def _qlinear_matmul(node: OnnxNode) -> LogicalTensor:
 
 def _centred(node: OnnxNode, levels: Given, zero: Given, **how: Any) -> LogicalTensor:
     """The levels less their zero point. Sums of these are exact in float64, even where no integer kernel applies."""
-    if zero is None and (dtype := node.draft.types.stated(levels)) is not None:
-        zero = node.constant(0, dtype)
+    # The zero point is how the passes learn the type of the levels.
+    if zero is None and (number := node.draft.types.of(levels)):
+        zero = node.constant(0, element_type(number))
     return node.op("DequantizeLinear", levels, node.constant(1, FLOAT32), zero, output_type=FLOAT64, **how)
 
 

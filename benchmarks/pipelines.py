@@ -46,7 +46,7 @@ CORES = (
 DOT_CORES = tuple(
     Core(core.name, NEON.with_feature(DOT_PRODUCT), "sdot v{}.4s, v30.16b, v31.16b") for core in CORES[:2]
 )
-KERNELS = {matmul: (), direct: (2,), winograd: (WinogradOptions(Scheme((4, 4), (3, 3)), FLOAT32, False),)}
+KERNELS = {matmul: (), direct: (2,), winograd: (WinogradOptions(Scheme((4, 4), (3, 3)), FLOAT32, 4, False),)}
 
 _LOOP = re.compile(r"^(\.LBB\w+):.*\n((?:\t.*\n)*?\t(?:j\w+|b\.\w+|cbnz)\t.*\1)$", re.MULTILINE)
 _MULTIPLY_ADD = re.compile(r"\b(?:fmla|vfmadd\d+ps|sdot)\b")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.models import check, node
+from tests.models import check, check_each, node
 from tests.reference import random
 from tilewright.convolution import band_choice, bands
 
@@ -92,3 +92,13 @@ def test_a_band_whose_first_layer_needs_its_operands_prepared_in_each_run(fed):
     inputs = {"x": random(1, 8, 9, 11, seed=1), fed: arrays.pop(fed)}
     model = check(nodes, inputs, arrays)
     assert "bands" in [step.algorithm for step in model._runner.run(list(inputs.values()))[1]]
+
+
+def test_a_strided_layer_is_no_matrix_even_if_its_axis_is_usually_one_pixel():
+    nodes = [
+        node("MaxPool", "x", "p", kernel_shape=[4, 1], strides=[4, 1]),
+        node("Conv", "p a", "t", strides=[2, 1]),
+        node("Conv", "t b"),
+    ]
+    cases = [{"x": random(2, 5, height, 9)} for height in range(4, 13)]
+    check_each(nodes, cases, {"a": random(11, 5, 1, 1), "b": random(12, 11, 1, 1)})

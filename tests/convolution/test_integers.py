@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests import reference
+from tests.models import load, node
 from tilewright.convolution.algorithm import Operands
 from tilewright.convolution.describing import Quantisation, described
 from tilewright.convolution.geometry import slide
@@ -15,6 +16,7 @@ from tilewright.jit import FLOAT32, INT32, UINT8, current_target
 from tilewright.jit.products import BYTE_PRODUCTS, INT16_PRODUCTS, SIGNED_BYTE_PRODUCTS
 from tilewright.jit.target import AVX2, AVX512, VNNI
 from tilewright.kernels.formula import Formula
+from tilewright.kernels.guarded_sums import Guard
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, dense_strides
 from tilewright.runtime.plan import Workspace
@@ -92,8 +94,18 @@ def test_a_deep_product_is_exact_across_its_passes(types):
 
 def test_small_weights_need_no_guard(target):
     weights = np.where(levels(1, 1, 1, 36, 29) % 2, 64, -64).astype(np.int8)
-    assert problem_of(levels(1, 9, 9, 36), weights, 0, target).levels.has_small_weights
+    assert problem_of(levels(1, 9, 9, 36), weights, 0, AVX2).levels.guard is Guard.NONE
     check("pointwise", "bytes", np.full((1, 9, 9, 36), 255, np.uint8), weights, 0, target)
+
+
+@pytest.mark.parametrize("depth", [300, 4100])
+def test_the_few_large_pairs_of_weights_are_marked_wherever_they_lie(target, depth):
+    weights = np.where(levels(1, 1, 1, depth, 93) % 2, 64, -64).astype(np.int8)
+    for pair, column in [(0, 0), (1, 92), (63, 17), (127, 63), (128, 64), (depth // 2 - 1, 92)]:
+        weights[..., 2 * pair : 2 * pair + 2, column] = (65, 64) if column % 2 else (-128, -1)
+    x = np.full((1, 9, 9, depth), 255, np.uint8)
+    assert problem_of(x, weights, 128, AVX2).levels.guard is Guard.WEIGHTS
+    check("pointwise", "bytes", x, weights, 128, target)
 
 
 def test_the_signed_form_of_arm_gives_the_same_sums():
@@ -113,11 +125,32 @@ def test_depthwise_sums_are_exact(target, channels, out_channels):
     check("depthwise", "floats", np.full_like(x, 255), np.full_like(weights, -128), 0, target, padding=2)
 
 
-@pytest.mark.parametrize(("types", "tolerance"), [("floats", 2e-5), ("int16", 1e-3)])
-def test_winograd_is_well_within_a_step_of_a_requantised_result(target, types, tolerance):
+@pytest.mark.parametrize("types", ["floats", "int16"])
+def test_winograd_is_well_within_a_step_of_a_requantised_result(target, types):
     x, weights = levels(2, 9, 14, 38), levels(1, 3, 3, 38, 29, dtype=np.int8)
     result = convolve("winograd4", types, x, weights, 113, target, sums=FLOAT32, padding=1)
-    reference.assert_close(result, exact_sums(x, weights, 113, padding=1), tolerance)
+    reference.assert_close(result, exact_sums(x, weights, 113, padding=1), 2e-5)
+
+
+@pytest.mark.parametrize(("name", "stride", "wide"), [("winograd4", 1, 0), ("winograd4", 2, 1), ("winograd2", 1, 1)])
+def test_integer_winograd_cannot_overflow_and_keeps_small_results_of_large_pixels(name, stride, wide):
+    def check_winograd(x, weights):
+        result = convolve(name, "int16", x, weights, 0, current_target(), sums=FLOAT32, stride=stride)
+        reference.assert_close(result, exact_sums(x, weights, 0, stride=stride), 2e-4)
+
+    # The signs of the rows of Bᵀ, so that each point of the patch meets its largest pixel, in every channel.
+    signs = np.array(
+        [[1, 1, 1, 1, 1, 1], [1, 0, 0, 1, 1, 0], [0, 0, 1, 1, 0, 0], [1, 1, 0, 0, 1, 1], [0, 1, 1, 0, 0, 1]]
+    )
+    images = np.array([np.equal.outer(down, across) for down in signs for across in signs]).repeat(stride, 1)
+    x = np.tile(255 * images.repeat(stride, 2)[..., None], (1, 2, 2, 600)).astype(np.uint8)
+    weights = np.full((1, 3, 3, 600, 29), -255 if wide else -128, np.int16 if wide else np.int8)
+    weights[:, 1, :, :, 1::2] //= -2
+    check_winograd(x, weights)
+    # Edge filters on a nearly flat image: the results are a hundredth of the terms' size.
+    weights = levels(1, 3, 3, 600, 29, dtype=np.int8).astype(weights.dtype) // 2
+    weights[:, 1], weights[:, 2] = 0, -weights[:, 0]
+    check_winograd(198 + levels(25, 12, 12, 600) % 5, weights)
 
 
 def chosen(target, taps=3, zero_point=0, sums=FLOAT32, exact=False, channels=128):
@@ -136,3 +169,11 @@ def test_the_selector_follows_the_cpu_and_the_data():
 
 def test_sums_that_must_be_exact_are_never_transformed():
     assert chosen(AVX2, sums=INT32) == chosen(AVX2, exact=True) == ("direct", "int8")
+
+
+def test_an_open_depth_need_not_be_a_multiple_of_four(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CHECK", "1")
+    model = load([node("MatMulInteger", "a b")], {"a": levels(8, 4), "b": levels(4, 32, dtype=np.int8)})
+    for depth in (56, 33):
+        a, b = levels(8, depth), levels(depth, 32, dtype=np.int8)
+        np.testing.assert_array_equal(model(a, b), a.astype(int) @ b)

@@ -211,3 +211,8 @@ def test_a_depthwise_layer_gets_an_algorithm_near_the_lowest_estimate(size):
     report = tw.Conv(random(64, 1, 9, 1), groups=64).explain(random(1, 64, *size))
     estimates = {each.name: each.estimated_seconds for each in report.candidates if each.applies}
     assert estimates[report.algorithm] <= 1.3 * min(estimates.values())
+
+
+def test_a_deep_pointwise_layer_gives_the_same_bits_for_any_strides():
+    layer, x = tw.Conv(random(32, 2048, 1, 1), data_format="NXC"), random(1, 6, 8, 2048)[:, :, :6]
+    np.testing.assert_array_equal(layer(x), layer(x.copy()))

@@ -28,7 +28,7 @@ MULTIPLY_ADD = {
 KERNELS = {
     matmul: lambda dtype: (),
     direct: lambda dtype: (2,),
-    winograd: lambda dtype: (WinogradOptions(Scheme((2, 2), (3, 3)), dtype, True),),
+    winograd: lambda dtype: (WinogradOptions(Scheme((2, 2), (3, 3)), dtype, 4, True),),
 }
 BIAS_AND_RELU = Formula.of("add", 2).then(Formula.of("relu"))
 

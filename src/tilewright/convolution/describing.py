@@ -5,13 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.convolution.problem import Levels, Problem
+from tilewright.convolution.problem import Levels, Problem, has_large_pixels
 from tilewright.convolution.pruned.weights import with_pattern
-from tilewright.jit import FLOAT32, INT8, INT32
+from tilewright.jit import FLOAT32, INT8, INT32, Target
+from tilewright.jit.products import may_saturate
+from tilewright.kernels.guarded_sums import Guard
 from tilewright.kernels.int16 import MOST_SCALED_TERMS
-from tilewright.routines.weight_facts import can_be_scaled, has_small_pairs, is_known
+from tilewright.routines.weight_facts import can_be_scaled, is_known, large_pair_share
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Settings
+
+# A step of a wide panel has 128 pairs. With more than this share of large ones, an eighth of the steps is widened.
+_FEW_LARGE_PAIRS = 1e-3
 
 
 class Quantisation(NamedTuple):
@@ -27,11 +32,11 @@ def described(
 ) -> Problem:
     """`weights` are [group, *taps, channel, out channel], and `asked` is the algorithm that the caller named."""
     if quantisation is not None:
-        zero_point = quantisation.zero_point
+        zero_point = quantisation.zero_point.numpy().item() if quantisation.zero_point.is_constant else None
         levels = Levels(
             has_wide_weights=weights.dtype != INT8,
-            has_small_weights=has_small_pairs(weights),
-            zero_point=zero_point.numpy().item() if zero_point.is_constant else None,
+            guard=_guard(problem, weights, zero_point, settings.target),
+            zero_point=zero_point,
             needs_exact_sums=quantisation.result_type == INT32,
         )
         return replace(problem, levels=levels)
@@ -39,3 +44,16 @@ def described(
     if settings.precision == "fast" and problem.dtype == FLOAT32 and 0 < problem.depth <= MOST_SCALED_TERMS:
         return replace(problem, may_round=can_be_scaled(weights), has_constant_weights=is_known(weights))
     return problem
+
+
+def _guard(problem: Problem, weights: Array, zero_point: int | None, target: Target) -> Guard:
+    if weights.dtype != INT8 or not weights.size or not may_saturate(target):
+        return Guard.PIXELS
+    share = large_pair_share(weights)
+    if share == 0:
+        return Guard.NONE
+    # The table numbers the steps of one matrix, from the start of a panel.
+    is_one_matrix = weights.shape[0] == 1 and problem.depth == problem.channels
+    if is_one_matrix and has_large_pixels(zero_point) and share < _FEW_LARGE_PAIRS:
+        return Guard.WEIGHTS
+    return Guard.PIXELS

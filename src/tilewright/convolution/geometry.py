@@ -35,8 +35,8 @@ class Window:
     @cached_property
     def is_pointwise(self) -> bool:
         """Whether each output reads the input at its own position, and no other."""
-        steps = {stride for stride, size in zip(self.strides, self.size) if size > 1}
-        return self.size == self.out_size and {*self.taps, *steps} == {1} and not any(self.padding)
+        # It does not look at the sizes, so that it is the same for all the sizes of a class.
+        return {*self.taps, *self.strides} == {1} and not any(self.padding + self.end_padding)
 
     def typical(self) -> "Window":
         """The window at the representative of its class of sizes."""

@@ -32,10 +32,8 @@ class Pointwise(Direct):
 
     def lower(self, planner: Planner, operands: Operands) -> None:
         problem, (x, weights, out, tail, _, _, zero_point) = self.problem, operands
-        shape = (1, problem.pixels, problem.channels)
-        has_even_rows = self.is_matrix and x.reshaped(shape) is not None
-        if not has_even_rows and not problem.arithmetic.converts_pixels:
+        if not self.is_matrix:
             return super().lower(planner, operands)
+        matrix = as_rows(planner, x, (1, problem.pixels, problem.channels))
         weights = weights.view((1, problem.channels, problem.out_channels))
-        matrix = as_rows(planner, x, shape)
         multiply(planner, matrix, weights, out, tail, problem.arithmetic, zero_point)

@@ -9,6 +9,7 @@ import numpy as np
 from tilewright.convolution.geometry import Window
 from tilewright.jit import FLOAT32
 from tilewright.jit.products import OperandTypes
+from tilewright.kernels.guarded_sums import Guard
 from tilewright.routines.arithmetic import Arithmetic
 from tilewright.runtime.array import Shape
 from tilewright.runtime.sizes import typical
@@ -16,6 +17,11 @@ from tilewright.support.forking import cached_property
 
 # Around a zero point from here up, two neighbouring bytes often add up to more than 256.
 _MIDDLE_ZERO_POINT = 80
+
+
+def has_large_pixels(zero_point: int | None) -> bool:
+    """A zero point that is computed in the run, as in a transformer, usually lies in the middle."""
+    return zero_point is None or zero_point >= _MIDDLE_ZERO_POINT
 
 
 class Pattern(NamedTuple):
@@ -35,8 +41,7 @@ class Levels(NamedTuple):
 
     has_wide_weights: bool
     """Whether the weights are int16, because they no longer fit int8 once their zero point is subtracted."""
-    has_small_weights: bool
-    """As in `Arithmetic`."""
+    guard: Guard
     zero_point: int | None
     """None if it is computed in the run."""
     needs_exact_sums: bool
@@ -63,7 +68,7 @@ class Problem:
     has_constant_weights: bool = True
     """If not, they are packed in every run."""
     types: OperandTypes | None = None
-    """The integers that are multiplied, which the selector fills in for each candidate. None stands for floats."""
+    """The integers that are multiplied, such as `BYTE_PRODUCTS`, or None for floats. The selector tries each."""
 
     @cached_property
     def pixels(self) -> int:
@@ -85,8 +90,8 @@ class Problem:
             return Arithmetic.plain(self.float_type)
         if self.levels is None or self.types.terms == 2:
             return Arithmetic(self.dtype, self.types)
-        has_large_pixels = self.levels.zero_point is None or self.levels.zero_point >= _MIDDLE_ZERO_POINT
-        return Arithmetic(self.dtype, self.types, self.levels.has_small_weights, has_large_pixels)
+        is_often_widened = self.levels.guard is Guard.PIXELS and has_large_pixels(self.levels.zero_point)
+        return Arithmetic(self.dtype, self.types, self.levels.guard, is_often_widened)
 
     @property
     def flops(self) -> int:

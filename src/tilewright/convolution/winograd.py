@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import fields
+from functools import lru_cache
 from typing import Any
 
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
 from tilewright.convolution.geometry import Window
 from tilewright.convolution.phases import phases_of
 from tilewright.convolution.problem import Problem
-from tilewright.jit import FLOAT32, INT64, Target
+from tilewright.jit import FLOAT32, INT16, INT64, Target
 from tilewright.jit.products import INT16_PRODUCTS
 from tilewright.kernels.int16 import MOST_ROUNDING_ERROR, rounding_error
 from tilewright.kernels.winograd import (
@@ -21,9 +22,9 @@ from tilewright.kernels.winograd import (
 )
 from tilewright.routines.arithmetic import Arithmetic
 from tilewright.routines.elementwise import fill
-from tilewright.routines.packing import Panels, converted, integer_depth, pack_panels, round_panels
+from tilewright.routines.packing import Panels, converted, integer_depth, interleave_panels, pack_panels, round_panels
 from tilewright.routines.tiling import choose_tiling, split_into_tasks
-from tilewright.routines.weight_facts import balance_of
+from tilewright.routines.weight_facts import balance_of, is_known
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div, odd_lines, round_up
 from tilewright.runtime.planner import Planner
@@ -34,6 +35,11 @@ _MOST_POINTS, _MOST_ACCURATE_POINTS = 8, 36
 _MOST_CHANNELS, _MOST_CHANNELS_OF_LARGE_PATCHES = 8192, 512
 # Up to here, as in a network's first layer, even a large patch stays under 7e-6.
 _FEW_CHANNELS = 16
+# Shorter parts of an integer sum would spend their time on being added up.
+_LEAST_TERMS = 32
+# Without masks for bytes, a ragged vector is gathered in one 64-bit word.
+_MOST_BYTES_WITHOUT_MASK = 8
+_growth = lru_cache(maxsize=64)(Scheme.growth)
 # A transform's error on a sum up to this deep is no more than a deep direct sum has anyway.
 _SHALLOW_SUM = 128
 
@@ -49,17 +55,22 @@ class Winograd(Algorithm):
         self._axes = _arrange(problem.window, outputs)
         self.window = window = self._arranged_window(problem.window)
         down, across = map(ceil_div, window.taps[1:], window.strides[1:])
-        self.scheme = Scheme((outputs if down > 1 else 1, outputs if across > 1 else 1), (down, across))
+        is_whole = problem.levels is not None and problem.types is not None
+        self.scheme = Scheme((outputs if down > 1 else 1, outputs if across > 1 else 1), (down, across), is_whole)
         self.phases = phases_of(self.scheme, window.taps[1:], window.strides[1:])
         self.slots = len(self.phases.starts) * window.taps[0]
         """How many times the channels appear in a point's sum: once for each phase and each tap of the depth axis."""
         self.depth = self.slots * problem.channels
         self._check_error(outputs)
 
-        # Quantised pixels are transformed as floats too, so it is floats that reach the product.
         self.dtype = problem.float_type
-        self.arithmetic = Arithmetic(self.dtype, problem.arithmetic.types)
         self.lanes = target.lanes(self.dtype)
+        # It is the transformed pixels that reach the product.
+        self.arithmetic = Arithmetic(INT16 if is_whole else self.dtype, problem.arithmetic.types)
+        self.input_lanes = target.lanes(self.arithmetic.dtype)
+        if is_whole and problem.channels % self.input_lanes and not target.cheap_masks:
+            self.input_lanes = _MOST_BYTES_WITHOUT_MASK
+        self.parts = ceil_div(self.depth, self._most_terms()) if is_whole else 1
         axes = zip(window.out_size[1:], self.scheme.outputs, window.dilations[1:])
         self.patches = tuple(ceil_div(size, m * dilation) * dilation for size, m, dilation in axes)
         count = problem.batch * window.out_size[0] * math.prod(self.patches)
@@ -78,7 +89,7 @@ class Winograd(Algorithm):
         if problem.types is not None:
             if problem.types != INT16_PRODUCTS or problem.channels % 2:
                 raise NotApplicable("its integer form is int16, on an even number of channels")
-            if rounding_error(self.depth) * self.scheme.noise_gain() > MOST_ROUNDING_ERROR:
+            if not problem.levels and rounding_error(self.depth) * self.scheme.noise_gain() > MOST_ROUNDING_ERROR:
                 raise NotApplicable(f"its rounding error over {self.depth} channels of int16 would be too large")
         elif problem.float_type == FLOAT32:
             is_large = points > _MOST_ACCURATE_POINTS
@@ -88,6 +99,15 @@ class Winograd(Algorithm):
                 self.is_accurate = False
             elif self.depth > _SHALLOW_SUM and not problem.levels:
                 self.is_accurate = _pays_for_its_error(self.scheme)
+
+    def _most_terms(self) -> int:
+        """How many products of a whole scheme int32 holds, whatever the levels."""
+        weight = 255 if self.problem.levels and self.problem.levels.has_wide_weights else 128
+        operands = [(255 * pixels, weight * weights) for pixels, weights in _growth(self.scheme)]
+        terms = min((2**31 - 1) // (a * b) for a, b in operands) // 2 * 2
+        if max(map(max, operands)) >= 2**15 or terms < _LEAST_TERMS:
+            raise NotApplicable("its transformed levels would outgrow int16")
+        return terms
 
     def _arranged_window(self, window: Window) -> Window:
         """The window on the kernel's three axes. An axis that the problem lacks has one pixel and one tap."""
@@ -107,15 +127,15 @@ class Winograd(Algorithm):
 
     def cost(self) -> Cost:
         problem, tiling, points, timings = self.problem, self.tiling, self.scheme.points, self.target.timings
-        vectors_in = self.slots * (ceil_div(problem.channels, self.lanes) + timings.winograd_set_up_vectors)
+        vectors_in = self.slots * (ceil_div(problem.channels, self.input_lanes) + timings.winograd_set_up_vectors)
         vectors_out = ceil_div(problem.out_channels, self.lanes)
         vector_cycles = timings.winograd_point_cycles + timings.winograd_spill_cycles * points
-        converting = self.arithmetic.conversion_cycles(self.target, self.depth)
-        if problem.levels:
+        converting = self.arithmetic.conversion_cycles(self.target, self.depth) if self.arithmetic.is_scaled else 0
+        if problem.levels and not self.scheme.is_whole:
             converting += vectors_in * timings.byte_to_float_cycles
         transforms = tiling.rows * ((vectors_in + vectors_out) * vector_cycles + converting)
         mean_depth = self.depth * self.phases.terms // (points * len(self.phases.starts))
-        arithmetic = problem.groups * points * (tiling.cycles(mean_depth) + transforms)
+        arithmetic = problem.groups * points * (self.parts * tiling.cycles(mean_depth // self.parts) + transforms)
         blocks = ceil_div(tiling.rows, self.block)
         return self.blocked_cost(arithmetic, problem.groups * self.weight_bytes, blocks, self.block * self.patch_bytes)
 
@@ -126,7 +146,7 @@ class Winograd(Algorithm):
         epilogue, arguments = operands._replace(row_steps=row_steps).bind(planner)
         # Tasks that share patches each transform them, so there are no more tasks than it takes to occupy the threads.
         tasks = split_into_tasks(planner, tiling, problem.groups, scheme.points * self.depth, self.block, each_thread=1)
-        options = WinogradOptions(scheme, problem.dtype, problem.channels % self.lanes != 0)
+        options = WinogradOptions(scheme, problem.dtype, self.input_lanes, problem.channels % self.input_lanes != 0)
         patch = products_stride(scheme, tiling.width, self.lanes)
         products_shape = (self.sweep, tasks.block, scheme.points, tiling.width)
         planner.call(
@@ -135,6 +155,7 @@ class Winograd(Algorithm):
             patches=self._patches_record(planner, operands),
             weights=panels.weights,
             spans=self.phases.spans,
+            part=round_up(ceil_div(self.depth, self.parts), 2),
             out_channels=problem.out_channels,
             insists_on_finite=planner.finite,
             transformed=self._transformed_record(planner, tasks.block, panels.balance),
@@ -159,7 +180,7 @@ class Winograd(Algorithm):
     def _transformed_record(self, planner: Planner, block: int, balance: Array | None) -> dict[str, Array]:
         points, dtype = self.scheme.points, self.arithmetic.types.pixels
         # The last vector of the channels is written whole.
-        length = self.depth + self.lanes if balance else self.depth + -self.problem.channels % self.lanes
+        length = self.depth + self.lanes if balance else self.depth + -self.problem.channels % self.input_lanes
         row = odd_lines(length, dtype)
         # Rows are an odd number of cache lines, so an odd number of them is too.
         values = planner.scratch((points, block, row), dtype, ((block // 2 * 2 + 1) * row, row, 1))
@@ -177,16 +198,20 @@ class Winograd(Algorithm):
         def transform(planner: Planner, out: Array) -> None:
             self._transform_weights(planner, converted(planner, weights, self.dtype), out)
 
-        if not self.arithmetic.is_scaled:
+        if types.terms == 1:
             return Panels(planner.prepare(weights, form, (*outer, self.depth, width), transform, self.dtype))
-        balance, rows = balance_of(weights, self.slots), integer_depth(self.depth, types.terms)
+        balance = balance_of(weights, self.slots) if self.arithmetic.is_scaled else None
+        rows = integer_depth(self.depth, types.terms)
 
         def transform_and_round(planner: Planner, out: Array) -> None:
             floats = planner.empty((*outer, self.depth, width), self.dtype)
             transform(planner, floats)
             matrices = (problem.groups, self.tiling.panels * points)
             panels = floats.view((*matrices, self.depth, width))
-            round_panels(planner, panels, balance, out.view((*matrices, rows, width)), weights.is_constant)
+            if balance is None:
+                interleave_panels(planner, panels, types, out.view((*matrices, rows, width)))
+            else:
+                round_panels(planner, panels, balance, out.view((*matrices, rows, width)), is_known(weights))
 
         rounded = planner.prepare(weights, form, (*outer, rows, width), transform_and_round, types.weights)
         return Panels(rounded, balance)
@@ -223,7 +248,10 @@ def _pays_for_its_error(scheme: Scheme) -> bool:
 
 
 def _arrange(window: Window, outputs: int) -> tuple[int | None, ...]:
-    """Which of the problem's axes are the kernel's depth, down and across. Only the last two are transformed."""
+    """Which of the problem's axes are the kernel's depth, down and across. Only the last two are transformed.
+
+    None is an axis of size 1. So (0, None, 1) transforms only the width of an image, and sums its rows as depth.
+    """
     runs = list(map(ceil_div, window.taps, window.strides))
     axes = zip(runs, window.strides, window.dilations)
     fits = [

@@ -23,7 +23,7 @@ class Timings:
     """One core streams about 20 GB/s from memory, at about 3 GHz."""
     last_cache_bytes_per_cycle: float = 20
     """The maps between layers, and weights that are read again, mostly come from the last cache."""
-    cached_weight_bytes: int = 20 << 20
+    cached_weight_bytes: int = 16 << 20
     """Weights up to this size stay in the last cache when a layer runs alone, but seldom inside a network."""
     l2_cycles_per_line: float = 2.5
     """A deep panel outgrows L1, so each tile reads it from L2. On 16 rows, 8x2 tiles were 22% faster than 4x4."""
@@ -35,7 +35,7 @@ class Timings:
     widening_row_cycles: float = 4
     widening_vector_cycles: float = 0.8
 
-    byte_to_float_cycles: float = 1.2
+    byte_to_float_cycles: float = 1.5
     """To turn a vector of bytes into floats, less their zero point."""
 
     # direct and im2col

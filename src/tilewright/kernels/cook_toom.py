@@ -37,12 +37,25 @@ def _from_roots(roots: Sequence[Fraction]) -> list[Fraction]:
 
 @lru_cache(maxsize=64)
 def cook_toom(m: int, r: int) -> tuple[Matrix, Matrix, Matrix]:
-    """Aᵀ, G and Bᵀ, such that Aᵀ((G g) * (Bᵀ d)) is the m outputs of the r taps g sliding over d.
+    """Aᵀ, G and Bᵀ, such that Aᵀ((G g) * (Bᵀ d)) is the m outputs of the r taps g sliding over d."""
+    return _matrices(m, r, _points(m + r - 2))
 
-    It is polynomial multiplication, transposed: G and A evaluate at m + r - 2 points and at infinity, and B
+
+@lru_cache(maxsize=64)
+def whole_cook_toom(m: int, r: int) -> tuple[Matrix, Matrix, Matrix]:
+    """`cook_toom` with only whole numbers in G and Bᵀ, which so turn integers into integers. Aᵀ has the rest."""
+    points = [Fraction(0), *(Fraction(sign * size) for size in range(1, m + r) for sign in (1, -1))]
+    a_transposed, g, b_transposed = _matrices(m, r, points[: m + r - 2])
+    factors = [math.lcm(*(entry.denominator for entry in row)) for row in g]
+    whole_g = tuple(tuple(entry * factor for entry in row) for row, factor in zip(g, factors))
+    divided = tuple(tuple(entry / factor for entry, factor in zip(row, factors)) for row in a_transposed)
+    return divided, whole_g, b_transposed
+
+
+def _matrices(m: int, r: int, points: Sequence[Fraction]) -> tuple[Matrix, Matrix, Matrix]:
+    """It is polynomial multiplication, transposed: G and A evaluate at the m + r - 2 points and at infinity, and B
     interpolates by Lagrange's formula, whose denominators go into G.
     """
-    points = _points(m + r - 2)
 
     def at_infinity(length: int) -> tuple[Fraction, ...]:
         return tuple(Fraction(power == length - 1) for power in range(length))

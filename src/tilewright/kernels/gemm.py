@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import FLOAT32, INT16, INT32, UINT8, Builder, Index, RegisterTile, Value, View, products
+from tilewright.jit import FLOAT32, INT16, INT32, INT64, UINT8, Builder, Index, RegisterTile, Value, View, products
 from tilewright.jit.products import INT16_PRODUCTS, OperandTypes
 from tilewright.kernels.epilogue import Epilogue, Output
-from tilewright.kernels.guarded_sums import GuardedSums
+from tilewright.kernels.guarded_sums import Guard, GuardedSums
 from tilewright.kernels.int16 import scale_rows, widen_rows
 from tilewright.kernels.loops import lanes_left, pieces, share
 from tilewright.kernels.prefetch import Lookahead, NextInput, next_panel
@@ -32,8 +32,8 @@ class Gemm(NamedTuple):
     epilogue: Epilogue
     part: int = 0
     """If not 0, sums are made this many terms at a time, as `LongSums`."""
-    has_small_weights: bool = False
-    """Whether no pair of weights can saturate a product of bytes, whatever the pixels."""
+    guard: Guard = Guard.PIXELS
+    """It matters only for bytes, on a CPU where they `may_saturate`."""
 
     @property
     def is_quantised(self) -> bool:
@@ -78,7 +78,8 @@ class Conversion:
     """A record: how pixels become the tile's operands, and its sums the epilogue's input.
 
     It has no fields for plain products. Quantised pixels have a `zero_point`. For int16 products there is a scratch
-    of `rows`, and scaled ones also have `balance` and `steps`, as in `kernels.int16`.
+    of `rows`, and scaled ones also have `balance` and `steps`, as in `kernels.int16`. `Guard.WEIGHTS` has its
+    table, `large_weights[panel, part]`.
     """
 
     def __init__(self, k: Builder, gemm: Gemm) -> None:
@@ -87,6 +88,8 @@ class Conversion:
             self._zero_point = k.tensor("zero_point", UINT8, 1).load(0)
         if gemm.types == INT16_PRODUCTS:
             self._rows = k.scratch("rows", INT16, 2)
+        if gemm.guard is Guard.WEIGHTS:
+            self._large_weights = k.tensor("large_weights", INT64, 2)
         if gemm.is_scaled:
             self._balance = k.tensor("balance", FLOAT32, 2)
             self._steps = k.scratch("steps", FLOAT32, 1)
@@ -101,17 +104,17 @@ class Conversion:
             widen_rows(self._k, pixels, count, self._zero_point, self._rows)
         return self._rows
 
-    def start(self, panel: View) -> Sums:
-        """A tile of sums that no product has been added to."""
+    def start(self, panel: View, number: Value) -> Sums:
+        """A tile of sums for the panel of this number, that no product has been added to."""
         k, gemm = self._k, self._gemm
         if gemm.types.terms < 4:
             return LongSums(k, gemm.types, gemm.tile, gemm.part) if gemm.part else Sums(k, gemm.types, gemm.tile)
         if not products.may_saturate(k.target) or gemm.types != products.BYTE_PRODUCTS:
             sums = Sums(k, gemm.types, gemm.tile)
-        elif gemm.has_small_weights:
+        elif gemm.guard is Guard.NONE:
             sums = Sums(k, gemm.types, gemm.tile, products.add_small_byte_products)
         else:
-            sums = GuardedSums(k, gemm.tile)
+            sums = GuardedSums(k, gemm.tile, self._large_weights[number] if gemm.guard is Guard.WEIGHTS else None)
         # Bytes are multiplied as they lie, so the zero point's share of each sum is taken off beforehand.
         zero_point = self._zero_point.astype(INT32) - (0 if gemm.types.pixels == UINT8 else 128)
         offsets = [-zero_point * column_sums for column_sums in trailer(sums, panel, INT32)]
@@ -187,7 +190,7 @@ def multiply_block(
             # A short sum is over before its lines arrive, so these lie one tile further on.
             for row in rows:
                 out.prefetch(block.output_row(row) + gemm.tile.rows, channel, width)
-            sums = conversion.start(panel)
+            sums = conversion.start(panel, number)
             accumulate(sums, rows, panel, ahead)
             _write_tile(k, conversion.finish(sums, panel, rows), block, first, out, channel, count)
 

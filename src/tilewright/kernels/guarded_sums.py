@@ -1,10 +1,12 @@
 """Exact sums of bytes, on the x86 CPUs without VNNI, whose fast instruction for them can saturate.
 
-`vpmaddubsw` cannot saturate on small pixels, and after a ReLU nearly all are small. So the pixels are tested first, and
-only a step that holds a large pair of them is widened to 16 bits. A step is one word of four terms.
+`vpmaddubsw` saturates only where a large pair of pixels meets a large pair of weights. After a ReLU few pairs of pixels
+are large, and in a trained layer few pairs of weights. So one of the two is tested, and only a step that holds such a
+pair is widened to 16 bits. A step is one word of four terms.
 """
 
 from collections.abc import Sequence
+from enum import Enum
 
 from tilewright.jit import INT8, INT16, INT32, INT64, UINT8, Builder, Index, RegisterTile, Value, View, products
 from tilewright.kernels.loops import pieces
@@ -13,20 +15,34 @@ from tilewright.kernels.sums import Sums
 
 _TERMS = products.BYTE_PRODUCTS.terms
 # One int64 holds a bit for each step of a part.
-_STEPS_IN_PART = 64
+STEPS_IN_PART = 64
 # A part is widened whole if more than one in so many of its steps is large.
 _CROWDED = 4
 
 
+class Guard(Enum):
+    """What keeps products of bytes from saturating."""
+
+    PIXELS = "the kernel tests each tile's pixels"
+    WEIGHTS = "a table marks the steps of each panel that have large weights"
+    NONE = "no pair of weights is large"
+
+
 class GuardedSums(Sums):
-    def __init__(self, k: Builder, tile: RegisterTile) -> None:
+    """`large_weights[part]` has a bit for each step of the panel that must be widened. Or else pixels are tested."""
+
+    def __init__(self, k: Builder, tile: RegisterTile, large_weights: View | None = None) -> None:
         super().__init__(k, products.BYTE_PRODUCTS, tile, products.add_small_byte_products)
+        self._large_weights = large_weights
 
     def add_products(self, pixels: Sequence[View], panel: View, depth: Index, ahead: Lookahead | None = None) -> None:
         k, all_steps = self.k, pieces(self.k.index(depth), _TERMS)
-        with k.loop(0, all_steps, _STEPS_IN_PART) as first:
-            end = k.minimum(first + _STEPS_IN_PART, all_steps)
-            bits = self._large_steps(pixels, first, end)
+        with k.loop(0, all_steps, STEPS_IN_PART) as first:
+            end = k.minimum(first + STEPS_IN_PART, all_steps)
+            if self._large_weights is None:
+                bits = self._large_steps(pixels, first, end)
+            else:
+                bits = self._large_weights.load(first // STEPS_IN_PART)
             # Where many steps are large, leaving the fast loop for each costs more than widening the whole part.
             is_crowded = k.intrinsic("ctpop", bits) * _CROWDED > end - first
             widened_steps = k.select(is_crowded, end - first, 1)

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.jit import FLOAT32, INT64, UINT8, Builder, Status, Value, Variable, View
-from tilewright.kernels.cook_toom import Matrix, cook_toom, noise_gain
+from tilewright.kernels.cook_toom import Matrix, cook_toom, noise_gain, whole_cook_toom
 from tilewright.kernels.epilogue import Output
 from tilewright.kernels.gemm import Gemm, TaskShare, panels_argument, scale_back, tiles
 from tilewright.kernels.int16 import scale_rows
@@ -39,6 +39,8 @@ class Scheme(NamedTuple):
 
     outputs: tuple[int, int]
     taps: tuple[int, int]
+    is_whole: bool = False
+    """Whether it transforms quantised levels into whole numbers, which int16 products then multiply exactly."""
 
     @property
     def patch(self) -> tuple[int, int]:
@@ -49,8 +51,22 @@ class Scheme(NamedTuple):
         return self.patch[0] * self.patch[1]
 
     def matrices(self, which: int) -> tuple[Matrix, Matrix]:
-        down, across = (cook_toom(m, r)[which] for m, r in zip(self.outputs, self.taps))
+        derive = whole_cook_toom if self.is_whole else cook_toom
+        down, across = (derive(m, r)[which] for m, r in zip(self.outputs, self.taps))
         return down, across
+
+    def growth(self) -> list[tuple[int, int]]:
+        """For each point of a whole scheme, how many times as large as a level its pixel and its weight can be.
+
+        Levels lie in a range that includes 0, so the entries of one sign cannot add to those of the other.
+        """
+        input_rows, weight_rows = (
+            [np.array(matrix, np.int64) for matrix in self.matrices(which)] for which in (_INPUT, _WEIGHTS)
+        )
+        growth = []
+        for pixels, weights in zip(np.kron(*input_rows), np.kron(*weight_rows)):
+            growth.append((int(max(pixels[pixels > 0].sum(), -pixels[pixels < 0].sum())), int(np.abs(weights).sum())))
+        return growth
 
     def noise_gain(self) -> float:
         """How many times a direct sum's error the worst output has, if each point has the same relative error."""
@@ -60,7 +76,8 @@ class Scheme(NamedTuple):
 class WinogradOptions(NamedTuple):
     scheme: Scheme
     input_type: np.dtype
-    """Floats, or bytes with a zero point. Either is transformed as floats."""
+    """Floats, or bytes with a zero point. Only a whole scheme transforms bytes as integers."""
+    input_lanes: int
     ragged_input: bool
     """Whether the input channels do not fill their last vector."""
 
@@ -68,13 +85,15 @@ class WinogradOptions(NamedTuple):
 def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
     """Convolve a channels-last 3-D input. With `insists_on_finite`, a sum that is NaN or infinite stops the run.
 
+    A whole scheme sums `part` terms at a time, which int32 holds, and adds the parts as floats.
     `spans[point]` is the first phase that a point sums over, and how many: an odd kernel's last points skip some.
     The products of `sweep` panels are transformed back together, so that whole lines of the output are written at once.
     """
     patches = k.record("patches", _Patches, options)
     weights = panels_argument(k, "weights", gemm, 5)
     spans = k.tensor("spans", INT64, 2)
-    out = k.record("out", Output, gemm.dtype, gemm.epilogue)
+    part = k.size("part")
+    out = k.record("out", Output, _float_type(gemm), gemm.epilogue)
     out_rows = k.record("out_rows", RowMap, 3)
     out_channels = k.size("out_channels")
     insists_on_finite = k.size("insists_on_finite") > 0
@@ -92,13 +111,13 @@ def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
         _transform_input(k, patches, (image, layer), corner, task.group, transformed.destination(slot))
         transformed.finish(slot, task.group, options.scheme.points)
 
-    width, check = weights.shape[-1], k.variable(k.zeros(gemm.dtype))
+    width, check = weights.shape[-1], k.variable(k.zeros(_float_type(gemm)))
     with k.loop(*task.panels, sweep) as first:
         panels = k.minimum(task.panels[1] - first, sweep)
         with k.loop(panels) as panel, k.loop(options.scheme.points) as point:
             skipped, terms = (spans.load(point, column) * patches.phase_depth for column in range(2))
             factors = weights[task.group, first + panel, point]
-            span = _Span(point, skipped, terms)
+            span = _Span(point, skipped, terms, part if options.scheme.is_whole else None)
             _multiply_point(k, gemm, transformed, span, factors, task.count, products[panel])
         first_channel = task.group * out_channels + first * width
         channels = _Channels(first_channel, k.minimum(out_channels - first * width, panels * width), gemm.ragged)
@@ -121,7 +140,7 @@ class _Patches:
         self.phases = k.tensor("phases", INT64, 2)
         self.channels = k.size("channels")
 
-        self.scheme, self.is_ragged = options.scheme, options.ragged_input
+        self.scheme, self.lanes, self.is_ragged = options.scheme, options.input_lanes, options.ragged_input
         self.grid = (self.x.shape[0], self.window.out_size[0], *self.counts)
         self.phase_depth = self.window.taps[0] * self.channels
         """The terms that each phase adds to a sum."""
@@ -172,6 +191,11 @@ class _Transformed:
         return self.values.shifted(0, slot).restrided((points, depth), (point_stride, 1))
 
 
+def _float_type(gemm: Gemm) -> np.dtype:
+    """The type in which products are transformed back."""
+    return gemm.dtype if gemm.types.terms == 1 else FLOAT32
+
+
 def products_stride(scheme: Scheme, width: int, lanes: int) -> int:
     """The distance between two patches' products. The extra vector spreads a tile's rows over the cache's sets."""
     return scheme.points * width + lanes
@@ -179,7 +203,7 @@ def products_stride(scheme: Scheme, width: int, lanes: int) -> int:
 
 def _products_argument(k: Builder, name: str, gemm: Gemm, scheme: Scheme) -> View:
     """Declare the scratch [panel, patch, point, column]. In this order, the output's transform has constant strides."""
-    view, lanes = k.scratch(name, gemm.dtype, 4), k.target.lanes(gemm.dtype)
+    view, lanes = k.scratch(name, _float_type(gemm), 4), k.target.lanes(_float_type(gemm))
     width = gemm.tile.vectors * lanes
     strides = (view.strides[0], products_stride(scheme, width, lanes), width, 1)
     return view.restrided((*view.shape[:-1], width), strides)
@@ -190,7 +214,7 @@ def _transform_input(
 ) -> None:
     """Stage 1: out[point, :] = Bᵀ d B, for every phase, depth tap and channel of the patch d at `corner`."""
     x, window, scheme, channels = patches.x, patches.window, patches.scheme, patches.channels
-    (image, layer), lanes = plane_index, k.target.lanes(out.dtype)
+    (image, layer), lanes = plane_index, patches.lanes
     lead = k.target.timings.winograd_input_lead * scheme.outputs[1] * window.strides[2] * window.dilations[2]
 
     def read(pixel: View, c: Value, count: Value | None) -> Value:
@@ -222,6 +246,8 @@ class _Span(NamedTuple):
     point: Value
     skipped: Value
     terms: Value
+    part: Value | None
+    """The terms that are summed at a time, or None for all."""
 
 
 def _multiply_point(
@@ -240,10 +266,11 @@ def _multiply_point(
     step_lines = ceil(gemm.tile.vectors * k.target.vector_bytes / k.target.line_bytes)
     narrow, wide = Lookahead(k, stream), Lookahead(k, stream, step_lines)
     has_few_tiles = stream.pace > k.target.line_bytes
-    with tiles(k, gemm.tile, count) as (first, slots):
+
+    def multiply(slots: list[Value], start: Value, terms: Value) -> list[list[Value]]:
         sums = Sums(k, gemm.types, gemm.tile)
-        pixels = [transformed.values[span.point, slot].shifted(span.skipped) for slot in slots]
-        add_products = partial(sums.add_products, pixels, panel.shifted(span.skipped), span.terms)
+        pixels = [transformed.values[span.point, slot].shifted(start) for slot in slots]
+        add_products = partial(sums.add_products, pixels, panel.shifted(start), terms)
         if step_lines == 1:
             add_products(narrow)
         else:
@@ -252,11 +279,25 @@ def _multiply_point(
             with k.when(~has_few_tiles):
                 add_products(narrow)
         if gemm.is_scaled:
-            totals = scale_back(sums, panel, [transformed.steps.load(slot, span.point) for slot in slots])
+            return scale_back(sums, panel, [transformed.steps.load(slot, span.point) for slot in slots])
+        return [[total.value.astype(products.dtype) for total in row] for row in sums.rows]
+
+    def store(first: Value, totals: list[list[Value]], is_added: bool = False) -> None:
+        for i, row in enumerate(totals):
+            for j, total in enumerate(row):
+                place = (first + i, span.point, j * total.lanes)
+                products.store(*place, value=products.vector(*place) + total if is_added else total)
+
+    with tiles(k, gemm.tile, count) as (first, slots):
+        if span.part is None:
+            store(first, multiply(slots, span.skipped, span.terms))
         else:
-            totals = [[total.value for total in row] for row in sums.rows]
-        for i, j in grid_of(range(gemm.tile.rows), range(gemm.tile.vectors)):
-            products.store(first + i, span.point, j * sums.lanes, value=totals[i][j])
+            with k.loop(0, span.terms, span.part) as done:
+                totals = multiply(slots, span.skipped + done, k.minimum(span.terms - done, span.part))
+                with k.when(done.equals(0)):
+                    store(first, totals)
+                with k.when(done > 0):
+                    store(first, totals, is_added=True)
 
 
 class _Channels(NamedTuple):

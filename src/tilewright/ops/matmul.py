@@ -10,14 +10,17 @@ from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.choice import note_zeros
 from tilewright.convolution.tuning import choose
 from tilewright.errors import InvalidArgumentError
+from tilewright.jit.products import INT16_PRODUCTS
 from tilewright.ops.checks import NUMBERS, broadcast, common_type
 from tilewright.ops.convolution import Parameters
 from tilewright.ops.operator import Operator, Site, Spec
+from tilewright.routines.arithmetic import Arithmetic
 from tilewright.routines.elementwise import as_rows, reshaped
 from tilewright.routines.matmul import multiply
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import is_open
 
 
 class MatMul(Operator, kind="MatMul", public=True):
@@ -82,6 +85,9 @@ def _multiply(planner: Planner, a: Array, b: Array, out: Array, tail: Tail, quan
     may_skip_zeros = problem.pattern is not None and batch == 1
     choice = choose(problem, planner.settings, "auto" if may_skip_zeros else "pointwise", planner.finite)
     arithmetic = choice.algorithm.problem.arithmetic
+    if arithmetic.types.terms == 4 and is_open(depth):
+        # Bytes are read four at a time, and an open depth need not be a multiple of that.
+        arithmetic = Arithmetic(a.dtype, INT16_PRODUCTS)
     planner.step.precision = arithmetic.name
     if may_skip_zeros:
         note_zeros(planner, choice)

@@ -6,11 +6,12 @@ import numpy as np
 
 from tilewright.jit import FLOAT32, INT32, Target, products
 from tilewright.jit.products import INT16_PRODUCTS, OperandTypes
+from tilewright.kernels.guarded_sums import Guard
 from tilewright.runtime.memory import ceil_div
 
-# `GuardedSums` on a part that it has to widen takes 116 operations of a 6x4 tile, and not 72, after testing it.
+# `GuardedSums` on pixels that are mostly large tests them, and then takes 116 operations for a 6x4 tile and not 72.
 _WIDENED_SLOWDOWN = 1.8
-# Its test of the pixels, and the few parts that fail it even after a ReLU.
+# Its test of the pixels, and the few steps that fail it even after a ReLU.
 _GUARDED_SLOWDOWN = 1.06
 
 
@@ -19,10 +20,9 @@ class Arithmetic(NamedTuple):
 
     dtype: np.dtype
     types: OperandTypes
-    has_small_weights: bool = False
-    """Whether no pair of weights can saturate a product of bytes."""
-    has_large_pixels: bool = False
-    """Whether bytes often lie in the upper half of their range, as they do around a zero point in the middle."""
+    guard: Guard = Guard.PIXELS
+    is_often_widened: bool = False
+    """Whether the guard will find large pairs in most steps, as among the pixels around a zero point in the middle."""
 
     @classmethod
     def plain(cls, dtype: np.dtype) -> "Arithmetic":
@@ -59,8 +59,8 @@ class Arithmetic(NamedTuple):
             return 1 / timings.multiply_adds
         if self.converts_pixels:
             return timings.int16_cycles
-        if products.may_saturate(target) and not self.has_small_weights:
-            return timings.byte_cycles * (_WIDENED_SLOWDOWN if self.has_large_pixels else _GUARDED_SLOWDOWN)
+        if products.may_saturate(target) and self.guard is not Guard.NONE:
+            return timings.byte_cycles * (_WIDENED_SLOWDOWN if self.is_often_widened else _GUARDED_SLOWDOWN)
         return timings.byte_cycles
 
     def conversion_cycles(self, target: Target, depth: int) -> float:

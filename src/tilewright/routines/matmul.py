@@ -59,7 +59,8 @@ def _depth_block(target: Target, arithmetic: Arithmetic, depth: int) -> int:
     passes = ceil_div(depth, most_terms)
     if depth < 2 * most_terms or passes > _MOST_PASSES:
         return depth
-    return round_up(ceil_div(depth, passes), target.line_bytes)
+    # Each pass starts on a cache line, and so on a whole word of integer terms.
+    return round_up(ceil_div(depth, passes), target.line_bytes // arithmetic.dtype.itemsize)
 
 
 def _multiply_whole(

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.jit import FLOAT32, INT16, INT32
-from tilewright.jit.products import INT16_PRODUCTS
+from tilewright.jit.products import INT16_PRODUCTS, OperandTypes
 from tilewright.kernels.formula import Formula
+from tilewright.kernels.guarded_sums import Guard
 from tilewright.kernels.pack import pack
 from tilewright.kernels.pack_integers import pack_levels, pack_scaled
 from tilewright.routines.elementwise import apply, copy, fill
 from tilewright.routines.tiling import Tiling
-from tilewright.routines.weight_facts import balance_of
+from tilewright.routines.weight_facts import balance_of, is_known, large_weight_steps
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div, odd_lines, round_up
 from tilewright.runtime.planner import Planner
@@ -27,6 +28,8 @@ class Panels(NamedTuple):
     """[group, panel, depth, column]. An integer panel is as `kernels.pack_integers` writes it."""
     balance: Array | None = None
     """[group, depth]: what scaled weights were divided by, and so what the pixels are multiplied by."""
+    large_weights: Array | None = None
+    """The table of `Guard.WEIGHTS`."""
 
 
 def pack_panels(planner: Planner, weights: Array, out: Array) -> None:
@@ -85,12 +88,13 @@ def panels_for(planner: Planner, weights: Array, tiling: Tiling) -> Panels:
         pack_panels(planner, weights, plain)
         plain = plain.view((groups, tiling.panels, depth, width))
         if balance is None:
-            _call_on_panels(planner, planner.kernel(pack_levels, weights.dtype, types), plain, out)
+            interleave_panels(planner, plain, types, out)
         else:
-            round_panels(planner, plain, balance, out, weights.is_constant)
+            round_panels(planner, plain, balance, out, is_known(weights))
 
     shape = (groups, tiling.panels, integer_depth(depth, types.terms), width)
-    return Panels(planner.prepare(weights, (types, width), shape, pack_integers, types.weights), balance)
+    large_weights = large_weight_steps(weights, width) if tiling.arithmetic.guard is Guard.WEIGHTS else None
+    return Panels(planner.prepare(weights, (types, width), shape, pack_integers, types.weights), balance, large_weights)
 
 
 def integer_depth(depth: int, terms: int) -> int:
@@ -98,10 +102,15 @@ def integer_depth(depth: int, terms: int) -> int:
     return round_up(depth, terms) + terms
 
 
-def round_panels(planner: Planner, panels: Array, balance: Array, out: Array, is_constant: bool) -> None:
-    """Scale float panels to int16. The range of constant weights was checked before this was chosen."""
+def interleave_panels(planner: Planner, panels: Array, types: OperandTypes, out: Array) -> None:
+    """Pack panels of whole numbers, of any type, for integer products."""
+    _call_on_panels(planner, planner.kernel(pack_levels, panels.dtype, types), panels, out)
+
+
+def round_panels(planner: Planner, panels: Array, balance: Array, out: Array, is_checked: bool) -> None:
+    """Scale float panels to int16. Unless `can_be_scaled` has checked their range, the kernel does."""
     kernel = planner.kernel(pack_scaled)
-    _call_on_panels(planner, kernel, panels, out, balance=balance, insists_on_digits=not is_constant)
+    _call_on_panels(planner, kernel, panels, out, balance=balance, insists_on_digits=not is_checked)
 
 
 def _call_on_panels(planner: Planner, kernel: Any, x: Array, out: Array, **arguments: Any) -> None:
@@ -119,6 +128,8 @@ def conversion(
         fields["zero_point"] = zero_point.view((1,))
     if tiling.arithmetic.types == INT16_PRODUCTS:
         fields["rows"] = planner.scratch((rows, spread_row(round_up(depth, lanes), INT16)), INT16)
+    if panels.large_weights is not None:
+        fields["large_weights"] = panels.large_weights
     if panels.balance is not None:
         fields["balance"] = panels.balance
         fields["steps"] = planner.scratch((rows,), FLOAT32)

@@ -53,10 +53,10 @@ class Tiling(NamedTuple):
         return typical(self.tiles) * typical(self.panels) * self.tile_cycles(depth)
 
     def gemm(self, epilogue: Epilogue, depth: int = 0) -> Gemm:
-        dtype, types, has_small_weights, _ = self.arithmetic
+        dtype, types, guard, _ = self.arithmetic
         part = _TERMS_IN_PART if types.terms == 1 and depth > _MOST_TERMS else 0
         is_ragged = is_open(self.columns) or self.columns % self.width != 0
-        return Gemm(dtype, types, self.tile, is_ragged, epilogue, part, has_small_weights)
+        return Gemm(dtype, types, self.tile, is_ragged, epilogue, part, guard)
 
 
 def choose_tiling(target: Target, arithmetic: Arithmetic, rows: int, columns: int, may_narrow: bool = False) -> Tiling:

@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from tilewright.jit.products import LARGEST_SAFE_WEIGHT_PAIR
+from tilewright.kernels.guarded_sums import STEPS_IN_PART
 from tilewright.kernels.int16 import MOST_SCALED_TERMS
 from tilewright.runtime.array import Array
 from tilewright.runtime.sizes import is_open
@@ -28,13 +29,40 @@ def is_known(weights: Array) -> bool:
     return is_lasting and not is_open(*weights.shape, *weights.strides, weights.offset)
 
 
-def has_small_pairs(weights: Array) -> bool:
-    """Whether no two integers, wherever they lie, could add up to more than a product of bytes can take."""
+def large_pair_share(weights: Array) -> float:
+    """The share of the neighbouring pairs of int8 weights [group, ..., channel, column] that could saturate.
 
-    def find(values: np.ndarray) -> bool:
-        return max(-int(values.min(initial=0)), int(values.max(initial=0))) <= LARGEST_SAFE_WEIGHT_PAIR // 2
+    It is 0 only if no two of the weights could, wherever they lie, and it is 1 for weights that are not known.
+    """
 
-    return is_known(weights) and _remembered(weights, "small pairs", find)
+    def find(values: np.ndarray) -> float:
+        if max(-int(values.min(initial=0)), int(values.max(initial=0))) <= LARGEST_SAFE_WEIGHT_PAIR // 2:
+            return 0.0
+        pairs = _large_pairs(values.reshape(len(values), -1, values.shape[-1]))
+        return max(int(np.count_nonzero(pairs)), 1) / pairs.size
+
+    return _remembered(weights, "large pairs", find) if is_known(weights) else 1.0
+
+
+def large_weight_steps(weights: Array, width: int) -> Array:
+    """For known weights of one group, the table that `GuardedSums` reads: [panel, part], with a bit for each step."""
+
+    def find(values: np.ndarray) -> Array:
+        pairs = _large_pairs(values.reshape(1, -1, values.shape[-1]))[0]
+        pairs_in_part, (count, columns) = 2 * STEPS_IN_PART, pairs.shape
+        pairs = np.pad(pairs, ((0, -count % pairs_in_part), (0, -columns % width)))
+        steps = pairs.reshape(-1, 2, pairs.shape[1] // width, width).any(axis=(1, 3))
+        return Array.of(np.ascontiguousarray(np.packbits(steps.T, axis=1, bitorder="little")).view(np.int64))
+
+    return _remembered(weights, ("large steps", width), find)
+
+
+def _large_pairs(values: np.ndarray) -> np.ndarray:
+    """[group, pair, column], from [group, depth, column]. A weight that has no neighbour is safe."""
+    firsts, seconds = values[:, ::2], values[:, 1::2]
+    sums = firsts.astype(np.int16)
+    sums[:, : seconds.shape[1]] += seconds
+    return np.abs(sums, out=sums) > LARGEST_SAFE_WEIGHT_PAIR
 
 
 def can_be_scaled(weights: Array) -> bool:

@@ -117,6 +117,7 @@ class Model:
         """Compile the model to one `.tw` file, which `load` maps without compiling or packing anything.
 
         `shapes` gives inputs' shapes by name, in which a pair is a range of sizes: `{"x": (1, 3, (32, 1280), 640)}`.
+        An array in place of a shape is a sample, for an input whose values pick a branch or set shapes.
         The file runs at other sizes and on other CPUs too, by compiling.
         """
         if not isinstance(path, str | os.PathLike):

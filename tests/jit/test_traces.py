@@ -75,9 +75,9 @@ def test_a_kernel_with_a_part_from_elsewhere_has_no_entry(foreign):
 
 def test_the_oldest_traces_are_deleted(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path))
-    monkeypatch.setattr(cache, "MOST_TRACES", 2)
-    for age, name in enumerate("abc"):
+    monkeypatch.setattr(cache, "MOST_TRACES", 4)
+    for age, name in enumerate("abcde"):
         cache.write(f"{name}.trace", b"[]")
         os.utime(tmp_path / f"{name}.trace", (0, 1000 - age))
-    cache.trim()
+    cache.trim_traces()
     assert sorted(os.listdir(tmp_path)) == ["a.trace", "b.trace"]

@@ -62,6 +62,7 @@ def test_a_new_process_traces_and_compiles_nothing_and_imports_only_the_runtime(
         from tilewright.cli import run
         print(*{name.split(".")[1] for name in sys.modules if name.startswith("tilewright.")})
         print("google.protobuf" in sys.modules)
+        assert np.isnan(model(image(20) * np.nan)).all()
     """
     digests, packages, has_protobuf = lines_of(script, path, TILEWRIGHT_CACHE=tmp_path)
     assert digests.split() == [hashlib.sha256(plain(image(size))).hexdigest() for size in (20, 27)]
@@ -141,13 +142,13 @@ def test_stages_host_steps_and_strided_constants_are_stored(tmp_path, lowerings)
     inputs = {"x": x, "square": np.eye(2, dtype=np.float32)}
     source = build(nodes, inputs, {"w": weights, "v": -weights, "one": [1], "three": [3]})
     plain = tw.load(source.SerializeToString())
-    model = saved_and_loaded(source, tmp_path, {"x": (1, 4), "square": (2, 2)})
+    model = saved_and_loaded(source, tmp_path, {"x": x * -1e4, "square": (2, 2)})
     lowerings.clear()
-    result = model(*inputs.values())
+    result = model(x * -1e4, inputs["square"])
     assert not lowerings
-    assert_same(result, plain(*inputs.values()))
+    assert_same(result, plain(x * -1e4, inputs["square"]))
     assert any(step.is_host for step in plain.explain(*inputs.values()).steps)
-    assert_same(model(x * -1e4, inputs["square"]), plain(x * -1e4, inputs["square"]))
+    assert_same(model(*inputs.values()), plain(*inputs.values()))
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "MODEL.ONNX"])

@@ -61,7 +61,9 @@ def write(name: str, content: bytes) -> None:
     with contextlib.suppress(OSError):
         _store(name, content)
         # Listing the folder costs as much as a small compile, so one write in sixteen does it.
-        if name.startswith("0"):
+        if name.startswith("0") and name.endswith(".trace"):
+            trim_traces()
+        elif name.startswith("0"):
             trim()
 
 
@@ -91,11 +93,16 @@ def _newest_first(pattern: str) -> dict[Path, os.stat_result]:
     return dict(sorted(found.items(), key=lambda item: -item[1].st_mtime))
 
 
+def trim_traces() -> None:
+    """If there are too many, delete the older half, so that their ages need seldom be read."""
+    if sum(name.endswith(".trace") for name in os.listdir(cache_folder())) > MOST_TRACES:
+        for path in list(_newest_first("*.trace"))[MOST_TRACES // 2 :]:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
 def trim() -> None:
-    """Delete the oldest kernels until the rest fit the capacity, and likewise the traces."""
-    for path in list(_newest_first("*.trace"))[MOST_TRACES:]:
-        with contextlib.suppress(OSError):
-            path.unlink()
+    """Delete the oldest kernels until the rest fit the capacity."""
     total = 0
     for path, status in kernels().items():
         total += status.st_size

@@ -14,7 +14,7 @@ from tilewright.frontends.onnx.tensors import TensorInfo
 
 Extent = int | tuple[int, int]
 """A size, or a range of sizes with both ends included."""
-Shapes = Mapping[str, Sequence[Extent]]
+Shapes = Mapping[str, Sequence[Extent] | np.ndarray]
 Trial = Sequence[RangedInput]
 """All of a model's inputs."""
 
@@ -71,10 +71,13 @@ def trials_of(inputs: Sequence[TensorInfo], shapes: Shapes | None) -> list[Trial
         trial = [given[info.name] if info.name in given else _guessed(info, symbols, side) for info in inputs]
         if trial not in trials:
             trials.append(trial)
-    return [[_ranged(info, shape) for info, shape in zip(inputs, trial)] for trial in trials]
+    samples = {name: value for name, value in (shapes or {}).items() if isinstance(value, np.ndarray)}
+    return [[_ranged(info, shape, samples.get(info.name)) for info, shape in zip(inputs, trial)] for trial in trials]
 
 
-def _ranged(info: TensorInfo, shape: tuple[Extent, ...]) -> RangedInput:
+def _ranged(info: TensorInfo, shape: tuple[Extent, ...], sample: np.ndarray | None) -> RangedInput:
+    if sample is not None:
+        return checked_input(info, RangedInput(sample.dtype, sample.shape, sample))
     names = [size if isinstance(size, str) else None for size in info.shape or [None] * len(shape)]
     sizes = tuple(Range(*extent, name) if isinstance(extent, tuple) else extent for extent, name in zip(shape, names))
     return RangedInput(computed_type(np.dtype(np.float32) if info.dtype is None else info.dtype), sizes)
@@ -85,7 +88,8 @@ def _checked_shapes(inputs: Sequence[TensorInfo], shapes: Shapes) -> dict[str, t
     if not isinstance(shapes, Mapping):
         raise InvalidArgumentError(f"shapes is {shapes!r}, but must be a dict of shapes by the inputs' names.")
     checked = {}
-    for name, shape in shapes.items():
+    for name, value in shapes.items():
+        shape = value.shape if isinstance(value, np.ndarray) else value
         if name not in by_name:
             raise InvalidArgumentError(f"The model has no input named {name!r}. Its inputs are {list(by_name)}.")
         with blame(f"The shape {shape!r} of the input {name!r}"):
@@ -95,7 +99,7 @@ def _checked_shapes(inputs: Sequence[TensorInfo], shapes: Shapes) -> dict[str, t
 
 def _checked_shape(stated: tuple[int | str | None, ...] | None, shape: Any) -> tuple[Extent, ...]:
     if not isinstance(shape, tuple | list):
-        raise InvalidArgumentError("it must be a tuple.")
+        raise InvalidArgumentError("it must be a tuple, or an array to take as a sample.")
     extents = tuple(map(_checked_extent, shape))
     _check_stated(stated, extents)
     return extents

@@ -36,6 +36,7 @@ from tilewright.runtime.size_program import extract_program
 from tilewright.runtime.sizes import Size, Trace, is_open, maximum, minimum, present, settled, typical
 from tilewright.runtime.template import HeadWord, HostStep, LinkedTemplate, Place, Template
 from tilewright.support import progress
+from tilewright.support.forking import cached_property
 
 _log = logging.getLogger("tilewright")
 
@@ -169,12 +170,17 @@ class Planner:
             with progress.activity("packing weights"):
                 planner = Planner(self.settings)
                 fill(planner, planner.port(shape, dtype))
-                planner.finish().run([data], Workspace())
+                planner.finish().run([data], self._packing_workspace)
             # Another thread may have done the same meanwhile.
             prepared.setdefault(key, Array.of(data))
             milliseconds = 1e3 * (time.perf_counter() - started)
             _log.debug("Packed %s weights as %s for %s in %.1f ms.", source.shape, form, self.step.title, milliseconds)
         return prepared[key]
+
+    @cached_property
+    def _packing_workspace(self) -> Workspace:
+        """All the layers are packed in one, whose pages are then fresh only for the first."""
+        return Workspace()
 
     def share(self, units: int, unit_cycles: float, each_thread: int = 4) -> int:
         """How many of `units` equal pieces of work one task should take, so that a thread has `each_thread` tasks."""

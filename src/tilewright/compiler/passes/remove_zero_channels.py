@@ -102,6 +102,12 @@ def _may_have_zero_channels(weights: np.ndarray) -> bool:
     return not (first[0].all() and first[:, 0].all())
 
 
+def _used_pairs(weights: np.ndarray) -> np.ndarray:
+    """[channel, out channel]: whether any tap joins the two. In dense weights, the first tap does."""
+    first = weights[(0,) * (weights.ndim - 2)] != 0
+    return first if first.all() else (weights != 0).any(axis=tuple(range(weights.ndim - 2)))
+
+
 class _ChannelAnalysis:
     """Finds the coupled groups, and the value of each channel of their tensors: NaN if it depends on the data."""
 
@@ -142,7 +148,7 @@ class _ChannelAnalysis:
         coupled = self._groups.get(x)
         if coupled is not None and coupled.form != layer.form(channels * groups):
             coupled = None
-        used = (layer.weights != 0).any(axis=tuple(range(layer.weights.ndim - 2)))
+        used = _used_pairs(layer.weights)
         varies = used.any(axis=0)
         if groups == 1:
             own = _CoupledGroup(layer.form(out_channels), np.zeros(out_channels, bool))

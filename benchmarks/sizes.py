@@ -97,9 +97,13 @@ def time_new_sizes(name: str, seed: int, threads: int) -> Round:
     calls = [_feeds(model, shape) for shape in random.Random(seed).sample(WORKLOADS[name].shapes, 2 * SIZES)]
     ours, theirs, repeated, difference = list[float](), list[float](), 0.0, 0.0
     for number, feeds in enumerate(calls):
+        # What follows ONNX Runtime finds the caches cold, so the new size and the repeated one take turns in that.
+        repeats_first = number % 2 == 0
+        if number >= SIZES + _LAG and repeats_first:
+            repeated += _timed(model.run, calls[number - _LAG])[1]
         results, seconds = _timed(model.run, feeds)
         ours.append(seconds)
-        if number >= SIZES + _LAG:
+        if number >= SIZES + _LAG and not repeats_first:
             repeated += _timed(model.run, calls[number - _LAG])[1]
         expected, seconds = _timed(session.run, None, feeds)
         theirs.append(seconds)

@@ -76,6 +76,7 @@ CONSTANTS = {
     "f3": np.float32([3]),
     "scales": np.float32([1, 1, 1.5]),
     "table": random(200, 4),
+    "filters": random(4, 4, 3),
     "front": [1, 4],
     "none": [0] * 5,
 }
@@ -86,6 +87,7 @@ FOLLOWERS_OF_A_SIZE = {
     "int32": [node("Cast", "ns", "small", to=6), node("Concat", "small small", axis=0)],
     "slice of weights": [node("Slice", "table zero ns zero", "rows"), node("MatMul", "x rows")],
     "half": [node("Div", "ns two", "half"), node("Slice", "x half ns two")],
+    "same padding": [node("Conv", "x filters", strides=[2], auto_pad="SAME_UPPER")],
     "last": [node("Gather", "x back", axis=2)],
     "reversed": [node("Slice", "x ns zero two back")],
     "rounded up": [

@@ -224,9 +224,9 @@ def test_with_dynamic_sizes_a_class_is_lowered_once(layout, monkeypatch):
 
         def forward(self, x):
             y = self.conv(x).relu()
-            return y, y.reshape(1, 16, y.shape[2] * y.shape[3]).mean(2)
+            return y, y.flatten(2).mean(2)
 
-    model, sizes = Tokens().eval(), [(40, 50), (64, 35), (99, 128)]
+    model, sizes = Tokens().eval(), [(70, 75), (64, 100), (99, 128)]
     ours, lowered, build = torch.compile(model, backend="tilewright", dynamic=True), [], TemplateBuilder.build
     monkeypatch.setattr(TemplateBuilder, "build", lambda *given: lowered.append(given) or build(*given))
     with torch.no_grad():

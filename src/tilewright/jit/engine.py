@@ -30,7 +30,7 @@ def _private(name: str) -> Any:
 
 
 lock = forking.lock
-"""Held for a whole compile, and for the building of a plan."""
+"""Held for a whole compile, and while algorithms are timed."""
 # llvmlite holds this for each call to LLVM: also when any thread drops a kernel, and when numba compiles.
 _call_lock: Any = _private("ffi.lib._lock._lock")
 if not isinstance(_call_lock, type(lock)):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.runtime.memory import address_of, ceil_div
-from tilewright.runtime.sizes import always_equal, is_open, key_of, maximum, minimum
+from tilewright.runtime.sizes import always_equal, is_open, key_of, maximum, minimum, typical
 
 Shape = tuple[int, ...]
 
@@ -139,7 +139,9 @@ class Array(NamedTuple):
 
     def reshaped(self, shape: Sequence[int]) -> Array | None:
         """The same elements in row-major order with another shape, or None if that needs a copy."""
-        strides = _reshaped(self.shape, self.strides, tuple(shape))
+        # Where the typical sizes do not even agree on the total, they say nothing about what holds for all sizes.
+        by_chance = typical(self.size) != typical(math.prod(shape))
+        strides = _reshaped(self.shape, self.strides, tuple(shape), by_chance)
         return None if strides is None else self.restrided(shape, strides)
 
     def view(self, shape: Sequence[int]) -> Array:

@@ -39,13 +39,13 @@ GUARDS: dict[str, Callable[[int, int], bool]] = {
 def typical(sizes: _Sizes) -> _Sizes:
     """A size, or a shape, at the representative of its class. It may steer speed, but never what is computed.
 
-    It is positive wherever the real size is, so that estimates can divide by it.
+    It is positive wherever the real size can be, so that estimates can divide by it.
     """
     if isinstance(sizes, tuple):
         return tuple([typical(size) for size in sizes])
     if not isinstance(sizes, Size):
         return sizes
-    return 1 if sizes.typical < 1 and sizes > 0 else sizes.typical
+    return max(sizes.typical, 1) if sizes.high > 0 else sizes.typical
 
 
 def minimum(*sizes: int) -> int:

@@ -33,6 +33,17 @@ def symbols_in(sizes: Sequence[Size]) -> set[sympy.Symbol]:
     return {symbol for size in sizes if not isinstance(size, int) for symbol in size.free_symbols}
 
 
+def _with_one_inferred(shape: Sequence[Size]) -> Sequence[Size]:
+    """The shape with -1 for its most derived size. Each size that is passed in would have classes of its own."""
+    varying = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+    if not varying or -1 in shape:
+        return shape
+    inferred = max(varying, key=lambda axis: sympy.count_ops(shape[axis]))
+    if not all(sympy.sympify(size).is_positive for axis, size in enumerate(shape) if axis != inferred):
+        return shape
+    return [-1 if axis == inferred else size for axis, size in enumerate(shape)]
+
+
 class Operand(NamedTuple):
     """A tensor among a call's arguments. It holds float32, unless it is a mask."""
 
@@ -78,7 +89,7 @@ class Call:
         return self._constant(np.full(shape, value, np.float32), "f32")
 
     def reshaped(self, x: Operand | LogicalTensor, shape: Sequence[Size]) -> LogicalTensor:
-        return self.op("Reshape", x, self.integers(shape), special_zero=False)
+        return self.op("Reshape", x, self.integers(_with_one_inferred(shape)), special_zero=False)
 
     def _tensor(self, x: Operand | LogicalTensor | float | None) -> LogicalTensor | None:
         if isinstance(x, Operand):

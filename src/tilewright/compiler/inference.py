@@ -62,7 +62,8 @@ class Inference:
             key = (kind, *map(numbers.get, node.inputs))
             if (found := seen.get(key)) is None:
                 results = infer_node(node, specs, MOST_ELEMENTS if sets_shape else _FEW_ELEMENTS, sets_shape)
-                if results[0].value is not None and (room := room - value_bytes(results)) < 0:
+                room -= value_bytes(results)
+                if room < 0:
                     raise UnsupportedError(f"{node}: the shape arithmetic takes over {MOST_BYTES >> 30} GiB in all.")
                 found = results, [_number(forms, result) for result in results]
                 # A large value's number stands only for its shape, so nothing that was read from one is reused.

@@ -116,22 +116,21 @@ class _Search:
             raise OutOfMemoryError(f"An input of shape {tuple(shape)} does not fit in memory.") from None
 
     def _sources(self, guards: Guards, arrays: Sequence[np.ndarray], point: Sequence[int]) -> list[_Source]:
+        """The variables of the guards in their order, and then the sizes in ranges that the class holds exact."""
         size_class, values = guards.classifier.classify(guards.inputs)
         numbers = {id(x): number for number, x in enumerate(arrays)}
         columns: list[int | None] = []
+        exact = []
         for x, port in zip(guards.inputs, size_class.inputs):
-            axes = [axis for axis, size in enumerate(port.shape) if isinstance(size, Span)]
-            columns += [self._columns.get((numbers[id(x)], axis)) for axis in axes]
+            for axis, size in enumerate(port.shape):
+                column = self._columns.get((numbers[id(x)], axis))
+                if isinstance(size, Span):
+                    columns.append(column)
+                elif column is not None:
+                    exact.append(_Source(column, point[column], False))
             if isinstance(port.values, tuple):
                 columns += [None for size in port.values if isinstance(size, Span)]
-        exact = {
-            self._columns[key]
-            for x, port in zip(guards.inputs, size_class.inputs)
-            for axis, size in enumerate(port.shape)
-            if (key := (numbers[id(x)], axis)) in self._columns and not isinstance(size, Span)
-        }
-        variables = [_Source(column, value, True) for column, value in zip(columns, values, strict=True)]
-        return variables + [_Source(column, point[column], False) for column in exact]
+        return [_Source(column, value, True) for column, value in zip(columns, values, strict=True)] + exact
 
 
 class _Source(NamedTuple):

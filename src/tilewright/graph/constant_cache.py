@@ -45,7 +45,8 @@ class ConstantCache:
     def find(self, buffers: Sequence[np.ndarray], build: Callable[[Sequence[np.ndarray]], Executable]) -> Packed:
         key = tuple([(address_of(x), x.shape, x.strides) for x in buffers])
         try:
-            _recent.move_to_end(weakref.ref(entry := self.entries[key]))
+            entry = self.entries[key]
+            _recent.move_to_end(weakref.ref(entry))
         except KeyError:
             # The compiler's lock is the one that a fork waits for.
             with engine.lock:

@@ -89,7 +89,7 @@ class Graph:
         return printing.as_text(self.ops)
 
     def __repr__(self) -> str:
-        return f"<Graph of {len(self._entries)} ops{', finalized' * self._is_finalized}>"
+        return f"<Graph of {len(self._entries)} ops{', finalized' if self._is_finalized else ''}>"
 
 
 def _checked_path(path: object) -> Path:

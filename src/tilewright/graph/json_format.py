@@ -203,7 +203,9 @@ def _attribute_record(value: Any) -> dict[str, Any]:
     is_list = isinstance(value, list | tuple)
     for name, kind, convert in (("s64", numbers.Integral, int), ("f32", numbers.Real, float)):
         if all(isinstance(item, kind) for item in (value if is_list else [value])):
-            return {"type": name + "[]" * is_list, "value": list(map(convert, value)) if is_list else convert(value)}
+            if is_list:
+                return {"type": f"{name}[]", "value": list(map(convert, value))}
+            return {"type": name, "value": convert(value)}
     raise InvalidArgumentError(f"the format has no type for {value!r}.")
 
 

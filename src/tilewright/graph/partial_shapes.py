@@ -20,6 +20,9 @@ from tilewright.runtime.array import Shape
 # Wider than any window, and a multiple of every number up to 16, so that a rule has no cause to refuse it.
 _STAND_IN = 720720
 
+_INPUT_AXIS = {"OIX": 1, "IOX": 0, "XIO": -2, "XOI": -1}
+"""Where each format of weights has the input channels."""
+
 _Rule = Callable[[Any, Sequence[Dims | None]], Dims | None]
 
 
@@ -104,7 +107,7 @@ def _convolution(operator: Any, inputs: Sequence[Dims | None]) -> Dims | None:
     sizes, axis, shape = list(_filled(x)), image_order(operator.data_format, _filled(x))[-1], None
     if weights is not None and len(weights) == len(x):
         form = operator.weights_format
-        per_group = weights[form.index("I") - 3 * form.startswith("X")]
+        per_group = weights[_INPUT_AXIS[form]]
         needed = per_group * operator.groups if form in ("XIO", "OIX") else per_group
         if x[axis] not in (None, needed):
             raise InvalidArgumentError(

@@ -55,7 +55,7 @@ class Partition:
     def __repr__(self) -> str:
         inputs, outputs = list(self._inputs), list(self._outputs)
         kinds = ", ".join(op.kind if op.kind.isidentifier() else repr(op.kind) for op in self.ops)
-        return f"<Partition of {kinds}: {inputs} -> {outputs}{', not supported' * (not self.is_supported)}>"
+        return f"<Partition of {kinds}: {inputs} -> {outputs}{'' if self.is_supported else ', not supported'}>"
 
 
 def _checked(x: LogicalTensor, port: LogicalTensor) -> LogicalTensor:

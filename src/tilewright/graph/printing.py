@@ -12,8 +12,9 @@ def as_text(ops: Sequence[Op]) -> str:
     for op in ops:
         arguments = ["None" if x is None else f"%{x.id}" for x in op.inputs]
         arguments += [f"{name}={value!r}" for name, value in op.attributes.items()]
-        results = ", ".join(map(_tensor, op.outputs)) + " = " * bool(op.outputs)
-        lines.append(f"{results}{op.kind}({', '.join(arguments)})  # op {op.id}" + f" {op.name!r}" * bool(op.name))
+        results = f"{', '.join(map(_tensor, op.outputs))} = " if op.outputs else ""
+        name = f" {op.name!r}" if op.name else ""
+        lines.append(f"{results}{op.kind}({', '.join(arguments)})  # op {op.id}{name}")
     return "\n".join(map(_printable, lines))
 
 
@@ -22,7 +23,7 @@ def as_dot(ops: Sequence[Op], partitions: Sequence[Partition]) -> str:
     lines += [f"  tensor{x.id} [shape=plain, label={_label(_tensor(x))}];" for x in _graph_inputs(ops)]
     lines += [f"  op{op.id} [label={_label(op.kind, op.name or f'op {op.id}')}];" for op in ops]
     for number, partition in enumerate(partitions):
-        title = f"partition {number}" + " (not supported)" * (not partition.is_supported)
+        title = f"partition {number}" if partition.is_supported else f"partition {number} (not supported)"
         style = "solid" if partition.is_supported else "dashed"
         members = " ".join(f"op{op.id};" for op in partition.ops)
         lines.append(f"  subgraph cluster_{number} {{ label={_label(title)}; style={style}; {members} }}")

@@ -49,7 +49,8 @@ def translate(
         node = node._replace(operator=with_output_type(node.operator, stated[node.outputs[0]].data_type))
         node = _with_stated_rounding(node, stated, deduced)
         results, outs, casts = _results(node, stated, deduced), [], []
-        if _needs_wider_inputs(node, results[0].data_type, wide := stated[node.outputs[0]].data_type):
+        wide = stated[node.outputs[0]].data_type
+        if _needs_wider_inputs(node, results[0].data_type, wide):
             wider = {tensor: next(ids) for tensor in data_inputs(op, node.operator)}
             result += [_cast(op, tensor, target, wide) for tensor, target in wider.items()]
             node = node._replace(inputs=tuple(x if x is None else wider.get(x, x) for x in node.inputs))
@@ -58,7 +59,8 @@ def translate(
             with blame(op):
                 deduced[tensor] = wanted = _merged(tensor, stated[tensor], found)
             if _needs_cast(node, found.data_type, wanted.data_type, tensor in read):
-                casts.append(_cast(op, source := next(ids), tensor, wanted.data_type))
+                source = next(ids)
+                casts.append(_cast(op, source, tensor, wanted.data_type))
                 tensor = source
             outs.append(tensor)
         result += [node._replace(outputs=tuple(outs)), *casts]

@@ -125,7 +125,8 @@ class Planner:
         """A tensor that each thread has to itself, during the call that it is given to."""
         strides = strides or dense_strides(shape)
         size = round_up(_size_in_bytes((shape[0], strides[0]), dtype), CACHE_LINE)
-        self._unplaced_scratch.append(buffer := Buffer(size, SCRATCH))
+        buffer = Buffer(size, SCRATCH)
+        self._unplaced_scratch.append(buffer)
         return Array(buffer, dtype, shape, strides)
 
     def numbers(self, sizes: Sequence[int], shape: Shape, dtype: np.dtype = INT64) -> Array:

@@ -116,6 +116,7 @@ def test_causal_attention_with_a_past():
         ("q k v", "y", {"unidirectional": 1}),
         ("q k v b _ _ past_k past_v", "y present_k present_v", {"unidirectional": 1}),
         ("q past_k past_v b", "y", {}),
+        ("q past_k past_v b", "y", {"unidirectional": 1}),
     ],
 )
 def test_multi_head_attention(inputs, outputs, attributes):

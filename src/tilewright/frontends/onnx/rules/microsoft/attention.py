@@ -83,14 +83,19 @@ def _attend(
         hidden = node.op("HiddenKeys", mask, key_positions, queries)
         scores = node.op("Add", scores, node.op("Select", hidden, filler, zero))
     if node.get("unidirectional", int, 0):
-        start = _size(node, past_keys, 2) if past_keys else _integer(node, 0)
-        query_positions = _positions(node, start, node.op("Add", start, _size(node, queries, 2)))
-        column = node.op("Unsqueeze", query_positions, node.constant([1], np.int64))
+        column = node.op("Unsqueeze", _last_keys_seen(node, queries, past_keys), node.constant([1], np.int64))
         lowest = node.constant(np.finfo(np.float32).min, np.float32)
         scores = node.op("Select", node.op("Greater", key_positions, column), lowest, scores)
     mixed = node.op("MatMul", node.op("SoftMax", scores, axis=-1), values)
     by_token = node.op("StaticTranspose", mixed, order=(0, 2, 1, 3))
     return node.op("StaticReshape", by_token, shape=(0, 0, -1), special_zero=True), scores
+
+
+def _last_keys_seen(node: OnnxNode, queries: LogicalTensor, past_keys: LogicalTensor | None) -> LogicalTensor:
+    """A query sees the keys up to its own position. In ONNX Runtime the last one sees all, however many there are."""
+    start = _size(node, past_keys, 2) if past_keys else _integer(node, 0)
+    last = node.op("Add", start, node.op("Subtract", _size(node, queries, 2), _integer(node, 1)))
+    return node.op("Concat", _positions(node, start, last), node.constant([np.iinfo(np.int32).max], np.int32), axis=0)
 
 
 def _scale(node: OnnxNode, queries: LogicalTensor) -> LogicalTensor:

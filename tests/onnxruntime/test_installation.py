@@ -102,6 +102,21 @@ def test_the_real_package_s_tools_stay_importable_and_run_their_models_here(pyth
     assert python(*EXEC, "program.py", script=script)[:2] == (0, "tilewright.onnxruntime [[2. 2. 2. 2.]]\n")
 
 
+def test_a_tool_that_asks_for_an_optimised_file_gets_the_real_one(python, tmp_path, monkeypatch):
+    monkeypatch.delenv("TILEWRIGHT_FALLBACK")
+    nodes = [node("Neg", "c", "folded"), node("Identity", "x", "kept"), node("Add", "kept folded")]
+    model = build(nodes, {"x": np.ones(4, np.float32)}, {"c": np.ones(4, np.float32)})
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    script = """
+        import onnx
+        from onnxruntime.transformers.optimizer import optimize_by_onnxruntime
+        path = optimize_by_onnxruntime("model.onnx", opt_level=1, disabled_optimizers=["EliminateIdentity"])
+        print(*(node.op_type for node in onnx.load(path).graph.node))
+    """
+    status, stdout, stderr = python(*EXEC, "program.py", script=script)
+    assert (status, stdout, stderr.count("FallbackWarning")) == (0, "Identity Add\n", 1)
+
+
 @pytest.mark.parametrize(
     ("start", "before"),
     [(EXEC, ""), ((), "import onnxruntime\n" + INSTALL), ((), HIDE_THE_REAL_ONE + INSTALL)],

@@ -8,7 +8,7 @@ from enum import Enum
 from types import ModuleType
 from typing import Any
 
-from tilewright.errors import InvalidArgumentError
+from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.onnxruntime import environment, errors, real
 from tilewright.onnxruntime.descriptions import Description, ModelMetadata, NodeArg
 from tilewright.onnxruntime.options import RunOptions, SessionOptions
@@ -24,6 +24,15 @@ class FallbackWarning(RuntimeWarning):
 def fallback_engine() -> ModuleType | None:
     """The real package, unless it is absent or the fallback is switched off."""
     return real.load() if _is_on() else None
+
+
+def leave_optimising_to_real_package(options: SessionOptions, caller: str) -> None:
+    """Refuse a session that one of the real package's tools makes for its optimised file, if it can fall back.
+
+    Tilewright would write the model unchanged, and a tool such as `quant_pre_process` would silently fold nothing.
+    """
+    if options.optimized_model_filepath and _is_on() and real.has_file(caller):
+        raise UnsupportedError(f"{os.path.basename(caller)} asks for the file that ONNX Runtime's optimiser writes.")
 
 
 def advice() -> str:
@@ -43,13 +52,13 @@ def _is_on() -> bool:
 class RealSession:
     """The real session, which takes our options and raises our exceptions."""
 
-    def __init__(self, engine: ModuleType, source: str | bytes, options: SessionOptions) -> None:
+    def __init__(self, engine: ModuleType, source: str | bytes, options: SessionOptions, **keywords: Any) -> None:
         self._engine = engine
         if environment.seed is not None:
             engine.set_seed(environment.seed)
         with _our_exceptions():
             self._weights = {name: engine.OrtValue.ortvalue_from_numpy(x) for name, x in options._initializers.items()}
-            self._session = engine.InferenceSession(source, self._session_options(options), [CPU])
+            self._session = engine.InferenceSession(source, self._session_options(options), [CPU], **keywords)
 
     def describe(self) -> Description:
         session, metadata = self._session, self._session.get_modelmeta()

@@ -28,6 +28,12 @@ def find(name: str = NAME) -> ModuleSpec | None:
     return next((spec for spec in specs if spec and spec.origin and spec.submodule_search_locations), None)
 
 
+def has_file(path: str) -> bool:
+    """Whether this is one of the real package's source files. Its tools import each other under many names."""
+    spec = find()
+    return spec is not None and Path(path).resolve().is_relative_to(Path(str(spec.origin)).resolve().parent)
+
+
 def set_aside(package: ModuleType) -> None:
     """Keep the real package when it loses its name. Its compiled module cannot be loaded twice in a process."""
     sys.modules.setdefault(_ALIAS, package)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import time
 import warnings
 import weakref
@@ -63,12 +64,14 @@ class InferenceSession:
         self._model_bytes = self._source if isinstance(self._source, bytes) else None
         self._model_path = self._source if isinstance(self._source, str) else None
         self._sess_options = SessionOptions() if sess_options is None else sess_options._snapshot()
+        self._keywords = kwargs
         self._providers = [CPU]
         self._provider_options: dict[str, dict[str, str]] = {CPU: {}}
 
         trace = Trace(self._sess_options.profile_file_prefix) if self._sess_options.enable_profiling else None
         self._profiling_start_time_ns, started = trace.start_time_ns if trace else 0, time.perf_counter()
         try:
+            fallback.leave_optimising_to_real_package(self._sess_options, caller=sys._getframe(1).f_code.co_filename)
             self._model, description = load(self._source, self._sess_options)
         except (UnsupportedError, InvalidGraph) as refusal:
             description = self._fall_back(refusal).describe()
@@ -205,7 +208,7 @@ class InferenceSession:
             if isinstance(refusal, UnsupportedError):
                 refusal = type(refusal)(f"{refusal} {fallback.advice()}")
             raise refusal from None
-        real_session = fallback.RealSession(engine, self._source, self._sess_options)
+        real_session = fallback.RealSession(engine, self._source, self._sess_options, **self._keywords)
         with lock:  # Several threads may have met the refusal at once.
             is_first = self._real_session is None
             real_session = self._real_session = self._real_session or real_session

@@ -7,7 +7,7 @@ export ORT_DISABLE_TELEMETRY = 1
 # What is tested and timed must run on Tilewright itself.
 export TILEWRIGHT_FALLBACK = 0
 
-.PHONY: demo test test-libraries test-oldest test-windows test-arm lint fuzz bench bench-apps bench-attention bench-fast bench-layers bench-pruning bench-quantised bench-sizes bench-startup bench-tiles bench-torch bench-transpose
+.PHONY: demo test test-libraries test-oldest test-windows test-arm lint fuzz bench bench-apps bench-attention bench-fast bench-kokoro bench-layers bench-operators bench-pruning bench-quantised bench-sizes bench-startup bench-tiles bench-torch bench-transpose
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python -m examples.demo $(if $(PHOTO),"$(PHOTO)") $(ARGS)
@@ -59,6 +59,12 @@ bench-fast: $(VENV)/has-test $(VENV)/has-openvino $(VENV)/has-apps
 
 bench-attention: $(VENV)/has-demo
 	@$(BIN)/python -m benchmarks.attention $(ARGS)
+
+bench-kokoro: $(VENV)/has-demo
+	@$(BIN)/python -m benchmarks.kokoro $(ARGS)
+
+bench-operators: $(VENV)/has-test $(VENV)/has-torch
+	@$(BIN)/python -m benchmarks.operators $(ARGS)
 
 bench-layers: $(VENV)/has-demo $(VENV)/has-torch
 	@$(BIN)/python -m benchmarks.layers $(ARGS)

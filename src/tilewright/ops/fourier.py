@@ -24,7 +24,7 @@ class Fourier(Operator):
 
     def finished(self, planner: Planner, planes: Array, points: int) -> Array:
         """The result, from the planes of a transform of so many points."""
-        # At a power of two, ONNX Runtime's zeros are exact too, so no model can depend on their absence.
+        # At a power of two, ONNX Runtime's first frequency is exactly real too. A nudge would turn its -pi into pi.
         if not self.gives_phase or planes.shape[0] == 1 or int(points).bit_count() == 1:
             return _parts_side_by_side(planner, planes)
         # The least normal number changes only the imaginary parts that are 0, or next to it.

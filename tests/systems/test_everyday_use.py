@@ -118,6 +118,13 @@ def test_exec_ends_with_a_status_of_32_bits(tmp_path):
 
 
 @windows
+def test_exec_runs_a_batch_file_as_a_command(tmp_path):
+    (program := tmp_path / "run.bat").write_text("@echo %PYTHONPATH%")
+    status, output, _ = command("exec", program)
+    assert status == 0 and b"redirect" in output
+
+
+@windows
 def test_the_consoles_ctrl_c_ends_a_run_and_exec_waits_for_the_program(tmp_path):
     script = """
         import ctypes, os, signal, sys, threading, time

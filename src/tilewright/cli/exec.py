@@ -54,6 +54,8 @@ def _is_python_program(name: str) -> bool:
         return path.exists() and not path.is_dir()  # A pipe, which only Python may read.
     if path.suffix in (".py", ".pyc") or not os.access(path, os.X_OK) or zipfile.is_zipfile(path):
         return True
+    if os.name == "nt" and path.suffix.lower() in (".bat", ".cmd"):
+        return False
     with path.open("rb") as file:
         first_line = file.readline(256)
     return b"python" in first_line if first_line.startswith(b"#!") else b"\0" not in first_line

@@ -57,7 +57,8 @@ def read(name: str) -> bytes | None:
     return content if data == _seal(name, content) else None
 
 
-def write(name: str, content: bytes) -> None:
+def write(name: str, content: bytes) -> bool:
+    """Says whether it worked."""
     with contextlib.suppress(OSError):
         _store(name, content)
         # Listing the folder costs as much as a small compile, so one write in sixteen does it.
@@ -65,6 +66,8 @@ def write(name: str, content: bytes) -> None:
             trim_traces()
         elif name.startswith("0"):
             trim()
+        return True
+    return False
 
 
 def write_fault() -> str | None:

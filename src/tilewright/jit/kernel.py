@@ -61,11 +61,17 @@ class Kernel:
                 started = time.perf_counter()
                 with self.compiling():
                     object_code = from_helper or engine.object_code(self.text, self.target)
-                cache.write(self.signature.code_entry, object_code)
+                if cache.write(self.signature.code_entry, object_code):
+                    self.store_trace()
                 self._object_code, self.text = object_code, ""
                 how = "in a helper process" if from_helper else f"in {1e3 * (time.perf_counter() - started):.0f} ms"
                 _log.debug("Compiled the kernel %s %s: the cache lacked it.", self.name, how)
             return self._object_code
+
+    def store_trace(self) -> None:
+        """Call this once the cache holds its object code, to which the trace leads."""
+        if self.trace_entry and not sources.is_edited():
+            cache.write(self.trace_entry, self.signature.encoded())
 
     def compiling(self) -> AbstractContextManager[None]:
         return progress.activity(f"compiling {self.name}")
@@ -91,8 +97,11 @@ def compile_kernel(target: Target, function: Callable[..., None], *options: Hash
     entry = traces.entry_name(target, function, options)
     # A dump needs the IR.
     kernel = _remembered(entry, target, function) if entry and not dump.is_on() else None
-    kernel = kernel or _traced(entry, target, function, options)
+    is_remembered = kernel is not None
+    kernel = kernel or _traced(target, function, options)
     kernel.trace_entry = entry
+    if not is_remembered and not kernel.text:
+        kernel.store_trace()
     if (batch := _batch.get()) is None:
         _ = kernel.code
     elif kernel.text:
@@ -108,13 +117,11 @@ def _remembered(entry: str, target: Target, function: Callable[..., None]) -> Ke
     return None if object_code is None else Kernel(function.__name__, target, signature, object_code)
 
 
-def _traced(entry: str | None, target: Target, function: Callable[..., None], options: tuple[Hashable, ...]) -> Kernel:
+def _traced(target: Target, function: Callable[..., None], options: tuple[Hashable, ...]) -> Kernel:
     k, name = trace(target, function, *options), function.__name__
     text = k.module()
     digest = hashlib.sha256(f"{engine.VERSION} {target.triple} {target.cpu}\n{text}".encode()).hexdigest()[:40]
     signature = Signature(digest, tuple(k.parameters))
-    if entry and not sources.is_edited():
-        cache.write(entry, signature.encoded())
     if dump.is_on():
         with _using_llvm():
             dump.write(f"{name}-{digest[:8]}.s", lambda: f"# {options}\n{engine.assembly(text, target)}")

@@ -128,8 +128,8 @@ def test_values_and_tables_that_follow_a_size_share_one_template(name, lowered):
 def test_the_representative_is_a_size_that_the_model_accepts(nodes, constants, length, usual):
     x = random(1, 1, length)
     executable = load(nodes, {"x": x}, constants)._runner._first
-    (spec,) = executable.builder.input_specs(*executable.plans.classifier.classify([x]))
-    assert typical(spec.shape) == (1, 1, usual)
+    variables = executable.builder.variables(*executable.plans.classifier.classify([x]))
+    assert typical(variables.specs[0].shape) == (1, 1, usual)
 
 
 def test_shapes_that_come_from_the_data_fall_into_classes(lowered):

@@ -78,9 +78,9 @@ class TemplateBuilder:
         """The ports that a template would write its outputs to. This compiles and packs nothing."""
         return with_exact_fallback(partial(self._lower, DryRun, False), size_class, values)[2]
 
-    def input_specs(self, size_class: SizeClass, values: Sequence[int]) -> list[Spec]:
-        """The inputs as a lowering sees them, with their open sizes."""
-        return with_exact_fallback(lambda variables: variables.inferred(self._infer), size_class, values)[0].specs
+    def variables(self, size_class: SizeClass, values: Sequence[int]) -> Variables:
+        """The inputs as a lowering sees them. Their open sizes can be used as long as the result is kept."""
+        return with_exact_fallback(lambda variables: variables.inferred(self._infer), size_class, values)[0]
 
     def _infer(self, inputs: Sequence[Spec]) -> dict[int, Spec]:
         return self._inference.specs(dict(zip(self._program.inputs, inputs)))

@@ -71,8 +71,8 @@ class Conv:
         x = float_array("x", x, self._dtype)
         executable = self._stack.executable(x)
         problem, algorithm = self._problem(x.shape)
-        (open_x,) = executable.builder.input_specs(*executable.plans.classifier.classify([widened(x)]))
-        typical_problem = self._problem(open_x.shape)[0].typical()
+        variables = executable.builder.variables(*executable.plans.classifier.classify([widened(x)]))
+        typical_problem = self._problem(variables.specs[0].shape)[0].typical()
         with blame(executable.program.nodes[0]):
             return explain_layer(problem, typical_problem, executable.settings, algorithm, bool(measure))
 

@@ -41,6 +41,7 @@ def lay_out(buffers: Sequence[Buffer]) -> int:
             packing.remove(blocks[heapq.heappop(ends)[1]])
         packing.add(block)
         heapq.heappush(ends, (block.buffers[-1].last, number))
+    packing.clear()
 
     for block in sorted(blocks, key=lambda block: block.start):
         offset = maximum(0, *[other.end for other in block.rests_on])
@@ -97,6 +98,12 @@ class _Packing:
         self._forget_gap(block)
         self._link(block.below, block.above)
         del self._by_stop[block.stop]
+        block.below = block.above = None
+
+    def clear(self) -> None:
+        """Undo the links, whose cycles would keep the blocks until the garbage collector runs."""
+        for block in self._by_stop.values():
+            block.below = block.above = None
 
     def _link(self, below: _Block, above: _Block | None) -> None:
         below.above = above

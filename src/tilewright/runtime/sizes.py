@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar, cast
@@ -98,7 +99,10 @@ class Operation(NamedTuple):
 
 
 class Trace:
-    """The variables, expressions and guards of one lowering, in the order that they arose."""
+    """The variables, expressions and guards of one lowering, in the order that they arose.
+
+    Its sizes refer to it weakly, so that all is freed at once when the lowering drops it.
+    """
 
     def __init__(self) -> None:
         self.variables: list[Size] = []
@@ -107,6 +111,8 @@ class Trace:
         """The places in the source that pinned a size."""
         self.misfits = 0
         """How many guards the typical sizes fail. They are then no fair sample of what the guards admit."""
+        self.results: dict[Hashable, Any] = {}
+        """What each operator has given for each pair of operands."""
         self._algebra = Algebra()
         self._sizes: dict[Form, Size] = {}
         self._constants: dict[int, Size] = {}
@@ -166,10 +172,11 @@ def _arithmetic(name: str, reflected: bool = False) -> Callable[[Size, Any], Any
     def method(self: Size, other: Any) -> Any:
         # A lowering does the same few operations thousands of times.
         if self.low != self.high and (type(other) is int or type(other) is Size):
-            known = self.results.get((tag, other.key if type(other) is Size else other))
+            results, key = self.trace.results, (tag, self.key, other.key if type(other) is Size else other)
+            known = results.get(key)
             if known is not None:
                 return known if type(known) is int or known.low != known.high else known.value
-            result = self.results[tag, _key(other)] = derive(self, other)
+            result = results[key] = derive(self, other)
             return result
         return derive(self, other)
 
@@ -199,16 +206,15 @@ def _pinning(function: Callable[..., Any], reflected: bool = False) -> Callable[
 class Size:
     """An integer that depends on the open sizes. It is no subclass of int, which C code would read with no guard."""
 
-    __slots__ = ("form", "high", "key", "low", "results", "trace", "typical", "value")
+    __slots__ = ("form", "high", "key", "low", "trace", "typical", "value")
     __array_ufunc__ = None
 
     def __init__(self, trace: Trace, form: Form, value: int, typical: int, low: int, high: int) -> None:
-        self.trace, self.form, self.value, self.typical = trace, form, value, typical
+        self.trace: Trace = weakref.proxy(trace)
+        self.form, self.value, self.typical = form, value, typical
         self.low, self.high = low, high
         """Bounds over the whole class. A comparison that they settle needs no guard."""
         self.key: Hashable = object()
-        self.results: dict[Hashable, Any] = {}
-        """Those of the operators that it has been an operand of."""
 
     def pin(self) -> int:
         """The value, under the guard that it is just that. From here on the size acts as a plain int.

@@ -64,3 +64,14 @@ def test_a_float32_model_in_float64_matches_onnxs_reference_on_its_float64_twin(
     (narrow, inputs), (wide, wide_inputs) = network("f4", TensorProto.FLOAT), network("f8", TensorProto.DOUBLE)
     (expected,) = ReferenceEvaluator(wide).run(None, wide_inputs)
     assert_close(Float64Model(narrow.SerializeToString()).run(inputs)["y"], expected, 1e-12)
+
+
+def test_sizes_that_are_worked_out_in_floats_stay_the_same_in_float64():
+    """It is how torch exports `int(height * 0.7)`. The same factor also scales the data, in float64."""
+    nodes = [node("Shape", "x", "shape"), node("Cast", "shape", "floats", to=TensorProto.FLOAT)]
+    nodes += [node("Mul", "floats factor", "scaled"), node("Floor", "scaled", "whole")]
+    nodes += [node("Cast", "whole", "end", to=TensorProto.INT64), node("Slice", "x start end", "part")]
+    inputs, factor = {"x": random(10)}, np.float32(0.7)
+    source = build([*nodes, node("Mul", "part factor")], inputs, {"factor": factor, "start": [0]})
+    expected = inputs["x"][:7].astype(np.float64) * float(factor)
+    np.testing.assert_array_equal(Float64Model(source.SerializeToString()).run(inputs)["y"], expected, strict=True)

@@ -1,12 +1,14 @@
 """Runs a whole ONNX model in float64, which shows how much rounding has moved each engine's results."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tilewright.compiler.inference import shaping_tensors
 from tilewright.compiler.passes import optimise
 from tilewright.compiler.program import Node, Program
 from tilewright.compiler.stages import Runner
@@ -14,6 +16,8 @@ from tilewright.frontends.onnx.containers import from_output
 from tilewright.frontends.onnx.files import parse_model, read_file
 from tilewright.frontends.onnx.importer import import_model
 from tilewright.frontends.onnx.storage import Storage
+from tilewright.ops.casts import TypeCast
+from tilewright.ops.shapes import ShapeOf, SizeOf
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.threads import resolve_threads
 
@@ -43,9 +47,32 @@ def _widened(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.astype(_widened(value.dtype), copy=False)
     if isinstance(value, Program):
-        constants = {tensor: _widened(array) for tensor, array in value.constants.items()}
-        return dataclasses.replace(value, nodes=tuple(map(_widened_node, value.nodes)), constants=constants)
+        return _widened_program(value)
     return value
+
+
+def _widened_program(program: Program) -> Program:
+    """Sizes are still worked out in the model's own types: 0.7 of 10 is 7 in float32, but 6.99... once it is widened.
+
+    So the arithmetic on shapes gets a copy that is not widened, and the casts to integers read that copy.
+    """
+    shaping, new_ids = shaping_tensors(program), itertools.count(program.unused_id())
+    copies = {tensor: next(new_ids) for tensor in program.constants if tensor in shaping}
+    constants = {tensor: _widened(array) for tensor, array in program.constants.items()}
+    constants |= {copy: program.constants[tensor] for tensor, copy in copies.items()}
+    nodes = []
+    for node in program.nodes:
+        operator = node.operator
+        if isinstance(operator, ShapeOf | SizeOf):
+            copies[node.outputs[0]] = node.outputs[0]
+        elif not shaping.isdisjoint(node.outputs) and all(tensor in copies for tensor in node.reads):
+            inputs = tuple(None if tensor is None else copies[tensor] for tensor in node.inputs)
+            copies |= {tensor: next(new_ids) for tensor in node.outputs}
+            nodes.append(node._replace(inputs=inputs, outputs=tuple(copies[tensor] for tensor in node.outputs)))
+            if isinstance(operator, TypeCast) and operator.output_type.kind in "iu":
+                node = node._replace(inputs=inputs)
+        nodes.append(_widened_node(node))
+    return dataclasses.replace(program, nodes=tuple(nodes), constants=constants)
 
 
 def _widened_node(node: Node) -> Node:

@@ -9,15 +9,11 @@ import signal
 import sys
 import time
 import traceback
-from contextlib import suppress
 from pathlib import Path
-from unittest import mock
 
 import atheris
 
 MEMORY, SECONDS_FOR_ONE = 3 << 30, 4
-# A valid model may take any time if it has a result of more elements than this, or if it iterates.
-LARGE_RESULT, LOOPS = 1 << 22, os.path.join("compiler", "loops.py")
 # Tracing kernels is most of the Python that runs, and no input steers it.
 UNTRACED = ["tilewright.jit", "tilewright.kernels", "tilewright.runtime", "tilewright.routines"]
 
@@ -42,7 +38,10 @@ class Campaign:
         try:
             self.accepted += self.is_accepted(data)
         except TimeoutError as error:
-            if self.asks_for_long_work(data, error):
+            # It imports Tilewright, which atheris has to instrument first.
+            from fuzz.timeouts import asks_for_long_work
+
+            if asks_for_long_work(error, lambda: self.is_accepted(data)):
                 self.long += 1
             else:
                 self.report(data, error)
@@ -64,14 +63,6 @@ class Campaign:
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
         return True
-
-    def asks_for_long_work(self, data, timeout):
-        """Whether a slow input is a loop, or has a large result. A second run with a low limit on results tells."""
-        if any(frame.filename.endswith(LOOPS) for frame in traceback.extract_tb(timeout.__traceback__)):
-            return True
-        with mock.patch("tilewright.compiler.inference._MAX_EXTENT", LARGE_RESULT), suppress(TimeoutError):
-            return not self.is_accepted(data)
-        return False
 
     def report(self, data, error):
         frames = traceback.extract_tb(error.__traceback__)

@@ -130,3 +130,15 @@ def test_a_pool_that_rounds_up_keeps_a_window_of_padding_if_the_stated_output_ha
     padded = np.pad(x[0, :, :, 0], (1, 2), constant_values=-np.inf)
     y = call(one_op("MaxPool", [f32(0, x.shape)], f32(9, stated), **window), x)
     np.testing.assert_array_equal(y[0, :, :, 0], padded.reshape(4, 2, 4, 2).max((1, 3))[:side, :side])
+
+
+@pytest.mark.parametrize(
+    ("kind", "attributes"),
+    [
+        ("Interpolate", {"mode": "linear", "sizes": [2**24, 3]}),
+        ("MaxPool", {"kernel": [2, 2], "strides": [1, 1], "pads_begin": [2**24, 1], "pads_end": [1, 1]}),
+    ],
+)
+def test_a_small_graph_that_asks_for_a_vast_axis_is_refused(kind, attributes):
+    with pytest.raises(tw.UnsupportedError, match="the most is"):
+        call(one_op(kind, [f32(0, (1, 4, 4, 2))], **attributes), normal(1, 4, 4, 2))

@@ -1,5 +1,6 @@
 """The arena reuses memory, but never that of a buffer which is still alive."""
 
+import sys
 from itertools import combinations
 
 from hypothesis import given, settings
@@ -44,3 +45,24 @@ def test_a_buffer_is_replaced_only_by_its_last_reader():
     for last, buffers in [(1, 1), (2, 2)]:
         old = buffer(640, 0, last)
         assert lay_out([old, buffer(640, 1, 3, replaces=old)]) == buffers * 640
+
+
+def lines_run_to_lay_out(buffers):
+    lines, previous = 0, sys.gettrace()
+
+    def count(frame, event, argument):
+        nonlocal lines
+        lines += event == "line"
+        return count
+
+    sys.settrace(count)
+    try:
+        lay_out(buffers)
+    finally:
+        sys.settrace(previous)
+    return lines
+
+
+def test_the_work_is_linear_with_half_of_the_buffers_alive_at_once():
+    few, many = ([buffer(64 * (1 + n % 7), n, n + count // 2) for n in range(count)] for count in (100, 1000))
+    assert lines_run_to_lay_out(many) < 12 * lines_run_to_lay_out(few)

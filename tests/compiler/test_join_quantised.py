@@ -203,6 +203,23 @@ def test_both_sides_of_a_product_may_be_activations(zero):
     assert "IntegerMatMul" in graph.optimised(y)
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((5, 5), 1), ((5, 5), -1), ((5,), -1)])
+def test_weights_that_are_an_input_may_have_a_scale_for_each_filter(shape, axis):
+    graph, x = started(shape=(5, 5))
+    weights = graph.dequantise(graph.input(levels(*shape, dtype=S8)), TWOS, np.zeros(5, S8), axis)
+    y = graph.op("MatMul", [x, weights], x.value @ weights.value)
+    assert_array_equal(graph.run(y), y.value)
+    assert ("IntegerMatMul" in graph.optimised(y)) == (len(shape) == 2)
+
+
+@pytest.mark.parametrize("scale", [np.finfo(np.float32).eps * 0.7, np.finfo(np.float32).tiny])
+def test_zero_stays_zero_under_the_tiny_scale_of_a_dead_layer(scale):
+    graph = Graph()
+    x = graph.dequantise(graph.input(np.arange(256, dtype=U8)), 0.37, U8(121))
+    result = graph.quantise(x, scale, U8(100))
+    assert_array_equal(graph.run(result), result.value)
+
+
 @pytest.mark.parametrize(("zero", "axis"), [(ZERO, 0), (np.uint16(7), 1)], ids=["scales inside the sum", "16 bits"])
 def test_what_integer_sums_cannot_hold_runs_in_floats(zero, axis):
     graph, x = started(zero, shape=(2, 5))

@@ -35,6 +35,13 @@ class Editor:
         readers = self._readers[tensor]
         return self._old.nodes[readers[0]] if len(readers) == 1 and readers[0] is not None else None
 
+    def rank(self, tensor: int) -> int | None:
+        """The rank of a constant, or of an input whose shape is stated. No other tensor has one yet."""
+        if tensor in self.constants:
+            return self.constants[tensor].ndim
+        shape = self._old.stated_shapes.get(tensor) if tensor in self._old.inputs else None
+        return len(shape) if isinstance(shape, tuple) else None
+
     def new_tensor(self) -> int:
         return next(self._ids)
 

@@ -109,20 +109,22 @@ def _is_one_number(editor: Editor, tensor: int, depth: int) -> bool:
 
 
 def _weights_rank(editor: Editor, product: Any, weights: Factor) -> int | None:
-    """Weights that are not constant have no shape yet, but a convolution's attributes may tell their rank."""
-    levels = editor.constants.get(weights.node.reads[0])
-    if levels is not None:
-        return levels.ndim
+    """Weights that are computed have no shape yet, but a convolution's attributes may tell their rank."""
+    if (rank := editor.rank(weights.node.reads[0])) is not None:
+        return rank
     listed = None if isinstance(product, MatMul) else product.strides or product.pads_begin
     return len(listed) + 2 if listed else None
 
 
 def _filter_axes(product: Any, rank: int | None) -> tuple[int, ...]:
     """The numbers, from the front and from the back, of the weights' axis that holds the filters."""
+    # The one axis of a vector is summed over, and weights of an unknown rank may be a vector.
+    if rank is None or rank < 2:
+        return ()
     if isinstance(product, MatMul):
         back = -2 if product.transpose_b else -1
-        return (back,) if rank is None else (back, rank + back) if rank > 1 else ()
-    if rank is None or rank < 3:
+        return rank + back, back
+    if rank < 3:
         return ()
     front = product.weights_order(rank)[-1]
     return front, front - rank

@@ -26,6 +26,8 @@ from tilewright.ops.shapes import Identity
 _TOP_LEVEL = 255
 # Deep enough for a scale, a bias and two residuals. It bounds the recursion and the length of a formula.
 _MOST_DEPTH = 4
+# A level's term and its zero point's cancel. Up to this factor, float32 holds each to a sixteenth of a step.
+_MOST_FACTOR = 2**13
 
 
 class LinearForm(NamedTuple):
@@ -82,7 +84,7 @@ def _fold(from_levels: set[int], editor: Editor, node: Node) -> None:
         editor.add(Identity(), dequantiser.reads[:1], node.ops, node.outputs[0])
         return
     form = _linear_form(editor, x, _MOST_DEPTH).over(wanted.scale)
-    if all(np.abs(factor).max(initial=0) < np.finfo(FLOAT32).max for _, factor in form.terms):
+    if all(np.abs(factor).max(initial=0) <= _MOST_FACTOR for _, factor in form.terms):
         _round(editor, node, form._replace(ops=form.ops + clipping_ops + node.ops), wanted, low, high)
 
 

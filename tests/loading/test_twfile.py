@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import save_model
 
 import tilewright as tw
 from tests.models import build, either, node
@@ -125,6 +126,15 @@ def test_a_file_keeps_its_options_and_others_can_be_asked_for(path, tmp_path):
     assert_same(saved_and_loaded(network(), tmp_path, {"x": image().shape}, **options)(image()), expected)
     assert_same(tw.load(path, **options)(image()), expected)
     assert [output.name for output in onnxruntime.InferenceSession(tmp_path / "m.tw").get_outputs()] == ["active"]
+
+
+def test_a_file_holds_the_external_data_that_its_own_outputs_do_not_need(tmp_path):
+    x = np.arange(400, dtype=np.float32)
+    source = build([node("Add", "x v", "y"), node("Add", "x w", "z")], {"x": x}, {"v": x, "w": 2 * x}, "y z")
+    save_model(source, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    tw.load(tmp_path / "m.onnx", outputs=["y"]).save(tmp_path / "m.tw", {"x": x.shape})
+    (tmp_path / "m.data").unlink()
+    assert_same(tw.load(tmp_path / "m.tw", outputs=["z"])(x), 3 * x)
 
 
 def test_stages_host_steps_and_strided_constants_are_stored(tmp_path, lowerings):

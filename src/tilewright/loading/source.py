@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from typing import TYPE_CHECKING
 
+from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.frontends.onnx.files import Message, messages, parse_model
-from tilewright.frontends.onnx.storage import Storage
+from tilewright.frontends.onnx.storage import Storage, external_tensors
+from tilewright.frontends.onnx.tensors import decode
 from tilewright.jit.cache import Supply
 from tilewright.loading.options import Options
 from tilewright.support import forking
@@ -58,6 +61,15 @@ class Source:
             del graph.output[:]
             graph.output.extend(copies)
         return message
+
+    def whole_storage(self) -> Storage:
+        """A copy of `storage` that also has the external data which the chosen outputs do not need."""
+        storage = Storage(self.storage.path, dict(self.storage.blocks))
+        for tensor in external_tensors(parse_model(self.graph)):
+            # A tensor that cannot be read is refused by whatever needs it.
+            with contextlib.suppress(InvalidArgumentError, UnsupportedError):
+                decode(tensor, storage)
+        return storage
 
     def release(self) -> None:
         if self._translation is not None:

@@ -58,7 +58,7 @@ def write(path: Path, source: Source, archive: ArchiveWriter, catalogue: int) ->
         "kernels": archive.cache_entries,
         # The source comes last, so that all that a run does not read can be unmapped together.
         "graph": archive.add_bytes(source.graph),
-        "blocks": [[*place, archive.add_bytes(block)] for place, block in source.storage.blocks.items()],
+        "blocks": [[*place, archive.add_bytes(block)] for place, block in source.whole_storage().blocks.items()],
     }
     container.write(path, contents, archive.sections)
 

@@ -1,14 +1,14 @@
 """The changes that a session's options make to a model before it is loaded."""
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from tilewright.dtypes import narrowed
 from tilewright.errors import InvalidArgumentError
-from tilewright.frontends.onnx.files import Message, messages
-from tilewright.frontends.onnx.storage import EXTERNAL, Storage
+from tilewright.frontends.onnx.files import Message, all_parts, messages
+from tilewright.frontends.onnx.storage import Storage, external_tensors
 from tilewright.frontends.onnx.tensors import decode, element_type
 from tilewright.onnxruntime import environment
 from tilewright.onnxruntime.options import SessionOptions
@@ -27,7 +27,7 @@ def apply_options(model: Message, options: SessionOptions) -> None:
 
 def embed_external_data(model: Message, storage: Storage) -> None:
     """Make the model whole, so that it can be saved in any folder."""
-    for tensor in _external_tensors(model):
+    for tensor in external_tensors(model):
         _set_data(tensor, narrowed(decode(tensor, storage), element_type(tensor.data_type)).tobytes())
 
 
@@ -54,7 +54,7 @@ def _replace_initializers(model: Message, arrays: Mapping[str, np.ndarray]) -> N
 
 
 def _embed_files(model: Message, files: Mapping[str, memoryview]) -> None:
-    for tensor in _external_tensors(model):
+    for tensor in external_tensors(model):
         entries = {entry.key: entry.value for entry in tensor.external_data}
         if (file := files.get(str(entries.get("location", "")).removeprefix("./"))) is None:
             continue
@@ -69,25 +69,9 @@ def _embed_files(model: Message, files: Mapping[str, memoryview]) -> None:
 def _seed_random_ops(model: Message, seed: int) -> None:
     """Each op that has no seed gets its own, so that two of them draw different numbers."""
     seeds = random.Random(seed)
-    for node in _all_parts(model, "NodeProto"):
+    for node in all_parts(model, "NodeProto"):
         if node.op_type in _RANDOM_OPS and all(attribute.name != "seed" for attribute in node.attribute):
             node.attribute.add(name="seed", type=messages().AttributeProto.FLOAT, f=seeds.randrange(1 << 24))
-
-
-def _external_tensors(model: Message) -> list[Message]:
-    return [tensor for tensor in _all_parts(model, "TensorProto") if tensor.data_location == EXTERNAL]
-
-
-def _all_parts(message: Message, kind: str) -> Iterator[Message]:
-    """The messages of this class, at any depth: in graphs, functions and attributes."""
-    if message.DESCRIPTOR.name == kind:
-        yield message
-    if message.DESCRIPTOR.name == "TensorProto":
-        return  # Listing its fields would copy its data.
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for part in [value] if hasattr(value, "ListFields") else value:
-                yield from _all_parts(part, kind)
 
 
 def _set_data(tensor: Message, data: bytes) -> None:

@@ -87,3 +87,15 @@ def _diagnose(data: bytes) -> str:
     if data.startswith(b"\x08"):
         return f"it starts like an ONNX model, but is truncated or damaged ({len(data):,} bytes)."
     return "it is not an ONNX model."
+
+
+def all_parts(message: Message, kind: str) -> Iterator[Message]:
+    """The messages of this class, at any depth: in graphs, functions and attributes."""
+    if message.DESCRIPTOR.name == kind:
+        yield message
+    if message.DESCRIPTOR.name == "TensorProto":
+        return  # Listing its fields would copy its data.
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from all_parts(part, kind)

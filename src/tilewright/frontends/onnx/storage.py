@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.onnx.files import Message
+from tilewright.frontends.onnx.files import Message, all_parts
 
 EXTERNAL = 1
 """ONNX's `data_location` for a tensor whose values are outside its message."""
@@ -55,3 +55,7 @@ class Storage:
         tensor.ClearField("external_data")
         tensor.data_location = EXTERNAL
         tensor.external_data.add(key="offset", value=str(number))
+
+
+def external_tensors(model: Message) -> list[Message]:
+    return [tensor for tensor in all_parts(model, "TensorProto") if tensor.data_location == EXTERNAL]

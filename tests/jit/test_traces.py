@@ -23,7 +23,7 @@ def answer(k):
     k.tensor("out", INT64, 1).store(0, value=number())
 """
 PROGRAM = """
-import sys
+import os, sys
 import numpy as np
 from tilewright.jit import compile_kernel, current_target, kernel
 from tilewright.kernels import answer, answer_part
@@ -32,6 +32,8 @@ from tilewright.runtime.immediate import call_now
 if sys.argv[1:]:
     with open(answer_part.__file__, "w") as file:
         file.write(sys.argv[1])
+if sys.argv[2:]:
+    os.utime(answer_part.__file__, (1e9, 1e9))
 traces, trace = [], kernel.trace
 kernel.trace = lambda *arguments: traces.append(1) or trace(*arguments)
 out = np.zeros(1, np.int64)
@@ -54,6 +56,10 @@ def test_a_trace_is_reused_until_a_function_that_the_kernel_calls_is_edited(tmp_
     # This process has loaded the old function, so it must not store its trace under the new source.
     assert answer_and_traces("def number(): return 22") == ["1", "1"]
     assert answer_and_traces() == ["22", "1"]
+    # An upgrade may keep the files' old times. Windows' ctime, the time of creation, would not show it.
+    if sys.platform != "win32":
+        assert answer_and_traces("def number(): return 333", "backdated") == ["22", "1"]
+        assert answer_and_traces() == ["333", "1"]
 
 
 def test_options_and_targets_that_differ_have_entries_of_their_own():

@@ -20,7 +20,7 @@ def source_digest() -> str | None:
         for name in _source_files():
             with open(f"{_PACKAGE}/{name}", "rb", buffering=0) as file:
                 content = file.read()
-                if _is_newer_than_import(os.fstat(file.fileno())):
+                if _is_since_import(os.fstat(file.fileno()).st_mtime):
                     return None
             digest.update(f"{name} {len(content)}\n".encode() + content)
     except OSError:
@@ -31,14 +31,16 @@ def source_digest() -> str | None:
 def is_edited() -> bool:
     """Whether a source file has changed since the package was imported, so that the loaded code may differ from it."""
     try:
-        return any(_is_newer_than_import(os.stat(f"{_PACKAGE}/{name}")) for name in _source_files())
+        statuses = [os.stat(f"{_PACKAGE}/{name}") for name in _source_files()]
     except OSError:
         return True
+    # An installer may give a new file an old mtime, as conda and rsync do. It cannot set the ctime.
+    return any(_is_since_import(status.st_mtime) or _is_since_import(status.st_ctime) for status in statuses)
 
 
-def _is_newer_than_import(status: os.stat_result) -> bool:
+def _is_since_import(moment: float) -> bool:
     """A time in the future comes from another machine's clock, and not from an edit."""
-    return IMPORT_TIME <= status.st_mtime <= time.time()
+    return IMPORT_TIME <= moment <= time.time()
 
 
 @cache

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -53,7 +52,6 @@ Strides = tuple[int | Span | Around, ...] | None
 """In elements. None stands for row-major."""
 
 
-@lru_cache(maxsize=4096)
 def span_of(size: int, ratio: int) -> int | Span:
     """Sizes below 2 stay exact: an empty axis and an axis that broadcasts each need other calls.
 

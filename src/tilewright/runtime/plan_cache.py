@@ -66,7 +66,8 @@ class PlanCache:
             self._plans.move_to_end(key)
             return self._plans[key]
         except KeyError:
-            plan = self._new_plan(*self.classifier.classify(inputs, into, finite), reports)
+            pass  # Lowering goes on outside the handler, so that its errors do not show this one as their context.
+        plan = self._new_plan(*self.classifier.classify(inputs, into, finite), reports)
         for out, layout in zip(into.arrays if into else (), plan.outputs):
             assert (out.shape, out.dtype) == (layout.shape, layout.dtype)
         self._plans[key] = plan

@@ -132,6 +132,20 @@ def test_the_representative_is_a_size_that_the_model_accepts(nodes, constants, l
     assert typical(variables.specs[0].shape) == (1, 1, usual)
 
 
+@pytest.mark.parametrize("length", [2050, 2051])
+def test_a_size_is_rounded_by_a_cast_to_float16(length):
+    nodes = [*sizes_of(0), node("Cast", "ns", "half", to=10), node("Cast", "half", "rounded", to=7)]
+    model = load([*nodes, node("Expand", "f1 rounded")], {"x": random(length)}, {"f1": np.float32(1)})
+    assert model(random(length)).shape == (int(np.float16(length)),)
+
+
+def test_a_reshape_to_a_fixed_shape_takes_every_input_with_that_many_elements():
+    cases = [{"x": random(*shape)} for shape in ((4, 6), (6, 4), (4, 6))]
+    model = check_each([node("Transpose", "x", "t"), node("Reshape", "t all")], cases, {"all": [24]})
+    with pytest.raises(tw.InvalidArgumentError, match="cannot take the shape"):
+        model(random(5, 5))
+
+
 def test_shapes_that_come_from_the_data_fall_into_classes(lowered):
     nodes = [node("NonZero", "x", "n"), node("Transpose", "n", "t"), node("GatherND", "x t", "g"), node("Exp", "g")]
     check_each(nodes, [{"x": (np.arange(200) < count).astype(np.float32)} for count in (33, 70, 128)])

@@ -54,6 +54,11 @@ class Inference:
 
     def specs(self, inputs: Mapping[int, Spec]) -> dict[int, Spec]:
         """The specs of all tensors."""
+        specs = self._sweep(inputs)
+        # A later op may have pinned the sizes that an earlier one computes with. That one can now be folded.
+        return self._sweep(inputs) if any(_has_become_known(node, specs) for node, _, _ in self._steps) else specs
+
+    def _sweep(self, inputs: Mapping[int, Spec]) -> dict[int, Spec]:
         specs, forms = {**self._constants, **inputs}, dict(self._forms)
         numbers = self._numbers | {tensor: _number(forms, spec) for tensor, spec in inputs.items()}
         seen: dict[Hashable, tuple[list[Spec], list[int]]] = {}
@@ -73,6 +78,14 @@ class Inference:
             for tensor, spec, number in zip(node.outputs, *found):
                 specs[tensor], numbers[tensor] = spec, number
         return specs
+
+
+def _has_become_known(node: Node, specs: Mapping[int, Spec]) -> bool:
+    """Whether the node was left to the run only for sizes that have been pinned since."""
+    if specs[node.outputs[0]].value is not None or any(specs[tensor].value is None for tensor in node.reads):
+        return False
+    with_sizes = [specs[tensor] for tensor in node.reads if holds_sizes(specs[tensor])]
+    return bool(with_sizes) and not any(holds_sizes(unless_settled(x)) for x in with_sizes)
 
 
 def _is_large(spec: Spec) -> bool:

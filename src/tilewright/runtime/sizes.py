@@ -131,6 +131,12 @@ class Trace:
         self.pins, self.misfits = [], 0
         return value
 
+    def pin_factors(self, product: Size) -> None:
+        """A pinned product leaves its factors few choices. If they stayed open, none would be seen to divide it."""
+        for factor in product.form.factors if product.value else ():
+            if (size := self._sizes.get(Form(1, (factor,)))) is not None:
+                size.pin()
+
     def guard(self, name: str, left: Size | int, right: Size | int) -> None:
         key = (name, _key(left), _key(right))
         if key not in self._guards:
@@ -225,6 +231,7 @@ class Size:
             self.trace.guard("equal", self, self.value)
             self.trace.pins.append(_caller())
             self.low = self.high = self.typical = self.key = self.value
+            self.trace.pin_factors(self)
         return self.value
 
     __add__, __radd__ = _arithmetic("add"), _arithmetic("add", True)

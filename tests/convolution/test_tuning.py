@@ -100,9 +100,11 @@ def test_a_new_process_recalls_the_winner(race):
     assert len(race.heats) == 1
 
 
-def test_another_size_thread_count_or_cpu_is_timed_anew(race, monkeypatch):
+def test_another_class_of_sizes_thread_count_or_cpu_is_timed_anew(race, monkeypatch):
     tuned()(X)
     tuned()(X[..., 1:])
+    assert len(race.heats) == 1
+    tuned()(random(1, 24, 12, 40))
     tuned(threads=2)(X)
     monkeypatch.setattr(tuning, "cpu_name", lambda: "another")
     tuned()(X)
@@ -148,11 +150,12 @@ def test_the_process_remembers_when_the_disk_cannot(race, folder):
 
 def test_the_oldest_entries_make_room(race, monkeypatch):
     monkeypatch.setattr(tuning, "MOST_ENTRIES", 2)
-    for width in (8, 9, 10):
-        tuned().explain(X[..., :width])
+    # Each is of another class.
+    for width in (12, 40, 600):
+        tuned().explain(random(1, 24, 12, width))
     restart()
-    for width, heats in ((10, 3), (9, 3), (8, 4)):
-        tuned().explain(X[..., :width])
+    for width, heats in ((600, 3), (40, 3), (12, 4)):
+        tuned().explain(random(1, 24, 12, width))
         assert len(race.heats) == heats
 
 
@@ -202,5 +205,6 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch):
     monkeypatch.setenv("COLUMNS", "120")
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     tuned()(X)
-    assert "Timing 24->24 on 12x12, kernel 3x3" in terminal.getvalue()
+    # The typical size of the class is timed.
+    assert "Timing 24->24 on 14x14, kernel 3x3" in terminal.getvalue()
     assert "100%" in terminal.getvalue()

@@ -121,9 +121,11 @@ class Winograd(Algorithm):
 
     def _block(self) -> int:
         """The patches of one task. Each block reads all the weights, so large weights are worth a block beyond L2."""
-        # On 256 channels, 64 patches were 7% faster as one block than as two. Blocks over 72 gained nothing.
-        fitting = self.target.l2_bytes // 3 // self.patch_bytes
-        return max(min(fitting, 48), 12 if self.weight_bytes <= 2 * self.target.l2_bytes else 72)
+        timings, l2_bytes = self.target.timings, self.target.l2_bytes
+        if self.weight_bytes > 2 * l2_bytes:
+            return timings.winograd_patches_for_large_weights
+        fitting = l2_bytes // 3 // self.patch_bytes
+        return max(min(fitting, timings.winograd_most_patches), timings.winograd_least_patches)
 
     def cost(self) -> Cost:
         problem, tiling, points, timings = self.problem, self.tiling, self.scheme.points, self.target.timings

@@ -68,6 +68,18 @@ class Timings:
     winograd_input_lead: int = 2
     winograd_output_lead: int = 1
     """Fetching pixels this many patches ahead made layers whose maps outgrow L2 20 to 30% faster."""
+    winograd_least_patches: int = 12
+    winograd_most_patches: int = 48
+    """The range of a block whose weights stay in the cache."""
+    winograd_patches_for_large_weights: int = 72
+    """On 256 channels, 64 patches were 7% faster as one block than as two. Larger blocks gained nothing."""
+
+    # Pools and attention
+
+    pool_lead_bytes: int = 2048
+    """Fetching the pixels this far ahead made pools over large maps three times as fast on Zen 5."""
+    softmax_cycles: float = 10
+    """The exponential and the other work on one vector of attention's scores, beside its two products."""
 
     # pruned
 

@@ -12,9 +12,6 @@ from tilewright.kernels.loops import lanes_left, pieces, product, share, walk
 from tilewright.kernels.vector_math import VectorMath
 from tilewright.kernels.window import Sliding
 
-# Fetching the pixels this far ahead made pools over large maps three times as fast on Zen 5.
-_LEAD_BYTES = 2048
-
 
 class PoolOptions(NamedTuple):
     dtype: np.dtype
@@ -39,7 +36,7 @@ def pool(k: Builder, options: PoolOptions) -> None:
     window, each = k.record("window", Sliding, rank), k.size("each")
     count_from, count_to = k.sizes("count_from", rank), k.sizes("count_to", rank)
     lanes, channels, grid = k.target.lanes(result_type), x.shape[-1], (x.shape[0], *window.out_size)
-    lead = pieces(_LEAD_BYTES // dtype.itemsize, k.maximum(channels, 1))
+    lead = pieces(k.target.timings.pool_lead_bytes // dtype.itemsize, k.maximum(channels, 1))
 
     def taps_between(axis: int, corner: Value, low: Index, high: Index) -> tuple[Value, Value]:
         """The start and stop of the taps whose positions lie from `low` to `high`."""

@@ -19,8 +19,6 @@ MOST_CHANNELS = 1024
 _MOST_VECTORS = 3
 # From this many queries on, each key is read so often that a dense copy of the keys and the values pays.
 _COPYING_QUERIES = 512
-# The exponential and the other work on one vector of scores, beside its two products.
-_SOFTMAX_CYCLES = 10
 # Batch axes are padded to this many, so that nearly all models share one kernel.
 _BATCH_AXES = 2
 
@@ -61,7 +59,7 @@ def attend(
     block = target.l1_bytes // (2 * width * FLOAT32.itemsize) // tile.rows * tile.rows
     rows = {"queries": round_up(depth, lanes), "scores": block, "sums": round_up(channels, tile.rows)}
     panels = math.prod(out.shape[:-2]) * ceil_div(query_count, width)
-    vector_cycles = typical(depth + channels) / target.timings.multiply_adds + _SOFTMAX_CYCLES
+    vector_cycles = typical(depth + channels) / target.timings.multiply_adds + target.timings.softmax_cycles
     each = planner.share(panels, typical(key_count) * tile.vectors * vector_cycles)
     planner.call(
         planner.kernel(attention, options),
@@ -89,7 +87,7 @@ def _choose_tile(target: Target, queries: int, depth: int, channels: int) -> Reg
         # A step of the inner loop also pays for about one multiply-add in loads and counting, for every three.
         step = (tile.rows * tile.vectors + (tile.rows + tile.vectors) / 3) / timings.multiply_adds
         steps = (typical(depth) + round_up(typical(channels), tile.rows)) / tile.rows
-        return padded / width * (steps * step + tile.vectors * _SOFTMAX_CYCLES)
+        return padded / width * (steps * step + tile.vectors * target.timings.softmax_cycles)
 
     return min((tile for tile in target.gemm_tiles if tile.vectors <= _MOST_VECTORS), key=cycles)
 

@@ -86,6 +86,28 @@ def test_a_fork_waits_for_the_imports_of_a_first_load(model_path):
     assert lines_of(FORK + script, model_path) == ["0"]
 
 
+def test_a_fork_lets_the_thread_that_it_waits_for_write_to_the_log():
+    script = """
+        import threading, time
+        from tilewright.support import forking
+        import logging
+
+        def log_while_compiling():
+            with forking.lock:
+                inside.set()
+                time.sleep(0.2)
+                logging.getLogger("tilewright.new").debug("A new logger takes the lock of the module logging.")
+
+        inside = threading.Event()
+        threading.Thread(target=log_while_compiling).start()
+        inside.wait()
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert lines_of(script) == ["0"]
+
+
 def test_the_interpreter_exits_cleanly_amid_runs_and_compiles(model_path):
     script = """
         import atexit, threading

@@ -262,6 +262,9 @@ def test_real_matrices(tmp_path):
 
 @pytest.mark.parametrize("name", ["x.mtx", "x.tns", "x.tns.gz", "x.tns.bz2", "x.npz"])
 def test_reading_leaves_no_stream_open(tmp_path, name, recwarn):
+    # What earlier tests left open is not this one's.
+    gc.collect()
+    recwarn.clear()
     sparse.write(tmp_path / name, sparse.CooTensor([[0], [1]], [2.0], (2, 2)))
     sparse.read(tmp_path / name)
     gc.collect()

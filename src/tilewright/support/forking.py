@@ -1,6 +1,10 @@
 """Keeps a forked child from inheriting a lock that some other thread held, and that nobody would ever release."""
 
 import importlib
+
+# Handlers run before a fork in the reverse order of their registration. That of logging takes a lock which the holder
+# of `lock` may need, so it has to run after this module's, and therefore be registered first.
+import logging  # noqa: F401
 import os
 import threading
 from collections.abc import Callable

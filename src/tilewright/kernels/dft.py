@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tilewright.jit import Builder
-from tilewright.kernels.fft_butterflies import IMAGINARY, REAL, Complex
+from tilewright.kernels.fft_butterflies import IMAGINARY, REAL, Complex, even_butterfly
 from tilewright.kernels.loops import product, runs, share
 
 
@@ -27,20 +27,10 @@ def dft_pass(k: Builder, dtype: np.dtype, radix: int) -> None:
                 Complex(x.vector(REAL, i, p, q, count=count), x.vector(IMAGINARY, i, p, q, count=count))
                 for i in range(radix)
             ]
-            constant, *others = _odd_butterfly(k, points) if radix % 2 else _even_butterfly(points)
+            constant, *others = _odd_butterfly(k, points) if radix % 2 else even_butterfly(points, inverse=False)
             for j, value in enumerate([constant, *map(Complex.times, others, twiddles)]):
                 out.store(REAL, p, j, q, value=value.real, count=count)
                 out.store(IMAGINARY, p, j, q, value=value.imaginary, count=count)
-
-
-def _even_butterfly(points: list[Complex]) -> list[Complex]:
-    if len(points) == 2:
-        return points[0].sum_and_difference(points[1])
-    even_sum, even_difference = points[0].sum_and_difference(points[2])
-    odd_sum, odd_difference = points[1].sum_and_difference(points[3])
-    zeroth, second = even_sum.sum_and_difference(odd_sum)
-    third, first = even_difference.sum_and_difference(odd_difference.times_i())
-    return [zeroth, first, second, third]
 
 
 def _odd_butterfly(k: Builder, points: list[Complex]) -> list[Complex]:

@@ -123,7 +123,7 @@ class Transform:
                 twiddles = self._twiddles[first_twiddle + (within >> shift)]
                 if has_twiddles and inverse:
                     values = _times_twiddles(values, twiddles, inverse)
-                values = _butterfly(values, inverse)
+                values = even_butterfly(values, inverse)
                 if has_twiddles and not inverse:
                     values = _times_twiddles(values, twiddles, inverse)
                 for step, value in enumerate(values):
@@ -138,7 +138,7 @@ def _times_twiddles(values: list[Complex], twiddles: View, inverse: bool) -> lis
     return result
 
 
-def _butterfly(values: list[Complex], inverse: bool) -> list[Complex]:
+def even_butterfly(values: list[Complex], inverse: bool) -> list[Complex]:
     """The transform of two or four points."""
     if len(values) == 2:
         return values[0].sum_and_difference(values[1])

@@ -39,6 +39,41 @@ def test_equations(equation, shapes, constants):
     assert_close(run(einsum(equation, len(shapes)), arrays, weights), expected)
 
 
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("ij,jk->ik", [(3, 1), (4, 5)]),
+        ("ij,jk->ki", [(3, 4), (1, 5)]),
+        ("bji,bkj->bik", [(2, 1, 3), (2, 5, 4)]),
+        ("...ij,...kj->...ik", [(2, 3, 4), (5, 1)]),
+        ("ij,jk->ik", [(3, 1), (0, 5)]),
+    ],
+)
+@pytest.mark.parametrize("constants", ["", "b"])
+def test_a_summed_axis_broadcasts_in_a_model_with_a_softmax(equation, shapes, constants):
+    arrays = {name: random(*shape, seed=seed) for seed, (name, shape) in enumerate(zip("ab", shapes))}
+    powers = np.exp(np.einsum(equation, *(x.astype(np.float64) for x in arrays.values())))
+    nodes = [node("Einsum", "a b", "scores", equation=equation), node("Softmax", "scores")]
+    weights = {name: arrays.pop(name) for name in constants}
+    assert_close(run(nodes, arrays, weights), powers / powers.sum(axis=-1, keepdims=True))
+
+
+@pytest.mark.parametrize("shapes", [[(6, 1), (7, 4), (7, 5)], [(6, 4), (7, 1), (7, 5)], [(6, 4), (7, 4), (1, 5)]])
+def test_attention_whose_summed_axis_broadcasts(shapes):
+    arrays = {name: random(*shape, seed=seed) for seed, (name, shape) in enumerate(zip("qkv", shapes))}
+    nodes = [node("Einsum", "q k", "s", equation="id,jd->ij"), node("Softmax", "s", "p")]
+    nodes.append(node("Einsum", "p v", equation="ij,jd->id"))
+    q, k, v = (x.astype(np.float64) for x in arrays.values())
+    powers = np.exp(np.einsum("id,jd->ij", q, k))
+    assert_close(run(nodes, arrays), np.einsum("ij,jd->id", powers / powers.sum(axis=-1, keepdims=True), v))
+
+
+def test_a_wrong_rank_is_refused_in_a_model_with_a_softmax():
+    nodes = [node("Einsum", "a b", "scores", equation="ij,jk->ik"), node("Softmax", "scores")]
+    with pytest.raises(tw.InvalidArgumentError, match="does not fit inputs of the ranks"):
+        run(nodes, {"a": random(2, 3, 4), "b": random(4, 5)})
+
+
 def test_a_chain_is_multiplied_in_the_cheap_order():
     inputs = {"a": random(60, 2), "b": random(2, 60), "c": random(60, 2, seed=1)}
     model = load(einsum("ij,jk,kl->il", 3), inputs)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from tilewright.compiler.program import Node
 from tilewright.jit import FLOAT32
 from tilewright.ops.casts import CastLike, TypeCast
+from tilewright.ops.einsum import EinsumProduct
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.matmul import MatMul
 from tilewright.ops.operator import KINDS, Spec
@@ -185,8 +186,12 @@ class _Finder:
 
     def _is_product(self, node: Node) -> bool:
         """Whether it is a plain product of float matrices."""
-        if type(node.operator) is not MatMul or len(node.reads) > 2:
+        if type(node.operator) not in (MatMul, EinsumProduct) or len(node.reads) > 2:
             return False
+        if isinstance(node.operator, EinsumProduct):
+            left, right = node.operator.depths(*(self._specs[x] for x in node.reads))
+            if left != right:
+                return False
         return all(self._specs[x].rank > 1 and self._specs[x].dtype == FLOAT32 for x in node.reads)
 
     def _swaps_axes(self, views: Sequence[Node]) -> bool | None:

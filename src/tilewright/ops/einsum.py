@@ -11,6 +11,7 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.kernels.formula import Formula
 from tilewright.ops.checks import NUMBERS, common_type
+from tilewright.ops.matmul import MatMul
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import apply, as_rows, copy, fill, order_like, reshaped
 from tilewright.routines.matmul import multiply
@@ -87,6 +88,31 @@ class Einsum(Operator, kind="Einsum"):
         if len(terms) != len(ranks) or any(n < 0 or n and "." not in term for n, term in zip(hidden, terms)):
             raise InvalidArgumentError(f"{self.equation!r} does not fit inputs of the ranks {list(ranks)}.")
         return [_expanded(term, n) for term, n in zip(terms, hidden)], _expanded(result, max(hidden))
+
+
+class EinsumProduct(MatMul):
+    """An Einsum in the form of a MatMul. Unlike a MatMul, it broadcasts the axis that it sums over."""
+
+    equation: str
+
+    def infer(self, a: Spec, b: Spec, bias: Spec | None = None) -> Spec:
+        return Einsum(equation=self.equation).infer(a, b)
+
+    def depths(self, a: Spec | Array, b: Spec | Array) -> tuple[int, int]:
+        """The size of the summed axis in each operand."""
+        return a.shape[-2 if self.transpose_a else -1], b.shape[-1 if self.transpose_b else -2]
+
+    def lower(self, site: Site, a: Array, b: Array, bias: Array | None = None) -> Array:
+        left, right = self.depths(a, b)
+        if left != right and left == 1:
+            a = a.broadcast(_with_depth(a, right, is_last=not self.transpose_a))
+        elif left != right:
+            b = b.broadcast(_with_depth(b, left, is_last=self.transpose_b))
+        return super().lower(site, a, b, bias)
+
+
+def _with_depth(x: Array, depth: int, is_last: bool) -> tuple[int, ...]:
+    return (*x.shape[:-1], depth) if is_last else (*x.shape[:-2], depth, x.shape[-1])
 
 
 def parse_equation(equation: str) -> tuple[list[str], str]:

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from tilewright.compiler.passes.matching import Apply, Emit, Match, Tensor, rewrite
 from tilewright.compiler.program import Program
-from tilewright.ops.einsum import parse_equation
-from tilewright.ops.matmul import MatMul
+from tilewright.ops.einsum import EinsumProduct, parse_equation
 from tilewright.ops.softmax import SoftMax
 from tilewright.ops.views import StaticTranspose
 
@@ -34,9 +33,13 @@ def split_einsums(program: Program) -> Program:
         batch, rows, inner, columns = product
         # A product can take the last two axes in either order, even after an ellipsis.
         left_order, right_order = (batch + "".join(x for x in term if x not in batch) for term in (left, right))
-        matmul = MatMul(transpose_a=left_order[-1] != inner, transpose_b=right_order[-1] == inner)
-        whole = Emit(matmul, _moved(match[a], left, left_order), _moved(match[b], right, right_order))
         order = batch + rows + columns
+        matmul = EinsumProduct(
+            equation=f"{left_order},{right_order}->{order}".replace(".", "..."),
+            transpose_a=left_order[-1] != inner,
+            transpose_b=right_order[-1] == inner,
+        )
+        whole = Emit(matmul, _moved(match[a], left, left_order), _moved(match[b], right, right_order))
         return whole if order == result else Emit(_transpose(order, result), whole)
 
     return rewrite(program, (einsum, multiply))

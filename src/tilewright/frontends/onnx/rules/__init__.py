@@ -16,17 +16,19 @@ from tilewright.frontends.onnx.rules import (
 )
 from tilewright.frontends.onnx.rules.rule import Rule
 
-RULES = (
-    arithmetic.RULES
-    | indexing.RULES
-    | layers.RULES
-    | quantisation.RULES
-    | recurrent.RULES
-    | sampling.RULES
-    | sequences.RULES
-    | shapes.RULES
-    | statistics.RULES
-)
+# By the heading that each has in the manual's list of ops.
+FAMILIES = {
+    "Convolutions, pools and products": layers.RULES,
+    "Reductions, normalisations and softmaxes": statistics.RULES,
+    "Recurrent layers": recurrent.RULES,
+    "Elementwise ops and casts": arithmetic.RULES,
+    "Quantised ops": quantisation.RULES,
+    "Constants, shapes and resizing": shapes.RULES,
+    "Indexing, selection and patterns": indexing.RULES,
+    "Sampling, folding and Fourier transforms": sampling.RULES,
+    "Sequences and optionals": sequences.RULES,
+}
+RULES = {name: rule for family in FAMILIES.values() for name, rule in family.items()}
 
 
 def rule_for(node: Message) -> Rule | None:

@@ -174,7 +174,7 @@ def test_explain_lists_fused_steps_and_exact_rules_out_winograd(source, model):
     explanation = model.explain(X)
     fused = next(step for step in explanation.steps if step.ops == ("Convolution", "Add", "ReLU"))
     assert fused.algorithm.startswith("winograd") and fused.reason and not fused.is_host
-    assert "Convolution+Add+ReLU" in str(explanation)
+    assert "Conv+Add+Relu" in str(explanation)
     assert "winograd" not in " ".join(step.algorithm for step in tw.load(source, exact=True).explain(X).steps)
 
 

@@ -1,7 +1,7 @@
 """One operation of a graph, as a description."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.logical_tensor import LogicalTensor, checked_id
@@ -42,3 +42,22 @@ class Op:
     def __str__(self) -> str:
         kind = self.kind if self.kind.isidentifier() else repr(self.kind)
         return f"{kind} {self.name!r}" if self.name else f"{kind} (op {self.id})"
+
+
+class OnnxOrigin(NamedTuple):
+    """A node of an ONNX model. Unlike a node's name, that of its first output is unique."""
+
+    op_type: str
+    output: str
+
+
+class OnnxOp(Op):
+    """One of the ops that an ONNX node is translated to."""
+
+    origin: OnnxOrigin
+
+
+def onnx_types(ops: Iterable[Op]) -> tuple[str, ...]:
+    """The type of each ONNX node that these ops came from."""
+    origins = dict.fromkeys(op.origin for op in ops if isinstance(op, OnnxOp))
+    return tuple(origin.op_type for origin in origins)

@@ -24,7 +24,7 @@ def graph_file():
 def test_explain_shows_the_supported_partitions_and_names_the_rest(command, graph_file, arguments, shape):
     status, stdout, stderr = command("explain", graph_file, *arguments)
     assert status == 0 and stderr.startswith("Left out: Wildcard 'mine'")
-    assert all(word in stdout for word in ("Convolution+ReLU", "Tanh", shape))
+    assert all(word in stdout for word in ("Conv+Relu", "Tanh", shape))
 
 
 def test_bench_times_tilewright_alone(command, graph_file):

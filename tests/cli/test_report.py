@@ -67,9 +67,9 @@ def edges_of(nodes):
 
 def test_the_page_has_every_step_and_needs_nothing_else(command, colour_model):
     status, stdout, stderr = command("explain", colour_model, "--shape", "1,3,16,16", "--html", "report.html")
-    assert (status, stderr) == (0, "") and "Convolution+ReLU" in stdout
+    assert (status, stderr) == (0, "") and "Conv+Relu" in stdout
     page = Page(Path("report.html").read_text("utf-8"))
-    assert {"Time by step", "Roofline", "Graph", "Convolution", "ReLU", "stem"} <= set(page.texts)
+    assert {"Time by step", "Roofline", "Graph", "Conv", "Relu", "stem"} <= set(page.texts)
     rows = {"#" + row["id"] for row in page.find("tr", "graph")[1:]}
     assert len(rows) == len(page.find("rect", "chart")) == len(page.find("circle", "flow")) > 1
     assert {x.attributes["href"] for x in page.elements if "href" in x.attributes} == rows

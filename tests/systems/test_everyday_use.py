@@ -61,7 +61,7 @@ def test_a_legacy_code_page_gets_escapes_for_the_letters_that_it_lacks(tmp_path)
     (model := tmp_path / NAME).write_bytes(build([node("Relu", "x")], {"x": X}).SerializeToString())
     escaped = NAME.encode("cp437", "backslashreplace")
     status, output, errors = command("explain", model, "--shape", "2,3", PYTHONIOENCODING="cp437")
-    assert (status, errors) == (0, b"") and escaped in output
+    assert (status, errors) == (0, b"") and escaped.replace(b" ", b"") in b"".join(output.split())
     status, _, errors = command("explain", model / "missing", PYTHONIOENCODING="cp437")
     assert status == 1 and errors.startswith(b"Error: ") and escaped in errors
 

@@ -149,7 +149,7 @@ def sparse_tensors():
 
 
 def machine_limits():
-    with mock.patch.object(profiling, "_STREAMED_BYTES", 1 << 16):
+    with mock.patch.object(profiling.timing, "_STREAMED_BYTES", 1 << 16):
         assert profiling.measure_peak(Settings(1)) > 0 and profiling.measure_bandwidth(Settings(1)) > 0
 
 

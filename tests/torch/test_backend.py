@@ -199,10 +199,11 @@ def test_another_device_stays_in_pytorch():
     assert (y.device.type, y.shape) == ("meta", (1, 8, 12, 12))
 
 
-def test_explain_prints_what_ran_where():
+def test_explain_prints_what_ran_where(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     layers, x = small_network(), torch.randn(1, 8, 12, 12)
     text = str(backend.explain(lambda x: layers(x).sort().values, x))
-    assert "Convolution+BatchNormInference+ReLU" in text and "aten.sort" in text and "lacks this op" in text
+    assert "Conv+BatchNormalization+Relu" in text and "aten.sort" in text and "lacks this op" in text
     assert our_convolutions(layers, x) == 2
     with pytest.raises(InvalidArgumentError, match="another backend"):
         backend.explain(torch.compile(layers, backend="eager"), x)

@@ -10,7 +10,7 @@ from tilewright.cli.graphs import GraphRun, is_graph_file
 from tilewright.cli.inputs import describe_inputs, sample_inputs
 from tilewright.cli.options import Exact, ModelOrGraphPath, Precision, SamplePaths, Shapes, Threads
 from tilewright.cli.report import write_report
-from tilewright.cli.terminal import show
+from tilewright.cli.terminal import show, show_paragraph
 
 
 def explain(
@@ -24,7 +24,7 @@ def explain(
     exact: Exact = False,
     precision: Precision = None,
 ) -> None:
-    """Show each step's fused ops, algorithm, time and share of the FMA peak."""
+    """Show where a model's time goes: by algorithm, and by step."""
     if is_graph_file(model_path):
         graph = GraphRun(model_path, paths or [], shapes or [], threads, exact, precision)
         feeds, explanation = graph.feeds, graph.explain()
@@ -32,7 +32,7 @@ def explain(
         model = tw.load(model_path, threads=threads, exact=exact, precision=precision)
         feeds = sample_inputs(model.inputs, paths or [], shapes or [])
         explanation = model.explain(*feeds.values())
-    show(f"{model_path}: {describe_inputs(feeds)}, threads: {explanation.threads}\n")
-    show(explanation)
+    show_paragraph(f"{model_path}: {describe_inputs(feeds)}, threads: {explanation.threads}")
+    show(f"\n{explanation}")
     if html is not None:
         write_report(html, explanation, str(model_path), describe_inputs(feeds))

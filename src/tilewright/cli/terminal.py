@@ -1,7 +1,9 @@
 """Printing. Names from a model or a file stay text: no markup is read, and no control character gets through."""
 
 import io
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -16,6 +18,12 @@ def escape_unencodable_output() -> None:
 
 def show(text: object = "") -> None:
     print(printable(str(text), sys.stdout.encoding))
+
+
+def show_paragraph(text: str) -> None:
+    """Print text in lines that fit the terminal, or 80 columns if there is none."""
+    width = shutil.get_terminal_size().columns
+    print(textwrap.fill(printable(text, sys.stdout.encoding), width, break_on_hyphens=False))
 
 
 def warn(text: object) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from tilewright.compiler.loops import Iterating
 from tilewright.compiler.program import Node, Program
 from tilewright.errors import blame
+from tilewright.op import onnx_types
 from tilewright.ops.containers import Interpreted
 from tilewright.ops.operator import Spec, as_list
 from tilewright.runtime.plan import Step
@@ -29,7 +30,7 @@ class DynamicStep:
         self.node, self._body = node, None
         self._constants = {tensor: constants[tensor] for tensor in node.reads if tensor in constants}
         self.step = Step((node.ops[0].kind,), "numpy", "its shape depends on the data", node.ops[0].name or "")
-        self.step.is_host, self.step.writes = True, node.outputs
+        self.step.is_host, self.step.writes, self.step.onnx_types = True, node.outputs, onnx_types(node.ops)
         self.step.reads = tuple(tensor for tensor in node.reads if tensor not in constants)
         if isinstance(node.operator, Iterating):
             self.step.algorithm, self.step.reason = "loop", "its body has plans of its own"

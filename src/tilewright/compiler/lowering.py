@@ -16,6 +16,7 @@ from tilewright.compiler.program import Node
 from tilewright.compiler.shape_arithmetic import holds_sizes, unless_settled, with_whole_numbers, without_sizes
 from tilewright.errors import Error, blame, out_of_memory
 from tilewright.kernels.formula import Formula, FormulaBuilder
+from tilewright.op import onnx_types
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.operator import Operator, Spec, as_list
 from tilewright.routines.elementwise import apply, order_like, reshaped
@@ -189,6 +190,7 @@ class Lowering:
         ops = {id(op): op for node in nodes for op in node.ops}.values()
         step = self._planner.begin(*[op.kind for op in ops], name=nodes[0].ops[0].name or "")
         if self._planner.report:
+            step.onnx_types = onnx_types(ops)
             step.shape, step.writes = self._specs[nodes[-1].outputs[0]].shape, nodes[-1].outputs
             step.reads = tuple(x for node in nodes for x in node.reads if self._specs[x].value is None)
 

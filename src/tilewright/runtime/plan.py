@@ -50,6 +50,8 @@ class Step:
     is_host: bool = False
     seconds: float = 0.0
     kernels: list[str] = field(default_factory=list)
+    onnx_types: tuple[str, ...] = ()
+    """In an ONNX model, the types of the nodes that its ops came from."""
 
     @property
     def title(self) -> str:

@@ -37,7 +37,7 @@ def _totals(profile: Profile) -> Markup:
     figures = {
         "Time": f"{profile.seconds * 1e3:.3f} ms",
         "Steps": str(len(steps)),
-        "Ops in them": str(sum(len(step.ops) for step in steps)),
+        "Ops in them": str(sum(len(step.onnx_types or step.ops) for step in steps)),
         "Arithmetic": f"{sum(step.flops for step in steps) / 1e9:.2f} GFLOP",
         "Moved": f"{sum(step.bytes_moved for step in steps) / 1e6:.1f} MB",
         "FMA peak": f"{profile.peak_flops / 1e9:.0f} GFLOP/s",

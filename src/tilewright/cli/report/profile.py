@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tilewright.profiling import Explanation
+from tilewright.profiling.explanation import Explanation, by_algorithm
+from tilewright.profiling.names import algorithm_name, op_names
 from tilewright.runtime.plan import Step
 
 # Okabe and Ito's palette, which stays distinct under colour blindness. Rarer algorithms share the grey.
@@ -29,7 +30,7 @@ class Row:
     @property
     def summary(self) -> str:
         step = self.step
-        return f"{self.number}. {'+'.join(step.ops)} {step.name}\n{self.algorithm}, {step.seconds * 1e3:.3f} ms"
+        return f"{self.number}. {'+'.join(op_names(step))} {step.name}\n{self.algorithm}, {step.seconds * 1e3:.3f} ms"
 
 
 @dataclass(frozen=True)
@@ -42,28 +43,11 @@ class Profile:
     @classmethod
     def of(cls, explanation: Explanation, bandwidth: float) -> "Profile":
         steps, total = explanation.steps, sum(step.seconds for step in explanation.steps)
-        algorithms = [_algorithm(step) for step in steps]
-        seconds: dict[str, float] = {}
-        for algorithm, step in zip(algorithms, steps):
-            seconds[algorithm] = seconds.get(algorithm, 0) + step.seconds
-        colours = dict(zip(sorted(seconds, key=lambda algorithm: -seconds[algorithm]), _COLOURS))
-        rows = []
-        for number, (algorithm, step) in enumerate(zip(algorithms, steps), 1):
+        colours, rows = dict(zip(by_algorithm(steps), _COLOURS)), []
+        for number, step in enumerate(steps, 1):
+            algorithm = algorithm_name(step)
             rates = [amount / step.seconds if step.seconds else 0 for amount in (step.flops, step.bytes_moved)]
             rows.append(
                 Row(number, step, algorithm, colours.get(algorithm, _GREY), step.seconds / (total or 1), *rates)
             )
         return cls(rows, total, explanation.peak_flops, bandwidth)
-
-    def by_algorithm(self) -> list[list[Row]]:
-        """The rows of each algorithm, from the one that takes the most time."""
-        groups: dict[str, list[Row]] = {}
-        for row in self.rows:
-            groups.setdefault(row.algorithm, []).append(row)
-        return sorted(groups.values(), key=lambda rows: -sum(row.share for row in rows))
-
-
-def _algorithm(step: Step) -> str:
-    if step.is_host:
-        return f"{step.algorithm} (host)"
-    return f"{step.algorithm} ({step.precision})" if "int" in step.precision else step.algorithm

@@ -2,13 +2,16 @@
 
 from tilewright.cli.report.markup import Markup, tag
 from tilewright.cli.report.profile import Profile, Row
+from tilewright.profiling.explanation import by_algorithm
+from tilewright.profiling.names import op_names, reason_for
 
 _SLOWEST = 8
 
 
 def algorithms(profile: Profile) -> Markup:
     lines = []
-    for rows in profile.by_algorithm():
+    for algorithm in by_algorithm([row.step for row in profile.rows]):
+        rows = [row for row in profile.rows if row.algorithm == algorithm]
         seconds, share = sum(row.step.seconds for row in rows), sum(row.share for row in rows)
         lines.append(tag("tr", _algorithm(rows[0]), _numbers(str(len(rows)), f"{seconds * 1e3:.3f}", f"{share:.1%}")))
     return tag("table", _header("algorithm", ">steps", ">ms", ">time"), lines)
@@ -55,8 +58,8 @@ def _number(row: Row) -> Markup:
 
 
 def _ops(row: Row) -> Markup:
-    chips = (tag("span", op) for op in row.step.ops)
-    return tag("td", tag("div", chips, class_="ops"), title=" + ".join(row.step.ops))
+    names = op_names(row.step)
+    return tag("td", tag("div", (tag("span", name) for name in names), class_="ops"), title=" + ".join(names))
 
 
 def _shape(row: Row) -> Markup:
@@ -69,4 +72,4 @@ def _algorithm(row: Row, note: str = "") -> Markup:
 
 def _why(row: Row) -> str:
     step = row.step
-    return step.reason + (f"\n{step.zeros:.1%} of its weights are zero: {step.gain:.2f}x" if step.zeros else "")
+    return reason_for(step) + (f"\n{step.zeros:.1%} of its weights are zero: {step.gain:.2f}x" if step.zeros else "")

@@ -15,7 +15,7 @@ from tilewright.frontends.onnx.sparse_tensors import decode_sparse
 from tilewright.frontends.onnx.storage import Storage
 from tilewright.frontends.onnx.tensors import Container, decode
 from tilewright.logical_tensor import LogicalTensor
-from tilewright.op import Op
+from tilewright.op import OnnxOp, OnnxOrigin, Op
 
 _REQUIRED = object()
 # By ONNX's number for an attribute's type.
@@ -65,6 +65,7 @@ class OnnxNode:
     def __init__(self, draft: Draft, message: Message, inputs: Sequence[LogicalTensor | None], opset: int) -> None:
         self.draft, self.opset, self.name = draft, opset, message.name or message.output[0]
         self.inputs, self.output_names = list(inputs), list(message.output)
+        self._origin = OnnxOrigin(message.op_type, next(filter(None, message.output), ""))
         self._attributes = {attribute.name: attribute for attribute in message.attribute}
 
     def input(self, number: int) -> LogicalTensor | None:
@@ -134,5 +135,7 @@ class OnnxNode:
         given, outputs = list(inputs), [self.draft.tensor() for _ in range(number)]
         while given and given[-1] is None:
             given.pop()
-        self.draft.ops.append(Op(len(self.draft.ops), kind, given, outputs, name=self.name, **attributes))
+        op = OnnxOp(len(self.draft.ops), kind, given, outputs, name=self.name, **attributes)
+        op.origin = self._origin
+        self.draft.ops.append(op)
         return outputs

@@ -48,7 +48,7 @@ fuzz: $(VENV)/has-test $(VENV)/has-atheris
 	status=0; for target in onnx_models graph_json sparse_files; do \
 		$(BIN)/python -m fuzz $$target $(ARGS) || status=1; done; exit $$status
 
-bench: $(VENV)/has-demo $(VENV)/has-openvino $(VENV)/has-ocr-models
+bench: $(VENV)/has-test $(VENV)/has-torch $(VENV)/has-openvino $(VENV)/has-ocr-models
 	@$(BIN)/python -m benchmarks.speed $(ARGS)
 
 bench-apps: $(VENV)/has-apps

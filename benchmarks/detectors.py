@@ -1,52 +1,8 @@
-"""Two detectors that sample their maps at learned places, with seeded weights: RT-DETR and a deformable CenterNet."""
-
-import io
-import warnings
+"""For detectors that sample their maps at learned places: a deformable CenterNet, and how to compare RT-DETRs."""
 
 import numpy as np
 
 from benchmarks.network import Network
-
-
-def rt_detr(side: int = 640, width: int = 64, queries: int = 300, decoder_layers: int = 3) -> bytes:
-    """Exported from transformers. The defaults are those of RT-DETR-R18."""
-    import torch
-    from transformers import RTDetrConfig, RTDetrForObjectDetection, RTDetrResNetConfig
-
-    from benchmarks.torch_models import seeded
-
-    widths, hidden = [width << stage for stage in range(4)], 4 * width
-    backbone = RTDetrResNetConfig(
-        embedding_size=width, hidden_sizes=widths, depths=[2] * 4, layer_type="basic", out_indices=[2, 3, 4]
-    )
-    config = RTDetrConfig(
-        backbone_config=backbone,
-        encoder_in_channels=widths[1:],
-        encoder_hidden_dim=hidden,
-        encoder_ffn_dim=4 * hidden,
-        hidden_expansion=0.5,
-        d_model=hidden,
-        decoder_in_channels=[hidden] * 3,
-        decoder_ffn_dim=4 * hidden,
-        decoder_layers=decoder_layers,
-        num_queries=queries,
-        num_labels=80,
-    )
-
-    class Detector(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = RTDetrForObjectDetection(config)
-
-        def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            result = self.model(x)
-            return result.logits, result.pred_boxes
-
-    file, example = io.BytesIO(), (torch.zeros(1, 3, side, side),)
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        names = {"input_names": ["x"], "output_names": ["logits", "boxes"]}
-        torch.onnx.export(seeded(Detector()), example, file, opset_version=17, dynamo=False, **names)
-    return file.getvalue()
 
 
 def in_order_of(expected: list[np.ndarray], outputs: list[np.ndarray]) -> list[np.ndarray]:

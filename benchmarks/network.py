@@ -15,6 +15,7 @@ class Network:
     def __init__(self, shape: tuple[int, ...], sparsity: float = 0.0, width: float = 1) -> None:
         self.width = width
         self.shape = shape
+        self.rank = len(shape) - 2
         self.sparsity = sparsity
         self.random = np.random.default_rng(0)
         self.channels = {self.INPUT: shape[1]}
@@ -49,21 +50,21 @@ class Network:
         gain: float = 1.0,
     ) -> str:
         in_channels = self.channels[x] // groups
-        weight = self.random.standard_normal((out_channels, in_channels, size, size), np.float32)
+        weight = self.random.standard_normal((out_channels, in_channels, *[size] * self.rank), np.float32)
         # Pruned networks keep their stem and their depthwise layers dense.
         if self.sparsity and in_channels > 3:
             weight *= (self.random.random(weight.shape) > self.sparsity) / np.float32((1 - self.sparsity) ** 0.5)
         # He's scaling keeps the values near unit variance at every depth.
-        weight *= np.float32(gain * (2 / (in_channels * size * size)) ** 0.5)
+        weight *= np.float32(gain * (2 / (in_channels * size**self.rank)) ** 0.5)
         y = self.op(
             "Conv",
             x,
             self.constant(weight),
             self.normal(out_channels, 0.1),
             channels=out_channels,
-            kernel_shape=[size, size],
-            pads=[size // 2] * 4,
-            strides=[stride] * 2,
+            kernel_shape=[size] * self.rank,
+            pads=[size // 2] * 2 * self.rank,
+            strides=[stride] * self.rank,
             group=groups,
         )
         return self._activate(y, activation) if activation else y
@@ -72,8 +73,9 @@ class Network:
         return self.conv(x, self.channels[x], 3, stride, self.channels[x], activation)
 
     def upsample(self, x: str, out_channels: int) -> str:
-        weight = self.normal((self.channels[x], out_channels, 2, 2), self.channels[x] ** -0.5)
-        return self.op("ConvTranspose", x, weight, channels=out_channels, strides=[2, 2], kernel_shape=[2, 2])
+        twos = [2] * self.rank
+        weight = self.normal((self.channels[x], out_channels, *twos), self.channels[x] ** -0.5)
+        return self.op("ConvTranspose", x, weight, channels=out_channels, strides=twos, kernel_shape=twos)
 
     def pool(self, x: str, size: int = 2, padding: int = 0) -> str:
         return self.op("MaxPool", x, kernel_shape=[size, size], strides=[2, 2], pads=[padding] * 4)

@@ -9,7 +9,8 @@ import typer
 from onnx import helper, numpy_helper
 
 import tilewright as tw
-from benchmarks.detectors import deformable_centernet, in_order_of, rt_detr
+from benchmarks import deployed
+from benchmarks.detectors import deformable_centernet, in_order_of
 from benchmarks.report import describe_machine, markdown_table
 from tilewright.cli.accuracy import TOLERANCE, largest_difference
 from tilewright.cli.comparison import time_in_turns
@@ -54,8 +55,9 @@ def suppression(passing: float, most: int) -> Case:
     return one_op("NonMaxSuppression", [boxes(8400, 640)[None], scores], [[most], *np.float32([[0.65], [0.001]])])
 
 
-def detector(export: Callable[[int], bytes], side: int) -> Case:
-    return export(side), {"x": normal(1, 3, side, side)}
+def rt_detr() -> Case:
+    source, x = deployed.build("rt_detr")
+    return source, {"x": x}
 
 
 CASES: dict[str, Callable[[], Case]] = {
@@ -75,8 +77,8 @@ CASES: dict[str, Callable[[], Case]] = {
     "col2im": lambda: one_op(
         "Col2Im", [normal(1, 64 * 9, 56 * 56)], [[112, 112], [3, 3]], strides=[2, 2], pads=[1] * 4
     ),
-    "deformable_centernet": partial(detector, deformable_centernet, 512),
-    "rt_detr": partial(detector, rt_detr, 640),
+    "deformable_centernet": lambda: (deformable_centernet(512), {"x": normal(1, 3, 512, 512)}),
+    "rt_detr": rt_detr,
 }
 
 

@@ -1,11 +1,14 @@
-"""Time the suite against ONNX Runtime and OpenVINO, and print the table for docs/performance.md."""
+"""Time whole models against ONNX Runtime and OpenVINO, and print the tables for docs/performance.md."""
 
 import statistics
 from typing import Annotated
 
+import numpy as np
 import typer
 
 import tilewright as tw
+from benchmarks import deployed
+from benchmarks.detectors import in_order_of
 from benchmarks.programs import page_pixels
 from benchmarks.report import describe_machine, markdown_table
 from benchmarks.shipped import MissingModelError, model_path
@@ -19,11 +22,15 @@ Comparisons = dict[tuple[str, int], Comparison]
 
 # The PP-OCRv6 models of rapidocr, on a page and on three lines of text.
 SHIPPED = {"ocr_detector": (1, 3, 736, 1088), "ocr_recogniser": (3, 3, 48, 789)}
-NAMES = (*MODELS, *SHIPPED)
+# EDSR with channels that fill no whole register tile, each as a share of the suite's 64.
+NARROW_EDSR = {"edsr_40": 40 / 64, "edsr_48": 48 / 64}
+TABLES = {"suite": (*MODELS, *SHIPPED), "deployed": tuple(deployed.SHAPES), "narrow": tuple(NARROW_EDSR)}
+NAMES = tuple(name for table in TABLES.values() for name in table)
+_CHOICES = f"{', '.join(NAMES)}, or a whole table: {', '.join(TABLES)}"
 
 
 def main(
-    names: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(NAMES)}.  [default: all]")] = None,
+    names: Annotated[list[str] | None, typer.Argument(help=f"Any of {_CHOICES}.  [default: all]")] = None,
     threads: Annotated[list[int] | None, typer.Option(help="A thread count; repeat it.  [default: 1 and 2]")] = None,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to time each engine for each row.")] = 2.0,
     sparsity: Annotated[float, typer.Option(min=0, max=0.999, help="The share of zero weights.")] = 0.0,
@@ -31,23 +38,22 @@ def main(
     batch: Annotated[int, typer.Option(min=1, help="The suite's batch size.")] = 1,
     odd: Annotated[bool, typer.Option("--odd", help="Give the suite odd image sizes.")] = False,
 ) -> None:
-    """Print the table. The exit status is 1 if the accuracy promise is broken, or a model named here cannot run."""
-    if unknown := [name for name in names or [] if name not in NAMES]:
-        raise typer.BadParameter(f"the suite has no {', '.join(unknown)}. It has {', '.join(NAMES)}.")
+    """Print the tables. The exit status is 1 if the accuracy promise is broken, or a model named here cannot run."""
+    names = [name for choice in names or [] for name in TABLES.get(choice, [choice])]
+    if unknown := [name for name in names if name not in NAMES]:
+        raise typer.BadParameter(f"there is no {', '.join(unknown)}. Choose from {_CHOICES}.")
     comparisons: Comparisons = {}
     unsupported, is_varied = [], (sparsity, width, batch, odd) != (0, 1, 1, False)
-    if is_varied and (trained := SHIPPED.keys() & (names or [])):
-        raise typer.BadParameter(f"{', '.join(trained)}: a trained model runs only as it is.")
+    if is_varied and (fixed := [name for name in names if name not in MODELS]):
+        raise typer.BadParameter(f"{', '.join(fixed)} cannot be varied. These can: {', '.join(MODELS)}.")
     for name in names or (MODELS if is_varied else NAMES):
         try:
-            if name in MODELS:
-                source, x = build(name, sparsity, width=width, batch=batch, odd=odd)
-            else:
-                source, x = model_path(name).read_bytes(), page_pixels(SHIPPED[name])
+            source, x = build(name, sparsity, width=width, batch=batch, odd=odd) if is_varied else case(name)
             for count in threads or [1, 2]:
                 warn(f"Timing {name}, threads: {count}")
                 model = tw.load(source, threads=count)
-                comparisons[name, count] = compare(model, source, {model.inputs[0].name: x}, seconds)
+                feeds, align = {model.inputs[0].name: x}, in_order_of if name == "rt_detr" else None
+                comparisons[name, count] = compare(model, source, feeds, seconds, align=align)
         except (tw.UnsupportedError, MissingModelError) as error:
             unsupported.append(f"{name} does not run: {error}")
     print("\n\n".join([describe_machine(), *report(comparisons), *unsupported]))
@@ -55,13 +61,36 @@ def main(
         raise typer.Exit(1)
 
 
+def case(name: str) -> tuple[bytes, np.ndarray]:
+    """The bytes of any model in `NAMES`, and an input for it."""
+    if name in SHIPPED:
+        return model_path(name).read_bytes(), page_pixels(SHIPPED[name])
+    if name in NARROW_EDSR:
+        return build("edsr", width=NARROW_EDSR[name])
+    return build(name) if name in MODELS else deployed.build(name)
+
+
 def report(comparisons: Comparisons) -> list[str]:
-    """The paragraphs of the report: versions, the table, the mean ratios, and whatever went wrong."""
+    """The paragraphs of the report: versions, the tables, and whatever went wrong."""
     if not comparisons:
         return []
-    results = [result for comparison in comparisons.values() for result in (comparison.ours, *comparison.peers)]
-    columns = list(dict.fromkeys(map(_column, results)))
-    rows, problems = [], []
+    versions = ", ".join(dict.fromkeys(f"{result.engine} {result.version}" for result in _results(comparisons)))
+    table_of = {name: table for table, names in TABLES.items() for name in names}
+    tables: dict[str, Comparisons] = {}
+    problems = []
+    for (name, threads), comparison in comparisons.items():
+        tables.setdefault(table_of[name], {})[name, threads] = comparison
+        problems += [f"{peer} was left out: {reason}" for peer, reason in comparison.skipped.items()]
+        for peer in comparison.disagreeing:
+            judged = f" {peer.verdict.describe(peer.engine)}" if peer.verdict else ""
+            problems.append(f"{name} differs from {peer.engine} by over {comparison.tolerance:.0e}.{judged}")
+    return [versions, *map(_table, tables.values()), *dict.fromkeys(problems)]
+
+
+def _table(comparisons: Comparisons) -> str:
+    """A row for each model and thread count, and then the mean ratio at each thread count."""
+    columns = list(dict.fromkeys(map(_column, _results(comparisons))))
+    rows = []
     ratios: dict[int, list[float]] = {}
     for (name, threads), comparison in comparisons.items():
         times = {_column(result): f"{result.seconds * 1e3:.2f}" for result in (comparison.ours, *comparison.peers)}
@@ -71,20 +100,16 @@ def report(comparisons: Comparisons) -> list[str]:
             difference = max(peer.difference.relative for peer in comparison.rivals)
             verdict = [f"{comparison.ratio(rival):.2f}", f"{difference:.1e}"]
         rows.append([name, str(threads), *(times.get(column, "") for column in columns), *verdict])
-        problems += [f"{peer} was left out: {reason}" for peer, reason in comparison.skipped.items()]
-        for peer in comparison.disagreeing:
-            judged = f" {peer.verdict.describe(peer.engine)}" if peer.verdict else ""
-            problems.append(f"{name} differs from {peer.engine} by over {comparison.tolerance:.0e}.{judged}")
     for threads, values in ratios.items():
         if len(values) > 1:
             rows.append(
                 ["geometric mean", str(threads), *[""] * len(columns), f"{statistics.geometric_mean(values):.2f}", ""]
             )
-    return [
-        ", ".join(dict.fromkeys(f"{result.engine} {result.version}" for result in results)),
-        markdown_table(["Model", "Threads", *columns, "Ratio", "Difference"], rows),
-        *dict.fromkeys(problems),
-    ]
+    return markdown_table(["Model", "Threads", *columns, "Ratio", "Difference"], rows)
+
+
+def _results(comparisons: Comparisons) -> list[Timing]:
+    return [result for comparison in comparisons.values() for result in (comparison.ours, *comparison.peers)]
 
 
 def _column(result: Timing) -> str:

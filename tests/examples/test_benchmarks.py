@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from benchmarks import speed, startup
+from benchmarks import deployed, speed, startup
 from benchmarks.suite import MODELS, build
 from tilewright.cli.accuracy import Difference
 from tilewright.cli.comparison import Comparison, Timing
@@ -16,6 +16,25 @@ def test_each_architecture_is_valid_and_keeps_its_values_in_range(name):
     source, x = build(name)
     (y,) = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"]).run(None, {"x": x})
     assert 0.01 < y.std() < 100
+
+
+@pytest.mark.parametrize("name", deployed.WRITTEN)
+def test_each_written_deployed_architecture_depends_on_its_input(name):
+    source, x = deployed.build(name)
+    session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
+    (y,), (other,) = (session.run(None, {"x": image}) for image in (x, -x))
+    assert 0.1 < (y - other).std() < 100
+
+
+def test_an_export_keeps_its_values_in_range_and_replaces_its_older_file(tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setattr(deployed, "EXPORTS", tmp_path)
+    monkeypatch.setitem(deployed.SHAPES, "regnet_y", (1, 3, 64, 64))
+    (tmp_path / "regnet_y-outdated.onnx").touch()
+    source, x = deployed.build("regnet_y")
+    (y,) = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"]).run(None, {"x": x})
+    assert 0.5 < y.std() < 2
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [source]
 
 
 def test_sparsity_zeroes_that_share_of_the_pointwise_weights():
@@ -33,16 +52,18 @@ def test_the_table_rates_each_model_against_its_faster_float32_peer():
         ]
         return Comparison(results[0], results[1:], {})
 
-    versions, table, problem = speed.report({("a", 1): compared(2, 8, 9, 1e-6), ("b", 1): compared(3, 4, 3, 1e-3)})
+    results = {"unet": compared(2, 8, 9, 1e-6), "csp": compared(3, 4, 3, 1e-3), "yolo": compared(1, 5, 6, 0)}
+    versions, table, second_table, problem = speed.report({(name, 1): result for name, result in results.items()})
     assert versions == "Ours 1.0, A 1.0, B 1.0"
     assert table.splitlines() == [
         "| Model | Threads | Ours (ms) | A (ms) | B (ms) | B bf16 (ms) | Ratio | Difference |",
         "| --- | ---: | ---: | ---: | ---: | ---: | ---: | ---: |",
-        "| a | 1 | 2.00 | 8.00 | 9.00 | 1.00 | 4.00 | 1.0e-06 |",
-        "| b | 1 | 3.00 | 4.00 | 3.00 | 1.00 | 1.00 | 1.0e-03 |",
+        "| unet | 1 | 2.00 | 8.00 | 9.00 | 1.00 | 4.00 | 1.0e-06 |",
+        "| csp | 1 | 3.00 | 4.00 | 3.00 | 1.00 | 1.00 | 1.0e-03 |",
         "| geometric mean | 1 |  |  |  |  | 2.00 |  |",
     ]
-    assert problem.startswith("b differs from A")
+    assert second_table.splitlines()[2:] == ["| yolo | 1 | 1.00 | 5.00 | 6.00 | 1.00 | 5.00 | 0.0e+00 |"]
+    assert problem.startswith("csp differs from A")
 
 
 def test_the_speed_benchmark_runs(capsys):

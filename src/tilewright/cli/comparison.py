@@ -103,11 +103,17 @@ class Comparison:
 
 
 def compare(
-    model: tw.Model, source: Path | bytes, feeds: Feeds, seconds: float, other_precision: tw.Model | None = None
+    model: tw.Model,
+    source: Path | bytes,
+    feeds: Feeds,
+    seconds: float,
+    other_precision: tw.Model | None = None,
+    align: Callable[[list[np.ndarray], list[np.ndarray]], list[np.ndarray]] | None = None,
 ) -> Comparison:
     """Time `model`, and every installed peer on its `source` with as many threads, for about `seconds` each.
 
     `other_precision` is the same model in Tilewright's other precision, which then takes its turns too.
+    `align(ours, theirs)` puts their outputs in our order, for a model whose results may change places.
     """
     ours = tilewright_engine(model, feeds)
     our_outputs = _tensors(ours.run())
@@ -119,7 +125,11 @@ def compare(
     if other_precision is not None:
         engines.append(tilewright_engine(other_precision, feeds))
     times = time_in_turns([engine.run for engine in engines], seconds)
-    outputs = [_tensors(engine.run()) for engine in engines]
+
+    def aligned(theirs: Iterable[Any]) -> list[np.ndarray]:
+        return _tensors(theirs) if align is None else align(our_outputs, _tensors(theirs))
+
+    outputs = [aligned(engine.run()) for engine in engines]
     results = [
         Timing(engine.name, engine.version, engine.precision, median, largest_difference(our_outputs, its_outputs))
         for engine, median, its_outputs in zip(engines, times, outputs)
@@ -129,7 +139,7 @@ def compare(
     if not comparison.disagreeing:
         return comparison
     try:
-        exact = _tensors(Float64Model(source).run(feeds).values())
+        exact = aligned(Float64Model(source).run(feeds).values())
     except tw.Error as error:
         return replace(comparison, skipped=skipped | {"The run in float64": str(error)})
     verdicts = [judge(our_outputs, peer_outputs, exact, comparison.tolerance) for peer_outputs in outputs[1:]]

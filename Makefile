@@ -63,7 +63,7 @@ bench-attention: $(VENV)/has-demo
 bench-kokoro: $(VENV)/has-demo
 	@$(BIN)/python -m benchmarks.kokoro $(ARGS)
 
-bench-operators: $(VENV)/has-test $(VENV)/has-torch
+bench-operators: $(VENV)/has-demo
 	@$(BIN)/python -m benchmarks.operators $(ARGS)
 
 bench-layers: $(VENV)/has-demo $(VENV)/has-torch

@@ -14,7 +14,7 @@ import typer
 
 import tilewright as tw
 from benchmarks.programs import PROGRAMS, Outcome, Result, page_pixels, run_program
-from benchmarks.report import describe_machine, markdown_table
+from benchmarks.report import describe_machine, markdown_table, refuse_unknown
 from benchmarks.shipped import MissingModelError, model_path
 from tilewright.cli.accuracy import TOLERANCE, Verdict, judge, largest_difference
 from tilewright.cli.terminal import report_errors, warn
@@ -108,8 +108,7 @@ def main(
     threads: Annotated[int | None, typer.Option(min=1, help="For the widths. The programs choose their own.")] = None,
 ) -> None:
     """Print the tables. The exit status is 1 if results break the accuracy promise, or a part cannot run."""
-    if unknown := [part for part in parts or [] if part not in PARTS]:
-        raise typer.BadParameter(f"there is no {', '.join(unknown)}. The parts are {', '.join(PARTS)}.")
+    refuse_unknown(parts, PARTS)
     rows, tables, problems = [], [], []
     for part in parts or PARTS:
         try:

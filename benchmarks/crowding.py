@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import tilewright as tw
-from benchmarks.report import describe_machine, markdown_table
+from benchmarks.report import describe_machine, markdown_table, refuse_unknown
 from benchmarks.suite import MODELS, build
 from tilewright.runtime.threads import usable_cores
 
@@ -20,8 +20,7 @@ def main(
     rounds: Annotated[int, typer.Option(min=1)] = 3,
 ) -> None:
     """Print the runs in a second of each arrangement, and their share of the right count's. It needs fork."""
-    if name not in MODELS:
-        raise typer.BadParameter(f"the suite has no {name}. It has {', '.join(MODELS)}.")
+    refuse_unknown([name], MODELS)
     (source, x), cores = build(name), usable_cores()
     models = {threads: tw.load(source, threads=threads) for threads in {1, cores, 4 * cores}}
     for model in models.values():

@@ -10,11 +10,10 @@ import onnx
 import typer
 
 import tilewright as tw
-from benchmarks import real_models
+from benchmarks import real_models, speed
 from benchmarks.programs import run_program
-from benchmarks.report import describe_machine, markdown_table
+from benchmarks.report import describe_machine, markdown_table, refuse_unknown
 from benchmarks.shipped import MissingModelError
-from benchmarks.suite import MODELS, build
 from examples.timm_resnet import DownloadError
 from tilewright.cli.comparison import compare
 from tilewright.cli.inputs import Feeds
@@ -29,12 +28,13 @@ TRAINED: dict[str, Callable[[], tuple[bytes, Feeds]]] = {
     "minilm": real_models.minilm,
     "whisper_encoder": real_models.whisper_encoder,
 }
-_TIMED = (*MODELS, "ocr_detector", "ocr_recogniser", "minilm", "whisper_encoder")
+_TIMED = (*speed.TABLES["suite"], "minilm", "whisper_tiny_encoder")
 _PARTS = ("speed", "error", "text")
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 PROMISED_SHARE = 0.25
 """The most that the error may be, as a share of bfloat16's."""
 _PAGES = 20
+_AVX2_HELP = "Hold Tilewright and OpenVINO to AVX2. ONNX Runtime has no such switch, so it is not timed."
 
 
 def main(
@@ -42,15 +42,19 @@ def main(
     model: Annotated[list[str] | None, typer.Option(help="Only this model; repeat it.")] = None,
     threads: Annotated[list[int] | None, typer.Option(help="A thread count; repeat it.  [default: 1 and 2]")] = None,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to time each engine for each row.")] = 2.0,
+    avx2: Annotated[bool, typer.Option("--avx2", help=_AVX2_HELP)] = False,
 ) -> None:
     """Print the tables. The exit status is 1 if an error breaks the promise, or if rapidocr reads another text."""
-    for given, known in ((parts, _PARTS), (model, dict.fromkeys([*_TIMED, *TRAINED]))):
-        if unknown := [name for name in given or [] if name not in known]:
-            raise typer.BadParameter(f"there is no {', '.join(unknown)}. The choices are {', '.join(known)}.")
+    refuse_unknown(parts, _PARTS)
+    refuse_unknown(model, dict.fromkeys([*speed.NAMES, *TRAINED]))
+    if avx2:
+        os.environ.update(TILEWRIGHT_ISA="avx2", ONEDNN_MAX_CPU_ISA="AVX2")
     print(describe_machine())
     is_kept = True
     if "speed" in (parts or _PARTS):
-        print_speed([name for name in _TIMED if not model or name in model], threads or [1, 2], seconds)
+        # OpenVINO crashes on the recogniser under its cap.
+        names = [name for name in model or _TIMED if not (avx2 and name == "ocr_recogniser")]
+        print_speed(names, threads or [1, 2], seconds, "OpenVINO" if avx2 else None)
     if "error" in (parts or _PARTS):
         is_kept &= print_errors([name for name in TRAINED if not model or name in model])
     if "text" in (parts or _PARTS):
@@ -59,25 +63,41 @@ def main(
         raise typer.Exit(1)
 
 
-def print_speed(names: list[str], thread_counts: list[int], seconds: float) -> None:
-    rows, gains = [], {count: list[list[float | None]]() for count in thread_counts}
+def print_speed(names: list[str], thread_counts: list[int], seconds: float, only_peer: str | None) -> None:
+    rows, ratios = [], {count: list[dict[str, float]]() for count in thread_counts}
     for name in names:
         if (found := _model(name)) is None:
             continue
-        source, feeds = found
         for count in thread_counts:
             warn(f"Timing {name}, threads: {count}")
-            plain, fast = (tw.load(source, threads=count, precision=precision) for precision in ("float32", "fast"))
-            comparison = compare(fast, source, feeds, seconds, other_precision=plain)
-            bfloat16 = next((peer for peer in comparison.peers if peer.precision == "bf16"), None)
-            others = (comparison.other_precision, comparison.fastest_rival, bfloat16)
-            gains[count].append([comparison.ratio(other) if other else None for other in others])
-            rows.append([name, str(count), f"{comparison.ours.seconds * 1e3:.2f}", *map(_ratio, gains[count][-1])])
-    for count, table in gains.items():
-        means = [statistics.geometric_mean(filter(None, column)) if all(column) else None for column in zip(*table)]
-        rows += [["geometric mean", str(count), "", *map(_ratio, means)]] if len(table) > 1 else []
-    titles = ["Model", "Threads", "fast (ms)", "Over float32", "Over the faster peer", "Over OpenVINO's bfloat16"]
-    print(f"\n{markdown_table(titles, rows)}")
+            milliseconds, row_ratios = time_fast(*found, count, seconds, only_peer)
+            ratios[count].append(row_ratios)
+            rows.append(([name, str(count), f"{milliseconds:.2f}"], row_ratios))
+    titles = list(dict.fromkeys(title for _, row_ratios in rows for title in row_ratios))
+    for count, table in ratios.items():
+        if len(table) > 1:
+            complete = [title for title in titles if all(title in row for row in table)]
+            means = {title: statistics.geometric_mean(row[title] for row in table) for title in complete}
+            rows.append((["geometric mean", str(count), ""], means))
+    lines = [[*cells, *(f"{row[title]:.2f}" if title in row else "" for title in titles)] for cells, row in rows]
+    print(f"\n{markdown_table(['Model', 'Threads', 'fast (ms)', *titles], lines)}")
+
+
+def time_fast(
+    source: bytes, feeds: Feeds, threads: int, seconds: float, only_peer: str | None
+) -> tuple[float, dict[str, float]]:
+    """The milliseconds of a run with fast, and ratios of times by their column's title."""
+    plain, fast = (tw.load(source, threads=threads, precision=precision) for precision in ("float32", "fast"))
+    peer_names = [only_peer] if only_peer else None
+    comparison = compare(fast, source, feeds, seconds, other_precision=plain, peer_names=peer_names)
+    ratios = {"Over float32": comparison.ratio(comparison.other_precision)}
+    if rival := comparison.fastest_rival:
+        peer = only_peer or "the faster peer"
+        ratios[f"Over {peer}"] = comparison.ratio(rival)
+        ratios[f"float32 over {peer}"] = rival.seconds / comparison.other_precision.seconds
+    if bfloat16 := next((each for each in comparison.peers if each.precision == "bf16"), None):
+        ratios["Over OpenVINO's bfloat16"] = comparison.ratio(bfloat16)
+    return comparison.ours.seconds * 1e3, ratios
 
 
 def print_errors(names: list[str]) -> bool:
@@ -139,18 +159,14 @@ def print_text_agreement() -> bool:
 
 
 def _model(name: str) -> tuple[bytes, Feeds] | None:
-    if name in MODELS:
-        source, x = build(name)
-        return source, {"x": x}
     try:
-        return TRAINED[name]()
+        if name in TRAINED:
+            return TRAINED[name]()
+        source, x = speed.case(name)
+        return source, {"x": x}
     except (DownloadError, MissingModelError) as error:
         warn(f"{name} was left out: {error}")
         return None
-
-
-def _ratio(ratio: float | None) -> str:
-    return "" if ratio is None else f"{ratio:.2f}"
 
 
 if __name__ == "__main__":

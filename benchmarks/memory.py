@@ -10,7 +10,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from benchmarks.report import describe_machine, markdown_table
+from benchmarks.report import describe_machine, markdown_table, refuse_unknown
 from benchmarks.suite import MODELS, build
 
 CHILD = """
@@ -42,8 +42,7 @@ def main(
     threads: Annotated[int, typer.Option(min=1)] = 2,
 ) -> None:
     """Print the resident megabytes of a whole process after four runs, and its peak. It needs Linux."""
-    for name in set(names or ()).difference(MODELS):
-        raise typer.BadParameter(f"the suite has no {name}. It has {', '.join(MODELS)}.")
+    refuse_unknown(names, MODELS)
     rows = []
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)

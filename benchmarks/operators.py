@@ -1,4 +1,4 @@
-"""Time ops that sample, select and transform against ONNX Runtime: alone, and in two detectors."""
+"""Time ops that sample, select and transform against ONNX Runtime: alone, and in a detector."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,9 +9,8 @@ import typer
 from onnx import helper, numpy_helper
 
 import tilewright as tw
-from benchmarks import deployed
-from benchmarks.detectors import deformable_centernet, in_order_of
-from benchmarks.report import describe_machine, markdown_table
+from benchmarks.detectors import deformable_centernet
+from benchmarks.report import describe_machine, markdown_table, refuse_unknown
 from tilewright.cli.accuracy import TOLERANCE, largest_difference
 from tilewright.cli.comparison import time_in_turns
 from tilewright.cli.terminal import report_errors
@@ -55,11 +54,6 @@ def suppression(passing: float, most: int) -> Case:
     return one_op("NonMaxSuppression", [boxes(8400, 640)[None], scores], [[most], *np.float32([[0.65], [0.001]])])
 
 
-def rt_detr() -> Case:
-    source, x = deployed.build("rt_detr")
-    return source, {"x": x}
-
-
 CASES: dict[str, Callable[[], Case]] = {
     "nms": partial(suppression, 1, 300),
     "nms_sparse": partial(suppression, 0.01, 300),
@@ -78,7 +72,21 @@ CASES: dict[str, Callable[[], Case]] = {
         "Col2Im", [normal(1, 64 * 9, 56 * 56)], [[112, 112], [3, 3]], strides=[2, 2], pads=[1] * 4
     ),
     "deformable_centernet": lambda: (deformable_centernet(512), {"x": normal(1, 3, 512, 512)}),
-    "rt_detr": rt_detr,
+}
+TITLES = {
+    "nms": "`NonMaxSuppression`: 8,400 boxes, 80 classes, all scores pass, 300 kept",
+    "nms_sparse": "`NonMaxSuppression`, where 1% of the scores pass",
+    "top_k": "`TopK`: 300 of 24,000",
+    "top_k_rows": "`TopK`: 5 of 1,000, in 256 rows",
+    "grid_sample": "`GridSample`: 64 channels, 128×128",
+    "grid_sample_rgb": "`GridSample`: 3 channels, 512×512",
+    "roi_align": "`RoiAlign`: 300 regions of 7×7 bins, 256 channels",
+    "einsum": "`Einsum`: `bqc,bchw->bqhw`, 100 masks of 96×96",
+    "stft": "`STFT`: 30 s at 16 kHz, frames of 400",
+    "dft": "`DFT`: 256 signals of 1,024",
+    "dft_long": "`DFT`: one signal of 65,536",
+    "col2im": "`Col2Im`: 64 channels, 3×3 blocks, stride 2, 112×112",
+    "deformable_centernet": "CenterNet on ResNet-18 with three `DeformConv`s, 512×512",
 }
 
 
@@ -91,7 +99,7 @@ def measure(name: str, threads: int, seconds: float) -> tuple[float, float, floa
     options.intra_op_num_threads = threads
     session, model = onnxruntime.InferenceSession(source, options), tw.load(source, threads=threads)
     outputs, expected = list(model.run(feeds).values()), session.run(None, feeds)
-    difference = largest_difference(in_order_of(expected, outputs) if name == "rt_detr" else outputs, expected)
+    difference = largest_difference(outputs, expected)
     ours, theirs = time_in_turns([partial(model.run, feeds), partial(session.run, None, feeds)], seconds)
     return ours, theirs, difference.relative
 
@@ -102,11 +110,10 @@ def main(
     seconds: Annotated[float, typer.Option(min=0, help="For each case and engine.")] = 1,
 ) -> None:
     """Print the table. The exit status is 1 if results differ."""
-    if unknown := [name for name in names or [] if name not in CASES]:
-        raise typer.BadParameter(f"there is no {', '.join(unknown)}. The cases are {', '.join(CASES)}.")
+    refuse_unknown(names, CASES)
     results = {name: measure(name, threads, seconds) for name in names or CASES}
     rows = [
-        [name, f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}", f"{theirs / ours:.2f}", f"{difference:.0e}"]
+        [TITLES[name], f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}", f"{theirs / ours:.2f}", f"{difference:.0e}"]
         for name, (ours, theirs, difference) in results.items()
     ]
     print(f"{describe_machine()}, threads: {threads}\n")

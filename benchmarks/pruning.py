@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import tilewright as tw
-from benchmarks.report import describe_machine, markdown_table
+from benchmarks.report import describe_machine, markdown_table, refuse_unknown
 from benchmarks.suite import MODELS, build
 from tilewright.cli.accuracy import TOLERANCE, largest_difference
 from tilewright.cli.comparison import time_in_turns
@@ -29,8 +29,7 @@ def main(
     plot: Annotated[Path | None, typer.Option(help="Draw the rows of the fewest threads in this SVG file.")] = None,
 ) -> None:
     """Print the table. The exit status is 1 if outputs disagree with a peer's."""
-    if unknown := [name for name in names or [] if name not in MODELS]:
-        raise typer.BadParameter(f"the suite has no {', '.join(unknown)}. It has {', '.join(MODELS)}.")
+    refuse_unknown(names, MODELS)
     rows = json.loads(results.read_text()) if results and results.exists() else []
     for name in names or ["resnet50", "mobilenet_v1"]:
         for share in zeros or [0, 0.3, 0.5, 0.7, 0.8, 0.9]:

@@ -11,18 +11,21 @@ import typer
 import tilewright as tw
 from benchmarks import quantising, speed
 from benchmarks.real_models import RESNETS, minilm, photos, resnet, run_as_written
-from benchmarks.report import describe_machine, markdown_table
+from benchmarks.report import describe_machine, markdown_table, refuse_unknown
 from benchmarks.suite import MODELS, build
 from examples.timm_resnet import DownloadError
 from tilewright.cli.comparison import compare
 from tilewright.cli.inputs import Feeds
 from tilewright.cli.terminal import report_errors, warn
 
-NAMES = (*(f"{model}.{form}" for model in MODELS for form in quantising.STATIC_FORMS), "minilm.dynamic")
+TABLES = {form: [f"{model}.{form}" for model in MODELS] for form in quantising.STATIC_FORMS}
+TABLES["dynamic"] = ["minilm.dynamic"]
+NAMES = [name for table in TABLES.values() for name in table]
+_HELP = "Such as resnet18.qdq, or a model such as unet, or a form: qdq, qoperator or dynamic.  [default: all]"
 
 
 def main(
-    names: Annotated[list[str] | None, typer.Argument(help="Such as resnet18.qdq or unet.  [default: all]")] = None,
+    names: Annotated[list[str] | None, typer.Argument(help=_HELP)] = None,
     threads: Annotated[list[int] | None, typer.Option(help="A thread count; repeat it.  [default: 1 and 2]")] = None,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to time each engine for each row.")] = 2.0,
     folder: Annotated[Path | None, typer.Option(help="Keep the quantised files here, and use them again.")] = None,
@@ -30,10 +33,10 @@ def main(
 ) -> None:
     """Print the table. The exit status is 1 if a model's outputs are beyond a quantised file's bound."""
     if accuracy:
-        return print(accuracy_table())
-    chosen = [name for name in NAMES if not names or name in names or name.partition(".")[0] in names]
-    if unknown := set(names or ()) - {*NAMES, *(name.partition(".")[0] for name in NAMES)}:
-        raise typer.BadParameter(f"there is no {', '.join(sorted(unknown))}. The models are {', '.join(NAMES)}.")
+        print(describe_machine(), accuracy_table(), sep="\n\n")
+        return
+    refuse_unknown(names, [*NAMES, *MODELS, "minilm", *TABLES])
+    chosen = [name for name in NAMES if not names or {name, *name.split(".")}.intersection(names)]
     comparisons: speed.Comparisons = {}
     with tempfile.TemporaryDirectory() as temporary:
         for name in chosen:
@@ -46,7 +49,7 @@ def main(
             for count in threads or [1, 2]:
                 warn(f"Timing {name}, threads: {count}")
                 comparisons[name, count] = compare(tw.load(path, threads=count), path, feeds, seconds)
-    print("\n\n".join([describe_machine(), *speed.report(comparisons)]))
+    print("\n\n".join([describe_machine(), *speed.report(comparisons, TABLES)]))
     if not all(comparison.keeps_promise for comparison in comparisons.values()):
         raise typer.Exit(1)
 

@@ -15,7 +15,7 @@ import typer
 
 import tilewright as tw
 from benchmarks import suite
-from benchmarks.report import describe_machine, markdown_table
+from benchmarks.report import describe_machine, markdown_table, refuse_unknown
 from benchmarks.shipped import MissingModelError, model_path
 from examples.timm_resnet import DownloadError, download
 from tilewright.cli.accuracy import TOLERANCE, largest_difference
@@ -151,8 +151,7 @@ def main(
     fixed: Annotated[bool, typer.Option(help="Also time each model against files that fix its size.")] = True,
 ) -> None:
     """Print the tables. The exit status is 1 if a result is off, or a model is missing."""
-    if unknown := [name for name in names or [] if name not in WORKLOADS]:
-        raise typer.BadParameter(f"there is no {', '.join(unknown)}. The models are {', '.join(WORKLOADS)}.")
+    refuse_unknown(names, WORKLOADS)
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     rows, shared, problems = [], [], []
     for name in names or WORKLOADS:

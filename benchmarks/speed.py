@@ -1,6 +1,7 @@
 """Time whole models against ONNX Runtime and OpenVINO, and print the tables for docs/performance.md."""
 
 import statistics
+from collections.abc import Mapping, Sequence
 from typing import Annotated
 
 import numpy as np
@@ -70,12 +71,12 @@ def case(name: str) -> tuple[bytes, np.ndarray]:
     return build(name) if name in MODELS else deployed.build(name)
 
 
-def report(comparisons: Comparisons) -> list[str]:
-    """The paragraphs of the report: versions, the tables, and whatever went wrong."""
+def report(comparisons: Comparisons, table_names: Mapping[str, Sequence[str]] = TABLES) -> list[str]:
+    """The paragraphs of the report: versions, a table for each group of names, and whatever went wrong."""
     if not comparisons:
         return []
     versions = ", ".join(dict.fromkeys(f"{result.engine} {result.version}" for result in _results(comparisons)))
-    table_of = {name: table for table, names in TABLES.items() for name in names}
+    table_of = {name: table for table, names in table_names.items() for name in names}
     tables: dict[str, Comparisons] = {}
     problems = []
     for (name, threads), comparison in comparisons.items():

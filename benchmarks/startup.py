@@ -17,7 +17,7 @@ import typer
 
 import tilewright as tw
 from benchmarks.detector import build_detector
-from benchmarks.report import describe_machine, markdown_table
+from benchmarks.report import describe_machine, markdown_table, refuse_unknown
 from benchmarks.suite import MODELS, build
 from tilewright.cli.accuracy import TOLERANCE, largest_difference
 from tilewright.cli.comparison import time_in_turns
@@ -50,29 +50,44 @@ y = model(x)
 
 
 def main(
-    name: Annotated[str, typer.Argument(help=f"One of {', '.join(NAMES)}.")] = "resnet50",
+    names: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(NAMES)}.  [default: resnet50]")] = None,
     threads: Annotated[int, typer.Option(min=1)] = 2,
     rounds: Annotated[int, typer.Option(min=1, help="How many processes of each kind to time.")] = 5,
     serving: Annotated[bool, typer.Option(help="Also measure steady runs, and on Linux workers' memory.")] = False,
 ) -> None:
     """Print each median time, and its multiple of ONNX Runtime's."""
-    if name not in NAMES:
-        raise typer.BadParameter(f"there is no {name}. The models are {', '.join(NAMES)}.")
-    source, x = build_detector() if name == "detector" else build(name)
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        (folder / "model.onnx").write_bytes(source)
-        np.save(folder / "input.npy", x)
-        tw.load(source, threads=threads).save(folder / "model.tw")
-        medians = time_starts(folder, threads, rounds)
-        rows = [[title, f"{each:.2f}", f"{each / medians['ONNX Runtime']:.2f}"] for title, each in medians.items()]
-        print(f"{describe_machine()}, threads: {threads}\n")
-        print(markdown_table([name, "First result (s)", "Multiple of ONNX Runtime's"], rows))
-        if serving:
-            print(f"\nA run from the .tw file takes {steady_ratio(folder, threads):.3f} times one from the ONNX file.")
-            ours = workers_megabytes(TILEWRIGHT, folder, "model.tw")
-            theirs = workers_megabytes(ONNX_RUNTIME, folder, "model.onnx")
-            print(f"{WORKERS} workers hold {ours:.0f} MB on the .tw file, and {theirs:.0f} MB on ONNX Runtime.")
+    refuse_unknown(names, NAMES)
+    header, starts, served = ["Start"], dict[str, list[str]](), dict[str, list[str]]()
+    for name in (names := names or ["resnet50"]):
+        source, x = build_detector() if name == "detector" else build(name)
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(temporary)
+            (folder / "model.onnx").write_bytes(source)
+            np.save(folder / "input.npy", x)
+            tw.load(source, threads=threads).save(folder / "model.tw")
+            medians = time_starts(folder, threads, rounds)
+            header += [f"{name} (s)", "Multiple"]
+            for title, seconds in medians.items():
+                starts.setdefault(title, [title]).extend([f"{seconds:.2f}", f"{seconds / medians['ONNX Runtime']:.2f}"])
+            if serving:
+                for title, figure in serving_figures(folder, threads).items():
+                    served.setdefault(title, [title]).append(figure)
+    print(f"{describe_machine()}, threads: {threads}\n\n{markdown_table(header, starts.values())}")
+    if serving:
+        print(f"\n{markdown_table(['From a .tw file', *names], served.values())}")
+
+
+def serving_figures(folder: Path, threads: int) -> dict[str, str]:
+    compiled, plain = ((folder / name).stat().st_size / 1e6 for name in ("model.tw", "model.onnx"))
+    ours = workers_megabytes(TILEWRIGHT, folder, "model.tw")
+    theirs = workers_megabytes(ONNX_RUNTIME, folder, "model.onnx")
+    return {
+        "Its size (MB)": f"{compiled:.0f}",
+        "The ONNX file's size (MB)": f"{plain:.0f}",
+        "A steady run, as a multiple of one from the ONNX file": f"{steady_ratio(folder, threads):.2f}",
+        f"Memory of {WORKERS} workers (MB)": f"{ours:.0f}",
+        f"Memory of {WORKERS} workers on ONNX Runtime (MB)": f"{theirs:.0f}",
+    }
 
 
 def time_starts(folder: Path, threads: int, rounds: int) -> dict[str, float]:

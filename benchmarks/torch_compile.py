@@ -13,7 +13,7 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks.report import describe_machine, markdown_table
+from benchmarks.report import describe_machine, markdown_table, refuse_unknown
 from benchmarks.torch_models import MODELS, seeded
 from tilewright.cli.accuracy import TOLERANCE, largest_difference
 from tilewright.cli.comparison import time_in_turns
@@ -31,8 +31,7 @@ def main(
     first: Annotated[bool, typer.Option("--first", help="Time the first result, with empty caches.")] = False,
 ) -> None:
     """Print the median times, and the faster rival's time over Tilewright's."""
-    for name in set(names or ()).difference(MODELS):
-        raise typer.BadParameter(f"there is no model {name}. There are {', '.join(MODELS)}.")
+    refuse_unknown(names, MODELS)
     cases = [(name, count) for name in names or MODELS for count in threads or ([2] if first else [1, 2])]
     if first:
         header, rows = ["Inductor (s)", "Tilewright (s)", "Share"], [first_results(*case) for case in cases]

@@ -5,8 +5,10 @@ import onnx
 import onnxruntime
 import pytest
 
-from benchmarks import deployed, speed, startup
+from benchmarks import deployed, quantised, speed, startup
+from benchmarks.network import Network
 from benchmarks.suite import MODELS, build
+from tilewright.cli import comparison
 from tilewright.cli.accuracy import Difference
 from tilewright.cli.comparison import Comparison, Timing
 
@@ -71,7 +73,16 @@ def test_the_speed_benchmark_runs(capsys):
     assert "\n| resnet18 | 1 | " in capsys.readouterr().out
 
 
+def test_the_quantised_benchmark_runs(capsys, monkeypatch):
+    monkeypatch.setattr(comparison, "PAUSE_SECONDS", 0)
+    net = Network((1, 8, 8, 8))
+    source, x = net.serialize(net.conv(net.INPUT, 8)), np.ones(net.shape, np.float32)
+    monkeypatch.setattr(quantised, "build", lambda name: (source, x))
+    quantised.main(["unet.qdq"], threads=[1], seconds=0)
+    assert "\n| unet.qdq | 1 | " in capsys.readouterr().out
+
+
 def test_the_startup_benchmark_runs(capsys):
-    startup.main("resnet18", rounds=1)
+    startup.main(["resnet18"], rounds=1)
     titles = [line.split(" | ")[0] for line in capsys.readouterr().out.splitlines()[-3:]]
     assert titles == ["| ONNX Runtime", "| Tilewright, warm kernel cache", "| Tilewright, empty kernel cache"]

@@ -109,16 +109,18 @@ def compare(
     seconds: float,
     other_precision: tw.Model | None = None,
     align: Callable[[list[np.ndarray], list[np.ndarray]], list[np.ndarray]] | None = None,
+    peer_names: Sequence[str] | None = None,
 ) -> Comparison:
     """Time `model`, and every installed peer on its `source` with as many threads, for about `seconds` each.
 
     `other_precision` is the same model in Tilewright's other precision, which then takes its turns too.
     `align(ours, theirs)` puts their outputs in our order, for a model whose results may change places.
+    `peer_names` leaves out the other peers.
     """
     ours = tilewright_engine(model, feeds)
     our_outputs = _tensors(ours.run())
     with progress.activity("starting the peers"):
-        peers, skipped = start_peers(source, feeds, model.threads)
+        peers, skipped = start_peers(source, feeds, model.threads, peer_names)
     if is_quantised := quantises_activations(model):
         ours, peers = with_integer_precisions(model, feeds, ours, peers)
     engines = [ours, *peers]

@@ -77,10 +77,13 @@ def as_onnx(model: tw.Model, path: Path) -> Path | bytes:
     return bytes(message.SerializeToString())
 
 
-def start_peers(source: Path | bytes, feeds: Feeds, threads: int) -> tuple[list[Engine], dict[str, str]]:
-    """The peers that can run this model, and for each of the others, why not."""
+def start_peers(
+    source: Path | bytes, feeds: Feeds, threads: int, names: Sequence[str] | None = None
+) -> tuple[list[Engine], dict[str, str]]:
+    """The peers that can run this model, and for each of the others, why not. `names` may pick among `PEERS`."""
     engines, skipped = [], {}
-    for name, (module, start) in PEERS.items():
+    for name in names or PEERS:
+        module, start = PEERS[name]
         if find_spec(module) is None:
             skipped[name] = "it is not installed"
             continue

@@ -46,7 +46,7 @@ class Conv:
         parameters = [weight] if bias is None else [weight, float_array("bias", bias, self._dtype)]
         window = window_attributes(spatial_rank("weight", weight), stride, padding, dilation)
         common = common_attributes(groups, data_format, weights_format, algorithm)
-        stage = Stage.of("Convolution", "Conv", bias, activation, **window, **common)
+        stage = Stage.of("Convolution", "Conv", bias is not None, activation, **window, **common)
         copies = [np.array(array, computed_type(self._dtype), order="C") for array in parameters]
         self._settings = layer_settings(threads, exact, precision, tune)
         self._stack = Stack([stage], self._settings, copies)

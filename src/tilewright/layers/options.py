@@ -1,7 +1,9 @@
 """Turns the keywords of `tw.conv` and its family into the attributes of ops."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import lru_cache, wraps
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from tilewright.ops.attributes import Ints, checked
 
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
+_Checked = TypeVar("_Checked")
 
 ACTIVATIONS = {
     "relu": "ReLU",
@@ -23,6 +26,30 @@ ACTIVATIONS = {
 }
 """The kind of op for each activation's name."""
 _AUTO_PADS = {"same": "same_upper", "same_lower": "same_lower", "valid": "valid"}
+_KEY_TYPES = (int, str, type(None))
+
+
+def remembered(check: Callable[..., _Checked]) -> Callable[..., _Checked]:
+    """Skip a check of keywords that have passed it before. Checking takes longer than a small convolution."""
+    cached = lru_cache(maxsize=256, typed=True)(check)
+
+    @wraps(check)
+    def checked_once(*keywords: Any) -> _Checked:
+        with suppress(TypeError, InvalidArgumentError):
+            return cached(*[each if type(each) is bool else _as_key(each) for each in keywords])
+        # An error shows a value as the caller wrote it.
+        return check(*keywords)
+
+    return checked_once
+
+
+def _as_key(value: Any) -> Any:
+    """The value with tuples for its lists. Other types raise TypeError: True and 1.0 would be taken for 1."""
+    if type(value) in (tuple, list):
+        return tuple([item if type(item) in _KEY_TYPES else _as_key(item) for item in value])
+    if type(value) in _KEY_TYPES:
+        return value
+    raise TypeError
 
 
 def one_of(name: str, choices: Iterable[str], value: Any) -> str:

@@ -12,6 +12,7 @@ from tilewright.compiler.executable import Executable
 from tilewright.compiler.program import Program
 from tilewright.dtypes import computed_type, narrowed, widened
 from tilewright.errors import InvalidArgumentError
+from tilewright.jit import FLOAT32
 from tilewright.layers.options import ACTIVATIONS, one_of
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
@@ -31,9 +32,9 @@ class Stage(NamedTuple):
     activation: str | None
 
     @classmethod
-    def of(cls, kind: str, name: str, bias: Any, activation: str | None, **attributes: Any) -> "Stage":
+    def of(cls, kind: str, name: str, has_bias: bool, activation: str | None, **attributes: Any) -> "Stage":
         chosen = None if activation is None else ACTIVATIONS[one_of("activation", ACTIVATIONS, activation)]
-        return cls(kind, name, tuple(attributes.items()), bias is not None, chosen)
+        return cls(kind, name, tuple(attributes.items()), has_bias, chosen)
 
 
 class Stack:
@@ -52,6 +53,9 @@ class Stack:
         return self._any_layout if is_channels_last else self._contiguous
 
     def __call__(self, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
+        """All the arrays have one type."""
+        if x.dtype is FLOAT32:
+            return self.executable(x).run((x, *parameters))[0][0]
         (result,), _ = self.executable(x).run([widened(array) for array in (x, *parameters)])
         return narrowed(result, x.dtype)
 
@@ -79,6 +83,8 @@ shared_stack = lru_cache(maxsize=8)(Stack)
 
 def float_array(name: str, value: Any, dtype: np.dtype | None = None) -> np.ndarray:
     """The weights, whose type is the layer's; or another array, which must have that `dtype`."""
+    if type(value) is np.ndarray and value.dtype is FLOAT32 and (dtype is None or dtype is FLOAT32):
+        return value
     array = as_array(value, name, dtype)
     if computed_type(array.dtype) not in (np.float32, np.float64):
         raise InvalidArgumentError(

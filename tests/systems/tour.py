@@ -33,12 +33,14 @@ def each_alone(cases, opset=19):
 
 
 def dense_convolutions():
-    Case((9, 11), (3, 3), 19, 19, padding=1).check("direct", "im2col", "winograd4", threads=2)
-    Case((9, 11), (1, 1), 19, 19).check("pointwise")
+    Case((9, 11), (3, 3), 19, 19, padding=1, data_format="NXC").check("direct", "im2col", "winograd4", threads=2)
+    Case((9, 11), (1, 1), 19, 19, data_format="NXC").check("pointwise")
+    Case((9, 11), (3, 3), 19, 19, padding=1).check("planar")
 
 
 def other_convolutions():
-    Case((9, 21), (3, 3), 1, 1, groups=19, padding=1).check("depthwise")
+    Case((9, 21), (3, 3), 1, 1, groups=19, padding=1, data_format="NXC").check("depthwise")
+    Case((24, 24), (3, 3), 1, 1, groups=3, padding=1).check("depthwise")
     Case((40,), (9,), 3, 3).check("fft")
     Case((9, 11), (1, 1), 19, 19).check("pruned")
 

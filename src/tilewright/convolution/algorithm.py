@@ -93,6 +93,17 @@ class Algorithm(ABC):
     @abstractmethod
     def lower(self, planner: Planner, operands: Operands) -> None: ...
 
+    def cycles(self) -> float:
+        """The estimated time of one run, by which the selector ranks the algorithms."""
+        return self.cost().cycles + self.preparing_cycles()
+
+    def preparing_cycles(self) -> float:
+        """Weights that are not constant are packed in every run, and then perhaps transformed."""
+        if self.problem.has_constant_weights:
+            return 0
+        transformed_bytes = self.cost().weight_bytes if self.transforms else 0
+        return (self.problem.weight_bytes + transformed_bytes) * self.target.timings.packing_cycles_per_byte
+
     def blocked_cost(self, arithmetic_cycles: float, weight_bytes: int, blocks: int, scratch_bytes: int) -> Cost:
         """The cost when each of several blocks of pixels passes over all the weights."""
         again = (blocks - 1) * weight_bytes if weight_bytes > self.problem.groups * self.target.l2_bytes // 2 else 0

@@ -40,9 +40,9 @@ def described(
             needs_exact_sums=quantisation.result_type == INT32,
         )
         return replace(problem, levels=levels)
-    problem = with_pattern(problem, weights, asked)
+    problem = replace(with_pattern(problem, weights, asked), has_constant_weights=is_known(weights))
     if settings.precision == "fast" and problem.dtype == FLOAT32 and 0 < problem.depth <= MOST_SCALED_TERMS:
-        return replace(problem, may_round=can_be_scaled(weights), has_constant_weights=is_known(weights))
+        return replace(problem, may_round=can_be_scaled(weights))
     return problem
 
 

@@ -88,6 +88,13 @@ class Fft(Algorithm):
     def cost(self) -> Cost:
         return self._cost
 
+    def preparing_cycles(self) -> float:
+        if self.problem.has_constant_weights:
+            return 0
+        filters = self.groups * self.panels * self._typical.channels
+        transforming = filters * self.tiling.points * self.tiling.passes * self.target.timings.fft_pass_cycles
+        return super().preparing_cycles() + transforming
+
     def _best_tiling(self) -> tuple[_Tiling, Cost]:
         """Larger tiles overlap less, until their transforms and the weights' spectrum cost more than that saves."""
         best, data_bytes = None, self._typical.data_bytes

@@ -10,6 +10,7 @@ from tilewright.convolution.depthwise import Depthwise
 from tilewright.convolution.direct import Direct
 from tilewright.convolution.fft import Fft
 from tilewright.convolution.im2col import Im2col
+from tilewright.convolution.planar import Planar
 from tilewright.convolution.pointwise import Pointwise
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.algorithm import Pruned
@@ -29,6 +30,7 @@ ALGORITHMS: dict[str, Callable[[Problem, Target], Algorithm]] = {
     "winograd6": partial(Winograd, outputs=6),
     "fft": Fft,
     "pruned": Pruned,
+    "planar": Planar,
 }
 AlgorithmName = Literal[
     "auto",
@@ -42,6 +44,7 @@ AlgorithmName = Literal[
     "winograd6",
     "fft",
     "pruned",
+    "planar",
 ]
 
 # Rounding to int16 costs digits, so it has to be this many times as fast, which is more than the estimates' error.
@@ -131,5 +134,5 @@ def _fastest(usable: list[Candidate]) -> Choice:
 
 def _handicapped_cycles(candidate: Candidate) -> float:
     assert candidate.algorithm is not None
-    cycles = candidate.algorithm.cost().cycles
+    cycles = candidate.algorithm.cycles()
     return cycles * _WORTH_ROUNDING if candidate.algorithm.problem.arithmetic.is_scaled else cycles

@@ -28,6 +28,10 @@ class Timings:
     l2_cycles_per_line: float = 2.5
     """A deep panel outgrows L1, so each tile reads it from L2. On 16 rows, 8x2 tiles were 22% faster than 4x4."""
 
+    packing_cycles_per_byte: float = 0.5
+    reorder_cycles_per_byte: float = 0.3
+    """To pack or transform weights, and to turn planes into pixels or back. Both were fitted on Skylake."""
+
     # Turning an input into int16: to start a row, and for each vector of it.
 
     scaling_row_cycles: float = 20
@@ -73,6 +77,16 @@ class Timings:
     """The range of a block whose weights stay in the cache."""
     winograd_patches_for_large_weights: int = 72
     """On 256 channels, 64 patches were 7% faster as one block than as two. Larger blocks gained nothing."""
+
+    # Kernels on planes. These were fitted on Skylake.
+
+    planar_line_cycles: float = 12
+    planar_copy_cycles: float = 3
+    """To find what one tap of a vector of windows lies on, and to copy that vector for one channel."""
+    planar_sum_cycles: float = 4
+    planar_tap_cycles: float = 1.2
+    planar_plane_cycles: float = 100
+    """To store one vector of sums; in a depthwise layer, to add one tap to it, and to start a plane."""
 
     # Pools and attention
 

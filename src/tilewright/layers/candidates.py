@@ -97,7 +97,7 @@ def _row(
     algorithm = at_this_size or typical
     cost = algorithm.cost()
     intensity = algorithm.problem.flops / max(cost.weight_bytes + cost.data_bytes, 1)
-    seconds = scale * typical.cost().cycles / _CYCLES_PER_SECOND
+    seconds = scale * typical.cycles() / _CYCLES_PER_SECOND
     return Candidate(
         name, objection, seconds, cost.scratch_bytes, intensity, measured_seconds, typical.problem.arithmetic.name
     )

@@ -41,11 +41,13 @@ class Stack:
     """Stages in a row. Their weights and biases are the `constants`, or else are given after the input in each run."""
 
     def __init__(self, stages: Sequence[Stage], settings: Settings, constants: Sequence[np.ndarray] = ()) -> None:
-        program = _program_of(stages, constants)
-        self.program = program = replace(program, stated_shapes=dict.fromkeys(program.inputs[1:], "fixed"))
-        self._contiguous = Executable(program, settings, class_ratio=NARROW)
+        self._is_ncx = ("data_format", "NCX") in stages[0].attributes
+        self.program = program = _program_of(stages, constants)
         self._any_layout = Executable(program, settings, any_layout=True, class_ratio=NARROW)
-        self._is_ncx = dict(stages[0].attributes)["data_format"] == "NCX"
+        if self._is_ncx and [stage.kind for stage in stages] == ["Convolution"]:
+            on_planes = stages[0]._replace(attributes=(*stages[0].attributes, ("planes", True)))
+            program = _program_of([on_planes], constants)
+        self._contiguous = Executable(program, settings, class_ratio=NARROW)
 
     def executable(self, x: np.ndarray) -> Executable:
         """A result is contiguous, unless the input is NCX with channels-last strides: then so is the result."""
@@ -74,7 +76,8 @@ def _program_of(stages: Sequence[Stage], constants: Sequence[np.ndarray]) -> Pro
             x, latest = latest, next(new_tensors)
             ops.append(Op(len(ops), activation, [x], [latest], name=name))
     input_ids = [first.id] if constants else [first.id, *parameter_ids]
-    return Program.of(ops, input_ids, [latest.id], dict(zip(parameter_ids, constants)))
+    program = Program.of(ops, input_ids, [latest.id], dict(zip(parameter_ids, constants)))
+    return replace(program, stated_shapes=dict.fromkeys(input_ids[1:], "fixed"))
 
 
 # Plans and arenas are kept for one-shot calls too, but only for the latest few kinds of call.

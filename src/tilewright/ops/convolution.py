@@ -9,6 +9,7 @@ from tilewright.convolution.band_choice import band_length, can_be_band
 from tilewright.convolution.bands import Layer, run_band
 from tilewright.convolution.describing import Quantisation, described
 from tilewright.convolution.geometry import slide, spread
+from tilewright.convolution.planar_forms import planar_form
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.choice import note_zeros
 from tilewright.convolution.selector import AlgorithmName, Choice
@@ -138,13 +139,16 @@ class _Chosen(NamedTuple):
         return cls(problem, choose(problem, planner.settings, asked, planner.finite, weights.is_constant))
 
     def lower(self, planner: Planner, operands: Operands) -> None:
+        self.describe(planner)
+        self.choice.lower(planner, self.problem, operands)
+
+    def describe(self, planner: Planner) -> None:
         (problem, choice), step = self, planner.step
         if problem.flops or not step.algorithm:
             step.algorithm, step.reason = choice.name, choice.reason
             step.precision = choice.algorithm.problem.arithmetic.name
         step.flops += problem.flops
         note_zeros(planner, choice)
-        choice.lower(planner, problem, operands)
 
 
 class Banding(Convolving):
@@ -219,6 +223,20 @@ def _band_layer(link: Link) -> "tuple[Convolution | None, Parameters]":
 
 class Convolution(Banding, kind="Convolution", public=True):
     weights_format: Literal["XIO", "OIX"] = "XIO"
+    planes: bool = internal(False)
+    """Whether the input and the result are NCX arrays of the caller, which channels-last kernels have to reorder."""
+
+    def lower(self, site: Site, x: Array, weights: Array, bias: Array | None = None) -> Array:
+        if self.planes:
+            planner, grouped = site.planner, self.by_group(weights)
+            chosen = _Chosen.of(planner, self.problem(x, weights), grouped, self.algorithm, None)
+            if (form := planar_form(chosen.choice, chosen.problem)) is not None:
+                order, result = image_order("NCX", x.shape), site.output()
+                tail = self.channels_last_tail(site.tail, result.shape, bias)
+                chosen.describe(planner)
+                form.lower(planner, Operands(x.transposed(order), grouped, result.transposed(order), tail, 0, ()))
+                return result
+        return super().lower(site, x, weights, bias)
 
     def weights_order(self, rank: int) -> Shape:
         """The axes of the weights as taps, channel, out channel."""

@@ -34,7 +34,7 @@ def multiply(
     """
     arithmetic = arithmetic or Arithmetic.plain(x.dtype)
     depth = x.shape[2]
-    length = depth if is_open(depth) else _depth_block(planner.target, arithmetic, depth)
+    length = depth if is_open(depth) else depth_block(planner.target, arithmetic, depth)
     if length == depth:
         return _multiply_whole(planner, x, weights, out, tail, arithmetic, zero_point)
     earlier = None
@@ -48,7 +48,7 @@ def multiply(
         earlier = sums
 
 
-def _depth_block(target: Target, arithmetic: Arithmetic, depth: int) -> int:
+def depth_block(target: Target, arithmetic: Arithmetic, depth: int) -> int:
     """The terms that one pass sums. It does not depend on the rows, so that weights are packed once.
 
     Deep rows leave room in L2 for so few of them that the weights would be read again for every few tiles. On a

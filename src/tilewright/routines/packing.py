@@ -9,7 +9,7 @@ from tilewright.jit import FLOAT32, INT16, INT32
 from tilewright.jit.products import INT16_PRODUCTS, OperandTypes
 from tilewright.kernels.formula import Formula
 from tilewright.kernels.guarded_sums import Guard
-from tilewright.kernels.pack import pack
+from tilewright.kernels.pack import pack, pack_filters
 from tilewright.kernels.pack_integers import pack_levels, pack_scaled
 from tilewright.routines.elementwise import apply, copy, fill
 from tilewright.routines.tiling import Tiling
@@ -37,6 +37,8 @@ def pack_panels(planner: Planner, weights: Array, out: Array) -> None:
     (groups, *middle, columns), strides, width = weights.shape, weights.strides, out.shape[-1]
     if is_open(columns):
         return _pack_open_width(planner, weights, out)
+    if _pack_filters(planner, weights, out):
+        return
     whole, left = divmod(columns, width)
     panels = weights.restrided((groups, whole + 1, *middle, width), (strides[0], width * strides[-1], *strides[1:]))
     copy(planner, panels.sliced(1, 0, whole), out.sliced(1, 0, whole))
@@ -44,6 +46,26 @@ def pack_panels(planner: Planner, weights: Array, out: Array) -> None:
         ragged, last = out.sliced(1, whole, whole + 1), panels.rank - 1
         fill(planner, ragged)
         copy(planner, panels.sliced(1, whole, whole + 1).sliced(last, 0, left), ragged.sliced(last, 0, left))
+
+
+def _pack_filters(planner: Planner, weights: Array, out: Array) -> bool:
+    """Pack [group, *taps, channel, column] if it lies as OIX weights do, and say whether it did.
+
+    A copy would transpose the taps of one channel at a time, which fill only a part of a vector.
+    """
+    rank, lanes = weights.rank, planner.target.lanes(weights.dtype)
+    if rank < 4 or weights.dtype.kind != "f" or is_open(*weights.shape) or not weights.size or out.shape[-1] % lanes:
+        return False
+    groups, *taps, channels, columns = weights.shape
+    by_filter = weights.transposed((0, rank - 1, rank - 2, *range(1, rank - 2)))
+    filters = by_filter.reshaped((groups, columns, channels * math.prod(taps)))
+    panels = out.reshaped((*out.shape[:2], math.prod(taps), *out.shape[-2:]))
+    if filters is None or panels is None or filters.strides[-1] != 1 or panels.strides[-1] != 1:
+        return False
+    vectors = groups * out.shape[1] * out.shape[-1] // lanes
+    each = planner.share(vectors, PACKING_CYCLES * filters.shape[-1])
+    planner.call(planner.kernel(pack_filters, out.dtype), ceil_div(vectors, each), x=filters, out=panels, each=each)
+    return True
 
 
 def _pack_open_width(planner: Planner, weights: Array, out: Array) -> None:

@@ -1,0 +1,166 @@
+"""The algorithm `planar`, which reads the weights where they lie, and packs the pixels instead."""
+
+import math
+from typing import Any
+
+from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
+from tilewright.convolution.geometry import Window
+from tilewright.convolution.problem import Problem
+from tilewright.jit import Target
+from tilewright.kernels.epilogue import Epilogue
+from tilewright.kernels.planar import PlanarOptions, planar
+from tilewright.routines.elementwise import as_rows, copy, reordered, with_rows
+from tilewright.routines.tail import Tail
+from tilewright.runtime.array import Array, is_always_one
+from tilewright.runtime.memory import ceil_div, odd_lines, round_up
+from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import is_open, typical
+
+# A vector of pixels is picked from as many vectors of the input as the stride is long.
+_MOST_STRIDE = 4
+# Short sums get a block of several tiles' width, whose rows are then written in longer runs.
+_MOST_TILES_ACROSS = 8
+
+
+class OnPlanes(Algorithm):
+    """An algorithm whose kernel reads and writes planes. Its operands may have any layout, at the price of reorders."""
+
+    interleaves = False
+
+    def __init__(self, problem: Problem, target: Target) -> None:
+        super().__init__(problem, target)
+        if not problem.depth:
+            raise NotApplicable("the kernel is empty")
+        if is_open(problem.depth, problem.out_channels):
+            raise NotApplicable("the shape of the weights is left open")
+        if problem.window.strides[-1] > _MOST_STRIDE:
+            raise NotApplicable(f"its stride on the last axis may be at most {_MOST_STRIDE}")
+        self.lanes = target.lanes(problem.dtype)
+
+    def lower(self, planner: Planner, operands: Operands) -> None:
+        rank = operands.x.rank
+        order = (0, rank - 1, *range(1, rank - 1))
+        x, out = with_rows(planner, operands.x.transposed(order)), operands.out.transposed(order)
+        planes = out if out.is_dense() else planner.empty(out.shape, out.dtype)
+        tail = operands.tail.transposed(operands.out.shape, order)
+        epilogue, arguments = _bind(planner, tail, planes, x)
+        if planes.size:
+            self.call(planner, x, operands.weights, epilogue, arguments)
+        copy(planner, planes, out)
+
+    def call(self, planner: Planner, x: Array, weights: Array, epilogue: Epilogue, out: dict[str, Any]) -> None:
+        """`x` is [batch, channel, *space], and `weights` are as in `Operands`."""
+        raise NotImplementedError
+
+
+def _bind(planner: Planner, tail: Tail, out: Array, x: Array) -> tuple[Epilogue, dict[str, Any]]:
+    """As `Tail.bind`, for an output with one row for each plane."""
+    batch, channels, *size = out.shape
+    shape = (batch * channels, math.prod(size))
+
+    def by_plane(operand: Array) -> Array:
+        if all(is_always_one(n) or stride == 0 for n, stride in zip(size, operand.strides[2:])):
+            # A bias is repeated for each image, not for each pixel.
+            numbers = operand.restrided(operand.shape[:2], operand.strides[:2])
+            return (numbers.reshaped(shape[:1]) or reordered(planner, numbers)).view((shape[0], 1))
+        return as_rows(planner, operand, shape)
+
+    return Tail(tail.formula, tuple(map(by_plane, tail.operands))).bind(planner, out.view(shape), x)
+
+
+class PlanarProduct(OnPlanes):
+    """The weights times the patch matrix, in passes over `pass_channels`, whose sums are then added up.
+
+    With `taps_first`, a pass takes its terms in the order of `direct`, for which the weights are copied. If not, it
+    takes them as OIX weights lie.
+    """
+
+    def __init__(self, problem: Problem, target: Target, pass_channels: int, taps_first: bool = False) -> None:
+        super().__init__(problem, target)
+        self.tile, self.taps = target.gemm_tiles[0], math.prod(problem.window.taps)
+        self.pass_channels, self.taps_first = min(pass_channels, problem.channels), taps_first
+        width, self.terms = self.tile.vectors * self.lanes, self.pass_channels * self.taps
+        fitting = target.l1_bytes // 2 // (self.terms * width * problem.dtype.itemsize)
+        self.block_pixels = width * max(1, min(fitting, _MOST_TILES_ACROSS))
+        self.row = odd_lines(self.block_pixels + self.lanes, problem.dtype)
+        self.patch_bytes = self.terms * self.row * problem.dtype.itemsize
+        if self.patch_bytes > target.l2_bytes * 3 // 4:
+            raise NotApplicable("a block of its patches would outgrow the cache")
+
+    def cost(self) -> Cost:
+        problem, timings = self.problem.typical(), self.target.timings
+        pixels, line = math.prod(problem.window.out_size), max(_flattened(problem.window).out_size[-1], 1)
+        blocks = ceil_div(pixels, self.block_pixels)
+        copies = pixels // line * ceil_div(line, self.lanes) + blocks
+        gathering = copies * (self.taps * timings.planar_line_cycles + problem.depth * timings.planar_copy_cycles)
+        sums = ceil_div(pixels, self.lanes) * round_up(problem.out_channels, self.tile.rows)
+        multiplying = sums * (problem.depth / timings.multiply_adds + timings.planar_sum_cycles)
+        cycles = problem.batch * problem.groups * (gathering + multiplying)
+        # Weights that L2 cannot hold are read again for each block, slowly enough to hide behind its arithmetic.
+        return Cost(self.target, cycles, problem.weight_bytes, problem.data_bytes, self.patch_bytes)
+
+    def call(self, planner: Planner, x: Array, weights: Array, epilogue: Epilogue, out: dict[str, Any]) -> None:
+        problem, rank = self.problem, self.problem.window.rank
+        window, taps = _flattened(problem.window), range(1, rank + 1)
+        weights = weights.transposed((0, rank + 2, *((*taps, rank + 1) if self.taps_first else (rank + 1, *taps))))
+        pixel_blocks = problem.batch * problem.groups * ceil_div(math.prod(window.out_size), self.block_pixels)
+        block_filters = self._block_filters(planner, typical(pixel_blocks))
+        blocks = pixel_blocks * ceil_div(problem.out_channels, block_filters)
+        each = planner.share(blocks, self.cost().cycles / max(typical(blocks), 1), each_thread=8)
+        waiting_filters = block_filters if self.pass_channels < problem.channels else self.tile.rows
+        options = PlanarOptions(problem.arithmetic.types, window.rank, window.strides[-1], self.tile, epilogue)
+        planner.call(
+            planner.kernel(planar, options),
+            ceil_div(blocks, each),
+            x=as_rows(planner, x, (*x.shape[:2], *window.size)),
+            window=window.arguments(),
+            weights=_filters(planner, weights),
+            channels=problem.channels,
+            pass_channels=self.pass_channels,
+            term_steps=(1, problem.channels) if self.taps_first else (self.taps, 1),
+            each=each,
+            block_filters=block_filters,
+            block_pixels=self.block_pixels,
+            patches=planner.scratch((self.terms, self.row), problem.dtype),
+            sums=planner.scratch((waiting_filters, self.block_pixels), problem.dtype),
+            **out,
+        )
+
+    def _block_filters(self, planner: Planner, pixel_blocks: int) -> int:
+        """Blocks that share pixels each gather them, so filters are split only to give the threads even shares."""
+        parts = planner.threads if pixel_blocks < 4 * planner.threads else 1
+        most = self.target.l2_bytes // 4 // (self.block_pixels * self.problem.dtype.itemsize)
+        parts = round_up(ceil_div(self.problem.out_channels, most), parts)
+        return round_up(ceil_div(self.problem.out_channels, parts), self.tile.rows)
+
+
+def _filters(planner: Planner, weights: Array) -> Array:
+    """[group, filter, term], from the weights as they lie if they can be."""
+    shape = (*weights.shape[:2], math.prod(weights.shape[2:]))
+    if weights.is_dense():
+        return weights.view(shape)
+    dense = planner.prepare(weights, "filters", weights.shape, lambda planner, out: copy(planner, weights, out))
+    return dense.view(shape)
+
+
+def _flattened(window: Window) -> Window:
+    """A pointwise window on one axis, so that a vector's pixels run on from line to line."""
+    if not window.is_pointwise:
+        return window
+    size = (math.prod(window.size),)
+    return Window(size, (1,), (1,), (1,), (0,), (0,), size)
+
+
+class Planar(PlanarProduct):
+    """It gains where packing the weights for one run would take longer than reordering the input and the result."""
+
+    def __init__(self, problem: Problem, target: Target) -> None:
+        if problem.has_constant_weights:
+            raise NotApplicable("it is for weights that change from call to call")
+        tile_bytes = target.gemm_tiles[0].vectors * target.vector_bytes
+        most = max(1, target.l2_bytes // 4 // tile_bytes // max(typical(math.prod(problem.window.taps)), 1))
+        channels = max(typical(problem.channels), 1)
+        super().__init__(problem, target, pass_channels=ceil_div(channels, ceil_div(channels, most)))
+
+    def preparing_cycles(self) -> float:
+        return self.problem.data_bytes * self.target.timings.reorder_cycles_per_byte

@@ -1,0 +1,100 @@
+"""The kernels on planes: `planar`, and the forms of other algorithms that an NCX layer runs."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.convolution.cases import Case
+from tests.models import check, node
+from tests.reference import random
+from tilewright.convolution import planar_forms
+from tilewright.convolution.algorithm import Cost
+from tilewright.convolution.planar import PlanarProduct
+from tilewright.layers.stack import shared_stack
+
+
+@pytest.fixture
+def forms(monkeypatch):
+    """Makes an NCX layer take its planar form wherever it has one, and lists those that are lowered."""
+    lowered, lower = [], planar_forms.OnPlanes.lower
+
+    def record(self, planner, operands):
+        lowered.append(type(self))
+        lower(self, planner, operands)
+
+    monkeypatch.setattr(planar_forms.OnPlanes, "lower", record)
+    for kind in (PlanarProduct, planar_forms.PlanarDepthwise):
+        monkeypatch.setattr(kind, "cost", lambda self: Cost(self.target, 1e-3, 0, 0))
+    shared_stack.cache_clear()
+    yield lowered
+    shared_stack.cache_clear()
+
+
+def check_form(case, algorithm, forms, kind):
+    """The form is right, and gives the bits of the channels-last kernel."""
+    forms.clear()
+    shared_stack.cache_clear()
+    case.check(algorithm, threads=2)
+    assert forms == [kind]
+    expected = replace(case, data_format="NXC").run(algorithm=algorithm)
+    np.testing.assert_array_equal(case.run(algorithm=algorithm, threads=2), expected)
+
+
+def test_planar_on_ragged_sizes(target):
+    for width in (1, 3, 7, 16, 17, 35, 70):
+        Case((3, width), (3, 3), 9, 7, padding=1, batch=2).check("planar")
+    Case((5, 6), (3, 2), 300, 13, groups=2, dilation=(2, 3), padding=[(4, 0), (19, 21)]).check("planar", threads=3)
+
+
+def test_a_depthwise_layer_on_planes(target, forms):
+    for size in ((1, 1), (7, 7), (9, 17), (70, 35)):
+        case = Case(size, (3, 4), 1, 2, groups=3, batch=2, dilation=(2, 1), padding=[(4, 1), (2, 19)])
+        check_form(case, "depthwise", forms, planar_forms.PlanarDepthwise)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((9, 41), (3, 3), 5, 20, stride=2, padding=1, activation="silu", data_format="NXC"),
+        Case((200,), (5,), 3, 7, stride=3, padding=7, weights_format="XIO", dtype="float64"),
+        Case((4, 5, 6), (2, 3, 2), 3, 4, padding=1, has_bias=False),
+        Case((2, 2), (1, 1), 2500, 1100),
+    ],
+    ids=str,
+)
+def test_planar_with_any_window(case):
+    case.check("planar", threads=2)
+
+
+@pytest.mark.parametrize(
+    ("case", "algorithm"),
+    [
+        (Case((19, 41), (3, 3), 3, 20, stride=2, padding=1, activation="silu", batch=2), "direct"),
+        (Case((9, 11), (1, 1), 2500, 7), "pointwise"),
+        (Case((9, 11), (1, 1), 5, 7, groups=2, stride=2), "pointwise"),
+        (Case((9, 11), (3, 3), 1, 16), "depthwise"),
+    ],
+    ids=str,
+)
+def test_a_product_on_planes_gives_the_bits_of_channels_last(forms, case, algorithm):
+    check_form(case, algorithm, forms, PlanarProduct)
+
+
+@pytest.mark.parametrize(
+    "case", [Case((2500,), (9,), 1, 1, groups=3, padding=4), Case((21, 40), (3, 3), 1, 1, groups=5, stride=2)], ids=str
+)
+def test_long_and_strided_depthwise_layers_on_planes(forms, case):
+    check_form(case, "depthwise", forms, planar_forms.PlanarDepthwise)
+
+
+def test_only_weights_that_change_are_read_in_place():
+    x, weight = random(1, 256, 7, 7), random(256, 256, 3, 3)
+    with pytest.raises(tw.UnsupportedError, match="weights that change"):
+        tw.Conv(weight, algorithm="planar")(x)
+
+
+def test_a_model_whose_weights_are_an_input_keeps_its_residual():
+    inputs = {"x": random(2, 256, 3, 4), "w": random(256, 256, 3, 3), "r": random(2, 256, 3, 4)}
+    check([node("Conv", "x w", "c", pads=[1] * 4), node("Add", "c r")], inputs)

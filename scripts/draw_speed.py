@@ -1,47 +1,115 @@
-"""Draws docs/speed.svg from the first table of docs/performance.md: `python -m scripts.draw_speed`."""
+"""Draws docs/speed.svg, the README's chart, from four tables of the manual: `python -m scripts.draw_speed`."""
 
-from itertools import dropwhile, takewhile
+import math
+from collections.abc import Iterator
+from html import escape
 from pathlib import Path
+from typing import NamedTuple
 
 DOCS = Path(__file__).parent.parent / "docs"
 CHART = DOCS / "speed.svg"
-LEFT, TOP, ROW, BAR, UNIT = 120, 52, 34, 13, 170
+MEAN = "geometric mean"
 COLOURS = {"1": "#1f6fb2", "2": "#8fc1e8"}
+"""By thread count."""
+# In pixels. A panel has a heading, and then a row for each model: its name, its bars and their numbers.
+MARGIN, LEGEND, HEADING, FOOT = 12, 30, 60, 30
+NAMES_WIDTH, BARS_WIDTH, NUMBERS_WIDTH = 140, 250, 40
+ROW, BAR = 24, 10
+PANEL_WIDTH = NAMES_WIDTH + BARS_WIDTH + NUMBERS_WIDTH
 
 
-def ratios() -> dict[str, dict[str, float]]:
+class Source(NamedTuple):
+    """A panel's two headings, and the place of its figures: a column of the first table in a page's section."""
+
+    title: str
+    baseline: str
+    page: str
+    section: str
+    column: str = "Ratio"
+
+
+FASTER_PEER = "over the faster of ONNX Runtime and OpenVINO"
+SOURCES = (
+    Source("float32: the suite", FASTER_PEER, "performance.md", "The suite"),
+    Source("float32: deployed architectures", FASTER_PEER, "performance.md", "Deployed architectures"),
+    Source(
+        'precision="fast", with the CPU held to AVX2',
+        "over OpenVINO's float32. In AVX-512 here, it seldom helps",
+        "precision.md",
+        "Speed",
+        "Over OpenVINO",
+    ),
+    Source("int8 files", "over the faster of those two on the same file", "quantised.md", "Speed"),
+)
+
+
+class Panel(NamedTuple):
+    source: Source
+    cpu: str
+    ratios: dict[str, dict[str, float]]
     """By model, and then by thread count."""
-    lines = dropwhile(lambda line: not line.startswith("|"), (DOCS / "performance.md").read_text("utf-8").splitlines())
-    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in takewhile(bool, lines))
-    result: dict[str, dict[str, float]] = {}
+
+
+def read_panel(source: Source) -> Panel:
+    """The paragraph after a table of figures reads "From COMMAND, on CPU."."""
+    section = (DOCS / source.page).read_text("utf-8").split(f"# {source.section}\n")[1]
+    paragraphs = section.split("\n\n")
+    table, caption = next(pair for pair in zip(paragraphs, paragraphs[1:]) if pair[0].lstrip().startswith("|"))
+    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.strip().splitlines())
+    ratios: dict[str, dict[str, float]] = {}
     for row in rows:
-        result.setdefault(row[0], {})[row[header.index("Threads")]] = float(row[header.index("Ratio")])
-    return result
+        cells = dict(zip(header, row))
+        ratios.setdefault(cells["Model"].removesuffix(".qdq"), {})[cells["Threads"]] = float(cells[source.column])
+    cpu = " ".join(caption.split()).rpartition(", on ")[2].removesuffix(".")
+    return Panel(source, cpu, ratios)
 
 
 def chart() -> str:
-    models = ratios()
-    width = LEFT + round(UNIT * max(max(each.values()) for each in models.values())) + 50
-    bottom = TOP + ROW * len(models)
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{bottom + 24}"',
-        '  font-family="sans-serif" font-size="12">',
-        '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="8" y="18" font-size="14">Speed over the faster of ONNX Runtime and OpenVINO, in float32</text>',
-    ]
+    """Two rows of two panels, all at one scale."""
+    panels = list(map(read_panel, SOURCES))
+    largest = max(ratio for panel in panels for model in panel.ratios.values() for ratio in model.values())
+    parts, top = list(_legend()), MARGIN + LEGEND
+    for pair in (panels[:2], panels[2:]):
+        for place, panel in enumerate(pair):
+            parts.append(f'<g transform="translate({MARGIN + place * PANEL_WIDTH} {top})">')
+            parts += [*_panel(panel, largest), "</g>"]
+        top += HEADING + ROW * max(len(panel.ratios) for panel in pair) + FOOT
+    size = f'width="{2 * (MARGIN + PANEL_WIDTH)}" height="{top}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+    return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
+
+
+def _legend() -> Iterator[str]:
+    yield _text(MARGIN, MARGIN + 12, "Tilewright's speed. The dashed line is the peer's.", 'font-size="14"')
     for place, (threads, colour) in enumerate(COLOURS.items()):
-        parts.append(f'<rect x="{LEFT + 100 * place}" y="28" width="12" height="12" fill="{colour}"/>')
-        parts.append(f'<text x="{LEFT + 100 * place + 16}" y="38">{threads} thread{"s" * place}</text>')
-    for number, (name, by_threads) in enumerate(models.items()):
-        top = TOP + ROW * number
-        parts.append(f'<text x="{LEFT - 8}" y="{top + BAR + 4}" text-anchor="end">{name}</text>')
+        left = MARGIN + PANEL_WIDTH + 100 * place
+        yield f'<rect x="{left}" y="{MARGIN + 2}" width="12" height="12" fill="{colour}"/>'
+        yield _text(left + 17, MARGIN + 12, "1 thread" if threads == "1" else f"{threads} threads")
+
+
+def _panel(panel: Panel, largest: float) -> Iterator[str]:
+    unit, bottom = BARS_WIDTH / largest, HEADING + ROW * len(panel.ratios)
+    yield _text(0, 14, panel.source.title, 'font-size="14" font-weight="bold"')
+    yield _text(0, 31, panel.source.baseline, 'fill="#555"')
+    yield _text(0, 46, f"on {panel.cpu}", 'fill="#555"')
+    for multiple in range(math.floor(largest) + 1):
+        x = NAMES_WIDTH + round(multiple * unit)
+        yield f'<path d="M{x} {HEADING - 4}V{bottom}" stroke="#ddd"/>'
+        yield _text(x, bottom + 13, f"{multiple}×", 'text-anchor="middle" fill="#555"')
+    for number, (model, by_threads) in enumerate(panel.ratios.items()):
+        top, weight = HEADING + ROW * number, "bold" if model == MEAN else "normal"
+        yield _text(NAMES_WIDTH - 6, top + BAR + 4, model, f'text-anchor="end" font-weight="{weight}"')
         for place, (threads, ratio) in enumerate(by_threads.items()):
-            y, length = top + BAR * place, round(UNIT * ratio)
-            parts.append(f'<rect x="{LEFT}" y="{y}" width="{length}" height="{BAR - 1}" fill="{COLOURS[threads]}"/>')
-            parts.append(f'<text x="{LEFT + length + 4}" y="{y + BAR - 3}" font-size="11">{ratio:.2f}×</text>')
-    parts.append(f'<path d="M{LEFT + UNIT} {TOP - 4}V{bottom}" stroke="black" stroke-dasharray="3 3"/>')
-    parts.append(f'<text x="{LEFT + UNIT}" y="{bottom + 14}" text-anchor="middle">the faster peer</text>')
-    return "\n".join([*parts, "</svg>\n"])
+            y, length = top + BAR * place, round(unit * ratio)
+            yield f'<rect x="{NAMES_WIDTH}" y="{y}" width="{length}" height="{BAR - 1}" fill="{COLOURS[threads]}"/>'
+            # A number stands clear of the dashed line, even where its bar ends before it.
+            left = NAMES_WIDTH + max(length, round(unit)) + 4
+            yield _text(left, y + BAR - 2, f"{ratio:.2f}", f'font-size="10" font-weight="{weight}"')
+    yield f'<path d="M{NAMES_WIDTH + round(unit)} {HEADING - 4}V{bottom}" stroke="black" stroke-dasharray="3 3"/>'
+
+
+def _text(x: int, y: int, words: str, attributes: str = "") -> str:
+    return f'<text x="{x}" y="{y}" {attributes}>{escape(words, quote=False)}</text>'
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The promises on a whole model's outputs, and the distances that it is stated in."""
+"""The promises on a whole model's outputs, and the distances that they are stated in."""
 
 import math
 from collections.abc import Sequence

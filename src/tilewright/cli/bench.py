@@ -35,7 +35,8 @@ def bench(
     """Time a model here and on ONNX Runtime and OpenVINO, and compare the outputs."""
     if not 0 <= seconds < math.inf:
         raise InvalidArgumentError(f"--seconds is {seconds}, but must be finite and not negative.")
-    shares, pruned = [] if sparsity is None else parse_shares(sparsity), {}
+    shares = [] if sparsity is None else parse_shares(sparsity)
+    pruned: dict[float, Comparison] = {}
     if shares and (exact or is_graph_file(model_path)):
         raise InvalidArgumentError("--sparsity needs an ONNX model, and no --exact, which rules out skipping zeros.")
     if shares and precision == "fast":
@@ -53,19 +54,19 @@ def bench(
         comparison = compare(model, onnx, feeds, seconds, _in_other_precision(model, model_path))
     if as_json:
         shapes_by_name = {name: array.shape for name, array in feeds.items()}
-        setting = {"model": str(model_path), "inputs": shapes_by_name, "threads": threads}
-        copies = [{"zeros": share, **_as_record(each)} for share, each in pruned.items()]
-        print(
-            json.dumps(
-                setting | _as_record(comparison) | ({"pruned": copies, "note": CAVEAT} if pruned else {}), indent=2
-            )
-        )
+        record: dict[str, Any] = {"model": str(model_path), "inputs": shapes_by_name, "threads": threads}
+        record |= _as_record(comparison)
+        if pruned:
+            record["pruned"] = [{"zeros": share, **_as_record(each)} for share, each in pruned.items()]
+            record["note"] = CAVEAT
+        print(json.dumps(record, indent=2))
     else:
         show(f"{model_path}: {describe_inputs(feeds)}, threads: {threads}\n")
         show_comparison(comparison)
         if pruned:
             show_pruned(comparison, pruned)
-    for peer in {peer.engine: peer for each in (comparison, *pruned.values()) for peer in each.disagreeing}.values():
+    disagreeing = {peer.engine: peer for each in (comparison, *pruned.values()) for peer in each.disagreeing}
+    for peer in disagreeing.values():
         _report_gap(comparison, peer)
 
 

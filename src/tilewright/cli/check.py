@@ -13,6 +13,7 @@ from tilewright.cli.terminal import show
 from tilewright.compiler.host_steps import host_nodes
 from tilewright.errors import InvalidArgumentError
 from tilewright.model import program_of
+from tilewright.op import onnx_types
 
 _SUFFIXES = (".onnx", ".ort", ".tw")
 
@@ -56,7 +57,7 @@ def _report(file: Path) -> bool:
         verdict = "refused" if isinstance(error, tw.UnsupportedError) else "cannot be loaded"
         show(f"{file}: {verdict}: {str(error).removeprefix(f'{file}: ')}")
         return False
-    times = Counter(node.ops[0].kind for node in host_nodes(program))
+    times = Counter(name for node in host_nodes(program) for name in onnx_types(node.ops[:1]))
     listing = ", ".join(f"{kind} ({count} times)" if count > 1 else kind for kind, count in sorted(times.items()))
     show(f"{file}: loads. " + (f"These ops would run in NumPy: {listing}." if times else "No op would run in NumPy."))
     return True

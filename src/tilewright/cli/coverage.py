@@ -12,6 +12,7 @@ from tilewright.errors import InvalidArgumentError
 from tilewright.frontends.onnx.tensors import TensorInfo
 from tilewright.loading.shapes import Coverage, Trial, checked_input, trials_of
 
+# An input's name may look like a range too, but an equals sign follows it.
 _RANGE = re.compile(r"(\d+):(\d+)(?![^=]*=)")
 
 

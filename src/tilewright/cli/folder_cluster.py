@@ -64,4 +64,5 @@ def _process(parcel: Parcel, job: Job, name: bytes) -> str | None:
 
 
 def _unchanged(model: Model) -> Model:
+    """A parcel keeps what a function makes of its model. A folder job needs the model itself."""
     return model

@@ -95,8 +95,13 @@ def _find_layout(shape: Shape | None) -> _Layout:
 
 def _default_size(image: Image, layout: _Layout) -> tuple[int, int]:
     """The sides that the model fixes. Where it fixes only one, as text recognisers do, keep the proportions."""
-    scale = layout.height / image.height if layout.height else layout.width / image.width if layout.width else 1
-    return layout.height or max(1, round(image.height * scale)), layout.width or max(1, round(image.width * scale))
+    if layout.height and layout.width:
+        return layout.height, layout.width
+    if layout.height:
+        return layout.height, max(1, round(image.width * (layout.height / image.height)))
+    if layout.width:
+        return max(1, round(image.height * (layout.width / image.width))), layout.width
+    return image.height, image.width
 
 
 def _resize(plane: np.ndarray, size: tuple[int, int], fit: Fit) -> np.ndarray:

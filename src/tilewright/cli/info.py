@@ -61,7 +61,7 @@ def _cpu() -> str:
 
 def _target() -> str:
     target, names = current_target(), ", ".join(each.name for each in host_targets())
-    return f"{target.name}{', checked' * target.checked} (this CPU runs {names})"
+    return f"{target.name}{', checked' if target.checked else ''} (this CPU runs {names})"
 
 
 def _environment() -> str:

@@ -12,7 +12,6 @@ from tilewright.errors import InvalidArgumentError, blame
 from tilewright.frontends.onnx.tensors import TensorInfo
 
 Feeds = dict[str, np.ndarray]
-# An input's name may look like a range too, but an equals sign follows it.
 
 
 def read_inputs(ports: Sequence[TensorInfo], paths: Sequence[Path], options: ImageOptions) -> Feeds:

@@ -21,7 +21,7 @@ class Photo(NamedTuple):
     """Upright, whatever the file's EXIF rotation."""
     black: float
     white: float
-    """The values of the two, if the image is grey and has more than 8 bits."""
+    """The values of black and of white, if the image is grey and has more than 8 bits."""
 
     def planes(self, channels: int) -> list[np.ndarray]:
         """One float32 array for each channel. With no channel for it, transparency is laid over white."""
@@ -79,5 +79,6 @@ def _scale_transparent_colour(image: Any) -> None:
 def _black_and_white(image: Image) -> tuple[float, float]:
     """Pillow leaves the values of a deep grey TIFF as they are stored, which may be in 12 bits or inverted."""
     tags = getattr(image, "tag_v2", {})
-    largest = 1 if image.mode == "F" else 4095 if tags.get(_TIFF_BITS_PER_SAMPLE) == (12,) else 65535
+    bits = 12 if tags.get(_TIFF_BITS_PER_SAMPLE) == (12,) else 16
+    largest = 1 if image.mode == "F" else 2**bits - 1
     return (largest, 0) if tags.get(_TIFF_PHOTOMETRIC) == _TIFF_WHITE_IS_ZERO else (0, largest)

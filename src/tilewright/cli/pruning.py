@@ -52,12 +52,16 @@ def pruned_copy(source: Path | bytes, share: float) -> bytes:
 
 
 def _prunable(graph: Any) -> Iterator[Any]:
+    """The weights that pruning would thin, each once."""
     tensors = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if node.op_type == "Constant":
-            tensors.update(zip(node.output, [attribute.t for attribute in node.attribute if attribute.name == "value"]))
+            values = [attribute.t for attribute in node.attribute if attribute.name == "value"]
+            tensors.update(zip(node.output, values))
     for node in graph.node:
-        tensor = tensors.get(node.input[1]) if node.op_type in ("Conv", "Gemm", "MatMul") and node.input[1:] else None
+        if node.op_type not in ("Conv", "Gemm", "MatMul") or len(node.input) < 2:
+            continue
+        tensor = tensors.get(node.input[1])
         if tensor is None or tensor.data_type not in (tensor.FLOAT, tensor.DOUBLE, tensor.FLOAT16, tensor.BFLOAT16):
             continue
         if len(tensor.dims) > 1 and (node.op_type != "Conv" or tensor.dims[1] > _FEW_CHANNELS):

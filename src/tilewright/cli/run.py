@@ -57,9 +57,8 @@ def run(
     if any(path.is_dir() for path in paths):
         if len(paths) > 1 or output is None or labels_path:
             raise InvalidArgumentError("A folder must be the only input. It needs -o OUT/, and takes no --labels.")
-        run_folder(
-            tw.load(model_path, threads=threads, exact=exact, precision=precision), paths[0], output, options, scheduler
-        )
+        model = tw.load(model_path, threads=threads, exact=exact, precision=precision)
+        run_folder(model, paths[0], output, options, scheduler)
         return
     if scheduler is not None:
         raise InvalidArgumentError(f"--scheduler runs a folder, but {paths[0]} is not one.")

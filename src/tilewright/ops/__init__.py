@@ -1,6 +1,7 @@
 """Each op's schema, shape rule and lowering, side by side, by family."""
 
-from tilewright.ops import (
+# Importing a family enters its operators in `KINDS`.
+from tilewright.ops import (  # noqa: F401
     activations,
     arithmetic,
     arrangement,
@@ -31,35 +32,3 @@ from tilewright.ops import (
     warping,
 )
 from tilewright.ops.operator import KINDS as KINDS
-
-FAMILIES = (
-    activations,
-    arithmetic,
-    arrangement,
-    blocks,
-    casts,
-    convolution,
-    einsum,
-    elementwise,
-    fourier,
-    heads,
-    indexing,
-    integer_products,
-    matmul,
-    normalisation,
-    patterns,
-    pooling,
-    quantisation,
-    recurrent,
-    reduction,
-    resize,
-    scatter,
-    selection,
-    sequences,
-    shapes,
-    softmax,
-    suppression,
-    views,
-    warping,
-)
-"""Importing a family enters its operators in `KINDS`."""

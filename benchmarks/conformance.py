@@ -128,7 +128,7 @@ def report(outcomes: Sequence[Outcome]) -> Iterable[str]:
     yield markdown_table(["Algorithm", "Runs", "Checked runs", "Refused", "Failed", "Worst error", "Where"], rows)
     for each in outcomes:
         if each.failed:
-            mode = " (checked)" * each.checked
+            mode = " (checked)" if each.checked else ""
             yield f"{each.source}: {each.problem}: {each.algorithm}{mode}: {each.message or f'{each.error:.1e}'}"
 
 

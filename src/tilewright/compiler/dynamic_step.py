@@ -40,9 +40,8 @@ class DynamicStep:
     def run(self, values: Mapping[int, np.ndarray]) -> list[np.ndarray]:
         """The node's results, from the `values` of the tensors that are not constant."""
         operator = self.node.operator
-        inputs = [
-            None if x is None else self._constants[x] if x in self._constants else values[x] for x in self.node.inputs
-        ]
+        known = self._constants | {x: values[x] for x in self.node.reads if x not in self._constants}
+        inputs = [None if x is None else known[x] for x in self.node.inputs]
         with blame(self.node), np.errstate(all="ignore"):
             if isinstance(operator, Iterating):
                 return self._iterate(operator, inputs, values)

@@ -45,7 +45,10 @@ def _broadcast(operator: Any, inputs: Sequence[Dims | None]) -> Dims | None:
         settled = set(sizes) - {1, None}
         if len(settled) > 1:
             raise InvalidArgumentError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast.")
-        result.append(settled.pop() if settled else None if None in sizes else 1)
+        if settled:
+            result.append(settled.pop())
+        else:
+            result.append(None if None in sizes else 1)
     return tuple(result)
 
 

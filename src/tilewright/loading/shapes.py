@@ -129,7 +129,10 @@ def _guessed(info: TensorInfo, symbols: Mapping[str, Extent], side: int) -> tupl
             f"The model does not state the shape of the input {info.name!r}. Give it in shapes, or by --shape."
         )
     guesses = (1, 3, side, side) if len(info.shape) == 4 else (1, *[side] * len(info.shape))
-    return tuple(
-        symbols.get(size, guess) if isinstance(size, str) else guess if size is None else size
-        for size, guess in zip(info.shape, guesses)
-    )
+    extents: list[Extent] = []
+    for size, guess in zip(info.shape, guesses):
+        if isinstance(size, str):
+            extents.append(symbols.get(size, guess))
+        else:
+            extents.append(guess if size is None else size)
+    return tuple(extents)

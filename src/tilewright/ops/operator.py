@@ -176,7 +176,8 @@ def operator_for(op: Op) -> Operator:
     operator = kind(**checked_attributes(kind, op.attributes))
     least, most = kind.arity()
     if not least <= len(op.inputs) <= most:
-        allowed = least if least == most else f"at least {least}" if most == np.inf else f"{least} to {most}"
+        span = f"at least {least}" if most == np.inf else f"{least} to {most}"
+        allowed = least if least == most else span
         raise InvalidArgumentError(f"it has {len(op.inputs)} inputs, but takes {allowed}.")
     if None in op.inputs[: least if most != np.inf else None]:
         raise InvalidArgumentError(f"input {op.inputs.index(None)} is missing.")

@@ -71,7 +71,9 @@ class ElementTypes:
     def width(self, tensor: LogicalTensor | None) -> int | None:
         """The bytes that a float is computed in. It is None if not known, and for all of a model without float64."""
         number = self.of(tensor) if _FLOAT64 in self._mentioned else UNKNOWN
-        return 8 if number == _FLOAT64 else 4 if number in (_FLOAT32, *_HALVES) else None
+        if number == _FLOAT64:
+            return 8
+        return 4 if number in (_FLOAT32, *_HALVES) else None
 
 
 def _stated(node: Message) -> int:

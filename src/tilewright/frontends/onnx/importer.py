@@ -119,8 +119,10 @@ class _Walker:
         for message in nodes:
             with blame(f"{_kind(message)} {message.name or message.output[0]!r}"):
                 results = self._node(message, scope, used)
-                for name in used.intersection(message.output[len(results) :]):
-                    raise UnsupportedError(f"its output {name!r} is not supported. Export the model without using it.")
+                if lacking := [name for name in message.output[len(results) :] if name in used]:
+                    raise UnsupportedError(
+                        f"its output {lacking[0]!r} is not supported. Export the model without using it."
+                    )
                 for name, tensor in zip(message.output, results):
                     if name and written.setdefault(name, tensor) is not tensor:
                         raise InvalidArgumentError(f"it writes {name!r}, which already has a value.")

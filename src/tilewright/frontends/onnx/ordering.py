@@ -41,6 +41,7 @@ def needed_nodes(messages: Iterable[Message], wanted: Collection[str]) -> Sequen
             needed.add(position)
             pending += needs[position]
     order = [position for position in topological_order(needs) if position in needed]
-    for position in needed.difference(order):
-        raise InvalidArgumentError(f"the graph has a cycle, which leads to the tensor {nodes[position].output[0]!r}.")
+    if unordered := needed.difference(order):
+        name = nodes[min(unordered)].output[0]
+        raise InvalidArgumentError(f"the graph has a cycle, which leads to the tensor {name!r}.")
     return [nodes[position] for position in order]

@@ -28,8 +28,9 @@ def decode_sparse(tensor: Message, storage: Storage) -> np.ndarray:
             )
         limits = shape if indices.ndim == 2 else (math.prod(shape),)
         rows = indices.reshape(entries, len(limits)).astype(np.int64)
-        for index in indices[((rows < 0) | (rows >= limits)).any(axis=1)][:1]:
-            raise InvalidArgumentError(f"the index {index.tolist()} is outside its shape {shape}.")
+        outside = indices[((rows < 0) | (rows >= limits)).any(axis=1)]
+        if len(outside):
+            raise InvalidArgumentError(f"the index {outside[0].tolist()} is outside its shape {shape}.")
         flat = rows @ np.array([math.prod(limits[axis + 1 :]) for axis in range(len(limits))], np.int64)
         if (np.diff(flat) <= 0).any() and len(np.unique(flat)) < entries:
             raise InvalidArgumentError("it lists an index twice.")

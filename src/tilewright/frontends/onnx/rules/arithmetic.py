@@ -63,7 +63,9 @@ def _clip(node: OnnxNode) -> LogicalTensor:
         return node.op("Clamp", x, min=node.get("min", float, -math.inf), max=node.get("max", float, math.inf))
     if low and high:
         return node.op("Clip", x, low, high)
-    return node.op("Maximum" if low else "Minimum" if high else "Identity", x, low or high)
+    if low:
+        return node.op("Maximum", x, low)
+    return node.op("Minimum", x, high) if high else node.op("Identity", x)
 
 
 def _gelu(node: OnnxNode) -> LogicalTensor:

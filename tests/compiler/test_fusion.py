@@ -39,8 +39,8 @@ def test_an_inner_tensor_that_is_an_output_keeps_its_value(follower):
 
 
 def test_of_two_convolutions_the_later_takes_the_sum():
-    nodes = [node("Conv", "x w", "a"), node("Conv", "x v", "c"), node("Add", "a c")]
-    assert steps_of(nodes) == ["Convolution", "Convolution+Add"]
+    nodes = [node("Conv", "x w", "a"), node("Relu", "x", "r"), node("Conv", "r v", "c"), node("Add", "a c")]
+    assert steps_of(nodes) == ["Convolution", "ReLU", "Convolution+Add"]
 
 
 def test_a_small_branch_of_a_chain_is_fused_by_itself():
@@ -61,7 +61,7 @@ def test_a_very_long_chain_is_cut():
 
 def test_folding_a_batch_norm_leaves_shared_weights_alone():
     nodes = [node("Conv", "x w b", "a"), node("BatchNormalization", "a g b m s", "n"), node("Conv", "n w b")]
-    assert steps_of(nodes) == ["Convolution+BatchNormInference", "Convolution"]
+    assert steps_of(nodes, "n y") == ["Convolution+BatchNormInference", "Convolution"]
 
 
 def test_convolutions_write_straight_into_a_concat():
@@ -124,3 +124,25 @@ def test_reading_a_shape_does_not_stop_a_fusion():
     x = random(3, 8)
     model = check([*nodes, node("Reshape", "r shape")], {"x": x}, {"w": random(8, 8)})
     assert steps(model, x) == ["MatMul+ReLU"]
+
+
+@pytest.mark.parametrize("joins", [("a c", "a c d"), ("c a", "d c a")], ids=["appended", "prepended"])
+def test_a_dense_block_copies_nothing(joins):
+    nodes = [node("Conv", "x w", "a"), node("Conv", "a v", "c"), node("Concat", joins[0], "two", axis=1)]
+    nodes += [node("Conv", "two k", "d"), node("Concat", joins[1], "three", axis=1), node("Conv", "three l")]
+    model = check(nodes, {"x": X}, WEIGHTS | {"k": random(16, 32, 1, 1), "l": random(16, 48, 1, 1)})
+    assert steps(model, X) == ["Convolution"] * 4
+
+
+@pytest.mark.parametrize(
+    ("stride", "large_pads", "small_pads", "count"),
+    [(1, [1, 1, 1, 1], [0] * 4, 1), (2, [2, 0, 0, 2], [0] * 4, 1), (1, [0, 1, 3, 1], [1, 0, 0, 0], 2)],
+    ids=["centred", "in-a-corner", "outside"],
+)
+def test_parallel_convolutions_merge_if_one_window_holds_the_other(stride, large_pads, small_pads, count):
+    nodes = [
+        node("Conv", "x w b", "small", strides=[stride] * 2, pads=small_pads),
+        node("Conv", "x k g", "large", strides=[stride] * 2, pads=large_pads),
+        node("Add", "small large"),
+    ]
+    assert len(steps(check(nodes, {"x": X}, CONSTANTS | {"k": random(16, 16, 3, 3) / 12}), X)) == count

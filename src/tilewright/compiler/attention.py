@@ -87,14 +87,11 @@ def find_attentions(nodes: Sequence[Node], outputs: Sequence[int], specs: Mappin
 
 
 class _Finder:
-    """It leaves out the nodes whose values are known in advance, so one that reads only a shape is not in the way."""
-
     def __init__(self, nodes: Sequence[Node], outputs: Sequence[int], specs: Mapping[int, Spec]) -> None:
-        running = [node for node in nodes if specs[node.outputs[0]].value is None]
-        self._specs, self._writers = specs, {tensor: node for node in running for tensor in node.outputs}
+        self._specs, self._writers = specs, {tensor: node for node in nodes for tensor in node.outputs}
         self._readers: dict[int, list[Node | None]] = defaultdict(list)
         """In running order. None stands for an output of the program."""
-        for node in running:
+        for node in nodes:
             for tensor in node.reads:
                 self._readers[tensor].append(node)
         for tensor in outputs:

@@ -69,7 +69,8 @@ class Executable:
 
     def constant_bytes(self) -> int:
         """The size of the constants, with all that has been packed from them so far."""
-        return sum(_held_bytes(array.buffer) for array in self.builder.constants.values())
+        constants = [*self.builder.constants.values(), *self.builder.derived.values()]
+        return sum(_held_bytes(array.buffer) for array in constants)
 
     def release(self) -> None:
         self.plans.workspaces.release()

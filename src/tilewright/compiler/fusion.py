@@ -34,22 +34,18 @@ class Group(NamedTuple):
 
 
 class Fusion:
-    """Groups a program's nodes, for one set of specs after another."""
+    """Groups a program's nodes, all of which have to run."""
 
     def __init__(self, program: Program) -> None:
         self._nodes, self._readers, self._writers = program.nodes, program.readers(), program.writers()
         self._outputs = program.outputs
 
     def groups(self, specs: Mapping[int, Spec] | None = None) -> list[Group]:
-        """In running order. A node whose value is known in advance is in none.
-
-        Without `specs`, these are the largest groups that any shapes could give, with no attention.
-        """
+        """In running order. Without `specs`, they are the largest that any shapes could give, with no attention."""
         nodes = self._nodes
-        taken = {place for place, node in enumerate(nodes) if specs and specs[node.outputs[0]].value is not None}
         attentions = find_attentions(nodes, self._outputs, specs) if specs else []
         members = {id(node) for attention in attentions for node in attention.nodes}
-        taken.update(place for place, node in enumerate(nodes) if id(node) in members)
+        taken = {place for place, node in enumerate(nodes) if id(node) in members}
         by_last_node = {id(attention.mixing): attention for attention in attentions}
         groups = []
         for last in reversed(range(len(nodes))):
@@ -84,7 +80,7 @@ class Fusion:
             node = self._nodes[position]
             if position in taken or position in followers:
                 continue
-            if position != last and not followers.issuperset(self._data_readers(node.outputs[0], specs)):
+            if position != last and not followers.issuperset(self._readers[node.outputs[0]]):
                 continue
             # A smaller tensor inside a formula would be computed again for each element that it is broadcast to.
             if specs and specs[node.outputs[0]].shape != specs[result].shape:
@@ -97,14 +93,6 @@ class Fusion:
             elif node.operator.takes_tail and head is None and len(node.outputs) == 1:
                 head = position
         return head, sorted(followers)
-
-    def _data_readers(self, tensor: int, specs: Mapping[int, Spec] | None) -> list[int | None]:
-        """Its readers, without those whose values are known in advance: they read only its shape or its type."""
-        return [
-            reader
-            for reader in self._readers[tensor]
-            if reader is None or not specs or specs[self._nodes[reader].outputs[0]].value is None
-        ]
 
     def _other_layers_levels(self, head: int | None, followers: list[int]) -> set[int]:
         """The followers that requantise the result of another op than the head, such as a ResNet's shortcut.

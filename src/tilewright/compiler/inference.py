@@ -122,7 +122,7 @@ def infer_node(node: Node, specs: Mapping[int, Spec], most_elements: int, sets_s
 
 
 def _infer(operator: Operator, inputs: Sequence[Spec | None], most_elements: int, sets_shape: bool) -> list[Spec]:
-    results = [_checked(x) for x in as_list(operator.infer(*_as_seen_by(operator, inputs)))]
+    results = [_checked(x) for x in as_list(operator.infer(*as_seen_by(operator, inputs)))]
     if not is_foldable(operator) or any(x is not None and x.value is None for x in inputs):
         return results
     if any(map(holds_sizes, inputs)):
@@ -139,7 +139,7 @@ def _infer(operator: Operator, inputs: Sequence[Spec | None], most_elements: int
     return [Spec.of(np.asarray(value)) for value in values]
 
 
-def _as_seen_by(operator: Operator, inputs: Sequence[Spec | None]) -> list[Spec | None]:
+def as_seen_by(operator: Operator, inputs: Sequence[Spec | None]) -> list[Spec | None]:
     """An operator is shown open sizes among values only where it has asked for them."""
     seen = list(inputs)
     for number, x in enumerate(inputs):

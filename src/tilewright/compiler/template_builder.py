@@ -16,6 +16,7 @@ from tilewright.compiler.layout_sensitivity import layout_sensitive
 from tilewright.compiler.lowering import Lowering
 from tilewright.compiler.placement import Placement
 from tilewright.compiler.program import Program
+from tilewright.compiler.shaped_passes import Derived, specialise
 from tilewright.compiler.variables import Variables, resolved_strides, with_exact_fallback
 from tilewright.jit import engine
 from tilewright.ops.operator import Spec
@@ -44,9 +45,10 @@ class TemplateBuilder:
 
     def __init__(self, program: Program, settings: Settings, ports: Ports, varies: bool) -> None:
         self._program, self._settings, self.ports, self._varies = program, settings, ports, varies
-        self._inference, self._fusion = Inference(program), Fusion(program)
+        self._inference = Inference(program)
         self._layout_sensitive = layout_sensitive(program).difference(ports.laid_out)
         self.constants = {tensor: Array.of(value) for tensor, value in program.constants.items()}
+        self.derived: Derived = {}
 
     def build(self, size_class: SizeClass, values: Sequence[int], reports: bool = False) -> Template:
         """A template whose guards admit these values of the class's variables."""
@@ -118,13 +120,14 @@ class TemplateBuilder:
         strides = variables.output_strides or [None] * len(outputs)
         results = zip([specs[tensor] for tensor in outputs], strides)
         ports = [planner.port(x.shape, x.dtype, resolved_strides(own, x.shape)) for x, own in results]
-        placement = Placement(planner, self._program, specs)
+        edited = specialise(self._program, specs, self.derived, self._settings.exact)
+        placement = Placement(planner, edited.program, edited.specs)
         for number, (tensor, port) in enumerate(zip(outputs, ports)):
             if number not in last:
                 placement.add_output(tensor, port, any_layout=any_layout)
 
-        lowering = Lowering(planner, placement, specs, arrays, self._varies)
-        lowering.lower(self._fusion)
+        lowering = Lowering(planner, placement, edited.specs, arrays | edited.constants, self._varies)
+        lowering.lower(Fusion(edited.program))
 
         for number in sorted(range(len(ports)), key=lambda number: number in last):
             tensor, port = outputs[number], ports[number]

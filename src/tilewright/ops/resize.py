@@ -194,8 +194,16 @@ class Resize(Resizing, kind="Resize"):
 
     size_inputs = (3,)
 
+    @property
+    def crops(self) -> bool:
+        return self.coordinate_transformation_mode == _CROP
+
+    @property
+    def keeps_aspect_ratio(self) -> bool:
+        return self.keep_aspect_ratio_policy != "stretch"
+
     def infer(self, x: Spec, roi: Spec | None = None, scales: Spec | None = None, sizes: Spec | None = None) -> Spec:
-        if x.dtype.kind in INTEGERS and self.coordinate_transformation_mode == _CROP:
+        if x.dtype.kind in INTEGERS and self.crops:
             if not np.iinfo(x.dtype).min <= self.extrapolation_value <= np.iinfo(x.dtype).max:
                 raise InvalidArgumentError(f"extrapolation_value is {self.extrapolation_value}, which is no {x.dtype}.")
         return self.result(x, roi, scales, sizes)
@@ -222,7 +230,7 @@ class Resize(Resizing, kind="Resize"):
             stretches = [Stretch(size, _scaled(size, scale), scale) for size, scale in zip(lengths, factors)]
         else:
             raise InvalidArgumentError("it needs either scales or sizes, and not both.")
-        if self.coordinate_transformation_mode == _CROP:
+        if self.crops:
             box = _numbers(roi) if roi else []
             if len(box) != 2 * len(axes) or not all(abs(edge) < _FARTHEST_CROP for edge in box):
                 raise InvalidArgumentError(
@@ -236,7 +244,7 @@ class Resize(Resizing, kind="Resize"):
 
     def _to_sizes(self, lengths: Sequence[int], sizes: Sequence[int]) -> list[Stretch]:
         stretches = [_to_size(length, size) for length, size in zip(lengths, sizes)]
-        if self.keep_aspect_ratio_policy != "stretch":
+        if self.keeps_aspect_ratio:
             choose = min if self.keep_aspect_ratio_policy == "not_larger" else max
             _, _, over, under, _ = choose(stretches, key=lambda s: s.over / s.under)
             stretches = [Stretch(length, int(length * over / under + 0.5), over, under) for length in lengths]

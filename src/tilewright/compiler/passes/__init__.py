@@ -8,7 +8,9 @@ from tilewright.compiler.passes.join_layer_norm import join_layer_norm
 from tilewright.compiler.passes.join_quantised import join_quantised
 from tilewright.compiler.passes.join_softmax import join_softmax
 from tilewright.compiler.passes.keep_phases_defined import keep_phases_defined
+from tilewright.compiler.passes.merge_branches import merge_branches
 from tilewright.compiler.passes.merge_duplicates import merge_duplicates
+from tilewright.compiler.passes.nest_concats import nest_concats
 from tilewright.compiler.passes.remove_identities import remove_identities
 from tilewright.compiler.passes.remove_unused import remove_unused
 from tilewright.compiler.passes.remove_zero_channels import remove_zero_channels
@@ -27,6 +29,7 @@ PASSES = (
     merge_duplicates,
     fold_pads,
     fold_batch_norm,
+    merge_branches,
     join_activations,
     join_layer_norm,
     join_softmax,
@@ -34,15 +37,16 @@ PASSES = (
     keep_phases_defined,
     skip_splits,
     remove_zero_channels,
+    nest_concats,
     remove_unused,
 )
 
 
 def optimise(program: Program, exact: bool = False) -> Program:
-    """With `exact`, 0 x NaN has to stay NaN, so channels of zeros stay too."""
+    """With `exact`, 0 x NaN has to stay NaN, so channels of zeros stay too, and no two weights are added."""
     dump.write("graph-0-given.txt", program.__str__)
     for number, rewrite in enumerate(PASSES, 1):
-        if exact and rewrite is remove_zero_channels:
+        if exact and rewrite in (remove_zero_channels, merge_branches):
             continue
         given, program = program, rewrite(program)
         if program is not given:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.compiler.passes.join_quantised.editor import Editor
+from tilewright.compiler.passes.editor import Editor
 from tilewright.compiler.program import Node
 from tilewright.jit import FLOAT32, UINT8
 from tilewright.op import Op

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright.compiler.passes.join_quantised.editor import Editor, Input, edited
+from tilewright.compiler.passes.editor import Editor, Input, edited
 from tilewright.compiler.passes.join_quantised.levels import quantisation_of
 from tilewright.compiler.program import Node, Program
 from tilewright.jit import FLOAT32

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.compiler.passes.join_quantised.editor import Editor, Input, edited
+from tilewright.compiler.passes.editor import Editor, Input, edited
 from tilewright.compiler.passes.join_quantised.levels import (
     SIGN_OFFSET,
     are_levels,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.compiler.passes.join_quantised.editor import Editor, Input, edited
+from tilewright.compiler.passes.editor import Editor, Input, edited
 from tilewright.compiler.passes.join_quantised.levels import Quantisation, quantisation_of
 from tilewright.compiler.program import Node, Program
 from tilewright.jit import FLOAT32, FLOAT64, UINT8

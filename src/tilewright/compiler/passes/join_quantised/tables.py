@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.compiler.passes.join_quantised.editor import Editor, edited
+from tilewright.compiler.passes.editor import Editor, edited
 from tilewright.compiler.passes.join_quantised.levels import levels_type
 from tilewright.compiler.program import Node, Program
 from tilewright.errors import Error

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tilewright.compiler.passes.join_quantised.editor import Editor, edited
+from tilewright.compiler.passes.editor import Editor, edited
 from tilewright.compiler.passes.join_quantised.levels import SIGN_OFFSET, flipped, quantisation_of, type_of
 from tilewright.compiler.passes.join_quantised.movement import add_moving, moved_inputs, pad_constant
 from tilewright.compiler.program import Node, Program

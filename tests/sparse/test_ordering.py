@@ -10,6 +10,7 @@ from benchmarks.transpose import cube, matrix, peak_memory
 from tests.sparse.naive import as_csr, assert_is_transpose, in_format, random_coo
 from tilewright import InvalidArgumentError, sparse
 from tilewright.errors import OutOfMemoryError
+from tilewright.runtime.immediate import call_on_threads
 from tilewright.sparse import native, rows, schedule
 
 ENTRIES = 100_003
@@ -24,7 +25,12 @@ def calls(monkeypatch):
         seen[function.__name__] = arguments
         add(self, function, options, tasks, **arguments)
 
+    def record_stages(target, stages, *arguments):
+        seen.update({kernel.name: {} for kernel, _ in stages})
+        return call_on_threads(target, stages, *arguments)
+
     monkeypatch.setattr(native.Calls, "add", record)
+    monkeypatch.setattr("tilewright.sparse.matrix.call_on_threads", record_stages)
     return seen
 
 
@@ -37,7 +43,7 @@ def either_way(request, monkeypatch):
 @pytest.mark.parametrize(
     ("format", "shape", "perm", "index", "dtype", "kernel"),
     [
-        ("csr", (900, 70), (1, 0), np.int32, np.float32, "scatter_fields"),
+        ("csr", (900, 70), (1, 0), np.int32, np.float32, "scatter_rows"),
         ("csr", (900, 5000), (0, 1), np.int32, np.int8, "sort_buckets"),
         ("csr", (7, 300, 5000), (2, 0, 1), np.int64, np.float64, "sort_buckets"),
         ("coo", (50, 3000, 20), (2, 1, 0), np.int32, np.float32, "sort_buckets"),
@@ -61,6 +67,26 @@ def test_a_small_matrix_needs_no_plan(target, calls, index, dtype):
         x = as_csr(random_coo(shape, entries, index=index, dtype=dtype))
         assert_is_transpose(x.T, x, (1, 0))
     assert not calls
+
+
+@pytest.mark.parametrize("band", [3, 30_000], ids=["local", "scattered"])
+def test_rows_of_any_length_across_stretches_and_chunks(target, either_way, band):
+    index, rng = np.int32, np.random.default_rng(0)
+    lengths = rng.choice([0, 1, 5, 15, 16, 17, 9000], 3000, p=[0.6, 0.2, 0.17, 0.009, 0.009, 0.009, 0.003])
+    lengths[:700] = lengths[-700:] = 0
+    lengths[1500] = ENTRIES
+    crows = np.concatenate([[0], np.cumsum(lengths)]).astype(index)
+    cols = (np.repeat(np.arange(3000), lengths) + rng.integers(0, band, crows[-1])).astype(index)
+    x = sparse.csr(crows, cols, rng.random(len(cols), np.float32), (3000, 3000 + band))
+    assert_is_transpose(sparse.transpose(x, threads=3), x, (1, 0))
+
+
+@pytest.mark.parametrize("place", [0, 1, 17, 38, 39])
+def test_every_one_of_the_crows_is_checked(place):
+    x = sparse.csr([0, *[3] * 39], [0, 1, 0], [1, 2, 3], (39, 2))
+    x.crows[place] = 4
+    with pytest.raises(InvalidArgumentError, match="crows"):
+        sparse.transpose(x)
 
 
 def test_crows_that_stop_short_leave_no_entry_unwritten(either_way):
@@ -94,14 +120,14 @@ def test_large_sorted_tensors_on_any_number_of_threads(format, perm):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "kernel"), [("uniform", "sort_buckets"), ("power-law", "sort_buckets"), ("banded", "scatter_fields")]
+    ("pattern", "kernel"), [("uniform", "sort_buckets"), ("power-law", "sort_buckets"), ("banded", "scatter_rows")]
 )
 def test_a_matrix_larger_than_the_cache_takes_two_passes_unless_it_is_banded(calls, monkeypatch, pattern, kernel):
     x = matrix(pattern, 600_000)
     monkeypatch.setattr(schedule, "SMALL_BYTES", 0)
     calls.clear()
-    assert_is_transpose(x.T, x, (1, 0))
-    assert {"sort_buckets", "scatter_fields"} & set(calls) == {kernel}
+    assert_is_transpose(sparse.transpose(x, threads=2), x, (1, 0))
+    assert {"sort_buckets", "scatter_rows"} & set(calls) == {kernel}
 
 
 def test_few_buckets_take_one_pass_at_any_size(calls, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 
 from tests.sparse.naive import as_csr, assert_is_transpose, assert_same, dense_of, in_format, random_coo
-from tilewright import UnsupportedError, sparse
+from tilewright import InvalidArgumentError, UnsupportedError, sparse
 from tilewright.sparse import portable, with_cupy
 
 NUMPY = portable.Operations.like_numpy(np)
@@ -23,6 +23,15 @@ def test_every_format_comes_back_as_itself(format, kind):
         for result in (sparse.transpose(x, perm), sparse.transpose_grad(x, perm)):
             assert type(result) is type(x)
             np.testing.assert_array_equal(result.toarray(), dense.transpose(perm))
+
+
+@pytest.mark.parametrize(("name", "message"), [("indices", "Entry 1 "), ("indptr", r"crows\[[12]\]")])
+@pytest.mark.parametrize("bad", [-1, 99])
+def test_a_bad_index_in_scipys_arrays_is_named(name, message, bad):
+    x = scipy.sparse.csr_array(np.ones((3, 4)))
+    getattr(x, name)[1] = bad
+    with pytest.raises(InvalidArgumentError, match=message):
+        sparse.transpose(x)
 
 
 def test_coo_of_three_axes_is_sorted_whatever_its_flag_says():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import INT64, Builder, Status, Value
+from tilewright.jit import BOOL, INT64, Builder, Status, Value
 from tilewright.kernels.loops import share
 
 
@@ -45,7 +45,7 @@ class Entries:
         with self._rows(start, stop) as (first, last, fields), k.loop(first, last) as position:
             for field, array in self._arrays.items():
                 fields[field] = array.load(position).astype(INT64)
-                k.fail_if(~fields[field].within(self._sizes[field]), Status.BAD_INDEX)
+                check_index(k, fields[field], self._sizes[field])
             yield position, [fields[field] for field in range(self.source.fields)]
 
     @contextmanager
@@ -64,6 +64,11 @@ class Entries:
             position.value = last = k.minimum(end, stop)
             yield first, last, dict(zip(compressed, k.unravel(row.value, [self._batch_rows] * len(compressed))))
             row.value += 1
+
+
+def check_index(k: Builder, index: Value, size: Value) -> None:
+    """Stop unless it is in range. Without a hint, LLVM takes the code after a few such tests to be cold, and spills."""
+    k.fail_if(k.call("llvm.expect.i1", [~index.within(size), "i1 false"], BOOL), Status.BAD_INDEX)
 
 
 def pack(fields: Sequence[Value], widths: Sequence[Value]) -> Value:

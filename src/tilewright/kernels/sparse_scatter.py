@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tilewright.jit import INT64, Builder, Status, Value, View
-from tilewright.kernels.sparse_entries import Entries, Source, pack
+from tilewright.jit import INT64, Builder, Value, View
+from tilewright.kernels.sparse_entries import Entries, Source, check_index, pack
 
 
 def count(k: Builder, source: Source) -> None:
@@ -32,11 +32,10 @@ def add_up(k: Builder, dtype: np.dtype) -> None:
 
 
 def scatter_fields(k: Builder, source: Source, payload: np.dtype, prefetch: bool) -> None:
-    """Move each entry to its final place, when the first field alone decides it. CSR does not store that field."""
+    """Move each COO entry to its final place, when the first field alone decides it."""
     entries = Entries(k, source)
-    skipped = 1 if source.compressed else 0
-    outputs = [k.tensor(f"out{number}", source.dtype, 1) for number in range(source.fields - skipped)]
-    _scatter(k, entries, outputs, payload, prefetch, lambda fields: (fields[0], fields[skipped:]))
+    outputs = [k.tensor(f"out{number}", source.dtype, 1) for number in range(source.fields)]
+    _scatter(k, entries, outputs, payload, prefetch, lambda fields: (fields[0], fields))
 
 
 def scatter_keys(k: Builder, source: Source, payload: np.dtype, planes: int) -> None:
@@ -88,7 +87,7 @@ def _scatter(
         bucket, items = route(fields)
         place = post_increment(cursors, bucket)
         # Another thread may have changed the indices since they were counted.
-        k.fail_if(~place.within(entries.total), Status.BAD_INDEX)
+        check_index(k, place, entries.total)
         for output, item in zip(outputs, [*items, values.load(position)]):
             # The hardware follows a few dozen streams, and here each bucket is one.
             if prefetch:

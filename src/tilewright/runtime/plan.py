@@ -106,6 +106,37 @@ class Workspace:
         if FIRST_PORT + ports > len(self.context):
             self.context = (ctypes.c_int64 * (FIRST_PORT + ports))()
 
+    def run_calls(
+        self,
+        table_address: int,
+        calls: int,
+        threads: int,
+        scratch: tuple[int, int] = (0, 0),
+        flush_subnormals: bool = False,
+        times: np.ndarray | None = None,
+    ) -> int:
+        """Run the rows of a table, and give their `Status`. `scratch` is its offset, and its bytes for each thread."""
+        team = self.team if threads > 1 else None
+        pool, context = thread_pool(1 if team else threads), self.context
+        ctypes.memset(self.job_address, 0, 8 * (JobWord.CURSORS + threads * LINE))
+        self.job[: JobWord.POOL + 1] = [
+            table_address,
+            calls,
+            threads,
+            ctypes.addressof(context),
+            self.arena_address + scratch[0],
+            scratch[1],
+            flush_subnormals,
+            0 if times is None else address_of(times),
+            pool.address,
+        ]
+        status = Status.PAUSED.value
+        while status == Status.PAUSED:
+            context[0] = Status.OK
+            (team or pool.run)(self.job_address)
+            status = context[0]
+        return status
+
 
 class Workspaces:
     """Idle workspaces. Each concurrent caller takes its own, so there are as many as the busiest moment needed."""
@@ -184,26 +215,10 @@ class Plan:
                 seconds[id(part.step)] = seconds.get(id(part.step), 0) + time.perf_counter() - started
 
     def _run_segment(self, segment: Segment, workspace: Workspace, seconds: dict[int, float] | None) -> None:
-        team = workspace.team if self.threads > 1 else None
-        pool, context, calls = thread_pool(1 if team else self.threads), workspace.context, segment.stop - segment.start
+        table, calls = self.table_address + 8 * CallWord.WORDS * segment.start, segment.stop - segment.start
         times = None if seconds is None else np.zeros(calls, np.int64)
-        ctypes.memset(workspace.job_address, 0, 8 * (JobWord.CURSORS + self.threads * LINE))
-        workspace.job[: JobWord.POOL + 1] = [
-            self.table_address + 8 * CallWord.WORDS * segment.start,
-            calls,
-            self.threads,
-            ctypes.addressof(context),
-            workspace.arena_address + self.arena_bytes,
-            self.scratch_bytes,
-            self.flush_subnormals,
-            0 if times is None else address_of(times),
-            pool.address,
-        ]
-        status = Status.PAUSED.value
-        while status == Status.PAUSED:
-            context[0] = Status.OK
-            (team or pool.run)(workspace.job_address)
-            status = context[0]
+        scratch = (self.arena_bytes, self.scratch_bytes)
+        status = workspace.run_calls(table, calls, self.threads, scratch, self.flush_subnormals, times)
         if status:
             # The task that failed is counted as done, and no later call has started.
             first_tasks = self.table[segment.start : segment.stop, CallWord.FIRST_TASK]

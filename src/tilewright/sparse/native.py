@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Callable, Hashable
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from tilewright.errors import InvalidArgumentError
-from tilewright.jit import Status, compile_kernel, current_target
-from tilewright.kernels import sparse_order, sparse_small
+from tilewright.kernels import sparse_order
 from tilewright.runtime.array import Array, dense_strides
-from tilewright.runtime.immediate import call_now
-from tilewright.runtime.memory import ceil_div, fresh_array
+from tilewright.runtime.memory import CACHE_LINE, allocate, ceil_div, fresh_array, round_up
 from tilewright.runtime.plan import Workspace
 from tilewright.runtime.planner import Planner, Settings
 from tilewright.runtime.threads import resolve_threads
@@ -20,6 +18,8 @@ from tilewright.runtime.threads import resolve_threads
 ENTRIES_PER_THREAD = 1 << 15
 # Ctrl-C is seen only between tasks, and this many entries take about 0.1 s.
 _MAX_TASK_ENTRIES = 1 << 24
+# Arrays of up to this many bytes in all share a block. Larger ones get huge pages each, and tiny ones no pages at all.
+_LEAST_SHARED_BYTES, _MOST_SHARED_BYTES = 64 << 10, 16 << 20
 
 
 class Calls:
@@ -49,6 +49,24 @@ def chunks_for(entries: int, threads: int) -> int:
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return fresh_array(shape, dtype, [stride * dtype.itemsize for stride in dense_strides(shape)])
+
+
+def empty_together(*kinds: tuple[int, np.dtype]) -> list[np.ndarray]:
+    """An array of each length and type, for one result.
+
+    glibc keeps freed memory only up to twice its largest block. So it would hand a result of several blocks back to the
+    system, and the next result's page faults would take longer than its sort.
+    """
+    sizes = [round_up(length * dtype.itemsize, CACHE_LINE) for length, dtype in kinds]
+    if (total := sum(sizes)) < _LEAST_SHARED_BYTES:
+        return [np.empty(length, dtype) for length, dtype in kinds]
+    if total <= _MOST_SHARED_BYTES:
+        block = allocate(total)
+        parts = [block[end - size : end] for size, end in zip(sizes, accumulate(sizes))]
+    else:
+        parts = [allocate(size) for size in sizes]
+    # A buffer hides the block from SciPy, which copies any array that is a small part of its base.
+    return [np.frombuffer(part.data, dtype, length) for part, (length, dtype) in zip(parts, kinds)]
 
 
 def row_bytes(values: np.ndarray) -> int:
@@ -86,17 +104,3 @@ def move_rows(
         calls.add(sparse_order.move_rows, options, tasks, x=words, out=as_words(out), order=order, chunk=chunk)
         calls.run()
     return out
-
-
-def transpose_small(
-    crows: np.ndarray, cols: np.ndarray, values: np.ndarray, columns: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The arrays of a CSR matrix's transpose. Each value must be one word."""
-    target, words = current_target(), values.view(f"u{values.itemsize}")
-    out = np.empty(columns + 1, cols.dtype), np.empty_like(cols), np.empty_like(words)
-    kernel = compile_kernel(target, sparse_small.transpose_matrix, cols.dtype, words.dtype)
-    status = call_now(target, kernel, crows, cols, words, *out)
-    if status == Status.BAD_INDEX:
-        raise InvalidArgumentError("transpose: an index is out of range.")
-    assert status == Status.OK, f"{kernel.name} stopped with {status.name}"
-    return out[0], out[1], out[2].view(values.dtype)

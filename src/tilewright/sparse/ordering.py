@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.sparse_entries import Source
-from tilewright.sparse import native, radix, rows, schedule
+from tilewright.sparse import matrix, native, radix, rows, schedule
 from tilewright.sparse.arrays import CooArrays, CsrArrays, SparseArrays
 from tilewright.sparse.checks import INT32, INT32_MAX, INT64
 
@@ -78,10 +78,8 @@ def _sort_fields(
 
 def _permute_csr(x: CsrArrays, perm: Sequence[int], shape: tuple[int, ...], threads: int) -> CsrArrays:
     dtype, last = rows.index_type(x), x.ndim - 1
-    is_small = max(x.nnz, *shape) <= schedule.ONE_TASK_SIZE and dtype == x.cols.dtype
-    if is_small and tuple(perm) == (1, 0) and _fits_one_word(x.values):
-        crows, cols, values = native.transpose_small(x.crows, x.cols, x.values, shape[0])
-        return CsrArrays._trusted(crows=crows, cols=cols, values=values, shape=shape)
+    if tuple(perm) == (1, 0) and schedule.suits_one_pass(x.cols, shape[0], 2, x.cols.nbytes + x.values.nbytes):
+        return _transpose_matrix(x, dtype, threads)
     if x.nnz == 0 or sum(schedule.field_width(size, dtype) for size in shape) > schedule.KEY_BITS:
         return rows.compress(permute(rows.expand(x), perm, threads))
     pointers, cols = rows.pointers_of(x), x.cols.astype(dtype, copy=False)
@@ -92,11 +90,20 @@ def _permute_csr(x: CsrArrays, perm: Sequence[int], shape: tuple[int, ...], thre
         return CsrArrays._trusted(crows=x.crows.copy(), cols=x.cols.copy(), values=x.values.copy(), shape=shape)
     source, payload = Source(dtype, x.ndim, tuple(perm.index(axis) for axis in range(last))), _payload(x.values)
     out_pointers = rows.new_pointers(shape, dtype)
-    out_cols, moved = native.empty(cols.shape, dtype), native.empty(payload.shape, payload.dtype)
+    out_cols, moved = native.empty_together((x.nnz, dtype), (x.nnz, payload.dtype))
     problem = radix.Problem(source, shape, {perm.index(last): cols}, pointers, payload, sort_fields, threads)
     radix.sort(problem, radix.Destination([out_cols], out_pointers, moved))
     values = _values(moved, x.values, threads)
     return CsrArrays._trusted(crows=rows.crows_of(out_pointers, shape), cols=out_cols, values=values, shape=shape)
+
+
+def _transpose_matrix(x: CsrArrays, dtype: np.dtype, threads: int) -> CsrArrays:
+    source = matrix.Matrix(x.crows.astype(dtype, copy=False), x.cols.astype(dtype, copy=False), _payload(x.values))
+    (height, width), entries = x.shape, len(x.cols)
+    out = matrix.Matrix(*native.empty_together((width + 1, dtype), (entries, dtype), (entries, source.values.dtype)))
+    matrix.transpose(source, out, threads)
+    values = _values(out.values, x.values, threads)
+    return CsrArrays._trusted(crows=out.crows, cols=out.cols, values=values, shape=(width, height))
 
 
 def _has_sorted_rows(pointers: np.ndarray, cols: np.ndarray) -> bool:
@@ -112,7 +119,8 @@ def _fits_one_word(values: np.ndarray) -> bool:
 
 def _payload(values: np.ndarray) -> np.ndarray:
     """What travels with each key: the value itself, or else its position, so that a large one is moved only once."""
-    return native.as_words(values if _fits_one_word(values) else positions(len(values)))[:, 0]
+    carried = values if _fits_one_word(values) else positions(len(values))
+    return carried.reshape(-1).view(f"u{native.row_bytes(carried)}")
 
 
 def _values(moved: np.ndarray, values: np.ndarray, threads: int) -> np.ndarray:

@@ -62,17 +62,15 @@ class Destination:
 
 
 def sort(problem: Problem, result: Destination) -> None:
-    target, entries, buckets = current_target(), len(problem.payload), problem.sizes[0]
-    # One pass needs a counter for each value of the first field: in CSR the row pointers are that many anyway.
-    has_few_counters = buckets <= entries if result.pointers is None else len(problem.sizes) == 2
-    if problem.sort_fields == 1 and has_few_counters:
-        result_bytes = sum(array.nbytes for array in (*result.indices, result.payload))
-        if result_bytes <= schedule.SMALL_BYTES:
-            return _sort_in_one_pass(problem, result, prefetch=False)
-        if schedule.streams_fit(buckets, len(result.indices) + 1, target):
-            return _sort_in_one_pass(problem, result, prefetch=True)
-        if schedule.is_clustered(problem.arrays[0]):
-            return _sort_in_one_pass(problem, result, prefetch=False)
+    entries, buckets = len(problem.payload), problem.sizes[0]
+    # One pass needs a counter for each value of the first field. For CSR it is `sparse.matrix`.
+    if problem.sort_fields == 1 and result.pointers is None and buckets <= entries:
+        arrays = (*result.indices, result.payload)
+        result_bytes = sum(array.nbytes for array in arrays)
+        if schedule.suits_one_pass(problem.arrays[0], buckets, len(arrays), result_bytes):
+            is_large = result_bytes > schedule.SMALL_BYTES
+            prefetch = is_large and schedule.streams_fit(buckets, len(arrays), current_target())
+            return _sort_in_one_pass(problem, result, prefetch)
     _sort_in_buckets(problem, result)
 
 
@@ -80,7 +78,7 @@ def _sort_in_one_pass(problem: Problem, result: Destination, prefetch: bool) -> 
     source, entries, buckets = problem.source, len(problem.payload), problem.sizes[0]
     # Each chunk has counters of its own, which together must not outgrow the entries.
     chunk = ceil_div(entries, min(chunks_for(entries, problem.threads), max(1, entries // max(1, buckets))))
-    starts = empty((buckets + 1,), source.dtype) if result.pointers is None else result.pointers
+    starts = empty((buckets + 1,), source.dtype)
     calls = Calls(problem.threads)
     counts = _count(calls, problem, chunk, fields=1, shift=0, starts=starts)
     arguments = problem.arguments(source, chunk) | result.arguments()

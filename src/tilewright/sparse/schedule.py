@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import Target
+from tilewright.jit import Target, current_target
 from tilewright.runtime.memory import CACHE_LINE, ceil_div
 
 KEY_BITS = 63
@@ -13,8 +13,8 @@ MAX_FIELDS = 16
 """A kernel's code grows with the number of fields, so more than these are sorted in groups."""
 SMALL_BYTES = 8 << 20
 """Writes all over a result of this size stay in L3, beside the input: most CPUs have 16 MB or more."""
-ONE_TASK_SIZE = 200_000
-"""Planning the passes takes 0.2 ms, which a second thread wins back only from about this many entries."""
+ONE_TASK_SIZE = 400_000
+"""On a matrix of fewer entries, a second thread gains nothing: it has to wake, and its cache is cold."""
 
 # Each bucket is a stream of writes to every array. At 40 million entries on Zen 3, scattering to 128, 256, 512 and
 # 1024 buckets took 142, 160, 221 and 320 ms, while sorting the buckets took 103, 95, 90 and 80 ms.
@@ -53,6 +53,11 @@ def key_groups(widths: Sequence[int]) -> list[list[int]]:
             groups.append([])
         groups[-1].append(field)
     return groups
+
+
+def suits_one_pass(keys: np.ndarray, buckets: int, arrays: int, result_bytes: int) -> bool:
+    """Whether a counting sort by `keys`, straight into the result's arrays, writes to few enough places at a time."""
+    return result_bytes <= SMALL_BYTES or streams_fit(buckets, arrays, current_target()) or is_clustered(keys)
 
 
 def streams_fit(buckets: int, arrays: int, target: Target) -> bool:

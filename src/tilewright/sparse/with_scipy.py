@@ -6,14 +6,14 @@ import numpy as np
 import scipy.sparse
 
 from tilewright.errors import UnsupportedError
-from tilewright.sparse.checks import as_permutation
+from tilewright.sparse.checks import INT32, INT64, as_permutation
 from tilewright.sparse.ordering import permute
 from tilewright.sparse.tensors import CooTensor, CsrTensor, SparseTensor
 
 
 def convert(x: Any) -> SparseTensor:
     if x.format == "csc":
-        return permute(_compressed(x), (1, 0))
+        return permute(_compressed(x, is_for_transpose=True), (1, 0))
     if x.format == "csr" and x.ndim == 2:
         return _compressed(x)
     entries = x.tocoo()
@@ -38,14 +38,23 @@ def export(x: SparseTensor) -> Any:
 def transpose(x: Any, perm: Any, sort: bool, threads: int | None) -> Any:
     axes = as_permutation(perm, x.ndim)
     if x.format in ("csr", "csc") and x.ndim == 2:
-        result = permute(_compressed(x), axes, threads)
+        result = permute(_compressed(x, is_for_transpose=axes == (1, 0)), axes, threads)
         return type(x)((result.values, result.cols, result.crows), tuple(x.shape[axis] for axis in axes))
     array = export(permute(convert(x), axes, threads, sort))
     return type(x)(array, blocksize=tuple(x.blocksize[axis] for axis in axes)) if x.format == "bsr" else type(x)(array)
 
 
-def _compressed(x: Any) -> CsrTensor:
+def _compressed(x: Any, is_for_transpose: bool = False) -> CsrTensor:
     """The arrays of CSR, or those of CSC as the CSR of its transpose. SciPy lets them have spare room."""
     entries = x.indptr[-1]
     shape = x.shape if x.format == "csr" else x.shape[::-1]
-    return CsrTensor(x.indptr, x.indices[:entries], x.data[:entries], shape)
+    crows, cols, values = x.indptr, x.indices[:entries], x.data[:entries]
+    is_plain = crows.dtype == cols.dtype and cols.dtype in (INT32, INT64) and values.dtype.kind in "biufc"
+    if is_for_transpose and is_plain and all(map(_is_gapless, (crows, cols, values))):
+        # The transpose's kernels check every index as they read it.
+        return CsrTensor._trusted(crows=crows, cols=cols, values=values, shape=shape)
+    return CsrTensor(crows, cols, values, shape)
+
+
+def _is_gapless(array: np.ndarray) -> bool:
+    return array.ndim == 1 and array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative

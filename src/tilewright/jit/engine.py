@@ -15,13 +15,16 @@ import llvmlite.binding as llvm
 from tilewright.errors import OutOfMemoryError, UnsupportedError
 from tilewright.jit.signals import signals_deferred
 from tilewright.jit.symbols import undefined_symbols
-from tilewright.jit.target import Target
+from tilewright.jit.target import Target, cpu_name
 from tilewright.support import forking
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
 
 # A compile takes under 20 MB. If LLVM is refused any of it, it aborts the process.
 _COMPILE_BYTES = 48 << 20
+# Intel's JCC erratum: these decode a loop anew in every turn if one of its jumps touches a 32-byte boundary, which made
+# some scalar loops half as fast. LLVM can pad such jumps, but only by an option for the whole process.
+_SLOW_ON_CROSSING_JUMPS = ("skylake", "skylake-avx512", "cascadelake", "cooperlake")
 
 
 def _private(name: str) -> Any:
@@ -138,6 +141,8 @@ def _machine(target: Target) -> llvm.TargetMachine:
 def _initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    if cpu_name() in _SLOW_ON_CROSSING_JUMPS:
+        llvm.set_option("tilewright", "--x86-branches-within-32B-boundaries")
 
 
 def _check_address_space() -> None:

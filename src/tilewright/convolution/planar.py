@@ -12,14 +12,14 @@ from tilewright.kernels.planar import PlanarOptions, planar
 from tilewright.routines.elementwise import as_rows, copy, reordered, with_rows
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, is_always_one
-from tilewright.runtime.memory import ceil_div, odd_lines, round_up
+from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner
 from tilewright.runtime.sizes import is_open, typical
 
 # A vector of pixels is picked from as many vectors of the input as the stride is long.
 _MOST_STRIDE = 4
 # Short sums get a block of several tiles' width, whose rows are then written in longer runs.
-_MOST_TILES_ACROSS = 8
+_MOST_TILES_IN_L1, _MOST_TILES_IN_L2 = 8, 3
 
 
 class OnPlanes(Algorithm):
@@ -80,10 +80,11 @@ class PlanarProduct(OnPlanes):
         self.tile, self.taps = target.gemm_tiles[0], math.prod(problem.window.taps)
         self.pass_channels, self.taps_first = min(pass_channels, problem.channels), taps_first
         width, self.terms = self.tile.vectors * self.lanes, self.pass_channels * self.taps
-        fitting = target.l1_bytes // 2 // (self.terms * width * problem.dtype.itemsize)
-        self.block_pixels = width * max(1, min(fitting, _MOST_TILES_ACROSS))
-        self.row = odd_lines(self.block_pixels + self.lanes, problem.dtype)
-        self.patch_bytes = self.terms * self.row * problem.dtype.itemsize
+        tile_bytes = self.terms * width * problem.dtype.itemsize
+        in_l1 = min(target.l1_bytes // 2 // tile_bytes, _MOST_TILES_IN_L1)
+        in_l2 = min(target.l2_bytes // 8 // tile_bytes, _MOST_TILES_IN_L2)
+        self.block_pixels = width * max(1, in_l1, in_l2)
+        self.patch_bytes = self.terms * self.block_pixels * problem.dtype.itemsize
         if self.patch_bytes > target.l2_bytes * 3 // 4:
             raise NotApplicable("a block of its patches would outgrow the cache")
 
@@ -121,7 +122,7 @@ class PlanarProduct(OnPlanes):
             each=each,
             block_filters=block_filters,
             block_pixels=self.block_pixels,
-            patches=planner.scratch((self.terms, self.row), problem.dtype),
+            patches=planner.scratch((self.terms, self.block_pixels), problem.dtype),
             sums=planner.scratch((waiting_filters, self.block_pixels), problem.dtype),
             **out,
         )

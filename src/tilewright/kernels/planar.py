@@ -4,13 +4,14 @@ The register tile's rows are filters and its vectors are pixels, the reverse of 
 where they lie, one at a time, and it is the pixels that are packed, as a block of the patch matrix.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from tilewright.jit import Builder, Index, RegisterTile, Value, View
+from tilewright.jit import Builder, RegisterTile, Value, View
 from tilewright.jit.products import OperandTypes
 from tilewright.kernels.epilogue import Epilogue, Output
-from tilewright.kernels.loops import dot, nest, pieces, product, runs, share, walk
+from tilewright.kernels.loops import dot, lanes_left, nest, pieces, product, runs, share, walk
 from tilewright.kernels.sums import Sums
 from tilewright.kernels.window import Sliding, inside
 
@@ -36,6 +37,8 @@ class _Block(NamedTuple):
     terms: Value
     pixels: Value
     is_first_pass: Value
+    fetch_output: Callable[[Value], None]
+    """Prefetches where one tile's sums will go, given its first pixel."""
 
 
 def planar(k: Builder, options: PlanarOptions) -> None:
@@ -55,7 +58,9 @@ def planar(k: Builder, options: PlanarOptions) -> None:
 
     groups, filters, _ = weights.shape
     taps, pixels, lanes = product(window.taps), product(window.out_size), k.target.lanes(dtype)
-    by_channel_and_tap = patches.restrided((0, 0, 0), (*(step * patches.strides[0] for step in term_steps), 1))
+    by_channel_and_tap = patches.restrided(
+        (0, 0, patches.shape[1]), (*(step * patches.strides[0] for step in term_steps), 1)
+    )
     grid = (x.shape[0], groups, pieces(pixels, block_pixels), pieces(filters, block_filters))
     with walk(k, *share(k, k.task, each, product(grid)), grid) as ((image, group, pixel_piece, filter_piece), _):
         start, stop = share(k, pixel_piece, block_pixels, pixels)
@@ -70,12 +75,16 @@ def planar(k: Builder, options: PlanarOptions) -> None:
                 # Only sums that wait for another pass need a place of their own.
                 sums = all_sums.shifted(k.select(pass_channels < channels, first - first_filter, 0))
                 own_weights = weights[group].shifted(first, channel * taps)
-                block = _Block(own_weights, rows, count * taps, stop - start, channel.equals(0))
+                fetch_output = partial(_fetch_output, out, tile, lanes, first_plane + first, start)
+                block = _Block(own_weights, rows, count * taps, stop - start, channel.equals(0), fetch_output)
                 _multiply(k, options, block, patches, sums)
                 with k.when(channel + count >= channels), k.loop(rows) as row, k.loop(start, stop, lanes) as pixel:
-                    plane = first_plane + first + row
-                    out.prefetch(plane + tile.rows, pixel, lanes)
-                    out.write(plane, pixel, sums.vector(row, pixel - start), stop - pixel)
+                    out.write(first_plane + first + row, pixel, sums.vector(row, pixel - start), stop - pixel)
+
+
+def _fetch_output(out: Output, tile: RegisterTile, lanes: int, plane: Value, start: Value, first: Value) -> None:
+    for row in range(tile.rows):
+        out.prefetch(plane + row, start + first + lanes - 1, tile.vectors * lanes)
 
 
 def _gather_patches(
@@ -91,19 +100,29 @@ def _gather_patches(
             width = k.select(inside([*line, k.index(0)], [*size[:-1], 1]), size[-1], 0)
             source = planes.shifted(channel, *line).restrided((count, width), (planes.strides[0], 1))
             corner = patches.shifted(channel, dot(tap, tap_steps), first - start)
-            copy_lines(k, source, left, stride, corner.restrided((count, length), (patches.strides[0], 1)))
+            copy_lines(
+                k,
+                source,
+                left,
+                stride,
+                corner.restrided((count, length), (patches.strides[0], 1)),
+                patches.shape[2] - (first - start),
+            )
 
 
-def copy_lines(k: Builder, source: View, left: Value, stride: int, out: View) -> None:
-    """out[line, i] = source[line, left + i * stride], or 0 outside it. It may write a vector past each line's end."""
+def copy_lines(k: Builder, source: View, left: Value, stride: int, out: View, room: Value | None = None) -> None:
+    """out[line, i] = source[line, left + i * stride], or 0 outside it.
+
+    It writes whole vectors, past the end of each line of `out`, but not past the first `room` elements.
+    """
     (lines, length), width, lanes = out.shape, source.shape[1], k.target.lanes(out.dtype)
     padding = k.minimum(pieces(k.maximum(-left, 0), stride), length)
     with k.loop(0, padding, lanes) as place, k.loop(lines) as line:
-        out.store(line, place, value=k.zeros(out.dtype))
+        out.store(line, place, value=k.zeros(out.dtype), count=lanes_left(room, place))
     with k.loop(padding, length, lanes) as place, k.loop(lines) as line:
         columns = [left + place * stride + j * lanes for j in range(stride)]
         vectors = [source.vector(line, column, count=width - column) for column in columns]
-        out.store(line, place, value=_every_nth(vectors))
+        out.store(line, place, value=_every_nth(vectors), count=lanes_left(room, place))
 
 
 def _every_nth(vectors: Sequence[Value]) -> Value:
@@ -121,22 +140,13 @@ def _multiply(k: Builder, options: PlanarOptions, block: _Block, patches: View, 
     lanes = k.target.lanes(out.dtype)
     filters = [block.weights[k.minimum(block.filters - 1, row)] for row in range(rows)]
     with k.loop(0, block.pixels, most_vectors * lanes) as first:
+        block.fetch_output(first)
         needed = k.minimum(pieces(block.pixels - first, lanes), most_vectors)
         for vectors in range(1, most_vectors + 1):
             with k.when(needed.equals(vectors)):
                 sums = Sums(k, options.types, RegisterTile(rows, vectors))
-                _add_products(k, sums, filters, rows * block.weights.strides[0], patches.shifted(0, first), block.terms)
+                sums.add_products(filters, patches.shifted(0, first), block.terms)
                 _accumulate(k, sums, out.shifted(0, first), block.is_first_pass)
-
-
-def _add_products(k: Builder, sums: Sums, filters: list[View], to_next_tile: Index, panel: View, terms: Value) -> None:
-    """Go through the filters a cache line at a time, and fetch the same line of the next tile's filters."""
-    line = k.target.line_bytes // panel.dtype.itemsize
-    with k.loop(0, terms, line) as term:
-        for weights in filters:
-            weights.prefetch(to_next_tile + term)
-        lines = [weights.shifted(term) for weights in filters]
-        sums.add_products(lines, panel.shifted(term), k.minimum(terms - term, line))
 
 
 def _accumulate(k: Builder, sums: Sums, out: View, is_first_pass: Value) -> None:

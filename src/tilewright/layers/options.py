@@ -1,8 +1,8 @@
 """Turns the keywords of `tw.conv` and its family into the attributes of ops."""
 
+import pickle
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from functools import lru_cache, wraps
+from functools import wraps
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -26,30 +26,27 @@ ACTIVATIONS = {
 }
 """The kind of op for each activation's name."""
 _AUTO_PADS = {"same": "same_upper", "same_lower": "same_lower", "valid": "valid"}
-_KEY_TYPES = (int, str, type(None))
+_MOST_REMEMBERED = 256
 
 
 def remembered(check: Callable[..., _Checked]) -> Callable[..., _Checked]:
     """Skip a check of keywords that have passed it before. Checking takes longer than a small convolution."""
-    cached = lru_cache(maxsize=256, typed=True)(check)
+    passed: dict[bytes, _Checked] = {}
 
     @wraps(check)
     def checked_once(*keywords: Any) -> _Checked:
-        with suppress(TypeError, InvalidArgumentError):
-            return cached(*[each if type(each) is bool else _as_key(each) for each in keywords])
-        # An error shows a value as the caller wrote it.
-        return check(*keywords)
+        try:
+            # Unlike a tuple as the key, this takes lists, and tells 1 from True and 1.0, which the checks refuse.
+            key = pickle.dumps(keywords)
+        except Exception:  # An object's own pickling may raise anything.
+            return check(*keywords)
+        if (result := passed.get(key)) is None:
+            if len(passed) >= _MOST_REMEMBERED:
+                passed.clear()
+            result = passed[key] = check(*keywords)
+        return result
 
     return checked_once
-
-
-def _as_key(value: Any) -> Any:
-    """The value with tuples for its lists. Other types raise TypeError: True and 1.0 would be taken for 1."""
-    if type(value) in (tuple, list):
-        return tuple([item if type(item) in _KEY_TYPES else _as_key(item) for item in value])
-    if type(value) in _KEY_TYPES:
-        return value
-    raise TypeError
 
 
 def one_of(name: str, choices: Iterable[str], value: Any) -> str:

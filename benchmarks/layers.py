@@ -86,6 +86,7 @@ def main(
     seed: Annotated[int, typer.Option(help="Picks the sample.")] = 0,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to time each engine on a layer.")] = 0.06,
     forced: Annotated[bool, typer.Option(help="Time each algorithm that applies, too.")] = True,
+    planes: Annotated[bool, typer.Option("--planes", help="Give both sides NCX arrays, not channels-last.")] = False,
     every_layer: Annotated[bool, typer.Option("--every-layer", help="List all layers, not only slow ones.")] = False,
     folder: Annotated[Path, typer.Option(help="oneDNN's tests/benchdnn/inputs/conv, or a copy.")] = FOLDER,
     json_path: Annotated[Path | None, typer.Option("--json", help="Write every time and estimate here.")] = None,
@@ -104,7 +105,7 @@ def main(
     timings = []
     for number, shape in enumerate(shapes, 1):
         warn(f"Timing {number}/{len(shapes)}: {shape}")
-        timings += [time_layer(shape, count, seconds, forced) for count in threads or [1, 2]]
+        timings += [time_layer(shape, count, seconds, forced, planes) for count in threads or [1, 2]]
         if json_path:  # After each layer, so that an interrupted run keeps what it has.
             json_path.write_text(json.dumps([asdict(timing) for timing in timings]))
     wrong = [
@@ -131,21 +132,24 @@ def family_of(shape: ConvShape) -> str:
     return next((name for name in fits if fits[name]), "other")
 
 
-def time_layer(shape: ConvShape, threads: int, seconds: float, forced: bool) -> Timing:
+def time_layer(shape: ConvShape, threads: int, seconds: float, forced: bool, planes: bool = False) -> Timing:
     generator = np.random.default_rng(0)
     x = generator.standard_normal((shape.batch, *shape.size, shape.channels), np.float32)
     weight = generator.standard_normal(shape.weight_shape, np.float32)
-    options = {**shape.keywords(), "data_format": "NXC", "threads": threads}
+    options = {**shape.keywords(), "data_format": "NCX" if planes else "NXC", "threads": threads}
+    reference = torch_call(shape, x, weight, planes)
+    if planes:
+        x = np.ascontiguousarray(np.moveaxis(x, -1, 1))
     chosen, estimates = estimate(shape)
     torch.set_num_threads(threads)
     engines: dict[str, Callable[[], Any]] = {
-        TORCH: torch_call(shape, x, weight),
+        TORCH: reference,
         AUTO: partial(tw.Conv(weight, **options), x),
         ONE_SHOT: partial(tw.conv, x, weight, **options),
     }
     if forced:
         engines |= {name: partial(tw.Conv(weight, algorithm=name, **options), x) for name in estimates}
-    expected = np.moveaxis(engines[TORCH]().numpy(), 1, -1)
+    expected = np.moveaxis(reference().numpy(), 1, 1 if planes else -1)
     scale = float(np.abs(expected).max())
     differences = {name: float(np.abs(engines[name]() - expected).max()) / scale for name in engines if name != TORCH}
     samples: dict[str, list[float]] = {name: [] for name in engines}
@@ -170,13 +174,15 @@ def estimate(shape: ConvShape) -> tuple[str, dict[str, dict[str, Any]]]:
     return select(problem, target).name, estimates
 
 
-def torch_call(shape: ConvShape, x: np.ndarray, weight: np.ndarray) -> Callable[[], Any]:
+def torch_call(shape: ConvShape, x: np.ndarray, weight: np.ndarray, planes: bool) -> Callable[[], Any]:
     """torch pads both ends alike. Where that cannot give this output, it gets a padded input, outside its time."""
     padding = shape.pads_begin
     if not _pads_evenly(shape):
         x, padding = np.pad(x, [(0, 0), *zip(shape.pads_begin, shape.pads_end), (0, 0)]), (0,) * shape.rank
     kernel = np.ascontiguousarray(np.moveaxis(weight, 1, -1))
     tensors = [torch.from_numpy(array).movedim(-1, 1) for array in (x, kernel)]
+    if planes:
+        tensors = [tensor.contiguous() for tensor in tensors]
     function = getattr(torch.nn.functional, f"conv{shape.rank}d")
     return partial(function, *tensors, None, shape.strides, padding, shape.dilations, shape.groups)
 

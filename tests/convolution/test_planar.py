@@ -8,7 +8,7 @@ import pytest
 import tilewright as tw
 from tests.convolution.cases import Case
 from tests.models import check, node
-from tests.reference import random
+from tests.reference import assert_close, conv, random
 from tilewright.convolution import planar_forms
 from tilewright.convolution.algorithm import Cost
 from tilewright.convolution.planar import PlanarProduct
@@ -89,8 +89,27 @@ def test_long_and_strided_depthwise_layers_on_planes(forms, case):
     check_form(case, "depthwise", forms, planar_forms.PlanarDepthwise)
 
 
+@pytest.mark.parametrize(("shape", "groups"), [((20, 3, 3, 3), 1), ((20, 3, 1, 1), 1), ((3, 1, 3, 3), 3)], ids=str)
+def test_one_lowering_on_planes_serves_a_class(forms, shape, groups):
+    weight = random(*shape)
+    for batch, height, width in ((3, 17, 32), (4, 20, 17), (3, 31, 26)):
+        x = random(batch, 3, height, width)
+        assert_close(tw.conv(x, weight, groups=groups, threads=2), conv(x, weight, groups=groups), 2e-5)
+    assert len(forms) == 1
+
+
+def test_planar_writes_a_transposed_convolution():
+    x, weight = random(2, 5, 6, 7), random(5, 9, 3, 3)
+    expected = tw.conv_transpose(x, weight, padding=(1, 3), algorithm="direct")
+    assert_close(tw.conv_transpose(x, weight, padding=(1, 3), algorithm="planar"), expected, 2e-5)
+
+
 def test_only_weights_that_change_are_read_in_place():
     x, weight = random(1, 256, 7, 7), random(256, 256, 3, 3)
+    changed = weight.copy()
+    assert np.array_equal(tw.conv(x, changed, padding=1), tw.conv(x, weight, padding=1, algorithm="planar"))
+    changed *= 2
+    assert np.array_equal(tw.conv(x, changed, padding=1), 2 * tw.conv(x, weight, padding=1))
     with pytest.raises(tw.UnsupportedError, match="weights that change"):
         tw.Conv(weight, algorithm="planar")(x)
 

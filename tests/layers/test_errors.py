@@ -104,3 +104,12 @@ def test_a_result_larger_than_any_memory_is_an_error_of_ours():
 def test_a_layer_checks_its_weights_when_it_is_made(options, message):
     with pytest.raises(tw.InvalidArgumentError, match=message):
         tw.Conv(WEIGHT, **options)
+
+
+@pytest.mark.parametrize("stride", [True, 1.0, (1, 1.0), [True, 1]], ids=str)
+def test_a_keyword_that_only_equals_a_good_one_is_refused(stride):
+    x = np.ones((1, 1, 3, 3), np.float32)
+    for good in (1, (1, 1), [1, 1]):
+        assert tw.conv(x, x, stride=good).item() == 9
+    with pytest.raises(tw.InvalidArgumentError, match="stride"):
+        tw.conv(x, x, stride=stride)

@@ -91,9 +91,10 @@ class Fft(Algorithm):
     def preparing_cycles(self) -> float:
         if self.problem.has_constant_weights:
             return 0
-        filters = self.groups * self.panels * self._typical.channels
-        transforming = filters * self.tiling.points * self.tiling.passes * self.target.timings.fft_pass_cycles
-        return super().preparing_cycles() + transforming
+        tiling, timings = self.tiling, self.target.timings
+        butterflies = tiling.points * tiling.passes * timings.fft_pass_cycles
+        one_filter = timings.fft_tile_cycles + butterflies + tiling.mirrors * timings.fft_mirror_cycles
+        return super().preparing_cycles() + self.groups * self.panels * self._typical.channels * one_filter
 
     def _best_tiling(self) -> tuple[_Tiling, Cost]:
         """Larger tiles overlap less, until their transforms and the weights' spectrum cost more than that saves."""

@@ -1,6 +1,7 @@
 """The algorithm `planar`, which reads the weights where they lie, and packs the pixels instead."""
 
 import math
+from abc import abstractmethod
 from typing import Any
 
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
@@ -14,7 +15,7 @@ from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, is_always_one
 from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import is_open, typical
+from tilewright.runtime.sizes import typical
 
 # A vector of pixels is picked from as many vectors of the input as the stride is long.
 _MOST_STRIDE = 4
@@ -31,8 +32,6 @@ class OnPlanes(Algorithm):
         super().__init__(problem, target)
         if not problem.depth:
             raise NotApplicable("the kernel is empty")
-        if is_open(problem.depth, problem.out_channels):
-            raise NotApplicable("the shape of the weights is left open")
         if problem.window.strides[-1] > _MOST_STRIDE:
             raise NotApplicable(f"its stride on the last axis may be at most {_MOST_STRIDE}")
         self.lanes = target.lanes(problem.dtype)
@@ -48,9 +47,9 @@ class OnPlanes(Algorithm):
             self.call(planner, x, operands.weights, epilogue, arguments)
         copy(planner, planes, out)
 
+    @abstractmethod
     def call(self, planner: Planner, x: Array, weights: Array, epilogue: Epilogue, out: dict[str, Any]) -> None:
         """`x` is [batch, channel, *space], and `weights` are as in `Operands`."""
-        raise NotImplementedError
 
 
 def _bind(planner: Planner, tail: Tail, out: Array, x: Array) -> tuple[Epilogue, dict[str, Any]]:
@@ -77,8 +76,9 @@ class PlanarProduct(OnPlanes):
 
     def __init__(self, problem: Problem, target: Target, pass_channels: int, taps_first: bool = False) -> None:
         super().__init__(problem, target)
-        self.tile, self.taps = target.gemm_tiles[0], math.prod(problem.window.taps)
-        self.pass_channels, self.taps_first = min(pass_channels, problem.channels), taps_first
+        # The blocks follow from the shape of the weights, so `int` pins it if it is open.
+        self.tile, self.taps = target.gemm_tiles[0], int(math.prod(problem.window.taps))
+        self.pass_channels, self.taps_first = min(int(pass_channels), int(problem.channels)), taps_first
         width, self.terms = self.tile.vectors * self.lanes, self.pass_channels * self.taps
         tile_bytes = self.terms * width * problem.dtype.itemsize
         in_l1 = min(target.l1_bytes // 2 // tile_bytes, _MOST_TILES_IN_L1)
@@ -131,8 +131,8 @@ class PlanarProduct(OnPlanes):
         """Blocks that share pixels each gather them, so filters are split only to give the threads even shares."""
         parts = planner.threads if pixel_blocks < 4 * planner.threads else 1
         most = self.target.l2_bytes // 4 // (self.block_pixels * self.problem.dtype.itemsize)
-        parts = round_up(ceil_div(self.problem.out_channels, most), parts)
-        return round_up(ceil_div(self.problem.out_channels, parts), self.tile.rows)
+        filters = int(self.problem.out_channels)
+        return round_up(ceil_div(filters, round_up(ceil_div(filters, most), parts)), self.tile.rows)
 
 
 def _filters(planner: Planner, weights: Array) -> Array:

@@ -203,8 +203,11 @@ class Banding(Convolving):
             if operator is None or operator.algorithm != "auto" or operator.data_format != self.data_format:
                 break
             problem, weights = operator.problem(*_data_and_weights(link)), operator.by_group(parameters.weights)
-            is_forced_depthwise = self.banded and not choices and problem.channels == 1
-            asked = "depthwise" if is_forced_depthwise else "auto"
+            asked = "auto"
+            if self.banded and not choices and problem.channels == 1:
+                asked = "depthwise"
+            elif self.banded and choices and problem.window.is_pointwise:
+                asked = "pointwise"
             choices.append(_Chosen.of(planner, problem, weights, asked, parameters.quantisation))
         return choices
 

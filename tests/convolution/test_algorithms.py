@@ -98,10 +98,12 @@ def test_depthwise_with_multipliers_and_small_groups(target, change):
 
 @pytest.mark.parametrize("channels", [15, 16, 17, 33])
 def test_every_height_and_width_up_to_26(channels):
+    # NCX layers may run on planes, and so by other kernels.
+    data_format = "NCX" if channels == 15 else "NXC"
     for n in range(1, 27):
         for size in ((n, n), (n, 27 - n)):
-            Case(size, (3, 3), channels, channels, padding=1).check("auto", *FOR_3X3)
-            Case(size, (3, 3), 1, 1, groups=channels, padding=1).check("depthwise")
+            Case(size, (3, 3), channels, channels, padding=1, data_format=data_format).check("auto", *FOR_3X3)
+            Case(size, (3, 3), 1, 1, groups=channels, padding=1, data_format=data_format).check("depthwise")
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -54,6 +54,8 @@ class Convolving(Operator):
     groups: int = 1
     data_format: DataFormat = "NXC"
     algorithm: AlgorithmName = internal("auto")
+    planes: bool = internal(False)
+    """Whether the input and the result are NCX arrays of the caller, which channels-last kernels have to reorder."""
 
     takes_tail = True
 
@@ -226,8 +228,6 @@ def _band_layer(link: Link) -> "tuple[Convolution | None, Parameters]":
 
 class Convolution(Banding, kind="Convolution", public=True):
     weights_format: Literal["XIO", "OIX"] = "XIO"
-    planes: bool = internal(False)
-    """Whether the input and the result are NCX arrays of the caller, which channels-last kernels have to reorder."""
 
     def lower(self, site: Site, x: Array, weights: Array, bias: Array | None = None) -> Array:
         if self.planes:

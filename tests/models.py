@@ -26,10 +26,12 @@ def either(condition, then, otherwise, outputs="y"):
     return node("If", condition, outputs, then_branch=graphs[0], else_branch=graphs[1])
 
 
-def build(nodes, inputs, constants=None, outputs="y", opset=19):
-    """A model whose inputs have the types and ranks of the arrays in `inputs`, and any sizes."""
+def build(nodes, inputs, constants=None, outputs="y", opset=19, fixed=False):
+    """A model whose inputs have the types and ranks of the arrays in `inputs`, and any sizes unless it is `fixed`."""
     described = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), [None] * x.ndim)
+        helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape if fixed else [None] * x.ndim
+        )
         for name, x in inputs.items()
     ]
     results = [helper.make_empty_tensor_value_info(name) for name in outputs.split()]
@@ -41,8 +43,8 @@ def build(nodes, inputs, constants=None, outputs="y", opset=19):
     return helper.make_model(graph, opset_imports=opsets, ir_version=9)
 
 
-def load(nodes, inputs, constants=None, outputs="y", opset=19, **options):
-    return tw.load(build(nodes, inputs, constants, outputs, opset).SerializeToString(), **options)
+def load(nodes, inputs, constants=None, outputs="y", opset=19, fixed=False, **options):
+    return tw.load(build(nodes, inputs, constants, outputs, opset, fixed).SerializeToString(), **options)
 
 
 def run(nodes, inputs, constants=None, outputs="y", opset=19, **options):
@@ -61,9 +63,9 @@ def onnx_runtime(model, inputs):
     return {output.name: result for output, result in zip(session.get_outputs(), results)}
 
 
-def check(nodes, inputs, constants=None, outputs="y", opset=19, tolerance=2e-5, **options):
+def check(nodes, inputs, constants=None, outputs="y", opset=19, tolerance=2e-5, fixed=False, **options):
     """Assert that the outputs are ONNX Runtime's, and return the loaded model."""
-    source = build(nodes, inputs, constants, outputs, opset)
+    source = build(nodes, inputs, constants, outputs, opset, fixed)
     model = tw.load(source.SerializeToString(), **options)
     results = model.run(inputs)
     for name, expected in onnx_runtime(source, inputs).items():

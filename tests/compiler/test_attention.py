@@ -176,3 +176,8 @@ def test_infinity_and_nan_give_what_the_ops_give_one_by_one(unfused, ending):
     expected = unfused(nodes, feeds)
     assert attention_steps(model, feeds) and 0 < np.isnan(expected).mean() < 0.5
     assert_close(model(*feeds.values()), expected)
+
+
+def test_a_narrow_last_panel_of_queries_gets_its_own_part_of_the_mask(target):
+    feeds = heads(49, 21, 16, 16) | {"mask": random(2, 1, 49, 21) * 3}
+    assert_close(load(MASKED + MIXED, feeds, CONSTANTS, fixed=True)(*feeds.values()), naive(**feeds))

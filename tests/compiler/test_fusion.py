@@ -146,3 +146,21 @@ def test_parallel_convolutions_merge_if_one_window_holds_the_other(stride, large
         node("Add", "small large"),
     ]
     assert len(steps(check(nodes, {"x": X}, CONSTANTS | {"k": random(16, 16, 3, 3) / 12}), X)) == count
+
+
+@pytest.mark.parametrize("fixed", [True, False])
+def test_a_detectors_levels_are_written_through_their_reshapes_into_one_tensor(fixed):
+    x, nodes = X[:1], [node("Conv", "x w", "a"), node("Conv", "x v", "c", strides=[2, 2])]
+    for level in "ac":
+        nodes += [
+            node("Reshape", f"{level} flat", f"{level}1"),
+            node("Transpose", f"{level}1", f"{level}2", perm=[0, 2, 1]),
+        ]
+    model = check([*nodes, node("Concat", "a2 c2", axis=1)], {"x": x}, WEIGHTS | {"flat": [1, 16, -1]}, fixed=fixed)
+    assert steps(model, x, reorders=True) == ["Reorder", "Convolution", "Convolution"]
+
+
+def test_a_last_softmax_works_in_its_output():
+    x = random(5, 8)
+    model = check([node("MatMul", "x w", "p"), node("Softmax", "p")], {"x": x}, {"w": random(8, 300)})
+    assert model._runner._first.run([x])[1].arena_bytes == 0

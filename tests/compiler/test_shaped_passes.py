@@ -5,8 +5,9 @@ import logging
 import numpy as np
 import pytest
 
-from tests.models import check, check_each, node, steps
+from tests.models import check, check_each, node, run, steps
 from tests.reference import random
+from tilewright.convolution import band_choice
 
 TWICE = {"twice": np.float32([1, 1, 2, 2])}
 
@@ -132,3 +133,74 @@ def test_a_resize_to_the_same_size_takes_no_step():
     x = random(1, 3, 5, 7)
     nodes = [node("Shape", "x", "shape"), node("Resize", "x _ _ shape", "r", mode="linear"), node("Relu", "r")]
     assert steps(check(nodes, {"x": x}), x) == ["ReLU"]
+
+
+@pytest.mark.parametrize(("batch", "kept", "is_moved"), [(1, 1, True), (2, 1, False), (1, 0.2, False)])
+def test_a_gate_scales_dense_weights_in_place_of_one_large_map(batch, kept, is_moved):
+    x, weights = random(batch, 24, 9, 11), random(8, 24, 1, 1)
+    weights[:, round(24 * kept) :, :, :] = 0
+    nodes = [node("GlobalAveragePool", "x", "mean"), node("Sigmoid", "mean", "gate"), node("Mul", "gate x", "gated")]
+    model = check([*nodes, node("Conv", "gated w b")], {"x": x}, {"w": weights, "b": random(8)}, fixed=True)
+    (product,) = (step for step in model._runner.run([x], {})[1] if "Multiply" in step.ops)
+    assert product.shape == ((1, 1, 24, 8) if is_moved else x.shape)
+
+
+def test_a_linear_layer_and_a_depthwise_one_can_be_a_band(monkeypatch):
+    monkeypatch.setattr(band_choice, "saved_cycles", len)
+    nodes = [
+        node("MatMul", "x w", "p"),
+        node("Add", "b p", "tokens"),
+        node("Transpose", "tokens", "planes", perm=[0, 2, 1]),
+        node("Reshape", "planes square", "map"),
+        node("Conv", "map k", "mixed", group=16, pads=[1] * 4),
+        node("Transpose", "mixed", "pixels", perm=[0, 2, 3, 1]),
+        node("Reshape", "pixels flat", "rows"),
+        node("Mul", "rows b", "scaled"),
+        node("Add", "scaled x"),
+    ]
+    constants = {"w": random(16, 16), "b": random(16), "k": random(16, 1, 3, 3)}
+    x, shapes = random(2, 35, 16), {"square": [2, 16, 5, 7], "flat": [2, 35, 16]}
+    assert steps(check(nodes, {"x": x}, constants | shapes), x) == ["MatMul+Add+Convolution+Multiply+Add"]
+
+
+@pytest.mark.parametrize("fixed", [True, False])
+def test_mobilevits_patches_take_one_copy(fixed):
+    nodes = [
+        node("Conv", "x w", "map"),
+        node("Reshape", "map strips", "a"),
+        node("Transpose", "a", "b", perm=[0, 2, 1, 3]),
+        node("Reshape", "b patches", "c"),
+        node("Transpose", "c", "d", perm=[0, 3, 2, 1]),
+        node("Reshape", "d tokens", "e"),
+        node("MatMul", "e v"),
+    ]
+    shapes = {"strips": [-1, 2, 4, 2], "patches": [-1, 16, 12, 4], "tokens": [-1, 12, 16]}
+    x, constants = random(2, 16, 6, 8), shapes | {"w": random(16, 16, 1, 1), "v": random(16, 5)}
+    model = check(nodes, {"x": x}, constants, fixed=fixed)
+    if fixed:
+        assert len(steps(model, x, reorders=True)) == len(["reorder", "convolution", "copy", "product"])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_chains_of_views_between_elementwise_ops(seed):
+    generator, x = np.random.default_rng(seed), random(4, 6, 1, 6)
+    nodes, constants, expected = [node("Neg", "x", "t0")], {}, -x
+    for number in range(7):
+        source, result, name = f"t{number}", f"t{number + 1}", f"c{number}"
+        if (choice := generator.integers(5)) < 2:
+            order = generator.permutation(expected.ndim).tolist()
+            nodes.append(node("Transpose", source, result, perm=order))
+            expected = expected.transpose(order)
+        elif choice < 4:
+            cuts = np.sort(generator.integers(7, size=generator.integers(1, 4)))
+            constants[name] = [int(part.prod()) for part in np.split(generator.permutation([2, 2, 2, 2, 3, 3]), cuts)]
+            nodes.append(node("Reshape", f"{source} {name}", result))
+            expected = expected.reshape(constants[name])
+        else:
+            constants[name] = random(*expected.shape[generator.integers(expected.ndim + 1) :], seed=number)
+            nodes.append(node("Sub", f"{name} {source}", result))
+            expected = constants[name] - expected
+    axis = int(generator.integers(expected.ndim))
+    nodes.append(node("Concat", "other t7", axis=axis))
+    y = run(nodes, {"x": x}, constants | {"other": -expected}, fixed=bool(seed % 2))
+    np.testing.assert_array_equal(y, np.concatenate([-expected, expected], axis))

@@ -86,3 +86,23 @@ def test_a_batch_norm_with_a_large_stored_mean():
     constants = {"one": np.ones(3, np.float32), "zero": np.zeros(3, np.float32), "mean": mean, "variance": variance}
     y = run([node("BatchNormalization", "x one zero mean variance")], {"x": x}, constants)
     assert_close(y, (x.astype(np.float64) - 1e5) / np.sqrt(0.7 + 1e-5))
+
+
+@pytest.mark.parametrize("length", [3, 29])
+def test_a_short_row_that_stays_in_registers_is_as_accurate(target, length):
+    x = np.concatenate([random(2, length), *hard_data(3, length)])
+    nodes = [node("LayerNormalization", "x g", "normal mean"), node("Softmax", "x")]
+    normal, mean, y = run(nodes, {"x": x}, {"g": np.ones(length, np.float32)}, "normal mean y", fixed=True)
+    assert_close(normal, standardised(x, 1))
+    assert_close(mean, x.mean(1, np.float64, keepdims=True))
+    assert_close(y, softmax(x, 1))
+
+
+def test_a_large_map_is_reduced_by_slabs_with_the_same_bits_on_any_threads():
+    x = random(2, 5, 47, 53) + np.float32(1e3) * random(5, 1, 1)
+    transpose, feeds = laid_out(x, "pixels")
+    nodes = [transpose, node("GlobalAveragePool", "a", "mean"), node("InstanceNormalization", "a g g")]
+    one, three = (run(nodes, feeds, {"g": np.ones(5, np.float32)}, "mean y", fixed=True, threads=n) for n in (1, 3))
+    assert_close(one[0], x.mean((2, 3), np.float64, keepdims=True))
+    assert_close(one[1], standardised(x, (2, 3)) + 1)
+    np.testing.assert_equal(one, three)

@@ -75,7 +75,7 @@ def test_upsampling_and_the_sum_of_a_feature_pyramid_are_one_pass(target):
 def test_it_lands_in_its_part_of_a_concat():
     nodes = [resize(result="up"), node("Relu", "skip", "a"), node("Concat", "up a", "b", axis=1), node("Conv", "b w")]
     inputs = {"x": layouts((1, 21, 1, 1))[0], "skip": layouts((1, 8, 10, 8))[1]}
-    model = check(nodes, inputs, {"sizes": ints(1, 21, 10, 8), "w": np.ones((1, 29, 1, 1), np.float32)})
+    model = check(nodes, inputs, {"sizes": ints(1, 21, 10, 8), "w": np.ones((1, 29, 1, 2), np.float32)})
     assert steps(model, *inputs.values(), reorders=True) == ["Resize", "ReLU", "Convolution"]
 
 

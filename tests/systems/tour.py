@@ -118,11 +118,13 @@ def reductions():
             (node("ArgMax", "x", axis=0), {"x": ROWS}, {}),
             (node("ArgMax", "x", axis=1), {"x": ROWS}, {}),
             (node("CumSum", "x axis"), {"x": ROWS}, {"axis": np.array(0)}),
-            (node("Softmax", "x"), {"x": ROWS}, {}),
+            (node("Softmax", "x"), {"x": random(3, 137)}, {}),
             (node("LogSoftmax", "x"), {"x": ROWS}, {}),
-            (node("LayerNormalization", "x scale"), {"x": ROWS}, {"scale": random(37)}),
+            (node("LayerNormalization", "x scale"), {"x": random(3, 137)}, {"scale": random(137)}),
         ]
     )
+    short = [node("LayerNormalization", "x scale", "normal"), node("Softmax", "normal")]
+    check(short, {"x": random(5, 7)}, {"scale": random(7)}, fixed=True)
 
 
 def attention():

@@ -7,9 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.compiler.program import Program
+from tilewright.ops.checks import inverse
 from tilewright.ops.indexing import Concat
 from tilewright.ops.operator import Spec
-from tilewright.runtime.array import Array, dense_strides
+from tilewright.ops.shapes import Reshaping, nearest_order
+from tilewright.ops.softmax import SoftMax
+from tilewright.ops.views import StaticTranspose
+from tilewright.runtime.array import Array, Buffer, Shape, dense_strides
 from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
 from tilewright.runtime.sizes import is_open
@@ -24,6 +28,13 @@ class Part(NamedTuple):
     start: int
 
 
+class Viewed(NamedTuple):
+    """A tensor whose only reader, with the result `whole`, is a view or works in place."""
+
+    whole: int
+    view: Reshaping | StaticTranspose | SoftMax
+
+
 class Placement:
     """A tensor's layout is settled by the first op that writes any of it."""
 
@@ -31,13 +42,22 @@ class Placement:
         self._planner, self._specs = planner, specs
         self._homes: dict[int, Array] = {}
         self._open_ports: dict[int, Array] = {}
-        self._parts: dict[int, Part] = {}
+        self._holders: dict[int, Part | Viewed] = {}
         for node in program.nodes:
             if isinstance(node.operator, Concat):
                 start, axis = 0, node.operator.axis % specs[node.outputs[0]].rank
                 for tensor in node.reads:
-                    self._parts.setdefault(tensor, Part(node.outputs[0], axis, start))
+                    self._holders.setdefault(tensor, Part(node.outputs[0], axis, start))
                     start += specs[tensor].shape[axis]
+        # Detectors reshape each level's map before they join them.
+        readers = program.readers()
+        for node in reversed(program.nodes):
+            if isinstance(node.operator, Reshaping | StaticTranspose) and node.outputs[0] in self._holders:
+                if len(readers[node.reads[0]]) == len(readers[node.outputs[0]]) == 1:
+                    self._holders[node.reads[0]] = Viewed(node.outputs[0], node.operator)
+            elif isinstance(node.operator, SoftMax) and len(readers[node.reads[0]]) == len(node.outputs) == 1:
+                if node.outputs[0] in program.outputs:
+                    self._holders[node.reads[0]] = Viewed(node.outputs[0], node.operator)
 
     def add_output(self, tensor: int, port: Array, *, any_layout: bool) -> None:
         if tensor not in self._homes and tensor not in self._open_ports:
@@ -45,10 +65,11 @@ class Placement:
 
     def home(self, tensor: int, order: Sequence[int] | None, gaps: bool = False) -> Array:
         """Where the tensor is best written. If that is still open, it gets its axes in `order`."""
+        order = tuple(range(self._specs[tensor].rank) if order is None else order)
         nested = []
-        while tensor not in self._homes and tensor not in self._open_ports and tensor in self._parts:
-            nested.append(tensor)
-            tensor = self._parts[tensor].whole
+        while tensor not in self._homes and tensor not in self._open_ports and tensor in self._holders:
+            nested.append((tensor, order))
+            tensor, order = self._holders[tensor].whole, self._order_of_whole(tensor, order)
         if tensor not in self._homes:
             spec = self._specs[tensor]
             if tensor in self._open_ports:
@@ -56,9 +77,8 @@ class Placement:
             else:
                 self._homes[tensor] = self._empty(spec, order, gaps)
         home = self._homes[tensor]
-        for part in reversed(nested):
-            _, axis, start = self._parts[part]
-            home = self._homes[part] = home.sliced(axis, start, start + self._specs[part].shape[axis])
+        for part, order in reversed(nested):
+            home = self._homes[part] = self._inside(home, part) or self._empty(self._specs[part], order, gaps)
         return home
 
     def place(self, tensor: int, order: Sequence[int] | None, gaps: bool) -> Array:
@@ -67,6 +87,26 @@ class Placement:
         if home.is_dense(order) or (gaps and _has_even_rows(home if order is None else home.transposed(order))):
             return home
         return self._empty(self._specs[tensor], order, gaps)
+
+    def _order_of_whole(self, tensor: int, order: Shape) -> Shape:
+        """The order that the tensor's holder needs, for the tensor to have `order`."""
+        holder, spec = self._holders[tensor], self._specs[tensor]
+        if isinstance(holder, Part) or isinstance(holder.view, SoftMax):
+            return order
+        if isinstance(holder.view, StaticTranspose):
+            return tuple(map(holder.view.axes(spec.rank).index, order))
+        shape = self._specs[holder.whole].shape
+        x = Array(Buffer(0), spec.dtype, spec.shape, dense_strides(spec.shape, order))
+        return tuple(range(len(shape))) if 0 in shape else nearest_order(x, shape)
+
+    def _inside(self, whole: Array, tensor: int) -> Array | None:
+        """Where a tensor lies in its holder's home. It is None if no view of that has the tensor's shape."""
+        holder, shape = self._holders[tensor], self._specs[tensor].shape
+        if isinstance(holder, Part):
+            return whole.sliced(holder.axis, holder.start, holder.start + shape[holder.axis])
+        if isinstance(holder.view, StaticTranspose):
+            return whole.transposed(inverse(holder.view.axes(len(shape))))
+        return whole.reshaped(shape)
 
     def _empty(self, spec: Spec, order: Sequence[int] | None, gaps: bool) -> Array:
         axis = order[-1] if order else spec.rank - 1

@@ -9,10 +9,12 @@ import numpy as np
 from tilewright.jit import FLOAT64, Builder, Value, View
 from tilewright.kernels.epilogue import Epilogue, Output
 from tilewright.kernels.loops import lanes_left, pieces, share, walk, whole_and_ragged
-from tilewright.kernels.reduce import Reducer
+from tilewright.kernels.reduce import Reducer, ShortRows
 
 # Each pass takes a block of rows that fits L1. A short row's sums and divisions then overlap with its neighbours'.
 _BLOCK_ELEMENTS = 2048
+# Converting to float64 is slow enough that the CPU does not run ahead to fetch the next lines by itself.
+_ROWS_AHEAD = 16
 
 
 def normalise_rows(k: Builder, dtype: np.dtype, centred: bool, epsilon: float, epilogue: Epilogue | None) -> None:
@@ -33,6 +35,7 @@ def normalise_rows(k: Builder, dtype: np.dtype, centred: bool, epsilon: float, e
         for strip_loop in whole_and_ragged(k, length, lanes):
             with strip_loop as (at, count):
                 x.prefetch(row + block, at)
+                out.values.prefetch(row + block, at)
                 value = x.vector(row, at, count=count)
                 if centred:
                     value = value - rounded - remainder.astype(dtype)
@@ -47,6 +50,41 @@ def normalise_rows(k: Builder, dtype: np.dtype, centred: bool, epsilon: float, e
         if out:
             with k.loop(*rows) as row:
                 write_row(out, row)
+
+
+def normalise_short_rows(
+    k: Builder, dtype: np.dtype, centred: bool, epsilon: float, epilogue: Epilogue, vectors: int
+) -> None:
+    """`normalise_rows`, for rows of so many `vectors`.
+
+    It sums in `dtype`. The mean of the deviations from that first mean supplies the digits that it lacks.
+    """
+    x, means, variances = k.tensor("x", dtype, 2), k.tensor("mean", FLOAT64, 2), k.tensor("variance", FLOAT64, 2)
+    out, each = k.record("out", Output, dtype, epilogue), k.size("each")
+    short, length = ShortRows(k, x, vectors), k.index(x.shape[1]).astype(dtype)
+    ahead = _BLOCK_ELEMENTS // (vectors * k.target.lanes(dtype))
+    start, stop = share(k, k.task, each, x.shape[0])
+
+    def means_of(rows: list[list[Value]]) -> list[Value]:
+        return [short.total("add", row) / length for row in rows]
+
+    with short.groups(start, stop) as (first, rows):
+        rounded = remainders = [k.constant(0, dtype)] * len(rows)
+        if centred:
+            rounded = means_of(rows)
+            rows = [[value - mean for value in row] for row, mean in zip(rows, rounded)]
+            remainders = means_of(rows)
+        squares = means_of([[value * value for value in row] for row in rows])
+        spreads = [k.maximum(square - remainder * remainder, 0) for square, remainder in zip(squares, remainders)]
+        factors = [1.0 / k.intrinsic("sqrt", spread + epsilon) for spread in spreads]
+        for step, row in enumerate(rows):
+            with k.when(first + step < stop):
+                means.store(first + step, 0, value=rounded[step].astype(FLOAT64) + remainders[step].astype(FLOAT64))
+                variances.store(first + step, 0, value=spreads[step].astype(FLOAT64))
+                for value, (at, count) in zip(row, short.strips):
+                    x.prefetch(first + step + ahead, at)
+                    out.values.prefetch(first + step + ahead, at)
+                    out.write(first + step, at, (value - remainders[step]) * factors[step], count)
 
 
 def _split(mean: Value, dtype: np.dtype) -> tuple[Value, Value]:
@@ -97,6 +135,7 @@ def column_moments(k: Builder, dtype: np.dtype, centred: bool, vectors: int) -> 
                     origin.value = read(0, j)
         with k.loop(length) as i:
             for j in range(vectors):
+                x.prefetch(outer, i + _ROWS_AHEAD, starts[j])
                 deviation = read(i, j) - origins[j].value
                 sums[j].value += deviation
                 squares[j].value = k.fma(deviation, deviation, squares[j].value)

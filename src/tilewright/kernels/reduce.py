@@ -1,6 +1,8 @@
 """Sums, products, extremes and softmaxes along an axis."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,8 @@ from tilewright.kernels.vector_math import VectorMath
 
 FLOAT32_TERMS = 256
 """The most terms that are summed in float32. Equal terms all round the same way, and this many lose up to 4e-6."""
+# The vectors in a group of short rows. Half of the 16 registers that every target has are left for the arithmetic.
+_SHORT_ROW_VECTORS = 8
 _STARTS: dict[str, Callable[[np.dtype], float]] = {
     "add": lambda dtype: 0,
     "multiply": lambda dtype: 1,
@@ -87,10 +91,41 @@ class Reducer(NamedTuple):
             count = length - whole * lanes
             last = k.select(k.first_lanes(count, lanes), read(whole * lanes, count), self.start())
             total.value = self.combine(total.value, last)
-        result = total.value
-        for level in range(lanes.bit_length() - 1):
-            result = self.combine(result, result.shuffle([lane ^ (1 << level) for lane in range(lanes)]))
-        return result
+        return self.across(total.value)
+
+    def across(self, vector: Value) -> Value:
+        """The total of a vector's lanes, in every lane."""
+        for level in range(vector.lanes.bit_length() - 1):
+            vector = self.combine(vector, vector.shuffle([lane ^ (1 << level) for lane in range(vector.lanes)]))
+        return vector
+
+
+class ShortRows:
+    """The rows of a matrix, each held in `vectors` registers, of which the last may be ragged.
+
+    One row's work is a long chain of dependent steps, so a kernel takes each step for a group of rows at once.
+    """
+
+    def __init__(self, k: Builder, x: View, vectors: int) -> None:
+        self._k, self._x, self._lanes = k, x, k.target.lanes(x.dtype)
+        self._group = min(4, max(1, _SHORT_ROW_VECTORS // vectors))
+        self._last_count = k.index(x.shape[1]) - (vectors - 1) * self._lanes
+        counts = [*[None] * (vectors - 1), self._last_count]
+        self.strips = [(j * self._lanes, count) for j, count in enumerate(counts)]
+        """The start and the count of each vector."""
+
+    @contextmanager
+    def groups(self, start: Value, stop: Value) -> Iterator[tuple[Value, list[list[Value]]]]:
+        """A loop that gives each group's first row, and its rows' vectors. Rows past `stop` repeat the last."""
+        with self._k.loop(start, stop, self._group) as first:
+            lines = [self._x[self._k.minimum(first + step, stop - 1)] for step in range(self._group)]
+            yield first, [[line.vector(at, count=count) for at, count in self.strips] for line in lines]
+
+    def total(self, function: str, row: Sequence[Value]) -> Value:
+        """As a scalar."""
+        reducer = Reducer(self._k, function, self._x.dtype)
+        last = self._k.select(self._k.first_lanes(self._last_count, self._lanes), row[-1], reducer.start())
+        return reducer.across(reduce(reducer.combine, row[:-1], last)).lane(0)
 
 
 def _finish(total: Value, x: View, out: View, mean: bool) -> Value:
@@ -225,6 +260,24 @@ def softmax(k: Builder, dtype: np.dtype, may_be_masked: bool) -> None:
         for strip_loop in whole_and_ragged(k, length, k.target.lanes(dtype)):
             with strip_loop as (at, count):
                 out.store(row, at, value=out.vector(row, at, count=count) * factor, count=count)
+
+
+def short_softmax(k: Builder, dtype: np.dtype, may_be_masked: bool, vectors: int) -> None:
+    """`softmax`, for rows of so many `vectors`."""
+    x, out, each = k.tensor("x", dtype, 2), k.tensor("out", dtype, 2), k.size("each")
+    m, short = VectorMath(k), ShortRows(k, x, vectors)
+    start, stop = share(k, k.task, each, x.shape[0])
+    with short.groups(start, stop) as (first, rows):
+        shifts = [short.total("at_least", row) for row in rows]
+        if may_be_masked:
+            shifts = [k.select(shift.equals(lowest(dtype)), 0, shift) for shift in shifts]
+        rows = [[m.decay(value - shift) for value in row] for row, shift in zip(rows, shifts)]
+        totals = [short.total("add", row) for row in rows]
+        factors = [k.select(total.equals(0), 0, 1.0 / total) if may_be_masked else 1.0 / total for total in totals]
+        for step, (row, factor) in enumerate(zip(rows, factors)):
+            with k.when(first + step < stop):
+                for value, (at, count) in zip(row, short.strips):
+                    out.store(first + step, at, value=value * factor, count=count)
 
 
 def log_softmax(k: Builder, dtype: np.dtype) -> None:

@@ -3,10 +3,10 @@
 import numpy as np
 
 from tilewright.jit import Builder, Value
-from tilewright.kernels.loops import pieces, share, walk
+from tilewright.kernels.loops import pieces, share, walk, whole_and_ragged
 
-BLOCK = 64
-"""The side of the square that one unit of work moves: in float32, 16 kB read and 16 kB written, which L1 holds."""
+BLOCK_ROWS, BLOCK_COLUMNS = 256, 64
+"""What one unit of work moves. Each of the result's rows gets a run so long that the CPU fetches its lines ahead."""
 
 
 def transpose_registers(rows: list[Value]) -> list[Value]:
@@ -20,23 +20,30 @@ def transpose_registers(rows: list[Value]) -> list[Value]:
 
 
 def reorder(k: Builder, dtype: np.dtype, rank: int) -> None:
-    """out[..., column, row] = x[..., row, column]. A task takes `blocks` squares."""
+    """out[..., column, row] = x[..., row, column]. A task takes `blocks` units."""
     x, out = k.tensor("x", dtype, rank), k.tensor("out", dtype, rank)
     blocks, total_blocks = k.size("blocks"), k.size("total_blocks")
     *outer, rows, columns = x.shape
     lanes = k.target.vector_bytes // max(4, dtype.itemsize)
 
-    grid = (*outer, pieces(rows, BLOCK), pieces(columns, BLOCK))
+    # Rows of the result that lie a power of two apart share a set of the cache, so they are not written side by side.
+    strip = k.local(dtype, lanes, BLOCK_ROWS + lanes)
+
+    grid = (*outer, pieces(rows, BLOCK_ROWS), pieces(columns, BLOCK_COLUMNS))
     with walk(k, *share(k, k.task, blocks, total_blocks), grid) as ((*index, row_block, column_block), _):
-        source, destination = x[tuple(index)], out[tuple(index)]
-        with (
-            k.loop(*share(k, column_block, k.index(BLOCK), columns), lanes) as column,
-            k.loop(*share(k, row_block, k.index(BLOCK), rows), lanes) as row,
-        ):
-            square = [
-                source.vector(k.minimum(row + step, rows - 1), column, count=columns - column, lanes=lanes)
-                for step in range(lanes)
-            ]
-            for step, line in enumerate(transpose_registers(square)):
-                with k.when(column + step < columns):
-                    destination.store(column + step, row, value=line, count=rows - row)
+        first, stop = share(k, row_block, k.index(BLOCK_ROWS), rows)
+        source, destination, length = x[tuple(index)].shifted(first), out[tuple(index)], stop - first
+        with k.loop(*share(k, column_block, k.index(BLOCK_COLUMNS), columns), lanes) as column:
+            with k.loop(0, length, lanes) as row:
+                square = [
+                    source.vector(k.minimum(row + step, length - 1), column, count=columns - column, lanes=lanes)
+                    for step in range(lanes)
+                ]
+                for step, line in enumerate(transpose_registers(square)):
+                    destination.prefetch(column + step, first + row)
+                    strip.store(step, row, value=line)
+            with k.loop(k.minimum(columns - column, lanes)) as position:
+                for strip_loop in whole_and_ragged(k, length, lanes):
+                    with strip_loop as (row, count):
+                        line = strip.vector(position, row, lanes=lanes)
+                        destination.store(column + position, first + row, value=line, count=count)

@@ -25,7 +25,7 @@ class Reshaping(Operator):
         view = x.reshaped(shape)
         if view is not None:
             return view
-        order = _nearest_order(x, shape)
+        order = nearest_order(x, shape)
         out = site.joined(order)
         if out.reshaped(x.shape) is None:
             out = site.output(order)
@@ -122,11 +122,12 @@ def _with_shape(x: Spec, asked: Ints, special_zero: bool) -> Spec:
     raise InvalidArgumentError(f"a tensor of shape {x.shape} cannot take the shape {asked}.")
 
 
-def _nearest_order(x: Array, shape: Ints) -> Ints:
+def nearest_order(x: Array, shape: Ints) -> Ints:
     """The order of `shape` that is most like the layout of `x`, among those that can be viewed in the shape of `x`.
 
     The two shapes fall into runs of axes with equal products. A run must be row-major, but runs may lie in any order.
-    So a channel shuffle leaves its channels innermost.
+    The run with the smallest stride stays innermost, as the channels of a channel shuffle do. The others keep their
+    order, so that the next op can take them as rows.
     """
     runs: list[tuple[float, list[int]]] = []
     old, have, want = iter(zip(x.shape, x.strides)), 1, 1
@@ -140,4 +141,5 @@ def _nearest_order(x: Array, shape: Ints) -> Ints:
             have *= old_size
             finest = min(finest, abs(typical(stride))) if old_size > 1 and stride else finest
         runs[-1] = (finest, [*axes, axis])
-    return tuple(axis for _, axes in sorted(runs, key=lambda run: -run[0]) for axis in axes)
+    inner = min(reversed(runs), key=lambda run: run[0])[1] if runs else []
+    return (*(axis for axis in range(len(shape)) if axis not in inner), *inner)

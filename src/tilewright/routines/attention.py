@@ -1,6 +1,7 @@
 """Attention as one kernel call: which tile it takes, and how its operands must lie."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright.jit import FLOAT32, RegisterTile, Target
@@ -19,6 +20,8 @@ MOST_CHANNELS = 1024
 _MOST_VECTORS = 3
 # From this many queries on, each key is read so often that a dense copy of the keys and the values pays.
 _COPYING_QUERIES = 512
+# A second tile is a second kernel to compile, so it has to save this share of the time.
+_LEAST_SAVING = 0.03
 # Batch axes are padded to this many, so that nearly all models share one kernel.
 _BATCH_AXES = 2
 
@@ -41,17 +44,31 @@ def attend(
     `on_weights` are [batch..., key, query], and those of `on_queries` are single numbers. The batch axes may differ
     from one array to the next, but hold equally many matrices.
     """
-    target, lanes = planner.target, planner.target.lanes(FLOAT32)
-    (query_count, depth), (key_count, channels) = queries.shape[-2:], values.shape[-2:]
-    tile = _choose_tile(target, query_count, depth, channels)
-    width = tile.vectors * lanes
+    query_count, depth = queries.shape[-2:]
     if typical(query_count) >= _COPYING_QUERIES:
         keys, values = _with_contiguous(planner, keys, 2), _with_contiguous(planner, values, 2)
     queries = _with_contiguous(planner, queries, 1)
     queries, keys, values, out = map(_with_batch_axes, (queries, keys, values, out))
-    query_adjustment, query_operands = _bind(planner, on_queries)
-    score_adjustment, score_operands = _bind(planner, on_scores)
-    weight_adjustment, weight_operands = _bind(planner, on_weights)
+    for start, stop, tile in _split_queries(planner.target, query_count, depth, values.shape[-1]):
+        own_queries, own_out = (x.sliced(x.rank - 2, start, stop) for x in (queries, out))
+        bound = [_bind(planner, tail, start, stop) for tail in (on_queries, on_scores, on_weights)]
+        _call(planner, tile, own_queries, keys, values, own_out, bound, masked_rows_are_zero)
+
+
+def _call(
+    planner: Planner,
+    tile: RegisterTile,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    out: Array,
+    bound: Sequence[tuple[Adjustment, dict[str, Any]]],
+    masked_rows_are_zero: bool,
+) -> None:
+    target, lanes = planner.target, planner.target.lanes(FLOAT32)
+    (query_count, depth), (key_count, channels) = queries.shape[-2:], values.shape[-2:]
+    width = tile.vectors * lanes
+    (query_adjustment, query_operands), (score_adjustment, score_operands), (weight_adjustment, weight_operands) = bound
     ranks = (queries.rank, keys.rank, values.rank, out.rank)
     options = AttentionOptions(tile, ranks, query_adjustment, score_adjustment, weight_adjustment, masked_rows_are_zero)
 
@@ -78,22 +95,36 @@ def attend(
     )
 
 
-def _choose_tile(target: Target, queries: int, depth: int, channels: int) -> RegisterTile:
-    """A wide tile loads less for each multiply-add, and a narrow one wastes fewer lanes on the last panel."""
+def _split_queries(target: Target, queries: int, depth: int, channels: int) -> list[tuple[int, int, RegisterTile]]:
+    """The start and stop of each call's queries, and its tile.
 
-    def cycles(tile: RegisterTile) -> float:
+    A wide tile loads less for each multiply-add, and a narrow one wastes fewer lanes on the last panel. So the last
+    panel may get a tile of its own.
+    """
+    tiles = [tile for tile in target.gemm_tiles if tile.vectors <= _MOST_VECTORS]
+
+    def cycles(tile: RegisterTile, count: int) -> float:
         width, timings = tile.vectors * target.lanes(FLOAT32), target.timings
-        padded = typical(queries) + width / 2 if is_open(queries) else round_up(typical(queries), width)
+        padded = typical(count) + width / 2 if is_open(count) else round_up(typical(count), width)
         # A step of the inner loop also pays for about one multiply-add in loads and counting, for every three.
         step = (tile.rows * tile.vectors + (tile.rows + tile.vectors) / 3) / timings.multiply_adds
         steps = (typical(depth) + round_up(typical(channels), tile.rows)) / tile.rows
         return padded / width * (steps * step + tile.vectors * target.timings.softmax_cycles)
 
-    return min((tile for tile in target.gemm_tiles if tile.vectors <= _MOST_VECTORS), key=cycles)
+    def best_tile(count: int) -> RegisterTile:
+        return min(tiles, key=lambda tile: cycles(tile, count))
+
+    tile, widest = best_tile(queries), max(tiles, key=lambda tile: tile.vectors)
+    if not is_open(queries):
+        rest = int(queries) % (widest.vectors * target.lanes(FLOAT32))
+        most, last = queries - rest, best_tile(rest)
+        if cycles(widest, most) + cycles(last, rest) < (1 - _LEAST_SAVING) * cycles(tile, queries):
+            return [(0, most, widest), (most, queries, last)]
+    return [(0, queries, tile)]
 
 
-def _bind(planner: Planner, tail: Tail) -> tuple[Adjustment, dict[str, Any]]:
-    """The kernel's option for a formula, and the record of its operands."""
+def _bind(planner: Planner, tail: Tail, start: int, stop: int) -> tuple[Adjustment, dict[str, Any]]:
+    """The kernel's option for a formula, and the record of its operands for the queries from `start` to `stop`."""
     forms, record = [], {}
     for number, operand in enumerate(tail.operands):
         by_query = operand.strides[-1:] not in ((), (0,)) and operand.shape[-1] != 1
@@ -101,6 +132,8 @@ def _bind(planner: Planner, tail: Tail) -> tuple[Adjustment, dict[str, Any]]:
             operand = operand.restrided((1, 1), (0, 0))
         else:
             operand = _with_batch_axes(_with_contiguous(planner, operand, 1) if by_query else operand)
+        if by_query:
+            operand = operand.sliced(operand.rank - 1, start, stop)
         forms.append(OperandForm(operand.dtype, operand.rank, by_query))
         record[f"operand{number}"] = operand
     return Adjustment(tail.formula, tuple(forms)), record

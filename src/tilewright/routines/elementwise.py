@@ -161,7 +161,7 @@ def _transpose(planner: Planner, x: Array, out: Array, axis: int) -> None:
         blocks = ceil_div(rows, interleave.STRIP)
     else:
         kernel = planner.kernel(reorder.reorder, x.dtype, x.rank)
-        blocks = ceil_div(rows, reorder.BLOCK) * ceil_div(columns, reorder.BLOCK)
+        blocks = ceil_div(rows, reorder.BLOCK_ROWS) * ceil_div(columns, reorder.BLOCK_COLUMNS)
     _call_on_blocks(planner, kernel, x, out, blocks)
 
 

@@ -10,7 +10,7 @@ from tilewright.jit import FLOAT64
 from tilewright.kernels import normalise as kernels
 from tilewright.kernels.formula import Formula, Term
 from tilewright.routines.elementwise import apply
-from tilewright.routines.reduce import Fold, computed, reduce
+from tilewright.routines.reduce import Fold, computed, reduce, row_vectors, slab_axis
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div
@@ -48,10 +48,10 @@ def normalise(
     inner = list(takewhile(axes.__contains__, reversed(order)))
     outer = [axis for axis in order if axis in axes and axis not in inner]
     if inner and outer:
-        parts = _moments(planner, x, Fold.of(x, outer), centred)
+        parts = _moments_by_slab(planner, x, outer, centred)
         moments = _merged(planner, parts, inner)
     else:
-        parts = moments = _moments(planner, x, fold, centred)
+        parts = moments = _moments_by_slab(planner, x, axes, centred)
     # Repeating the statistics for each channel keeps the last pass's rows long.
     mean, remainder, factor = (planner.empty(parts.mean.shape, x.dtype, x.order) for _ in range(3))
     narrow = Formula.of("cast", 1, x.dtype)
@@ -81,6 +81,12 @@ def _as_matrix(x: Array, fold: Fold) -> Array | None:
     return matrix if matrix is not None and matrix.strides[1] in (0, 1) else None
 
 
+def _moments_by_slab(planner: Planner, x: Array, axes: Collection[int], centred: bool) -> Moments:
+    if (slabs := slab_axis(x, axes)) is None:
+        return _moments(planner, x, Fold.of(x, axes), centred)
+    return _merged(planner, _moments(planner, x, Fold.of(x, set(axes) - {slabs}), centred), [slabs])
+
+
 def _moments(
     planner: Planner,
     x: Array,
@@ -94,7 +100,10 @@ def _moments(
     x = fold.source(planner, x)
     epilogue, arguments = (None, {}) if output is None else output[1].bind(planner, output[0], x)
     if fold.columns == 1:
-        kernel = planner.kernel(kernels.normalise_rows, x.dtype, centred, epsilon, epilogue)
+        if epilogue and (vectors := row_vectors(planner, fold.length, x.dtype)):
+            kernel = planner.kernel(kernels.normalise_short_rows, x.dtype, centred, epsilon, epilogue, vectors)
+        else:
+            kernel = planner.kernel(kernels.normalise_rows, x.dtype, centred, epsilon, epilogue)
         units, cycles = fold.outer, 10 * typical(fold.length) / planner.target.lanes(x.dtype) + 60
     else:
         kernel = planner.kernel(kernels.column_moments, x.dtype, centred, _VECTORS)

@@ -14,10 +14,14 @@ from tilewright.routines.elementwise import apply, as_rows, with_rows
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import typical
+from tilewright.runtime.sizes import is_open, typical
 
 # Four sums at a time hide the latency of an addition.
 _VECTORS = 4
+# On maps of 28x28, a second stage cost more than it saved.
+_LARGE_MAP_PIXELS = 2048
+# A row of up to this many vectors is held in registers.
+_MOST_ROW_VECTORS = 8
 _SHIFTED_EXP = Formula.of("subtract", 2).then(Formula.of("exp"))
 _SHIFTED_LOG = Formula.of("log").then(Formula.of("add", 2))
 
@@ -53,6 +57,23 @@ class Fold(NamedTuple):
         return out, out.transposed(self.order).view((self.outer, self.columns))
 
 
+def slab_axis(x: Array, axes: Collection[int]) -> int | None:
+    """If a large map is reduced to its channels, the axis whose slabs are best reduced apart, and then together.
+
+    The channels alone make too few tasks, and each of those would read a part of every pixel.
+    """
+    fold = Fold.of(x, axes)
+    reduced = [axis for axis in x.order if axis in axes and typical(x.shape[axis]) > 1]
+    is_large = typical(fold.length) >= _LARGE_MAP_PIXELS
+    return reduced[0] if is_large and len(reduced) > 1 and typical(fold.columns) > 1 else None
+
+
+def row_vectors(planner: Planner, length: int, dtype: np.dtype) -> int | None:
+    """The vectors that hold a row, if it is short. Loops over such a row would cost more than its arithmetic."""
+    lanes = planner.target.lanes(dtype)
+    return None if is_open(length) or not 0 < length <= _MOST_ROW_VECTORS * lanes else ceil_div(int(length), lanes)
+
+
 def computed(planner: Planner, formula: Formula, x: Array, *others: Array) -> Array:
     """formula(x, *others), in new memory with the shape and layout of `x`."""
     out = planner.empty(x.shape, result_type(formula, tuple(y.dtype for y in (x, *others))), x.order)
@@ -76,6 +97,15 @@ def reduce(
 ) -> Array:
     """Fold term(x) over `axes` with add, multiply, maximum or minimum, in `dtype` if given. They stay, with size 1."""
     dtype = x.dtype if dtype is None else dtype
+    if dtype.kind == "f" and function != "multiply" and (slabs := slab_axis(x, axes)) is not None:
+        x = _reduce_once(planner, x, set(axes) - {slabs}, function, term, mean, dtype)
+        return _reduce_once(planner, x, [slabs], function, "identity", mean, dtype)
+    return _reduce_once(planner, x, axes, function, term, mean, dtype)
+
+
+def _reduce_once(
+    planner: Planner, x: Array, axes: Collection[int], function: str, term: str, mean: bool, dtype: np.dtype
+) -> Array:
     fold, lanes = Fold.of(x, axes), planner.target.lanes(dtype)
     out, totals = fold.result(planner, dtype)
     if fold.columns == 1:
@@ -147,6 +177,8 @@ def softmax(planner: Planner, x: Array, out: Array, *, logarithm: bool, may_be_m
     each = planner.share(x.shape[0], 20 * typical(x.shape[1]) / planner.target.lanes(x.dtype) + 60)
     if logarithm:
         kernel = planner.kernel(kernels.log_softmax, x.dtype)
+    elif vectors := row_vectors(planner, x.shape[1], x.dtype):
+        kernel = planner.kernel(kernels.short_softmax, x.dtype, may_be_masked, vectors)
     else:
         kernel = planner.kernel(kernels.softmax, x.dtype, may_be_masked)
     planner.call(kernel, ceil_div(x.shape[0], each), x=x, out=out, each=each)

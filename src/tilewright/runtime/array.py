@@ -102,8 +102,12 @@ class Array(NamedTuple):
         return matches or 0 in self.shape
 
     def has_layout_of(self, other: Array) -> bool:
-        """Whether the two are laid out alike, each in its own buffer."""
-        own, others = (self.offset, *self.shape, *self.strides), (other.offset, *other.shape, *other.strides)
+        """Whether the two are laid out alike, each in its own buffer. The stride of an axis of size 1 is never used."""
+
+        def layout(x: Array) -> list[int]:
+            return [x.offset, *x.shape, *(0 if is_always_one(size) else step for size, step in zip(x.shape, x.strides))]
+
+        own, others = layout(self), layout(other)
         return self.dtype == other.dtype and len(own) == len(others) and all(map(always_equal, own, others))
 
     def is_same(self, other: Array) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.compiler.program import Node, Program
 from tilewright.op import Op
 from tilewright.ops.operator import Operator, Spec
-from tilewright.runtime.array import Array
+from tilewright.runtime.array import Array, Shape
 
 Derived = dict[Hashable, Array]
 """Constants that rewrites have made from a program's weights. All classes of sizes share them, and their packing.
@@ -66,6 +66,16 @@ class ShapedEditor:
         """Add a node. Its `result` is the spec of a new tensor, or the tensor whose writer it replaces."""
         output = self.tensor(result) if isinstance(result, Spec) else result
         self._append(Node(operator, tuple(inputs), (output,), ops))
+        return output
+
+    def add_view(self, operator: Operator, x: int, shape: Shape, ops: tuple[Op, ...]) -> int:
+        """Add a view of `x` right after its writer. Any later, it could come between the layers of a band."""
+        output = self.add(operator, [x], Spec(self.specs[x].dtype, shape), ops)
+        view, writer = self._nodes.pop(), self._writers.get(x)
+        position = len(self._nodes) if writer else 0
+        while position and self._nodes[position - 1] is not writer:
+            position -= 1
+        self._nodes.insert(position, view)
         return output
 
     def alias(self, tensor: int, other: int) -> None:

@@ -41,12 +41,11 @@ def hoist_above_views(editor: ShapedEditor, node: Node) -> None:
         views = views_before(editor, source)
         if not views or not _takes_followers(editor, views[0].reads[0]):
             continue
-        others = [x for x in node.reads if x != source]
-        only_transposes = all(isinstance(view.operator, StaticTranspose) for view in views)
-        if not only_transposes and not all(is_always_one(math.prod(editor.specs[x].shape)) for x in others):
-            continue
         top = views[0].reads[0]
-        inputs = [top if x == source else _seen_above(editor, x, views) for x in node.reads]
+        above = [top if x == source else _seen_above(editor, x, views) for x in node.reads]
+        inputs = [x for x in above if x is not None]
+        if len(inputs) < len(above):
+            continue
         latest = editor.add(node.operator, inputs, Spec(result.dtype, editor.specs[top].shape), node.ops)
         for view in views:
             seen = node.outputs[0] if view is views[-1] else Spec(result.dtype, editor.specs[view.outputs[0]].shape)
@@ -54,10 +53,14 @@ def hoist_above_views(editor: ShapedEditor, node: Node) -> None:
         return
 
 
+def is_view(node: Node | None) -> bool:
+    return node is not None and isinstance(node.operator, Reshaping | StaticTranspose)
+
+
 def views_before(editor: ShapedEditor, tensor: int) -> list[Node]:
     """The reshapes and transposes that lead to a tensor and to nothing else, in running order."""
     views: list[Node] = []
-    while (node := editor.sole_writer(tensor)) is not None and isinstance(node.operator, Reshaping | StaticTranspose):
+    while (node := editor.sole_writer(tensor)) is not None and is_view(node):
         views.insert(0, node)
         tensor = node.reads[0]
     return views
@@ -65,13 +68,14 @@ def views_before(editor: ShapedEditor, tensor: int) -> list[Node]:
 
 def reshaped(editor: ShapedEditor, x: int, shape: Shape, origin: Node) -> int:
     """`x` in another shape. The new node counts as a part of `origin`."""
-    spec = editor.specs[x]
-    return x if is_same_shape(spec.shape, shape) else editor.add(Reshaping(), [x], Spec(spec.dtype, shape), origin.ops)
+    return x if is_same_shape(editor.specs[x].shape, shape) else editor.add_view(Reshaping(), x, shape, origin.ops)
 
 
 def transposed(editor: ShapedEditor, x: int, order: Shape, origin: Node) -> int:
     spec = editor.specs[x]
-    return editor.add(StaticTranspose(order=order), [x], Spec(spec.dtype, permuted(spec.shape, order)), origin.ops)
+    if order == tuple(range(spec.rank)):
+        return x
+    return editor.add_view(StaticTranspose(order=order), x, permuted(spec.shape, order), origin.ops)
 
 
 def stretches(editor: ShapedEditor, resize: Node) -> Stretches:
@@ -94,13 +98,20 @@ def _takes_followers(editor: ShapedEditor, tensor: int) -> bool:
     return isinstance(node.operator, Elementwise) or node.operator.takes_tail
 
 
-def _seen_above(editor: ShapedEditor, operand: int, views: Sequence[Node]) -> int:
-    """An operand that broadcasts to the result of the views, as one that broadcasts to their input."""
-    shape, rank = editor.specs[operand].shape, editor.specs[views[-1].outputs[0]].rank
-    if is_always_one(math.prod(shape)):
+def _seen_above(editor: ShapedEditor, operand: int, views: Sequence[Node]) -> int | None:
+    """An operand that broadcasts to the result of the views, as one for their input, if that takes no copy."""
+    if is_always_one(math.prod(editor.specs[operand].shape)):
         return reshaped(editor, operand, (), views[-1])
-    operand = reshaped(editor, operand, (1,) * (rank - len(shape)) + shape, views[-1])
     for view in reversed(views):
-        assert isinstance(view.operator, StaticTranspose)
-        operand = transposed(editor, operand, inverse(view.operator.axes(rank)), view)
+        before, after = editor.specs[view.reads[0]].shape, editor.specs[view.outputs[0]].shape
+        shape = (1,) * (len(after) - editor.specs[operand].rank) + editor.specs[operand].shape
+        if isinstance(view.operator, StaticTranspose):
+            order = inverse(view.operator.axes(len(after)))
+            operand = transposed(editor, reshaped(editor, operand, shape, view), order, view)
+        elif all(map(is_always_one, shape[:-1])) and is_same_shape(before[-1:], shape[-1:]):
+            operand = reshaped(editor, operand, shape[-1:], view)
+        elif is_same_shape(shape, after) and len(before) > len(after):
+            operand = reshaped(editor, operand, before, view)
+        else:
+            return None
     return operand

@@ -11,12 +11,13 @@ from typing import NamedTuple
 from tilewright.jit import Builder, RegisterTile, Value, View
 from tilewright.jit.products import OperandTypes
 from tilewright.kernels.epilogue import Epilogue, Output
-from tilewright.kernels.loops import dot, lanes_left, nest, pieces, product, runs, share, walk
+from tilewright.kernels.loops import dot, lanes_left, nest, pieces, product, runs, share, walk, whole_and_ragged
 from tilewright.kernels.sums import Sums
 from tilewright.kernels.window import Sliding, inside
 
-# The patches of this many channels stay in L1 while one line of pixels after another is added to them.
-_CHANNELS_AT_ONCE = 8
+# The patches of a few channels stay in L1 while one line of pixels after another is added to them. Fewer channels, or
+# fewer rows of patches, would spend their time on finding each line.
+_LEAST_CHANNELS, _LEAST_ROWS = 8, 32
 
 
 class PlanarOptions(NamedTuple):
@@ -58,9 +59,8 @@ def planar(k: Builder, options: PlanarOptions) -> None:
 
     groups, filters, _ = weights.shape
     taps, pixels, lanes = product(window.taps), product(window.out_size), k.target.lanes(dtype)
-    by_channel_and_tap = patches.restrided(
-        (0, 0, patches.shape[1]), (*(step * patches.strides[0] for step in term_steps), 1)
-    )
+    channel_stride, tap_stride = (step * patches.strides[0] for step in term_steps)
+    by_channel_and_tap = patches.restrided((pass_channels, taps, block_pixels), (channel_stride, tap_stride, 1))
     grid = (x.shape[0], groups, pieces(pixels, block_pixels), pieces(filters, block_filters))
     with walk(k, *share(k, k.task, each, product(grid)), grid) as ((image, group, pixel_piece, filter_piece), _):
         start, stop = share(k, pixel_piece, block_pixels, pixels)
@@ -78,8 +78,10 @@ def planar(k: Builder, options: PlanarOptions) -> None:
                 fetch_output = partial(_fetch_output, out, tile, lanes, first_plane + first, start)
                 block = _Block(own_weights, rows, count * taps, stop - start, channel.equals(0), fetch_output)
                 _multiply(k, options, block, patches, sums)
-                with k.when(channel + count >= channels), k.loop(rows) as row, k.loop(start, stop, lanes) as pixel:
-                    out.write(first_plane + first + row, pixel, sums.vector(row, pixel - start), stop - pixel)
+                with k.when(channel + count >= channels), k.loop(rows) as row:
+                    for strip_loop in whole_and_ragged(k, stop - start, lanes):
+                        with strip_loop as (pixel, left):
+                            out.write(first_plane + first + row, start + pixel, sums.vector(row, pixel), left)
 
 
 def _fetch_output(out: Output, tile: RegisterTile, lanes: int, plane: Value, start: Value, first: Value) -> None:
@@ -93,21 +95,16 @@ def _gather_patches(
     """patches[channel, tap, pixel - start] = what that tap of the pixel's window lies on, or 0 in the padding."""
     (start, stop), size = pixels, planes.shape[1:]
     tap_steps = [product(window.taps[axis + 1 :]) for axis in range(len(size))]
-    with k.loop(0, channels, _CHANNELS_AT_ONCE) as channel:
-        count = k.minimum(channels - channel, _CHANNELS_AT_ONCE)
+    at_once = k.maximum(_LEAST_ROWS // product(window.taps), _LEAST_CHANNELS)
+    with k.loop(0, channels, at_once) as channel:
+        count = k.minimum(channels - channel, at_once)
         with runs(k, start, stop, window.out_size) as (position, first, length), nest(k, window.taps) as tap:
             *line, left = [corner + reach for corner, reach in zip(window.corner(position), window.reach(tap))]
             width = k.select(inside([*line, k.index(0)], [*size[:-1], 1]), size[-1], 0)
             source = planes.shifted(channel, *line).restrided((count, width), (planes.strides[0], 1))
             corner = patches.shifted(channel, dot(tap, tap_steps), first - start)
-            copy_lines(
-                k,
-                source,
-                left,
-                stride,
-                corner.restrided((count, length), (patches.strides[0], 1)),
-                patches.shape[2] - (first - start),
-            )
+            lines = corner.restrided((count, length), (patches.strides[0], 1))
+            copy_lines(k, source, left, stride, lines, room=patches.shape[2] - (first - start))
 
 
 def copy_lines(k: Builder, source: View, left: Value, stride: int, out: View, room: Value | None = None) -> None:

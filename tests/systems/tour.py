@@ -141,14 +141,14 @@ def recurrent_layers():
 
 
 def sparse_tensors():
-    def transpose(form, shape, perm, entries=400):
-        x = in_format(random_coo(shape, entries), form)
+    def transpose(form, shape, perm, entries=400, is_sorted=False):
+        x = in_format(random_coo(shape, entries, is_sorted=is_sorted), form)
         assert_is_transpose(sparse.transpose(x, perm, threads=2), x, perm)
 
     transpose("csr", (9, 7), (1, 0))
     with mock.patch.object(schedule, "ONE_TASK_SIZE", 0):
         transpose("csr", (900, 700), (1, 0), entries=70_000)
-        transpose("coo", (9, 7), (1, 0))
+        transpose("coo", (90, 70), (1, 0), is_sorted=True)
         transpose("csr", (7, 30, 500), (2, 0, 1))
         transpose("coo", (2**40, 2**62), (1, 0))
 

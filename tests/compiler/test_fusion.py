@@ -164,3 +164,10 @@ def test_a_last_softmax_works_in_its_output():
     x = random(5, 8)
     model = check([node("MatMul", "x w", "p"), node("Softmax", "p")], {"x": x}, {"w": random(8, 300)})
     assert model._runner._first.run([x])[1].arena_bytes == 0
+
+
+def test_single_channels_are_joined_as_planes():
+    nodes = [node("Conv", "x w", "a"), node("Conv", "x v", "c"), node("Concat", "a c", "j", axis=1)]
+    nodes.append(node("MaxPool", "j", kernel_shape=[2, 2]))
+    model = check(nodes, {"x": X[:1]}, {name: weights[:1] for name, weights in WEIGHTS.items()}, fixed=True)
+    assert steps(model, X[:1]) == ["Convolution", "Convolution", "MaxPool"]

@@ -13,7 +13,7 @@ from tilewright.ops.operator import Spec
 from tilewright.ops.shapes import Reshaping, nearest_order
 from tilewright.ops.softmax import SoftMax
 from tilewright.ops.views import StaticTranspose
-from tilewright.runtime.array import Array, Buffer, Shape, dense_strides
+from tilewright.runtime.array import Array, Buffer, Shape, dense_strides, is_always_one
 from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
 from tilewright.runtime.sizes import is_open
@@ -26,6 +26,8 @@ class Part(NamedTuple):
     whole: int
     axis: int
     start: int
+    is_plane: bool
+    """Whether all the parts have size 1 along the axis."""
 
 
 class Viewed(NamedTuple):
@@ -46,8 +48,9 @@ class Placement:
         for node in program.nodes:
             if isinstance(node.operator, Concat):
                 start, axis = 0, node.operator.axis % specs[node.outputs[0]].rank
+                are_planes = all(is_always_one(specs[tensor].shape[axis]) for tensor in node.reads)
                 for tensor in node.reads:
-                    self._holders.setdefault(tensor, Part(node.outputs[0], axis, start))
+                    self._holders.setdefault(tensor, Part(node.outputs[0], axis, start, are_planes))
                     start += specs[tensor].shape[axis]
         # Detectors reshape each level's map before they join them.
         readers = program.readers()
@@ -91,6 +94,9 @@ class Placement:
     def _order_of_whole(self, tensor: int, order: Shape) -> Shape:
         """The order that the tensor's holder needs, for the tensor to have `order`."""
         holder, spec = self._holders[tensor], self._specs[tensor]
+        if isinstance(holder, Part) and holder.is_plane and order[-1] == holder.axis:
+            # Interleaved, each part would be written one element at a time.
+            return (holder.axis, *order[:-1])
         if isinstance(holder, Part) or isinstance(holder.view, SoftMax):
             return order
         if isinstance(holder.view, StaticTranspose):

@@ -6,7 +6,7 @@ import numpy as np
 
 from tilewright.jit import INT64, Builder, Index, Value, View
 from tilewright.kernels.epilogue import Epilogue, Output
-from tilewright.kernels.loops import product, runs, share, walk, whole_and_ragged
+from tilewright.kernels.loops import pieces, product, runs, share, walk, whole_and_ragged
 
 
 class Corner(NamedTuple):
@@ -43,6 +43,7 @@ def resample_rows(k: Builder, dtype: np.dtype, taps: tuple[int, ...], epilogue: 
     grid, each = k.sizes("grid", len(taps)), k.size("each")
     *outer, inner = [Table(k, dtype, axis, count) for axis, count in enumerate(taps)]
     line = x.restrided(x.shape[-1:], (1,))
+    lead = pieces(k.target.timings.pool_lead_bytes // dtype.itemsize, k.maximum(x.shape[-1], 1))
 
     with runs(k, *share(k, k.task, each, product(grid)), grid) as (index, first, length):
         shared = [Corner()]
@@ -59,6 +60,7 @@ def resample_rows(k: Builder, dtype: np.dtype, taps: tuple[int, ...], epilogue: 
                         total = total * weights[0]
                     for value, weight in zip(others, weights[1:]):
                         total = k.fma(value, weight, total)
+                    out.values.prefetch(first + step + lead, channel)
                     out.write(first + step, channel, total, count)
 
 

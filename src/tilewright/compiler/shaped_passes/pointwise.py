@@ -32,6 +32,8 @@ from tilewright.runtime.sizes import typical
 
 # Writing an element of a large map takes about as long as this many multiply-adds, and reading one half as long.
 _WRITE_COST = 40
+# Each layer that reads an enlarged map gets a resize of its own. CSP blocks have two.
+_MOST_READERS = 2
 # Gated weights are multiplied and packed in every run.
 _GATED_MAP_TO_WEIGHTS = 8
 
@@ -146,12 +148,14 @@ def _saves_terms(editor: ShapedEditor, first: Projection, second: Projection) ->
 
 
 def _joined_parts(editor: ShapedEditor, layer: Projection) -> list[int]:
-    """The maps whose channels make up the layer's input. There are none if another kind of op needs that input."""
+    """The maps whose channels make up the layer's input. There are none unless the layer may move past them."""
     x = layer.node.reads[0]
-    if not all(as_pointwise(editor, reader) for reader in editor.readers(x)):
+    node, readers, axis = editor.writer(x), editor.readers(x), layer.order[-1]
+    if node is None or not isinstance(node.operator, Concat | Resizing) or len(readers) > _MOST_READERS:
         return []
-    node, axis = editor.writer(x), layer.order[-1]
-    if node is None or type(node.operator) is not Concat or node.operator.axis % len(layer.order) != axis:
+    if not all(as_pointwise(editor, reader) for reader in readers):
+        return []
+    if type(node.operator) is not Concat or node.operator.axis % len(layer.order) != axis:
         return [x]
     return [part for part in node.reads if editor.specs[part].shape[axis] != 0]
 

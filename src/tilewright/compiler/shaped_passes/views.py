@@ -17,6 +17,9 @@ from tilewright.ops.views import StaticTranspose
 from tilewright.runtime.array import Shape, is_always_one
 from tilewright.runtime.sizes import always_equal
 
+# An op that moves above a chain of views copies the chain, so long ones would take quadratic time.
+_MOST_VIEWS = 8
+
 
 def skip_identity(editor: ShapedEditor, node: Node) -> None:
     """Drop a reshape or a resize that changes nothing. Exporters write them, because they serve other shapes."""
@@ -60,7 +63,7 @@ def is_view(node: Node | None) -> bool:
 def views_before(editor: ShapedEditor, tensor: int) -> list[Node]:
     """The reshapes and transposes that lead to a tensor and to nothing else, in running order."""
     views: list[Node] = []
-    while (node := editor.sole_writer(tensor)) is not None and is_view(node):
+    while len(views) < _MOST_VIEWS and (node := editor.sole_writer(tensor)) is not None and is_view(node):
         views.insert(0, node)
         tensor = node.reads[0]
     return views

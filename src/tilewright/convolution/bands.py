@@ -111,8 +111,9 @@ def _pointwise_pair(planner: Planner, layers: Sequence[Layer], x: Array, out: Ar
 
 
 def _separable(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
-    depthwise, last, pixels = layers[0].algorithm, layers[1].algorithm.problem, planner.target.depthwise_pixels
+    depthwise, last = layers[0].algorithm, layers[1].algorithm.problem
     assert isinstance(depthwise, Depthwise)
+    pixels = depthwise.tile_pixels
     # A multiple of three tiles is a whole number of register tiles too.
     most = max(1, rows_in_cache(planner.target, 4 * last.channels * last.dtype.itemsize) // (3 * pixels)) * 3
     each = minimum(most, planner.share(depthwise.tiles, _cycles(layers, planner.target) / typical(depthwise.tiles)))
@@ -125,12 +126,14 @@ def _separable(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) 
 
 
 def _expanding(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
-    problem, target = layers[1].algorithm.problem, planner.target
+    depthwise, target = layers[1].algorithm, planner.target
+    assert isinstance(depthwise, Depthwise)
+    problem = depthwise.problem
     window, (height, width) = problem.window, problem.window.out_size
     spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(window.taps, window.dilations)]
     column_bytes = (spans[0] * window.strides[1] + 1) * problem.groups * problem.channels * problem.dtype.itemsize
     most_columns = max(_LEAST_COLUMNS, target.l2_bytes // 3 // column_bytes)
-    columns = round_up(ceil_div(width, ceil_div(width, most_columns)), target.depthwise_pixels)
+    columns = round_up(ceil_div(width, ceil_div(width, most_columns)), depthwise.tile_pixels)
     strips = ceil_div(width, columns)
     ring_columns = minimum((columns - 1) * window.strides[1] + spans[1], window.size[1])
     # Each task computes its first lines' inputs anew, so there are only as many as it takes to occupy the threads.

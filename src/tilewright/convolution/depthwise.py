@@ -11,8 +11,9 @@ from tilewright.kernels.epilogue import Epilogue
 from tilewright.routines.elementwise import reshaped
 from tilewright.routines.packing import converted, pack_panels
 from tilewright.runtime.array import Array
-from tilewright.runtime.memory import ceil_div
+from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import is_open
 
 # With more channels in a group, the register tile is always the better loop.
 _MOST_CHANNELS = 32
@@ -43,6 +44,7 @@ class Depthwise(Algorithm):
         else:
             self.vectors = problem.groups * ceil_div(problem.out_channels, lanes)
             is_ragged = problem.out_channels % lanes != 0
+        self.tile_pixels = _tile_pixels(window.out_size[-1], target)
         self._options = DepthwiseOptions(
             input_type=problem.dtype,
             sums_type=problem.float_type,
@@ -50,16 +52,17 @@ class Depthwise(Algorithm):
             taps=window.taps[-1],
             stride=window.strides[-1],
             dilation=window.dilations[-1],
+            pixels=self.tile_pixels,
             group=group if self.groups_in_vector else None,
             ragged=is_ragged,
             has_zero_point=problem.levels is not None and problem.levels.zero_point != 0,
         )
         lines = problem.batch * math.prod(window.out_size[:-1])
-        self.tiles = lines * ceil_div(window.out_size[-1], target.depthwise_pixels)
+        self.tiles = lines * ceil_div(window.out_size[-1], self.tile_pixels)
 
     def tile_cycles(self) -> float:
         problem, options, timings = self.problem, self._options, self.target.timings
-        pixels, run = self.target.depthwise_pixels, min(options.taps, self.target.depthwise_taps)
+        pixels, run = self.tile_pixels, min(options.taps, self.target.depthwise_taps)
         loads_in_run = min(pixels * run, (pixels - 1) * options.stride + (run - 1) * options.dilation + 1)
         loading = loads_in_run * options.taps / max(run, 1) * timings.depthwise_load_cycles
         line = timings.depthwise_line_cycles + max(pixels * options.taps / timings.multiply_adds, loading)
@@ -109,3 +112,11 @@ class Depthwise(Algorithm):
 
         shape = (self.vectors, math.prod(problem.window.taps[:-1]), problem.channels, self._options.taps, width)
         return planner.prepare(weights, ("depthwise", width), shape, pack, dtype)
+
+
+def _tile_pixels(width: int, target: Target) -> int:
+    """The target's tile, or one that is an eighth shorter, if that leaves fewer pixels unused at the end of a line."""
+    usual = target.depthwise_pixels
+    if is_open(width):
+        return usual
+    return min(usual, usual - usual // 8, key=lambda pixels: round_up(int(width), pixels))

@@ -6,12 +6,13 @@ several weights. Quantised pixels are multiplied as floats: one lane has one ter
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.jit import UINT8, Builder, Index, Value, Variable, View
-from tilewright.kernels.epilogue import Epilogue, Output
+from tilewright.kernels.epilogue import Epilogue, Output, TileRow
 from tilewright.kernels.loops import dot, nest, pieces, product, share, walk
 from tilewright.kernels.window import RowMap, Sliding, inside
 
@@ -26,6 +27,8 @@ class DepthwiseOptions(NamedTuple):
     taps: int
     stride: int
     dilation: int
+    pixels: int
+    """Those of one tile."""
     group: tuple[int, int] | None
     """The input and output channels of a group, if whole groups fit in a vector."""
     ragged: bool
@@ -76,13 +79,14 @@ class DepthwiseLayer:
         self._width = self._lanes // max(options.group) * options.group[1] if options.group else self._lanes
         self._weights = weights.restrided(weights.shape, (*weights.strides[:3], self._width, 1))
         """[vector, line of taps, channel, tap, lane]"""
-        self.tile_pixels = k.target.depthwise_pixels
+        self.tile_pixels = options.pixels
         self.tiles_in_line = pieces(self.window.out_size[-1], self.tile_pixels)
 
     def tile(self, x: TileInput, position: Sequence[Value], out: Output, first_row: Index, row_step: Index = 1) -> None:
         """Compute the pixels from `position` on. They go to the output's rows from `first_row` on, `row_step` apart."""
         k, window = self._k, self.window
         *corner, left = window.corner(position)
+        exists = [None, *(position[-1] + step < window.out_size[-1] for step in range(1, self.tile_pixels))]
         with k.loop(self._weights.shape[0]) as vector:
             channels = self._channels_of(vector)
             sums = [k.variable(k.zeros(self._options.sums_type)) for _ in range(self.tile_pixels)]
@@ -92,9 +96,8 @@ class DepthwiseLayer:
                 with k.when(inside([*place, k.index(0)], [*x.size[:-1], 1])):
                     pixels = x.line(place).shifted(0, channels.first_in)
                     self._add_channels(sums, pixels, x.size[-1], channels.count_in, weights, left)
-            for step, total in enumerate(sums):
-                with k.when(position[-1] + step < window.out_size[-1]):
-                    out.write(first_row + step * row_step, channels.first_out, total.value, channels.count_out)
+            rows = [TileRow(first_row + step * row_step, [sums[step].value], exists[step]) for step in range(len(sums))]
+            out.write_tile(rows, channels.first_out, channels.count_out)
 
     def _add_channels(
         self, sums: list[Variable], pixels: View, length: Index, count: Value | None, weights: View, left: Value
@@ -128,12 +131,22 @@ class DepthwiseLayer:
         for step, total in enumerate(sums):
             for tap, factor in enumerate(factors):
                 products_by_column[step * options.stride + tap * options.dilation].append((total, factor))
-        for column in sorted(products_by_column):
-            # The branch goes the same way for every channel, so it is predicted, and padding costs nothing.
-            with k.when((left + column).within(line.length)):
-                value = line.read(line.pixels[left + column])
-                for total, factor in products_by_column[column]:
-                    total.value = k.fma(value, factor, total.value)
+
+        def add_columns(known_inside: range) -> None:
+            for column, products in sorted(products_by_column.items()):
+                with nullcontext() if column in known_inside else k.when((left + column).within(line.length)):
+                    value = line.read(line.pixels[left + column])
+                    for total, factor in products:
+                        total.value = k.fma(value, factor, total.value)
+
+        # Padding is seldom wider than half a window, so most tiles test only their outermost columns.
+        margin = ((taps - 1) * options.dilation + 1) // 2
+        middle = range(margin, max(products_by_column) + 1 - margin)
+        is_middle_inside = (left + middle.start >= 0) & (left + middle.stop <= line.length)
+        with k.when(is_middle_inside):
+            add_columns(middle)
+        with k.when(~is_middle_inside):
+            add_columns(range(0))
 
     def _channels_of(self, vector: Value) -> _Channels:
         k, options, lanes = self._k, self._options, self._lanes

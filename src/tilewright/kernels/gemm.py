@@ -12,10 +12,10 @@ import numpy as np
 
 from tilewright.jit import FLOAT32, INT16, INT32, INT64, UINT8, Builder, Index, RegisterTile, Value, View, products
 from tilewright.jit.products import INT16_PRODUCTS, OperandTypes
-from tilewright.kernels.epilogue import Epilogue, Output
+from tilewright.kernels.epilogue import Epilogue, Output, TileRow
 from tilewright.kernels.guarded_sums import Guard, GuardedSums
 from tilewright.kernels.int16 import scale_rows, widen_rows
-from tilewright.kernels.loops import lanes_left, pieces, share
+from tilewright.kernels.loops import pieces, share
 from tilewright.kernels.prefetch import Lookahead, NextInput, next_panel
 from tilewright.kernels.sums import LongSums, Sums
 
@@ -192,7 +192,9 @@ def multiply_block(
                 out.prefetch(block.output_row(row) + gemm.tile.rows, channel, width)
             sums = conversion.start(panel, number)
             accumulate(sums, rows, panel, ahead)
-            _write_tile(k, conversion.finish(sums, panel, rows), block, first, out, channel, count)
+            totals = conversion.finish(sums, panel, rows)
+            exists = [None, *(first + step < block.rows for step in range(1, gemm.tile.rows))]
+            out.write_tile(list(map(TileRow, map(block.output_row, rows), totals, exists)), channel, count)
 
 
 def _lookahead(k: Builder, gemm: Gemm, block: Block, panel: View, number: Value) -> Lookahead:
@@ -204,17 +206,6 @@ def _lookahead(k: Builder, gemm: Gemm, block: Block, panel: View, number: Value)
         steps = tile_count * panel.shape[0] // gemm.types.terms
         stream = block.next_input.share(k, number - first, stop - first, steps, otherwise=stream)
     return Lookahead(k, stream)
-
-
-def _write_tile(
-    k: Builder, sums: list[list[Value]], block: Block, first: Value, out: Output, channel: Index, count: Value | None
-) -> None:
-    for step, vectors in enumerate(sums):
-        with k.when(first + step < block.rows):
-            row = block.output_row(first + step)
-            for j, vector in enumerate(vectors):
-                skipped = j * vector.lanes
-                out.write(row, channel + skipped, vector, lanes_left(count, skipped))
 
 
 def matmul(k: Builder, gemm: Gemm) -> None:

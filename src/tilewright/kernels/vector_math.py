@@ -12,6 +12,7 @@ from tilewright.jit.tables import look_up
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # The high part has 9 bits, so n * high is exact.
 _ROUNDER = 1.5 * 2**23  # Adding this leaves a float32 with no fraction, and its integer in the low bits.
+_EXPONENT_BIAS = 127
 
 # Least-squares fits at Chebyshev nodes, lowest power first. tests/kernels/test_functions.py bounds their errors.
 _EXP = (1.0, 0.9999995, 0.49999136, 0.16668122, 0.0418993, 0.008261362)
@@ -98,8 +99,8 @@ class VectorMath:
             return self.library("exp", x)
         fraction, shifted = self._split_exp(self.at_most(self.at_least(x, -104.0), 89.0))
         # Two factors, because a power from -150 to 128 does not fit one exponent.
-        power = shifted - int(np.float32(_ROUNDER).view(np.int32))
-        return fraction * _two_to(power >> 1) * _two_to(power - (power >> 1))
+        power = shifted - int(np.float32(_ROUNDER + _EXPONENT_BIAS).view(np.int32))
+        return fraction * _two_to((power >> 1) + _EXPONENT_BIAS) * _two_to(power - (power >> 1) + _EXPONENT_BIAS)
 
     def decay(self, x: Value) -> Value:
         """A shorter `exp` for x <= 0. In float32 it gives 0 from -87.7 down, where the result would be subnormal."""
@@ -111,8 +112,8 @@ class VectorMath:
     def sigmoid(self, x: Value) -> Value:
         if x.dtype != FLOAT32:
             return 1.0 / (self.exp(-x) + 1.0)
-        # At 88.7 the power is 128, whose factor is infinity, so the result is exactly 0 from there on.
-        fraction, shifted = self._split_exp(self.at_most(self.at_least(-x, -80.0), 88.7))
+        # At -88.7 the power is 128, whose factor is infinity, so the result is exactly 0 from there on.
+        fraction, shifted = self._split_exp(self.at_most(self.at_least(x, -88.7), 80.0), sign=-1)
         return 1.0 / self.fma(fraction, _two_to(shifted), 1.0)
 
     def tanh(self, x: Value) -> Value:
@@ -233,12 +234,13 @@ class VectorMath:
         rest = self.fma(shifted - _ROUNDER * 2**29, -math.log(2), x)
         return self._polynomial(_WIDE_EXP, rest) * ((shifted.reinterpret(INT64) + 1023) << 52).reinterpret(FLOAT64)
 
-    def _split_exp(self, x: Value) -> tuple[Value, Value]:
-        """exp(x) as fraction * 2^power. The power is in the low bits of the second result."""
-        shifted = self.fma(x, 1 / math.log(2), _ROUNDER)
-        power = shifted - _ROUNDER
-        rest = self.fma(power, -_LN2_LOW, self.fma(power, -_LN2_HIGH, x))
-        return self._polynomial(_EXP, rest), shifted.reinterpret(INT32)
+    def _split_exp(self, x: Value, sign: int = 1) -> tuple[Value, Value]:
+        """exp(sign * x) as fraction * 2^power. The second result has the power's biased exponent in its low bits."""
+        shifted = self.fma(x, sign / math.log(2), _ROUNDER + _EXPONENT_BIAS)
+        power = shifted - (_ROUNDER + _EXPONENT_BIAS)
+        rest = self.fma(power, -sign * _LN2_LOW, self.fma(power, -sign * _LN2_HIGH, x))
+        coefficients = [coefficient * sign**degree for degree, coefficient in enumerate(_EXP)]
+        return self._polynomial(coefficients, rest), shifted.reinterpret(INT32)
 
     def _polynomial(self, coefficients: Sequence[float], x: Value) -> Value:
         result = x.like(coefficients[-1])
@@ -247,8 +249,8 @@ class VectorMath:
         return result
 
 
-def _two_to(power: Value) -> Value:
-    return ((power + 127) << 23).reinterpret(FLOAT32)
+def _two_to(biased_exponent: Value) -> Value:
+    return (biased_exponent << 23).reinterpret(FLOAT32)
 
 
 class NumpyMath:

@@ -19,7 +19,7 @@ import numpy as np
 
 from tilewright.jit import FLOAT32, INT64, UINT8, Builder, Status, Value, Variable, View
 from tilewright.kernels.cook_toom import Matrix, cook_toom, noise_gain, whole_cook_toom
-from tilewright.kernels.epilogue import Output
+from tilewright.kernels.epilogue import Output, TileRow
 from tilewright.kernels.gemm import Gemm, TaskShare, panels_argument, scale_back, tiles
 from tilewright.kernels.int16 import scale_rows
 from tilewright.kernels.linear_map import apply_both_ways
@@ -326,6 +326,7 @@ def _transform_output(
     rows, columns = patches.spread([place.load(_TOP), place.load(_LEFT)], scheme.outputs)
     down, across = (dilation * step for dilation, step in zip(window.dilations[1:], out_rows.steps[2:]))
     lead = k.target.timings.winograd_output_lead * scheme.outputs[1] * across
+    exists = [None, *(column < window.out_size[2] for column in columns[1:])]
     with k.loop(0, channels.total, lanes) as c:
         points = [products.vector(c // width, slot, point, c % width) for point in range(scheme.points)]
         square = [points[start : start + side] for start in range(0, scheme.points, side)]
@@ -334,11 +335,13 @@ def _transform_output(
         corners = totals[0][0] + totals[0][-1] + (totals[-1][0] + totals[-1][-1])
         check.value = k.fma(corners, 0.0, check.value)
         count = channels.total - c if channels.is_ragged else None
-        for (i, row), (j, column) in grid_of(enumerate(rows), enumerate(columns)):
-            pixel = first_row + i * down + j * across
-            with k.when(row < window.out_size[1]), k.when(column < window.out_size[2]):
-                out.prefetch(pixel + lead, channels.first + c, lanes)
-                out.write(pixel, channels.first + c, totals[i][j], count)
+        for i, row in enumerate(rows):
+            with k.when((row < window.out_size[1]) & (columns[0] < window.out_size[2])):
+                pixels = [first_row + i * down + j * across for j in range(len(columns))]
+                for pixel in pixels:
+                    out.prefetch(pixel + lead, channels.first + c, lanes)
+                line = [TileRow(pixel, [total], there) for pixel, total, there in zip(pixels, totals[i], exists)]
+                out.write_tile(line, channels.first + c, count)
 
 
 def winograd_weights(k: Builder, dtype: np.dtype, scheme: Scheme) -> None:

@@ -22,7 +22,8 @@ from tilewright.kernels.direct import direct
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.gemm import Gemm, matmul
 from tilewright.kernels.peak import chains
-from tilewright.kernels.winograd import Scheme, WinogradOptions, winograd
+from tilewright.kernels.winograd import WinogradOptions, winograd
+from tilewright.kernels.winograd_scheme import Scheme
 
 PROMISED = 0.9
 ITERATIONS = 200

@@ -15,7 +15,8 @@ from tilewright.kernels.elementwise import Access, elementwise
 from tilewright.kernels.epilogue import Epilogue, EpilogueOperand
 from tilewright.kernels.formula import Formula
 from tilewright.kernels.gemm import Gemm, matmul
-from tilewright.kernels.winograd import Scheme, WinogradOptions, winograd
+from tilewright.kernels.winograd import WinogradOptions, winograd
+from tilewright.kernels.winograd_scheme import Scheme
 from tilewright.runtime import dispatch
 
 # A multiply-add on whole vectors, by the size of an element. The baseline has only a product.

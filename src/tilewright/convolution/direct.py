@@ -7,10 +7,17 @@ from tilewright.convolution.problem import Problem
 from tilewright.convolution.windows import windows_record
 from tilewright.jit import INT64, Target
 from tilewright.kernels.direct import CORNER, direct
+from tilewright.kernels.epilogue import Epilogue
 from tilewright.routines.packing import conversion, panels_for
 from tilewright.routines.tiling import choose_tiling, rows_in_cache, split_into_tasks, streams_input
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import is_open
+
+# Each block reads all the weights. So many rows take longer over a weight than it takes to come from memory.
+_LEAST_ROWS_IN_PASSES = 96
+# Passes take the taps one at a time, which would leave fewer channels too short an inner loop.
+_LEAST_CHANNELS = 32
 
 
 class Direct(Algorithm):
@@ -23,6 +30,26 @@ class Direct(Algorithm):
         # Neighbouring windows overlap, so a pixel brings about one stride's worth of new input.
         fresh = math.prod(map(min, problem.window.strides, problem.window.taps))
         self.block = rows_in_cache(target, fresh * problem.channels * problem.arithmetic.types.pixels.itemsize)
+        self.taps_in_pass = self._taps_in_pass()
+        if self.taps_in_pass:
+            self.block = max(self.block, _LEAST_ROWS_IN_PASSES)
+
+    def _taps_in_pass(self) -> int:
+        """0, unless a panel and the next one would crowd L2. Each tile would then read its weights from beyond it."""
+        problem, l2_bytes = self.problem, self.target.l2_bytes
+        if (
+            problem.types is not None
+            or is_open(problem.depth)
+            or not _LEAST_CHANNELS <= problem.channels < problem.depth
+        ):
+            return 0
+        taps, tap_bytes = (
+            int(math.prod(problem.window.taps)),
+            int(problem.channels) * self.tiling.width * problem.dtype.itemsize,
+        )
+        if taps * tap_bytes <= l2_bytes // 4 or self.tiling.gemm(Epilogue(), problem.depth).part:
+            return 0
+        return ceil_div(taps, ceil_div(taps, max(l2_bytes // 8 // tap_bytes, 1)))
 
     def check_types(self) -> None:
         problem, types = self.problem, self.problem.arithmetic.types
@@ -43,10 +70,15 @@ class Direct(Algorithm):
         epilogue, arguments = operands.bind(planner)
         tasks = split_into_tasks(planner, tiling, problem.groups, problem.depth, self.block)
         streams = problem.groups == 1 and streams_input(self.target, tiling, problem.depth)
+        windows = windows_record(planner, problem, operands)
+        if self.taps_in_pass:
+            windows["run"] = 1
+            sums = planner.scratch((tasks.block, tiling.width), problem.dtype)
+            arguments["passes"] = {"taps": self.taps_in_pass, "sums": sums}
         planner.call(
-            planner.kernel(direct, tiling.gemm(epilogue, problem.depth), window.rank),
+            planner.kernel(direct, tiling.gemm(epilogue, problem.depth), window.rank, self.taps_in_pass > 0),
             tasks.total,
-            windows=windows_record(planner, problem, operands),
+            windows=windows,
             weights=panels.weights,
             out_channels=problem.out_channels,
             conversion=conversion(planner, tiling, panels, operands.zero_point, tasks.block, problem.depth),

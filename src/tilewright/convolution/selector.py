@@ -15,6 +15,7 @@ from tilewright.convolution.pointwise import Pointwise
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.algorithm import Pruned
 from tilewright.convolution.winograd import Winograd
+from tilewright.convolution.winograd_on_the_fly import winograd4
 from tilewright.errors import UnsupportedError
 from tilewright.jit import Target
 from tilewright.jit.products import INT16_PRODUCTS, byte_products
@@ -26,7 +27,7 @@ ALGORITHMS: dict[str, Callable[[Problem, Target], Algorithm]] = {
     "direct": Direct,
     "im2col": Im2col,
     "winograd2": partial(Winograd, outputs=2),
-    "winograd4": partial(Winograd, outputs=4),
+    "winograd4": winograd4,
     "winograd6": partial(Winograd, outputs=6),
     "fft": Fft,
     "pruned": Pruned,

@@ -14,16 +14,16 @@ from tilewright.jit.products import INT16_PRODUCTS
 from tilewright.kernels.int16 import MOST_ROUNDING_ERROR, rounding_error
 from tilewright.kernels.winograd import (
     TABLE_COLUMNS,
-    Scheme,
     WinogradOptions,
     products_stride,
     winograd,
     winograd_weights,
 )
+from tilewright.kernels.winograd_scheme import Scheme
 from tilewright.routines.arithmetic import Arithmetic
 from tilewright.routines.elementwise import fill
 from tilewright.routines.packing import Panels, converted, integer_depth, interleave_panels, pack_panels, round_panels
-from tilewright.routines.tiling import choose_tiling, split_into_tasks
+from tilewright.routines.tiling import Tiling, choose_tiling, split_into_tasks
 from tilewright.routines.weight_facts import balance_of, is_known
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div, odd_lines, round_up
@@ -47,8 +47,10 @@ _SHALLOW_SUM = 128
 class Winograd(Algorithm):
     transforms = True
     takes_integers = True
+    on_the_fly = False
 
-    def __init__(self, problem: Problem, target: Target, outputs: int) -> None:
+    def __init__(self, problem: Problem, target: Target, outputs: int, outputs_down: int | None = None) -> None:
+        """A patch has `outputs` on each axis, unless `outputs_down` is given."""
         super().__init__(problem, target)
         if not problem.depth:
             raise NotApplicable("the kernel is empty")
@@ -56,7 +58,8 @@ class Winograd(Algorithm):
         self.window = window = self._arranged_window(problem.window)
         down, across = map(ceil_div, window.taps[1:], window.strides[1:])
         is_whole = problem.levels is not None and problem.types is not None
-        self.scheme = Scheme((outputs if down > 1 else 1, outputs if across > 1 else 1), (down, across), is_whole)
+        sides = ((outputs_down or outputs) if down > 1 else 1, outputs if across > 1 else 1)
+        self.scheme = Scheme(sides, (down, across), is_whole)
         self.phases = phases_of(self.scheme, window.taps[1:], window.strides[1:])
         self.slots = len(self.phases.starts) * window.taps[0]
         """How many times the channels appear in a point's sum: once for each phase and each tap of the depth axis."""
@@ -74,14 +77,21 @@ class Winograd(Algorithm):
         axes = zip(window.out_size[1:], self.scheme.outputs, window.dilations[1:])
         self.patches = tuple(ceil_div(size, m * dilation) * dilation for size, m, dilation in axes)
         count = problem.batch * window.out_size[0] * math.prod(self.patches)
-        self.tiling = tiling = choose_tiling(target, self.arithmetic, count, problem.out_channels, may_narrow=True)
+        self.tiling = tiling = self._tiling(count)
         self.sweep = max(1, min(tiling.panels, target.timings.winograd_sweep_channels // tiling.width))
 
         operand_bytes = self.arithmetic.types.weights.itemsize
-        self.weight_bytes = self.scheme.points * self.depth * tiling.panels * tiling.width * operand_bytes
+        self.weight_bytes = math.prod(self._stored_taps()) * self.depth * tiling.panels * tiling.width * operand_bytes
         point_bytes = self.depth * operand_bytes + self.sweep * tiling.width * self.dtype.itemsize
         self.patch_bytes = self.scheme.points * point_bytes
         self.block = self._block()
+
+    def _tiling(self, patches: int) -> Tiling:
+        return choose_tiling(self.target, self.arithmetic, patches, self.problem.out_channels, may_narrow=True)
+
+    def _stored_taps(self) -> tuple[int, int]:
+        """The size of one kernel, as the weights are kept."""
+        return self.scheme.patch
 
     def _check_error(self, outputs: int) -> None:
         """Refuse what would break even a forced algorithm's promise, and mark what `auto` must not take."""
@@ -136,31 +146,33 @@ class Winograd(Algorithm):
         if problem.levels and not self.scheme.is_whole:
             converting += vectors_in * timings.byte_to_float_cycles
         transforms = tiling.rows * ((vectors_in + vectors_out) * vector_cycles + converting)
-        mean_depth = self.depth * self.phases.terms // (points * len(self.phases.starts))
-        arithmetic = problem.groups * points * (self.parts * tiling.cycles(mean_depth // self.parts) + transforms)
+        arithmetic = problem.groups * (self._multiplying_cycles() + points * transforms)
         blocks = ceil_div(tiling.rows, self.block)
         return self.blocked_cost(arithmetic, problem.groups * self.weight_bytes, blocks, self.block * self.patch_bytes)
 
+    def _multiplying_cycles(self) -> float:
+        points = self.scheme.points
+        mean_depth = self.depth * self.phases.terms // (points * len(self.phases.starts))
+        return points * self.parts * self.tiling.cycles(mean_depth // self.parts)
+
     def lower(self, planner: Planner, operands: Operands) -> None:
         problem, tiling, scheme = self.problem, self.tiling, self.scheme
-        panels = self._transformed_weights(planner, operands.weights)
         row_steps = (operands.row_steps[0], *self._arranged(operands.row_steps[1:], 0))
-        epilogue, arguments = operands._replace(row_steps=row_steps).bind(planner)
         # Tasks that share patches each transform them, so there are no more tasks than it takes to occupy the threads.
         tasks = split_into_tasks(planner, tiling, problem.groups, scheme.points * self.depth, self.block, each_thread=1)
-        options = WinogradOptions(scheme, problem.dtype, self.input_lanes, problem.channels % self.input_lanes != 0)
+        points = self._points_record(planner, operands.weights, tasks.block)
+        epilogue, arguments = operands._replace(row_steps=row_steps).bind(planner)
+        is_ragged = problem.channels % self.input_lanes != 0
+        options = WinogradOptions(scheme, problem.dtype, self.input_lanes, is_ragged, self.on_the_fly)
         patch = products_stride(scheme, tiling.width, self.lanes)
         products_shape = (self.sweep, tasks.block, scheme.points, tiling.width)
         planner.call(
             planner.kernel(winograd, tiling.gemm(epilogue), options),
             tasks.total,
             patches=self._patches_record(planner, operands),
-            weights=panels.weights,
-            spans=self.phases.spans,
-            part=round_up(ceil_div(self.depth, self.parts), 2),
+            points=points,
             out_channels=problem.out_channels,
             insists_on_finite=planner.finite,
-            transformed=self._transformed_record(planner, tasks.block, panels.balance),
             products=planner.scratch(products_shape, self.dtype, (tasks.block * patch, patch, tiling.width, 1)),
             table=planner.scratch((tasks.block, TABLE_COLUMNS), INT64),
             task=tasks.share(),
@@ -179,18 +191,22 @@ class Winograd(Algorithm):
             "channels": problem.channels,
         }
 
-    def _transformed_record(self, planner: Planner, block: int, balance: Array | None) -> dict[str, Array]:
+    def _points_record(self, planner: Planner, weights: Array, block: int) -> dict[str, Any]:
+        """The fields of the kernel's `StoredWeights`."""
         points, dtype = self.scheme.points, self.arithmetic.types.pixels
+        panels, balance, _ = self._transformed_weights(planner, weights)
         # The last vector of the channels is written whole.
         length = self.depth + self.lanes if balance else self.depth + -self.problem.channels % self.input_lanes
         row = odd_lines(length, dtype)
         # Rows are an odd number of cache lines, so an odd number of them is too.
         values = planner.scratch((points, block, row), dtype, ((block // 2 * 2 + 1) * row, row, 1))
+        part = round_up(ceil_div(self.depth, self.parts), 2)
+        fields = {"weights": panels, "spans": self.phases.spans, "part": part, "values": values}
         if balance is None:
-            return {"values": values}
+            return fields
         floats = planner.scratch((points, odd_lines(length, FLOAT32)), FLOAT32)
         steps = planner.scratch((block, points), FLOAT32)
-        return {"values": values, "floats": floats, "balance": balance, "steps": steps}
+        return fields | {"floats": floats, "balance": balance, "steps": steps}
 
     def _transformed_weights(self, planner: Planner, weights: Array) -> Panels:
         """[group, panel, point, depth, column]"""
@@ -219,25 +235,36 @@ class Winograd(Algorithm):
         return Panels(rounded, balance)
 
     def _transform_weights(self, planner: Planner, weights: Array, out: Array) -> None:
-        problem, scheme, width, taps = self.problem, self.scheme, self.tiling.width, self.window.taps
-        source = weights.view((problem.groups, *taps, *weights.shape[-2:]))
+        problem, scheme, width = self.problem, self.scheme, self.tiling.width
         shape = (problem.groups, self.tiling.panels, self.slots, *scheme.taps, problem.channels, width)
-        by_phase, (_, down, across) = planner.empty(shape, self.dtype), self.window.strides
+        by_phase = planner.empty(shape, self.dtype)
+        self._pack_by_phase(planner, weights, by_phase)
+        transform_kernels(planner, scheme, by_phase, out)
+
+    def _pack_by_phase(self, planner: Planner, weights: Array, out: Array) -> None:
+        """Fill [group, panel, slot, tap down, tap across, channel, column]. A phase that is a tap short gets zeros."""
+        taps, (_, down, across) = self.window.taps, self.window.strides
+        source = weights.view((self.problem.groups, *taps, *weights.shape[-2:]))
         if down * across > 1:
-            fill(planner, by_phase)
+            fill(planner, out)
         for number, (row, column) in enumerate(self.phases.starts):
             phase = source.sliced(2, row, taps[1], down).sliced(3, column, taps[2], across)
-            place = by_phase.sliced(2, number * taps[0], (number + 1) * taps[0])
+            place = out.sliced(2, number * taps[0], (number + 1) * taps[0])
             pack_panels(planner, phase, place.sliced(3, 0, phase.shape[2]).sliced(4, 0, phase.shape[3]))
-        panels, numbers = problem.groups * self.tiling.panels, problem.channels * width
-        each = round_up(planner.share(panels * self.slots * numbers, scheme.points / 2), self.lanes)
-        planner.call(
-            planner.kernel(winograd_weights, self.dtype, scheme),
-            panels * self.slots * ceil_div(numbers, each),
-            x=by_phase.view((panels, self.slots, *scheme.taps, numbers)),
-            out=out.view((panels, scheme.points, self.slots, numbers)),
-            each=each,
-        )
+
+
+def transform_kernels(planner: Planner, scheme: Scheme, kernels: Array, out: Array) -> None:
+    """From the dense [group, panel, slot, *the scheme's taps, ...] to [group, panel, point, slot, ...]."""
+    groups, group_panels, slots = kernels.shape[:3]
+    panels, numbers = groups * group_panels, math.prod(kernels.shape[3:]) // math.prod(scheme.taps)
+    each = round_up(planner.share(panels * slots * numbers, scheme.points / 2), planner.target.lanes(out.dtype))
+    planner.call(
+        planner.kernel(winograd_weights, out.dtype, scheme),
+        panels * slots * ceil_div(numbers, each),
+        x=kernels.view((panels, slots, *scheme.taps, numbers)),
+        out=out.view((panels, scheme.points, slots, numbers)),
+        each=each,
+    )
 
 
 def _pays_for_its_error(scheme: Scheme) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import host
-from tilewright.jit.timings import Timings
+from tilewright.jit.timings import XEONS, Timings, on_xeon
 
 VNNI, DOT_PRODUCT = "vnni", "dot product"
 """Features: x86's and ARM's instructions that add several integer products to a lane of sums."""
@@ -130,7 +130,7 @@ def host_targets() -> tuple[Target, ...]:
     triple = llvm.get_process_triple()
     features = host.arm_features() if triple.startswith(("aarch64", "arm64")) else _llvm_features()
     return tuple(
-        replace(_with_features(target, features), triple=triple, **host.cache_sizes())
+        replace(_with_timings(_with_features(target, features)), triple=triple, **host.cache_sizes())
         for target, needs in _NEEDS
         if needs <= features
     )
@@ -146,6 +146,10 @@ def _llvm_features() -> set[str]:
 def _with_features(target: Target, host_features: set[str]) -> Target:
     feature, llvm_name = _FEATURES.get(target.name, ("", ""))
     return target.with_feature(feature) if llvm_name in host_features else target
+
+
+def _with_timings(target: Target) -> Target:
+    return replace(target, timings=on_xeon(target.timings)) if cpu_name() in XEONS else target
 
 
 def current_target() -> Target:

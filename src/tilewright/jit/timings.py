@@ -1,6 +1,6 @@
 """The speeds that were fitted to CPUs. Cost estimates and prefetch distances read them from a `Target`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,8 @@ class Timings:
     """Vector multiply-adds of floats in one cycle."""
     multiply_add_latency: int = 4
     loads_per_cycle: float = 2
+    instructions_per_cycle: float = 6
+    """It limits only narrow tiles, which have few multiply-adds for each load."""
     int16_cycles: float = 2.5
     byte_cycles: float = 6
     """To add two int16 products, or four of bytes, to each lane of a vector. The defaults are for the plain form."""
@@ -55,8 +57,8 @@ class Timings:
 
     depthwise_tile_cycles: float = 20
     depthwise_line_cycles: float = 3
-    depthwise_load_cycles: float = 1.4
-    """To start and store one tile, to start one line of taps, and to test and load one vector of input."""
+    depthwise_load_cycles: float = 1
+    """To start and store one tile, to start one line of taps, and to load one vector of input."""
     band_overhead: float = 0.01
     """The share by which a band's shorter loops slow its arithmetic. Bands of up to three times L2 seldom gained."""
 
@@ -72,6 +74,8 @@ class Timings:
     winograd_input_lead: int = 2
     winograd_output_lead: int = 1
     """Fetching pixels this many patches ahead made layers whose maps outgrow L2 20 to 30% faster."""
+    winograd_on_the_fly_slowdown: float = 1.1
+    """An inner loop that transforms its weights waits for them. On Skylake it was this much further from the peak."""
     winograd_least_patches: int = 12
     winograd_most_patches: int = 48
     """The range of a block whose weights stay in the cache."""
@@ -130,3 +134,34 @@ class Timings:
     fft_block_pairs: int = 4
     fft_block_bytes: int = 4 << 20
     """So many pairs of tiles use each weight long enough to hide its way from memory, if their spectra stay in L3."""
+
+
+XEONS = frozenset(
+    {
+        "skylake-avx512",
+        "cascadelake",
+        "cooperlake",
+        "icelake-server",
+        "sapphirerapids",
+        "emeraldrapids",
+        "graniterapids",
+    }
+)
+"""LLVM's names for Intel's server CPUs. Their last cache is spread over a mesh, and shared by dozens of cores."""
+
+
+def on_xeon(timings: Timings) -> Timings:
+    """These were fitted on Skylake, where one core streams 9 GB/s from memory and 18 from the last cache."""
+    return replace(
+        timings,
+        instructions_per_cycle=3.3,
+        memory_bytes_per_cycle=4.5,
+        last_cache_bytes_per_cycle=9,
+        cached_weight_bytes=0,
+        tap_cycles=3,
+        winograd_point_cycles=3.5,
+        fft_pass_cycles=7,
+        fft_spilled_pass_cycles=12,
+        fft_read_cycles=8,
+        fft_write_cycles=8,
+    )

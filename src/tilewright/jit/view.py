@@ -64,6 +64,13 @@ class View:
         low, high = (k.select(condition, mine, theirs) for mine, theirs in zip(self.bounds, other.bounds))
         return replace(self, pointer=pointer, bounds=(low, high))
 
+    def in_register(self) -> View:
+        """The same view, with its address worked out once into one register.
+
+        LLVM would rather add two registers in each access. Intel's cores then split a multiply-add from its load.
+        """
+        return replace(self, pointer=self.k.name(f'call ptr asm "", "=r,0"(ptr {self.pointer}) nounwind memory(none)'))
+
     @property
     def address(self) -> Value:
         return self.k.emit(f"ptrtoint ptr {self.pointer} to i64", INT64)

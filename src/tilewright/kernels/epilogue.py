@@ -43,7 +43,7 @@ class _Place(NamedTuple):
 
     operands: list[View]
     destination: View
-    count: Value | None
+    used_lanes: Value | None
 
 
 class Output:
@@ -82,7 +82,7 @@ class Output:
         """Finish a tile, and store `count` channels of each row, from `channel` on.
 
         An activation is a long chain of instructions, each of which waits for the last. A few vectors go through it
-        together, which keeps the core busy. So that no branch parts them, a row that does not exist is stored in a dump.
+        together, which keeps the core busy. So that no branch parts them, rows that do not exist go to a dump.
         """
         lanes = rows[0].sums[0].lanes
         has_dump = any(row.exists is not None for row in rows)
@@ -91,7 +91,7 @@ class Output:
         for row in rows:
             for each in zip(row.sums, self._places(row, channel, count, dump)):
                 waiting.append(each)
-                if len(waiting) == self._joined:
+                if len(waiting) == self._joined and lanes > 1:
                     self._finish(waiting)
                     waiting = []
         for each in waiting:
@@ -117,7 +117,7 @@ class Output:
         lanes = vectors[0][0].lanes
         inputs = [_end_to_end([sums for sums, _ in vectors])]
         for number, (_, operand) in enumerate(self._operands):
-            lines = [(place.operands[number], place.count) for _, place in vectors]
+            lines = [(place.operands[number], place.used_lanes) for _, place in vectors]
             if operand.by_channel:
                 inputs.append(_end_to_end([line.vector(0, count=count, lanes=lanes) for line, count in lines]))
             else:
@@ -126,7 +126,7 @@ class Output:
         for number, (_, place) in enumerate(vectors):
             own_lanes = list(range(number * lanes, (number + 1) * lanes))
             result = results if len(vectors) == 1 else results.shuffle(own_lanes)
-            place.destination.store(0, value=result, count=place.count)
+            place.destination.store(0, value=result, count=place.used_lanes)
 
     def prefetch(self, row: Index, channel: Index, channels: int) -> None:
         """Start to fetch the lines that `write` will need, so that they arrive while the sums are made."""

@@ -128,7 +128,7 @@ class Conversion:
         sums.finish()
         if self._gemm.is_scaled:
             return scale_back(sums, panel, [self._steps.load(row) for row in rows])
-        return [[total.value for total in row] for row in sums.rows]
+        return sums.values()
 
 
 class TaskShare:
@@ -184,17 +184,14 @@ def multiply_block(
     width = gemm.tile.vectors * k.target.lanes(gemm.types.sums)
     with k.loop(*block.panels) as number:
         panel, channel = weights[number], block.first_channel + number * width
-        count = block.channels - number * width if gemm.ragged else None
         ahead = _lookahead(k, gemm, block, panel, number)
-        with tiles(k, gemm.tile, block.rows) as (first, rows):
+        with tiles(k, gemm.tile, block.rows) as (_, rows):
             # A short sum is over before its lines arrive, so these lie one tile further on.
             for row in rows:
                 out.prefetch(block.output_row(row) + gemm.tile.rows, channel, width)
             sums = conversion.start(panel, number)
             accumulate(sums, rows, panel, ahead)
-            totals = conversion.finish(sums, panel, rows)
-            exists = [None, *(first + step < block.rows for step in range(1, gemm.tile.rows))]
-            out.write_tile(list(map(TileRow, map(block.output_row, rows), totals, exists)), channel, count)
+            write_tile(block, number, rows, conversion.finish(sums, panel, rows), out, gemm.ragged)
 
 
 def _lookahead(k: Builder, gemm: Gemm, block: Block, panel: View, number: Value) -> Lookahead:
@@ -206,6 +203,16 @@ def _lookahead(k: Builder, gemm: Gemm, block: Block, panel: View, number: Value)
         steps = tile_count * panel.shape[0] // gemm.types.terms
         stream = block.next_input.share(k, number - first, stop - first, steps, otherwise=stream)
     return Lookahead(k, stream)
+
+
+def write_tile(
+    block: Block, panel: Value, rows: list[Value], sums: list[list[Value]], out: Output, is_ragged: bool
+) -> None:
+    """Finish the sums of some `rows` of a block, as `tiles` gives them, with the panel of this number."""
+    skipped = panel * (len(sums[0]) * sums[0][0].lanes)
+    exists = [None, *(rows[0] + step < block.rows for step in range(1, len(rows)))]
+    tile = [TileRow(block.output_row(row), vectors, there) for row, vectors, there in zip(rows, sums, exists)]
+    out.write_tile(tile, block.first_channel + skipped, block.channels - skipped if is_ragged else None)
 
 
 def matmul(k: Builder, gemm: Gemm) -> None:

@@ -1,6 +1,6 @@
 """Generates short code for the product of a small constant matrix and a list of vectors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from itertools import combinations
 
@@ -28,10 +28,12 @@ def apply_matrix(k: Builder, matrix: Matrix, values: Sequence[Value]) -> list[Va
     return [results[i] if i in results else _combine(k, list(zip(row, values))) for i, row in enumerate(rows)]
 
 
-def apply_both_ways(k: Builder, down: Matrix, across: Matrix, square: Sequence[Sequence[Value]]) -> list[list[Value]]:
-    """down @ square @ across.T"""
+def apply_both_ways(
+    k: Builder, down: Matrix, across: Matrix, square: Sequence[Sequence[Value]]
+) -> Iterator[list[Value]]:
+    """The rows of down @ square @ across.T. A caller that stores each as it comes needs the fewest registers."""
     columns = [apply_matrix(k, down, column) for column in zip(*square)]
-    return [apply_matrix(k, across, row) for row in zip(*columns)]
+    return (apply_matrix(k, across, row) for row in zip(*columns))
 
 
 def _mirrored_pairs(lines: Sequence[Sequence[Fraction]]) -> list[tuple[int, int]]:

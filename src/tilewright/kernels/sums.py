@@ -36,6 +36,9 @@ class Sums:
     def finish(self) -> None:
         """Call this after the last products, before `rows` is read."""
 
+    def values(self) -> list[list[Value]]:
+        return [[total.value for total in row] for row in self.rows]
+
     def _add_by_lane(self, pixels: Sequence[View], panel: View, depth: Index, ahead: Lookahead | None) -> Value:
         """Load one vector of each row, and take one step for each of its lanes. Returns the terms that this covers."""
         k, terms = self.k, self.types.terms

@@ -21,6 +21,8 @@ _WORTH_A_KERNEL = 0.04
 _FEW_ROWS = 56
 # A lower tile has too few sums to hide the latency of a multiply-add.
 _LEAST_HEIGHT = 4
+# Each step of the inner loop also prefetches, moves three pointers and branches.
+_LOOP_INSTRUCTIONS = 5
 
 
 class Tiling(NamedTuple):
@@ -106,7 +108,9 @@ def _fitting(target: Target, arithmetic: Arithmetic, tile: RegisterTile) -> Regi
 def _step_cycles(target: Target, arithmetic: Arithmetic, tile: RegisterTile) -> float:
     multiplying = tile.rows * tile.vectors * arithmetic.multiply_cycles(target)
     loading = (tile.rows + tile.vectors) / target.timings.loads_per_cycle
-    return max(multiplying, loading, target.timings.multiply_add_latency)
+    instructions = tile.rows * tile.vectors + tile.rows + tile.vectors + _LOOP_INSTRUCTIONS
+    issuing = instructions / target.timings.instructions_per_cycle
+    return max(multiplying, loading, issuing, target.timings.multiply_add_latency)
 
 
 class Tasks(NamedTuple):

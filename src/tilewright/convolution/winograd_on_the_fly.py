@@ -1,0 +1,105 @@
+"""A form of `winograd4` for small maps, where the time goes on reading the transformed weights.
+
+It keeps the weights transformed only down, at half their size or less, and its inner loop transforms them across.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from tilewright.convolution.algorithm import Algorithm, NotApplicable
+from tilewright.convolution.problem import Problem
+from tilewright.convolution.winograd import Winograd, transform_kernels
+from tilewright.jit import RegisterTile, Target
+from tilewright.kernels.winograd_scheme import Scheme
+from tilewright.routines.packing import converted
+from tilewright.routines.tiling import Tiling
+from tilewright.runtime.array import Array
+from tilewright.runtime.memory import ceil_div
+from tilewright.runtime.planner import Planner
+from tilewright.runtime.sizes import is_open, typical
+
+_OUTPUTS = 4
+# Beside its sums, the inner loop holds the taps, two partial results and two constants.
+_SPARE_REGISTERS = 7
+
+
+def winograd4(problem: Problem, target: Target) -> Algorithm:
+    """The algorithm `winograd4`, in the form that is fastest at the problem's typical sizes."""
+    has_fixed_weights = not is_open(problem.depth, problem.out_channels)
+    outputs_down = _best_form(problem.typical(), target) if has_fixed_weights else None
+    return Winograd(problem, target, _OUTPUTS) if outputs_down is None else OnTheFly(problem, target, outputs_down)
+
+
+@lru_cache(maxsize=4096)
+def _best_form(problem: Problem, target: Target) -> int | None:
+    """The outputs down a patch of `OnTheFly`, or None if it is no faster than stored weights."""
+    return min(_forms(problem, target), key=lambda form: (not form[1].is_accurate, form[1].cycles()))[0]
+
+
+def _forms(problem: Problem, target: Target) -> Iterator[tuple[int | None, Winograd]]:
+    yield None, Winograd(problem, target, _OUTPUTS)
+    # Patches of two rows keep the weights smaller still, and waste less on the smallest maps.
+    for outputs_down in (_OUTPUTS, 2):
+        with suppress(NotApplicable):
+            yield outputs_down, OnTheFly(problem, target, outputs_down)
+
+
+class OnTheFly(Winograd):
+    on_the_fly = True
+
+    def __init__(self, problem: Problem, target: Target, outputs_down: int) -> None:
+        if problem.types is not None or problem.channels % target.lanes(problem.float_type):
+            raise NotApplicable("it multiplies floats, in whole vectors of channels")
+        super().__init__(problem, target, _OUTPUTS, outputs_down)
+
+    def _tiling(self, patches: int) -> Tiling:
+        """A tile has a row of points for each of its patches. It is as low as it can be without needing more tiles."""
+        timings, side, taps = self.target.timings, self.scheme.patch[1], self.scheme.taps[1]
+        tallest, usual = max((self.target.registers - _SPARE_REGISTERS) // side, 1), max(typical(patches), 1)
+        height = ceil_div(usual, ceil_div(usual, tallest))
+        # Each point takes about one instruction to transform, and each multiply-add loads its own pixel.
+        multiplying = (height + 1) * side / timings.multiply_adds
+        loading = (height * side + taps) / timings.loads_per_cycle
+        step_cycles = max(multiplying, loading) * timings.winograd_on_the_fly_slowdown
+        columns = self.problem.out_channels
+        return Tiling(self.arithmetic, RegisterTile(height, 1), patches, columns, self.lanes, step_cycles)
+
+    def _stored_taps(self) -> tuple[int, int]:
+        return self.scheme.patch[0], self.scheme.taps[1]
+
+    def _block(self) -> int:
+        """One row of the block's points is read once for each panel, so it must stay in L2."""
+        row_bytes = self.scheme.patch[1] * self.depth * self.dtype.itemsize
+        return min(super()._block(), max(self.target.l2_bytes * 2 // 3 // row_bytes, self.tiling.tile.rows))
+
+    def _multiplying_cycles(self) -> float:
+        tiling, (rows, side) = self.tiling, self.scheme.patch
+        phases_in_rows = int(self.phases.spans.numpy()[::side, 1].sum())
+        steps = phases_in_rows * self.depth // len(self.phases.starts)
+        storing = 2 * rows * side * tiling.tile.rows
+        return tiling.tiles * tiling.panels * (steps * tiling.step_cycles + storing)
+
+    def _points_record(self, planner: Planner, weights: Array, block: int) -> dict[str, Any]:
+        """The fields of the kernel's `WeightsOnTheFly`."""
+        height, (rows, side) = self.tiling.tile.rows, self.scheme.patch
+        shape = (rows, ceil_div(block, height), self.depth // self.lanes, side, height, self.lanes)
+        values = planner.scratch(shape, self.dtype)
+        return {"weights": self._transformed_down(planner, weights), "spans": self.phases.spans, "values": values}
+
+    def _transformed_down(self, planner: Planner, weights: Array) -> Array:
+        """[group, panel, point down, depth, tap across, lane]"""
+        problem, scheme, (down, across) = self.problem, self.scheme, self.scheme.taps
+        outer = (problem.groups, self.tiling.panels)
+        only_down = Scheme((scheme.outputs[0], 1), (down, 1))
+
+        def transform(planner: Planner, out: Array) -> None:
+            kernels = planner.empty((*outer, self.slots, down, problem.channels, across, self.lanes), self.dtype)
+            floats = converted(planner, weights, self.dtype)
+            self._pack_by_phase(planner, floats, kernels.transposed((0, 1, 2, 3, 5, 4, 6)))
+            transform_kernels(planner, only_down, kernels, out)
+
+        shape = (*outer, scheme.patch[0], self.depth, across, self.lanes)
+        form = ("transformed down", scheme, self.window.strides, self.lanes)
+        return planner.prepare(weights, form, shape, transform, self.dtype)

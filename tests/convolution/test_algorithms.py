@@ -96,6 +96,24 @@ def test_depthwise_with_multipliers_and_small_groups(target, change):
     replace(Case((7, 19), (3, 3), 1, 1, groups=7, batch=2, padding=1, data_format="NXC"), **change).check("depthwise")
 
 
+def test_dot_with_every_tail_of_pixels_and_of_channels(target):
+    for count in range(1, 18):
+        Case((3, count), (3, 3), 2 * count - 1, 1 + count % 8, batch=2, padding=1, data_format="NXC").check("dot")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"groups": 3, "stride": 2, "activation": "sigmoid"},
+        {"dilation": (3, 2), "padding": ((0, 7), (6, 1)), "dtype": "float64"},
+        {"size": (30,), "taps": (16,), "channels": 32},
+        {"size": (4, 5, 6), "taps": (1, 1, 1), "padding": 0, "activation": "gelu"},
+    ],
+)
+def test_dot_with_any_window_and_groups(change):
+    replace(Case((7, 19), (3, 3), 21, 2, batch=2, padding=1), **change).check("dot")
+
+
 @pytest.mark.parametrize("channels", [15, 16, 17, 33])
 def test_every_height_and_width_up_to_26(channels):
     # NCX layers may run on planes, and so by other kernels.
@@ -144,6 +162,7 @@ def test_a_window_that_sees_only_padding_gives_the_bias(algorithm):
     [
         ("pointwise", {}, r"one tap, not \(3, 3\)"),
         ("depthwise", {}, "groups=1 of 19"),
+        ("dot", {}, "up to 8 output channels in each group, not 29"),
         ("winograd", {"stride": 3}, r"stride \(3, 3\)"),
         ("winograd", {"taps": (1, 1)}, r"taps \(1, 1\)"),
         ("winograd2", {"taps": (8, 8)}, "2 to 7 taps"),

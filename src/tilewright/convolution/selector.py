@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from tilewright.convolution.algorithm import Algorithm, NotApplicable, Operands
 from tilewright.convolution.depthwise import Depthwise
 from tilewright.convolution.direct import Direct
+from tilewright.convolution.dot import Dot
 from tilewright.convolution.fft import Fft
 from tilewright.convolution.im2col import Im2col
 from tilewright.convolution.planar import Planar
@@ -24,6 +25,7 @@ from tilewright.runtime.planner import Planner
 ALGORITHMS: dict[str, Callable[[Problem, Target], Algorithm]] = {
     "pointwise": Pointwise,
     "depthwise": Depthwise,
+    "dot": Dot,
     "direct": Direct,
     "im2col": Im2col,
     "winograd2": partial(Winograd, outputs=2),
@@ -39,6 +41,7 @@ AlgorithmName = Literal[
     "im2col",
     "pointwise",
     "depthwise",
+    "dot",
     "winograd",
     "winograd2",
     "winograd4",

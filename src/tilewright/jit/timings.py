@@ -59,6 +59,8 @@ class Timings:
     depthwise_line_cycles: float = 3
     depthwise_load_cycles: float = 1
     """To start and store one tile, to start one line of taps, and to load one vector of input."""
+    halving_cycles: float = 1.5
+    """To add one half of a vector to the other, on the way to the sum of its lanes."""
     band_overhead: float = 0.01
     """The share by which a band's shorter loops slow its arithmetic. Bands of up to three times L2 seldom gained."""
 

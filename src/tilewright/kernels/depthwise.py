@@ -2,11 +2,14 @@
 
 A tile is a few neighbouring pixels of one line. Their windows overlap, so each input vector is loaded once and meets
 several weights. Quantised pixels are multiplied as floats: one lane has one term, so integers would be no faster.
+
+The same tile serves a layer of very few output channels, as a depthwise layer whose lanes are then added up.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +39,8 @@ class DepthwiseOptions(NamedTuple):
     epilogue: Epilogue = Epilogue()
     has_zero_point: bool = False
     """Whether bytes have one that is not known to be 0, as it is after a ReLU."""
+    sums_lanes: bool = False
+    """Whether a vector holds input channels, whose lanes are added up in the end to give one output channel."""
 
 
 class TileInput(NamedTuple):
@@ -44,6 +49,8 @@ class TileInput(NamedTuple):
     line: Callable[[list[Value]], View]
     """Gives the pixels of the input's line at a position on the other spatial axes."""
     size: Sequence[Index]
+    prefetch: Callable[[Value], None] | None = None
+    """Is called with the number of each of the tile's vectors, to fetch a share of a later tile's input."""
 
 
 class _Channels(NamedTuple):
@@ -88,6 +95,8 @@ class DepthwiseLayer:
         *corner, left = window.corner(position)
         exists = [None, *(position[-1] + step < window.out_size[-1] for step in range(1, self.tile_pixels))]
         with k.loop(self._weights.shape[0]) as vector:
+            if x.prefetch:
+                x.prefetch(vector)
             channels = self._channels_of(vector)
             sums = [k.variable(k.zeros(self._options.sums_type)) for _ in range(self.tile_pixels)]
             with nest(k, window.taps[:-1]) as taps:
@@ -96,14 +105,21 @@ class DepthwiseLayer:
                 with k.when(inside([*place, k.index(0)], [*x.size[:-1], 1])):
                     pixels = x.line(place).shifted(0, channels.first_in)
                     self._add_channels(sums, pixels, x.size[-1], channels.count_in, weights, left)
-            rows = [TileRow(first_row + step * row_step, [sums[step].value], exists[step]) for step in range(len(sums))]
+            totals = [k.sum_of_lanes(total.value) if self._options.sums_lanes else total.value for total in sums]
+            rows = [TileRow(first_row + step * row_step, [totals[step]], exists[step]) for step in range(len(sums))]
             out.write_tile(rows, channels.first_out, channels.count_out)
 
     def _add_channels(
         self, sums: list[Variable], pixels: View, length: Index, count: Value | None, weights: View, left: Value
     ) -> None:
         """Add one line of taps, for each input channel of a group."""
-        if self._options.group is None:
+        if self._options.sums_lanes:
+            with self._k.loop(weights.shape[0]) as vector:
+                first = vector * self._lanes
+                left_over = self._channels - first if self._options.ragged else None
+                line = _Line(pixels, length, lambda pixel: pixel.vector(first, count=left_over))
+                self._add_line(sums, line, weights[vector], left)
+        elif self._options.group is None:
             with self._k.loop(self._channels) as c:
                 line = _Line(pixels, length, lambda pixel: self._number(pixel.load(c)).splat(self._lanes))
                 self._add_line(sums, line, weights[c], left)
@@ -150,6 +166,8 @@ class DepthwiseLayer:
 
     def _channels_of(self, vector: Value) -> _Channels:
         k, options, lanes = self._k, self._options, self._lanes
+        if options.sums_lanes:
+            return _Channels(vector // self._out_channels * self._channels, None, vector, None)
         if options.group is None:
             group, part = k.unravel(vector, (0, pieces(self._out_channels, lanes)))
             count = self._out_channels - part * lanes if options.ragged else None
@@ -178,17 +196,41 @@ def whole_input(x: View, image: Value) -> TileInput:
 
 
 def depthwise(k: Builder, options: DepthwiseOptions) -> None:
-    """out = epilogue(the convolution of the channels-last `x`). A task takes `each` tiles."""
+    """out = epilogue(the convolution of the channels-last `x`). A task takes `each` tiles.
+
+    With each vector of a tile, `streamed` cache lines are fetched ahead in each of the input's newest lines.
+    """
     x = k.tensor("x", options.input_type, options.rank + 2)
     layer = k.record("layer", DepthwiseLayer, options)
     out = k.record("out", Output, options.sums_type, options.epilogue)
     out_rows = k.record("out_rows", RowMap, options.rank)
     each = k.size("each")
+    streamed = k.size("streamed")
 
     grid = (x.shape[0], *layer.window.out_size[:-1], layer.tiles_in_line)
     with walk(k, *share(k, k.task, each, product(grid)), grid) as ((image, *outer, tile), _):
         position = [*outer, tile * layer.tile_pixels]
-        layer.tile(whole_input(x, image), position, out, out_rows.row([image, *position]), out_rows.steps[-1])
+        prefetch = partial(_prefetch_input, k, x[image], layer, position, streamed)
+        layer.tile(
+            whole_input(x, image)._replace(prefetch=prefetch),
+            position,
+            out,
+            out_rows.row([image, *position]),
+            out_rows.steps[-1],
+        )
+
+
+def _prefetch_input(
+    k: Builder, image: View, layer: DepthwiseLayer, position: Sequence[Value], streamed: Value, vector: Value
+) -> None:
+    """Fetch a share of the pixels that the tile after the next will be the first to read."""
+    window, line_elements = layer.window, k.target.line_bytes // image.dtype.itemsize
+    with k.when(streamed > 0):
+        unread = image[tuple(window.far_corner([*position[:-1], position[-1] + 2 * layer.tile_pixels]))]
+        # With a stride down, several lines are new.
+        new_lines, line_stride = (window.strides[-2], image.strides[-3]) if len(position) > 1 else (1, 0)
+        with k.loop(new_lines) as back, k.loop(vector * streamed, (vector + 1) * streamed) as cache_line:
+            unread.moved(-back * line_stride).prefetch(cache_line * line_elements)
 
 
 def _flat(index: Sequence[Value], shape: Sequence[Index]) -> Index:

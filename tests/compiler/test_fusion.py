@@ -166,6 +166,21 @@ def test_a_last_softmax_works_in_its_output():
     assert model._runner._first.run([x])[1].arena_bytes == 0
 
 
+@pytest.mark.parametrize(
+    "joining",
+    [
+        [node("Concat", "a b", "joined", axis=1)],
+        [node("Concat", "a b", "pair", axis=0), node("Reshape", "pair flat", "joined")],
+        [node("Concat", "a b", "pair", axis=1), node("Concat", "a b x", "joined", axis=1)],
+    ],
+    ids=["joined", "joined-and-reshaped", "nested"],
+)
+@pytest.mark.parametrize("reader", ["Neg", "Transpose"])
+def test_a_last_softmax_spares_a_part_of_its_input_that_is_read_again(joining, reader):
+    nodes = [node("Neg", "x", "a"), node("Relu", "x", "b"), *joining, node("Softmax", "joined"), node(reader, "a", "z")]
+    check(nodes, {"x": random(3, 8)}, {"flat": [3, 16]}, "y z", fixed=True)
+
+
 def test_single_channels_are_joined_as_planes():
     nodes = [node("Conv", "x w", "a"), node("Conv", "x v", "c"), node("Concat", "a c", "j", axis=1)]
     nodes.append(node("MaxPool", "j", kernel_shape=[2, 2]))

@@ -53,13 +53,13 @@ class Placement:
                     self._holders.setdefault(tensor, Part(node.outputs[0], axis, start, are_planes))
                     start += specs[tensor].shape[axis]
         # Detectors reshape each level's map before they join them.
-        readers = program.readers()
+        readers, shared = program.readers(), _shared_tensors(program)
         for node in reversed(program.nodes):
             if isinstance(node.operator, Reshaping | StaticTranspose) and node.outputs[0] in self._holders:
                 if len(readers[node.reads[0]]) == len(readers[node.outputs[0]]) == 1:
                     self._holders[node.reads[0]] = Viewed(node.outputs[0], node.operator)
-            elif isinstance(node.operator, SoftMax) and len(readers[node.reads[0]]) == len(node.outputs) == 1:
-                if node.outputs[0] in program.outputs:
+            elif isinstance(node.operator, SoftMax) and len(node.outputs) == 1:
+                if node.outputs[0] in program.outputs and node.reads[0] not in shared:
                     self._holders[node.reads[0]] = Viewed(node.outputs[0], node.operator)
 
     def add_output(self, tensor: int, port: Array, *, any_layout: bool) -> None:
@@ -121,6 +121,17 @@ class Placement:
         shape = list(spec.shape)
         shape[axis] = odd_lines(shape[axis], spec.dtype)
         return self._planner.empty(shape, spec.dtype, order).sliced(axis, 0, spec.shape[axis])
+
+
+def _shared_tensors(program: Program) -> set[int]:
+    """The tensors that no reader may overwrite: they have a second reader, or may hold a tensor that has."""
+    shared = {tensor for tensor, readers in program.readers().items() if len(readers) > 1}
+    for node in program.nodes:
+        if isinstance(node.operator, Concat | Reshaping | StaticTranspose):
+            held = node.reads if isinstance(node.operator, Concat) else node.reads[:1]
+            if not shared.isdisjoint(held):
+                shared.add(node.outputs[0])
+    return shared
 
 
 def _is_crowded(length: int, dtype: np.dtype) -> bool:

@@ -5,9 +5,11 @@ import logging
 import numpy as np
 import pytest
 
+from tests.graph.building import assert_close, call, compiled_from, f32
 from tests.models import check, check_each, node, run, steps
 from tests.reference import random
 from tilewright.convolution import band_choice
+from tilewright.graph import Op
 
 TWICE = {"twice": np.float32([1, 1, 2, 2])}
 
@@ -62,6 +64,16 @@ def test_a_resize_that_treats_channels_or_margins_apart_stays_first(resize, chan
     lists = {"channels": np.float32([1, 2, 2, 2]), "roi": np.float32([0, 0, -0.4, 0.1, 1, 1, 1.3, 0.8])}
     constants = TWICE | lists | {"w": random(16, channels, 1, 1)}
     check([resize, node("Conv", "r w")], {"x": random(1, 48, 3, 4)}, constants)
+
+
+def test_an_interpolate_that_names_the_size_of_the_layers_channels_stays_first():
+    x, weights = random(1, 48, 3, 4), random(16, 48, 1, 1)
+    formats = {"data_format": "NCX", "weights_format": "OIX"}
+    compiled = compiled_from(
+        Op(0, "Interpolate", [f32(0, x.shape)], [f32(2)], mode="nearest", sizes=[48, 12], data_format="NXC"),
+        Op(1, "Convolution", [f32(2), f32(1, weights.shape, property="constant")], [f32(3)], **formats),
+    )
+    assert_close(call(compiled, x, weights), np.einsum("nchw,oc->nohw", x.repeat(4, axis=2), weights[:, :, 0, 0]))
 
 
 def test_a_decoding_head_is_rewritten_once_for_a_class_of_sizes(caplog):
@@ -143,6 +155,13 @@ def test_a_gate_scales_dense_weights_in_place_of_one_large_map(batch, kept, is_m
     model = check([*nodes, node("Conv", "gated w b")], {"x": x}, {"w": weights, "b": random(8)}, fixed=True)
     (product,) = (step for step in model._runner.run([x], {})[1] if "Multiply" in step.ops)
     assert product.shape == ((1, 1, 24, 8) if is_moved else x.shape)
+
+
+def test_a_constant_gate_stays_in_the_layer_before():
+    x, constants = random(1, 24, 9, 11), {"u": random(24, 24, 1, 1), "gate": random(1, 24, 1, 1)}
+    nodes = [node("Conv", "x u", "p"), node("Relu", "p", "r"), node("Mul", "r gate", "gated"), node("Conv", "gated w")]
+    model = check(nodes, {"x": x}, constants | {"w": random(8, 24, 1, 1)}, fixed=True)
+    assert steps(model, x) == ["Convolution+ReLU+Multiply", "Convolution"]
 
 
 def test_a_linear_layer_and_a_depthwise_one_can_be_a_band(monkeypatch):

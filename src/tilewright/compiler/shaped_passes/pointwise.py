@@ -110,7 +110,9 @@ def gate_weights(editor: ShapedEditor, node: Node) -> None:
         if not is_same_shape(editor.specs[x].shape, shape) or not is_same_shape(editor.specs[gate].shape, gate_shape):
             continue
         # Zeros are skipped only in constant weights.
-        if weights.value is not None and np.count_nonzero(weights.value) > weights.value.size / 2:
+        is_dense = weights.value is not None and np.count_nonzero(weights.value) > weights.value.size / 2
+        # A constant gate costs nothing in the epilogue of the layer before.
+        if is_dense and not editor.is_constant(gate):
             filters = editor.derive(as_dense_filters, [layer.matrix(editor)], len(shape))
             factors = reshaped(editor, gate, (layer.channels, 1), product)
             gated = editor.add(
@@ -169,7 +171,9 @@ def _costly_resize(editor: ShapedEditor, part: int, layer: Projection) -> Node |
     if isinstance(node.operator, Resize) and (node.operator.crops or node.operator.keeps_aspect_ratio):
         return None
     axis, small, large = layer.order[-1], editor.specs[node.reads[0]].shape, editor.specs[part].shape
-    if (stretch := stretches(editor, node).get(axis)) is not None and not stretch.is_identity:
+    # Only a Resize can be given another size for the channels, if it names one.
+    stretch = stretches(editor, node).get(axis)
+    if stretch is not None and not (isinstance(node.operator, Resize) and stretch.is_identity):
         return None
     resized_elements = math.prod(typical(large))
     result_elements = math.prod(typical(editor.specs[layer.node.outputs[0]].shape))

@@ -8,7 +8,7 @@ import scipy.sparse
 
 from tests.sparse.naive import as_csr, assert_is_transpose, assert_same, dense_of, in_format, random_coo
 from tilewright import InvalidArgumentError, UnsupportedError, sparse
-from tilewright.sparse import portable, with_cupy
+from tilewright.sparse import portable, schedule, with_cupy
 
 NUMPY = portable.Operations.like_numpy(np)
 
@@ -30,6 +30,18 @@ def test_every_format_comes_back_as_itself(format, kind):
 def test_a_bad_index_in_scipys_arrays_is_named(name, message, bad):
     x = scipy.sparse.csr_array(np.ones((3, 4)))
     getattr(x, name)[1] = bad
+    with pytest.raises(InvalidArgumentError, match=message):
+        sparse.transpose(x)
+
+
+@pytest.mark.parametrize("one_pass", [True, False])
+@pytest.mark.parametrize(
+    ("place", "bad", "message"), [(0, 1, "must be 0"), (-2, 1, "must not be less"), (-1, 13, "counts 13 entries")]
+)
+def test_bad_pointers_that_no_entry_leads_to_are_named(monkeypatch, one_pass, place, bad, message):
+    monkeypatch.setattr(schedule, "suits_one_pass", lambda *facts: one_pass)
+    x = scipy.sparse.csr_array(np.vstack([np.ones((3, 4)), np.zeros((2, 4))]))
+    x.indptr[place] = bad
     with pytest.raises(InvalidArgumentError, match=message):
         sparse.transpose(x)
 

@@ -9,7 +9,7 @@ from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.sparse_entries import Source
 from tilewright.sparse import matrix, native, radix, rows, schedule
 from tilewright.sparse.arrays import CooArrays, CsrArrays, SparseArrays
-from tilewright.sparse.checks import INT32, INT32_MAX, INT64
+from tilewright.sparse.checks import INT32, INT32_MAX, INT64, check_crows
 
 Tensor = TypeVar("Tensor", bound=SparseArrays)
 
@@ -78,8 +78,11 @@ def _sort_fields(
 
 def _permute_csr(x: CsrArrays, perm: Sequence[int], shape: tuple[int, ...], threads: int) -> CsrArrays:
     dtype, last = rows.index_type(x), x.ndim - 1
-    if tuple(perm) == (1, 0) and schedule.suits_one_pass(x.cols, shape[0], 2, x.cols.nbytes + x.values.nbytes):
-        return _transpose_matrix(x, dtype, threads)
+    if tuple(perm) == (1, 0):
+        if schedule.suits_one_pass(x.cols, shape[0], 2, x.cols.nbytes + x.values.nbytes):
+            return _transpose_matrix(x, dtype, threads)
+        # SciPy's matrices arrive unchecked, and the radix sort reads only the pointers that lead it to an entry.
+        check_crows(x.crows, x.shape[0], x.nnz)
     if x.nnz == 0 or sum(schedule.field_width(size, dtype) for size in shape) > schedule.KEY_BITS:
         return rows.compress(permute(rows.expand(x), perm, threads))
     pointers, cols = rows.pointers_of(x), x.cols.astype(dtype, copy=False)

@@ -51,7 +51,7 @@ def _compressed(x: Any, is_for_transpose: bool = False) -> CsrTensor:
     crows, cols, values = x.indptr, x.indices[:entries], x.data[:entries]
     is_plain = crows.dtype == cols.dtype and cols.dtype in (INT32, INT64) and values.dtype.kind in "biufc"
     if is_for_transpose and is_plain and all(map(_is_gapless, (crows, cols, values))):
-        # The transpose's kernels check every index as they read it.
+        # The transpose checks every index itself.
         return CsrTensor._trusted(crows=crows, cols=cols, values=values, shape=shape)
     return CsrTensor(crows, cols, values, shape)
 

@@ -9,9 +9,13 @@ import tilewright as tw
 from tests.convolution.cases import Case
 from tests.models import check, node
 from tests.reference import assert_close, conv, random
-from tilewright.convolution import planar_forms
-from tilewright.convolution.algorithm import Cost
-from tilewright.convolution.planar import PlanarProduct
+from tilewright.convolution import planar_forms, selector
+from tilewright.convolution.algorithm import Cost, NotApplicable
+from tilewright.convolution.geometry import slide
+from tilewright.convolution.planar import Planar, PlanarProduct
+from tilewright.convolution.problem import Problem
+from tilewright.jit import FLOAT32
+from tilewright.jit.target import BASELINE
 from tilewright.layers.stack import shared_stack
 
 
@@ -30,6 +34,7 @@ def forms(monkeypatch):
     shared_stack.cache_clear()
     yield lowered
     shared_stack.cache_clear()
+    selector.select.cache_clear()
 
 
 def check_form(case, algorithm, forms, kind):
@@ -117,3 +122,18 @@ def test_only_weights_that_change_are_read_in_place():
 def test_a_model_whose_weights_are_an_input_keeps_its_residual():
     inputs = {"x": random(2, 256, 3, 4), "w": random(256, 256, 3, 3), "r": random(2, 256, 3, 4)}
     check([node("Conv", "x w", "c", pads=[1] * 4), node("Add", "c r")], inputs)
+
+
+def test_a_result_does_not_take_the_place_of_the_weights_that_are_read_in_place(forms):
+    """The residual is a view of the weights, and every block of pixels reads all of them."""
+    nodes = [node("Relu", "v", "w"), node("Reshape", "w shape", "r"), node("Conv", "x w", "c"), node("Add", "c r")]
+    inputs = {"x": random(1, 576, 24, 24), "v": random(576, 576, 1, 1, seed=1)}
+    check(nodes, inputs, {"shape": np.array([1, 576, 24, 24])}, fixed=True)
+    assert forms == [Planar]
+
+
+def test_a_sum_that_direct_makes_in_parts_has_no_planar_form():
+    target = replace(BASELINE, l2_bytes=4 << 20)
+    problem = Problem(FLOAT32, 1, 1, 40, 5, slide((2000,), (1000,)))
+    with pytest.raises(NotApplicable, match="40000 terms"):
+        PlanarProduct(problem, target, problem.channels, taps_first=True)

@@ -7,9 +7,8 @@ from tilewright.convolution.problem import Problem
 from tilewright.convolution.windows import windows_record
 from tilewright.jit import INT64, Target
 from tilewright.kernels.direct import CORNER, direct
-from tilewright.kernels.epilogue import Epilogue
 from tilewright.routines.packing import conversion, panels_for
-from tilewright.routines.tiling import choose_tiling, rows_in_cache, split_into_tasks, streams_input
+from tilewright.routines.tiling import MOST_WHOLE_TERMS, choose_tiling, rows_in_cache, split_into_tasks, streams_input
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
 from tilewright.runtime.sizes import is_open
@@ -37,17 +36,13 @@ class Direct(Algorithm):
     def _taps_in_pass(self) -> int:
         """0, unless a panel and the next one would crowd L2. Each tile would then read its weights from beyond it."""
         problem, l2_bytes = self.problem, self.target.l2_bytes
-        if (
-            problem.types is not None
-            or is_open(problem.depth)
-            or not _LEAST_CHANNELS <= problem.channels < problem.depth
-        ):
+        if problem.types is not None or is_open(problem.depth):
             return 0
-        taps, tap_bytes = (
-            int(math.prod(problem.window.taps)),
-            int(problem.channels) * self.tiling.width * problem.dtype.itemsize,
-        )
-        if taps * tap_bytes <= l2_bytes // 4 or self.tiling.gemm(Epilogue(), problem.depth).part:
+        if not _LEAST_CHANNELS <= problem.channels < problem.depth <= MOST_WHOLE_TERMS:
+            return 0
+        taps = int(math.prod(problem.window.taps))
+        tap_bytes = int(problem.channels) * self.tiling.width * problem.dtype.itemsize
+        if taps * tap_bytes <= l2_bytes // 4:
             return 0
         return ceil_div(taps, ceil_div(taps, max(l2_bytes // 8 // tap_bytes, 1)))
 

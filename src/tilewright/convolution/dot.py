@@ -10,14 +10,13 @@ from tilewright.convolution.depthwise import SlidingTiles
 from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
 from tilewright.routines.packing import pack_panels
+from tilewright.routines.tiling import MOST_WHOLE_TERMS
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
 
 # With more, even the widest vector is half used by the other algorithms.
 _MOST_OUT_CHANNELS = 8
-# Each lane makes one plain sum. This many terms keep it as accurate as the longest sum that `direct` makes whole.
-_MOST_TERMS = 1 << 15
 
 
 class Dot(SlidingTiles):
@@ -26,8 +25,8 @@ class Dot(SlidingTiles):
             raise NotApplicable(
                 f"it needs up to {_MOST_OUT_CHANNELS} output channels in each group, not {problem.out_channels}"
             )
-        if not 0 < problem.depth <= _MOST_TERMS:
-            raise NotApplicable(f"it needs sums of 1 to {_MOST_TERMS} terms, not {problem.depth}")
+        if not 0 < problem.depth <= MOST_WHOLE_TERMS:
+            raise NotApplicable(f"it needs sums of 1 to {MOST_WHOLE_TERMS} terms, not {problem.depth}")
         super().__init__(problem, target)
         self.vectors = problem.groups * problem.out_channels
         self.steps = ceil_div(problem.channels, self.lanes)

@@ -12,6 +12,7 @@ from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.planar import PlanarOptions, planar
 from tilewright.routines.elementwise import as_rows, copy, reordered, with_rows
 from tilewright.routines.tail import Tail
+from tilewright.routines.tiling import MOST_WHOLE_TERMS
 from tilewright.runtime.array import Array, is_always_one
 from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner
@@ -42,7 +43,7 @@ class OnPlanes(Algorithm):
         x, out = with_rows(planner, operands.x.transposed(order)), operands.out.transposed(order)
         planes = out if out.is_dense() else planner.empty(out.shape, out.dtype)
         tail = operands.tail.transposed(operands.out.shape, order)
-        epilogue, arguments = _bind(planner, tail, planes, x)
+        epilogue, arguments = _bind(planner, tail, planes, x, operands.weights)
         if planes.size:
             self.call(planner, x, operands.weights, epilogue, arguments)
         copy(planner, planes, out)
@@ -52,8 +53,8 @@ class OnPlanes(Algorithm):
         """`x` is [batch, channel, *space], and `weights` are as in `Operands`."""
 
 
-def _bind(planner: Planner, tail: Tail, out: Array, x: Array) -> tuple[Epilogue, dict[str, Any]]:
-    """As `Tail.bind`, for an output with one row for each plane."""
+def _bind(planner: Planner, tail: Tail, out: Array, *sources: Array) -> tuple[Epilogue, dict[str, Any]]:
+    """As `Tail.bind`, for an output with one row for each plane. The weights are among the `sources`."""
     batch, channels, *size = out.shape
     shape = (batch * channels, math.prod(size))
 
@@ -64,7 +65,7 @@ def _bind(planner: Planner, tail: Tail, out: Array, x: Array) -> tuple[Epilogue,
             return (numbers.reshaped(shape[:1]) or reordered(planner, numbers)).view((shape[0], 1))
         return as_rows(planner, operand, shape)
 
-    return Tail(tail.formula, tuple(map(by_plane, tail.operands))).bind(planner, out.view(shape), x)
+    return Tail(tail.formula, tuple(map(by_plane, tail.operands))).bind(planner, out.view(shape), *sources)
 
 
 class PlanarProduct(OnPlanes):
@@ -80,6 +81,8 @@ class PlanarProduct(OnPlanes):
         self.tile, self.taps = target.gemm_tiles[0], int(math.prod(problem.window.taps))
         self.pass_channels, self.taps_first = min(int(pass_channels), int(problem.channels)), taps_first
         width, self.terms = self.tile.vectors * self.lanes, self.pass_channels * self.taps
+        if self.terms > MOST_WHOLE_TERMS:
+            raise NotApplicable(f"one pass would sum {self.terms} terms, and the most is {MOST_WHOLE_TERMS}")
         tile_bytes = self.terms * width * problem.dtype.itemsize
         in_l1 = min(target.l1_bytes // 2 // tile_bytes, _MOST_TILES_IN_L1)
         in_l2 = min(target.l2_bytes // 8 // tile_bytes, _MOST_TILES_IN_L2)

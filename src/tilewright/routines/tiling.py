@@ -13,8 +13,9 @@ from tilewright.runtime.sizes import is_open, maximum, typical
 
 MANY_ROWS = 840
 """Every height divides this, so no tile is favoured by it."""
-# A float32 sum of this many terms is off by 7e-6 of the largest result, so longer ones are made in parts.
-_MOST_TERMS, _TERMS_IN_PART = 1 << 15, 2048
+MOST_WHOLE_TERMS = 1 << 15
+"""A float32 sum of this many terms is off by 7e-6 of the largest result, so longer ones are made in parts."""
+_TERMS_IN_PART = 2048
 # Each tile is another kernel to compile, so an unusual height has to save this share of the time.
 _WORTH_A_KERNEL = 0.04
 # On more rows than this, an unusual height saves too little to be worth looking for.
@@ -56,7 +57,7 @@ class Tiling(NamedTuple):
 
     def gemm(self, epilogue: Epilogue, depth: int = 0) -> Gemm:
         dtype, types, guard, _ = self.arithmetic
-        part = _TERMS_IN_PART if types.terms == 1 and depth > _MOST_TERMS else 0
+        part = _TERMS_IN_PART if types.terms == 1 and depth > MOST_WHOLE_TERMS else 0
         is_ragged = is_open(self.columns) or self.columns % self.width != 0
         return Gemm(dtype, types, self.tile, is_ragged, epilogue, part, guard)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.dtypes import named_dtype
-from tilewright.jit import FLOAT32, FLOAT64, INT32, INT64, Builder, Value
+from tilewright.jit import FLOAT32, FLOAT64, INT32, INT64, Builder, Value, powers
 from tilewright.jit.tables import look_up
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # The high part has 9 bits, so n * high is exact.
@@ -16,6 +16,7 @@ _EXPONENT_BIAS = 127
 
 # Least-squares fits at Chebyshev nodes, lowest power first. tests/kernels/test_functions.py bounds their errors.
 _EXP = (1.0, 0.9999995, 0.49999136, 0.16668122, 0.0418993, 0.008261362)
+_EXP2 = (1.0, 0.6931513, 0.24016444, 0.055799913, 0.009017029, 0.0018671307)
 _TANH = (1.0, -0.33332562, 0.13312599, -0.0521884, 0.015580099)
 _LOG = (2.0, 0.66666776, 0.3997728, 0.29878175)
 _ERF_NEAR = (1.1283791, -0.3761232, 0.112801306, -0.02670995, 0.0049160235, -0.0005625396)
@@ -103,9 +104,13 @@ class VectorMath:
         return fraction * _two_to((power >> 1) + _EXPONENT_BIAS) * _two_to(power - (power >> 1) + _EXPONENT_BIAS)
 
     def decay(self, x: Value) -> Value:
-        """A shorter `exp` for x <= 0. In float32 it gives 0 from -87.7 down, where the result would be subnormal."""
+        """A shorter `exp` for x <= 0, as in a softmax. It may give 0 where the result would be subnormal."""
         if x.dtype != FLOAT32:
             return self.exp(x)
+        if powers.has_instructions_for(x):
+            # This product's rounding is no more than that of the subtraction that a softmax's x comes from.
+            power = x * (1 / math.log(2))
+            return powers.scale(self._polynomial(_EXP2, powers.fraction(power)), power)
         fraction, shifted = self._split_exp(self.at_least(x, -88.0))
         return fraction * _two_to(shifted)
 

@@ -122,6 +122,13 @@ def test_options_reach_the_selector(runs):
     assert runs[-1][0].precision == "fast"
 
 
+def test_exact_reaches_the_rewrites_so_that_no_zero_weight_is_skipped():
+    model = torch.nn.Sequential(torch.nn.Conv2d(8, 32, 1), torch.nn.Conv2d(32, 8, 1))
+    model[1].weight[:, :16] = 0
+    model[0].bias[0] = torch.inf
+    assert compiled(model, options={"exact": True})(torch.randn(1, 8, 5, 5)).isnan().all()
+
+
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [

@@ -82,7 +82,7 @@ class TorchPartition:
 
     def _pack(self, weights: Sequence[torch.Tensor]) -> "_Packed":
         constants = {**self._program.constants, **dict(zip(self._weights, map(shared_array, weights)))}
-        return _Packed(optimise(replace(self._program, constants=constants)), self._layouts)
+        return _Packed(optimise(replace(self._program, constants=constants), self._settings.exact), self._layouts)
 
 
 class _Packed:

@@ -53,6 +53,8 @@ AlgorithmName = Literal[
 
 # Rounding to int16 costs digits, so it has to be this many times as fast, which is more than the estimates' error.
 _WORTH_ROUNDING = 1.08
+# Weights that are given in each call leave the transform that `tw.Conv` takes only for this much speed.
+_WORTH_OTHER_BITS = 1.25
 
 
 class Candidate(NamedTuple):
@@ -118,7 +120,9 @@ def select(problem: Problem, target: Target, asked: str = "auto", exact: bool = 
     """`asked` is auto, an algorithm's name, or `winograd` for the best of that family. The sizes must be plain."""
     listed = candidates(problem, target, exact, finite)
     if asked == "auto":
-        return _fastest([each for each in listed if not each.objection])
+        usable = [each for each in listed if not each.objection]
+        fastest = _fastest(usable)
+        return fastest if problem.has_constant_weights else _as_for_constant_weights(usable, fastest)
     family = [each for each in listed if each.name.startswith(asked)]
     applying = [each for each in family if each.algorithm]
     if not applying:
@@ -134,6 +138,15 @@ def _fastest(usable: list[Candidate]) -> Choice:
         return Choice(best.name, best.algorithm, "no other applies")
     gain = _handicapped_cycles(others[0]) / max(_handicapped_cycles(best), 1)
     return Choice(best.name, best.algorithm, f"estimated {gain:.2f}x as fast as {others[0].name}")
+
+
+def _as_for_constant_weights(usable: list[Candidate], fastest: Choice) -> Choice:
+    """The transform that constant weights would get, if it is nearly as fast, so that both give the same bits."""
+    choices = [Choice(each.name, each.algorithm, "as for constant weights") for each in usable if each.algorithm]
+    usual = min(choices, key=lambda choice: choice.algorithm.cost().cycles)
+    is_near = usual.algorithm.cycles() < _WORTH_OTHER_BITS * fastest.algorithm.cycles()
+    is_plain = not usual.algorithm.problem.arithmetic.is_scaled
+    return usual if usual.name != fastest.name and usual.algorithm.transforms and is_near and is_plain else fastest
 
 
 def _handicapped_cycles(candidate: Candidate) -> float:

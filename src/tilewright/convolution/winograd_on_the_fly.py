@@ -35,7 +35,7 @@ def winograd4(problem: Problem, target: Target) -> Algorithm:
 @lru_cache(maxsize=4096)
 def _best_form(problem: Problem, target: Target) -> int | None:
     """The outputs down a patch of `OnTheFly`, or None if it is no faster than stored weights."""
-    return min(_forms(problem, target), key=lambda form: (not form[1].is_accurate, form[1].cycles()))[0]
+    return min(_forms(problem, target), key=lambda form: (not form[1].is_accurate, form[1].cost().cycles))[0]
 
 
 def _forms(problem: Problem, target: Target) -> Iterator[tuple[int | None, Winograd]]:

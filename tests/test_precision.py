@@ -107,7 +107,7 @@ def command(tmp_path, monkeypatch, capsys):
 def test_the_commands_take_it(command):
     command("run model.onnx x.npy -o y.npz --precision fast")
     assert_rounded(np.load("y.npz")["y"])
-    assert " int16 " in command("explain model.onnx x.npy --precision fast")
+    assert "(int16)" in command("explain model.onnx x.npy --precision fast")
     assert "int16" in command("conv --input 1,256,12,12 --weight 256,256,1,1 --precision fast")
     command("compile model.onnx x.npy -o fast.tw --precision fast")
     assert_rounded(tw.load("fast.tw")(X))

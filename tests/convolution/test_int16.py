@@ -140,8 +140,10 @@ def test_a_band_rounds_only_its_pointwise_layers(form, monkeypatch):
         groups, taps = (19, 3) if letter == "d" else (1, 1)
         weights[f"w{number}"] = weight = random(19, 19 // groups, taps, taps, seed=number)
         inputs = f"t{number - 1} w{number}" if number else "x w0"
-        nodes.append(node("Conv", inputs, f"t{number}", group=groups, pads=[taps // 2] * 4))
-        expected = reference.conv(expected, weight, None, groups=groups, padding=taps // 2)
+        # With nothing between them, two pointwise layers would be merged into one.
+        nodes.append(node("Conv", inputs, f"c{number}", group=groups, pads=[taps // 2] * 4))
+        nodes.append(node("Relu", f"c{number}", f"t{number}"))
+        expected = np.maximum(reference.conv(expected, weight, None, groups=groups, padding=taps // 2), 0)
     model = load(nodes, {"x": x}, weights, f"t{len(form) - 1}", precision="fast")
     (band,) = [step for step in model._runner.run([x], {})[1] if step.algorithm != "reorder"]
     assert (band.algorithm, "int16" in band.precision, "float32" in band.precision) == ("bands", True, "d" in form)

@@ -138,9 +138,9 @@ def test_the_check_can_be_turned_off(place, monkeypatch):
 
 
 def test_packed_weights_that_do_not_fit_are_refused(place):
-    layer = tw.Conv(np.ones((640, 640, 3, 3), np.float32), algorithm="winograd4")
+    layer = tw.Conv(np.ones((960, 960, 3, 3), np.float32), algorithm="winograd2")
     with pytest.raises(MemoryError, match="needs 56 MiB of memory"):
-        layer(image(8, 640))
+        layer(image(8, 960))
 
 
 def test_an_address_space_limit_gives_errors_and_no_crash(model_path, tmp_path):
@@ -148,13 +148,15 @@ def test_an_address_space_limit_gives_errors_and_no_crash(model_path, tmp_path):
         import resource
 
         model, large = tw.load(sys.argv[1]), np.zeros((1, 32, 1024, 1024), np.float32)
-        layer = tw.Conv(np.ones((1024, 1024, 3, 3), np.float32), algorithm="winograd4")
+        layer = tw.Conv(np.ones((1536, 1536, 3, 3), np.float32), algorithm="winograd2")
         expected, unseen = model(image()), tw.Conv(np.ones((1, 1, 2, 2)), activation="gelu")
+        # The large image may take other kernels, which are compiled here, where there is room.
+        tw.load(sys.argv[1])(large)
         os.environ["TILEWRIGHT_CACHE"] = sys.argv[2]
         for spare, work in [
             (100, lambda: model(large)),
             (200, lambda: model(large)),
-            (100, lambda: layer(image(8, 1024))),
+            (100, lambda: layer(image(8, 1536))),
             (4, lambda: unseen(np.ones((1, 1, 4, 4)))),
         ]:
             size = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")

@@ -9,7 +9,6 @@ The same tile serves a layer of very few output channels, as a depthwise layer w
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -210,7 +209,7 @@ def depthwise(k: Builder, options: DepthwiseOptions) -> None:
     grid = (x.shape[0], *layer.window.out_size[:-1], layer.tiles_in_line)
     with walk(k, *share(k, k.task, each, product(grid)), grid) as ((image, *outer, tile), _):
         position = [*outer, tile * layer.tile_pixels]
-        prefetch = partial(_prefetch_input, k, x[image], layer, position, streamed)
+        prefetch = _input_prefetcher(k, x[image], layer, position, streamed)
         layer.tile(
             whole_input(x, image)._replace(prefetch=prefetch),
             position,
@@ -220,17 +219,21 @@ def depthwise(k: Builder, options: DepthwiseOptions) -> None:
         )
 
 
-def _prefetch_input(
-    k: Builder, image: View, layer: DepthwiseLayer, position: Sequence[Value], streamed: Value, vector: Value
-) -> None:
-    """Fetch a share of the pixels that the tile after the next will be the first to read."""
+def _input_prefetcher(
+    k: Builder, image: View, layer: DepthwiseLayer, position: Sequence[Value], streamed: Value
+) -> Callable[[Value], None]:
+    """For each vector, it fetches a share of the pixels that the tile after the next will be the first to read."""
     window, line_elements = layer.window, k.target.line_bytes // image.dtype.itemsize
-    with k.when(streamed > 0):
-        unread = image[tuple(window.far_corner([*position[:-1], position[-1] + 2 * layer.tile_pixels]))]
-        # With a stride down, several lines are new.
-        new_lines, line_stride = (window.strides[-2], image.strides[-3]) if len(position) > 1 else (1, 0)
-        with k.loop(new_lines) as back, k.loop(vector * streamed, (vector + 1) * streamed) as cache_line:
-            unread.moved(-back * line_stride).prefetch(cache_line * line_elements)
+
+    def prefetch(vector: Value) -> None:
+        with k.when(streamed > 0):
+            unread = image[tuple(window.far_corner([*position[:-1], position[-1] + 2 * layer.tile_pixels]))]
+            # With a stride down, several lines are new.
+            new_lines, line_stride = (window.strides[-2], image.strides[-3]) if len(position) > 1 else (1, 0)
+            with k.loop(new_lines) as back, k.loop(vector * streamed, (vector + 1) * streamed) as cache_line:
+                unread.moved(-back * line_stride).prefetch(cache_line * line_elements)
+
+    return prefetch
 
 
 def _flat(index: Sequence[Value], shape: Sequence[Index]) -> Index:

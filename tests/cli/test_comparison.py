@@ -39,7 +39,7 @@ def test_engines_take_turns_with_a_pause_before_each(clock):
     calls = [clock.engine("ours", itertools.cycle([2, 2, 2, 2, 9])), clock.engine("peer", itertools.repeat(3))]
     assert time_in_turns(calls, seconds=100) == [2, 3]
     turns = [event for event, _ in itertools.groupby(clock.events)]
-    assert turns == ["pause", "ours", "pause", "peer"] * comparison.ROUNDS
+    assert turns == ["pause", "ours", "pause", "peer"] * comparison.MOST_ROUNDS
 
 
 def test_the_first_call_after_a_pause_is_not_timed(clock):

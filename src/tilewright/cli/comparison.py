@@ -34,8 +34,9 @@ from tilewright.cli.inputs import Feeds
 from tilewright.cli.outputs import tensors_of
 from tilewright.support import progress
 
-# Taking turns spreads any drift in clock speed or load over all the engines.
-ROUNDS = 5
+# Taking turns spreads any drift in clock speed or load over all the engines. A shared machine's speed changes from one
+# second to the next, so a longer measurement gets more turns before it gets longer ones.
+LEAST_ROUNDS, MOST_ROUNDS, _TURN_SECONDS = 5, 15, 0.1
 # ONNX Runtime's workers spin on after a run, and would take cores from the next engine.
 PAUSE_SECONDS = 0.15
 
@@ -161,10 +162,11 @@ def time_alone(call: Callable[[], object], seconds: float, why: str, precision: 
 def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
     """The median time of each call, from about `seconds` of it, spread over several rounds."""
     samples: list[list[float]] = [[] for _ in calls]
-    for number in range(1, ROUNDS + 1):
-        with progress.activity(f"timing, round {number} of {ROUNDS}"):
+    rounds = max(LEAST_ROUNDS, round(min(seconds / _TURN_SECONDS, MOST_ROUNDS)))
+    for number in range(1, rounds + 1):
+        with progress.activity(f"timing, round {number} of {rounds}"):
             for call, times in zip(calls, samples):
-                times += _time_turn(call, seconds / ROUNDS)
+                times += _time_turn(call, seconds / rounds)
     return [statistics.median(times) for times in samples]
 
 

@@ -53,8 +53,11 @@ class SlidingTiles(Algorithm):
         problem, options, timings = self.problem, self._options, self.target.timings
         pixels, run = self.tile_pixels, min(options.taps, self.target.depthwise_taps)
         loads_in_run = min(pixels * run, (pixels - 1) * options.stride + (run - 1) * options.dilation + 1)
-        loading = loads_in_run * options.taps / max(run, 1) * timings.depthwise_load_cycles
-        line = timings.depthwise_line_cycles + max(pixels * options.taps / timings.multiply_adds, loading)
+        loads, products = loads_in_run * options.taps / max(run, 1), pixels * options.taps
+        # Each load takes a further instruction for its address.
+        issuing = (products + 2 * loads + options.taps) / timings.instructions_per_cycle
+        slowest = max(products / timings.multiply_adds, loads * timings.depthwise_load_cycles, issuing)
+        line = timings.depthwise_line_cycles + slowest
         lines = math.prod(problem.window.taps[:-1]) * self.steps
         return self.vectors * (timings.depthwise_tile_cycles + lines * line)
 
@@ -126,7 +129,11 @@ class Depthwise(SlidingTiles):
             self.vectors = problem.groups * ceil_div(problem.out_channels, lanes)
             is_ragged = problem.out_channels % lanes != 0
         self.steps = problem.channels
-        self._options = self._options._replace(group=group if self.groups_in_vector else None, ragged=is_ragged)
+        self._options = self._options._replace(
+            group=group if self.groups_in_vector else None,
+            ragged=is_ragged,
+            has_one_channel=bool(problem.channels == 1),
+        )
 
     def _packed(self, planner: Planner, weights: Array) -> Array:
         """[vector, line of taps, channel, tap, lane]"""

@@ -161,6 +161,7 @@ def on_xeon(timings: Timings) -> Timings:
         last_cache_bytes_per_cycle=9,
         cached_weight_bytes=0,
         tap_cycles=3,
+        depthwise_tile_cycles=70,
         winograd_point_cycles=3.5,
         fft_pass_cycles=7,
         fft_spilled_pass_cycles=12,

@@ -38,6 +38,8 @@ class DepthwiseOptions(NamedTuple):
     epilogue: Epilogue = Epilogue()
     has_zero_point: bool = False
     """Whether bytes have one that is not known to be 0, as it is after a ReLU."""
+    has_one_channel: bool = False
+    """Whether each group has one input channel, which then needs no loop."""
     sums_lanes: bool = False
     """Whether a vector holds input channels, whose lanes are added up in the end to give one output channel."""
 
@@ -119,7 +121,7 @@ class DepthwiseLayer:
                 line = _Line(pixels, length, lambda pixel: pixel.vector(first, count=left_over))
                 self._add_line(sums, line, weights[vector], left)
         elif self._options.group is None:
-            with self._k.loop(self._channels) as c:
+            with nullcontext(0) if self._options.has_one_channel else self._k.loop(self._channels) as c:
                 line = _Line(pixels, length, lambda pixel: self._number(pixel.load(c)).splat(self._lanes))
                 self._add_line(sums, line, weights[c], left)
         else:

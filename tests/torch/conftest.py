@@ -20,5 +20,7 @@ def packings(monkeypatch):
     from tilewright.torch import partition
 
     programs, optimise = [], partition.optimise
-    monkeypatch.setattr(partition, "optimise", lambda program: programs.append(program) or optimise(program))
+    monkeypatch.setattr(
+        partition, "optimise", lambda program, exact: programs.append(program) or optimise(program, exact)
+    )
     return programs

@@ -73,7 +73,7 @@ class SlidingTiles(Algorithm):
         planner.call(kernel, ceil_div(self.tiles, each), **arguments)
 
     def _streamed_lines(self, x: Array) -> int:
-        """The cache lines to fetch with each vector of a tile. That gained 15 to 25% on maps that outgrow L2."""
+        """The cache lines to fetch with each vector of a tile. That saved about 15% on maps that outgrow L2."""
         problem, target = self.problem.typical(), self.target
         # Where the pixels are a part of wider ones, or the stride skips some, whole lines would be fetched in vain.
         pixel_bytes = typical(x.strides[-2]) * x.dtype.itemsize

@@ -13,7 +13,7 @@ from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
 from tilewright.runtime.sizes import is_open
 
-# Each block reads all the weights. So many rows take longer over a weight than it takes to come from memory.
+# Each block reads all the weights. With this many rows, using a weight takes longer than fetching it from memory.
 _LEAST_ROWS_IN_PASSES = 96
 # Passes take the taps one at a time, which would leave fewer channels too short an inner loop.
 _LEAST_CHANNELS = 32
@@ -34,7 +34,7 @@ class Direct(Algorithm):
             self.block = max(self.block, _LEAST_ROWS_IN_PASSES)
 
     def _taps_in_pass(self) -> int:
-        """0, unless a panel and the next one would crowd L2. Each tile would then read its weights from beyond it."""
+        """The taps of one pass, or 0 for no passes. They are for a panel so large that L2 would not keep it."""
         problem, l2_bytes = self.problem, self.target.l2_bytes
         if problem.types is not None or is_open(problem.depth):
             return 0

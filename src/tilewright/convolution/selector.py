@@ -53,7 +53,7 @@ AlgorithmName = Literal[
 
 # Rounding to int16 costs digits, so it has to be this many times as fast, which is more than the estimates' error.
 _WORTH_ROUNDING = 1.08
-# Weights that are given in each call leave the transform that `tw.Conv` takes only for this much speed.
+# `tw.conv` keeps the transform that `tw.Conv` takes, and so its bits, unless another algorithm is this much faster.
 _WORTH_OTHER_BITS = 1.25
 
 

@@ -153,7 +153,7 @@ XEONS = frozenset(
 
 
 def on_xeon(timings: Timings) -> Timings:
-    """These were fitted on Skylake, where one core streams 9 GB/s from memory and 18 from the last cache."""
+    """Rough fits to Skylake alone, where one core streams 9 GB/s from memory and 18 from the last cache."""
     return replace(
         timings,
         instructions_per_cycle=3.3,

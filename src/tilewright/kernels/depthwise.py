@@ -30,7 +30,7 @@ class DepthwiseOptions(NamedTuple):
     stride: int
     dilation: int
     pixels: int
-    """Those of one tile."""
+    """The output pixels of one tile."""
     group: tuple[int, int] | None
     """The input and output channels of a group, if whole groups fit in a vector."""
     ragged: bool

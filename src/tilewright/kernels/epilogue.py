@@ -62,6 +62,7 @@ class Output:
         self._k, self._formula, self._destination, self._in_scratch = k, epilogue.formula, self.values, in_scratch
         dtypes = {sums_type, self.values.dtype, *(operand.dtype for operand in epilogue.operands)}
         self._joined = k.target.epilogue_vectors if dtypes == {FLOAT32} else 1
+        """How many vectors go through the formula together."""
 
     @property
     def channels(self) -> Index:
@@ -82,7 +83,7 @@ class Output:
         """Finish a tile, and store `count` channels of each row, from `channel` on.
 
         An activation is a long chain of instructions, each of which waits for the last. A few vectors go through it
-        together, which keeps the core busy. So that no branch parts them, rows that do not exist go to a dump.
+        together, which keeps the core busy. So that no branch parts them, a row past the edge is stored on the stack.
         """
         lanes = rows[0].sums[0].lanes
         has_dump = any(row.exists is not None for row in rows)
@@ -131,7 +132,7 @@ class Output:
     def prefetch(self, row: Index, channel: Index, channels: int) -> None:
         """Start to fetch the lines that `write` will need, so that they arrive while the sums are made."""
         residuals = [view for view, operand in self._operands if operand.by_row and operand.by_channel]
-        # A result usually takes the place of its residual, so the same lines serve both.
+        # A result usually takes the place of its residual, so the same lines serve both. A scratch is in the cache.
         for view in residuals or ([] if self._in_scratch else [self._destination]):
             for skip in range(0, channels, self._k.target.line_bytes // view.dtype.itemsize):
                 view.shifted(row, channel).prefetch(0, skip, level=1)

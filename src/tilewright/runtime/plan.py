@@ -13,6 +13,7 @@ from tilewright.errors import Error, InvalidArgumentError
 from tilewright.jit import Status
 from tilewright.runtime.array import ARENA, FIRST_PORT, TABLES, WORDS, Array, Shape
 from tilewright.runtime.dispatch import LINE, MAX_THREADS, CallWord, JobWord
+from tilewright.runtime.interruption import check_interruption
 from tilewright.runtime.memory import address_of, allocate, allocate_lasting
 from tilewright.runtime.pool import thread_pool
 from tilewright.runtime.size_program import SizeProgram
@@ -132,6 +133,7 @@ class Workspace:
         ]
         status = Status.PAUSED.value
         while status == Status.PAUSED:
+            check_interruption()
             context[0] = Status.OK
             (team or pool.run)(self.job_address)
             status = context[0]

@@ -45,6 +45,21 @@ def test_static_forms(form):
     assert_as_near(quantising.static(network(), [{"x": IMAGE}], **STATIC[form]), network(), {"x": IMAGE})
 
 
+@pytest.mark.parametrize("form", ["qdq", "qoperator"])
+@pytest.mark.parametrize(
+    ("kind", "x", "weights"),
+    [("Gemm", (1, 8), (8, 1)), ("MatMul", (5, 8), (8, 1)), ("Conv", (1, 4, 3, 3), (1, 4, 3, 3))],
+)
+def test_a_binary_classifier(kind, x, weights, form):
+    feeds = {"x": random(*x)}
+    model = build([node(kind, "x w", "logit"), node("Sigmoid", "logit")], feeds, {"w": random(*weights) / 4})
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [None] * len(x)))
+    samples = [{"x": feeds["x"] * factor} for factor in (-3, 3)]
+    quantised = quantising.static(model.SerializeToString(), samples, **STATIC[form])
+    expected = onnx_runtime(onnx.load_from_string(quantised), feeds)["y"]
+    np.testing.assert_allclose(tw.load(quantised)(feeds["x"]), expected, atol=1 / 255)
+
+
 def test_dynamic_convolutions():
     assert_as_near(quantising.dynamic(network(), weight_type=QuantType.QUInt8), network(), {"x": IMAGE})
 

@@ -10,7 +10,7 @@ from tilewright.kernels.epilogue import Epilogue, EpilogueOperand
 from tilewright.kernels.formula import IDENTITY, Formula
 from tilewright.routines.elementwise import reordered
 from tilewright.routines.in_place import overwrite_spent_input
-from tilewright.runtime.array import Array, Shape
+from tilewright.runtime.array import Array, Shape, is_always_one
 from tilewright.runtime.planner import Planner
 
 _ADD = Formula.of("add", 2)
@@ -49,7 +49,9 @@ class Tail(NamedTuple):
             if rows is None or (rows.strides[1] not in (0, 1) and matrix[1] > 1):
                 rows = reordered(planner, whole).view(matrix)
             arguments[f"operand{number}"] = rows
-            kinds.append(EpilogueOperand(rows.dtype, by_row=rows.strides[0] != 0, by_channel=rows.strides[1] != 0))
+            # An axis of size 1 may have any stride, though nothing changes along it.
+            by_row, by_channel = (stride != 0 and not is_always_one(size) for size, stride in zip(matrix, rows.strides))
+            kinds.append(EpilogueOperand(rows.dtype, by_row, by_channel))
         return Epilogue(self.formula, tuple(kinds)), arguments
 
 

@@ -81,9 +81,16 @@ def test_a_dynamic_range_covers_every_element_and_zero(x):
     assert_within_a_step(found[0], np.asarray(quantise(x, scale, zero)))
 
 
-def test_nan_reaches_a_dynamic_scale():
-    x = np.where(np.arange(99) == 70, np.nan, random(99))
-    assert np.isnan(run([node("DynamicQuantizeLinear", "x", "y s z")], {"x": x}, outputs="s"))
+@pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.parametrize("where", [0, 70, 98, slice(None)], ids=str)
+def test_nan_is_left_out_of_a_dynamic_range(where, is_constant):
+    nodes, x = [node("DynamicQuantizeLinear", "x", "y s z")], random(99).copy()
+    x[where] = 0
+    expected = onnx_runtime(build(nodes, {"x": x}, outputs="y s z"), {"x": x})
+    x[where], expected["y"][where] = np.nan, 0
+    inputs, constants = ({}, {"x": x}) if is_constant else ({"x": x}, {})
+    for found, wanted in zip(run(nodes, inputs, constants, "y s z"), expected.values(), strict=True):
+        assert_array_equal(found, wanted, strict=True)
 
 
 X, IN, OTHER, OUT = levels(1, 5, 4, 4), (F32(0.03), U8(120)), (F32(0.05), U8(77)), (F32(0.04), U8(90))
@@ -127,6 +134,10 @@ MICROSOFT = {
         {"epsilon": 1e-5},
     ),
     "MatMulIntegerToFloat": ([ROWS, SMALL, F32(0.1), SCALES, U8(7), S8([1, 2, 3, 4, 5]), SCALES], {}),
+    "MatMulIntegerToFloat with its scales swapped": ([ROWS, SMALL, SCALES, F32(0.1), U8(7), S8(1), SCALES], {}),
+    "MatMulIntegerToFloat with square weights": ([ROWS[:, :5], SMALL[:5], SCALES - SCALES[0], F32(0.1), U8(7)], {}),
+    "MatMulIntegerToFloat with a scale for each row": ([ROWS, SMALL, SCALES[:3, None], SCALES, U8(7)], {}),
+    "QLinearAdd of a tensor of zeros": ([X, *IN, levels(5, 1, 1), F32(0), U8(0), *OUT], {}),
 }
 
 
@@ -187,11 +198,21 @@ def test_four_bit_levels_keep_their_range(number, zero):
     assert_array_equal(tw.load(source.SerializeToString())(x["x"]), onnx_runtime(source, x)["y"])
 
 
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_a_pruned_filter_may_have_a_scale_of_zero(is_constant):
+    graph, weights = Graph(), random(5, 5, 1, 1) * F32([1, 0, 1, 1, 0]).reshape(5, 1, 1, 1)
+    parameters = np.abs(weights).max(axis=(1, 2, 3)) / F32(127), S8([0] * 5)
+    rounded = graph.op("QuantizeLinear", [weights if is_constant else graph.input(weights), *parameters], None, axis=0)
+    restored = graph.op("DequantizeLinear", [rounded, *parameters], None, axis=0)
+    y = graph.op("Conv", [graph.dequantise(graph.input(X), *IN), restored, SCALES], None)
+    assert_close(graph.run(y), graph.onnx_runtime(y))
+    assert_array_equal(graph.run(rounded), graph.onnx_runtime(rounded), strict=True)
+
+
 @pytest.mark.parametrize(
     ("number", "value", "cause"),
     [
-        (1, F32(0), "x_scale holds 0.0, but a scale must be finite and positive"),
-        (1, F32(-1), "x_scale holds -1.0"),
+        (1, F32(-1), "x_scale holds -1.0, but a scale must be finite and not negative"),
         (1, SCALES, r"per_tensor, but a parameter has shape \(5,\)"),
         (1, np.int32(1), "x_scale is int32, but a scale must be a float"),
         (2, S8(0), "zero point is int8, so its levels must be too, but are uint8"),
@@ -215,7 +236,7 @@ def test_a_bad_scale_or_zero_point_is_named(number, value, cause):
         graph.run(graph.op("QLinearConv", inputs, None))
 
 
-@pytest.mark.parametrize(("kind", "x", "scale"), [("QuantizeLinear", random(3), 0), ("DequantizeLinear", X, np.nan)])
+@pytest.mark.parametrize(("kind", "x", "scale"), [("QuantizeLinear", random(3), np.inf), ("DequantizeLinear", X, np.nan)])
 def test_a_quantisers_bad_scale_is_refused_at_load(kind, x, scale):
     graph = Graph()
     with pytest.raises(tw.InvalidArgumentError, match=f"{kind} 't0': ._scale holds {scale}"):

@@ -73,10 +73,17 @@ def test_an_int8_layer_takes_scales_by_channel_a_bias_and_a_residual(property):
     assert steps_of(runs)[-1] == ["Convolution", "Add", "Quantize"]
 
 
-@pytest.mark.parametrize("scale", [0.0, np.nan, np.inf])
-def test_a_scale_that_cannot_divide_is_refused(scale):
-    with pytest.raises(tw.InvalidArgumentError, match="scales is .* finite and not 0"):
+@pytest.mark.parametrize("scale", [np.nan, np.inf])
+def test_a_scale_that_is_not_finite_is_refused(scale):
+    with pytest.raises(tw.InvalidArgumentError, match="scales is .* must be finite"):
         graph_of(Op(0, "Quantize", [f32(0)], [LogicalTensor(1, "u8")], scales=[scale]))
+
+
+def test_a_scale_of_zero_saturates_its_own_channel():
+    x = np.float32([[4, 1], [-6, -1]])
+    attributes = {"scales": [2.0, 0.0], "zps": [0, 0], "qtype": "per_channel"}
+    quantise = one_op("Quantize", [LogicalTensor(0, "f32", x.shape)], LogicalTensor(1, "s8"), **attributes)
+    assert call(quantise, x).tolist() == [[2, 127], [-3, -128]]
 
 
 @pytest.mark.parametrize("property", ["variable", "constant"])

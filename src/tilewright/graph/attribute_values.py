@@ -30,10 +30,7 @@ _RULES: dict[str | tuple[str, str], _Rule] = {
     "shape": (lambda shape: shape.count(-1) < 2 and min(shape, default=0) >= -1, "only one may be negative, as -1"),
     "zps": (lambda zeros: not any(abs(zero) >> 31 for zero in zeros), "each must fit in 32 bits"),
     ("Interpolate", "scales"): (lambda scales: all(scale > 0 for scale in scales), "each must be positive"),
-    ("Quantize", "scales"): (
-        lambda scales: all(0 < abs(x) < math.inf for x in scales),
-        "each must be finite and not 0",
-    ),
+    ("Quantize", "scales"): (lambda scales: all(map(math.isfinite, scales)), "each must be finite"),
     ("SoftPlus", "beta"): (lambda beta: beta != 0, "must not be 0"),
 }
 

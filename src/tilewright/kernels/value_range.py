@@ -14,14 +14,14 @@ VECTORS = 4
 def value_range(k: Builder, dtype: np.dtype) -> None:
     """out[0, task] and out[1, task] = how far below 0 and above 0 each lane reaches. A task takes `each` strips.
 
-    A NaN or an infinity in a lane makes both of its results NaN.
+    NaN is left out, so that one bad element does not spoil the scale of all the others.
     """
     x = k.tensor("x", dtype, 2)
     out = k.tensor("out", dtype, 3)
     each = k.size("each")
 
     lanes, grid = VECTORS * k.target.lanes(dtype), (x.shape[0], pieces(x.shape[1], STRIP))
-    least, greatest, check = (k.variable(k.constant(0, dtype, lanes)) for _ in range(3))
+    least, greatest = (k.variable(k.constant(0, dtype, lanes)) for _ in range(2))
     with walk(k, *share(k, k.task, each, grid[0] * grid[1]), grid) as ((row, strip), _):
         first = strip * STRIP
         for strip_loop in whole_and_ragged(k, k.minimum(x.shape[1] - first, STRIP), lanes):
@@ -29,6 +29,5 @@ def value_range(k: Builder, dtype: np.dtype) -> None:
                 # The lanes past `count` read as 0, which the range holds in any case.
                 values = x.vector(row, first + column, count=count, lanes=lanes)
                 least.value, greatest.value = k.minimum(least.value, values), k.maximum(greatest.value, values)
-                check.value = k.fma(values, 0.0, check.value)
-    out.store(0, k.task, 0, value=check.value - least.value)
-    out.store(1, k.task, 0, value=check.value + greatest.value)
+    out.store(0, k.task, 0, value=k.intrinsic("fabs", least.value))
+    out.store(1, k.task, 0, value=greatest.value)

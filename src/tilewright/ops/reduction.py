@@ -161,7 +161,7 @@ class ValueRange(Operator, kind="ValueRange"):
         return [both.sliced(0, side, side + 1).view(()) for side in range(2)]
 
     def evaluate(self, x: np.ndarray) -> list[np.ndarray]:
-        return [np.abs(x.min(initial=0)), x.max(initial=0)]
+        return [np.abs(np.nanmin(x, initial=0)), np.nanmax(x, initial=0)]
 
 
 class ArgMax(Operator, kind="ArgMax"):

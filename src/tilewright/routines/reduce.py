@@ -120,7 +120,7 @@ def _reduce_once(
 
 
 def value_range(planner: Planner, x: Array) -> Array:
-    """Two numbers: how far below 0 the elements reach, and how far above. Both are NaN unless all are finite."""
+    """Two numbers: how far below 0 the elements reach, and how far above. NaN is left out."""
     x = x.transposed(x.order)
     rows = x.reshaped((1, x.size)) or as_rows(planner, x, (math.prod(x.shape[:-1]), x.shape[-1]))
     rows, lanes = with_rows(planner, rows), planner.target.lanes(x.dtype)

@@ -15,25 +15,23 @@ from tilewright.logical_tensor import LogicalTensor
 Given = LogicalTensor | None
 
 
-def check_scale(node: OnnxNode, name: str, scale: Given, *, positive: bool = False, divides: bool = False) -> None:
-    """Refuse a constant scale that cannot be meant. Weights may have one that is 0 or negative."""
+def check_scale(node: OnnxNode, name: str, scale: Given, *, may_be_negative: bool = True) -> None:
+    """Refuse a constant scale that cannot be meant. A scale of 0 can be: quantisers give it to a tensor of zeros."""
     if scale is None:
         raise InvalidArgumentError(f"{name} is missing.")
     values = node.draft.constants.get(scale.id, np.ones(()))
     if values.dtype.kind != "f":
         raise InvalidArgumentError(f"{name} is {values.dtype}, but a scale must be a float.")
     is_bad, rule = ~np.isfinite(values), "finite"
-    if positive:
-        is_bad, rule = is_bad | (values <= 0), "finite and positive"
-    elif divides:
-        is_bad, rule = is_bad | (values == 0), "finite and not 0"
+    if not may_be_negative:
+        is_bad, rule = is_bad | (values < 0), "finite and not negative"
     if is_bad.any():
         raise InvalidArgumentError(f"{name} holds {values[is_bad][0]}, but a scale must be {rule}.")
 
 
 def dequantised_activation(node: OnnxNode, name: str, x: Given, scale: Given, zero: Given, **how: Any) -> LogicalTensor:
     """The input `name` of a QLinear op. Unless `how` gives an axis, one scale and zero point serve all of it."""
-    check_scale(node, f"{name}_scale", scale, positive=True)
+    check_scale(node, f"{name}_scale", scale, may_be_negative=False)
     return node.op("DequantizeLinear", x, scale, zero, **(how or {"qtype": "per_tensor"}))
 
 
@@ -46,7 +44,7 @@ def quantised_result(
     node: OnnxNode, y: Given, scale: Given, zero: Given, like: Given = None, **how: Any
 ) -> LogicalTensor:
     """The result of a QLinear op. Without a zero point, it has the type of `like`."""
-    check_scale(node, "y_scale", scale, positive=True)
+    check_scale(node, "y_scale", scale, may_be_negative=False)
     zero = zero or node.op("CastLike", node.constant(0), like)
     return node.op("QuantizeLinear", y, scale, zero, **(how or {"qtype": "per_tensor"}))
 
@@ -60,7 +58,7 @@ def dequantised_bias(node: OnnxNode, bias: Given, x_scale: Given, weights_scale:
 
 
 def quantise_dynamically(node: OnnxNode, x: Given) -> list[LogicalTensor]:
-    """The uint8 levels, the scale and the zero point that cover the range of `x`, and 0."""
+    """The uint8 levels, the scale and the zero point that cover the range of `x`, and 0. NaN gets the level 0."""
     zero, one, levels = (node.constant(number, FLOAT32) for number in (0, 1, 255))
     below, above = node.op_with_outputs("ValueRange", [x], 2)
     span = node.op("Add", above, below)
@@ -78,7 +76,7 @@ def _quantiser(node: OnnxNode, kind: str, output_type: np.dtype | None) -> Logic
 
 
 def _quantize_linear(node: OnnxNode) -> LogicalTensor:
-    check_scale(node, "y_scale", node.input(1), divides=True)
+    check_scale(node, "y_scale", node.input(1))
     stated = node.get("output_dtype", int, 0)
     packed = PACKED_TYPES.get(stated) if stated else node.draft.types.packed(node.input(2))
     if packed is None:

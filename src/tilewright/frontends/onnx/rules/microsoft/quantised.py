@@ -87,24 +87,30 @@ def _gemm(node: OnnxNode) -> LogicalTensor:
     return quantised_result(node, y, y_scale, y_zero, like=a)
 
 
-def _product_to_float(
-    node: OnnxNode, left: LogicalTensor, b: Given, b_scale: Given, b_zero: Given, bias: Given
-) -> LogicalTensor:
-    y = node.op("MatMul", left, dequantised_weights(node, "b", b, b_scale, b_zero, axis=-1), bias)
+def _matmul_integer_to_float(node: OnnxNode) -> LogicalTensor:
+    """Both scales multiply the sums, so a vector of either has one number for each column of the result.
+
+    The op's description applies a_scale to the columns of A. But ONNX Runtime's optimiser writes the two scales in
+    whichever order it found them, and its kernel reads them so.
+    """
+    a, b, a_scale, b_scale, a_zero, b_zero, bias = map(node.input, range(7))
+    quantisation.check_scale(node, "a_scale", a_scale)
+    quantisation.check_scale(node, "b_scale", b_scale)
+    one = node.constant(1, FLOAT32)
+    left = node.op("DequantizeLinear", a, one, a_zero, axis=-1)
+    right = node.op("DequantizeLinear", b, one, b_zero, axis=-1)
+    scale = node.op("Multiply", a_scale, b_scale)
+    y = node.op("Multiply", node.op("MatMul", left, right), scale)
+    if bias is not None:
+        y = node.op("Add", y, bias)
     node.draft.types.state(y, b_scale or 0)
     return y
 
 
-def _matmul_integer_to_float(node: OnnxNode) -> LogicalTensor:
-    a, b, a_scale, b_scale, a_zero, b_zero, bias = map(node.input, range(7))
-    left = dequantised_activation(node, "a", a, a_scale, a_zero, axis=-1)
-    return _product_to_float(node, left, b, b_scale, b_zero, bias)
-
-
 def _dynamic_quantize_matmul(node: OnnxNode) -> LogicalTensor:
     a, b, b_scale, b_zero, bias = map(node.input, range(5))
-    left = dequantised_activation(node, "a", *quantise_dynamically(node, a))
-    return _product_to_float(node, left, b, b_scale, b_zero, bias)
+    levels, a_scale, a_zero = quantise_dynamically(node, a)
+    return _matmul_integer_to_float(node.with_inputs(levels, b, a_scale, b_scale, a_zero, b_zero, bias))
 
 
 def _dynamic_quantize_lstm(node: OnnxNode) -> LogicalTensor | list[LogicalTensor]:

@@ -14,12 +14,12 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 
 class Functions:
     def __init__(self, model: Message) -> None:
-        self._local = {(_domain(each), each.name, each.overload): each for each in model.functions}
+        self._local = {(domain_of(each), each.name, each.overload): each for each in model.functions}
         if self._local:
             check_expansion(model.graph.node, self.local)
 
     def local(self, node: Message) -> Message | None:
-        return self._local.get((_domain(node), node.op_type, node.overload))
+        return self._local.get((domain_of(node), node.op_type, node.overload))
 
     def is_standard(self, node: Message, opset: int) -> bool:
         schema = schema_of(node, opset)
@@ -95,12 +95,13 @@ def _all_nodes(nodes: Iterable[Message]) -> Iterator[Message]:
             yield from _all_nodes(graph.node)
 
 
-def _domain(message: Message) -> str:
+def domain_of(message: Message) -> str:
+    """The domain of a node, a function or an opset. ONNX's own is the empty string."""
     return "" if message.domain in STANDARD_DOMAINS else str(message.domain)
 
 
 def schema_of(node: Message, opset: int) -> Any:
-    if _domain(node) or not isinstance(node.op_type, str):
+    if domain_of(node) or not isinstance(node.op_type, str):
         return None
     defs = imported("onnx.defs")
 

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 from tilewright.compiler.program import Program
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
+from tilewright.frontends.onnx.attributes import attributes_of, refuse_unknown_attributes
 from tilewright.frontends.onnx.expansion import MAX_DEPTH, MAX_NODES
 from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.functions import STANDARD_DOMAINS, Functions, called, schema_of
 from tilewright.frontends.onnx.missing_ops import missing_ops_error
 from tilewright.frontends.onnx.node import Draft, OnnxNode
+from tilewright.frontends.onnx.opsets import NEWEST_OPSETS, Opsets, check_opset, with_imports
 from tilewright.frontends.onnx.ordering import names_captured, names_read, needed_nodes, subgraphs
 from tilewright.frontends.onnx.rules import control_flow, rule_for, sequences
 from tilewright.frontends.onnx.sparse_tensors import decode_sparse
@@ -20,8 +22,6 @@ from tilewright.frontends.onnx.storage import Storage
 from tilewright.frontends.onnx.tensors import Container, TensorInfo, decode, describe, unwrapped
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.runtime.size_classes import StatedShape
-
-OLDEST_OPSET = 7
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ def import_model(model: Message, storage: Storage, outputs: Sequence[str] | None
     for name, times in Counter(info.name for info in listed).items():
         if times > 1:
             raise InvalidArgumentError(f"two inputs are named {name!r}.")
-    walker, scope = _Walker(model), _Scope(Draft(storage), {}, _opset(model.opset_import, None), 0)
+    walker = _Walker(model)
+    scope = _Scope(Draft(storage), {}, with_imports(NEWEST_OPSETS, model.opset_import), 0)
     walker.refuse_unknown_ops(nodes, scope.opset)
 
     tensors = scope.tensors
@@ -78,8 +79,13 @@ class _Scope(NamedTuple):
 
     draft: Draft
     tensors: MutableMapping[str, LogicalTensor]
-    opset: int | None
+    opsets: Opsets
     depth: int
+
+    @property
+    def opset(self) -> int:
+        """The version of ONNX's own domain."""
+        return self.opsets[""]
 
     def find(self, name: str) -> LogicalTensor:
         if name not in self.tensors:
@@ -92,18 +98,17 @@ class _Walker:
         self._functions, self._nodes = Functions(model), 0
         self._entered: set[tuple[str, str, str]] = set()
 
-    def refuse_unknown_ops(self, nodes: Sequence[Message], opset: int | None) -> None:
+    def refuse_unknown_ops(self, nodes: Sequence[Message], opset: int) -> None:
         unknown, pending, visited = Counter[str](), list(reversed(nodes)), set()
         while pending:
             node = pending.pop()
-            is_standard = node.domain in STANDARD_DOMAINS
             if (body := self._functions.local(node)) is not None:
                 if (key := (body.domain, body.name, body.overload)) not in visited:
                     visited.add(key)
                     pending += body.node
-            elif is_standard and node.op_type in control_flow.RULES:
+            elif _holds_graphs(node):
                 pending += (inner for graph in subgraphs(node) for inner in graph.node)
-            elif rule_for(node) is None and not self._functions.is_standard(node, opset or 1 << 20):
+            elif rule_for(node) is None and not self._functions.is_standard(node, opset):
                 unknown[_kind(node)] += 1
         if unknown:
             raise missing_ops_error(unknown)
@@ -137,26 +142,29 @@ class _Walker:
             outputs = self._call(body, message, inputs, scope, used)
             self._entered.remove(key)
             return outputs
-        if scope.opset is None:
-            raise InvalidArgumentError("the model names no opset for ONNX's own ops.")
-        if scope.opset < OLDEST_OPSET and not _is_current(message, scope.opset):
-            raise UnsupportedError(
-                f"the model has opset {scope.opset}, but the oldest supported is {OLDEST_OPSET}."
-                " Export it again, or raise its opset with onnx.version_converter."
-            )
+        self._check_definition(message, scope)
         node = OnnxNode(scope.draft, message, inputs, scope.opset)
-        if message.domain in STANDARD_DOMAINS and message.op_type in control_flow.RULES:
+        if _holds_graphs(message):
             return control_flow.RULES[message.op_type](node, _Subgraphs(self, message, scope))
         if message.op_type not in sequences.RULES:
             node.require_tensors(inputs)
         if (rule := rule_for(message)) is None:
-            self.refuse_unknown_ops([message], scope.opset)
             body = self._functions.standard(message, scope.opset, lambda number: scope.draft.types.of(inputs[number]))
             return self._call(body, message, inputs, scope, used)
         result = rule(node)
         results = result if isinstance(result, list) else [result]
         scope.draft.types.record(message, inputs, scope.opset, results)
         return results
+
+    def _check_definition(self, message: Message, scope: _Scope) -> None:
+        """Refuse a node whose opset or attributes its rule, or the standard's function for it, does not know."""
+        if rule_for(message) is not None or _holds_graphs(message):
+            known = attributes_of(message, scope.opset)
+        else:
+            self.refuse_unknown_ops([message], scope.opset)
+            known = list(schema_of(message, scope.opset).attributes)
+        check_opset(message, scope.opsets)
+        refuse_unknown_attributes(message, known, scope.opset)
 
     def _call(
         self, body: Message, call: Message, inputs: Sequence[LogicalTensor | None], scope: _Scope, used: Collection[str]
@@ -168,7 +176,7 @@ class _Walker:
         nodes = needed_nodes(called(body, call), wanted)
         for node in nodes:
             node.name = f"{call.name or call.output[0]}/{node.name or node.output[0]}"
-        inner = _Scope(scope.draft, given, _opset(body.opset_import, scope.opset), scope.depth + 1)
+        inner = _Scope(scope.draft, given, with_imports(scope.opsets, body.opset_import), scope.depth + 1)
         self.refuse_unknown_ops(nodes, inner.opset)
         results = dict(zip(wanted, self.translate(nodes, inner, wanted)))
         return [results.get(name) or scope.draft.tensor() for name in body.output]
@@ -184,7 +192,7 @@ class _Subgraphs:
 
     def translate(self, graph: Message, inputs: Sequence[LogicalTensor] = ()) -> control_flow.Subgraph:
         outer, wanted = self._scope, [value.name for value in graph.output]
-        inner = _Scope(outer.draft.branch(), ChainMap({}, outer.tensors), outer.opset, outer.depth + 1)
+        inner = _Scope(outer.draft.branch(), ChainMap({}, outer.tensors), outer.opsets, outer.depth + 1)
         nodes = needed_nodes(graph.node, wanted)
         _add_initializers(inner, graph, nodes, wanted)
         inner.tensors.update(zip((value.name for value in graph.input), inputs))
@@ -201,12 +209,8 @@ def _kind(node: Message) -> str:
     return kind if kind.isprintable() else repr(kind)
 
 
-def _is_current(node: Message, opset: int) -> bool:
-    """Whether the op meant the same in this old opset as in the oldest that is supported."""
-    if node.domain not in STANDARD_DOMAINS:
-        return True
-    old, current = (schema_of(node, version) for version in (opset, OLDEST_OPSET))
-    return old is not None and current is not None and old.since_version == current.since_version
+def _holds_graphs(node: Message) -> bool:
+    return node.domain in STANDARD_DOMAINS and node.op_type in control_flow.RULES
 
 
 def _own(tensors: MutableMapping[str, LogicalTensor]) -> MutableMapping[str, LogicalTensor]:
@@ -233,8 +237,3 @@ def _check_outputs(graph: Message, wanted: Sequence[str]) -> None:
     for name in set(wanted).difference(known):
         hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(str(name), map(str, known), 1))
         raise InvalidArgumentError(f"there is no tensor named {name!r} to output.{hint}")
-
-
-def _opset(imports: Sequence[Message], default: int | None) -> int | None:
-    versions = [int(entry.version) for entry in imports if entry.domain in STANDARD_DOMAINS]
-    return max(versions, default=default)

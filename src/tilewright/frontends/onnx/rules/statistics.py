@@ -7,8 +7,10 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.rules.rule import Rule, same_as
+from tilewright.frontends.onnx.tensors import element_type
 from tilewright.logical_tensor import LogicalTensor
 
+_FLOAT32 = 1
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 
 
@@ -66,8 +68,11 @@ def _layer_norm(node: OnnxNode) -> list[LogicalTensor]:
     attributes = {"begin_norm_axis": node.get("axis", int, -1), "epsilon": _epsilon(node), "keep_stats": keep_stats}
     results = node.op_with_outputs("LayerNorm", node.inputs, 3 if keep_stats else 1, keep_dims=True, **attributes)
     stats = [*results[1:2], *(_inverse_deviation(node, variance) for variance in results[2:])]
-    if node.draft.types.width(node.input(0)) == 8:
-        stats = [node.op("TypeCast", x, output_type=np.dtype(np.float32)) for x in stats]
+    stats_type = node.get("stash_type", int, _FLOAT32)
+    if stats_type != _FLOAT32 or node.draft.types.width(node.input(0)) == 8:
+        stats = [node.op("TypeCast", x, output_type=element_type(stats_type)) for x in stats]
+    for x in stats:
+        node.draft.types.state(x, stats_type)
     return [results[0], *stats]
 
 
@@ -89,10 +94,14 @@ def _lp_norm(node: OnnxNode) -> LogicalTensor:
 
 
 def _mean_variance_norm(node: OnnxNode) -> LogicalTensor:
-    mean = partial(node.op, "ReduceMean", axes=node.get("axes", tuple, (0, 2, 3)), keep_dims=True, all_if_empty=True)
+    # across_channels and normalize_variance are from the experimental op that ONNX Runtime runs before opset 9.
+    axes = node.get("axes", tuple, (0, 1, 2, 3) if node.get("across_channels", int, 0) else (0, 2, 3))
+    mean = partial(node.op, "ReduceMean", axes=axes, keep_dims=True, all_if_empty=True)
     nearly_centred = node.op("Subtract", node.input(0), mean(node.input(0)))
     # The second mean is what rounding took from the first, which matters if the spread is small beside it.
     centred = node.op("Subtract", nearly_centred, mean(nearly_centred))
+    if not node.get("normalize_variance", int, 1):
+        return centred
     deviation = node.op("Sqrt", mean(node.op("Square", centred)))
     return node.op("Divide", centred, node.op("Linear", deviation, beta=node.get("epsilon", float, 1e-9)))
 

@@ -38,6 +38,24 @@ def test_a_body_reads_outer_constants_inputs_and_results():
     check_each(nodes, [{"x": X, "n": np.array(n)} for n in (1, 4)], {"w": W}, "y all")
 
 
+def gathering_loop(counter_shape, condition_shape, condition):
+    """Its scan outputs show the ranks in which the body gets its counter and its condition."""
+    graph = branch([KEEP_GOING, node("Gather", "x i", "row"), node("Not", "going", "ending")], "still row ending")
+    graph.input.append(helper.make_tensor_value_info("i", TensorProto.INT64, counter_shape))
+    graph.input.append(helper.make_tensor_value_info("going", TensorProto.BOOL, condition_shape))
+    return node("Loop", f"n {condition}", "y ends", body=graph)
+
+
+@pytest.mark.parametrize("counter_shape", [[], [1], ["one"]])
+@pytest.mark.parametrize(("condition_shape", "condition"), [([], "_"), ([1], "_"), ([1], "true")])
+def test_a_body_gets_its_counter_and_condition_in_the_ranks_that_it_declares(counter_shape, condition_shape, condition):
+    nodes = [gathering_loop(counter_shape, condition_shape, condition)]
+    model = check(nodes, {"x": X, "n": np.array(2)}, {"true": [True]}, "y ends")
+    rows, ends = model(X, np.array(0))
+    assert rows.shape == (0, *[1] * len(counter_shape), 6)
+    assert ends.shape == (0, *condition_shape)
+
+
 def test_state_may_grow_until_the_data_ends_the_loop():
     inner = [node("Concat", "state x", "next", axis=0), node("ReduceL1", "next", "sum", keepdims=0)]
     inner.append(node("Less", "sum limit", "still"))

@@ -80,9 +80,20 @@ def test_joining_the_directions_costs_nothing():
     assert steps(model, *inputs.values(), reorders=True) == ["LSTM", "ReLU"]
 
 
-def test_no_times_give_zero_states():
-    y, hidden = run(*layer("RNN", times=0))
-    assert y.shape == (0, 2, 3, 19) and hidden.shape == (2, 3, 19) and not hidden.any()
+@pytest.mark.parametrize("lengths", [None, [0, 0, 0]])
+@pytest.mark.parametrize("kind", GATES)
+def test_no_frames_leave_the_states_as_they_were(kind, lengths):
+    nodes, inputs, constants, outputs = layer(kind, times=0, lengths=lengths)
+    y, *states = run(nodes, inputs, constants, outputs)
+    assert y.shape == (0, 2, 3, 19)
+    for state, name in zip(states, "hc"):
+        np.testing.assert_array_equal(state, inputs[name], strict=True)
+
+
+def test_no_frames_and_no_initial_state_give_zeros():
+    _, inputs, constants, _ = layer("GRU", times=0, direction="forward")
+    hidden = run([node("GRU", "x w r", "y y_h")], {"x": inputs["x"]}, constants, "y_h")
+    np.testing.assert_array_equal(hidden, np.zeros((1, 3, 19), np.float32), strict=True)
 
 
 @pytest.mark.parametrize(

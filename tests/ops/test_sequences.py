@@ -25,7 +25,7 @@ def sequence_of(element_type):
     return helper.make_sequence_type_proto(helper.make_tensor_type_proto(element_type, [2]))
 
 
-@pytest.mark.parametrize(("split", "keepdims"), [(None, 0), (None, 1), (2, 1), ([1, 0, 4], 1)])
+@pytest.mark.parametrize(("split", "keepdims"), [(None, 0), (None, 1), (1, 0), (1, 1), (2, 1), ([1, 0, 4], 1), ([1] * 5, 0)])
 def test_a_piece_at_a_constant_position_does_not_cut_the_plan(split, keepdims):
     constants = {"at": -1} if split is None else {"at": -1, "split": split}
     nodes = [node("SplitToSequence", "x" if split is None else "x split", "s", keepdims=keepdims)]
@@ -39,6 +39,18 @@ def test_a_list_that_is_built_and_joined_does_not_cut_the_plan(new_axis):
     nodes += [node("SequenceInsert", "b r", "c"), node("ConcatFromSequence", "c", axis=-1, new_axis=new_axis)]
     model = check([*nodes, node("SequenceAt", "c at", "z")], {"x": X}, {"at": 1}, "y z")
     assert not any(step.is_host for step in model.explain(X).steps)
+
+
+def test_unbind_as_torch_exports_it_drops_the_axis_at_any_position():
+    nodes = [node("SplitToSequence", "x one", "s", axis=-1, keepdims=0), node("SequenceAt", "s at")]
+    nodes.append(node("ConcatFromSequence", "s", "stacked", axis=0, new_axis=1))
+    cases = [{"x": random(3, size), "at": np.array(size - 2)} for size in (1, 4)]
+    check_each(nodes, cases, {"one": 1}, "y stacked")
+
+
+def test_keepdims_has_no_effect_on_longer_pieces():
+    nodes = [node("SplitToSequence", "x two", "s", keepdims=0), node("SequenceAt", "s at")]
+    np.testing.assert_array_equal(run(nodes, {"x": X}, {"two": 2, "at": -1}), X[4:], strict=True)
 
 
 def test_positions_may_come_with_the_data():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.models import check, node, run
+from tests.models import check, check_each, node, run
 from tests.reference import random
 
 
@@ -31,10 +31,33 @@ def test_a_resize_that_changes_no_size_gives_its_input(mode, scales):
     check([node("Resize", "x _ scales", mode=mode)], {"x": random(1, 2, 7, 7)}, {"scales": np.float32([1, 1, *scales])})
 
 
-@pytest.mark.parametrize(("end", "expected"), [(2**63 - 1, []), (-(2**63), [2, 1, 0])])
-def test_a_backward_slice_clamps_its_end_as_the_standard_says(end, expected):
-    constants = {"start": [-1], "end": [end], "axis": [0], "step": [-1]}
-    assert run([node("Slice", "x start end axis step")], {"x": np.arange(3)}, constants).tolist() == expected
+BACKWARD_SLICE = node("Slice", "x start end axis step")
+FAR_ENDS = [2**63 - 1, 2**63 - 2, 2**31, 2**31 - 1, 2**31 - 2, -(2**63)]
+
+
+@pytest.mark.parametrize("end", FAR_ENDS)
+def test_a_backward_slice_to_the_largest_integer_runs_to_the_first_element(end):
+    constants = {"start": [-1], "end": [end], "axis": [0], "step": [-2]}
+    check_each([BACKWARD_SLICE], [{"x": random(size)} for size in (3, 6, 1, 0)], constants)
+    check([BACKWARD_SLICE], {}, {"x": random(5), **constants})
+
+
+def test_the_end_of_a_backward_slice_may_be_an_input():
+    cases = [{"x": random(5), "end": np.int64([end])} for end in (*FAR_ENDS, 2)]
+    check_each([BACKWARD_SLICE], cases, {"start": [-1], "axis": [0], "step": [-1]})
+
+
+def test_a_backward_slice_to_the_largest_integer_reverses_a_shape_of_open_sizes():
+    nodes = [node("Shape", "x", "s"), node("Slice", "s start end axis step", "back"), node("Reshape", "x back")]
+    constants = {"start": [-1], "end": [2**63 - 1], "axis": [0], "step": [-1]}
+    check_each(nodes, [{"x": random(2, 3)}, {"x": random(5, 4)}], constants)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_shrink_takes_its_first_condition_where_both_hold(dtype):
+    nodes = [node("Shrink", "x", lambd=-2.0, bias=1.0)]
+    arrays = {"x": np.arange(-4, 5, dtype=dtype)}
+    np.testing.assert_array_equal(run(nodes, {}, arrays), check(nodes, arrays).run(arrays)["y"], strict=True)
 
 
 @pytest.mark.parametrize(("inputs", "sizes"), [("x sizes", [2, 2]), ("x sizes", [6, -1]), ("x sizes", [5]), ("x", [])])

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.compiler.program import Program
 from tilewright.errors import Error, InvalidArgumentError, blame
-from tilewright.jit import FLOAT32, INT64
+from tilewright.jit import BOOL, FLOAT32, INT64
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import BOOLEANS, INTEGERS, axis_of, common_type, scalar
 from tilewright.ops.containers import BOX, Interpreted
@@ -49,6 +49,9 @@ class Loop(Iterating, kind="Loop"):
     """
 
     scan_outputs: tuple[Declared, ...]
+    counter_shape: Ints = ()
+    condition_shape: Ints | None = None
+    """The body gets the iteration and the first condition in the ranks that it declares, as in ONNX Runtime."""
 
     def output_count(self) -> int:
         return len(self.body.outputs) - 1
@@ -57,17 +60,19 @@ class Loop(Iterating, kind="Loop"):
         self, run_body: RunBody, trip_count: np.ndarray, condition: np.ndarray, *initial: np.ndarray
     ) -> list[np.ndarray]:
         state, iterations = list(initial), list[list[np.ndarray]]()
+        if self.condition_shape is not None:
+            condition = np.full(self.condition_shape, _number(condition, BOOLEANS, "the condition"), BOOL)
         for iteration in range(_number(trip_count, INTEGERS, "the trip count")):
             if not _number(condition, BOOLEANS, "the condition"):
                 break
             with blame(f"iteration {iteration}"):
-                condition, *results = run_body([np.array(iteration, INT64), condition, *state])
+                condition, *results = run_body([np.full(self.counter_shape, iteration, INT64), condition, *state])
             state = results[: len(state)]
             if self.scan_outputs:
                 iterations.append(results[len(state) :])
         if iterations:
             return [*state, *map(_stacked, zip(*iterations))]
-        first_inputs = [np.array(0, INT64), np.array(True), *state]
+        first_inputs = [np.zeros(self.counter_shape, INT64), np.ones_like(condition), *state]
         return [*state, *_without_iterations(self.scan_outputs, lambda: run_body(first_inputs))]
 
 

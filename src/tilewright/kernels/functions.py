@@ -39,6 +39,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log1p": lambda m, x: m.log1p(x),
     "sin": lambda m, x: m.sin(x),
     "cos": lambda m, x: m.cos(x),
+    "atan2": lambda m, y, x: m.library("atan2", y, x),
     "erf": lambda m, x: cast(m, m.erf(_real(x)), x.dtype),
     "tanh": lambda m, x: m.tanh(x),
     "sigmoid": lambda m, x: m.sigmoid(x),
@@ -263,8 +264,9 @@ def mish(m: Any, x: Any) -> Any:
 
 @_function
 def shrink(m: Any, x: Any, bias: float, threshold: float) -> Any:
+    """Under a negative threshold both of the standard's conditions can hold, and the first wins."""
     real = _real(x)
-    return m.where(m.abs(real) <= threshold, 0, m.where(real < 0, real + bias, real - bias)).astype(x.dtype)
+    return m.where(real < -threshold, real + bias, m.where(real <= threshold, 0, real - bias)).astype(x.dtype)
 
 
 def lowest(dtype: np.dtype) -> float:

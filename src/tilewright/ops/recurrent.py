@@ -124,6 +124,9 @@ class Recurrent(Operator):
         if lengths is not None:
             fill(planner, out)
         states = [self._state(site, number, initial[number - 1]) for number in range(1, self.output_count())]
+        if times == 0:
+            # A stream's empty chunk leaves the states as they were.
+            return [result, *states][: len(site.specs)]
 
         zeros = Array.of(np.zeros(gates, x.dtype)).broadcast((directions, 2, gates))
         arrays = {"inputs": inputs, "out": out, **dict(zip(("hidden", "memory"), map(self._swapped, states)))}

@@ -87,15 +87,21 @@ class SplitToSequence(Interpreted, kind="SplitToSequence"):
 
     axis: int = 0
     keepdims: bool = True
-    """Whether pieces keep the axis when there is no `split`."""
 
     def infer(self, x: Spec, split: Spec | None = None) -> Spec:
         return BOX
 
     def execute(self, x: np.ndarray, split: np.ndarray | None = None) -> np.ndarray:
-        axis, edges = axis_of(self.axis, x.ndim), self.edges(Spec.of(x), None if split is None else Spec.of(split))
+        axis = axis_of(self.axis, x.ndim)
+        lengths = None if split is None else Spec.of(split)
+        edges = self.edges(Spec.of(x), lengths)
         pieces = [x.swapaxes(0, axis)[start:stop].swapaxes(0, axis) for start, stop in pairwise(edges)]
-        return as_sequence([piece.squeeze(axis) for piece in pieces] if split is None and not self.keepdims else pieces)
+        return as_sequence([piece.squeeze(axis) for piece in pieces] if self.drops_axis(lengths) else pieces)
+
+    def drops_axis(self, split: Spec | None) -> bool:
+        """The standard ignores `keepdims` beside any `split`. ONNX Runtime obeys it if that is the number 1, which
+        is how torch exports `unbind`."""
+        return not self.keepdims and (split is None or (split.rank == 0 and integers(split, "split") == (1,)))
 
     def edges(self, x: Spec, split: Spec | None) -> list[int]:
         """Where each piece starts, and where the last one stops."""
@@ -119,9 +125,13 @@ class SplitPiece(Operator, kind="SplitPiece"):
 
     value_inputs = (1, 2)
 
+    @property
+    def _whole(self) -> SplitToSequence:
+        return SplitToSequence(axis=self.axis, keepdims=self.keepdims)
+
     def infer(self, x: Spec, position: Spec, split: Spec | None = None) -> Spec:
         axis, (start, stop) = axis_of(self.axis, x.rank), self._span(x, position, split)
-        length = () if split is None and not self.keepdims else (stop - start,)
+        length = () if self._whole.drops_axis(split) else (stop - start,)
         return Spec(x.dtype, (*x.shape[:axis], *length, *x.shape[axis + 1 :]))
 
     def lower(self, site: Site, x: Array, *indices: Array) -> Array:
@@ -134,7 +144,7 @@ class SplitPiece(Operator, kind="SplitPiece"):
 
     def _span(self, x: Spec, position: Spec, split: Spec | None = None) -> tuple[int, int]:
         assert position.value is not None
-        edges = SplitToSequence(axis=self.axis).edges(x, split)
+        edges = self._whole.edges(x, split)
         number = position_in(len(edges) - 1, position.value)
         return edges[number], edges[number + 1]
 

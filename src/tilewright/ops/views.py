@@ -13,6 +13,9 @@ from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.sizes import maximum, minimum
 
+# Exporters write these for an end that is left out, and ONNX Runtime reads them so in either direction.
+_UNBOUNDED_ENDS = (2**31 - 1, 2**63 - 1)
+
 
 class StaticTranspose(Operator, kind="StaticTranspose", public=True):
     order: Ints
@@ -78,6 +81,8 @@ def spans_of(shape: Shape, *lists: np.ndarray | None) -> dict[int, Span]:
     ):
         if step == 0:
             raise InvalidArgumentError(f"the step on axis {axis} is 0.")
+        if step < 0 and end in _UNBOUNDED_ENDS:
+            end = -shape[axis] - 1
         size, lowest = shape[axis], -1 if step < 0 else 0
         start, end = (place + size if place < 0 else place for place in (start, end))
         span = Span(minimum(maximum(start, 0), size + lowest), minimum(maximum(end, lowest), size + lowest), step)

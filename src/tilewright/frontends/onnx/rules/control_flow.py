@@ -60,7 +60,16 @@ def _loop(node: OnnxNode, subgraphs: Subgraphs) -> list[LogicalTensor]:
     declared = _scan_outputs(graph, first_scan_output)
     node.require_tensors([body.outputs[0], *body.outputs[first_scan_output:]])
 
-    results = _iterating(node, "Loop", [trip_count, condition, *initial], subgraphs, body, scan_outputs=declared)
+    results = _iterating(
+        node,
+        "Loop",
+        [trip_count, condition, *initial],
+        subgraphs,
+        body,
+        scan_outputs=declared,
+        counter_shape=_one_element_shape(graph.input[0]) or (),
+        condition_shape=_one_element_shape(graph.input[1]),
+    )
     for result, inner in zip(results, body.outputs[1:]):
         node.draft.types.state(result, inner)
     for number, (result, before, after) in enumerate(zip(results, body_inputs[2:], body.outputs[1:])):
@@ -70,6 +79,12 @@ def _loop(node: OnnxNode, subgraphs: Subgraphs) -> list[LogicalTensor]:
         if Container.OPTIONAL not in node.container(after):
             results[number] = element_of(node, result)
     return results
+
+
+def _one_element_shape(value: Message) -> tuple[int, ...] | None:
+    """The shape of one element with the rank that a body declares for this input, if it declares one."""
+    shape = describe(value).shape
+    return None if shape is None else (1,) * len(shape)
 
 
 def _scan(node: OnnxNode, subgraphs: Subgraphs) -> list[LogicalTensor]:

@@ -48,28 +48,12 @@ def test_frames_are_windowed_and_transformed(shape):
     assert not is_real or not y[:, :, [0, 10], 1].any()
 
 
-def exported_phase(length):
-    """An STFT and PyTorch's export of atan2, on a constant signal that is negative and on silence."""
-    nodes = [
-        node("STFT", "x n _ n", "z"),
-        node("Gather", "z zero", "re", axis=3),
-        node("Gather", "z one", "im", axis=3),
-    ]
-    nodes += [node("Div", "im re", "slope"), node("Atan", "slope", "a"), node("Greater", "im nil", "above")]
-    nodes += [node("Add", "a pi", "up"), node("Sub", "a pi", "down"), node("Where", "above up down", "turned")]
-    nodes += [node("Less", "re nil", "left"), node("Where", "left turned a")]
-    constants = {"n": length, "zero": 0, "one": 1, "nil": np.float32(0), "pi": np.float32(np.pi)}
-    return run(nodes, {"x": np.float32([[-1], [0]]).repeat(length, 1)}, constants)
-
-
-def test_a_phase_is_defined_where_onnx_runtime_has_noise_for_zeros():
-    phase = exported_phase(20)
-    assert np.isfinite(phase).all() and phase[0, 0, 0] == np.float32(np.pi)
-
-
-def test_a_phase_is_as_the_file_says_where_onnx_runtime_has_zeros_too():
-    phase = exported_phase(16)
-    assert np.isnan(phase[1]).all() and phase[0, 0, 0] == -np.float32(np.pi)
+@pytest.mark.parametrize(("length", "real_frequencies"), [(17, [0]), (34, [0, 17])])
+def test_real_frequencies_are_exactly_real_at_a_length_with_a_large_prime(length, real_frequencies):
+    x = random(3, length, 1)
+    y = run([node("DFT", "x")], {"x": x})
+    assert_close(y, as_parts(np.fft.fft(as_complex(x))), 2e-6)
+    assert not y[:, real_frequencies, 1].any()
 
 
 @pytest.mark.parametrize("kind", ["HannWindow", "HammingWindow", "BlackmanWindow"])

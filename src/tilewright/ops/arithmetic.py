@@ -40,6 +40,7 @@ for _kind in ("Add", "Subtract", "Multiply", "Divide", "Maximum", "Minimum"):
 declare(Binary, "GreaterEqual", "greater_equal", NUMBERS, public=True)
 declare(Binary, "SquaredDifference", "squared_difference", NUMBERS, public=True)
 
+declare(Binary, "Atan2", "atan2")
 declare(Binary, "DivideOrZero", "divide_or_zero")
 declare(Binary, "Equal", "equal", ANY)
 declare(Binary, "LessEqual", "less_equal", NUMBERS)

@@ -10,29 +10,14 @@ from tilewright.ops.checks import FLOATS, INTEGERS, axis_of, common_type, invers
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import apply, copy, fill
 from tilewright.routines.fourier import LONGEST, inverse_transform, transform
-from tilewright.routines.reduce import computed
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 from tilewright.runtime.sizes import typical
 
-_ADD, _MULTIPLY = Formula.of("add", 2), Formula.of("multiply", 2)
+_MULTIPLY = Formula.of("multiply", 2)
 
 
-class Fourier(Operator):
-    gives_phase: bool = False
-    """Whether the model divides the imaginary parts by the real ones, to take the phase."""
-
-    def finished(self, planner: Planner, planes: Array, points: int) -> Array:
-        """The result, from the planes of a transform of so many points."""
-        # At a power of two, ONNX Runtime's first frequency is exactly real too. A nudge would turn its -pi into pi.
-        if not self.gives_phase or planes.shape[0] == 1 or int(points).bit_count() == 1:
-            return _parts_side_by_side(planner, planes)
-        # The least normal number changes only the imaginary parts that are 0, or next to it.
-        nudge = np.array([0, np.finfo(planes.dtype).tiny], planes.dtype).reshape(2, *[1] * (planes.rank - 1))
-        return computed(planner, _ADD, planes, Array.of(nudge))
-
-
-class DFT(Fourier, kind="DFT"):
+class DFT(Operator, kind="DFT"):
     """The signal is cut or padded with zeros to the length. With `onesided`, the spectrum lacks its mirrored half."""
 
     inverse: bool = False
@@ -58,9 +43,9 @@ class DFT(Fourier, kind="DFT"):
             self._load_spectrum(planner, signals, planes)
         else:
             _load(planner, signals, None, planes)
-        result = _transformed(planner, planes, self.inverse)
+        result = _transformed(planner, planes, is_inverse=self.inverse, is_real=x.shape[-1] == 1)
         kept = result.sliced(0, 0, shape[-1]).sliced(1, 0, shape[along])
-        return self.finished(planner, kept, points).transposed(inverse(order))
+        return _parts_side_by_side(planner, kept).transposed(inverse(order))
 
     def _axis_and_length(self, x: Spec, length: Spec | None, axis: Spec | None) -> tuple[int, int]:
         along = axis_of(-2 if axis is None else _integer(axis, "axis"), x.rank)
@@ -81,7 +66,7 @@ class DFT(Fourier, kind="DFT"):
             _load(planner, mirrored, signs, planes.sliced(1, points - 1, given - 1, -1))
 
 
-class STFT(Fourier, kind="STFT"):
+class STFT(Operator, kind="STFT"):
     """The transforms of the windowed frames of signal[batch, time, part], as [batch, frame, frequency, part]."""
 
     onesided: bool = True
@@ -109,8 +94,9 @@ class STFT(Fourier, kind="STFT"):
         framed = signal.restrided((signal.shape[2], points, batch, frames), (by_part, by_time, by_batch, by_time * hop))
         planes = planner.empty((2, points, batch, frames), signal.dtype)
         _load(planner, framed, None if window is None else window.view((points, 1, 1)), planes)
-        kept = _transformed(planner, planes, False).sliced(1, 0, frequencies)
-        return self.finished(planner, kept, points).transposed((2, 3, 1, 0))
+        spectrum = _transformed(planner, planes, is_inverse=False, is_real=signal.shape[2] == 1)
+        kept = spectrum.sliced(1, 0, frequencies)
+        return _parts_side_by_side(planner, kept).transposed((2, 3, 1, 0))
 
     def _shape(self, signal: Spec) -> tuple[int, ...]:
         """PyTorch's exporter leaves out a real signal's last axis, which ONNX Runtime accepts."""
@@ -200,7 +186,13 @@ def _parts_side_by_side(planner: Planner, x: Array) -> Array:
     return out
 
 
-def _transformed(planner: Planner, planes: Array, is_inverse: bool) -> Array:
-    flat = planes.view((2, planes.shape[1], math.prod(planes.shape[2:])))
+def _transformed(planner: Planner, planes: Array, *, is_inverse: bool, is_real: bool) -> Array:
+    points = planes.shape[1]
+    flat = planes.view((2, points, math.prod(planes.shape[2:])))
     planner.step.algorithm = "fft"
-    return (inverse_transform if is_inverse else transform)(planner, flat).view(planes.shape)
+    result = (inverse_transform if is_inverse else transform)(planner, flat)
+    if is_real:
+        # These frequencies of a real signal are real. Rounding noise in their place would pick a phase of pi or -pi.
+        imaginary = result.sliced(0, 1, 2)
+        fill(planner, imaginary.sliced(1, 0, points, points if points % 2 else points // 2))
+    return result.view(planes.shape)

@@ -17,7 +17,8 @@ LONGEST = 1 << 24
 # A pass of radix r costs r / 2 products for each point. Beyond these, Bluestein's two longer transforms cost less.
 # The odd ones come first. Only exact roots then lead to a real signal's last frequency, which so stays real.
 _RADICES = (13, 11, 7, 5, 3, 4, 2)
-_SUM_OF_PRODUCTS = Formula(4, (Term("multiply", (2, 3)), Term("multiply_add", (0, 1, 4))))
+# The sum starts from +0, so that silence never comes out as -0, whose phase is pi.
+_SUM_OF_PRODUCTS = Formula(4, (Term("zero", (0,)), Term("multiply_add", (2, 3, 4)), Term("multiply_add", (0, 1, 5))))
 
 
 def transform(planner: Planner, planes: Array) -> Array:

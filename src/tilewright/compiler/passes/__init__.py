@@ -4,10 +4,10 @@ from tilewright.compiler.passes.fold_batch_norm import fold_batch_norm
 from tilewright.compiler.passes.fold_constants import fold_constants
 from tilewright.compiler.passes.fold_pads import fold_pads
 from tilewright.compiler.passes.join_activations import join_activations
+from tilewright.compiler.passes.join_atan2 import join_atan2
 from tilewright.compiler.passes.join_layer_norm import join_layer_norm
 from tilewright.compiler.passes.join_quantised import join_quantised
 from tilewright.compiler.passes.join_softmax import join_softmax
-from tilewright.compiler.passes.keep_phases_defined import keep_phases_defined
 from tilewright.compiler.passes.merge_branches import merge_branches
 from tilewright.compiler.passes.merge_duplicates import merge_duplicates
 from tilewright.compiler.passes.nest_concats import nest_concats
@@ -33,8 +33,8 @@ PASSES = (
     join_activations,
     join_layer_norm,
     join_softmax,
+    join_atan2,
     split_einsums,
-    keep_phases_defined,
     skip_splits,
     remove_zero_channels,
     nest_concats,

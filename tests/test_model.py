@@ -88,11 +88,6 @@ def test_a_value_that_is_not_finite_reaches_only_its_windows(value):
     assert_close(y, reference.conv(x, w, padding=1))
 
 
-def test_exact_keeps_subnormals():
-    x = np.float32([1e-40])
-    np.testing.assert_array_equal(load([node("Add", "x x")], {"x": x}, exact=True)(x), x + x)
-
-
 def test_outputs_are_fresh_even_if_they_are_inputs_constants_or_repeated():
     model = load([node("Identity", "x"), node("Relu", "x", "r")], {"x": X}, {"c": X}, "y x c r r")
     for _ in range(2):

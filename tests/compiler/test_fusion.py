@@ -48,10 +48,10 @@ def test_a_small_branch_of_a_chain_is_fused_by_itself():
         node("GlobalAveragePool", "x", "p"),
         node("Conv", "p w", "a"),
         node("Relu", "a", "r"),
-        node("Mul", "r r", "gate"),
+        node("Add", "r r", "gate"),
         node("Mul", "x gate"),
     ]
-    assert steps_of(nodes) == ["GlobalAvgPool", "Convolution+ReLU+Multiply", "Multiply"]
+    assert steps_of(nodes) == ["GlobalAvgPool", "Convolution+ReLU+Add", "Multiply"]
 
 
 def test_a_very_long_chain_is_cut():

@@ -42,8 +42,8 @@ UNARY = {
     "log": (np.log, 2, 0),
     "erf": (special.erf, 2, SMALLEST),
     "tanh": (np.tanh, 2, 0),
-    # Below -88, exp(-x) overflows and the result is 0.
-    "sigmoid": (special.expit, 3, 1e-38),
+    "sigmoid": (special.expit, 3, SMALLEST),
+    # Below -88, exp(-x) overflows and the result is 0, as in PyTorch.
     "silu": (lambda x: x * special.expit(x), 3, 1e-36),
     "floor": (np.floor, 0, 0),
     "ceil": (np.ceil, 0, 0),

@@ -131,16 +131,16 @@ def test_a_failure_names_its_step_and_stops_the_later_ones(threads):
         assert ran[:4].tolist() == [4] * 4 and ran[5] == 0
 
 
-def test_every_thread_flushes_subnormals_unless_exact_and_the_callers_mode_is_restored():
+def test_every_thread_flushes_subnormals_only_in_a_call_that_may_and_the_callers_mode_is_restored():
     def halve(k):
         x, arrived = k.tensor("x", FLOAT32, 1), k.tensor("arrived", INT64, 1)
         meet(k, arrived, x.shape[0])
         x.store(k.task, value=x.load(k.task) * 0.5)
 
     smallest_normal = np.float32(2.0**-126)
-    for exact, expected_bits in [(False, 0), (True, 1 << 22), (False, 0)]:
+    for may_flush, expected_bits in [(True, 0), (False, 1 << 22), (True, 0)]:
         x = np.full(2, smallest_normal)
-        launch(halve, tasks=2, threads=2, exact=exact, x=x, arrived=np.zeros(1, np.int64))
+        launch(halve, tasks=2, threads=2, may_flush=may_flush, x=x, arrived=np.zeros(1, np.int64))
         assert x.view(np.int32).tolist() == [expected_bits] * 2
         assert (smallest_normal * np.float32(0.5)).view(np.int32) == 1 << 22
 

@@ -235,7 +235,8 @@ def test_ctrl_c_at_any_moment_of_a_compile_or_a_cold_call_harms_nothing(model_pa
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="reads MXCSR")
 def test_the_callers_floating_point_mode_survives_runs_and_errors(tmp_path):
     inputs = {"x": np.ones(1, np.float32), "i": np.zeros(1, np.int64)}
-    source = build([node("Mul", "x x", "square"), node("Gather", "square i")], inputs)
+    weights = {"w": np.full((64, 64), 1e-21, np.float32)}
+    source = build([node("MatMul", "x w", "product"), node("Gather", "product i")], inputs, weights)
     (tmp_path / "m.onnx").write_bytes(source.SerializeToString())
     script = """
         import ctypes

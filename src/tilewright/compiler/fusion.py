@@ -1,11 +1,12 @@
 """Finds the nodes that run as one kernel: elementwise ops of one shape with the op that feeds them, or attention."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tilewright.compiler.attention import Attention, find_attentions
 from tilewright.compiler.program import Node, Program
+from tilewright.compiler.subnormals import bears_flushing, is_float_product, reads_tiny_constants, with_viewed_constants
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.operator import Spec
 from tilewright.ops.quantisation import RoundToLevels
@@ -23,6 +24,8 @@ class Group(NamedTuple):
     """Elementwise nodes in running order. They become one formula, which is the head's epilogue."""
     attention: Attention | None = None
     """If the head is the last product of an attention, all of that runs in its place."""
+    may_flush: bool = False
+    """Whether the kernels of its head and followers may count subnormal numbers as 0."""
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -44,6 +47,9 @@ class Fusion:
         """In running order. Without `specs`, they are the largest that any shapes could give, with no attention."""
         nodes = self._nodes
         attentions = find_attentions(nodes, self._outputs, specs) if specs else []
+        specs = specs and with_viewed_constants(nodes, specs)
+        # The attention kernel flushes, so it would lose a guard such as that of log(p + 1e-38) in its scores.
+        attentions = [each for each in attentions if not reads_tiny_constants(each.nodes, specs or {})]
         members = {id(node) for attention in attentions for node in attention.nodes}
         taken = {place for place, node in enumerate(nodes) if id(node) in members}
         by_last_node = {id(attention.mixing): attention for attention in attentions}
@@ -51,9 +57,12 @@ class Fusion:
         for last in reversed(range(len(nodes))):
             if id(nodes[last]) in by_last_node:
                 groups.append(Group(nodes[last], (), by_last_node[id(nodes[last])]))
-            elif last not in taken:
-                is_elementwise = isinstance(nodes[last].operator, Elementwise)
-                groups.append(self._group_ending(last, specs, taken) if is_elementwise else Group(nodes[last], ()))
+            elif last in taken:
+                continue
+            elif isinstance(nodes[last].operator, Elementwise):
+                groups.append(self._group_ending(last, specs, taken))
+            else:
+                groups.append(Group(nodes[last], (), may_flush=is_float_product(nodes[last])))
         return groups[::-1]
 
     def feeds_only(self, before: Group, after: Group) -> bool:
@@ -66,8 +75,28 @@ class Fusion:
         head, followers = self._grow(last, specs, taken)
         if others := self._other_layers_levels(head, followers):
             head, followers = self._grow(last, specs, taken | others)
-        taken.update(followers if head is None else [head, *followers])
-        return Group(None if head is None else self._nodes[head], tuple(self._nodes[place] for place in followers))
+        nodes = tuple(self._nodes[place] for place in followers)
+        taken.update(followers)
+        if head is None:
+            return Group(None, nodes, may_flush=specs is not None and self._scales_for_products(nodes, specs))
+        group = Group(self._nodes[head], nodes, may_flush=is_float_product(self._nodes[head]))
+        if group.may_flush and specs and not bears_flushing(group.nodes, specs, self._feeds_only_products(nodes[-1])):
+            return Group(None, nodes)
+        taken.add(head)
+        return group
+
+    def _feeds_only_products(self, node: Node) -> bool:
+        readers = self._readers[node.outputs[0]]
+        return all(reader is not None and is_float_product(self._nodes[reader]) for reader in readers)
+
+    def _scales_for_products(self, nodes: Sequence[Node], specs: Mapping[int, Spec]) -> bool:
+        """Whether elementwise nodes make a product's operand from tiny weights, and so flush as the product does.
+
+        A DenseNet's batch norm with dead channels does that, and so does a gate that was moved onto a layer's weights.
+        """
+        if not self._feeds_only_products(nodes[-1]) or not reads_tiny_constants(nodes, specs):
+            return False
+        return bears_flushing(nodes, specs, feeds_only_products=True)
 
     def _grow(self, last: int, specs: Mapping[int, Spec] | None, taken: set[int]) -> tuple[int | None, list[int]]:
         """The positions of the head and the followers of the largest group that ends at `last`."""

@@ -148,13 +148,13 @@ class Lowering:
 
     def _lower_chain(self, chain: Sequence[Group]) -> None:
         nodes, results = [node for group in chain for node in group.nodes], chain[-1].outputs
-        self._begin(nodes)
+        self._begin(nodes, may_flush=all(group.may_flush for group in chain))
         with _blaming(nodes[0]):
             self._arrays[results[0]] = nodes[0].operator.lower_chain(self._site(results, Tail()), self._links(chain))
 
     def _lower_attention(self, attention: Attention) -> None:
         results = attention.mixing.outputs
-        self._begin(attention.nodes)
+        self._begin(attention.nodes, may_flush=True)
         with _blaming(attention.scoring):
             lowering = AttentionLowering(self._site(results, Tail()), self._specs, self.array)
             self._arrays[results[0]] = lowering.lower(attention)
@@ -164,7 +164,7 @@ class Lowering:
         if all(0 in spec.shape for spec in specs):
             self._arrays.update(zip(group.outputs, [self._planner.empty(spec.shape, spec.dtype) for spec in specs]))
             return
-        self._begin(group.nodes)
+        self._begin(group.nodes, group.may_flush)
         with _blaming(group.nodes[0]):
             site = self._site(group.outputs, self.tail(group) if group.followers else Tail())
             results = [_lower_formula(site)] if group.head is None else self._lower_head(group.head, site)
@@ -185,10 +185,10 @@ class Lowering:
             self._planner.host(partial(_evaluate, node), *given, *outputs)
         return outputs
 
-    def _begin(self, nodes: Sequence[Node]) -> None:
+    def _begin(self, nodes: Sequence[Node], may_flush: bool) -> None:
         # Several nodes may stand for one op.
         ops = {id(op): op for node in nodes for op in node.ops}.values()
-        step = self._planner.begin(*[op.kind for op in ops], name=nodes[0].ops[0].name or "")
+        step = self._planner.begin(*[op.kind for op in ops], name=nodes[0].ops[0].name or "", may_flush=may_flush)
         if self._planner.report:
             step.onnx_types = onnx_types(ops)
             step.shape, step.writes = self._specs[nodes[-1].outputs[0]].shape, nodes[-1].outputs

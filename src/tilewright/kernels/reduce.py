@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.jit import FLOAT32, FLOAT64, INT64, Builder, Value, View
 from tilewright.kernels.functions import FUNCTIONS, highest, lowest
 from tilewright.kernels.loops import lanes_left, pieces, share, walk, whole_and_ragged
-from tilewright.kernels.vector_math import VectorMath
+from tilewright.kernels.vector_math import SOFTMAX_LIFT, VectorMath
 
 FLOAT32_TERMS = 256
 """The most terms that are summed in float32. Equal terms all round the same way, and this many lose up to 4e-6."""
@@ -238,7 +238,8 @@ def _largest(k: Builder, line: View) -> Value:
 def softmax(k: Builder, dtype: np.dtype, may_be_masked: bool) -> None:
     """The softmax of each row. A task takes `each` rows.
 
-    With `may_be_masked`, a row that is all minus infinity gives zeros, and not NaN.
+    With `may_be_masked`, a row that is all minus infinity gives zeros, and not NaN. The exponentials are lifted by a
+    factor that the total cancels, so a subnormal arises only where the result is one.
     """
     x, out, each = k.tensor("x", dtype, 2), k.tensor("out", dtype, 2), k.size("each")
     m, length = VectorMath(k), k.index(x.shape[1])
@@ -251,7 +252,7 @@ def softmax(k: Builder, dtype: np.dtype, may_be_masked: bool) -> None:
             # This pass has the most arithmetic, so the next row arrives behind it.
             x.prefetch(row + 1, at)
             out.prefetch(row + 1, at)
-            value = m.decay(x.vector(row, at, count=count) - largest)
+            value = m.decay(x.vector(row, at, count=count) - largest, SOFTMAX_LIFT)
             out.store(row, at, value=value, count=count)
             return value
 
@@ -271,7 +272,7 @@ def short_softmax(k: Builder, dtype: np.dtype, may_be_masked: bool, vectors: int
         shifts = [short.total("at_least", row) for row in rows]
         if may_be_masked:
             shifts = [k.select(shift.equals(lowest(dtype)), 0, shift) for shift in shifts]
-        rows = [[m.decay(value - shift) for value in row] for row, shift in zip(rows, shifts)]
+        rows = [[m.decay(value - shift, SOFTMAX_LIFT) for value in row] for row, shift in zip(rows, shifts)]
         totals = [short.total("add", row) for row in rows]
         factors = [k.select(total.equals(0), 0, 1.0 / total) if may_be_masked else 1.0 / total for total in totals]
         for step, (row, factor) in enumerate(zip(rows, factors)):
@@ -296,10 +297,10 @@ def log_softmax(k: Builder, dtype: np.dtype) -> None:
 
         def lesser_term(at: Value, count: Value | None) -> Value:
             value = shifted(at, count)
-            return k.select(value.equals(0), 0, m.decay(value))
+            return k.select(value.equals(0), 0, m.decay(value, SOFTMAX_LIFT))
 
         ones = sums.along(length, lambda at, count: shifted(at, count).equals(0).astype(dtype))
-        logarithm = m.log1p(ones - 1.0 + sums.along(length, lesser_term))
+        logarithm = m.log1p(ones - 1.0 + sums.along(length, lesser_term) * 2.0**-SOFTMAX_LIFT)
         for strip_loop in whole_and_ragged(k, length, k.target.lanes(dtype)):
             with strip_loop as (at, count):
                 out.store(row, at, value=shifted(at, count) - logarithm, count=count)

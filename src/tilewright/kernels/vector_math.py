@@ -13,6 +13,12 @@ from tilewright.jit.tables import look_up
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # The high part has 9 bits, so n * high is exact.
 _ROUNDER = 1.5 * 2**23  # Adding this leaves a float32 with no fraction, and its integer in the low bits.
 _EXPONENT_BIAS = 127
+_SMALLEST_NORMAL_POWER = -126
+_SUBNORMAL_BELOW = -87.33654  # The least float32 whose exponential is normal.
+_ZERO_BELOW = -104.0  # The exponential is less than half of the smallest subnormal.
+
+SOFTMAX_LIFT = 24
+"""With a factor of 2 to this power, every exponential that float32 can tell from 0 is a normal number."""
 
 # Least-squares fits at Chebyshev nodes, lowest power first. tests/kernels/test_functions.py bounds their errors.
 _EXP = (1.0, 0.9999995, 0.49999136, 0.16668122, 0.0418993, 0.008261362)
@@ -98,25 +104,46 @@ class VectorMath:
     def exp(self, x: Value) -> Value:
         if x.dtype != FLOAT32:
             return self.library("exp", x)
-        fraction, shifted = self._split_exp(self.at_most(self.at_least(x, -104.0), 89.0))
-        # Two factors, because a power from -150 to 128 does not fit one exponent.
-        power = shifted - int(np.float32(_ROUNDER + _EXPONENT_BIAS).view(np.int32))
-        return fraction * _two_to((power >> 1) + _EXPONENT_BIAS) * _two_to(power - (power >> 1) + _EXPONENT_BIAS)
+        fraction, shifted = self._split_exp(self.at_most(self.at_least(x, _ZERO_BELOW), 89.0))
+        # A power from -150 to 128 does not fit one exponent, so both ends of that range are moved inward.
+        is_tiny, is_large = x < _SUBNORMAL_BELOW, x > 0
+        fraction = self.where(is_large, fraction + fraction, fraction)
+        shifted = self.where(is_tiny, shifted - _SMALLEST_NORMAL_POWER, shifted) - is_large.astype(INT32)
+        return self._subnormal_where(is_tiny, fraction * _two_to(shifted))
 
-    def decay(self, x: Value) -> Value:
-        """A shorter `exp` for x <= 0, as in a softmax. It may give 0 where the result would be subnormal."""
+    def decay(self, x: Value, lift: int = 0) -> Value:
+        """exp(x) * 2^lift by a shorter way, for x <= 0 as in a softmax. It may give 0 in place of a subnormal.
+
+        A masked x, however far below 0, gives 0 with no underflow, which is as slow as a subnormal.
+        """
         if x.dtype != FLOAT32:
-            return self.exp(x)
+            return self.exp(x) * 2.0**lift
+        vanishing = -88.0 - lift * math.log(2)
         if powers.has_instructions_for(x):
             # This product's rounding is no more than that of the subtraction that a softmax's x comes from.
             power = x * (1 / math.log(2))
-            return powers.scale(self._polynomial(_EXP2, powers.fraction(power)), power)
-        fraction, shifted = self._split_exp(self.at_least(x, -88.0))
+            if lift:
+                power = self.where(x < vanishing, -math.inf, power)
+            coefficients = [coefficient * 2.0**lift for coefficient in _EXP2]
+            return powers.scale(self._polynomial(coefficients, powers.fraction(power)), power)
+        fraction, shifted = self._split_exp(self.at_least(x, vanishing), lift=lift)
         return fraction * _two_to(shifted)
 
     def sigmoid(self, x: Value) -> Value:
         if x.dtype != FLOAT32:
-            return 1.0 / (self.exp(-x) + 1.0)
+            decayed = self.exp(-self.abs(x))
+            return self.where(x < 0, decayed, 1) / (decayed + 1.0)
+        fraction, shifted = self._split_exp(self.at_most(self.at_least(x, _ZERO_BELOW), 80.0), sign=-1)
+        # Where exp(-x) is scaled down to fit, it is still so large that the 1 should not count.
+        is_tiny = x < _SUBNORMAL_BELOW
+        shifted = self.where(is_tiny, shifted + _SMALLEST_NORMAL_POWER, shifted)
+        denominator = self.fma(fraction, _two_to(shifted), self.where(is_tiny, 0, x.like(1)))
+        return self._subnormal_where(is_tiny, 1.0 / denominator)
+
+    def gate(self, x: Value) -> Value:
+        """A shorter `sigmoid` for the inside of an activation. It may give 0 in place of a subnormal."""
+        if x.dtype != FLOAT32:
+            return self.sigmoid(x)
         # At -88.7 the power is 128, whose factor is infinity, so the result is exactly 0 from there on.
         fraction, shifted = self._split_exp(self.at_most(self.at_least(x, -88.7), 80.0), sign=-1)
         return 1.0 / self.fma(fraction, _two_to(shifted), 1.0)
@@ -125,7 +152,7 @@ class VectorMath:
         if x.dtype != FLOAT32:
             return self.library("tanh", x)
         size = self.abs(x)
-        far = self.copysign(self.fma(self.sigmoid(size * -2.0), -2.0, 1.0), x)
+        far = self.copysign(self.fma(self.gate(size * -2.0), -2.0, 1.0), x)
         return self.where(size < 0.6, x * self._polynomial(_TANH, x * x), far)
 
     def erf(self, x: Value) -> Value:
@@ -184,7 +211,9 @@ class VectorMath:
         size, y = self.abs(x).astype(FLOAT64), y.astype(FLOAT64)
         logarithm = self.where(size.equals(0), -math.inf, self.where(size < math.inf, self._wide_log(size), size))
         product = self.where(y.equals(0) | size.equals(1), 0, y * logarithm)
-        result = self._wide_exp(self.at_most(self.at_least(product, -110.0), 90.0)).astype(FLOAT32)
+        wide = self._wide_exp(self.at_most(self.at_least(product, _ZERO_BELOW), 90.0))
+        # Without this, every power of 0 would underflow as it is narrowed, which is as slow as a subnormal.
+        result = self.where(product < _ZERO_BELOW, 0, wide).astype(FLOAT32)
         is_whole = self.rint(y).equals(y)
         result = self.where(is_whole & ~self.rint(y * 0.5).equals(y * 0.5), self.copysign(result, x), result)
         return self.where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, result)
@@ -239,10 +268,18 @@ class VectorMath:
         rest = self.fma(shifted - _ROUNDER * 2**29, -math.log(2), x)
         return self._polynomial(_WIDE_EXP, rest) * ((shifted.reinterpret(INT64) + 1023) << 52).reinterpret(FLOAT64)
 
-    def _split_exp(self, x: Value, sign: int = 1) -> tuple[Value, Value]:
-        """exp(sign * x) as fraction * 2^power. The second result has the power's biased exponent in its low bits."""
-        shifted = self.fma(x, sign / math.log(2), _ROUNDER + _EXPONENT_BIAS)
-        power = shifted - (_ROUNDER + _EXPONENT_BIAS)
+    def _subnormal_where(self, is_tiny: Value, x: Value) -> Value:
+        """`x`, but x * 2^-126 where it `is_tiny`, and so lies between 0 and 1.
+
+        That subnormal has the mantissa of 1 + x. Built from bits, it is never slow, and no mode flushes it.
+        """
+        one = self.where(is_tiny, x.like(1), 0)
+        return ((x + one).reinterpret(INT32) - one.reinterpret(INT32)).reinterpret(FLOAT32)
+
+    def _split_exp(self, x: Value, sign: int = 1, lift: int = 0) -> tuple[Value, Value]:
+        """exp(sign * x) * 2^lift as fraction * 2^power. The second result's low bits are the biased power."""
+        shifted = self.fma(x, sign / math.log(2), _ROUNDER + _EXPONENT_BIAS + lift)
+        power = shifted - (_ROUNDER + _EXPONENT_BIAS + lift)
         rest = self.fma(power, -sign * _LN2_LOW, self.fma(power, -sign * _LN2_HIGH, x))
         coefficients = [coefficient * sign**degree for degree, coefficient in enumerate(_EXP)]
         return self._polynomial(coefficients, rest), shifted.reinterpret(INT32)
@@ -291,7 +328,10 @@ class NumpyMath:
         return x.astype(named_dtype(name)).astype(FLOAT32)
 
     def sigmoid(self, x: np.ndarray) -> np.ndarray:
-        return 1 / (np.exp(-x) + 1)
+        decayed = np.exp(-np.abs(x))
+        return np.where(x < 0, decayed, 1) / (decayed + 1)
+
+    gate = sigmoid
 
     def gelu(self, x: np.ndarray) -> np.ndarray:
         return x * (self.erf(x * math.sqrt(0.5)) * 0.5 + 0.5)

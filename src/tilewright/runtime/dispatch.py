@@ -17,16 +17,16 @@ LINE = 16
 
 
 class CallWord(IntEnum):
-    """The words of one row of a table."""
+    """The words of one row of a table. `FLUSH` is 1 if the call counts subnormal numbers as 0."""
 
-    FUNCTION, ARGUMENTS, FIRST_TASK, TASKS, WORDS = range(5)
+    FUNCTION, ARGUMENTS, FIRST_TASK, TASKS, FLUSH, WORDS = range(6)
 
 
 class JobWord(IntEnum):
     """The words of one run. The counters start at `LEFT`, and are zeroed before each run."""
 
-    TABLE, CALLS, THREADS, CONTEXT, SCRATCH, SCRATCH_BYTES, FLUSH, TIMES, POOL = range(9)
-    THREAD_NUMBER = 9
+    TABLE, CALLS, THREADS, CONTEXT, SCRATCH, SCRATCH_BYTES, TIMES, POOL = range(8)
+    THREAD_NUMBER = 8
     """In a run on an OpenMP team, the function that gives each thread its place."""
     LEFT = LINE
     DONE = 2 * LINE
@@ -143,13 +143,13 @@ def work(k: Builder, job: View, pool: View, place: Value, is_caller: bool) -> No
     def stopped() -> Value:
         return context.atomic_load(0) > int(Status.OK)
 
-    with subnormals(k, job.load(JobWord.FLUSH) > 0), k.loop(job.load(JobWord.CALLS)) as number, k.when(~stopped()):
+    with k.loop(job.load(JobWord.CALLS)) as number, k.when(~stopped()):
         call = table.moved(number * int(CallWord.WORDS))
         first, tasks = call.load(CallWord.FIRST_TASK), call.load(CallWord.TASKS)
         pending = job.atomic_load(JobWord.DONE) < first + tasks
         finished = k.variable(0)
         # A thread starts on its own share, whose inputs it probably wrote, and then takes over the others'.
-        with k.when(pending), k.loop(place, place + threads) as turn:
+        with k.when(pending), subnormals(k, call.load(CallWord.FLUSH) > 0), k.loop(place, place + threads) as turn:
             share = k.select(turn < threads, turn, turn - threads)
             cursor = job.moved(share * LINE + int(JobWord.CURSORS))
             start, stop = (first + (tasks * part + threads - 1) // threads for part in (share, share + 1))

@@ -27,11 +27,11 @@ def call_now(target: Target, kernel: Kernel, *arrays: np.ndarray) -> Status:
 
 
 def call_on_threads(target: Target, calls: Sequence[tuple[Kernel, int]], threads: int, *arrays: np.ndarray) -> Status:
-    """Run kernels that take the same arguments one after another, each for its number of tasks."""
+    """Run kernels that take the same arguments one after another, each for its number of tasks. None flushes."""
     words, rows, first_task = np.array(_arguments(target, calls[0][0], arrays), np.int64), [], 0
     for kernel, tasks in calls:
         assert kernel.parameters == calls[0][0].parameters
-        rows.append((kernel.code.address, address_of(words), first_task, tasks))
+        rows.append((kernel.code.address, address_of(words), first_task, tasks, False))
         first_task += tasks
     table = np.array(rows, np.int64)
     with _workspaces.borrowed() as workspace:

@@ -113,7 +113,6 @@ class Workspace:
         calls: int,
         threads: int,
         scratch: tuple[int, int] = (0, 0),
-        flush_subnormals: bool = False,
         times: np.ndarray | None = None,
     ) -> int:
         """Run the rows of a table, and give their `Status`. `scratch` is its offset, and its bytes for each thread."""
@@ -127,7 +126,6 @@ class Workspace:
             ctypes.addressof(context),
             self.arena_address + scratch[0],
             scratch[1],
-            flush_subnormals,
             0 if times is None else address_of(times),
             pool.address,
         ]
@@ -184,7 +182,6 @@ class Plan:
     scratch_bytes: int
     """For each thread. Scratch follows the arena in memory."""
     threads: int
-    flush_subnormals: bool
     checked: bool
     table_address: int
     words_address: int
@@ -220,7 +217,7 @@ class Plan:
         table, calls = self.table_address + 8 * CallWord.WORDS * segment.start, segment.stop - segment.start
         times = None if seconds is None else np.zeros(calls, np.int64)
         scratch = (self.arena_bytes, self.scratch_bytes)
-        status = workspace.run_calls(table, calls, self.threads, scratch, self.flush_subnormals, times)
+        status = workspace.run_calls(table, calls, self.threads, scratch, times)
         if status:
             # The task that failed is counted as done, and no later call has started.
             first_tasks = self.table[segment.start : segment.stop, CallWord.FIRST_TASK]

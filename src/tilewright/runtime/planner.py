@@ -85,6 +85,8 @@ class Planner:
         self._words: list[Any] = [0] * HeadWord.WORDS
         self._calls: list[tuple[int, int]] = []
         self._call_steps: list[Step] = []
+        self._call_flushes: list[bool] = []
+        self._flushes = False
         self._parts: list[Segment | HostStep] = []
         self._fills: list[HostStep] = []
         self._kernels: dict[int, tuple[int, Kernel]] = {}
@@ -96,11 +98,15 @@ class Planner:
         self._unplaced_scratch: list[Buffer] = []
         self._ports = self._moment = 0
 
-    def begin(self, *ops: str, name: str = "") -> Step:
-        """Start a step. It is listed only if it comes to do any work."""
+    def begin(self, *ops: str, name: str = "", may_flush: bool = False) -> Step:
+        """Start a step. It is listed only if it comes to do any work.
+
+        With `may_flush`, its kernels count subnormal numbers as 0, unless the settings say `exact`.
+        """
         if self.report and not self.step.kernels:
             self.report.add_view(self.step)
         self.step = Step(ops, name=name)
+        self._flushes = may_flush and not self.settings.exact
         return self.step
 
     @contextmanager
@@ -170,6 +176,7 @@ class Planner:
             data = allocate_lasting(_size_in_bytes(shape, dtype)).view(dtype).reshape(shape)
             with progress.activity("packing weights"):
                 planner = Planner(self.settings)
+                planner.begin(may_flush=self._flushes)
                 fill(planner, planner.port(shape, dtype))
                 planner.finish().run([data], self._packing_workspace)
             # Another thread may have done the same meanwhile.
@@ -220,6 +227,7 @@ class Planner:
                 self._encode(value, with_bounds=self.target.checked)
         words[HeadWord.SCRATCH_BYTES] = maximum(words[HeadWord.SCRATCH_BYTES], scratch_bytes)
         self._call_steps.append(self.step)
+        self._call_flushes.append(self._flushes)
         if self._parts and isinstance(self._parts[-1], Segment):
             self._parts[-1] = Segment(self._parts[-1].start, len(self._calls))
         else:
@@ -257,13 +265,13 @@ class Planner:
             constant_words=_pairs(self._constant_words),
             kernels=tuple(kernel for _, kernel in self._kernels.values()),
             calls=_pairs(self._calls),
+            call_flushes=np.array(self._call_flushes, np.int64),
             parts=tuple(self._parts),
             fills=tuple(self._fills),
             outputs=places,
             steps=tuple(self._steps),
             call_steps=tuple(self._call_steps),
             threads=self.threads,
-            flush_subnormals=not self.settings.exact,
             checked=self.target.checked,
         )
 

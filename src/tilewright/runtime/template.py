@@ -58,6 +58,8 @@ class Template:
     kernels: tuple[Kernel, ...]
     calls: np.ndarray
     """A row (number of a kernel, position) for each call. The words there are its tasks, and then its arguments."""
+    call_flushes: np.ndarray
+    """For each call, 1 if it flushes subnormal numbers to zero, and else 0."""
     parts: tuple[Segment | HostStep, ...]
     fills: tuple[HostStep, ...]
     """These fill a plan's tables, once, when it is made."""
@@ -65,7 +67,6 @@ class Template:
     steps: tuple[Step, ...]
     call_steps: tuple[Step, ...]
     threads: int
-    flush_subnormals: bool
     checked: bool
 
 
@@ -105,7 +106,6 @@ class LinkedTemplate:
             arena_bytes=int(words[HeadWord.ARENA_BYTES]),
             scratch_bytes=int(words[HeadWord.SCRATCH_BYTES]),
             threads=min(template.threads, int(table[:, CallWord.TASKS].max(initial=1))),
-            flush_subnormals=template.flush_subnormals,
             checked=template.checked,
             table_address=address_of(table),
             words_address=address_of(words),
@@ -123,6 +123,7 @@ class LinkedTemplate:
         # Each segment numbers its tasks from 0.
         table[:, CallWord.FIRST_TASK] = tasks_before - tasks_before[self._first_calls]
         table[:, CallWord.TASKS] = tasks
+        table[:, CallWord.FLUSH] = self.template.call_flushes
         return table
 
     def _filled_tables(self, words: np.ndarray) -> np.ndarray:

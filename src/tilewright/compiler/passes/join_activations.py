@@ -1,10 +1,12 @@
-"""Recognises GELU and hard-swish where an exporter has spelled them out. Whole, they take far fewer instructions."""
+"""Recognises activations that an exporter has spelled out. Whole, they take fewer instructions, and always fuse."""
 
 import math
 
 from tilewright.compiler.passes.matching import AnyOf, Apply, Emit, Pattern, Tensor, rewrite, times
 from tilewright.compiler.program import Program
 from tilewright.ops.operator import KINDS
+
+_QUICK_GELU_SLOPE = 1.702
 
 
 def join_activations(program: Program) -> Program:
@@ -15,10 +17,16 @@ def join_activations(program: Program) -> Program:
         Apply("Clip", shifted, 0.0, 6.0),
         Apply("Clamp", shifted, where=lambda clamp: (clamp.min, clamp.max) == (0, 6)),
     )
+    silu = Apply("Multiply", x, Apply("Sigmoid", x))
+    quick_gelu = Apply("Multiply", x, Apply("Sigmoid", times(x, _QUICK_GELU_SLOPE)))
+    mish = Apply("Multiply", x, Apply("Tanh", Apply("SoftPlus", x, where=lambda softplus: softplus.beta == 1)))
     return rewrite(
         program,
         (_product(x, one_plus_erf, 0.5), lambda match: Emit(KINDS["GELU"](), match[x])),
         (_product(x, clipped, 1 / 6), lambda match: Emit(KINDS["HardSwish"](), match[x])),
+        (silu, lambda match: Emit(KINDS["SiLU"](), match[x])),
+        (quick_gelu, lambda match: Emit(KINDS["Swish"](alpha=_QUICK_GELU_SLOPE), match[x])),
+        (mish, lambda match: Emit(KINDS["Mish"](), match[x])),
     )
 
 

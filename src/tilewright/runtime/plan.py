@@ -207,6 +207,7 @@ class Plan:
             if isinstance(part, Segment):
                 self._run_segment(part, workspace, seconds)
                 continue
+            check_interruption()
             started = time.perf_counter()
             with np.errstate(all="ignore"):
                 part.function(*(array.numpy(context[array.buffer.base]) for array in part.arrays))

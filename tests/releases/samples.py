@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 import tilewright as tw
 from tests.models import build, node
@@ -25,6 +26,7 @@ WEIGHTS = (np.arange(54, dtype=np.float32) % 5 - 2).reshape(3, 2, 3, 3)
 BIAS = np.float32([1, -2, 3])
 MATRIX = np.float32([[0, 1.5, 0], [-2, 0, 4]])
 SPARSE_FILES = ("coo.mtx", "coo.tns", "coo.npz", "csr.npz")
+COMPRESSED_SPARSE_FILES = ("coo.mtx.gz", "coo.tns.bz2")
 
 
 def logical_tensors():
@@ -65,16 +67,25 @@ def _write_graph(folder):
     graph.to_json(folder / "graph.json")
 
 
-def _write_job(folder, model):
+def _write_job(folder, model, prefix="", *flags):
     """The record names its input folder. That is replaced by a mark, which the test fills in."""
     with tempfile.TemporaryDirectory() as scratch:
         inputs, results = Path(scratch).resolve() / "in", Path(scratch) / "out"
         inputs.mkdir()
         np.save(inputs / "a.npy", IMAGE)
-        run_command("run", model, inputs, "--output", results)
+        run_command("run", model, inputs, "--output", results, *flags)
         record = (results / ".tilewright-job.json").read_text()
-        (folder / "job.json").write_text(record.replace(json.dumps(str(inputs)), '"INPUTS"'))
-        shutil.copy(results / "a.npy.npz", folder / "result.npz")
+        (folder / f"{prefix}job.json").write_text(record.replace(json.dumps(str(inputs)), '"INPUTS"'))
+        shutil.copy(results / "a.npy.npz", folder / f"{prefix}result.npz")
+
+
+def _write_compiled(folder, model):
+    """The file keeps options, and holds weights that were external data."""
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch, "model.onnx")
+        onnx.save(onnx.load(model), source, save_as_external_data=True, location="weights", size_threshold=0)
+        compiled = tw.load(source, threads=1, exact=True, outputs=["sums", "y"])
+        compiled.save(folder / "model.tw", {"x": IMAGE.shape})
 
 
 def record(folder):
@@ -86,15 +97,19 @@ def record(folder):
     pickled = {
         "model": tw.load(model, exact=True),
         "layer": tw.Conv(WEIGHTS, BIAS, padding=1, activation="relu", exact=True),
+        "fast_model": tw.load(model, precision="fast"),
+        "fast_layer": tw.Conv(WEIGHTS, BIAS, padding=1, activation="relu", precision="fast"),
         "sparse_tensors": sparse_tensors(),
         "logical_tensors": logical_tensors(),
     }
     for name, value in pickled.items():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(value))
-    for name in SPARSE_FILES:
+    for name in (*SPARSE_FILES, *COMPRESSED_SPARSE_FILES):
         sparse.write(folder / name, sparse_tensors()[name[:3]])
     _write_graph(folder)
     _write_job(folder, model)
+    _write_job(folder, model, "fast_", "--precision", "fast")
+    _write_compiled(folder, model)
 
 
 if __name__ == "__main__":

@@ -143,18 +143,44 @@ def png(samples, bits, transparent=None):
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
-@pytest.mark.parametrize(("bands", "bits"), [(1, 16), (2, 16), (3, 16), (4, 16), (1, 2), (1, 4)])
+@pytest.mark.parametrize("bits", [16, 2, 4])
 @pytest.mark.parametrize("transparent_pixel", [None, 0, 1])
-def test_a_png_of_any_depth_reads_as_its_8_bit_twin(bands, bits, transparent_pixel, channels):
-    thirds, tensors = (np.arange(4)[:, None] + np.arange(bands)) % 4, []
+def test_a_grey_png_of_any_depth_reads_as_its_8_bit_twin(bits, transparent_pixel, channels):
+    thirds, tensors = np.arange(4)[:, None], []
     for depth in (bits, 8):
         samples = thirds * (2**depth - 1) // 3
         if depth == 16:
             samples = samples & 0xFFF0  # So that the two bytes of a sample differ.
-        has_key = transparent_pixel is not None and bands in (1, 3)
+        has_key = transparent_pixel is not None
         Path("photo.png").write_bytes(png(samples, depth, samples[transparent_pixel] if has_key else None))
         tensors.append(load_image(Path("photo.png"), (1, channels, 1, 4), np.dtype(np.float32), ImageOptions()))
     np.testing.assert_allclose(*tensors, atol=1e-3)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+@pytest.mark.parametrize(("bands", "has_key"), [(2, False), (3, False), (3, True), (4, False)])
+def test_a_png_keeps_all_16_bits_of_its_colours(bands, has_key, channels):
+    samples = np.random.default_rng(0).integers(0, 65536, (4, bands))
+    samples[1] = samples[0] ^ 1  # Only its low bytes tell it from the transparent colour.
+    Path("photo.png").write_bytes(png(samples, 16, samples[0] if has_key else None))
+    tensor = load_image(Path("photo.png"), (1, channels, 1, 4), np.dtype(np.float32), ImageOptions())
+    colour = samples[:, [0, 0, 0] if bands == 2 else [0, 1, 2]] / 65535
+    alpha = np.array([[not has_key], [1], [1], [1]]) if bands == 3 else samples[:, -1:] / 65535
+    over_white = colour * alpha + 1 - alpha
+    expected = {1: over_white @ [[0.299], [0.587], [0.114]], 3: over_white, 4: np.c_[colour, alpha]}[channels]
+    np.testing.assert_allclose(tensor[0, :, 0].T, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("order", "compression"), [("<", 1), (">", 1), ("<", 8), (">", 8)])
+def test_a_tiff_keeps_all_16_bits_of_its_colours(order, compression):
+    samples = np.random.default_rng(0).integers(0, 65536, (4, 3)).astype(f"{order}u2")
+    strip = zlib.compress(samples.tobytes()) if compression == 8 else samples.tobytes()
+    tags = {256: 4, 257: 1, 258: 16, 259: compression, 262: 2, 273: 8, 277: 3, 278: 1, 279: len(strip)}
+    entries = b"".join(struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+    header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(strip))
+    Path("photo.tif").write_bytes(header + strip + struct.pack(f"{order}H", len(tags)) + entries + bytes(4))
+    tensor = load_image(Path("photo.tif"), (1, 3, 1, 4), np.dtype(np.float32), ImageOptions())
+    np.testing.assert_allclose(tensor[0, :, 0].T * 65535, samples, atol=0.02)
 
 
 def test_a_deep_tiff_in_which_zero_is_white():

@@ -62,6 +62,41 @@ def test_a_saved_model_runs_anywhere_on_either_engine(ort, data_file):
     assert (Path("saved.onnx").stat().st_size < X.nbytes) == bool(data_file)
 
 
+@pytest.mark.parametrize("length", ["0", "02400"])
+def test_a_length_of_zero_is_one_that_is_not_stated(ort, length):
+    model = onnx.load("given/model.onnx", load_external_data=False)
+    for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
+        if entry.key == "length":
+            entry.value = length
+    Path("given/model.onnx").write_bytes(model.SerializeToString())
+    assert_array_equal(result(ort, "given/model.onnx"), 3 * X)
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_external_data_of_4_bits_is_read_and_saved(ort, in_memory):
+    nodes = [node("DequantizeLinear", "q scale", "w"), node("Add", "x w")]
+    model = build(nodes, {"x": X}, {"scale": np.float32(2)}, opset=21)
+    model.ir_version = 10
+    model.graph.initializer.append(
+        onnx.helper.make_tensor("q", onnx.TensorProto.INT4, X.shape, b"\xf3" * 300, raw=True)
+    )
+    onnx.save(model, "given/int4.onnx", save_as_external_data=True, location="int4", size_threshold=100)
+    options, source = ours.SessionOptions(), "given/int4.onnx"
+    options.optimized_model_filepath = "saved.onnx"
+    if in_memory:
+        options.add_external_initializers_from_files_in_memory(["int4"], [Path("given/int4").read_bytes()], [300])
+        source = Path(source).read_bytes()
+    expected = X + np.tile(np.float32([6, -2]), 150)
+    assert_array_equal(result(ours, source, options), expected)
+    assert_array_equal(result(ort, "saved.onnx"), expected)
+
+
+def test_external_data_may_be_overwritten_after_loading():
+    session = ours.InferenceSession("given/model.onnx")
+    Path("given/weights").write_bytes(b"")
+    assert_array_equal(session.run(None, {"x": X})[0], 3 * X)
+
+
 def test_the_ort_format_is_not_written():
     options = ours.SessionOptions()
     options.optimized_model_filepath = "saved.ort"

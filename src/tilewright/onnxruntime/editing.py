@@ -5,11 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tilewright.dtypes import narrowed
-from tilewright.errors import InvalidArgumentError
+from tilewright.errors import InvalidArgumentError, blame
 from tilewright.frontends.onnx.files import Message, all_parts, messages
 from tilewright.frontends.onnx.storage import Storage, external_tensors
-from tilewright.frontends.onnx.tensors import decode, element_type
+from tilewright.frontends.onnx.tensors import element_type, raw_bytes, raw_size
 from tilewright.onnxruntime import environment
 from tilewright.onnxruntime.options import SessionOptions
 
@@ -28,7 +27,8 @@ def apply_options(model: Message, options: SessionOptions) -> None:
 def embed_external_data(model: Message, storage: Storage) -> None:
     """Make the model whole, so that it can be saved in any folder."""
     for tensor in external_tensors(model):
-        _set_data(tensor, narrowed(decode(tensor, storage), element_type(tensor.data_type)).tobytes())
+        with blame(f"tensor {tensor.name!r}"):
+            _set_data(tensor, bytes(raw_bytes(tensor, storage)))
 
 
 def _fix_free_dimensions(model: Message, options: SessionOptions) -> None:
@@ -61,7 +61,8 @@ def _embed_files(model: Message, files: Mapping[str, memoryview]) -> None:
         offset = entries.get("offset", "0")
         if not isinstance(offset, str) or not offset.isdecimal():
             raise InvalidArgumentError(f"tensor {tensor.name!r}: its external data is described as {entries}.")
-        size = int(np.prod(tensor.dims, dtype=object)) * element_type(tensor.data_type).itemsize
+        with blame(f"tensor {tensor.name!r}"):
+            size = raw_size(tensor)
         # Data that is cut short is refused when the tensor is decoded.
         _set_data(tensor, bytes(file[int(offset) : int(offset) + size]))
 

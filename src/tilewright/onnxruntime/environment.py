@@ -1,8 +1,10 @@
 """What ONNX Runtime tells about itself, and its switches for the whole process."""
 
 import operator
+import os
 
 import tilewright
+from tilewright.errors import InvalidArgumentError
 from tilewright.onnxruntime.errors import WrongType, WrongValue
 
 __all__ = [
@@ -23,6 +25,14 @@ VERSION = "1.32.0"
 
 seed: int | None = None
 """What `set_seed` was last given."""
+
+
+def is_switched_on(variable: str, default: bool) -> bool:
+    """Read an environment variable that is 0 or 1. A program that was written for ONNX Runtime has no keyword."""
+    setting = os.environ.get(variable, "").strip()
+    if setting not in ("", "0", "1"):
+        raise InvalidArgumentError(f"{variable} is {setting!r}, but must be 0 or 1.")
+    return setting == "1" if setting else default
 
 
 def get_version_string() -> str:

@@ -8,7 +8,7 @@ from enum import Enum
 from types import ModuleType
 from typing import Any
 
-from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.errors import UnsupportedError
 from tilewright.onnxruntime import environment, errors, real
 from tilewright.onnxruntime.descriptions import Description, ModelMetadata, NodeArg
 from tilewright.onnxruntime.options import RunOptions, SessionOptions
@@ -43,10 +43,7 @@ def advice() -> str:
 
 
 def _is_on() -> bool:
-    setting = os.environ.get(_SWITCH, "").strip()
-    if setting not in ("", "0", "1"):
-        raise InvalidArgumentError(f"{_SWITCH} is {setting!r}, but must be 0 or 1.")
-    return setting != "0"
+    return environment.is_switched_on(_SWITCH, default=True)
 
 
 class RealSession:
@@ -70,8 +67,8 @@ class RealSession:
         return Description(inputs, outputs, overridable, copied)
 
     def run(self, names: Sequence[str] | None, feeds: Mapping[str, Any], options: RunOptions | None) -> list[Any]:
-        with _our_exceptions():
-            return list(self._session.run(names, dict(feeds), options and self._run_options(options)))
+        with _our_exceptions(), self._run_options(options) as theirs:
+            return list(self._session.run(names, dict(feeds), theirs))
 
     def end_profiling(self) -> str:
         return str(self._session.end_profiling())
@@ -96,15 +93,24 @@ class RealSession:
             theirs.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
         return theirs
 
-    def _run_options(self, ours: RunOptions) -> Any:
-        theirs = self._with_values(self._engine.RunOptions(), ours)
-        for key, value in ours._entries.items():
-            theirs.add_run_config_entry(key, value)
-        return theirs
+    @contextmanager
+    def _run_options(self, ours: RunOptions | None) -> Iterator[Any]:
+        """The real options for one run. Setting `ours.terminate` during the run reaches them."""
+        if ours is None:
+            yield None
+            return
+        theirs = self._engine.RunOptions()
+        ours._real_options.append(theirs)
+        try:
+            for key, value in ours._entries.items():
+                theirs.add_run_config_entry(key, value)
+            yield self._with_values(theirs, ours)
+        finally:
+            ours._real_options.remove(theirs)
 
     def _with_values(self, theirs: Any, ours: SessionOptions | RunOptions) -> Any:
         """Copy the options that the program has set."""
-        for name, value in vars(ours).items():
+        for name, value in list(vars(ours).items()):
             if not name.startswith("_"):
                 if isinstance(value, Enum):
                     value = getattr(getattr(self._engine, type(value).__name__), value.name)

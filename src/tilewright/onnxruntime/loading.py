@@ -10,10 +10,11 @@ from tilewright.loading.options import Options
 from tilewright.loading.reading import read_source
 from tilewright.loading.source import Source
 from tilewright.model import Model, model_of
-from tilewright.onnxruntime import errors
+from tilewright.onnxruntime import environment, errors
 from tilewright.onnxruntime.descriptions import Description, describe_model
 from tilewright.onnxruntime.editing import apply_options, embed_external_data
 from tilewright.onnxruntime.options import SessionOptions
+from tilewright.onnxruntime.sharing import SharingModel
 from tilewright.runtime.precision import checked_precision
 from tilewright.runtime.threads import usable_cores
 from tilewright.support.atomic import open_atomically
@@ -35,7 +36,9 @@ def load(source: str | bytes, options: SessionOptions) -> tuple[Model, Descripti
             apply_options(message, options)
             # What a .tw file has compiled is the model as it was.
             is_edited = message.SerializeToString() != unedited
-            model = model_of(given.edited(message) if is_edited else given)
+            edited = given.edited(message) if is_edited else given
+            shared = options._shared_initializers()
+            model = SharingModel(edited, shared) if shared else model_of(edited)
     except Error as error:
         raise errors.translated(error, errors.InvalidGraph) from None
     if options.optimized_model_filepath:
@@ -46,10 +49,10 @@ def load(source: str | bytes, options: SessionOptions) -> tuple[Model, Descripti
     return model, describe_model(message)
 
 
-def _precision() -> str | None:
+def _precision(exact: bool) -> str | None:
     """A program that was written for ONNX Runtime has no keyword to ask with."""
     setting = os.environ.get("TILEWRIGHT_PRECISION", "").strip()
-    return checked_precision(setting, name="TILEWRIGHT_PRECISION") if setting else None
+    return checked_precision(setting, exact, name="TILEWRIGHT_PRECISION") if setting else None
 
 
 def _threads(options: SessionOptions) -> int | None:
@@ -60,7 +63,8 @@ def _threads(options: SessionOptions) -> int | None:
 
 
 def _read(source: str | bytes, options: SessionOptions) -> Source:
-    chosen = Options.checked(threads=_threads(options), precision=_precision())
+    exact = environment.is_switched_on("TILEWRIGHT_EXACT", default=False)
+    chosen = Options.checked(threads=_threads(options), exact=exact, precision=_precision(exact))
     try:
         with blame(source if isinstance(source, str) else "The model's bytes"):
             given = read_source(Path(source) if isinstance(source, str) else source, chosen)

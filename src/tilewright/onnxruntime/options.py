@@ -97,7 +97,7 @@ class SessionOptions(_Options):
         self._sizes_by_denotation: dict[str, int] = {}
         self._initializers: dict[str, np.ndarray] = {}
         self._external_initializers: set[str] = set()
-        """The names of those that replace external data. The real ONNX Runtime takes them by another call."""
+        """The names of those that replace external data. A session copies these, and shares the others."""
         self._files: dict[str, memoryview] = {}
         self._libraries: list[str] = []
 
@@ -114,6 +114,7 @@ class SessionOptions(_Options):
         self._sizes_by_denotation[denotation.lower()] = _as_type(int, size, f"The size of {denotation!r}")
 
     def add_initializer(self, name: str, value: OrtValue) -> None:
+        """Sessions share the value's array, so their runs see later edits to it."""
         if not isinstance(value, OrtValue):
             raise WrongType(f"The initializer {name!r} is a {type(value).__name__}, but must be an OrtValue.")
         self._initializers[name] = value.numpy()
@@ -136,6 +137,9 @@ class SessionOptions(_Options):
                 raise WrongValue(f"The length of {name!r} is {length}, but its buffer holds {len(content)} bytes.")
             self._files[os.fspath(name).removeprefix("./")] = content[:length]
 
+    def _shared_initializers(self) -> dict[str, np.ndarray]:
+        return {name: array for name, array in self._initializers.items() if name not in self._external_initializers}
+
     def register_custom_ops_library(self, path: str) -> None:
         """Tilewright cannot call such ops. The library serves a session that falls back to ONNX Runtime."""
         self._libraries.append(_as_type(str, path, "The library's path"))
@@ -144,6 +148,17 @@ class SessionOptions(_Options):
 class RunOptions(_Options):
     only_execute_path_to_fetches = False
     terminate = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._real_options: list[Any] = []
+        """The real ONNX Runtime's copies of these options, in the runs that are under way there."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "terminate":
+            for real in list(self._real_options):
+                real.terminate = self.terminate
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         self._add_entry(key, value)

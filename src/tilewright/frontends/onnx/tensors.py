@@ -114,27 +114,30 @@ def _dim(dim: Message) -> int | str | None:
 def decode(tensor: Message, storage: Storage) -> np.ndarray:
     """The values, in the type that they are computed in."""
     with blame(f"tensor {tensor.name!r}"):
-        shape, packed = tuple(tensor.dims), PACKED_TYPES.get(tensor.data_type)
-        if min(shape, default=0) < 0 or len(shape) > 32 or math.prod(size or 1 for size in shape) >> 48:
-            raise InvalidArgumentError(f"its shape is {shape}.")
+        shape, packed = _shape(tensor), PACKED_TYPES.get(tensor.data_type)
+        data = np.frombuffer(raw_bytes(tensor, storage), np.uint8)
         if packed is None:
-            return widened(_stored(tensor, storage, tensor.data_type, shape))
+            dtype = element_type(tensor.data_type)
+            return widened((data != 0 if dtype.kind == "b" else data.view(dtype)).reshape(shape))
         count = math.prod(shape)
-        data = _stored(tensor, storage, _UINT8, ((count * packed.bits + 7) // 8,))
         # Shifting to the top of the byte and back extends the sign.
         spare_bits = 8 - packed.bits
         return ((unpack_bits(data, packed.bits)[:count] << spare_bits).view(packed.dtype) >> spare_bits).reshape(shape)
 
 
-def unpack_bits(data: np.ndarray, bits: int) -> np.ndarray:
-    """The numbers of so many bits in the bytes along the last axis, from the low end of each byte."""
-    numbers = (data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
-    return numbers.reshape(*data.shape[:-1], data.shape[-1] * (8 // bits))
+def raw_size(tensor: Message) -> int:
+    """The bytes that the values take in a file."""
+    count = math.prod(_shape(tensor))
+    if packed := PACKED_TYPES.get(tensor.data_type):
+        return (count * packed.bits + 7) // 8
+    return count * element_type(tensor.data_type).itemsize
 
 
-def _stored(tensor: Message, storage: Storage, data_type: int, shape: tuple[int, ...]) -> np.ndarray:
+def raw_bytes(tensor: Message, storage: Storage) -> bytes | memoryview:
+    """The values as ONNX's `raw_data` would hold them, wherever they are."""
+    size = raw_size(tensor)
+    data_type = _UINT8 if tensor.data_type in PACKED_TYPES else tensor.data_type
     dtype = element_type(data_type)
-    size = math.prod(shape) * dtype.itemsize
     if tensor.data_location == EXTERNAL:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         place = (entries.get("location", ""), entries.get("offset", "0"))
@@ -151,9 +154,21 @@ def _stored(tensor: Message, storage: Storage, data_type: int, shape: tuple[int,
         stored = np.uint16 if field == "int32_data" and dtype.kind not in "iub" else dtype
         data = np.array(getattr(tensor, field)).astype(stored).tobytes()
     if len(data) != size:
-        raise InvalidArgumentError(f"it holds {len(data)} bytes, but {dtype} of shape {shape} takes {size}.")
-    values = np.frombuffer(data, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(data, dtype)
-    return values.reshape(shape)
+        raise InvalidArgumentError(f"it holds {len(data)} bytes, but {dtype} of shape {_shape(tensor)} takes {size}.")
+    return data
+
+
+def _shape(tensor: Message) -> tuple[int, ...]:
+    shape = tuple(tensor.dims)
+    if min(shape, default=0) < 0 or len(shape) > 32 or math.prod(size or 1 for size in shape) >> 48:
+        raise InvalidArgumentError(f"its shape is {shape}.")
+    return shape
+
+
+def unpack_bits(data: np.ndarray, bits: int) -> np.ndarray:
+    """The numbers of so many bits in the bytes along the last axis, from the low end of each byte."""
+    numbers = (data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
+    return numbers.reshape(*data.shape[:-1], data.shape[-1] * (8 // bits))
 
 
 def _external_data(entries: dict[str, str], model_path: Path | None, size: int) -> bytes:
@@ -162,7 +177,9 @@ def _external_data(entries: dict[str, str], model_path: Path | None, size: int) 
         raise InvalidArgumentError(f"its data is in the file {location!r}, so the model must be loaded by its path.")
     # Protobuf gives bytes for text that is not UTF-8.
     is_text = isinstance(location, str) and isinstance(offset, str)
-    if not is_text or not offset.isdecimal() or entries.get("length", str(size)) != str(size):
+    # As in ONNX Runtime, a length of 0 is one that is not stated.
+    length = entries.get("length", "0")
+    if not is_text or not offset.isdecimal() or not length or str(length).lstrip("0") not in ("", str(size)):
         raise InvalidArgumentError(f"its external data is described as {entries}, but it takes {size} bytes.")
     try:
         path = (model_path.parent / location).resolve()

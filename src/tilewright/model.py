@@ -45,10 +45,13 @@ def load(
     outputs: Sequence[str] | None = None,
     precision: str | None = None,
 ) -> Model:
-    """Load an ONNX model, or a `.tw` file that `Model.save` wrote. A `.tw` file is a program: load only trusted ones.
+    """Load an ONNX model, or a `.tw` file that `Model.save` wrote.
 
-    `threads` defaults to the cores that this process may use. `exact` rules out the algorithms that lose accuracy on
-    data of a huge dynamic range. `tune` picks algorithms by timing them. `outputs` may name any tensors of the model.
+    A path that ends in `.tw` names a program: load only trusted ones. From any other path, and from bytes, only the
+    ONNX model is used.
+
+    `threads` defaults to the cores that this process may use. `exact` rules out Winograd, FFT and the other rewrites
+    that round differently. `tune` picks algorithms by timing them. `outputs` may name any tensors of the model.
     `precision` is "float32", or "fast" to allow 16-bit integer products.
     A `.tw` file keeps the options that it was saved with, except `threads`.
     """
@@ -114,7 +117,7 @@ class Model:
         return explain(lambda seconds: runner.run(arrays, seconds)[1], self._source.settings)
 
     def save(self, path: str | os.PathLike[str], shapes: Shapes | None = None) -> None:
-        """Compile the model to one `.tw` file, which `load` maps without compiling or packing anything.
+        """Compile the model to one `.tw` file, which `load` opens without compiling or packing anything.
 
         `shapes` gives inputs' shapes by name, in which a pair is a range of sizes: `{"x": (1, 3, (32, 1280), 640)}`.
         An array in place of a shape is a sample, for an input whose values pick a branch or set shapes.
@@ -138,7 +141,7 @@ class Model:
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version("model", state)
         options = Options.checked(**state["options"])
-        # Workers that can reach the model's .tw file map it, and so share its weights.
+        # Workers that can reach the model's .tw file load that, and so share its weights.
         source = twfile.read_again(state["file"], options) if state.get("file") else None
         self._open(source or Source(state["source"], Storage(None, dict(state["blocks"])), options))
 
@@ -202,7 +205,9 @@ def _check(info: TensorInfo, value: Any) -> np.ndarray:
         raise InvalidArgumentError(
             f"The input {info.name!r} has dtype {array.dtype}, but the model takes {info.dtype}."
         )
-    if info.shape is not None and info.shape != array.shape:
+    # Programs feed a scalar as an array of one element. As in ONNX Runtime, the ops see the shape that it has.
+    stands_for_scalar = info.shape == () and array.size == 1
+    if info.shape is not None and info.shape != array.shape and not stands_for_scalar:
         if array.ndim != len(info.shape):
             raise InvalidArgumentError(
                 f"The input {info.name!r} has shape {array.shape}, of rank {array.ndim}, "

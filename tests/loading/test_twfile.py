@@ -5,6 +5,7 @@ import hashlib
 import logging
 import pickle
 import shutil
+import sys
 import weakref
 from pathlib import Path
 
@@ -15,10 +16,11 @@ from onnx import save_model
 import tilewright as tw
 from tests.models import build, either, node
 from tests.releases.samples import run_command
-from tests.service.harness import image, lines_of, network
+from tests.service.harness import image, lines_of, network, posix
 from tilewright import onnxruntime
 from tilewright.jit import current_target
-from tilewright.loading import twfile
+from tilewright.loading import container, snapshots, twfile
+from tilewright.model import source_of
 from tilewright.runtime.planner import Planner
 
 RANGES = {"x": (1, 32, (20, 30), (20, 30))}
@@ -162,19 +164,90 @@ def test_stages_host_steps_and_strided_constants_are_stored(tmp_path, lowerings)
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "MODEL.ONNX"])
-def test_a_file_named_onnx_is_neither_run_nor_written(plain, path, tmp_path, name):
+def test_a_file_named_onnx_is_not_written(plain, tmp_path, name):
     with pytest.raises(tw.InvalidArgumentError, match="named .onnx"):
         plain.save(tmp_path / name, RANGES)
-    shutil.copy(path, tmp_path / name)
-    with pytest.raises(tw.InvalidArgumentError, match="holds machine code"):
-        tw.load(tmp_path / name)
-    with pytest.raises(Exception, match="holds machine code"):
-        onnxruntime.InferenceSession(tmp_path / name)
 
 
-def test_the_code_in_a_files_bytes_is_not_used(plain, path, monkeypatch):
-    monkeypatch.setattr(twfile, "_add_compiled_part", None)
+@pytest.fixture
+def no_foreign_code(monkeypatch):
+    """Fails a test that takes a file's kernels or its pickles."""
+    monkeypatch.setattr(twfile, "Supply", None)
+    monkeypatch.setattr(twfile, "ArchiveReader", None)
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.ort", "m.onnx?download=true", "m", "m.tw.1", "m.TW", "m.tw/blob"])
+def test_under_another_name_only_the_onnx_model_is_used(plain, path, tmp_path, no_foreign_code, name):
+    if sys.platform == "win32" and "?" in name:
+        pytest.skip("Windows has no such name")
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    renamed, expected = shutil.copy(path, tmp_path / name), plain(image())
+    model = tw.load(renamed)
+    assert_same(model(image()), expected)
+    assert_same(pickle.loads(pickle.dumps(model))(image()), expected)
+    assert_same(onnxruntime.InferenceSession(renamed).run(None, {"x": image()})[0], expected)
+
+
+def test_the_code_in_a_files_bytes_is_not_used(plain, path, no_foreign_code):
     assert_same(tw.load(path.read_bytes())(image()), plain(image()))
+
+
+@posix
+def test_the_name_of_a_link_decides_and_not_that_of_its_target(path, tmp_path):
+    (tmp_path / "model.onnx").symlink_to(path)
+    (tmp_path / "model.tw").symlink_to(shutil.copy(path, tmp_path / "blob"))
+    assert source_of(tw.load(tmp_path / "model.onnx")).kernels is None
+    for model in (tw.load(tmp_path / "model.tw"), pickle.loads(pickle.dumps(tw.load(tmp_path / "model.tw")))):
+        assert source_of(model).kernels is not None
+
+
+def test_an_old_pickle_that_names_another_kind_of_file_runs_none_of_its_code(plain, path, tmp_path, request):
+    state = tw.load(path).__getstate__()
+    state["file"] = str(shutil.copy(path, tmp_path / "model.ort")), state["file"][1]
+    request.getfixturevalue("no_foreign_code")
+    model = tw.Model.__new__(tw.Model)
+    model.__setstate__(state)
+    assert_same(model(image()), plain(image()))
+
+
+def test_check_runs_no_code_and_bench_takes_a_renamed_file(path, tmp_path, no_foreign_code, capsys, monkeypatch):
+    monkeypatch.setattr("tilewright.cli.comparison.PAUSE_SECONDS", 0)
+    run_command("check", path)
+    run_command("bench", shutil.copy(path, tmp_path / "model.bin"), "--shape", "1,32,24,24", "--seconds", "0")
+    output = capsys.readouterr().out
+    assert "1 of 1 model loads" in output and "ONNX Runtime 1." in output
+
+
+@pytest.mark.parametrize("contents", [[], {}, {"blocks": [["", "0", 7]]}, {"blocks": [], "graph": 0, "options": 1}])
+def test_a_forged_index_is_refused(tmp_path, contents):
+    container.write(tmp_path / "model.onnx", contents, [b"graph"])
+    with pytest.raises(tw.InvalidArgumentError, match="index is malformed"):
+        tw.load(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("least_shared", [0, 1 << 40], ids=["shared", "private"])
+def test_a_loaded_file_may_be_overwritten_or_truncated(plain, path, tmp_path, monkeypatch, least_shared):
+    monkeypatch.setattr(snapshots, "LEAST_SHARED_BYTES", least_shared)
+    copy = shutil.copy(path, tmp_path / "copy.tw")
+    model = tw.load(copy)
+    for content in (bytes(path.stat().st_size), b""):
+        copy.write_bytes(content)
+        for x in (image(), image(40)):
+            assert_same(model(x), plain(x))
+        assert_same(pickle.loads(pickle.dumps(model))(image()), plain(image()))
+
+
+@pytest.mark.parametrize("seed", [None, 3.0])
+def test_a_file_draws_noise_as_its_onnx_model_does(tmp_path, seed):
+    x = np.ones(8, np.float32)
+    source = build([node("RandomNormalLike", "x", **({} if seed is None else {"seed": seed}))], {"x": x})
+    used = tw.load(source.SerializeToString())
+    first_draw = used(x)
+    used.save(tmp_path / "m.tw", {"x": x.shape})
+    one, other = tw.load(tmp_path / "m.tw"), tw.load(tmp_path / "m.tw")
+    draw = one(x)
+    assert np.array_equal(draw, other(x)) == np.array_equal(draw, first_draw) == (seed is not None)
+    assert not np.array_equal(draw, one(x))
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: data[:5], lambda data: data[:-1] + b"?"])

@@ -12,8 +12,10 @@ import tilewright as tw
 from tilewright.cli.terminal import show
 from tilewright.compiler.host_steps import host_nodes
 from tilewright.errors import InvalidArgumentError
-from tilewright.model import program_of
+from tilewright.loading.options import Options
+from tilewright.loading.reading import read_source
 from tilewright.op import onnx_types
+from tilewright.support import progress
 
 _SUFFIXES = (".onnx", ".ort", ".tw")
 
@@ -23,7 +25,7 @@ def check(
         list[Path], typer.Argument(metavar="MODEL_OR_FOLDER...", help="Model files, or folders to search for them.")
     ],
 ) -> None:
-    """Tell whether each model loads, what is missing, and what would run in NumPy."""
+    """Tell whether each model loads, what is missing, and what would run in NumPy. No file's code is run."""
     files = list(dict.fromkeys(file for path in paths for file in _model_files(path)))
     loaded = sum(map(_report, files))
     show(f"{loaded} of {len(files)} {'model loads' if len(files) == 1 else 'models load'}.")
@@ -52,10 +54,11 @@ def _search(folder: Path) -> Iterator[Path]:
 def _report(file: Path) -> bool:
     """Print the verdict on one file, and tell whether it loads."""
     try:
-        program, _ = program_of(tw.load(file))
+        with progress.activity("loading the model"):
+            program = read_source(file, Options.checked(threads=None), runs_code=False).translation().program
     except tw.Error as error:
         verdict = "refused" if isinstance(error, tw.UnsupportedError) else "cannot be loaded"
-        show(f"{file}: {verdict}: {str(error).removeprefix(f'{file}: ')}")
+        show(f"{file}: {verdict}: {error}")
         return False
     times = Counter(name for node in host_nodes(program) for name in onnx_types(node.ops[:1]))
     listing = ", ".join(f"{kind} ({count} times)" if count > 1 else kind for kind, count in sorted(times.items()))

@@ -8,8 +8,9 @@ import typer
 import tilewright as tw
 from tilewright.cli.coverage import show_coverage, trials_for
 from tilewright.cli.options import Exact, ModelPath, Precision, SamplePaths, Shapes, Threads
-from tilewright.cli.terminal import show
+from tilewright.cli.terminal import show, warn
 from tilewright.loading.saving import save
+from tilewright.loading.twfile import is_program
 from tilewright.model import source_of
 
 
@@ -33,3 +34,5 @@ def compile_model(
     output = output or model_path.with_suffix(".tw")
     show_coverage(output, model, save(source_of(model), output, trials_for(model, paths, shapes)))
     show(f"{output}: {output.stat().st_size / 1e6:.1f} MB")
+    if not is_program(output):
+        warn(f"{output}: its compiled code will be used only under a name that ends in .tw.")

@@ -66,9 +66,9 @@ def with_integer_precisions(
 
 
 def as_onnx(model: tw.Model, path: Path) -> Path | bytes:
-    """What a peer can load: the file that `model` came from, or the ONNX model in it if it is a .tw file."""
+    """What a peer can load: the file that `model` came from, or the ONNX model in it if it is a compiled file."""
     source = source_of(model)
-    if source.file is None:
+    if source.storage.path is not None:
         return path
     from tilewright.onnxruntime.editing import embed_external_data
 

@@ -24,7 +24,9 @@ Shapes = Annotated[
     ),
 ]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="Threads to use.  [default: every usable core]")]
-Exact = Annotated[bool, typer.Option("--exact", help="Rule out Winograd, FFT, skipping zeros and flushing subnormals.")]
+Exact = Annotated[
+    bool, typer.Option("--exact", help="Rule out Winograd, FFT, skipping zeros and flushing in products.")
+]
 Precision = Annotated[
     str | None,
     typer.Option(metavar="float32|fast", help="fast lets layers multiply 16-bit integers.  [default: float32]"),

@@ -1,13 +1,14 @@
 """Turns objects that hold kernels and constants, such as templates, into sections of a container, and back.
 
 The objects are pickled, so only the build that wrote them reads them. Each constant becomes a section of its own,
-which is mapped and never copied.
+which is used where it lies.
 """
 
 import ctypes
 import io
 import pickle
 from collections.abc import Iterable
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ class ArchiveWriter:
         """The section of each entry of the kernel cache."""
         self._numbers: dict[tuple[int, int], int] = {}
         self._owners: list[np.ndarray] = []
+        self._random_ops: dict[int, int] = {}
+        """A number for each, by its id. The templates that share an op must share its sequence of draws."""
 
     def add_bytes(self, data: bytes | memoryview) -> int:
         """The number of the section."""
@@ -43,12 +46,17 @@ class ArchiveWriter:
         """Of the arrays in `value`, the `constants` are stored apart."""
         apart = set(map(id, constants))
 
-        def reference(part: object) -> tuple | None:
+        def reference(part: Any) -> tuple | None:
             if isinstance(part, Kernel):
                 self.add_kernel(part)
                 return "kernel", part.name, part.signature
             if isinstance(part, np.ndarray) and id(part) in apart and part.size:
                 return "constant", *self._add_memory(part), part.shape, part.strides, part.dtype
+            if getattr(type(part), "is_random", False):
+                # An op's generator is left out, or else every process that loads the file would draw the same noise.
+                attributes = {field.name: getattr(part, field.name) for field in fields(part)}
+                number = self._random_ops.setdefault(id(part), len(self._random_ops))
+                return "random op", number, type(part), attributes
             return None
 
         pickler = pickle.Pickler(stream := io.BytesIO(), 5)
@@ -70,6 +78,7 @@ class ArchiveReader:
     def __init__(self, container: Container, supply: Supply, target: Target) -> None:
         self._container, self._supply, self._target = container, supply, target
         self._kernels: dict[str, Kernel] = {}
+        self._random_ops: dict[int, object] = {}
 
     def object_at(self, section: int) -> Any:
         unpickler = pickle.Unpickler(io.BytesIO(self._container.section(section)))
@@ -78,11 +87,14 @@ class ArchiveReader:
         with forking.lock:
             return unpickler.load()
 
-    def _resolve(self, reference: tuple) -> Kernel | np.ndarray:
+    def _resolve(self, reference: tuple) -> object:
         kind, *facts = reference
         if kind == "constant":
             section, offset, shape, strides, dtype = facts
             return np.ndarray(shape, dtype, self._container.section(section), offset, strides)
+        if kind == "random op":
+            number, operator_class, attributes = facts
+            return self._random_ops.setdefault(number, operator_class(**attributes))
         name, signature = facts
         kernel = Kernel(name, self._target, signature, self._supply.entries[signature.code_entry])
         return self._kernels.setdefault(signature.digest, kernel)

@@ -18,13 +18,13 @@ import json
 import mmap
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
 from tilewright.runtime.memory import round_up
 from tilewright.support.atomic import open_atomically
 
@@ -67,23 +67,28 @@ def write(path: Path, contents: dict[str, Any], sections: Sequence[bytes | memor
 class Container:
     """A file, mapped or in memory, of which every byte has been checked."""
 
-    def __init__(self, data: mmap.mmap | bytes) -> None:
+    def __init__(self, data: mmap.mmap | memoryview | bytes) -> None:
         self._data, self._view = data, memoryview(data)
         index_bytes = _checked_index(self._view)
         self.index_checksum = zlib.crc32(index_bytes)
-        index = json.loads(index_bytes)
-        self.contents: dict[str, Any] = index["contents"]
         end = _HEADER_BYTES + len(index_bytes)
         start = round_up(end, PAGE)
-        self._places = [(start + offset, size) for offset, size, _ in index["sections"]]
-        for (offset, size), (*_, expected) in zip(self._places, index["sections"]):
-            padding = self._view[end:offset].tobytes()
-            if padding != bytes(len(padding)) or checksum(self._view[offset : offset + size]) != expected:
-                raise _damaged(f"bytes {end:,} to {offset + size:,} fail their checksum")
-            end = offset + size
+        self._places: list[tuple[int, int]] = []
+        with reading_index():
+            index = json.loads(index_bytes)
+            self.contents: dict[str, Any] = index["contents"]
+            for distance, size, expected in index["sections"]:
+                offset = start + distance
+                if not end <= offset <= offset + size <= len(self._view):
+                    raise _damaged("its sections overlap, or lie outside it")
+                padding = self._view[end:offset].tobytes()
+                if padding != bytes(len(padding)) or checksum(self._view[offset : offset + size]) != expected:
+                    raise _damaged(f"bytes {end:,} to {offset + size:,} fail their checksum")
+                self._places.append((offset, size))
+                end = offset + size
 
     def section(self, number: int) -> memoryview:
-        """It is read-only, and keeps the file mapped."""
+        """It is read-only, and keeps the file's bytes alive."""
         offset, size = self._places[number]
         return self._view[offset : offset + size]
 
@@ -93,6 +98,17 @@ class Container:
         if isinstance(self._data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") and start < len(self._data):
             with contextlib.suppress(OSError):
                 self._data.madvise(mmap.MADV_DONTNEED, start)
+
+
+@contextlib.contextmanager
+def reading_index() -> Iterator[None]:
+    """Refuse an index that has the wrong structure. Its checksum does not show that Tilewright wrote it."""
+    try:
+        yield
+    except Error:
+        raise
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        raise _damaged("its index is malformed") from None
 
 
 def checksum(data: bytes | memoryview) -> int:

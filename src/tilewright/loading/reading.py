@@ -12,15 +12,16 @@ from tilewright.loading.options import Options
 from tilewright.loading.source import Source
 
 
-def read_source(path_or_bytes: Path | bytes, options: Options) -> Source:
+def read_source(path_or_bytes: Path | bytes, options: Options, runs_code: bool = True) -> Source:
+    """A path must be the caller's own, with no link resolved. Without `runs_code`, even a `.tw` file is only data."""
     if isinstance(path_or_bytes, bytes):
-        return _read(io.BytesIO(path_or_bytes), None, options)
+        return _read(io.BytesIO(path_or_bytes), None, options, runs_code)
     with open_file(path_or_bytes) as file:
-        return _read(file, path_or_bytes, options)
+        return _read(file, path_or_bytes, options, runs_code)
 
 
-def _read(file: BinaryIO, path: Path | None, options: Options) -> Source:
+def _read(file: BinaryIO, path: Path | None, options: Options, runs_code: bool) -> Source:
     if container.is_container(file.read(len(container.MAGIC))):
-        return twfile.read(file, path, options)
+        return twfile.read(file, path if runs_code else None, options)
     storage = Storage(path)
     return Source.of(read_model(file, storage), storage, options)

@@ -1,5 +1,6 @@
 """Compiles a model for some sizes, and writes it to a `.tw` file."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -54,7 +55,7 @@ class _Recorder:
 
 
 def save(source: Source, path: Path, trials: Sequence[Trial]) -> Coverage:
-    if twfile.is_named_onnx(path):
+    if _is_named_onnx(path):
         raise InvalidArgumentError(f"{path}: a .tw file holds machine code, so it may not be named .onnx.")
     translation, recorder, archive = source.translation(), _Recorder(), ArchiveWriter()
     try:
@@ -75,6 +76,11 @@ def save(source: Source, path: Path, trials: Sequence[Trial]) -> Coverage:
     with progress.activity(f"writing {path.name}"):
         twfile.write(path, source, archive, archive.add_object(catalogue))
     return coverage
+
+
+def _is_named_onnx(path: Path) -> bool:
+    """No other engine could read a compiled file of that name, and it may be about to replace the model itself."""
+    return any(name.rstrip(". ").lower().endswith(".onnx") for name in (path.name, os.path.realpath(path)))
 
 
 def _store_templates(

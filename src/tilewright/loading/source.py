@@ -25,7 +25,7 @@ class Source:
         self.graph, self.storage, self.options = graph, storage, options
         self.settings = options.settings()
         self.file: tuple[str, int] | None = None
-        """The path of the `.tw` file that it is mapped from, and the checksum of that file's index."""
+        """The path of the `.tw` file whose code it runs, and the checksum of that file's index."""
         self.kernels: Supply | None = None
         """The kernels of that file."""
         self._translation: Translation | None = None

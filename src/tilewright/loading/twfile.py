@@ -15,13 +15,11 @@ The first four are all that a later release or another CPU needs.
 import contextlib
 import io
 import logging
-import mmap
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
+from tilewright.errors import Error, UnsupportedError
 from tilewright.frontends.onnx.storage import Storage
 from tilewright.jit.cache import Supply
 from tilewright.jit.traces import spelled
@@ -29,6 +27,7 @@ from tilewright.loading import container
 from tilewright.loading.archive import ArchiveReader, ArchiveWriter
 from tilewright.loading.container import Container
 from tilewright.loading.options import Options
+from tilewright.loading.snapshots import snapshot
 from tilewright.loading.source import Source
 from tilewright.loading.stored_plans import StoredTemplates
 from tilewright.runtime.pool import thread_pool
@@ -38,9 +37,9 @@ from tilewright.support.version import VERSION
 _log = logging.getLogger(__name__)
 
 
-def is_named_onnx(path: Path) -> bool:
-    """Whoever takes a file for ONNX takes it for data, so such a file is never run as a program."""
-    return any(name.rstrip(". ").lower().endswith(".onnx") for name in (path.name, os.path.realpath(path)))
+def is_program(path: Path) -> bool:
+    """Whether the caller has named a program. Any other name, also one of a link to a `.tw` file, promises data."""
+    return path.name.endswith(".tw")
 
 
 def write(path: Path, source: Source, archive: ArchiveWriter, catalogue: int) -> None:
@@ -64,38 +63,32 @@ def write(path: Path, source: Source, archive: ArchiveWriter, catalogue: int) ->
 
 
 def read(file: BinaryIO, path: Path | None, asked: Options) -> Source:
-    """The model in a file, with the compiled part if that serves this build, this CPU and these options."""
-    if path is not None and is_named_onnx(path):
-        raise InvalidArgumentError(
-            "it is named as an ONNX model, but is a .tw file, which holds machine code. If you trust it, rename it."
-        )
-    if path is None or isinstance(file, io.BytesIO):
-        # These bytes may be those of a file named .onnx, or an upload. So none of their code is run.
+    """The model in a file. The compiled part is used only if `path` names a program, and is not that of a pipe."""
+    if path is None or not is_program(path) or isinstance(file, io.BytesIO):
+        _log.info("Only the ONNX model in this compiled file is used. Its code runs only from a file named *.tw.")
         file.seek(0)
         return _source_in(Container(file.read()), asked)
-    stored = _mapped(file)
-    source = _source_in(stored, asked)
-    source.file = os.path.abspath(path), stored.index_checksum
-    _add_compiled_part(source, stored, path)
-    return source
+    return _compiled_source(Container(snapshot(file)), path, asked)
 
 
 def read_again(origin: tuple[str, int], options: Options) -> Source | None:
     """The model that a pickle was made of, from its `Source.file`, if that is still there and still the same."""
-    path, index_checksum = origin
+    name, index_checksum = origin
+    path = Path(name)
     with contextlib.suppress(OSError, ValueError, Error):
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                if (stored := _mapped(file)).index_checksum == index_checksum:
-                    source = _source_in(stored, options)
-                    source.file = origin
-                    _add_compiled_part(source, stored, Path(path))
-                    return source
+        if is_program(path) and path.is_file():
+            with path.open("rb") as file:
+                stored = Container(snapshot(file))
+            if stored.index_checksum == index_checksum:
+                return _compiled_source(stored, path, options)
     return None
 
 
-def _mapped(file: BinaryIO) -> Container:
-    return Container(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+def _compiled_source(stored: Container, path: Path, asked: Options) -> Source:
+    source = _source_in(stored, asked)
+    source.file = str(path.absolute()), stored.index_checksum
+    _add_compiled_part(source, stored, path)
+    return source
 
 
 def _add_compiled_part(source: Source, stored: Container, path: Path) -> None:
@@ -114,8 +107,11 @@ def _add_compiled_part(source: Source, stored: Container, path: Path) -> None:
 
 def _source_in(stored: Container, asked: Options) -> Source:
     contents = stored.contents
-    blocks = {(location, offset): stored.section(number) for location, offset, number in contents["blocks"]}
-    return Source(bytes(stored.section(contents["graph"])), Storage(None, {**blocks}), asked.over(_recorded(stored)))
+    with container.reading_index():
+        blocks = {(location, offset): stored.section(number) for location, offset, number in contents["blocks"]}
+        graph = bytes(stored.section(contents["graph"]))
+        recorded = _recorded(stored)
+    return Source(graph, Storage(None, {**blocks}), asked.over(recorded))
 
 
 def _recorded(stored: Container) -> Options:

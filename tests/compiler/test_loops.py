@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 import tilewright as tw
 from tests.models import branch, check, check_each, either, load, node, run, steps
 from tests.reference import random
+from tilewright.runtime.interruption import Interrupted, interruptible
 from tilewright.runtime.planner import Planner
 
 X, W = random(2, 6), random(6, 6, seed=1)
@@ -61,6 +62,13 @@ def test_state_may_grow_until_the_data_ends_the_loop():
     inner.append(node("Less", "sum limit", "still"))
     cases = [{"x": X, "limit": np.array(limit, np.float32)} for limit in (0, 60)]
     check_each([loop("_ true x", inner, "still next")], cases, {"true": True})
+
+
+def test_a_loop_whose_body_has_no_kernel_can_be_stopped():
+    model = load([loop("n _ x", [], "going state")], {"x": X, "n": TRIPS})
+    answers = iter([False] * 20)
+    with pytest.raises(Interrupted), interruptible(lambda: next(answers, True)):
+        model(X, np.array(1000))
 
 
 def test_outer_weights_are_packed_once(monkeypatch):

@@ -104,6 +104,7 @@ WORKED_EXAMPLES = [
     ("selu", [[-np.inf, 2.0, np.nan]], (2.0, 3.0), [-6.0, 6.0, np.nan]),
     ("swish", [[3.0, np.nan]], (0.0,), [1.5, np.nan]),
     ("shrink", [[-3.0, 1.0, 2.0, np.nan]], (0.5, 1.0), [-2.5, 0.0, 1.5, np.nan]),
+    ("atan2", [[0.0, 0.0, -1.0, np.nan], [0.0, -1.0, 0.0, 1.0]], (), [0.0, np.pi, -np.pi / 2, np.nan]),
     ("sign", [np.uint8([0, 200])], (), [0, 1]),
     ("is_nan", [[np.nan, np.inf]], (), [True, False]),
     ("is_inf", [[-np.inf, np.inf, np.nan]], (True, False), [True, False, False]),

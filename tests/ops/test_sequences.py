@@ -25,7 +25,9 @@ def sequence_of(element_type):
     return helper.make_sequence_type_proto(helper.make_tensor_type_proto(element_type, [2]))
 
 
-@pytest.mark.parametrize(("split", "keepdims"), [(None, 0), (None, 1), (1, 0), (1, 1), (2, 1), ([1, 0, 4], 1), ([1] * 5, 0)])
+@pytest.mark.parametrize(
+    ("split", "keepdims"), [(None, 0), (None, 1), (1, 0), (1, 1), (2, 1), ([1, 0, 4], 1), ([1] * 5, 0)]
+)
 def test_a_piece_at_a_constant_position_does_not_cut_the_plan(split, keepdims):
     constants = {"at": -1} if split is None else {"at": -1, "split": split}
     nodes = [node("SplitToSequence", "x" if split is None else "x split", "s", keepdims=keepdims)]

@@ -4,6 +4,7 @@ So a body may hold any op, and its state may have another shape in each iteratio
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import BOOLEANS, INTEGERS, axis_of, common_type, scalar
 from tilewright.ops.containers import BOX, Interpreted
 from tilewright.ops.operator import Spec
+from tilewright.runtime.interruption import check_interruption
 from tilewright.support.boxes import as_sequence, is_box, items_of
 
 RunBody = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
@@ -65,7 +67,7 @@ class Loop(Iterating, kind="Loop"):
         for iteration in range(_number(trip_count, INTEGERS, "the trip count")):
             if not _number(condition, BOOLEANS, "the condition"):
                 break
-            with blame(f"iteration {iteration}"):
+            with _iteration(f"iteration {iteration}"):
                 condition, *results = run_body([np.full(self.counter_shape, iteration, INT64), condition, *state])
             state = results[: len(state)]
             if self.scan_outputs:
@@ -90,7 +92,7 @@ class Scan(Iterating, kind="Scan"):
         state, iterations = list(inputs[:states]), list[list[np.ndarray]]()
         scanned = self._iterations_first(inputs[states:])
         for iteration in range(len(scanned[0])):
-            with blame(f"iteration {iteration}"):
+            with _iteration(f"iteration {iteration}"):
                 results = run_body([*state, *(x[iteration, ...] for x in scanned)])
             state = results[:states]
             iterations.append(results[states:])
@@ -156,9 +158,15 @@ class SequenceMap(Iterating, kind="SequenceMap"):
             raise InvalidArgumentError(f"its sequences have the lengths {lengths}, but must all have one.")
         iterations = []
         for position in range(lengths[0]):
-            with blame(f"item {position}"):
+            with _iteration(f"item {position}"):
                 iterations.append(run_body([items_of(x)[position] if is_box(x) else x for x in inputs]))
         return [as_sequence(results[number] for results in iterations) for number in range(self.output_count())]
+
+
+def _iteration(name: str) -> AbstractContextManager[None]:
+    """The context of one run of a body. A body may have no kernel, so a request to stop is looked for here."""
+    check_interruption()
+    return blame(name)
 
 
 def _number(value: np.ndarray, kinds: str, name: str) -> int:

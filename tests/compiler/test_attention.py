@@ -55,6 +55,16 @@ def test_ragged_panels_blocks_and_channels(target):
         assert len(attention_steps(model, feeds)) == 1
 
 
+@pytest.mark.parametrize("size", [1e-30, 1e36, 2e38])
+def test_values_of_any_size_do_not_overflow_their_weighted_mean(size):
+    feeds = heads(90, 1000) | {"mask": random(2, 1, 90, 1000) / 10}
+    feeds["q"] = feeds["q"] / 10
+    feeds["v"] = (1 + np.tanh(feeds["v"]) / 2) * np.float32(size)
+    model = load(MASKED + MIXED, feeds, CONSTANTS)
+    np.testing.assert_allclose(model(*feeds.values()), naive(**feeds), rtol=1e-5)
+    assert len(attention_steps(model, feeds)) == 1
+
+
 def test_the_scores_take_no_memory_and_the_bits_do_not_follow_the_threads():
     feeds = heads(600, 500, 8, 8) | {"mask": random(2, 1, 1, 500)}
     models = [load(MASKED + MIXED, feeds, CONSTANTS, threads=threads) for threads in (1, 3)]

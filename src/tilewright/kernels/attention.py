@@ -3,8 +3,9 @@
 Everything is computed transposed, with one query in each lane. So the softmax needs no sums across lanes, and both
 products take the register tile's "pixels" from the keys and the values, which are read where they lie.
 
-The keys are visited in blocks. With m the largest score so far, a block's weights are exp(score - m). When m grows,
-the sums of the earlier blocks are scaled down to match. They are divided by the total weight at the end.
+The keys are visited in blocks. With m the largest score so far, a block's weights are exp(score - m) over the total of
+those so far, and the sums of the earlier blocks are scaled down to match. So the sums are always a weighted mean of the
+values. Dividing only at the end would let them overflow.
 """
 
 import math
@@ -45,7 +46,7 @@ class AttentionOptions(NamedTuple):
     on_queries: Adjustment
     on_scores: Adjustment
     on_weights: Adjustment
-    """It meets the weights before they are divided by their total, so it may only scale them or set them to 0."""
+    """It meets the weights before their final total is known, so it may only scale them or set them to 0."""
     masked_rows_are_zero: bool
     """Whether a query whose scores are all minus infinity gets weights of 0, and not NaN."""
 
@@ -106,10 +107,11 @@ def attention(k: Builder, options: AttentionOptions) -> None:
         with k.loop(0, key_count, block) as first_key:
             length = k.minimum(key_count - first_key, block)
             largest = panel.score(own_keys, first_key, length, on_scores)
-            shrinking = panel.weigh(largest, first_key, length, on_weights)
+            shrinking, factors = panel.exponentiate(largest, length)
+            panel.normalise(factors, first_key, length, on_weights)
             panel.mix(own_values.shifted(first_key), length, shrinking, is_first=first_key.equals(0))
-        factors, offsets = panel.normalisers(key_count, on_weights, options.masked_rows_are_zero)
-        panel.write(_matrix(k, out, matrix).shifted(first_query), factors, offsets)
+        offsets = panel.nan_offsets(key_count, on_weights, options.masked_rows_are_zero)
+        panel.write(_matrix(k, out, matrix).shifted(first_query), offsets)
 
 
 class Scratch:
@@ -154,25 +156,40 @@ class _Panel:
                     largest[j].value = k.maximum(largest[j].value, score)
         return [each.value for each in largest]
 
-    def weigh(self, largest: Sequence[Value], first_key: Value, length: Value, adjuster: Adjuster) -> list[Value]:
-        """Turn a block's scores into weights, and give the factors that the earlier blocks' sums shrink by."""
+    def exponentiate(self, largest: Sequence[Value], length: Value) -> tuple[list[Value], list[Value]]:
+        """Turn a block's scores into exponentials, and add those to the totals.
+
+        It gives the factors that the earlier blocks' sums shrink by, and the factors that normalise this block.
+        """
         k, scores = self._k, self._scratch.scores
         # Until a query has met a key that is not masked, its weights are exp(-inf - 0), and not exp(-inf + inf).
         shifts = [k.select(each.equals(-math.inf), 0, each) for each in largest]
-        shrinking = [self._math.decay(old.value - shift) for old, shift in zip(self._largest, shifts)]
         block_totals = [k.variable(k.zeros(FLOAT32)) for _ in shifts]
         with k.loop(length) as row:
             for j, (shift, block_total) in enumerate(zip(shifts, block_totals)):
                 weight = self._math.decay(scores.vector(row, j * self._lanes) - shift)
                 block_total.value += weight
+                scores.store(row, j * self._lanes, value=weight)
+        shrinking, factors = [], []
+        for j, shift in enumerate(shifts):
+            earlier = self._totals[j].value * self._math.decay(self._largest[j].value - shift)
+            total = earlier + block_totals[j].value
+            factors.append(k.select(total > 0, 1.0 / total, 0))
+            shrinking.append(_without_nan(earlier / total))
+            self._totals[j].value = total
+            self._largest[j].value = largest[j]
+        return shrinking, factors
+
+    def normalise(self, factors: Sequence[Value], first_key: Value, length: Value, adjuster: Adjuster) -> None:
+        """Turn a block's exponentials into weights."""
+        scores = self._scratch.scores
+        with self._k.loop(length) as row:
+            for j, factor in enumerate(factors):
+                weight = scores.vector(row, j * self._lanes) * factor
                 if not adjuster.is_identity:
-                    # The adjustment may remove a NaN row. Its total remembers the NaN, for `normalisers`.
+                    # The adjustment may remove a NaN row. Its total remembers the NaN, for `nan_offsets`.
                     weight = adjuster.apply(_without_nan(weight), first_key + row, j)
                 scores.store(row, j * self._lanes, value=weight)
-        for j, factor in enumerate(shrinking):
-            self._totals[j].value = k.fma(self._totals[j].value, factor, block_totals[j].value)
-            self._largest[j].value = largest[j]
-        return [_without_nan(factor) for factor in shrinking]
 
     def mix(self, values: View, length: Value, shrinking: Sequence[Value], is_first: Value) -> None:
         """Add a block's weighted values to the sums, which have one row for each channel of the values."""
@@ -189,30 +206,29 @@ class _Panel:
                 for j, product in enumerate(products):
                     totals.store(first + step, j * self._lanes, value=product.value)
 
-    def normalisers(self, keys: Index, adjuster: Adjuster, masked_rows_are_zero: bool) -> tuple[View, View]:
-        """The factor and the offset that turn each query's sums into its result.
+    def nan_offsets(self, keys: Index, adjuster: Adjuster, masked_rows_are_zero: bool) -> View:
+        """What to add to each query's sums: NaN or 0.
 
         A softmax's whole row is NaN if a score is NaN or infinity, or if all are minus infinity. The result is then
         NaN too, unless the adjustment sets all of those weights to 0.
         """
         k = self._k
-        factors, offsets = k.local(FLOAT32, self._scratch.width), k.local(FLOAT32, self._scratch.width)
+        offsets = k.local(FLOAT32, self._scratch.width)
         for j, variable in enumerate(self._totals):
             total, offset = variable.value, k.variable(k.zeros(FLOAT32))
             is_sound = total >= 0 if masked_rows_are_zero else total > 0
             with k.when(~k.all(is_sound)), k.loop(1 if adjuster.is_identity else keys) as key:
                 offset.value += k.select(is_sound, 0, adjuster.apply(total.like(math.nan), key, j))
-            factors.store(j * self._lanes, value=k.select(total > 0, 1.0 / total, 0))
             offsets.store(j * self._lanes, value=offset.value)
-        return factors, offsets
+        return offsets
 
-    def write(self, out: View, factors: View, offsets: View) -> None:
-        """Normalise the sums, and transpose them into the result."""
+    def write(self, out: View, offsets: View) -> None:
+        """Add the offsets to the sums, and transpose them into the result."""
         k, lanes, channels = self._k, self._lanes, out.shape[1]
         with k.loop(0, self._count, lanes) as query, k.loop(0, channels, lanes) as channel:
-            factor, offset = factors.vector(query), offsets.vector(query)
+            offset = offsets.vector(query)
             rows = [k.minimum(channel + step, channels - 1) for step in range(lanes)]
-            square = [k.fma(self._scratch.sums.vector(row, query), factor, offset) for row in rows]
+            square = [self._scratch.sums.vector(row, query) + offset for row in rows]
             for step, line in enumerate(transpose_registers(square)):
                 with k.when(query + step < self._count):
                     out.store(query + step, channel, value=line, count=channels - channel)

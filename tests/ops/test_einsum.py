@@ -68,6 +68,15 @@ def test_attention_whose_summed_axis_broadcasts(shapes):
     assert_close(run(nodes, arrays), np.einsum("ij,jd->id", powers / powers.sum(axis=-1, keepdims=True), v))
 
 
+@pytest.mark.parametrize("equation", ["b...ij,b...jk->b...ik", "...bij,...bjk->...bik", "b...ij,b...kj->b...ik"])
+@pytest.mark.parametrize("shapes", [[(2, 3, 4), (2, 2, 4, 4)], [(2, 2, 3, 4), (2, 4, 4)]])
+def test_ellipses_of_different_ranks_are_aligned_in_a_model_with_a_softmax(equation, shapes):
+    a, b = (random(*shape, seed=seed) for seed, shape in enumerate(shapes))
+    powers = np.exp(np.einsum(equation, a.astype(np.float64), b))
+    nodes = [node("Einsum", "a b", "scores", equation=equation), node("Softmax", "scores")]
+    assert_close(run(nodes, {"a": a, "b": b}), powers / powers.sum(axis=-1, keepdims=True))
+
+
 def test_a_wrong_rank_is_refused_in_a_model_with_a_softmax():
     nodes = [node("Einsum", "a b", "scores", equation="ij,jk->ik"), node("Softmax", "scores")]
     with pytest.raises(tw.InvalidArgumentError, match="does not fit inputs of the ranks"):

@@ -46,7 +46,10 @@ def split_einsums(program: Program) -> Program:
 
 
 def _as_product(left: str, right: str, result: str) -> _Product | None:
-    """An ellipsis is the label ".". Its rank is not known, so no transpose could move it."""
+    """An ellipsis is the label ".". Its rank is not known, so no transpose could move it.
+
+    It also has to come first. Its rank may differ between the operands, and a product aligns their axes from the end.
+    """
     terms = (left, right, result)
     if any(len(set(term)) < len(term) for term in terms):
         return None
@@ -59,7 +62,7 @@ def _as_product(left: str, right: str, result: str) -> _Product | None:
         return None
     product = _Product(batch, *own_left & own_result, *own_left & own_right, *own_right & own_result)
     is_in_place = all(term.startswith(batch) for term in terms) and result.endswith(product.columns)
-    return product if "." not in "".join(terms) or ("." in batch and is_in_place) else None
+    return product if "." not in "".join(terms) or (batch.startswith(".") and is_in_place) else None
 
 
 def _moved(tensor: int, labels: str, order: str) -> int | Emit:

@@ -5,6 +5,7 @@ import pytest
 
 import tilewright as tw
 from tests.models import check, load, node, run
+from tilewright.routines import distinct
 
 rng = np.random.default_rng(0)
 
@@ -76,6 +77,22 @@ def test_suppression_takes_scores_that_are_nan_last_and_checks_its_threshold():
 def test_unique_values_and_slices(attributes):
     x = rng.integers(0, 2, (9, 1, 3)).astype(np.float32)
     check([node("Unique", "x", "y firsts numbers counts", **attributes)], {"x": x}, outputs="y firsts numbers counts")
+
+
+@pytest.mark.parametrize("shape", [(300,), (300, 3), (4, 9), (0, 2), (3, 0)])
+@pytest.mark.parametrize("dtype", [np.float32, np.int8, bool])
+def test_unique_ranks_in_chunks(monkeypatch, shape, dtype):
+    monkeypatch.setattr(distinct, "_CHUNK", 64)
+    x = rng.integers(-2, 3, shape).astype(dtype)
+    results = run([node("Unique", "x", "y i n c", axis=0)], {"x": x}, outputs="y i n c")
+    expected = np.unique(x, return_index=True, return_inverse=True, return_counts=True, axis=0)
+    for result, wanted in zip(results, expected):
+        np.testing.assert_array_equal(result, wanted, strict=True)
+
+
+def test_unique_takes_all_nans_as_one_and_both_zeros_as_one():
+    x = np.float32([np.nan, 0.0, np.inf, -0.0, -np.nan])
+    assert run([node("Unique", "x", "v i y")], {"x": x}).tolist() == [2, 0, 1, 0, 2]
 
 
 @pytest.mark.parametrize("length", [0, 2, 30])

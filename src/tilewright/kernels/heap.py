@@ -8,6 +8,15 @@ import numpy as np
 
 from tilewright.jit import INT64, Builder, Index, Value, View
 
+# The levels of a heap that fill 1 MiB. Each takes about 20 cycles, and each lower one also waits for memory.
+_CACHED_LEVELS = 16
+
+
+def sift_cycles(size: int) -> int:
+    """The most time to take or replace the root of a heap of this size."""
+    levels = max(size.bit_length(), 1)
+    return 20 * levels + 300 * max(levels - _CACHED_LEVELS, 0)
+
 
 def sort_key(k: Builder, x: Value) -> Value:
     """Signed integers of the width of `x`, in the order of `x`. The two zeros are equal, and NaN is above all."""
@@ -44,10 +53,13 @@ class Heap:
         self._memory.store(place, 0, value=entry.key.astype(INT64))
         self._memory.store(place, 1, value=entry.position)
 
-    def build(self, size: Value) -> None:
-        """Put the entries that were stored in any order into heap order."""
+    def build(self, size: Value, steps: tuple[Value, Value] | None = None) -> None:
+        """Put the entries that were stored in any order into heap order.
+
+        That takes one step for each parent. `steps` is the start and stop of those to take now, if not all.
+        """
         parents = size // 2
-        with self._k.loop(parents) as step:
+        with self._k.loop(*(steps or (0, parents))) as step:
             place = parents - 1 - step
             self._sift_down(self.load(place), place, size)
 

@@ -7,12 +7,14 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import INT64
-from tilewright.kernels.top_k import top_k
+from tilewright.kernels.heap import sift_cycles
+from tilewright.kernels.top_k import top_k, top_k_steps
 from tilewright.ops.checks import BOOLEANS, INTEGERS, NUMBERS, axis_of, common_type, scalar
 from tilewright.ops.operator import Operator, Site, Spec
+from tilewright.routines.distinct import element_ranks, row_ranks
 from tilewright.routines.elementwise import as_rows
+from tilewright.routines.long_rows import LongRows
 from tilewright.runtime.array import Array
-from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.sizes import typical
 
 
@@ -62,15 +64,16 @@ class Unique(Operator, kind="Unique"):
         return [Spec(x.dtype, _without_slices(x, self.axis)), *[Spec(INT64, (0,))] * 3]
 
     def evaluate(self, x: np.ndarray) -> list[np.ndarray]:
-        # Empty slices are all alike, and NumPy would take time for each element that their shape speaks of.
-        keys, axis = (x, self.axis) if x.size or self.axis is None else (np.zeros(x.shape[self.axis]), None)
-        _, firsts, numbers, counts = np.unique(
-            keys, return_index=True, return_inverse=True, return_counts=True, axis=axis
-        )
+        slices = x.reshape(-1) if self.axis is None else np.moveaxis(x, self.axis, 0)
+        length = len(slices)
+        numbers = row_ranks(slices.reshape(length, x.size // max(length, 1)))
+        firsts = np.full(numbers.max(initial=-1) + 1, length)
+        np.minimum.at(firsts, numbers, np.arange(length))
         if not self.sorted:
-            order = np.argsort(firsts)
-            firsts, numbers, counts = firsts[order], np.argsort(order)[numbers], counts[order]
-        return [x.take(firsts, self.axis), *(y.reshape(-1).astype(INT64) for y in (firsts, numbers, counts))]
+            numbers = element_ranks(firsts)[numbers]
+            firsts.sort()
+        counts = np.bincount(numbers)
+        return [x.take(firsts, self.axis), *(y.astype(INT64, copy=False) for y in (firsts, numbers, counts))]
 
 
 def _without_slices(x: Spec, axis: int | None) -> tuple[int, ...]:
@@ -106,15 +109,14 @@ class TopK(Operator, kind="TopK"):
         order = (*(other for other in range(x.rank) if other != axis), axis)
         values, positions = site.output(order), site.output(order, number=1)
         rows, length, count = math.prod(x.shape[other] for other in order[:-1]), x.shape[axis], values.shape[axis]
-        each = planner.share(rows, typical(length) / 2 + 200 * typical(count))
-        planner.call(
-            planner.kernel(top_k, x.dtype, self.largest),
-            ceil_div(rows, each),
+        work = LongRows(planner, rows, top_k_steps(length, count), sift_cycles(typical(count)))
+        work.call(
+            planner.kernel(top_k, x.dtype, self.largest, work.is_cut),
+            each=planner.share(rows, typical(length) / 2 + 200 * typical(count)),
             x=as_rows(planner, x.transposed(order), (rows, length)),
             values=values.transposed(order).view((rows, count)),
             positions=positions.transposed(order).view((rows, count)),
-            heap=planner.scratch((count, 2), INT64),
-            each=each,
+            heap=work.state((count, 2), INT64),
         )
         return [values, positions]
 

@@ -6,14 +6,18 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import INT64
+from tilewright.kernels.heap import sift_cycles
 from tilewright.kernels.suppression import suppress
 from tilewright.ops.checks import FLOATS, INTEGERS, common_type
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import with_rows
+from tilewright.routines.long_rows import LongRows
 from tilewright.routines.reduce import converted
 from tilewright.runtime.array import Array
-from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.sizes import maximum, minimum, typical
+
+# The time to test a box against one vector of kept ones, which takes a division.
+_OVERLAP_CYCLES = 8
 
 
 class NonMaxSuppression(Operator, kind="NonMaxSuppression"):
@@ -66,11 +70,13 @@ class NonMaxSuppression(Operator, kind="NonMaxSuppression"):
         def number(x: Array | None, dtype: np.dtype) -> Array:
             return Array.of(np.zeros((), dtype)) if x is None else converted(planner, x.view(()), dtype)
 
-        # How many boxes pass is not known here, so there are many tasks for the threads to even out.
-        each = planner.share(images * classes, 4 * typical(length), each_thread=16)
-        planner.call(
-            planner.kernel(suppress, dtype, self.center_point_box, least is not None),
-            ceil_div(images * classes, each),
+        room = selected.shape[2]
+        box_cycles = sift_cycles(typical(length)) + _OVERLAP_CYCLES * typical(room) / planner.target.lanes(dtype)
+        work = LongRows(planner, images * classes, length, box_cycles)
+        work.call(
+            planner.kernel(suppress, dtype, self.center_point_box, least is not None, work.is_cut),
+            # How many boxes pass is not known here, so there are many tasks for the threads to even out.
+            each=planner.share(images * classes, 4 * typical(length), each_thread=16),
             boxes=boxes,
             scores=with_rows(planner, scores),
             selected=selected,
@@ -78,9 +84,9 @@ class NonMaxSuppression(Operator, kind="NonMaxSuppression"):
             most_boxes=number(most, INT64),
             most_overlap=number(overlap, dtype),
             **({} if least is None else {"least_score": number(least, dtype)}),
-            heap=planner.scratch((length, 2), INT64),
-            kept=planner.scratch((4, selected.shape[2]), dtype),
-            each=each,
+            heap=work.state((length, 2), INT64),
+            kept=work.state((4, room), dtype),
+            waiting=work.state((1,), INT64),
         )
         return [selected, counts]
 

@@ -85,7 +85,10 @@ class RoiAlign(Operator, kind="RoiAlign"):
     def lower(self, site: Site, x: Array, regions: Array, images: Array) -> Array:
         planner, order = site.planner, channels_last(4)
         out, half_pixel = site.output(order), self.coordinate_transformation_mode == "half_pixel"
-        bins, samples = regions.shape[0] * self.output_height * self.output_width, (self.sampling_ratio or 3) ** 2
+        region_bins = self.output_height * self.output_width
+        bins = regions.shape[0] * region_bins
+        # Without a ratio, there is a sample for each pixel of a region, which may be the whole image.
+        samples = self.sampling_ratio**2 or ceil_div(typical(x.shape[2]) * typical(x.shape[3]), region_bins)
         each = planner.share(bins, samples * (40 + 4 * typical(x.shape[1]) / planner.target.lanes(x.dtype)))
         planner.call(
             planner.kernel(roi_align, x.dtype, images.dtype, half_pixel, self.mode == "max"),

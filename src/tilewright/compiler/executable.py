@@ -55,7 +55,7 @@ class Executable:
         return [Guards(self.plans.classifier, inputs, plan.sizes) for plan in plans]
 
     def refusal_guards(self, inputs: Sequence[np.ndarray]) -> Guards:
-        """Those of the inputs that are refused as these are."""
+        """The guards that other inputs meet if they are refused for the same reason as these."""
         pinned = [self.program.inputs[number] for number in self.plans.classifier.pinned]
         return ShapeCache(self.program, (), pinned).guards(inputs)
 

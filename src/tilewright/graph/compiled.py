@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from tilewright.compiler.shape_cache import ShapeCache
 from tilewright.dtypes import computed_type, numpy_type, widened
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.graph.constant_cache import ConstantCache
-from tilewright.graph.layouts import check_writable_strides
+from tilewright.graph.layouts import check_writable_strides, opaque_id, opaque_order
 from tilewright.graph.outputs import bound_output, described_outputs, laid_out
 from tilewright.graph.ports import by_id, inplace_pairs, is_one_formula, outputs_in_place
 from tilewright.graph.tensor import Allocator, Tensor, check_array, elements, wrap
@@ -23,6 +24,7 @@ from tilewright.profiling import Explanation, explain
 from tilewright.runtime.array import addressable
 from tilewright.runtime.plan import Step, Workspaces
 from tilewright.runtime.planner import Settings
+from tilewright.support.pickling import check_version, versioned
 
 _MOST_SHAPES = 64
 
@@ -40,13 +42,20 @@ class CompiledPartition:
         outputs: Sequence[LogicalTensor],
         settings: Settings,
     ) -> None:
-        program, self._deduced = translate(nodes, inputs, outputs)
+        self._nodes = nodes
+        self._settings = settings
+        self._asked_ports = (inputs, outputs)
+        self._prepare(inputs, outputs)
+
+    def _prepare(self, inputs: Sequence[LogicalTensor], outputs: Sequence[LogicalTensor]) -> None:
+        program, self._deduced = translate(self._nodes, inputs, outputs)
+        self._program = program
         # Partitions are cut so that only their inputs can set a shape.
-        self._program, self._settings, self._pinned = program, settings, shaping_tensors(program)
+        self._pinned = shaping_tensors(program)
         self._described = list(dict.fromkeys([*self._deduced, *program.outputs]))
         self._shapes = ShapeCache(program, self._described, self._pinned)
         self._inputs = {x.id: x for x in inputs}
-        self._outputs = {x.id: x for x in described_outputs(program, inputs, outputs, self._deduced, settings)}
+        self._outputs = {x.id: x for x in described_outputs(program, inputs, outputs, self._deduced, self._settings)}
         self._pairs, self._is_one_formula = (
             inplace_pairs(program, self._inputs | self._outputs),
             is_one_formula(program),
@@ -80,6 +89,25 @@ class CompiledPartition:
     def explain(self, inputs: Sequence[Tensor]) -> Explanation:
         """Run several times, and report each step's ops, algorithm and time."""
         return explain(lambda seconds: self._execute(inputs, None, seconds)[1], self._settings)
+
+    def __getstate__(self) -> dict[str, Any]:
+        inputs, outputs = self._asked_ports
+        # The copy keeps the layouts that were chosen here, which the caller may have given to other partitions.
+        outputs = [self._outputs[x.id] if self._outputs[x.id].layout_type == LayoutType.OPAQUE else x for x in outputs]
+        return versioned(
+            ops=[node.ops[0] for node in self._nodes],
+            inputs=inputs,
+            outputs=outputs,
+            opaque_orders=[opaque_order(x) for x in (*inputs, *outputs) if x.layout_type == LayoutType.OPAQUE],
+            options={name: getattr(self._settings, name) for name in ("threads", "exact", "tune", "precision")},
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_version("partition", state)
+        for order in state["opaque_orders"]:
+            opaque_id(order)  # This process may not know the layout yet.
+        nodes = [Node.of(op) for op in state["ops"]]
+        CompiledPartition.__init__(self, nodes, state["inputs"], state["outputs"], Settings(**state["options"]))
 
     def __repr__(self) -> str:
         return f"<CompiledPartition {list(self._inputs.values())} -> {list(self._outputs.values())}>"

@@ -48,9 +48,8 @@ class Partition:
         settings = Settings(
             resolve_threads(threads), bool(exact), bool(tune), precision=checked_precision(precision, exact)
         )
-        if is_transpose:
-            return CompiledSparseTranspose(self._nodes[0], inputs, outputs, settings)
-        return CompiledPartition(self._nodes, inputs, outputs, settings)
+        kind = CompiledSparseTranspose if is_transpose else CompiledPartition
+        return kind(self._nodes, inputs, outputs, settings)
 
     def __repr__(self) -> str:
         inputs, outputs = list(self._inputs), list(self._outputs)

@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 
 from tilewright import sparse
-from tilewright.compiler.program import Node
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.graph.compiled import CompiledPartition
 from tilewright.graph.encodings import checked_sparse
@@ -14,19 +13,18 @@ from tilewright.graph.translation import translate
 from tilewright.logical_tensor import Dims, LogicalTensor, agree
 from tilewright.ops.views import StaticTranspose
 from tilewright.runtime.plan import Step
-from tilewright.runtime.planner import Settings
 
 
 class CompiledSparseTranspose(CompiledPartition):
-    def __init__(
-        self, node: Node, inputs: Sequence[LogicalTensor], outputs: Sequence[LogicalTensor], settings: Settings
-    ) -> None:
+    def _prepare(self, inputs: Sequence[LogicalTensor], outputs: Sequence[LogicalTensor]) -> None:
+        (node,) = self._nodes
         (self._source,), (result,) = inputs, outputs
         # The dims are deduced by the very rule that serves dense tensors.
         data_type, dims = translate([node], inputs, outputs)[1][result.id]
         if data_type != self._source.data_type:
             raise UnsupportedError(f"{node}: a sparse tensor keeps its type {self._source.data_type}, not {data_type}.")
-        self._node, self._settings, self._pairs = node, settings, []
+        self._node = node
+        self._pairs = []
         self._result = _described(result, data_type, dims)
         self._inputs, self._outputs = {self._source.id: self._source}, {result.id: self._result}
         op, encoding = node.ops[0], self._source.encoding

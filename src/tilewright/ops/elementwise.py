@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.formula import Formula, result_type
 from tilewright.ops.checks import FLOATS, DataFormat, axis_of, broadcast, common_type
-from tilewright.ops.operator import Operator, Spec
+from tilewright.ops.operator import KINDS, Operator, Spec
 from tilewright.runtime.array import Shape
 
 REQUIRED: Any = MISSING
@@ -71,7 +71,13 @@ def declare(
     body |= {name: default for name, default in parameters.items() if default is not REQUIRED}
     if parameters:
         body["__annotations__"] = dict.fromkeys(parameters, float)
+    # No module holds the class under its name, so pickle has to find it by its kind.
+    body["__reduce__"] = lambda operator: (_operator_of_kind, (kind, vars(operator)))
     type(kind, (base,), body, kind=kind, public=public)
+
+
+def _operator_of_kind(kind: str, attributes: dict[str, Any]) -> Operator:
+    return KINDS[kind](**attributes)
 
 
 class ScaleShift(Elementwise, kind="ScaleShift"):

@@ -52,6 +52,33 @@ def test_values_are_fed_and_returned(ort, session):
     assert_array_equal(session.run(["z"], {"x": negated})[0], X)
 
 
+def test_later_runs_fill_the_first_runs_output_again(session):
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", X)
+    binding.bind_output("z")
+    session.run_with_iobinding(binding)
+    value = binding.get_outputs()[0]
+    array = value.numpy()
+    binding.bind_cpu_input("x", X + 1)
+    session.run_with_iobinding(binding)
+    assert_array_equal([value.numpy(), array], [-X - 1] * 2)
+
+    binding.bind_cpu_input("x", X + 2)
+    binding.bind_output("z")
+    session.run_with_iobinding(binding)
+    assert_array_equal([array, binding.get_outputs()[0].numpy()], [-X - 1, -X - 2])
+
+
+@pytest.mark.parametrize("view", [np.asarray, np.transpose, np.fliplr, lambda x: x[:, ::2]])
+def test_only_a_contiguous_input_is_read_after_it_is_bound(session, view):
+    binding, x = session.io_binding(), view(X.copy())
+    binding.bind_cpu_input("x", x)
+    binding.bind_output("z")
+    x += 1
+    session.run_with_iobinding(binding)
+    assert_array_equal(binding.copy_outputs_to_cpu()[0], -x if x.flags.c_contiguous else 1 - x)
+
+
 def test_bound_memory_is_read_and_written_at_each_run(session):
     binding, x, z = session.io_binding(), X.copy(), np.zeros_like(X)
     binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data)

@@ -98,6 +98,15 @@ def test_runs_give_the_same_list(names, feeds):
         np.testing.assert_array_equal(result, reference, strict=True)
 
 
+@pytest.mark.parametrize("fed", [np.float32([3]), np.float32([[3]]), [3]])
+def test_a_scalar_may_be_fed_as_one_element(ort, fed):
+    feeds = {"x": np.float32([1, 2]), "k": np.float32(3)}
+    session = ort.InferenceSession(build([node("Mul", "x k")], feeds).SerializeToString())
+    np.testing.assert_array_equal(session.run(None, feeds | {"k": fed})[0], feeds["x"] * np.float32(fed), strict=True)
+    with pytest.raises(ort.capi.onnxruntime_pybind11_state.InvalidArgument, match="Invalid rank for input: x"):
+        session.run(None, {"k": fed, "x": np.float32([[1, 2]])})
+
+
 def test_outputs_are_c_contiguous_after_a_convolution(ort):
     x = np.ones((1, 4, 5, 5), np.float32)
     model = build([node("Conv", "x w")], {"x": x}, {"w": np.ones((8, 4, 3, 3), np.float32)})

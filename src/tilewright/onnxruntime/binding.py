@@ -19,7 +19,11 @@ __all__ = ["IOBinding"]
 
 
 class IOBinding:
-    """Inputs are read where they lie, at each run. A result is copied into its output's memory, if that is bound."""
+    """It shares memory where ONNX Runtime's does.
+
+    A contiguous input is read where it lies, at each run, and any other is copied when it is bound. A result is copied
+    into its output's memory, which is the caller's or else that of the first run's result.
+    """
 
     def __init__(self, session: "InferenceSession") -> None:
         self._session = session
@@ -31,7 +35,8 @@ class IOBinding:
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         if name not in self._session._feedable:
             raise WrongValue(f"The model has no input named {name!r}. Its inputs are {list(self._session._feedable)}.")
-        self._feeds[name] = arr_on_cpu
+        is_array = isinstance(arr_on_cpu, np.ndarray)
+        self._feeds[name] = np.asarray(arr_on_cpu, order="C") if is_array else arr_on_cpu
 
     def bind_input(
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
@@ -51,7 +56,7 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        """Without `buffer_ptr`, each run gives a new array."""
+        """Without `buffer_ptr`, the next run gives a new array, which later runs fill again if it fits."""
         check_device(device_type)
         if buffer_ptr is None:
             self.bind_ortvalue_output(name, OrtValue(None))
@@ -99,8 +104,9 @@ class IOBinding:
         except Error as error:
             raise WrongValue(f"Error in execution: {error}") from None
         for name, result in results.items():
-            if name in self._buffers:
-                self._buffers[name][...] = result
+            held = unwrapped(self._outputs[name])
+            if _can_hold(held, result):
+                held[...] = result
             else:
                 self._outputs[name] = OrtValue(result)
 
@@ -112,6 +118,12 @@ def _checked(value: OrtValue) -> OrtValue:
     if not isinstance(value, OrtValue):
         raise WrongType(f"ortvalue is a {type(value).__name__}, but must be an OrtValue of this module.")
     return value
+
+
+def _can_hold(held: object, result: object) -> bool:
+    if not isinstance(held, np.ndarray) or not isinstance(result, np.ndarray):
+        return False
+    return held.dtype == result.dtype and held.shape == result.shape and held.flags.writeable
 
 
 def _check_fits(name: str, result: object, buffer: np.ndarray) -> None:

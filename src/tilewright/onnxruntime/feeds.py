@@ -59,7 +59,8 @@ def _problem(arg: NodeArg, array: np.ndarray | list[np.ndarray]) -> str | None:
         return next((_wrong_type(arg, f"seq({type_name(dtype)})") for dtype in wrong_types), None)
     if (actual := type_name(array.dtype)) != arg.type and f"optional({actual})" != arg.type:
         return _wrong_type(arg, actual)
-    if arg.rank is not None and array.ndim != arg.rank:
+    stands_for_scalar = arg.rank == 0 and array.size == 1
+    if arg.rank is not None and array.ndim != arg.rank and not stands_for_scalar:
         return f"Invalid rank for input: {arg.name} Got: {array.ndim} Expected: {arg.rank}"
     wrong = "".join(
         f"\n index: {axis} Got: {size} Expected: {stated}"

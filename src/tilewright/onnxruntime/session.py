@@ -25,9 +25,11 @@ from tilewright.onnxruntime.options import RunOptions, SessionOptions
 from tilewright.onnxruntime.providers import CPU, ProviderOptions, Providers, check_providers
 from tilewright.onnxruntime.tracing import Trace
 from tilewright.onnxruntime.values import OrtValue, unwrapped
+from tilewright.runtime.interruption import Interrupted, interruptible
 from tilewright.support.forking import lock
 
 _SHRINK = "memory.enable_memory_arena_shrinkage"
+_TERMINATED = "Exiting due to terminate flag being set to true."
 
 
 class InferenceSession:
@@ -103,12 +105,12 @@ class InferenceSession:
                 input_feed = as_arrays(input_feed, self._feedable)
                 break
         try:
-            results = self._model.run(input_feed) if self._trace is None else self._run_traced(input_feed)
+            results = self._run_model(input_feed) if run_options is None else self._run_under(run_options, input_feed)
+        except Interrupted:
+            raise Fail.saying(_TERMINATED) from None
         except Error as error:
             failure = translated(error, Fail)
         else:
-            if run_options is not None and run_options._entries.get(_SHRINK):
-                self._model.release()
             try:
                 return [results[name] for name in output_names or self._output_names]
             except KeyError as error:
@@ -195,11 +197,19 @@ class InferenceSession:
     def __getattr__(self, name: str) -> Any:
         raise not_offered("InferenceSession", name)
 
-    def _run_traced(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        trace, started = self._trace, time.perf_counter()
+    def _run_model(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        if (trace := self._trace) is None:
+            return self._model.run(feeds)
+        started = time.perf_counter()
         results, steps = run_timed(self._model, feeds)
-        if trace is not None:
-            trace.add_run(started, steps)
+        trace.add_run(started, steps)
+        return results
+
+    def _run_under(self, options: RunOptions, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        with interruptible(lambda: options.terminate):
+            results = self._run_model(feeds)
+        if options._entries.get(_SHRINK):
+            self._model.release()
         return results
 
     def _fall_back(self, refusal: Error) -> fallback.RealSession:
@@ -229,4 +239,4 @@ def _check_run_options(options: RunOptions) -> None:
     if not isinstance(options, RunOptions):
         raise WrongType(f"run_options is {options!r}, but must be a RunOptions of this module.")
     if options.terminate:
-        raise Fail.saying("Exiting due to terminate flag being set to true.")
+        raise Fail.saying(_TERMINATED)

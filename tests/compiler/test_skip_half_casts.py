@@ -1,0 +1,25 @@
+"""A mask that is cast to float16 keeps its range where ONNX Runtime's does."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+from tests.models import check, node, run
+
+LOWEST = np.finfo(np.float32).min
+MASK = np.float32([[0, LOWEST, 0], [LOWEST] * 3])
+FEEDS = {"x": np.float16([[1, 2, 3], [1, 2, 30]]), "mask": MASK, "is_masked": MASK < 0}
+CAST = node("Cast", "mask", "half", to=TensorProto.FLOAT16)
+
+
+@pytest.mark.parametrize(("kind", "inputs"), [("Add", "x half"), ("Sum", "half x"), ("Where", "is_masked half x")])
+def test_a_wholly_masked_row_has_equal_weights(kind, inputs):
+    model = check([CAST, node(kind, inputs, "scores"), node("Softmax", "scores")], FEEDS, tolerance=1e-3)
+    np.testing.assert_allclose(model(*FEEDS.values())[1], 1 / 3, rtol=1e-3)
+
+
+def test_other_readers_see_the_rounded_tensor():
+    nodes = [CAST, node("Softmax", "half"), node("Cast", "half", "back", to=TensorProto.FLOAT)]
+    weights, half, back = run(nodes, {"mask": MASK}, outputs="y half back")
+    assert np.isfinite(weights).all()
+    assert half.tolist() == back.tolist() == np.where(MASK < 0, -np.inf, 0).tolist()

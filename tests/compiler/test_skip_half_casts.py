@@ -23,3 +23,8 @@ def test_other_readers_see_the_rounded_tensor():
     weights, half, back = run(nodes, {"mask": MASK}, outputs="y half back")
     assert np.isfinite(weights).all()
     assert half.tolist() == back.tolist() == np.where(MASK < 0, -np.inf, 0).tolist()
+
+
+def test_a_mean_and_the_subtraction_of_it_read_the_same_numbers():
+    nodes = [CAST, node("ReduceMean", "half", "mean"), node("Sub", "half mean")]
+    assert not run(nodes, {"mask": np.full(4, 1.0003, np.float32)}).any()

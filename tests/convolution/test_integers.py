@@ -35,7 +35,7 @@ def problem_of(x, weights, zero_point, target, groups=1, stride=1, padding=0, su
     pads = (padding,) * 2
     window = slide(x.shape[1:-1], weights.shape[1:-2], (stride,) * 2, None, pads, pads)
     problem = Problem(UINT8, len(x), groups, *weights.shape[-2:], window)
-    quantisation = Quantisation(Array.of(np.array(zero_point, np.uint8)), sums)
+    quantisation = Quantisation(Array.of(np.array(zero_point, np.uint8)), sums, needs_exact_sums=sums == INT32)
     return described(problem, Array.of(weights), Settings(2, target=target), "auto", quantisation)
 
 

@@ -236,7 +236,9 @@ def test_a_bad_scale_or_zero_point_is_named(number, value, cause):
         graph.run(graph.op("QLinearConv", inputs, None))
 
 
-@pytest.mark.parametrize(("kind", "x", "scale"), [("QuantizeLinear", random(3), np.inf), ("DequantizeLinear", X, np.nan)])
+@pytest.mark.parametrize(
+    ("kind", "x", "scale"), [("QuantizeLinear", random(3), np.inf), ("DequantizeLinear", X, np.nan)]
+)
 def test_a_quantisers_bad_scale_is_refused_at_load(kind, x, scale):
     graph = Graph()
     with pytest.raises(tw.InvalidArgumentError, match=f"{kind} 't0': ._scale holds {scale}"):

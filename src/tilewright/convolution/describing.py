@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.convolution.problem import Levels, Problem, has_large_pixels
 from tilewright.convolution.pruned.weights import with_pattern
-from tilewright.jit import FLOAT32, INT8, INT32, Target
+from tilewright.jit import FLOAT32, INT8, Target
 from tilewright.jit.products import may_saturate
 from tilewright.kernels.guarded_sums import Guard
 from tilewright.kernels.int16 import MOST_SCALED_TERMS
@@ -24,7 +24,8 @@ class Quantisation(NamedTuple):
 
     zero_point: Array
     result_type: np.dtype
-    """That of its sums: float32, or int32 if they must be exact."""
+    """The type of the sums: float32 or int32."""
+    needs_exact_sums: bool
 
 
 def described(
@@ -37,7 +38,7 @@ def described(
             has_wide_weights=weights.dtype != INT8,
             guard=_guard(problem, weights, zero_point, settings.target),
             zero_point=zero_point,
-            needs_exact_sums=quantisation.result_type == INT32,
+            needs_exact_sums=quantisation.needs_exact_sums,
         )
         return replace(problem, levels=levels)
     problem = replace(with_pattern(problem, weights, asked), has_constant_weights=is_known(weights))

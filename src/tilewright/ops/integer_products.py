@@ -29,7 +29,8 @@ _CENTRED = Formula(2, (Term("cast", (0,), (FLOAT64,)), Term("cast", (1,), (FLOAT
 
 class IntegerProduct(Operator):
     output_type: np.dtype = FLOAT32
-    """An int32 result is always exact. A float32 one may come from Winograd, unless the settings say `exact`."""
+    needs_exact_sums: bool = True
+    """Otherwise a float32 result may come from Winograd, unless the settings say `exact`."""
 
     takes_tail = True
     float_twin: ClassVar[Any]
@@ -61,7 +62,7 @@ class IntegerProduct(Operator):
 
     def parameters(self, weights: Array, zero_point: Array | None) -> Parameters:
         assert zero_point is not None
-        return Parameters(weights, None, Quantisation(zero_point, self.output_type))
+        return Parameters(weights, None, Quantisation(zero_point, self.output_type, self.needs_exact_sums))
 
     def could_overflow(self, x: Spec | Array, weights: Spec | Array) -> bool:
         """Whether a sum might not fit int32, though the result is a float. An int32 result wraps, as ONNX says."""

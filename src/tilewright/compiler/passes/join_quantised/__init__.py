@@ -12,6 +12,7 @@ from tilewright.compiler.passes.join_quantised.movement import move_levels
 from tilewright.compiler.passes.join_quantised.products import join_products
 from tilewright.compiler.passes.join_quantised.requantising import fold_requantising
 from tilewright.compiler.passes.join_quantised.tables import tabulate
+from tilewright.compiler.passes.join_quantised.transforms import allow_transforms
 from tilewright.compiler.passes.join_quantised.unsigned import restate_unsigned
 from tilewright.compiler.passes.remove_identities import remove_identities
 from tilewright.compiler.program import Node, Program
@@ -28,7 +29,7 @@ def join_quantised(program: Program) -> Program:
     program = fold_constants(program, keep=_dequantises_weights)
     # Folding would take the last factor out of a spelled-out GELU or hard-swish.
     program = join_activations(join_products(program))
-    return tabulate(remove_identities(fold_requantising(program)))
+    return tabulate(remove_identities(fold_requantising(allow_transforms(program))))
 
 
 def _dequantises_weights(node: Node, constants: Mapping[int, Spec]) -> bool:

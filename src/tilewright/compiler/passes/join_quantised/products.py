@@ -178,9 +178,9 @@ def _centred(editor: Editor, weights: Factor) -> Input:
     levels, zero = weights.node.reads[0], zero_point(editor, weights.node)
     if zero is not None and weights.dtype == INT8 and not zero.any():
         return levels
-    if zero is not None and weights.dtype == UINT8 and (zero == SIGN_OFFSET).all():
-        return flipped(editor, levels, INT8, weights.node.ops)
     if zero is None or levels not in editor.constants:
+        if zero is not None and weights.dtype == UINT8 and (zero == SIGN_OFFSET).all():
+            return flipped(editor, levels, INT8, weights.node.ops)
         subtract = replace(weights.operator, output_type=_INT16, qtype="by_shape")
         return editor.add(subtract, [levels, np.ones((), FLOAT32), *weights.node.reads[2:]], weights.node.ops)
     values = editor.constants[levels]

@@ -1,21 +1,15 @@
-"""Processes that load one file share one copy of it, which goes when the last of them is done with it."""
+"""Processes that load one file share one copy of it, and a fault in that copy costs only the sharing."""
 
-import mmap
 import os
 
 import pytest
 
-from tests.service.harness import lines_of, posix
-from tilewright.loading.snapshots import LEAST_SHARED_BYTES, snapshot
+import tilewright as tw
+from tests.service.harness import finish, posix, start
+from tilewright.loading import container, snapshots
 
 pytestmark = posix
-CONTENT = b"12345678" * (LEAST_SHARED_BYTES // 8)
-SCRIPT = """
-    from tilewright.loading.snapshots import snapshot
-    with open(sys.argv[1], "rb") as file:
-        data = snapshot(file)
-    print(data[-3:].decode(), len(os.listdir(sys.argv[2])), flush=True)
-"""
+CONTENT = b"12345678" * (snapshots.LEAST_SHARED_BYTES // 8)
 
 
 @pytest.fixture
@@ -26,42 +20,60 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def path(tmp_path):
-    (tmp_path / "model.tw").write_bytes(CONTENT)
+    container.write(tmp_path / "model.tw", {}, [CONTENT])
     return tmp_path / "model.tw"
 
 
 def taken(path):
     with path.open("rb") as file:
-        return snapshot(file)
+        return snapshots.snapshot(file).section(0)
 
 
-def test_processes_share_a_copy_until_the_last_one_drops_it(path, folder, tmp_path):
+def test_processes_share_one_copy(path, folder, tmp_path):
+    script = """
+        from tilewright.loading.snapshots import snapshot
+        with open(sys.argv[1], "rb") as file:
+            print(bytes(snapshot(file).section(0)[-3:]).decode())
+    """
     data = taken(path)
-    assert lines_of(SCRIPT, path, folder, TMPDIR=tmp_path) == ["678 1"]
+    (copy,) = folder.iterdir()
+    written = copy.stat().st_mtime_ns
+    assert finish(start(script, path, TMPDIR=tmp_path)) == ["678"]
+    assert list(folder.iterdir()) == [copy] and copy.stat().st_mtime_ns == written
+    copy.unlink()
+    assert data == CONTENT
+
+
+def test_each_version_of_a_file_has_a_copy_and_only_idle_ones_are_trimmed(path, folder, monkeypatch):
+    monkeypatch.setattr(snapshots, "MOST_IDLE_BYTES", 0)
+    in_use = taken(path)
+    (first_copy,) = folder.iterdir()
+    for ending in (b"a", b"b", b"c"):
+        container.write(path, {}, [CONTENT + ending])
+        assert taken(path) == CONTENT + ending
+    assert in_use == CONTENT and first_copy.exists() and len(list(folder.iterdir())) == 2
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:9000], lambda data: data[:-1] + b"?"])
+def test_a_damaged_copy_is_dropped(path, folder, damage):
+    taken(path)
+    (copy,) = folder.iterdir()
+    copy.write_bytes(damage(copy.read_bytes()))
+    assert taken(path) == CONTENT and not copy.exists()
+
+
+def test_a_file_that_was_damaged_after_its_first_load_is_refused(path, folder):
+    taken(path)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(tw.InvalidArgumentError, match="truncated"):
+        taken(path)
     assert len(list(folder.iterdir())) == 1
-    del data
-    assert not list(folder.iterdir())
-
-
-def test_a_copy_goes_at_exit_or_else_at_the_next_load(path, folder, tmp_path):
-    lines_of(SCRIPT + "    os._exit(0)", path, folder, TMPDIR=tmp_path)
-    (left,) = folder.iterdir()
-    left.write_bytes(bytes(len(CONTENT)))
-    assert lines_of(SCRIPT, path, folder, TMPDIR=tmp_path) == ["678 1"]
-    assert not list(folder.iterdir())
-
-
-def test_each_version_of_a_file_has_its_own_copy(path, folder):
-    old = taken(path)
-    path.write_bytes(CONTENT[::-1])
-    assert (old[:], taken(path)[:]) == (CONTENT, CONTENT[::-1])
 
 
 def test_a_folder_that_others_may_write_is_not_used(path, folder):
     folder.mkdir()
     folder.chmod(0o777)
-    data = taken(path)
-    assert data == CONTENT and not list(folder.iterdir())
+    assert taken(path) == CONTENT and not list(folder.iterdir())
 
 
 def test_a_full_disk_costs_only_the_sharing(path, folder, monkeypatch):
@@ -70,5 +82,4 @@ def test_a_full_disk_costs_only_the_sharing(path, folder, monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr("shutil.copyfileobj", fill)
-    data = taken(path)
-    assert data == CONTENT and not isinstance(data, mmap.mmap) and not list(folder.iterdir())
+    assert taken(path) == CONTENT and not list(folder.iterdir())

@@ -1,8 +1,8 @@
-"""Gives a file's bytes as they are now, whatever is done to the file later.
+"""Opens a `.tw` file as it is now, whatever is done to the file later.
 
 A map of the file itself would not do: overwriting the file changes the map, and truncating it kills the process. So a
 large file is copied to the user's temporary folder, and every process that loads the same file maps that one copy.
-Each holds a shared lock on the copy, and a copy that nobody has locked is deleted.
+A process holds an exclusive lock on a copy while it writes it, and a shared lock while it has it mapped.
 """
 
 import contextlib
@@ -12,10 +12,11 @@ import mmap
 import os
 import shutil
 import sys
-import weakref
 from pathlib import Path
 from typing import BinaryIO
 
+from tilewright.errors import Error
+from tilewright.loading.container import Container
 from tilewright.runtime.memory import allocate_lasting
 from tilewright.support import forking
 
@@ -24,52 +25,47 @@ if sys.platform != "win32":
 
 # A smaller file is lost in the 50 MB that each process takes anyway.
 LEAST_SHARED_BYTES = 4 << 20
-# The chunk stays in L2 between its read and its write.
-_CHUNK_BYTES = 256 << 10
+# Copies that no process uses are kept for the next start, up to this size in all.
+MOST_IDLE_BYTES = 1 << 30
+# Linux can keep a write of this size in one huge page, which is quicker to fill and to map.
+_CHUNK_BYTES = 2 << 20
 _log = logging.getLogger(__name__)
 
 
-def snapshot(file: BinaryIO) -> mmap.mmap | memoryview:
-    """The content of a regular file, read-only and aligned for any vector."""
+def snapshot(file: BinaryIO) -> Container:
+    """The content of a regular file, with its sections aligned for any vector."""
     status = os.fstat(file.fileno())
     if status.st_size >= LEAST_SHARED_BYTES and sys.platform != "win32":
         try:
-            return _shared_copy(file, status)
-        except OSError as error:
-            _log.info("%s is read into this process's own memory, because it cannot be shared: %s", file.name, error)
+            return _shared_copy(file, _private_folder() / _name_of_version(file, status))
+        # The copy may be unfinished or damaged. If the fault is the file's, it shows again below.
+        except (OSError, ValueError, Error) as error:
+            _log.info("%s is read into this process's own memory, because its copy failed: %s", file.name, error)
     memory = allocate_lasting(status.st_size).data
     file.seek(0)
-    return memory[: file.readinto(memory)].toreadonly()  # type: ignore[attr-defined]
+    return Container(memory[: file.readinto(memory)].toreadonly())  # type: ignore[attr-defined]
 
 
-def _shared_copy(file: BinaryIO, status: os.stat_result) -> mmap.mmap:
-    folder = _private_folder()
-    # A process that was killed has left its copy behind.
-    _delete_unlocked(folder)
-    path = folder / _name_of_version(file, status)
-    with contextlib.ExitStack() as release:
-        release.callback(_delete_unlocked, folder)
-        # A child that was forked during the copying would keep the exclusive lock if this process died.
-        with forking.lock:
-            lock: BinaryIO
-            try:
-                lock = release.enter_context(path.open("xb"))
-            except FileExistsError:
-                lock = release.enter_context(path.open("rb"))
-            else:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                file.seek(0)
-                shutil.copyfileobj(file, lock, _CHUNK_BYTES)
-                lock.flush()
-            # This waits for any other process that is still writing the copy.
-            fcntl.flock(lock, fcntl.LOCK_SH)
-        # The map gets a descriptor of its own, or else it would keep the lock until after the deletion.
+def _shared_copy(file: BinaryIO, path: Path) -> Container:
+    try:
+        with contextlib.suppress(FileExistsError):
+            _write_copy(file, path)
         with path.open("rb") as copy:
-            if os.fstat(copy.fileno()).st_size != status.st_size:
-                raise OSError("its copy was not finished")
-            mapped = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
-        weakref.finalize(mapped, release.pop_all().close)
-    return mapped
+            # This waits for a process that is still writing the copy. The lock lasts as long as the map.
+            fcntl.flock(copy, fcntl.LOCK_SH)
+            return Container(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ))
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def _write_copy(file: BinaryIO, path: Path) -> None:
+    # A child that was forked meanwhile would keep the exclusive lock for good.
+    with forking.lock, path.open("xb") as copy:
+        fcntl.flock(copy, fcntl.LOCK_EX)
+        _trim(path.parent)
+        file.seek(0)
+        shutil.copyfileobj(file, copy, _CHUNK_BYTES)
 
 
 def _private_folder() -> Path:
@@ -89,9 +85,15 @@ def _name_of_version(file: BinaryIO, status: os.stat_result) -> str:
     return hashlib.sha256(repr(facts).encode() + file.read(mmap.PAGESIZE)).hexdigest() + ".copy"
 
 
-def _delete_unlocked(folder: Path) -> None:
-    """Deleting a copy never harms a process that has it mapped."""
+def _trim(folder: Path) -> None:
+    """Delete the oldest copies that no process has locked, until the rest of those fit `MOST_IDLE_BYTES`."""
+    idle = {}
     for path in folder.glob("*.copy"):
         with contextlib.suppress(OSError), path.open("rb") as copy:
             fcntl.flock(copy, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            path.unlink()
+            idle[path] = os.fstat(copy.fileno())
+    total = 0
+    for path, status in sorted(idle.items(), key=lambda item: -item[1].st_mtime_ns):
+        total += status.st_size
+        if total > MOST_IDLE_BYTES:
+            path.unlink(missing_ok=True)

@@ -68,7 +68,7 @@ def read(file: BinaryIO, path: Path | None, asked: Options) -> Source:
         _log.info("Only the ONNX model in this compiled file is used. Its code runs only from a file named *.tw.")
         file.seek(0)
         return _source_in(Container(file.read()), asked)
-    return _compiled_source(Container(snapshot(file)), path, asked)
+    return _compiled_source(snapshot(file), path, asked)
 
 
 def read_again(origin: tuple[str, int], options: Options) -> Source | None:
@@ -78,7 +78,7 @@ def read_again(origin: tuple[str, int], options: Options) -> Source | None:
     with contextlib.suppress(OSError, ValueError, Error):
         if is_program(path) and path.is_file():
             with path.open("rb") as file:
-                stored = Container(snapshot(file))
+                stored = snapshot(file)
             if stored.index_checksum == index_checksum:
                 return _compiled_source(stored, path, options)
     return None

@@ -19,10 +19,10 @@ def assert_same(actual, expected, tolerance=1e-4):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=limit, equal_nan=True, msg=f"{number}: {{}}".format)
 
 
-def steps(model, *inputs):
+def steps(model, *inputs, **keywords):
     from tilewright.torch import explain
 
-    return explain(model, *inputs).steps
+    return explain(model, *inputs, **keywords).steps
 
 
 def left_to_pytorch(model, *inputs):

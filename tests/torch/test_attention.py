@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.torch.checks import assert_same, compiled, steps, torch
+from tests.torch.checks import assert_same, compiled, left_to_pytorch, steps, torch
 
 F = torch.nn.functional
 
@@ -76,3 +76,21 @@ def test_a_boolean_buffer_may_mask_weights():
     for _ in range(2):
         assert_same(fast(x), layer(x))
         layer.dropped.logical_not_()
+
+
+@pytest.mark.parametrize("late", ["mask", "values", "queries"])
+def test_attention_with_one_operand_that_waits_for_pytorch(late):
+    """The ops that need only the other operands could run a partition earlier."""
+    layer, x = torch.nn.Linear(8, 8), torch.randn(1, 2, 5, 8)
+
+    def attend(x):
+        early = layer(x)
+        waiting = early.cumsum(-1)
+        queries = waiting if late == "queries" else early
+        values = waiting if late == "values" else early
+        mask = (waiting[..., 0] > 0)[:, :, None] if late == "mask" else None
+        return torch.nn.functional.scaled_dot_product_attention(queries, early, values, mask, is_causal=mask is None)
+
+    fast = compiled(attend)
+    assert_same(fast(x), attend(x))
+    assert not any("attention" in op for op in left_to_pytorch(fast, x))

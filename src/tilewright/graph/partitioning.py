@@ -42,7 +42,7 @@ def _largest(entries: Sequence[Entry]) -> Groups:
         feeders = [(writers[x.id], x.id) for x in entry.op.reads if x.id in writers]
         earliest = (rounds[each.op.id] + (each.joins and _must_wait(entry, x)) for each, x in feeders)
         rounds[entry.op.id] = max(earliest, default=0)
-    _delay_constant_work(entries, rounds)
+    _delay_to_readers(entries, rounds)
     groups: dict[tuple[int, int], list[Entry]] = defaultdict(list)
     for position, entry in enumerate(entries):
         groups[rounds[entry.op.id], len(entries) if entry.joins else position].append(entry)
@@ -54,14 +54,19 @@ def _must_wait(reader: Entry, tensor: int) -> bool:
     return reader.node is None or not reader.joins or tensor in reader.node.value_reads
 
 
-def _delay_constant_work(entries: Sequence[Entry], rounds: dict[int, int]) -> None:
-    """Ops on constants alone, such as a weight's Dequantize, join their first reader, where they run only once."""
+def _delay_to_readers(entries: Sequence[Entry], rounds: dict[int, int]) -> None:
+    """Move two kinds of op to their first reader's round.
+
+    Ops on constants alone, such as a weight's Dequantize, then run only once. An inner op's result then needs no port.
+    """
     made = {x.id for entry in entries for x in entry.op.outputs}
     constants = {x.id for entry in entries for x in entry.op.reads if x.property == Property.CONSTANT} - made
     movable, readers = [], _readers(entries)
     for entry in entries:
         if entry.node and entry.joins and constants.issuperset(entry.node.reads):
             constants.update(entry.node.outputs)
+            movable.append(entry.op)
+        elif entry.is_inner:
             movable.append(entry.op)
     for op in reversed(movable):
         latest = (rounds[reader.op.id] - _must_wait(reader, x.id) for x in op.outputs for reader in readers[x.id])

@@ -29,6 +29,8 @@ class Entry(NamedTuple):
     op: Op
     node: Node | None
     reason: str = ""
+    is_inner: bool = False
+    """Whether its caller has no tensor for its result, which therefore must stay inside a partition."""
 
     @property
     def joins(self) -> bool:

@@ -149,7 +149,8 @@ class _Importer:
             if call := self._calls.get(node):
                 self.result.constants |= call.constants
                 self.result.size_lists |= call.size_lists
-                yield from (Entry(op, Node.of(op)) for op in _needed(call.ops, self.result.nodes))
+                for op in _needed(call.ops, self.result.nodes):
+                    yield Entry(op, Node.of(op), is_inner=op.outputs[0].id not in self.result.nodes)
             elif node.op == "output":
                 yield from (Entry(Op(next(self._ids), END, [x], []), None) for x in reads)
             elif node.op != "placeholder" and node not in self._ours and node not in self._unused:

@@ -30,13 +30,13 @@ def main(
     seconds: Annotated[float, typer.Option(min=0, help="How long each engine is timed.")] = 1.0,
     first: Annotated[bool, typer.Option("--first", help="Time the first result, with empty caches.")] = False,
 ) -> None:
-    """Print the median times, and the faster rival's time over Tilewright's."""
+    """Print the median times, and the faster rival's time over Tilewright's: by default, and with `frozen`."""
     refuse_unknown(names, MODELS)
     cases = [(name, count) for name in names or MODELS for count in threads or ([2] if first else [1, 2])]
     if first:
         header, rows = ["Inductor (s)", "Tilewright (s)", "Share"], [first_results(*case) for case in cases]
     else:
-        header = ["Eager (ms)", "Inductor (ms)", "Tilewright (ms)", "Ratio"]
+        header = ["Eager (ms)", "Inductor (ms)", "Tilewright (ms)", "Ratio", "Frozen (ms)", "Ratio"]
         rows = [steady_times(*case, seconds) for case in cases]
     print(f"{describe_machine()}, torch {torch.__version__}\n")
     print(markdown_table(["Model", "Threads", *header], [[name, str(n), *row] for (name, n), row in zip(cases, rows)]))
@@ -47,11 +47,11 @@ def build(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
     return seeded(make()), torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-def engine(backend: str, model: torch.nn.Module, x: torch.Tensor) -> Callable[[], torch.Tensor]:
+def engine(backend: str, model: torch.nn.Module, x: torch.Tensor, **options: bool) -> Callable[[], torch.Tensor]:
     """The rivals get the model and the input in channels-last. Tilewright gets them as they are."""
     if backend != "tilewright":
         model, x = (each.to(memory_format=torch.channels_last) for each in (copy.deepcopy(model), x))
-    return partial(model if backend == "eager" else torch.compile(model, backend=backend), x)
+    return partial(model if backend == "eager" else torch.compile(model, backend=backend, options=options or None), x)
 
 
 @torch.no_grad()
@@ -60,11 +60,15 @@ def steady_times(name: str, threads: int, seconds: float) -> list[str]:
     torch.set_num_threads(threads)
     model, x = build(name)
     calls = [engine(backend, model, x) for backend in ("eager", "inductor", "tilewright")]
+    calls.append(engine("tilewright", model, x, frozen=True))
     reference, *others = (call() for call in calls)
     for output in others:
         check(output, reference)
-    *rivals, ours = times = time_in_turns(calls, seconds)
-    return [*(f"{each * 1e3:.2f}" for each in times), f"{min(rivals) / ours:.2f}"]
+    eager, inductor, *ours = time_in_turns(calls, seconds)
+    cells = [f"{eager * 1e3:.2f}", f"{inductor * 1e3:.2f}"]
+    for each in ours:
+        cells += [f"{each * 1e3:.2f}", f"{min(eager, inductor) / each:.2f}"]
+    return cells
 
 
 def first_results(name: str, threads: int) -> list[str]:

@@ -12,6 +12,8 @@ from tests.reference import assert_close, conv, random
 from tests.sparse.naive import assert_is_transpose, in_format, random_coo
 from tilewright import profiling, sparse
 from tilewright.convolution import band_choice
+from tilewright.routines.fingerprint import Fingerprinter
+from tilewright.runtime.plan import Workspaces
 from tilewright.runtime.planner import Settings
 from tilewright.sparse import schedule
 
@@ -154,6 +156,15 @@ def sparse_tensors():
         transpose("coo", (2**40, 2**62), (1, 0))
 
 
+def fingerprints():
+    data = ROWS.copy()
+    fingerprinter = Fingerprinter([range(*np.lib.array_utils.byte_bounds(data))], Workspaces())
+    before = fingerprinter.read(1)
+    assert fingerprinter.read(1) == before
+    data[-1, -1] *= -1
+    assert fingerprinter.read(1) != before
+
+
 def machine_limits():
     with mock.patch.object(profiling.timing, "_STREAMED_BYTES", 1 << 16):
         assert profiling.measure_peak(Settings(1)) > 0 and profiling.measure_bandwidth(Settings(1)) > 0
@@ -171,5 +182,6 @@ TOUR = (
     attention,
     recurrent_layers,
     sparse_tensors,
+    fingerprints,
     machine_limits,
 )

@@ -9,6 +9,7 @@ import pytest
 from tests.torch.checks import assert_same, compiled, small_network, steps, torch
 
 backend = pytest.importorskip("tilewright.torch")
+inductor_config = pytest.importorskip("torch._inductor.config")
 prune = pytest.importorskip("torch.nn.utils.prune")
 
 
@@ -48,13 +49,74 @@ def test_a_change_is_packed_again(change, packings):
     assert len(packings) == 2
 
 
-def test_refresh_shows_an_edit_that_left_no_sign():
-    model, x = small_network(), torch.randn(1, 8, 12, 12)
+def swap_filters(weight):
+    weight[[2, 5]] = weight[[5, 2]]
+
+
+def through_numpy(weight):
+    weight.numpy()[3, 7] += 1
+
+
+PARTIAL_EDITS = {
+    "one filter": lambda weight: weight[5].zero_(),
+    "two signs": lambda weight: weight[3, 4:6].neg_(),
+    "a swap": swap_filters,
+    "a rotation": lambda weight: weight[3].copy_(weight[3].roll(1, 0)),
+    "NumPy": through_numpy,
+    "the storage": lambda weight: torch.empty(0).set_(weight.untyped_storage())[37].add_(1),
+}
+
+
+@pytest.mark.parametrize("layout", ["dense", "transposed", "with gaps"])
+def test_an_uncounted_edit_of_part_of_a_weight_is_seen(layout, packings):
+    model, x = torch.nn.Linear(16, 8), torch.randn(4, 16)
+    values = {"dense": torch.randn(8, 16), "transposed": torch.randn(16, 8).T, "with gaps": torch.randn(8, 48)[:, 1::3]}
+    model.weight.data = values[layout]
     fast = compiled(model)
+    for name, edit in PARTIAL_EDITS.items():
+        before = fast(x)
+        edit(model.weight.data)
+        assert not torch.allclose(model(x), before, atol=1e-2), name
+        assert_same(fast(x), model(x))
+    model.weight.data[-1, -1] += 1
+    assert_same(fast(x), model(x))
+    assert len(packings) == len(PARTIAL_EDITS) + 2
+
+
+@pytest.mark.parametrize("inductor_freezes", [False, True])
+def test_new_strides_at_the_same_address_are_seen(inductor_freezes):
+    model, x = torch.nn.Linear(8, 8), torch.randn(4, 8)
+    fast = compiled(model)
+    with inductor_config.patch(freezing=inductor_freezes):
+        fast(x)
+        model.weight.data = model.weight.data.T
+        assert_same(fast(x), model(x))
+
+
+def test_edits_of_a_buffer_a_mask_and_a_closures_tensor_are_seen():
+    model, x, captured = small_network(), torch.randn(1, 8, 12, 12), torch.randn(5, 12)
+    model.register_buffer("table", torch.randn(5, 7))
+    model.register_buffer("hidden", torch.zeros(5, 7, dtype=torch.bool))
+
+    def function(x):
+        return model(x) @ captured.T @ model.table.masked_fill(model.hidden, 0)
+
+    fast = compiled(function)
+    for tensor in (model[0][1].running_mean, model.table, model.hidden, captured):
+        before = fast(x)
+        tensor.numpy().flat[-2] = 3
+        assert not torch.allclose(function(x), before, atol=1e-2)
+        assert_same(fast(x), function(x))
+
+
+def test_a_frozen_model_sees_counted_edits_and_others_after_refresh():
+    model, x = small_network(), torch.randn(1, 8, 12, 12)
+    fast = compiled(model, options={"frozen": True})
+    fast(x)
+    model.load_state_dict(small_network(1).state_dict())
     before = fast(x)
-    # Neither an end of the tensor, nor its largest or smallest element.
-    weight = model[2].weight.data.view(-1)
-    weight[1 + weight[1:-1].abs().median(0).indices] += 5
+    assert_same(before, model(x))
+    model[2].weight.data[5] = 0
     assert torch.equal(fast(x), before)
     backend.refresh()
     assert_same(fast(x), model(x))
@@ -139,22 +201,4 @@ def test_masks_reach_the_pruned_algorithm(packings):
     fast(x)
     assert torch.equal(layer.weight, layer.weight_orig * layer.weight_mask) and len(packings) == 1
     prune.l1_unstructured(layer, "weight", 0.5)
-    assert_same(fast(x), model(x))
-
-
-UNCOUNTED = {
-    "scaling": lambda weight: weight.mul_(2),
-    "clipping": lambda weight: weight.clamp_(-weight.abs().max() / 2, weight.abs().max() / 2),
-    "pruning": lambda weight: weight.mul_(weight.abs() > weight[weight != 0].abs().median()),
-}
-
-
-@pytest.mark.parametrize("edit", UNCOUNTED)
-def test_an_uncounted_edit_of_a_sparse_weight_is_seen(edit):
-    model, x = torch.nn.Conv2d(64, 64, 1), torch.randn(1, 64, 4, 4)
-    model.weight.mul_(torch.rand_like(model.weight) < 0.02)
-    fast = compiled(model)
-    before = fast(x)
-    UNCOUNTED[edit](model.weight.data)
-    assert not torch.allclose(model(x), before, atol=1e-2)
     assert_same(fast(x), model(x))

@@ -14,17 +14,12 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
 from torch.autograd import forward_ad
 
-from tilewright.errors import InvalidArgumentError
 from tilewright.frontends.torch.formats import keep_formats
 from tilewright.frontends.torch.interpolation import keep_interpolations
-from tilewright.runtime.planner import Settings
-from tilewright.runtime.precision import checked_precision
+from tilewright.torch.options import Options, checked_options
 from tilewright.torch.recording import pytorch_step, recorded_steps
 from tilewright.torch.stitching import StitchedGraph
 
-_OPTIONS = ("exact", "tune", "precision")
-# These steer Inductor. Programs pass them to any backend.
-_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _GRADIENTS = "gradients are needed. For the speed-up, call the model under torch.no_grad() or torch.inference_mode()"
 _TANGENTS = "forward-mode gradients are being computed"
 
@@ -45,12 +40,12 @@ class Backend:
         options: Mapping[str, Any] | None = None,
         mode: Any = None,
     ) -> Callable[..., Any]:
-        settings = _settings(options or {}, mode)
+        checked = checked_options(options or {}, mode)
         if reason := _why_not(module, inputs):
             return partial(self._run_in_pytorch, module, reason)
         keep_formats(module)
         keep_interpolations(module)
-        traced = self._trace(module, inputs, settings)
+        traced = self._trace(module, inputs, checked)
 
         def run(*inputs: Any) -> Any:
             # Dynamo neither sees tangents nor guards on them, and the kernels would drop them.
@@ -64,13 +59,13 @@ class Backend:
         """`torch.compiler.reset` calls this."""
         self._warned.clear()
 
-    def _trace(self, module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
+    def _trace(self, module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
         is_traced = False
 
         def compile_traced(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
             nonlocal is_traced
             is_traced = True
-            return _compile(graph, settings)
+            return _compile(graph, options)
 
         # Tracing removes in-place ops, and gives a wrapper that updates changed inputs and restores views of them.
         trace = aot_autograd(
@@ -104,19 +99,6 @@ class Backend:
 backend = Backend()
 
 
-def _settings(options: Mapping[str, Any], mode: Any) -> Settings:
-    if mode not in (None, *_MODES):
-        raise InvalidArgumentError(f"mode is {mode!r}, but must be one of {', '.join(_MODES)}. None has any effect.")
-    for name, value in options.items():
-        if name not in _OPTIONS:
-            raise InvalidArgumentError(f"There is no option {name!r}. Tilewright takes exact, tune and precision.")
-        if name != "precision" and value not in (True, False):
-            raise InvalidArgumentError(f"The option {name!r} is {value!r}, but must be True or False.")
-    exact, tune = bool(options.get("exact")), bool(options.get("tune"))
-    precision = checked_precision(options.get("precision", "float32"), exact, "The option 'precision'")
-    return Settings(torch.get_num_threads(), exact, tune, precision=precision)
-
-
 def _why_not(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
     for x in inputs:
         if isinstance(x, torch.Tensor) and x.device.type != "cpu":
@@ -129,7 +111,7 @@ def _why_not(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
     return ""
 
 
-def _compile(module: fx.GraphModule, settings: Settings) -> Callable[..., Any]:
+def _compile(module: fx.GraphModule, options: Options) -> Callable[..., Any]:
     facts: Any = TracingContext.get().fw_metadata
     lasting = set(facts.static_input_indices).difference(facts.mutated_inp_runtime_indices)
-    return make_boxed_func(StitchedGraph(module, lasting, settings))
+    return make_boxed_func(StitchedGraph(module, lasting, options))

@@ -23,8 +23,8 @@ from tilewright.ops.convolution import Convolving
 from tilewright.ops.matmul import MatMul
 from tilewright.ops.normalisation import BatchNormInference
 from tilewright.runtime.plan import Step, Workspaces
-from tilewright.runtime.planner import Settings
 from tilewright.runtime.threads import resolve_threads
+from tilewright.torch.options import Options
 from tilewright.torch.recording import recorded_steps
 from tilewright.torch.tensors import Layout, shared_array
 from tilewright.torch.weights import WeightCache
@@ -37,7 +37,7 @@ _MOST_SIZES, _TIMED_RUNS = 64, 5
 class TorchPartition:
     """`run` takes the values of the FX nodes in `arguments`, and gives those of the nodes in `results`."""
 
-    def __init__(self, partition: Partition, imported: Imported, settings: Settings, workspaces: Workspaces) -> None:
+    def __init__(self, partition: Partition, imported: Imported, options: Options, workspaces: Workspaces) -> None:
         ports, outputs = [x.id for x in partition.input_ports], [x.id for x in partition.output_ports]
         literals = {x: imported.constants[x] for x in ports if x in imported.constants}
         program = Program.of(partition.ops, (), outputs, literals)
@@ -48,7 +48,7 @@ class TorchPartition:
         stated = {x: _stated_shape(imported.nodes[x].meta["val"]) for x in variables}
         self._program = replace(program, inputs=(*variables, *size_lists), stated_shapes=stated)
         self._make = partial(Executable, pinned=list(size_lists), workspaces=workspaces)
-        self._settings = settings
+        self._settings = options.settings
 
         self.results = [imported.nodes[x] for x in outputs]
         layouts = [Layout.of(node.meta["val"]) for node in self.results]
@@ -59,7 +59,7 @@ class TorchPartition:
         self._first_symbol = len(self._weights) + len(variables)
         self._sizes = lru_cache(_MOST_SIZES)(partial(_bind, symbols, list(size_lists.values()), layouts))
         self._layouts = layouts
-        self._cache: WeightCache[_Packed] = WeightCache()
+        self._cache: WeightCache[_Packed] = WeightCache(options.frozen, workspaces)
         self._weightless = None if self._weights else self._pack([])
 
     def run(self, *arguments: Any) -> list[torch.Tensor]:

@@ -10,7 +10,7 @@ from torch import fx
 from tilewright.frontends.torch.importer import import_graph
 from tilewright.graph.partitioning import partitions_of
 from tilewright.runtime.plan import Step
-from tilewright.runtime.planner import Settings
+from tilewright.torch.options import Options
 from tilewright.torch.partition import TorchPartition
 from tilewright.torch.recording import pytorch_step, recorded_steps
 from tilewright.torch.team import workspaces
@@ -19,12 +19,12 @@ from tilewright.torch.team import workspaces
 class StitchedGraph:
     """It is called like the graph that it was made from."""
 
-    def __init__(self, module: fx.GraphModule, lasting: Collection[int], settings: Settings) -> None:
+    def __init__(self, module: fx.GraphModule, lasting: Collection[int], options: Options) -> None:
         imported, graph, arenas = import_graph(module.graph, lasting), fx.Graph(), workspaces()
         copies = {node: graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")}
         for partition in partitions_of(imported.entries, "fusion"):
             if partition.is_supported:
-                ours = TorchPartition(partition, imported, settings, arenas)
+                ours = TorchPartition(partition, imported, options, arenas)
                 call = graph.call_function(ours.run, tuple(copies[node] for node in ours.arguments))
                 for number, node in enumerate(ours.results):
                     copies[node] = graph.call_function(operator.getitem, (call, number))

@@ -151,7 +151,8 @@ def test_subnormal_scales_flush_only_on_their_way_into_a_product():
         assert_rounded(result, np.full(x.shape, 1e-10))
 
 
-def test_a_guard_in_the_scores_of_an_attention_counts():
+@pytest.mark.parametrize(("prior", "guard"), [(0, GUARD), (GUARD, 0)])
+def test_a_subnormal_prior_in_the_scores_of_an_attention_counts(prior, guard):
     nodes = [
         node("Transpose", "x", "keys", perm=[0, 2, 1]),
         node("MatMul", "x keys", "scores"),
@@ -162,5 +163,5 @@ def test_a_guard_in_the_scores_of_an_attention_counts():
         node("MatMul", "weights x"),
     ]
     x = random(2, 16, 8) / 3
-    result = run(nodes, {"x": x, "prior": np.zeros((2, 16, 16), np.float32)}, {"guard": GUARD})
+    result = run(nodes, {"x": x, "prior": np.full((2, 16, 16), prior, np.float32)}, {"guard": np.float32(guard)})
     assert_allclose(result, special.softmax(x @ x.transpose(0, 2, 1), 2) @ x, atol=1e-4)

@@ -6,7 +6,13 @@ from typing import NamedTuple
 
 from tilewright.compiler.attention import Attention, find_attentions
 from tilewright.compiler.program import Node, Program
-from tilewright.compiler.subnormals import bears_flushing, is_float_product, reads_tiny_constants, with_viewed_constants
+from tilewright.compiler.subnormals import (
+    attention_bears_flushing,
+    bears_flushing,
+    is_float_product,
+    reads_tiny_constants,
+    with_viewed_constants,
+)
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.operator import Spec
 from tilewright.ops.quantisation import RoundToLevels
@@ -46,10 +52,11 @@ class Fusion:
     def groups(self, specs: Mapping[int, Spec] | None = None) -> list[Group]:
         """In running order. Without `specs`, they are the largest that any shapes could give, with no attention."""
         nodes = self._nodes
-        attentions = find_attentions(nodes, self._outputs, specs) if specs else []
-        specs = specs and with_viewed_constants(nodes, specs)
-        # The attention kernel flushes, so it would lose a guard such as that of log(p + 1e-38) in its scores.
-        attentions = [each for each in attentions if not reads_tiny_constants(each.nodes, specs or {})]
+        attentions = []
+        if specs:
+            found = find_attentions(nodes, self._outputs, specs)
+            specs = with_viewed_constants(nodes, specs)
+            attentions = [attention for attention in found if attention_bears_flushing(attention.nodes, specs)]
         members = {id(node) for attention in attentions for node in attention.nodes}
         taken = {place for place, node in enumerate(nodes) if id(node) in members}
         by_last_node = {id(attention.mixing): attention for attention in attentions}
@@ -71,7 +78,10 @@ class Fusion:
         return after.head is not None and after.head.inputs[0] == result and len(self._readers[result]) == 1
 
     def _group_ending(self, last: int, specs: Mapping[int, Spec] | None, taken: set[int]) -> Group:
-        """The group that ends in the elementwise node at `last`. Its nodes are added to `taken`."""
+        """The group that ends in the elementwise node at `last`. Its nodes are added to `taken`.
+
+        A product is left to run alone if flushing would harm what follows it.
+        """
         head, followers = self._grow(last, specs, taken)
         if others := self._other_layers_levels(head, followers):
             head, followers = self._grow(last, specs, taken | others)

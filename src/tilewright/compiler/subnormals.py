@@ -77,6 +77,12 @@ def bears_flushing(group: Sequence[Node], specs: Mapping[int, Spec], feeds_only_
     return True
 
 
+def attention_bears_flushing(nodes: Sequence[Node], specs: Mapping[int, Spec]) -> bool:
+    """Whether an attention may run as one kernel, which flushes. A bias such as log(p + 1e-38) rules that out."""
+    has_logarithm = any(term.function == "log" for node in nodes for term in _terms(node, _inputs(node, specs)))
+    return not has_logarithm and not reads_tiny_constants(nodes, specs)
+
+
 def reads_tiny_constants(nodes: Sequence[Node], specs: Mapping[int, Spec]) -> bool:
     """Whether the elementwise nodes among these have weights or guards that are subnormal, or lead to subnormals."""
     elementwise = [node for node in nodes if isinstance(node.operator, Elementwise)]
@@ -101,16 +107,19 @@ def _tells_subnormals_from_zero(term: Term, inputs: Sequence[Spec]) -> bool:
 def _makes_subnormals(
     term: Term, inputs: Sequence[Spec], variables: Sequence[int], own_tensors: set[int], is_last: bool
 ) -> bool:
-    """Whether a normal sum could give the term a subnormal result. `variables` are its inputs that are not constant."""
+    """Whether a normal sum could give the term a subnormal result.
+
+    `variables` are the node's inputs that are not constant, and `own_tensors` are the results of its group's nodes.
+    """
     if any(map(_has_tiny_values, _constants(inputs, term.parameters))):
         return True
     if term.function in _EXPONENTIAL:
         return not is_last or inputs[0].dtype != FLOAT32
-    is_product = term.function in _SCALING and len(variables) > 1
-    if is_product and not own_tensors.issuperset(variables):
+    multiplies_variables = term.function in _SCALING and len(variables) > 1
+    if multiplies_variables and not own_tensors.issuperset(variables):
         return True
     # A function of the sum alone, such as x * hardsigmoid(x), is an activation, unless it ends in a bare power.
-    return is_last and (_is_whole_power(term) or (is_product and len(set(variables)) == 1))
+    return is_last and (_is_whole_power(term) or (multiplies_variables and len(set(variables)) == 1))
 
 
 def _is_whole_power(term: Term) -> bool:

@@ -13,8 +13,8 @@ from tilewright.jit.tables import look_up
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # The high part has 9 bits, so n * high is exact.
 _ROUNDER = 1.5 * 2**23  # Adding this leaves a float32 with no fraction, and its integer in the low bits.
 _EXPONENT_BIAS = 127
-_SMALLEST_NORMAL_POWER = -126
-_SUBNORMAL_BELOW = -87.33654  # The least float32 whose exponential is normal.
+_SUBNORMAL_LIFT = 149  # The smallest subnormal is 2^-149.
+_TINY_BELOW = -86.9  # The exponential is below 2^-125, where floats are evenly spaced.
 _ZERO_BELOW = -104.0  # The exponential is less than half of the smallest subnormal.
 
 SOFTMAX_LIFT = 24
@@ -104,12 +104,11 @@ class VectorMath:
     def exp(self, x: Value) -> Value:
         if x.dtype != FLOAT32:
             return self.library("exp", x)
-        fraction, shifted = self._split_exp(self.at_most(self.at_least(x, _ZERO_BELOW), 89.0))
-        # A power from -150 to 128 does not fit one exponent, so both ends of that range are moved inward.
-        is_tiny, is_large = x < _SUBNORMAL_BELOW, x > 0
-        fraction = self.where(is_large, fraction + fraction, fraction)
-        shifted = self.where(is_tiny, shifted - _SMALLEST_NORMAL_POWER, shifted) - is_large.astype(INT32)
-        return self._subnormal_where(is_tiny, fraction * _two_to(shifted))
+        # A power from -150 to 128 does not fit one exponent. So the fraction takes a factor of 2 from it.
+        fraction, shifted = self._split_exp(self.at_most(self.at_least(x, _ZERO_BELOW), 89.0), lift=-1)
+        is_tiny = x < _TINY_BELOW
+        shifted = shifted + self.where(is_tiny, shifted.like(_SUBNORMAL_LIFT), 0)
+        return self._lowered_where(is_tiny, (fraction + fraction) * _two_to(shifted))
 
     def decay(self, x: Value, lift: int = 0) -> Value:
         """exp(x) * 2^lift by a shorter way, for x <= 0 as in a softmax. It may give 0 in place of a subnormal.
@@ -134,11 +133,11 @@ class VectorMath:
             decayed = self.exp(-self.abs(x))
             return self.where(x < 0, decayed, 1) / (decayed + 1.0)
         fraction, shifted = self._split_exp(self.at_most(self.at_least(x, _ZERO_BELOW), 80.0), sign=-1)
-        # Where exp(-x) is scaled down to fit, it is still so large that the 1 should not count.
-        is_tiny = x < _SUBNORMAL_BELOW
-        shifted = self.where(is_tiny, shifted + _SMALLEST_NORMAL_POWER, shifted)
+        # Where exp(-x) has been scaled down to fit, it was so large that the 1 does not count.
+        is_tiny = x < _TINY_BELOW
+        shifted = shifted - self.where(is_tiny, shifted.like(_SUBNORMAL_LIFT), 0)
         denominator = self.fma(fraction, _two_to(shifted), self.where(is_tiny, 0, x.like(1)))
-        return self._subnormal_where(is_tiny, 1.0 / denominator)
+        return self._lowered_where(is_tiny, 1.0 / denominator)
 
     def gate(self, x: Value) -> Value:
         """A shorter `sigmoid` for the inside of an activation. It may give 0 in place of a subnormal."""
@@ -268,13 +267,12 @@ class VectorMath:
         rest = self.fma(shifted - _ROUNDER * 2**29, -math.log(2), x)
         return self._polynomial(_WIDE_EXP, rest) * ((shifted.reinterpret(INT64) + 1023) << 52).reinterpret(FLOAT64)
 
-    def _subnormal_where(self, is_tiny: Value, x: Value) -> Value:
-        """`x`, but x * 2^-126 where it `is_tiny`, and so lies between 0 and 1.
+    def _lowered_where(self, is_tiny: Value, x: Value) -> Value:
+        """`x`, but x * 2^-149 where it `is_tiny`, and so is below 2^24.
 
-        That subnormal has the mantissa of 1 + x. Built from bits, it is never slow, and no mode flushes it.
+        The bits of that float are the integer nearest to x. Built so, a subnormal is not slow, and no mode flushes it.
         """
-        one = self.where(is_tiny, x.like(1), 0)
-        return ((x + one).reinterpret(INT32) - one.reinterpret(INT32)).reinterpret(FLOAT32)
+        return self.where(is_tiny, (x + 0.5).astype(INT32).reinterpret(FLOAT32), x)
 
     def _split_exp(self, x: Value, sign: int = 1, lift: int = 0) -> tuple[Value, Value]:
         """exp(sign * x) * 2^lift as fraction * 2^power. The second result's low bits are the biased power."""

@@ -15,6 +15,7 @@ from tilewright.compiler.passes.remove_identities import remove_identities
 from tilewright.compiler.passes.remove_unused import remove_unused
 from tilewright.compiler.passes.remove_zero_channels import remove_zero_channels
 from tilewright.compiler.passes.resolve_sequences import resolve_sequences
+from tilewright.compiler.passes.skip_half_casts import skip_half_casts
 from tilewright.compiler.passes.skip_splits import skip_splits
 from tilewright.compiler.passes.split_einsums import split_einsums
 from tilewright.compiler.program import Program
@@ -25,6 +26,7 @@ PASSES = (
     remove_identities,
     join_quantised,
     fold_constants,
+    skip_half_casts,
     resolve_sequences,
     merge_duplicates,
     fold_pads,

@@ -15,7 +15,8 @@ from tilewright.jit import FLOAT32, current_target
 from tilewright.kernels.fft_butterflies import mirror_count, radices, tables
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, dense_strides
-from tilewright.runtime.plan import NotFiniteError, Workspace
+from tilewright.runtime.dispatch import CallWord
+from tilewright.runtime.plan import Workspace
 from tilewright.runtime.planner import Planner, Settings
 
 CASES = {
@@ -116,13 +117,16 @@ def test_bits_do_not_depend_on_threads(case):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 3e38])
-def test_a_sum_that_is_not_finite_stops_the_run(value):
+def test_a_tile_whose_sums_are_not_finite_is_redone(value):
     x, weight, out = random(1, 40, 40, 3), random(5, 5, 3, 3), np.empty((1, 36, 36, 3), np.float32)
     x[0, 20:22, 20:22] = value
     problem = problem_of((40, 40), (5, 5), 3)
-    with pytest.raises(NotFiniteError):
-        plan_of(problem, weight).run([x, out], Workspace())
-    plan_of(problem, weight, finite=False).run([x, out], Workspace())
+    plan_of(problem, weight).run([x, out], Workspace())
+    expected = np.moveaxis(reference.conv(np.moveaxis(x, -1, 1), weight.transpose(3, 2, 0, 1)), 1, -1)
+    holds_it = np.zeros(out.shape, bool)
+    holds_it[0, 16:22, 16:22] = True
+    assert_close(out[~holds_it], expected[~holds_it])
+    assert not (np.abs(out[holds_it]) < 1e30).any()
     assert not np.isfinite(out).all()
 
 
@@ -143,7 +147,8 @@ def test_scratch_does_not_grow_with_batch_or_height():
     sizes = [(1, 2048), (8, 2048), (1, 65536)]
     plans = [plan_of(problem_of((height, 256), (15, 15), batch=batch), weight) for batch, height in sizes]
     assert len({plan.scratch_bytes for plan in plans}) == 1
-    assert not any(plan.arena_bytes for plan in plans)
+    # The arena holds only the two numbers by which each task's error is judged.
+    assert all(plan.arena_bytes < 8 * plan.table[0, CallWord.TASKS] + 128 for plan in plans)
 
 
 def test_refuses_what_makes_no_sense():

@@ -67,9 +67,13 @@ def test_one_bad_number_reaches_only_the_windows_that_hold_it(value, place, coun
 @pytest.mark.parametrize("activation", ["relu6", "tanh"])
 def test_an_activation_does_not_hide_infinity_from_the_check(activation):
     x, weight, _ = WIDE.arrays()
+    clean = tw.conv(x, weight, padding=1, activation=activation)
     x[0, 5, 9, 9] = np.inf
     result = tw.conv(x, weight, padding=1, activation=activation)
-    np.testing.assert_array_equal(result, tw.conv(x, weight, padding=1, activation=activation, exact=True))
+    exact = tw.conv(x, weight, padding=1, activation=activation, exact=True)
+    # The patches that hold the infinity are redone by direct sums. The others keep their transform.
+    np.testing.assert_array_equal(result[..., 8:11, 8:11], exact[..., 8:11, 8:11])
+    np.testing.assert_array_equal(result[..., 12:, :], clean[..., 12:, :])
     assert np.isfinite(result).all()
 
 

@@ -46,7 +46,9 @@ class Operands(NamedTuple):
     row_steps: Shape
     """The pixel (n, *position) is the one of `out` numbered `first_row + dot((n, *position), row_steps)`."""
     zero_point: Array | None = None
-    """That of a quantised `x`."""
+    """The zero point of a quantised `x`."""
+    bias: Array | None = None
+    """The bias, which `tail` already adds. A transform reads it only to judge the size of its outputs."""
 
     def bind(self, planner: Planner) -> tuple[Epilogue, dict[str, Any]]:
         """The epilogue, and a kernel's records `out` and `out_rows`."""

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
 from tilewright.convolution.geometry import Window
 from tilewright.convolution.problem import Problem
-from tilewright.jit import Target
+from tilewright.convolution.transform_check import check_layer, margin_record, weight_sizes
+from tilewright.convolution.windows import windows_record
+from tilewright.jit import INT64, Target
 from tilewright.kernels.fft import MIXING_TILE, FftOptions, fft, fft_weights
 from tilewright.kernels.fft_butterflies import mirror_count, radices, tables
-from tilewright.routines.packing import pack_panels
+from tilewright.routines.packing import packed
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div, odd_lines
 from tilewright.runtime.planner import Planner
@@ -76,6 +78,7 @@ class Fft(Algorithm):
         self._taps = tuple(map(int, problem.window.taps))
         self._typical = problem.typical()
         self.depthwise = channels == out_channels == 1
+        self.lanewise = self.depthwise and groups > 1
         # To the kernel, a depthwise layer is one group whose channels do not mix.
         if self.depthwise:
             self.groups, self.channels, self.out_channels = 1, groups, groups
@@ -153,14 +156,19 @@ class Fft(Algorithm):
         # The lengths were chosen at the typical sizes. The number of tiles follows the real ones.
         axes = zip(self.tiling.lengths, window.out_size, self._taps, window.strides, window.dilations)
         tiling = _Tiling.of([_Axis.of(*axis) for axis in axes])
-        weights = self._spectrum(planner, operands.weights)
+        plain_panels = self._plain_panels(planner, operands.weights)
+        weights = self._spectrum(planner, operands.weights, plain_panels)
         epilogue, arguments = operands.bind(planner)
         block, panels = self._task(planner)
         ragged = bool(self.channels % lanes or self.out_channels % lanes)
         _, grid, outputs, phases, skips = zip(*tiling.axes)
+        tasks = self.groups * ceil_div(problem.batch * tiling.pairs, block) * ceil_div(self.panels, panels)
+        check = self._check_record(planner, operands, plain_panels, block, tasks)
         planner.call(
-            planner.kernel(fft, FftOptions(problem.dtype, window.rank, self.depthwise, ragged, epilogue)),
-            self.groups * ceil_div(problem.batch * tiling.pairs, block) * ceil_div(self.panels, panels),
+            planner.kernel(
+                fft, FftOptions(problem.dtype, window.rank, self.depthwise, self.lanewise, ragged, epilogue)
+            ),
+            tasks,
             x=operands.x,
             padding_pixel=operands.padding_pixel(planner, lanes),
             weights=weights,
@@ -168,12 +176,31 @@ class Fft(Algorithm):
             tiles={"window": window.arguments(), "grid": grid, "outputs": outputs, "phases": phases, "skips": skips},
             channels=self.channels,
             out_channels=self.out_channels,
-            insists_on_finite=planner.finite,
+            check=check,
             spectra=self._planes(planner, 0 if self.depthwise else block * self.vectors),
             products=self._planes(planner, 1 if self.depthwise else block),
             task={"block": block, "panels": panels},
             **arguments,
         )
+        check_layer(planner, check["margin"])
+
+    def _check_record(
+        self, planner: Planner, operands: Operands, plain_panels: Array, block: int, tasks: int
+    ) -> dict[str, Any]:
+        """The fields of the kernel's `TileCheck`."""
+        points, dtype = self.tiling.points, self.problem.dtype
+        windows = windows_record(planner, self.problem, operands)
+        if self.lanewise:
+            windows |= {"padding_pixel": operands.padding_pixel(planner, self.lanes), "run": 1}
+        sizes = {} if self.lanewise else {"sizes": weight_sizes(planner, operands.weights, plain_panels)}
+        return {
+            "direct": {"windows": windows, "weights": plain_panels},
+            **sizes,
+            "margin": margin_record(planner, operands, tasks),
+            "squares": planner.scratch((block, self.lanes), dtype),
+            "doubtful": planner.scratch((points,), INT64),
+            "occupied": planner.scratch((points, self.lanes), dtype),
+        }
 
     def _task(self, planner: Planner) -> tuple[int, int]:
         """The pairs of tiles, and the vectors of output channels, that one task takes."""
@@ -186,20 +213,23 @@ class Fft(Algorithm):
         block = max(1, min(self._block(self.tiling), pairs, each // self.panels))
         return ceil_div(pairs, ceil_div(pairs, block)), min(self.panels, each)
 
-    def _spectrum(self, planner: Planner, weights: Array) -> Array:
+    def _plain_panels(self, planner: Planner, weights: Array) -> Array:
+        """[group, panel, depth, lane]"""
+        last = weights.rank - 1
+        by_lane = weights.transposed((last, *range(1, last), 0)) if self.depthwise else weights
+        return packed(planner, by_lane, self.lanes)
+
+    def _spectrum(self, planner: Planner, weights: Array, plain_panels: Array) -> Array:
         """[group, panel, pair of frequencies, channel, real and then imaginary lanes]"""
         tiling, lanes, taps, dtype = self.tiling, self.lanes, self._taps, self.problem.dtype
         panels, channels = self.groups * self.panels, self._typical.channels
 
         def transform(planner: Planner, out: Array) -> None:
-            plain = planner.empty((self.groups, self.panels, *taps, channels, lanes), dtype)
-            last = weights.rank - 1
-            pack_panels(planner, weights.transposed((last, *range(1, last), 0)) if self.depthwise else weights, plain)
             each = planner.share(panels * channels, tiling.points * tiling.passes * self.target.timings.fft_pass_cycles)
             planner.call(
                 planner.kernel(fft_weights, dtype, len(taps)),
                 ceil_div(panels * channels, each),
-                x=plain.view((panels, *taps, channels, lanes)),
+                x=plain_panels.view((panels, *taps, channels, lanes)),
                 out=out.view((panels, tiling.mirrors, channels, 2, lanes)),
                 each=each,
                 transform=self._transform_record(),

@@ -31,9 +31,10 @@ class Pointwise(Direct):
         return super().cost()._replace(arithmetic_cycles=problem.groups * cycles)
 
     def lower(self, planner: Planner, operands: Operands) -> None:
-        problem, (x, weights, out, tail, _, _, zero_point) = self.problem, operands
+        problem = self.problem
+        x, weights, out, tail = operands[:4]
         if not self.is_matrix:
             return super().lower(planner, operands)
         matrix = as_rows(planner, x, (1, problem.pixels, problem.channels))
         weights = weights.view((1, problem.channels, problem.out_channels))
-        multiply(planner, matrix, weights, out, tail, problem.arithmetic, zero_point)
+        multiply(planner, matrix, weights, out, tail, problem.arithmetic, operands.zero_point)

@@ -1,7 +1,7 @@
 """The algorithms `winograd2`, `winograd4` and `winograd6`, which trade multiplications for transforms."""
 
 import math
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import lru_cache
 from typing import Any
 
@@ -9,6 +9,8 @@ from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Ope
 from tilewright.convolution.geometry import Window
 from tilewright.convolution.phases import phases_of
 from tilewright.convolution.problem import Problem
+from tilewright.convolution.transform_check import check_layer, margin_record, weight_sizes
+from tilewright.convolution.windows import windows_record
 from tilewright.jit import FLOAT32, INT16, INT64, Target
 from tilewright.jit.products import INT16_PRODUCTS
 from tilewright.kernels.int16 import MOST_ROUNDING_ERROR, rounding_error
@@ -22,7 +24,15 @@ from tilewright.kernels.winograd import (
 from tilewright.kernels.winograd_scheme import Scheme
 from tilewright.routines.arithmetic import Arithmetic
 from tilewright.routines.elementwise import fill
-from tilewright.routines.packing import Panels, converted, integer_depth, interleave_panels, pack_panels, round_panels
+from tilewright.routines.packing import (
+    Panels,
+    converted,
+    integer_depth,
+    interleave_panels,
+    pack_panels,
+    packed,
+    round_panels,
+)
 from tilewright.routines.tiling import Tiling, choose_tiling, split_into_tasks
 from tilewright.routines.weight_facts import balance_of, is_known
 from tilewright.runtime.array import Array, Shape
@@ -160,10 +170,14 @@ class Winograd(Algorithm):
         row_steps = (operands.row_steps[0], *self._arranged(operands.row_steps[1:], 0))
         # Tasks that share patches each transform them, so there are no more tasks than it takes to occupy the threads.
         tasks = split_into_tasks(planner, tiling, problem.groups, scheme.points * self.depth, self.block, each_thread=1)
-        points = self._points_record(planner, operands.weights, tasks.block)
+        checks_accuracy = problem.types is None and problem.levels is None
+        plain_panels = packed(planner, operands.weights, tiling.width) if checks_accuracy else None
+        points = self._points_record(planner, operands.weights, plain_panels, tasks.block)
         epilogue, arguments = operands._replace(row_steps=row_steps).bind(planner)
         is_ragged = problem.channels % self.input_lanes != 0
-        options = WinogradOptions(scheme, problem.dtype, self.input_lanes, is_ragged, self.on_the_fly)
+        options = WinogradOptions(scheme, problem.dtype, self.input_lanes, is_ragged, self.on_the_fly, checks_accuracy)
+        if plain_panels is not None:
+            arguments["check"] = self._check_record(planner, operands, plain_panels, tasks.total)
         patch = products_stride(scheme, tiling.width, self.lanes)
         products_shape = (self.sweep, tasks.block, scheme.points, tiling.width)
         planner.call(
@@ -179,11 +193,26 @@ class Winograd(Algorithm):
             sweep=self.sweep,
             **arguments,
         )
+        if checks_accuracy:
+            check_layer(planner, arguments["check"]["margin"])
+
+    def _check_record(self, planner: Planner, operands: Operands, plain_panels: Array, tasks: int) -> dict[str, Any]:
+        """The fields of the kernel's `PatchCheck`."""
+        arranged = replace(self.problem, window=self.window)
+        windows = windows_record(planner, arranged, operands._replace(x=self._arranged_input(operands.x)))
+        return {
+            "direct": {"windows": windows, "weights": plain_panels},
+            "sizes": weight_sizes(planner, operands.weights, plain_panels),
+            "margin": margin_record(planner, operands, tasks),
+        }
+
+    def _arranged_input(self, x: Array) -> Array:
+        return x.view((self.problem.batch, *self.window.size, x.shape[-1]))
 
     def _patches_record(self, planner: Planner, operands: Operands) -> dict[str, Any]:
         problem = self.problem
         return {
-            "x": operands.x.view((problem.batch, *self.window.size, operands.x.shape[-1])),
+            "x": self._arranged_input(operands.x),
             "padding_pixel": operands.padding_pixel(planner, problem.channels),
             "window": self.window.arguments(),
             "counts": self.patches,
@@ -191,10 +220,12 @@ class Winograd(Algorithm):
             "channels": problem.channels,
         }
 
-    def _points_record(self, planner: Planner, weights: Array, block: int) -> dict[str, Any]:
+    def _points_record(
+        self, planner: Planner, weights: Array, plain_panels: Array | None, block: int
+    ) -> dict[str, Any]:
         """The fields of the kernel's `StoredWeights`."""
         points, dtype = self.scheme.points, self.arithmetic.types.pixels
-        panels, balance, _ = self._transformed_weights(planner, weights)
+        panels, balance, _ = self._transformed_weights(planner, weights, plain_panels)
         # The last vector of the channels is written whole.
         length = self.depth + self.lanes if balance else self.depth + -self.problem.channels % self.input_lanes
         row = odd_lines(length, dtype)
@@ -208,13 +239,13 @@ class Winograd(Algorithm):
         steps = planner.scratch((block, points), FLOAT32)
         return fields | {"floats": floats, "balance": balance, "steps": steps}
 
-    def _transformed_weights(self, planner: Planner, weights: Array) -> Panels:
+    def _transformed_weights(self, planner: Planner, weights: Array, plain_panels: Array | None) -> Panels:
         """[group, panel, point, depth, column]"""
         problem, points, width, types = self.problem, self.scheme.points, self.tiling.width, self.arithmetic.types
         form, outer = (self.scheme, self.window.strides, width, types), (problem.groups, self.tiling.panels, points)
 
         def transform(planner: Planner, out: Array) -> None:
-            self._transform_weights(planner, converted(planner, weights, self.dtype), out)
+            self._transform_weights(planner, converted(planner, weights, self.dtype), plain_panels, out)
 
         if types.terms == 1:
             return Panels(planner.prepare(weights, form, (*outer, self.depth, width), transform, self.dtype))
@@ -234,11 +265,14 @@ class Winograd(Algorithm):
         rounded = planner.prepare(weights, form, (*outer, rows, width), transform_and_round, types.weights)
         return Panels(rounded, balance)
 
-    def _transform_weights(self, planner: Planner, weights: Array, out: Array) -> None:
+    def _transform_weights(self, planner: Planner, weights: Array, plain_panels: Array | None, out: Array) -> None:
         problem, scheme, width = self.problem, self.scheme, self.tiling.width
         shape = (problem.groups, self.tiling.panels, self.slots, *scheme.taps, problem.channels, width)
-        by_phase = planner.empty(shape, self.dtype)
-        self._pack_by_phase(planner, weights, by_phase)
+        if plain_panels is not None and self.window.strides[1:] == (1, 1):
+            by_phase = plain_panels.view(shape)
+        else:
+            by_phase = planner.empty(shape, self.dtype)
+            self._pack_by_phase(planner, weights, by_phase)
         transform_kernels(planner, scheme, by_phase, out)
 
     def _pack_by_phase(self, planner: Planner, weights: Array, out: Array) -> None:

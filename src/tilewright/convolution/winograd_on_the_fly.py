@@ -81,7 +81,9 @@ class OnTheFly(Winograd):
         storing = 2 * rows * side * tiling.tile.rows
         return tiling.tiles * tiling.panels * (steps * tiling.step_cycles + storing)
 
-    def _points_record(self, planner: Planner, weights: Array, block: int) -> dict[str, Any]:
+    def _points_record(
+        self, planner: Planner, weights: Array, plain_panels: Array | None, block: int
+    ) -> dict[str, Any]:
         """The fields of the kernel's `WeightsOnTheFly`."""
         height, (rows, side) = self.tiling.tile.rows, self.scheme.patch
         shape = (rows, ceil_div(block, height), self.depth // self.lanes, side, height, self.lanes)

@@ -50,6 +50,7 @@ class Builder:
         """LLVM's names for the features beyond the target's level that the kernel uses."""
         self._declarations: dict[str, str] = {}
         self._slots: list[str] = []
+        self._metadata: list[str] = []
         self._lines: list[str] = []
         self._count = self._words = 0
         self._prefix = ""
@@ -154,6 +155,10 @@ class Builder:
         """Whether every lane of a mask holds."""
         return self.call(f"llvm.vector.reduce.and.v{mask.lanes}i1", [mask], mask.dtype)
 
+    def any(self, mask: Value) -> Value:
+        """Whether some lane of a mask holds."""
+        return self.call(f"llvm.vector.reduce.or.v{mask.lanes}i1", [mask], mask.dtype)
+
     def mask_bits(self, mask: Value) -> Value:
         """An unsigned integer with one bit for each of a mask's 8 or more lanes."""
         return self.emit(f"bitcast {mask} to i{mask.lanes}", np.dtype(f"u{mask.lanes // 8}"))
@@ -168,6 +173,10 @@ class Builder:
             half = vector.lanes // 2
             vector = vector.shuffle(list(range(half))) + vector.shuffle(list(range(half, 2 * half)))
         return vector.lane(0) + vector.lane(1)
+
+    def largest_lane(self, vector: Value) -> Value:
+        """The largest of a vector of floats. NaN is passed over, unless every lane holds it."""
+        return self.call(f"llvm.vector.reduce.fmax.{llvm_suffix(vector.dtype, vector.lanes)}", [vector], vector.dtype)
 
     def minimum(self, value: Index, limit: Operand) -> Value:
         """The smaller one. NaN in `value` is passed on."""
@@ -202,24 +211,34 @@ class Builder:
     # Control flow
 
     @contextmanager
-    def loop(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:
-        """Like `for i in range(...)`, with a positive step."""
+    def loop(
+        self, start: Index, stop: Index | None = None, step: Index = 1, *, is_hot: bool = False
+    ) -> Iterator[Value]:
+        """Like `for i in range(...)`, with a positive step. `is_hot` is as for `repeat`."""
         if stop is None:
             start, stop = 0, start
         counter = self.variable(start)
-        with self.repeat() as leave_if:
+        with self.repeat(is_hot=is_hot) as leave_if:
             position = counter.value
             leave_if(position >= stop)
             yield position
             counter.value = self.emit(f"add nsw {position}, {self.index(step).ref}", INT64)
 
     @contextmanager
-    def repeat(self) -> Iterator[Callable[[Value], None]]:
-        """Like `while True`. It gives a function that leaves the loop if its argument holds."""
+    def repeat(self, *, is_hot: bool = False) -> Iterator[Callable[[Value], None]]:
+        """Like `while True`. It gives a function that leaves the loop if its argument holds.
+
+        The code of a loop that `is_hot` starts on a cache line, so that its speed does not depend on what precedes it.
+        """
         head, done = self._label(), self._label()
         self._lines += [f"br label %{head}", f"{head}:"]
         yield lambda condition: self._jump_if(condition, done)
-        self._lines += [f"br label %{head}", f"{done}:"]
+        hint = ""
+        if is_hot:
+            node = f"!{len(self._metadata)}"
+            self._metadata.append(f'{node} = distinct !{{{node}, !{{!"llvm.loop.align", i32 64}}}}')
+            hint = f", !llvm.loop {node}"
+        self._lines += [f"br label %{head}{hint}", f"{done}:"]
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
@@ -290,4 +309,4 @@ class Builder:
             f' nounwind{probe}{features} "no-builtins" {{'
         )
         body = [head, *self._slots, *self._lines, "ret void", *failures, "}", *self._declarations.values()]
-        return "\n".join(body)
+        return "\n".join(body + self._metadata)

@@ -46,7 +46,7 @@ def direct(k: Builder, gemm: Gemm, rank: int, in_passes: bool = False) -> None:
     first_channel = task.group * out_channels
     block = Block(task.count, table[OUT_ROW].load, task.panels, first_channel, out_channels, next_input)
     if passes is None:
-        accumulate = _from_windows(k, windows, table, rank, (0, windows.taps))
+        accumulate = from_windows(k, windows, table, rank, (0, windows.taps))
         multiply_block(k, gemm, block, conversion, weights[task.group], out, accumulate)
     else:
         passes.multiply_block(block, windows, table, rank, weights[task.group], out)
@@ -72,7 +72,7 @@ class _Passes:
             panel, stop = weights[number], k.minimum(start + self._taps, windows.taps)
             this_pass = panel.restrided(((stop - start) * windows.channels, panel.shape[1]), panel.strides)
             next_pass = next_panel(this_pass.shifted(start * windows.channels), pieces(block.rows, gemm.tile.rows))
-            ahead, accumulate = Lookahead(k, next_pass), _from_windows(k, windows, table, rank, (start, stop))
+            ahead, accumulate = Lookahead(k, next_pass), from_windows(k, windows, table, rank, (start, stop))
             with tiles(k, gemm.tile, block.rows) as (first, rows):
                 sums = Sums(k, gemm.types, gemm.tile)
                 places = [
@@ -104,11 +104,11 @@ def locate_pixels(
             table.store(number, first - start + step, value=fact.splat(lanes))
 
 
-def _from_windows(k: Builder, windows: Windows, table: View, rank: int, taps: tuple[Index, Index]) -> Accumulate:
+def from_windows(k: Builder, windows: Windows, table: View, rank: int, taps: tuple[Index, Index]) -> Accumulate:
     """Sums whose rows are windows, over a range of taps. Only a tile that touches the padding tests each tap."""
     channels: Index = windows.channels
 
-    def accumulate(sums: Sums, rows: list[Value], panel: View, ahead: Lookahead) -> None:
+    def accumulate(sums: Sums, rows: list[Value], panel: View, ahead: Lookahead | None) -> None:
         offsets = [table.load(OFFSET, row) for row in rows]
         is_interior = reduce(and_, (table.load(IS_INTERIOR, row) for row in rows)) > 0
         with k.when(is_interior), k.loop(*taps, windows.run) as tap:

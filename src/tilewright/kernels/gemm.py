@@ -164,14 +164,14 @@ class Block(NamedTuple):
     next_input: NextInput | None = None
 
 
-Accumulate = Callable[[Sums, list[Value], View, Lookahead], None]
+Accumulate = Callable[[Sums, list[Value], View, Lookahead | None], None]
 """`accumulate(sums, rows, panel, lookahead)` adds the products of some rows of a block with a panel."""
 
 
 def from_matrix(pixels: View) -> Accumulate:
     """Sums whose rows are those of a matrix."""
 
-    def accumulate(sums: Sums, rows: list[Value], panel: View, ahead: Lookahead) -> None:
+    def accumulate(sums: Sums, rows: list[Value], panel: View, ahead: Lookahead | None) -> None:
         sums.add_products([pixels[row] for row in rows], panel, panel.shape[0], ahead)
 
     return accumulate

@@ -24,7 +24,7 @@ class Sums:
         done: Index = 0
         if self.k.target.multiplies_by_lane and all(line.strides[-1:] == (1,) for line in pixels):
             done = self._add_by_lane(pixels, panel, depth, ahead)
-        with self.k.loop(done, depth, self.types.terms) as c:
+        with self.k.loop(done, depth, self.types.terms, is_hot=True) as c:
             weights = self._weights(panel, c)
             if ahead is not None:
                 ahead.advance()

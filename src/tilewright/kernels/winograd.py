@@ -20,11 +20,12 @@ from tilewright.kernels.gemm import Gemm, TaskShare
 from tilewright.kernels.linear_map import apply_both_ways
 from tilewright.kernels.loops import nest, pieces, product, share, walk
 from tilewright.kernels.window import RowMap, Sliding, inside
+from tilewright.kernels.winograd_check import Patch, PatchCheck, PatchSize, Verdict
 from tilewright.kernels.winograd_products import Sweep, float_type, points_record
 from tilewright.kernels.winograd_scheme import INPUT, OUTPUT, WEIGHTS, Scheme
 
-_OUT_ROW, _TOP, _LEFT, TABLE_COLUMNS = range(4)
-"""A task notes where each patch starts in the output: its row in the matrix, and its place down and across."""
+_OUT_ROW, _IMAGE, _LAYER, _TOP, _LEFT, _REPLACED, _IS_REDONE, TABLE_COLUMNS = range(8)
+"""A task notes each patch's first row in the output's matrix, its place as in `Patch`, and its `Verdict`."""
 
 
 class WinogradOptions(NamedTuple):
@@ -36,11 +37,14 @@ class WinogradOptions(NamedTuple):
     """Whether the input channels do not fill their last vector."""
     on_the_fly: bool = False
     """Whether the weights are transformed across only as they are multiplied."""
+    checks_accuracy: bool = False
+    """Whether the pixels and their products are floats. A rounded or quantised layer has a coarser error anyway."""
 
 
 def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
-    """Convolve a channels-last 3-D input. With `insists_on_finite`, a sum that is NaN or infinite stops the run.
+    """Convolve a channels-last 3-D input.
 
+    Float products check their accuracy. In others, with `insists_on_finite`, a sum that is not finite stops the run.
     The products of `sweep` panels are transformed back together, so that whole lines of the output are written at once.
     """
     patches = k.record("patches", _Patches, options)
@@ -53,24 +57,41 @@ def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
     table = k.scratch("table", INT64, 2).restrided((0, TABLE_COLUMNS), (TABLE_COLUMNS, 1))
     task = k.record("task", TaskShare, product(patches.grid), points.weights)
     sweep = k.size("sweep")
+    check = None
+    if options.checks_accuracy:
+        check = k.record("check", PatchCheck, gemm.dtype, options.scheme, gemm.tile.vectors, patches.window)
 
+    redone_patches = k.variable(0)
     with walk(k, task.start, task.stop, patches.grid) as ((image, layer, down, across), number):
         slot, corner = number - task.start, patches.first_output(down, across)
         table.store(slot, _OUT_ROW, value=out_rows.row((image, layer, *corner)))
-        table.store(slot, _TOP, value=corner[0])
-        table.store(slot, _LEFT, value=corner[1])
-        _transform_input(k, patches, (image, layer), corner, task.group, points.destination(slot))
+        for column, value in zip((_IMAGE, _LAYER, _TOP, _LEFT), (image, layer, *corner)):
+            table.store(slot, column, value=value)
+        patch = Patch(task.group, image, layer, *corner)
+        size = check.start(task.group) if check else None
+        _transform_input(k, patches, patch, points.destination(slot), size)
         points.finish(slot, task.group)
+        if check and size:
+            depth = patches.phases.shape[0] * patches.phase_depth
+            verdict = check.judge(size, patch, points.destination(slot), depth)
+            table.store(slot, _REPLACED, value=verdict.replaced)
+            table.store(slot, _IS_REDONE, value=verdict.is_redone)
+            redone_patches.value += verdict.is_redone
 
-    width, check = products.shape[-1], k.variable(k.zeros(float_type(gemm)))
+    width = products.shape[-1]
+    zero_if_finite = k.variable(k.zeros(float_type(gemm)))
     with k.loop(*task.panels, sweep) as first:
         panels = k.minimum(task.panels[1] - first, sweep)
-        points.multiply(Sweep(task.group, first, panels, task.count, patches.phase_depth), products)
-        first_channel = task.group * out_channels + first * width
-        channels = _Channels(first_channel, k.minimum(out_channels - first * width, panels * width), gemm.ragged)
+        with k.when(redone_patches.value < task.count):
+            points.multiply(Sweep(task.group, first, panels, task.count, patches.phase_depth), products)
+        total = k.minimum(out_channels - first * width, panels * width)
+        channels = _Channels(task.group, first * width, task.group * out_channels + first * width, total, gemm.ragged)
         with k.loop(task.count) as slot:
-            _transform_output(k, patches, products, slot, table[slot], channels, out, out_rows, check)
-    k.fail_if(insists_on_finite & ~k.all(check.value.equals(0)), Status.NOT_FINITE)
+            _transform_output(k, patches, products, slot, table[slot], channels, out, out_rows, check or zero_if_finite)
+    if check:
+        check.margin.finish()
+    else:
+        k.fail_if(insists_on_finite & ~k.all(zero_if_finite.value.equals(0)), Status.NOT_FINITE)
 
 
 class _Patches:
@@ -124,12 +145,11 @@ def _products_argument(k: Builder, name: str, gemm: Gemm, scheme: Scheme) -> Vie
     return view.restrided((*view.shape[:-1], width), strides)
 
 
-def _transform_input(
-    k: Builder, patches: _Patches, plane_index: tuple[Value, Value], corner: list[Value], group: Value, out: View
-) -> None:
-    """Stage 1: out[:, :, c] = Bᵀ d B, for every phase, depth tap and channel of the patch d at `corner`."""
+def _transform_input(k: Builder, patches: _Patches, patch: Patch, out: View, size: PatchSize | None) -> None:
+    """Stage 1: out[:, :, c] = Bᵀ d B, for every phase, depth tap and channel of the patch d."""
     x, window, scheme, channels = patches.x, patches.window, patches.scheme, patches.channels
-    (image, layer), lanes = plane_index, patches.lanes
+    group, image, layer, *corner = patch
+    lanes = patches.lanes
     steps = [stride * dilation for stride, dilation in zip(window.strides[1:], window.dilations[1:])]
     lead = steps[1] * (k.target.timings.winograd_input_lead * scheme.outputs[1] + scheme.taps[1] - 1)
 
@@ -145,12 +165,15 @@ def _transform_input(
                 pixel.prefetch(0)
             count = channels - c if patches.is_ragged else None
             square = [[read(pixel, count) for pixel in row] for row in pixels_at(c)]
+            if size:
+                size.add(square, c, count, has_every_tap)
             for i, values in enumerate(apply_both_ways(k, *scheme.matrices(INPUT), square)):
                 for j, value in enumerate(values):
                     out.store(i, j, start + c, value=value)
 
     with nest(k, (patches.phases.shape[0], window.taps[0])) as (phase, tap):
         rows, columns = patches.input_positions(corner, phase)
+        has_every_tap = (patches.phases.load(phase, 0) + patches.phases.load(phase, 1)).equals(0)
         depth = layer * window.strides[0] - window.padding[0] + tap * window.dilations[0]
         plane = x[image, depth].shifted(0, 0, group * channels)
         first, start = plane.shifted(rows[0], columns[0]), phase * patches.phase_depth + tap * channels
@@ -176,6 +199,8 @@ def _grid(plane: View, steps: Sequence[Value], counts: tuple[int, int]) -> list[
 class _Channels(NamedTuple):
     """The output channels of one sweep."""
 
+    group: Value
+    first_in_group: Value
     first: Value
     total: Value
     is_ragged: bool
@@ -190,13 +215,17 @@ def _transform_output(
     channels: _Channels,
     out: Output,
     out_rows: RowMap,
-    check: Variable,
+    check: PatchCheck | Variable,
 ) -> None:
-    """Stage 3: write Aᵀ products A for one patch, through the epilogue. `check` turns NaN if a sum is not finite."""
+    """Stage 3: write Aᵀ products A for one patch, through the epilogue.
+
+    A `check` that is only a variable turns NaN if a sum is not finite.
+    """
     window, scheme = patches.window, patches.scheme
     width, lanes, side = products.shape[-1], k.target.lanes(products.dtype), scheme.patch[1]
     first_row = place.load(_OUT_ROW)
-    rows, columns = patches.spread([place.load(_TOP), place.load(_LEFT)], scheme.outputs)
+    patch = Patch(channels.group, *map(place.load, (_IMAGE, _LAYER, _TOP, _LEFT)))
+    rows, columns = patches.spread([patch.top, patch.left], scheme.outputs)
     down, across = (dilation * step for dilation, step in zip(window.dilations[1:], out_rows.steps[2:]))
     lead = k.target.timings.winograd_output_lead * scheme.outputs[1] * across
     exists = [None, *(column < window.out_size[2] for column in columns[1:])]
@@ -204,10 +233,15 @@ def _transform_output(
         points = [products.vector(c // width, slot, point, c % width) for point in range(scheme.points)]
         square = [points[start : start + side] for start in range(0, scheme.points, side)]
         totals = list(apply_both_ways(k, *scheme.matrices(OUTPUT), square))
-        # Every point reaches a corner, and zero times anything finite is zero.
-        corners = totals[0][0] + totals[0][-1] + (totals[-1][0] + totals[-1][-1])
-        check.value = k.fma(corners, 0.0, check.value)
         count = channels.total - c if channels.is_ragged else None
+        if isinstance(check, PatchCheck):
+            verdict = Verdict(place.load(_REPLACED), place.load(_IS_REDONE))
+            totals = check.repaired(totals, verdict, patch, channels.first_in_group + c)
+            check.margin.note_outputs(totals[0][0] + check.margin.bias(channels.first + c, count))
+        else:
+            # Every point reaches a corner, and zero times anything finite is zero.
+            corners = totals[0][0] + totals[0][-1] + (totals[-1][0] + totals[-1][-1])
+            check.value = k.fma(corners, 0.0, check.value)
         for i, row in enumerate(rows):
             with k.when((row < window.out_size[1]) & (columns[0] < window.out_size[2])):
                 pixels = [first_row + i * down + j * across for j in range(len(columns))]

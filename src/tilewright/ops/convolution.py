@@ -117,7 +117,7 @@ class Convolving(Operator):
         x, result = with_rows(site.planner, x.transposed(order)), site.output(order, gaps=True)
         out, tail = result.transposed(order), self.channels_last_tail(site.tail, result.shape, parameters.bias)
         weights, row_steps = self.by_group(parameters.weights), dense_strides(out.shape[:-1])
-        operands = Operands(x, weights, out, tail, 0, row_steps, parameters.zero_point)
+        operands = Operands(x, weights, out, tail, 0, row_steps, parameters.zero_point, parameters.bias)
         self._convolve(site.planner, problem, operands, parameters.quantisation)
         return result
 

@@ -18,12 +18,12 @@ from tilewright.jit import FLOAT32, UINT8, RegisterTile, Target, engine
 from tilewright.jit.kernel import trace
 from tilewright.jit.products import SIGNED_BYTE_PRODUCTS, OperandTypes
 from tilewright.jit.target import AVX2, AVX512, DOT_PRODUCT, NEON
-from tilewright.kernels.direct import direct
-from tilewright.kernels.epilogue import Epilogue
-from tilewright.kernels.gemm import Gemm, matmul
+from tilewright.kernels.convolution.direct import direct
+from tilewright.kernels.convolution.winograd import WinogradOptions, winograd
+from tilewright.kernels.convolution.winograd_scheme import Scheme
+from tilewright.kernels.elementwise.epilogue import Epilogue
 from tilewright.kernels.peak import chains
-from tilewright.kernels.winograd import WinogradOptions, winograd
-from tilewright.kernels.winograd_scheme import Scheme
+from tilewright.kernels.products.gemm import Gemm, matmul
 
 PROMISED = 0.9
 ITERATIONS = 200

@@ -12,7 +12,7 @@ from tilewright.convolution.geometry import slide
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.selector import select
 from tilewright.jit import FLOAT32, current_target
-from tilewright.kernels.fft_butterflies import mirror_count, radices, tables
+from tilewright.kernels.convolution.fft_butterflies import mirror_count, radices, tables
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, dense_strides
 from tilewright.runtime.dispatch import CallWord

@@ -15,8 +15,8 @@ from tilewright.convolution.selector import ALGORITHMS, select
 from tilewright.jit import FLOAT32, INT32, UINT8, current_target
 from tilewright.jit.products import BYTE_PRODUCTS, INT16_PRODUCTS, SIGNED_BYTE_PRODUCTS
 from tilewright.jit.target import AVX2, AVX512, VNNI
-from tilewright.kernels.formula import Formula
-from tilewright.kernels.guarded_sums import Guard
+from tilewright.kernels.elementwise.formula import Formula
+from tilewright.kernels.products.guarded_sums import Guard
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, dense_strides
 from tilewright.runtime.plan import Workspace

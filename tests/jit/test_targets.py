@@ -10,13 +10,13 @@ from tilewright.jit import FLOAT32, FLOAT64, current_target, engine
 from tilewright.jit.kernel import trace
 from tilewright.jit.products import OperandTypes
 from tilewright.jit.target import AVX2, AVX512, BASELINE, DOT_PRODUCT, NEON, host_targets
-from tilewright.kernels.direct import direct
-from tilewright.kernels.elementwise import Access, elementwise
-from tilewright.kernels.epilogue import Epilogue, EpilogueOperand
-from tilewright.kernels.formula import Formula
-from tilewright.kernels.gemm import Gemm, matmul
-from tilewright.kernels.winograd import WinogradOptions, winograd
-from tilewright.kernels.winograd_scheme import Scheme
+from tilewright.kernels.convolution.direct import direct
+from tilewright.kernels.convolution.winograd import WinogradOptions, winograd
+from tilewright.kernels.convolution.winograd_scheme import Scheme
+from tilewright.kernels.elementwise.apply import Access, elementwise
+from tilewright.kernels.elementwise.epilogue import Epilogue, EpilogueOperand
+from tilewright.kernels.elementwise.formula import Formula
+from tilewright.kernels.products.gemm import Gemm, matmul
 from tilewright.runtime import dispatch
 
 # A multiply-add on whole vectors, by the size of an element. The baseline has only a product.

@@ -12,8 +12,8 @@ import pytest
 import tilewright
 from tilewright.jit import FLOAT32, FLOAT64, cache, current_target
 from tilewright.jit.traces import entry_name
-from tilewright.kernels.formula import Formula
-from tilewright.kernels.reorder import reorder
+from tilewright.kernels.elementwise.formula import Formula
+from tilewright.kernels.elementwise.reorder import reorder
 
 KERNEL = """
 from tilewright.jit import INT64

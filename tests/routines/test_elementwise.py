@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.reference import random
-from tilewright.kernels.formula import Formula
+from tilewright.kernels.elementwise.formula import Formula
 from tilewright.routines.elementwise import apply, copy
 
 

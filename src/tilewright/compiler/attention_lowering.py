@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tilewright.compiler.attention import Attention, Factor, Link, operands_of, swapped
 from tilewright.compiler.shape_arithmetic import without_sizes
-from tilewright.kernels.formula import FormulaBuilder
+from tilewright.kernels.elementwise.formula import FormulaBuilder
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.operator import Site, Spec
 from tilewright.ops.softmax import SoftMax

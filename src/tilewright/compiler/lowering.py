@@ -15,7 +15,7 @@ from tilewright.compiler.placement import Placement
 from tilewright.compiler.program import Node
 from tilewright.compiler.shape_arithmetic import holds_sizes, unless_settled, with_whole_numbers, without_sizes
 from tilewright.errors import Error, blame, out_of_memory
-from tilewright.kernels.formula import Formula, FormulaBuilder
+from tilewright.kernels.elementwise.formula import Formula, FormulaBuilder
 from tilewright.op import onnx_types
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.operator import Operator, Spec, as_list

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.compiler.program import Node
 from tilewright.compiler.shape_arithmetic import without_sizes
 from tilewright.jit import FLOAT32, FLOAT64
-from tilewright.kernels.formula import Term
+from tilewright.kernels.elementwise.formula import Term
 from tilewright.ops.blocks import DeformConv
 from tilewright.ops.convolution import Convolving
 from tilewright.ops.elementwise import Elementwise

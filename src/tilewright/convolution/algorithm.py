@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
-from tilewright.kernels.epilogue import Epilogue
+from tilewright.kernels.elementwise.epilogue import Epilogue
 from tilewright.routines.elementwise import copy
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape

@@ -9,10 +9,10 @@ from tilewright.convolution.algorithm import Algorithm
 from tilewright.convolution.band_choice import POINTWISE_PAIR, SEPARABLE, form_of
 from tilewright.convolution.depthwise import Depthwise
 from tilewright.jit import Target
-from tilewright.kernels import bands
-from tilewright.kernels.depthwise import DepthwiseOptions
-from tilewright.kernels.epilogue import Epilogue
-from tilewright.kernels.gemm import Gemm
+from tilewright.kernels.convolution import bands
+from tilewright.kernels.convolution.depthwise import DepthwiseOptions
+from tilewright.kernels.elementwise.epilogue import Epilogue
+from tilewright.kernels.products.gemm import Gemm
 from tilewright.routines.elementwise import as_rows
 from tilewright.routines.packing import conversion, panels_for
 from tilewright.routines.tail import Tail

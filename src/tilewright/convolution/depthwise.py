@@ -7,8 +7,8 @@ from typing import Any
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
 from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
-from tilewright.kernels.depthwise import DepthwiseOptions, depthwise
-from tilewright.kernels.epilogue import Epilogue
+from tilewright.kernels.convolution.depthwise import DepthwiseOptions, depthwise
+from tilewright.kernels.elementwise.epilogue import Epilogue
 from tilewright.routines.elementwise import reshaped
 from tilewright.routines.packing import converted, pack_panels
 from tilewright.runtime.array import Array

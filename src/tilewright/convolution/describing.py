@@ -9,8 +9,8 @@ from tilewright.convolution.problem import Levels, Problem, has_large_pixels
 from tilewright.convolution.pruned.weights import with_pattern
 from tilewright.jit import FLOAT32, INT8, Target
 from tilewright.jit.products import may_saturate
-from tilewright.kernels.guarded_sums import Guard
-from tilewright.kernels.int16 import MOST_SCALED_TERMS
+from tilewright.kernels.products.guarded_sums import Guard
+from tilewright.kernels.products.int16 import MOST_SCALED_TERMS
 from tilewright.routines.weight_facts import can_be_scaled, is_known, large_pair_share
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Settings

@@ -6,7 +6,7 @@ from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Ope
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.windows import windows_record
 from tilewright.jit import INT64, Target
-from tilewright.kernels.direct import CORNER, direct
+from tilewright.kernels.convolution.direct import CORNER, direct
 from tilewright.routines.packing import conversion, panels_for
 from tilewright.routines.tiling import MOST_WHOLE_TERMS, choose_tiling, rows_in_cache, split_into_tasks, streams_input
 from tilewright.runtime.memory import ceil_div

@@ -12,8 +12,8 @@ from tilewright.convolution.problem import Problem
 from tilewright.convolution.transform_check import check_layer, margin_record, weight_sizes
 from tilewright.convolution.windows import windows_record
 from tilewright.jit import INT64, Target
-from tilewright.kernels.fft import MIXING_TILE, FftOptions, fft, fft_weights
-from tilewright.kernels.fft_butterflies import mirror_count, radices, tables
+from tilewright.kernels.convolution.fft import MIXING_TILE, FftOptions, fft, fft_weights
+from tilewright.kernels.convolution.fft_butterflies import mirror_count, radices, tables
 from tilewright.routines.packing import packed
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div, odd_lines

@@ -6,7 +6,7 @@ from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Ope
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.windows import windows_record
 from tilewright.jit import INT64, Target
-from tilewright.kernels.im2col import copied_lanes, im2col
+from tilewright.kernels.convolution.im2col import copied_lanes, im2col
 from tilewright.routines.packing import conversion, panels_for
 from tilewright.routines.tiling import choose_tiling, rows_in_cache, split_into_tasks
 from tilewright.runtime.memory import ceil_div, odd_lines

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.kernels.winograd_scheme import Scheme
+from tilewright.kernels.convolution.winograd_scheme import Scheme
 from tilewright.runtime.array import Array
 
 

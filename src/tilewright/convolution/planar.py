@@ -8,8 +8,8 @@ from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Ope
 from tilewright.convolution.geometry import Window
 from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
-from tilewright.kernels.epilogue import Epilogue
-from tilewright.kernels.planar import PlanarOptions, planar
+from tilewright.kernels.convolution.planar import PlanarOptions, planar
+from tilewright.kernels.elementwise.epilogue import Epilogue
 from tilewright.routines.elementwise import as_rows, copy, reordered, with_rows
 from tilewright.routines.tail import Tail
 from tilewright.routines.tiling import MOST_WHOLE_TERMS

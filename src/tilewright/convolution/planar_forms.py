@@ -14,9 +14,9 @@ from tilewright.convolution.planar import OnPlanes, PlanarProduct
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.selector import Choice
 from tilewright.jit import RegisterTile, Target
-from tilewright.kernels.epilogue import Epilogue
-from tilewright.kernels.planar import PlanarOptions
-from tilewright.kernels.planar_depthwise import planar_depthwise
+from tilewright.kernels.convolution.planar import PlanarOptions
+from tilewright.kernels.convolution.planar_depthwise import planar_depthwise
+from tilewright.kernels.elementwise.epilogue import Epilogue
 from tilewright.routines.elementwise import as_rows
 from tilewright.routines.matmul import depth_block
 from tilewright.runtime.array import Array

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.convolution.geometry import Window
 from tilewright.jit import FLOAT32
 from tilewright.jit.products import OperandTypes
-from tilewright.kernels.guarded_sums import Guard
+from tilewright.kernels.products.guarded_sums import Guard
 from tilewright.routines.arithmetic import Arithmetic
 from tilewright.runtime.array import Shape
 from tilewright.runtime.sizes import typical

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.convolution.algorithm import Operands
-from tilewright.kernels.transform_check import MARGIN_COLUMNS, MEANS, check_margins, measure_weights
+from tilewright.kernels.convolution.transform_check import MARGIN_COLUMNS, MEANS, check_margins, measure_weights
 from tilewright.routines.elementwise import with_rows
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div

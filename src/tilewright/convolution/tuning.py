@@ -22,7 +22,7 @@ from tilewright.convolution.pruned.weights import example_of
 from tilewright.convolution.selector import Choice, candidates, select
 from tilewright.jit import INT8, Target, cache, engine
 from tilewright.jit.target import cpu_name
-from tilewright.kernels.formula import Formula
+from tilewright.kernels.elementwise.formula import Formula
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape, dense_strides
 from tilewright.runtime.memory import fresh_array

@@ -13,15 +13,15 @@ from tilewright.convolution.transform_check import check_layer, margin_record, w
 from tilewright.convolution.windows import windows_record
 from tilewright.jit import FLOAT32, INT16, INT64, Target
 from tilewright.jit.products import INT16_PRODUCTS
-from tilewright.kernels.int16 import MOST_ROUNDING_ERROR, rounding_error
-from tilewright.kernels.winograd import (
+from tilewright.kernels.convolution.winograd import (
     TABLE_COLUMNS,
     WinogradOptions,
     products_stride,
     winograd,
     winograd_weights,
 )
-from tilewright.kernels.winograd_scheme import Scheme
+from tilewright.kernels.convolution.winograd_scheme import Scheme
+from tilewright.kernels.products.int16 import MOST_ROUNDING_ERROR, rounding_error
 from tilewright.routines.arithmetic import Arithmetic
 from tilewright.routines.elementwise import fill
 from tilewright.routines.packing import (

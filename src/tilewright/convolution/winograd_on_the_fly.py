@@ -12,7 +12,7 @@ from tilewright.convolution.algorithm import Algorithm, NotApplicable
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.winograd import Winograd, transform_kernels
 from tilewright.jit import RegisterTile, Target
-from tilewright.kernels.winograd_scheme import Scheme
+from tilewright.kernels.convolution.winograd_scheme import Scheme
 from tilewright.routines.packing import converted
 from tilewright.routines.tiling import Tiling
 from tilewright.runtime.array import Array

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tilewright.jit import Builder
-from tilewright.kernels.fft_butterflies import IMAGINARY, REAL, Complex, even_butterfly
+from tilewright.kernels.convolution.fft_butterflies import IMAGINARY, REAL, Complex, even_butterfly
 from tilewright.kernels.loops import product, runs, share
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.kernels.cook_toom import cook_toom
+from tilewright.kernels.convolution.cook_toom import cook_toom
 from tilewright.ops.attributes import checked
 
 # The derivation takes n³ operations on ever longer fractions: half a second at this size, which no float can use.

@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.convolution.geometry import Window, slide
 from tilewright.dtypes import widened
 from tilewright.errors import InvalidArgumentError
-from tilewright.kernels.formula import Formula
+from tilewright.kernels.elementwise.formula import Formula
 from tilewright.layers.options import Padding, Sizes, per_axis, window_attributes
 from tilewright.layers.stack import float_array
 from tilewright.routines.elementwise import apply, copy, fill

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from tilewright.kernels.formula import Formula
+from tilewright.kernels.elementwise.formula import Formula
 from tilewright.ops.checks import NUMBERS, DataFormat, common_type
 from tilewright.ops.elementwise import (
     REQUIRED,

@@ -1,8 +1,8 @@
 """Elementwise arithmetic, comparisons and logic."""
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.kernels.formula import Formula, Term
-from tilewright.kernels.functions import is_plain_exponent
+from tilewright.kernels.elementwise.formula import Formula, Term
+from tilewright.kernels.elementwise.functions import is_plain_exponent
 from tilewright.ops.checks import ANY, BOOLEANS, FLOATS, INTEGERS, NUMBERS, DataFormat, common_type
 from tilewright.ops.elementwise import (
     REQUIRED,

@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.kernels.col2im import col2im
-from tilewright.kernels.point_sampling import deformed_patches
+from tilewright.kernels.convolution.col2im import col2im
+from tilewright.kernels.sampling.point_sampling import deformed_patches
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import FLOATS, NUMBERS, common_type, integers
 from tilewright.ops.operator import Operator, Site, Spec

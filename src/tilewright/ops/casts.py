@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilewright.kernels.formula import Formula
+from tilewright.kernels.elementwise.formula import Formula
 from tilewright.ops.checks import ANY
 from tilewright.ops.elementwise import Unary
 from tilewright.ops.operator import Operator, Site, Spec, internal

@@ -16,7 +16,7 @@ from tilewright.convolution.selector import AlgorithmName, Choice
 from tilewright.convolution.transposed import has_separate_blocks, one_product_cost, phases, run_as_one_product
 from tilewright.convolution.tuning import choose
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
-from tilewright.kernels.formula import Formula
+from tilewright.kernels.elementwise.formula import Formula
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import FLOATS, AutoPad, DataFormat, common_type, image_order, inverse, permuted
 from tilewright.ops.operator import Link, Operator, Site, Spec, internal

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
-from tilewright.kernels.formula import Formula
+from tilewright.kernels.elementwise.formula import Formula
 from tilewright.ops.checks import NUMBERS, common_type
 from tilewright.ops.matmul import MatMul
 from tilewright.ops.operator import Operator, Site, Spec

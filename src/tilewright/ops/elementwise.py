@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.kernels.formula import Formula, result_type
+from tilewright.kernels.elementwise.formula import Formula, result_type
 from tilewright.ops.checks import FLOATS, DataFormat, axis_of, broadcast, common_type
 from tilewright.ops.operator import KINDS, Operator, Spec
 from tilewright.runtime.array import Shape
@@ -17,7 +17,7 @@ REQUIRED: Any = MISSING
 
 
 class Elementwise(Operator):
-    """Applies `function` of `kernels.functions`, whose parameters are the operator's fields."""
+    """Applies `function` of `kernels.elementwise.functions`, whose parameters are the operator's fields."""
 
     function: ClassVar[str]
     kinds: ClassVar[str] = FLOATS

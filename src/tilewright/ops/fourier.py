@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
-from tilewright.kernels.formula import Formula
+from tilewright.kernels.elementwise.formula import Formula
 from tilewright.ops.checks import FLOATS, INTEGERS, axis_of, common_type, inverse, scalar
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import apply, copy, fill

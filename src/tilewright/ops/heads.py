@@ -3,7 +3,7 @@
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
-from tilewright.kernels.formula import Formula, Term
+from tilewright.kernels.elementwise.formula import Formula, Term
 from tilewright.ops.checks import INTEGERS, common_type
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.ops.views import StaticTranspose

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.kernels.gather import gather, gather_elements
+from tilewright.kernels.sampling.gather import gather, gather_elements
 from tilewright.ops.checks import ANY, INTEGERS, axis_of, common_type
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.ops.views import Span, Split

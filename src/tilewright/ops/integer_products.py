@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.convolution.describing import Quantisation
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import FLOAT32, FLOAT64, INT32
-from tilewright.kernels.formula import Formula, Term
+from tilewright.kernels.elementwise.formula import Formula, Term
 from tilewright.ops.attributes import Ints
 from tilewright.ops.convolution import Banding, Convolution, Convolving, ConvTranspose, Parameters
 from tilewright.ops.matmul import MatMul

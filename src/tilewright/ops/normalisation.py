@@ -4,7 +4,7 @@ import math
 from typing import ClassVar
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.kernels.formula import Formula, Term
+from tilewright.kernels.elementwise.formula import Formula, Term
 from tilewright.ops.checks import FLOATS, DataFormat, axes_of, axis_of, common_type
 from tilewright.ops.elementwise import Elementwise, along_axis, channel_axis, check_broadcasts_to
 from tilewright.ops.operator import Operator, Site, Spec, internal

@@ -9,8 +9,8 @@ import numpy as np
 from tilewright.convolution.geometry import Rounding, Window, slide, spread
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.jit import FLOAT32
-from tilewright.kernels.pool import PoolOptions, pool
-from tilewright.kernels.reduce import FLOAT32_TERMS, sum_type
+from tilewright.kernels.reductions.pool import PoolOptions, pool
+from tilewright.kernels.reductions.reduce import FLOAT32_TERMS, sum_type
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import (
     FLOATS,

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.jit import FLOAT32, UINT8
-from tilewright.kernels.formula import Formula, Term
+from tilewright.kernels.elementwise.formula import Formula, Term
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import FLOATS, INTEGERS, NUMBERS, axis_of, common_type
 from tilewright.ops.elementwise import Elementwise, along_axis

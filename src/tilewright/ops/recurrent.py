@@ -9,11 +9,11 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import INT64, RegisterTile, Target
 from tilewright.jit.products import OperandTypes
-from tilewright.kernels import recurrent
-from tilewright.kernels.epilogue import Epilogue
-from tilewright.kernels.formula import Formula
-from tilewright.kernels.gemm import Gemm
-from tilewright.kernels.recurrent import ACTIVATIONS, Cell
+from tilewright.kernels.elementwise.epilogue import Epilogue
+from tilewright.kernels.elementwise.formula import Formula
+from tilewright.kernels.products import recurrent
+from tilewright.kernels.products.gemm import Gemm
+from tilewright.kernels.products.recurrent import ACTIVATIONS, Cell
 from tilewright.ops.attributes import Floats
 from tilewright.ops.checks import FLOATS, INTEGERS, common_type
 from tilewright.ops.operator import Operator, Site, Spec

@@ -7,9 +7,9 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import FLOAT32, FLOAT64, INT64
-from tilewright.kernels.formula import Formula
-from tilewright.kernels.functions import highest, lowest
-from tilewright.kernels.reduce import sum_type
+from tilewright.kernels.elementwise.formula import Formula
+from tilewright.kernels.elementwise.functions import highest, lowest
+from tilewright.kernels.reductions.reduce import sum_type
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import ANY, FLOATS, NUMBERS, DataFormat, axes_of, axis_of, common_type, image_order, integers
 from tilewright.ops.operator import Operator, Site, Spec, internal

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import FLOAT64
-from tilewright.kernels.formula import Formula
+from tilewright.kernels.elementwise.formula import Formula
 from tilewright.ops.attributes import Floats, Ints
 from tilewright.ops.checks import ANY, INTEGERS, NUMBERS, DataFormat, axes_of, common_type, image_order, integers
 from tilewright.ops.operator import Operator, Site, Spec

@@ -7,8 +7,8 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import INT64
-from tilewright.kernels.heap import sift_cycles
-from tilewright.kernels.top_k import top_k, top_k_steps
+from tilewright.kernels.reductions.heap import sift_cycles
+from tilewright.kernels.reductions.top_k import top_k, top_k_steps
 from tilewright.ops.checks import BOOLEANS, INTEGERS, NUMBERS, axis_of, common_type, scalar
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.distinct import element_ranks, row_ranks

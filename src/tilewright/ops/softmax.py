@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from tilewright.kernels.formula import Formula
+from tilewright.kernels.elementwise.formula import Formula
 from tilewright.ops.checks import FLOATS, axis_of, common_type, inverse, permuted
 from tilewright.ops.operator import Operator, Site, Spec, internal
 from tilewright.routines.elementwise import apply, as_rows

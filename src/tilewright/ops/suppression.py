@@ -6,8 +6,8 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import INT64
-from tilewright.kernels.heap import sift_cycles
-from tilewright.kernels.suppression import suppress
+from tilewright.kernels.reductions.heap import sift_cycles
+from tilewright.kernels.reductions.suppression import suppress
 from tilewright.ops.checks import FLOATS, INTEGERS, common_type
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import with_rows

@@ -7,8 +7,8 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.jit import FLOAT64
-from tilewright.kernels.point_sampling import LONGEST_AXIS, TAPS, Sampling, grid_sample
-from tilewright.kernels.roi_align import roi_align
+from tilewright.kernels.sampling.point_sampling import LONGEST_AXIS, TAPS, Sampling, grid_sample
+from tilewright.kernels.sampling.roi_align import roi_align
 from tilewright.ops.checks import ANY, FLOATS, INTEGERS, common_type
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import reshaped, with_rows

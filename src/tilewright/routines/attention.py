@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.jit import FLOAT32, RegisterTile, Target
-from tilewright.kernels.attention import Adjustment, AttentionOptions, OperandForm, attention
+from tilewright.kernels.products.attention import Adjustment, AttentionOptions, OperandForm, attention
 from tilewright.routines.elementwise import copy, reordered
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array

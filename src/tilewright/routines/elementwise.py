@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewright.jit import Kernel
-from tilewright.kernels import interleave, reorder
-from tilewright.kernels.elementwise import Access, elementwise
-from tilewright.kernels.formula import IDENTITY, Formula
+from tilewright.kernels.elementwise import interleave, reorder
+from tilewright.kernels.elementwise.apply import Access, elementwise
+from tilewright.kernels.elementwise.formula import IDENTITY, Formula
 from tilewright.routines.in_place import overwrite_spent_input
 from tilewright.runtime.array import Array, Shape, is_always_one, memory_order
 from tilewright.runtime.memory import ceil_div, round_up

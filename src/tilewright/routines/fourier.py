@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.kernels.dft import dft_pass
-from tilewright.kernels.formula import Formula, Term
+from tilewright.kernels.elementwise.formula import Formula, Term
 from tilewright.routines.elementwise import apply, fill
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import ceil_div, round_up

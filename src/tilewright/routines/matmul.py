@@ -1,7 +1,7 @@
 """Matrix products."""
 
 from tilewright.jit import Target
-from tilewright.kernels import gemm
+from tilewright.kernels.products import gemm
 from tilewright.routines.arithmetic import Arithmetic
 from tilewright.routines.packing import conversion, panels_for
 from tilewright.routines.tail import Tail

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.jit import FLOAT64
-from tilewright.kernels import normalise as kernels
-from tilewright.kernels.formula import Formula, Term
+from tilewright.kernels.elementwise.formula import Formula, Term
+from tilewright.kernels.reductions import normalise as kernels
 from tilewright.routines.elementwise import apply
 from tilewright.routines.reduce import Fold, computed, reduce, row_vectors, slab_axis
 from tilewright.routines.tail import Tail

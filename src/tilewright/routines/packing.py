@@ -7,10 +7,10 @@ import numpy as np
 
 from tilewright.jit import FLOAT32, INT16, INT32
 from tilewright.jit.products import INT16_PRODUCTS, OperandTypes
-from tilewright.kernels.formula import Formula
-from tilewright.kernels.guarded_sums import Guard
-from tilewright.kernels.pack import pack, pack_filters
-from tilewright.kernels.pack_integers import pack_levels, pack_scaled
+from tilewright.kernels.elementwise.formula import Formula
+from tilewright.kernels.products.guarded_sums import Guard
+from tilewright.kernels.products.pack import pack, pack_filters
+from tilewright.kernels.products.pack_integers import pack_levels, pack_scaled
 from tilewright.routines.elementwise import apply, copy, fill
 from tilewright.routines.tiling import Tiling
 from tilewright.routines.weight_facts import balance_of, is_known, large_weight_steps
@@ -25,7 +25,7 @@ PACKING_CYCLES = 6
 
 class Panels(NamedTuple):
     weights: Array
-    """[group, panel, depth, column]. An integer panel is as `kernels.pack_integers` writes it."""
+    """[group, panel, depth, column]. An integer panel is as `kernels.products.pack_integers` writes it."""
     balance: Array | None = None
     """[group, depth]: what scaled weights were divided by, and so what the pixels are multiplied by."""
     large_weights: Array | None = None

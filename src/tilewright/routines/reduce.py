@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.jit import INT64
-from tilewright.kernels import reduce as kernels
-from tilewright.kernels import value_range as range_kernel
-from tilewright.kernels.formula import Formula, result_type
+from tilewright.kernels.elementwise.formula import Formula, result_type
+from tilewright.kernels.reductions import reduce as kernels
+from tilewright.kernels.reductions import value_range as range_kernel
 from tilewright.routines.elementwise import apply, as_rows, with_rows
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div

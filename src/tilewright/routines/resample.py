@@ -9,8 +9,8 @@ import numpy as np
 
 from tilewright.errors import UnsupportedError
 from tilewright.jit import INT64
-from tilewright.kernels.reduce import FLOAT32_TERMS, sum_type
-from tilewright.kernels.resample import resample_axis, resample_rows
+from tilewright.kernels.reductions.reduce import FLOAT32_TERMS, sum_type
+from tilewright.kernels.sampling.resample import resample_axis, resample_rows
 from tilewright.routines.elementwise import apply, with_rows
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tilewright.kernels.epilogue import Epilogue, EpilogueOperand
-from tilewright.kernels.formula import IDENTITY, Formula
+from tilewright.kernels.elementwise.epilogue import Epilogue, EpilogueOperand
+from tilewright.kernels.elementwise.formula import IDENTITY, Formula
 from tilewright.routines.elementwise import reordered
 from tilewright.routines.in_place import overwrite_spent_input
 from tilewright.runtime.array import Array, Shape, is_always_one

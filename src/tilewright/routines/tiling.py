@@ -4,8 +4,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tilewright.jit import RegisterTile, Target
-from tilewright.kernels.epilogue import Epilogue
-from tilewright.kernels.gemm import Gemm
+from tilewright.kernels.elementwise.epilogue import Epilogue
+from tilewright.kernels.products.gemm import Gemm
 from tilewright.routines.arithmetic import Arithmetic
 from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner

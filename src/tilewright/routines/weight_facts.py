@@ -7,8 +7,8 @@ from typing import TypeVar
 import numpy as np
 
 from tilewright.jit.products import LARGEST_SAFE_WEIGHT_PAIR
-from tilewright.kernels.guarded_sums import STEPS_IN_PART
-from tilewright.kernels.int16 import MOST_SCALED_TERMS
+from tilewright.kernels.products.guarded_sums import STEPS_IN_PART
+from tilewright.kernels.products.int16 import MOST_SCALED_TERMS
 from tilewright.runtime.array import Array
 from tilewright.runtime.sizes import is_open
 

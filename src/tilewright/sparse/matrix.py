@@ -6,7 +6,7 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import Status, compile_kernel, current_target
-from tilewright.kernels.sparse_matrix import add_up_columns, count_columns, scatter_rows, transpose_matrix
+from tilewright.kernels.sparse.matrix import add_up_columns, count_columns, scatter_rows, transpose_matrix
 from tilewright.runtime.immediate import call_now, call_on_threads
 from tilewright.sparse import native, schedule
 

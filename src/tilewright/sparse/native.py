@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.kernels import sparse_order
+from tilewright.kernels.sparse import order as sparse_order
 from tilewright.runtime.array import Array, dense_strides
 from tilewright.runtime.memory import CACHE_LINE, allocate, ceil_div, fresh_array, round_up
 from tilewright.runtime.plan import Workspace

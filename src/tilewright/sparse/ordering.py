@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.kernels.sparse_entries import Source
+from tilewright.kernels.sparse.entries import Source
 from tilewright.sparse import matrix, native, radix, rows, schedule
 from tilewright.sparse.arrays import CooArrays, CsrArrays, SparseArrays
 from tilewright.sparse.checks import INT32, INT32_MAX, INT64, check_crows

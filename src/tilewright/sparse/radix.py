@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from tilewright.jit import current_target
-from tilewright.kernels import sparse_buckets, sparse_scatter
-from tilewright.kernels.sparse_buckets import WORD, Records
-from tilewright.kernels.sparse_entries import Source
+from tilewright.kernels.sparse import buckets as sparse_buckets
+from tilewright.kernels.sparse import scatter as sparse_scatter
+from tilewright.kernels.sparse.buckets import WORD, Records
+from tilewright.kernels.sparse.entries import Source
 from tilewright.runtime.memory import ceil_div
 from tilewright.sparse import schedule
 from tilewright.sparse.native import Calls, chunks_for, empty

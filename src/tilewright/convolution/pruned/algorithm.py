@@ -7,8 +7,8 @@ from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.weights import HEIGHTS, Blocking, even_pieces, listed
 from tilewright.convolution.windows import windows_record
 from tilewright.jit import INT64, Target
-from tilewright.kernels.direct import CORNER
-from tilewright.kernels.pruned import QUAD_BYTES, PrunedOptions, pruned
+from tilewright.kernels.convolution.direct import CORNER
+from tilewright.kernels.convolution.pruned import QUAD_BYTES, PrunedOptions, pruned
 from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner
 from tilewright.runtime.sizes import is_open

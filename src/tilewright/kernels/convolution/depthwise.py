@@ -1,0 +1,242 @@
+"""Depthwise convolution, and groups of few channels: a vector holds the channels of one or more groups.
+
+A tile is a few neighbouring pixels of one line. Their windows overlap, so each input vector is loaded once and meets
+several weights. Quantised pixels are multiplied as floats: one lane has one term, so integers would be no faster.
+
+The same tile serves a layer of very few output channels, as a depthwise layer whose lanes are then added up.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.jit import UINT8, Builder, Index, Value, Variable, View
+from tilewright.kernels.elementwise.epilogue import Epilogue, Output, TileRow
+from tilewright.kernels.loops import dot, nest, pieces, product, share, walk
+from tilewright.kernels.window import RowMap, Sliding, inside
+
+
+class DepthwiseOptions(NamedTuple):
+    """`taps`, `stride` and `dilation` are those of the last axis."""
+
+    input_type: np.dtype
+    """That of the sums, or uint8."""
+    sums_type: np.dtype
+    rank: int
+    taps: int
+    stride: int
+    dilation: int
+    pixels: int
+    """The output pixels of one tile."""
+    group: tuple[int, int] | None
+    """The input and output channels of a group, if whole groups fit in a vector."""
+    ragged: bool
+    """Whether some vectors are only partly used."""
+    epilogue: Epilogue = Epilogue()
+    has_zero_point: bool = False
+    """Whether bytes have one that is not known to be 0, as it is after a ReLU."""
+    has_one_channel: bool = False
+    """Whether each group has one input channel, which then needs no loop."""
+    sums_lanes: bool = False
+    """Whether a vector holds input channels, whose lanes are added up in the end to give one output channel."""
+
+
+class TileInput(NamedTuple):
+    """Where a tile reads."""
+
+    line: Callable[[list[Value]], View]
+    """Gives the pixels of the input's line at a position on the other spatial axes."""
+    size: Sequence[Index]
+    prefetch: Callable[[Value], None] | None = None
+    """Is called with the number of each of the tile's vectors, to fetch a share of a later tile's input."""
+
+
+class _Channels(NamedTuple):
+    """The channels of one vector. A count is None if it takes every lane."""
+
+    first_in: Value
+    count_in: Value | None
+    first_out: Value
+    count_out: Value | None
+
+
+class _Line(NamedTuple):
+    """One line of the input under a tile, for one input channel of each group."""
+
+    pixels: View
+    length: Index
+    read: Callable[[View], Value]
+    """Gives a pixel's value for each lane of the sums."""
+
+
+class DepthwiseLayer:
+    """A record: a depthwise layer's window and weights, without its input and output. It computes tiles."""
+
+    def __init__(self, k: Builder, options: DepthwiseOptions) -> None:
+        self.window = k.record("window", Sliding, options.rank)
+        self._groups = k.size("groups")
+        self._channels = k.size("channels")
+        self._out_channels = k.size("out_channels")
+        weights = k.tensor("weights", options.sums_type, 5)
+        self._zero_point = k.tensor("zero_point", UINT8, 1).load(0) if options.has_zero_point else None
+
+        self._k, self._options, self._lanes = k, options, k.target.lanes(options.sums_type)
+        self._width = self._lanes // max(options.group) * options.group[1] if options.group else self._lanes
+        self._weights = weights.restrided(weights.shape, (*weights.strides[:3], self._width, 1))
+        """[vector, line of taps, channel, tap, lane]"""
+        self.tile_pixels = options.pixels
+        self.tiles_in_line = pieces(self.window.out_size[-1], self.tile_pixels)
+
+    def tile(self, x: TileInput, position: Sequence[Value], out: Output, first_row: Index, row_step: Index = 1) -> None:
+        """Compute the pixels from `position` on. They go to the output's rows from `first_row` on, `row_step` apart."""
+        k, window = self._k, self.window
+        *corner, left = window.corner(position)
+        exists = [None, *(position[-1] + step < window.out_size[-1] for step in range(1, self.tile_pixels))]
+        with k.loop(self._weights.shape[0]) as vector:
+            if x.prefetch:
+                x.prefetch(vector)
+            channels = self._channels_of(vector)
+            sums = [k.variable(k.zeros(self._options.sums_type)) for _ in range(self.tile_pixels)]
+            with nest(k, window.taps[:-1]) as taps:
+                place = [first + reach for first, reach in zip(corner, window.reach(taps))]
+                weights = self._weights[vector, _flat(taps, window.taps[:-1])]
+                with k.when(inside([*place, k.index(0)], [*x.size[:-1], 1])):
+                    pixels = x.line(place).shifted(0, channels.first_in)
+                    self._add_channels(sums, pixels, x.size[-1], channels.count_in, weights, left)
+            totals = [k.sum_of_lanes(total.value) if self._options.sums_lanes else total.value for total in sums]
+            rows = [TileRow(first_row + step * row_step, [totals[step]], exists[step]) for step in range(len(sums))]
+            out.write_tile(rows, channels.first_out, channels.count_out)
+
+    def _add_channels(
+        self, sums: list[Variable], pixels: View, length: Index, count: Value | None, weights: View, left: Value
+    ) -> None:
+        """Add one line of taps, for each input channel of a group."""
+        if self._options.sums_lanes:
+            with self._k.loop(weights.shape[0]) as vector:
+                first = vector * self._lanes
+                left_over = self._channels - first if self._options.ragged else None
+                line = _Line(pixels, length, lambda pixel: pixel.vector(first, count=left_over))
+                self._add_line(sums, line, weights[vector], left)
+        elif self._options.group is None:
+            with nullcontext(0) if self._options.has_one_channel else self._k.loop(self._channels) as c:
+                line = _Line(pixels, length, lambda pixel: self._number(pixel.load(c)).splat(self._lanes))
+                self._add_line(sums, line, weights[c], left)
+        else:
+            for channel in range(self._options.group[0]):
+                line = _Line(pixels, length, self._group_reader(channel, count))
+                self._add_line(sums, line, weights[channel], left)
+
+    def _add_line(self, sums: list[Variable], line: _Line, weights: View, left: Value) -> None:
+        """Add a line's taps in runs, each as long as the registers allow."""
+        run, dilation = self._k.target.depthwise_taps, self._options.dilation
+        whole = self._options.taps // run * run
+        if whole:
+            with self._k.loop(0, whole, run) as tap:
+                self._add_run(sums, line, weights.shifted(tap), left + tap * dilation, run)
+        if whole < self._options.taps:
+            self._add_run(sums, line, weights.shifted(whole), left + whole * dilation, self._options.taps - whole)
+
+    def _add_run(self, sums: list[Variable], line: _Line, weights: View, left: Value, taps: int) -> None:
+        """Hold `taps` weights in registers, and load each pixel under them once."""
+        k, options = self._k, self._options
+        count = None if self._width == self._lanes else k.index(self._width)
+        factors = [weights.vector(tap, 0, count=count) for tap in range(taps)]
+        products_by_column: dict[int, list[tuple[Variable, Value]]] = defaultdict(list)
+        for step, total in enumerate(sums):
+            for tap, factor in enumerate(factors):
+                products_by_column[step * options.stride + tap * options.dilation].append((total, factor))
+
+        def add_columns(known_inside: range) -> None:
+            for column, products in sorted(products_by_column.items()):
+                with nullcontext() if column in known_inside else k.when((left + column).within(line.length)):
+                    value = line.read(line.pixels[left + column])
+                    for total, factor in products:
+                        total.value = k.fma(value, factor, total.value)
+
+        # Padding is seldom wider than half a window, so most tiles test only their outermost columns.
+        margin = ((taps - 1) * options.dilation + 1) // 2
+        middle = range(margin, max(products_by_column) + 1 - margin)
+        is_middle_inside = (left + middle.start >= 0) & (left + middle.stop <= line.length)
+        with k.when(is_middle_inside):
+            add_columns(middle)
+        with k.when(~is_middle_inside):
+            add_columns(range(0))
+
+    def _channels_of(self, vector: Value) -> _Channels:
+        k, options, lanes = self._k, self._options, self._lanes
+        if options.sums_lanes:
+            return _Channels(vector // self._out_channels * self._channels, None, vector, None)
+        if options.group is None:
+            group, part = k.unravel(vector, (0, pieces(self._out_channels, lanes)))
+            count = self._out_channels - part * lanes if options.ragged else None
+            return _Channels(group * self._channels, None, group * self._out_channels + part * lanes, count)
+        most = lanes // max(options.group)
+        groups = k.minimum(self._groups - vector * most, most) if options.ragged else k.index(most)
+        count_in, count_out = (groups * n if options.ragged or most * n < lanes else None for n in options.group)
+        return _Channels(vector * (most * options.group[0]), count_in, vector * self._width, count_out)
+
+    def _group_reader(self, channel: int, count: Value | None) -> Callable[[View], Value]:
+        """Reads this channel of each group into all the lanes of that group's outputs."""
+        assert self._options.group is not None
+        (inputs, outputs), lanes = self._options.group, self._lanes
+        order = [min(lane // outputs * inputs + channel, lanes - 1) for lane in range(lanes)]
+        return lambda pixel: self._number(pixel.vector(0, count=count, lanes=lanes)).shuffle(order)
+
+    def _number(self, stored: Value) -> Value:
+        """What a stored value counts for in a sum."""
+        if self._zero_point is None:
+            return stored.astype(self._options.sums_type)
+        return stored.astype(self._options.sums_type) - self._zero_point.astype(self._options.sums_type)
+
+
+def whole_input(x: View, image: Value) -> TileInput:
+    return TileInput(lambda position: x[(image, *position)], x.shape[1:-1])
+
+
+def depthwise(k: Builder, options: DepthwiseOptions) -> None:
+    """out = epilogue(the convolution of the channels-last `x`). A task takes `each` tiles.
+
+    With each vector of a tile, `streamed` cache lines are fetched ahead in each of the input's newest lines.
+    """
+    x = k.tensor("x", options.input_type, options.rank + 2)
+    layer = k.record("layer", DepthwiseLayer, options)
+    out = k.record("out", Output, options.sums_type, options.epilogue)
+    out_rows = k.record("out_rows", RowMap, options.rank)
+    each = k.size("each")
+    streamed = k.size("streamed")
+
+    grid = (x.shape[0], *layer.window.out_size[:-1], layer.tiles_in_line)
+    with walk(k, *share(k, k.task, each, product(grid)), grid) as ((image, *outer, tile), _):
+        position = [*outer, tile * layer.tile_pixels]
+        prefetch = _input_prefetcher(k, x[image], layer, position, streamed)
+        layer.tile(
+            whole_input(x, image)._replace(prefetch=prefetch),
+            position,
+            out,
+            out_rows.row([image, *position]),
+            out_rows.steps[-1],
+        )
+
+
+def _input_prefetcher(
+    k: Builder, image: View, layer: DepthwiseLayer, position: Sequence[Value], streamed: Value
+) -> Callable[[Value], None]:
+    """For each vector, it fetches a share of the pixels that the tile after the next will be the first to read."""
+    window, line_elements = layer.window, k.target.line_bytes // image.dtype.itemsize
+
+    def prefetch(vector: Value) -> None:
+        with k.when(streamed > 0):
+            unread = image[tuple(window.far_corner([*position[:-1], position[-1] + 2 * layer.tile_pixels]))]
+            # With a stride down, several lines are new.
+            new_lines, line_stride = (window.strides[-2], image.strides[-3]) if len(position) > 1 else (1, 0)
+            with k.loop(new_lines) as back, k.loop(vector * streamed, (vector + 1) * streamed) as cache_line:
+                unread.moved(-back * line_stride).prefetch(cache_line * line_elements)
+
+    return prefetch
+
+
+def _flat(index: Sequence[Value], shape: Sequence[Index]) -> Index:
+    return dot(index, [product(shape[axis + 1 :]) for axis in range(len(shape))])

@@ -1,0 +1,59 @@
+"""Generates short code for the product of a small constant matrix and a list of vectors."""
+
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from itertools import combinations
+
+from tilewright.jit import Builder, Value
+from tilewright.kernels.convolution.cook_toom import Matrix
+
+_Terms = list[tuple[Fraction, Value]]
+
+
+def apply_matrix(k: Builder, matrix: Matrix, values: Sequence[Value]) -> list[Value]:
+    """matrix @ values. Two columns, or two rows, that differ only in some signs share their arithmetic."""
+    rows, values = [list(row) for row in matrix], list(values)
+    for i, j in _mirrored_pairs(list(zip(*matrix))):
+        values[i], values[j] = values[i] + values[j], values[i] - values[j]
+        for row in rows:
+            row[i], row[j] = (row[i] + row[j]) / 2, (row[i] - row[j]) / 2
+
+    results: dict[int, Value] = {}
+    for i, j in _mirrored_pairs(rows):
+        same = _combine(k, [(a, value) for a, b, value in zip(rows[i], rows[j], values) if a == b])
+        opposite = [(a, value) for a, b, value in zip(rows[i], rows[j], values) if a != b]
+        scale = opposite[-1][0]
+        part = _combine(k, [(a / scale, value) for a, value in opposite])
+        results[i], results[j] = (_combine(k, [(Fraction(1), same), (sign * scale, part)]) for sign in (1, -1))
+    return [results[i] if i in results else _combine(k, list(zip(row, values))) for i, row in enumerate(rows)]
+
+
+def apply_both_ways(
+    k: Builder, down: Matrix, across: Matrix, square: Sequence[Sequence[Value]]
+) -> Iterator[list[Value]]:
+    """The rows of down @ square @ across.T. A caller that stores each as it comes needs the fewest registers."""
+    columns = [apply_matrix(k, down, column) for column in zip(*square)]
+    return (apply_matrix(k, across, row) for row in zip(*columns))
+
+
+def _mirrored_pairs(lines: Sequence[Sequence[Fraction]]) -> list[tuple[int, int]]:
+    pairs: list[tuple[int, int]] = []
+    for i, j in combinations(range(len(lines)), 2):
+        entries = [(a, b) for a, b in zip(lines[i], lines[j]) if a or b]
+        is_mirrored = all(abs(a) == abs(b) for a, b in entries) and len({a == b for a, b in entries}) == 2
+        if is_mirrored and not any({i, j} & set(pair) for pair in pairs):
+            pairs.append((i, j))
+    return pairs
+
+
+def _combine(k: Builder, terms: _Terms) -> Value:
+    """The sum of coefficient * value. It starts from a coefficient of 1 if there is one, which saves a product."""
+    (coefficient, total), *others = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
+    if coefficient != 1:
+        total = total * float(coefficient)
+    for coefficient, value in others:
+        if abs(coefficient) == 1:
+            total = total + value if coefficient > 0 else total - value
+        else:
+            total = k.fma(value, float(coefficient), total)
+    return total

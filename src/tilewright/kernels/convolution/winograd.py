@@ -1,0 +1,264 @@
+"""Winograd convolution: Y = Aᵀ((G g Gᵀ) * (Bᵀ d B))A, for each patch d of the input and each kernel g.
+
+The elementwise product, summed over channels, is one matrix product for each point of the patch. A task takes a block
+of patches through three stages, so the transformed data never leaves the cache: it transforms the input, multiplies
+the points, and transforms the output.
+
+The last two axes are transformed. Taps along the depth axis count as more input channels. So do the phases of a
+stride: with stride 2, the even and the odd pixels of an axis are two inputs, each met by every other tap.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.jit import INT64, UINT8, Builder, Status, Value, Variable, View
+from tilewright.kernels.convolution.linear_map import apply_both_ways
+from tilewright.kernels.convolution.winograd_check import Patch, PatchCheck, PatchSize, Verdict
+from tilewright.kernels.convolution.winograd_products import Sweep, float_type, points_record
+from tilewright.kernels.convolution.winograd_scheme import INPUT, OUTPUT, WEIGHTS, Scheme
+from tilewright.kernels.elementwise.epilogue import Output, TileRow
+from tilewright.kernels.loops import nest, pieces, product, share, walk
+from tilewright.kernels.products.gemm import Gemm, TaskShare
+from tilewright.kernels.window import RowMap, Sliding, inside
+
+_OUT_ROW, _IMAGE, _LAYER, _TOP, _LEFT, _REPLACED, _IS_REDONE, TABLE_COLUMNS = range(8)
+"""A task notes each patch's first row in the output's matrix, its place as in `Patch`, and its `Verdict`."""
+
+
+class WinogradOptions(NamedTuple):
+    scheme: Scheme
+    input_type: np.dtype
+    """Floats, or bytes with a zero point. Only a whole scheme transforms bytes as integers."""
+    input_lanes: int
+    ragged_input: bool
+    """Whether the input channels do not fill their last vector."""
+    on_the_fly: bool = False
+    """Whether the weights are transformed across only as they are multiplied."""
+    checks_accuracy: bool = False
+    """Whether the pixels and their products are floats. A rounded or quantised layer has a coarser error anyway."""
+
+
+def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
+    """Convolve a channels-last 3-D input.
+
+    Float products check their accuracy. In others, with `insists_on_finite`, a sum that is not finite stops the run.
+    The products of `sweep` panels are transformed back together, so that whole lines of the output are written at once.
+    """
+    patches = k.record("patches", _Patches, options)
+    points = k.record("points", points_record, gemm, options.scheme, options.on_the_fly)
+    out = k.record("out", Output, float_type(gemm), gemm.epilogue)
+    out_rows = k.record("out_rows", RowMap, 3)
+    out_channels = k.size("out_channels")
+    insists_on_finite = k.size("insists_on_finite") > 0
+    products = _products_argument(k, "products", gemm, options.scheme)
+    table = k.scratch("table", INT64, 2).restrided((0, TABLE_COLUMNS), (TABLE_COLUMNS, 1))
+    task = k.record("task", TaskShare, product(patches.grid), points.weights)
+    sweep = k.size("sweep")
+    check = None
+    if options.checks_accuracy:
+        check = k.record("check", PatchCheck, gemm.dtype, options.scheme, gemm.tile.vectors, patches.window)
+
+    redone_patches = k.variable(0)
+    with walk(k, task.start, task.stop, patches.grid) as ((image, layer, down, across), number):
+        slot, corner = number - task.start, patches.first_output(down, across)
+        table.store(slot, _OUT_ROW, value=out_rows.row((image, layer, *corner)))
+        for column, value in zip((_IMAGE, _LAYER, _TOP, _LEFT), (image, layer, *corner)):
+            table.store(slot, column, value=value)
+        patch = Patch(task.group, image, layer, *corner)
+        size = check.start(task.group) if check else None
+        _transform_input(k, patches, patch, points.destination(slot), size)
+        points.finish(slot, task.group)
+        if check and size:
+            depth = patches.phases.shape[0] * patches.phase_depth
+            verdict = check.judge(size, patch, points.destination(slot), depth)
+            table.store(slot, _REPLACED, value=verdict.replaced)
+            table.store(slot, _IS_REDONE, value=verdict.is_redone)
+            redone_patches.value += verdict.is_redone
+
+    width = products.shape[-1]
+    zero_if_finite = k.variable(k.zeros(float_type(gemm)))
+    with k.loop(*task.panels, sweep) as first:
+        panels = k.minimum(task.panels[1] - first, sweep)
+        with k.when(redone_patches.value < task.count):
+            points.multiply(Sweep(task.group, first, panels, task.count, patches.phase_depth), products)
+        total = k.minimum(out_channels - first * width, panels * width)
+        channels = _Channels(task.group, first * width, task.group * out_channels + first * width, total, gemm.ragged)
+        with k.loop(task.count) as slot:
+            _transform_output(k, patches, products, slot, table[slot], channels, out, out_rows, check or zero_if_finite)
+    if check:
+        check.margin.finish()
+    else:
+        k.fail_if(insists_on_finite & ~k.all(zero_if_finite.value.equals(0)), Status.NOT_FINITE)
+
+
+class _Patches:
+    """A record: the input `x`, and how it is cut into `counts` patches, down and across.
+
+    `phases[n]` is the first row and column of phase n. `padding_pixel` is read in place of a pixel outside `x`.
+    """
+
+    def __init__(self, k: Builder, options: WinogradOptions) -> None:
+        self.x = k.tensor("x", options.input_type, 5)
+        self.padding_pixel = k.tensor("padding_pixel", options.input_type, 1)
+        self.window = k.record("window", Sliding, 3)
+        self.counts = k.sizes("counts", 2)
+        self.phases = k.tensor("phases", INT64, 2)
+        self.channels = k.size("channels")
+
+        self.scheme, self.lanes, self.is_ragged = options.scheme, options.input_lanes, options.ragged_input
+        self.grid = (self.x.shape[0], self.window.out_size[0], *self.counts)
+        self.phase_depth = self.window.taps[0] * self.channels
+        """The terms that each phase adds to a sum."""
+
+    def first_output(self, down: Value, across: Value) -> list[Value]:
+        """A patch's top left output. Under dilation d, d neighbouring patches interleave."""
+        axes = zip((down, across), self.window.dilations[1:], self.scheme.outputs)
+        return [patch + patch // dilation * dilation * (outputs - 1) for patch, dilation, outputs in axes]
+
+    def spread(self, corner: Sequence[Value], counts: tuple[int, int]) -> list[list[Value]]:
+        """So many rows and columns from a corner on, a dilation apart."""
+        axes = zip(corner, self.window.dilations[1:], counts)
+        return [[first + step * dilation for step in range(count)] for first, dilation, count in axes]
+
+    def input_positions(self, corner: Sequence[Value], phase: Value) -> list[list[Value]]:
+        """The rows and the columns of the input that one phase of a patch reads."""
+        window, positions = self.window, []
+        for axis, outputs in enumerate(self.spread(corner, self.scheme.patch)):
+            start = self.phases.load(phase, axis) - window.padding[1 + axis]
+            positions.append([start + output * window.strides[1 + axis] for output in outputs])
+        return positions
+
+
+def products_stride(scheme: Scheme, width: int, lanes: int) -> int:
+    """The distance between two patches' products. The extra vector spreads a tile's rows over the cache's sets."""
+    return scheme.points * width + lanes
+
+
+def _products_argument(k: Builder, name: str, gemm: Gemm, scheme: Scheme) -> View:
+    """Declare the scratch [panel, patch, point, column]. In this order, the output's transform has constant strides."""
+    view, lanes = k.scratch(name, float_type(gemm), 4), k.target.lanes(float_type(gemm))
+    width = gemm.tile.vectors * lanes
+    strides = (view.strides[0], products_stride(scheme, width, lanes), width, 1)
+    return view.restrided((*view.shape[:-1], width), strides)
+
+
+def _transform_input(k: Builder, patches: _Patches, patch: Patch, out: View, size: PatchSize | None) -> None:
+    """Stage 1: out[:, :, c] = Bᵀ d B, for every phase, depth tap and channel of the patch d."""
+    x, window, scheme, channels = patches.x, patches.window, patches.scheme, patches.channels
+    group, image, layer, *corner = patch
+    lanes = patches.lanes
+    steps = [stride * dilation for stride, dilation in zip(window.strides[1:], window.dilations[1:])]
+    lead = steps[1] * (k.target.timings.winograd_input_lead * scheme.outputs[1] + scheme.taps[1] - 1)
+
+    def read(pixel: View, count: Value | None) -> Value:
+        vector = pixel.vector(0, count=count, lanes=lanes).astype(out.dtype)
+        return vector - patches.padding_pixel.load(0).astype(out.dtype) if x.dtype == UINT8 else vector
+
+    def transform(pixels_at: Callable[[Value], list[list[View]]], corner_pixel: View, start: Value) -> None:
+        with k.loop(0, channels, lanes) as c:
+            # A large map comes from beyond L2, in more streams than the CPU follows by itself.
+            ahead = corner_pixel.shifted(0, lead, c).in_register()
+            for pixel in chain.from_iterable(_grid(ahead, steps, (scheme.patch[0], scheme.outputs[1]))):
+                pixel.prefetch(0)
+            count = channels - c if patches.is_ragged else None
+            square = [[read(pixel, count) for pixel in row] for row in pixels_at(c)]
+            if size:
+                size.add(square, c, count, has_every_tap)
+            for i, values in enumerate(apply_both_ways(k, *scheme.matrices(INPUT), square)):
+                for j, value in enumerate(values):
+                    out.store(i, j, start + c, value=value)
+
+    with nest(k, (patches.phases.shape[0], window.taps[0])) as (phase, tap):
+        rows, columns = patches.input_positions(corner, phase)
+        has_every_tap = (patches.phases.load(phase, 0) + patches.phases.load(phase, 1)).equals(0)
+        depth = layer * window.strides[0] - window.padding[0] + tap * window.dilations[0]
+        plane = x[image, depth].shifted(0, 0, group * channels)
+        first, start = plane.shifted(rows[0], columns[0]), phase * patches.phase_depth + tap * channels
+        is_interior = inside((depth, rows[0], columns[0]), x.shape[1:]) & inside((rows[-1], columns[-1]), x.shape[2:])
+        with k.when(is_interior):
+            transform(lambda c: _grid(first.shifted(0, 0, c).in_register(), steps, scheme.patch), first, start)
+        with k.when(~is_interior):
+            pixels = [
+                [plane[i, j].where(inside((depth, i, j), x.shape[1:]), patches.padding_pixel) for j in columns]
+                for i in rows
+            ]
+            transform(lambda c: [[pixel.shifted(c) for pixel in row] for row in pixels], first, start)
+
+
+def _grid(plane: View, steps: Sequence[Value], counts: tuple[int, int]) -> list[list[View]]:
+    """So many rows and columns of pixels, `steps` apart. A register for each row and each column addresses all."""
+    lines = [plane]
+    for _ in range(1, counts[0]):
+        lines.append(lines[-1].shifted(steps[0]).in_register())
+    return [[line[0, steps[1] * j] for j in range(counts[1])] for line in lines]
+
+
+class _Channels(NamedTuple):
+    """The output channels of one sweep."""
+
+    group: Value
+    first_in_group: Value
+    first: Value
+    total: Value
+    is_ragged: bool
+
+
+def _transform_output(
+    k: Builder,
+    patches: _Patches,
+    products: View,
+    slot: Value,
+    place: View,
+    channels: _Channels,
+    out: Output,
+    out_rows: RowMap,
+    check: PatchCheck | Variable,
+) -> None:
+    """Stage 3: write Aᵀ products A for one patch, through the epilogue.
+
+    A `check` that is only a variable turns NaN if a sum is not finite.
+    """
+    window, scheme = patches.window, patches.scheme
+    width, lanes, side = products.shape[-1], k.target.lanes(products.dtype), scheme.patch[1]
+    first_row = place.load(_OUT_ROW)
+    patch = Patch(channels.group, *map(place.load, (_IMAGE, _LAYER, _TOP, _LEFT)))
+    rows, columns = patches.spread([patch.top, patch.left], scheme.outputs)
+    down, across = (dilation * step for dilation, step in zip(window.dilations[1:], out_rows.steps[2:]))
+    lead = k.target.timings.winograd_output_lead * scheme.outputs[1] * across
+    exists = [None, *(column < window.out_size[2] for column in columns[1:])]
+    with k.loop(0, channels.total, lanes) as c:
+        points = [products.vector(c // width, slot, point, c % width) for point in range(scheme.points)]
+        square = [points[start : start + side] for start in range(0, scheme.points, side)]
+        totals = list(apply_both_ways(k, *scheme.matrices(OUTPUT), square))
+        count = channels.total - c if channels.is_ragged else None
+        if isinstance(check, PatchCheck):
+            verdict = Verdict(place.load(_REPLACED), place.load(_IS_REDONE))
+            totals = check.repaired(totals, verdict, patch, channels.first_in_group + c)
+            check.margin.note_outputs(totals[0][0] + check.margin.bias(channels.first + c, count))
+        else:
+            # Every point reaches a corner, and zero times anything finite is zero.
+            corners = totals[0][0] + totals[0][-1] + (totals[-1][0] + totals[-1][-1])
+            check.value = k.fma(corners, 0.0, check.value)
+        for i, row in enumerate(rows):
+            with k.when((row < window.out_size[1]) & (columns[0] < window.out_size[2])):
+                pixels = [first_row + i * down + j * across for j in range(len(columns))]
+                for pixel in pixels:
+                    out.prefetch(pixel + lead, channels.first + c, lanes)
+                line = [TileRow(pixel, [total], there) for pixel, total, there in zip(pixels, totals[i], exists)]
+                out.write_tile(line, channels.first + c, count)
+
+
+def winograd_weights(k: Builder, dtype: np.dtype, scheme: Scheme) -> None:
+    """out[panel, point, depth tap, :] = G x[panel, depth tap, :, :, :] Gᵀ. A task takes `each` of the last axis."""
+    x = k.tensor("x", dtype, 5)
+    out = k.tensor("out", dtype, 4)
+    each = k.size("each")
+
+    panel, tap, piece = k.unravel(k.task, (0, x.shape[1], pieces(x.shape[4], each)))
+    with k.loop(*share(k, piece, each, x.shape[4]), k.target.lanes(dtype)) as at:
+        taps = [[x.vector(panel, tap, i, j, at) for j in range(scheme.taps[1])] for i in range(scheme.taps[0])]
+        for point, value in enumerate(chain.from_iterable(apply_both_ways(k, *scheme.matrices(WEIGHTS), taps))):
+            out.store(panel, point, tap, at, value=value)

@@ -1,0 +1,212 @@
+"""The middle stage of Winograd convolution: for each point of a patch, the product of its pixels and its weights.
+
+It has two forms, each a record with the weights and a scratch of transformed patches. In both, `spans[point]` is the
+first phase that a point sums over, and how many: an odd kernel's last points skip some.
+"""
+
+from fractions import Fraction
+from functools import partial
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.jit import FLOAT32, INT64, Builder, Index, Value, View
+from tilewright.kernels.convolution.cook_toom import Matrix
+from tilewright.kernels.convolution.linear_map import apply_matrix
+from tilewright.kernels.convolution.winograd_scheme import WEIGHTS, Scheme
+from tilewright.kernels.loops import pieces
+from tilewright.kernels.products.gemm import Gemm, panels_argument, scale_back
+from tilewright.kernels.products.int16 import scale_rows
+from tilewright.kernels.products.prefetch import Lookahead, Stream, next_panel
+from tilewright.kernels.products.sums import Sums
+
+
+def float_type(gemm: Gemm) -> np.dtype:
+    """The type in which products are transformed back."""
+    return gemm.dtype if gemm.types.terms == 1 else FLOAT32
+
+
+class Sweep(NamedTuple):
+    """The products that are made, and then transformed back, together."""
+
+    group: Value
+    first_panel: Value
+    panels: Value
+    patches: Value
+    phase_depth: Value
+    """The terms that each phase adds to a sum."""
+
+
+class StoredWeights:
+    """A record: weights that were transformed beforehand, as [group, panel, point, depth, column].
+
+    The block's transformed patches are `values[point, patch, depth]`. For int16 products each patch is first
+    transformed into `floats`, and each of its points is then scaled by itself. A whole scheme sums `part` terms at a
+    time, which int32 holds, and adds the parts as floats.
+    """
+
+    def __init__(self, k: Builder, gemm: Gemm, scheme: Scheme) -> None:
+        self.weights = panels_argument(k, "weights", gemm, 5)
+        self._spans = k.tensor("spans", INT64, 2)
+        self._part = k.size("part")
+        self._values = k.scratch("values", gemm.types.pixels, 3)
+        if gemm.is_scaled:
+            self._floats = k.scratch("floats", FLOAT32, 2)
+            self._balance = k.tensor("balance", FLOAT32, 2)
+            self._steps = k.scratch("steps", FLOAT32, 2)
+        self._k, self._gemm, self._scheme = k, gemm, scheme
+
+    def destination(self, slot: Value) -> View:
+        """Where the input's transform writes a patch, as [down, across, depth]."""
+        points = self._floats if self._gemm.is_scaled else self._patch(slot)
+        side, (point_stride, _) = self._scheme.patch[1], points.strides
+        return points.restrided((*self._scheme.patch, points.shape[1]), (side * point_stride, point_stride, 1))
+
+    def finish(self, slot: Value, group: Value) -> None:
+        """Call this once a patch has been written."""
+        if self._gemm.is_scaled:
+            balance, steps = self._balance[group], self._steps[slot]
+            scale_rows(self._k, self._floats, self._scheme.points, balance, self._patch(slot), steps)
+
+    def multiply(self, sweep: Sweep, products: View) -> None:
+        """products[panel, patch, point, :] = values[point, patch, :] @ weights[group, first panel + panel, point]"""
+        k = self._k
+        with k.loop(sweep.panels) as panel, k.loop(self._scheme.points) as point:
+            skipped, terms = (self._spans.load(point, column) * sweep.phase_depth for column in range(2))
+            weights = self.weights[sweep.group, sweep.first_panel + panel, point]
+            self._multiply_point(point, skipped, terms, weights, sweep.patches, products[panel])
+
+    def _patch(self, slot: Value) -> View:
+        (points, _, depth), (point_stride, _, _) = self._values.shape, self._values.strides
+        return self._values.shifted(0, slot).restrided((points, depth), (point_stride, 1))
+
+    def _multiply_point(
+        self, point: Value, skipped: Value, depth: Value, panel: View, count: Value, products: View
+    ) -> None:
+        k, gemm = self._k, self._gemm
+        stream = next_panel(panel, pieces(count, gemm.tile.rows), gemm.types.terms)
+        # A block's tiles fetch the next panel between them, so with few tiles each step has to ask for several lines.
+        # Both forms of the inner loop are in one kernel, because a second kernel would repeat the transforms' code.
+        step_lines = ceil(gemm.tile.vectors * k.target.vector_bytes / k.target.line_bytes)
+        narrow, wide = Lookahead(k, stream), Lookahead(k, stream, step_lines)
+        has_few_tiles = stream.pace > k.target.line_bytes
+
+        def multiply(slots: list[Value], start: Value, terms: Value) -> list[list[Value]]:
+            sums = Sums(k, gemm.types, gemm.tile)
+            pixels = [self._values[point, slot].shifted(start) for slot in slots]
+            add_products = partial(sums.add_products, pixels, panel.shifted(start), terms)
+            if step_lines == 1:
+                add_products(narrow)
+            else:
+                with k.when(has_few_tiles):
+                    add_products(wide)
+                with k.when(~has_few_tiles):
+                    add_products(narrow)
+            if gemm.is_scaled:
+                return scale_back(sums, panel, [self._steps.load(slot, point) for slot in slots])
+            return [[total.value.astype(products.dtype) for total in row] for row in sums.rows]
+
+        def store(first: Value, totals: list[list[Value]], is_added: bool = False) -> None:
+            for i, row in enumerate(totals):
+                for j, total in enumerate(row):
+                    place = (first + i, point, j * total.lanes)
+                    products.store(*place, value=products.vector(*place) + total if is_added else total)
+
+        # The last tile may have spare patches. They hold anything, and their products are never read.
+        with k.loop(0, count, gemm.tile.rows) as first:
+            slots = [first + row for row in range(gemm.tile.rows)]
+            if not self._scheme.is_whole:
+                store(first, multiply(slots, skipped, depth))
+            else:
+                with k.loop(0, depth, self._part) as done:
+                    totals = multiply(slots, skipped + done, k.minimum(depth - done, self._part))
+                    with k.when(done.equals(0)):
+                        store(first, totals)
+                    with k.when(done > 0):
+                        store(first, totals, is_added=True)
+
+
+class WeightsOnTheFly:
+    """A record: float weights that were transformed only down, as [group, panel, point down, depth, tap across, lane].
+
+    The inner loop transforms them across, so a 3x3 kernel is read at half the size. Its register tile is a few patches
+    by one row of points, for one vector of output channels. So that the tile's pixels lie at constant offsets, the
+    transformed patches are `values[point down, tile, vector of the depth, point across, patch of the tile, lane]`.
+    """
+
+    # With two tiles in a block, each step has to ask for half of the three lines that it uses.
+    _LINES_AHEAD = 2
+
+    def __init__(self, k: Builder, gemm: Gemm, scheme: Scheme) -> None:
+        weights = k.tensor("weights", gemm.dtype, 6)
+        self._spans = k.tensor("spans", INT64, 2)
+        values = k.scratch("values", gemm.dtype, 6)
+
+        self._k, self._gemm, self._scheme = k, gemm, scheme
+        self._lanes = lanes = k.target.lanes(gemm.dtype)
+        self.weights = weights.restrided(weights.shape, (*weights.strides[:3], scheme.taps[1] * lanes, lanes, 1))
+        point_stride = gemm.tile.rows * lanes
+        inner_strides = (scheme.patch[1] * point_stride, point_stride, lanes, 1)
+        self._values = values.restrided(values.shape, (*values.strides[:2], *inner_strides))
+
+    def destination(self, slot: Value) -> View:
+        """Where the input's transform writes a patch, as [down, across, depth], in whole vectors."""
+        height, (down, _, vector, across, _, _) = self._gemm.tile.rows, self._values.strides
+        patch = self._values.shifted(0, slot // height, 0, 0, slot % height)
+        return patch.restrided((*self._scheme.patch, 0), (down, across, vector // self._lanes))
+
+    def finish(self, slot: Value, group: Value) -> None:
+        """A patch is ready as it was written."""
+
+    def multiply(self, sweep: Sweep, products: View) -> None:
+        """As `StoredWeights.multiply`. One row of points stays in the cache while all the sweep's panels use it."""
+        k, height, (rows, side) = self._k, self._gemm.tile.rows, self._scheme.patch
+        tile_count = pieces(sweep.patches, height)
+        with k.loop(rows) as row, k.loop(sweep.panels) as panel:
+            # A row's first point sums over every phase that any of its points needs.
+            skipped, terms = (self._spans.load(row * side, column) * sweep.phase_depth for column in range(2))
+            weights = self.weights[sweep.group, sweep.first_panel + panel, row]
+            pace = pieces(weights.shape[0] * weights.strides[0] * weights.dtype.itemsize, terms * tile_count)
+            ahead = Lookahead(k, Stream(self._next_weights(sweep, row, panel), pace), self._LINES_AHEAD)
+            with k.loop(tile_count) as tile:
+                pixels = self._values[row, tile].shifted(skipped // self._lanes)
+                sums = self._sum_row(pixels, weights.shifted(skipped), terms // self._lanes, ahead)
+                for point, totals in enumerate(sums):
+                    for patch, total in enumerate(totals):
+                        products.store(panel, tile * height + patch, row * side + point, 0, value=total)
+
+    def _sum_row(self, pixels: View, weights: View, vectors: Index, ahead: Lookahead) -> list[list[Value]]:
+        """The sums of one tile, as [point across][patch]."""
+        k, lanes, height = self._k, self._lanes, self._gemm.tile.rows
+        matrix, factors = _with_unit_entries(self._scheme.matrices(WEIGHTS)[1])
+        sums = [[k.variable(k.zeros(weights.dtype)) for _ in range(height)] for _ in matrix]
+        tile_pixels = len(matrix) * height
+        lines_in_step = ceil(tile_pixels * weights.dtype.itemsize / k.target.line_bytes)
+        with k.loop(vectors) as vector, k.loop(lanes) as lane:
+            taps = [weights.vector(vector * lanes + lane, tap, 0) for tap in range(self._scheme.taps[1])]
+            ahead.advance()
+            # The first step on a vector of pixels would miss all its lines at once, so earlier steps fetch them.
+            for line in range(lines_in_step):
+                pixels[vector + 1].moved(lane * tile_pixels + line * tile_pixels // lines_in_step).prefetch(level=1)
+            step = pixels[vector].shifted(0, 0, lane).in_register()
+            for point, weight in enumerate(apply_matrix(k, matrix, taps)):
+                for patch, total in enumerate(sums[point]):
+                    total.value = k.fma(step.broadcast(point, patch, 0), weight, total.value)
+        return [[total.value * float(factor) for total in totals] for totals, factor in zip(sums, factors)]
+
+    def _next_weights(self, sweep: Sweep, row: Value, panel: Value) -> View:
+        """The next panel of this row, or else the first of the next row, or else the first of the next sweep."""
+        weights = self.weights[sweep.group].shifted(sweep.first_panel)
+        next_row = weights[0, row + 1].where(row + 1 < self._scheme.patch[0], weights[sweep.panels, 0])
+        return weights[panel + 1, row].where(panel + 1 < sweep.panels, next_row)
+
+
+def points_record(k: Builder, gemm: Gemm, scheme: Scheme, on_the_fly: bool) -> StoredWeights | WeightsOnTheFly:
+    return WeightsOnTheFly(k, gemm, scheme) if on_the_fly else StoredWeights(k, gemm, scheme)
+
+
+def _with_unit_entries(matrix: Matrix) -> tuple[Matrix, list[Fraction]]:
+    """Each row divided by its largest entry, and those entries. An entry of 1 needs no multiplication."""
+    factors = [max(row, key=abs) for row in matrix]
+    return tuple(tuple(entry / factor for entry in row) for row, factor in zip(matrix, factors)), factors

@@ -1,0 +1,1 @@
+"""Elementwise functions, alone or as an epilogue, and copies between layouts."""

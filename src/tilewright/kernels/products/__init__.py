@@ -1,0 +1,1 @@
+"""The register tile, the packing of its weights, and the matrix products that are built on it."""

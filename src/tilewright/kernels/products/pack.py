@@ -1,0 +1,54 @@
+"""Packs weights into panels: a matrix of any width, and filters that lie as in OIX."""
+
+import numpy as np
+
+from tilewright.jit import Builder
+from tilewright.kernels.elementwise.reorder import transpose_registers
+from tilewright.kernels.loops import pieces, share, walk
+
+# Each filter and each tap is a stream of its own, and together they are more than the hardware follows.
+_LINES_AHEAD, _CHANNELS_AHEAD = 4, 4
+
+
+def pack(k: Builder, dtype: np.dtype, rank: int, width: int) -> None:
+    """out[group, panel, ..., column] = x[group, ..., panel * width + column], or 0 past the last column.
+
+    A task takes `each` of the `total` rows of `out`.
+    """
+    x, out = k.tensor("x", dtype, rank), k.tensor("out", dtype, rank + 1)
+    each, total = k.size("each"), k.size("total")
+    lanes = min(width, k.target.vector_bytes // max(4, dtype.itemsize))
+
+    with walk(k, *share(k, k.task, each, total), out.shape[:-1]) as ((group, panel, *middle), _):
+        source, row = x[(group, *middle)], out[(group, panel, *middle)]
+        for start in range(0, width, lanes):
+            column = k.minimum(panel * width + start, x.shape[-1])
+            row.store(start, value=source.vector(column, count=x.shape[-1] - column, lanes=lanes))
+
+
+def pack_filters(k: Builder, dtype: np.dtype) -> None:
+    """out[group, panel, tap, channel, column] = x[group, panel * width + column, channel * taps + tap]
+
+    Columns past the last filter are 0. A task takes `each` vectors of columns, and transposes them a square at a time.
+    """
+    x, out, each = k.tensor("x", dtype, 3), k.tensor("out", dtype, 5), k.size("each")
+    (groups, filters, depth), (_, panels, taps, _, width) = x.shape, out.shape
+    lanes = k.target.lanes(dtype)
+
+    grid = (groups, panels, pieces(width, lanes))
+    with walk(k, *share(k, k.task, each, groups * panels * grid[2]), grid) as ((group, panel, vector), _):
+        first, strip = panel * width + vector * lanes, out[group, panel].shifted(0, 0, vector * lanes)
+        tap, channel = k.variable(0), k.variable(0)
+        with k.loop(0, depth, lanes) as term:
+            square = []
+            for row in range(lanes):
+                x.prefetch(group, first + row, term + _LINES_AHEAD * lanes, level=1)
+                count = k.select(first + row < filters, depth - term, 0)
+                square.append(x.vector(group, k.minimum(first + row, filters - 1), term, count=count))
+            for step, line in enumerate(transpose_registers(square)):
+                with k.when(term + step < depth):
+                    strip.prefetch(tap.value, channel.value + _CHANNELS_AHEAD, 0, level=1, write=True)
+                    strip.store(tap.value, channel.value, 0, value=line)
+                is_last_tap = tap.value + 1 >= taps
+                channel.value += k.select(is_last_tap, 1, 0)
+                tap.value = k.select(is_last_tap, 0, tap.value + 1)

@@ -1,0 +1,1 @@
+"""Kernels that make few values of many: sums, statistics, pools and rankings."""

@@ -1,0 +1,78 @@
+"""Pooling over channels-last tensors."""
+
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.jit import Builder, Index, Value
+from tilewright.kernels.elementwise.epilogue import Epilogue, Output
+from tilewright.kernels.elementwise.functions import lowest, maximum
+from tilewright.kernels.elementwise.vector_math import VectorMath
+from tilewright.kernels.loops import lanes_left, pieces, product, share, walk
+from tilewright.kernels.window import Sliding
+
+
+class PoolOptions(NamedTuple):
+    dtype: np.dtype
+    total_type: np.dtype
+    result_type: np.dtype
+    """The type that the epilogue is given."""
+    mode: str
+    rank: int
+    vectors: int
+    ragged: bool
+    epilogue: Epilogue
+
+
+def pool(k: Builder, options: PoolOptions) -> None:
+    """The `max`, `sum` or `mean` of each window. A task takes `each` pixels, `vectors` vectors of channels at a time.
+
+    Only the taps that meet data are visited. A mean divides by the number of taps that fall between `count_from` and
+    `count_to`, and is 0 if there are none.
+    """
+    dtype, total_type, result_type, mode, rank, vectors, ragged, epilogue = options
+    x, out = k.tensor("x", dtype, rank + 2), k.record("out", Output, result_type, epilogue)
+    window, each = k.record("window", Sliding, rank), k.size("each")
+    count_from, count_to = k.sizes("count_from", rank), k.sizes("count_to", rank)
+    lanes, channels, grid = k.target.lanes(result_type), x.shape[-1], (x.shape[0], *window.out_size)
+    lead = pieces(k.target.timings.pool_lead_bytes // dtype.itemsize, k.maximum(channels, 1))
+
+    def taps_between(axis: int, corner: Value, low: Index, high: Index) -> tuple[Value, Value]:
+        """The start and stop of the taps whose positions lie from `low` to `high`."""
+        start, stop = k.variable(k.maximum(low - corner, 0)), k.variable(k.maximum(high - corner, 0))
+        # Division is slow, and dilation is rare.
+        with k.when(window.dilations[axis] > 1):
+            start.value = pieces(start.value, window.dilations[axis])
+            stop.value = pieces(stop.value, window.dilations[axis])
+        return start.value, k.minimum(stop.value, window.taps[axis])
+
+    def divisor_of(corner: list[Value]) -> Value:
+        divisor = k.constant(1, total_type)
+        for axis in range(rank):
+            start, stop = taps_between(axis, corner[axis], count_from[axis], count_to[axis])
+            divisor = divisor * k.maximum(stop - start, 1).astype(total_type)
+        return divisor
+
+    with walk(k, *share(k, k.task, each, product(grid)), grid) as (pixel, row):
+        corner = window.corner(pixel[1:])
+        on_data = [taps_between(axis, corner[axis], 0, x.shape[1 + axis]) for axis in range(rank)]
+        divisor = divisor_of(corner) if mode == "mean" else None
+        with k.loop(0, channels, vectors * lanes) as c:
+            count = channels - c if ragged else None
+            start = k.constant(lowest(dtype) if mode == "max" else 0, total_type, lanes)
+            totals = [k.variable(start) for _ in range(vectors)]
+            with ExitStack() as loops:
+                line = x[pixel[0]]
+                for first, taps, dilation in zip(corner, on_data, window.dilations):
+                    line = line[first + loops.enter_context(k.loop(*taps)) * dilation]
+                for j, total in enumerate(totals):
+                    line.prefetch(c + j * lanes + lead * x.strides[-2] * window.strides[-1])
+                    value = line.vector(c + j * lanes, count=lanes_left(count, j * lanes), lanes=lanes).astype(
+                        total_type
+                    )
+                    total.value = maximum(VectorMath(k), total.value, value) if mode == "max" else total.value + value
+            for j, total in enumerate(totals):
+                value = total.value if divisor is None else total.value / divisor
+                out.values.prefetch(row + lead, c + j * lanes)
+                out.write(row, c + j * lanes, value.astype(result_type), lanes_left(count, j * lanes))

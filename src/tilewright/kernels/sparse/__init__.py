@@ -1,0 +1,1 @@
+"""The sorts that transpose a sparse tensor."""

@@ -28,7 +28,7 @@ test-oldest: $(VENV)/has-test $(VENV)/has-torch
 	$(INSTALL) --no-deps --upgrade --target build/oldest \
 		$$(grep -oE '\b(numpy|llvmlite|onnx|pillow)>=[0-9.]+' pyproject.toml | sed 's/>=/==/')
 	PYTHONPATH=build/oldest $(BIN)/python -m pytest \
-		$(or $(ARGS),tests/test_model.py tests/cli/test_images.py tests/graph/test_execute.py tests/torch/test_weights.py)
+		$(or $(ARGS),tests/test_model.py tests/cli/files/test_images.py tests/graph/test_execute.py tests/torch/test_weights.py)
 
 # Emulation is slow, so these run a part of the tests. ARGS names others in their place: make test-arm ARGS=tests/ops
 test-windows: $(VENV)/has-emulation

@@ -16,7 +16,7 @@ import tilewright as tw
 from benchmarks.programs import PROGRAMS, Outcome, Result, page_pixels, run_program
 from benchmarks.report import describe_machine, markdown_table, refuse_unknown
 from benchmarks.shipped import MissingModelError, model_path
-from tilewright.cli.accuracy import TOLERANCE, Verdict, judge, largest_difference
+from tilewright.cli.measuring.accuracy import TOLERANCE, Verdict, judge, largest_difference
 from tilewright.cli.terminal import report_errors, warn
 
 PARTS = (*PROGRAMS, "widths")

@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 import tilewright as tw
 from benchmarks.report import describe_machine, markdown_table
 from examples.timm_resnet import download
-from tilewright.cli.accuracy import TOLERANCE, largest_difference
+from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
 from tilewright.cli.terminal import report_errors
 from tilewright.compiler import fusion
 

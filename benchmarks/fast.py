@@ -15,8 +15,8 @@ from benchmarks.programs import run_program
 from benchmarks.report import describe_machine, markdown_table, refuse_unknown
 from benchmarks.shipped import MissingModelError
 from examples.timm_resnet import DownloadError
-from tilewright.cli.comparison import compare
-from tilewright.cli.inputs import Feeds
+from tilewright.cli.files.inputs import Feeds
+from tilewright.cli.measuring.comparison import compare
 from tilewright.cli.terminal import report_errors, warn
 from tilewright.model import run_timed
 

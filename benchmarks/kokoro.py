@@ -15,8 +15,8 @@ import typer
 import tilewright as tw
 from benchmarks.report import describe_machine, markdown_table
 from benchmarks.shipped import MissingModelError, model_path
-from tilewright.cli.accuracy import TOLERANCE, largest_difference
-from tilewright.cli.comparison import PAUSE_SECONDS
+from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
+from tilewright.cli.measuring.comparison import PAUSE_SECONDS
 from tilewright.cli.terminal import report_errors
 
 _GENERATOR = "/decoder/decoder/generator"

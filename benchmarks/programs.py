@@ -185,7 +185,7 @@ def _run_sessions_in_float64() -> None:
     """Give the program sessions whose results are those of its models in float64, rounded once at the end."""
     import onnxruntime
 
-    from tilewright.cli.float64 import Float64Model
+    from tilewright.cli.measuring.float64 import Float64Model
 
     class Float64Session(onnxruntime.InferenceSession):
         def __init__(self, path: str, *arguments: Any, **options: Any) -> None:

@@ -14,8 +14,8 @@ from benchmarks.real_models import RESNETS, minilm, photos, resnet, run_as_writt
 from benchmarks.report import describe_machine, markdown_table, refuse_unknown
 from benchmarks.suite import MODELS, build
 from examples.timm_resnet import DownloadError
-from tilewright.cli.comparison import compare
-from tilewright.cli.inputs import Feeds
+from tilewright.cli.files.inputs import Feeds
+from tilewright.cli.measuring.comparison import compare
 from tilewright.cli.terminal import report_errors, warn
 
 TABLES = {form: [f"{model}.{form}" for model in MODELS] for form in quantising.STATIC_FORMS}

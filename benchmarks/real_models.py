@@ -13,7 +13,7 @@ from benchmarks.shipped import model_path
 from benchmarks.speed import SHIPPED
 from examples.demo import read_photo
 from examples.timm_resnet import download, fetch_resnet
-from tilewright.cli.inputs import Feeds
+from tilewright.cli.files.inputs import Feeds
 
 RESNETS = ("resnet18", "resnet50")
 # The photos that come with scikit-image.

@@ -18,8 +18,8 @@ from benchmarks import suite
 from benchmarks.report import describe_machine, markdown_table, refuse_unknown
 from benchmarks.shipped import MissingModelError, model_path
 from examples.timm_resnet import DownloadError, download
-from tilewright.cli.accuracy import TOLERANCE, largest_difference
-from tilewright.cli.comparison import PAUSE_SECONDS
+from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
+from tilewright.cli.measuring.comparison import PAUSE_SECONDS
 from tilewright.cli.terminal import report_errors, warn
 
 SIZES = 30

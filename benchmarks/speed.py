@@ -14,8 +14,8 @@ from benchmarks.programs import page_pixels
 from benchmarks.report import describe_machine, markdown_table
 from benchmarks.shipped import MissingModelError, model_path
 from benchmarks.suite import MODELS, build
-from tilewright.cli.comparison import Comparison, Timing, compare
-from tilewright.cli.engines import FAITHFUL_PRECISIONS
+from tilewright.cli.measuring.comparison import Comparison, Timing, compare
+from tilewright.cli.measuring.engines import FAITHFUL_PRECISIONS
 from tilewright.cli.terminal import report_errors, warn
 
 Comparisons = dict[tuple[str, int], Comparison]

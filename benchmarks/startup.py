@@ -19,8 +19,8 @@ import tilewright as tw
 from benchmarks.detector import build_detector
 from benchmarks.report import describe_machine, markdown_table, refuse_unknown
 from benchmarks.suite import MODELS, build
-from tilewright.cli.accuracy import TOLERANCE, largest_difference
-from tilewright.cli.comparison import time_in_turns
+from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
+from tilewright.cli.measuring.comparison import time_in_turns
 
 NAMES = [*MODELS, "detector"]
 WORKERS = 4

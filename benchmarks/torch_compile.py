@@ -15,8 +15,8 @@ import typer
 
 from benchmarks.report import describe_machine, markdown_table, refuse_unknown
 from benchmarks.torch_models import MODELS, seeded
-from tilewright.cli.accuracy import TOLERANCE, largest_difference
-from tilewright.cli.comparison import time_in_turns
+from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
+from tilewright.cli.measuring.comparison import time_in_turns
 
 # Inductor reads this when it is imported, which the first compile does.
 os.environ["TORCHINDUCTOR_FREEZING"] = "1"

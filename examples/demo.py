@@ -10,11 +10,11 @@ import typer
 import tilewright as tw
 from benchmarks.suite import build
 from examples.timm_resnet import DownloadError, fetch_labels, fetch_resnet
-from tilewright.cli.bench import show_comparison
-from tilewright.cli.comparison import compare
-from tilewright.cli.images import MEAN_AND_STD, ImageOptions, Normalization, load_image
-from tilewright.cli.labels import read_labels, show_classes, top_classes
-from tilewright.cli.outputs import open_atomically
+from tilewright.cli.commands.bench import show_comparison
+from tilewright.cli.files.images import MEAN_AND_STD, ImageOptions, Normalization, load_image
+from tilewright.cli.files.labels import read_labels, show_classes, top_classes
+from tilewright.cli.files.outputs import open_atomically
+from tilewright.cli.measuring.comparison import compare
 from tilewright.cli.terminal import report_errors, show
 from tilewright.errors import blame
 

@@ -27,7 +27,8 @@ np.testing.assert_allclose(values[pooled.id].numpy(), out.mean((2, 3)), atol=1e-
 # A command runs in the page's process, which spares an import and a compiler's start-up for each.
 _PRELUDE = """
 def _command(arguments):
-    from tilewright.cli import comparison, main
+    from tilewright.cli import main
+    from tilewright.cli.measuring import comparison
 
     comparison.PAUSE_SECONDS = 0
     try:

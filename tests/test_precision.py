@@ -12,7 +12,8 @@ from tests import reference
 from tests.graph.building import NCX, call, f32, graph_of
 from tests.models import build, node
 from tests.reference import assert_close, random
-from tilewright.cli import comparison, main
+from tilewright.cli import main
+from tilewright.cli.measuring import comparison
 from tilewright.graph import Op
 from tilewright.jit.target import host_targets
 from tilewright.model import fingerprint

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from tilewright.cli import comparison, main
+from tilewright.cli import main
+from tilewright.cli.measuring import comparison
 
 
 class Outcome(NamedTuple):

@@ -10,7 +10,8 @@ from PIL import Image
 import tilewright as tw
 from benchmarks.network import Network
 from tests.service.harness import linux, posix
-from tilewright.cli import folder_job, main
+from tilewright.cli import main
+from tilewright.cli.folders import job as folder_job
 
 
 def save(path, seed=0):

@@ -8,9 +8,9 @@ import pytest
 from benchmarks import deployed, quantised, speed, startup
 from benchmarks.network import Network
 from benchmarks.suite import MODELS, build
-from tilewright.cli import comparison
-from tilewright.cli.accuracy import Difference
-from tilewright.cli.comparison import Comparison, Timing
+from tilewright.cli.measuring import comparison
+from tilewright.cli.measuring.accuracy import Difference
+from tilewright.cli.measuring.comparison import Comparison, Timing
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -11,7 +11,7 @@ from onnx import helper
 import tilewright as tw
 from tests.models import build
 from tilewright.cli import main
-from tilewright.cli.outputs import write_arrays
+from tilewright.cli.files.outputs import write_arrays
 from tilewright.graph import Graph, LogicalTensor, Op
 from tilewright.jit import engine
 

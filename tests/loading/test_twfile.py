@@ -62,7 +62,7 @@ def test_a_new_process_traces_and_compiles_nothing_and_imports_only_the_runtime(
         engine.object_code = kernel.trace = None
         model = tw.load(sys.argv[1], threads=3)
         print(*(hashlib.sha256(model(image(size))).hexdigest() for size in (20, 27)))
-        from tilewright.cli import run
+        from tilewright.cli.commands import run
         print(*{name.split(".")[1] for name in sys.modules if name.startswith("tilewright.")})
         print("google.protobuf" in sys.modules)
         assert np.isnan(model(image(20) * np.nan)).all()
@@ -211,7 +211,7 @@ def test_an_old_pickle_that_names_another_kind_of_file_runs_none_of_its_code(pla
 
 
 def test_check_runs_no_code_and_bench_takes_a_renamed_file(path, tmp_path, no_foreign_code, capsys, monkeypatch):
-    monkeypatch.setattr("tilewright.cli.comparison.PAUSE_SECONDS", 0)
+    monkeypatch.setattr("tilewright.cli.measuring.comparison.PAUSE_SECONDS", 0)
     run_command("check", path)
     run_command("bench", shutil.copy(path, tmp_path / "model.bin"), "--shape", "1,32,24,24", "--seconds", "0")
     output = capsys.readouterr().out
@@ -310,7 +310,7 @@ def test_the_stand_in_runs_a_file_and_still_applies_its_options(plain, path, low
 
 def test_the_commands_write_and_take_a_file(plain, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("tilewright.cli.comparison.PAUSE_SECONDS", 0)
+    monkeypatch.setattr("tilewright.cli.measuring.comparison.PAUSE_SECONDS", 0)
     Path("net.onnx").write_bytes(network().SerializeToString())
     np.save("x.npy", image())
     run_command("compile", "net.onnx", "--shape", "1,32,20:30,24")

@@ -8,7 +8,7 @@ import pytest
 from benchmarks import applications
 from benchmarks.programs import run_program
 from benchmarks.shipped import MissingModelError, model_path
-from tilewright.cli.accuracy import TOLERANCE
+from tilewright.cli.measuring.accuracy import TOLERANCE
 
 
 def results_on_both(name, items):

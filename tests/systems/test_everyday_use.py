@@ -15,7 +15,7 @@ from onnx import save_model
 import tilewright as tw
 from tests.models import build, node
 from tests.service.harness import DEADLINE, finish, image, lines_of, network, start, windows
-from tilewright.cli.outputs import write_arrays
+from tilewright.cli.files.outputs import write_arrays
 from tilewright.errors import OutOfMemoryError
 from tilewright.jit import cache
 from tilewright.jit.host import macos

@@ -1,4 +1,4 @@
-"""The `tilewright` command: one file for each subcommand, beside the modules that they share."""
+"""The `tilewright` command: its subcommands, and the modules that they share."""
 
 import importlib
 import sys
@@ -33,7 +33,7 @@ def _application(names: Iterable[str]) -> typer.Typer:
         """Run convolutional networks on CPUs."""
 
     for name in names:
-        module = importlib.import_module(f"{__name__}.{name}")
+        module = importlib.import_module(f"{__name__}.commands.{name}")
         app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(getattr(module, _COMMANDS[name]))
     return app
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tilewright as tw
-from tilewright.cli.inputs import sample_inputs
+from tilewright.cli.files.inputs import sample_inputs
 from tilewright.cli.terminal import show, warn
 from tilewright.compiler.ranges import Range, RangedInput
 from tilewright.errors import InvalidArgumentError

@@ -8,12 +8,12 @@ import numpy as np
 import typer
 
 import tilewright as tw
-from tilewright.cli.folder import run_folder
-from tilewright.cli.images import MEAN_AND_STD, Fit, ImageOptions, Normalization
-from tilewright.cli.inputs import read_inputs
-from tilewright.cli.labels import read_labels, show_classes, top_classes
+from tilewright.cli.files.images import MEAN_AND_STD, Fit, ImageOptions, Normalization
+from tilewright.cli.files.inputs import read_inputs
+from tilewright.cli.files.labels import read_labels, show_classes, top_classes
+from tilewright.cli.files.outputs import tensors_of, write_arrays
+from tilewright.cli.folders.running import run_folder
 from tilewright.cli.options import Exact, ModelPath, Precision, Threads, parse_floats, parse_sizes
-from tilewright.cli.outputs import tensors_of, write_arrays
 from tilewright.cli.terminal import format_shape, show, show_table
 from tilewright.errors import InvalidArgumentError, blame
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.cli.labels import read_labels, top_classes
+from tilewright.cli.files.labels import read_labels, top_classes
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 import typer
 
 import tilewright as tw
-from tilewright.cli.comparison import Comparison, Timing, compare, time_alone
-from tilewright.cli.engines import FAST_PRECISION, FULL_PRECISION, as_onnx, is_fast, quantises_activations
-from tilewright.cli.graphs import GraphRun, is_graph_file
-from tilewright.cli.inputs import describe_inputs, sample_inputs
+from tilewright.cli.files.inputs import describe_inputs, sample_inputs
+from tilewright.cli.measuring.comparison import Comparison, Timing, compare, time_alone
+from tilewright.cli.measuring.engines import FAST_PRECISION, FULL_PRECISION, as_onnx, is_fast, quantises_activations
+from tilewright.cli.measuring.graphs import GraphRun, is_graph_file
+from tilewright.cli.measuring.pruning import CAVEAT, compare_pruned, parse_shares, show_pruned
 from tilewright.cli.options import Exact, ModelOrGraphPath, Precision, SamplePaths, Shapes, Threads
-from tilewright.cli.pruning import CAVEAT, compare_pruned, parse_shares, show_pruned
 from tilewright.cli.terminal import show, show_table, warn
 from tilewright.errors import InvalidArgumentError
 from tilewright.model import source_of

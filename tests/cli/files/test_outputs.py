@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tilewright.cli.outputs import write_arrays
+from tilewright.cli.files.outputs import write_arrays
 from tilewright.support.atomic import open_atomically
 
 

@@ -7,8 +7,8 @@ import pytest
 
 import tilewright as tw
 from tests.models import node
-from tilewright.cli import engines
-from tilewright.cli.engines import Engine
+from tilewright.cli.measuring import engines
+from tilewright.cli.measuring.engines import Engine
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.cli.inputs import sample_inputs
+from tilewright.cli.files.inputs import sample_inputs
 
 
 def port(name, shape, dtype=np.float32):

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.cli.comparison import Comparison, compare
-from tilewright.cli.inputs import Feeds
+from tilewright.cli.files.inputs import Feeds
+from tilewright.cli.measuring.comparison import Comparison, compare
 from tilewright.cli.terminal import show, show_table
 from tilewright.errors import InvalidArgumentError
 

@@ -10,7 +10,7 @@ import pytest
 from PIL import ExifTags, Image
 
 import tilewright as tw
-from tilewright.cli.images import Fit, ImageOptions, load_image
+from tilewright.cli.files.images import Fit, ImageOptions, load_image
 
 ANY_SIZE = ("batch", 3, "height", "width")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import tilewright as tw
-from tilewright.cli.inputs import Feeds
+from tilewright.cli.files.inputs import Feeds
 from tilewright.frontends.onnx.storage import Storage
 from tilewright.model import program_of, run_timed, source_of
 from tilewright.ops.integer_products import IntegerProduct

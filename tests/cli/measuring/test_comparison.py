@@ -6,9 +6,9 @@ import math
 import numpy as np
 import pytest
 
-from tilewright.cli import comparison
-from tilewright.cli.accuracy import Difference, largest_difference
-from tilewright.cli.comparison import Comparison, Timing, time_in_turns
+from tilewright.cli.measuring import comparison
+from tilewright.cli.measuring.accuracy import Difference, largest_difference
+from tilewright.cli.measuring.comparison import Comparison, Timing, time_in_turns
 
 
 class Clock:

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 import tilewright as tw
-from tilewright.cli.graphs import GraphRun, is_graph_file
-from tilewright.cli.inputs import describe_inputs, sample_inputs
+from tilewright.cli.files.inputs import describe_inputs, sample_inputs
+from tilewright.cli.measuring.graphs import GraphRun, is_graph_file
 from tilewright.cli.options import Exact, ModelOrGraphPath, Precision, SamplePaths, Shapes, Threads
 from tilewright.cli.report import write_report
 from tilewright.cli.terminal import show, show_paragraph

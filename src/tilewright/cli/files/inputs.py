@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tilewright.cli.images import ImageOptions, Shape, load_image
+from tilewright.cli.files.images import ImageOptions, Shape, load_image
 from tilewright.cli.options import parse_sizes
 from tilewright.cli.terminal import format_shape
 from tilewright.errors import InvalidArgumentError, blame

@@ -1,8 +1,8 @@
 """`tilewright warm`: compile a model's kernels into the cache, as when an image is built."""
 
 import tilewright as tw
+from tilewright.cli.commands.info import describe_cache
 from tilewright.cli.coverage import show_coverage, trials_for
-from tilewright.cli.info import describe_cache
 from tilewright.cli.options import Exact, ModelPath, Precision, SamplePaths, Shapes, Threads
 from tilewright.cli.terminal import show
 from tilewright.jit import cache

@@ -12,9 +12,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.cli.images import ImageOptions
-from tilewright.cli.inputs import read_inputs
-from tilewright.cli.outputs import tensors_of, write_arrays
+from tilewright.cli.files.images import ImageOptions
+from tilewright.cli.files.inputs import read_inputs
+from tilewright.cli.files.outputs import tensors_of, write_arrays
 from tilewright.errors import Error, InvalidArgumentError, blame
 from tilewright.model import Model, fingerprint
 from tilewright.support.atomic import open_atomically

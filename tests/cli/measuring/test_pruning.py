@@ -9,7 +9,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from tests.reference import random
-from tilewright.cli.pruning import pruned_copy
+from tilewright.cli.measuring.pruning import pruned_copy
 
 WEIGHTS = {"stem": random(16, 3, 1, 1), "body": random(20, 16, 1, 1)}
 

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.cli.accuracy import (
+from tilewright.cli.files.inputs import Feeds
+from tilewright.cli.files.outputs import tensors_of
+from tilewright.cli.measuring.accuracy import (
     FAST_TOLERANCE,
     QUANTISED_TOLERANCE,
     TOLERANCE,
@@ -19,7 +21,7 @@ from tilewright.cli.accuracy import (
     judge,
     largest_difference,
 )
-from tilewright.cli.engines import (
+from tilewright.cli.measuring.engines import (
     FAITHFUL_PRECISIONS,
     FAST_PRECISION,
     FULL_PRECISION,
@@ -29,9 +31,7 @@ from tilewright.cli.engines import (
     tilewright_engine,
     with_integer_precisions,
 )
-from tilewright.cli.float64 import Float64Model
-from tilewright.cli.inputs import Feeds
-from tilewright.cli.outputs import tensors_of
+from tilewright.cli.measuring.float64 import Float64Model
 from tilewright.support import progress
 
 # Taking turns spreads any drift in clock speed or load over all the engines. A shared machine's speed changes from one

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import typer
 
-from tilewright.cli.folder_job import Job
-from tilewright.cli.images import ImageOptions
+from tilewright.cli.files.images import ImageOptions
+from tilewright.cli.folders.job import Job
 from tilewright.cli.terminal import show, warn
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.model import Model
@@ -28,7 +28,7 @@ def run_folder(model: Model, folder: Path, out: Path, options: ImageOptions, sch
         outcomes = (job.process(model, name) for name in names)
     else:
         try:
-            from tilewright.cli.folder_cluster import process_on_cluster
+            from tilewright.cli.folders.cluster import process_on_cluster
         except ModuleNotFoundError as error:
             raise UnsupportedError(f"--scheduler needs Dask, of the extra 'dask': {error}.") from None
         outcomes = process_on_cluster(job, model, names, scheduler)

@@ -10,7 +10,7 @@ import dask
 from distributed import Client, Future, KilledWorker, as_completed
 from distributed.utils import silence_logging_cmgr
 
-from tilewright.cli.folder_job import Job
+from tilewright.cli.folders.job import Job
 from tilewright.cli.terminal import warn
 from tilewright.dask.parcel import Parcel
 from tilewright.errors import Error, InvalidArgumentError

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tilewright.cli.inputs import Feeds, sample_inputs
+from tilewright.cli.files.inputs import Feeds, sample_inputs
 from tilewright.cli.terminal import warn
 from tilewright.dtypes import DataType, numpy_type
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tilewright.cli.photos import MODE_BY_CHANNELS, read_photo
+from tilewright.cli.files.photos import MODE_BY_CHANNELS, read_photo
 from tilewright.cli.terminal import format_shape
 from tilewright.errors import InvalidArgumentError
 

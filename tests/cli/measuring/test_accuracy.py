@@ -7,9 +7,9 @@ from onnx.reference import ReferenceEvaluator
 
 from tests.models import build, either, node
 from tests.reference import assert_close, random
-from tilewright.cli.accuracy import Difference, judge
-from tilewright.cli.comparison import Comparison, Timing
-from tilewright.cli.float64 import Float64Model
+from tilewright.cli.measuring.accuracy import Difference, judge
+from tilewright.cli.measuring.comparison import Comparison, Timing
+from tilewright.cli.measuring.float64 import Float64Model
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Reading a command's inputs from files, and writing its outputs."""

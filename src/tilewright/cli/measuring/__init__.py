@@ -1,0 +1,1 @@
+"""Timing Tilewright against its peers, and judging their outputs."""

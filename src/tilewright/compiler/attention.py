@@ -16,10 +16,10 @@ from tilewright.ops.casts import CastLike, TypeCast
 from tilewright.ops.einsum import EinsumProduct
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.matmul import MatMul
+from tilewright.ops.movement.shapes import Reshaping
+from tilewright.ops.movement.views import Expand, StaticTranspose
 from tilewright.ops.operator import KINDS, Spec
-from tilewright.ops.shapes import Reshaping
 from tilewright.ops.softmax import SoftMax
-from tilewright.ops.views import Expand, StaticTranspose
 from tilewright.routines.attention import MOST_CHANNELS
 from tilewright.runtime.array import Array, Buffer, Shape, dense_strides
 

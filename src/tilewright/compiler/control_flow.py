@@ -6,8 +6,8 @@ from itertools import count
 
 from tilewright.compiler.program import Node, Program
 from tilewright.errors import InvalidArgumentError
+from tilewright.ops.movement.shapes import Identity
 from tilewright.ops.operator import Operator, Spec
-from tilewright.ops.shapes import Identity
 
 
 class If(Operator, kind="If"):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from tilewright.compiler.inference import is_foldable
 from tilewright.compiler.program import Node, Program
 from tilewright.ops.elementwise import Elementwise
-from tilewright.ops.shapes import ShapeOf, SizeOf
+from tilewright.ops.movement.shapes import ShapeOf, SizeOf
 
 
 def host_nodes(program: Program, known_inputs: Collection[int] = ()) -> Iterator[Node]:

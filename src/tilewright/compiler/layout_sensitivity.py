@@ -8,7 +8,7 @@ from tilewright.ops.normalisation import Normalisation
 from tilewright.ops.pooling import Pooling
 from tilewright.ops.recurrent import Recurrent
 from tilewright.ops.reduction import Reduction
-from tilewright.ops.resize import Resizing
+from tilewright.ops.sampling.resize import Resizing
 
 # Whatever the layout of their inputs, these sum in one order and write one layout.
 _SETS_ITS_LAYOUT = (Convolving, MatMul, Pooling, Recurrent)

@@ -8,11 +8,11 @@ import numpy as np
 
 from tilewright.compiler.program import Program
 from tilewright.ops.checks import inverse
-from tilewright.ops.indexing import Concat
+from tilewright.ops.movement.indexing import Concat
+from tilewright.ops.movement.shapes import Reshaping, nearest_order
+from tilewright.ops.movement.views import StaticTranspose
 from tilewright.ops.operator import Spec
-from tilewright.ops.shapes import Reshaping, nearest_order
 from tilewright.ops.softmax import SoftMax
-from tilewright.ops.views import StaticTranspose
 from tilewright.runtime.array import Array, Buffer, Shape, dense_strides, is_always_one
 from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner

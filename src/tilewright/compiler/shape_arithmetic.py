@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.ops.arrangement import Tile
 from tilewright.ops.elementwise import Elementwise
-from tilewright.ops.indexing import Concat, Gather
+from tilewright.ops.movement.arrangement import Tile
+from tilewright.ops.movement.indexing import Concat, Gather
+from tilewright.ops.movement.shapes import Reshaping
+from tilewright.ops.movement.views import Expand, Slice, Split, StaticTranspose
 from tilewright.ops.operator import Operator, Spec, as_list
 from tilewright.ops.reduction import ReduceMax, ReduceMin, ReduceProd, ReduceSum
-from tilewright.ops.shapes import Reshaping
-from tilewright.ops.views import Expand, Slice, Split, StaticTranspose
 from tilewright.runtime.sizes import Size, is_open, maximum, minimum
 
 _MOST_ELEMENTS = 64

@@ -8,8 +8,8 @@ from tilewright.compiler.control_flow import If
 from tilewright.compiler.inference import is_foldable
 from tilewright.compiler.program import Node, Program
 from tilewright.ops.elementwise import Elementwise
-from tilewright.ops.indexing import Concat
-from tilewright.ops.shapes import Reshaping, ShapeOf, SizeOf
+from tilewright.ops.movement.indexing import Concat
+from tilewright.ops.movement.shapes import Reshaping, ShapeOf, SizeOf
 from tilewright.runtime.size_classes import is_fixed
 
 # Their inputs are no larger than their result. An input that reaches a shape only through these is small too.

@@ -12,16 +12,16 @@ from tilewright.compiler.program import Node
 from tilewright.compiler.shape_arithmetic import without_sizes
 from tilewright.jit import FLOAT32, FLOAT64
 from tilewright.kernels.elementwise.formula import Term
-from tilewright.ops.blocks import DeformConv
 from tilewright.ops.convolution import Convolving
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.integer_products import IntegerProduct
 from tilewright.ops.matmul import MatMul
+from tilewright.ops.movement.shapes import Reshaping
+from tilewright.ops.movement.views import StaticTranspose
 from tilewright.ops.normalisation import BatchNormInference
 from tilewright.ops.operator import Spec
 from tilewright.ops.recurrent import Recurrent
-from tilewright.ops.shapes import Reshaping
-from tilewright.ops.views import StaticTranspose
+from tilewright.ops.sampling.blocks import DeformConv
 
 # The product of two numbers that are larger than this is a normal float32.
 _TINY = 2.0**-63

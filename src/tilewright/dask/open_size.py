@@ -10,7 +10,7 @@ from tilewright.compiler.program import Program
 from tilewright.dtypes import widened
 from tilewright.model import Model, program_of
 from tilewright.ops.operator import Spec
-from tilewright.ops.resize import Resize
+from tilewright.ops.sampling.resize import Resize
 
 
 def stated_input(model: Model) -> Spec | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.ops.sampling import Filter, Stretch, taps
+from tilewright.ops.sampling.positions import Filter, Stretch, taps
 from tilewright.runtime.memory import ceil_div
 
 

@@ -10,13 +10,14 @@ from tilewright.convolution.geometry import Window
 from tilewright.dask.reach import AxisMap, ResizeMap, TransposedWindowMap, WindowMap
 from tilewright.errors import UnsupportedError
 from tilewright.jit import FLOAT32
-from tilewright.ops import arrangement, casts, convolution, indexing, normalisation, pooling, reduction, shapes, views
+from tilewright.ops import casts, convolution, normalisation, pooling, reduction
 from tilewright.ops.checks import axis_of, integers, inverse
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.integer_products import IntegerProduct
 from tilewright.ops.matmul import MatMul
+from tilewright.ops.movement import arrangement, indexing, shapes, views
 from tilewright.ops.operator import Operator, Spec
-from tilewright.ops.resize import Resizing
+from tilewright.ops.sampling.resize import Resizing
 from tilewright.ops.softmax import RowWise
 from tilewright.runtime.array import Shape
 

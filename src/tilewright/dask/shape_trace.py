@@ -13,8 +13,8 @@ from tilewright.dask.rules import Effect, Use, effect_of
 from tilewright.errors import UnsupportedError, blame
 from tilewright.ops.casts import CastLike
 from tilewright.ops.elementwise import Elementwise
+from tilewright.ops.movement.shapes import ShapeOf, SizeOf
 from tilewright.ops.operator import Spec
-from tilewright.ops.shapes import ShapeOf, SizeOf
 from tilewright.runtime.array import Shape
 
 Tracks = tuple[Track, ...]

@@ -13,7 +13,7 @@ from tilewright.errors import Error, InvalidArgumentError
 from tilewright.graph.layouts import as_opaque, check_writable_strides, opaque_id, strides_for, with_shape
 from tilewright.graph.translation import Deduced
 from tilewright.logical_tensor import Dims, LayoutType, LogicalTensor, agree, known, row_major
-from tilewright.ops.shapes import Reorder
+from tilewright.ops.movement.shapes import Reorder
 from tilewright.runtime.array import Shape, dense_strides, memory_order
 from tilewright.runtime.planner import Settings
 

@@ -11,7 +11,7 @@ from tilewright.graph.ports import by_id
 from tilewright.graph.tensor import Tensor
 from tilewright.graph.translation import translate
 from tilewright.logical_tensor import Dims, LogicalTensor, agree
-from tilewright.ops.views import StaticTranspose
+from tilewright.ops.movement.views import StaticTranspose
 from tilewright.runtime.plan import Step
 
 

@@ -4,15 +4,12 @@
 from tilewright.ops import (  # noqa: F401
     activations,
     arithmetic,
-    arrangement,
-    blocks,
     casts,
     convolution,
     einsum,
     elementwise,
     fourier,
     heads,
-    indexing,
     integer_products,
     matmul,
     normalisation,
@@ -21,14 +18,21 @@ from tilewright.ops import (  # noqa: F401
     quantisation,
     recurrent,
     reduction,
-    resize,
-    scatter,
     selection,
     sequences,
-    shapes,
     softmax,
     suppression,
-    views,
-    warping,
+)
+from tilewright.ops.movement import (
+    arrangement,  # noqa: F401
+    indexing,  # noqa: F401
+    scatter,  # noqa: F401
+    shapes,  # noqa: F401
+    views,  # noqa: F401
 )
 from tilewright.ops.operator import KINDS as KINDS
+from tilewright.ops.sampling import (
+    blocks,  # noqa: F401
+    resize,  # noqa: F401
+    warping,  # noqa: F401
+)

@@ -5,8 +5,8 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.kernels.elementwise.formula import Formula, Term
 from tilewright.ops.checks import INTEGERS, common_type
+from tilewright.ops.movement.views import StaticTranspose
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.ops.views import StaticTranspose
 from tilewright.routines.elementwise import apply, reshaped
 from tilewright.runtime.array import Array, Shape
 

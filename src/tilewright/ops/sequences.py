@@ -8,7 +8,7 @@ from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.jit import BOOL, INT64
 from tilewright.ops.checks import ANY, INTEGERS, axis_of, common_type, integers, scalar
 from tilewright.ops.containers import BOX, Interpreted
-from tilewright.ops.indexing import Concat
+from tilewright.ops.movement.indexing import Concat
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.runtime.array import Array
 from tilewright.support.boxes import as_sequence, empty_optional, has_element, items_of

@@ -17,7 +17,7 @@ _MOST_CALLS = 512
 
 
 class LongRows(NamedTuple):
-    """The calls of a kernel that takes a `kernels.reductions.long_rows.Piece`. Each takes the next steps of all the rows."""
+    """The calls of a kernel that takes a `Piece`. Each takes the next steps of all the rows."""
 
     planner: Planner
     rows: int

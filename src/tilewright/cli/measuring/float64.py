@@ -17,7 +17,7 @@ from tilewright.frontends.onnx.files import parse_model, read_file
 from tilewright.frontends.onnx.importer import import_model
 from tilewright.frontends.onnx.storage import Storage
 from tilewright.ops.casts import TypeCast
-from tilewright.ops.shapes import ShapeOf, SizeOf
+from tilewright.ops.movement.shapes import ShapeOf, SizeOf
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.threads import resolve_threads
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from tilewright.compiler.program import Node, Program
 from tilewright.errors import Error
-from tilewright.ops.arrangement import Pad, pad_widths
 from tilewright.ops.checks import image_order
 from tilewright.ops.convolution import Convolution, Convolving
 from tilewright.ops.integer_products import IntegerConvolution
+from tilewright.ops.movement.arrangement import Pad, pad_widths
 from tilewright.ops.operator import Spec
 
 

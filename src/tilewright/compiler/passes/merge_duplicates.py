@@ -6,7 +6,7 @@ from dataclasses import replace
 from tilewright.compiler.inference import SMALL_ELEMENTS, is_foldable
 from tilewright.compiler.program import Program
 from tilewright.ops.elementwise import Elementwise
-from tilewright.ops.shapes import ShapeOf
+from tilewright.ops.movement.shapes import ShapeOf
 
 
 def merge_duplicates(program: Program) -> Program:

@@ -6,7 +6,7 @@ Each layer of a dense block joins all the maps before it. Nested, the Concats sh
 from dataclasses import replace
 
 from tilewright.compiler.program import Program
-from tilewright.ops.indexing import Concat
+from tilewright.ops.movement.indexing import Concat
 
 
 def nest_concats(program: Program) -> Program:

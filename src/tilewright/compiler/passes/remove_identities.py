@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tilewright.compiler.program import Program
-from tilewright.ops.shapes import Identity
+from tilewright.ops.movement.shapes import Identity
 
 
 def remove_identities(program: Program) -> Program:

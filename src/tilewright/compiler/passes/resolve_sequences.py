@@ -9,7 +9,8 @@ import numpy as np
 from tilewright.compiler.passes.remove_identities import remove_identities
 from tilewright.compiler.program import Node, Program
 from tilewright.errors import blame
-from tilewright.ops.indexing import Concat
+from tilewright.ops.movement.indexing import Concat
+from tilewright.ops.movement.shapes import Identity, Unsqueeze
 from tilewright.ops.sequences import (
     ConcatFromSequence,
     SequenceAt,
@@ -19,7 +20,6 @@ from tilewright.ops.sequences import (
     SplitToSequence,
     position_in,
 )
-from tilewright.ops.shapes import Identity, Unsqueeze
 
 
 def resolve_sequences(program: Program) -> Program:

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.compiler.program import Node, Program
-from tilewright.ops.indexing import Concat, Rejoin
-from tilewright.ops.views import Split
+from tilewright.ops.movement.indexing import Concat, Rejoin
+from tilewright.ops.movement.views import Split
 
 
 def skip_splits(program: Program) -> Program:

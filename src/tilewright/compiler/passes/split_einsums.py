@@ -5,8 +5,8 @@ from typing import NamedTuple
 from tilewright.compiler.passes.matching import Apply, Emit, Match, Tensor, rewrite
 from tilewright.compiler.program import Program
 from tilewright.ops.einsum import EinsumProduct, parse_equation
+from tilewright.ops.movement.views import StaticTranspose
 from tilewright.ops.softmax import SoftMax
-from tilewright.ops.views import StaticTranspose
 
 
 class _Product(NamedTuple):

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from tilewright.compiler.program import Node
 from tilewright.compiler.shaped_passes.editor import ShapedEditor
 from tilewright.compiler.shaped_passes.views import is_view, reshaped, transposed, views_before
-from tilewright.ops.shapes import Reshaping
-from tilewright.ops.views import StaticTranspose
+from tilewright.ops.movement.shapes import Reshaping
+from tilewright.ops.movement.views import StaticTranspose
 from tilewright.runtime.array import Shape, is_always_one
 from tilewright.runtime.sizes import always_equal
 

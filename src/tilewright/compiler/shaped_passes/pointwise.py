@@ -24,10 +24,10 @@ from tilewright.compiler.shaped_passes.projections import (
 from tilewright.compiler.shaped_passes.views import is_same_shape, reshaped, stretches, views_before
 from tilewright.ops.checks import image_order
 from tilewright.ops.convolution import Convolution
-from tilewright.ops.indexing import Concat
 from tilewright.ops.matmul import MatMul
+from tilewright.ops.movement.indexing import Concat
 from tilewright.ops.operator import KINDS, Spec
-from tilewright.ops.resize import Resize, Resizing
+from tilewright.ops.sampling.resize import Resize, Resizing
 from tilewright.runtime.sizes import typical
 
 # Writing an element of a large map takes about as long as this many multiply-adds, and reading one half as long.

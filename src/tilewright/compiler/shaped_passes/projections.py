@@ -12,8 +12,8 @@ from tilewright.compiler.shaped_passes.views import is_same_shape, reshaped, tra
 from tilewright.ops.checks import image_order, inverse, permuted
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.matmul import MatMul
+from tilewright.ops.movement.views import StaticTranspose
 from tilewright.ops.operator import KINDS, Spec
-from tilewright.ops.views import StaticTranspose
 from tilewright.runtime.array import Array, Buffer, Shape, dense_strides
 from tilewright.runtime.sizes import always_equal
 

@@ -10,10 +10,10 @@ from tilewright.compiler.shaped_passes.editor import ShapedEditor
 from tilewright.ops.checks import inverse, permuted
 from tilewright.ops.elementwise import Binary, Elementwise, Unary
 from tilewright.ops.matmul import MatMul
+from tilewright.ops.movement.shapes import Reshaping
+from tilewright.ops.movement.views import StaticTranspose
 from tilewright.ops.operator import Spec
-from tilewright.ops.resize import Resizing, Stretches
-from tilewright.ops.shapes import Reshaping
-from tilewright.ops.views import StaticTranspose
+from tilewright.ops.sampling.resize import Resizing, Stretches
 from tilewright.runtime.array import Shape, is_always_one
 from tilewright.runtime.sizes import always_equal
 

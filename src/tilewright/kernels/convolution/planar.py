@@ -1,6 +1,6 @@
 """Convolution on planes, as in NCHW: a vector holds neighbouring pixels of one channel.
 
-The register tile's rows are filters and its vectors are pixels, the reverse of `kernels.products.gemm`. So the weights are read
+The register tile's rows are filters and its vectors are pixels, the reverse of `gemm`. So the weights are read
 where they lie, one at a time, and it is the pixels that are packed, as a block of the patch matrix.
 """
 

@@ -20,7 +20,7 @@ _ZERO_BELOW = -104.0  # The exponential is less than half of the smallest subnor
 SOFTMAX_LIFT = 24
 """With a factor of 2 to this power, every exponential that float32 can tell from 0 is a normal number."""
 
-# Least-squares fits at Chebyshev nodes, lowest power first. tests/kernels/test_functions.py bounds their errors.
+# Least-squares fits at Chebyshev nodes, lowest power first. test_functions.py bounds their errors.
 _EXP = (1.0, 0.9999995, 0.49999136, 0.16668122, 0.0418993, 0.008261362)
 _EXP2 = (1.0, 0.6931513, 0.24016444, 0.055799913, 0.009017029, 0.0018671307)
 _TANH = (1.0, -0.33332562, 0.13312599, -0.0521884, 0.015580099)

@@ -60,7 +60,7 @@ def panels_argument(k: Builder, name: str, gemm: Gemm, rank: int) -> View:
 
 
 def trailer(sums: Sums, panel: View, dtype: np.dtype) -> list[Value]:
-    """The row that ends an integer panel, as one vector for each of the tile's. `kernels.products.pack_integers` writes it."""
+    """The row that ends an integer panel, as one vector for each of the tile's. `pack_integers` writes it."""
     step = sums.lanes * sums.types.terms
     return [panel.vector(panel.shape[0], j * step).reinterpret(dtype) for j in range(sums.tile.vectors)]
 

@@ -8,11 +8,11 @@ from tilewright.compiler.passes.editor import Editor
 from tilewright.compiler.program import Node
 from tilewright.jit import FLOAT32, UINT8
 from tilewright.op import Op
-from tilewright.ops.indexing import Concat
+from tilewright.ops.movement.indexing import Concat
+from tilewright.ops.movement.shapes import Reshaping
+from tilewright.ops.movement.views import Slice, Split, StaticTranspose
 from tilewright.ops.pooling import MaxPool
 from tilewright.ops.quantisation import INT8, DequantizeLinear, FlipSign, Quantiser, QuantizeLinear
-from tilewright.ops.shapes import Reshaping
-from tilewright.ops.views import Slice, Split, StaticTranspose
 
 SIGN_OFFSET = 128
 """What restating an int8 level as a uint8 one adds to it."""

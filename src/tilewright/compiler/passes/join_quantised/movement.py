@@ -9,15 +9,15 @@ from tilewright.compiler.passes.editor import Editor, Input, edited
 from tilewright.compiler.passes.join_quantised.levels import quantisation_of
 from tilewright.compiler.program import Node, Program
 from tilewright.jit import FLOAT32
-from tilewright.ops.arrangement import Blocks, Pad, Tile
-from tilewright.ops.indexing import Concat, Gather, GatherElements
+from tilewright.ops.movement.arrangement import Blocks, Pad, Tile
+from tilewright.ops.movement.indexing import Concat, Gather, GatherElements
+from tilewright.ops.movement.shapes import Reshaping, ShapeOf, SizeOf
+from tilewright.ops.movement.views import Expand, Slice, Split, StaticTranspose
 from tilewright.ops.operator import KINDS
 from tilewright.ops.pooling import AvgPool, MaxPool
 from tilewright.ops.quantisation import DequantizeLinear, MultiplyAdd, QuantizeLinear
 from tilewright.ops.reduction import GlobalAvgPool, ReduceMean
-from tilewright.ops.resize import Resizing
-from tilewright.ops.shapes import Reshaping, ShapeOf, SizeOf
-from tilewright.ops.views import Expand, Slice, Split, StaticTranspose
+from tilewright.ops.sampling.resize import Resizing
 
 # A maximum picks the same element from the levels as from their floats, because the scale is positive.
 _MOVING = (Blocks, Expand, Gather, GatherElements, MaxPool, Pad, Reshaping, Slice, Split, StaticTranspose, Tile)

@@ -19,9 +19,9 @@ from tilewright.op import Op
 from tilewright.ops.arithmetic import Select
 from tilewright.ops.casts import TypeCast
 from tilewright.ops.elementwise import Binary, Elementwise
+from tilewright.ops.movement.shapes import Identity
 from tilewright.ops.operator import KINDS
 from tilewright.ops.quantisation import DequantizeLinear, MultiplyAdd, QuantizeLinear, RoundToLevels
-from tilewright.ops.shapes import Identity
 
 _TOP_LEVEL = 255
 # Deep enough for a scale, a bias and two residuals. It bounds the recursion and the length of a formula.

@@ -7,7 +7,7 @@ import pytest
 
 import tilewright as tw
 from tests.models import check, node, run, steps
-from tests.ops.test_movement import ints, layouts
+from tests.ops.movement.test_movement import ints, layouts
 from tests.reference import assert_close
 
 AS_PIXELS = node("Transpose", "pixels", "x", perm=[0, 3, 1, 2])

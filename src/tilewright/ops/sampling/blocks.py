@@ -9,7 +9,7 @@ from tilewright.kernels.sampling.point_sampling import deformed_patches
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import FLOATS, NUMBERS, common_type, integers
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.ops.warping import check_image
+from tilewright.ops.sampling.warping import check_image
 from tilewright.routines.elementwise import apply, as_rows, copy, reshaped, with_rows
 from tilewright.routines.matmul import multiply
 from tilewright.routines.tail import Tail

@@ -14,7 +14,7 @@ from tilewright.kernels.elementwise.formula import Formula
 from tilewright.ops.attributes import Floats, Ints
 from tilewright.ops.checks import ANY, INTEGERS, NUMBERS, DataFormat, axes_of, common_type, image_order, integers
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.ops.sampling import Filter, Stretch, coordinates, taps
+from tilewright.ops.sampling.positions import Filter, Stretch, coordinates, taps
 from tilewright.routines.elementwise import apply, fill, order_like
 from tilewright.routines.resample import Table, Taps, check_table, open_tables, resample, resampled
 from tilewright.routines.tail import Tail

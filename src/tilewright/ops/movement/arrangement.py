@@ -7,8 +7,8 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.ops.checks import ANY, axes_of, common_type, integers
+from tilewright.ops.movement.views import Span
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.ops.views import Span
 from tilewright.routines.elementwise import copy, order_like, unfold_depth
 from tilewright.routines.resample import Table, Taps, check_table, open_tables, resample, resampled
 from tilewright.routines.tail import Tail

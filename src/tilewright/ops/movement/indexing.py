@@ -7,8 +7,8 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.sampling.gather import gather, gather_elements
 from tilewright.ops.checks import ANY, INTEGERS, axis_of, common_type
+from tilewright.ops.movement.views import Span, Split
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.ops.views import Span, Split
 from tilewright.routines.elementwise import as_rows, copy, order_like, reshaped
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import ceil_div

@@ -6,7 +6,7 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.ops.checks import ANY, INTEGERS, NUMBERS, axis_of, common_type
-from tilewright.ops.indexing import check_indices, element_axis, element_index
+from tilewright.ops.movement.indexing import check_indices, element_axis, element_index
 from tilewright.ops.operator import Operator, Spec
 
 _REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}

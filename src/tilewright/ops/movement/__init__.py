@@ -1,0 +1,1 @@
+"""Ops that move, pick or reshape elements, and compute nothing."""

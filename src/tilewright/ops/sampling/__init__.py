@@ -1,0 +1,1 @@
+"""Ops that read an image between or around its pixels."""

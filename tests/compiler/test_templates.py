@@ -23,8 +23,8 @@ from tilewright.compiler.ranges import Range, RangedInput, cover
 from tilewright.compiler.template_builder import TemplateBuilder
 from tilewright.graph import Graph, LogicalTensor, Op, Tensor
 from tilewright.ops.softmax import SoftMax
-from tilewright.runtime.sizes import typical
 from tilewright.runtime.template import HostStep
+from tilewright.sizes.size import typical
 
 FLOAT32 = np.dtype(np.float32)
 

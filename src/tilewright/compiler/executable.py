@@ -12,8 +12,8 @@ from tilewright.runtime.array import Buffer
 from tilewright.runtime.plan import OutputLayout, Plan, Workspaces
 from tilewright.runtime.plan_cache import PlanCache
 from tilewright.runtime.planner import Settings
-from tilewright.runtime.size_classes import WIDE, Into
-from tilewright.runtime.sizes import present
+from tilewright.sizes.classes import WIDE, Into
+from tilewright.sizes.size import present
 
 __all__ = ["Executable", "Into"]
 

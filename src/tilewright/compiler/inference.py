@@ -10,7 +10,7 @@ from tilewright.compiler.shape_arithmetic import fold_sizes, holds_sizes, pinned
 from tilewright.errors import Error, OutOfMemoryError, UnsupportedError, out_of_memory
 from tilewright.logical_tensor import MAX_RANK
 from tilewright.ops.operator import Operator, Spec, as_list
-from tilewright.runtime.sizes import key_of, settled
+from tilewright.sizes.size import key_of, settled
 
 # Views and empty tensors take no memory, so nothing else would keep their sizes inside 64 bits.
 _MAX_EXTENT = 1 << 40

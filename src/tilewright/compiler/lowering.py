@@ -23,7 +23,7 @@ from tilewright.routines.elementwise import apply, order_like, reshaped
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import ABSOLUTE, WORDS, Array, Shape
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import always_equal, typical
+from tilewright.sizes.size import always_equal, typical
 
 # A NumPy op on sizes alone, such as a Range, runs once for each plan if it leaves the plan this small.
 _MOST_TABLE_ELEMENTS = 1 << 12

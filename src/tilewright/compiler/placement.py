@@ -16,7 +16,7 @@ from tilewright.ops.softmax import SoftMax
 from tilewright.runtime.array import Array, Buffer, Shape, dense_strides, is_always_one
 from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import is_open
+from tilewright.sizes.size import is_open
 
 # Pixels that lie a multiple of this apart share so few of L1's sets that one window's pixels evict each other.
 _CROWDED_BYTES = 512

@@ -13,7 +13,7 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.op import Op
 from tilewright.ops.operator import Operator, operator_for
-from tilewright.runtime.size_classes import StatedShape
+from tilewright.sizes.classes import StatedShape
 
 _PLAIN = (int, float, str, tuple, np.dtype, type(None))
 

@@ -13,7 +13,7 @@ import numpy as np
 from tilewright.compiler.stages import Runner
 from tilewright.compiler.variables import Guards
 from tilewright.errors import Error, InvalidArgumentError, OutOfMemoryError
-from tilewright.runtime.size_classes import WIDE, Span, span_of
+from tilewright.sizes.classes import WIDE, Span, span_of
 
 # Guards are checked on about ten million sizes in a second.
 _MOST_POINTS, _CHUNK_POINTS = 1 << 28, 1 << 16

@@ -14,7 +14,7 @@ from tilewright.ops.movement.shapes import Reshaping
 from tilewright.ops.movement.views import Expand, Slice, Split, StaticTranspose
 from tilewright.ops.operator import Operator, Spec, as_list
 from tilewright.ops.reduction import ReduceMax, ReduceMin, ReduceProd, ReduceSum
-from tilewright.runtime.sizes import Size, is_open, maximum, minimum
+from tilewright.sizes.size import Size, is_open, maximum, minimum
 
 _MOST_ELEMENTS = 64
 # Below this, float32 holds every whole number, and rounding never carries a quotient of two across a third.

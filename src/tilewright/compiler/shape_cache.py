@@ -12,9 +12,9 @@ from tilewright.compiler.shape_arithmetic import holds_sizes, unless_settled
 from tilewright.compiler.variables import Guards, Variables, classifier_of, with_exact_fallback
 from tilewright.errors import Error
 from tilewright.ops.operator import Spec
-from tilewright.runtime.size_classes import SizeClass
-from tilewright.runtime.size_program import SizeProgram, extract_program
-from tilewright.runtime.sizes import Size, is_open, present
+from tilewright.sizes.classes import SizeClass
+from tilewright.sizes.program import SizeProgram, extract_program
+from tilewright.sizes.size import Size, is_open, present
 
 _MOST_ENTRIES = 128
 

@@ -10,7 +10,7 @@ from tilewright.compiler.program import Node, Program
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.movement.indexing import Concat
 from tilewright.ops.movement.shapes import Reshaping, ShapeOf, SizeOf
-from tilewright.runtime.size_classes import is_fixed
+from tilewright.sizes.classes import is_fixed
 
 # Their inputs are no larger than their result. An input that reaches a shape only through these is small too.
 _KEEPS_SIZE = (Elementwise, Reshaping, Concat)

@@ -24,8 +24,8 @@ from tilewright.routines.elementwise import copy, reordered
 from tilewright.runtime.array import Array, Shape, dense_strides
 from tilewright.runtime.compiling import compiling_in_parallel
 from tilewright.runtime.planner import Planner, Settings
-from tilewright.runtime.size_classes import SizeClass
 from tilewright.runtime.template import Template
+from tilewright.sizes.classes import SizeClass
 from tilewright.support import progress
 
 _log = logging.getLogger("tilewright")

@@ -10,7 +10,7 @@ from tilewright.compiler.program import Program
 from tilewright.errors import OutOfMemoryError
 from tilewright.ops.operator import Spec
 from tilewright.runtime.array import Shape
-from tilewright.runtime.size_classes import (
+from tilewright.sizes.classes import (
     REPRESENTATIVES,
     WIDE,
     Around,
@@ -20,8 +20,8 @@ from tilewright.runtime.size_classes import (
     Span,
     Strides,
 )
-from tilewright.runtime.size_program import SizeProgram
-from tilewright.runtime.sizes import Trace, is_open
+from tilewright.sizes.program import SizeProgram
+from tilewright.sizes.size import Trace, is_open
 
 _log = logging.getLogger("tilewright")
 _Result = TypeVar("_Result")

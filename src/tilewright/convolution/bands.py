@@ -18,9 +18,10 @@ from tilewright.routines.packing import conversion, panels_for
 from tilewright.routines.tail import Tail
 from tilewright.routines.tiling import MANY_ROWS, choose_tiling, rows_in_cache
 from tilewright.runtime.array import Array
-from tilewright.runtime.memory import ceil_div, odd_lines, round_up
+from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import minimum, typical
+from tilewright.sizes.rounding import ceil_div, round_up
+from tilewright.sizes.size import minimum, typical
 
 # Strips narrower than this spend too much on the columns that neighbours both compute.
 _LEAST_COLUMNS = 48

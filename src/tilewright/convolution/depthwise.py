@@ -12,9 +12,9 @@ from tilewright.kernels.elementwise.epilogue import Epilogue
 from tilewright.routines.elementwise import reshaped
 from tilewright.routines.packing import converted, pack_panels
 from tilewright.runtime.array import Array
-from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import is_open, typical
+from tilewright.sizes.rounding import ceil_div, round_up
+from tilewright.sizes.size import is_open, typical
 
 # With more channels in a group, the register tile is always the better loop.
 _MOST_CHANNELS = 32

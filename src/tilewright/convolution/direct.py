@@ -9,9 +9,9 @@ from tilewright.jit import INT64, Target
 from tilewright.kernels.convolution.direct import CORNER, direct
 from tilewright.routines.packing import conversion, panels_for
 from tilewright.routines.tiling import MOST_WHOLE_TERMS, choose_tiling, rows_in_cache, split_into_tasks, streams_input
-from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import is_open
+from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import is_open
 
 # Each block reads all the weights. With this many rows, using a weight takes longer than fetching it from memory.
 _LEAST_ROWS_IN_PASSES = 96

@@ -12,8 +12,8 @@ from tilewright.jit import Target
 from tilewright.routines.packing import pack_panels
 from tilewright.routines.tiling import MOST_WHOLE_TERMS
 from tilewright.runtime.array import Array
-from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
+from tilewright.sizes.rounding import ceil_div
 
 # With more, even the widest vector is half used by the other algorithms.
 _MOST_OUT_CHANNELS = 8

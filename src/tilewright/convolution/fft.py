@@ -16,9 +16,10 @@ from tilewright.kernels.convolution.fft import MIXING_TILE, FftOptions, fft, fft
 from tilewright.kernels.convolution.fft_butterflies import mirror_count, radices, tables
 from tilewright.routines.packing import packed
 from tilewright.runtime.array import Array, Shape
-from tilewright.runtime.memory import ceil_div, odd_lines
+from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import maximum, minimum
+from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import maximum, minimum
 
 # Kernels this short are common and Winograd is usually faster on them, so little time goes on choosing a tile.
 _SHORT_KERNEL = 3

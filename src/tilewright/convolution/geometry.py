@@ -5,8 +5,8 @@ from typing import Literal
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.runtime.array import Shape
-from tilewright.runtime.memory import ceil_div
-from tilewright.runtime.sizes import maximum, typical
+from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import maximum, typical
 from tilewright.support.forking import cached_property
 
 # Keeps every product of a position and a stride far inside 64 bits.

@@ -9,8 +9,9 @@ from tilewright.jit import INT64, Target
 from tilewright.kernels.convolution.im2col import copied_lanes, im2col
 from tilewright.routines.packing import conversion, panels_for
 from tilewright.routines.tiling import choose_tiling, rows_in_cache, split_into_tasks
-from tilewright.runtime.memory import ceil_div, odd_lines
+from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
+from tilewright.sizes.rounding import ceil_div
 
 
 class Im2col(Algorithm):

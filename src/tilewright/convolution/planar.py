@@ -14,9 +14,9 @@ from tilewright.routines.elementwise import as_rows, copy, reordered, with_rows
 from tilewright.routines.tail import Tail
 from tilewright.routines.tiling import MOST_WHOLE_TERMS
 from tilewright.runtime.array import Array, is_always_one
-from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import typical
+from tilewright.sizes.rounding import ceil_div, round_up
+from tilewright.sizes.size import typical
 
 # A vector of pixels is picked from as many vectors of the input as the stride is long.
 _MOST_STRIDE = 4

@@ -20,9 +20,9 @@ from tilewright.kernels.elementwise.epilogue import Epilogue
 from tilewright.routines.elementwise import as_rows
 from tilewright.routines.matmul import depth_block
 from tilewright.runtime.array import Array
-from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import typical
+from tilewright.sizes.rounding import ceil_div, round_up
+from tilewright.sizes.size import typical
 
 # A block of a depthwise layer is at most this many pixels wide.
 _MOST_COLUMNS = 1024

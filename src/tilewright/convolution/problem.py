@@ -12,7 +12,7 @@ from tilewright.jit.products import OperandTypes
 from tilewright.kernels.products.guarded_sums import Guard
 from tilewright.routines.arithmetic import Arithmetic
 from tilewright.runtime.array import Shape
-from tilewright.runtime.sizes import typical
+from tilewright.sizes.size import typical
 from tilewright.support.forking import cached_property
 
 # Around a zero point from here up, two neighbouring bytes often add up to more than 256.

@@ -9,8 +9,8 @@ from tilewright.convolution.algorithm import Operands
 from tilewright.kernels.convolution.transform_check import MARGIN_COLUMNS, MEANS, check_margins, measure_weights
 from tilewright.routines.elementwise import with_rows
 from tilewright.runtime.array import Array
-from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
+from tilewright.sizes.rounding import ceil_div
 
 
 def weight_sizes(planner: Planner, weights: Array, panels: Array) -> Array:

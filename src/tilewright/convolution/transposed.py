@@ -15,8 +15,8 @@ from tilewright.routines.elementwise import apply, as_rows, copy, reshaped
 from tilewright.routines.matmul import multiply
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import dense_strides
-from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
+from tilewright.sizes.rounding import ceil_div
 
 
 class _Phase(NamedTuple):

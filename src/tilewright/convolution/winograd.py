@@ -36,8 +36,9 @@ from tilewright.routines.packing import (
 from tilewright.routines.tiling import Tiling, choose_tiling, split_into_tasks
 from tilewright.routines.weight_facts import balance_of, is_known
 from tilewright.runtime.array import Array, Shape
-from tilewright.runtime.memory import ceil_div, odd_lines, round_up
+from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
+from tilewright.sizes.rounding import ceil_div, round_up
 
 # The rounding error grows about threefold with each further pair of points on an axis.
 _MOST_POINTS, _MOST_ACCURATE_POINTS = 8, 36

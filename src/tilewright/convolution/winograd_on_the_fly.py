@@ -16,9 +16,9 @@ from tilewright.kernels.convolution.winograd_scheme import Scheme
 from tilewright.routines.packing import converted
 from tilewright.routines.tiling import Tiling
 from tilewright.runtime.array import Array
-from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import is_open, typical
+from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import is_open, typical
 
 _OUTPUTS = 4
 # Beside its sums, the inner loop holds the taps, two partial results and two constants.

@@ -13,7 +13,7 @@ from tilewright.dask.reach import Track
 from tilewright.dask.shape_trace import ShapeTrace, cut_axes
 from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
 from tilewright.ops.operator import Spec
-from tilewright.runtime.memory import ceil_div
+from tilewright.sizes.rounding import ceil_div
 
 # Any real model's strides divide this, so it takes sizes that are multiples of it.
 _ROUND_SIZE = 2**8 * 3**2 * 5

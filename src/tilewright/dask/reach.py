@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.ops.sampling.positions import Filter, Stretch, taps
-from tilewright.runtime.memory import ceil_div
+from tilewright.sizes.rounding import ceil_div
 
 
 class Track(NamedTuple):

@@ -17,7 +17,7 @@ from tilewright.layers.options import ACTIVATIONS, one_of
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
 from tilewright.runtime.planner import Settings
-from tilewright.runtime.size_classes import NARROW
+from tilewright.sizes.classes import NARROW
 from tilewright.sparse.weights import expanded, is_sparse
 from tilewright.support.arrays import as_array
 

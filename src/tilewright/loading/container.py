@@ -25,7 +25,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
-from tilewright.runtime.memory import round_up
+from tilewright.sizes.rounding import round_up
 from tilewright.support.atomic import open_atomically
 
 # As in PNG, a transfer that takes the file for text spoils these first.

@@ -19,8 +19,8 @@ from tilewright.runtime.plan import Workspaces
 from tilewright.runtime.plan_cache import PlanCache
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.pool import pool_kernels
-from tilewright.runtime.size_classes import SizeClass
 from tilewright.runtime.template import Template
+from tilewright.sizes.classes import SizeClass
 from tilewright.support import progress
 
 # A template cuts its work into tasks for a number of threads. The file has one for each of these, and for the model's.

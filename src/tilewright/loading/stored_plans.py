@@ -17,8 +17,8 @@ from tilewright.loading.container import checksum
 from tilewright.loading.source import Source
 from tilewright.runtime.plan import Step, Workspaces
 from tilewright.runtime.plan_cache import PlanCache
-from tilewright.runtime.size_classes import Classifier, SizeClass
 from tilewright.runtime.template import Template
+from tilewright.sizes.classes import Classifier, SizeClass
 
 if TYPE_CHECKING:
     from tilewright.compiler.executable import Executable

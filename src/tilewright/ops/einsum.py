@@ -19,7 +19,7 @@ from tilewright.routines.reduce import reduce
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import typical
+from tilewright.sizes.size import typical
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 _EQUATION = re.compile(rf"({_TERM}(?:,{_TERM})*)(?:->({_TERM}))?")

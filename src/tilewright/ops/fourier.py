@@ -12,7 +12,7 @@ from tilewright.routines.elementwise import apply, copy, fill
 from tilewright.routines.fourier import LONGEST, inverse_transform, transform
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import typical
+from tilewright.sizes.size import typical
 
 _MULTIPLY = Formula.of("multiply", 2)
 

@@ -20,7 +20,7 @@ from tilewright.routines.matmul import multiply
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import is_open
+from tilewright.sizes.size import is_open
 
 
 class MatMul(Operator, kind="MatMul", public=True):

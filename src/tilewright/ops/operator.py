@@ -14,7 +14,7 @@ from tilewright.ops.attributes import checked_attributes
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import settled
+from tilewright.sizes.size import settled
 from tilewright.support import forking
 
 KINDS: dict[str, type["Operator"]] = {}

@@ -9,8 +9,8 @@ from tilewright.errors import InvalidArgumentError
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import FLOATS, INTEGERS, NUMBERS, axis_of, common_type, integers, scalar
 from tilewright.ops.operator import Operator, Spec
-from tilewright.runtime.memory import ceil_div
-from tilewright.runtime.sizes import is_open, maximum
+from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import is_open, maximum
 
 
 class Range(Operator, kind="Range"):

@@ -27,8 +27,8 @@ from tilewright.ops.checks import (
 from tilewright.ops.operator import Operator, Site, Spec, internal
 from tilewright.routines.elementwise import with_rows
 from tilewright.runtime.array import Array, Shape
-from tilewright.runtime.memory import ceil_div
-from tilewright.runtime.sizes import maximum, typical
+from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import maximum, typical
 
 # Padding enlarges the output, and nothing in a file has to pay for it as weights do.
 _ALWAYS_PIXELS, _MOST_GROWTH = 1 << 16, 64

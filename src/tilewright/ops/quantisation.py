@@ -18,7 +18,7 @@ from tilewright.ops.elementwise import Elementwise, along_axis
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import copy
 from tilewright.runtime.array import Array, Shape
-from tilewright.runtime.memory import ceil_div
+from tilewright.sizes.rounding import ceil_div
 
 INT8 = np.dtype(np.int8)
 

@@ -24,9 +24,9 @@ from tilewright.routines.packing import packed
 from tilewright.routines.tail import Tail
 from tilewright.routines.tiling import choose_tiling
 from tilewright.runtime.array import Array
-from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import typical
+from tilewright.sizes.rounding import ceil_div, round_up
+from tilewright.sizes.size import typical
 
 # Two multiply-adds start in each cycle, and each takes four.
 _SUMS_IN_FLIGHT = 8

@@ -15,7 +15,7 @@ from tilewright.routines.distinct import element_ranks, row_ranks
 from tilewright.routines.elementwise import as_rows
 from tilewright.routines.long_rows import LongRows
 from tilewright.runtime.array import Array
-from tilewright.runtime.sizes import typical
+from tilewright.sizes.size import typical
 
 
 class NonZero(Operator, kind="NonZero"):

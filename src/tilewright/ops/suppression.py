@@ -14,7 +14,7 @@ from tilewright.routines.elementwise import with_rows
 from tilewright.routines.long_rows import LongRows
 from tilewright.routines.reduce import converted
 from tilewright.runtime.array import Array
-from tilewright.runtime.sizes import maximum, minimum, typical
+from tilewright.sizes.size import maximum, minimum, typical
 
 # The time to test a box against one vector of kept ones, which takes a division.
 _OVERLAP_CYCLES = 8

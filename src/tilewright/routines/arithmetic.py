@@ -7,7 +7,7 @@ import numpy as np
 from tilewright.jit import FLOAT32, INT32, Target, products
 from tilewright.jit.products import INT16_PRODUCTS, OperandTypes
 from tilewright.kernels.products.guarded_sums import Guard
-from tilewright.runtime.memory import ceil_div
+from tilewright.sizes.rounding import ceil_div
 
 # `GuardedSums` on pixels that are mostly large tests them, and then takes 116 operations for a 6x4 tile and not 72.
 _WIDENED_SLOWDOWN = 1.8

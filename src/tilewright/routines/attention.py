@@ -9,9 +9,9 @@ from tilewright.kernels.products.attention import Adjustment, AttentionOptions, 
 from tilewright.routines.elementwise import copy, reordered
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array
-from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import is_open, typical
+from tilewright.sizes.rounding import ceil_div, round_up
+from tilewright.sizes.size import is_open, typical
 
 MOST_CHANNELS = 1024
 """The most in one head. A panel of longer queries would outgrow L2, and a longer sum would lose digits in float32."""

@@ -9,8 +9,8 @@ from tilewright.kernels.dft import dft_pass
 from tilewright.kernels.elementwise.formula import Formula, Term
 from tilewright.routines.elementwise import apply, fill
 from tilewright.runtime.array import Array
-from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner
+from tilewright.sizes.rounding import ceil_div, round_up
 
 LONGEST = 1 << 24
 """The longest transform. Its tables then take a few GiB."""

@@ -6,9 +6,9 @@ import numpy as np
 
 from tilewright.jit import Kernel
 from tilewright.runtime.array import Array, Shape
-from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import minimum, typical
+from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import minimum, typical
 
 # A task stays under about a tenth of a second, even on the data that is slowest for it.
 _MOST_TASK_CYCLES = 300_000_000

@@ -7,9 +7,9 @@ from tilewright.routines.packing import conversion, panels_for
 from tilewright.routines.tail import Tail
 from tilewright.routines.tiling import choose_tiling, rows_in_cache, split_into_tasks, streams_input
 from tilewright.runtime.array import Array
-from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import is_open
+from tilewright.sizes.rounding import ceil_div, round_up
+from tilewright.sizes.size import is_open
 
 # So many rows of a block share one pass over the weights, and take a quarter of L2.
 _BLOCK_ROWS = 128

@@ -13,9 +13,9 @@ from tilewright.routines.elementwise import apply
 from tilewright.routines.reduce import Fold, computed, reduce, row_vectors, slab_axis
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array
-from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import typical
+from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import typical
 
 # Each vector has a sum, a sum of squares and an origin: 12 of the 16 registers that every target has.
 _VECTORS = 4

@@ -15,9 +15,10 @@ from tilewright.routines.elementwise import apply, copy, fill
 from tilewright.routines.tiling import Tiling
 from tilewright.routines.weight_facts import balance_of, is_known, large_weight_steps
 from tilewright.runtime.array import Array
-from tilewright.runtime.memory import ceil_div, odd_lines, round_up
+from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import is_open, typical
+from tilewright.sizes.rounding import ceil_div, round_up
+from tilewright.sizes.size import is_open, typical
 
 PACKING_CYCLES = 6
 """To round and pack one vector of weights, which is read twice."""

@@ -12,9 +12,9 @@ from tilewright.kernels.reductions import reduce as kernels
 from tilewright.kernels.reductions import value_range as range_kernel
 from tilewright.routines.elementwise import apply, as_rows, with_rows
 from tilewright.runtime.array import Array, Shape
-from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import is_open, typical
+from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import is_open, typical
 
 # Four sums at a time hide the latency of an addition.
 _VECTORS = 4

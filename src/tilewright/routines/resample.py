@@ -14,9 +14,9 @@ from tilewright.kernels.sampling.resample import resample_axis, resample_rows
 from tilewright.routines.elementwise import apply, with_rows
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array
-from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import maximum, minimum, typical
+from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import maximum, minimum, typical
 
 # Each corner holds an address and a weight in registers. Eight are those of trilinear interpolation.
 _MOST_CORNERS = 8

@@ -7,9 +7,9 @@ from tilewright.jit import RegisterTile, Target
 from tilewright.kernels.elementwise.epilogue import Epilogue
 from tilewright.kernels.products.gemm import Gemm
 from tilewright.routines.arithmetic import Arithmetic
-from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import is_open, maximum, typical
+from tilewright.sizes.rounding import ceil_div, round_up
+from tilewright.sizes.size import is_open, maximum, typical
 
 MANY_ROWS = 840
 """Every height divides this, so no tile is favoured by it."""

@@ -10,7 +10,7 @@ from tilewright.jit.products import LARGEST_SAFE_WEIGHT_PAIR
 from tilewright.kernels.products.guarded_sums import STEPS_IN_PART
 from tilewright.kernels.products.int16 import MOST_SCALED_TERMS
 from tilewright.runtime.array import Array
-from tilewright.runtime.sizes import is_open
+from tilewright.sizes.size import is_open
 
 _Fact = TypeVar("_Fact")
 

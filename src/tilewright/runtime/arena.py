@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tilewright.runtime.array import Buffer
-from tilewright.runtime.memory import CACHE_LINE, round_up
-from tilewright.runtime.sizes import always_equal, maximum, typical
+from tilewright.runtime.memory import CACHE_LINE
+from tilewright.sizes.rounding import round_up
+from tilewright.sizes.size import always_equal, maximum, typical
 
 
 @dataclass(eq=False)

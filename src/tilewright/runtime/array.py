@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.runtime.memory import address_of, ceil_div
-from tilewright.runtime.sizes import always_equal, is_open, key_of, maximum, minimum, typical
+from tilewright.runtime.memory import address_of
+from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import always_equal, is_open, key_of, maximum, minimum, typical
 
 Shape = tuple[int, ...]
 

@@ -14,6 +14,7 @@ import numpy as np
 from tilewright.errors import OutOfMemoryError
 from tilewright.jit import host
 from tilewright.runtime.headroom import headroom, mebibytes, unwritten_bytes
+from tilewright.sizes.rounding import ceil_div, round_up
 
 CACHE_LINE: int = max(host.cache_sizes().get("line_bytes", 0), 64)
 """128 bytes on Apple's chips. It is never less than the widest vector."""
@@ -21,14 +22,6 @@ _HUGE_PAGE = 2 << 20
 # Asking the system how much is left takes about 0.1 ms, which is lost in the time to fill this much.
 _WORTH_ASKING = 16 << 20
 _word_at = ctypes.c_size_t.from_address
-
-
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
-
-
-def ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)
 
 
 def odd_lines(length: int, dtype: np.dtype) -> int:

@@ -16,7 +16,7 @@ from tilewright.runtime.dispatch import LINE, MAX_THREADS, CallWord, JobWord
 from tilewright.runtime.interruption import check_interruption
 from tilewright.runtime.memory import address_of, allocate, allocate_lasting
 from tilewright.runtime.pool import thread_pool
-from tilewright.runtime.size_program import SizeProgram
+from tilewright.sizes.program import SizeProgram
 
 
 class NotFiniteError(Error):

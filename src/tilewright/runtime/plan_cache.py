@@ -13,8 +13,8 @@ from tilewright.jit.residency import unmap_compiler
 from tilewright.runtime.array import addressable
 from tilewright.runtime.memory import fresh_array
 from tilewright.runtime.plan import NotFiniteError, Plan, Workspaces
-from tilewright.runtime.size_classes import Classifier, Into, SizeClass
 from tilewright.runtime.template import LinkedTemplate, Template
+from tilewright.sizes.classes import Classifier, Into, SizeClass
 
 # Each is up to a few hundred kB of tables. Arenas and weights are shared between them all.
 _MOST_PLANS, _MOST_TEMPLATES = 64, 128

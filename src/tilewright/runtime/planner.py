@@ -27,14 +27,15 @@ from tilewright.runtime.array import (
     Shape,
     dense_strides,
 )
-from tilewright.runtime.memory import CACHE_LINE, allocate_lasting, ceil_div, round_up
+from tilewright.runtime.memory import CACHE_LINE, allocate_lasting
 from tilewright.runtime.plan import Plan, Segment, Step, Workspace, Workspaces
 from tilewright.runtime.plan_cache import PlanCache
 from tilewright.runtime.precision import Precision
 from tilewright.runtime.report import Report
-from tilewright.runtime.size_program import extract_program
-from tilewright.runtime.sizes import Size, Trace, is_open, maximum, minimum, present, settled, typical
 from tilewright.runtime.template import HeadWord, HostStep, LinkedTemplate, Place, Template
+from tilewright.sizes.program import extract_program
+from tilewright.sizes.rounding import ceil_div, round_up
+from tilewright.sizes.size import Size, Trace, is_open, maximum, minimum, present, settled, typical
 from tilewright.support import progress
 from tilewright.support.forking import cached_property
 

@@ -4,7 +4,7 @@ import math
 
 from tilewright.runtime.array import Array, Buffer
 from tilewright.runtime.plan import Step
-from tilewright.runtime.sizes import present
+from tilewright.sizes.size import present
 
 
 class Report:

@@ -14,7 +14,7 @@ from tilewright.runtime.array import ABSOLUTE, TABLES, WORDS, Array, Buffer
 from tilewright.runtime.dispatch import CallWord
 from tilewright.runtime.memory import address_of, allocate
 from tilewright.runtime.plan import HostCall, OutputLayout, Plan, Segment, Step
-from tilewright.runtime.size_program import SizeProgram
+from tilewright.sizes.program import SizeProgram
 
 _NO_TABLES = np.empty(0, np.uint8)
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from tilewright.kernels.sparse import order as sparse_order
 from tilewright.runtime.array import Array, dense_strides
-from tilewright.runtime.memory import CACHE_LINE, allocate, ceil_div, fresh_array, round_up
+from tilewright.runtime.memory import CACHE_LINE, allocate, fresh_array
 from tilewright.runtime.plan import Workspace
 from tilewright.runtime.planner import Planner, Settings
 from tilewright.runtime.threads import resolve_threads
+from tilewright.sizes.rounding import ceil_div, round_up
 
 # Waking a thread takes about as long as moving this many entries.
 ENTRIES_PER_THREAD = 1 << 15

@@ -11,7 +11,7 @@ from tilewright.kernels.sparse import buckets as sparse_buckets
 from tilewright.kernels.sparse import scatter as sparse_scatter
 from tilewright.kernels.sparse.buckets import WORD, Records
 from tilewright.kernels.sparse.entries import Source
-from tilewright.runtime.memory import ceil_div
+from tilewright.sizes.rounding import ceil_div
 from tilewright.sparse import schedule
 from tilewright.sparse.native import Calls, chunks_for, empty
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.jit import Target, current_target
-from tilewright.runtime.memory import CACHE_LINE, ceil_div
+from tilewright.runtime.memory import CACHE_LINE
+from tilewright.sizes.rounding import ceil_div
 
 KEY_BITS = 63
 MAX_FIELDS = 16

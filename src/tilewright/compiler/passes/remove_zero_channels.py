@@ -17,7 +17,7 @@ from tilewright.ops.convolution import Convolution
 from tilewright.ops.elementwise import Broadcasting, Unary
 from tilewright.ops.operator import Spec
 from tilewright.ops.pooling import Pooling
-from tilewright.runtime.memory import round_up
+from tilewright.sizes.rounding import round_up
 
 # A partly used vector takes longer than a whole one, so a multiple of this many channels stays one.
 _VECTOR = 8

@@ -13,7 +13,7 @@ from tilewright.compiler.shaped_passes.views import is_view, reshaped, transpose
 from tilewright.ops.movement.shapes import Reshaping
 from tilewright.ops.movement.views import StaticTranspose
 from tilewright.runtime.array import Shape, is_always_one
-from tilewright.runtime.sizes import always_equal
+from tilewright.sizes.size import always_equal
 
 
 class Factor(NamedTuple):

@@ -28,7 +28,7 @@ from tilewright.ops.matmul import MatMul
 from tilewright.ops.movement.indexing import Concat
 from tilewright.ops.operator import KINDS, Spec
 from tilewright.ops.sampling.resize import Resize, Resizing
-from tilewright.runtime.sizes import typical
+from tilewright.sizes.size import typical
 
 # Writing an element of a large map takes about as long as this many multiply-adds, and reading one half as long.
 _WRITE_COST = 40

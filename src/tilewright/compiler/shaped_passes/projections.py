@@ -15,7 +15,7 @@ from tilewright.ops.matmul import MatMul
 from tilewright.ops.movement.views import StaticTranspose
 from tilewright.ops.operator import KINDS, Spec
 from tilewright.runtime.array import Array, Buffer, Shape, dense_strides
-from tilewright.runtime.sizes import always_equal
+from tilewright.sizes.size import always_equal
 
 
 class Projection(NamedTuple):

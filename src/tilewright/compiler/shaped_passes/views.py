@@ -15,7 +15,7 @@ from tilewright.ops.movement.views import StaticTranspose
 from tilewright.ops.operator import Spec
 from tilewright.ops.sampling.resize import Resizing, Stretches
 from tilewright.runtime.array import Shape, is_always_one
-from tilewright.runtime.sizes import always_equal
+from tilewright.sizes.size import always_equal
 
 # An op that moves above a chain of views copies the chain, so long ones would take quadratic time.
 _MOST_VIEWS = 8

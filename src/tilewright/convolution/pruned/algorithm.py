@@ -9,9 +9,9 @@ from tilewright.convolution.windows import windows_record
 from tilewright.jit import INT64, Target
 from tilewright.kernels.convolution.direct import CORNER
 from tilewright.kernels.convolution.pruned import QUAD_BYTES, PrunedOptions, pruned
-from tilewright.runtime.memory import ceil_div, round_up
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import is_open
+from tilewright.sizes.rounding import ceil_div, round_up
+from tilewright.sizes.size import is_open
 
 # A row's number in its block, and a list's length, must fit a byte.
 _MOST_ROWS = 248

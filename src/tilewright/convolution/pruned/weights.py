@@ -8,7 +8,8 @@ import numpy as np
 
 from tilewright.convolution.problem import Pattern, Problem
 from tilewright.runtime.array import Array
-from tilewright.runtime.memory import allocate_lasting, ceil_div
+from tilewright.runtime.memory import allocate_lasting
+from tilewright.sizes.rounding import ceil_div
 from tilewright.support import progress
 
 HEIGHTS = (1, 2, 4)

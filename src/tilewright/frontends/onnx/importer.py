@@ -21,7 +21,7 @@ from tilewright.frontends.onnx.sparse_tensors import decode_sparse
 from tilewright.frontends.onnx.storage import Storage
 from tilewright.frontends.onnx.tensors import Container, TensorInfo, decode, describe, unwrapped
 from tilewright.logical_tensor import LogicalTensor
-from tilewright.runtime.size_classes import StatedShape
+from tilewright.sizes.classes import StatedShape
 
 
 @dataclass(frozen=True)

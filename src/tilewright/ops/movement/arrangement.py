@@ -14,7 +14,7 @@ from tilewright.routines.resample import Table, Taps, check_table, open_tables, 
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import is_open, maximum, minimum
+from tilewright.sizes.size import is_open, maximum, minimum
 
 
 class Tile(Operator, kind="Tile"):

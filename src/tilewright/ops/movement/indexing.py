@@ -11,9 +11,9 @@ from tilewright.ops.movement.views import Span, Split
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import as_rows, copy, order_like, reshaped
 from tilewright.runtime.array import Array, Shape
-from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import typical
+from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import typical
 
 
 class Concat(Operator, kind="Concat", public=True):

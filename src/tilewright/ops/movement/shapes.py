@@ -12,7 +12,7 @@ from tilewright.ops.checks import axes_of, axis_of, integers
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import copy
 from tilewright.runtime.array import Array
-from tilewright.runtime.sizes import typical
+from tilewright.sizes.size import typical
 
 
 class Reshaping(Operator):

@@ -10,8 +10,8 @@ from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import axes_of, axis_of, broadcast, integers, permuted
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.runtime.array import Array, Shape
-from tilewright.runtime.memory import ceil_div
-from tilewright.runtime.sizes import maximum, minimum
+from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import maximum, minimum
 
 # Exporters write these for an end that is left out, and ONNX Runtime reads them so in either direction.
 _UNBOUNDED_ENDS = (2**31 - 1, 2**63 - 1)

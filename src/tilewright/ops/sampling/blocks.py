@@ -14,9 +14,9 @@ from tilewright.routines.elementwise import apply, as_rows, copy, reshaped, with
 from tilewright.routines.matmul import multiply
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape, channels_last, dense_strides
-from tilewright.runtime.memory import ceil_div
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import typical
+from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import typical
 
 _LARGEST_STEP = 1 << 31
 # Each band of a DeformConv is two calls in the plan.

@@ -20,7 +20,7 @@ from tilewright.routines.resample import Table, Taps, check_table, open_tables, 
 from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
-from tilewright.runtime.sizes import is_open
+from tilewright.sizes.size import is_open
 
 Stretches = dict[int, Stretch]
 _CROP = "tf_crop_and_resize"

@@ -14,8 +14,8 @@ from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import reshaped, with_rows
 from tilewright.routines.reduce import converted
 from tilewright.runtime.array import Array, channels_last
-from tilewright.runtime.memory import ceil_div
-from tilewright.runtime.sizes import typical
+from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import typical
 
 # The code of a blend grows with its pixels. This allows cubic sampling of volumes.
 _MOST_CORNERS = 64

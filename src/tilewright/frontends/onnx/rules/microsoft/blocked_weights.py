@@ -11,7 +11,7 @@ from tilewright.frontends.onnx.rules.rule import Rule
 from tilewright.frontends.onnx.tensors import unpack_bits
 from tilewright.jit import FLOAT32, UINT8
 from tilewright.logical_tensor import LogicalTensor
-from tilewright.runtime.memory import ceil_div
+from tilewright.sizes.rounding import ceil_div
 
 # What the 16 codes of bitsandbytes stand for, by `quant_type`: its 4-bit float, and the quantiles of a normal.
 _FP4_MAGNITUDES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)

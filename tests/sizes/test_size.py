@@ -8,10 +8,10 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tilewright.runtime.memory import ceil_div
-from tilewright.runtime.size_classes import NARROW, WIDE, span_of
-from tilewright.runtime.size_program import extract_program
-from tilewright.runtime.sizes import Size, Trace, always_equal, is_open, maximum, minimum, typical
+from tilewright.sizes.classes import NARROW, WIDE, span_of
+from tilewright.sizes.program import extract_program
+from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import Size, Trace, always_equal, is_open, maximum, minimum, typical
 
 ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, ceil_div, minimum, maximum]
 BRANCHING = [

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.runtime.sizes import ARITHMETIC, GUARDS, Operation, Size, Trace
+from tilewright.sizes.size import ARITHMETIC, GUARDS, Operation, Size, Trace
 
 _ON_INTEGERS: dict[str, Callable[[Any, Any], Any]] = {**ARITHMETIC, **GUARDS}
 _ON_ARRAYS: dict[str, Callable[[Any, Any], Any]] = {**_ON_INTEGERS, "minimum": np.minimum, "maximum": np.maximum}

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tilewright.runtime.memory import ceil_div
+from tilewright.sizes.rounding import ceil_div
 
 WIDE, NARROW = 4, 2
 """The ratio of a class's largest size to its smallest. A network, whose lowering takes long, gets wide classes."""

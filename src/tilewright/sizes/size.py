@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from tilewright.runtime.algebra import Algebra, Form
+from tilewright.sizes.algebra import Algebra, Form
 
 _Sizes = TypeVar("_Sizes", int, tuple[int, ...])
 

@@ -21,7 +21,7 @@ from tilewright.jit.target import AVX2, AVX512, DOT_PRODUCT, NEON
 from tilewright.kernels.convolution.direct import direct
 from tilewright.kernels.convolution.winograd import WinogradOptions, winograd
 from tilewright.kernels.convolution.winograd_scheme import Scheme
-from tilewright.kernels.elementwise.epilogue import Epilogue
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.kernels.peak import chains
 from tilewright.kernels.products.gemm import Gemm, matmul
 
@@ -56,7 +56,7 @@ _MULTIPLY_ADD = re.compile(r"\b(?:fmla|vfmadd\d+ps|sdot)\b")
 def inner_loop(target: Target, kernel, tile: RegisterTile) -> str:
     """The assembly of the register tile's loop, which is known by its number of multiply-adds."""
     dtype, types = (UINT8, SIGNED_BYTE_PRODUCTS) if target.features else (FLOAT32, OperandTypes.plain(FLOAT32))
-    k = trace(target, kernel, Gemm(dtype, types, tile, False, Epilogue()), *KERNELS[kernel])
+    k = trace(target, kernel, Gemm(dtype, types, tile, False, EpilogueOptions()), *KERNELS[kernel])
     loops = [f"{label}:\n{body}\n" for label, body in _LOOP.findall(engine.assembly(k.module(), target))]
     count = tile.rows * tile.vectors * (target.lanes(types.sums) if target.multiplies_by_lane else 1)
     return next(loop for loop in loops if len(_MULTIPLY_ADD.findall(loop)) == count)

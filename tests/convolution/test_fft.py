@@ -13,7 +13,7 @@ from tilewright.convolution.problem import Problem
 from tilewright.convolution.selector import select
 from tilewright.jit import FLOAT32, current_target
 from tilewright.kernels.convolution.fft_butterflies import mirror_count, radices, tables
-from tilewright.routines.tail import Tail
+from tilewright.routines.epilogue import Epilogue
 from tilewright.runtime.array import Array, dense_strides
 from tilewright.runtime.dispatch import CallWord
 from tilewright.runtime.plan import Workspace
@@ -43,12 +43,12 @@ def problem_of(size, taps, channels=16, batch=1, **options):
     return Problem(FLOAT32, batch, 1, channels, channels, slide(size, taps, **options))
 
 
-def plan_of(problem, weight, finite=True):
+def plan_of(problem, weight, optimistic=True):
     """A plan from a channels-last input to a channels-last output. `weight` is [*taps, channel, out channel]."""
-    planner = Planner(Settings(threads=1), finite=finite)
+    planner = Planner(Settings(threads=1), optimistic=optimistic)
     x = planner.port((problem.batch, *problem.window.size, problem.channels), FLOAT32)
     out = planner.port((problem.batch, *problem.window.out_size, problem.out_channels), FLOAT32)
-    operands = Operands(x, Array.of(weight[None]), out, Tail(), 0, dense_strides(out.shape[:-1]))
+    operands = Operands(x, Array.of(weight[None]), out, Epilogue(), 0, dense_strides(out.shape[:-1]))
     Fft(problem, planner.target).lower(planner, operands)
     return planner.finish()
 

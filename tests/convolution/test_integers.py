@@ -17,7 +17,7 @@ from tilewright.jit.products import BYTE_PRODUCTS, INT16_PRODUCTS, SIGNED_BYTE_P
 from tilewright.jit.target import AVX2, AVX512, VNNI
 from tilewright.kernels.elementwise.formula import Formula
 from tilewright.kernels.products.guarded_sums import Guard
-from tilewright.routines.tail import Tail
+from tilewright.routines.epilogue import Epilogue
 from tilewright.runtime.array import Array, dense_strides
 from tilewright.runtime.plan import Workspace
 from tilewright.runtime.planner import Planner, Settings
@@ -44,8 +44,8 @@ def convolve(name, types, x, weights, zero_point, target, sums=INT32, **window):
     out = np.full((len(x), *problem.window.out_size, len(weights) * weights.shape[-1]), -1, sums)
     planner = Planner(Settings(2, target=target))
     source, result = planner.port(x.shape, x.dtype), planner.port(out.shape, out.dtype)
-    tail, zero = Tail(Formula.of("cast", 1, sums)), Array.of(np.array(zero_point, np.uint8))
-    operands = Operands(source, Array.of(weights), result, tail, 0, dense_strides(out.shape[:-1]), zero)
+    epilogue, zero = Epilogue(Formula.of("cast", 1, sums)), Array.of(np.array(zero_point, np.uint8))
+    operands = Operands(source, Array.of(weights), result, epilogue, 0, dense_strides(out.shape[:-1]), zero)
     ALGORITHMS[name](problem, target).lower(planner, operands)
     planner.finish().run([x, out], Workspace())
     return out

@@ -14,7 +14,7 @@ from tilewright.kernels.convolution.direct import direct
 from tilewright.kernels.convolution.winograd import WinogradOptions, winograd
 from tilewright.kernels.convolution.winograd_scheme import Scheme
 from tilewright.kernels.elementwise.apply import Access, elementwise
-from tilewright.kernels.elementwise.epilogue import Epilogue, EpilogueOperand
+from tilewright.kernels.elementwise.epilogue import EpilogueOperand, EpilogueOptions
 from tilewright.kernels.elementwise.formula import Formula
 from tilewright.kernels.products.gemm import Gemm, matmul
 from tilewright.runtime import dispatch
@@ -54,7 +54,7 @@ def innermost_loops(assembly):
 @pytest.mark.parametrize("function", KERNELS, ids=lambda function: function.__name__)
 def test_the_register_tile_is_a_loop_of_vector_multiply_adds(cpu, dtype, function):
     tile = cpu.gemm_tiles[0]
-    epilogue = Epilogue(BIAS_AND_RELU, (EpilogueOperand(dtype, by_row=False, by_channel=True),))
+    epilogue = EpilogueOptions(BIAS_AND_RELU, (EpilogueOperand(dtype, by_row=False, by_channel=True),))
     assembly = listing(
         cpu,
         function,

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tests.reference import assert_close, random
+from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.matmul import multiply
-from tilewright.routines.tail import Tail
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ def test_a_product_with_a_bias_fills_its_result_and_nothing_beside_it(execute, b
     wider = np.full((batch, rows, columns + 1), np.nan, np.float32)
 
     def lower(planner, x, weights, bias, out):
-        multiply(planner, x, weights, out, Tail().after_adding(bias))
+        multiply(planner, x, weights, out, Epilogue().after_adding(bias))
 
     execute(lower, x if depth else np.zeros((batch, rows, 1), x.dtype)[..., :0], weights, bias, wider[..., :-1])
     assert_close(wider[..., :-1], x.astype(np.float64) @ weights + bias)

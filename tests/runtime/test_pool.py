@@ -18,7 +18,7 @@ from tests.service.harness import posix
 from tilewright.jit import FLOAT32, INT64, Status, compile_kernel
 from tilewright.runtime import dispatch, pool
 from tilewright.runtime.dispatch import LINE, PoolWord, WorkerWord
-from tilewright.runtime.plan import NotFiniteError, Workspace
+from tilewright.runtime.plan import DirectSumsNeeded, Workspace
 from tilewright.runtime.planner import Planner, Settings
 
 CALLS = [5, 1, 40, 2, 0, 17]
@@ -114,7 +114,7 @@ def test_a_paused_run_resumes_where_it_stopped(fresh_pool, monkeypatch, threads)
 def test_a_failure_names_its_step_and_stops_the_later_ones(threads):
     def kernel(k):
         ran, bad_task = k.tensor("ran", INT64, 1), k.size("bad_task")
-        k.fail_if(k.task.equals(bad_task), Status.NOT_FINITE)
+        k.fail_if(k.task.equals(bad_task), Status.NEEDS_DIRECT_SUMS)
         ran.atomic("add", 0, value=1)
 
     planner, workspace = Planner(Settings(threads)), Workspace()
@@ -126,7 +126,7 @@ def test_a_failure_names_its_step_and_stops_the_later_ones(threads):
     plan = planner.finish()
     for _ in range(300):
         ran = np.zeros(6, np.int64)
-        with pytest.raises(NotFiniteError, match="Conv 'layer4'"):
+        with pytest.raises(DirectSumsNeeded, match="Conv 'layer4'"):
             plan.run([ran], workspace)
         assert ran[:4].tolist() == [4] * 4 and ran[5] == 0
 

@@ -11,7 +11,7 @@ from tilewright.ops.operator import Site, Spec
 from tilewright.ops.softmax import SoftMax
 from tilewright.routines.attention import attend
 from tilewright.routines.elementwise import reshaped
-from tilewright.routines.tail import Tail
+from tilewright.routines.epilogue import Epilogue
 from tilewright.runtime.array import Array, Shape
 
 
@@ -48,7 +48,7 @@ class AttentionLowering:
         x = swapped(x) if factor.is_transposed else x
         return x.broadcast((*batch, *x.shape[-2:]))
 
-    def _formula(self, links: Sequence[Link]) -> Tail:
+    def _formula(self, links: Sequence[Link]) -> Epilogue:
         """The links as one formula, with operands that are [batch..., key, query]."""
         links = [link for link in links if isinstance(link.node.operator, Elementwise)]
         builder = FormulaBuilder(1 + sum(len(operands_of(link)) for link in links))
@@ -65,7 +65,7 @@ class AttentionLowering:
                         operands.append(self._operand(tensor, shape, link))
                     inputs.append(numbers.get(tensor, len(operands)))
                 latest = numbers[node.outputs[0]] = builder.apply(node.operator.formula(*specs), inputs)
-        return Tail(builder.formula(), tuple(operands))
+        return Epilogue(builder.formula(), tuple(operands))
 
     def _operand(self, tensor: int, shape: Shape, link: Link) -> Array:
         x = reshaped(self._site.planner, self._array(tensor), shape).broadcast(self._specs[link.node.outputs[0]].shape)

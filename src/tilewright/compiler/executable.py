@@ -13,7 +13,7 @@ from tilewright.runtime.plan import OutputLayout, Plan, Workspaces
 from tilewright.runtime.plan_cache import PlanCache
 from tilewright.runtime.planner import Settings
 from tilewright.sizes.classes import WIDE, Into
-from tilewright.sizes.size import present
+from tilewright.sizes.size import size_hint
 
 __all__ = ["Executable", "Into"]
 
@@ -51,7 +51,7 @@ class Executable:
 
     def prepare(self, inputs: Sequence[np.ndarray]) -> list[Guards]:
         """Make the templates for these inputs, whether or not their data is finite, and run nothing."""
-        plans = [self.plans.plan(inputs, finite=finite) for finite in (True, False)]
+        plans = [self.plans.plan(inputs, optimistic=each) for each in (True, False)]
         return [Guards(self.plans.classifier, inputs, plan.sizes) for plan in plans]
 
     def refusal_guards(self, inputs: Sequence[np.ndarray]) -> Guards:
@@ -63,8 +63,8 @@ class Executable:
         """How a run would lay out its outputs. It reads only the pinned inputs, and compiles nothing."""
         layouts = []
         for port in self.builder.preview(*self.plans.classifier.classify(inputs)):
-            strides = tuple(present(stride) * port.dtype.itemsize for stride in port.strides)
-            layouts.append(OutputLayout(tuple(map(present, port.shape)), port.dtype, strides))
+            strides = tuple(size_hint(stride) * port.dtype.itemsize for stride in port.strides)
+            layouts.append(OutputLayout(tuple(map(size_hint, port.shape)), port.dtype, strides))
         return layouts
 
     def constant_bytes(self) -> int:

@@ -129,7 +129,7 @@ class Fusion:
                 for tensor in node.reads:
                     if tensor in self._writers:
                         heapq.heappush(candidates, -self._writers[tensor])
-            elif node.operator.takes_tail and head is None and len(node.outputs) == 1:
+            elif node.operator.takes_epilogue and head is None and len(node.outputs) == 1:
                 head = position
         return head, sorted(followers)
 
@@ -141,7 +141,7 @@ class Fusion:
         sources: dict[int, set[int]] = {}
         for position in followers:
             writers = [self._writers[x] for x in self._nodes[position].reads if x in self._writers]
-            heads = {writer for writer in writers if self._nodes[writer].operator.takes_tail}
+            heads = {writer for writer in writers if self._nodes[writer].operator.takes_epilogue}
             sources[position] = heads.union(*(sources.get(writer, ()) for writer in writers))
         return {
             position

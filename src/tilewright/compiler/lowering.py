@@ -20,7 +20,7 @@ from tilewright.op import onnx_types
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.operator import Operator, Spec, as_list
 from tilewright.routines.elementwise import apply, order_like, reshaped
-from tilewright.routines.tail import Tail
+from tilewright.routines.epilogue import Epilogue
 from tilewright.runtime.array import ABSOLUTE, WORDS, Array, Shape
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.size import always_equal, typical
@@ -37,7 +37,7 @@ class NodeSite:
     placement: Placement
     tensors: Sequence[int]
     specs: Sequence[Spec]
-    tail: Tail
+    epilogue: Epilogue
 
     def output(self, order: Sequence[int] | None = None, *, gaps: bool = False, number: int = 0) -> Array:
         return self.placement.place(self.tensors[number], order, gaps)
@@ -60,8 +60,8 @@ class GroupLink:
         tensor = self._head.inputs[number] if number < len(self._head.inputs) else None
         return None if tensor is None else self._lowering.array(tensor)
 
-    def tail(self) -> Tail:
-        return self._lowering.tail(self._group)
+    def epilogue(self) -> Epilogue:
+        return self._lowering.epilogue(self._group)
 
 
 class Lowering:
@@ -91,7 +91,7 @@ class Lowering:
             self._arrays[tensor] = self._known(unless_settled(self._specs[tensor]))
         return self._arrays[tensor]
 
-    def tail(self, group: Group) -> Tail:
+    def epilogue(self, group: Group) -> Epilogue:
         """The followers as one formula. Its first input is the head's result, if there is a head."""
         inner = {node.outputs[0] for node in group.nodes}
         operands: dict[Hashable, Array] = {}
@@ -111,7 +111,7 @@ class Lowering:
         for node, own in zip(group.followers, sources):
             formula = _elementwise(node).formula(*self._input_specs(node))
             numbers[node.outputs[0]] = builder.apply(formula, [numbers[source] for source in own])
-        return Tail(builder.formula(), tuple(operands.values()))
+        return Epilogue(builder.formula(), tuple(operands.values()))
 
     def _known(self, spec: Spec) -> Array:
         planner, spec = self._planner, with_whole_numbers(spec)
@@ -150,13 +150,15 @@ class Lowering:
         nodes, results = [node for group in chain for node in group.nodes], chain[-1].outputs
         self._begin(nodes, may_flush=all(group.may_flush for group in chain))
         with _blaming(nodes[0]):
-            self._arrays[results[0]] = nodes[0].operator.lower_chain(self._site(results, Tail()), self._links(chain))
+            self._arrays[results[0]] = nodes[0].operator.lower_chain(
+                self._site(results, Epilogue()), self._links(chain)
+            )
 
     def _lower_attention(self, attention: Attention) -> None:
         results = attention.mixing.outputs
         self._begin(attention.nodes, may_flush=True)
         with _blaming(attention.scoring):
-            lowering = AttentionLowering(self._site(results, Tail()), self._specs, self.array)
+            lowering = AttentionLowering(self._site(results, Epilogue()), self._specs, self.array)
             self._arrays[results[0]] = lowering.lower(attention)
 
     def _lower_group(self, group: Group) -> None:
@@ -166,7 +168,7 @@ class Lowering:
             return
         self._begin(group.nodes, group.may_flush)
         with _blaming(group.nodes[0]):
-            site = self._site(group.outputs, self.tail(group) if group.followers else Tail())
+            site = self._site(group.outputs, self.epilogue(group) if group.followers else Epilogue())
             results = [_lower_formula(site)] if group.head is None else self._lower_head(group.head, site)
         self._arrays.update(zip(group.outputs, results))
 
@@ -194,8 +196,8 @@ class Lowering:
             step.shape, step.writes = self._specs[nodes[-1].outputs[0]].shape, nodes[-1].outputs
             step.reads = tuple(x for node in nodes for x in node.reads if self._specs[x].value is None)
 
-    def _site(self, tensors: Sequence[int], tail: Tail) -> NodeSite:
-        return NodeSite(self._planner, self._placement, tensors, [self._specs[tensor] for tensor in tensors], tail)
+    def _site(self, tensors: Sequence[int], epilogue: Epilogue) -> NodeSite:
+        return NodeSite(self._planner, self._placement, tensors, [self._specs[tensor] for tensor in tensors], epilogue)
 
     def _input_specs(self, node: Node) -> list[Spec]:
         return [without_sizes(self._specs[tensor]) for tensor in node.reads]
@@ -236,7 +238,7 @@ def _lower_formula(site: NodeSite) -> Array:
     def weight(x: Array) -> tuple[int, bool]:
         return math.prod(typical(size) for size, stride in zip(x.shape, x.strides) if stride), not x.is_constant
 
-    (formula, inputs), shape = site.tail, site.specs[0].shape
+    (formula, inputs), shape = site.epilogue, site.specs[0].shape
     largest = max(inputs, key=weight)
     out = site.output(order_like(largest, shape) if largest.shape == shape else None, gaps=True)
     apply(site.planner, formula, inputs, out)

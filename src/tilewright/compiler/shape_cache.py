@@ -14,7 +14,7 @@ from tilewright.errors import Error
 from tilewright.ops.operator import Spec
 from tilewright.sizes.classes import SizeClass
 from tilewright.sizes.program import SizeProgram, extract_program
-from tilewright.sizes.size import Size, is_open, present
+from tilewright.sizes.size import Size, is_open, size_hint
 
 _MOST_ENTRIES = 128
 
@@ -61,7 +61,7 @@ class ShapeCache:
         open_sizes: dict[tuple[int, int], Size] = {}
         for number, tensor in enumerate(self._wanted):
             spec = unless_settled(known[tensor])
-            specs.append(Spec(spec.dtype, tuple(map(present, spec.shape)), None if holds_sizes(spec) else spec.value))
+            specs.append(Spec(spec.dtype, tuple(map(size_hint, spec.shape)), None if holds_sizes(spec) else spec.value))
             for axis, size in enumerate(spec.shape):
                 if isinstance(size, Size) and is_open(size):
                     open_sizes[number, axis] = size

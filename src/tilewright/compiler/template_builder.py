@@ -92,7 +92,7 @@ class TemplateBuilder:
     ) -> tuple[Planner, Variables, list[Array]]:
         variables, specs = variables.inferred(self._infer)
         size_class = variables.size_class
-        planner = kind(self._settings, finite=size_class.finite, trace=variables.trace, reports=reports)
+        planner = kind(self._settings, optimistic=size_class.optimistic, trace=variables.trace, reports=reports)
         arrays = dict(self.constants)
         for tensor, spec, strides in zip(self._program.inputs, variables.specs, variables.input_strides):
             port = self._input(planner, tensor, spec, resolved_strides(strides, spec.shape))

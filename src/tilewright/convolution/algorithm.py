@@ -7,9 +7,9 @@ import numpy as np
 
 from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
-from tilewright.kernels.elementwise.epilogue import Epilogue
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.routines.elementwise import copy
-from tilewright.routines.tail import Tail
+from tilewright.routines.epilogue import Epilogue
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 
@@ -41,19 +41,19 @@ class Operands(NamedTuple):
     weights: Array
     """[group, *taps, channel, out channel], in any layout."""
     out: Array
-    tail: Tail
+    epilogue: Epilogue
     first_row: int
     row_steps: Shape
     """The pixel (n, *position) is the one of `out` numbered `first_row + dot((n, *position), row_steps)`."""
     zero_point: Array | None = None
     """The zero point of a quantised `x`."""
     bias: Array | None = None
-    """The bias, which `tail` already adds. A transform reads it only to judge the size of its outputs."""
+    """The bias, which `epilogue` already adds. A transform reads it only to judge the size of its outputs."""
 
-    def bind(self, planner: Planner) -> tuple[Epilogue, dict[str, Any]]:
+    def bind(self, planner: Planner) -> tuple[EpilogueOptions, dict[str, Any]]:
         """The epilogue, and a kernel's records `out` and `out_rows`."""
-        epilogue, arguments = self.tail.bind(planner, self.out, self.x)
-        return epilogue, {"out_rows": {"first": self.first_row, "steps": self.row_steps}, **arguments}
+        epilogue_options, arguments = self.epilogue.bind(planner, self.out, self.x)
+        return epilogue_options, {"out_rows": {"first": self.first_row, "steps": self.row_steps}, **arguments}
 
     def padding_pixel(self, planner: Planner, channels: int) -> Array:
         """What a kernel reads in place of a pixel outside the input: zeros, or the zero point in every channel."""

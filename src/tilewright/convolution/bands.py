@@ -11,11 +11,11 @@ from tilewright.convolution.depthwise import Depthwise
 from tilewright.jit import Target
 from tilewright.kernels.convolution import bands
 from tilewright.kernels.convolution.depthwise import DepthwiseOptions
-from tilewright.kernels.elementwise.epilogue import Epilogue
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.kernels.products.gemm import Gemm
 from tilewright.routines.elementwise import as_rows
+from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.packing import conversion, panels_for
-from tilewright.routines.tail import Tail
 from tilewright.routines.tiling import MANY_ROWS, choose_tiling, rows_in_cache
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import odd_lines
@@ -34,10 +34,10 @@ class Layer(NamedTuple):
 
     algorithm: Algorithm
     weights: Array
-    tail: Tail
+    epilogue: Epilogue
     zero_point: Array | None
     result_type: np.dtype
-    """After the tail."""
+    """After the epilogue."""
 
 
 def run_band(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
@@ -62,33 +62,35 @@ class _Records:
         planner, problem = self._planner, layer.algorithm.problem
         tiling = choose_tiling(planner.target, problem.arithmetic, MANY_ROWS, problem.out_channels)
         panels = panels_for(planner, layer.weights, tiling)
-        epilogue, out = self._output(layer, None if is_last else rows)
+        epilogue_options, out = self._output(layer, None if is_last else rows)
         record = {
             "weights": panels.weights.view(panels.weights.shape[1:]),
             "conversion": conversion(planner, tiling, panels, layer.zero_point, rows, problem.depth),
             "out": out,
         }
-        return tiling.gemm(epilogue), record
+        return tiling.gemm(epilogue_options), record
 
     def depthwise(self, layer: Layer, rows: int | None) -> tuple[DepthwiseOptions, dict[str, Any]]:
         """The arguments `depthwise` and `middle`. The result is a scratch of `rows` pixels, or else the band's."""
         algorithm = layer.algorithm
         assert isinstance(algorithm, Depthwise)
         record = algorithm.record(self._planner, layer.weights, layer.zero_point)
-        epilogue, out = self._output(layer, rows)
-        return algorithm.options(epilogue), {"depthwise": record, "middle": out}
+        epilogue_options, out = self._output(layer, rows)
+        return algorithm.options(epilogue_options), {"depthwise": record, "middle": out}
 
-    def _output(self, layer: Layer, scratch_rows: int | None) -> tuple[Epilogue, dict[str, Array]]:
+    def _output(self, layer: Layer, scratch_rows: int | None) -> tuple[EpilogueOptions, dict[str, Array]]:
         planner, problem, dtype = self._planner, layer.algorithm.problem, layer.result_type
         if scratch_rows is None:
-            epilogue, arguments = layer.tail.bind(planner, self._out, *self._sources)
-            return epilogue, arguments["out"]
+            epilogue_options, arguments = layer.epilogue.bind(planner, self._out, *self._sources)
+            return epilogue_options, arguments["out"]
         channels = problem.groups * problem.out_channels
-        epilogue, operands = layer.tail.bind_operands(planner, (problem.batch, *problem.window.out_size, channels))
+        epilogue_options, operands = layer.epilogue.bind_operands(
+            planner, (problem.batch, *problem.window.out_size, channels)
+        )
         # This layer also computes pixels whose results other tasks write, so the result may not replace its operands.
         self._sources += operands.values()
         values = planner.scratch((scratch_rows, channels), dtype, (odd_lines(channels, dtype), 1))
-        return epilogue, {"values": values, **operands}
+        return epilogue_options, {"values": values, **operands}
 
 
 def _cycles(layers: Sequence[Layer], target: Target) -> float:

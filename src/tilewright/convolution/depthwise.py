@@ -8,7 +8,7 @@ from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Ope
 from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
 from tilewright.kernels.convolution.depthwise import DepthwiseOptions, depthwise
-from tilewright.kernels.elementwise.epilogue import Epilogue
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.routines.elementwise import reshaped
 from tilewright.routines.packing import converted, pack_panels
 from tilewright.runtime.array import Array
@@ -84,7 +84,7 @@ class SlidingTiles(Algorithm):
         tile_bytes = self.tile_pixels * problem.window.strides[-1] * pixel_bytes
         return ceil_div(tile_bytes, target.line_bytes * max(typical(self.vectors), 1))
 
-    def options(self, epilogue: Epilogue) -> DepthwiseOptions:
+    def options(self, epilogue: EpilogueOptions) -> DepthwiseOptions:
         return self._options._replace(epilogue=epilogue)
 
     def record(self, planner: Planner, weights: Array, zero_point: Array | None) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from tilewright.convolution.geometry import Window
 from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
 from tilewright.kernels.convolution.planar import PlanarOptions, planar
-from tilewright.kernels.elementwise.epilogue import Epilogue
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.routines.elementwise import as_rows, copy, reordered, with_rows
-from tilewright.routines.tail import Tail
+from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.tiling import MOST_WHOLE_TERMS
 from tilewright.runtime.array import Array, is_always_one
 from tilewright.runtime.planner import Planner
@@ -42,19 +42,21 @@ class OnPlanes(Algorithm):
         order = (0, rank - 1, *range(1, rank - 1))
         x, out = with_rows(planner, operands.x.transposed(order)), operands.out.transposed(order)
         planes = out if out.is_dense() else planner.empty(out.shape, out.dtype)
-        tail = operands.tail.transposed(operands.out.shape, order)
-        epilogue, arguments = _bind(planner, tail, planes, x, operands.weights)
+        epilogue = operands.epilogue.transposed(operands.out.shape, order)
+        epilogue_options, arguments = _bind(planner, epilogue, planes, x, operands.weights)
         if planes.size:
-            self.call(planner, x, operands.weights, epilogue, arguments)
+            self.call(planner, x, operands.weights, epilogue_options, arguments)
         copy(planner, planes, out)
 
     @abstractmethod
-    def call(self, planner: Planner, x: Array, weights: Array, epilogue: Epilogue, out: dict[str, Any]) -> None:
+    def call(
+        self, planner: Planner, x: Array, weights: Array, epilogue_options: EpilogueOptions, out: dict[str, Any]
+    ) -> None:
         """`x` is [batch, channel, *space], and `weights` are as in `Operands`."""
 
 
-def _bind(planner: Planner, tail: Tail, out: Array, *sources: Array) -> tuple[Epilogue, dict[str, Any]]:
-    """As `Tail.bind`, for an output with one row for each plane. The weights are among the `sources`."""
+def _bind(planner: Planner, epilogue: Epilogue, out: Array, *sources: Array) -> tuple[EpilogueOptions, dict[str, Any]]:
+    """As `Epilogue.bind`, for an output with one row for each plane. The weights are among the `sources`."""
     batch, channels, *size = out.shape
     shape = (batch * channels, math.prod(size))
 
@@ -65,7 +67,7 @@ def _bind(planner: Planner, tail: Tail, out: Array, *sources: Array) -> tuple[Ep
             return (numbers.reshaped(shape[:1]) or reordered(planner, numbers)).view((shape[0], 1))
         return as_rows(planner, operand, shape)
 
-    return Tail(tail.formula, tuple(map(by_plane, tail.operands))).bind(planner, out.view(shape), *sources)
+    return Epilogue(epilogue.formula, tuple(map(by_plane, epilogue.operands))).bind(planner, out.view(shape), *sources)
 
 
 class PlanarProduct(OnPlanes):
@@ -103,7 +105,9 @@ class PlanarProduct(OnPlanes):
         # Weights that L2 cannot hold are read again for each block, slowly enough to hide behind its arithmetic.
         return Cost(self.target, cycles, problem.weight_bytes, problem.data_bytes, self.patch_bytes)
 
-    def call(self, planner: Planner, x: Array, weights: Array, epilogue: Epilogue, out: dict[str, Any]) -> None:
+    def call(
+        self, planner: Planner, x: Array, weights: Array, epilogue_options: EpilogueOptions, out: dict[str, Any]
+    ) -> None:
         problem, rank = self.problem, self.problem.window.rank
         window, taps = _flattened(problem.window), range(1, rank + 1)
         weights = weights.transposed((0, rank + 2, *((*taps, rank + 1) if self.taps_first else (rank + 1, *taps))))
@@ -112,7 +116,7 @@ class PlanarProduct(OnPlanes):
         blocks = pixel_blocks * ceil_div(problem.out_channels, block_filters)
         each = planner.share(blocks, self.cost().cycles / max(typical(blocks), 1), each_thread=8)
         waiting_filters = block_filters if self.pass_channels < problem.channels else self.tile.rows
-        options = PlanarOptions(problem.arithmetic.types, window.rank, window.strides[-1], self.tile, epilogue)
+        options = PlanarOptions(problem.arithmetic.types, window.rank, window.strides[-1], self.tile, epilogue_options)
         planner.call(
             planner.kernel(planar, options),
             ceil_div(blocks, each),

@@ -16,7 +16,7 @@ from tilewright.convolution.selector import Choice
 from tilewright.jit import RegisterTile, Target
 from tilewright.kernels.convolution.planar import PlanarOptions
 from tilewright.kernels.convolution.planar_depthwise import planar_depthwise
-from tilewright.kernels.elementwise.epilogue import Epilogue
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.routines.elementwise import as_rows
 from tilewright.routines.matmul import depth_block
 from tilewright.runtime.array import Array
@@ -87,7 +87,7 @@ class PlanarDepthwise(OnPlanes):
         cycles = problem.batch * problem.groups * plane
         return Cost(self.target, cycles, problem.weight_bytes, problem.data_bytes, self.scratch_bytes)
 
-    def call(self, planner: Planner, x: Array, weights: Array, epilogue: Epilogue, out: dict[str, Any]) -> None:
+    def call(self, planner: Planner, x: Array, weights: Array, epilogue: EpilogueOptions, out: dict[str, Any]) -> None:
         problem, window, last = self.problem, self.window, weights.rank - 1
         weights = weights.transposed((0, last, *range(1, last)))
         blocks = problem.batch * problem.groups * math.prod(map(ceil_div, window.out_size, self.block))

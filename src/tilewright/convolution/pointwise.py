@@ -32,9 +32,9 @@ class Pointwise(Direct):
 
     def lower(self, planner: Planner, operands: Operands) -> None:
         problem = self.problem
-        x, weights, out, tail = operands[:4]
+        x, weights, out, epilogue = operands[:4]
         if not self.is_matrix:
             return super().lower(planner, operands)
         matrix = as_rows(planner, x, (1, problem.pixels, problem.channels))
         weights = weights.view((1, problem.channels, problem.out_channels))
-        multiply(planner, matrix, weights, out, tail, problem.arithmetic, operands.zero_point)
+        multiply(planner, matrix, weights, out, epilogue, problem.arithmetic, operands.zero_point)

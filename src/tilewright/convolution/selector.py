@@ -81,13 +81,13 @@ class Choice(NamedTuple):
         self.for_sizes(problem).lower(planner, operands)
 
 
-def candidates(problem: Problem, target: Target, exact: bool = False, finite: bool = True) -> list[Candidate]:
-    """One for each algorithm. If the data is not `finite`, nothing may spread NaN or round it away."""
+def candidates(problem: Problem, target: Target, exact: bool = False, optimistic: bool = True) -> list[Candidate]:
+    """One for each algorithm. If the data is not `optimistic`, nothing may spread NaN or round it away."""
     exact = exact or (problem.levels is not None and problem.levels.needs_exact_sums)
-    variants = list(_with_each_type(problem, target, may_round=problem.may_round and finite and not exact))
+    variants = list(_with_each_type(problem, target, may_round=problem.may_round and optimistic and not exact))
     result = []
     for name in ALGORITHMS:
-        tried = [_candidate(name, variant, target, exact, finite) for variant in variants]
+        tried = [_candidate(name, variant, target, exact, optimistic) for variant in variants]
         usable = [each for each in tried if not each.objection] or [each for each in tried if each.algorithm]
         result.append(min(usable, key=_handicapped_cycles) if usable else tried[0])
     return result
@@ -101,7 +101,7 @@ def _with_each_type(problem: Problem, target: Target, may_round: bool) -> Iterat
         yield replace(problem, types=INT16_PRODUCTS)
 
 
-def _candidate(name: str, problem: Problem, target: Target, exact: bool, finite: bool) -> Candidate:
+def _candidate(name: str, problem: Problem, target: Target, exact: bool, optimistic: bool) -> Candidate:
     try:
         algorithm = ALGORITHMS[name](problem, target)
     except NotApplicable as reason:
@@ -112,13 +112,15 @@ def _candidate(name: str, problem: Problem, target: Target, exact: bool, finite:
         return Candidate(name, None, "it cannot write one phase of a transposed convolution")
     if not algorithm.is_accurate:
         return Candidate(name, algorithm, "its rounding error could be too large here")
-    return Candidate(name, algorithm, "it spreads NaN" if algorithm.transforms and not finite else "")
+    return Candidate(name, algorithm, "it spreads NaN" if algorithm.transforms and not optimistic else "")
 
 
 @lru_cache(maxsize=4096)
-def select(problem: Problem, target: Target, asked: str = "auto", exact: bool = False, finite: bool = True) -> Choice:
+def select(
+    problem: Problem, target: Target, asked: str = "auto", exact: bool = False, optimistic: bool = True
+) -> Choice:
     """`asked` is auto, an algorithm's name, or `winograd` for the best of that family. The sizes must be plain."""
-    listed = candidates(problem, target, exact, finite)
+    listed = candidates(problem, target, exact, optimistic)
     if asked == "auto":
         usable = [each for each in listed if not each.objection]
         fastest = _fastest(usable)

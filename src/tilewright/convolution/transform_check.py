@@ -44,5 +44,5 @@ def margin_record(planner: Planner, operands: Operands, tasks: int) -> dict[str,
 def check_layer(planner: Planner, margin: dict[str, Any]) -> None:
     """After a transform's call, stop the run if its outputs cancelled. A repeated run has no such check."""
     margins = margin["margins"]
-    if planner.finite:
+    if planner.optimistic:
         planner.call(planner.kernel(check_margins, margins.dtype), 1, margins=margins)

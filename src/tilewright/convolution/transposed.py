@@ -12,8 +12,8 @@ from tilewright.convolution.pointwise import Pointwise
 from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
 from tilewright.routines.elementwise import apply, as_rows, copy, reshaped
+from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.matmul import multiply
-from tilewright.routines.tail import Tail
 from tilewright.runtime.array import dense_strides
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
@@ -85,16 +85,16 @@ def one_product_cost(problem: Problem, target: Target) -> Cost:
 
 
 def run_as_one_product(planner: Planner, problem: Problem, operands: Operands) -> None:
-    """One product makes each pixel's block. A copy then puts the blocks in their places, and the tail follows."""
-    (x, weights, out, tail, *_), window, rank = operands, problem.window, problem.window.rank
+    """One product makes each pixel's block. A copy then puts the blocks in their places, and the epilogue follows."""
+    (x, weights, out, epilogue, *_), window, rank = operands, problem.window, problem.window.rank
     pixels, block = math.prod(x.shape[:-1]), (*window.taps, problem.out_channels)
     columns = weights.transposed((0, rank + 1, *range(1, rank + 1), rank + 2))
     blocks = planner.empty((*x.shape[:-1], math.prod(block)), x.dtype)
     factors = reshaped(planner, columns, (1, problem.channels, blocks.shape[-1]))
-    multiply(planner, as_rows(planner, x, (1, pixels, problem.channels)), factors, blocks, Tail())
+    multiply(planner, as_rows(planner, x, (1, pixels, problem.channels)), factors, blocks, Epilogue())
     order = [0, *(axis for first in range(1, rank + 1) for axis in (first, first + rank)), 2 * rank + 1]
     interleaved = blocks.view((*x.shape[:-1], *block)).transposed(order)
     sums = out if out.dtype == x.dtype else planner.empty(out.shape, x.dtype)
     copy(planner, interleaved, sums.view(interleaved.shape))
-    if tail.formula.terms:
-        apply(planner, tail.formula, [sums, *tail.operands], out)
+    if epilogue.formula.terms:
+        apply(planner, epilogue.formula, [sums, *epilogue.operands], out)

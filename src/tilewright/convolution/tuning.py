@@ -23,7 +23,7 @@ from tilewright.convolution.selector import Choice, candidates, select
 from tilewright.jit import INT8, Target, cache, engine
 from tilewright.jit.target import cpu_name
 from tilewright.kernels.elementwise.formula import Formula
-from tilewright.routines.tail import Tail
+from tilewright.routines.epilogue import Epilogue
 from tilewright.runtime.array import Array, Shape, dense_strides
 from tilewright.runtime.memory import fresh_array
 from tilewright.runtime.plan import Workspace
@@ -41,13 +41,13 @@ _ROUNDS, _TURN_SECONDS = 3, 0.006
 _HOPELESS = 3.0
 
 
-def choose(problem: Problem, settings: Settings, asked: str, finite: bool = True, constant: bool = True) -> Choice:
+def choose(problem: Problem, settings: Settings, asked: str, optimistic: bool = True, constant: bool = True) -> Choice:
     """`select`, or under `tune` the fastest as measured. Weights that are not `constant` are packed in every run."""
     problem = problem.typical()
-    estimated = select(problem, settings.target, asked, settings.exact, finite)
+    estimated = select(problem, settings.target, asked, settings.exact, optimistic)
     if not (settings.tune and asked == "auto" and problem.flops):
         return estimated
-    listed = candidates(problem, settings.target, settings.exact, finite)
+    listed = candidates(problem, settings.target, settings.exact, optimistic)
     allowed = {each.name: each.algorithm for each in listed if each.algorithm and not each.objection}
     if len(allowed) < 2:
         return estimated
@@ -70,7 +70,7 @@ def measure(problem: Problem, algorithms: Mapping[str, Algorithm], settings: Set
     weight_type = INT8 if problem.levels else problem.dtype
     weights = _ones((groups, *window.taps, problem.channels, problem.out_channels), weight_type)
     zero_point = Array.of(np.zeros(1, problem.dtype)) if problem.levels else None
-    tail = Tail(Formula.of("cast", 1, problem.dtype))
+    epilogue = Epilogue(Formula.of("cast", 1, problem.dtype))
     if problem.pattern:
         weights *= example_of(problem.pattern, weights.shape)
     out = _ones((problem.batch, *window.out_size, groups * problem.out_channels), problem.dtype)
@@ -81,7 +81,7 @@ def measure(problem: Problem, algorithms: Mapping[str, Algorithm], settings: Set
             planner = Planner(settings)
             source, given, result = (planner.port(array.shape, array.dtype) for array in ports)
             steps = dense_strides(out.shape[:-1])
-            operands = Operands(source, constants if constant else given, result, tail, 0, steps, zero_point)
+            operands = Operands(source, constants if constant else given, result, epilogue, 0, steps, zero_point)
             with engine.lock:
                 algorithm.lower(planner, operands)
             runs[name] = partial(planner.finish().run, ports, workspace)

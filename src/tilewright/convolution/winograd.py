@@ -187,7 +187,7 @@ class Winograd(Algorithm):
             patches=self._patches_record(planner, operands),
             points=points,
             out_channels=problem.out_channels,
-            insists_on_finite=planner.finite,
+            insists_on_finite=planner.optimistic,
             products=planner.scratch(products_shape, self.dtype, (tasks.block * patch, patch, tiling.width, 1)),
             table=planner.scratch((tasks.block, TABLE_COLUMNS), INT64),
             task=tasks.share(),

@@ -26,7 +26,7 @@ class Status(IntEnum):
     OK = 0
     PAUSED = 1
     BAD_INDEX = 2
-    NOT_FINITE = 3
+    NEEDS_DIRECT_SUMS = 3
     STRAY_ACCESS = 4
 
 

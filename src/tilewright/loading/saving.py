@@ -47,7 +47,7 @@ class _Recorder:
         def lower(size_class: SizeClass, values: Sequence[int], reports: bool) -> Template:
             template = build(size_class, values, reports)
             # Plans for NaN would add a second form of many weights. Only their kernels are stored.
-            if size_class.finite:
+            if size_class.optimistic:
                 lowerings.append(_Lowering(size_class, values, template))
             return template
 

@@ -21,7 +21,7 @@ from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import FLOATS, AutoPad, DataFormat, common_type, image_order, inverse, permuted
 from tilewright.ops.operator import Link, Operator, Site, Spec, internal
 from tilewright.routines.elementwise import with_rows
-from tilewright.routines.tail import Tail
+from tilewright.routines.epilogue import Epilogue
 from tilewright.runtime.array import Array, Shape, dense_strides
 from tilewright.runtime.planner import Planner
 
@@ -57,7 +57,7 @@ class Convolving(Operator):
     planes: bool = internal(False)
     """Whether the input and the result are NCX arrays of the caller, which channels-last kernels have to reorder."""
 
-    takes_tail = True
+    takes_epilogue = True
 
     def problem(self, x: Spec | Array, weights: Spec | Array) -> Problem:
         problem = self._pose(Spec(x.dtype, x.shape), Spec(weights.dtype, weights.shape))
@@ -87,8 +87,8 @@ class Convolving(Operator):
         shape = (problem.batch, *problem.window.out_size, out_channels)
         return Spec(dtype, permuted(shape, inverse(image_order(self.data_format, x.shape))))
 
-    def channels_last_tail(self, tail: Tail, shape: Shape, bias: Array | None) -> Tail:
-        return tail.transposed(shape, image_order(self.data_format, shape)).after_adding(bias)
+    def channels_last_epilogue(self, epilogue: Epilogue, shape: Shape, bias: Array | None) -> Epilogue:
+        return epilogue.transposed(shape, image_order(self.data_format, shape)).after_adding(bias)
 
     def _image(self, x: Spec, weights: Spec) -> tuple[int, Shape, int]:
         """The input's batch, size and channels."""
@@ -115,9 +115,12 @@ class Convolving(Operator):
     def lower_with(self, site: Site, x: Array, parameters: Parameters) -> Array:
         order, problem = image_order(self.data_format, x.shape), self.problem(x, parameters.weights)
         x, result = with_rows(site.planner, x.transposed(order)), site.output(order, gaps=True)
-        out, tail = result.transposed(order), self.channels_last_tail(site.tail, result.shape, parameters.bias)
+        out, epilogue = (
+            result.transposed(order),
+            self.channels_last_epilogue(site.epilogue, result.shape, parameters.bias),
+        )
         weights, row_steps = self.by_group(parameters.weights), dense_strides(out.shape[:-1])
-        operands = Operands(x, weights, out, tail, 0, row_steps, parameters.zero_point, parameters.bias)
+        operands = Operands(x, weights, out, epilogue, 0, row_steps, parameters.zero_point, parameters.bias)
         self._convolve(site.planner, problem, operands, parameters.quantisation)
         return result
 
@@ -138,7 +141,7 @@ class _Chosen(NamedTuple):
         cls, planner: Planner, problem: Problem, weights: Array, asked: str, quantisation: Quantisation | None
     ) -> "_Chosen":
         problem = described(problem, weights, planner.settings, asked, quantisation)
-        return cls(problem, choose(problem, planner.settings, asked, planner.finite, weights.is_constant))
+        return cls(problem, choose(problem, planner.settings, asked, planner.optimistic, weights.is_constant))
 
     def lower(self, planner: Planner, operands: Operands) -> None:
         self.describe(planner)
@@ -179,11 +182,11 @@ class Banding(Convolving):
         for link, (problem, choice) in zip(links, self._band_choices(planner, links), strict=True):
             operator, parameters = _band_layer(link)
             assert operator is not None
-            tail = operator.channels_last_tail(link.tail(), link.result.shape, parameters.bias)
+            epilogue = operator.channels_last_epilogue(link.epilogue(), link.result.shape, parameters.bias)
             if parameters.quantisation:
-                tail = tail.after(Formula.of("cast", 1, parameters.quantisation.result_type))
+                epilogue = epilogue.after(Formula.of("cast", 1, parameters.quantisation.result_type))
             weights = operator.by_group(parameters.weights)
-            layers.append(Layer(choice.for_sizes(problem), weights, tail, parameters.zero_point, link.result.dtype))
+            layers.append(Layer(choice.for_sizes(problem), weights, epilogue, parameters.zero_point, link.result.dtype))
         step, problems = planner.step, [layer.algorithm.problem for layer in layers]
         step.algorithm, step.reason = "bands", "the maps between its layers stay in the cache"
         step.flops = sum(problem.flops for problem in problems)
@@ -235,9 +238,9 @@ class Convolution(Banding, kind="Convolution", public=True):
             chosen = _Chosen.of(planner, self.problem(x, weights), grouped, self.algorithm, None)
             if (form := planar_form(chosen.choice, chosen.problem)) is not None:
                 order, result = image_order("NCX", x.shape), site.output()
-                tail = self.channels_last_tail(site.tail, result.shape, bias)
+                epilogue = self.channels_last_epilogue(site.epilogue, result.shape, bias)
                 chosen.describe(planner)
-                form.lower(planner, Operands(x.transposed(order), grouped, result.transposed(order), tail, 0, ()))
+                form.lower(planner, Operands(x.transposed(order), grouped, result.transposed(order), epilogue, 0, ()))
                 return result
         return super().lower(site, x, weights, bias)
 
@@ -303,7 +306,7 @@ class ConvTranspose(Convolving, kind="ConvTranspose", public=True):
         parts = []
         with blame(f"for one phase of the stride {problem.window.strides}"):
             for phase, own in phases(problem, operands):
-                # A phase that no tap reaches has only its bias and tail to write.
+                # A phase that no tap reaches has only its bias and epilogue to write.
                 asked = self.algorithm if phase.depth else "direct"
                 parts.append((_Chosen.of(planner, phase, own.weights, asked, quantisation), own))
         if self.algorithm == "auto" and quantisation is None and has_separate_blocks(problem):

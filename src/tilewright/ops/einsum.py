@@ -14,9 +14,9 @@ from tilewright.ops.checks import NUMBERS, common_type
 from tilewright.ops.matmul import MatMul
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import apply, as_rows, copy, fill, order_like, reshaped
+from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.matmul import multiply
 from tilewright.routines.reduce import reduce
-from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.size import typical
@@ -192,7 +192,7 @@ def _contract(planner: Planner, a: Operand, b: Operand, needed: set[str]) -> Ope
     out = planner.empty((*x.shape[:2], weights.shape[2]), x.dtype)
     planner.step.algorithm = "gemm"
     planner.step.flops += 2 * out.size * x.shape[-1]
-    multiply(planner, x, weights, out, Tail())
+    multiply(planner, x, weights, out, Epilogue())
     labels, sizes = batch + rows + columns, b.sizes | a.sizes
     return Operand(out.view([sizes[label] for label in labels]), labels)
 

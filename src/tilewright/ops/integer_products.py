@@ -32,7 +32,7 @@ class IntegerProduct(Operator):
     needs_exact_sums: bool = True
     """Otherwise a float32 result may come from Winograd, unless the settings say `exact`."""
 
-    takes_tail = True
+    takes_epilogue = True
     float_twin: ClassVar[Any]
 
     @property
@@ -53,7 +53,7 @@ class IntegerProduct(Operator):
         return Spec(self.output_type, self.twin.infer(Spec(FLOAT32, x.shape), Spec(FLOAT32, weights.shape)).shape)
 
     def lower(self, site: Site, x: Array, weights: Array, zero_point: Array) -> Array:
-        site.tail = site.tail.after(Formula.of("cast", 1, self.output_type))
+        site.epilogue = site.epilogue.after(Formula.of("cast", 1, self.output_type))
         if self.could_overflow(x, weights):
             result: Array = self.twin.lower(site, *_in_float64(site.planner, x, weights, zero_point))
         else:

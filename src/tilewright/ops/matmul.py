@@ -16,8 +16,8 @@ from tilewright.ops.convolution import Parameters
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.arithmetic import Arithmetic
 from tilewright.routines.elementwise import as_rows, reshaped
+from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.matmul import multiply
-from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.size import is_open
@@ -29,7 +29,7 @@ class MatMul(Operator, kind="MatMul", public=True):
     accumulation_mode: Literal["strict", "relaxed", "any", "f32", "f16", "s32"] = "strict"
     """The least precision that the caller accepts. Sums always get the most."""
 
-    takes_tail = True
+    takes_epilogue = True
 
     def infer(self, a: Spec, b: Spec, bias: Spec | None = None) -> Spec:
         dtype = common_type(NUMBERS, a, b, bias)
@@ -57,10 +57,10 @@ class MatMul(Operator, kind="MatMul", public=True):
         b, bias, quantisation = parameters
         planner, result = site.planner, site.output(gaps=b.rank > 1)
         a = a.transposed(_swapped(tuple(range(a.rank)), self.transpose_a)) if a.rank > 1 else a.view((1, *a.shape))
-        out, tail = result, site.tail.after_adding(bias)
+        out, epilogue = result, site.epilogue.after_adding(bias)
         if b.rank == 1:
             b, out = b.view((*b.shape, 1)), out.view((*out.shape, 1))
-            tail = Tail(tail.formula, tuple(x.view((*x.shape, 1)) for x in tail.operands))
+            epilogue = Epilogue(epilogue.formula, tuple(x.view((*x.shape, 1)) for x in epilogue.operands))
         else:
             b = b.transposed(_swapped(tuple(range(b.rank)), self.transpose_b))
 
@@ -71,19 +71,21 @@ class MatMul(Operator, kind="MatMul", public=True):
             a = as_rows(planner, a.broadcast((*batch, *a.shape[-2:])), (math.prod(batch), *a.shape[-2:]))
             b = reshaped(planner, b.broadcast((*batch, *b.shape[-2:])), (math.prod(batch), *b.shape[-2:]))
         planner.step.algorithm, planner.step.flops = "gemm", 2 * out.size * a.shape[-1]
-        _multiply(planner, a, b, out, tail, quantisation)
+        _multiply(planner, a, b, out, epilogue, quantisation)
         return result
 
 
-def _multiply(planner: Planner, a: Array, b: Array, out: Array, tail: Tail, quantisation: Quantisation | None) -> None:
+def _multiply(
+    planner: Planner, a: Array, b: Array, out: Array, epilogue: Epilogue, quantisation: Quantisation | None
+) -> None:
     """To the selector, each product of the batch is a convolution with one tap, whose pixels are the rows."""
     (batch, rows, depth), filters = a.shape, b.view((b.shape[0], 1, *b.shape[1:]))
     if a.dtype.kind != "f" and quantisation is None:
-        return multiply(planner, a, b, out, tail)
+        return multiply(planner, a, b, out, epilogue)
     plain = Problem(a.dtype, 1, 1, depth, b.shape[2], slide((rows,), (1,)))
     problem = described(plain, filters, planner.settings, "auto", quantisation)
     may_skip_zeros = problem.pattern is not None and batch == 1
-    choice = choose(problem, planner.settings, "auto" if may_skip_zeros else "pointwise", planner.finite)
+    choice = choose(problem, planner.settings, "auto" if may_skip_zeros else "pointwise", planner.optimistic)
     arithmetic = choice.algorithm.problem.arithmetic
     if arithmetic.types.terms == 4 and is_open(depth):
         # Bytes are read four at a time, and an open depth need not be a multiple of that.
@@ -93,9 +95,9 @@ def _multiply(planner: Planner, a: Array, b: Array, out: Array, tail: Tail, quan
         note_zeros(planner, choice)
     if choice.algorithm.skips_zeros:
         planner.step.algorithm, planner.step.reason = choice.name, choice.reason
-        choice.lower(planner, problem, Operands(a, filters, out, tail, 0, (rows, 1)))
+        choice.lower(planner, problem, Operands(a, filters, out, epilogue, 0, (rows, 1)))
     else:
-        multiply(planner, a, b, out, tail, arithmetic, quantisation.zero_point if quantisation else None)
+        multiply(planner, a, b, out, epilogue, arithmetic, quantisation.zero_point if quantisation else None)
 
 
 def _swapped(items: Shape, swap: bool) -> Shape:

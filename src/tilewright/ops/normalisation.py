@@ -9,9 +9,9 @@ from tilewright.ops.checks import FLOATS, DataFormat, axes_of, axis_of, common_t
 from tilewright.ops.elementwise import Elementwise, along_axis, channel_axis, check_broadcasts_to
 from tilewright.ops.operator import Operator, Site, Spec, internal
 from tilewright.routines.elementwise import apply, fill, reshaped
+from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.normalise import normalise
 from tilewright.routines.reduce import computed, reduce
-from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape, channels_last
 
 # By the number of parameters: a scale, or a scale and a shift.
@@ -60,7 +60,7 @@ class Normalisation(Operator):
     centred: ClassVar[bool] = True
 
     @property
-    def takes_tail(self) -> bool:  # type: ignore[override]
+    def takes_epilogue(self) -> bool:  # type: ignore[override]
         # Only the last op of a fused group may have outputs that others read.
         return self.output_count() == 1
 
@@ -86,10 +86,12 @@ class Normalisation(Operator):
 
     def lower(self, site: Site, x: Array, scale: Array | None = None, shift: Array | None = None) -> list[Array]:
         planner, (view, axes), out = site.planner, self.view(x.shape), site.output(x.order, gaps=True)
-        tail = Tail(site.tail.formula, tuple(y.broadcast(x.shape).view(view) for y in site.tail.operands))
+        epilogue = Epilogue(
+            site.epilogue.formula, tuple(y.broadcast(x.shape).view(view) for y in site.epilogue.operands)
+        )
         if parameters := [reshaped(planner, y, self.aligned(y.shape, x.shape)) for y in (scale, shift) if y]:
-            tail = tail.after(_AFFINE[len(parameters)], *parameters)
-        moments = normalise(planner, x.view(view), out.view(view), axes, self.epsilon, tail, centred=self.centred)
+            epilogue = epilogue.after(_AFFINE[len(parameters)], *parameters)
+        moments = normalise(planner, x.view(view), out.view(view), axes, self.epsilon, epilogue, centred=self.centred)
         narrow = Formula.of("cast", 1, x.dtype)
         wanted = zip(moments, site.specs[1:])
         return [out, *(computed(planner, narrow, moment).view(spec.shape) for moment, spec in wanted)]
@@ -209,7 +211,7 @@ class LRN(Operator, kind="LRN"):
     beta: float
     bias: float
 
-    takes_tail = True
+    takes_epilogue = True
 
     def infer(self, x: Spec) -> Spec:
         _channels(x.shape, "NCX")
@@ -229,7 +231,7 @@ class LRN(Operator, kind="LRN"):
         factor = Formula.of("affine", 1, self.alpha / self.size, self.bias).then(
             Formula.of("fixed_power", 1, -self.beta)
         )
-        formula, operands = site.tail.after(factor.then(_AFFINE[1]), x)
+        formula, operands = site.epilogue.after(factor.then(_AFFINE[1]), x)
         out = site.output(order, gaps=True)
         apply(planner, formula, (sums, *operands), out)
         return out

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.op import Op
 from tilewright.ops.attributes import checked_attributes
-from tilewright.routines.tail import Tail
+from tilewright.routines.epilogue import Epilogue
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.size import settled
@@ -63,8 +63,8 @@ class Site(Protocol):
 
     planner: Planner
     specs: Sequence[Spec]
-    """The spec of each output, with the tail applied."""
-    tail: Tail
+    """The spec of each output, with the epilogue applied."""
+    epilogue: Epilogue
     """What an op that `takes_tail` has to apply to its result."""
 
     def output(self, order: Sequence[int] | None = None, *, gaps: bool = False, number: int = 0) -> Array:
@@ -80,12 +80,12 @@ class Link(Protocol):
     operator: "Operator"
     inputs: Sequence[Spec | None]
     result: Spec
-    """With the tail applied."""
+    """With the epilogue applied."""
 
     def array(self, number: int) -> Array | None:
         """An input, or None if it is left out. Only the first link's first input has an array."""
 
-    def tail(self) -> Tail:
+    def epilogue(self) -> Epilogue:
         """The elementwise work that follows the op. Ask for it only when lowering."""
 
 
@@ -97,7 +97,7 @@ class Operator:
     list. An operator needs `infer`, and at least one of `lower` and `evaluate`.
     """
 
-    takes_tail: ClassVar[bool] = False
+    takes_epilogue: ClassVar[bool] = False
     """Whether it can apply the elementwise ops that follow it before it stores its result."""
     value_inputs: ClassVar[tuple[int, ...]] = ()
     """The inputs whose values `infer` reads."""

@@ -92,9 +92,9 @@ class Pooling(Windowed):
         each = planner.share(pixels, taps_on_data * (2 + channels / lanes))
         is_long_sum = self.mode != "max" and math.prod(window.taps) > FLOAT32_TERMS
         total_type = sum_type(dtype) if is_long_sum else dtype
-        epilogue, arguments = site.tail.transposed(out.shape, order).bind(planner, out.transposed(order), x)
+        epilogue_options, arguments = site.epilogue.transposed(out.shape, order).bind(planner, out.transposed(order), x)
         options = PoolOptions(
-            x.dtype, total_type, dtype, self.mode, window.rank, vectors, channels % lanes != 0, epilogue
+            x.dtype, total_type, dtype, self.mode, window.rank, vectors, channels % lanes != 0, epilogue_options
         )
         planner.call(
             planner.kernel(pool, options),
@@ -129,7 +129,7 @@ class AvgPool(Pooling, kind="AvgPool", public=True):
     mode = "mean"
 
     @property
-    def takes_tail(self) -> bool:  # type: ignore[override]
+    def takes_epilogue(self) -> bool:  # type: ignore[override]
         return self.reads_levels
 
     def result_type(self, dtype: np.dtype) -> np.dtype:

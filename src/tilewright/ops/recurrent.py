@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import INT64, RegisterTile, Target
 from tilewright.jit.products import OperandTypes
-from tilewright.kernels.elementwise.epilogue import Epilogue
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.kernels.elementwise.formula import Formula
 from tilewright.kernels.products import recurrent
 from tilewright.kernels.products.gemm import Gemm
@@ -19,9 +19,9 @@ from tilewright.ops.checks import FLOATS, INTEGERS, common_type
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.arithmetic import Arithmetic
 from tilewright.routines.elementwise import apply, as_rows, copy, fill, reshaped, with_rows
+from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.matmul import multiply
 from tilewright.routines.packing import packed
-from tilewright.routines.tail import Tail
 from tilewright.routines.tiling import choose_tiling
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
@@ -139,7 +139,9 @@ class Recurrent(Operator):
             columns = r.sliced(1, start * size, stop * size).transposed((0, 2, 1))
             arrays[f"weights{number}"] = packed(planner, columns, width)
 
-        gemm = Gemm(x.dtype, OperandTypes.plain(x.dtype), tile, size % planner.target.lanes(x.dtype) != 0, Epilogue())
+        gemm = Gemm(
+            x.dtype, OperandTypes.plain(x.dtype), tile, size % planner.target.lanes(x.dtype) != 0, EpilogueOptions()
+        )
         cells = [cell._replace(peepholes=peepholes is not None) for cell in self.cells()]
         forwards, lengths = int(self.direction != "reverse"), _lengths(planner, lengths, batch, times)
         step_cycles = gates * size * max(x.dtype.itemsize / _BYTES_A_CYCLE, tile.rows / planner.target.lanes(x.dtype))
@@ -230,7 +232,7 @@ def _projected(planner: Planner, x: Array, w: Array) -> Array:
     out = planner.empty((*x.shape[:2], directions * gates), x.dtype)
     if out.size and depth:
         weights = reshaped(planner, w, (1, directions * gates, depth)).transposed((0, 2, 1))
-        multiply(planner, as_rows(planner, x, (1, x.size // depth, depth)), weights, out, Tail())
+        multiply(planner, as_rows(planner, x, (1, x.size // depth, depth)), weights, out, Epilogue())
     else:
         fill(planner, out)
     return out.view((*x.shape[:2], directions, gates)).transposed((2, *order[:2], 3))

@@ -43,7 +43,7 @@ class Arithmetic(NamedTuple):
 
     @property
     def sums_type(self) -> np.dtype:
-        """The type that a tail is given."""
+        """The type that an epilogue is given."""
         return FLOAT32 if self.is_scaled else self.types.sums
 
     def spare_registers(self, target: Target) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from tilewright.jit import FLOAT32, RegisterTile, Target
 from tilewright.kernels.products.attention import Adjustment, AttentionOptions, OperandForm, attention
 from tilewright.routines.elementwise import copy, reordered
-from tilewright.routines.tail import Tail
+from tilewright.routines.epilogue import Epilogue
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div, round_up
@@ -33,9 +33,9 @@ def attend(
     values: Array,
     out: Array,
     *,
-    on_queries: Tail,
-    on_scores: Tail,
-    on_weights: Tail,
+    on_queries: Epilogue,
+    on_scores: Epilogue,
+    on_weights: Epilogue,
     masked_rows_are_zero: bool,
 ) -> None:
     """out = on_weights(softmax(on_scores(on_queries(queries) @ keys^T))) @ values, for each matrix of a batch.
@@ -51,7 +51,7 @@ def attend(
     queries, keys, values, out = map(_with_batch_axes, (queries, keys, values, out))
     for start, stop, tile in _split_queries(planner.target, query_count, depth, values.shape[-1]):
         own_queries, own_out = (x.sliced(x.rank - 2, start, stop) for x in (queries, out))
-        bound = [_bind(planner, tail, start, stop) for tail in (on_queries, on_scores, on_weights)]
+        bound = [_bind(planner, epilogue, start, stop) for epilogue in (on_queries, on_scores, on_weights)]
         _call(planner, tile, own_queries, keys, values, own_out, bound, masked_rows_are_zero)
 
 
@@ -123,10 +123,10 @@ def _split_queries(target: Target, queries: int, depth: int, channels: int) -> l
     return [(0, queries, tile)]
 
 
-def _bind(planner: Planner, tail: Tail, start: int, stop: int) -> tuple[Adjustment, dict[str, Any]]:
+def _bind(planner: Planner, epilogue: Epilogue, start: int, stop: int) -> tuple[Adjustment, dict[str, Any]]:
     """The kernel's option for a formula, and the record of its operands for the queries from `start` to `stop`."""
     forms, record = [], {}
-    for number, operand in enumerate(tail.operands):
+    for number, operand in enumerate(epilogue.operands):
         by_query = operand.strides[-1:] not in ((), (0,)) and operand.shape[-1] != 1
         if not any(operand.strides):
             operand = operand.restrided((1, 1), (0, 0))
@@ -136,7 +136,7 @@ def _bind(planner: Planner, tail: Tail, start: int, stop: int) -> tuple[Adjustme
             operand = operand.sliced(operand.rank - 1, start, stop)
         forms.append(OperandForm(operand.dtype, operand.rank, by_query))
         record[f"operand{number}"] = operand
-    return Adjustment(tail.formula, tuple(forms)), record
+    return Adjustment(epilogue.formula, tuple(forms)), record
 
 
 def _with_contiguous(planner: Planner, x: Array, axes: int) -> Array:

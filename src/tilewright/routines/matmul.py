@@ -3,8 +3,8 @@
 from tilewright.jit import Target
 from tilewright.kernels.products import gemm
 from tilewright.routines.arithmetic import Arithmetic
+from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.packing import conversion, panels_for
-from tilewright.routines.tail import Tail
 from tilewright.routines.tiling import choose_tiling, rows_in_cache, split_into_tasks, streams_input
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
@@ -24,11 +24,11 @@ def multiply(
     x: Array,
     weights: Array,
     out: Array,
-    tail: Tail,
+    epilogue: Epilogue,
     arithmetic: Arithmetic | None = None,
     zero_point: Array | None = None,
 ) -> None:
-    """out = tail(x @ weights), for x[batch, row, :] with contiguous rows, and weights[batch, :, column].
+    """out = epilogue(x @ weights), for x[batch, row, :] with contiguous rows, and weights[batch, :, column].
 
     `out` has any shape whose last axis is the columns. Without an `arithmetic`, all is in the type of `x`.
     """
@@ -36,13 +36,13 @@ def multiply(
     depth = x.shape[2]
     length = depth if is_open(depth) else depth_block(planner.target, arithmetic, depth)
     if length == depth:
-        return _multiply_whole(planner, x, weights, out, tail, arithmetic, zero_point)
+        return _multiply_whole(planner, x, weights, out, epilogue, arithmetic, zero_point)
     earlier = None
     for start in range(0, depth, length):
         stop = min(start + length, depth)
         is_last = stop == depth
         sums = out if is_last else planner.empty(out.shape, arithmetic.sums_type)
-        adding = (tail if is_last else Tail()).after_adding(earlier)
+        adding = (epilogue if is_last else Epilogue()).after_adding(earlier)
         operands = x.sliced(2, start, stop), weights.sliced(1, start, stop)
         _multiply_whole(planner, *operands, sums, adding, arithmetic, zero_point)
         earlier = sums
@@ -68,19 +68,19 @@ def _multiply_whole(
     x: Array,
     weights: Array,
     out: Array,
-    tail: Tail,
+    epilogue: Epilogue,
     arithmetic: Arithmetic,
     zero_point: Array | None,
 ) -> None:
     batch, rows, depth = x.shape
     tiling = choose_tiling(planner.target, arithmetic, rows, weights.shape[2])
     panels = panels_for(planner, weights, tiling)
-    epilogue, arguments = tail.bind(planner, out, x)
+    epilogue_options, arguments = epilogue.bind(planner, out, x)
     most_rows = rows_in_cache(planner.target, depth * arithmetic.types.pixels.itemsize)
     # Tasks that share rows each convert them, so then there are fewer tasks.
     tasks = split_into_tasks(planner, tiling, batch, depth, most_rows, 2 if arithmetic.converts_pixels else 4)
     planner.call(
-        planner.kernel(gemm.matmul, tiling.gemm(epilogue, depth)),
+        planner.kernel(gemm.matmul, tiling.gemm(epilogue_options, depth)),
         tasks.total,
         x=x,
         weights=panels.weights,

@@ -10,8 +10,8 @@ from tilewright.jit import FLOAT64
 from tilewright.kernels.elementwise.formula import Formula, Term
 from tilewright.kernels.reductions import normalise as kernels
 from tilewright.routines.elementwise import apply
+from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.reduce import Fold, computed, reduce, row_vectors, slab_axis
-from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
@@ -33,15 +33,15 @@ class Moments(NamedTuple):
 
 
 def normalise(
-    planner: Planner, x: Array, out: Array, axes: Collection[int], epsilon: float, tail: Tail, *, centred: bool
+    planner: Planner, x: Array, out: Array, axes: Collection[int], epsilon: float, epilogue: Epilogue, *, centred: bool
 ) -> Moments:
-    """out = tail((x - mean) / sqrt(variance + epsilon)). Unless it is `centred`, the mean is taken to be 0."""
+    """out = epilogue((x - mean) / sqrt(variance + epsilon)). Unless it is `centred`, the mean is taken to be 0."""
     fold = Fold.of(x, axes)
     if fold.columns == 1 and x.size:
-        matrices = [_as_matrix(array.broadcast(x.shape), fold) for array in (x, out, *tail.operands)]
+        matrices = [_as_matrix(array.broadcast(x.shape), fold) for array in (x, out, *epilogue.operands)]
         rows = [matrix for matrix in matrices if matrix is not None]
         if len(rows) == len(matrices) and rows[0].strides[1] == rows[1].strides[1] == 1:
-            return _moments(planner, x, fold, centred, epsilon, (rows[1], Tail(tail.formula, tuple(rows[2:]))))
+            return _moments(planner, x, fold, centred, epsilon, (rows[1], Epilogue(epilogue.formula, tuple(rows[2:]))))
 
     # A channels-last group norm has its kept axis between reduced ones. Each channel then gets its own moments first.
     order = [axis for axis in x.order if x.shape[axis] != 1]
@@ -59,7 +59,7 @@ def normalise(
     apply(planner, narrow, [moments.mean], mean)
     apply(planner, _remainder(x.dtype), [moments.mean], remainder)
     apply(planner, inverse_deviation.then(narrow), [moments.variance], factor)
-    formula, operands = tail.after(_STANDARDISE, mean, remainder, factor)
+    formula, operands = epilogue.after(_STANDARDISE, mean, remainder, factor)
     apply(planner, formula, (x, *operands), out)
     return moments
 
@@ -93,17 +93,17 @@ def _moments(
     fold: Fold,
     centred: bool,
     epsilon: float = 0,
-    output: tuple[Array, Tail] | None = None,
+    output: tuple[Array, Epilogue] | None = None,
 ) -> Moments:
-    """Given a matrix to write and its tail, the same kernel normalises the rows too."""
+    """Given a matrix to write and its epilogue, the same kernel normalises the rows too."""
     (mean, means), (variance, variances) = fold.result(planner, FLOAT64), fold.result(planner, FLOAT64)
     x = fold.source(planner, x)
-    epilogue, arguments = (None, {}) if output is None else output[1].bind(planner, output[0], x)
+    epilogue_options, arguments = (None, {}) if output is None else output[1].bind(planner, output[0], x)
     if fold.columns == 1:
-        if epilogue and (vectors := row_vectors(planner, fold.length, x.dtype)):
-            kernel = planner.kernel(kernels.normalise_short_rows, x.dtype, centred, epsilon, epilogue, vectors)
+        if epilogue_options and (vectors := row_vectors(planner, fold.length, x.dtype)):
+            kernel = planner.kernel(kernels.normalise_short_rows, x.dtype, centred, epsilon, epilogue_options, vectors)
         else:
-            kernel = planner.kernel(kernels.normalise_rows, x.dtype, centred, epsilon, epilogue)
+            kernel = planner.kernel(kernels.normalise_rows, x.dtype, centred, epsilon, epilogue_options)
         units, cycles = fold.outer, 10 * typical(fold.length) / planner.target.lanes(x.dtype) + 60
     else:
         kernel = planner.kernel(kernels.column_moments, x.dtype, centred, _VECTORS)

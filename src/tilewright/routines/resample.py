@@ -12,7 +12,7 @@ from tilewright.jit import INT64
 from tilewright.kernels.reductions.reduce import FLOAT32_TERMS, sum_type
 from tilewright.kernels.sampling.resample import resample_axis, resample_rows
 from tilewright.routines.elementwise import apply, with_rows
-from tilewright.routines.tail import Tail
+from tilewright.routines.epilogue import Epilogue
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
@@ -95,18 +95,18 @@ def resampled(x: np.ndarray, tables: Mapping[int, Taps]) -> np.ndarray:
     return x
 
 
-def resample(planner: Planner, x: Array, tables: Mapping[int, Table], out: Array, tail: Tail) -> None:
-    """out = tail(x, read through the table of each axis that has one). `out` is a matrix along its last axis."""
+def resample(planner: Planner, x: Array, tables: Mapping[int, Table], out: Array, epilogue: Epilogue) -> None:
+    """out = epilogue(x, read through the table of each axis that has one). `out` is a matrix along its last axis."""
     if not tables:
-        return apply(planner, tail.formula, [x, *tail.operands], out)
+        return apply(planner, epilogue.formula, [x, *epilogue.operands], out)
     if x.rank == 1:
-        return resample(planner, x.view((1, x.size)), {1: tables[0]}, out.view((1, out.size)), tail)
+        return resample(planner, x.view((1, x.size)), {1: tables[0]}, out.view((1, out.size)), epilogue)
     *early, last = _passes(x, tables)
     for group in early:
         shape = [out.shape[axis] if axis in group else size for axis, size in enumerate(x.shape)]
         x, source = planner.empty(shape, x.dtype), x
-        _resample_once(planner, source, group, x, Tail())
-    _resample_once(planner, x, last, out, tail)
+        _resample_once(planner, source, group, x, Epilogue())
+    _resample_once(planner, x, last, out, epilogue)
 
 
 def _is_unrolled(axis: int, table: Table, rank: int) -> bool:
@@ -130,22 +130,24 @@ def _passes(x: Array, tables: Mapping[int, Table]) -> list[dict[int, Table]]:
     return passes
 
 
-def _resample_once(planner: Planner, x: Array, tables: Mapping[int, Table], out: Array, tail: Tail) -> None:
+def _resample_once(planner: Planner, x: Array, tables: Mapping[int, Table], out: Array, epilogue: Epilogue) -> None:
     axis, table = next(iter(tables.items()))
     cycles = typical(out.shape[-1]) * math.prod(each.taps for each in tables.values())
     if axis != x.rank - 1:
         x, cycles = with_rows(planner, x), ceil_div(cycles, planner.target.lanes(x.dtype))
-    epilogue, arguments = tail.bind(planner, out, x)
+    epilogue_options, arguments = epilogue.bind(planner, out, x)
     for number, (positions, weights) in tables.items():
         arguments[f"positions{number}"] = positions
         if weights is not None:
             arguments[f"weights{number}"] = weights
     if _is_unrolled(axis, table, x.rank):
         counts = tuple(tables[number].taps if number in tables else 0 for number in range(x.rank - 1))
-        kernel = planner.kernel(resample_rows, x.dtype, counts, epilogue)
+        kernel = planner.kernel(resample_rows, x.dtype, counts, epilogue_options)
     else:
         total_type = sum_type(x.dtype) if table.taps > FLOAT32_TERMS else x.dtype
-        kernel = planner.kernel(resample_axis, x.dtype, total_type, x.rank, axis, table.weights is not None, epilogue)
+        kernel = planner.kernel(
+            resample_axis, x.dtype, total_type, x.rank, axis, table.weights is not None, epilogue_options
+        )
     rows = math.prod(out.shape[:-1])
     each = planner.share(rows, 4 + 2 * cycles)
     planner.call(kernel, ceil_div(rows, each), x=x, grid=out.shape[:-1], each=each, **arguments)

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tilewright.jit import RegisterTile, Target
-from tilewright.kernels.elementwise.epilogue import Epilogue
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.kernels.products.gemm import Gemm
 from tilewright.routines.arithmetic import Arithmetic
 from tilewright.runtime.planner import Planner
@@ -55,7 +55,7 @@ class Tiling(NamedTuple):
         """The time of all tiles, with their unused rows and lanes."""
         return typical(self.tiles) * typical(self.panels) * self.tile_cycles(depth)
 
-    def gemm(self, epilogue: Epilogue, depth: int = 0) -> Gemm:
+    def gemm(self, epilogue: EpilogueOptions, depth: int = 0) -> Gemm:
         dtype, types, guard, _ = self.arithmetic
         part = _TERMS_IN_PART if types.terms == 1 and depth > MOST_WHOLE_TERMS else 0
         is_ragged = is_open(self.columns) or self.columns % self.width != 0

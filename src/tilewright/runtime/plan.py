@@ -19,8 +19,8 @@ from tilewright.runtime.pool import thread_pool
 from tilewright.sizes.program import SizeProgram
 
 
-class NotFiniteError(Error):
-    """A transformed convolution met NaN or infinity. Whoever built the plan runs a direct one instead."""
+class DirectSumsNeeded(Error):
+    """An optimistic plan met data that its transforms or its rounding would harm. The run is repeated without them."""
 
 
 @dataclass(slots=True)
@@ -231,8 +231,8 @@ class Plan:
 
 def _failure(status: Status, step: Step) -> Error:
     subject = step.title
-    if status == Status.NOT_FINITE:
-        return NotFiniteError(f"{subject}: a sum is not finite.")
+    if status == Status.NEEDS_DIRECT_SUMS:
+        return DirectSumsNeeded(f"{subject}: its data needs direct sums.")
     if status == Status.BAD_INDEX:
         return InvalidArgumentError(f"{subject}: an index is out of range.")
     return Error(f"{subject}: a kernel ({', '.join(step.kernels)}) reached outside its tensor. Please report this bug.")

@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.jit.residency import unmap_compiler
 from tilewright.runtime.array import addressable
 from tilewright.runtime.memory import fresh_array
-from tilewright.runtime.plan import NotFiniteError, Plan, Workspaces
+from tilewright.runtime.plan import DirectSumsNeeded, Plan, Workspaces
 from tilewright.runtime.template import LinkedTemplate, Template
 from tilewright.sizes.classes import Classifier, Into, SizeClass
 
@@ -52,14 +52,19 @@ class PlanCache:
         inputs = [addressable(x) for x in inputs]
         try:
             return self._run(inputs, True, seconds, into)
-        except NotFiniteError:
+        except DirectSumsNeeded:
             return self._run(inputs, False, seconds, into)
 
     def plan(
-        self, inputs: Sequence[np.ndarray], into: Into | None = None, finite: bool = True, reports: bool = False
+        self, inputs: Sequence[np.ndarray], into: Into | None = None, optimistic: bool = True, reports: bool = False
     ) -> Plan:
         layouts = [(x.dtype, x.shape, x.strides) for x in inputs]
-        key: Hashable = (finite, reports, *layouts, *[inputs[number].tobytes() for number in self.classifier.pinned])
+        key: Hashable = (
+            optimistic,
+            reports,
+            *layouts,
+            *[inputs[number].tobytes() for number in self.classifier.pinned],
+        )
         if into is not None:
             key = (key, into.last, *[out.strides for out in into.arrays])
         try:
@@ -67,7 +72,7 @@ class PlanCache:
             return self._plans[key]
         except KeyError:
             pass  # Lowering goes on outside the handler, so that its errors do not show this one as their context.
-        plan = self._new_plan(*self.classifier.classify(inputs, into, finite), reports)
+        plan = self._new_plan(*self.classifier.classify(inputs, into, optimistic), reports)
         for out, layout in zip(into.arrays if into else (), plan.outputs):
             assert (out.shape, out.dtype) == (layout.shape, layout.dtype)
         self._plans[key] = plan
@@ -76,9 +81,9 @@ class PlanCache:
         return plan
 
     def _run(
-        self, inputs: list[np.ndarray], finite: bool, seconds: dict[int, float] | None, into: Into | None
+        self, inputs: list[np.ndarray], optimistic: bool, seconds: dict[int, float] | None, into: Into | None
     ) -> tuple[list[np.ndarray], Plan]:
-        plan = self.plan(inputs, into, finite, seconds is not None)
+        plan = self.plan(inputs, into, optimistic, seconds is not None)
         outputs = [fresh_array(*layout) for layout in plan.outputs] if into is None else into.arrays
         workspace = self.workspaces.take()
         try:

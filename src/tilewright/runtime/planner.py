@@ -35,7 +35,7 @@ from tilewright.runtime.report import Report
 from tilewright.runtime.template import HeadWord, HostStep, LinkedTemplate, Place, Template
 from tilewright.sizes.program import extract_program
 from tilewright.sizes.rounding import ceil_div, round_up
-from tilewright.sizes.size import Size, Trace, is_open, maximum, minimum, present, settled, typical
+from tilewright.sizes.size import Size, Trace, is_open, maximum, minimum, settled, size_hint, typical
 from tilewright.support import progress
 from tilewright.support.forking import cached_property
 
@@ -72,11 +72,11 @@ class Planner:
     """Collects buffers and calls. Open sizes among them belong to `trace`. With `reports`, steps get all figures."""
 
     def __init__(
-        self, settings: Settings, *, finite: bool = True, trace: Trace | None = None, reports: bool = False
+        self, settings: Settings, *, optimistic: bool = True, trace: Trace | None = None, reports: bool = False
     ) -> None:
         self.settings, self.target, self.threads = settings, settings.target, settings.threads
-        self.finite = finite
-        """Whether algorithms may assume finite data. If it is not, their plan stops with `NotFiniteError`."""
+        self.optimistic = optimistic
+        """Whether algorithms may transform or round. On data that this harms, they stop with `DirectSumsNeeded`."""
         self.report = Report() if reports else None
         self.step = Step(())
         self.copies: dict[Hashable, Array] = {}
@@ -257,7 +257,7 @@ class Planner:
         for position in positions:
             words[position] = 0 if position in open_sizes else settled(words[position])
         for step in self._steps:
-            step.shape, step.flops = tuple(map(present, step.shape)) if self.report else (), present(step.flops)
+            step.shape, step.flops = tuple(map(size_hint, step.shape)) if self.report else (), size_hint(step.flops)
         return Template(
             words=np.array(words, np.int64),
             sizes=sizes,

@@ -88,11 +88,11 @@ class SizeClass(NamedTuple):
     output_strides: tuple[Strides, ...] | None
     """None unless the caller provides the outputs."""
     written_last: tuple[int, ...]
-    finite: bool
+    optimistic: bool
     """Whether algorithms may assume that the data is finite."""
 
     def __str__(self) -> str:
-        return ", ".join(map(str, self.inputs)) + ("" if self.finite else ", not finite")
+        return ", ".join(map(str, self.inputs)) + ("" if self.optimistic else ", by direct sums")
 
 
 class Into(NamedTuple):
@@ -125,16 +125,16 @@ class Classifier(NamedTuple):
         return bool(self.pinned) or not all(map(is_fixed, self.stated_shapes))
 
     def classify(
-        self, inputs: Sequence[np.ndarray], into: Into | None = None, finite: bool = True
+        self, inputs: Sequence[np.ndarray], into: Into | None = None, optimistic: bool = True
     ) -> tuple[SizeClass, list[int]]:
         """The class, and the values of its variables."""
         variables: list[int] = []
         ports = [self._port(number, x, variables) for number, x in enumerate(inputs)]
         if into is None:
-            return SizeClass(tuple(ports), None, (), finite), variables
+            return SizeClass(tuple(ports), None, (), optimistic), variables
         is_open = bool(variables)
         strides = tuple([_strides(out, is_open, variables) for out in into.arrays])
-        return SizeClass(tuple(ports), strides, into.last, finite), variables
+        return SizeClass(tuple(ports), strides, into.last, optimistic), variables
 
     def _port(self, number: int, x: np.ndarray, variables: list[int]) -> PortClass:
         if number in self.pinned:

@@ -84,7 +84,7 @@ def key_of(sizes: Iterable[int]) -> tuple[Hashable, ...]:
     return tuple([size.key if isinstance(size, Size) else size for size in sizes])
 
 
-def present(size: int) -> int:
+def size_hint(size: int) -> int:
     """The value for the input that is being lowered, with no guard. It is for messages and reports only."""
     return size.value if isinstance(size, Size) else size
 
@@ -323,7 +323,7 @@ def _is_equal(a: Any, b: Any) -> bool:
     (a_low, a_high), (b_low, b_high) = _limits(a), _limits(b)
     if a_high < b_low or b_high < a_low:
         return False
-    if present(a) != present(b):
+    if size_hint(a) != size_hint(b):
         _guard("unequal", a, b)
         return False
     if a_low != a_high and b_low != b_high:
@@ -341,7 +341,7 @@ def _is_less(a: Any, b: Any) -> Any:
         return a.pin() < b if type(a) is Size else a < b.pin()
     a, b = (x if type(x) is Size else int(x) for x in (a, b))
     (a_low, a_high), (b_low, b_high) = _limits(a), _limits(b)
-    is_less = present(a) < present(b)
+    is_less = size_hint(a) < size_hint(b)
     if a_high >= b_low and a_low < b_high:
         _guard("less" if is_less else "at_least", a, b)
     return is_less

@@ -98,7 +98,7 @@ def _takes_followers(editor: ShapedEditor, tensor: int) -> bool:
         return False
     if isinstance(node.operator, MatMul):
         return editor.is_constant(node.reads[1])  # Any other may be a part of an attention, which has no epilogue.
-    return isinstance(node.operator, Elementwise) or node.operator.takes_tail
+    return isinstance(node.operator, Elementwise) or node.operator.takes_epilogue
 
 
 def _seen_above(editor: ShapedEditor, operand: int, views: Sequence[Node]) -> int | None:

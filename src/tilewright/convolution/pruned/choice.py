@@ -13,5 +13,7 @@ def note_zeros(planner: Planner, choice: Choice) -> None:
         return
     planner.step.zeros = problem.pattern.zeros
     if choice.algorithm.skips_zeros:
-        dense = select(replace(problem, pattern=None), planner.target, "auto", planner.settings.exact, planner.finite)
+        dense = select(
+            replace(problem, pattern=None), planner.target, "auto", planner.settings.exact, planner.optimistic
+        )
         planner.step.gain = dense.algorithm.cost().cycles / max(choice.algorithm.cost().cycles, 1)

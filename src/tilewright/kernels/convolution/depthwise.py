@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.jit import UINT8, Builder, Index, Value, Variable, View
-from tilewright.kernels.elementwise.epilogue import Epilogue, Output, TileRow
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output, TileRow
 from tilewright.kernels.loops import dot, nest, pieces, product, share, walk
 from tilewright.kernels.window import RowMap, Sliding, inside
 
@@ -35,7 +35,7 @@ class DepthwiseOptions(NamedTuple):
     """The input and output channels of a group, if whole groups fit in a vector."""
     ragged: bool
     """Whether some vectors are only partly used."""
-    epilogue: Epilogue = Epilogue()
+    epilogue: EpilogueOptions = EpilogueOptions()
     has_zero_point: bool = False
     """Whether bytes have one that is not known to be 0, as it is after a ReLU."""
     has_one_channel: bool = False

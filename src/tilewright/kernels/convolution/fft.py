@@ -16,7 +16,7 @@ from tilewright.jit.products import OperandTypes
 from tilewright.kernels.convolution.fft_butterflies import IMAGINARY, REAL, Complex, Transform
 from tilewright.kernels.convolution.fft_check import Panel, TileCheck
 from tilewright.kernels.convolution.fft_tiles import Channels, Tile, Tiles, flat_point
-from tilewright.kernels.elementwise.epilogue import Epilogue, Output
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output
 from tilewright.kernels.loops import nest, pieces, share
 from tilewright.kernels.products.gemm import TaskShare
 from tilewright.kernels.products.prefetch import Lookahead, next_panel
@@ -36,7 +36,7 @@ class FftOptions(NamedTuple):
     """Whether it is depthwise with several groups. One group alone is checked faster as a layer of one channel."""
     ragged: bool
     """Whether the last vector of input or of output channels is only partly used."""
-    epilogue: Epilogue
+    epilogue: EpilogueOptions
 
 
 def fft_weights(k: Builder, dtype: np.dtype, rank: int) -> None:

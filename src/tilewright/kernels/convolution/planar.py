@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tilewright.jit import Builder, RegisterTile, Value, View
 from tilewright.jit.products import OperandTypes
-from tilewright.kernels.elementwise.epilogue import Epilogue, Output
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output
 from tilewright.kernels.loops import dot, lanes_left, nest, pieces, product, runs, share, walk, whole_and_ragged
 from tilewright.kernels.products.sums import Sums
 from tilewright.kernels.window import Sliding, inside
@@ -26,7 +26,7 @@ class PlanarOptions(NamedTuple):
     stride: int
     """That of the last axis."""
     tile: RegisterTile
-    epilogue: Epilogue
+    epilogue: EpilogueOptions
 
 
 class _Block(NamedTuple):

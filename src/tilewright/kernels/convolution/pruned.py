@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright.jit import INT64, UINT8, Builder, Index, Value, View
 from tilewright.kernels.convolution.direct import CORNER, OFFSET, OUT_ROW, locate_pixels
-from tilewright.kernels.elementwise.epilogue import Epilogue, Output
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output
 from tilewright.kernels.loops import pieces, product, runs, share, whole_and_ragged
 from tilewright.kernels.window import RowMap, Windows
 
@@ -34,7 +34,7 @@ class PrunedOptions(NamedTuple):
     padded: bool
     ragged: bool
     """Whether the output channels do not fill their last vector."""
-    epilogue: Epilogue = Epilogue()
+    epilogue: EpilogueOptions = EpilogueOptions()
 
 
 class WeightLists:

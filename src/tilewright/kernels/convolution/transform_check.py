@@ -182,4 +182,4 @@ def check_margins(k: Builder, dtype: np.dtype) -> None:
     with k.loop(margins.shape[0]) as task:
         needed.value = k.maximum(needed.value, margins.load(task, _NEEDED))
         largest.value = k.maximum(largest.value, margins.load(task, _LARGEST))
-    k.fail_if(largest.value < needed.value, Status.NOT_FINITE)
+    k.fail_if(largest.value < needed.value, Status.NEEDS_DIRECT_SUMS)

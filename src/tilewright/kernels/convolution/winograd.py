@@ -91,7 +91,7 @@ def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
     if check:
         check.margin.finish()
     else:
-        k.fail_if(insists_on_finite & ~k.all(zero_if_finite.value.equals(0)), Status.NOT_FINITE)
+        k.fail_if(insists_on_finite & ~k.all(zero_if_finite.value.equals(0)), Status.NEEDS_DIRECT_SUMS)
 
 
 class _Patches:

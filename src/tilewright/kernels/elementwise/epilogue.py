@@ -19,7 +19,7 @@ class EpilogueOperand(NamedTuple):
     by_channel: bool
 
 
-class Epilogue(NamedTuple):
+class EpilogueOptions(NamedTuple):
     """A formula whose first input is the sum, and whose others are operands."""
 
     formula: Formula = IDENTITY
@@ -49,10 +49,10 @@ class _Place(NamedTuple):
 class Output:
     """A kernel's result as rows (pixels) by channels, with its epilogue's operands.
 
-    It is a record, whose fields are `values`, `operand0`, `operand1` and so on. `Tail.bind` gives them.
+    It is a record, whose fields are `values`, `operand0`, `operand1` and so on. `Epilogue.bind` gives them.
     """
 
-    def __init__(self, k: Builder, sums_type: np.dtype, epilogue: Epilogue, in_scratch: bool = False) -> None:
+    def __init__(self, k: Builder, sums_type: np.dtype, epilogue: EpilogueOptions, in_scratch: bool = False) -> None:
         declare = k.scratch if in_scratch else k.tensor
         self.values = declare("values", epilogue.result_type(sums_type), 2)
         self._operands = [

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewright.jit import FLOAT32, INT16, INT32, INT64, UINT8, Builder, Index, RegisterTile, Value, View, products
 from tilewright.jit.products import INT16_PRODUCTS, OperandTypes
-from tilewright.kernels.elementwise.epilogue import Epilogue, Output, TileRow
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output, TileRow
 from tilewright.kernels.loops import pieces, share
 from tilewright.kernels.products.guarded_sums import Guard, GuardedSums
 from tilewright.kernels.products.int16 import scale_rows, widen_rows
@@ -29,7 +29,7 @@ class Gemm(NamedTuple):
     tile: RegisterTile
     ragged: bool
     """Whether the last panel is only partly used, so that stores need masks."""
-    epilogue: Epilogue
+    epilogue: EpilogueOptions
     part: int = 0
     """If not 0, sums are made this many terms at a time, as `LongSums`."""
     guard: Guard = Guard.PIXELS

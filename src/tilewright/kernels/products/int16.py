@@ -49,9 +49,9 @@ def scale_rows(k: Builder, rows: View, count: Index, balance: View, out: View, s
     depth, lanes = k.index(balance.shape[0]), k.target.lanes(FLOAT32)
     with k.loop(count) as row:
         square = _squared_length(k, rows[row], balance)
-        k.fail_if(~(square <= _MOST_SQUARE), Status.NOT_FINITE)
+        k.fail_if(~(square <= _MOST_SQUARE), Status.NEEDS_DIRECT_SUMS)
         with k.when(square < _LEAST_SQUARE):
-            k.fail_if(~_is_zero(k, rows[row], depth), Status.NOT_FINITE)
+            k.fail_if(~_is_zero(k, rows[row], depth), Status.NEEDS_DIRECT_SUMS)
         steps.store(row, value=k.intrinsic("sqrt", k.maximum(square, _LEAST_SQUARE)) * (1 / PIXEL_LENGTH))
     # In a loop of their own, the roundings do not wait for each row's square root.
     with k.loop(count) as row:

@@ -58,8 +58,8 @@ def pack_scaled(k: Builder) -> None:
 
             length, largest = _length_and_largest(k, weight, source.shape[0])
             is_tiny = length < LEAST_FILTER_LENGTH
-            k.fail_if(~k.all(length <= MOST_FILTER_LENGTH), Status.NOT_FINITE)
-            k.fail_if(insists_on_digits & ~k.all(~is_tiny | largest.equals(0)), Status.NOT_FINITE)
+            k.fail_if(~k.all(length <= MOST_FILTER_LENGTH), Status.NEEDS_DIRECT_SUMS)
+            k.fail_if(insists_on_digits & ~k.all(~is_tiny | largest.equals(0)), Status.NEEDS_DIRECT_SUMS)
             step = k.maximum(length * (1 / FILTER_LENGTH), largest * (1 / PIXEL_LENGTH))
             factor = k.select(is_tiny, 0.0, 1.0 / step)
 

@@ -7,7 +7,7 @@ Moments are float64: data with a large mean and a small spread needs more of the
 import numpy as np
 
 from tilewright.jit import FLOAT64, Builder, Value, View
-from tilewright.kernels.elementwise.epilogue import Epilogue, Output
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output
 from tilewright.kernels.loops import lanes_left, pieces, share, walk, whole_and_ragged
 from tilewright.kernels.reductions.reduce import Reducer, ShortRows
 
@@ -17,7 +17,9 @@ _BLOCK_ELEMENTS = 2048
 _ROWS_AHEAD = 16
 
 
-def normalise_rows(k: Builder, dtype: np.dtype, centred: bool, epsilon: float, epilogue: Epilogue | None) -> None:
+def normalise_rows(
+    k: Builder, dtype: np.dtype, centred: bool, epsilon: float, epilogue: EpilogueOptions | None
+) -> None:
     """Find each row's mean and variance. With an epilogue, give it (x - mean) / sqrt(variance + epsilon) as well.
 
     A task takes `each` rows. A row is read three times, but only once from beyond the cache.
@@ -53,7 +55,7 @@ def normalise_rows(k: Builder, dtype: np.dtype, centred: bool, epsilon: float, e
 
 
 def normalise_short_rows(
-    k: Builder, dtype: np.dtype, centred: bool, epsilon: float, epilogue: Epilogue, vectors: int
+    k: Builder, dtype: np.dtype, centred: bool, epsilon: float, epilogue: EpilogueOptions, vectors: int
 ) -> None:
     """`normalise_rows`, for rows of so many `vectors`.
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.jit import Builder, Index, Value
-from tilewright.kernels.elementwise.epilogue import Epilogue, Output
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output
 from tilewright.kernels.elementwise.functions import lowest, maximum
 from tilewright.kernels.elementwise.vector_math import VectorMath
 from tilewright.kernels.loops import lanes_left, pieces, product, share, walk
@@ -22,7 +22,7 @@ class PoolOptions(NamedTuple):
     rank: int
     vectors: int
     ragged: bool
-    epilogue: Epilogue
+    epilogue: EpilogueOptions
 
 
 def pool(k: Builder, options: PoolOptions) -> None:

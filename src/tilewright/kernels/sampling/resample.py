@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.jit import INT64, Builder, Index, Value, View
-from tilewright.kernels.elementwise.epilogue import Epilogue, Output
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output
 from tilewright.kernels.loops import pieces, product, runs, share, walk, whole_and_ragged
 
 
@@ -37,7 +37,7 @@ class Table:
         return result
 
 
-def resample_rows(k: Builder, dtype: np.dtype, taps: tuple[int, ...], epilogue: Epilogue) -> None:
+def resample_rows(k: Builder, dtype: np.dtype, taps: tuple[int, ...], epilogue: EpilogueOptions) -> None:
     """Resample all axes but the last at once, each with a few `taps`. A task takes `each` rows of the `grid`."""
     x, out = k.tensor("x", dtype, len(taps) + 1), k.record("out", Output, dtype, epilogue)
     grid, each = k.sizes("grid", len(taps)), k.size("each")
@@ -65,7 +65,7 @@ def resample_rows(k: Builder, dtype: np.dtype, taps: tuple[int, ...], epilogue: 
 
 
 def resample_axis(
-    k: Builder, dtype: np.dtype, total_type: np.dtype, rank: int, axis: int, weighted: bool, epilogue: Epilogue
+    k: Builder, dtype: np.dtype, total_type: np.dtype, rank: int, axis: int, weighted: bool, epilogue: EpilogueOptions
 ) -> None:
     """Resample one axis, which may be the last, with any number of taps. A task takes `each` rows of the `grid`."""
     is_last = axis == rank - 1

@@ -10,8 +10,8 @@ from tilewright.ops.checks import ANY, axes_of, common_type, integers
 from tilewright.ops.movement.views import Span
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import copy, order_like, unfold_depth
+from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.resample import Table, Taps, check_table, open_tables, resample, resampled
-from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.size import is_open, maximum, minimum
@@ -138,7 +138,7 @@ class Pad(Operator, kind="Pad"):
         if self.mode != "constant":
             out = site.output(order, gaps=True)
             tables = {order.index(axis): table for axis, table in self._planned_tables(planner, x, widths).items()}
-            resample(planner, x.transposed(order), tables, out.transposed(order), Tail())
+            resample(planner, x.transposed(order), tables, out.transposed(order), Epilogue())
             return out
         inside = out = site.joined(order)
         constant = Array.of(np.array(self.value).astype(x.dtype)) if value is None else value.view(())

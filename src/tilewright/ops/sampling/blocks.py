@@ -11,8 +11,8 @@ from tilewright.ops.checks import FLOATS, NUMBERS, common_type, integers
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.ops.sampling.warping import check_image
 from tilewright.routines.elementwise import apply, as_rows, copy, reshaped, with_rows
+from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.matmul import multiply
-from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape, channels_last, dense_strides
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
@@ -69,7 +69,7 @@ class DeformConv(Sliding, kind="DeformConv"):
     offset_group: int = 1
     kernel_shape: Ints = ()
 
-    takes_tail = True
+    takes_epilogue = True
 
     def infer(self, x: Spec, weights: Spec, offsets: Spec, bias: Spec | None = None, mask: Spec | None = None) -> Spec:
         dtype = common_type(FLOATS, x, weights, offsets, bias, mask)
@@ -102,9 +102,9 @@ class DeformConv(Sliding, kind="DeformConv"):
         planner.step.algorithm, planner.step.flops = "im2col", 2 * pixels * depth * shape[1]
 
         result, matrix = site.output(order), (pixels, shape[1])
-        out, tail = result.transposed(order).view(matrix), site.tail.transposed(shape, order).after_adding(bias)
+        out, epilogue = result.transposed(order).view(matrix), site.epilogue.transposed(shape, order).after_adding(bias)
         whole = (shape[0], *blocks.grid, shape[1])
-        operands = [reshaped(planner, operand.broadcast(whole), matrix) for operand in tail.operands]
+        operands = [reshaped(planner, operand.broadcast(whole), matrix) for operand in epilogue.operands]
         image = with_rows(planner, x.transposed(order))
 
         # The bands ignore the thread count, so the bits of the result do too.
@@ -114,8 +114,10 @@ class DeformConv(Sliding, kind="DeformConv"):
             start, stop = pixels * band // bands, pixels * (band + 1) // bands
             if stop > start:
                 patches = self._patches(planner, image, offsets, mask, blocks, start, stop)
-                band_tail = Tail(tail.formula, tuple(operand.sliced(0, start, stop) for operand in operands))
-                _multiply_groups(planner, patches, matrices, out.sliced(0, start, stop), band_tail)
+                band_epilogue = Epilogue(
+                    epilogue.formula, tuple(operand.sliced(0, start, stop) for operand in operands)
+                )
+                _multiply_groups(planner, patches, matrices, out.sliced(0, start, stop), band_epilogue)
         return result
 
     def _matrices(self, planner: Planner, weights: Array) -> Array:
@@ -156,14 +158,19 @@ def _split_channels(x: Array, *sizes: int) -> Array:
     return x.view((x.shape[0], *sizes, *x.shape[2:]))
 
 
-def _multiply_groups(planner: Planner, patches: Array, matrices: Array, out: Array, tail: Tail) -> None:
-    """out[pixel, (group, channel)] = tail(patches[group, pixel, :] @ matrices[group, :, channel])."""
+def _multiply_groups(planner: Planner, patches: Array, matrices: Array, out: Array, epilogue: Epilogue) -> None:
+    """out[pixel, (group, channel)] = epilogue(patches[group, pixel, :] @ matrices[group, :, channel])."""
     (groups, pixels, _), channels = patches.shape, matrices.shape[2]
     if groups == 1:
-        return multiply(planner, patches, matrices, out, tail)
+        return multiply(planner, patches, matrices, out, epilogue)
     sums, shape = planner.empty((groups, pixels, channels), patches.dtype), (pixels, groups, channels)
-    multiply(planner, patches, matrices, sums, Tail())
-    apply(planner, tail.formula, [sums.transposed((1, 0, 2)), *(x.view(shape) for x in tail.operands)], out.view(shape))
+    multiply(planner, patches, matrices, sums, Epilogue())
+    apply(
+        planner,
+        epilogue.formula,
+        [sums.transposed((1, 0, 2)), *(x.view(shape) for x in epilogue.operands)],
+        out.view(shape),
+    )
 
 
 class Col2Im(Sliding, kind="Col2Im"):

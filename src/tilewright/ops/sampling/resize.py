@@ -16,8 +16,8 @@ from tilewright.ops.checks import ANY, INTEGERS, NUMBERS, DataFormat, axes_of, c
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.ops.sampling.positions import Filter, Stretch, coordinates, taps
 from tilewright.routines.elementwise import apply, fill, order_like
+from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.resample import Table, Taps, check_table, open_tables, resample, resampled
-from tilewright.routines.tail import Tail
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.size import is_open
@@ -31,7 +31,7 @@ _FARTHEST_CROP = 2**31
 class Resizing(Operator):
     """An op that stretches some axes with one filter. Any inputs after the first say by how much."""
 
-    takes_tail = True
+    takes_epilogue = True
     value_inputs: ClassVar[tuple[int, ...]] = (1, 2, 3)
 
     def filter(self) -> Filter:
@@ -60,24 +60,24 @@ class Resizing(Operator):
     def lower(self, site: Site, x: Array, *lists: Array | None) -> Array:
         planner, shape = site.planner, site.specs[0].shape
         order = order_like(x, shape)
-        result, tail = site.output(order, gaps=True), site.tail.transposed(shape, order)
+        result, epilogue = site.output(order, gaps=True), site.epilogue.transposed(shape, order)
         tables, margins = self._planned_tables(planner, x, lists)
         tables = {order.index(axis): table for axis, table in tables.items()}
         x, out = x.transposed(order), result.transposed(order)
         planner.step.algorithm = self.filter().mode
         if not margins and not self._rounds(x.dtype):
-            resample(planner, x, tables, out, tail)
+            resample(planner, x, tables, out, epilogue)
             return result
 
         if self._rounds(x.dtype):
             x, whole = planner.empty(x.shape, FLOAT64), x
             apply(planner, Formula.of("cast", 1, FLOAT64), [whole], x)
-            tail = tail.after(_rounded(whole.dtype))
+            epilogue = epilogue.after(_rounded(whole.dtype))
         blended = planner.empty(out.shape, x.dtype)
-        resample(planner, x, tables, blended, Tail())
+        resample(planner, x, tables, blended, Epilogue())
         for axis, start, stop in margins:
             fill(planner, blended.sliced(order.index(axis), start, stop), self.outside())
-        apply(planner, tail.formula, [blended, *tail.operands], out)
+        apply(planner, epilogue.formula, [blended, *epilogue.operands], out)
         return result
 
     def evaluate(self, x: np.ndarray, *lists: np.ndarray | None) -> np.ndarray:

@@ -70,11 +70,9 @@ class LogicalTensor:
         encoding: str = Encoding.DENSE,
     ) -> None:
         id = checked_id(id, "A tensor's id")
-        layout, sizes, steps = (
-            _choice(id, "layout_type", layout_type, LayoutType),
-            _sizes(id, "dims", dims),
-            _sizes(id, "strides", strides),
-        )
+        layout = _choice(id, "layout_type", layout_type, LayoutType)
+        sizes = _sizes(id, "dims", dims)
+        steps = _sizes(id, "strides", strides)
         encoding = _choice(id, "encoding", encoding, Encoding)
         if encoding != Encoding.DENSE and (steps is not None or layout == LayoutType.OPAQUE):
             raise InvalidArgumentError(f"Tensor {id}: it is {encoding}, so it cannot have strides or an opaque layout.")

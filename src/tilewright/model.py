@@ -75,17 +75,22 @@ class Model:
         self._open(Source.of(message, storage, options))
 
     def _open(self, source: Source) -> None:
-        self._source, self.threads = source, source.settings.threads
+        self._source = source
+        self.threads = source.settings.threads
         store = source.settings.store
         ports: Catalogue | Translation
         self._runner: StoredRunner | Runner
         if isinstance(store, StoredTemplates):
-            ports, self._runner = store.catalogue, StoredRunner(source, store)
+            ports = store.catalogue
+            self._runner = StoredRunner(source, store)
         else:
             ports = source.translation()
             self._runner = ports.runner
-        self._inputs, self._outputs, self._defaults = ports.inputs, ports.outputs, ports.defaults
-        self.inputs, self.outputs = list(self._inputs), list(self._outputs)
+        self._inputs = ports.inputs
+        self._outputs = ports.outputs
+        self._defaults = ports.defaults
+        self.inputs = list(self._inputs)
+        self.outputs = list(self._outputs)
 
     def __call__(self, *inputs: Any) -> Any:
         """Run on arrays in the order of `inputs`. The result is an array, or a tuple if there are several outputs."""
@@ -101,7 +106,8 @@ class Model:
     ) -> tuple[dict[str, np.ndarray], Sequence[Step]]:
         if not isinstance(inputs, Mapping):
             raise InvalidArgumentError(f"run takes a dict of arrays by name, not a {type(inputs).__name__}.")
-        runner, infos = self._runner, self._inputs
+        runner = self._runner
+        infos = self._inputs
         if len(inputs) != len(infos) or any(info.name not in inputs for info in infos):
             fed = self._fed_defaults(inputs)
             if fed:
@@ -112,7 +118,8 @@ class Model:
 
     def explain(self, *inputs: Any) -> Explanation:
         """Run several times, and report each step's ops, algorithm and time."""
-        arrays, runner = self._checked(inputs), self._runner
+        arrays = self._checked(inputs)
+        runner = self._runner
         explain = imported("tilewright.profiling").explain
         return explain(lambda seconds: runner.run(arrays, seconds)[1], self._source.settings)
 

@@ -22,13 +22,17 @@ class Op:
         name: str | None = None,
         **attributes: Any,
     ) -> None:
-        self.id, self.kind, self.name = checked_id(id, "An op's id"), kind, name
+        self.id = checked_id(id, "An op's id")
+        self.kind = kind
+        self.name = name
         if not isinstance(kind, str) or not isinstance(name, str | None):
             raise InvalidArgumentError(f"Op {id}: its kind {kind!r} and its name {name!r} must be strings.")
         for side, tensors, allowed in (("inputs", inputs, _OPTIONAL), ("outputs", outputs, LogicalTensor)):
             if not isinstance(tensors, Sequence) or not all(isinstance(x, allowed) for x in tensors):
                 raise InvalidArgumentError(f"{self}: {side} is {tensors!r}, but must be a list of logical tensors.")
-        self.inputs, self.outputs, self.attributes = tuple(inputs), tuple(outputs), attributes
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(outputs)
+        self.attributes = attributes
 
     @property
     def reads(self) -> list[LogicalTensor]:

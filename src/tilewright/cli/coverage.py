@@ -25,10 +25,12 @@ def trials_for(model: tw.Model, paths: Sequence[Path] | None, shapes: Sequence[s
 def _ranged_inputs(ports: Sequence[TensorInfo], paths: Sequence[Path], shapes: Sequence[str]) -> list[RangedInput]:
     """As `sample_inputs`, but a size in `shapes` may be a range, such as 16:2000. The types are those of the ports."""
     lowest, highest = ([_RANGE.sub(end, text) for text in shapes] for end in (r"\1", r"\2"))
-    samples, largest = sample_inputs(ports, paths, lowest), sample_inputs(ports, paths, highest)
+    samples = sample_inputs(ports, paths, lowest)
+    largest = sample_inputs(ports, paths, highest)
     inputs = []
     for port in ports:
-        sample, shape = samples[port.name], list[int | Range]()
+        sample = samples[port.name]
+        shape = list[int | Range]()
         names = port.shape if port.shape is not None and len(port.shape) == sample.ndim else [None] * sample.ndim
         for low, high, name in zip(sample.shape, largest[port.name].shape, names):
             if low > high:

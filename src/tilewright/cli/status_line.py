@@ -12,7 +12,8 @@ from tilewright.support import progress
 
 class _StatusLine:
     def __init__(self) -> None:
-        self._started, self._width = time.monotonic(), 0
+        self._started = time.monotonic()
+        self._width = 0
 
     def __call__(self, activities: tuple[str, ...]) -> None:
         text = f"[{time.monotonic() - self._started:.1f} s] {': '.join(activities)}" if activities else ""

@@ -24,7 +24,8 @@ from tilewright.routines.attention import MOST_CHANNELS
 from tilewright.runtime.array import Array, Buffer, Shape, dense_strides
 
 # A formula is repeated for each vector of a register tile, so its length multiplies the time to compile.
-_MOST_LINKS, _MOST_INLINED = 10, 4
+_MOST_LINKS = 10
+_MOST_INLINED = 4
 
 
 class Link(NamedTuple):
@@ -77,7 +78,9 @@ def find_attentions(nodes: Sequence[Node], outputs: Sequence[int], specs: Mappin
     softmaxes = [node for node in nodes if isinstance(node.operator, SoftMax)]
     if not softmaxes:
         return []
-    finder, attentions, taken = _Finder(nodes, outputs, specs), [], set[int]()
+    finder = _Finder(nodes, outputs, specs)
+    attentions = []
+    taken = set[int]()
     for softmax in softmaxes:
         attention = finder.around(softmax)
         if attention is not None and taken.isdisjoint(members := set(map(id, attention.nodes))):
@@ -88,7 +91,8 @@ def find_attentions(nodes: Sequence[Node], outputs: Sequence[int], specs: Mappin
 
 class _Finder:
     def __init__(self, nodes: Sequence[Node], outputs: Sequence[int], specs: Mapping[int, Spec]) -> None:
-        self._specs, self._writers = specs, {tensor: node for node in nodes for tensor in node.outputs}
+        self._specs = specs
+        self._writers = {tensor: node for node in nodes for tensor in node.outputs}
         self._readers: dict[int, list[Node | None]] = defaultdict(list)
         """In running order. None stands for an output of the program."""
         for node in nodes:
@@ -105,10 +109,12 @@ class _Finder:
         if scores.dtype != FLOAT32 or scores.rank < 2 or len(axes) > 1 or axes[0] < scores.rank - 2:
             return None
         keys_last = axes[0] == scores.rank - 1
-        before, after = self._back(softmax.reads[0], keys_last, _MOST_LINKS), self._on(softmax.outputs[0], keys_last)
+        before = self._back(softmax.reads[0], keys_last, _MOST_LINKS)
+        after = self._on(softmax.outputs[0], keys_last)
         if before is None or after is None:
             return None
-        (scoring, scored_keys_last, on_scores), (mixing, values, on_weights) = before, after
+        scoring, scored_keys_last, on_scores = before
+        mixing, values, on_weights = after
         left, right = _factors(scoring)
         queries, keys = (left, right) if scored_keys_last else (right, left)
         scales = [link for factor in (queries, keys) if (link := self._scale(factor.tensor))]
@@ -130,7 +136,8 @@ class _Finder:
         swaps = self._swaps_axes(views)
         if node is None or swaps is None or room == 0:
             return None
-        after, keys_last = tuple(Link(view, view.reads[0], keys_last) for view in views), keys_last != swaps
+        after = tuple(Link(view, view.reads[0], keys_last) for view in views)
+        keys_last = keys_last != swaps
         if self._is_product(node):
             return node, keys_last, after
         for source in node.reads:
@@ -213,7 +220,8 @@ class _Finder:
 
     def _only_scales(self, node: Node, weights: int) -> bool:
         """Whether the node gives the same on weights that have not yet been divided by their total."""
-        operator, others = node.operator, [x for x in node.reads if x != weights]
+        operator = node.operator
+        others = [x for x in node.reads if x != weights]
         if isinstance(operator, TypeCast):
             return operator.output_type == FLOAT32
         # Only the test for NaN, by which exporters guard against rows that are wholly masked, may look at them.
@@ -221,13 +229,15 @@ class _Finder:
         if len(others) != len(node.reads) - 1 or any(type(x.operator) is not KINDS["IsNaN"] for x in lookers):
             return False
         if type(operator) is KINDS["Select"]:
-            filler, is_guard = self._specs[others[1]].value, [x.outputs[0] for x in lookers] == others[:1]
+            filler = self._specs[others[1]].value
+            is_guard = [x.outputs[0] for x in lookers] == others[:1]
             is_zero = filler is not None and filler.dtype == FLOAT32 and not filler.any()
             return is_zero and (not lookers or (is_guard and node.reads[2] == weights))
         return type(operator) is KINDS["Multiply"] and not lookers
 
     def _inlined(self, link: Node, source: int) -> tuple[Node, ...]:
-        matrix, found = self._specs[link.outputs[0]].shape[-2:], list[Node]()
+        matrix = self._specs[link.outputs[0]].shape[-2:]
+        found = list[Node]()
         pending = [tensor for tensor in link.reads if tensor != source]
         while pending and len(found) < _MOST_INLINED:
             tensor = pending.pop()
@@ -276,7 +286,8 @@ class _Finder:
 
     def _is_closed(self, attention: Attention) -> bool:
         nodes = attention.nodes
-        members, inner = set(map(id, nodes)), [tensor for node in nodes[:-1] for tensor in node.outputs]
+        members = set(map(id, nodes))
+        inner = [tensor for node in nodes[:-1] for tensor in node.outputs]
         is_read_only_inside = all(id(reader) in members for tensor in inner for reader in self._readers[tensor])
         return is_read_only_inside and set(inner).isdisjoint(_outer_inputs(attention))
 

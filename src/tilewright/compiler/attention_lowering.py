@@ -19,11 +19,15 @@ class AttentionLowering:
     """`array` gives the place of a tensor that has been lowered, or whose value is known."""
 
     def __init__(self, site: Site, specs: Mapping[int, Spec], array: Callable[[int], Array]) -> None:
-        self._site, self._specs, self._array = site, specs, array
+        self._site = site
+        self._specs = specs
+        self._array = array
 
     def lower(self, attention: Attention) -> Array:
-        planner, scores = self._site.planner, self._specs[attention.scoring.outputs[0]].shape
-        queries, keys = self._factor(attention.queries, scores[:-2]), self._factor(attention.keys, scores[:-2])
+        planner = self._site.planner
+        scores = self._specs[attention.scoring.outputs[0]].shape
+        queries = self._factor(attention.queries, scores[:-2])
+        keys = self._factor(attention.keys, scores[:-2])
         values = self._factor(attention.values, self._site.specs[0].shape[:-2])
         result = self._site.output(attention.order)
 

@@ -33,7 +33,9 @@ def is_met(node: Node, condition: Spec) -> bool:
 
 def inline(program: Program, decisions: Mapping[int, bool]) -> Program:
     """The program with the If at each position replaced by one of its branches."""
-    nodes, constants, fresh = list[Node](), dict(program.constants), count(program.unused_id())
+    nodes = list[Node]()
+    constants = dict(program.constants)
+    fresh = count(program.unused_id())
     for position, node in enumerate(program.nodes):
         if position not in decisions:
             nodes.append(node)

@@ -27,13 +27,17 @@ class DynamicStep:
     def __init__(
         self, node: Node, constants: Mapping[int, np.ndarray], compile_body: Callable[[Program], BodyRunner]
     ) -> None:
-        self.node, self._body = node, None
+        self.node = node
+        self._body = None
         self._constants = {tensor: constants[tensor] for tensor in node.reads if tensor in constants}
         self.step = Step((node.ops[0].kind,), "numpy", "its shape depends on the data", node.ops[0].name or "")
-        self.step.is_host, self.step.writes, self.step.onnx_types = True, node.outputs, onnx_types(node.ops)
+        self.step.is_host = True
+        self.step.writes = node.outputs
+        self.step.onnx_types = onnx_types(node.ops)
         self.step.reads = tuple(tensor for tensor in node.reads if tensor not in constants)
         if isinstance(node.operator, Iterating):
-            self.step.algorithm, self.step.reason = "loop", "its body has plans of its own"
+            self.step.algorithm = "loop"
+            self.step.reason = "its body has plans of its own"
             with blame(node):
                 self._body = compile_body(self._body_with_constants(node.operator))
 

@@ -35,7 +35,8 @@ class Executable:
         workspaces: Workspaces | None = None,
         class_ratio: int = WIDE,
     ) -> None:
-        self.program, self.settings = program, settings
+        self.program = program
+        self.settings = settings
         self.classifier = classifier = classifier_of(program, pinned, class_ratio)
         self.builder = TemplateBuilder(program, settings, Ports(any_layout, laid_out), classifier.has_open_sizes)
         if settings.store is None:

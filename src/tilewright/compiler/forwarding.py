@@ -16,7 +16,8 @@ class Forwarding:
     """Outputs that are inputs go around the plan, which so needs no kernel for them and ignores their shapes."""
 
     def __init__(self, program: Program, settings: Settings, pinned: Collection[int]) -> None:
-        self._inputs, self._outputs = program.inputs, program.outputs
+        self._inputs = program.inputs
+        self._outputs = program.outputs
         computed = tuple(tensor for tensor in program.outputs if tensor not in program.inputs)
         read = {tensor for node in program.nodes for tensor in node.reads}
         rest = replace(program, inputs=tuple(tensor for tensor in program.inputs if tensor in read), outputs=computed)

@@ -46,7 +46,9 @@ class Fusion:
     """Groups a program's nodes, all of which have to run."""
 
     def __init__(self, program: Program) -> None:
-        self._nodes, self._readers, self._writers = program.nodes, program.readers(), program.writers()
+        self._nodes = program.nodes
+        self._readers = program.readers()
+        self._writers = program.writers()
         self._outputs = program.outputs
 
     def groups(self, specs: Mapping[int, Spec] | None = None) -> list[Group]:
@@ -111,7 +113,8 @@ class Fusion:
     def _grow(self, last: int, specs: Mapping[int, Spec] | None, taken: set[int]) -> tuple[int | None, list[int]]:
         """The positions of the head and the followers of the largest group that ends at `last`."""
         result = self._nodes[last].outputs[0]
-        head, followers = None, set[int]()
+        head = None
+        followers = set[int]()
         # Latest first, so that all of a candidate's readers have been decided. Of two heads, the later one wins.
         candidates = [-last]
         while candidates and len(followers) < _MOST_NODES:

@@ -59,7 +59,8 @@ class Inference:
         return self._sweep(inputs) if any(_has_become_known(node, specs) for node, _, _ in self._steps) else specs
 
     def _sweep(self, inputs: Mapping[int, Spec]) -> dict[int, Spec]:
-        specs, forms = {**self._constants, **inputs}, dict(self._forms)
+        specs = {**self._constants, **inputs}
+        forms = dict(self._forms)
         numbers = self._numbers | {tensor: _number(forms, spec) for tensor, spec in inputs.items()}
         seen: dict[Hashable, tuple[list[Spec], list[int]]] = {}
         room = MOST_BYTES
@@ -76,7 +77,8 @@ class Inference:
                 if not any(_is_large(specs[tensor]) for tensor in read):
                     seen[key] = found
             for tensor, spec, number in zip(node.outputs, *found):
-                specs[tensor], numbers[tensor] = spec, number
+                specs[tensor] = spec
+                numbers[tensor] = number
         return specs
 
 

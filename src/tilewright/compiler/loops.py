@@ -61,7 +61,8 @@ class Loop(Iterating, kind="Loop"):
     def execute(
         self, run_body: RunBody, trip_count: np.ndarray, condition: np.ndarray, *initial: np.ndarray
     ) -> list[np.ndarray]:
-        state, iterations = list(initial), list[list[np.ndarray]]()
+        state = list(initial)
+        iterations = list[list[np.ndarray]]()
         if self.condition_shape is not None:
             condition = np.full(self.condition_shape, _number(condition, BOOLEANS, "the condition"), BOOL)
         for iteration in range(_number(trip_count, INTEGERS, "the trip count")):
@@ -89,7 +90,8 @@ class Scan(Iterating, kind="Scan"):
 
     def execute(self, run_body: RunBody, *inputs: np.ndarray) -> list[np.ndarray]:
         states = len(inputs) - len(self.input_axes)
-        state, iterations = list(inputs[:states]), list[list[np.ndarray]]()
+        state = list(inputs[:states])
+        iterations = list[list[np.ndarray]]()
         scanned = self._iterations_first(inputs[states:])
         for iteration in range(len(scanned[0])):
             with _iteration(f"iteration {iteration}"):
@@ -127,7 +129,8 @@ class BatchedScan(Scan, kind="BatchedScan"):
         lengths = self._lengths(given, inputs[states:])
         items = []
         for item, length in enumerate(lengths):
-            state, scanned = [x[item, ...] for x in inputs[:states]], [x[item, :length] for x in inputs[states:]]
+            state = [x[item, ...] for x in inputs[:states]]
+            scanned = [x[item, :length] for x in inputs[states:]]
             results = Scan.execute(self, run_body, *state, *scanned)
             skipped = inputs[-1].shape[1] - length
             padded = [np.pad(y, [(0, skipped)] + [(0, 0)] * (y.ndim - 1)) for y in results[states:]]

@@ -51,7 +51,9 @@ class GroupLink:
 
     def __init__(self, lowering: "Lowering", group: Group, specs: Mapping[int, Spec]) -> None:
         assert group.head is not None
-        self._lowering, self._group, self._head = lowering, group, group.head
+        self._lowering = lowering
+        self._group = group
+        self._head = group.head
         self.operator: Operator = group.head.operator
         self.inputs: Sequence[Spec | None] = [None if x is None else specs[x] for x in group.head.inputs]
         self.result: Spec = specs[group.outputs[0]]
@@ -70,11 +72,15 @@ class Lowering:
     def __init__(
         self, planner: Planner, placement: Placement, specs: Mapping[int, Spec], arrays: dict[int, Array], varies: bool
     ) -> None:
-        self._planner, self._placement, self._specs, self._arrays = planner, placement, specs, arrays
+        self._planner = planner
+        self._placement = placement
+        self._specs = specs
+        self._arrays = arrays
         self._varies = varies
 
     def lower(self, fusion: Fusion) -> None:
-        groups, position = fusion.groups(self._specs), 0
+        groups = fusion.groups(self._specs)
+        position = 0
         while position < len(groups):
             chain = self._chain(fusion, groups, position)
             if len(chain) > 1:
@@ -107,14 +113,16 @@ class Lowering:
                     sources[-1].append(array.key)
 
         inputs: list[Hashable] = [*(group.head.outputs[:1] if group.head else ()), *operands]
-        numbers, builder = {source: number for number, source in enumerate(inputs)}, FormulaBuilder(len(inputs))
+        numbers = {source: number for number, source in enumerate(inputs)}
+        builder = FormulaBuilder(len(inputs))
         for node, own in zip(group.followers, sources):
             formula = _elementwise(node).formula(*self._input_specs(node))
             numbers[node.outputs[0]] = builder.apply(formula, [numbers[source] for source in own])
         return Epilogue(builder.formula(), tuple(operands.values()))
 
     def _known(self, spec: Spec) -> Array:
-        planner, spec = self._planner, with_whole_numbers(spec)
+        planner = self._planner
+        spec = with_whole_numbers(spec)
         assert spec.value is not None
         if not holds_sizes(spec):
             array = Array.of(spec.value)
@@ -147,7 +155,8 @@ class Lowering:
         return [GroupLink(self, group, self._specs) for group in chain]
 
     def _lower_chain(self, chain: Sequence[Group]) -> None:
-        nodes, results = [node for group in chain for node in group.nodes], chain[-1].outputs
+        nodes = [node for group in chain for node in group.nodes]
+        results = chain[-1].outputs
         self._begin(nodes, may_flush=all(group.may_flush for group in chain))
         with _blaming(nodes[0]):
             self._arrays[results[0]] = nodes[0].operator.lower_chain(
@@ -193,7 +202,8 @@ class Lowering:
         step = self._planner.begin(*[op.kind for op in ops], name=nodes[0].ops[0].name or "", may_flush=may_flush)
         if self._planner.report:
             step.onnx_types = onnx_types(ops)
-            step.shape, step.writes = self._specs[nodes[-1].outputs[0]].shape, nodes[-1].outputs
+            step.shape = self._specs[nodes[-1].outputs[0]].shape
+            step.writes = nodes[-1].outputs
             step.reads = tuple(x for node in nodes for x in node.reads if self._specs[x].value is None)
 
     def _site(self, tensors: Sequence[int], epilogue: Epilogue) -> NodeSite:
@@ -238,7 +248,8 @@ def _lower_formula(site: NodeSite) -> Array:
     def weight(x: Array) -> tuple[int, bool]:
         return math.prod(typical(size) for size, stride in zip(x.shape, x.strides) if stride), not x.is_constant
 
-    (formula, inputs), shape = site.epilogue, site.specs[0].shape
+    formula, inputs = site.epilogue
+    shape = site.specs[0].shape
     largest = max(inputs, key=weight)
     out = site.output(order_like(largest, shape) if largest.shape == shape else None, gaps=True)
     apply(site.planner, formula, inputs, out)

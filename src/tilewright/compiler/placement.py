@@ -41,19 +41,22 @@ class Placement:
     """A tensor's layout is settled by the first op that writes any of it."""
 
     def __init__(self, planner: Planner, program: Program, specs: Mapping[int, Spec]) -> None:
-        self._planner, self._specs = planner, specs
+        self._planner = planner
+        self._specs = specs
         self._homes: dict[int, Array] = {}
         self._open_ports: dict[int, Array] = {}
         self._holders: dict[int, Part | Viewed] = {}
         for node in program.nodes:
             if isinstance(node.operator, Concat):
-                start, axis = 0, node.operator.axis % specs[node.outputs[0]].rank
+                start = 0
+                axis = node.operator.axis % specs[node.outputs[0]].rank
                 are_planes = all(is_always_one(specs[tensor].shape[axis]) for tensor in node.reads)
                 for tensor in node.reads:
                     self._holders.setdefault(tensor, Part(node.outputs[0], axis, start, are_planes))
                     start += specs[tensor].shape[axis]
         # Detectors reshape each level's map before they join them.
-        readers, shared = program.readers(), _shared_tensors(program)
+        readers = program.readers()
+        shared = _shared_tensors(program)
         for node in reversed(program.nodes):
             if isinstance(node.operator, Reshaping | StaticTranspose) and node.outputs[0] in self._holders:
                 if len(readers[node.reads[0]]) == len(readers[node.outputs[0]]) == 1:
@@ -93,7 +96,8 @@ class Placement:
 
     def _order_of_whole(self, tensor: int, order: Shape) -> Shape:
         """The order that the tensor's holder needs, for the tensor to have `order`."""
-        holder, spec = self._holders[tensor], self._specs[tensor]
+        holder = self._holders[tensor]
+        spec = self._specs[tensor]
         if isinstance(holder, Part) and holder.is_plane and order[-1] == holder.axis:
             # Interleaved, each part would be written one element at a time.
             return (holder.axis, *order[:-1])
@@ -107,7 +111,8 @@ class Placement:
 
     def _inside(self, whole: Array, tensor: int) -> Array | None:
         """Where a tensor lies in its holder's home. It is None if no view of that has the tensor's shape."""
-        holder, shape = self._holders[tensor], self._specs[tensor].shape
+        holder = self._holders[tensor]
+        shape = self._specs[tensor].shape
         if isinstance(holder, Part):
             return whole.sliced(holder.axis, holder.start, holder.start + shape[holder.axis])
         if isinstance(holder.view, StaticTranspose):

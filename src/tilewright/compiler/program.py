@@ -100,7 +100,8 @@ class Program:
         lines = [f"inputs {list(self.inputs)}"]
         lines += [f"{tensor} = constant {value.dtype}{list(value.shape)}" for tensor, value in self.constants.items()]
         for node in self.nodes:
-            kind, attributes = type(node.operator).__name__, vars(node.operator) or ""
+            kind = type(node.operator).__name__
+            attributes = vars(node.operator) or ""
             lines.append(f"{', '.join(map(str, node.outputs))} = {kind}{list(node.inputs)} {attributes}  # {node}")
         return "\n".join([*lines, f"outputs {list(self.outputs)}"])
 
@@ -111,7 +112,8 @@ def in_running_order(ops: Sequence[Op]) -> list[Op]:
     needs = [{writers[x.id] for x in op.inputs if x is not None and x.id in writers} for op in ops]
     order = topological_order(needs)
     if len(order) < len(ops):
-        stuck, path = set(range(len(ops))).difference(order), dict[int, None]()
+        stuck = set(range(len(ops))).difference(order)
+        path = dict[int, None]()
         position = min(stuck)
         while position not in path:
             path[position] = None
@@ -125,11 +127,13 @@ def in_running_order(ops: Sequence[Op]) -> list[Op]:
 
 def topological_order(needs: Sequence[Collection[int]]) -> list[int]:
     """The positions, lowest first where `needs` allows. Those in a cycle, or after one, are left out."""
-    waiting, followers = [len(each) for each in needs], defaultdict(list)
+    waiting = [len(each) for each in needs]
+    followers = defaultdict(list)
     for position, each in enumerate(needs):
         for need in each:
             followers[need].append(position)
-    ready, order = [position for position, count in enumerate(waiting) if not count], []
+    ready = [position for position, count in enumerate(waiting) if not count]
+    order = []
     while ready:
         order.append(heapq.heappop(ready))
         for follower in followers[order[-1]]:

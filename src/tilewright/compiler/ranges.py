@@ -16,7 +16,8 @@ from tilewright.errors import Error, InvalidArgumentError, OutOfMemoryError
 from tilewright.sizes.classes import WIDE, Span, span_of
 
 # Guards are checked on about ten million sizes in a second.
-_MOST_POINTS, _CHUNK_POINTS = 1 << 28, 1 << 16
+_MOST_POINTS = 1 << 28
+_CHUNK_POINTS = 1 << 16
 # An op that pins a size needs a template for each, and a network takes about 0.1 s to lower.
 _MOST_TRIALS = 4096
 
@@ -58,8 +59,11 @@ class _Search:
     """A point holds one size for each of `ranges`. A cell is a box of points that lie in one class."""
 
     def __init__(self, runner: Runner, inputs: Sequence[RangedInput]) -> None:
-        self._runner, self._inputs, self._trials = runner, inputs, 0
-        self.accepted, self.is_certain = False, True
+        self._runner = runner
+        self._inputs = inputs
+        self._trials = 0
+        self.accepted = False
+        self.is_certain = True
         self.refusal: Error | None = None
         self.ranges: list[Range] = []
         self._columns: dict[tuple[int, int], int] = {}

@@ -33,8 +33,10 @@ class ShapeCache:
     def __init__(
         self, program: Program, wanted: Sequence[int], pinned: Collection[int], shaping: set[int] | None = None
     ) -> None:
-        self._inputs, self._wanted = program.inputs, wanted
-        self._inference, self._classifier = Inference(program, shaping), classifier_of(program, pinned)
+        self._inputs = program.inputs
+        self._wanted = wanted
+        self._inference = Inference(program, shaping)
+        self._classifier = classifier_of(program, pinned)
         self._entries: tuple[_Entry, ...] = ()
         """Newest first. It is replaced whole, so threads need no lock."""
 

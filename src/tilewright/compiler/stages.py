@@ -24,7 +24,8 @@ from tilewright.errors import Error, OutOfMemoryError
 from tilewright.runtime.plan import Step
 from tilewright.runtime.planner import Settings
 
-_MOST_VARIANTS, _MOST_DECISIONS = 16, 256
+_MOST_VARIANTS = 16
+_MOST_DECISIONS = 256
 
 Seconds = dict[int, float] | None
 
@@ -41,7 +42,8 @@ class Runner:
     """It may be called from many threads at once."""
 
     def __init__(self, program: Program, settings: Settings) -> None:
-        self.settings, self._first = settings, _stage(program, settings)
+        self.settings = settings
+        self._first = _stage(program, settings)
 
     @property
     def only_stage(self) -> Executable | None:
@@ -50,7 +52,8 @@ class Runner:
 
     def run(self, inputs: Sequence[np.ndarray], seconds: Seconds = None) -> tuple[list[np.ndarray], Sequence[Step]]:
         """The outputs, and the steps that gave them. `seconds` is as for `Plan.run`."""
-        stage, steps = self._first, list[Step]()
+        stage = self._first
+        steps = list[Step]()
         while isinstance(stage, _Branching | _Cut | _Series):
             stage, inputs = stage.advance(inputs, steps, seconds)
         if isinstance(stage, Forwarding):
@@ -60,14 +63,16 @@ class Runner:
 
     def prepare(self, inputs: Sequence[np.ndarray]) -> Prepared:
         """Make the templates that the inputs' shapes settle, and run nothing."""
-        stage, guards = self._first, list[Guards]()
+        stage = self._first
+        guards = list[Guards]()
         executable: Executable | None = None
         try:
             while isinstance(stage, _Branching):
                 guards.append(stage.conditions.guards(inputs))
                 stage = stage.variant(inputs)
             if isinstance(stage, Forwarding):
-                executable, inputs = stage.executable, stage.inputs_of_plan(inputs)
+                executable = stage.executable
+                inputs = stage.inputs_of_plan(inputs)
             elif not isinstance(stage, _Series):
                 executable = stage.first if isinstance(stage, _Cut) else stage
             guards += executable.prepare(inputs) if executable else []
@@ -105,7 +110,9 @@ class _Branching:
     """Decides the Ifs that the inputs settle, and goes on with a program that has only the chosen branches."""
 
     def __init__(self, program: Program, settings: Settings, staging: Staging) -> None:
-        self._program, self._settings, self._staging = program, settings, staging
+        self._program = program
+        self._settings = settings
+        self._staging = staging
         self._pinned = [number for number, tensor in enumerate(program.inputs) if tensor in staging.pinned]
         conditions = tuple(program.nodes[position].reads[0] for position in staging.decidable)
         deciding = remove_unused(replace(program, outputs=conditions))
@@ -128,7 +135,8 @@ class _Branching:
         return stage, inputs
 
     def variant(self, inputs: Sequence[np.ndarray]) -> Stage:
-        positions, conditions = self._staging.decidable, self.conditions.specs(inputs)
+        positions = self._staging.decidable
+        conditions = self.conditions.specs(inputs)
         choices = tuple(is_met(self._program.nodes[at], spec) for at, spec in zip(positions, conditions))
         stage = self._variants.get(choices)
         if stage is None:
@@ -159,13 +167,15 @@ class _Cut:
         handed = tuple(tensor for node in now for tensor in node.outputs if tensor in wanted)
         first = remove_unused(replace(program, nodes=tuple(now), outputs=handed))
         self.first = Executable(first, settings, any_layout=True, pinned=staging.pinned) if handed else None
-        self._inputs, self._handed = program.inputs, handed
+        self._inputs = program.inputs
+        self._handed = handed
 
         made = (*program.inputs, *handed, *(tensor for node in dynamic for tensor in node.outputs))
         still_read = {*program.outputs, *(tensor for node in rest for tensor in node.reads)}
         described = with_fixed_shapes(program, staging)
         self._rest = remove_unused(replace(described, nodes=rest, inputs=tuple(x for x in made if x in still_read)))
-        self._settings, self._pinned = settings, worth_pinning(self._rest, staging.known)
+        self._settings = settings
+        self._pinned = worth_pinning(self._rest, staging.known)
         self._next: Stage | None = None
 
     def parts(self) -> list[Stage | DynamicStep]:
@@ -194,7 +204,8 @@ class _Series:
     """Runs a program with many cuts in pieces, because each cut takes time for all that follows it in its piece."""
 
     def __init__(self, program: Program, pieces: Sequence[Program], settings: Settings) -> None:
-        self._inputs, self._pieces = program.inputs, pieces
+        self._inputs = program.inputs
+        self._pieces = pieces
         self._runners = [Runner(piece, settings) for piece in pieces[:-1]]
         self._last = _stage(pieces[-1], settings)
         self._last_readers = {tensor: number for number, piece in enumerate(pieces) for tensor in piece.inputs}

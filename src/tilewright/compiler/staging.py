@@ -30,7 +30,8 @@ class Staging(NamedTuple):
 
 def find_staging(program: Program, pinned: Collection[int] = ()) -> Staging:
     first = _sweep(program, set(pinned))
-    writers, wanted = program.writers(), set(pinned)
+    writers = program.writers()
+    wanted = set(pinned)
     for position in first.later:
         for tensor in program.nodes[position].value_reads:
             wanted |= _small_sources(program, writers, first.known, tensor)
@@ -51,7 +52,8 @@ def worth_pinning(program: Program, known: Collection[int]) -> set[int]:
 
 def _sweep_values(program: Program, pinned: set[int]) -> set[int]:
     """The tensors whose values are known while the stage that they fall in is planned."""
-    known, deferred = {*program.constants, *pinned}, _deferred_selections(program, pinned)
+    known = {*program.constants, *pinned}
+    deferred = _deferred_selections(program, pinned)
     for node in program.nodes:
         if _has_known_value(node, known) and node.outputs[0] not in deferred:
             known.update(node.outputs)
@@ -72,7 +74,8 @@ def with_fixed_shapes(program: Program, staging: Staging) -> Program:
 
 def cut_into_series(program: Program, staging: Staging) -> list[Program]:
     """The program as pieces that run in turn, each with only a few cuts that wait for one another."""
-    depths, known = dict[int, int](), _sweep_values(program, staging.pinned)
+    depths = dict[int, int]()
+    known = _sweep_values(program, staging.pinned)
     groups: dict[int, list[Node]] = {}
     for node in program.nodes:
         is_cut = node.operator.is_dynamic or isinstance(node.operator, If) or not known.issuperset(node.value_reads)
@@ -82,7 +85,8 @@ def cut_into_series(program: Program, staging: Staging) -> list[Program]:
     if len(groups) == 1:
         return [program]
 
-    pieces, wanted = list[Program](), set[int]()
+    pieces = list[Program]()
+    wanted = set[int]()
     for _, nodes in sorted(groups.items(), reverse=True):
         made = {tensor for node in nodes for tensor in node.outputs}
         outputs = tuple(sorted(made & wanted)) if pieces else program.outputs
@@ -96,7 +100,8 @@ def cut_into_series(program: Program, staging: Staging) -> list[Program]:
 
 def _sweep(program: Program, pinned: set[int]) -> Staging:
     result = Staging(pinned, {*program.constants, *pinned}, [], set())
-    waiting, deferred = set[int](), _deferred_selections(program, pinned)
+    waiting = set[int]()
+    deferred = _deferred_selections(program, pinned)
     for position, node in enumerate(program.nodes):
         is_ready = waiting.isdisjoint(node.reads) and result.known.issuperset(node.value_reads)
         if isinstance(node.operator, If) and result.known.issuperset(node.value_reads):
@@ -115,7 +120,8 @@ def _deferred_selections(program: Program, pinned: set[int]) -> set[int]:
     They could be computed while planning. But that would pin the size, and a lowering costs far more than a cut.
     """
     varying = {x for x in program.inputs if x in pinned or not is_fixed(program.stated_shapes.get(x))}
-    resized, deferred = set[int](), set[int]()
+    resized = set[int]()
+    deferred = set[int]()
     for node in program.nodes:
         if varying.isdisjoint(node.reads):
             continue
@@ -134,7 +140,8 @@ def _has_known_value(node: Node, known: set[int]) -> bool:
 
 def _small_sources(program: Program, writers: dict[int, int], known: set[int], tensor: int) -> set[int]:
     """The inputs that would make `tensor` known, if they are sure to be small. Otherwise none."""
-    seen, pending = set(), [tensor]
+    seen = set()
+    pending = [tensor]
     while pending:
         tensor = pending.pop()
         if tensor in known or tensor in seen:

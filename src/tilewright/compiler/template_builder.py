@@ -44,7 +44,10 @@ class TemplateBuilder:
     """`varies` says whether the program meets many sizes."""
 
     def __init__(self, program: Program, settings: Settings, ports: Ports, varies: bool) -> None:
-        self._program, self._settings, self.ports, self._varies = program, settings, ports, varies
+        self._program = program
+        self._settings = settings
+        self.ports = ports
+        self._varies = varies
         self._inference = Inference(program)
         self._layout_sensitive = layout_sensitive(program).difference(ports.laid_out)
         self.constants = {tensor: Array.of(value) for tensor, value in program.constants.items()}
@@ -52,7 +55,8 @@ class TemplateBuilder:
 
     def build(self, size_class: SizeClass, values: Sequence[int], reports: bool = False) -> Template:
         """A template whose guards admit these values of the class's variables."""
-        started, lower = time.perf_counter(), partial(self._lower, Planner, reports)
+        started = time.perf_counter()
+        lower = partial(self._lower, Planner, reports)
         # Timings of algorithms must not overlap.
         with engine.lock if self._settings.tune else nullcontext():
             with compiling_in_parallel(self._settings.threads), progress.activity("planning"):
@@ -116,7 +120,8 @@ class TemplateBuilder:
         variables: Variables,
         last: Sequence[int],
     ) -> list[Array]:
-        outputs, any_layout = self._program.outputs, self.ports.any_layout and variables.output_strides is None
+        outputs = self._program.outputs
+        any_layout = self.ports.any_layout and variables.output_strides is None
         strides = variables.output_strides or [None] * len(outputs)
         results = zip([specs[tensor] for tensor in outputs], strides)
         ports = [planner.port(x.shape, x.dtype, resolved_strides(own, x.shape)) for x, own in results]
@@ -130,13 +135,17 @@ class TemplateBuilder:
         lowering.lower(Fusion(edited.program))
 
         for number in sorted(range(len(ports)), key=lambda number: number in last):
-            tensor, port = outputs[number], ports[number]
+            tensor = outputs[number]
+            port = ports[number]
             array = lowering.array(tensor)
             if any_layout:
                 port = ports[number] = port.restrided(port.shape, placement.home(tensor, array.order).strides)
             step = planner.begin("Reorder")
-            step.algorithm, step.reason = "reorder", "for an output"
+            step.algorithm = "reorder"
+            step.reason = "for an output"
             if planner.report:
-                step.shape, step.reads, step.writes = port.shape, (tensor,), (tensor,)
+                step.shape = port.shape
+                step.reads = (tensor,)
+                step.writes = (tensor,)
             copy(planner, array, port)
         return ports

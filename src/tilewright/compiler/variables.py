@@ -50,8 +50,11 @@ class Variables:
     def __init__(
         self, size_class: SizeClass, values: Sequence[int], exact: Collection[int] = (), attempt: int = 0
     ) -> None:
-        self.trace, self.size_class, self.exact = Trace(), size_class, exact
-        self._values, self._attempt = values, attempt
+        self.trace = Trace()
+        self.size_class = size_class
+        self.exact = exact
+        self._values = values
+        self._attempt = attempt
         self.specs: list[Spec] = []
         self.input_strides: list[Strides] = []
         for port in size_class.inputs:
@@ -68,9 +71,11 @@ class Variables:
         A size that the ops allow only one value for, such as the channels, has to be plain from the start. And the
         representative should be a size that the ops accept.
         """
-        variables, tried = self, []
+        variables = self
+        tried = []
         while True:
-            result, trace = infer(variables.specs), variables.trace
+            result = infer(variables.specs)
+            trace = variables.trace
             pinned = {number for number, variable in enumerate(trace.variables) if not is_open(variable)}
             if len(pinned) == len(variables.exact):
                 tried.append((variables, result))

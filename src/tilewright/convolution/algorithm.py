@@ -87,7 +87,8 @@ class Algorithm(ABC):
     def __init__(self, problem: Problem, target: Target) -> None:
         if not self.takes_integers and (problem.levels or problem.arithmetic.types.terms > 1):
             raise NotApplicable("it multiplies only floats")
-        self.problem, self.target = problem, target
+        self.problem = problem
+        self.target = target
 
     @abstractmethod
     def cost(self) -> Cost: ...

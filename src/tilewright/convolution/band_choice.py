@@ -46,7 +46,8 @@ def can_be_band(layers: Sequence[Algorithm], length: int) -> bool:
 
 def saved_cycles(layers: Sequence[Algorithm]) -> float:
     """A band saves the way of its inner maps to the last cache and back, for the part of them that L2 cannot keep."""
-    target, costs = layers[0].target, [layer.cost() for layer in layers]
+    target = layers[0].target
+    costs = [layer.cost() for layer in layers]
     arithmetic = sum(cost.arithmetic_cycles for cost in costs)
     weight_bytes = sum(cost.weight_bytes for cost in costs)
     ends = layers[0].problem.input_bytes + layers[-1].problem.output_bytes

@@ -54,12 +54,14 @@ class _Records:
     """Makes the records of a band's layers, which must be asked for in order."""
 
     def __init__(self, planner: Planner, x: Array, out: Array) -> None:
-        self._planner, self._out = planner, out
+        self._planner = planner
+        self._out = out
         self._sources = [x]
 
     def pointwise(self, layer: Layer, rows: int, is_last: bool) -> tuple[Gemm, dict[str, Any]]:
         """A pointwise layer of up to `rows` pixels at a time. Unless it is the last, its result holds as many."""
-        planner, problem = self._planner, layer.algorithm.problem
+        planner = self._planner
+        problem = layer.algorithm.problem
         tiling = choose_tiling(planner.target, problem.arithmetic, MANY_ROWS, problem.out_channels)
         panels = panels_for(planner, layer.weights, tiling)
         epilogue_options, out = self._output(layer, None if is_last else rows)
@@ -79,7 +81,9 @@ class _Records:
         return algorithm.options(epilogue_options), {"depthwise": record, "middle": out}
 
     def _output(self, layer: Layer, scratch_rows: int | None) -> tuple[EpilogueOptions, dict[str, Array]]:
-        planner, problem, dtype = self._planner, layer.algorithm.problem, layer.result_type
+        planner = self._planner
+        problem = layer.algorithm.problem
+        dtype = layer.result_type
         if scratch_rows is None:
             epilogue_options, arguments = layer.epilogue.bind(planner, self._out, *self._sources)
             return epilogue_options, arguments["out"]
@@ -114,7 +118,8 @@ def _pointwise_pair(planner: Planner, layers: Sequence[Layer], x: Array, out: Ar
 
 
 def _separable(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
-    depthwise, last = layers[0].algorithm, layers[1].algorithm.problem
+    depthwise = layers[0].algorithm
+    last = layers[1].algorithm.problem
     assert isinstance(depthwise, Depthwise)
     pixels = depthwise.tile_pixels
     # A multiple of three tiles is a whole number of register tiles too.
@@ -129,10 +134,12 @@ def _separable(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) 
 
 
 def _expanding(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
-    depthwise, target = layers[1].algorithm, planner.target
+    depthwise = layers[1].algorithm
+    target = planner.target
     assert isinstance(depthwise, Depthwise)
     problem = depthwise.problem
-    window, (height, width) = problem.window, problem.window.out_size
+    window = problem.window
+    height, width = problem.window.out_size
     spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(window.taps, window.dilations)]
     column_bytes = (spans[0] * window.strides[1] + 1) * problem.groups * problem.channels * problem.dtype.itemsize
     most_columns = max(_LEAST_COLUMNS, target.l2_bytes // 3 // column_bytes)
@@ -144,7 +151,8 @@ def _expanding(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) 
     most_lines = minimum(height, planner.share(units, _cycles(layers, target) / typical(units), each_thread=2))
     lines = ceil_div(height, ceil_div(height, most_lines))
 
-    records, has_projection = _Records(planner, x, out), len(layers) == 3
+    records = _Records(planner, x, out)
+    has_projection = len(layers) == 3
     first_gemm, expand = records.pointwise(layers[0], spans[0] * ring_columns, is_last=False)
     options, arguments = records.depthwise(layers[1], columns if has_projection else None)
     last_gemm, project = records.pointwise(layers[2], columns, is_last=True) if has_projection else (None, {})

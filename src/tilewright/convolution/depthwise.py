@@ -32,7 +32,8 @@ class SlidingTiles(Algorithm):
 
     def __init__(self, problem: Problem, target: Target) -> None:
         super().__init__(problem, target)
-        window, self.lanes = problem.window, target.lanes(problem.float_type)
+        window = problem.window
+        self.lanes = target.lanes(problem.float_type)
         self.tile_pixels = _tile_pixels(window.out_size[-1], target)
         self._options = DepthwiseOptions(
             input_type=problem.dtype,
@@ -50,10 +51,14 @@ class SlidingTiles(Algorithm):
         self.tiles = lines * ceil_div(window.out_size[-1], self.tile_pixels)
 
     def tile_cycles(self) -> float:
-        problem, options, timings = self.problem, self._options, self.target.timings
-        pixels, run = self.tile_pixels, min(options.taps, self.target.depthwise_taps)
+        problem = self.problem
+        options = self._options
+        timings = self.target.timings
+        pixels = self.tile_pixels
+        run = min(options.taps, self.target.depthwise_taps)
         loads_in_run = min(pixels * run, (pixels - 1) * options.stride + (run - 1) * options.dilation + 1)
-        loads, products = loads_in_run * options.taps / max(run, 1), pixels * options.taps
+        loads = loads_in_run * options.taps / max(run, 1)
+        products = pixels * options.taps
         # Each load takes a further instruction for its address.
         issuing = (products + 2 * loads + options.taps) / timings.instructions_per_cycle
         slowest = max(products / timings.multiply_adds, loads * timings.depthwise_load_cycles, issuing)
@@ -74,7 +79,8 @@ class SlidingTiles(Algorithm):
 
     def _streamed_lines(self, x: Array) -> int:
         """The cache lines to fetch with each vector of a tile. That saved about 15% on maps that outgrow L2."""
-        problem, target = self.problem.typical(), self.target
+        problem = self.problem.typical()
+        target = self.target
         # Where the pixels are a part of wider ones, or the stride skips some, whole lines would be fetched in vain.
         pixel_bytes = typical(x.strides[-2]) * x.dtype.itemsize
         is_dense = 0 < pixel_bytes < 1.5 * problem.groups * problem.channels * x.dtype.itemsize
@@ -120,7 +126,8 @@ class Depthwise(SlidingTiles):
         if problem.levels and problem.depth > _MOST_EXACT_TERMS:
             raise NotApplicable(f"its sums of bytes are exact only up to {_MOST_EXACT_TERMS} terms")
         super().__init__(problem, target)
-        group, lanes = (problem.channels, problem.out_channels), self.lanes
+        group = (problem.channels, problem.out_channels)
+        lanes = self.lanes
         self.groups_in_vector = lanes // max(group) if problem.groups > 1 and max(group) < lanes else 0
         if self.groups_in_vector:
             self.vectors = ceil_div(problem.groups, self.groups_in_vector)
@@ -137,7 +144,9 @@ class Depthwise(SlidingTiles):
 
     def _packed(self, planner: Planner, weights: Array) -> Array:
         """[vector, line of taps, channel, tap, lane]"""
-        problem, rank, dtype = self.problem, self.problem.window.rank, self.problem.float_type
+        problem = self.problem
+        rank = self.problem.window.rank
+        dtype = self.problem.float_type
         width = self.groups_in_vector * problem.out_channels or self.target.lanes(dtype)
 
         def pack(planner: Planner, out: Array) -> None:

@@ -35,7 +35,8 @@ class Direct(Algorithm):
 
     def _taps_in_pass(self) -> int:
         """The taps of one pass, or 0 for no passes. They are for a panel so large that L2 would not keep it."""
-        problem, l2_bytes = self.problem, self.target.l2_bytes
+        problem = self.problem
+        l2_bytes = self.target.l2_bytes
         if problem.types is not None or is_open(problem.depth):
             return 0
         if not _LEAST_CHANNELS <= problem.channels < problem.depth <= MOST_WHOLE_TERMS:
@@ -47,12 +48,15 @@ class Direct(Algorithm):
         return ceil_div(taps, ceil_div(taps, max(l2_bytes // 8 // tap_bytes, 1)))
 
     def check_types(self) -> None:
-        problem, types = self.problem, self.problem.arithmetic.types
+        problem = self.problem
+        types = self.problem.arithmetic.types
         if types.pixels.itemsize != problem.dtype.itemsize or (problem.depth and problem.channels % types.terms):
             raise NotApplicable("it multiplies pixels as they lie in memory, and bytes in groups of 4 channels")
 
     def cost(self) -> Cost:
-        problem, tiling, window = self.problem, self.tiling, self.problem.window
+        problem = self.problem
+        tiling = self.tiling
+        window = self.problem.window
         runs = math.prod(window.taps[:-1] if problem.groups == 1 and window.dilations[-1] == 1 else window.taps)
         addressing = tiling.tiles * tiling.panels * tiling.tile.rows * runs * self.target.timings.tap_cycles
         arithmetic = problem.groups * (tiling.cycles(problem.depth) + addressing)
@@ -60,7 +64,10 @@ class Direct(Algorithm):
         return self.blocked_cost(arithmetic, problem.weight_bytes, ceil_div(problem.pixels, self.block), table_bytes)
 
     def lower(self, planner: Planner, operands: Operands) -> None:
-        problem, window, tiling, x = self.problem, self.problem.window, self.tiling, operands.x
+        problem = self.problem
+        window = self.problem.window
+        tiling = self.tiling
+        x = operands.x
         panels = panels_for(planner, operands.weights, tiling)
         epilogue, arguments = operands.bind(planner)
         tasks = split_into_tasks(planner, tiling, problem.groups, problem.depth, self.block)

@@ -38,7 +38,9 @@ class Dot(SlidingTiles):
 
     def _packed(self, planner: Planner, weights: Array) -> Array:
         """[output channel, line of taps, vector of input channels, tap, lane]"""
-        problem, rank, taps = self.problem, self.problem.window.rank, self.problem.window.taps
+        problem = self.problem
+        rank = self.problem.window.rank
+        taps = self.problem.window.taps
 
         def pack(planner: Planner, out: Array) -> None:
             # To `pack_panels`, the input channels are the columns, and the output channels a part of the depth.

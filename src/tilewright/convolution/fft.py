@@ -24,7 +24,8 @@ from tilewright.sizes.size import maximum, minimum
 # Kernels this short are common and Winograd is usually faster on them, so little time goes on choosing a tile.
 _SHORT_KERNEL = 3
 # The weights' spectrum, and one pair of tiles in each thread. No gain in time is worth more memory than this.
-_MOST_SPECTRUM_BYTES, _MOST_SCRATCH_BYTES = 512 << 20, 128 << 20
+_MOST_SPECTRUM_BYTES = 512 << 20
+_MOST_SCRATCH_BYTES = 128 << 20
 
 
 class _Axis(NamedTuple):
@@ -75,18 +76,25 @@ class Fft(Algorithm):
             raise NotApplicable("a kernel of one tap has nothing to transform")
         super().__init__(problem, target)
         # The tiles follow from the shape of the weights, so `int` pins it if it is open.
-        groups, channels, out_channels = int(problem.groups), int(problem.channels), int(problem.out_channels)
+        groups = int(problem.groups)
+        channels = int(problem.channels)
+        out_channels = int(problem.out_channels)
         self._taps = tuple(map(int, problem.window.taps))
         self._typical = problem.typical()
         self.depthwise = channels == out_channels == 1
         self.lanewise = self.depthwise and groups > 1
         # To the kernel, a depthwise layer is one group whose channels do not mix.
         if self.depthwise:
-            self.groups, self.channels, self.out_channels = 1, groups, groups
+            self.groups = 1
+            self.channels = groups
+            self.out_channels = groups
         else:
-            self.groups, self.channels, self.out_channels = groups, channels, out_channels
+            self.groups = groups
+            self.channels = channels
+            self.out_channels = out_channels
         self.lanes = target.lanes(problem.dtype)
-        self.vectors, self.panels = ceil_div(self.channels, self.lanes), ceil_div(self.out_channels, self.lanes)
+        self.vectors = ceil_div(self.channels, self.lanes)
+        self.panels = ceil_div(self.out_channels, self.lanes)
         self.tiling, self._cost = self._best_tiling()
 
     def cost(self) -> Cost:
@@ -95,14 +103,16 @@ class Fft(Algorithm):
     def preparing_cycles(self) -> float:
         if self.problem.has_constant_weights:
             return 0
-        tiling, timings = self.tiling, self.target.timings
+        tiling = self.tiling
+        timings = self.target.timings
         butterflies = tiling.points * tiling.passes * timings.fft_pass_cycles
         one_filter = timings.fft_tile_cycles + butterflies + tiling.mirrors * timings.fft_mirror_cycles
         return super().preparing_cycles() + self.groups * self.panels * self._typical.channels * one_filter
 
     def _best_tiling(self) -> tuple[_Tiling, Cost]:
         """Larger tiles overlap less, until their transforms and the weights' spectrum cost more than that saves."""
-        best, data_bytes = None, self._typical.data_bytes
+        best = None
+        data_bytes = self._typical.data_bytes
         for tiling in _tilings(self._typical.window):
             cost = self._estimate(tiling, data_bytes)
             if cost.weight_bytes > _MOST_SPECTRUM_BYTES or cost.scratch_bytes > _MOST_SCRATCH_BYTES:
@@ -117,8 +127,10 @@ class Fft(Algorithm):
         return best
 
     def _estimate(self, tiling: _Tiling, data_bytes: int) -> Cost:
-        problem, target = self._typical, self.target
-        point_bytes, pairs = 2 * target.vector_bytes, problem.batch * tiling.pairs
+        problem = self._typical
+        target = self.target
+        point_bytes = 2 * target.vector_bytes
+        pairs = problem.batch * tiling.pairs
         weight_bytes = self.groups * self.panels * tiling.mirrors * problem.channels * point_bytes
         writing = self.panels * problem.pixels * target.timings.fft_write_cycles
         arithmetic = self.groups * (pairs * self._pair_cycles(tiling) + writing)
@@ -131,7 +143,8 @@ class Fft(Algorithm):
 
     def _pair_cycles(self, tiling: _Tiling) -> float:
         """To read one pair of tiles of one group, transform it, multiply it and transform it back."""
-        target, timings = self.target, self.target.timings
+        target = self.target
+        timings = self.target.timings
         fits_l2 = tiling.points * 2 * target.vector_bytes <= target.l2_bytes // 2
         pass_cycles = timings.fft_pass_cycles if fits_l2 else timings.fft_spilled_pass_cycles
         transform_cycles = tiling.points * tiling.passes * pass_cycles + 2 * timings.fft_tile_cycles
@@ -151,7 +164,9 @@ class Fft(Algorithm):
         return max(1, min(timings.fft_block_pairs, timings.fft_block_bytes // self._pair_bytes(tiling)))
 
     def lower(self, planner: Planner, operands: Operands) -> None:
-        problem, window, lanes = self.problem, self.problem.window, self.lanes
+        problem = self.problem
+        window = self.problem.window
+        lanes = self.lanes
         if not problem.pixels * self.out_channels:
             return
         # The lengths were chosen at the typical sizes. The number of tiles follows the real ones.
@@ -189,7 +204,8 @@ class Fft(Algorithm):
         self, planner: Planner, operands: Operands, plain_panels: Array, block: int, tasks: int
     ) -> dict[str, Any]:
         """The fields of the kernel's `TileCheck`."""
-        points, dtype = self.tiling.points, self.problem.dtype
+        points = self.tiling.points
+        dtype = self.problem.dtype
         windows = windows_record(planner, self.problem, operands)
         if self.lanewise:
             windows |= {"padding_pixel": operands.padding_pixel(planner, self.lanes), "run": 1}
@@ -222,8 +238,12 @@ class Fft(Algorithm):
 
     def _spectrum(self, planner: Planner, weights: Array, plain_panels: Array) -> Array:
         """[group, panel, pair of frequencies, channel, real and then imaginary lanes]"""
-        tiling, lanes, taps, dtype = self.tiling, self.lanes, self._taps, self.problem.dtype
-        panels, channels = self.groups * self.panels, self._typical.channels
+        tiling = self.tiling
+        lanes = self.lanes
+        taps = self._taps
+        dtype = self.problem.dtype
+        panels = self.groups * self.panels
+        channels = self._typical.channels
 
         def transform(planner: Planner, out: Array) -> None:
             each = planner.share(panels * channels, tiling.points * tiling.passes * self.target.timings.fft_pass_cycles)
@@ -241,7 +261,8 @@ class Fft(Algorithm):
         return planner.prepare(weights, ("fft", tiling.lengths, lanes), shape, transform)
 
     def _planes(self, planner: Planner, count: int) -> Array:
-        numbers, dtype = self.tiling.points * 2 * self.lanes, self.problem.dtype
+        numbers = self.tiling.points * 2 * self.lanes
+        dtype = self.problem.dtype
         return planner.scratch((count, numbers), dtype, (odd_lines(numbers, dtype), 1))
 
     def _transform_record(self) -> dict[str, Any]:
@@ -275,7 +296,8 @@ def _tilings(window: Window) -> tuple[_Tiling, ...]:
 @lru_cache(maxsize=1024)
 def _axis_choices(out_size: int, taps: int, stride: int, dilation: int) -> tuple[_Axis, ...]:
     """The lengths worth trying on one axis. Past four kernels' length, doubling saves less than another pass costs."""
-    choices, length = [], 1 << (taps - 1).bit_length()
+    choices = []
+    length = 1 << (taps - 1).bit_length()
     while True:
         choices.append(axis := _Axis.of(length, out_size, taps, stride, dilation))
         if axis.tiles == axis.phases or length >= 4 * taps or taps == 1:

@@ -80,7 +80,8 @@ def slide(
     """
     rank = len(size)
     taps = per_axis("the kernel's size", taps, rank, 1, 1)
-    strides, dilations = per_axis("strides", strides, rank, 1, 1), per_axis("dilations", dilations, rank, 1, 1)
+    strides = per_axis("strides", strides, rank, 1, 1)
+    dilations = per_axis("dilations", dilations, rank, 1, 1)
     spans = tuple((count - 1) * dilation + 1 for count, dilation in zip(taps, dilations))
     if auto_pad in ("same_upper", "same_lower"):
         totals = [_same_padding(*axis) for axis in zip(size, strides, spans)]
@@ -89,15 +90,18 @@ def slide(
     elif auto_pad == "valid":
         begin = end = (0,) * rank
     else:
-        begin, end = per_axis("pads_begin", pads_begin, rank, 0), per_axis("pads_end", pads_end, rank, 0)
+        begin = per_axis("pads_begin", pads_begin, rank, 0)
+        end = per_axis("pads_end", pads_end, rank, 0)
 
     out_size = []
     for n, span, stride, before, after in zip(size, spans, strides, begin, end):
         slack = n + before + after - span
         if rounding is None:
-            count, fewest = slack // stride + 1, 1
+            count = slack // stride + 1
+            fewest = 1
         else:
-            count, fewest = _pool_windows(slack, stride, n + before, rounding), 0
+            count = _pool_windows(slack, stride, n + before, rounding)
+            fewest = 0
         if count < fewest and n != 0:
             padded = tuple(n + before + after for n, before, after in zip(size, begin, end))
             raise InvalidArgumentError(
@@ -143,7 +147,8 @@ def spread(
     """`slide` for a transposed convolution, whose padding crops the output. A stated `out_size` sets the padding."""
     rank = len(size)
     taps = per_axis("the kernel's size", taps, rank, 1, 1)
-    strides, dilations = per_axis("strides", strides, rank, 1, 1), per_axis("dilations", dilations, rank, 1, 1)
+    strides = per_axis("strides", strides, rank, 1, 1)
+    dilations = per_axis("dilations", dilations, rank, 1, 1)
     axes = zip(size, taps, strides, dilations, per_axis("output_padding", output_padding, rank, 0, 0))
     whole = tuple((n - 1) * stride + (count - 1) * dilation + 1 + extra for n, count, stride, dilation, extra in axes)
     if out_size is not None or auto_pad in ("same_upper", "same_lower"):
@@ -153,7 +158,8 @@ def spread(
     elif auto_pad == "valid":
         begin = end = (0,) * rank
     else:
-        begin, end = per_axis("pads_begin", pads_begin, rank, 0), per_axis("pads_end", pads_end, rank, 0)
+        begin = per_axis("pads_begin", pads_begin, rank, 0)
+        end = per_axis("pads_end", pads_end, rank, 0)
     cropped = tuple(full - before - after for full, before, after in zip(whole, begin, end))
     if any(length < 1 and n != 0 for length, n in zip(cropped, size)):
         raise InvalidArgumentError(f"the padding {begin} and {end} leaves nothing of an output of size {whole}.")

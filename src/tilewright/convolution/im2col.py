@@ -30,7 +30,9 @@ class Im2col(Algorithm):
         self.block = rows_in_cache(target, self.row_bytes)
 
     def cost(self) -> Cost:
-        problem, window, timings = self.problem, self.problem.window, self.target.timings
+        problem = self.problem
+        window = self.problem.window
+        timings = self.target.timings
         run = window.taps[-1] if problem.groups == 1 and window.dilations[-1] == 1 else 1
         vectors = ceil_div(run * problem.channels, copied_lanes(self.target, problem.dtype))
         run_cycles = timings.gather_run_cycles + timings.gather_vector_cycles * vectors
@@ -41,7 +43,8 @@ class Im2col(Algorithm):
         return self.blocked_cost(arithmetic, problem.weight_bytes, blocks, self.block * self.row_bytes)
 
     def lower(self, planner: Planner, operands: Operands) -> None:
-        problem, tiling = self.problem, self.tiling
+        problem = self.problem
+        tiling = self.tiling
         panels = panels_for(planner, operands.weights, tiling)
         epilogue, arguments = operands.bind(planner)
         # Tasks that share pixels each gather them, so there are no more tasks than it takes to occupy the threads.

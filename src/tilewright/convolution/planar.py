@@ -21,7 +21,8 @@ from tilewright.sizes.size import typical
 # A vector of pixels is picked from as many vectors of the input as the stride is long.
 _MOST_STRIDE = 4
 # Short sums get a block of several tiles' width, whose rows are then written in longer runs.
-_MOST_TILES_IN_L1, _MOST_TILES_IN_L2 = 8, 3
+_MOST_TILES_IN_L1 = 8
+_MOST_TILES_IN_L2 = 3
 
 
 class OnPlanes(Algorithm):
@@ -40,7 +41,8 @@ class OnPlanes(Algorithm):
     def lower(self, planner: Planner, operands: Operands) -> None:
         rank = operands.x.rank
         order = (0, rank - 1, *range(1, rank - 1))
-        x, out = with_rows(planner, operands.x.transposed(order)), operands.out.transposed(order)
+        x = with_rows(planner, operands.x.transposed(order))
+        out = operands.out.transposed(order)
         planes = out if out.is_dense() else planner.empty(out.shape, out.dtype)
         epilogue = operands.epilogue.transposed(operands.out.shape, order)
         epilogue_options, arguments = _bind(planner, epilogue, planes, x, operands.weights)
@@ -80,9 +82,12 @@ class PlanarProduct(OnPlanes):
     def __init__(self, problem: Problem, target: Target, pass_channels: int, taps_first: bool = False) -> None:
         super().__init__(problem, target)
         # The blocks follow from the shape of the weights, so `int` pins it if it is open.
-        self.tile, self.taps = target.gemm_tiles[0], int(math.prod(problem.window.taps))
-        self.pass_channels, self.taps_first = min(int(pass_channels), int(problem.channels)), taps_first
-        width, self.terms = self.tile.vectors * self.lanes, self.pass_channels * self.taps
+        self.tile = target.gemm_tiles[0]
+        self.taps = int(math.prod(problem.window.taps))
+        self.pass_channels = min(int(pass_channels), int(problem.channels))
+        self.taps_first = taps_first
+        width = self.tile.vectors * self.lanes
+        self.terms = self.pass_channels * self.taps
         if self.terms > MOST_WHOLE_TERMS:
             raise NotApplicable(f"one pass would sum {self.terms} terms, and the most is {MOST_WHOLE_TERMS}")
         tile_bytes = self.terms * width * problem.dtype.itemsize
@@ -94,8 +99,10 @@ class PlanarProduct(OnPlanes):
             raise NotApplicable("a block of its patches would outgrow the cache")
 
     def cost(self) -> Cost:
-        problem, timings = self.problem.typical(), self.target.timings
-        pixels, line = math.prod(problem.window.out_size), max(_flattened(problem.window).out_size[-1], 1)
+        problem = self.problem.typical()
+        timings = self.target.timings
+        pixels = math.prod(problem.window.out_size)
+        line = max(_flattened(problem.window).out_size[-1], 1)
         blocks = ceil_div(pixels, self.block_pixels)
         copies = pixels // line * ceil_div(line, self.lanes) + blocks
         gathering = copies * (self.taps * timings.planar_line_cycles + problem.depth * timings.planar_copy_cycles)
@@ -108,8 +115,10 @@ class PlanarProduct(OnPlanes):
     def call(
         self, planner: Planner, x: Array, weights: Array, epilogue_options: EpilogueOptions, out: dict[str, Any]
     ) -> None:
-        problem, rank = self.problem, self.problem.window.rank
-        window, taps = _flattened(problem.window), range(1, rank + 1)
+        problem = self.problem
+        rank = self.problem.window.rank
+        window = _flattened(problem.window)
+        taps = range(1, rank + 1)
         weights = weights.transposed((0, rank + 2, *((*taps, rank + 1) if self.taps_first else (rank + 1, *taps))))
         pixel_blocks = problem.batch * problem.groups * ceil_div(math.prod(window.out_size), self.block_pixels)
         block_filters = self._block_filters(planner, typical(pixel_blocks))

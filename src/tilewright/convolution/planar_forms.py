@@ -30,7 +30,8 @@ _MOST_COLUMNS = 1024
 
 def planar_form(choice: Choice, problem: Problem) -> Algorithm | None:
     """What computes the choice's sums on planes, unless the choice is faster even with its reorders."""
-    chosen, target = choice.algorithm, choice.algorithm.target
+    chosen = choice.algorithm
+    target = choice.algorithm.target
     if isinstance(chosen, OnPlanes):
         return choice.for_sizes(problem)
     if chosen.problem.types is not None:
@@ -60,7 +61,8 @@ class PlanarDepthwise(OnPlanes):
         super().__init__(problem, target)
         if problem.window.rank > 2:
             raise NotApplicable("it needs 1 or 2 spatial axes")
-        is_line, sums = problem.window.rank == 1, target.depthwise_pixels
+        is_line = problem.window.rank == 1
+        sums = target.depthwise_pixels
         self.window = window = _as_one_line(problem.window) if is_line else problem.window
         self.tile = RegisterTile(1, sums) if is_line else RegisterTile(sums, 1)
 
@@ -78,7 +80,9 @@ class PlanarDepthwise(OnPlanes):
             raise NotApplicable("a block of its input would outgrow the cache")
 
     def cost(self) -> Cost:
-        problem, window, timings = self.problem.typical(), self.window.typical(), self.target.timings
+        problem = self.problem.typical()
+        window = self.window.typical()
+        timings = self.target.timings
         height, width = window.out_size
         vectors = round_up(height, self.tile.rows) * round_up(ceil_div(width, self.lanes), self.tile.vectors)
         copying = math.prod(window.strides) * timings.planar_copy_cycles
@@ -88,7 +92,9 @@ class PlanarDepthwise(OnPlanes):
         return Cost(self.target, cycles, problem.weight_bytes, problem.data_bytes, self.scratch_bytes)
 
     def call(self, planner: Planner, x: Array, weights: Array, epilogue: EpilogueOptions, out: dict[str, Any]) -> None:
-        problem, window, last = self.problem, self.window, weights.rank - 1
+        problem = self.problem
+        window = self.window
+        last = weights.rank - 1
         weights = weights.transposed((0, last, *range(1, last)))
         blocks = problem.batch * problem.groups * math.prod(map(ceil_div, window.out_size, self.block))
         each = planner.share(blocks, self.cost().cycles / max(typical(blocks), 1))

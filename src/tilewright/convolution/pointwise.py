@@ -23,7 +23,8 @@ class Pointwise(Direct):
             super().check_types()
 
     def cost(self) -> Cost:
-        problem, arithmetic = self.problem, self.problem.arithmetic
+        problem = self.problem
+        arithmetic = self.problem.arithmetic
         cycles = self.tiling.cycles(problem.depth)
         cycles += problem.pixels * arithmetic.conversion_cycles(self.target, problem.depth)
         if arithmetic.is_scaled and not problem.has_constant_weights:

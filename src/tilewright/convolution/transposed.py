@@ -31,9 +31,11 @@ class _Phase(NamedTuple):
 
 def phases(problem: Problem, operands: Operands) -> Iterator[tuple[Problem, Operands]]:
     """Split a problem whose window means: input i adds to the outputs i * stride - padding + tap * dilation."""
-    window, rows = problem.window, dense_strides(operands.out.shape[:-1])
+    window = problem.window
+    rows = dense_strides(operands.out.shape[:-1])
     axes = zip(window.out_size, window.taps, window.strides, window.dilations, window.padding)
-    ones, steps = (1,) * window.rank, (rows[0], *(row * stride for row, stride in zip(rows[1:], window.strides)))
+    ones = (1,) * window.rank
+    steps = (rows[0], *(row * stride for row, stride in zip(rows[1:], window.strides)))
     for phase in product(*(_axis_phases(*axis) for axis in axes)):
         first, outputs, taps, dilations, padding = zip(*phase)
         weights = operands.weights
@@ -71,7 +73,8 @@ def has_separate_blocks(problem: Problem) -> bool:
 
 def one_product_cost(problem: Problem, target: Target) -> Cost:
     """That of `run_as_one_product`. It wins where a phase has so few channels that most lanes would be idle."""
-    window, timings = problem.window, target.timings
+    window = problem.window
+    timings = target.timings
     columns = math.prod(window.taps) * problem.out_channels
     pixels = slide(window.size, (1,) * window.rank)
     multiplying = Pointwise(replace(problem, out_channels=columns, window=pixels, pattern=None), target).cost()
@@ -86,8 +89,11 @@ def one_product_cost(problem: Problem, target: Target) -> Cost:
 
 def run_as_one_product(planner: Planner, problem: Problem, operands: Operands) -> None:
     """One product makes each pixel's block. A copy then puts the blocks in their places, and the epilogue follows."""
-    (x, weights, out, epilogue, *_), window, rank = operands, problem.window, problem.window.rank
-    pixels, block = math.prod(x.shape[:-1]), (*window.taps, problem.out_channels)
+    x, weights, out, epilogue, *_ = operands
+    window = problem.window
+    rank = problem.window.rank
+    pixels = math.prod(x.shape[:-1])
+    block = (*window.taps, problem.out_channels)
     columns = weights.transposed((0, rank + 1, *range(1, rank + 1), rank + 2))
     blocks = planner.empty((*x.shape[:-1], math.prod(block)), x.dtype)
     factors = reshaped(planner, columns, (1, problem.channels, blocks.shape[-1]))

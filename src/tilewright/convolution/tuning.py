@@ -36,7 +36,8 @@ FORMAT = 1
 # An entry is about 150 bytes, and a network has a few dozen at each input size.
 MOST_ENTRIES = 4096
 # The algorithms take turns, so that a busy moment of the machine does not decide. A layer costs about 0.1 s.
-_ROUNDS, _TURN_SECONDS = 3, 0.006
+_ROUNDS = 3
+_TURN_SECONDS = 0.006
 # Noise does not explain such a gap, and a slow algorithm would take most of the tuning's time.
 _HOPELESS = 3.0
 
@@ -65,7 +66,8 @@ def choose(problem: Problem, settings: Settings, asked: str, optimistic: bool = 
 
 def measure(problem: Problem, algorithms: Mapping[str, Algorithm], settings: Settings, constant: bool = True) -> Times:
     """Each algorithm's median time on channels-last arrays of its own, which go with their packed forms afterwards."""
-    window, groups = problem.window, problem.groups
+    window = problem.window
+    groups = problem.groups
     x = _ones((problem.batch, *window.size, groups * problem.channels), problem.dtype)
     weight_type = INT8 if problem.levels else problem.dtype
     weights = _ones((groups, *window.taps, problem.channels, problem.out_channels), weight_type)
@@ -74,7 +76,9 @@ def measure(problem: Problem, algorithms: Mapping[str, Algorithm], settings: Set
     if problem.pattern:
         weights *= example_of(problem.pattern, weights.shape)
     out = _ones((problem.batch, *window.out_size, groups * problem.out_channels), problem.dtype)
-    ports, constants, workspace = [x, weights, out], Array.of(weights), Workspace()
+    ports = [x, weights, out]
+    constants = Array.of(weights)
+    workspace = Workspace()
     runs: dict[str, Callable[[], None]] = {}
     with _progress_bar(problem, (1 + _ROUNDS) * len(algorithms)) as advance:
         for name, algorithm in algorithms.items():

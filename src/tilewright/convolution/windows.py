@@ -14,7 +14,8 @@ from tilewright.runtime.planner import Planner
 
 def windows_record(planner: Planner, problem: Problem, operands: Operands) -> dict[str, Any]:
     """The fields of a kernel's `Windows`."""
-    window, x = problem.window, operands.x
+    window = problem.window
+    x = operands.x
     taps_lie_end_to_end = x.strides[-2] == problem.channels and window.dilations[-1] == 1
     return {
         "x": x,

@@ -41,9 +41,11 @@ from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div, round_up
 
 # The rounding error grows about threefold with each further pair of points on an axis.
-_MOST_POINTS, _MOST_ACCURATE_POINTS = 8, 36
+_MOST_POINTS = 8
+_MOST_ACCURATE_POINTS = 36
 # It also grows with the root of the channels. Large patches reach 2e-5 first, though winograd6 is allowed 1e-4.
-_MOST_CHANNELS, _MOST_CHANNELS_OF_LARGE_PATCHES = 8192, 512
+_MOST_CHANNELS = 8192
+_MOST_CHANNELS_OF_LARGE_PATCHES = 512
 # Up to here, as in a network's first layer, even a large patch stays under 7e-6.
 _FEW_CHANNELS = 16
 # Shorter parts of an integer sum would spend their time on being added up.
@@ -106,7 +108,8 @@ class Winograd(Algorithm):
 
     def _check_error(self, outputs: int) -> None:
         """Refuse what would break even a forced algorithm's promise, and mark what `auto` must not take."""
-        problem, points = self.problem, self.scheme.points
+        problem = self.problem
+        points = self.scheme.points
         if problem.types is not None:
             if problem.types != INT16_PRODUCTS or problem.channels % 2:
                 raise NotApplicable("its integer form is int16, on an even number of channels")
@@ -142,14 +145,18 @@ class Winograd(Algorithm):
 
     def _block(self) -> int:
         """The patches of one task. Each block reads all the weights, so large weights are worth a block beyond L2."""
-        timings, l2_bytes = self.target.timings, self.target.l2_bytes
+        timings = self.target.timings
+        l2_bytes = self.target.l2_bytes
         if self.weight_bytes > 2 * l2_bytes:
             return timings.winograd_patches_for_large_weights
         fitting = l2_bytes // 3 // self.patch_bytes
         return max(min(fitting, timings.winograd_most_patches), timings.winograd_least_patches)
 
     def cost(self) -> Cost:
-        problem, tiling, points, timings = self.problem, self.tiling, self.scheme.points, self.target.timings
+        problem = self.problem
+        tiling = self.tiling
+        points = self.scheme.points
+        timings = self.target.timings
         vectors_in = self.slots * (ceil_div(problem.channels, self.input_lanes) + timings.winograd_set_up_vectors)
         vectors_out = ceil_div(problem.out_channels, self.lanes)
         vector_cycles = timings.winograd_point_cycles + timings.winograd_spill_cycles * points
@@ -167,7 +174,9 @@ class Winograd(Algorithm):
         return points * self.parts * self.tiling.cycles(mean_depth // self.parts)
 
     def lower(self, planner: Planner, operands: Operands) -> None:
-        problem, tiling, scheme = self.problem, self.tiling, self.scheme
+        problem = self.problem
+        tiling = self.tiling
+        scheme = self.scheme
         row_steps = (operands.row_steps[0], *self._arranged(operands.row_steps[1:], 0))
         # Tasks that share patches each transform them, so there are no more tasks than it takes to occupy the threads.
         tasks = split_into_tasks(planner, tiling, problem.groups, scheme.points * self.depth, self.block, each_thread=1)
@@ -225,7 +234,8 @@ class Winograd(Algorithm):
         self, planner: Planner, weights: Array, plain_panels: Array | None, block: int
     ) -> dict[str, Any]:
         """The fields of the kernel's `StoredWeights`."""
-        points, dtype = self.scheme.points, self.arithmetic.types.pixels
+        points = self.scheme.points
+        dtype = self.arithmetic.types.pixels
         panels, balance, _ = self._transformed_weights(planner, weights, plain_panels)
         # The last vector of the channels is written whole.
         length = self.depth + self.lanes if balance else self.depth + -self.problem.channels % self.input_lanes
@@ -242,8 +252,12 @@ class Winograd(Algorithm):
 
     def _transformed_weights(self, planner: Planner, weights: Array, plain_panels: Array | None) -> Panels:
         """[group, panel, point, depth, column]"""
-        problem, points, width, types = self.problem, self.scheme.points, self.tiling.width, self.arithmetic.types
-        form, outer = (self.scheme, self.window.strides, width, types), (problem.groups, self.tiling.panels, points)
+        problem = self.problem
+        points = self.scheme.points
+        width = self.tiling.width
+        types = self.arithmetic.types
+        form = (self.scheme, self.window.strides, width, types)
+        outer = (problem.groups, self.tiling.panels, points)
 
         def transform(planner: Planner, out: Array) -> None:
             self._transform_weights(planner, converted(planner, weights, self.dtype), plain_panels, out)
@@ -267,7 +281,9 @@ class Winograd(Algorithm):
         return Panels(rounded, balance)
 
     def _transform_weights(self, planner: Planner, weights: Array, plain_panels: Array | None, out: Array) -> None:
-        problem, scheme, width = self.problem, self.scheme, self.tiling.width
+        problem = self.problem
+        scheme = self.scheme
+        width = self.tiling.width
         shape = (problem.groups, self.tiling.panels, self.slots, *scheme.taps, problem.channels, width)
         if plain_panels is not None and self.window.strides[1:] == (1, 1):
             by_phase = plain_panels.view(shape)
@@ -278,7 +294,8 @@ class Winograd(Algorithm):
 
     def _pack_by_phase(self, planner: Planner, weights: Array, out: Array) -> None:
         """Fill [group, panel, slot, tap down, tap across, channel, column]. A phase that is a tap short gets zeros."""
-        taps, (_, down, across) = self.window.taps, self.window.strides
+        taps = self.window.taps
+        _, down, across = self.window.strides
         source = weights.view((self.problem.groups, *taps, *weights.shape[-2:]))
         if down * across > 1:
             fill(planner, out)
@@ -291,7 +308,8 @@ class Winograd(Algorithm):
 def transform_kernels(planner: Planner, scheme: Scheme, kernels: Array, out: Array) -> None:
     """From the dense [group, panel, slot, *the scheme's taps, ...] to [group, panel, point, slot, ...]."""
     groups, group_panels, slots = kernels.shape[:3]
-    panels, numbers = groups * group_panels, math.prod(kernels.shape[3:]) // math.prod(scheme.taps)
+    panels = groups * group_panels
+    numbers = math.prod(kernels.shape[3:]) // math.prod(scheme.taps)
     each = round_up(planner.share(panels * slots * numbers, scheme.points / 2), planner.target.lanes(out.dtype))
     planner.call(
         planner.kernel(winograd_weights, out.dtype, scheme),

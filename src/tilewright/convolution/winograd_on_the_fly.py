@@ -56,8 +56,11 @@ class OnTheFly(Winograd):
 
     def _tiling(self, patches: int) -> Tiling:
         """A tile has a row of points for each of its patches. It is as low as it can be without needing more tiles."""
-        timings, side, taps = self.target.timings, self.scheme.patch[1], self.scheme.taps[1]
-        tallest, usual = max((self.target.registers - _SPARE_REGISTERS) // side, 1), max(typical(patches), 1)
+        timings = self.target.timings
+        side = self.scheme.patch[1]
+        taps = self.scheme.taps[1]
+        tallest = max((self.target.registers - _SPARE_REGISTERS) // side, 1)
+        usual = max(typical(patches), 1)
         height = ceil_div(usual, ceil_div(usual, tallest))
         # Each point takes about one instruction to transform, and each multiply-add loads its own pixel.
         multiplying = (height + 1) * side / timings.multiply_adds
@@ -75,7 +78,8 @@ class OnTheFly(Winograd):
         return min(super()._block(), max(self.target.l2_bytes * 2 // 3 // row_bytes, self.tiling.tile.rows))
 
     def _multiplying_cycles(self) -> float:
-        tiling, (rows, side) = self.tiling, self.scheme.patch
+        tiling = self.tiling
+        rows, side = self.scheme.patch
         phases_in_rows = int(self.phases.spans.numpy()[::side, 1].sum())
         steps = phases_in_rows * self.depth // len(self.phases.starts)
         storing = 2 * rows * side * tiling.tile.rows
@@ -85,14 +89,17 @@ class OnTheFly(Winograd):
         self, planner: Planner, weights: Array, plain_panels: Array | None, block: int
     ) -> dict[str, Any]:
         """The fields of the kernel's `WeightsOnTheFly`."""
-        height, (rows, side) = self.tiling.tile.rows, self.scheme.patch
+        height = self.tiling.tile.rows
+        rows, side = self.scheme.patch
         shape = (rows, ceil_div(block, height), self.depth // self.lanes, side, height, self.lanes)
         values = planner.scratch(shape, self.dtype)
         return {"weights": self._transformed_down(planner, weights), "spans": self.phases.spans, "values": values}
 
     def _transformed_down(self, planner: Planner, weights: Array) -> Array:
         """[group, panel, point down, depth, tap across, lane]"""
-        problem, scheme, (down, across) = self.problem, self.scheme, self.scheme.taps
+        problem = self.problem
+        scheme = self.scheme
+        down, across = self.scheme.taps
         outer = (problem.groups, self.tiling.panels)
         only_down = Scheme((scheme.outputs[0], 1), (down, 1))
 

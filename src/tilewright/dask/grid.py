@@ -50,7 +50,9 @@ def plan_grid(program: Program, given: Spec, stated: Spec | None, tile: Sequence
     (output,) = program.outputs
     if output not in whole.tracks:
         raise UnsupportedError("its output does not depend on the pixels.")
-    tracks, out, alignments = whole.tracks[output], whole.specs[output], whole.alignments()
+    tracks = whole.tracks[output]
+    out = whole.specs[output]
+    alignments = whole.alignments()
     sides = [1, *(tile or _default_tile(whole))]
     cuts = []
     for size, pad, traced, track, side, alignment, shortest in zip(
@@ -89,7 +91,8 @@ class _Axis(NamedTuple):
         needs = [self._needed(part) for part in parts]
         shortest = min(self.size, self.size - self._aligned(self.size - shortest))
         # All but the last get one size, and so share one plan.
-        usual, cuts = max([shortest, *map(len, needs[:-1])]), []
+        usual = max([shortest, *map(len, needs[:-1])])
+        cuts = []
         for part, need in zip(parts, needs):
             length = max(shortest, len(need)) if part is parts[-1] else usual
             start = min(need.start, self.size - length)
@@ -98,7 +101,9 @@ class _Axis(NamedTuple):
         return cuts
 
     def _needed(self, part: range) -> range:
-        step, before, after = self.track.step, self.track.before, self.track.after
+        step = self.track.step
+        before = self.track.before
+        after = self.track.after
         start = self._aligned(math.floor((part.start - before) * step))
         stop = self.size - self._aligned(math.floor((self.out_size - after - part.stop) * step))
         return range(start, stop)
@@ -145,7 +150,8 @@ def _least_padding(
 
 def _default_tile(whole: ShapeTrace) -> list[int]:
     """As large as the memory allows, but never narrower than the halo on its two sides together."""
-    pixels, sides = min(_MOST_PIXELS, _TENSOR_BYTES / whole.bytes_per_pixel()), {}
+    pixels = min(_MOST_PIXELS, _TENSOR_BYTES / whole.bytes_per_pixel())
+    sides = {}
     # Shortest first: the pixels that a short axis cannot use go to the longer ones.
     axes = sorted(zip(whole.sizes[1:], itertools.count(), whole.alignments()[1:], whole.shortest()[1:]))
     for number, (size, axis, alignment, halo) in enumerate(axes):

@@ -24,7 +24,8 @@ def stated_input(model: Model) -> Spec | None:
 
 def open_program(model: Model) -> Program:
     """Exporters give a fixed model's Resizes constant sizes. Those become the scales that they stand for."""
-    program, stated = program_of(model)[0], stated_input(model)
+    program = program_of(model)[0]
+    stated = stated_input(model)
     resizes = {
         position: node
         for position, node in enumerate(program.nodes)
@@ -34,7 +35,8 @@ def open_program(model: Model) -> Program:
     if stated is None or not resizes or not can_infer:
         return program
     specs = Inference(program).specs({program.inputs[0]: stated})
-    nodes, constants = list(program.nodes), dict(program.constants)
+    nodes = list(program.nodes)
+    constants = dict(program.constants)
     for tensor, (position, node) in enumerate(resizes.items(), program.unused_id()):
         resize = node.operator
         assert isinstance(resize, Resize)

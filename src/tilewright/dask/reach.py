@@ -62,11 +62,14 @@ class ResizeMap:
 
     def follow(self, track: Track, size: int, out_size: int) -> Track:
         """Reads the op's own table, for a short tile with the same remainder, set between two wide margins."""
-        over, under = self.scale.numerator, self.scale.denominator
+        over = self.scale.numerator
+        under = self.scale.denominator
         # No filter reaches farther than 3 * `under` inputs.
         periods = ceil_div(track.before + track.after, under) + 8
-        margin, out_margin = periods * under, periods * over
-        short, out_short = margin + size % under, out_margin + out_size - size // under * over
+        margin = periods * under
+        out_margin = periods * over
+        short = margin + size % under
+        out_short = out_margin + out_size - size // under * over
         table = taps(self.how, Stretch(short + 2 * margin, out_short + 2 * out_margin, over, under))
         positions = table.positions[:, out_margin : out_margin + out_short] - margin
         before = np.count_nonzero(positions.min(0) < track.before)

@@ -131,7 +131,8 @@ def _slice(operator: views.Slice, use: Use) -> Effect:
 
 
 def _resize(operator: Resizing, use: Use) -> Effect:
-    how, maps = operator.filter(), {}
+    how = operator.filter()
+    maps = {}
     for axis, stretch in operator.stretches(use.x.shape, *use.inputs[1:]).items():
         scale = Fraction(stretch.over) / Fraction(stretch.under)
         if scale == 1 and stretch.size == stretch.out_size and stretch.crop == (0, 1):
@@ -152,7 +153,8 @@ def _resize(operator: Resizing, use: Use) -> Effect:
 
 def _reshape(operator: shapes.Reshaping, use: Use) -> Effect:
     """An axis is kept if the axes before it hold as many elements as they did. So a pixel shuffle is local."""
-    old, new = use.x.shape, use.out.shape
+    old = use.x.shape
+    new = use.out.shape
     places: dict[int, int] = {}
     maps: dict[int, AxisMap] = {}
     for axis in sorted(use.axes):
@@ -161,7 +163,8 @@ def _reshape(operator: shapes.Reshaping, use: Use) -> Effect:
         place = next((place for place in starts if new[place] == old[axis]), starts[-1] if starts else None)
         if place is None or (new[place] % old[axis] and old[axis] % new[place]):
             raise UnsupportedError(f"it is global: from {old} to {new}, it merges an axis of the image with another.")
-        places[axis], factor = place, max(new[place] // old[axis], old[axis] // new[place])
+        places[axis] = place
+        factor = max(new[place] // old[axis], old[axis] // new[place])
         maps[axis] = TransposedWindowMap(factor, factor) if new[place] > old[axis] else WindowMap(factor, factor)
     return Effect(maps, places)
 
@@ -173,7 +176,8 @@ def _expand(operator: views.Expand, use: Use) -> Effect:
 
 
 def _gather(operator: indexing.Gather, use: Use) -> Effect:
-    along, added = axis_of(operator.axis, use.x.rank), use.out.rank - use.x.rank
+    along = axis_of(operator.axis, use.x.rank)
+    added = use.out.rank - use.x.rank
     _refuse_along([along], use)
     return Effect(places={axis: axis + added if axis > along else axis for axis in use.axes})
 

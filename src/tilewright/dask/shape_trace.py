@@ -103,10 +103,13 @@ class ShapeTrace:
                 yield tensor, [axis_map.mirrored if isinstance(axis_map, WindowMap) else 0 for axis_map in maps]
 
     def _visit(self, node: Node, reads: list[int], sized: set[int]) -> None:
-        inputs, out = [None if x is None else self.specs[x] for x in node.inputs], self.specs[node.outputs[0]]
+        inputs = [None if x is None else self.specs[x] for x in node.inputs]
+        out = self.specs[node.outputs[0]]
         if any(self.specs[tensor].rank != out.rank for tensor in node.outputs) or 0 in out.shape:
             raise UnsupportedError("its results are not all maps of the image.")
-        effects, arrivals, operands = [], [], []
+        effects = []
+        arrivals = []
+        operands = []
         for number, tensor in enumerate(node.inputs):
             if tensor in self.tracks and tensor in reads:
                 tracks = self.tracks[tensor]

@@ -22,7 +22,8 @@ class Source:
     """Neighbouring tiles overlap. If they shared chunks, a whole band of the image would have to wait in memory."""
 
     def __init__(self, array: da.Array) -> None:
-        self._array, self._key = array, f"stored-{array.name}"
+        self._array = array
+        self._key = f"stored-{array.name}"
         self._edges = [[0, *itertools.accumulate(sizes)] for sizes in array.chunks]
         self._is_stored = _is_stored(array)
         self.nodes = {self._key: DataNode(self._key, _Stored(array))} if self._is_stored else {}
@@ -68,7 +69,8 @@ def _read(stored: _Stored, box: Box) -> np.ndarray:
 def _assemble(chunks: Sequence[Any], corners: Sequence[Sequence[int]], box: Box, dtype: np.dtype) -> np.ndarray:
     pixels = np.zeros([len(side) for side in box], dtype)
     for chunk, corner in zip(chunks, corners):
-        into, out_of = [], []
+        into = []
+        out_of = []
         for side, first, size in zip(box, corner, chunk.shape):
             start, stop = max(side.start, first), min(side.stop, first + size)
             into.append(slice(start - side.start, stop - side.start))

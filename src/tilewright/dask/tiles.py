@@ -40,11 +40,14 @@ def _tiled(parcel: Parcel, array: da.Array, grid: Grid, dtype: np.dtype) -> da.A
     chunks: list[tuple[int, ...]] = [(size,) for size in grid.out.shape]
     for axis, cuts in zip(grid.out_axes, grid.cuts):
         chunks[axis] = tuple(len(cut.keep) for cut in cuts)
-    name, model_key = f"map_tiles-{tokenize(parcel.name, array.name, chunks)}", f"model-{parcel.name}"
-    source, tasks = Source(array), {}
+    name = f"map_tiles-{tokenize(parcel.name, array.name, chunks)}"
+    model_key = f"model-{parcel.name}"
+    source = Source(array)
+    tasks = {}
     for index in itertools.product(*(range(len(sizes)) for sizes in chunks)):
         cuts = [each[index[axis]] for axis, each in zip(grid.out_axes, grid.cuts)]
-        box, keep = [cut.read for cut in cuts], [slice(None)] * len(chunks)
+        box = [cut.read for cut in cuts]
+        keep = [slice(None)] * len(chunks)
         box.insert(1, range(array.shape[1]))
         for axis, cut in zip(grid.out_axes, cuts):
             keep[axis] = slice(cut.keep.start, cut.keep.stop)

@@ -56,13 +56,12 @@ class CompiledPartition:
         self._shapes = ShapeCache(program, self._described, self._pinned)
         self._inputs = {x.id: x for x in inputs}
         self._outputs = {x.id: x for x in described_outputs(program, inputs, outputs, self._deduced, self._settings)}
-        self._pairs, self._is_one_formula = (
-            inplace_pairs(program, self._inputs | self._outputs),
-            is_one_formula(program),
-        )
+        self._pairs = inplace_pairs(program, self._inputs | self._outputs)
+        self._is_one_formula = is_one_formula(program)
         self._constants = [x.id for x in inputs if x.property == Property.CONSTANT]
         self._variables = tuple(x.id for x in inputs if x.property != Property.CONSTANT)
-        self._cache, self._workspaces = ConstantCache(), Workspaces()
+        self._cache = ConstantCache()
+        self._workspaces = Workspaces()
         self._executable = None if self._constants else self._with_constants([])
         self._bindings: dict[Hashable, list[Allocator]] = {}
         if not self._pinned and all(known(x.dims) is not None for x in inputs):
@@ -116,7 +115,8 @@ class CompiledPartition:
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | None, seconds: dict[int, float] | None
     ) -> tuple[list[Tensor], Sequence[Step]]:
         arrays = _arrays(inputs, self._inputs, "input")
-        allocators, last = self._bindings.get(None) or self._bind(arrays), tuple[int, ...]()
+        allocators = self._bindings.get(None) or self._bind(arrays)
+        last = tuple[int, ...]()
         if outputs is None:
             targets = [each.new_array() for each in allocators]
             outputs = [wrap(each.tensor, out) for each, out in zip(allocators, targets)]
@@ -124,12 +124,11 @@ class CompiledPartition:
             given = _arrays(outputs, self._outputs, "output")
             for each in allocators:
                 _check_output(each.tensor, given[each.tensor.id])
-            last, targets = outputs_in_place(arrays, given, self._pairs), list(given.values())
+            last = outputs_in_place(arrays, given, self._pairs)
+            targets = list(given.values())
         direct = [_written_directly(out) for out in targets]
-        into, variables = (
-            Into(direct, () if self._is_one_formula else last),
-            [widened(arrays[x]) for x in self._variables],
-        )
+        into = Into(direct, () if self._is_one_formula else last)
+        variables = [widened(arrays[x]) for x in self._variables]
         if self._executable is not None:
             plan = self._executable.run(variables, seconds, into)[1]
         else:
@@ -171,7 +170,8 @@ class CompiledPartition:
 
 def _arrays(tensors: Sequence[Tensor], ports: Mapping[int, LogicalTensor], side: str) -> dict[int, np.ndarray]:
     """The tensors' elements, checked, and in the order of `ports`."""
-    found, arrays = by_id(tensors, Tensor, ports, side), {}
+    found = by_id(tensors, Tensor, ports, side)
+    arrays = {}
     for id, port in ports.items():
         tensor = found[id].logical_tensor
         if tensor is not port and _layout(tensor) != _layout(port):

@@ -62,7 +62,8 @@ class ConstantCache:
             # A buffer that was folded or widened is no longer in the program, but is still held.
             in_program = set(map(id, entry.executable.program.constants.values()))
             replaced = sum(x.nbytes for x in entry.buffers if id(x) not in in_program)
-            entry.last_plan, size = plan, _ENTRY_BYTES + replaced + entry.executable.constant_bytes()
+            entry.last_plan = plan
+            size = _ENTRY_BYTES + replaced + entry.executable.constant_bytes()
             if size != entry.size:
                 entry.size = size
                 _trim()
@@ -73,7 +74,8 @@ def set_constant_cache_capacity(capacity: int) -> int:
     global _capacity
     if not isinstance(capacity, numbers.Integral) or capacity < 0:
         raise InvalidArgumentError(f"capacity is {capacity!r}, but must be a number of bytes.")
-    previous, _capacity = _capacity, int(capacity)
+    previous = _capacity
+    _capacity = int(capacity)
     _trim()
     return previous
 

@@ -11,7 +11,8 @@ from tilewright.logical_tensor import Encoding, LogicalTensor, Property, agree
 from tilewright.op import Op
 from tilewright.sparse.weights import expanded, is_sparse
 
-_TRANSPOSE, _TAKES_WEIGHTS = "StaticTranspose", ("Convolution", "MatMul")
+_TRANSPOSE = "StaticTranspose"
+_TAKES_WEIGHTS = ("Convolution", "MatMul")
 # Packed weights are found by their constant's address, so one sparse tensor must always give the same array.
 _dense_forms: "weakref.WeakKeyDictionary[Any, np.ndarray]" = weakref.WeakKeyDictionary()
 

@@ -70,7 +70,8 @@ class Graph:
     @classmethod
     def from_json(cls, path: str | os.PathLike[str]) -> Graph:
         """The finalized graph in a file of oneDNN's graph format."""
-        graph, file = cls(), _checked_path(path)
+        graph = cls()
+        file = _checked_path(path)
         with blame(file):
             for op in json_format.read_ops(file):
                 graph.add_op(op)

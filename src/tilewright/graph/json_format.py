@@ -31,7 +31,8 @@ _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", int: "an inte
 # JSON has no word for these. oneDNN writes C's, and Python reads JavaScript's. Strings are matched only to be skipped.
 _STRING_OR_WORD = re.compile(r'"(?:[^"\\]|\\.)*+"?|-?nan\b|\binf\b|\bInfinity\b', re.DOTALL)
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|([][{}])', re.DOTALL)
-_READ_WORDS, _WRITTEN_WORDS = {"inf": "Infinity", "nan": "NaN", "-nan": "NaN"}, {"Infinity": "1e999"}
+_READ_WORDS = {"inf": "Infinity", "nan": "NaN", "-nan": "NaN"}
+_WRITTEN_WORDS = {"Infinity": "1e999"}
 
 
 def read_ops(path: Path) -> Iterator[Op]:
@@ -47,7 +48,8 @@ def read_ops(path: Path) -> Iterator[Op]:
             ops.append(_read_op(record))
     yield from ops
     # The dump of a partition names its outputs, and ops inside it may read some of them too.
-    made, ids = {x.id: x for op in ops for x in op.outputs}, {op.id for op in ops}
+    made = {x.id: x for op in ops for x in op.outputs}
+    ids = {op.id for op in ops}
     inner = {x.id for op in ops for x in op.reads} - {op.reads[0].id for op in ops if op.kind == END}
     free_ids = (id for id in count() if id not in ids)
     for port in _field(document, "output_ports", list, []):
@@ -128,7 +130,8 @@ def _read_op(record: Any) -> Op:
 
 def _read_attribute(record: Any) -> Any:
     name = _field(record, "type", str)
-    types, is_list = _ATTRIBUTE_TYPES.get(name.removesuffix("[]")), name.endswith("[]")
+    types = _ATTRIBUTE_TYPES.get(name.removesuffix("[]"))
+    is_list = name.endswith("[]")
     if types is None:
         raise InvalidArgumentError(f"its type is {name!r}, but must be s64, s64[], f32, f32[], bool or string.")
     items = _field(record, "value", list) if is_list else [record.get("value")]
@@ -143,14 +146,16 @@ def _read_attribute(record: Any) -> Any:
 def _read_tensor(record: Any) -> LogicalTensor:
     id = _field(record, "id", int)
     with blame(f"tensor {id}"):
-        data_type, layout = _field(record, "dtype", str), _field(record, "layout_type", str, "strided")
+        data_type = _field(record, "dtype", str)
+        layout = _field(record, "layout_type", str, "strided")
         property = _field(record, "property_type", str, "undef")
         encoding = _field(record, "encoding", str, "dense")
         dims: list[Any] | None = _read_sizes(_field(record, "shape", list))
         strides = _read_sizes(_field(record, "stride", list)) if "stride" in record else None
     # oneDNN writes one unknown entry for a shape or strides that are unknown in any way.
     if dims == [None] and record.get("ndims") != 1:
-        dims, strides = None, None
+        dims = None
+        strides = None
     elif dims is not None and (strides == [None] or layout == "undef"):
         strides = [None] * len(dims)
     layout_id = record.get("layout_id")
@@ -175,7 +180,8 @@ def _read_sizes(sizes: list[Any]) -> list[Any]:
 
 
 def _op_record(entry: Entry) -> dict[str, Any]:
-    op, attributes = entry.op, {}
+    op = entry.op
+    attributes = {}
     for name, value in op.attributes.items():
         # The operator holds the value in its declared type and spelling, which oneDNN insists on.
         value = getattr(entry.node.operator, name) if entry.node else value

@@ -40,13 +40,15 @@ def strides_for(tensor: LogicalTensor, shape: Shape) -> Shape:
 def _completed(shape: Shape, strides: Dims) -> Shape:
     """The unknown strides are filled in row-major order, each in the first space that the stated ones leave."""
     stated = sorted(((stride, size) for stride, size in zip(strides, shape) if stride is not None), reverse=True)
-    result, step = [], 1
+    result = []
+    step = 1
     for size, stride in zip(shape[::-1], strides[::-1]):
         if stride is None:
             while stated and stated[-1][0] < step * max(size, 2):
                 inner_stride, inner_size = stated.pop()
                 step = max(step, inner_stride * inner_size)
-            stride, step = step, step * (size or 1)
+            stride = step
+            step = step * (size or 1)
         result.append(stride)
     return tuple(reversed(result))
 

@@ -44,7 +44,8 @@ def bound_output(tensor: LogicalTensor, shape: Shape) -> LogicalTensor:
 
 
 def _described(stated: LogicalTensor, deduced: Deduced, order: Shape | None) -> LogicalTensor:
-    (data_type, dims), strides = deduced, None
+    data_type, dims = deduced
+    strides = None
     if stated.layout_type == LayoutType.STRIDED:
         strides = _stated_strides(stated)
     tensor = LogicalTensor(stated.id, data_type, dims, strides=strides, property=stated.property)

@@ -40,7 +40,8 @@ def _broadcast(operator: Any, inputs: Sequence[Dims | None]) -> Dims | None:
     shapes = [dims for dims in inputs if dims is not None]
     if len(shapes) < len(inputs):
         return None
-    rank, result = max(map(len, shapes)), []
+    rank = max(map(len, shapes))
+    result = []
     for sizes in zip(*((1,) * (rank - len(dims)) + dims for dims in shapes)):
         settled = set(sizes) - {1, None}
         if len(settled) > 1:
@@ -72,7 +73,8 @@ def _matmul(operator: Any, inputs: Sequence[Dims | None]) -> Dims | None:
 
 
 def _reshape(operator: Any, inputs: Sequence[Dims | None]) -> Dims | None:
-    x, asked = inputs[0], operator.shape
+    x = inputs[0]
+    asked = operator.shape
     copied = {axis for axis, size in enumerate(asked) if size == 0 and operator.special_zero}
     if x is not None and all(size is not None or axis in copied for axis, size in enumerate(x)):
         if (shape := _probe(operator, _filled(x))) is not None:
@@ -107,7 +109,9 @@ def _convolution(operator: Any, inputs: Sequence[Dims | None]) -> Dims | None:
     x = (None,) * len(inputs[1]) if inputs[0] is None and inputs[1] is not None else inputs[0]
     if x is None or len(x) < 3:
         return None
-    sizes, axis, shape = list(_filled(x)), image_order(operator.data_format, _filled(x))[-1], None
+    sizes = list(_filled(x))
+    axis = image_order(operator.data_format, _filled(x))[-1]
+    shape = None
     if weights is not None and len(weights) == len(x):
         form = operator.weights_format
         per_group = weights[_INPUT_AXIS[form]]

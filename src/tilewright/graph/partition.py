@@ -20,8 +20,11 @@ class Partition:
     """What `Graph.get_partitions` returns. One that is not supported holds one op, and `reason` says why."""
 
     def __init__(self, entries: Sequence[Entry], inputs: list[LogicalTensor], outputs: list[LogicalTensor]) -> None:
-        self.ops, self.input_ports, self.output_ports = [entry.op for entry in entries], inputs, outputs
-        self.is_supported, self.reason = entries[0].node is not None, entries[0].reason
+        self.ops = [entry.op for entry in entries]
+        self.input_ports = inputs
+        self.output_ports = outputs
+        self.is_supported = entries[0].node is not None
+        self.reason = entries[0].reason
         self._nodes = [entry.node for entry in entries if entry.node]
         self._inputs, self._outputs = ({x.id: x for x in ports} for ports in (inputs, outputs))
 
@@ -52,7 +55,8 @@ class Partition:
         return kind(self._nodes, inputs, outputs, settings)
 
     def __repr__(self) -> str:
-        inputs, outputs = list(self._inputs), list(self._outputs)
+        inputs = list(self._inputs)
+        outputs = list(self._outputs)
         kinds = ", ".join(op.kind if op.kind.isidentifier() else repr(op.kind) for op in self.ops)
         return f"<Partition of {kinds}: {inputs} -> {outputs}{'' if self.is_supported else ', not supported'}>"
 

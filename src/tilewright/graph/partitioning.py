@@ -17,7 +17,8 @@ def partitions_of(entries: Sequence[Entry], policy: str) -> list[Partition]:
     partitions = []
     for group in groups:
         ops = [entry.op for entry in group]
-        members, made = {op.id for op in ops}, {x.id: x for op in ops for x in op.outputs}
+        members = {op.id for op in ops}
+        made = {x.id: x for op in ops for x in op.outputs}
         inputs = {x.id: x for op in ops for x in op.reads if x.id not in made}
         outputs = [
             x for x in made.values() if not readers[x.id] or any(each.op.id not in members for each in readers[x.id])
@@ -61,7 +62,8 @@ def _delay_to_readers(entries: Sequence[Entry], rounds: dict[int, int]) -> None:
     """
     made = {x.id for entry in entries for x in entry.op.outputs}
     constants = {x.id for entry in entries for x in entry.op.reads if x.property == Property.CONSTANT} - made
-    movable, readers = [], _readers(entries)
+    movable = []
+    readers = _readers(entries)
     for entry in entries:
         if entry.node and entry.joins and constants.issuperset(entry.node.reads):
             constants.update(entry.node.outputs)

@@ -41,7 +41,8 @@ def by_id(items: Any, kind: type, ports: Collection[int], side: str) -> dict[int
 
 def inplace_pairs(program: Program, tensors: Mapping[int, LogicalTensor]) -> list[tuple[int, int]]:
     """For each output, an input of the same description that is read only by the elementwise ops that give it."""
-    readers, pairs = program.readers(), []
+    readers = program.readers()
+    pairs = []
     for group in Fusion(program).groups():
         output = group.outputs[0]
         reads = [x for node in group.followers for x in node.reads]
@@ -68,7 +69,8 @@ def outputs_in_place(
     inputs: Mapping[int, np.ndarray], outputs: Mapping[int, np.ndarray], pairs: Sequence[tuple[int, int]]
 ) -> tuple[int, ...]:
     """The numbers of the outputs that are their input of `pairs`. Any other overlap with an output is refused."""
-    others, numbers = dict(inputs), []
+    others = dict(inputs)
+    numbers = []
     for number, (id, out) in enumerate(outputs.items()):
         for other, x in others.items():
             if np.may_share_memory(x, out) and _overlap(x, out):

@@ -27,7 +27,8 @@ def as_dot(ops: Sequence[Op], partitions: Sequence[Partition]) -> str:
         style = "solid" if partition.is_supported else "dashed"
         members = " ".join(f"op{op.id};" for op in partition.ops)
         lines.append(f"  subgraph cluster_{number} {{ label={_label(title)}; style={style}; {members} }}")
-    writers, read = {x.id: op for op in ops for x in op.outputs}, {x.id for op in ops for x in op.reads}
+    writers = {x.id: op for op in ops for x in op.outputs}
+    read = {x.id for op in ops for x in op.reads}
     for op in ops:
         for x in op.reads:
             if x.id in writers:

@@ -81,7 +81,8 @@ class DynamicDequantize(Dynamic, kind="DynamicDequantize", public=True):
 
 def restate_quantisers(program: Program, types: Mapping[int, np.dtype], unused_ids: Iterator[int]) -> Program:
     """`types` holds the element type of each quantiser's first input."""
-    nodes, constants = [], dict(program.constants)
+    nodes = []
+    constants = dict(program.constants)
     for node in program.nodes:
         quantiser = node.operator
         if not isinstance(quantiser, OneDnnQuantiser):

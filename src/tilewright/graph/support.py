@@ -17,7 +17,8 @@ from tilewright.op import Op
 from tilewright.ops import KINDS
 from tilewright.ops.operator import PUBLIC_KINDS, Operator, Spec
 
-END, WILDCARD = "End", "Wildcard"
+END = "End"
+WILDCARD = "Wildcard"
 
 # The inputs that must have one type, where that is not all of them.
 _DATA_INPUTS = {"Select": slice(1, None), "DynamicQuantize": slice(1), "DynamicDequantize": slice(1)}

@@ -71,7 +71,8 @@ def elements(tensor: Tensor) -> np.ndarray:
 def wrap(logical_tensor: LogicalTensor, array: np.ndarray) -> Tensor:
     """The tensor whose `elements` are `array`, which is known to fit."""
     tensor = Tensor.__new__(Tensor)
-    tensor._logical_tensor, tensor._array = logical_tensor, array
+    tensor._logical_tensor = logical_tensor
+    tensor._array = array
     return tensor
 
 
@@ -113,7 +114,9 @@ class Allocator:
         shape = known(tensor.dims)
         if shape is None:
             raise InvalidArgumentError(f"Tensor {tensor.id}: dims is {tensor.dims}, but must be known to take memory.")
-        self.tensor, self._shape, self._dtype = tensor, shape, numpy_type(tensor.data_type)
+        self.tensor = tensor
+        self._shape = shape
+        self._dtype = numpy_type(tensor.data_type)
         self._strides = [stride * self._dtype.itemsize for stride in strides_for(tensor, shape)]
         self._size = with_shape(tensor, shape).mem_size
         self._is_dense = self._size == math.prod(shape) * self._dtype.itemsize and (

@@ -40,7 +40,9 @@ def translate(
     stated = {id: Deduced(x.data_type, x.dims if keeps_dims else None) for id, x in described.items()}
     stated |= {x.id: Deduced(x.data_type, x.dims) for x in outputs}
     deduced = {x.id: Deduced(x.data_type, x.dims) for x in inputs}
-    ids, read, result = count(max(described) + 1), {x for node in nodes for x in node.reads}, []
+    ids = count(max(described) + 1)
+    read = {x for node in nodes for x in node.reads}
+    result = []
     for node in nodes:
         op = node.ops[0]
         with blame(op):
@@ -48,7 +50,9 @@ def translate(
                 raise InvalidArgumentError(f"its output, tensor {node.outputs[0]}, needs a data_type.")
         node = node._replace(operator=with_output_type(node.operator, stated[node.outputs[0]].data_type))
         node = _with_stated_rounding(node, stated, deduced)
-        results, outs, casts = _results(node, stated, deduced), [], []
+        results = _results(node, stated, deduced)
+        outs = []
+        casts = []
         wide = stated[node.outputs[0]].data_type
         if _needs_wider_inputs(node, results[0].data_type, wide):
             wider = {tensor: next(ids) for tensor in data_inputs(op, node.operator)}

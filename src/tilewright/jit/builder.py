@@ -91,7 +91,8 @@ class Builder:
         **named_options: _Options.kwargs,
     ) -> _Record:
         """An argument with several fields, which `declare(k, *options)` declares. The caller gives them as a dict."""
-        outer, self._prefix = self._prefix, f"{self._prefix}{name}."
+        outer = self._prefix
+        self._prefix = f"{self._prefix}{name}."
         record = declare(self, *options, **named_options)
         self._prefix = outer
         return record
@@ -230,7 +231,8 @@ class Builder:
 
         The code of a loop that `is_hot` starts on a cache line, so that its speed does not depend on what precedes it.
         """
-        head, done = self._label(), self._label()
+        head = self._label()
+        done = self._label()
         self._lines += [f"br label %{head}", f"{head}:"]
         yield lambda condition: self._jump_if(condition, done)
         hint = ""

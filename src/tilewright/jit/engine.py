@@ -169,7 +169,8 @@ def _emitted(text: str, target: Target, emit: Callable[[llvm.TargetMachine, llvm
 
 
 def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     module.verify()
     # Kernels arrive vectorised and unrolled. They only need their variables in registers and their loops tidied.
     options = llvm.create_pipeline_tuning_options(speed_level=1)

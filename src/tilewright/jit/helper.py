@@ -45,7 +45,8 @@ class Helper:
                 creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
             )
         assert self._process.stdin is not None and self._process.stdout is not None
-        self._requests, self._replies = self._process.stdin, self._process.stdout
+        self._requests = self._process.stdin
+        self._replies = self._process.stdout
 
     def wait_until_ready(self) -> None:
         if pickle.load(self._replies) != _identity():

@@ -30,7 +30,9 @@ class Kernel:
     def __init__(
         self, name: str, target: Target, signature: Signature, object_code: bytes | None, text: str = ""
     ) -> None:
-        self.name, self.target, self.signature = name, target, signature
+        self.name = name
+        self.target = target
+        self.signature = signature
         self.parameters = signature.parameters
         self.text = text
         self.trace_entry: str | None = None
@@ -63,7 +65,8 @@ class Kernel:
                     object_code = from_helper or engine.object_code(self.text, self.target)
                 if cache.write(self.signature.code_entry, object_code):
                     self.store_trace()
-                self._object_code, self.text = object_code, ""
+                self._object_code = object_code
+                self.text = ""
                 how = "in a helper process" if from_helper else f"in {1e3 * (time.perf_counter() - started):.0f} ms"
                 _log.debug("Compiled the kernel %s %s: the cache lacked it.", self.name, how)
             return self._object_code
@@ -118,7 +121,8 @@ def _remembered(entry: str, target: Target, function: Callable[..., None]) -> Ke
 
 
 def _traced(target: Target, function: Callable[..., None], options: tuple[Hashable, ...]) -> Kernel:
-    k, name = trace(target, function, *options), function.__name__
+    k = trace(target, function, *options)
+    name = function.__name__
     text = k.module()
     digest = hashlib.sha256(f"{engine.VERSION} {target.triple} {target.cpu}\n{text}".encode()).hexdigest()[:40]
     signature = Signature(digest, tuple(k.parameters))

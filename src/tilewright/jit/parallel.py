@@ -61,7 +61,8 @@ class CompileQueue:
         return [kernel for kernel, future in self._pending.items() if not (future.running() or future.done())]
 
     def _complete(self, kernel: Kernel) -> None:
-        future, object_code = self._pending.pop(kernel), None
+        future = self._pending.pop(kernel)
+        object_code = None
         if not future.cancel():
             with contextlib.suppress(TimeoutError), kernel.compiling():
                 object_code = future.result(_PATIENCE_SECONDS)

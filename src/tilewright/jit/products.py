@@ -87,6 +87,7 @@ def _vnni(k: Builder, instruction: str, sums: Value, pixels: Value, weights: Val
 
 def _even_and_odd(vector: Value) -> tuple[Value, Value]:
     """The even lanes and the odd lanes, each as signed integers of twice the size."""
-    bits, wide = 8 * vector.dtype.itemsize, INT16 if vector.dtype.itemsize == 1 else INT32
+    bits = 8 * vector.dtype.itemsize
+    wide = INT16 if vector.dtype.itemsize == 1 else INT32
     pairs = vector.reinterpret(UINT16 if vector.dtype == UINT8 else wide)
     return ((pairs << bits) >> bits).astype(wide), (pairs >> bits).astype(wide)

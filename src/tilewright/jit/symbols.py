@@ -12,14 +12,17 @@ _ELF_MAGIC = b"\x7fELF\x02\x01"
 _ELF_HEADER = struct.Struct("<40xQ12xH")  # e_shoff, e_shnum
 _ELF_SECTION = struct.Struct("<4xI16xQQI20x")  # sh_type, sh_offset, sh_size, sh_link
 _ELF_SYMBOL = struct.Struct("<I2xH16x")  # st_name, st_shndx
-_SHT_SYMTAB, _SHN_UNDEF = 2, 0
+_SHT_SYMTAB = 2
+_SHN_UNDEF = 0
 
 _MACHO_MAGIC = b"\xcf\xfa\xed\xfe"
 _MACHO_HEADER = struct.Struct("<16xI12x")  # ncmds
 _MACHO_COMMAND = struct.Struct("<II")  # cmd, cmdsize
 _MACHO_TABLE = struct.Struct("<8xIII")  # symoff, nsyms, stroff
 _MACHO_SYMBOL = struct.Struct("<IB11x")  # n_strx, n_type
-_LC_SYMTAB, _N_TYPE, _N_UNDF = 2, 0x0E, 0
+_LC_SYMTAB = 2
+_N_TYPE = 0x0E
+_N_UNDF = 0
 
 
 def undefined_symbols(object_code: bytes) -> set[str]:

@@ -12,7 +12,8 @@ from tilewright.errors import InvalidArgumentError
 from tilewright.jit import host
 from tilewright.jit.timings import XEONS, Timings, on_xeon
 
-VNNI, DOT_PRODUCT = "vnni", "dot product"
+VNNI = "vnni"
+DOT_PRODUCT = "dot product"
 """Features: x86's and ARM's instructions that add several integer products to a lane of sums."""
 
 

@@ -90,7 +90,8 @@ _spelled_target = lru_cache(maxsize=16)(spelled)
 
 def _own_name(definition: FunctionType | type) -> str:
     """The full name of one of Tilewright's functions or classes. A lambda or a closure has none."""
-    module, name = definition.__module__, definition.__qualname__
+    module = definition.__module__
+    name = definition.__qualname__
     found: object = sys.modules.get(module) if module.startswith("tilewright.") else None
     for part in name.split("."):
         found = getattr(found, part, None)

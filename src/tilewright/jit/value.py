@@ -10,9 +10,15 @@ import numpy as np
 if TYPE_CHECKING:
     from tilewright.jit.builder import Builder
 
-BOOL, UINT8, INT32, INT64 = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.int32), np.dtype(np.int64)
-INT8, INT16, UINT16 = np.dtype(np.int8), np.dtype(np.int16), np.dtype(np.uint16)
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+BOOL = np.dtype(bool)
+UINT8 = np.dtype(np.uint8)
+INT32 = np.dtype(np.int32)
+INT64 = np.dtype(np.int64)
+INT8 = np.dtype(np.int8)
+INT16 = np.dtype(np.int16)
+UINT16 = np.dtype(np.uint16)
+FLOAT32 = np.dtype(np.float32)
+FLOAT64 = np.dtype(np.float64)
 TABLE = np.dtype("V256")
 """A table of 256 bytes as one element, so that it is broadcast like any other scalar. Loading one gives its address."""
 
@@ -47,7 +53,10 @@ class Value:
     __slots__ = ("dtype", "k", "lanes", "ref", "type")
 
     def __init__(self, k: Builder, ref: str, dtype: np.dtype, lanes: int = 1) -> None:
-        self.k, self.ref, self.dtype, self.lanes = k, ref, dtype, lanes
+        self.k = k
+        self.ref = ref
+        self.dtype = dtype
+        self.lanes = lanes
         self.type = llvm_type(dtype, lanes)
 
     def __str__(self) -> str:
@@ -126,7 +135,8 @@ class Value:
     def __mul__(self, other: Operand) -> Value:
         return self if self._is_integer(other, 1) else self._binary(other, "mul", "mul", "fmul")
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __sub__(self, other: Operand) -> Value:
         return self._binary(other, "sub", "sub", "fsub")

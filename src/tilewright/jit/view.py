@@ -82,7 +82,8 @@ class View:
         return self.load(*index).splat(lanes or self.k.target.lanes(self.dtype))
 
     def vector(self, *index: Index, count: Value | None = None, lanes: int | None = None) -> Value:
-        k, stored = self.k, self._stored
+        k = self.k
+        stored = self._stored
         if stored == TABLE:
             return Value(k, self._place(index), TABLE)
         width = lanes or k.target.lanes(self.dtype)
@@ -92,7 +93,8 @@ class View:
             return k.emit(plain, stored, width).astype(self.dtype)
 
         def masked() -> Value:
-            name, zeros = f"llvm.masked.load.{llvm_suffix(stored, width)}.p0", k.constant(0, stored, width)
+            name = f"llvm.masked.load.{llvm_suffix(stored, width)}.p0"
+            zeros = k.constant(0, stored, width)
             mask = k.first_lanes(count, width)
             return k.call(name, [f"ptr {place}", f"i32 {stored.itemsize}", mask, zeros], stored, width)
 
@@ -108,16 +110,19 @@ class View:
 
     def _short_vector(self, place: str, count: Value, lanes: int) -> Value:
         """The first lanes of a vector that fits an integer. Only AVX-512 has masked loads of bytes and int16."""
-        k, size = self.k, self._stored.itemsize
+        k = self.k
+        size = self._stored.itemsize
         word_type = np.dtype(f"u{lanes * size}")
-        line, word = View(k, place, np.dtype(f"u{size}"), (lanes,), (1,)), k.variable(k.constant(0, word_type))
+        line = View(k, place, np.dtype(f"u{size}"), (lanes,), (1,))
+        word = k.variable(k.constant(0, word_type))
         with k.loop(count) as lane:
             word.value |= line.load(lane).astype(word_type) << (lane * 8 * size).astype(word_type)
         return word.value.reinterpret(self._stored)
 
     def gather(self, *index: Index, count: Value | None = None, lanes: int | None = None) -> Value:
         """A vector along a last axis of any stride. `count` must be positive; lanes past it repeat the last."""
-        k, start = self.k, self.shifted(*index)
+        k = self.k
+        start = self.shifted(*index)
         result = k.constant(0, self.dtype, lanes or k.target.lanes(self.dtype))
         for lane in range(result.lanes):
             position = lane if count is None else k.minimum(count - 1, lane)
@@ -125,7 +130,8 @@ class View:
         return result
 
     def store(self, *index: Index, value: Value | int | float, count: Value | None = None) -> None:
-        k, stored = self.k, self._stored
+        k = self.k
+        stored = self._stored
         if not isinstance(value, Value):
             value = k.constant(value, self.dtype)
         if value.dtype != self.dtype:
@@ -149,7 +155,8 @@ class View:
             k.line(plain)
         # AVX2's masked store takes 20 cycles and more on AMD, so the lanes go in pieces of 4, 2 and 1.
         with k.when(count.within(value.lanes)):
-            rest, start = k.variable(value), k.variable(0)
+            rest = k.variable(value)
+            start = k.variable(0)
             for size in (1 << bit for bit in reversed(range((value.lanes - 1).bit_length()))):
                 with k.when((count & size) > 0):
                     piece = rest.value.shuffle(list(range(size))) if size > 1 else rest.value.lane(0)
@@ -185,7 +192,8 @@ class View:
             raise TypeError(f"A view of rank {len(self.strides)} was given {len(index)} indices.")
         view = self.shifted(*index)
         if self.bounds is not None:
-            k, first = self.k, view.address
+            k = self.k
+            first = view.address
             touched = k.index(lanes) if count is None else k.minimum(count, lanes)
             stray = (first < self.bounds[0]) | (first + touched * self.dtype.itemsize > self.bounds[1])
             k.fail_if(stray & (touched > 0))

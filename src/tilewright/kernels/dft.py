@@ -15,9 +15,12 @@ def dft_pass(k: Builder, dtype: np.dtype, radix: int) -> None:
     The first axis holds the real and the imaginary part. The last holds the signals, times the radices of all earlier
     passes. `radix` is 2, 4 or odd. A task takes `each` butterflies.
     """
-    x, out = k.tensor("x", dtype, 4), k.tensor("out", dtype, 4)
-    roots, each = k.tensor("roots", dtype, 2), k.size("each")
-    grid, lanes = x.shape[2:], k.target.lanes(dtype)
+    x = k.tensor("x", dtype, 4)
+    out = k.tensor("out", dtype, 4)
+    roots = k.tensor("roots", dtype, 2)
+    each = k.size("each")
+    grid = x.shape[2:]
+    lanes = k.target.lanes(dtype)
 
     with runs(k, *share(k, k.task, each, product(grid)), grid) as ((p, first), _, length):
         twiddles = [Complex(roots.broadcast(p * j, REAL), roots.broadcast(p * j, IMAGINARY)) for j in range(1, radix)]
@@ -35,7 +38,8 @@ def dft_pass(k: Builder, dtype: np.dtype, radix: int) -> None:
 
 def _odd_butterfly(k: Builder, points: list[Complex]) -> list[Complex]:
     """Points i and -i share a cosine and have opposite sines, as do results j and -j. That saves 3 of 4 products."""
-    radix, results = len(points), list(points)
+    radix = len(points)
+    results = list(points)
     half = range(1, radix // 2 + 1)
     sums, differences = zip(*(points[i].sum_and_difference(points[-i]) for i in half))
 

@@ -10,7 +10,8 @@ def chains(target: Target) -> int:
 
 def peak(k: Builder) -> None:
     """Do `rounds` * `chains` vector multiply-adds on the task's own part of `x`."""
-    x, rounds = k.tensor("x", FLOAT32, 3)[k.task], k.size("rounds")
+    x = k.tensor("x", FLOAT32, 3)[k.task]
+    rounds = k.size("rounds")
     sums = [k.variable(x.vector(chain, 0)) for chain in range(chains(k.target))]
     factor = x.vector(0, 0)
     with k.loop(rounds):

@@ -55,7 +55,8 @@ class Windows:
 
     def locate(self, pixel: Sequence[Value], group: Value) -> tuple[Value, Value, list[Value]]:
         """Where a window starts in memory, whether it is clear of the padding, and its first tap's position."""
-        sliding, size = self._sliding, self._x.shape[1:-1]
+        sliding = self._sliding
+        size = self._x.shape[1:-1]
         corner = sliding.corner(pixel[1:])
         far = sliding.far_corner(pixel[1:])
         offset = group * self.channels + dot([pixel[0], *corner], self._x.strides)
@@ -63,8 +64,11 @@ class Windows:
 
     def interior(self, first_pixel: Sequence[Value], length: Value) -> tuple[Value, Value]:
         """Of `length` neighbouring pixels of a line, the start and stop of those whose windows miss the padding."""
-        k, sliding, (*size, width) = length.k, self._sliding, self._x.shape[1:-1]
-        (*corner, left), (*far, right) = sliding.corner(first_pixel[1:]), sliding.far_corner(first_pixel[1:])
+        k = length.k
+        sliding = self._sliding
+        *size, width = self._x.shape[1:-1]
+        *corner, left = sliding.corner(first_pixel[1:])
+        *far, right = sliding.far_corner(first_pixel[1:])
         start = k.minimum(pieces(k.maximum(-left, 0), sliding.strides[-1]), length)
         stop = k.maximum(k.minimum(pieces(k.maximum(width - right, 0), sliding.strides[-1]), length), start)
         if size:

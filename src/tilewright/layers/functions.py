@@ -99,7 +99,8 @@ def separable_conv(
     Both weights are as `conv` takes them. `stride`, `padding` and `dilation` are the depthwise one's.
     """
     depthwise = weight_array("depthwise", depthwise)
-    x, pointwise = float_array("x", x, depthwise.dtype), weight_array("pointwise", pointwise, depthwise.dtype)
+    x = float_array("x", x, depthwise.dtype)
+    pointwise = weight_array("pointwise", pointwise, depthwise.dtype)
     rank = spatial_rank("depthwise", depthwise)
     is_oix = one_of("weights_format", ("OIX", "XIO"), weights_format) == "OIX"
     if x.ndim != depthwise.ndim or depthwise.shape[1 if is_oix else -2] != 1:

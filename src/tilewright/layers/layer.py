@@ -86,10 +86,12 @@ class Conv:
 
     def _problem(self, shape: tuple[int, ...]) -> tuple[Problem, str]:
         """The problem for an input of this shape, and the algorithm that was asked for."""
-        node, constants = self._stack.program.nodes[0], self._stack.program.constants
+        node = self._stack.program.nodes[0]
+        constants = self._stack.program.constants
         assert isinstance(node.operator, Convolution)
         specs = [Spec(computed_type(self._dtype), shape), *(Spec.of(constants[tensor]) for tensor in node.reads[1:])]
         with blame(node):
             node.operator.infer(*specs)
-            weights, algorithm = node.operator.by_group(Array.of(constants[node.reads[1]])), node.operator.algorithm
+            weights = node.operator.by_group(Array.of(constants[node.reads[1]]))
+            algorithm = node.operator.algorithm
             return described(node.operator.problem(*specs[:2]), weights, self._settings, algorithm), algorithm

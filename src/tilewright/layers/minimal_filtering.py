@@ -15,7 +15,8 @@ def winograd_matrices(m: int, r: int) -> tuple[np.ndarray, np.ndarray, np.ndarra
 
     Aᵀ @ ((G @ g) * (Bᵀ @ d)) is the m outputs of the r taps g sliding over the n inputs d, in n multiplications.
     """
-    m, r = checked("m", int, m), checked("r", int, r)
+    m = checked("m", int, m)
+    r = checked("r", int, r)
     if min(m, r) < 1:
         raise InvalidArgumentError(f"m is {m} and r is {r}, but the outputs and the taps must each be at least 1.")
     if m + r - 1 > _MOST_POINTS:

@@ -72,7 +72,8 @@ def col2im(
             f"output_size is {output_size!r}, with {rank} spatial axes, but there must be 1 to 3."
         )
     window = _window(per_axis("output_size", output_size, rank, 0), kernel_size, stride, padding, dilation)
-    (batch, rows, positions), taps = columns.shape, math.prod(window.taps)
+    batch, rows, positions = columns.shape
+    taps = math.prod(window.taps)
     if rows % taps:
         raise InvalidArgumentError(
             f"columns has {rows} rows, which is no multiple of the {taps} taps of {window.taps}."
@@ -160,7 +161,8 @@ def _fold(planner: Planner, window: Window, columns: Array, out: Array) -> None:
 
     Meanwhile position p of an axis lies at [p % stride, p // stride], so that each tap adds to whole vectors.
     """
-    rank, images = window.rank, out.shape[:2]
+    rank = window.rank
+    images = out.shape[:2]
     size = [sum(axis) for axis in zip(window.padding, window.size, window.end_padding)]
     strides = list(map(min, window.strides, size))
     coarse = list(map(ceil_div, size, strides))
@@ -168,7 +170,8 @@ def _fold(planner: Planner, window: Window, columns: Array, out: Array) -> None:
     fill(planner, sums)
     columns = columns.view((*images, *window.taps, *window.out_size))
     for tap in np.ndindex(window.taps):
-        reached, patch = sums, columns
+        reached = sums
+        patch = columns
         for axis, at in enumerate(tap):
             start, phase = divmod(at * window.dilations[axis], strides[axis])
             reached = reached.sliced(2 + axis, phase, phase + 1)

@@ -70,10 +70,12 @@ def _program_of(stages: Sequence[Stage], constants: Sequence[np.ndarray]) -> Pro
     for kind, name, attributes, has_bias, activation in stages:
         parameters = [next(new_tensors) for _ in range(2 if has_bias else 1)]
         parameter_ids += [tensor.id for tensor in parameters]
-        x, latest = latest, next(new_tensors)
+        x = latest
+        latest = next(new_tensors)
         ops.append(Op(len(ops), kind, [x, *parameters], [latest], name=name, **dict(attributes)))
         if activation:
-            x, latest = latest, next(new_tensors)
+            x = latest
+            latest = next(new_tensors)
             ops.append(Op(len(ops), activation, [x], [latest], name=name))
     input_ids = [first.id] if constants else [first.id, *parameter_ids]
     program = Program.of(ops, input_ids, [latest.id], dict(zip(parameter_ids, constants)))

@@ -76,7 +76,9 @@ class ArchiveWriter:
 
 class ArchiveReader:
     def __init__(self, container: Container, supply: Supply, target: Target) -> None:
-        self._container, self._supply, self._target = container, supply, target
+        self._container = container
+        self._supply = supply
+        self._target = target
         self._kernels: dict[str, Kernel] = {}
         self._random_ops: dict[int, object] = {}
 

@@ -32,7 +32,8 @@ from tilewright.support.atomic import open_atomically
 MAGIC = b"\x89TWR\r\n\x1a\n"
 FORMAT = 1
 PAGE = 4096
-_FIELDS, _HEADER_CRC = struct.Struct("<8sIIQQ"), struct.Struct("<I")
+_FIELDS = struct.Struct("<8sIIQQ")
+_HEADER_CRC = struct.Struct("<I")
 _HEADER_BYTES = _FIELDS.size + _HEADER_CRC.size
 # The widest vector.
 _SMALL_ALIGNMENT = 64
@@ -47,7 +48,8 @@ def is_container(start: bytes) -> bool:
 
 def write(path: Path, contents: dict[str, Any], sections: Sequence[bytes | memoryview]) -> None:
     """`contents` is any JSON. A section of a page or more starts on a page."""
-    places, end = [], 0
+    places = []
+    end = 0
     for section in sections:
         offset = round_up(end, PAGE if len(section) >= PAGE else _SMALL_ALIGNMENT)
         places.append((offset, len(section), checksum(section)))
@@ -68,7 +70,8 @@ class Container:
     """A file, mapped or in memory, of which every byte has been checked."""
 
     def __init__(self, data: mmap.mmap | memoryview | bytes) -> None:
-        self._data, self._view = data, memoryview(data)
+        self._data = data
+        self._view = memoryview(data)
         index_bytes = _checked_index(self._view)
         self.index_checksum = zlib.crc32(index_bytes)
         end = _HEADER_BYTES + len(index_bytes)

@@ -28,7 +28,8 @@ class Options(NamedTuple):
         outputs: Sequence[str] | None = None,
         precision: str | None = None,
     ) -> "Options":
-        count, names = resolve_threads(threads), None
+        count = resolve_threads(threads)
+        names = None
         if outputs is not None:
             names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else []
             if not names or not all(isinstance(name, str) for name in names):

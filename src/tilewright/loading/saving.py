@@ -42,7 +42,8 @@ class _Recorder:
         self.lowerings: dict[Executable, list[_Lowering]] = {}
 
     def plan_cache(self, executable: Executable, workspaces: Workspaces | None) -> PlanCache:
-        lowerings, build = self.lowerings.setdefault(executable, []), executable.builder.build
+        lowerings = self.lowerings.setdefault(executable, [])
+        build = executable.builder.build
 
         def lower(size_class: SizeClass, values: Sequence[int], reports: bool) -> Template:
             template = build(size_class, values, reports)
@@ -57,7 +58,9 @@ class _Recorder:
 def save(source: Source, path: Path, trials: Sequence[Trial]) -> Coverage:
     if _is_named_onnx(path):
         raise InvalidArgumentError(f"{path}: a .tw file holds machine code, so it may not be named .onnx.")
-    translation, recorder, archive = source.translation(), _Recorder(), ArchiveWriter()
+    translation = source.translation()
+    recorder = _Recorder()
+    archive = ArchiveWriter()
     try:
         with recording_kernels() as kernels:
             runner = Runner(translation.program, replace(source.settings, store=recorder))

@@ -19,7 +19,8 @@ Trial = Sequence[RangedInput]
 """All of a model's inputs."""
 
 # Small, usual and large images take different algorithms. Networks that halve a size five times accept all of these.
-_IMAGE_SIDES, _VOLUME_SIDES = (64, 224, 640), (32, 64)
+_IMAGE_SIDES = (64, 224, 640)
+_VOLUME_SIDES = (32, 64)
 
 
 class Coverage(NamedTuple):
@@ -30,7 +31,9 @@ class Coverage(NamedTuple):
 
 def cover_trials(runner: Runner, trials: Sequence[Trial]) -> Coverage:
     """The model may refuse some guesses, but not all."""
-    accepted, is_certain, refusal = [], bool(trials), None
+    accepted = []
+    is_certain = bool(trials)
+    refusal = None
     for trial in trials:
         try:
             is_certain &= cover(runner, trial)

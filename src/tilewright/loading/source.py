@@ -22,7 +22,9 @@ class Source:
     """`graph` is an ONNX model's bytes without its large tensors, which are in `storage`."""
 
     def __init__(self, graph: bytes, storage: Storage, options: Options) -> None:
-        self.graph, self.storage, self.options = graph, storage, options
+        self.graph = graph
+        self.storage = storage
+        self.options = options
         self.settings = options.settings()
         self.file: tuple[str, int] | None = None
         """The path of the `.tw` file whose code it runs, and the checksum of that file's index."""

@@ -50,7 +50,9 @@ class StoredTemplates:
     """The `TemplateStore` of a model that was loaded from a file."""
 
     def __init__(self, reader: ArchiveReader, catalogue: Catalogue, threads: int) -> None:
-        self._reader, self.catalogue, self._threads = reader, catalogue, threads
+        self._reader = reader
+        self.catalogue = catalogue
+        self._threads = threads
 
     def plan_cache(self, executable: Executable, workspaces: Workspaces | None) -> PlanCache:
         stored = self.templates(stage_key(executable))
@@ -69,7 +71,8 @@ class StoredRunner:
     """Stands in for a `Runner`."""
 
     def __init__(self, source: Source, store: StoredTemplates) -> None:
-        self._source, self._plans = source, None
+        self._source = source
+        self._plans = None
         if store.catalogue.only_stage is not None:
             key, classifier = store.catalogue.only_stage
             self._plans = PlanCache(classifier, partial(_lower, source), stored=store.templates(key))

@@ -16,7 +16,9 @@ from tilewright.runtime.planner import Settings
 class Translation:
     def __init__(self, message: Message, storage: Storage, options: Options, settings: Settings) -> None:
         imported = import_model(message, storage, options.outputs)
-        self.inputs, self.outputs, self.defaults = imported.inputs, imported.outputs, imported.defaults
+        self.inputs = imported.inputs
+        self.outputs = imported.outputs
+        self.defaults = imported.defaults
         self.program = optimise(imported.program, settings.exact)
         self.runner = Runner(self.program, settings)
         # The weights as they were before folding are kept only if a caller could replace some.

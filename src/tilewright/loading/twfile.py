@@ -92,7 +92,8 @@ def _compiled_source(stored: Container, path: Path, asked: Options) -> Source:
 
 
 def _add_compiled_part(source: Source, stored: Container, path: Path) -> None:
-    contents, settings = stored.contents, source.settings
+    contents = stored.contents
+    settings = source.settings
     source.kernels = Supply({name: bytes(stored.section(number)) for name, number in contents["kernels"].items()})
     if objection := _objection(stored, source):
         _log.info("%s is planned again from the model in it, because %s.", path, objection)

@@ -26,9 +26,11 @@ def _executor(process: int) -> Any:
 
 def _run_and_report(run: Callable[[], list[Any]], callback: Callback, user_data: Any) -> None:
     try:
-        results, message = run(), ""
+        results = run()
+        message = ""
     except Exception as error:  # Whatever it is, the caller is waiting for the callback.
-        results, message = [], str(error) or type(error).__name__
+        results = []
+        message = str(error) or type(error).__name__
     try:
         callback(results, user_data, message)
     except Exception:

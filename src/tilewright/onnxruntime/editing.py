@@ -44,7 +44,8 @@ def _replace_initializers(model: Message, arrays: Mapping[str, np.ndarray]) -> N
     for tensor in model.graph.initializer if arrays else ():
         if (array := arrays.get(tensor.name)) is None:
             continue
-        dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
+        dtype = element_type(tensor.data_type)
+        shape = tuple(tensor.dims)
         if (array.dtype, array.shape) != (dtype, shape):
             raise InvalidArgumentError(
                 f"the initializer {tensor.name!r} is {dtype} of shape {shape}, "

@@ -58,7 +58,8 @@ class RealSession:
             self._session = engine.InferenceSession(source, self._session_options(options), [CPU], **keywords)
 
     def describe(self) -> Description:
-        session, metadata = self._session, self._session.get_modelmeta()
+        session = self._session
+        metadata = self._session.get_modelmeta()
         groups = session.get_inputs(), session.get_outputs(), session.get_overridable_initializers()
         inputs, outputs, overridable = (
             [NodeArg(arg.name, arg.type, tuple(arg.shape or ()), None) for arg in group] for group in groups

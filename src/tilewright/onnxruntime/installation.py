@@ -12,7 +12,8 @@ from tilewright.onnxruntime import real
 from tilewright.onnxruntime.environment import VERSION
 from tilewright.onnxruntime.errors import not_offered
 
-_OURS, _THEIRS = "tilewright.onnxruntime", real.NAME
+_OURS = "tilewright.onnxruntime"
+_THEIRS = real.NAME
 
 
 def install() -> None:

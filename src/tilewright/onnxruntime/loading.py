@@ -80,7 +80,8 @@ def _read(source: str | bytes, options: SessionOptions) -> Source:
 
 def _save_copy(source: str | bytes, options: SessionOptions) -> None:
     """Write the model in ONNX's own ops, as it was given. Tilewright's rewrites have no form in ONNX."""
-    path, data_file = Path(options.optimized_model_filepath), options._entries.get(_SAVED_DATA_FILE)
+    path = Path(options.optimized_model_filepath)
+    data_file = options._entries.get(_SAVED_DATA_FILE)
     if options._entries.get(_SAVED_FORMAT, "ORT" if path.suffix == ".ort" else "ONNX") == "ORT":
         raise UnsupportedError(f"{path}: Tilewright does not write the ORT format. Save the model as ONNX.")
     given = _read(source, options)

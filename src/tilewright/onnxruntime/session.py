@@ -71,7 +71,8 @@ class InferenceSession:
         self._provider_options: dict[str, dict[str, str]] = {CPU: {}}
 
         trace = Trace(self._sess_options.profile_file_prefix) if self._sess_options.enable_profiling else None
-        self._profiling_start_time_ns, started = trace.start_time_ns if trace else 0, time.perf_counter()
+        self._profiling_start_time_ns = trace.start_time_ns if trace else 0
+        started = time.perf_counter()
         try:
             fallback.leave_optimising_to_real_package(self._sess_options, caller=sys._getframe(1).f_code.co_filename)
             self._model, description = load(self._source, self._sess_options)
@@ -83,7 +84,8 @@ class InferenceSession:
         if trace is not None and self._real_session is None:
             trace.add_phase("session_initialization", started)
             # A trace that is never ended is written when its session goes.
-            self._trace, self._write_trace = trace, weakref.finalize(self, trace.write)
+            self._trace = trace
+            self._write_trace = weakref.finalize(self, trace.write)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None

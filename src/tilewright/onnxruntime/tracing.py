@@ -23,7 +23,8 @@ class Trace:
         self._name = f"{prefix}_{now:%Y-%m-%d_%H-%M-%S}_{now.microsecond:06}.json"
         self._path = Path(self._name).absolute()
         self._events: list[dict[str, Any]] = []
-        self.start_time_ns, self._origin = time.time_ns(), time.perf_counter()
+        self.start_time_ns = time.time_ns()
+        self._origin = time.perf_counter()
 
     def add_phase(self, name: str, started: float) -> None:
         """A phase of the session, from the `time.perf_counter()` at its start until now."""

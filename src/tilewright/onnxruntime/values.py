@@ -36,7 +36,8 @@ class OrtValue:
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: np.ndarray, /, onnx_element_type: int) -> Self:
         """The array's bits, read as another type of the same width."""
-        array, dtype = cls.ortvalue_from_numpy(data).numpy(), _dtype(onnx_element_type)
+        array = cls.ortvalue_from_numpy(data).numpy()
+        dtype = _dtype(onnx_element_type)
         if array.itemsize != dtype.itemsize:
             raise WrongValue(f"An array of {array.dtype} cannot be read as {dtype}, whose width differs.")
         return cls(array.view(dtype))
@@ -58,7 +59,8 @@ class OrtValue:
         return self._content
 
     def update_inplace(self, data: Any) -> None:
-        array, new = self.numpy(), data.numpy() if isinstance(data, OrtValue) else data
+        array = self.numpy()
+        new = data.numpy() if isinstance(data, OrtValue) else data
         if not isinstance(new, np.ndarray):
             raise WrongType(f"data is {_described(new)}, but must be a NumPy array or an OrtValue.")
         if (new.size, new.dtype) != (array.size, array.dtype):
@@ -116,7 +118,8 @@ def unwrapped(value: Any) -> Any:
 
 def array_at(address: int, shape: Sequence[int], element_type: Any) -> np.ndarray:
     """The caller's memory as an array. As in ONNX Runtime, the caller vouches for its size and keeps it alive."""
-    sizes, dtype = _shape(shape), _dtype(element_type)
+    sizes = _shape(shape)
+    dtype = _dtype(element_type)
     size = math.prod(sizes) * dtype.itemsize
     if size == 0:
         return np.empty(sizes, dtype)

@@ -35,7 +35,8 @@ def checked(name: str, annotation: Any, value: Any) -> Any:
 
 
 def _convert(annotation: Any, value: Any) -> Any:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin in (Union, UnionType):
         return None if value is None and NoneType in arguments else _convert(arguments[0], value)
     if origin is Literal and isinstance(value, str):
@@ -56,7 +57,8 @@ def _convert(annotation: Any, value: Any) -> Any:
 
 
 def _describe(annotation: Any) -> str:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin is Literal:
         return "one of " + ", ".join(arguments)
     if origin is tuple:

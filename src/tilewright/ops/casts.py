@@ -17,7 +17,8 @@ class TypeCast(Unary, kind="TypeCast", public=True):
     output_type: np.dtype = internal(np.dtype(np.float32))
     """A 16-bit float is rounded to, and then held as a float32."""
 
-    function, kinds = "cast", ANY
+    function = "cast"
+    kinds = ANY
 
 
 class CastLike(Operator, kind="CastLike"):

@@ -13,7 +13,11 @@ from tilewright.runtime.array import Shape, channels_last
 DataFormat = Literal["NXC", "NCX"]
 AutoPad = Literal["none", "valid", "same_upper", "same_lower"]
 
-FLOATS, NUMBERS, INTEGERS, BOOLEANS, ANY = "f", "fiu", "iu", "b", "fiub"
+FLOATS = "f"
+NUMBERS = "fiu"
+INTEGERS = "iu"
+BOOLEANS = "b"
+ANY = "fiub"
 """Sets of NumPy's dtype kinds."""
 _KIND_NAMES = {FLOATS: "floats", NUMBERS: "numbers", INTEGERS: "integers", BOOLEANS: "booleans"}
 

@@ -78,7 +78,8 @@ class Convolving(Operator):
         raise NotImplementedError
 
     def infer(self, x: Spec, weights: Spec, bias: Spec | None = None) -> Spec:
-        dtype, problem = common_type(FLOATS, x, weights, bias), self.problem(x, weights)
+        dtype = common_type(FLOATS, x, weights, bias)
+        problem = self.problem(x, weights)
         out_channels = problem.groups * problem.out_channels
         if bias is not None and bias.shape != (out_channels,):
             raise InvalidArgumentError(
@@ -113,13 +114,14 @@ class Convolving(Operator):
         return self.lower_with(site, x, Parameters(weights, bias))
 
     def lower_with(self, site: Site, x: Array, parameters: Parameters) -> Array:
-        order, problem = image_order(self.data_format, x.shape), self.problem(x, parameters.weights)
-        x, result = with_rows(site.planner, x.transposed(order)), site.output(order, gaps=True)
-        out, epilogue = (
-            result.transposed(order),
-            self.channels_last_epilogue(site.epilogue, result.shape, parameters.bias),
-        )
-        weights, row_steps = self.by_group(parameters.weights), dense_strides(out.shape[:-1])
+        order = image_order(self.data_format, x.shape)
+        problem = self.problem(x, parameters.weights)
+        x = with_rows(site.planner, x.transposed(order))
+        result = site.output(order, gaps=True)
+        out = result.transposed(order)
+        epilogue = self.channels_last_epilogue(site.epilogue, result.shape, parameters.bias)
+        weights = self.by_group(parameters.weights)
+        row_steps = dense_strides(out.shape[:-1])
         operands = Operands(x, weights, out, epilogue, 0, row_steps, parameters.zero_point, parameters.bias)
         self._convolve(site.planner, problem, operands, parameters.quantisation)
         return result
@@ -148,9 +150,11 @@ class _Chosen(NamedTuple):
         self.choice.lower(planner, self.problem, operands)
 
     def describe(self, planner: Planner) -> None:
-        (problem, choice), step = self, planner.step
+        problem, choice = self
+        step = planner.step
         if problem.flops or not step.algorithm:
-            step.algorithm, step.reason = choice.name, choice.reason
+            step.algorithm = choice.name
+            step.reason = choice.reason
             step.precision = choice.algorithm.problem.arithmetic.name
         step.flops += problem.flops
         note_zeros(planner, choice)
@@ -178,7 +182,8 @@ class Banding(Convolving):
         return band_length(algorithms) or 1
 
     def lower_chain(self, site: Site, links: Sequence[Link]) -> Array:
-        planner, layers = site.planner, []
+        planner = site.planner
+        layers = []
         for link, (problem, choice) in zip(links, self._band_choices(planner, links), strict=True):
             operator, parameters = _band_layer(link)
             assert operator is not None
@@ -187,14 +192,17 @@ class Banding(Convolving):
                 epilogue = epilogue.after(Formula.of("cast", 1, parameters.quantisation.result_type))
             weights = operator.by_group(parameters.weights)
             layers.append(Layer(choice.for_sizes(problem), weights, epilogue, parameters.zero_point, link.result.dtype))
-        step, problems = planner.step, [layer.algorithm.problem for layer in layers]
-        step.algorithm, step.reason = "bands", "the maps between its layers stay in the cache"
+        step = planner.step
+        problems = [layer.algorithm.problem for layer in layers]
+        step.algorithm = "bands"
+        step.reason = "the maps between its layers stay in the cache"
         step.flops = sum(problem.flops for problem in problems)
         step.precision = "+".join(dict.fromkeys(problem.arithmetic.name for problem in problems))
         x = links[0].array(0)
         assert x is not None
         order = image_order(self.data_format, x.shape)
-        x, result = with_rows(planner, x.transposed(order)), site.output(order, gaps=True)
+        x = with_rows(planner, x.transposed(order))
+        result = site.output(order, gaps=True)
         run_band(planner, layers, x, result.transposed(order))
         return result
 
@@ -207,7 +215,8 @@ class Banding(Convolving):
             operator, parameters = _band_layer(link)
             if operator is None or operator.algorithm != "auto" or operator.data_format != self.data_format:
                 break
-            problem, weights = operator.problem(*_data_and_weights(link)), operator.by_group(parameters.weights)
+            problem = operator.problem(*_data_and_weights(link))
+            weights = operator.by_group(parameters.weights)
             asked = "auto"
             if self.banded and not choices and problem.channels == 1:
                 asked = "depthwise"
@@ -224,7 +233,8 @@ def _data_and_weights(link: Link) -> tuple[Spec, Spec]:
 
 
 def _band_layer(link: Link) -> "tuple[Convolution | None, Parameters]":
-    operator, weights = link.operator, link.array(1)
+    operator = link.operator
+    weights = link.array(1)
     assert isinstance(operator, Banding) and weights is not None
     return operator.band_operator(*_data_and_weights(link)), operator.parameters(weights, link.array(2))
 
@@ -234,10 +244,12 @@ class Convolution(Banding, kind="Convolution", public=True):
 
     def lower(self, site: Site, x: Array, weights: Array, bias: Array | None = None) -> Array:
         if self.planes:
-            planner, grouped = site.planner, self.by_group(weights)
+            planner = site.planner
+            grouped = self.by_group(weights)
             chosen = _Chosen.of(planner, self.problem(x, weights), grouped, self.algorithm, None)
             if (form := planar_form(chosen.choice, chosen.problem)) is not None:
-                order, result = image_order("NCX", x.shape), site.output()
+                order = image_order("NCX", x.shape)
+                result = site.output()
                 epilogue = self.channels_last_epilogue(site.epilogue, result.shape, bias)
                 chosen.describe(planner)
                 form.lower(planner, Operands(x.transposed(order), grouped, result.transposed(order), epilogue, 0, ()))
@@ -257,7 +269,8 @@ class Convolution(Banding, kind="Convolution", public=True):
         return Problem(x.dtype, batch, self.groups, inputs, out_channels, window)
 
     def by_group(self, weights: Array) -> Array:
-        rank, weights = weights.rank, weights.transposed(self.weights_order(weights.rank))
+        rank = weights.rank
+        weights = weights.transposed(self.weights_order(weights.rank))
         weights = weights.view((*weights.shape[:-1], self.groups, weights.shape[-1] // self.groups))
         return weights.transposed((rank - 1, *range(rank - 1), rank))
 
@@ -296,7 +309,8 @@ class ConvTranspose(Convolving, kind="ConvTranspose", public=True):
         return Problem(x.dtype, batch, self.groups, self._per_group(inputs, "input"), out_channels, window)
 
     def by_group(self, weights: Array) -> Array:
-        rank, weights = weights.rank, weights.transposed(self.weights_order(weights.rank))
+        rank = weights.rank
+        weights = weights.transposed(self.weights_order(weights.rank))
         weights = weights.view((self.groups, weights.shape[0] // self.groups, *weights.shape[1:]))
         return weights.transposed((0, *range(2, rank), 1, rank))
 
@@ -313,8 +327,10 @@ class ConvTranspose(Convolving, kind="ConvTranspose", public=True):
             by_phases = sum(chosen.choice.algorithm.cost().cycles for chosen, _ in parts)
             if one_product_cost(problem.typical(), planner.target).cycles < by_phases:
                 step = planner.step
-                step.algorithm, step.reason = "pointwise", "its few channels let one product make every phase"
-                step.flops, step.precision = 2 * operands.out.size * problem.channels, problem.dtype.name
+                step.algorithm = "pointwise"
+                step.reason = "its few channels let one product make every phase"
+                step.flops = 2 * operands.out.size * problem.channels
+                step.precision = problem.dtype.name
                 return run_as_one_product(planner, problem, operands)
         for chosen, own in parts:
             chosen.lower(planner, own)

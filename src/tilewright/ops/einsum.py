@@ -67,7 +67,8 @@ class Einsum(Operator, kind="Einsum"):
         while len(operands) > 1:
             i, j = min(combinations(range(len(operands)), 2), key=lambda pair: _product_size(operands, pair, result))
             needed = _needed(operands, (i, j), result)
-            b, a = operands.pop(j), operands.pop(i)
+            b = operands.pop(j)
+            a = operands.pop(i)
             a, b = a.summed(planner, needed.union(b.labels)), b.summed(planner, needed.union(a.labels))
             operands.insert(0, _contract(planner, a, b, needed))
         return operands[0].summed(planner, result).arranged(result)
@@ -155,7 +156,8 @@ class Operand(NamedTuple):
 
     def arranged(self, labels: Labels) -> Array:
         """The array with these axes, which include all of its own. The others have size 1."""
-        sizes, strides = self.sizes, dict(zip(self.labels, self.array.strides))
+        sizes = self.sizes
+        strides = dict(zip(self.labels, self.array.strides))
         return self.array.restrided([sizes.get(x, 1) for x in labels], [strides.get(x, 1) for x in labels])
 
     def merged_shape(self, *groups: Labels) -> tuple[int, ...]:
@@ -173,7 +175,8 @@ def _needed(operands: Sequence[Operand], pair: Collection[int], result: Labels) 
 
 
 def _product_size(operands: Sequence[Operand], pair: tuple[int, int], result: Labels) -> int:
-    sizes, needed = operands[pair[0]].sizes | operands[pair[1]].sizes, _needed(operands, pair, result)
+    sizes = operands[pair[0]].sizes | operands[pair[1]].sizes
+    needed = _needed(operands, pair, result)
     return math.prod(typical(size) for label, size in sizes.items() if label in needed)
 
 
@@ -185,15 +188,18 @@ def _contract(planner: Planner, a: Operand, b: Operand, needed: set[str]) -> Ope
     # The second operand is packed, which a constant needs only once. Its own labels fill the vectors.
     if shared.issuperset(b.labels) or a.array.is_constant and not shared.issuperset(a.labels):
         a, b = b, a
-    batch, depth = a.in_memory_order(shared & needed), a.in_memory_order(shared - needed)
-    rows, columns = a.in_memory_order(set(a.labels) - shared), b.in_memory_order(set(b.labels) - shared)
+    batch = a.in_memory_order(shared & needed)
+    depth = a.in_memory_order(shared - needed)
+    rows = a.in_memory_order(set(a.labels) - shared)
+    columns = b.in_memory_order(set(b.labels) - shared)
     x = as_rows(planner, a.arranged(batch + rows + depth), a.merged_shape(batch, rows, depth))
     weights = _matrices(planner, b.arranged(batch + depth + columns), b.merged_shape(batch, depth, columns))
     out = planner.empty((*x.shape[:2], weights.shape[2]), x.dtype)
     planner.step.algorithm = "gemm"
     planner.step.flops += 2 * out.size * x.shape[-1]
     multiply(planner, x, weights, out, Epilogue())
-    labels, sizes = batch + rows + columns, b.sizes | a.sizes
+    labels = batch + rows + columns
+    sizes = b.sizes | a.sizes
     return Operand(out.view([sizes[label] for label in labels]), labels)
 
 
@@ -205,7 +211,8 @@ def _matrices(planner: Planner, x: Array, shape: tuple[int, ...]) -> Array:
 
 def _multiply_elements(planner: Planner, a: Operand, b: Operand) -> Operand:
     sizes = a.sizes | b.sizes
-    labels, shape = list(sizes), tuple(sizes.values())
+    labels = list(sizes)
+    shape = tuple(sizes.values())
     factors = [a.arranged(labels), b.arranged(labels)]
     larger = max(factors, key=lambda x: typical(x.size))
     out = planner.empty(shape, larger.dtype, order_like(larger, shape) if shape and larger.shape == shape else None)

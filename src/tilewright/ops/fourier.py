@@ -33,7 +33,8 @@ class DFT(Operator, kind="DFT"):
         return Spec(x.dtype, (*x.shape[:along], kept, *x.shape[along + 1 : -1], parts))
 
     def lower(self, site: Site, x: Array, length: Array | None = None, axis: Array | None = None) -> Array:
-        planner, shape = site.planner, site.specs[0].shape
+        planner = site.planner
+        shape = site.specs[0].shape
         values = (None if each is None else Spec.of(each.numpy()) for each in (length, axis))
         along, points = self._axis_and_length(Spec(x.dtype, x.shape), *values)
         order = (x.rank - 1, along, *(other for other in range(x.rank - 1) if other != along))
@@ -58,7 +59,8 @@ class DFT(Operator, kind="DFT"):
         """Load the spectrum divided by the length, with the half that a one-sided spectrum lacks."""
         points = planes.shape[1]
         conjugating = np.array([1 / points, -1 / points], planes.dtype).reshape(2, *[1] * (planes.rank - 1))
-        scale, given = Array.of(conjugating[:1]), points // 2 + 1 if self.onesided else points
+        scale = Array.of(conjugating[:1])
+        given = points // 2 + 1 if self.onesided else points
         _load(planner, spectrum, scale, planes.sliced(1, 0, given))
         if given < points:
             mirrored = spectrum.sliced(1, min(1, spectrum.shape[1]), spectrum.shape[1])
@@ -74,7 +76,8 @@ class STFT(Operator, kind="STFT"):
     value_inputs = (1, 3)
 
     def infer(self, signal: Spec, step: Spec, window: Spec | None = None, length: Spec | None = None) -> Spec:
-        (batch, time, _), hop = self._shape(signal), _integer(step, "frame_step")
+        batch, time, _ = self._shape(signal)
+        hop = _integer(step, "frame_step")
         common_type(FLOATS, signal, window)
         points = self._frame_length(signal, window, length)
         if window is not None and window.shape != (points,):
@@ -86,7 +89,8 @@ class STFT(Operator, kind="STFT"):
     def lower(
         self, site: Site, signal: Array, step: Array, window: Array | None = None, length: Array | None = None
     ) -> Array:
-        planner, (batch, frames, frequencies, _) = site.planner, site.specs[0].shape
+        planner = site.planner
+        batch, frames, frequencies, _ = site.specs[0].shape
         points = self._frame_length(signal, window, None if length is None else Spec.of(length.numpy()))
         signal = signal.view(self._shape(Spec(signal.dtype, signal.shape)))
         by_batch, by_time, by_part = signal.strides
@@ -120,12 +124,11 @@ class MelWeightMatrix(Operator, kind="MelWeightMatrix"):
     value_inputs = (0, 1, 2, 3, 4)
 
     def infer(self, bands: Spec, length: Spec, rate: Spec, lowest: Spec, highest: Spec) -> Spec:
-        count, points = _integer(bands, "num_mel_bins"), _checked_length(_integer(length, "dft_length"))
-        hertz, low, high = (
-            _integer(rate, "sample_rate"),
-            scalar(lowest, "lower_edge_hertz"),
-            scalar(highest, "upper_edge_hertz"),
-        )
+        count = _integer(bands, "num_mel_bins")
+        points = _checked_length(_integer(length, "dft_length"))
+        hertz = _integer(rate, "sample_rate")
+        low = scalar(lowest, "lower_edge_hertz")
+        high = scalar(highest, "upper_edge_hertz")
         if count < 0 or hertz <= 0 or not 0 <= low <= high < math.inf:
             raise InvalidArgumentError(f"there are no {count} bands from {low} to {high} Hz at a rate of {hertz} Hz.")
         return Spec(self.dtype, (points // 2 + 1, count))
@@ -134,11 +137,12 @@ class MelWeightMatrix(Operator, kind="MelWeightMatrix"):
         bands, points, rate, low, high = (x.item() for x in inputs)
         mels = np.linspace(np.log1p(low / 700), np.log1p(high / 700), bands + 2, endpoint=False)
         corners = (points + 1) * 700 * np.expm1(mels) // rate
-        left, centre, right, frequency = corners[:-2], corners[1:-1], corners[2:], np.arange(points // 2 + 1)[:, None]
-        rising, falling = (
-            (frequency - left) / np.maximum(centre - left, 1),
-            (right - frequency) / np.maximum(right - centre, 1),
-        )
+        left = corners[:-2]
+        centre = corners[1:-1]
+        right = corners[2:]
+        frequency = np.arange(points // 2 + 1)[:, None]
+        rising = (frequency - left) / np.maximum(centre - left, 1)
+        falling = (right - frequency) / np.maximum(right - centre, 1)
         weights = np.where(frequency < centre, rising, np.where(frequency == centre, 1, falling))
         return np.asarray(np.maximum(weights, 0), self.dtype)
 
@@ -164,8 +168,10 @@ def _checked_length(points: int) -> int:
 
 def _load(planner: Planner, signals: Array, weights: Array | None, planes: Array) -> None:
     """planes = signals * weights, as [part, point, ...]. Surplus points are dropped, and what is missing is 0."""
-    parts, points = signals.shape[0], min(signals.shape[1], planes.shape[1])
-    given, out = _parts_side_by_side(planner, signals.sliced(1, 0, points)), planes.sliced(0, 0, parts)
+    parts = signals.shape[0]
+    points = min(signals.shape[1], planes.shape[1])
+    given = _parts_side_by_side(planner, signals.sliced(1, 0, points))
+    out = planes.sliced(0, 0, parts)
     if weights is None:
         copy(planner, given, out.sliced(1, 0, points))
     else:

@@ -79,7 +79,8 @@ class HiddenKeys(Operator, kind="HiddenKeys"):
 
     def infer(self, mask: Spec, positions: Spec, queries: Spec) -> Spec:
         common_type(INTEGERS, mask, positions)
-        (keys,), (batch, _, tokens, _) = positions.shape, queries.shape
+        (keys,) = positions.shape
+        batch, _, tokens, _ = queries.shape
         if mask.shape in ((batch,), (2 * batch,), (batch, keys)):
             shape: Shape = (batch, 1, 1, keys)
         elif mask.shape in ((batch, tokens, keys), (batch, 1), (1, 1)):
@@ -93,7 +94,8 @@ class HiddenKeys(Operator, kind="HiddenKeys"):
         return Spec(np.dtype(bool), shape)
 
     def lower(self, site: Site, mask: Array, positions: Array, queries: Array) -> Array:
-        planner, out = site.planner, site.output()
+        planner = site.planner
+        out = site.output()
         if mask.rank > 1:
             zero = Array.of(np.zeros((), mask.dtype))
             apply(planner, Formula.of("less_equal", 2), [reshaped(planner, mask, out.shape), zero], out)

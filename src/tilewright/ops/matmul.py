@@ -35,7 +35,8 @@ class MatMul(Operator, kind="MatMul", public=True):
         dtype = common_type(NUMBERS, a, b, bias)
         if not a.shape or not b.shape:
             raise InvalidArgumentError(f"its inputs have shapes {a.shape} and {b.shape}, but neither may be a scalar.")
-        left, right = _swapped(a.shape, self.transpose_a), _swapped(b.shape, self.transpose_b)
+        left = _swapped(a.shape, self.transpose_a)
+        right = _swapped(b.shape, self.transpose_b)
         depth = right[-2] if b.rank > 1 else right[0]
         if left[-1] != depth:
             raise InvalidArgumentError(f"{left} times {right}: the inner sizes {left[-1]} and {depth} differ.")
@@ -55,22 +56,27 @@ class MatMul(Operator, kind="MatMul", public=True):
 
     def lower_with(self, site: Site, a: Array, parameters: Parameters) -> Array:
         b, bias, quantisation = parameters
-        planner, result = site.planner, site.output(gaps=b.rank > 1)
+        planner = site.planner
+        result = site.output(gaps=b.rank > 1)
         a = a.transposed(_swapped(tuple(range(a.rank)), self.transpose_a)) if a.rank > 1 else a.view((1, *a.shape))
-        out, epilogue = result, site.epilogue.after_adding(bias)
+        out = result
+        epilogue = site.epilogue.after_adding(bias)
         if b.rank == 1:
-            b, out = b.view((*b.shape, 1)), out.view((*out.shape, 1))
+            b = b.view((*b.shape, 1))
+            out = out.view((*out.shape, 1))
             epilogue = Epilogue(epilogue.formula, tuple(x.view((*x.shape, 1)) for x in epilogue.operands))
         else:
             b = b.transposed(_swapped(tuple(range(b.rank)), self.transpose_b))
 
         if math.prod(b.shape[:-2]) == 1:
-            a, b = as_rows(planner, a, (1, math.prod(a.shape[:-1]), a.shape[-1])), b.view((1, *b.shape[-2:]))
+            a = as_rows(planner, a, (1, math.prod(a.shape[:-1]), a.shape[-1]))
+            b = b.view((1, *b.shape[-2:]))
         else:
             batch = broadcast(a.shape[:-2], b.shape[:-2])
             a = as_rows(planner, a.broadcast((*batch, *a.shape[-2:])), (math.prod(batch), *a.shape[-2:]))
             b = reshaped(planner, b.broadcast((*batch, *b.shape[-2:])), (math.prod(batch), *b.shape[-2:]))
-        planner.step.algorithm, planner.step.flops = "gemm", 2 * out.size * a.shape[-1]
+        planner.step.algorithm = "gemm"
+        planner.step.flops = 2 * out.size * a.shape[-1]
         _multiply(planner, a, b, out, epilogue, quantisation)
         return result
 
@@ -79,7 +85,8 @@ def _multiply(
     planner: Planner, a: Array, b: Array, out: Array, epilogue: Epilogue, quantisation: Quantisation | None
 ) -> None:
     """To the selector, each product of the batch is a convolution with one tap, whose pixels are the rows."""
-    (batch, rows, depth), filters = a.shape, b.view((b.shape[0], 1, *b.shape[1:]))
+    batch, rows, depth = a.shape
+    filters = b.view((b.shape[0], 1, *b.shape[1:]))
     if a.dtype.kind != "f" and quantisation is None:
         return multiply(planner, a, b, out, epilogue)
     plain = Problem(a.dtype, 1, 1, depth, b.shape[2], slide((rows,), (1,)))
@@ -94,7 +101,8 @@ def _multiply(
     if may_skip_zeros:
         note_zeros(planner, choice)
     if choice.algorithm.skips_zeros:
-        planner.step.algorithm, planner.step.reason = choice.name, choice.reason
+        planner.step.algorithm = choice.name
+        planner.step.reason = choice.reason
         choice.lower(planner, problem, Operands(a, filters, out, epilogue, 0, (rows, 1)))
     else:
         multiply(planner, a, b, out, epilogue, arithmetic, quantisation.zero_point if quantisation else None)

@@ -77,7 +77,8 @@ class Normalisation(Operator):
         return tuple(size for axis, size in enumerate(view) if axis not in axes)
 
     def results(self, x: Spec, scale: Spec | None, shift: Spec | None) -> list[Spec]:
-        dtype, moments = common_type(FLOATS, x, scale, shift), self.moments_shape(x.shape)
+        dtype = common_type(FLOATS, x, scale, shift)
+        moments = self.moments_shape(x.shape)
         if scale is None and shift is not None:
             raise InvalidArgumentError("it has a shift, but no scale.")
         for parameter in filter(None, (scale, shift)):
@@ -85,7 +86,9 @@ class Normalisation(Operator):
         return [Spec(dtype, x.shape), Spec(dtype, moments), Spec(dtype, moments)][: self.output_count()]
 
     def lower(self, site: Site, x: Array, scale: Array | None = None, shift: Array | None = None) -> list[Array]:
-        planner, (view, axes), out = site.planner, self.view(x.shape), site.output(x.order, gaps=True)
+        planner = site.planner
+        view, axes = self.view(x.shape)
+        out = site.output(x.order, gaps=True)
         epilogue = Epilogue(
             site.epilogue.formula, tuple(y.broadcast(x.shape).view(view) for y in site.epilogue.operands)
         )
@@ -220,7 +223,9 @@ class LRN(Operator, kind="LRN"):
         return Spec(common_type(FLOATS, x), x.shape)
 
     def lower(self, site: Site, x: Array) -> Array:
-        planner, order, channels = site.planner, channels_last(x.rank), x.shape[1]
+        planner = site.planner
+        order = channels_last(x.rank)
+        channels = x.shape[1]
         before, after = (min(reach, channels - 1) for reach in ((self.size - 1) // 2, self.size // 2))
         padded = planner.empty((x.shape[0], before + channels + after, *x.shape[2:]), x.dtype, order)
         fill(planner, padded.sliced(1, 0, before))

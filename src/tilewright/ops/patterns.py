@@ -14,11 +14,14 @@ from tilewright.sizes.size import is_open, maximum
 
 
 class Range(Operator, kind="Range"):
-    value_inputs, size_inputs = (0, 1, 2), (0, 1)
+    value_inputs = (0, 1, 2)
+    size_inputs = (0, 1)
 
     def infer(self, start: Spec, limit: Spec, delta: Spec) -> Spec:
         dtype = common_type(NUMBERS, start, limit, delta)
-        first, stop, step = scalar(start, "start"), scalar(limit, "limit"), scalar(delta, "delta")
+        first = scalar(start, "start")
+        stop = scalar(limit, "limit")
+        step = scalar(delta, "delta")
         is_whole = dtype.kind != "f" or (is_open(first, stop) and all(n % 1 == 0 for n in (first, stop, step)))
         if step == 0 or not (is_whole or math.isfinite((stop - first) / step)):
             raise InvalidArgumentError(f"the range from {first} to {stop} in steps of {step} has no end.")
@@ -54,7 +57,8 @@ class EyeLike(Operator, kind="EyeLike"):
 
     column: int = 0
 
-    value_inputs, size_inputs = (0,), (0,)
+    value_inputs = (0,)
+    size_inputs = (0,)
 
     def infer(self, shape: Spec, like: Spec) -> Spec:
         sizes = integers(shape, "the shape")
@@ -77,7 +81,8 @@ class OneHot(Operator, kind="OneHot"):
 
     def infer(self, indices: Spec, depth: Spec, values: Spec) -> Spec:
         common_type(NUMBERS, indices)
-        axis, classes = axis_of(self.axis, indices.rank + 1), scalar(depth, "depth")
+        axis = axis_of(self.axis, indices.rank + 1)
+        classes = scalar(depth, "depth")
         if not 1 <= classes < math.inf or values.shape != (2,):
             raise InvalidArgumentError(
                 f"it needs a positive depth and two values, but has depth {classes} and values of shape {values.shape}."
@@ -85,7 +90,8 @@ class OneHot(Operator, kind="OneHot"):
         return Spec(values.dtype, (*indices.shape[:axis], int(classes), *indices.shape[axis:]))
 
     def evaluate(self, indices: np.ndarray, depth: np.ndarray, values: np.ndarray) -> np.ndarray:
-        classes, marked = int(depth.item()), indices.astype(np.int64)
+        classes = int(depth.item())
+        marked = indices.astype(np.int64)
         if self.wraps and indices.dtype.kind != "u":
             marked = np.where(marked < 0, marked + classes, marked)
         return np.moveaxis(np.where(marked[..., None] == np.arange(classes), values[1], values[0]), -1, self.axis)

@@ -31,7 +31,8 @@ from tilewright.sizes.rounding import ceil_div
 from tilewright.sizes.size import maximum, typical
 
 # Padding enlarges the output, and nothing in a file has to pay for it as weights do.
-_ALWAYS_PIXELS, _MOST_GROWTH = 1 << 16, 64
+_ALWAYS_PIXELS = 1 << 16
+_MOST_GROWTH = 64
 
 
 class Windowed(Operator):
@@ -81,13 +82,18 @@ class Pooling(Windowed):
         return (0,) * window.rank, window.size
 
     def lower(self, site: Site, x: Array) -> Array:
-        planner, window, order = site.planner, self.window(x.shape), image_order(self.data_format, x.shape)
-        x, out = with_rows(planner, x.transposed(order)), site.output(order, gaps=True)
+        planner = site.planner
+        window = self.window(x.shape)
+        order = image_order(self.data_format, x.shape)
+        x = with_rows(planner, x.transposed(order))
+        out = site.output(order, gaps=True)
         dtype = self.result_type(x.dtype)
-        channels, lanes = x.shape[-1], planner.target.lanes(dtype)
+        channels = x.shape[-1]
+        lanes = planner.target.lanes(dtype)
         # Each tap's address is shared by up to four vectors.
         vectors = next(count for count in (4, 3, 2, 1) if ceil_div(channels, lanes) % count == 0)
-        pixels, (count_from, count_to) = out.size // channels, self.counted(window)
+        pixels = out.size // channels
+        count_from, count_to = self.counted(window)
         taps_on_data = math.prod(map(min, window.taps, typical(window.size)))
         each = planner.share(pixels, taps_on_data * (2 + channels / lanes))
         is_long_sum = self.mode != "max" and math.prod(window.taps) > FLOAT32_TERMS
@@ -112,7 +118,8 @@ class Pooling(Windowed):
 class MaxPool(Pooling, kind="MaxPool", public=True):
     dilations: Ints | None = None
 
-    mode, kinds = "max", NUMBERS
+    mode = "max"
+    kinds = NUMBERS
 
 
 class SumPool(Pooling, kind="SumPool"):
@@ -158,12 +165,17 @@ class MaxPoolIndices(Windowed, kind="MaxPoolIndices"):
         return Spec(np.dtype(np.int64), super().infer(x).shape)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        window, shape = self.window(x.shape), self.infer(Spec.of(x)).shape
-        best, where, area = np.zeros(shape, x.dtype), np.full(shape, -1, np.int64), math.prod(window.size)
+        window = self.window(x.shape)
+        shape = self.infer(Spec.of(x)).shape
+        best = np.zeros(shape, x.dtype)
+        where = np.full(shape, -1, np.int64)
+        area = math.prod(window.size)
         numbers = np.arange(area).reshape(window.size, order="F" if self.column_major else "C")
         for tap in itertools.product(*(_taps_on_data(window, axis) for axis in range(window.rank))):
             sources, targets = zip(*(_under_tap(window, axis, place) for axis, place in enumerate(tap)))
-            values, best_so_far, found = x[:, :, *sources], best[:, :, *targets], where[:, :, *targets]
+            values = x[:, :, *sources]
+            best_so_far = best[:, :, *targets]
+            found = where[:, :, *targets]
             is_better = (found < 0) | (~(values <= best_so_far) & (best_so_far == best_so_far))
             np.copyto(best_so_far, values, where=is_better)
             np.copyto(found, numbers[sources], where=is_better)
@@ -173,7 +185,8 @@ class MaxPoolIndices(Windowed, kind="MaxPoolIndices"):
 
 def _taps_on_data(window: Window, axis: int) -> list[int]:
     """The taps along an axis that fall inside the input in some window, in order."""
-    size, dilation = window.size[axis], window.dilations[axis]
+    size = window.size[axis]
+    dilation = window.dilations[axis]
     taps: list[int] = []
     # From the last window to the first, ever later taps meet the input.
     for position in reversed(range(window.out_size[axis])):
@@ -185,7 +198,8 @@ def _taps_on_data(window: Window, axis: int) -> list[int]:
 
 def _under_tap(window: Window, axis: int, tap: int) -> tuple[slice, slice]:
     """The inputs that a tap reads along an axis, and the outputs that it reads them for."""
-    stride, shift = window.strides[axis], tap * window.dilations[axis] - window.padding[axis]
+    stride = window.strides[axis]
+    shift = tap * window.dilations[axis] - window.padding[axis]
     first = max(0, ceil_div(-shift, stride))
     stop = max(first, min(window.out_size[axis], ceil_div(window.size[axis] - shift, stride)))
     return slice(first * stride + shift, stop * stride + shift, stride), slice(first, stop)

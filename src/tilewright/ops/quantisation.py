@@ -126,7 +126,9 @@ class RepeatBlocks(Operator, kind="RepeatBlocks"):
 
     def lower(self, site: Site, parameter: Array, x: Array) -> Array:
         for axis, block in self._repeated_axes(parameter.shape):
-            before, count, after = parameter.shape[:axis], parameter.shape[axis], parameter.shape[axis + 1 :]
+            before = parameter.shape[:axis]
+            count = parameter.shape[axis]
+            after = parameter.shape[axis + 1 :]
             repeated = site.planner.empty((*before, count, block, *after), parameter.dtype)
             copy(site.planner, parameter.view((*before, count, 1, *after)), repeated)
             parameter = repeated.view((*before, count * block, *after)).sliced(axis, 0, x.shape[axis])

@@ -74,7 +74,8 @@ class Recurrent(Operator):
 
     def cells(self) -> list[Cell]:
         """One for each direction. Alphas and betas go, in order, to the activations that take them."""
-        supplies, chosen = (iter(self.activation_alpha), iter(self.activation_beta)), []
+        supplies = (iter(self.activation_alpha), iter(self.activation_beta))
+        chosen = []
         for name in map(str.lower, self.activations or self.usual_activations * 2):
             chosen.append((name, tuple(map(next, supplies, ACTIVATIONS[name].defaults))))
         each = len(self.usual_activations)
@@ -85,7 +86,8 @@ class Recurrent(Operator):
         if x.rank != 3 or r.rank != 3 or not r.shape[2]:
             raise InvalidArgumentError(f"X and R have shapes {x.shape} and {r.shape}, but need 3 axes and some units.")
         times, batch = x.shape[1::-1] if self.batch_first else x.shape[:2]
-        directions, size = self.directions, self.hidden_size or r.shape[2]
+        directions = self.directions
+        size = self.hidden_size or r.shape[2]
         gates = sum(self.products) * size
         state = (batch, directions, size) if self.batch_first else (directions, batch, size)
         needed = {
@@ -113,7 +115,8 @@ class Recurrent(Operator):
         return self.results(x, w, r, lengths, B=b, initial_h=h)
 
     def lower(self, site: Site, x: Array, w: Array, r: Array, *optional: Array | None) -> list[Array]:
-        planner, (directions, gates, size) = site.planner, r.shape
+        planner = site.planner
+        directions, gates, size = r.shape
         bias, lengths, *initial, peepholes = (*optional, *(None,) * 5)[:5]
         inputs = _projected(planner, x if self.batch_first else x.transposed((1, 0, 2)), w)
         _, batch, times, _ = inputs.shape
@@ -143,7 +146,8 @@ class Recurrent(Operator):
             x.dtype, OperandTypes.plain(x.dtype), tile, size % planner.target.lanes(x.dtype) != 0, EpilogueOptions()
         )
         cells = [cell._replace(peepholes=peepholes is not None) for cell in self.cells()]
-        forwards, lengths = int(self.direction != "reverse"), _lengths(planner, lengths, batch, times)
+        forwards = int(self.direction != "reverse")
+        lengths = _lengths(planner, lengths, batch, times)
         step_cycles = gates * size * max(x.dtype.itemsize / _BYTES_A_CYCLE, tile.rows / planner.target.lanes(x.dtype))
         pieces = max(1, ceil_div(typical(times), max(1, int(_MOST_CALL_CYCLES / step_cycles))))
         spans = [(0, directions)] if cells[0] == cells[-1] else [(0, 1), (1, 2)]
@@ -180,13 +184,17 @@ class Recurrent(Operator):
 
 
 class RNN(Recurrent, kind="RNN"):
-    kernel, products, usual_activations = recurrent.rnn, (1,), ("tanh",)
+    kernel = recurrent.rnn
+    products = (1,)
+    usual_activations = ("tanh",)
 
 
 class GRU(Recurrent, kind="GRU"):
     linear_before_reset: bool = False
 
-    kernel, products, usual_activations = recurrent.gru, (2, 1), ("sigmoid", "tanh")
+    kernel = recurrent.gru
+    products = (2, 1)
+    usual_activations = ("sigmoid", "tanh")
     scratch_names = ("updates", "resets")
 
     def cells(self) -> list[Cell]:
@@ -196,7 +204,9 @@ class GRU(Recurrent, kind="GRU"):
 class LSTM(Recurrent, kind="LSTM"):
     input_forget: bool = False
 
-    kernel, products, usual_activations = recurrent.lstm, (4,), ("sigmoid", "tanh", "tanh")
+    kernel = recurrent.lstm
+    products = (4,)
+    usual_activations = ("sigmoid", "tanh", "tanh")
 
     def output_count(self) -> int:
         return 3
@@ -227,7 +237,8 @@ def _tile(target: Target, dtype: np.dtype, batch: int, columns: int) -> Register
 
 def _projected(planner: Planner, x: Array, w: Array) -> Array:
     """What x[sequence, time, :] adds to the gates, as [direction, sequence, time, gate]."""
-    (directions, gates, depth), order = w.shape, (0, 1, 2) if x.strides[0] >= x.strides[1] else (1, 0, 2)
+    directions, gates, depth = w.shape
+    order = (0, 1, 2) if x.strides[0] >= x.strides[1] else (1, 0, 2)
     x = x.transposed(order)
     out = planner.empty((*x.shape[:2], directions * gates), x.dtype)
     if out.size and depth:

@@ -56,7 +56,8 @@ class Reduction(Operator):
         return dtype.kind != "f" and not self.reads_levels and (self.mean or self.finish is not None)
 
     def lower(self, site: Site, x: Array, axes: Array | None = None) -> Array:
-        planner, reduced = site.planner, self.reduced(x.shape, None if axes is None else Spec.of(axes.numpy()))
+        planner = site.planner
+        reduced = self.reduced(x.shape, None if axes is None else Spec.of(axes.numpy()))
         if self.needs_floats(x.dtype):
             total = self.lower_total(planner, computed(planner, Formula.of("cast", 1, FLOAT64), x), reduced)
             return computed(planner, Formula.of("cast", 1, x.dtype), total).view(site.specs[0].shape)
@@ -95,11 +96,13 @@ class ReduceProd(Reduction, kind="ReduceProd", public=True):
 
 
 class ReduceMax(Reduction, kind="ReduceMax", public=True):
-    function, kinds = "maximum", ANY
+    function = "maximum"
+    kinds = ANY
 
 
 class ReduceMin(Reduction, kind="ReduceMin", public=True):
-    function, kinds = "minimum", ANY
+    function = "minimum"
+    kinds = ANY
 
 
 class ReduceL1(Reduction, kind="ReduceL1", public=True):
@@ -107,7 +110,8 @@ class ReduceL1(Reduction, kind="ReduceL1", public=True):
 
 
 class ReduceL2(Reduction, kind="ReduceL2", public=True):
-    term, finish = "square", "sqrt"
+    term = "square"
+    finish = "sqrt"
 
 
 class ReduceSumSquare(Reduction, kind="ReduceSumSquare"):
@@ -214,11 +218,14 @@ class CumSum(Operator, kind="CumSum"):
         return scan(site.planner, x, along, self.function, exclusive=self.exclusive, reverse=self.reverse)
 
     def evaluate(self, x: np.ndarray, axis: np.ndarray) -> np.ndarray:
-        result, ufunc, step = np.empty(x.shape, sum_type(x.dtype)), _UFUNCS[self.function], -1 if self.reverse else 1
+        result = np.empty(x.shape, sum_type(x.dtype))
+        ufunc = _UFUNCS[self.function]
+        step = -1 if self.reverse else 1
         terms, totals = (np.moveaxis(array, axis.item(), 0)[::step] for array in (x, result))
         if self.exclusive:
             totals[:1] = ufunc.identity
-            terms, totals = terms[:-1], totals[1:]
+            terms = terms[:-1]
+            totals = totals[1:]
         ufunc.accumulate(terms, dtype=result.dtype, out=totals)
         return result.astype(x.dtype, copy=False)
 

@@ -89,14 +89,16 @@ class TopK(Operator, kind="TopK"):
     axis: int = -1
     largest: bool = True
 
-    value_inputs, size_inputs = (1,), (1,)
+    value_inputs = (1,)
+    size_inputs = (1,)
 
     def output_count(self) -> int:
         return 2
 
     def infer(self, x: Spec, k: Spec) -> list[Spec]:
         common_type(INTEGERS, k)
-        axis, count = axis_of(self.axis, x.rank), cast(int, scalar(k, "k"))
+        axis = axis_of(self.axis, x.rank)
+        count = cast(int, scalar(k, "k"))
         if not 0 <= count <= x.shape[axis]:
             raise InvalidArgumentError(
                 f"k is {count}, but axis {axis} of shape {x.shape} has {x.shape[axis]} elements."
@@ -105,10 +107,14 @@ class TopK(Operator, kind="TopK"):
         return [Spec(common_type(NUMBERS, x), shape), Spec(INT64, shape)]
 
     def lower(self, site: Site, x: Array, k: Array) -> list[Array]:
-        planner, axis = site.planner, axis_of(self.axis, x.rank)
+        planner = site.planner
+        axis = axis_of(self.axis, x.rank)
         order = (*(other for other in range(x.rank) if other != axis), axis)
-        values, positions = site.output(order), site.output(order, number=1)
-        rows, length, count = math.prod(x.shape[other] for other in order[:-1]), x.shape[axis], values.shape[axis]
+        values = site.output(order)
+        positions = site.output(order, number=1)
+        rows = math.prod(x.shape[other] for other in order[:-1])
+        length = x.shape[axis]
+        count = values.shape[axis]
         work = LongRows(planner, rows, top_k_steps(length, count), sift_cycles(typical(count)))
         work.call(
             planner.kernel(top_k, x.dtype, self.largest, work.is_cut),

@@ -130,7 +130,8 @@ class SplitPiece(Operator, kind="SplitPiece"):
         return SplitToSequence(axis=self.axis, keepdims=self.keepdims)
 
     def infer(self, x: Spec, position: Spec, split: Spec | None = None) -> Spec:
-        axis, (start, stop) = axis_of(self.axis, x.rank), self._span(x, position, split)
+        axis = axis_of(self.axis, x.rank)
+        start, stop = self._span(x, position, split)
         length = () if self._whole.drops_axis(split) else (stop - start,)
         return Spec(x.dtype, (*x.shape[:axis], *length, *x.shape[axis + 1 :]))
 

@@ -32,8 +32,10 @@ class RowWise(Operator):
     def lower(self, site: Site, x: Array) -> list[Array]:
         inner = self.inner(x.rank)
         outer = [other for other in x.order if other not in inner]
-        order, matrix = [*outer, *inner], [math.prod(x.shape[axis] for axis in part) for part in (outer, inner)]
-        out, rows = site.output(order), as_rows(site.planner, x.transposed(order), matrix)
+        order = [*outer, *inner]
+        matrix = [math.prod(x.shape[axis] for axis in part) for part in (outer, inner)]
+        out = site.output(order)
+        rows = as_rows(site.planner, x.transposed(order), matrix)
         if x.size:
             self.lower_rows(site.planner, rows, out.transposed(order).view(matrix))
         if len(site.specs) == 1:
@@ -60,7 +62,8 @@ class SoftMax(RowWise, kind="SoftMax", public=True):
         return 2
 
     def infer(self, x: Spec) -> list[Spec]:
-        dtype, inner = common_type(FLOATS, x), self.inner(x.rank)
+        dtype = common_type(FLOATS, x)
+        inner = self.inner(x.rank)
         return [Spec(dtype, x.shape), Spec(dtype, tuple(1 if a in inner else size for a, size in enumerate(x.shape)))]
 
     def lower_totals(self, planner: Planner, x: Array) -> Array:

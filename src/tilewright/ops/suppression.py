@@ -64,8 +64,11 @@ class NonMaxSuppression(Operator, kind="NonMaxSuppression"):
         overlap: Array | None = None,
         least: Array | None = None,
     ) -> list[Array]:
-        planner, dtype, (images, classes, length) = site.planner, boxes.dtype, scores.shape
-        selected, counts = site.output(), site.output(number=1)
+        planner = site.planner
+        dtype = boxes.dtype
+        images, classes, length = scores.shape
+        selected = site.output()
+        counts = site.output(number=1)
 
         def number(x: Array | None, dtype: np.dtype) -> Array:
             return Array.of(np.zeros((), dtype)) if x is None else converted(planner, x.view(()), dtype)

@@ -11,8 +11,10 @@ from tilewright.profiling.text_table import Column, Row, table_lines
 from tilewright.runtime.plan import Step
 
 _SLOWEST = 5
-_OPS, _ALGORITHM = Column("ops", least_width=20), Column("algorithm")
-_NAME, _OUTPUT = Column("name", least_width=14, keeps_end=True), Column("output")
+_OPS = Column("ops", least_width=20)
+_ALGORITHM = Column("algorithm")
+_NAME = Column("name", least_width=14, keeps_end=True)
+_OUTPUT = Column("output")
 _NUMBERS = [Column(title, ">") for title in ("ms", "time", "of peak", "zeros", "gain")]
 _REASON = Column("reason", least_width=48)
 
@@ -45,7 +47,9 @@ class _Text:
     """Each section is a list of lines."""
 
     def __init__(self, explanation: Explanation, width: int) -> None:
-        self._explanation, self._steps, self._width = explanation, explanation.steps, width
+        self._explanation = explanation
+        self._steps = explanation.steps
+        self._width = width
         self._seconds = sum(step.seconds for step in self._steps)
 
     def whole(self) -> str:
@@ -69,7 +73,8 @@ class _Text:
     def _slowest(self) -> list[str]:
         """A step's name and reason stand below it, so they show at any width."""
         steps = sorted(self._steps, key=lambda step: -step.seconds)[:_SLOWEST]
-        rows, spare = list(map(self._row, steps)), ("output", "gain", "zeros", "of peak", "time")
+        rows = list(map(self._row, steps))
+        spare = ("output", "gain", "zeros", "of peak", "time")
         lines, *row_lines = table_lines([_OPS, _OUTPUT, _ALGORITHM, *_NUMBERS], rows, self._width, spare)
         for row, own_lines in zip(rows, row_lines):
             note = ": ".join(filter(None, (row["name"], row["reason"])))
@@ -85,7 +90,8 @@ class _Text:
         return lines
 
     def _every_step(self) -> list[str]:
-        columns, rows = [_OPS, _NAME, _OUTPUT, _ALGORITHM, *_NUMBERS, _REASON], list(map(self._row, self._steps))
+        columns = [_OPS, _NAME, _OUTPUT, _ALGORITHM, *_NUMBERS, _REASON]
+        rows = list(map(self._row, self._steps))
         spare = ("reason", "time", "of peak", "output", "gain", "zeros", "name")
         return [line for lines in table_lines(columns, rows, self._width, spare) for line in lines]
 
@@ -114,7 +120,8 @@ class _Text:
         }
 
     def _timing(self, steps: Sequence[Step]) -> Row:
-        seconds, flops = sum(step.seconds for step in steps), sum(step.flops for step in steps)
+        seconds = sum(step.seconds for step in steps)
+        flops = sum(step.flops for step in steps)
         return {
             "ms": f"{seconds * 1e3:.3f}",
             "time": f"{seconds / (self._seconds or 1):.1%}",

@@ -15,7 +15,9 @@ from tilewright.runtime.plan import Step, Workspace
 from tilewright.runtime.planner import Planner, Settings
 from tilewright.support import progress
 
-_LEAST_RUNS, _MOST_RUNS, _ENOUGH_SECONDS = 3, 25, 0.5
+_LEAST_RUNS = 3
+_MOST_RUNS = 25
+_ENOUGH_SECONDS = 0.5
 # Several times the last cache that a few cores can reach.
 _STREAMED_BYTES = 256 << 20
 
@@ -44,7 +46,8 @@ def measure_peak(settings: Settings) -> float:
 @progress.activity("timing the memory")
 def measure_bandwidth(settings: Settings) -> float:
     """Bytes read from main memory in a second."""
-    tasks, lanes = 4 * settings.threads, settings.target.lanes(FLOAT32)
+    tasks = 4 * settings.threads
+    lanes = settings.target.lanes(FLOAT32)
     rows = _STREAMED_BYTES // (tasks * SUMS * settings.target.vector_bytes)
     # Filled, because pages that were never written are all one page of zeros, which stays in the cache.
     data = np.full((tasks, rows, SUMS, lanes), 0, FLOAT32)
@@ -55,7 +58,9 @@ def _best_seconds(settings: Settings, kernel: Callable[..., None], data: np.ndar
     """The least time of a kernel that has one task for each entry of `data`."""
     planner = Planner(replace(settings, target=replace(settings.target, checked=False)))
     planner.call(planner.kernel(kernel), len(data), x=planner.port(data.shape, FLOAT32), **sizes)
-    plan, workspace, best = planner.finish(), Workspace(), np.inf
+    plan = planner.finish()
+    workspace = Workspace()
+    best = np.inf
     for _ in range(8):
         started = time.perf_counter()
         plan.run([data], workspace)

@@ -65,7 +65,8 @@ class Arithmetic(NamedTuple):
 
     def conversion_cycles(self, target: Target, depth: int) -> float:
         """The time to turn one row of pixels into operands."""
-        timings, vectors = target.timings, ceil_div(depth, target.lanes(INT32))
+        timings = target.timings
+        vectors = ceil_div(depth, target.lanes(INT32))
         if self.is_scaled:
             return timings.scaling_row_cycles + vectors * timings.scaling_vector_cycles
         if self.converts_pixels:

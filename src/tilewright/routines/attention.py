@@ -46,7 +46,8 @@ def attend(
     """
     query_count, depth = queries.shape[-2:]
     if typical(query_count) >= _COPYING_QUERIES:
-        keys, values = _with_contiguous(planner, keys, 2), _with_contiguous(planner, values, 2)
+        keys = _with_contiguous(planner, keys, 2)
+        values = _with_contiguous(planner, values, 2)
     queries = _with_contiguous(planner, queries, 1)
     queries, keys, values, out = map(_with_batch_axes, (queries, keys, values, out))
     for start, stop, tile in _split_queries(planner.target, query_count, depth, values.shape[-1]):
@@ -65,8 +66,10 @@ def _call(
     bound: Sequence[tuple[Adjustment, dict[str, Any]]],
     masked_rows_are_zero: bool,
 ) -> None:
-    target, lanes = planner.target, planner.target.lanes(FLOAT32)
-    (query_count, depth), (key_count, channels) = queries.shape[-2:], values.shape[-2:]
+    target = planner.target
+    lanes = planner.target.lanes(FLOAT32)
+    query_count, depth = queries.shape[-2:]
+    key_count, channels = values.shape[-2:]
     width = tile.vectors * lanes
     (query_adjustment, query_operands), (score_adjustment, score_operands), (weight_adjustment, weight_operands) = bound
     ranks = (queries.rank, keys.rank, values.rank, out.rank)
@@ -104,7 +107,8 @@ def _split_queries(target: Target, queries: int, depth: int, channels: int) -> l
     tiles = [tile for tile in target.gemm_tiles if tile.vectors <= _MOST_VECTORS]
 
     def cycles(tile: RegisterTile, count: int) -> float:
-        width, timings = tile.vectors * target.lanes(FLOAT32), target.timings
+        width = tile.vectors * target.lanes(FLOAT32)
+        timings = target.timings
         padded = typical(count) + width / 2 if is_open(count) else round_up(typical(count), width)
         # A step of the inner loop also pays for about one multiply-add in loads and counting, for every three.
         step = (tile.rows * tile.vectors + (tile.rows + tile.vectors) / 3) / timings.multiply_adds
@@ -117,7 +121,8 @@ def _split_queries(target: Target, queries: int, depth: int, channels: int) -> l
     tile, widest = best_tile(queries), max(tiles, key=lambda tile: tile.vectors)
     if not is_open(queries):
         rest = int(queries) % (widest.vectors * target.lanes(FLOAT32))
-        most, last = queries - rest, best_tile(rest)
+        most = queries - rest
+        last = best_tile(rest)
         if cycles(widest, most) + cycles(last, rest) < (1 - _LEAST_SAVING) * cycles(tile, queries):
             return [(0, most, widest), (most, queries, last)]
     return [(0, queries, tile)]
@@ -125,7 +130,8 @@ def _split_queries(target: Target, queries: int, depth: int, channels: int) -> l
 
 def _bind(planner: Planner, epilogue: Epilogue, start: int, stop: int) -> tuple[Adjustment, dict[str, Any]]:
     """The kernel's option for a formula, and the record of its operands for the queries from `start` to `stop`."""
-    forms, record = [], {}
+    forms = []
+    record = {}
     for number, operand in enumerate(epilogue.operands):
         by_query = operand.strides[-1:] not in ((), (0,)) and operand.shape[-1] != 1
         if not any(operand.strides):

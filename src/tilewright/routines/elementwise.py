@@ -34,7 +34,8 @@ def apply(planner: Planner, formula: Formula, inputs: Sequence[Array], out: Arra
             copy(planner, x, inputs[number])
 
     overwrite_spent_input(out, inputs)
-    total_rows, length = math.prod(out.shape[:-1]), out.shape[-1]
+    total_rows = math.prod(out.shape[:-1])
+    length = out.shape[-1]
     cycles = (1 + len(inputs) + len(formula.terms)) / planner.target.lanes(out.dtype)
     each = planner.share(out.size, cycles)
     rows, columns = maximum(1, each // length), minimum(length, round_up(each, 64))
@@ -69,7 +70,8 @@ def unfold_depth(planner: Planner, x: Array, out: Array) -> None:
     is_interleaved = x.strides[-3:] == (side * side, side, 1) and out.strides[-3] == 1
     if not is_interleaved or not 1 < side * side <= interleave.FEW:
         return copy(planner, x, out)
-    x, out = x.view((*outer, channels, side * side)), out.transposed([*range(axis), axis + 1, axis + 2, axis])
+    x = x.view((*outer, channels, side * side))
+    out = out.transposed([*range(axis), axis + 1, axis + 2, axis])
     kernel = planner.kernel(interleave.deinterleave_blocks, x.dtype, x.rank, side)
     _call_on_blocks(planner, kernel, x, out, ceil_div(channels, interleave.STRIP))
 
@@ -120,7 +122,8 @@ def _merged(shape: Shape, strides: tuple[Shape, ...]) -> tuple[Shape, list[Shape
     sizes: list[int] = []
     steps: list[list[int]] = []
     for axis in memory_order(shape, strides[0]):
-        size, step = shape[axis], [own[axis] for own in strides]
+        size = shape[axis]
+        step = [own[axis] for own in strides]
         if is_always_one(size):
             continue
         if steps and all(always_equal(outer, inner * size) for outer, inner in zip(steps[-1], step)):
@@ -150,7 +153,8 @@ def _crossing_axis(x: Array) -> int | None:
 def _transpose(planner: Planner, x: Array, out: Array, axis: int) -> None:
     last = x.rank - 1
     outer = [other for other in range(last) if other != axis]
-    x, out = x.transposed([*outer, last, axis]), out.transposed([*outer, axis, last])
+    x = x.transposed([*outer, last, axis])
+    out = out.transposed([*outer, axis, last])
     rows, columns = x.shape[-2:]
     # A square of registers is mostly idle on an image's few channels, so those have a kernel of their own.
     if _is_few(rows) and out.strides[-2] == rows:

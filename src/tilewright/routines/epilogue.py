@@ -42,7 +42,9 @@ class Epilogue(NamedTuple):
 
     def bind_operands(self, planner: Planner, shape: Shape) -> tuple[EpilogueOptions, dict[str, Array]]:
         """The epilogue of an `Output` of this shape, and the fields that hold its operands."""
-        matrix, arguments, kinds = _as_matrix(shape), {}, []
+        matrix = _as_matrix(shape)
+        arguments = {}
+        kinds = []
         for number, operand in enumerate(self.operands):
             whole = operand.broadcast(shape)
             rows = whole.reshaped(matrix)

@@ -48,9 +48,11 @@ def _radices(length: int) -> list[int] | None:
 
 def _by_passes(planner: Planner, planes: Array, radices: list[int]) -> Array:
     _, length, signals = planes.shape
-    roots, done = Array.of(_roots(int(length), planes.dtype)), 1
+    roots = Array.of(_roots(int(length), planes.dtype))
+    done = 1
     for radix in radices:
-        out, rest = planner.empty(planes.shape, planes.dtype), length // (done * radix)
+        out = planner.empty(planes.shape, planes.dtype)
+        rest = length // (done * radix)
         butterflies = rest * done * signals
         each = round_up(planner.share(butterflies, radix * (4 + radix) / planner.target.lanes(planes.dtype)), 64)
         planner.call(
@@ -61,7 +63,8 @@ def _by_passes(planner: Planner, planes: Array, radices: list[int]) -> Array:
             roots=roots.sliced(0, 0, length, done),
             each=each,
         )
-        planes, done = out, done * radix
+        planes = out
+        done = done * radix
     return planes
 
 
@@ -97,7 +100,8 @@ def _by_chirps(planner: Planner, planes: Array) -> Array:
 
 @lru_cache(maxsize=4)
 def _chirps(length: int, dtype: np.dtype) -> _Chirps:
-    padded_length, points = 1 << (2 * length - 2).bit_length(), np.arange(length)
+    padded_length = 1 << (2 * length - 2).bit_length()
+    points = np.arange(length)
     chirp = np.exp(-1j * np.pi / length * (points * points % (2 * length)))
     taps = np.zeros(padded_length, complex)
     taps[points] = taps[-points] = chirp.conj()

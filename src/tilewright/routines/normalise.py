@@ -96,7 +96,8 @@ def _moments(
     output: tuple[Array, Epilogue] | None = None,
 ) -> Moments:
     """Given a matrix to write and its epilogue, the same kernel normalises the rows too."""
-    (mean, means), (variance, variances) = fold.result(planner, FLOAT64), fold.result(planner, FLOAT64)
+    mean, means = fold.result(planner, FLOAT64)
+    variance, variances = fold.result(planner, FLOAT64)
     x = fold.source(planner, x)
     epilogue_options, arguments = (None, {}) if output is None else output[1].bind(planner, output[0], x)
     if fold.columns == 1:
@@ -104,7 +105,8 @@ def _moments(
             kernel = planner.kernel(kernels.normalise_short_rows, x.dtype, centred, epsilon, epilogue_options, vectors)
         else:
             kernel = planner.kernel(kernels.normalise_rows, x.dtype, centred, epsilon, epilogue_options)
-        units, cycles = fold.outer, 10 * typical(fold.length) / planner.target.lanes(x.dtype) + 60
+        units = fold.outer
+        cycles = 10 * typical(fold.length) / planner.target.lanes(x.dtype) + 60
     else:
         kernel = planner.kernel(kernels.column_moments, x.dtype, centred, _VECTORS)
         units = fold.outer * ceil_div(fold.columns, _VECTORS * planner.target.lanes(FLOAT64))

@@ -35,7 +35,9 @@ class Panels(NamedTuple):
 
 def pack_panels(planner: Planner, weights: Array, out: Array) -> None:
     """out[group, panel, ..., column] = weights[group, ..., panel * width + column], or 0 past the last column."""
-    (groups, *middle, columns), strides, width = weights.shape, weights.strides, out.shape[-1]
+    groups, *middle, columns = weights.shape
+    strides = weights.strides
+    width = out.shape[-1]
     if is_open(columns):
         return _pack_open_width(planner, weights, out)
     if _pack_filters(planner, weights, out):
@@ -44,7 +46,8 @@ def pack_panels(planner: Planner, weights: Array, out: Array) -> None:
     panels = weights.restrided((groups, whole + 1, *middle, width), (strides[0], width * strides[-1], *strides[1:]))
     copy(planner, panels.sliced(1, 0, whole), out.sliced(1, 0, whole))
     if left:
-        ragged, last = out.sliced(1, whole, whole + 1), panels.rank - 1
+        ragged = out.sliced(1, whole, whole + 1)
+        last = panels.rank - 1
         fill(planner, ragged)
         copy(planner, panels.sliced(1, whole, whole + 1).sliced(last, 0, left), ragged.sliced(last, 0, left))
 
@@ -54,7 +57,8 @@ def _pack_filters(planner: Planner, weights: Array, out: Array) -> bool:
 
     A copy would transpose the taps of one channel at a time, which fill only a part of a vector.
     """
-    rank, lanes = weights.rank, planner.target.lanes(weights.dtype)
+    rank = weights.rank
+    lanes = planner.target.lanes(weights.dtype)
     if rank < 4 or weights.dtype.kind != "f" or is_open(*weights.shape) or not weights.size or out.shape[-1] % lanes:
         return False
     groups, *taps, channels, columns = weights.shape
@@ -74,7 +78,8 @@ def _pack_open_width(planner: Planner, weights: Array, out: Array) -> None:
     if weights.strides[-1] != 1:
         weights, strided = planner.empty(weights.shape, weights.dtype), weights
         copy(planner, strided, weights)
-    rows, width = math.prod(out.shape[:-1]), out.shape[-1]
+    rows = math.prod(out.shape[:-1])
+    width = out.shape[-1]
     each = planner.share(rows, 4 + 2 * width / planner.target.lanes(out.dtype))
     kernel = planner.kernel(pack, out.dtype, weights.rank, width)
     planner.call(kernel, ceil_div(rows, each), x=weights, out=out, each=each, total=rows)
@@ -99,7 +104,8 @@ def converted(planner: Planner, weights: Array, dtype: np.dtype) -> Array:
 
 def panels_for(planner: Planner, weights: Array, tiling: Tiling) -> Panels:
     """`weights[group, ..., channel, column]`, packed in the types that this tiling multiplies."""
-    types, width = tiling.arithmetic.types, tiling.width
+    types = tiling.arithmetic.types
+    width = tiling.width
     if types.terms == 1:
         return Panels(packed(planner, weights, width))
     groups, *middle, _ = weights.shape
@@ -146,7 +152,8 @@ def conversion(
     planner: Planner, tiling: Tiling, panels: Panels, zero_point: Array | None, rows: int, depth: int
 ) -> dict[str, Array]:
     """The fields of a kernel's `Conversion`, for blocks of up to `rows` pixels."""
-    fields, lanes = {}, planner.target.lanes(INT32)
+    fields = {}
+    lanes = planner.target.lanes(INT32)
     if zero_point is not None:
         fields["zero_point"] = zero_point.view((1,))
     if tiling.arithmetic.types == INT16_PRODUCTS:

@@ -106,14 +106,17 @@ def reduce(
 def _reduce_once(
     planner: Planner, x: Array, axes: Collection[int], function: str, term: str, mean: bool, dtype: np.dtype
 ) -> Array:
-    fold, lanes = Fold.of(x, axes), planner.target.lanes(dtype)
+    fold = Fold.of(x, axes)
+    lanes = planner.target.lanes(dtype)
     out, totals = fold.result(planner, dtype)
     if fold.columns == 1:
         kernel = planner.kernel(kernels.reduce_rows, x.dtype, dtype, function, term, mean)
-        units, cycles = fold.outer, 4 * typical(fold.length) / lanes + 20
+        units = fold.outer
+        cycles = 4 * typical(fold.length) / lanes + 20
     else:
         kernel = planner.kernel(kernels.reduce_columns, x.dtype, dtype, function, term, mean, _VECTORS)
-        units, cycles = fold.outer * ceil_div(fold.columns, _VECTORS * lanes), _VECTORS * typical(fold.length)
+        units = fold.outer * ceil_div(fold.columns, _VECTORS * lanes)
+        cycles = _VECTORS * typical(fold.length)
     each = planner.share(units, cycles)
     planner.call(kernel, ceil_div(units, each), x=fold.source(planner, x), out=totals, each=each)
     return out
@@ -123,7 +126,8 @@ def value_range(planner: Planner, x: Array) -> Array:
     """Two numbers: how far below 0 the elements reach, and how far above. NaN is left out."""
     x = x.transposed(x.order)
     rows = x.reshaped((1, x.size)) or as_rows(planner, x, (math.prod(x.shape[:-1]), x.shape[-1]))
-    rows, lanes = with_rows(planner, rows), planner.target.lanes(x.dtype)
+    rows = with_rows(planner, rows)
+    lanes = planner.target.lanes(x.dtype)
     strips = rows.shape[0] * ceil_div(rows.shape[1], range_kernel.STRIP)
     each = planner.share(strips, 2 * min(typical(rows.shape[1]), range_kernel.STRIP) / lanes + 10)
     by_lane = planner.empty((2, ceil_div(strips, each), range_kernel.VECTORS * lanes), x.dtype)
@@ -140,17 +144,19 @@ def log_sum_exp(planner: Planner, x: Array, axes: Collection[int]) -> Array:
 
 def locate(planner: Planner, x: Array, axis: int, function: str, *, last: bool = False) -> Array:
     """Where the maximum or minimum lies along `axis`, which stays with size 1. NaN counts as either."""
-    fold, lanes = Fold.of(x, [axis]), kernels.locate_lanes(planner.target.vector_bytes, x.dtype)
+    fold = Fold.of(x, [axis])
+    lanes = kernels.locate_lanes(planner.target.vector_bytes, x.dtype)
     out, positions = fold.result(planner, INT64)
     if fold.columns == 1:
-        kernel, units, cycles = kernels.locate_in_rows, fold.outer, 8 * typical(fold.length) / lanes + 40
+        kernel = kernels.locate_in_rows
+        units = fold.outer
+        cycles = 8 * typical(fold.length) / lanes + 40
     else:
-        kernel, units, cycles = (
-            kernels.locate_in_columns,
-            fold.outer * ceil_div(fold.columns, lanes),
-            8 * typical(fold.length),
-        )
-    each, compiled = planner.share(units, cycles), planner.kernel(kernel, x.dtype, function, last)
+        kernel = kernels.locate_in_columns
+        units = fold.outer * ceil_div(fold.columns, lanes)
+        cycles = 8 * typical(fold.length)
+    each = planner.share(units, cycles)
+    compiled = planner.kernel(kernel, x.dtype, function, last)
     planner.call(compiled, ceil_div(units, each), x=fold.source(planner, x), out=positions, each=each)
     return out
 
@@ -158,16 +164,16 @@ def locate(planner: Planner, x: Array, axis: int, function: str, *, last: bool =
 def scan(planner: Planner, x: Array, axis: int, function: str, *, exclusive: bool, reverse: bool) -> Array:
     """The running totals along `axis`."""
     fold = Fold.of(x, [axis])
-    result, shape = planner.empty(x.shape, x.dtype, fold.order), (fold.outer, fold.length, fold.columns)
-    x, out = fold.source(planner, x).view(shape), result.transposed(fold.order).view(shape)
+    result = planner.empty(x.shape, x.dtype, fold.order)
+    shape = (fold.outer, fold.length, fold.columns)
+    x = fold.source(planner, x).view(shape)
+    out = result.transposed(fold.order).view(shape)
     if reverse:
         x, out = (array.sliced(1, fold.length - 1, -1, -1) for array in (x, out))
     lanes = planner.target.lanes(x.dtype) if fold.columns > 1 else 1
     units = fold.outer * ceil_div(fold.columns, lanes)
-    each, kernel = (
-        planner.share(units, 4 * typical(fold.length)),
-        planner.kernel(kernels.scan, x.dtype, function, exclusive, lanes),
-    )
+    each = planner.share(units, 4 * typical(fold.length))
+    kernel = planner.kernel(kernels.scan, x.dtype, function, exclusive, lanes)
     planner.call(kernel, ceil_div(units, each), x=x, out=out, each=each)
     return result
 

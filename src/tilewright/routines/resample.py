@@ -23,7 +23,8 @@ _MOST_CORNERS = 8
 # Ten minutes of sound at 48 kHz, with two taps. Making a table takes about 50 bytes for each entry.
 _MOST_ENTRIES = 1 << 26
 # A vocoder stretches its frames by up to 1,024, with up to four taps.
-_ALWAYS_ENTRIES, _MOST_ENTRIES_FOR_AN_INPUT = 1 << 21, 1 << 12
+_ALWAYS_ENTRIES = 1 << 21
+_MOST_ENTRIES_FOR_AN_INPUT = 1 << 12
 
 
 class Taps(NamedTuple):

@@ -140,7 +140,8 @@ def split_into_tasks(
         for_threads = blocks if blocks > ceil_div(usual.tiles, most_tiles) + planner.threads - 1 else 1
         multiple = planner.threads if blocks % planner.threads == 0 else 1
         blocks = round_up(maximum(ceil_div(tiling.tiles, most_tiles), for_threads), multiple)
-    block, panels = ceil_div(tiling.tiles, blocks), ceil_div(tiling.panels, parts)
+    block = ceil_div(tiling.tiles, blocks)
+    panels = ceil_div(tiling.panels, parts)
     total = groups * ceil_div(tiling.tiles, block) * ceil_div(tiling.panels, panels)
     return Tasks(total, block * tiling.tile.rows, panels)
 
@@ -149,10 +150,13 @@ def _blocks_and_parts(
     planner: Planner, tiling: Tiling, groups: int, depth: int, most_tiles: int, each_thread: int
 ) -> tuple[int, int]:
     """Into how many blocks to cut the rows, and into how many parts the panels."""
-    tiles, panels, threads = tiling.tiles, tiling.panels, planner.threads
+    tiles = tiling.tiles
+    panels = tiling.panels
+    threads = planner.threads
     units = groups * tiles * panels
     wanted = ceil_div(units, planner.share(units, tiling.tile_cycles(depth), each_thread))
-    blocks, parts = ceil_div(tiles, most_tiles), 1
+    blocks = ceil_div(tiles, most_tiles)
+    parts = 1
     if groups * blocks < wanted:
         # Tasks that share rows each read those pixels, and tasks that share panels each read those weights.
         if tiling.rows >= tiling.columns:

@@ -16,7 +16,8 @@ _Fact = TypeVar("_Fact")
 
 # The longest filter of a layer lies in this range, or the layer stays in float32. Filters that `pack_scaled` finds too
 # small to keep are then under 1e-8 of the longest.
-_LEAST_LENGTH, _MOST_LENGTH = 1e-12, 1e12
+_LEAST_LENGTH = 1e-12
+_MOST_LENGTH = 1e12
 # A filter this much shorter than the longest is noise, and says nothing about the input's channels.
 _NEGLIGIBLE = 1e-8
 # Keeps a balanced pixel's squared length inside float32, where the input is not itself tiny.
@@ -49,7 +50,8 @@ def large_weight_steps(weights: Array, width: int) -> Array:
 
     def find(values: np.ndarray) -> Array:
         pairs = _large_pairs(values.reshape(1, -1, values.shape[-1]))[0]
-        pairs_in_part, (count, columns) = 2 * STEPS_IN_PART, pairs.shape
+        pairs_in_part = 2 * STEPS_IN_PART
+        count, columns = pairs.shape
         pairs = np.pad(pairs, ((0, -count % pairs_in_part), (0, -columns % width)))
         steps = pairs.reshape(-1, 2, pairs.shape[1] // width, width).any(axis=(1, 3))
         return Array.of(np.ascontiguousarray(np.packbits(steps.T, axis=1, bitorder="little")).view(np.int64))
@@ -59,7 +61,8 @@ def large_weight_steps(weights: Array, width: int) -> Array:
 
 def _large_pairs(values: np.ndarray) -> np.ndarray:
     """[group, pair, column], from [group, depth, column]. A weight that has no neighbour is safe."""
-    firsts, seconds = values[:, ::2], values[:, 1::2]
+    firsts = values[:, ::2]
+    seconds = values[:, 1::2]
     sums = firsts.astype(np.int16)
     sums[:, : seconds.shape[1]] += seconds
     return np.abs(sums, out=sums) > LARGEST_SAFE_WEIGHT_PAIR
@@ -81,7 +84,8 @@ def balance_of(weights: Array, repeats: int) -> Array:
     each channel's weights by their length, and multiplying its pixels by that, leaves the products as they were, and
     makes the rounding error independent of how the model happens to scale its channels.
     """
-    groups, channels = weights.shape[0], weights.shape[-2]
+    groups = weights.shape[0]
+    channels = weights.shape[-2]
     if not is_known(weights):
         return _ones().restrided((groups, repeats * channels), (0, 1))
     return _remembered(weights, ("balance", repeats), lambda values: Array.of(np.tile(_balance(values), repeats)))
@@ -111,7 +115,8 @@ def _filter_lengths(values: np.ndarray) -> np.ndarray:
 
 
 def _remembered(weights: Array, name: Hashable, find: Callable[[np.ndarray], _Fact]) -> _Fact:
-    key, facts = (weights.dtype, weights.shape, weights.strides, weights.offset, name), weights.buffer.facts
+    key = (weights.dtype, weights.shape, weights.strides, weights.offset, name)
+    facts = weights.buffer.facts
     if key not in facts:
         with np.errstate(all="ignore"):
             facts[key] = find(weights.numpy())

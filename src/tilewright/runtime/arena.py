@@ -36,7 +36,8 @@ class _Block:
 def lay_out(buffers: Sequence[Buffer]) -> int:
     """Give an offset to each buffer, taken in order of first use, and return the size of the arena."""
     blocks = _blocks(buffers)
-    packing, ends = _Packing(), list[tuple[int, int]]()
+    packing = _Packing()
+    ends = list[tuple[int, int]]()
     for number, block in enumerate(blocks):
         while ends and ends[0][0] < block.buffers[0].first:
             packing.remove(blocks[heapq.heappop(ends)[1]])
@@ -54,7 +55,8 @@ def lay_out(buffers: Sequence[Buffer]) -> int:
 
 
 def _blocks(buffers: Sequence[Buffer]) -> list[_Block]:
-    blocks, holders = [], dict[Buffer, _Block]()
+    blocks = []
+    holders = dict[Buffer, _Block]()
     for buffer in buffers:
         old = buffer.replaces
         if old in holders and old and old.first < old.last == buffer.first and always_equal(old.size, buffer.size):
@@ -84,7 +86,8 @@ class _Packing:
         fitting = bisect_left(self._gaps, (size, 0))
         below = self._by_stop[self._gaps[fitting][1]] if fitting < len(self._gaps) else self._top
         above = below.above
-        block.start, block.stop = below.stop, below.stop + size
+        block.start = below.stop
+        block.stop = below.stop + size
         self._by_stop[block.stop] = block
         self._forget_gap(below)
         self._link(below, block)

@@ -16,7 +16,12 @@ from tilewright.sizes.size import always_equal, is_open, key_of, maximum, minimu
 
 Shape = tuple[int, ...]
 
-ABSOLUTE, ARENA, WORDS, TABLES, FIRST_PORT, SCRATCH = 1, 2, 3, 4, 5, -1
+ABSOLUTE = 1
+ARENA = 2
+WORDS = 3
+TABLES = 4
+FIRST_PORT = 5
+SCRATCH = -1
 """What a buffer's offset is relative to, as an index into a run's context. Each input and output is a port."""
 
 
@@ -28,7 +33,10 @@ class Buffer:
     )  # fmt: skip
 
     def __init__(self, size: int, base: int = ARENA, offset: int = 0, data: np.ndarray | None = None) -> None:
-        self.size, self.base, self.offset, self.data = size, base, offset, data
+        self.size = size
+        self.base = base
+        self.offset = offset
+        self.data = data
         self.first = self.last = -1
         """The first and last moments at which a plan uses a buffer of the arena."""
         self.replaces: Buffer | None = None
@@ -45,7 +53,8 @@ class Buffer:
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     """The strides of a gapless tensor whose axes lie in memory in `order`, outermost first."""
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step = 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
         step *= shape[axis] or 1
@@ -108,7 +117,8 @@ class Array(NamedTuple):
         def layout(x: Array) -> list[int]:
             return [x.offset, *x.shape, *(0 if is_always_one(size) else step for size, step in zip(x.shape, x.strides))]
 
-        own, others = layout(self), layout(other)
+        own = layout(self)
+        others = layout(other)
         return self.dtype == other.dtype and len(own) == len(others) and all(map(always_equal, own, others))
 
     def is_same(self, other: Array) -> bool:
@@ -129,7 +139,8 @@ class Array(NamedTuple):
 
     def sliced(self, axis: int, start: int, stop: int, step: int = 1) -> Array:
         """The positions `range(start, stop, step)` of an axis."""
-        shape, strides = list(self.shape), list(self.strides)
+        shape = list(self.shape)
+        strides = list(self.strides)
         shape[axis] = maximum(ceil_div(stop - start, step), 0)
         strides[axis] *= step
         return self.restrided(shape, strides, start * self.strides[axis] if is_open(shape[axis]) or shape[axis] else 0)
@@ -210,7 +221,9 @@ def _reshaped(old: Shape, old_strides: Shape, shape: Shape, by_chance: bool = Fa
             runs[-1] = [runs[-1][0] * size, stride]
         elif not is_one(size):
             runs.append([size, stride])
-    strides, left, step = [], 1, 1
+    strides = []
+    left = 1
+    step = 1
     for size in reversed(shape):
         is_rest_of_run = is_open(size) and size is left
         if runs and not is_one(size) and not is_rest_of_run and equal(left, 1):
@@ -218,7 +231,8 @@ def _reshaped(old: Shape, old_strides: Shape, shape: Shape, by_chance: bool = Fa
         if not equal(left % size, 0):
             return None
         strides.append(step)
-        left, step = left // size, step * size
+        left = left // size
+        step = step * size
     return tuple(strides[::-1])
 
 

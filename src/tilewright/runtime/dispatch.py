@@ -46,7 +46,8 @@ class WorkerWord(IntEnum):
     MAILBOX, ASLEEP, LOCK, POOL = range(4)
 
 
-FREE, BUSY = 0, 1
+FREE = 0
+BUSY = 1
 MAX_THREADS = 256
 """A job's address is a multiple of this, which leaves its low bits for a thread's place."""
 
@@ -66,7 +67,8 @@ def run_job(k: Builder) -> None:
     invited = k.variable(0)
     job.store(JobWord.LEFT, value=0)
     with k.loop(pool.atomic_load(PoolWord.WORKERS)) as number:
-        worker, place = pool.moved(number * LINE + int(PoolWord.FIRST_WORKER)), invited.value + 1
+        worker = pool.moved(number * LINE + int(PoolWord.FIRST_WORKER))
+        place = invited.value + 1
         with k.when(place < job.load(JobWord.THREADS)):
             with k.when(worker.compare_exchange(WorkerWord.MAILBOX, expected=FREE, value=job.address + place)):
                 helpers.store(place - 1, value=worker.address)
@@ -134,9 +136,11 @@ def _now(k: Builder, pool: View) -> Value:
 
 def work(k: Builder, job: View, pool: View, place: Value, is_caller: bool) -> None:
     """One thread's part in a job."""
-    threads, context = job.load(JobWord.THREADS), k.memory(job.load(JobWord.CONTEXT))
+    threads = job.load(JobWord.THREADS)
+    context = k.memory(job.load(JobWord.CONTEXT))
     scratch = job.load(JobWord.SCRATCH) + place * job.load(JobWord.SCRATCH_BYTES)
-    table, times = k.memory(job.load(JobWord.TABLE)), job.load(JobWord.TIMES)
+    table = k.memory(job.load(JobWord.TABLE))
+    times = job.load(JobWord.TIMES)
     started = _now(k, pool) if is_caller else k.index(0)
     mark = k.variable(started)
 
@@ -145,7 +149,8 @@ def work(k: Builder, job: View, pool: View, place: Value, is_caller: bool) -> No
 
     with k.loop(job.load(JobWord.CALLS)) as number, k.when(~stopped()):
         call = table.moved(number * int(CallWord.WORDS))
-        first, tasks = call.load(CallWord.FIRST_TASK), call.load(CallWord.TASKS)
+        first = call.load(CallWord.FIRST_TASK)
+        tasks = call.load(CallWord.TASKS)
         pending = job.atomic_load(JobWord.DONE) < first + tasks
         finished = k.variable(0)
         # A thread starts on its own share, whose inputs it probably wrote, and then takes over the others'.
@@ -170,6 +175,7 @@ def work(k: Builder, job: View, pool: View, place: Value, is_caller: bool) -> No
             leave_if((job.atomic_load(JobWord.DONE) >= first + tasks) | stopped())
         if is_caller:
             with k.when(times > 0):
-                now, spent = _now(k, pool), k.memory(times)
+                now = _now(k, pool)
+                spent = k.memory(times)
                 spent.store(number, value=spent.load(number) + now - mark.value)
                 mark.value = now

@@ -52,7 +52,8 @@ def _macos_headroom() -> Headroom:
 
 def _linux_headroom() -> Headroom | None:
     """The tightest of the machine's and the control groups'."""
-    rooms, machine = [], _counts(MEMINFO)
+    rooms = []
+    machine = _counts(MEMINFO)
     if "MemAvailable:" in machine:
         rooms.append(Headroom((machine["MemAvailable:"] + machine.get("SwapFree:", 0)) << 10, "on this machine"))
     for folder, version in _own_groups():
@@ -68,7 +69,8 @@ def _linux_headroom() -> Headroom | None:
 
 def unwritten_bytes(address: int, size: int) -> int:
     """How much of a block has no pages yet, and so is missing from the kernel's counts."""
-    start, pages = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE, max(size // mmap.PAGESIZE - 1, 0)
+    start = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = max(size // mmap.PAGESIZE - 1, 0)
     flags = np.zeros(pages, np.uint8)
     engine.c_library().mincore(ctypes.c_void_p(start), ctypes.c_size_t(pages * mmap.PAGESIZE), flags.ctypes)
     return (pages - int(np.count_nonzero(flags & 1))) * mmap.PAGESIZE

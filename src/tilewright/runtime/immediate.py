@@ -21,14 +21,17 @@ _workspaces = Workspaces()
 
 def call_now(target: Target, kernel: Kernel, *arrays: np.ndarray) -> Status:
     """Run task 0 of a kernel on the caller's thread."""
-    words, context = _arguments(target, kernel, arrays), _Context()
+    words = _arguments(target, kernel, arrays)
+    context = _Context()
     _Function(kernel.code.address)(struct.pack(f"{len(words)}q", *words), context, 0, None)
     return Status(context[0])
 
 
 def call_on_threads(target: Target, calls: Sequence[tuple[Kernel, int]], threads: int, *arrays: np.ndarray) -> Status:
     """Run kernels that take the same arguments one after another, each for its number of tasks. None flushes."""
-    words, rows, first_task = np.array(_arguments(target, calls[0][0], arrays), np.int64), [], 0
+    words = np.array(_arguments(target, calls[0][0], arrays), np.int64)
+    rows = []
+    first_task = 0
     for kernel, tasks in calls:
         assert kernel.parameters == calls[0][0].parameters
         rows.append((kernel.code.address, address_of(words), first_task, tasks, False))

@@ -55,7 +55,9 @@ class _Promises:
         self._unasked += size
         if self._unasked < _WORTH_ASKING:
             return
-        self._unasked, thread, needed = 0, threading.get_ident(), 0
+        self._unasked = 0
+        thread = threading.get_ident()
+        needed = 0
         if (room := headroom()) is None:
             return
         self._blocks[address] = _Block(weakref.ref(owner), size, thread)

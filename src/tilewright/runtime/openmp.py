@@ -15,7 +15,8 @@ _POINTER = ctypes.c_void_p
 def join_job(k: Builder) -> None:
     """What each thread of the team does with the job at `arguments`. The caller is thread 0."""
     job = k.arguments
-    pool, place = k.memory(job.load(JobWord.POOL)), k.call(job.load(JobWord.THREAD_NUMBER), [], INT32).astype(INT64)
+    pool = k.memory(job.load(JobWord.POOL))
+    place = k.call(job.load(JobWord.THREAD_NUMBER), [], INT32).astype(INT64)
     with k.when(place < 1):
         work(k, job, pool, place, is_caller=True)
     with k.when(place > 0):

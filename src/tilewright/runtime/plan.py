@@ -117,7 +117,8 @@ class Workspace:
     ) -> int:
         """Run the rows of a table, and give their `Status`. `scratch` is its offset, and its bytes for each thread."""
         team = self.team if threads > 1 else None
-        pool, context = thread_pool(1 if team else threads), self.context
+        pool = thread_pool(1 if team else threads)
+        context = self.context
         ctypes.memset(self.job_address, 0, 8 * (JobWord.CURSORS + threads * LINE))
         self.job[: JobWord.POOL + 1] = [
             table_address,
@@ -215,7 +216,8 @@ class Plan:
                 seconds[id(part.step)] = seconds.get(id(part.step), 0) + time.perf_counter() - started
 
     def _run_segment(self, segment: Segment, workspace: Workspace, seconds: dict[int, float] | None) -> None:
-        table, calls = self.table_address + 8 * CallWord.WORDS * segment.start, segment.stop - segment.start
+        table = self.table_address + 8 * CallWord.WORDS * segment.start
+        calls = segment.stop - segment.start
         times = None if seconds is None else np.zeros(calls, np.int64)
         scratch = (self.arena_bytes, self.scratch_bytes)
         status = workspace.run_calls(table, calls, self.threads, scratch, times)

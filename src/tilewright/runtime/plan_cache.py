@@ -17,7 +17,8 @@ from tilewright.runtime.template import LinkedTemplate, Template
 from tilewright.sizes.classes import Classifier, Into, SizeClass
 
 # Each is up to a few hundred kB of tables. Arenas and weights are shared between them all.
-_MOST_PLANS, _MOST_TEMPLATES = 64, 128
+_MOST_PLANS = 64
+_MOST_TEMPLATES = 128
 
 Lower = Callable[[SizeClass, Sequence[int], bool], Template]
 """Makes a template that admits these variables. The flag asks for the figures that `explain` shows."""
@@ -36,7 +37,9 @@ class PlanCache:
         workspaces: Workspaces | None = None,
         stored: Iterable[tuple[SizeClass, Template]] = (),
     ) -> None:
-        self.classifier, self.workspaces, self._lower = classifier, workspaces or Workspaces(), lower
+        self.classifier = classifier
+        self.workspaces = workspaces or Workspaces()
+        self._lower = lower
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._templates: dict[LinkedTemplate, SizeClass] = {}
         """Oldest first."""

@@ -74,7 +74,9 @@ class Planner:
     def __init__(
         self, settings: Settings, *, optimistic: bool = True, trace: Trace | None = None, reports: bool = False
     ) -> None:
-        self.settings, self.target, self.threads = settings, settings.target, settings.threads
+        self.settings = settings
+        self.target = settings.target
+        self.threads = settings.threads
         self.optimistic = optimistic
         """Whether algorithms may transform or round. On data that this harms, they stop with `DirectSumsNeeded`."""
         self.report = Report() if reports else None
@@ -113,7 +115,8 @@ class Planner:
     @contextmanager
     def aside(self, step: Step) -> Iterator[None]:
         """Put some calls in a step of their own, and then go on with the present one."""
-        outer, self.step = self.step, step
+        outer = self.step
+        self.step = step
         yield
         self.step = outer
 
@@ -171,9 +174,11 @@ class Planner:
             out = self.empty(shape, dtype)
             fill(self, out)
             return out
-        key, prepared = (source.dtype, source.shape, source.strides, source.offset, form), source.buffer.prepared
+        key = (source.dtype, source.shape, source.strides, source.offset, form)
+        prepared = source.buffer.prepared
         if key not in prepared:
-            started, shape = time.perf_counter(), tuple(map(int, shape))
+            started = time.perf_counter()
+            shape = tuple(map(int, shape))
             data = allocate_lasting(_size_in_bytes(shape, dtype)).view(dtype).reshape(shape)
             with progress.activity("packing weights"):
                 planner = Planner(self.settings)
@@ -195,7 +200,8 @@ class Planner:
         """How many of `units` equal pieces of work one task should take, so that a thread has `each_thread` tasks."""
         even = units if self.threads == 1 else ceil_div(units, each_thread * self.threads)
         unit_cycles = max(typical(unit_cycles) if isinstance(unit_cycles, Size) else unit_cycles, 1e-3)
-        least, most = int(_MIN_TASK_CYCLES / unit_cycles), int(_MAX_TASK_CYCLES / unit_cycles)
+        least = int(_MIN_TASK_CYCLES / unit_cycles)
+        most = int(_MAX_TASK_CYCLES / unit_cycles)
         return maximum(1, minimum(maximum(even, least), most, units))
 
     def kernel(self, function: Callable[..., None], *options: Hashable) -> Kernel:
@@ -246,7 +252,8 @@ class Planner:
 
     def template(self, outputs: Sequence[Array] = ()) -> Template:
         """Lay out the arena, and gather all that was collected. Its plans tell the layouts of the ports `outputs`."""
-        self.step, words = Step(()), self._words
+        self.step = Step(())
+        words = self._words
         places = tuple(map(self._place, outputs))
         words[HeadWord.ARENA_BYTES] = lay_out(self._arena_buffers)
         for position, buffer in self._arena_words:
@@ -257,7 +264,8 @@ class Planner:
         for position in positions:
             words[position] = 0 if position in open_sizes else settled(words[position])
         for step in self._steps:
-            step.shape, step.flops = tuple(map(size_hint, step.shape)) if self.report else (), size_hint(step.flops)
+            step.shape = tuple(map(size_hint, step.shape)) if self.report else ()
+            step.flops = size_hint(step.flops)
         return Template(
             words=np.array(words, np.int64),
             sizes=sizes,
@@ -287,11 +295,14 @@ class Planner:
 
         Other scratch stays unplaced. It belongs to a later call, whose lowering has made this one to pack or reorder.
         """
-        given, total = {x.buffer for x in arguments if type(x) is Array}, 0
-        waiting, self._unplaced_scratch = self._unplaced_scratch, []
+        given = {x.buffer for x in arguments if type(x) is Array}
+        total = 0
+        waiting = self._unplaced_scratch
+        self._unplaced_scratch = []
         for buffer in waiting:
             if buffer in given:
-                buffer.offset, total = total, total + buffer.size
+                buffer.offset = total
+                total = total + buffer.size
             else:
                 self._unplaced_scratch.append(buffer)
         return total
@@ -303,7 +314,8 @@ class Planner:
 
     def _encode(self, array: Array, with_bounds: bool) -> None:
         """Append a tensor's words, in the order that `Builder.tensor` reads them."""
-        words, buffer = self._words, array.buffer
+        words = self._words
+        buffer = array.buffer
         start = array.offset * array.dtype.itemsize
         if buffer.base == ARENA:
             if buffer.first < 0:

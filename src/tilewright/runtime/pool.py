@@ -40,9 +40,11 @@ class ThreadPool:
         self.workers = 0
         self._serve = serve.address
         if sys.platform == "win32":
-            yield_core, clock = ctypes.windll.kernel32.SwitchToThread, engine.c_library()._timespec64_get
+            yield_core = ctypes.windll.kernel32.SwitchToThread
+            clock = engine.c_library()._timespec64_get
         else:
-            yield_core, clock = engine.c_library().sched_yield, engine.c_library().timespec_get
+            yield_core = engine.c_library().sched_yield
+            clock = engine.c_library().timespec_get
         for word, function in (
             (PoolWord.YIELD, yield_core),
             (PoolWord.CLOCK, clock),

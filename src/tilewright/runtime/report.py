@@ -26,7 +26,8 @@ class Report:
 
     def add_traffic(self, step: Step, array: Array) -> None:
         # Broadcasts, windows and several calls see the same bytes again, so the buffer's size is the limit.
-        key, size = (id(step), array.buffer), math.prod(map(size_hint, array.shape)) * array.dtype.itemsize
+        key = (id(step), array.buffer)
+        size = math.prod(map(size_hint, array.shape)) * array.dtype.itemsize
         before = self._counted.get(key, 0)
         self._counted[key] = min(size_hint(array.buffer.size), before + size)
         step.bytes_moved += self._counted[key] - before

@@ -86,7 +86,8 @@ class LinkedTemplate:
 
     def plan(self, variables: Sequence[int] = ()) -> Plan | None:
         """The plan for these values of the open sizes, or None if they fail a guard."""
-        template, words = self.template, self._words
+        template = self.template
+        words = self._words
         slots = template.sizes.evaluate(variables)
         if slots is None:
             return None
@@ -94,7 +95,8 @@ class LinkedTemplate:
             words = words.copy()
             values = np.array([slots[slot] for slot in self._open_slots.tolist()], np.int64)
             words[template.open_words[:, 0]] += values[self._open_values]
-        table, tables = self._table(words), self._filled_tables(words)
+        table = self._table(words)
+        tables = self._filled_tables(words)
         return Plan(
             table=table,
             words=words,

@@ -10,7 +10,8 @@ import numpy as np
 
 from tilewright.sizes.rounding import ceil_div
 
-WIDE, NARROW = 4, 2
+WIDE = 4
+NARROW = 2
 """The ratio of a class's largest size to its smallest. A network, whose lowering takes long, gets wide classes."""
 # An integer input of more elements than this is no shape.
 _MOST_SIZES = 64
@@ -33,7 +34,8 @@ class Span(NamedTuple):
         return f"{self.low}:{self.high}"
 
 
-_SMALLEST_WIDE, _SMALL_WIDE = Span(2, 7, 4), Span(8, 32, 14)
+_SMALLEST_WIDE = Span(2, 7, 4)
+_SMALL_WIDE = Span(8, 32, 14)
 # Choices of speed do not look at strides, so all strides share one class.
 _ANY_STRIDE = Span(2, _LARGEST, 1 << 12)
 

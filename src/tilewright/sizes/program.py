@@ -68,7 +68,8 @@ def extract_program(trace: Trace, results: Sequence[Size]) -> tuple[SizeProgram,
     def slot_of(operand: Size | int) -> int:
         return size_slots[id(operand)] if isinstance(operand, Size) else constant_slots[operand]
 
-    instructions, first_result = [], len(trace.variables) + len(constants)
+    instructions = []
+    first_result = len(trace.variables) + len(constants)
     for slot, (name, left, right, result) in enumerate((*checks, *guards, *body), first_result):
         instructions.append((name, slot_of(left), slot_of(right)))
         size_slots[id(result)] = slot
@@ -84,7 +85,8 @@ def extract_program(trace: Trace, results: Sequence[Size]) -> tuple[SizeProgram,
 
 def _needed(operations: Sequence[Operation], results: Iterable[Size | int]) -> list[Operation]:
     """The operations that `results` are computed by, in order."""
-    wanted, kept = {id(result) for result in results}, []
+    wanted = {id(result) for result in results}
+    kept = []
     for operation in reversed(operations):
         if operation.result is not None and id(operation.result) in wanted:
             kept.append(operation)

@@ -128,7 +128,8 @@ class Trace:
     def fix(self, size: int) -> int:
         """Pin a variable on purpose, so that it is not listed in `pins`."""
         value = int(size)
-        self.pins, self.misfits = [], 0
+        self.pins = []
+        self.misfits = 0
         return value
 
     def pin_factors(self, product: Size) -> None:
@@ -148,7 +149,8 @@ class Trace:
 
     def apply(self, name: str, left: Size | int, right: Size | int) -> Any:
         """The result of one of the `ARITHMETIC` operations, on at least one open size."""
-        a, b = self._as_size(left), self._as_size(right)
+        a = self._as_size(left)
+        b = self._as_size(right)
         value = ARITHMETIC[name](a.value, b.value)
         is_division = name in ("floor_divide", "remainder")
         if is_division and b.low <= 0 <= b.high:
@@ -173,12 +175,14 @@ class Trace:
 
 
 def _arithmetic(name: str, reflected: bool = False) -> Callable[[Size, Any], Any]:
-    function, tag = ARITHMETIC[name], f"reflected {name}" if reflected else name
+    function = ARITHMETIC[name]
+    tag = f"reflected {name}" if reflected else name
 
     def method(self: Size, other: Any) -> Any:
         # A lowering does the same few operations thousands of times.
         if self.low != self.high and (type(other) is int or type(other) is Size):
-            results, key = self.trace.results, (tag, self.key, other.key if type(other) is Size else other)
+            results = self.trace.results
+            key = (tag, self.key, other.key if type(other) is Size else other)
             known = results.get(key)
             if known is not None:
                 return known if type(known) is int or known.low != known.high else known.value
@@ -217,7 +221,9 @@ class Size:
 
     def __init__(self, trace: Trace, form: Form, value: int, typical: int, low: int, high: int) -> None:
         self.trace: Trace = weakref.proxy(trace)
-        self.form, self.value, self.typical = form, value, typical
+        self.form = form
+        self.value = value
+        self.typical = typical
         self.low, self.high = low, high
         """Bounds over the whole class. A comparison that they settle needs no guard."""
         self.key: Hashable = object()
@@ -234,11 +240,16 @@ class Size:
             self.trace.pin_factors(self)
         return self.value
 
-    __add__, __radd__ = _arithmetic("add"), _arithmetic("add", True)
-    __sub__, __rsub__ = _arithmetic("subtract"), _arithmetic("subtract", True)
-    __mul__, __rmul__ = _arithmetic("multiply"), _arithmetic("multiply", True)
-    __floordiv__, __rfloordiv__ = _arithmetic("floor_divide"), _arithmetic("floor_divide", True)
-    __mod__, __rmod__ = _arithmetic("remainder"), _arithmetic("remainder", True)
+    __add__ = _arithmetic("add")
+    __radd__ = _arithmetic("add", True)
+    __sub__ = _arithmetic("subtract")
+    __rsub__ = _arithmetic("subtract", True)
+    __mul__ = _arithmetic("multiply")
+    __rmul__ = _arithmetic("multiply", True)
+    __floordiv__ = _arithmetic("floor_divide")
+    __rfloordiv__ = _arithmetic("floor_divide", True)
+    __mod__ = _arithmetic("remainder")
+    __rmod__ = _arithmetic("remainder", True)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -279,13 +290,21 @@ class Size:
         return _is_less(self, other) ^ True if _is_integer(other) else self.pin() >= other
 
     __index__ = __int__ = __trunc__ = __floor__ = __ceil__ = _pinning(int)
-    __hash__, __float__, __round__ = _pinning(hash), _pinning(float), _pinning(round)
-    __truediv__, __rtruediv__ = _pinning(operator.truediv), _pinning(operator.truediv, True)
-    __pow__, __rpow__ = _pinning(operator.pow), _pinning(operator.pow, True)
-    __and__, __rand__ = _pinning(operator.and_), _pinning(operator.and_, True)
-    __or__, __ror__ = _pinning(operator.or_), _pinning(operator.or_, True)
-    __lshift__, __rlshift__ = _pinning(operator.lshift), _pinning(operator.lshift, True)
-    __rshift__, __rrshift__ = _pinning(operator.rshift), _pinning(operator.rshift, True)
+    __hash__ = _pinning(hash)
+    __float__ = _pinning(float)
+    __round__ = _pinning(round)
+    __truediv__ = _pinning(operator.truediv)
+    __rtruediv__ = _pinning(operator.truediv, True)
+    __pow__ = _pinning(operator.pow)
+    __rpow__ = _pinning(operator.pow, True)
+    __and__ = _pinning(operator.and_)
+    __rand__ = _pinning(operator.and_, True)
+    __or__ = _pinning(operator.or_)
+    __ror__ = _pinning(operator.or_, True)
+    __lshift__ = _pinning(operator.lshift)
+    __rlshift__ = _pinning(operator.lshift, True)
+    __rshift__ = _pinning(operator.rshift)
+    __rrshift__ = _pinning(operator.rshift, True)
     bit_length = _pinning(int.bit_length)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -315,12 +334,14 @@ def _limits(size: Any) -> tuple[int, int]:
 
 
 def _guard(name: str, a: Any, b: Any) -> None:
-    a, b = settled(a), settled(b)
+    a = settled(a)
+    b = settled(b)
     (a if type(a) is Size else b).trace.guard(name, a, b)
 
 
 def _is_equal(a: Any, b: Any) -> bool:
-    (a_low, a_high), (b_low, b_high) = _limits(a), _limits(b)
+    a_low, a_high = _limits(a)
+    b_low, b_high = _limits(b)
     if a_high < b_low or b_high < a_low:
         return False
     if size_hint(a) != size_hint(b):
@@ -340,7 +361,8 @@ def _is_less(a: Any, b: Any) -> Any:
     if not (_is_integer(a) and _is_integer(b)):
         return a.pin() < b if type(a) is Size else a < b.pin()
     a, b = (x if type(x) is Size else int(x) for x in (a, b))
-    (a_low, a_high), (b_low, b_high) = _limits(a), _limits(b)
+    a_low, a_high = _limits(a)
+    b_low, b_high = _limits(b)
     is_less = size_hint(a) < size_hint(b)
     if a_high >= b_low and a_low < b_high:
         _guard("less" if is_less else "at_least", a, b)
@@ -348,7 +370,8 @@ def _is_less(a: Any, b: Any) -> Any:
 
 
 def _extreme(name: str, a: Any, b: Any) -> int:
-    a, b = settled(a), settled(b)
+    a = settled(a)
+    b = settled(b)
     if type(a) is not Size and type(b) is not Size:
         return ARITHMETIC[name](a, b)
     for small, large in ((a, b), (b, a)):
@@ -357,7 +380,8 @@ def _extreme(name: str, a: Any, b: Any) -> int:
     return cast(int, (a if type(a) is Size else b).trace.apply(name, a, b))
 
 
-_smaller, _larger = partial(_extreme, "minimum"), partial(_extreme, "maximum")
+_smaller = partial(_extreme, "minimum")
+_larger = partial(_extreme, "maximum")
 
 
 def _bounds(name: str, a: Size, b: Size) -> tuple[int, int]:

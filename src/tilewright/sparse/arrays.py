@@ -105,7 +105,8 @@ class CsrArrays(SparseArrays):
     shape: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        crows, cols = as_indices(self.crows, "crows", 1), as_indices(self.cols, "cols", 1)
+        crows = as_indices(self.crows, "crows", 1)
+        cols = as_indices(self.cols, "cols", 1)
         dtype = np.promote_types(crows.dtype, cols.dtype)
         vars(self).update(crows=crows.astype(dtype, copy=False), cols=cols.astype(dtype, copy=False))
         vars(self).update(values=as_values(self.values), shape=as_shape(self.shape))

@@ -8,8 +8,10 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.support.arrays import as_array
 
-INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
-INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
+INT32 = np.dtype(np.int32)
+INT64 = np.dtype(np.int64)
+INT32_MAX = 2**31 - 1
+INT64_MAX = 2**63 - 1
 
 
 def as_shape(shape: Any) -> tuple[int, ...]:

@@ -23,7 +23,8 @@ class Matrix(NamedTuple):
 
 
 def transpose(x: Matrix, out: Matrix, threads: int) -> None:
-    entries, columns = len(x.cols), len(out.crows) - 1
+    entries = len(x.cols)
+    columns = len(out.crows) - 1
     # Each chunk has counters of its own, which together must not outgrow the entries.
     chunks = min(native.chunks_for(entries, threads), entries // max(1, columns))
     if chunks > 1 and entries > schedule.ONE_TASK_SIZE:
@@ -37,7 +38,8 @@ def transpose(x: Matrix, out: Matrix, threads: int) -> None:
 
 
 def _transpose_in_chunks(x: Matrix, out: Matrix, threads: int, chunks: int) -> Status:
-    target, dtype = current_target(), x.cols.dtype
+    target = current_target()
+    dtype = x.cols.dtype
     # Each chunk gets about as many entries. The search is kept in range, since the crows have not been checked yet.
     starts = np.array([len(x.cols) * chunk // chunks for chunk in range(1, chunks)], dtype)
     first_rows = np.array([0, *sorted(x.crows[:-1].searchsorted(starts).tolist()), len(x.crows) - 1], np.int64)

@@ -20,7 +20,8 @@ ENTRIES_PER_THREAD = 1 << 15
 # Ctrl-C is seen only between tasks, and this many entries take about 0.1 s.
 _MAX_TASK_ENTRIES = 1 << 24
 # Arrays of up to this many bytes in all share a block. Larger ones get huge pages each, and tiny ones no pages at all.
-_LEAST_SHARED_BYTES, _MOST_SHARED_BYTES = 64 << 10, 16 << 20
+_LEAST_SHARED_BYTES = 64 << 10
+_MOST_SHARED_BYTES = 16 << 20
 
 
 class Calls:
@@ -85,7 +86,8 @@ def ordered_axes(indices: np.ndarray, threads: int) -> int:
     rank, entries = indices.shape
     if entries < 2 or rank == 0:
         return rank
-    calls, chunk = Calls(threads), ceil_div(entries - 1, chunks_for(entries, threads))
+    calls = Calls(threads)
+    chunk = ceil_div(entries - 1, chunks_for(entries, threads))
     out = np.empty((ceil_div(entries - 1, chunk), calls.planner.target.lanes(indices.dtype)), indices.dtype)
     calls.add(sparse_order.ordered_axes, (indices.dtype,), len(out), indices=indices, out=out, chunk=chunk)
     calls.run()
@@ -98,7 +100,8 @@ def move_rows(
     """`x[order]` for a permutation `order`, or the array that this would turn into `x`."""
     out = empty(x.shape, x.dtype) if out is None else out
     if x.size:
-        calls, words = Calls(threads), as_words(np.ascontiguousarray(x))
+        calls = Calls(threads)
+        words = as_words(np.ascontiguousarray(x))
         chunk = ceil_div(len(x), chunks_for(len(x), threads))
         options = (order.dtype, words.dtype, words.shape[1] > 1, inverse)
         tasks = ceil_div(len(x), chunk)

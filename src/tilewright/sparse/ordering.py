@@ -17,7 +17,8 @@ Tensor = TypeVar("Tensor", bound=SparseArrays)
 def permute(x: Tensor, perm: Sequence[int], threads: int | None = None, sort: bool = True) -> Tensor:
     """A tensor that shares no memory with `x`. `perm` has been checked."""
     x._check_lengths()
-    threads, sparse_dims = native.threads_for(x.nnz, threads), x.sparse_dims
+    threads = native.threads_for(x.nnz, threads)
+    sparse_dims = x.sparse_dims
     shape = tuple(x.shape[axis] for axis in perm)
     try:
         if isinstance(x, CooArrays):
@@ -49,7 +50,8 @@ def _permute_coo(
         return indices[list(perm)], values.copy()
     if len(values) > INT32_MAX:
         indices = indices.astype(INT64, copy=False)
-    fields, sizes = [indices[axis] for axis in perm], tuple(shape[axis] for axis in perm)
+    fields = [indices[axis] for axis in perm]
+    sizes = tuple(shape[axis] for axis in perm)
     widths = [schedule.field_width(size, indices.dtype) for size in sizes]
     if len(schedule.key_groups(widths)) == 1:
         return _sort_fields(fields, sizes, values, sort_fields, threads)
@@ -69,15 +71,18 @@ def _permute_coo(
 def _sort_fields(
     fields: Sequence[np.ndarray], sizes: tuple[int, ...], values: np.ndarray, sort_fields: int, threads: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    source, payload = Source(fields[0].dtype, len(fields)), _payload(values)
-    indices, moved = native.empty((len(fields), len(values)), source.dtype), native.empty(payload.shape, payload.dtype)
+    source = Source(fields[0].dtype, len(fields))
+    payload = _payload(values)
+    indices = native.empty((len(fields), len(values)), source.dtype)
+    moved = native.empty(payload.shape, payload.dtype)
     problem = radix.Problem(source, sizes, dict(enumerate(fields)), None, payload, sort_fields, threads)
     radix.sort(problem, radix.Destination(list(indices), None, moved))
     return indices, _values(moved, values, threads)
 
 
 def _permute_csr(x: CsrArrays, perm: Sequence[int], shape: tuple[int, ...], threads: int) -> CsrArrays:
-    dtype, last = rows.index_type(x), x.ndim - 1
+    dtype = rows.index_type(x)
+    last = x.ndim - 1
     if tuple(perm) == (1, 0):
         if schedule.suits_one_pass(x.cols, shape[0], 2, x.cols.nbytes + x.values.nbytes):
             return _transpose_matrix(x, dtype, threads)
@@ -85,13 +90,15 @@ def _permute_csr(x: CsrArrays, perm: Sequence[int], shape: tuple[int, ...], thre
         check_crows(x.crows, x.shape[0], x.nnz)
     if x.nnz == 0 or sum(schedule.field_width(size, dtype) for size in shape) > schedule.KEY_BITS:
         return rows.compress(permute(rows.expand(x), perm, threads))
-    pointers, cols = rows.pointers_of(x), x.cols.astype(dtype, copy=False)
+    pointers = rows.pointers_of(x)
+    cols = x.cols.astype(dtype, copy=False)
     # The order of the columns matters only if they stay the last axis.
     ordered_axes = x.ndim if perm[-1] == last and _has_sorted_rows(pointers, cols) else last
     sort_fields = schedule.axes_to_sort(perm, ordered_axes)
     if sort_fields == 0:
         return CsrArrays._trusted(crows=x.crows.copy(), cols=x.cols.copy(), values=x.values.copy(), shape=shape)
-    source, payload = Source(dtype, x.ndim, tuple(perm.index(axis) for axis in range(last))), _payload(x.values)
+    source = Source(dtype, x.ndim, tuple(perm.index(axis) for axis in range(last)))
+    payload = _payload(x.values)
     out_pointers = rows.new_pointers(shape, dtype)
     out_cols, moved = native.empty_together((x.nnz, dtype), (x.nnz, payload.dtype))
     problem = radix.Problem(source, shape, {perm.index(last): cols}, pointers, payload, sort_fields, threads)
@@ -102,7 +109,8 @@ def _permute_csr(x: CsrArrays, perm: Sequence[int], shape: tuple[int, ...], thre
 
 def _transpose_matrix(x: CsrArrays, dtype: np.dtype, threads: int) -> CsrArrays:
     source = matrix.Matrix(x.crows.astype(dtype, copy=False), x.cols.astype(dtype, copy=False), _payload(x.values))
-    (height, width), entries = x.shape, len(x.cols)
+    height, width = x.shape
+    entries = len(x.cols)
     out = matrix.Matrix(*native.empty_together((width + 1, dtype), (entries, dtype), (entries, source.values.dtype)))
     matrix.transpose(source, out, threads)
     values = _values(out.values, x.values, threads)

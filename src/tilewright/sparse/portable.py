@@ -57,7 +57,8 @@ def transpose_csr(
 ) -> tuple[Any, Any, Any]:
     """The result's `crows`, of shape (batches, rows + 1), its `cols`, and the order of its values, all in int64."""
     given = expand(ops, crows, cols, shape)
-    indices, sizes = [given[axis] for axis in perm], [shape[axis] for axis in perm]
+    indices = [given[axis] for axis in perm]
+    sizes = [shape[axis] for axis in perm]
     order = row_major_order(ops, indices, sizes)
     rows = flat_index(ops, indices[:-1], sizes[:-1])[order]
     boundaries = ops.arange(math.prod(sizes[:-2]))[:, None] * sizes[-2] + ops.arange(sizes[-2] + 1)

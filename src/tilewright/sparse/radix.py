@@ -63,7 +63,8 @@ class Destination:
 
 
 def sort(problem: Problem, result: Destination) -> None:
-    entries, buckets = len(problem.payload), problem.sizes[0]
+    entries = len(problem.payload)
+    buckets = problem.sizes[0]
     # One pass needs a counter for each value of the first field. For CSR it is `sparse.matrix`.
     if problem.sort_fields == 1 and result.pointers is None and buckets <= entries:
         arrays = (*result.indices, result.payload)
@@ -76,7 +77,9 @@ def sort(problem: Problem, result: Destination) -> None:
 
 
 def _sort_in_one_pass(problem: Problem, result: Destination, prefetch: bool) -> None:
-    source, entries, buckets = problem.source, len(problem.payload), problem.sizes[0]
+    source = problem.source
+    entries = len(problem.payload)
+    buckets = problem.sizes[0]
     # Each chunk has counters of its own, which together must not outgrow the entries.
     chunk = ceil_div(entries, min(chunks_for(entries, problem.threads), max(1, entries // max(1, buckets))))
     starts = empty((buckets + 1,), source.dtype)
@@ -89,8 +92,11 @@ def _sort_in_one_pass(problem: Problem, result: Destination, prefetch: bool) -> 
 
 
 def _sort_in_buckets(problem: Problem, result: Destination) -> None:
-    source, widths, entries = problem.source, problem.widths, len(problem.payload)
-    key_bits, sort_bits = sum(widths), sum(widths[: problem.sort_fields])
+    source = problem.source
+    widths = problem.widths
+    entries = len(problem.payload)
+    key_bits = sum(widths)
+    sort_bits = sum(widths[: problem.sort_fields])
     # A row of CSR must lie in one bucket, so that one task writes its end.
     most_bucket_bits = sort_bits if result.pointers is None else min(sort_bits, sum(widths[:-1]))
     entry_bytes = 8 + problem.payload.itemsize
@@ -103,7 +109,8 @@ def _sort_in_buckets(problem: Problem, result: Destination) -> None:
     planes = {f"plane{number}": plane for number, plane in enumerate([*result.indices, *spare][: records.planes])}
     starts = empty(((1 << passes.bucket_bits) + 1,), source.dtype)
 
-    calls, chunk = Calls(problem.threads), ceil_div(entries, chunks_for(entries, problem.threads))
+    calls = Calls(problem.threads)
+    chunk = ceil_div(entries, chunks_for(entries, problem.threads))
     fields = next(count for count in range(1, len(widths) + 1) if sum(widths[:count]) >= passes.bucket_bits)
     counts = _count(calls, problem, chunk, fields, sum(widths[:fields]) - passes.bucket_bits, starts)
     calls.add(
@@ -150,7 +157,8 @@ def _sort_in_buckets(problem: Problem, result: Destination) -> None:
 
 def _count(calls: Calls, problem: Problem, chunk: int, fields: int, shift: int, starts: np.ndarray) -> np.ndarray:
     """Add the calls that fill `starts`, and give the place of each chunk's first entry in each bucket."""
-    source, buckets = problem.source.first(fields), len(starts) - 1
+    source = problem.source.first(fields)
+    buckets = len(starts) - 1
     # Spare counters keep two threads off one cache line.
     counts = empty((ceil_div(len(problem.payload), chunk), buckets + 32), source.dtype)[:, :buckets]
     arguments = problem.arguments(source, chunk) | {"widths": problem.widths[:fields], "shift": shift}

@@ -22,7 +22,8 @@ ONE_TASK_SIZE = 400_000
 _MAX_BUCKET_BITS = 8
 # A digit's counters then take 128 kB, which L2 holds. That costs less than another pass.
 _MAX_DIGIT_BITS = 15
-_SAMPLES, _SAMPLE_LENGTH = 8, 256
+_SAMPLES = 8
+_SAMPLE_LENGTH = 256
 
 
 class Passes(NamedTuple):
@@ -35,7 +36,8 @@ class Passes(NamedTuple):
 
 def axes_to_sort(perm: Sequence[int], ordered_axes: int) -> int:
     """How many of the result's leading axes a stable sort must look at. The rest are in order among themselves."""
-    count, bound = len(perm), ordered_axes
+    count = len(perm)
+    bound = ordered_axes
     while count and perm[count - 1] < bound:
         count -= 1
         bound = perm[count]

@@ -44,7 +44,8 @@ class TransposePlan:
     def __init__(self, x: Any, perm: Sequence[int] | None = None, *, threads: int | None = None) -> None:
         x = foreign.convert(x)
         self.perm = as_permutation(perm, x.ndim, x.sparse_dims)
-        self._threads, self._values_shape = threads, x.values.shape
+        self._threads = threads
+        self._values_shape = x.values.shape
         sparse_dims = x.sparse_dims
         numbered = x._replaced(values=positions(x.nnz), shape=x.shape[:sparse_dims])
         pattern = permute(numbered, self.perm[:sparse_dims], threads)
@@ -66,7 +67,8 @@ class TransposePlan:
 
         If the two have one shape, `gradient` is taken to be that of the values.
         """
-        array, result = as_values(gradient, "gradient"), self.result
+        array = as_values(gradient, "gradient")
+        result = self.result
         if array.shape != result.values.shape:
             if array.shape != result.shape:
                 raise InvalidArgumentError(

@@ -31,7 +31,8 @@ def convert(x: Any) -> SparseTensor:
 def export(x: SparseTensor) -> Any:
     if x.dtype.name not in _TYPES:
         raise UnsupportedError(f"Paddle cannot make a sparse tensor of {x.dtype}. It takes {', '.join(_TYPES)}.")
-    place, shape = paddle.CPUPlace(), list(x.shape)
+    place = paddle.CPUPlace()
+    shape = list(x.shape)
 
     def indices(array: np.ndarray) -> Any:
         # Its constructors take int32, but its operators do not.

@@ -48,7 +48,9 @@ def _compressed(x: Any, is_for_transpose: bool = False) -> CsrTensor:
     """The arrays of CSR, or those of CSC as the CSR of its transpose. SciPy lets them have spare room."""
     entries = x.indptr[-1]
     shape = x.shape if x.format == "csr" else x.shape[::-1]
-    crows, cols, values = x.indptr, x.indices[:entries], x.data[:entries]
+    crows = x.indptr
+    cols = x.indices[:entries]
+    values = x.data[:entries]
     is_plain = crows.dtype == cols.dtype and cols.dtype in (INT32, INT64) and values.dtype.kind in "biufc"
     if is_for_transpose and is_plain and all(map(_is_gapless, (crows, cols, values))):
         # The transpose checks every index itself.

@@ -47,7 +47,9 @@ def transpose(x: torch.Tensor, perm: Any, sort: bool, threads: int | None) -> to
 
 def transpose_on_device(x: torch.Tensor, perm: Axes, sort: bool) -> torch.Tensor:
     """The transpose by torch's array operations, on whichever device `x` is."""
-    ops, shape, values = _operations(x.device), tuple(x.shape[axis] for axis in perm), _values(x)
+    ops = _operations(x.device)
+    shape = tuple(x.shape[axis] for axis in perm)
+    values = _values(x)
     if x.layout == torch.sparse_csr:
         given = x.col_indices()
         crows, cols, order = portable.transpose_csr(ops, x.crow_indices(), given.reshape(-1), x.shape, perm)
@@ -79,7 +81,8 @@ class _Transpose(torch.autograd.Function):
         """The upstream gradient where `x` has entries. A sparse one may have any pattern."""
         if upstream is None:
             return None, None, None, None
-        (x,), perm = ctx.saved_tensors, ctx.perm
+        (x,) = ctx.saved_tensors
+        perm = ctx.perm
         sparse_dims = x.ndim - x.dense_dim()
         indices = _indices(x)
         if x.layout == torch.sparse_coo:
@@ -94,7 +97,8 @@ class _Transpose(torch.autograd.Function):
 
 def _values_at(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
     """The elements of a dense or sparse tensor at `indices`, of shape (leading axes, entries)."""
-    sparse_dims, ops = len(indices), _operations(tensor.device)
+    sparse_dims = len(indices)
+    ops = _operations(tensor.device)
     if tensor.layout not in (torch.strided, torch.sparse_coo, torch.sparse_csr):
         tensor = tensor.to_sparse_coo()
     if tensor.layout == torch.strided or tensor.ndim - tensor.dense_dim() != sparse_dims or not sparse_dims:

@@ -54,7 +54,8 @@ class cached_property(Generic[_Value]):
     """That of functools, without the lock that it takes in Python 3.11."""
 
     def __init__(self, function: Callable[[Any], _Value]) -> None:
-        self._function, self.__doc__ = function, function.__doc__
+        self._function = function
+        self.__doc__ = function.__doc__
 
     def __get__(self, instance: Any, owner: type | None = None) -> _Value:
         if instance is None:

@@ -31,14 +31,16 @@ from tilewright.torch.weights import WeightCache
 
 # These fold or pack every input but their first.
 _PACKING = (Convolving, MatMul, BatchNormInference)
-_MOST_SIZES, _TIMED_RUNS = 64, 5
+_MOST_SIZES = 64
+_TIMED_RUNS = 5
 
 
 class TorchPartition:
     """`run` takes the values of the FX nodes in `arguments`, and gives those of the nodes in `results`."""
 
     def __init__(self, partition: Partition, imported: Imported, options: Options, workspaces: Workspaces) -> None:
-        ports, outputs = [x.id for x in partition.input_ports], [x.id for x in partition.output_ports]
+        ports = [x.id for x in partition.input_ports]
+        outputs = [x.id for x in partition.output_ports]
         literals = {x: imported.constants[x] for x in ports if x in imported.constants}
         program = Program.of(partition.ops, (), outputs, literals)
         packable = _packable(program, [x.id for x in partition.input_ports if x.property == Property.CONSTANT])
@@ -69,7 +71,8 @@ class TorchPartition:
         results = {number: layouts[number].empty() for number in packed.computed}
         if results:
             inputs = [*map(shared_array, arguments[first:last]), *size_lists]
-            into, threads = Into([shared_array(x) for x in results.values()]), torch.get_num_threads()
+            into = Into([shared_array(x) for x in results.values()])
+            threads = torch.get_num_threads()
             if (executable := packed.executables.get(threads)) is None:
                 settings = replace(self._settings, threads=resolve_threads(threads))
                 executable = packed.executables[threads] = self._make(packed.program, settings)

@@ -20,7 +20,9 @@ class StitchedGraph:
     """It is called like the graph that it was made from."""
 
     def __init__(self, module: fx.GraphModule, lasting: Collection[int], options: Options) -> None:
-        imported, graph, arenas = import_graph(module.graph, lasting), fx.Graph(), workspaces()
+        imported = import_graph(module.graph, lasting)
+        graph = fx.Graph()
+        arenas = workspaces()
         copies = {node: graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")}
         for partition in partitions_of(imported.entries, "fusion"):
             if partition.is_supported:

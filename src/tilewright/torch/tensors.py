@@ -27,7 +27,8 @@ class Layout(NamedTuple):
 
     def bound(self, symbols: Mapping[sympy.Symbol, int]) -> "Layout":
         """With numbers for its sizes. A view with gaps or overlaps, which only another partition reads, is packed."""
-        shape, strides = evaluated(self.shape, symbols), evaluated(self.strides, symbols)
+        shape = evaluated(self.shape, symbols)
+        strides = evaluated(self.strides, symbols)
         packed = dense_strides(shape, sorted(range(len(shape)), key=lambda axis: -strides[axis]))
         is_dense = all(size == 1 or stride == wanted for size, stride, wanted in zip(shape, strides, packed))
         return Layout(shape, strides if is_dense else packed)

@@ -43,12 +43,14 @@ def bench(
         raise InvalidArgumentError("--sparsity times its copies in float32, so it takes no --precision fast.")
     if is_graph_file(model_path):
         graph = GraphRun(model_path, paths or [], shapes or [], threads, exact, precision)
-        feeds, threads = graph.feeds, graph.threads
+        feeds = graph.feeds
+        threads = graph.threads
         label = FAST_PRECISION if graph.precision == "fast" else FULL_PRECISION
         comparison = time_alone(graph.run, seconds, "it does not read oneDNN's graph format", label)
     else:
         model = tw.load(model_path, threads=threads, exact=exact, precision=precision)
-        feeds, threads = sample_inputs(model.inputs, paths or [], shapes or []), model.threads
+        feeds = sample_inputs(model.inputs, paths or [], shapes or [])
+        threads = model.threads
         onnx = as_onnx(model, model_path)
         pruned = compare_pruned(onnx, shares, feeds, threads, seconds)
         comparison = compare(model, onnx, feeds, seconds, _in_other_precision(model, model_path))
@@ -94,7 +96,8 @@ def show_comparison(comparison: Comparison) -> None:
     def beside_ours(result: Timing) -> list[str]:
         return [*timing(result), f"{comparison.ratio(result):.2f}", *(f"{gap:.1e}" for gap in result.difference)]
 
-    rows, other = [timing(comparison.ours), *map(beside_ours, comparison.peers)], comparison.other_precision
+    rows = [timing(comparison.ours), *map(beside_ours, comparison.peers)]
+    other = comparison.other_precision
     titles = ["Engine", "Precision", "Time (ms)", "Ratio", "Difference", "Relative"]
     if distances := comparison.distances_from_float64:
         rows[0] += [""] * (len(titles) - len(rows[0]))
@@ -136,7 +139,8 @@ def _as_record(comparison: Comparison) -> dict[str, Any]:
             "distance_from_float64": finite(distance),
         }
 
-    rival, results = comparison.fastest_rival, (comparison.ours, *comparison.peers)
+    rival = comparison.fastest_rival
+    results = (comparison.ours, *comparison.peers)
     distances = comparison.distances_from_float64 or [math.nan] * len(results)
     return {
         "ratio": comparison.ratio(rival) if rival else None,

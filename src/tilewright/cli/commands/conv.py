@@ -34,7 +34,8 @@ def conv(
 ) -> None:
     """List each algorithm's cost for one convolution, or why it does not apply."""
     dtype = one_of("--dtype", ("float32", "float64"), dtype)
-    image, kernel = _ones("--input", x, dtype), _ones("--weight", weight, dtype)
+    image = _ones("--input", x, dtype)
+    kernel = _ones("--weight", weight, dtype)
     layer = tw.Conv(
         kernel,
         stride=_sizes("--stride", stride),

@@ -27,7 +27,8 @@ def explain(
     """Show where a model's time goes: by algorithm, and by step."""
     if is_graph_file(model_path):
         graph = GraphRun(model_path, paths or [], shapes or [], threads, exact, precision)
-        feeds, explanation = graph.feeds, graph.explain()
+        feeds = graph.feeds
+        explanation = graph.explain()
     else:
         model = tw.load(model_path, threads=threads, exact=exact, precision=precision)
         feeds = sample_inputs(model.inputs, paths or [], shapes or [])

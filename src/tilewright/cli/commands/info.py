@@ -35,7 +35,8 @@ def info() -> None:
 
 
 def describe_cache() -> str:
-    sizes, fault = [status.st_size for status in cache.kernels().values()], cache.write_fault()
+    sizes = [status.st_size for status in cache.kernels().values()]
+    fault = cache.write_fault()
     usage = f"{len(sizes)} kernels, {sum(sizes) / 2**20:.1f} of {mebibytes(cache.CAPACITY_BYTES)}"
     return f"{cache.cache_folder()} ({usage}" + (f"; it cannot be written: {fault})" if fault else ")")
 
@@ -60,7 +61,8 @@ def _cpu() -> str:
 
 
 def _target() -> str:
-    target, names = current_target(), ", ".join(each.name for each in host_targets())
+    target = current_target()
+    names = ", ".join(each.name for each in host_targets())
     return f"{target.name}{', checked' if target.checked else ''} (this CPU runs {names})"
 
 

@@ -80,7 +80,8 @@ def _find_layout(shape: Shape | None) -> _Layout:
     """A fixed size of 1, 3 or 4 marks the channel axis. If no axis has one, channels come first and are RGB."""
     sizes = [size if isinstance(size, int) else None for size in ((None,) * 4 if shape is None else shape)]
     if len(sizes) in (3, 4):
-        batched, (first, middle, last) = len(sizes) == 4, sizes[-3:]
+        batched = len(sizes) == 4
+        first, middle, last = sizes[-3:]
         if first in MODE_BY_CHANNELS:
             return _Layout(batched, False, first, middle, last)
         if last in MODE_BY_CHANNELS:

@@ -34,7 +34,8 @@ def process_on_cluster(job: Job, model: Model, names: Sequence[str], address: st
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             parcel = client.compute(dask.delayed(Parcel.of(model), traverse=False))
-        waiting, running = iter(names), dict[Future, str]()
+        waiting = iter(names)
+        running = dict[Future, str]()
         finished = as_completed(loop=client.loop, with_results=True, raise_errors=False)
 
         def submit(count: int) -> None:

@@ -71,7 +71,10 @@ class Job:
                 file.write(json.dumps(record, indent=2).encode())
 
     def listing(self) -> Listing:
-        to_do, done, failures, taken = [], 0, list[str](), dict[str, str]()
+        to_do = []
+        done = 0
+        failures = list[str]()
+        taken = dict[str, str]()
         ignores_case = (self.out / _RECORD.upper()).exists()
         for path in self._files(self.folder, (self.out,), failures):
             name = str(path.relative_to(self.folder))
@@ -85,7 +88,8 @@ class Job:
 
     def process(self, model: Model, name: str) -> str | None:
         """Run one file, and write its result. Returns the reason if that fails."""
-        path, result = self.folder / name, self.result(name)
+        path = self.folder / name
+        result = self.result(name)
         if not (self.out / _RECORD).exists():
             raise InvalidArgumentError(f"{self.out} is gone, or is not on a file system that every worker shares.")
         try:
@@ -113,7 +117,8 @@ class Job:
 
     def _is_done(self, name: str) -> bool:
         with suppress(OSError):
-            stamp, result = _stamp(self.folder / name), self.result(name)
+            stamp = _stamp(self.folder / name)
+            result = self.result(name)
             if result.is_file():
                 with result.open("rb") as file:
                     # A zip file ends with its comment.

@@ -23,7 +23,8 @@ def run_folder(model: Model, folder: Path, out: Path, options: ImageOptions, sch
         raise InvalidArgumentError(f"The folder {folder} holds no files.")
     for failure in failures:
         warn(f"Failed: {failure}")
-    written, failed = 0, len(failures)
+    written = 0
+    failed = len(failures)
     if scheduler is None:
         outcomes = (job.process(model, name) for name in names)
     else:

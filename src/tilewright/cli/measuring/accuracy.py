@@ -55,11 +55,13 @@ class Verdict(NamedTuple):
 def judge(ours: Outputs, theirs: Outputs, exact: Outputs, tolerance: float = TOLERANCE) -> Verdict:
     """Judge each output by itself. `exact` holds the outputs in float64."""
     our_distance, their_distance = (largest_difference(outputs, exact).relative for outputs in (ours, theirs))
-    holds, is_rounding = True, len(ours) == len(theirs)
+    holds = True
+    is_rounding = len(ours) == len(theirs)
     for our_output, their_output, exact_output in zip(ours, theirs, exact):
         if _distance(our_output, their_output) <= tolerance:
             continue
-        our_error, their_error = _distance(our_output, exact_output), _distance(their_output, exact_output)
+        our_error = _distance(our_output, exact_output)
+        their_error = _distance(their_output, exact_output)
         if our_error > max(tolerance, PEER_ERROR_FACTOR * their_error) or our_error == math.inf:
             holds = False
         # A peer may be far from a quantised file's definition, because its sums saturate.
@@ -84,5 +86,6 @@ def largest_difference(outputs: Outputs, references: Outputs) -> Difference:
             return Difference(math.inf, math.inf)
         if gap := float(np.abs(output[finite] - reference[finite]).max(initial=0)):
             scale = float(np.abs(reference[finite]).max())
-            absolute, relative = max(absolute, gap), max(relative, gap / scale if scale else math.inf)
+            absolute = max(absolute, gap)
+            relative = max(relative, gap / scale if scale else math.inf)
     return Difference(absolute, relative)

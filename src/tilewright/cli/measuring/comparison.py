@@ -36,7 +36,9 @@ from tilewright.support import progress
 
 # Taking turns spreads any drift in clock speed or load over all the engines. A shared machine's speed changes from one
 # second to the next, so a longer measurement gets more turns before it gets longer ones.
-LEAST_ROUNDS, MOST_ROUNDS, _TURN_SECONDS = 5, 15, 0.1
+LEAST_ROUNDS = 5
+MOST_ROUNDS = 15
+_TURN_SECONDS = 0.1
 # ONNX Runtime's workers spin on after a run, and would take cores from the next engine.
 PAUSE_SECONDS = 0.15
 
@@ -173,7 +175,8 @@ def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float) -> list
 def _time_turn(call: Callable[[], object], seconds: float) -> list[float]:
     time.sleep(PAUSE_SECONDS)
     call()  # Not timed: it wakes the engine's threads and brings its weights back into the caches.
-    deadline, times = time.perf_counter() + seconds, []
+    deadline = time.perf_counter() + seconds
+    times = []
     while True:
         start = time.perf_counter()
         call()

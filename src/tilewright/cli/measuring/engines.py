@@ -17,7 +17,9 @@ from tilewright.model import program_of, run_timed, source_of
 from tilewright.ops.integer_products import IntegerProduct
 from tilewright.ops.quantisation import QuantizeLinear, RoundToLevels
 
-FULL_PRECISION, FAST_PRECISION, QUANTISED_PRECISION = "f32", "fast", "int8"
+FULL_PRECISION = "f32"
+FAST_PRECISION = "fast"
+QUANTISED_PRECISION = "int8"
 FAITHFUL_PRECISIONS = (FULL_PRECISION, QUANTISED_PRECISION)
 """Those of a peer that runs a file as it is written."""
 
@@ -81,7 +83,8 @@ def start_peers(
     source: Path | bytes, feeds: Feeds, threads: int, names: Sequence[str] | None = None
 ) -> tuple[list[Engine], dict[str, str]]:
     """The peers that can run this model, and for each of the others, why not. `names` may pick among `PEERS`."""
-    engines, skipped = [], {}
+    engines = []
+    skipped = {}
     for name in names or PEERS:
         module, start = PEERS[name]
         if find_spec(module) is None:

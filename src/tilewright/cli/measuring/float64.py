@@ -31,7 +31,8 @@ class Float64Model:
     def __init__(self, source: Path | bytes, outputs: Sequence[str] | None = None) -> None:
         data, storage = (source, Storage()) if isinstance(source, bytes) else (read_file(source), Storage(source))
         imported = import_model(parse_model(data), storage, outputs)
-        self._inputs, self._outputs = imported.inputs, imported.outputs
+        self._inputs = imported.inputs
+        self._outputs = imported.outputs
         program = optimise(_widened(imported.program), exact=True)
         self._runner = Runner(program, Settings(resolve_threads(None), exact=True))
 
@@ -56,7 +57,8 @@ def _widened_program(program: Program) -> Program:
 
     So the arithmetic on shapes gets a copy that is not widened, and the casts to integers read that copy.
     """
-    shaping, new_ids = shaping_tensors(program), itertools.count(program.unused_id())
+    shaping = shaping_tensors(program)
+    new_ids = itertools.count(program.unused_id())
     copies = {tensor: next(new_ids) for tensor in program.constants if tensor in shaping}
     constants = {tensor: _widened(array) for tensor, array in program.constants.items()}
     constants |= {copy: program.constants[tensor] for tensor, copy in copies.items()}

@@ -82,7 +82,8 @@ def compare_pruned(
 def show_pruned(given: Comparison, comparisons: dict[float, Comparison]) -> None:
     rows = []
     for share, comparison in comparisons.items():
-        seconds, rival = comparison.ours.seconds, comparison.fastest_rival
+        seconds = comparison.ours.seconds
+        rival = comparison.fastest_rival
         against = [f"{rival.seconds * 1e3:.3f}", f"{comparison.ratio(rival):.2f}"] if rival else ["", ""]
         rows.append([f"{100 * share:g}%", f"{seconds * 1e3:.3f}", f"{given.ours.seconds / seconds:.2f}", *against])
     show()

@@ -7,8 +7,13 @@ from typing import NamedTuple
 from tilewright.cli.report.markup import Markup, tag
 from tilewright.cli.report.profile import Profile, Row
 
-_WIDTH, _LEFT, _RIGHT, _TOP, _BELOW = 1200, 64, 1180, 12, 44
-_TIMES_BOTTOM, _ROOFLINE_BOTTOM = 210, 400
+_WIDTH = 1200
+_LEFT = 64
+_RIGHT = 1180
+_TOP = 12
+_BELOW = 44
+_TIMES_BOTTOM = 210
+_ROOFLINE_BOTTOM = 400
 _WIDEST_BAR = 40
 
 
@@ -44,7 +49,8 @@ def times(profile: Profile) -> Markup:
     rows = profile.rows
     x = Axis("step", 0.5, len(rows) + 0.5, _LEFT, min(_RIGHT, _LEFT + len(rows) * _WIDEST_BAR))
     y = Axis("ms", 0, 1.05e3 * max(row.step.seconds for row in rows) or 1, _TIMES_BOTTOM, _TOP)
-    width, bars = 0.85 * (x.at(2) - x.at(1)), []
+    width = 0.85 * (x.at(2) - x.at(1))
+    bars = []
     for row in rows:
         left, top = x.at(row.number) - width / 2, y.at(row.step.seconds * 1e3)
         bars.append(_linked(row, tag("rect", x=left, y=top, width=width, height=y.start - top, fill=row.colour)))
@@ -53,15 +59,19 @@ def times(profile: Profile) -> Markup:
 
 def roofline(profile: Profile) -> Markup:
     """A dot for each step that multiplies, under the two limits of the machine."""
-    peak, bandwidth = profile.peak_flops / 1e9, profile.bandwidth / 1e9
+    peak = profile.peak_flops / 1e9
+    bandwidth = profile.bandwidth / 1e9
     # The small dots come last, so that they lie on top.
     rows = sorted((row for row in profile.rows if row.flop_rate and row.byte_rate), key=lambda row: -row.share)
-    ridge, intensities = peak / bandwidth, [row.flop_rate / row.byte_rate for row in rows]
+    ridge = peak / bandwidth
+    intensities = [row.flop_rate / row.byte_rate for row in rows]
     rates = [row.flop_rate / 1e9 for row in rows]
-    low, high = min([ridge / 4, *intensities]) / 1.5, max([ridge * 4, *intensities]) * 1.5
+    low = min([ridge / 4, *intensities]) / 1.5
+    high = max([ridge * 4, *intensities]) * 1.5
     x = Axis("operations for each byte moved", low, high, _LEFT, _RIGHT, True)
     y = Axis("GFLOP/s", min([low * bandwidth, *rates]) / 1.3, max([peak, *rates]) * 1.5, _ROOFLINE_BOTTOM, _TOP, True)
-    (left, bottom), (corner, top) = (x.start, y.at(low * bandwidth)), (x.at(ridge), y.at(peak))
+    left, bottom = (x.start, y.at(low * bandwidth))
+    corner, top = (x.at(ridge), y.at(peak))
     slope = math.degrees(math.atan2(top - bottom, corner - left))
     along_slope = f"translate({(left + corner) / 2:.1f} {(bottom + top) / 2:.1f}) rotate({slope:.1f})"
     marks = [tag("path", class_="roof", d=f"M{left} {bottom:.1f}L{corner:.1f} {top:.1f}H{x.end}")]

@@ -9,7 +9,9 @@ from tilewright.runtime.plan import Step
 
 ROW_HEIGHT = 26
 # Lanes close up when there are many, as in a DenseNet.
-_LANE_WIDTH, _MOST_WIDTH, _MARGIN = 14, 180, 10
+_LANE_WIDTH = 14
+_MOST_WIDTH = 180
+_MARGIN = 10
 
 
 def sources(steps: Sequence[Step]) -> list[list[int]]:

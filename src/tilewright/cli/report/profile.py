@@ -42,8 +42,10 @@ class Profile:
 
     @classmethod
     def of(cls, explanation: Explanation, bandwidth: float) -> "Profile":
-        steps, total = explanation.steps, sum(step.seconds for step in explanation.steps)
-        colours, rows = dict(zip(by_algorithm(steps), _COLOURS)), []
+        steps = explanation.steps
+        total = sum(step.seconds for step in explanation.steps)
+        colours = dict(zip(by_algorithm(steps), _COLOURS))
+        rows = []
         for number, step in enumerate(steps, 1):
             algorithm = algorithm_name(step)
             rates = [amount / step.seconds if step.seconds else 0 for amount in (step.flops, step.bytes_moved)]

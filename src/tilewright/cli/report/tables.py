@@ -12,7 +12,8 @@ def algorithms(profile: Profile) -> Markup:
     lines = []
     for algorithm in by_algorithm([row.step for row in profile.rows]):
         rows = [row for row in profile.rows if row.algorithm == algorithm]
-        seconds, share = sum(row.step.seconds for row in rows), sum(row.share for row in rows)
+        seconds = sum(row.step.seconds for row in rows)
+        share = sum(row.share for row in rows)
         lines.append(tag("tr", _algorithm(rows[0]), _numbers(str(len(rows)), f"{seconds * 1e3:.3f}", f"{share:.1%}")))
     return tag("table", _header("algorithm", ">steps", ">ms", ">time"), lines)
 
@@ -26,7 +27,8 @@ def slowest(profile: Profile) -> Markup:
 
 
 def steps(profile: Profile) -> Markup:
-    longest, lines = max(row.share for row in profile.rows) or 1, []
+    longest = max(row.share for row in profile.rows) or 1
+    lines = []
     for row in profile.rows:
         name = tag("td", tag("div", tag("bdi", row.step.name), class_="name"), title=row.step.name)
         bar = tag("td", tag("div", class_="bar", style=f"width:{row.share / longest:.1%};background:{row.colour}"))

@@ -50,7 +50,8 @@ def optimise(program: Program, exact: bool = False) -> Program:
     for number, rewrite in enumerate(PASSES, 1):
         if exact and rewrite in (remove_zero_channels, merge_branches):
             continue
-        given, program = program, rewrite(program)
+        given = program
+        program = rewrite(program)
         if program is not given:
             program.check()
         dump.write(f"graph-{number}-{rewrite.__name__}.txt", program.__str__)

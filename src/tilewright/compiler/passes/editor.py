@@ -21,7 +21,8 @@ class Editor:
     def __init__(self, program: Program) -> None:
         self.constants = dict(program.constants)
         self.nodes: list[Node] = []
-        self._old, self._readers = program, program.readers()
+        self._old = program
+        self._readers = program.readers()
         self._writers: dict[int, Node] = {}
         self._ids = count(program.unused_id())
 

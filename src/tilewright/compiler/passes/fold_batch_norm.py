@@ -16,7 +16,9 @@ _LARGEST_FOLDED_MEAN = 100
 
 def fold_batch_norm(program: Program) -> Program:
     nodes: list[Node | None] = list(program.nodes)
-    constants, readers, writers = dict(program.constants), program.readers(), program.writers()
+    constants = dict(program.constants)
+    readers = program.readers()
+    writers = program.writers()
     ids = count(program.unused_id())
 
     def constant(value: np.ndarray) -> int:
@@ -28,7 +30,8 @@ def fold_batch_norm(program: Program) -> Program:
         norm = node.operator
         if not isinstance(norm, BatchNormInference) or not _are_alike([constants.get(x) for x in node.reads[1:]]):
             continue
-        x, dtype = node.reads[0], constants[node.reads[1]].dtype
+        x = node.reads[0]
+        dtype = constants[node.reads[1]].dtype
         gamma, beta, mean, variance = (constants[tensor].astype(np.float64) for tensor in node.reads[1:])
         with np.errstate(all="ignore"):
             scale = gamma / np.sqrt(variance + norm.epsilon)

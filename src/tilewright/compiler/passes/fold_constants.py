@@ -15,7 +15,8 @@ _WIDEST_ELEMENT = 8
 
 def fold_constants(program: Program, keep: Callable[[Node, Mapping[int, Spec]], bool] | None = None) -> Program:
     """What would exceed the budget of memory is left to the kernels. So is a node that `keep` picks by its inputs."""
-    specs, nodes = {tensor: Spec.of(value) for tensor, value in program.constants.items()}, []
+    specs = {tensor: Spec.of(value) for tensor, value in program.constants.items()}
+    nodes = []
     room = MOST_BYTES + _GROWTH * value_bytes(specs.values())
     for node in program.nodes:
         is_constant = not isinstance(node.operator, If) and all(tensor in specs for tensor in node.reads)

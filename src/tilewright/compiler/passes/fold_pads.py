@@ -24,7 +24,8 @@ def fold_pads(program: Program) -> Program:
         is_integer = isinstance(node.operator, IntegerConvolution)
         zero = program.constants.get(node.reads[2]) if is_integer else np.zeros(())
         if node.reads[1] in program.constants and zero is not None and zero.size == 1:
-            pad, rank = pads[node.reads[0]], program.constants[node.reads[1]].ndim
+            pad = pads[node.reads[0]]
+            rank = program.constants[node.reads[1]].ndim
             widths = _zeros_added(pad, program.constants, rank, zero.item())
             if widths and (padding := _with_padding(node.operator, widths)):
                 nodes[position] = node._replace(operator=padding, inputs=(pad.inputs[0], *node.inputs[1:]))
@@ -40,7 +41,8 @@ def _zeros_added(
     if pad.mode != "constant" or rank < 3 or not all(tensor in constants for tensor in node.reads[1:]):
         return None
     given = {number: constants[x] for number, x in enumerate(node.inputs) if number and x is not None}
-    value, axes = given.get(2, np.array(pad.value)), given.get(3)
+    value = given.get(2, np.array(pad.value))
+    axes = given.get(3)
     if value.size != 1 or value.item() != zero:
         return None
     try:

@@ -17,7 +17,8 @@ _ROUNDINGS_OF_PI = {float(dtype(math.pi)) for dtype in (np.float16, np.float32, 
 
 
 def join_atan2(program: Program) -> Program:
-    y, x = Tensor(), Tensor()
+    y = Tensor()
+    x = Tensor()
     # An exporter may reuse these for any other part of the model that computes the same.
     angle = Apply("Atan", Apply("Divide", y, x, shared=True), shared=True)
     is_above = Apply("Greater", y, 0.0, shared=True)

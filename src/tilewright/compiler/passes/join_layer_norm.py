@@ -7,7 +7,8 @@ from tilewright.ops.normalisation import Standardise
 
 def join_layer_norm(program: Program) -> Program:
     """The scale and the shift that follow it fuse as its epilogue."""
-    x, epsilon = Tensor(), Number()
+    x = Tensor()
+    epsilon = Number()
     mean = Reduced("ReduceMean", x)
     centred = Apply("Subtract", x, mean)
     variance = Reduced("ReduceMean", AnyOf(Apply("Power", centred, 2.0), Apply("Multiply", centred, centred)))

@@ -138,7 +138,9 @@ class Apply(Pattern):
     def __init__(
         self, kind: str, *inputs: Part, where: Callable[[Any], bool] = lambda operator: True, shared: bool = False
     ) -> None:
-        self._kind, self._where, self.shared = kind, where, shared
+        self._kind = kind
+        self._where = where
+        self.shared = shared
         self._inputs = [_as_pattern(part) for part in inputs]
 
     def _extensions(self, tensor: int | None, match: Match) -> Iterator[Match]:
@@ -194,7 +196,8 @@ class Emit:
     """A new node with one output. Each input is a tensor's id, a new constant, another new node or None."""
 
     def __init__(self, operator: Operator, *inputs: int | np.ndarray | Emit | None) -> None:
-        self.operator, self.inputs = operator, inputs
+        self.operator = operator
+        self.inputs = inputs
 
 
 Rule = tuple[Pattern, Callable[[Match], Emit | None]]
@@ -211,9 +214,11 @@ def rewrite(program: Program, *rules: Rule) -> Program:
 
 class _Rewriter:
     def __init__(self, program: Program) -> None:
-        self._program, self._readers = program, program.readers()
+        self._program = program
+        self._readers = program.readers()
         self._empty_match = Match(program, program.writers())
-        self._constants, self._ids = dict(program.constants), count(program.unused_id())
+        self._constants = dict(program.constants)
+        self._ids = count(program.unused_id())
         self._nodes = [[node] for node in program.nodes]
         """What now stands at each position of the old program."""
 

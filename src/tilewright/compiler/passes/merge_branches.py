@@ -39,14 +39,17 @@ def _is_plain(node: Node, constants: Mapping[int, np.ndarray]) -> bool:
 
 def _summed_weights(small: Node, large: Node, constants: Mapping[int, np.ndarray]) -> np.ndarray | None:
     """The weights of `large` with those of `small` added, if each window of `small` lies inside that of `large`."""
-    inner, outer = small.operator, large.operator
+    inner = small.operator
+    outer = large.operator
     assert isinstance(inner, Convolution) and isinstance(outer, Convolution)
     if any(getattr(inner, name) != getattr(outer, name) for name in _SHARED_ATTRIBUTES):
         return None
-    added, weights = constants[small.reads[1]], constants[large.reads[1]]
+    added = constants[small.reads[1]]
+    weights = constants[large.reads[1]]
     if added.ndim != weights.ndim or added.dtype != weights.dtype or set(outer.dilations or [1]) != {1}:
         return None
-    order, zeros = outer.weights_order(weights.ndim), (0,) * (weights.ndim - 2)
+    order = outer.weights_order(weights.ndim)
+    zeros = (0,) * (weights.ndim - 2)
     pads = [side or zeros for side in (inner.pads_begin, inner.pads_end, outer.pads_begin, outer.pads_end)]
     if any(len(side) != len(zeros) or min(side) < 0 for side in pads):
         return None  # The op reports it, under its own name.

@@ -16,7 +16,8 @@ def nest_concats(program: Program) -> Program:
     nodes = []
     for node in program.nodes:
         if type(node.operator) is Concat:
-            axis, inputs = node.operator.axis, node.inputs
+            axis = node.operator.axis
+            inputs = node.inputs
             for length in sorted((length for length in lengths if length < len(inputs)), reverse=True):
                 if (axis, inputs[:length]) in results:
                     node = node._replace(inputs=(results[axis, inputs[:length]], *inputs[length:]))

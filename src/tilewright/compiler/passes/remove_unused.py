@@ -6,7 +6,8 @@ from tilewright.compiler.program import Program
 
 
 def remove_unused(program: Program) -> Program:
-    needed, nodes = set(program.outputs), []
+    needed = set(program.outputs)
+    nodes = []
     for node in reversed(program.nodes):
         if not needed.isdisjoint(node.outputs):
             nodes.append(node)

@@ -61,21 +61,28 @@ def remove_zero_channels(program: Program) -> Program:
     if not any(_may_have_zero_channels(layer.weights) for layer in layers.values()):
         return program
     analysis = _ChannelAnalysis(program, layers)
-    constants, nodes, ids = dict(program.constants), list(program.nodes), count(program.unused_id())
+    constants = dict(program.constants)
+    nodes = list(program.nodes)
+    ids = count(program.unused_id())
     for at, layer in layers.items():
-        node, (operator, weights, bias) = nodes[at], layer
-        inputs, outputs = analysis.kept(node.reads[0]), analysis.kept(node.outputs[0])
+        node = nodes[at]
+        operator, weights, bias = layer
+        inputs = analysis.kept(node.reads[0])
+        outputs = analysis.kept(node.outputs[0])
         if inputs is not None and operator.groups == 1:
             # A channel of one value adds the same to every sum. One that varies has only zero weights here.
             values = np.nan_to_num(analysis.values[node.reads[0]][~inputs], posinf=0, neginf=0).astype(np.float64)
             added = (values @ weights[..., ~inputs, :]).reshape(-1, len(bias)).sum(axis=0)
-            weights, bias = weights[..., inputs, :], (bias + added).astype(bias.dtype)
+            weights = weights[..., inputs, :]
+            bias = (bias + added).astype(bias.dtype)
         if outputs is not None:
-            weights, bias = weights[..., outputs], bias[outputs]
+            weights = weights[..., outputs]
+            bias = bias[outputs]
             operator = replace(operator, groups=1 if operator.groups == 1 else len(bias))
         if weights is not layer.weights:
             weights = np.ascontiguousarray(weights.transpose(np.argsort(operator.weights_order(weights.ndim))))
-            weights_id, bias_id = next(ids), next(ids)
+            weights_id = next(ids)
+            bias_id = next(ids)
             constants[weights_id], constants[bias_id] = weights, bias
             nodes[at] = node._replace(operator=operator, inputs=(node.inputs[0], weights_id, bias_id))
     return replace(program, nodes=tuple(nodes), constants=constants)
@@ -140,11 +147,14 @@ class _ChannelAnalysis:
                 self._groups[tensor].needed[:] = True
 
     def _add(self, tensor: int, coupled: _CoupledGroup, values: np.ndarray) -> None:
-        self._groups[tensor], self.values[tensor] = coupled, values
+        self._groups[tensor] = coupled
+        self.values[tensor] = values
         coupled.tensors.append(tensor)
 
     def _convolve(self, node: Node, layer: _Layer) -> bool:
-        x, groups, (channels, out_channels) = node.reads[0], layer.operator.groups, layer.weights.shape[-2:]
+        x = node.reads[0]
+        groups = layer.operator.groups
+        channels, out_channels = layer.weights.shape[-2:]
         coupled = self._groups.get(x)
         if coupled is not None and coupled.form != layer.form(channels * groups):
             coupled = None
@@ -179,7 +189,8 @@ class _ChannelAnalysis:
         return True
 
     def _pooled(self, node: Node, coupled: _CoupledGroup) -> np.ndarray | None:
-        pool, values = node.operator, self.values[node.reads[0]]
+        pool = node.operator
+        values = self.values[node.reads[0]]
         assert isinstance(pool, Pooling)
         pads = (*(pool.pads_begin or ()), *(pool.pads_end or ()))
         may_see_only_padding = max(pads, default=0) >= min(pool.kernel, default=0) or max(pool.dilations or (1,)) > 1
@@ -188,7 +199,8 @@ class _ChannelAnalysis:
         return values if pool.mode == "max" else np.where(values == 0, values, np.nan)
 
     def _computed(self, node: Node, coupled: _CoupledGroup) -> np.ndarray | None:
-        operator, constants = node.operator, self._constants
+        operator = node.operator
+        constants = self._constants
         scalars = {
             x: constants[x].reshape(()) for x in node.reads if x in constants and constants[x].shape in ((), (1,))
         }

@@ -33,14 +33,17 @@ def resolve_sequences(program: Program) -> Program:
 
 class _Resolver:
     def __init__(self, constants: Mapping[int, np.ndarray], fresh_ids: Iterator[int]) -> None:
-        self.constants, self._fresh_ids = dict(constants), fresh_ids
+        self.constants = dict(constants)
+        self._fresh_ids = fresh_ids
         self._items: dict[int, list[int]] = {}
         """The tensors in each sequence that was put together from single ones."""
         self._splits: dict[int, Node] = {}
 
     def visit(self, node: Node) -> list[Node]:
         """The nodes that take this one's place."""
-        operator, reads, result = node.operator, node.reads, node.outputs[0]
+        operator = node.operator
+        reads = node.reads
+        result = node.outputs[0]
         match operator, reads:
             case SequenceConstruct(), items:
                 self._items[result] = items
@@ -61,7 +64,8 @@ class _Resolver:
                 item = items[position_in(len(items), self.constants[position])]
             return node._replace(operator=Identity(), inputs=(item,))
         if sequence in self._splits:
-            split, (x, *lengths) = self._splits[sequence].operator, self._splits[sequence].reads
+            split = self._splits[sequence].operator
+            x, *lengths = self._splits[sequence].reads
             assert isinstance(split, SplitToSequence)
             piece = SplitPiece(axis=split.axis, keepdims=split.keepdims)
             return node._replace(operator=piece, inputs=(x, position, *lengths))

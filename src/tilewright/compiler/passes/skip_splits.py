@@ -23,7 +23,8 @@ def skip_splits(program: Program) -> Program:
 
 def _rejoined(concat: Node, split: Node, constants: Mapping[int, np.ndarray]) -> Node | None:
     """The Concat with the Split's input in place of its parts, if it reads them all in order."""
-    joining, splitting = concat.operator, split.operator
+    joining = concat.operator
+    splitting = split.operator
     assert isinstance(joining, Concat) and isinstance(splitting, Split)
     start = concat.inputs.index(split.outputs[0])
     stop = start + splitting.parts

@@ -21,7 +21,8 @@ class _Product(NamedTuple):
 def split_einsums(program: Program) -> Program:
     if not any(isinstance(node.operator, SoftMax) for node in program.nodes):
         return program
-    a, b = Tensor(), Tensor()
+    a = Tensor()
+    b = Tensor()
     einsum = Apply("Einsum", a, b)
 
     def multiply(match: Match) -> Emit | None:

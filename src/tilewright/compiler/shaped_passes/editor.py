@@ -22,10 +22,12 @@ class ShapedEditor:
     """`program` holds only the nodes that run: a tensor whose value is known has nothing but its spec."""
 
     def __init__(self, program: Program, specs: Mapping[int, Spec], derived: Derived) -> None:
-        self.program, self.specs = program, dict(specs)
+        self.program = program
+        self.specs = dict(specs)
         self.constants: dict[int, Array] = {}
         """The derived constants that have been given an id."""
-        self._derived, self._ids = derived, count(max(specs, default=0) + 1)
+        self._derived = derived
+        self._ids = count(max(specs, default=0) + 1)
         self._keys: dict[int, Hashable] = {tensor: tensor for tensor in program.constants}
         self._nodes: list[Node] = []
         self._writers: dict[int, Node] = {}
@@ -34,7 +36,10 @@ class ShapedEditor:
 
     def sweep(self, rewrite: Callable[["ShapedEditor", Node], None]) -> None:
         """Visit the nodes in order. One stays unless `rewrite` adds another that writes its result, or aliases that."""
-        self._nodes, self._writers, self._aliases, is_changed = [], {}, {}, False
+        self._nodes = []
+        self._writers = {}
+        self._aliases = {}
+        is_changed = False
         for node in self.program.nodes:
             if self._aliases:
                 node = node._replace(inputs=tuple(x if x is None else self._aliases.get(x, x) for x in node.inputs))
@@ -71,7 +76,8 @@ class ShapedEditor:
     def add_view(self, operator: Operator, x: int, shape: Shape, ops: tuple[Op, ...]) -> int:
         """Add a view of `x` right after its writer. Any later, it could come between the layers of a band."""
         output = self.add(operator, [x], Spec(self.specs[x].dtype, shape), ops)
-        view, writer = self._nodes.pop(), self._writers.get(x)
+        view = self._nodes.pop()
+        writer = self._writers.get(x)
         position = len(self._nodes) if writer else 0
         while position and self._nodes[position - 1] is not writer:
             position -= 1
@@ -96,7 +102,8 @@ class ShapedEditor:
         array = self._derived[key]
         assert array.buffer.data is not None
         tensor = self.tensor(Spec.of(array.buffer.data))
-        self.constants[tensor], self._keys[tensor] = array, key
+        self.constants[tensor] = array
+        self._keys[tensor] = key
         return tensor
 
     def _append(self, node: Node) -> None:
@@ -106,7 +113,8 @@ class ShapedEditor:
 
     def _keep(self, nodes: Sequence[Node]) -> None:
         """Make the program of those nodes that an output depends on."""
-        needed, kept = set(self.program.outputs), []
+        needed = set(self.program.outputs)
+        kept = []
         for node in reversed(nodes):
             if not needed.isdisjoint(node.outputs):
                 kept.append(node)

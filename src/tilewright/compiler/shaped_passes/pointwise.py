@@ -46,12 +46,14 @@ def project_before_resizing(editor: ShapedEditor, node: Node) -> None:
     layer = as_pointwise(editor, node)
     if layer is None:
         return
-    parts, axis = _joined_parts(editor, layer), layer.order[-1]
+    parts = _joined_parts(editor, layer)
+    axis = layer.order[-1]
     resizes = {position: resize for position, x in enumerate(parts) if (resize := _costly_resize(editor, x, layer))}
     if not resizes:
         return
     channels = [int(editor.specs[x].shape[axis]) for x in parts]
-    edges, matrix = [0, *accumulate(channels)], layer.matrix(editor)
+    edges = [0, *accumulate(channels)]
+    matrix = layer.matrix(editor)
 
     def rows(positions: Sequence[int]) -> int:
         return editor.derive(_rows, [matrix], tuple((edges[position], edges[position + 1]) for position in positions))
@@ -87,7 +89,8 @@ def merge_products(editor: ShapedEditor, node: Node) -> None:
         return
     if not keeps_pixels(editor, first.node.outputs[0], first.order, views, second.order):
         return
-    left, right = first.matrix(editor), second.matrix(editor)
+    left = first.matrix(editor)
+    right = second.matrix(editor)
     x = as_image(editor, first.node.reads[0], first.order, node.reads[0], second.order, node)
     vectors = [*(editor.derive(_product, [bias, right]) for bias in biases), *node.reads[2:]]
     bias = editor.derive(sum_of_vectors, vectors) if vectors else None
@@ -101,7 +104,8 @@ def gate_weights(editor: ShapedEditor, node: Node) -> None:
     product = editor.sole_writer(node.reads[0]) if layer else None
     if layer is None or product is None or type(product.operator) is not KINDS["Multiply"]:
         return
-    shape, axis = editor.specs[node.reads[0]].shape, layer.order[-1]
+    shape = editor.specs[node.reads[0]].shape
+    axis = layer.order[-1]
     if math.prod(typical(shape)) < _GATED_MAP_TO_WEIGHTS * layer.channels * layer.out_channels:
         return
     gate_shape = tuple(layer.channels if each == axis else 1 for each in range(len(shape)))
@@ -128,7 +132,8 @@ def convolve_before_depthwise(editor: ShapedEditor, node: Node) -> None:
     """Turn a linear layer that feeds a depthwise convolution into a pointwise one, so that the two can be a band."""
     if type(node.operator) is not Convolution or node.operator.groups == 1:
         return
-    image, views = node.reads[0], views_before(editor, node.reads[0])
+    image = node.reads[0]
+    views = views_before(editor, node.reads[0])
     layer, biases = biased_projection(editor, views[0].reads[0] if views else image)
     if layer is None or not isinstance(layer.node.operator, MatMul) or layer.out_channels != node.operator.groups:
         return
@@ -152,7 +157,9 @@ def _saves_terms(editor: ShapedEditor, first: Projection, second: Projection) ->
 def _joined_parts(editor: ShapedEditor, layer: Projection) -> list[int]:
     """The maps whose channels make up the layer's input. There are none unless the layer may move past them."""
     x = layer.node.reads[0]
-    node, readers, axis = editor.writer(x), editor.readers(x), layer.order[-1]
+    node = editor.writer(x)
+    readers = editor.readers(x)
+    axis = layer.order[-1]
     if node is None or not isinstance(node.operator, Concat | Resizing) or len(readers) > _MOST_READERS:
         return []
     if not all(as_pointwise(editor, reader) for reader in readers):
@@ -170,7 +177,9 @@ def _costly_resize(editor: ShapedEditor, part: int, layer: Projection) -> Node |
     # A crop fills what lies outside with a value of its own, and the other policies scale the channels too.
     if isinstance(node.operator, Resize) and (node.operator.crops or node.operator.keeps_aspect_ratio):
         return None
-    axis, small, large = layer.order[-1], editor.specs[node.reads[0]].shape, editor.specs[part].shape
+    axis = layer.order[-1]
+    small = editor.specs[node.reads[0]].shape
+    large = editor.specs[part].shape
     # Only a Resize can be given another size for the channels, if it names one.
     stretch = stretches(editor, node).get(axis)
     if stretch is not None and not (isinstance(node.operator, Resize) and stretch.is_identity):

@@ -70,7 +70,8 @@ def biased_projection(editor: ShapedEditor, tensor: int) -> tuple[Projection | N
     if projection is None:
         return None, []
     for bias in added:
-        shape, rank = editor.specs[bias].shape, len(projection.order)
+        shape = editor.specs[bias].shape
+        rank = len(projection.order)
         vector = (*(1,) * (rank - 1), projection.out_channels)
         if len(shape) > rank or permuted((1,) * (rank - len(shape)) + shape, projection.order) != vector:
             return None, []

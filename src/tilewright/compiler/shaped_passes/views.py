@@ -25,7 +25,8 @@ def skip_identity(editor: ShapedEditor, node: Node) -> None:
     """Drop a reshape or a resize that changes nothing. Exporters write them, because they serve other shapes."""
     if not isinstance(node.operator, Reshaping | Resizing) or node.outputs[0] in editor.program.outputs:
         return
-    x, result = node.reads[0], node.outputs[0]
+    x = node.reads[0]
+    result = node.outputs[0]
     if not is_same_shape(editor.specs[x].shape, editor.specs[result].shape):
         return
     if isinstance(node.operator, Reshaping) or all(each.is_identity for each in stretches(editor, node).values()):
@@ -106,7 +107,8 @@ def _seen_above(editor: ShapedEditor, operand: int, views: Sequence[Node]) -> in
     if is_always_one(math.prod(editor.specs[operand].shape)):
         return reshaped(editor, operand, (), views[-1])
     for view in reversed(views):
-        before, after = editor.specs[view.reads[0]].shape, editor.specs[view.outputs[0]].shape
+        before = editor.specs[view.reads[0]].shape
+        after = editor.specs[view.outputs[0]].shape
         shape = (1,) * (len(after) - editor.specs[operand].rank) + editor.specs[operand].shape
         if isinstance(view.operator, StaticTranspose):
             order = inverse(view.operator.axes(len(after)))

@@ -29,7 +29,8 @@ class Pruned(Algorithm):
             raise NotApplicable("it needs constant weights, with zeros unless it is asked for")
         super().__init__(problem, target)
         self.lanes = target.lanes(problem.dtype)
-        self._typical, self._timings = problem.typical(), target.timings
+        self._typical = problem.typical()
+        self._timings = target.timings
         self._entries = dict(zip(HEIGHTS, problem.pattern.blocks))
         """For each height, the entries of all the lists."""
         self.cut = self._best_blocking()
@@ -37,7 +38,8 @@ class Pruned(Algorithm):
 
     def _best_blocking(self) -> Blocking:
         """The height is chosen for a large input, so that the weights are listed once for all sizes."""
-        problem, timings = self._typical, self._timings
+        problem = self._typical
+        timings = self._timings
         quad = QUAD_BYTES // problem.dtype.itemsize
         channels = round_up(problem.channels, quad)
         rows_in_l1 = int(self.target.l1_bytes * timings.pruned_l1_share) // timings.pruned_tile_bytes
@@ -70,7 +72,9 @@ class Pruned(Algorithm):
 
     def _tile_cycles(self, cut: Blocking, vectors: int) -> float:
         """The time of one tile of pixels, over all groups."""
-        timings, entries, sums = self._timings, self._entries[cut.height], cut.height * vectors
+        timings = self._timings
+        entries = self._entries[cut.height]
+        sums = cut.height * vectors
         entry_cycles = max(
             sums / timings.multiply_adds,
             (vectors + cut.height) / timings.scattered_loads_per_cycle,
@@ -92,7 +96,8 @@ class Pruned(Algorithm):
         return max(1, self.target.l2_bytes // 4 // (cut.part * self._timings.pruned_tile_bytes))
 
     def cost(self) -> Cost:
-        problem, cut = self.problem, self.cut
+        problem = self.problem
+        cut = self.cut
         weight_bytes = self._entries[cut.height] * (1 + cut.height * problem.dtype.itemsize)
         rows = cut.block + min(cut.parts, self._parts_in_cache(cut)) * cut.part
         scratch_bytes = rows * self.vectors * self.target.vector_bytes
@@ -100,13 +105,17 @@ class Pruned(Algorithm):
         return self.blocked_cost(cycles, weight_bytes, self._tiles(problem, self.vectors), scratch_bytes)
 
     def lower(self, planner: Planner, operands: Operands) -> None:
-        problem, window, cut, dtype = self.problem, self.problem.window, self.cut, self.problem.dtype
+        problem = self.problem
+        window = self.problem.window
+        cut = self.cut
+        dtype = self.problem.dtype
         epilogue, arguments = operands.bind(planner)
         padded = any(is_open(amount) or amount > 0 for amount in (*window.padding, *window.end_padding))
         ragged = problem.out_channels % self.lanes != 0
         chains = self._chains(cut, self.vectors)
         options = PrunedOptions(dtype, window.rank, self.vectors, cut.height, chains, padded, ragged, epilogue)
-        width, each = self.vectors * self.lanes, self._parts_of_a_task(planner.threads)
+        width = self.vectors * self.lanes
+        each = self._parts_of_a_task(planner.threads)
         planner.call(
             planner.kernel(pruned, options),
             problem.groups * self._tiles(problem, self.vectors) * ceil_div(cut.parts, each),
@@ -122,7 +131,8 @@ class Pruned(Algorithm):
 
     def _parts_of_a_task(self, threads: int) -> int:
         """Tasks that share a tile each pack it, so they are no smaller than it takes to even out the threads."""
-        problem, cut = self._typical, self.cut
+        problem = self._typical
+        cut = self.cut
         tiles = problem.groups * self._tiles(problem, self.vectors)
         part_cycles = self._tile_cycles(cut, self.vectors) / problem.groups / cut.parts
 

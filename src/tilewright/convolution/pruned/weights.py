@@ -37,7 +37,8 @@ def pattern_of(weights: Array, always: bool = False) -> Pattern | None:
     """The zeros of constant weights[group, ..., out channel]. Unless `always`, it is None if a sample shows none."""
     if not weights.is_constant or (weights.buffer.is_transient and not always):
         return None
-    key, facts = (weights[1:], always), weights.buffer.facts
+    key = (weights[1:], always)
+    facts = weights.buffer.facts
     if key not in facts:
         values = weights.numpy()
         facts[key] = _count(values) if always or (values.size and not values[_sample(values.shape)].all()) else None
@@ -94,7 +95,8 @@ class Lists(NamedTuple):
 
 def listed(weights: Array, cut: Blocking) -> Lists:
     """The lists of constant weights[group, *taps, channel, out channel]. They stay with the constant."""
-    prepared, keys = weights.buffer.prepared, [(weights[1:], cut, name) for name in Lists._fields]
+    prepared = weights.buffer.prepared
+    keys = [(weights[1:], cut, name) for name in Lists._fields]
     if keys[-1] not in prepared:
         with progress.activity("packing weights"):
             prepared.update(zip(keys, map(_lasting, _list(weights.numpy(), cut))))
@@ -105,7 +107,9 @@ def _list(weights: np.ndarray, cut: Blocking) -> tuple[np.ndarray, ...]:
     from tilewright import sparse  # Dense models never need it.
 
     dense = _by_out_channel(weights, cut)
-    groups, height, lists_in_part = len(weights), cut.height, cut.part // cut.height
+    groups = len(weights)
+    height = cut.height
+    lists_in_part = cut.part // cut.height
     # kept[group and part, list, block, row]: whether any of a list's `height` channels has a weight in that row.
     kept = (dense != 0).reshape(groups * cut.parts, lists_in_part, height, cut.blocks, cut.block)
     kept = kept.any(axis=2) if height > 1 else kept[:, :, 0]

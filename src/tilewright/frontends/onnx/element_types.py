@@ -10,7 +10,10 @@ from tilewright.frontends.onnx.functions import STANDARD_DOMAINS, schema_of
 from tilewright.frontends.onnx.tensors import PACKED_TYPES, PackedType, element_type
 from tilewright.logical_tensor import LogicalTensor
 
-UNKNOWN, _FLOAT32, _INT64, _FLOAT64 = 0, 1, 7, 11
+UNKNOWN = 0
+_FLOAT32 = 1
+_INT64 = 7
+_FLOAT64 = 11
 _HALVES = (10, 16)
 # The results whose type no constraint of the schema settles, if no attribute states it: they take this input's.
 _LENDERS = {"DequantizeLinear": 1, "QuantizeLinear": 2, "RandomNormalLike": 0, "RandomUniformLike": 0}
@@ -51,7 +54,8 @@ class ElementTypes:
 
     def of(self, tensor: LogicalTensor | None) -> int:
         """ONNX's number for the type, or `UNKNOWN`."""
-        alike, clue = [], tensor or UNKNOWN
+        alike = []
+        clue = tensor or UNKNOWN
         while isinstance(clue, LogicalTensor):
             alike.append(clue.id)
             found = self._clues.get(clue.id, UNKNOWN)

@@ -8,7 +8,8 @@ from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.ordering import subgraphs
 
 # Real models nest a few levels deep, and have some thousands of nodes. Functions can multiply a small file's nodes.
-MAX_DEPTH, MAX_NODES = 32, 200_000
+MAX_DEPTH = 32
+MAX_NODES = 200_000
 # Each call copies its function's body, with the constants in it. No ONNX file is larger than this.
 MAX_BYTES = 2 << 30
 # A call's attribute is copied for each mention of it, so one that holds a graph could double at every level.

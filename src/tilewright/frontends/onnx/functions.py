@@ -30,7 +30,8 @@ class Functions:
 
         `type_of` gives ONNX's number for the element type of the input at a position, or 0 if that is not known.
         """
-        schema, body = schema_of(node, opset), messages().FunctionProto()
+        schema = schema_of(node, opset)
+        body = messages().FunctionProto()
         versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
         version = max([each for each in versions if each <= opset] or [min(versions)])
         try:

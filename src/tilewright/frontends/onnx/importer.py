@@ -37,7 +37,8 @@ def import_model(model: Message, storage: Storage, outputs: Sequence[str] | None
     graph = model.graph
     wanted = [value.name for value in graph.output] if outputs is None else list(outputs)
     _check_outputs(graph, wanted)
-    nodes, listed = needed_nodes(graph.node, wanted), [describe(value) for value in graph.input]
+    nodes = needed_nodes(graph.node, wanted)
+    listed = [describe(value) for value in graph.input]
     for name, times in Counter(info.name for info in listed).items():
         if times > 1:
             raise InvalidArgumentError(f"two inputs are named {name!r}.")
@@ -57,7 +58,8 @@ def import_model(model: Message, storage: Storage, outputs: Sequence[str] | None
             scope.draft.containers[tensors[value.name].id] = container
     results = walker.translate(nodes, scope, wanted)
 
-    input_ids, output_ids = [tensors[info.name].id for info in inputs], [tensor.id for tensor in results]
+    input_ids = [tensors[info.name].id for info in inputs]
+    output_ids = [tensor.id for tensor in results]
     program = Program.of(scope.draft.ops, input_ids, output_ids, scope.draft.own_constants)
     stated: dict[int, StatedShape] = dict.fromkeys(defaults, "fixed")
     for number, info in zip(input_ids, inputs):
@@ -95,11 +97,14 @@ class _Scope(NamedTuple):
 
 class _Walker:
     def __init__(self, model: Message) -> None:
-        self._functions, self._nodes = Functions(model), 0
+        self._functions = Functions(model)
+        self._nodes = 0
         self._entered: set[tuple[str, str, str]] = set()
 
     def refuse_unknown_ops(self, nodes: Sequence[Message], opset: int) -> None:
-        unknown, pending, visited = Counter[str](), list(reversed(nodes)), set()
+        unknown = Counter[str]()
+        pending = list(reversed(nodes))
+        visited = set()
         while pending:
             node = pending.pop()
             if (body := self._functions.local(node)) is not None:
@@ -120,7 +125,8 @@ class _Walker:
                 f"the model nests over {MAX_DEPTH} deep, or expands to over {MAX_NODES:,} nodes."
                 " Split it into smaller models."
             )
-        used, written = set(wanted).union(*map(names_read, nodes)) - {""}, _own(scope.tensors)
+        used = set(wanted).union(*map(names_read, nodes)) - {""}
+        written = _own(scope.tensors)
         for message in nodes:
             with blame(f"{_kind(message)} {message.name or message.output[0]!r}"):
                 results = self._node(message, scope, used)
@@ -186,12 +192,14 @@ class _Subgraphs:
     """Translates the graphs of one node. Their programs take the graph's own inputs, and then the captured tensors."""
 
     def __init__(self, walker: _Walker, message: Message, scope: _Scope) -> None:
-        self._walker, self._scope = walker, scope
+        self._walker = walker
+        self._scope = scope
         outer = [scope.tensors[name] for name in sorted(names_captured(message), key=str) if name in scope.tensors]
         self.captured = list({tensor.id: tensor for tensor in outer}.values())
 
     def translate(self, graph: Message, inputs: Sequence[LogicalTensor] = ()) -> control_flow.Subgraph:
-        outer, wanted = self._scope, [value.name for value in graph.output]
+        outer = self._scope
+        wanted = [value.name for value in graph.output]
         inner = _Scope(outer.draft.branch(), ChainMap({}, outer.tensors), outer.opsets, outer.depth + 1)
         nodes = needed_nodes(graph.node, wanted)
         _add_initializers(inner, graph, nodes, wanted)

@@ -48,8 +48,10 @@ class Draft:
     def branch(self) -> "Draft":
         """A graph inside this one, which may read its tensors."""
         inner = Draft(self.storage)
-        inner.constants, inner._ids = self.constants.new_child(inner.own_constants), self._ids
-        inner.types, inner.containers = self.types, self.containers
+        inner.constants = self.constants.new_child(inner.own_constants)
+        inner._ids = self._ids
+        inner.types = self.types
+        inner.containers = self.containers
         return inner
 
     def tensor(self) -> LogicalTensor:
@@ -63,8 +65,11 @@ class Draft:
 
 class OnnxNode:
     def __init__(self, draft: Draft, message: Message, inputs: Sequence[LogicalTensor | None], opset: int) -> None:
-        self.draft, self.opset, self.name = draft, opset, message.name or message.output[0]
-        self.inputs, self.output_names = list(inputs), list(message.output)
+        self.draft = draft
+        self.opset = opset
+        self.name = message.name or message.output[0]
+        self.inputs = list(inputs)
+        self.output_names = list(message.output)
         self._origin = OnnxOrigin(message.op_type, next(filter(None, message.output), ""))
         self._attributes = {attribute.name: attribute for attribute in message.attribute}
 
@@ -132,7 +137,8 @@ class OnnxNode:
     def op_with_outputs(
         self, kind: str, inputs: Sequence[LogicalTensor | None], number: int, **attributes: Any
     ) -> list[LogicalTensor]:
-        given, outputs = list(inputs), [self.draft.tensor() for _ in range(number)]
+        given = list(inputs)
+        outputs = [self.draft.tensor() for _ in range(number)]
         while given and given[-1] is None:
             given.pop()
         op = OnnxOp(len(self.draft.ops), kind, given, outputs, name=self.name, **attributes)

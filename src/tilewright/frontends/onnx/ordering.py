@@ -35,7 +35,8 @@ def needed_nodes(messages: Iterable[Message], wanted: Collection[str]) -> Sequen
             if writers.setdefault(name, position) != position:
                 raise InvalidArgumentError(f"two nodes write the tensor {name!r}.")
     needs = [{writers[name] for name in names_read(node) if name in writers} for node in nodes]
-    needed, pending = set(), [writers[name] for name in wanted if name in writers]
+    needed = set()
+    pending = [writers[name] for name in wanted if name in writers]
     while pending:
         if (position := pending.pop()) not in needed:
             needed.add(position)

@@ -13,7 +13,8 @@ from tilewright.sparse.weights import check_expandable
 
 def decode_sparse(tensor: Message, storage: Storage) -> np.ndarray:
     """The indices are [entry] into the flattened tensor, or [entry, axis]."""
-    values, shape = decode(tensor.values, storage), tuple(tensor.dims)
+    values = decode(tensor.values, storage)
+    shape = tuple(tensor.dims)
     with blame(f"sparse tensor {tensor.values.name!r}"):
         if min(shape, default=0) < 0 or len(shape) > 32:
             raise InvalidArgumentError(f"its shape is {shape}.")

@@ -12,7 +12,8 @@ EXTERNAL = 1
 # Smaller tensors are most of a model's count, and almost none of its size.
 LEAST_BYTES = 1024
 # Tied weights name the same external data a few times. A small file could name it without end.
-_MOST_READINGS, _SPARE_BYTES = 4, 256 << 20
+_MOST_READINGS = 4
+_SPARE_BYTES = 256 << 20
 
 
 @dataclass

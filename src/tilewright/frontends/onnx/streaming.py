@@ -12,9 +12,13 @@ from tilewright.frontends.onnx.files import Message, parse_model
 from tilewright.frontends.onnx.storage import EXTERNAL, LEAST_BYTES, Storage
 
 # The field numbers of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
-_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
+_GRAPH = 7
+_INITIALIZER = 5
+_RAW_DATA = 9
 # Protobuf's wire types, and the sizes of those that have a fixed one.
-_VARINT, _WITH_LENGTH, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
+_VARINT = 0
+_WITH_LENGTH = 2
+_FIXED_BYTES = {1: 8, 5: 4}
 # Python walks a field in the time that protobuf copies 2 kB, so a file of smaller fields is left to protobuf.
 _BYTES_PER_FIELD = 2048
 
@@ -46,7 +50,8 @@ class _Splitter:
     def __init__(self, file: BinaryIO) -> None:
         self.weights: dict[int, bytes] = {}
         """By the initializer's position."""
-        self._file, self._size = file, file.seek(0, io.SEEK_END)
+        self._file = file
+        self._size = file.seek(0, io.SEEK_END)
         self._fields_left = self._size // _BYTES_PER_FIELD
         self._initializers = 0
 
@@ -64,7 +69,8 @@ class _Splitter:
         return b"".join(parts)
 
     def _tensor(self, length: int) -> bytes:
-        position, parts = self._initializers, []
+        position = self._initializers
+        parts = []
         self._initializers += 1
         if length < LEAST_BYTES:
             return self._read(length)
@@ -83,12 +89,15 @@ class _Splitter:
         while self._file.tell() < end:
             self._fields_left -= 1
             key = self._varint()
-            number, wire_type, head = key >> 3, key & 7, _varint(key)
+            number = key >> 3
+            wire_type = key & 7
+            head = _varint(key)
             if wire_type == _WITH_LENGTH:
                 size = self._varint()
                 head += _varint(size)
             elif wire_type == _VARINT:
-                size, head = 0, head + _varint(self._varint())
+                size = 0
+                head = head + _varint(self._varint())
             elif wire_type in _FIXED_BYTES:
                 size = _FIXED_BYTES[wire_type]
             else:

@@ -94,9 +94,11 @@ def unwrapped(value_type: Message) -> tuple[Container, Message]:
     """A type as its container, and the type of the tensors in that."""
     container = Container.NONE
     if value_type.HasField("optional_type"):
-        container, value_type = Container.OPTIONAL, value_type.optional_type.elem_type
+        container = Container.OPTIONAL
+        value_type = value_type.optional_type.elem_type
     if value_type.HasField("sequence_type"):
-        container, value_type = container | Container.SEQUENCE, value_type.sequence_type.elem_type
+        container = container | Container.SEQUENCE
+        value_type = value_type.sequence_type.elem_type
     if (kind := value_type.WhichOneof("value")) not in (None, "tensor_type"):
         raise UnsupportedError(
             f"it holds a {kind}, but only tensors, sequences of them and optionals are supported."
@@ -114,7 +116,8 @@ def _dim(dim: Message) -> int | str | None:
 def decode(tensor: Message, storage: Storage) -> np.ndarray:
     """The values, in the type that they are computed in."""
     with blame(f"tensor {tensor.name!r}"):
-        shape, packed = _shape(tensor), PACKED_TYPES.get(tensor.data_type)
+        shape = _shape(tensor)
+        packed = PACKED_TYPES.get(tensor.data_type)
         data = np.frombuffer(raw_bytes(tensor, storage), np.uint8)
         if packed is None:
             dtype = element_type(tensor.data_type)
@@ -172,7 +175,8 @@ def unpack_bits(data: np.ndarray, bits: int) -> np.ndarray:
 
 
 def _external_data(entries: dict[str, str], model_path: Path | None, size: int) -> bytes:
-    location, offset = entries.get("location", ""), entries.get("offset", "0")
+    location = entries.get("location", "")
+    offset = entries.get("offset", "0")
     if model_path is None:
         raise InvalidArgumentError(f"its data is in the file {location!r}, so the model must be loaded by its path.")
     # Protobuf gives bytes for text that is not UTF-8.

@@ -71,7 +71,8 @@ class Call:
 
     def op(self, kind: str, *inputs: Operand | LogicalTensor | float | None, **attributes: Any) -> LogicalTensor:
         """Add an op. A number among the inputs becomes a float32, as it does in torch."""
-        tensors, output = [self._tensor(x) for x in inputs], LogicalTensor(next(self.ids), "f32")
+        tensors = [self._tensor(x) for x in inputs]
+        output = LogicalTensor(next(self.ids), "f32")
         while tensors[-1] is None:
             tensors.pop()
         self.ops.append(Op(next(self.ids), kind, tensors, [output], name=self.name, **attributes))

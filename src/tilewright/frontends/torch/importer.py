@@ -22,7 +22,8 @@ from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
 from tilewright.ops.operator import Spec, as_list
 
-_PRODUCTS, _VIEWS = ("aten.addmm.default", "aten.mm.default"), ("aten.view.default", "aten._unsafe_view.default")
+_PRODUCTS = ("aten.addmm.default", "aten.mm.default")
+_VIEWS = ("aten.view.default", "aten._unsafe_view.default")
 
 
 @dataclass
@@ -44,7 +45,8 @@ def import_graph(graph: fx.Graph, lasting: Collection[int]) -> Imported:
 
 class _Importer:
     def __init__(self, graph: fx.Graph, lasting: Collection[int]) -> None:
-        self.result, self._ids = Imported(), count()
+        self.result = Imported()
+        self._ids = count()
         inputs = graph.find_nodes(op="placeholder")
         constants = {node for number, node in enumerate(inputs) if number in lasting and _has_one_layout(node)}
         self._tensors = {
@@ -57,7 +59,8 @@ class _Importer:
             value = node.meta.get("val")
             if isinstance(value, torch.SymInt) and isinstance(symbol := size_of(value), sympy.Symbol):
                 if value.node.hint is not None:
-                    self.result.symbols[symbol], self._examples[symbol] = node, int(value.node.hint)
+                    self.result.symbols[symbol] = node
+                    self._examples[symbol] = int(value.node.hint)
         self._calls: dict[fx.Node, Call] = {}
         self._reasons: dict[fx.Node, str] = {}
         self._ours: set[fx.Node] = set()
@@ -154,7 +157,8 @@ class _Importer:
             elif node.op == "output":
                 yield from (Entry(Op(next(self._ids), END, [x], []), None) for x in reads)
             elif node.op != "placeholder" and node not in self._ours and node not in self._unused:
-                reads, turn = reads + turn, [LogicalTensor(next(self._ids))]
+                reads = reads + turn
+                turn = [LogicalTensor(next(self._ids))]
                 op = Op(next(self._ids), WILDCARD, reads, [self._tensors[node], *turn], name=node.name)
                 yield Entry(op, None, self._reasons.get(node, ""))
 
@@ -185,7 +189,8 @@ def _results(node: fx.Node) -> dict[fx.Node, Any]:
 
 def _needed(ops: list[Op], named: Collection[int]) -> list[Op]:
     """Without the ops for results that no FX node picks, which would count as outputs of their partition."""
-    kept, read = [], set[int]()
+    kept = []
+    read = set[int]()
     for op in reversed(ops):
         if op.outputs[0].id in named or op.outputs[0].id in read:
             kept.append(op)

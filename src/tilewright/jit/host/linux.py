@@ -9,7 +9,8 @@ from pathlib import Path
 from tilewright.jit.host.caches import Cache
 
 CPUS = Path("/sys/devices/system/cpu")
-_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+_AT_HWCAP = 16
+_HWCAP_ASIMDDP = 1 << 20
 
 
 def physical_cores() -> int | None:
@@ -33,7 +34,8 @@ def arm_features() -> set[str]:
 @lru_cache(maxsize=16)
 def _count_cores(cpus: frozenset[int]) -> int:
     """The physical cores that these logical CPUs lie on. A CPU that /sys does not describe is a core of its own."""
-    remaining, cores = set(cpus), 0
+    remaining = set(cpus)
+    cores = 0
     while remaining:
         cpu = remaining.pop()
         remaining -= _cpu_list(CPUS / f"cpu{cpu}" / "topology" / "thread_siblings_list")

@@ -31,7 +31,8 @@ def _of_fastest_cores(name: str) -> int:
 @cache
 def sysctl(name: str) -> int:
     """0 for a name that this system lacks. A 32-bit value fills the low half of the result."""
-    value, size = ctypes.c_uint64(0), ctypes.c_size_t(8)
+    value = ctypes.c_uint64(0)
+    size = ctypes.c_size_t(8)
     library = ctypes.CDLL(None)
     failed = library.sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
     return 0 if failed else value.value

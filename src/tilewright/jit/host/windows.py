@@ -10,11 +10,13 @@ from functools import cache
 
 from tilewright.jit.host.caches import Cache
 
-_RELATION_CORE, _RELATION_CACHE = 0, 2
+_RELATION_CORE = 0
+_RELATION_CACHE = 2
 _HEADER = struct.Struct("<II")  # Relationship, Size
 _CORE = struct.Struct("<32xQH")  # The first GroupMask: Mask, Group
 _CACHE = struct.Struct("<8xBxHII20xQH")  # Level, LineSize, CacheSize, Type, and the first GroupMask
-_UNIFIED_CACHE, _DATA_CACHE = 0, 2
+_UNIFIED_CACHE = 0
+_DATA_CACHE = 2
 _PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE = 43
 _THIS_PROCESS = ctypes.c_void_p(-1)
 
@@ -36,14 +38,16 @@ def arm_features() -> set[str]:
 
 def affinity() -> int | None:
     """The mask that this process is confined to, as by `start /affinity`, or None if it may run anywhere."""
-    own, whole = ctypes.c_size_t(0), ctypes.c_size_t(0)
+    own = ctypes.c_size_t(0)
+    whole = ctypes.c_size_t(0)
     _kernel32().GetProcessAffinityMask(_THIS_PROCESS, ctypes.byref(own), ctypes.byref(whole))
     return None if own.value == whole.value else own.value
 
 
 def records(relation: int) -> bytes:
     """The first call only asks for their size. They are empty if the system refuses."""
-    query, size = _kernel32().GetLogicalProcessorInformationEx, ctypes.c_uint32(0)
+    query = _kernel32().GetLogicalProcessorInformationEx
+    size = ctypes.c_uint32(0)
     query(relation, None, ctypes.byref(size))
     buffer = ctypes.create_string_buffer(size.value)
     return buffer.raw[: size.value] if query(relation, buffer, ctypes.byref(size)) else b""

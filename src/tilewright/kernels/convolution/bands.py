@@ -20,7 +20,8 @@ class _PointwiseLayer:
         self._weights = panels_argument(k, "weights", gemm, 3)
         self._conversion = k.record("conversion", Conversion, gemm)
         self.out = k.record("out", Output, gemm.sums_type, gemm.epilogue, in_scratch)
-        self._k, self._gemm = k, gemm
+        self._k = k
+        self._gemm = gemm
 
     def multiply(self, pixels: View, count: Value, first: Value, next_input: NextInput | None = None) -> None:
         """Compute `count` pixels, from the one numbered `first` in the whole map."""
@@ -50,7 +51,8 @@ def separable(k: Builder, options: DepthwiseOptions, gemm: Gemm) -> None:
     project = k.record("project", _PointwiseLayer, gemm, in_scratch=False)
     each = k.size("each")
 
-    window, tiles_in_line = depthwise.window, depthwise.tiles_in_line
+    window = depthwise.window
+    tiles_in_line = depthwise.tiles_in_line
     grid = (x.shape[0], *window.out_size[:-1], tiles_in_line)
 
     def first_pixel(tile: Value) -> Value:
@@ -76,7 +78,11 @@ class _Ring:
         self, k: Builder, x: View, expand: _PointwiseLayer, window: Sliding, strip: tuple[Value, Value], pitch: Value
     ) -> None:
         """`strip` is the first output column and the one past the last. A line of the ring is `pitch` pixels long."""
-        self._k, self._x, self._expand, self._window, self._pitch = k, x, expand, window, pitch
+        self._k = k
+        self._x = x
+        self._expand = expand
+        self._window = window
+        self._pitch = pitch
         self._lines = window.reach([taps - 1 for taps in window.taps])[0] + 1
         self._left = k.maximum(window.corner((0, strip[0]))[1], 0)
         self._right = k.minimum(window.far_corner((0, strip[1] - 1))[1] + 1, x.shape[2])
@@ -84,7 +90,11 @@ class _Ring:
 
     def fill(self, image: Value, top: Value) -> TileInput:
         """Compute the lines from `top` on that the ring lacks, and give them as a depthwise layer's input."""
-        k, x, lines, left, columns = self._k, self._x, self._lines, self._left, self._right - self._left
+        k = self._k
+        x = self._x
+        lines = self._lines
+        left = self._left
+        columns = self._right - self._left
         _, height, width, _ = x.shape
         with k.loop(k.maximum(self._next_row.value, top), k.minimum(top + lines, height)) as row, k.when(columns > 0):
             pixel = (image * height + row) * width + left

@@ -12,17 +12,21 @@ def col2im(k: Builder, dtype: np.dtype, rank: int) -> None:
     The image has no gaps. Its last axis is stored as [position % stride, position // stride], so that the blocks of one
     tap are contiguous there.
     """
-    x, image = k.tensor("x", dtype, rank + 2), k.tensor("image", dtype, rank + 2)
+    x = k.tensor("x", dtype, rank + 2)
+    image = k.tensor("image", dtype, rank + 2)
     taps, strides, dilations = (k.sizes(name, rank) for name in ("taps", "strides", "dilations"))
     each = k.size("each")
-    lanes, plane_size = k.target.lanes(dtype), k.index(product(image.shape[1:]))
+    lanes = k.target.lanes(dtype)
+    plane_size = k.index(product(image.shape[1:]))
 
     def add_tap(plane: Value, tap: Value) -> None:
         *starts, start = (step * dilation for step, dilation in zip(k.unravel(tap, taps), dilations))
-        phase, skipped = start % strides[-1], start // strides[-1]
+        phase = start % strides[-1]
+        skipped = start // strides[-1]
         with nest(k, x.shape[2:-1]) as blocks:
             row = [block * stride + first for block, stride, first in zip(blocks, strides, starts)]
-            source, sums = x[(plane, tap, *blocks)], image[(plane, *row, phase)].shifted(skipped)
+            source = x[(plane, tap, *blocks)]
+            sums = image[(plane, *row, phase)].shifted(skipped)
             for strip_loop in whole_and_ragged(k, k.index(x.shape[-1]), lanes):
                 with strip_loop as (block, count):
                     total = sums.vector(block, count=count) + source.vector(block, count=count)

@@ -60,7 +60,9 @@ def _matrices(m: int, r: int, points: Sequence[Fraction]) -> tuple[Matrix, Matri
     def at_infinity(length: int) -> tuple[Fraction, ...]:
         return tuple(Fraction(power == length - 1) for power in range(length))
 
-    a, g, b_transposed = [], [], []
+    a = []
+    g = []
+    b_transposed = []
     for point in points:
         others = [other for other in points if other != point]
         denominator = math.prod((point - other for other in others), start=Fraction(1))

@@ -83,7 +83,9 @@ class DepthwiseLayer:
         weights = k.tensor("weights", options.sums_type, 5)
         self._zero_point = k.tensor("zero_point", UINT8, 1).load(0) if options.has_zero_point else None
 
-        self._k, self._options, self._lanes = k, options, k.target.lanes(options.sums_type)
+        self._k = k
+        self._options = options
+        self._lanes = k.target.lanes(options.sums_type)
         self._width = self._lanes // max(options.group) * options.group[1] if options.group else self._lanes
         self._weights = weights.restrided(weights.shape, (*weights.strides[:3], self._width, 1))
         """[vector, line of taps, channel, tap, lane]"""
@@ -92,7 +94,8 @@ class DepthwiseLayer:
 
     def tile(self, x: TileInput, position: Sequence[Value], out: Output, first_row: Index, row_step: Index = 1) -> None:
         """Compute the pixels from `position` on. They go to the output's rows from `first_row` on, `row_step` apart."""
-        k, window = self._k, self.window
+        k = self._k
+        window = self.window
         *corner, left = window.corner(position)
         exists = [None, *(position[-1] + step < window.out_size[-1] for step in range(1, self.tile_pixels))]
         with k.loop(self._weights.shape[0]) as vector:
@@ -131,7 +134,8 @@ class DepthwiseLayer:
 
     def _add_line(self, sums: list[Variable], line: _Line, weights: View, left: Value) -> None:
         """Add a line's taps in runs, each as long as the registers allow."""
-        run, dilation = self._k.target.depthwise_taps, self._options.dilation
+        run = self._k.target.depthwise_taps
+        dilation = self._options.dilation
         whole = self._options.taps // run * run
         if whole:
             with self._k.loop(0, whole, run) as tap:
@@ -141,7 +145,8 @@ class DepthwiseLayer:
 
     def _add_run(self, sums: list[Variable], line: _Line, weights: View, left: Value, taps: int) -> None:
         """Hold `taps` weights in registers, and load each pixel under them once."""
-        k, options = self._k, self._options
+        k = self._k
+        options = self._options
         count = None if self._width == self._lanes else k.index(self._width)
         factors = [weights.vector(tap, 0, count=count) for tap in range(taps)]
         products_by_column: dict[int, list[tuple[Variable, Value]]] = defaultdict(list)
@@ -166,7 +171,9 @@ class DepthwiseLayer:
             add_columns(range(0))
 
     def _channels_of(self, vector: Value) -> _Channels:
-        k, options, lanes = self._k, self._options, self._lanes
+        k = self._k
+        options = self._options
+        lanes = self._lanes
         if options.sums_lanes:
             return _Channels(vector // self._out_channels * self._channels, None, vector, None)
         if options.group is None:
@@ -181,7 +188,8 @@ class DepthwiseLayer:
     def _group_reader(self, channel: int, count: Value | None) -> Callable[[View], Value]:
         """Reads this channel of each group into all the lanes of that group's outputs."""
         assert self._options.group is not None
-        (inputs, outputs), lanes = self._options.group, self._lanes
+        inputs, outputs = self._options.group
+        lanes = self._lanes
         order = [min(lane // outputs * inputs + channel, lanes - 1) for lane in range(lanes)]
         return lambda pixel: self._number(pixel.vector(0, count=count, lanes=lanes)).shuffle(order)
 
@@ -225,7 +233,8 @@ def _input_prefetcher(
     k: Builder, image: View, layer: DepthwiseLayer, position: Sequence[Value], streamed: Value
 ) -> Callable[[Value], None]:
     """For each vector, it fetches a share of the pixels that the tile after the next will be the first to read."""
-    window, line_elements = layer.window, k.target.line_bytes // image.dtype.itemsize
+    window = layer.window
+    line_elements = k.target.line_bytes // image.dtype.itemsize
 
     def prefetch(vector: Value) -> None:
         with k.when(streamed > 0):

@@ -62,17 +62,21 @@ class _Passes:
     def __init__(self, k: Builder, gemm: Gemm) -> None:
         self._taps = k.size("taps")
         self._sums = k.scratch("sums", gemm.dtype, 2)
-        self._k, self._gemm = k, gemm
+        self._k = k
+        self._gemm = gemm
 
     def multiply_block(
         self, block: Block, windows: Windows, table: View, rank: int, weights: View, out: Output
     ) -> None:
-        k, gemm = self._k, self._gemm
+        k = self._k
+        gemm = self._gemm
         with k.loop(*block.panels) as number, k.loop(0, windows.taps, self._taps) as start:
-            panel, stop = weights[number], k.minimum(start + self._taps, windows.taps)
+            panel = weights[number]
+            stop = k.minimum(start + self._taps, windows.taps)
             this_pass = panel.restrided(((stop - start) * windows.channels, panel.shape[1]), panel.strides)
             next_pass = next_panel(this_pass.shifted(start * windows.channels), pieces(block.rows, gemm.tile.rows))
-            ahead, accumulate = Lookahead(k, next_pass), from_windows(k, windows, table, rank, (start, stop))
+            ahead = Lookahead(k, next_pass)
+            accumulate = from_windows(k, windows, table, rank, (start, stop))
             with tiles(k, gemm.tile, block.rows) as (first, rows):
                 sums = Sums(k, gemm.types, gemm.tile)
                 places = [

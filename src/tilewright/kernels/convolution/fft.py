@@ -47,7 +47,8 @@ def fft_weights(k: Builder, dtype: np.dtype, rank: int) -> None:
     transform = k.record("transform", Transform, dtype, rank)
     plane = _planes(k, "plane", dtype)[0]
 
-    scale, channels = 1 / transform.points.astype(dtype), x.shape[-2]
+    scale = 1 / transform.points.astype(dtype)
+    channels = x.shape[-2]
     with k.loop(*share(k, k.task, each, x.shape[0] * channels)) as kernel:
         panel, channel = k.unravel(kernel, (0, channels))
         with k.loop(transform.points) as point:
@@ -61,7 +62,9 @@ def fft_weights(k: Builder, dtype: np.dtype, rank: int) -> None:
 
 def fft(k: Builder, options: FftOptions) -> None:
     """Convolve the channels-last `x`. A task's rows are pairs of tiles."""
-    dtype, rank, lanes = options.dtype, options.rank, k.target.lanes(options.dtype)
+    dtype = options.dtype
+    rank = options.rank
+    lanes = k.target.lanes(options.dtype)
     x = k.tensor("x", dtype, rank + 2)
     padding_pixel = k.tensor("padding_pixel", dtype, 1)
     weights = k.tensor("weights", dtype, 5)
@@ -131,7 +134,8 @@ def _write_output(tiles: Tiles, tile: Tile, results: View, out: Output, out_rows
 
 def _multiply_channels(k: Builder, mirrors: View, spectra: View, weights: View, products: View, count: Value) -> None:
     """products[n, f] = sum over channels c of spectra[n, c, f] * weights[f, c], for `count` pairs of tiles."""
-    channels, lanes = weights.shape[1], k.target.lanes(weights.dtype)
+    channels = weights.shape[1]
+    lanes = k.target.lanes(weights.dtype)
     vectors = pieces(channels, lanes)
     with k.loop(weights.shape[0]) as pair:
         points = [mirrors.load(pair, side) for side in range(2)]
@@ -139,7 +143,8 @@ def _multiply_channels(k: Builder, mirrors: View, spectra: View, weights: View, 
             sums = Sums(k, OperandTypes.plain(weights.dtype), MIXING_TILE)
             ahead = Lookahead(k, next_panel(weights[pair], k.index(1)))
             with k.loop(vectors) as vector:
-                plane, depth = spectra[number * vectors + vector], k.minimum(channels - vector * lanes, lanes)
+                plane = spectra[number * vectors + vector]
+                depth = k.minimum(channels - vector * lanes, lanes)
                 rows = [plane[point, part] for point in points for part in (REAL, IMAGINARY)]
                 sums.add_products(rows, weights[pair].shifted(vector * lanes), depth, ahead)
             # The input a + bi meets c + di at f, and c - di at -f.
@@ -162,5 +167,6 @@ def _multiply_lanes(k: Builder, mirrors: View, plane: View, weights: View) -> No
 
 def _planes(k: Builder, name: str, dtype: np.dtype) -> View:
     """Declare scratch tiles, and give them as [tile, point, part, lane]."""
-    view, lanes = k.scratch(name, dtype, 2), k.target.lanes(dtype)
+    view = k.scratch(name, dtype, 2)
+    lanes = k.target.lanes(dtype)
     return view.restrided((view.shape[0], 0, 2, lanes), (view.strides[0], 2 * lanes, lanes, 1))

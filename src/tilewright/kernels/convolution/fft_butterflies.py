@@ -30,11 +30,14 @@ class Complex(NamedTuple):
         plane.store(point, IMAGINARY, 0, value=self.imaginary)
 
     def sum_and_difference(self, other: "Complex") -> list["Complex"]:
-        (a, b), (c, d) = self, other
+        a, b = self
+        c, d = other
         return [Complex(a + c, b + d), Complex(a - c, b - d)]
 
     def times(self, other: "Complex") -> "Complex":
-        (a, b), (c, d), k = self, other, self.real.k
+        a, b = self
+        c, d = other
+        k = self.real.k
         return Complex(k.fma(a, c, -(b * d)), k.fma(a, d, b * c))
 
     def conjugate(self) -> "Complex":
@@ -84,7 +87,8 @@ def tables(lengths: tuple[int, ...], dtype: np.dtype) -> Tables:
             angles.append(np.outer(np.arange(span), (1, 2, 3)) * (-2 * np.pi / (span * radix)))
             frequencies = np.add.outer(frequencies, np.arange(radix) * len(frequencies)).ravel()
         negated = np.add.outer(negated * length, np.argsort(frequencies)[-frequencies % length]).ravel()
-    angle, pairs = np.concatenate(angles), np.stack([np.arange(len(negated)), negated], axis=1)
+    angle = np.concatenate(angles)
+    pairs = np.stack([np.arange(len(negated)), negated], axis=1)
     twiddles = np.stack([np.cos(angle), np.sin(angle)], axis=2).astype(dtype)
     return Tables(np.array(passes, INT64), twiddles, pairs[pairs[:, 0] <= pairs[:, 1]])
 

@@ -29,10 +29,12 @@ from tilewright.kernels.products.sums import Sums
 
 # The largest errors that were seen: over the input's size, which grows with the root of the channels, and over the
 # largest result of the tile. The transforms round like 16 more channels.
-_ERROR_OVER_INPUT, _ERROR_OVER_PEAK = 2.5e-7, 3e-7
+_ERROR_OVER_INPUT = 2.5e-7
+_ERROR_OVER_PEAK = 3e-7
 _CHANNELS_OF_THE_TRANSFORMS = 16
 # A term of the sample costs about ten of a direct sum, so the sample is this share of the taps, and a few more.
-_TAPS_FOR_EACH_SAMPLE, _LEAST_SAMPLES = 32, 4
+_TAPS_FOR_EACH_SAMPLE = 32
+_LEAST_SAMPLES = 4
 # Finding the windows of zeros costs about as much as this many taps of a direct sum, for each point of the tile.
 _COUNTING_COST = 8
 # Eight sums hide the latency of two FMA units.
@@ -120,7 +122,8 @@ class TileCheck:
 
     def repair(self, tile: Tile, results: View, panel: Panel, least_terms: Value) -> None:
         """Replace the sums of one tile, `results[point, lane]`, that cannot be trusted."""
-        k, tiles = self._k, self._tiles
+        k = self._k
+        tiles = self._tiles
         bias = self.margin.bias(panel.channels.first, panel.channels.used_lanes)
         doubts = k.variable(0)
         with tiles.outputs_of(tile) as (point, _):
@@ -149,7 +152,8 @@ class TileCheck:
 
     def _is_settled(self, is_right: Value, panel: Panel) -> Value:
         """Whether a pixel passes, given the lanes that do. Filters that share a window need only one between them."""
-        k, used_lanes = self._k, panel.channels.used_lanes
+        k = self._k
+        used_lanes = panel.channels.used_lanes
         if self._sizes is not None:
             return k.any(is_right)
         return k.all(is_right if used_lanes is None else is_right | ~k.first_lanes(used_lanes, is_right.lanes))
@@ -158,7 +162,8 @@ class TileCheck:
         return panel.channels.first if self._sizes is None else panel.group
 
     def _has_large_terms(self, pixel: list[Value], panel: Panel, is_right: Value, least_terms: Value) -> Value:
-        k, direct = self._k, self._direct
+        k = self._k
+        direct = self._direct
         weights = direct.weights[panel.group, panel.number]
 
         def add_own_terms(terms: Value, line: View, tap: Value) -> Value:
@@ -174,7 +179,9 @@ class TileCheck:
 
     def _find_occupied_windows(self, tile: Tile, panel: Panel) -> None:
         """Make `occupied[point]` 0 in the lanes whose window from that point on holds only zeros, and else positive."""
-        k, tiles, windows = self._k, self._tiles, self._direct.windows
+        k = self._k
+        tiles = self._tiles
+        windows = self._direct.windows
         lanes = k.target.lanes(self._dtype)
         with tiles.inputs_of(tile) as (point, line_from):
             if self._sizes is None:
@@ -199,7 +206,8 @@ class TileCheck:
 
     def _sum_directly(self, tile: Tile, results: View, panel: Panel, count: Value) -> None:
         """Redo the first `count` of the doubtful outputs, a register tile at a time."""
-        k, direct = self._k, self._direct
+        k = self._k
+        direct = self._direct
         with k.loop(0, count, _DIRECT_TILE.rows) as first:
             points = [self._doubtful.load(k.minimum(first + row, count - 1)) for row in range(_DIRECT_TILE.rows)]
             if self._sizes is None:

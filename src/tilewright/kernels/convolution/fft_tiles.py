@@ -62,7 +62,8 @@ class Tiles:
     @contextmanager
     def inputs_of(self, tile: Tile) -> Iterator[tuple[Index, Callable[[Value], View]]]:
         """Loop over a tile's points. Each comes with a function that gives its input from some channel on."""
-        x, window = self._x, self.window
+        x = self._x
+        window = self.window
         corner = window.corner(tile.first)
         with nest(self._k, self.lengths) as point:
             position = [start + step for start, step in zip(corner, window.reach(point))]

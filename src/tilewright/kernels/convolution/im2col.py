@@ -45,7 +45,8 @@ def _gather_line(
     k: Builder, windows: Windows, first_pixel: list[Value], length: Value, group: Value, out: View
 ) -> None:
     """The patches of neighbouring pixels of a line. Only those that touch the padding test each tap."""
-    channels, (start, stop) = windows.channels, windows.interior(first_pixel, length)
+    channels = windows.channels
+    start, stop = windows.interior(first_pixel, length)
     first_offset, _, _ = windows.locate(first_pixel, group)
     with k.when(start < stop), k.loop(0, windows.taps, windows.run) as tap, k.loop(start, stop) as step:
         source = windows.under(first_offset + step * windows.spacing, tap)

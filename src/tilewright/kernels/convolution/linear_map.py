@@ -12,7 +12,8 @@ _Terms = list[tuple[Fraction, Value]]
 
 def apply_matrix(k: Builder, matrix: Matrix, values: Sequence[Value]) -> list[Value]:
     """matrix @ values. Two columns, or two rows, that differ only in some signs share their arithmetic."""
-    rows, values = [list(row) for row in matrix], list(values)
+    rows = [list(row) for row in matrix]
+    values = list(values)
     for i, j in _mirrored_pairs(list(zip(*matrix))):
         values[i], values[j] = values[i] + values[j], values[i] - values[j]
         for row in rows:

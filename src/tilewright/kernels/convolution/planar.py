@@ -17,7 +17,8 @@ from tilewright.kernels.window import Sliding, inside
 
 # The patches of a few channels stay in L1 while one line of pixels after another is added to them. Fewer channels, or
 # fewer rows of patches, would spend their time on finding each line.
-_LEAST_CHANNELS, _LEAST_ROWS = 8, 32
+_LEAST_CHANNELS = 8
+_LEAST_ROWS = 32
 
 
 class PlanarOptions(NamedTuple):
@@ -48,17 +49,25 @@ def planar(k: Builder, options: PlanarOptions) -> None:
     A task takes `each` blocks, of `block_filters` by `block_pixels`. A pass sums the terms of `pass_channels`. Among
     them, the term of a channel and a tap is number dot((channel, tap), term_steps).
     """
-    dtype, tile = options.types.sums, options.tile
+    dtype = options.types.sums
+    tile = options.tile
     x = k.tensor("x", dtype, options.rank + 2)
     window = k.record("window", Sliding, options.rank)
     weights = k.tensor("weights", dtype, 3)
     out = k.record("out", Output, dtype, options.epilogue)
-    channels, pass_channels, term_steps = k.size("channels"), k.size("pass_channels"), k.sizes("term_steps", 2)
-    each, block_filters, block_pixels = k.size("each"), k.size("block_filters"), k.size("block_pixels")
-    patches, all_sums = k.scratch("patches", dtype, 2), k.scratch("sums", dtype, 2)
+    channels = k.size("channels")
+    pass_channels = k.size("pass_channels")
+    term_steps = k.sizes("term_steps", 2)
+    each = k.size("each")
+    block_filters = k.size("block_filters")
+    block_pixels = k.size("block_pixels")
+    patches = k.scratch("patches", dtype, 2)
+    all_sums = k.scratch("sums", dtype, 2)
 
     groups, filters, _ = weights.shape
-    taps, pixels, lanes = product(window.taps), product(window.out_size), k.target.lanes(dtype)
+    taps = product(window.taps)
+    pixels = product(window.out_size)
+    lanes = k.target.lanes(dtype)
     channel_stride, tap_stride = (step * patches.strides[0] for step in term_steps)
     by_channel_and_tap = patches.restrided((pass_channels, taps, block_pixels), (channel_stride, tap_stride, 1))
     grid = (x.shape[0], groups, pieces(pixels, block_pixels), pieces(filters, block_filters))
@@ -93,7 +102,8 @@ def _gather_patches(
     k: Builder, stride: int, window: Sliding, planes: View, channels: Value, pixels: tuple[Value, Value], patches: View
 ) -> None:
     """patches[channel, tap, pixel - start] = what that tap of the pixel's window lies on, or 0 in the padding."""
-    (start, stop), size = pixels, planes.shape[1:]
+    start, stop = pixels
+    size = planes.shape[1:]
     tap_steps = [product(window.taps[axis + 1 :]) for axis in range(len(size))]
     at_once = k.maximum(_LEAST_ROWS // product(window.taps), _LEAST_CHANNELS)
     with k.loop(0, channels, at_once) as channel:
@@ -112,7 +122,9 @@ def copy_lines(k: Builder, source: View, left: Value, stride: int, out: View, ro
 
     It writes whole vectors, past the end of each line of `out`, but not past the first `room` elements.
     """
-    (lines, length), width, lanes = out.shape, source.shape[1], k.target.lanes(out.dtype)
+    lines, length = out.shape
+    width = source.shape[1]
+    lanes = k.target.lanes(out.dtype)
     padding = k.minimum(pieces(k.maximum(-left, 0), stride), length)
     with k.loop(0, padding, lanes) as place, k.loop(lines) as line:
         out.store(line, place, value=k.zeros(out.dtype), count=lanes_left(room, place))
@@ -124,7 +136,8 @@ def copy_lines(k: Builder, source: View, left: Value, stride: int, out: View, ro
 
 def _every_nth(vectors: Sequence[Value]) -> Value:
     """Take n vectors as one row of numbers, and pick every nth."""
-    result, lanes = vectors[0].like(0), vectors[0].lanes
+    result = vectors[0].like(0)
+    lanes = vectors[0].lanes
     for number, vector in enumerate(vectors):
         places = [lane * len(vectors) - number * lanes for lane in range(lanes)]
         result = result.shuffle([lanes + at if 0 <= at < lanes else lane for lane, at in enumerate(places)], vector)

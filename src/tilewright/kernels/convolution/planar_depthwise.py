@@ -16,20 +16,25 @@ def planar_depthwise(k: Builder, options: PlanarOptions) -> None:
 
     A task takes `each` blocks of the size `block`. The tile's rows are lines of the output.
     """
-    dtype, tile = options.types.sums, options.tile
+    dtype = options.types.sums
+    tile = options.tile
     x = k.tensor("x", dtype, 4)
     window = k.record("window", Sliding, 2)
     weights = k.tensor("weights", dtype, 4)
     out = k.record("out", Output, dtype, options.epilogue)
-    each, block = k.size("each"), k.sizes("block", 2)
+    each = k.size("each")
+    block = k.sizes("block", 2)
     padded = k.scratch("padded", dtype, 3)
 
     channels, filters = weights.shape[:2]
-    (height, width), lanes = window.out_size, k.target.lanes(dtype)
+    height, width = window.out_size
+    lanes = k.target.lanes(dtype)
     grid = (x.shape[0], pieces(height, block[0]), pieces(width, block[1]), channels)
     with walk(k, *share(k, k.task, each, product(grid)), grid) as ((image, down, across, channel), _):
-        (top, bottom), (left, right) = share(k, down, block[0], height), share(k, across, block[1], width)
-        corner, far_corner = window.corner([top, left]), window.far_corner([bottom - 1, right - 1])
+        top, bottom = share(k, down, block[0], height)
+        left, right = share(k, across, block[1], width)
+        corner = window.corner([top, left])
+        far_corner = window.far_corner([bottom - 1, right - 1])
         _copy_padded(k, x[image, channel], corner, far_corner, options.stride, padded)
         with (
             k.loop(filters) as number,
@@ -51,8 +56,10 @@ def _copy_padded(
     k: Builder, plane: View, corner: list[Value], far_corner: list[Value], stride: int, padded: View
 ) -> None:
     """padded[phase, i, j] = plane[top + i, left + j * stride + phase], or 0 outside the plane."""
-    (top, left), (height, width) = corner, plane.shape
-    rows, length = far_corner[0] + 1 - top, pieces(far_corner[1] + 1 - left, stride)
+    top, left = corner
+    height, width = plane.shape
+    rows = far_corner[0] + 1 - top
+    length = pieces(far_corner[1] + 1 - left, stride)
     first = k.minimum(k.maximum(-top, 0), rows)
     stop = k.maximum(k.minimum(height - top, rows), first)
 
@@ -70,7 +77,9 @@ def _copy_padded(
 def _sum_tile(
     k: Builder, options: PlanarOptions, window: Sliding, weights: View, padded: View, rows: list[Value]
 ) -> list[list[Variable]]:
-    dtype, stride, lanes = padded.dtype, options.stride, k.target.lanes(padded.dtype)
+    dtype = padded.dtype
+    stride = options.stride
+    lanes = k.target.lanes(padded.dtype)
     sums = [[k.variable(k.zeros(dtype)) for _ in range(options.tile.vectors)] for _ in rows]
     with k.loop(window.taps[0]) as down, k.loop(window.taps[1]) as across:
         row_reach, column_reach = window.reach([down, across])

@@ -64,7 +64,8 @@ def pruned(k: Builder, options: PrunedOptions) -> None:
     sums = _with_row_length(k.scratch("sums", options.dtype, 3), width)  # [part of this task, out channel, pixel]
 
     _, parts, blocks = weights.starts.shape
-    pixels, part_size = product(windows.grid), sums.shape[1]
+    pixels = product(windows.grid)
+    part_size = sums.shape[1]
     group, tile, piece = k.unravel(k.task, (0, pieces(pixels, width), pieces(parts, each)))
     start, stop = share(k, tile, k.index(width), pixels)
     first_part, stop_part = share(k, piece, each, parts)
@@ -87,7 +88,8 @@ def pruned(k: Builder, options: PrunedOptions) -> None:
 
 def _pack_block(k: Builder, options: PrunedOptions, windows: Windows, table: View, number: Value, block: View) -> None:
     """block[depth, pixel] = x under the pixel's window. The depth goes through each tap's channels, in quads."""
-    lanes, quad = k.target.lanes(options.dtype), QUAD_BYTES // options.dtype.itemsize
+    lanes = k.target.lanes(options.dtype)
+    quad = QUAD_BYTES // options.dtype.itemsize
 
     def channels_under(pixel: Value, tap: Value) -> View:
         offset = table.load(OFFSET, pixel)
@@ -116,13 +118,16 @@ def _multiply_block(
 
     The lists come longest first, so that the ends of their loops are predicted.
     """
-    heads, is_first_block = weights.heads[index], index[2].equals(0)
+    heads = weights.heads[index]
+    is_first_block = index[2].equals(0)
     lanes = k.target.lanes(options.dtype)
     places = [(row, j * lanes) for row in range(options.height) for j in range(options.vectors)]
-    position, head = k.variable(weights.starts.load(*index)), k.variable(0)
+    position = k.variable(weights.starts.load(*index))
+    head = k.variable(0)
     with k.repeat() as leave_if:
         leave_if(head.value >= heads.shape[0])
-        channel, length = heads.load(head.value).astype(INT64), heads.load(head.value + 1).astype(INT64)
+        channel = heads.load(head.value).astype(INT64)
+        length = heads.load(head.value + 1).astype(INT64)
         # In the first block, the empty lists set their sums to zero.
         leave_if(length.equals(0) & ~is_first_block)
         totals = _sum_list(k, options, weights, position.value, position.value + length, block)
@@ -141,7 +146,8 @@ def _sum_list(
     k: Builder, options: PrunedOptions, weights: WeightLists, start: Value, stop: Value, block: View
 ) -> list[Value]:
     """Sum values[n, row] * block[rows[n], :] over the weights n from `start` to `stop`, for each of `height` rows."""
-    lanes, size = k.target.lanes(options.dtype), options.height * options.vectors
+    lanes = k.target.lanes(options.dtype)
+    size = options.height * options.vectors
     chains = [[k.variable(k.zeros(options.dtype)) for _ in range(size)] for _ in range(options.chains)]
 
     def add(chain: int, n: Value) -> None:
@@ -177,7 +183,8 @@ def _write_part(
     channels: Value,
 ) -> None:
     """out[out_rows[pixel], first_channel + channel] = epilogue(sums[channel, pixel])"""
-    lanes, quad = k.target.lanes(options.dtype), QUAD_BYTES // options.dtype.itemsize
+    lanes = k.target.lanes(options.dtype)
+    quad = QUAD_BYTES // options.dtype.itemsize
     with k.loop(0, pixels, quad) as pixel:
         rows = [out_rows.load(pixel + step) for step in range(quad)]
         with k.loop(0, channels, lanes) as channel:
@@ -195,12 +202,14 @@ def _load_transposed(rows: Sequence[View], column: Index, count: Value | None = 
 
     Each quad is loaded straight into its place in a vector, so the shuffles that are left stay within quads.
     """
-    lanes, quad = len(rows), QUAD_BYTES // rows[0].dtype.itemsize
+    lanes = len(rows)
+    quad = QUAD_BYTES // rows[0].dtype.itemsize
     vectors = []
     for first in range(quad):
         vectors.append(_concatenated([row.vector(column, count=count, lanes=quad) for row in rows[first::quad]]))
     # Interleaving the two halves of each square of quad x quad numbers, log2(quad) times over, transposes it.
-    half, low = quad // 2, []
+    half = quad // 2
+    low = []
     for quad_start in range(0, lanes, quad):
         for lane in range(quad_start, quad_start + half):
             low += [lane, lanes + lane]

@@ -108,7 +108,8 @@ class DirectSums:
 
         `add_tap(terms, line, tap)` adds those of the input's `line` under one tap.
         """
-        k, windows = self._k, self.windows
+        k = self._k
+        windows = self.windows
         offset, _, corner = windows.locate(pixel, group)
         terms = k.variable(k.zeros(self.weights.dtype))
         taps = k.index(windows.taps)

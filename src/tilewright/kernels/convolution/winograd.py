@@ -63,7 +63,8 @@ def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
 
     redone_patches = k.variable(0)
     with walk(k, task.start, task.stop, patches.grid) as ((image, layer, down, across), number):
-        slot, corner = number - task.start, patches.first_output(down, across)
+        slot = number - task.start
+        corner = patches.first_output(down, across)
         table.store(slot, _OUT_ROW, value=out_rows.row((image, layer, *corner)))
         for column, value in zip((_IMAGE, _LAYER, _TOP, _LEFT), (image, layer, *corner)):
             table.store(slot, column, value=value)
@@ -108,7 +109,9 @@ class _Patches:
         self.phases = k.tensor("phases", INT64, 2)
         self.channels = k.size("channels")
 
-        self.scheme, self.lanes, self.is_ragged = options.scheme, options.input_lanes, options.ragged_input
+        self.scheme = options.scheme
+        self.lanes = options.input_lanes
+        self.is_ragged = options.ragged_input
         self.grid = (self.x.shape[0], self.window.out_size[0], *self.counts)
         self.phase_depth = self.window.taps[0] * self.channels
         """The terms that each phase adds to a sum."""
@@ -125,7 +128,8 @@ class _Patches:
 
     def input_positions(self, corner: Sequence[Value], phase: Value) -> list[list[Value]]:
         """The rows and the columns of the input that one phase of a patch reads."""
-        window, positions = self.window, []
+        window = self.window
+        positions = []
         for axis, outputs in enumerate(self.spread(corner, self.scheme.patch)):
             start = self.phases.load(phase, axis) - window.padding[1 + axis]
             positions.append([start + output * window.strides[1 + axis] for output in outputs])
@@ -139,7 +143,8 @@ def products_stride(scheme: Scheme, width: int, lanes: int) -> int:
 
 def _products_argument(k: Builder, name: str, gemm: Gemm, scheme: Scheme) -> View:
     """Declare the scratch [panel, patch, point, column]. In this order, the output's transform has constant strides."""
-    view, lanes = k.scratch(name, float_type(gemm), 4), k.target.lanes(float_type(gemm))
+    view = k.scratch(name, float_type(gemm), 4)
+    lanes = k.target.lanes(float_type(gemm))
     width = gemm.tile.vectors * lanes
     strides = (view.strides[0], products_stride(scheme, width, lanes), width, 1)
     return view.restrided((*view.shape[:-1], width), strides)
@@ -147,7 +152,10 @@ def _products_argument(k: Builder, name: str, gemm: Gemm, scheme: Scheme) -> Vie
 
 def _transform_input(k: Builder, patches: _Patches, patch: Patch, out: View, size: PatchSize | None) -> None:
     """Stage 1: out[:, :, c] = Bᵀ d B, for every phase, depth tap and channel of the patch d."""
-    x, window, scheme, channels = patches.x, patches.window, patches.scheme, patches.channels
+    x = patches.x
+    window = patches.window
+    scheme = patches.scheme
+    channels = patches.channels
     group, image, layer, *corner = patch
     lanes = patches.lanes
     steps = [stride * dilation for stride, dilation in zip(window.strides[1:], window.dilations[1:])]
@@ -176,7 +184,8 @@ def _transform_input(k: Builder, patches: _Patches, patch: Patch, out: View, siz
         has_every_tap = (patches.phases.load(phase, 0) + patches.phases.load(phase, 1)).equals(0)
         depth = layer * window.strides[0] - window.padding[0] + tap * window.dilations[0]
         plane = x[image, depth].shifted(0, 0, group * channels)
-        first, start = plane.shifted(rows[0], columns[0]), phase * patches.phase_depth + tap * channels
+        first = plane.shifted(rows[0], columns[0])
+        start = phase * patches.phase_depth + tap * channels
         is_interior = inside((depth, rows[0], columns[0]), x.shape[1:]) & inside((rows[-1], columns[-1]), x.shape[2:])
         with k.when(is_interior):
             transform(lambda c: _grid(first.shifted(0, 0, c).in_register(), steps, scheme.patch), first, start)
@@ -221,8 +230,11 @@ def _transform_output(
 
     A `check` that is only a variable turns NaN if a sum is not finite.
     """
-    window, scheme = patches.window, patches.scheme
-    width, lanes, side = products.shape[-1], k.target.lanes(products.dtype), scheme.patch[1]
+    window = patches.window
+    scheme = patches.scheme
+    width = products.shape[-1]
+    lanes = k.target.lanes(products.dtype)
+    side = scheme.patch[1]
     first_row = place.load(_OUT_ROW)
     patch = Patch(channels.group, *map(place.load, (_IMAGE, _LAYER, _TOP, _LEFT)))
     rows, columns = patches.spread([patch.top, patch.left], scheme.outputs)

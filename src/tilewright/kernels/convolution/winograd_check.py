@@ -30,7 +30,8 @@ from tilewright.kernels.window import Sliding
 
 # The largest error that was seen, over the patch's size, the scheme's noise gain and the root of a sum's length: with
 # all of that size in one pixel of one channel, and with it spread evenly. The transforms round like 8 more terms.
-_ERROR_BESIDE_AN_OUTLIER, _ERROR_ON_EVEN_DATA = 2.5e-7, 8e-8
+_ERROR_BESIDE_AN_OUTLIER = 2.5e-7
+_ERROR_ON_EVEN_DATA = 8e-8
 _TERMS_OF_THE_TRANSFORMS = 8
 # So many sums hide the latency of two FMA units.
 _SUMS_IN_FLIGHT = 8
@@ -94,7 +95,8 @@ def _probes(outputs: int, taps: int) -> list[int]:
 
 def _is_zero(points: View, width: int, depth: Value) -> Value:
     """Whether a transformed patch holds only zeros. Its products are then exact."""
-    k, lanes = points.k, points.k.target.lanes(points.dtype)
+    k = points.k
+    lanes = points.k.target.lanes(points.dtype)
     magnitudes = k.variable(k.zeros(points.dtype))
     with k.loop(0, depth, lanes) as first, k.loop(points.shape[0]) as down:
         row = [points.vector(down, across, first, count=depth - first) for across in range(width)]
@@ -130,7 +132,8 @@ class PatchCheck:
 
         `points[down, across, :depth]` is the transformed patch.
         """
-        k, scheme = self._k, self._scheme
+        k = self._k
+        scheme = self._scheme
         mean_square = k.sum_of_lanes(size.squares.value) * (1 / scheme.points) + least_square(self._sizes.dtype)
         least_terms = k.intrinsic("sqrt", mean_square) * self._gain * (_ERROR_BESIDE_AN_OUTLIER / WINDOW_TOLERANCE)
 
@@ -139,7 +142,8 @@ class PatchCheck:
             (k.sum_of_lanes(terms.value) > least_terms) | ~self._exists(self._pixel(patch, *first))
             for first, terms in zip(first_outputs, size.probe_terms.values())
         ]
-        replaced, is_redone = k.variable(0), k.variable(0)
+        replaced = k.variable(0)
+        is_redone = k.variable(0)
         with k.when(~reduce(and_, passes)):
             is_exact = _is_zero(points, scheme.patch[1], depth) & (least_terms < np.inf)
             with k.when(~is_exact):
@@ -152,7 +156,8 @@ class PatchCheck:
 
     def _judge_each_window(self, patch: Patch, least_terms: Value) -> Verdict:
         k = self._k
-        replaced, is_redone = k.variable(0), k.variable(0)
+        replaced = k.variable(0)
+        is_redone = k.variable(0)
         with k.loop(self._outputs) as number, k.when(is_redone.value.equals(0)):
             pixel = self._numbered_pixel(patch, number)
             with k.when(self._exists(pixel)):
@@ -179,7 +184,8 @@ class PatchCheck:
 
     def _sum_directly(self, patch: Patch, panel: Value, is_redone: Value) -> None:
         """Fill the replacements for one panel: with direct sums, or else with zeros."""
-        k, tile = self._k, self._tile
+        k = self._k
+        tile = self._tile
         with k.loop(0, self._outputs, tile.rows) as first:
             sums = Sums(k, OperandTypes.plain(self._sizes.dtype), tile)
             with k.when(is_redone):
@@ -191,7 +197,8 @@ class PatchCheck:
 
     def _terms(self, pixel: Sequence[Value], group: Value, least_terms: Value) -> Value:
         """The terms of one window, or a part of them that is more than `least_terms`."""
-        k, direct = self._k, self._direct
+        k = self._k
+        direct = self._direct
         add_tap = partial(add_mean_terms, self._sizes[group])
         terms = direct.terms(pixel, group, direct.windows.taps, add_tap, lambda part: k.any(part > least_terms))
         return k.sum_of_lanes(terms)

@@ -55,18 +55,22 @@ class StoredWeights:
             self._floats = k.scratch("floats", FLOAT32, 2)
             self._balance = k.tensor("balance", FLOAT32, 2)
             self._steps = k.scratch("steps", FLOAT32, 2)
-        self._k, self._gemm, self._scheme = k, gemm, scheme
+        self._k = k
+        self._gemm = gemm
+        self._scheme = scheme
 
     def destination(self, slot: Value) -> View:
         """Where the input's transform writes a patch, as [down, across, depth]."""
         points = self._floats if self._gemm.is_scaled else self._patch(slot)
-        side, (point_stride, _) = self._scheme.patch[1], points.strides
+        side = self._scheme.patch[1]
+        point_stride, _ = points.strides
         return points.restrided((*self._scheme.patch, points.shape[1]), (side * point_stride, point_stride, 1))
 
     def finish(self, slot: Value, group: Value) -> None:
         """Call this once a patch has been written."""
         if self._gemm.is_scaled:
-            balance, steps = self._balance[group], self._steps[slot]
+            balance = self._balance[group]
+            steps = self._steps[slot]
             scale_rows(self._k, self._floats, self._scheme.points, balance, self._patch(slot), steps)
 
     def multiply(self, sweep: Sweep, products: View) -> None:
@@ -84,12 +88,14 @@ class StoredWeights:
     def _multiply_point(
         self, point: Value, skipped: Value, depth: Value, panel: View, count: Value, products: View
     ) -> None:
-        k, gemm = self._k, self._gemm
+        k = self._k
+        gemm = self._gemm
         stream = next_panel(panel, pieces(count, gemm.tile.rows), gemm.types.terms)
         # A block's tiles fetch the next panel between them, so with few tiles each step has to ask for several lines.
         # Both forms of the inner loop are in one kernel, because a second kernel would repeat the transforms' code.
         step_lines = ceil(gemm.tile.vectors * k.target.vector_bytes / k.target.line_bytes)
-        narrow, wide = Lookahead(k, stream), Lookahead(k, stream, step_lines)
+        narrow = Lookahead(k, stream)
+        wide = Lookahead(k, stream, step_lines)
         has_few_tiles = stream.pace > k.target.line_bytes
 
         def multiply(slots: list[Value], start: Value, terms: Value) -> list[list[Value]]:
@@ -143,7 +149,9 @@ class WeightsOnTheFly:
         self._spans = k.tensor("spans", INT64, 2)
         values = k.scratch("values", gemm.dtype, 6)
 
-        self._k, self._gemm, self._scheme = k, gemm, scheme
+        self._k = k
+        self._gemm = gemm
+        self._scheme = scheme
         self._lanes = lanes = k.target.lanes(gemm.dtype)
         self.weights = weights.restrided(weights.shape, (*weights.strides[:3], scheme.taps[1] * lanes, lanes, 1))
         point_stride = gemm.tile.rows * lanes
@@ -152,7 +160,8 @@ class WeightsOnTheFly:
 
     def destination(self, slot: Value) -> View:
         """Where the input's transform writes a patch, as [down, across, depth], in whole vectors."""
-        height, (down, _, vector, across, _, _) = self._gemm.tile.rows, self._values.strides
+        height = self._gemm.tile.rows
+        down, _, vector, across, _, _ = self._values.strides
         patch = self._values.shifted(0, slot // height, 0, 0, slot % height)
         return patch.restrided((*self._scheme.patch, 0), (down, across, vector // self._lanes))
 
@@ -161,7 +170,9 @@ class WeightsOnTheFly:
 
     def multiply(self, sweep: Sweep, products: View) -> None:
         """As `StoredWeights.multiply`. One row of points stays in the cache while all the sweep's panels use it."""
-        k, height, (rows, side) = self._k, self._gemm.tile.rows, self._scheme.patch
+        k = self._k
+        height = self._gemm.tile.rows
+        rows, side = self._scheme.patch
         tile_count = pieces(sweep.patches, height)
         with k.loop(rows) as row, k.loop(sweep.panels) as panel:
             # A row's first point sums over every phase that any of its points needs.
@@ -178,7 +189,9 @@ class WeightsOnTheFly:
 
     def _sum_row(self, pixels: View, weights: View, vectors: Index, ahead: Lookahead) -> list[list[Value]]:
         """The sums of one tile, as [point across][patch]."""
-        k, lanes, height = self._k, self._lanes, self._gemm.tile.rows
+        k = self._k
+        lanes = self._lanes
+        height = self._gemm.tile.rows
         matrix, factors = _with_unit_entries(self._scheme.matrices(WEIGHTS)[1])
         sums = [[k.variable(k.zeros(weights.dtype)) for _ in range(height)] for _ in matrix]
         tile_pixels = len(matrix) * height

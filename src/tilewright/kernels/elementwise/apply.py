@@ -24,7 +24,9 @@ def elementwise(k: Builder, formula: Formula, inputs: tuple[tuple[np.dtype, Acce
         k.tensor(f"x{number}", dtype, rank, contiguous=access is Access.CONTIGUOUS)
         for number, (dtype, access) in enumerate(inputs)
     ]
-    rows, columns, total_rows = k.size("rows"), k.size("columns"), k.size("total_rows")
+    rows = k.size("rows")
+    columns = k.size("columns")
+    total_rows = k.size("total_rows")
     lanes = k.target.vector_bytes // max(4, *(dtype.itemsize for dtype in (out.dtype, *dtypes) if dtype != TABLE))
 
     def read(line: View, access: Access, column: Value, count: Value | None) -> Value:

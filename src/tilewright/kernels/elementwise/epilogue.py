@@ -59,7 +59,10 @@ class Output:
             (k.tensor(f"operand{number}", operand.dtype, 2, contiguous=operand.by_channel), operand)
             for number, operand in enumerate(epilogue.operands)
         ]
-        self._k, self._formula, self._destination, self._in_scratch = k, epilogue.formula, self.values, in_scratch
+        self._k = k
+        self._formula = epilogue.formula
+        self._destination = self.values
+        self._in_scratch = in_scratch
         dtypes = {sums_type, self.values.dtype, *(operand.dtype for operand in epilogue.operands)}
         self._joined = k.target.epilogue_vectors if dtypes == {FLOAT32} else 1
         """How many vectors go through the formula together."""
@@ -102,9 +105,11 @@ class Output:
         destination = self._destination[row.row].shifted(channel)
         operand_row = row.row
         if row.exists is not None and dump is not None:
-            destination, operand_row = destination.where(row.exists, dump), self._k.select(row.exists, row.row, 0)
+            destination = destination.where(row.exists, dump)
+            operand_row = self._k.select(row.exists, row.row, 0)
         lines = [view[operand_row if operand.by_row else 0] for view, operand in self._operands]
-        places, lanes = [], row.sums[0].lanes
+        places = []
+        lanes = row.sums[0].lanes
         for skipped in range(0, len(row.sums) * lanes, lanes):
             operands = [
                 line.shifted(channel).shifted(skipped) if operand.by_channel else line

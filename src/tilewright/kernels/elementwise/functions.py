@@ -206,7 +206,8 @@ def nearest_level_between(m: Any, steps: Any, low: Any, high: Any, zero: Any, dt
 @_function
 def quantise(m: Any, x: Any, scale: Any, zero: Any, dtype: np.dtype, rounds_last: bool) -> Any:
     """Ties go to the even number: after the zero point is added if it `rounds_last`, and else before."""
-    steps, zero = x.astype(scale.dtype) / scale, zero.astype(scale.dtype)
+    steps = x.astype(scale.dtype) / scale
+    zero = zero.astype(scale.dtype)
     if rounds_last:
         return nearest_level(m, steps + zero, dtype)
     return nearest_level_between(m, steps, lowest(dtype) - zero, highest(dtype) - zero, zero, dtype)

@@ -16,7 +16,9 @@ STRIP = 1024
 
 def interleave(k: Builder, dtype: np.dtype, rank: int, channels: int) -> None:
     """out[..., pixel, channel] = x[..., channel, pixel]. A task takes `blocks` strips."""
-    x, out, lanes = k.tensor("x", dtype, rank), k.tensor("out", dtype, rank), _lanes(k, dtype)
+    x = k.tensor("x", dtype, rank)
+    out = k.tensor("out", dtype, rank)
+    lanes = _lanes(k, dtype)
     with _strips(k, x, out, x.shape[-1]) as (planes, pixels, first, length):
         for strip_loop in whole_and_ragged(k, length, lanes):
             with strip_loop as (at, count):
@@ -29,7 +31,9 @@ def interleave(k: Builder, dtype: np.dtype, rank: int, channels: int) -> None:
 
 def deinterleave(k: Builder, dtype: np.dtype, rank: int, channels: int) -> None:
     """out[..., channel, pixel] = x[..., pixel, channel]. A task takes `blocks` strips."""
-    x, out, lanes = k.tensor("x", dtype, rank), k.tensor("out", dtype, rank), _lanes(k, dtype)
+    x = k.tensor("x", dtype, rank)
+    out = k.tensor("out", dtype, rank)
+    lanes = _lanes(k, dtype)
     with _strips(k, x, out, x.shape[-2]) as (pixels, planes, first, length):
         for strip_loop in whole_and_ragged(k, length, lanes):
             with strip_loop as (at, count):
@@ -39,7 +43,9 @@ def deinterleave(k: Builder, dtype: np.dtype, rank: int, channels: int) -> None:
 
 def deinterleave_blocks(k: Builder, dtype: np.dtype, rank: int, side: int) -> None:
     """out[..., i, j, channel] = x[..., channel, i * side + j]. A task takes `blocks` strips."""
-    x, out, lanes = k.tensor("x", dtype, rank), k.tensor("out", dtype, rank + 1), _lanes(k, dtype)
+    x = k.tensor("x", dtype, rank)
+    out = k.tensor("out", dtype, rank + 1)
+    lanes = _lanes(k, dtype)
     with _strips(k, x, out, x.shape[-2]) as (deep, block, first, length):
         for strip_loop in whole_and_ragged(k, length, lanes):
             with strip_loop as (at, count):
@@ -61,7 +67,8 @@ def _lanes(k: Builder, dtype: np.dtype) -> int:
 @contextmanager
 def _strips(k: Builder, x: View, out: View, pixels: Index) -> Iterator[tuple[View, View, Value, Value]]:
     """The task's strips: the matrices that each lies in, its first pixel and its length."""
-    blocks, total_blocks = k.size("blocks"), k.size("total_blocks")
+    blocks = k.size("blocks")
+    total_blocks = k.size("total_blocks")
     grid = (*x.shape[:-2], pieces(pixels, STRIP))
     with walk(k, *share(k, k.task, blocks, total_blocks), grid) as ((*index, strip), _):
         first, stop = share(k, strip, k.index(STRIP), pixels)
@@ -70,9 +77,11 @@ def _strips(k: Builder, x: View, out: View, pixels: Index) -> Iterator[tuple[Vie
 
 def _permute(vectors: list[Value], order: list[int]) -> list[Value]:
     """Take the vectors as one row of numbers, pick those in `order`, and cut the result into vectors again."""
-    lanes, results = vectors[0].lanes, []
+    lanes = vectors[0].lanes
+    results = []
     for start in range(0, len(order), lanes):
-        picks, result = order[start : start + lanes], vectors[0].like(0)
+        picks = order[start : start + lanes]
+        result = vectors[0].like(0)
         for number, vector in enumerate(vectors):
             mask = [lanes + pick % lanes if pick // lanes == number else lane for lane, pick in enumerate(picks)]
             result = result.shuffle(mask, vector)

@@ -5,7 +5,8 @@ import numpy as np
 from tilewright.jit import Builder, Value
 from tilewright.kernels.loops import pieces, share, walk, whole_and_ragged
 
-BLOCK_ROWS, BLOCK_COLUMNS = 256, 64
+BLOCK_ROWS = 256
+BLOCK_COLUMNS = 64
 """What one unit of work moves. Each of the result's rows gets a run so long that the CPU fetches its lines ahead."""
 
 
@@ -21,8 +22,10 @@ def transpose_registers(rows: list[Value]) -> list[Value]:
 
 def reorder(k: Builder, dtype: np.dtype, rank: int) -> None:
     """out[..., column, row] = x[..., row, column]. A task takes `blocks` units."""
-    x, out = k.tensor("x", dtype, rank), k.tensor("out", dtype, rank)
-    blocks, total_blocks = k.size("blocks"), k.size("total_blocks")
+    x = k.tensor("x", dtype, rank)
+    out = k.tensor("out", dtype, rank)
+    blocks = k.size("blocks")
+    total_blocks = k.size("total_blocks")
     *outer, rows, columns = x.shape
     lanes = k.target.vector_bytes // max(4, dtype.itemsize)
 
@@ -32,7 +35,9 @@ def reorder(k: Builder, dtype: np.dtype, rank: int) -> None:
     grid = (*outer, pieces(rows, BLOCK_ROWS), pieces(columns, BLOCK_COLUMNS))
     with walk(k, *share(k, k.task, blocks, total_blocks), grid) as ((*index, row_block, column_block), _):
         first, stop = share(k, row_block, k.index(BLOCK_ROWS), rows)
-        source, destination, length = x[tuple(index)].shifted(first), out[tuple(index)], stop - first
+        source = x[tuple(index)].shifted(first)
+        destination = out[tuple(index)]
+        length = stop - first
         with k.loop(*share(k, column_block, k.index(BLOCK_COLUMNS), columns), lanes) as column:
             with k.loop(0, length, lanes) as row:
                 square = [

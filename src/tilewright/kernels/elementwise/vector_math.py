@@ -48,7 +48,8 @@ _WIDE_LOG = tuple(2 / n for n in range(1, 14, 2))
 _WIDE_SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(9))
 # The high part has 32 bits, so its product with a count of half turns below the limit is exact.
 _PI_HIGH = round(math.pi * 2**30) / 2**30
-_PI_LOW, _LARGEST_ANGLE = math.pi - _PI_HIGH + math.sin(math.pi), 2.0**19
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
+_LARGEST_ANGLE = 2.0**19
 
 
 class VectorMath:
@@ -56,7 +57,10 @@ class VectorMath:
 
     def __init__(self, k: Builder) -> None:
         self.k = k
-        self.where, self.at_least, self.at_most, self.fma = k.select, k.maximum, k.minimum, k.fma
+        self.where = k.select
+        self.at_least = k.maximum
+        self.at_most = k.minimum
+        self.fma = k.fma
 
     def full_like(self, x: Value, number: float) -> Value:
         return x.like(number)
@@ -75,7 +79,8 @@ class VectorMath:
 
     def rint(self, x: Value) -> Value:
         """Round half to even, by pushing the fraction out of the mantissa: not every target has an instruction."""
-        big, size = 2.0 ** np.finfo(x.dtype).nmant, self.abs(x)
+        big = 2.0 ** np.finfo(x.dtype).nmant
+        size = self.abs(x)
         return self.where(size < big, self.copysign(size + big - big, x), x)
 
     def low_bits(self, x: Value, dtype: np.dtype) -> Value:
@@ -93,7 +98,8 @@ class VectorMath:
 
     def library(self, name: str, *arguments: Value) -> Value:
         """A function of the C library, in float64, one lane at a time."""
-        k, first = self.k, arguments[0]
+        k = self.k
+        first = arguments[0]
         lanes = k.local(FLOAT64, len(arguments), first.lanes)
         for number, argument in enumerate(arguments):
             lanes.store(number, 0, value=argument.astype(FLOAT64))
@@ -207,7 +213,8 @@ class VectorMath:
         if x.dtype != FLOAT32:
             return self.library("pow", x, y)
         # The exponential magnifies the logarithm's error up to a hundredfold, so both are taken in float64.
-        size, y = self.abs(x).astype(FLOAT64), y.astype(FLOAT64)
+        size = self.abs(x).astype(FLOAT64)
+        y = y.astype(FLOAT64)
         logarithm = self.where(size.equals(0), -math.inf, self.where(size < math.inf, self._wide_log(size), size))
         product = self.where(y.equals(0) | size.equals(1), 0, y * logarithm)
         wide = self._wide_exp(self.at_most(self.at_least(product, _ZERO_BELOW), 90.0))
@@ -223,7 +230,8 @@ class VectorMath:
         with self.k.repeat() as leave_if:
             leave_if(self.k.all(left.value.equals(0)))
             result.value = self.where((left.value & 1).equals(1), result.value * square.value, result.value)
-            square.value, left.value = square.value * square.value, left.value >> 1
+            square.value = square.value * square.value
+            left.value = left.value >> 1
         return result.value
 
     def narrowed(self, x: Value, name: str) -> Value:
@@ -233,7 +241,8 @@ class VectorMath:
             bits = x.reinterpret(INT32)
             return self.where(x.equals(x), ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).reinterpret(FLOAT32), x)
         x = x if x.dtype == FLOAT64 else x.astype(FLOAT32)
-        size, fraction = self.abs(x), np.finfo(x.dtype).nmant
+        size = self.abs(x)
+        fraction = np.finfo(x.dtype).nmant
         floor = (size.reinterpret(np.dtype(f"i{x.dtype.itemsize}")) & -(1 << fraction)).reinterpret(x.dtype)
         # The last place of this number is that of the float16, so adding it rounds away all below.
         big = self.at_least(floor, 2.0**-14) * 2.0 ** (fraction - 10)
@@ -248,7 +257,8 @@ class VectorMath:
         turns = shifted - _ROUNDER * 2**29 - lead
         rest = self.fma(turns, -_PI_LOW, self.fma(turns, -_PI_HIGH, wide))
         rest = (rest.reinterpret(INT64) ^ (shifted.reinterpret(INT64) << 63)).reinterpret(FLOAT64)
-        near, is_far = (rest * self._polynomial(_WIDE_SIN, rest * rest)).astype(FLOAT32), self.abs(x) > _LARGEST_ANGLE
+        near = (rest * self._polynomial(_WIDE_SIN, rest * rest)).astype(FLOAT32)
+        is_far = self.abs(x) > _LARGEST_ANGLE
         result = self.k.variable(near)
         with self.k.when(~self.k.all(~is_far)):
             result.value = self.where(is_far, self.library(name, x), near)
@@ -296,10 +306,22 @@ def _two_to(biased_exponent: Value) -> Value:
 class NumpyMath:
     """The primitives on NumPy arrays, to fold constants and shape arithmetic without compiling a kernel."""
 
-    where, full_like = staticmethod(np.where), staticmethod(np.full_like)
-    at_least, at_most = np.maximum, np.minimum
-    equal, abs, sqrt, copysign, rint = np.equal, np.abs, np.sqrt, np.copysign, np.rint
-    exp, log, tanh, expm1, log1p, sin, cos = np.exp, np.log, np.tanh, np.expm1, np.log1p, np.sin, np.cos
+    where = staticmethod(np.where)
+    full_like = staticmethod(np.full_like)
+    at_least = np.maximum
+    at_most = np.minimum
+    equal = np.equal
+    abs = np.abs
+    sqrt = np.sqrt
+    copysign = np.copysign
+    rint = np.rint
+    exp = np.exp
+    log = np.log
+    tanh = np.tanh
+    expm1 = np.expm1
+    log1p = np.log1p
+    sin = np.sin
+    cos = np.cos
 
     def fma(self, x: np.ndarray, y: Any, z: Any) -> np.ndarray:
         return x * y + z

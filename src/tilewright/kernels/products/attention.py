@@ -55,7 +55,8 @@ class Adjuster:
     """A record: the operands of an `Adjustment`, in the fields `operand0`, `operand1` and so on."""
 
     def __init__(self, k: Builder, adjustment: Adjustment) -> None:
-        self._k, self._adjustment = k, adjustment
+        self._k = k
+        self._adjustment = adjustment
         self._tensors = [
             k.tensor(f"operand{number}", form.dtype, form.rank, contiguous=form.by_query)
             for number, form in enumerate(adjustment.operands)
@@ -65,10 +66,12 @@ class Adjuster:
     def move_to(self, matrix: Value, first_query: Value, queries: Value) -> None:
         """Read the operands of this panel from now on."""
         self._matrices = [_matrix(self._k, tensor, matrix) for tensor in self._tensors]
-        self._first_query, self._queries = first_query, queries
+        self._first_query = first_query
+        self._queries = queries
 
     def apply(self, value: Value, key: Index, vector: int) -> Value:
-        inputs, skipped = [value], vector * value.lanes
+        inputs = [value]
+        skipped = vector * value.lanes
         for matrix, form in zip(self._matrices, self._adjustment.operands):
             if form.by_query:
                 count = self._queries - skipped
@@ -84,23 +87,28 @@ def attention(k: Builder, options: AttentionOptions) -> None:
     A task takes `each` of all the matrices' `panels` of queries, and visits `block` keys at a time.
     """
     query_rank, key_rank, value_rank, out_rank = options.ranks
-    queries, out = k.tensor("queries", FLOAT32, query_rank), k.tensor("out", FLOAT32, out_rank)
+    queries = k.tensor("queries", FLOAT32, query_rank)
+    out = k.tensor("out", FLOAT32, out_rank)
     keys = k.tensor("keys", FLOAT32, key_rank, contiguous=False)
     values = k.tensor("values", FLOAT32, value_rank, contiguous=False)
     on_queries = k.record("on_queries", Adjuster, options.on_queries)
     on_scores = k.record("on_scores", Adjuster, options.on_scores)
     on_weights = k.record("on_weights", Adjuster, options.on_weights)
     scratch = k.record("scratch", Scratch, options.tile)
-    each, panels, block = k.size("each"), k.size("panels"), k.size("block")
+    each = k.size("each")
+    panels = k.size("panels")
+    block = k.size("block")
 
-    width, (query_count, key_count) = scratch.width, (queries.shape[-2], keys.shape[-2])
+    width = scratch.width
+    query_count, key_count = (queries.shape[-2], keys.shape[-2])
     with k.loop(*share(k, k.task, each, panels)) as number:
         matrix, position = k.unravel(number, (0, pieces(query_count, width)))
         first_query = position * width
         count = k.minimum(query_count - first_query, width)
         for adjuster in (on_queries, on_scores, on_weights):
             adjuster.move_to(matrix, first_query, count)
-        own_keys, own_values = _matrix(k, keys, matrix), _matrix(k, values, matrix)
+        own_keys = _matrix(k, keys, matrix)
+        own_values = _matrix(k, values, matrix)
 
         panel = _Panel(k, options.tile, scratch, count)
         panel.pack_queries(_matrix(k, queries, matrix).shifted(first_query), on_queries)
@@ -129,14 +137,20 @@ class _Panel:
     """The stages of one panel of `count` queries. Lists hold one vector for each of the tile's."""
 
     def __init__(self, k: Builder, tile: RegisterTile, scratch: Scratch, count: Value) -> None:
-        self._k, self._tile, self._scratch, self._count = k, tile, scratch, count
-        self._lanes, self._math = k.target.lanes(FLOAT32), VectorMath(k)
+        self._k = k
+        self._tile = tile
+        self._scratch = scratch
+        self._count = count
+        self._lanes = k.target.lanes(FLOAT32)
+        self._math = VectorMath(k)
         self._largest = [k.variable(k.constant(-math.inf, FLOAT32, self._lanes)) for _ in range(tile.vectors)]
         self._totals = [k.variable(k.zeros(FLOAT32)) for _ in range(tile.vectors)]
 
     def pack_queries(self, queries: View, adjuster: Adjuster) -> None:
         """Transpose them into the scratch. Lanes past the last query repeat it."""
-        k, lanes, depth = self._k, self._lanes, queries.shape[1]
+        k = self._k
+        lanes = self._lanes
+        depth = queries.shape[1]
         with k.loop(0, self._scratch.width, lanes) as query, k.loop(0, depth, lanes) as channel:
             rows = [k.minimum(query + step, self._count - 1) for step in range(lanes)]
             square = [queries.vector(row, channel, count=depth - channel) for row in rows]
@@ -145,7 +159,8 @@ class _Panel:
 
     def score(self, keys: View, first_key: Value, length: Value, adjuster: Adjuster) -> list[Value]:
         """Store the scores of a block of keys, and give each query's largest so far, leaving out NaN."""
-        k, largest = self._k, [self._k.variable(each.value) for each in self._largest]
+        k = self._k
+        largest = [self._k.variable(each.value) for each in self._largest]
         with tiles(k, self._tile, length) as (first, rows):
             sums = Sums(k, OperandTypes.plain(FLOAT32), self._tile)
             sums.add_products([keys[first_key + row] for row in rows], self._scratch.queries, keys.shape[1])
@@ -161,7 +176,8 @@ class _Panel:
 
         It gives the factors that the earlier blocks' sums shrink by, and the factors that normalise this block.
         """
-        k, scores = self._k, self._scratch.scores
+        k = self._k
+        scores = self._scratch.scores
         # Until a query has met a key that is not masked, its weights are exp(-inf - 0), and not exp(-inf + inf).
         shifts = [k.select(each.equals(-math.inf), 0, each) for each in largest]
         block_totals = [k.variable(k.zeros(FLOAT32)) for _ in shifts]
@@ -170,7 +186,8 @@ class _Panel:
                 weight = self._math.decay(scores.vector(row, j * self._lanes) - shift)
                 block_total.value += weight
                 scores.store(row, j * self._lanes, value=weight)
-        shrinking, factors = [], []
+        shrinking = []
+        factors = []
         for j, shift in enumerate(shifts):
             earlier = self._totals[j].value * self._math.decay(self._largest[j].value - shift)
             total = earlier + block_totals[j].value
@@ -193,7 +210,8 @@ class _Panel:
 
     def mix(self, values: View, length: Value, shrinking: Sequence[Value], is_first: Value) -> None:
         """Add a block's weighted values to the sums, which have one row for each channel of the values."""
-        k, totals = self._k, self._scratch.sums
+        k = self._k
+        totals = self._scratch.sums
         channels = values.restrided(values.shape[::-1], values.strides[::-1])
         with tiles(k, self._tile, k.index(values.shape[1])) as (first, rows):
             sums = Sums(k, OperandTypes.plain(FLOAT32), self._tile)
@@ -215,7 +233,8 @@ class _Panel:
         k = self._k
         offsets = k.local(FLOAT32, self._scratch.width)
         for j, variable in enumerate(self._totals):
-            total, offset = variable.value, k.variable(k.zeros(FLOAT32))
+            total = variable.value
+            offset = k.variable(k.zeros(FLOAT32))
             is_sound = total >= 0 if masked_rows_are_zero else total > 0
             with k.when(~k.all(is_sound)), k.loop(1 if adjuster.is_identity else keys) as key:
                 offset.value += k.select(is_sound, 0, adjuster.apply(total.like(math.nan), key, j))
@@ -224,7 +243,9 @@ class _Panel:
 
     def write(self, out: View, offsets: View) -> None:
         """Add the offsets to the sums, and transpose them into the result."""
-        k, lanes, channels = self._k, self._lanes, out.shape[1]
+        k = self._k
+        lanes = self._lanes
+        channels = out.shape[1]
         with k.loop(0, self._count, lanes) as query, k.loop(0, channels, lanes) as channel:
             offset = offsets.vector(query)
             rows = [k.minimum(channel + step, channels - 1) for step in range(lanes)]

@@ -83,7 +83,8 @@ class Conversion:
     """
 
     def __init__(self, k: Builder, gemm: Gemm) -> None:
-        self._k, self._gemm = k, gemm
+        self._k = k
+        self._gemm = gemm
         if gemm.is_quantised:
             self._zero_point = k.tensor("zero_point", UINT8, 1).load(0)
         if gemm.types == INT16_PRODUCTS:
@@ -106,7 +107,8 @@ class Conversion:
 
     def start(self, panel: View, number: Value) -> Sums:
         """A tile of sums for the panel of this number, that no product has been added to."""
-        k, gemm = self._k, self._gemm
+        k = self._k
+        gemm = self._gemm
         if gemm.types.terms < 4:
             return LongSums(k, gemm.types, gemm.tile, gemm.part) if gemm.part else Sums(k, gemm.types, gemm.tile)
         if not products.may_saturate(k.target) or gemm.types != products.BYTE_PRODUCTS:
@@ -135,7 +137,8 @@ class TaskShare:
     """A record: the running task's part of some products. It takes `block` rows and `panels` panels of one group."""
 
     def __init__(self, k: Builder, rows: Index, weights: View) -> None:
-        block, panels = k.size("block"), k.size("panels")
+        block = k.size("block")
+        panels = k.size("panels")
         total_panels = weights.shape[1]
         grid = (0, pieces(rows, block), pieces(total_panels, panels))
         self.group, row_piece, panel_piece = k.unravel(k.task, grid)
@@ -183,7 +186,8 @@ def multiply_block(
     """Compute a block of the output. Each panel stays in the cache while all the block's tiles pass over it."""
     width = gemm.tile.vectors * k.target.lanes(gemm.types.sums)
     with k.loop(*block.panels) as number:
-        panel, channel = weights[number], block.first_channel + number * width
+        panel = weights[number]
+        channel = block.first_channel + number * width
         ahead = _lookahead(k, gemm, block, panel, number)
         with tiles(k, gemm.tile, block.rows) as (_, rows):
             # A short sum is over before its lines arrive, so these lie one tile further on.

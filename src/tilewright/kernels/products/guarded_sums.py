@@ -36,7 +36,8 @@ class GuardedSums(Sums):
         self._large_weights = large_weights
 
     def add_products(self, pixels: Sequence[View], panel: View, depth: Index, ahead: Lookahead | None = None) -> None:
-        k, all_steps = self.k, pieces(self.k.index(depth), _TERMS)
+        k = self.k
+        all_steps = pieces(self.k.index(depth), _TERMS)
         with k.loop(0, all_steps, STEPS_IN_PART) as first:
             end = k.minimum(first + STEPS_IN_PART, all_steps)
             if self._large_weights is None:
@@ -46,7 +47,8 @@ class GuardedSums(Sums):
             # Where many steps are large, leaving the fast loop for each costs more than widening the whole part.
             is_crowded = k.intrinsic("ctpop", bits) * _CROWDED > end - first
             widened_steps = k.select(is_crowded, end - first, 1)
-            large, position = k.variable(k.select(is_crowded, 1, bits)), k.variable(first)
+            large = k.variable(k.select(is_crowded, 1, bits))
+            position = k.variable(first)
             with k.repeat() as leave_if:
                 # Run up to the next large step. With no bit left, that lies at the end of the part or past it.
                 stop = k.minimum(first + k.trailing_zeros(large.value), end)
@@ -60,7 +62,8 @@ class GuardedSums(Sums):
 
     def _large_steps(self, pixels: Sequence[View], first: Value, end: Value) -> Value:
         """A bit for each step from `first` on, which is set if any row has a large pair there."""
-        k, bits = self.k, self.k.variable(0)
+        k = self.k
+        bits = self.k.variable(0)
         ones = k.constant(1, INT8, _TERMS * self.lanes)
 
         def test(step: Value, count: Value | None) -> None:

@@ -9,14 +9,16 @@ import math
 from tilewright.jit import FLOAT32, INT16, INT32, Builder, Index, Status, Value, View
 from tilewright.kernels.loops import whole_and_ragged
 
-PIXEL_LENGTH, FILTER_LENGTH = 32_700, 65_400
+PIXEL_LENGTH = 32_700
+FILTER_LENGTH = 65_400
 MOST_SCALED_TERMS = 1 << 14
 """Rounding adds at most sqrt(terms) / 2 = 64 to each length, and 32,764 * 65,464 < 2**31."""
 MOST_ROUNDING_ERROR = 1.6e-3
 """The largest `rounding_error` that is taken. The largest error in a layer then stays within the promised 2e-3."""
 
 # A squared length outside this range has lost digits or overflowed.
-_LEAST_SQUARE, _MOST_SQUARE = 1e-30, 1e36
+_LEAST_SQUARE = 1e-30
+_MOST_SQUARE = 1e36
 # Adding this leaves a float32 with no fraction, and with its integer in the low bits.
 _ROUNDER = 1.5 * 2**23
 
@@ -46,7 +48,8 @@ def scale_rows(k: Builder, rows: View, count: Index, balance: View, out: View, s
 
     A row that holds NaN or infinity, or whose length float32 cannot hold, stops the run. It is repeated in float32.
     """
-    depth, lanes = k.index(balance.shape[0]), k.target.lanes(FLOAT32)
+    depth = k.index(balance.shape[0])
+    lanes = k.target.lanes(FLOAT32)
     with k.loop(count) as row:
         square = _squared_length(k, rows[row], balance)
         k.fail_if(~(square <= _MOST_SQUARE), Status.NEEDS_DIRECT_SUMS)

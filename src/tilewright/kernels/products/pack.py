@@ -7,7 +7,8 @@ from tilewright.kernels.elementwise.reorder import transpose_registers
 from tilewright.kernels.loops import pieces, share, walk
 
 # Each filter and each tap is a stream of its own, and together they are more than the hardware follows.
-_LINES_AHEAD, _CHANNELS_AHEAD = 4, 4
+_LINES_AHEAD = 4
+_CHANNELS_AHEAD = 4
 
 
 def pack(k: Builder, dtype: np.dtype, rank: int, width: int) -> None:
@@ -15,12 +16,15 @@ def pack(k: Builder, dtype: np.dtype, rank: int, width: int) -> None:
 
     A task takes `each` of the `total` rows of `out`.
     """
-    x, out = k.tensor("x", dtype, rank), k.tensor("out", dtype, rank + 1)
-    each, total = k.size("each"), k.size("total")
+    x = k.tensor("x", dtype, rank)
+    out = k.tensor("out", dtype, rank + 1)
+    each = k.size("each")
+    total = k.size("total")
     lanes = min(width, k.target.vector_bytes // max(4, dtype.itemsize))
 
     with walk(k, *share(k, k.task, each, total), out.shape[:-1]) as ((group, panel, *middle), _):
-        source, row = x[(group, *middle)], out[(group, panel, *middle)]
+        source = x[(group, *middle)]
+        row = out[(group, panel, *middle)]
         for start in range(0, width, lanes):
             column = k.minimum(panel * width + start, x.shape[-1])
             row.store(start, value=source.vector(column, count=x.shape[-1] - column, lanes=lanes))
@@ -31,14 +35,19 @@ def pack_filters(k: Builder, dtype: np.dtype) -> None:
 
     Columns past the last filter are 0. A task takes `each` vectors of columns, and transposes them a square at a time.
     """
-    x, out, each = k.tensor("x", dtype, 3), k.tensor("out", dtype, 5), k.size("each")
-    (groups, filters, depth), (_, panels, taps, _, width) = x.shape, out.shape
+    x = k.tensor("x", dtype, 3)
+    out = k.tensor("out", dtype, 5)
+    each = k.size("each")
+    groups, filters, depth = x.shape
+    _, panels, taps, _, width = out.shape
     lanes = k.target.lanes(dtype)
 
     grid = (groups, panels, pieces(width, lanes))
     with walk(k, *share(k, k.task, each, groups * panels * grid[2]), grid) as ((group, panel, vector), _):
-        first, strip = panel * width + vector * lanes, out[group, panel].shifted(0, 0, vector * lanes)
-        tap, channel = k.variable(0), k.variable(0)
+        first = panel * width + vector * lanes
+        strip = out[group, panel].shifted(0, 0, vector * lanes)
+        tap = k.variable(0)
+        channel = k.variable(0)
         with k.loop(0, depth, lanes) as term:
             square = []
             for row in range(lanes):

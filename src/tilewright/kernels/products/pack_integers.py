@@ -15,7 +15,8 @@ from tilewright.kernels.loops import pieces, product, share, walk
 from tilewright.kernels.products.int16 import FILTER_LENGTH, PIXEL_LENGTH, rounded_product
 
 # Within this range of lengths, a filter's step is a normal float32, and so is its product with any sum.
-LEAST_FILTER_LENGTH, MOST_FILTER_LENGTH = 1e-20, 1e20
+LEAST_FILTER_LENGTH = 1e-20
+MOST_FILTER_LENGTH = 1e20
 
 
 def pack_levels(k: Builder, dtype: np.dtype, types: OperandTypes) -> None:
@@ -24,10 +25,12 @@ def pack_levels(k: Builder, dtype: np.dtype, types: OperandTypes) -> None:
     out = k.tensor("out", types.weights, 4)
     each = k.size("each")
 
-    lanes, grid = k.target.lanes(INT32), x.shape[:2]
+    lanes = k.target.lanes(INT32)
+    grid = x.shape[:2]
     with walk(k, *share(k, k.task, each, product(grid)), grid) as ((group, panel), _):
         with k.loop(0, x.shape[3], lanes) as column:
-            source, total = x[group, panel], k.variable(k.zeros(INT32))
+            source = x[group, panel]
+            total = k.variable(k.zeros(INT32))
 
             def level(row: Value) -> Value:
                 return source.vector(row, column, lanes=lanes).astype(INT32)
@@ -71,7 +74,8 @@ def pack_scaled(k: Builder) -> None:
 
 def _length_and_largest(k: Builder, weight: Callable[[Value], Value], depth: Index) -> tuple[Value, Value]:
     """Each lane's Euclidean length over the depth, summed in float64 so that no square overflows, and its peak."""
-    squares, largest = k.variable(k.zeros(FLOAT32).astype(FLOAT64)), k.variable(k.zeros(FLOAT32))
+    squares = k.variable(k.zeros(FLOAT32).astype(FLOAT64))
+    largest = k.variable(k.zeros(FLOAT32))
     with k.loop(depth) as row:
         value = weight(row)
         wide = value.astype(FLOAT64)
@@ -90,7 +94,8 @@ def _write_words(
     column: Value,
 ) -> None:
     """Write one vector of columns of a panel. `level(row)` has the weights in the low bits of its lanes."""
-    bits, words = 32 // types.terms, pieces(depth, types.terms)
+    bits = 32 // types.terms
+    words = pieces(depth, types.terms)
     with k.loop(words) as number:
         word = k.zeros(INT32)
         for term in range(types.terms):

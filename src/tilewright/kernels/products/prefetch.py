@@ -17,7 +17,9 @@ class Lookahead:
     """Walks along a stream, one step for each call of `advance`. A step asks for at most `lines` cache lines."""
 
     def __init__(self, k: Builder, stream: Stream, lines: int = 1) -> None:
-        self._start, self._lines, self._line_bytes = stream.start.as_line(UINT8), lines, k.target.line_bytes
+        self._start = stream.start.as_line(UINT8)
+        self._lines = lines
+        self._line_bytes = k.target.line_bytes
         self._pace = k.minimum(stream.pace, lines * self._line_bytes)
         self._position = k.variable(0)
 

@@ -69,17 +69,28 @@ class Recurrence:
     """
 
     def __init__(self, k: Builder, gemm: Gemm, cell: Cell) -> None:
-        self.k, self.gemm, self.cell = k, gemm, cell
-        inputs, out = k.tensor("inputs", gemm.dtype, 4), k.tensor("out", gemm.dtype, 4)
-        hidden, bias = k.tensor("hidden", gemm.dtype, 3), k.tensor("bias", gemm.dtype, 3)
-        lengths, forwards = k.tensor("lengths", INT64, 1, contiguous=False), k.size("forwards")
-        self._piece, self._steps_each = k.size("piece"), k.size("steps_each")
-        self.size, self._times = k.index(hidden.shape[2]), inputs.shape[2]
+        self.k = k
+        self.gemm = gemm
+        self.cell = cell
+        inputs = k.tensor("inputs", gemm.dtype, 4)
+        out = k.tensor("out", gemm.dtype, 4)
+        hidden = k.tensor("hidden", gemm.dtype, 3)
+        bias = k.tensor("bias", gemm.dtype, 3)
+        lengths = k.tensor("lengths", INT64, 1, contiguous=False)
+        forwards = k.size("forwards")
+        self._piece = k.size("piece")
+        self._steps_each = k.size("steps_each")
+        self.size = k.index(hidden.shape[2])
+        self._times = inputs.shape[2]
         self.direction, tile = k.unravel(k.task, (0, pieces(hidden.shape[1], gemm.tile.rows)))
         self._first, stop = share(k, tile, k.index(gemm.tile.rows), hidden.shape[1])
-        self._rows, self._is_backward = stop - self._first, self.direction >= forwards
-        self._inputs, self._out, self.hidden = self.own(inputs), self.own(out), self.own(hidden)
-        self._bias, self._lengths = bias[self.direction], lengths.shifted(self._first)
+        self._rows = stop - self._first
+        self._is_backward = self.direction >= forwards
+        self._inputs = self.own(inputs)
+        self._out = self.own(out)
+        self.hidden = self.own(hidden)
+        self._bias = bias[self.direction]
+        self._lengths = lengths.shifted(self._first)
         self.sums = k.scratch("sums", gemm.dtype, 2)
 
     def own(self, view: View) -> View:
@@ -91,7 +102,8 @@ class Recurrence:
 
     @contextmanager
     def steps(self, *states: View) -> Iterator[Value]:
-        k, longest = self.k, self.k.variable(0)
+        k = self.k
+        longest = self.k.variable(0)
         with k.loop(self._rows) as row:
             length = self._lengths.load(row)
             k.fail_if(~length.within(self._times + 1), Status.BAD_INDEX)
@@ -108,7 +120,8 @@ class Recurrence:
         k = self.k
         rows = [state[k.minimum(self._rows - 1, row)] for row in range(self.gemm.tile.rows)]
         with k.loop(weights.shape[0]) as number:
-            sums, panel = Sums(k, self.gemm.types, self.gemm.tile), weights[number]
+            sums = Sums(k, self.gemm.types, self.gemm.tile)
+            panel = weights[number]
             sums.add_products(rows, panel, self.size)
             for row, totals in enumerate(sums.rows):
                 for j, total in enumerate(totals):
@@ -135,7 +148,8 @@ class Recurrence:
         return self.from_input(at, gate) + self.from_state(at, gate, gate)
 
     def activate(self, number: int, x: Value, clipped: bool = True) -> Value:
-        (name, parameters), clip = self.cell.activations[number], self.cell.clip
+        name, parameters = self.cell.activations[number]
+        clip = self.cell.clip
         if clipped and clip is not None:
             x = self.k.minimum(self.k.maximum(x, -clip), clip)
         result: Value = ACTIVATIONS[name].function(VectorMath(self.k), x, *parameters)
@@ -159,7 +173,8 @@ def rnn(k: Builder, gemm: Gemm, cell: Cell) -> None:
 def lstm(k: Builder, gemm: Gemm, cell: Cell) -> None:
     """c = f(forget) c + f(input) g(candidate), and h = f(output) h(c). Gates lie in the order i, o, f, c."""
     layer = Recurrence(k, gemm, cell)
-    weights, memory = layer.weights("weights0"), layer.own(k.tensor("memory", gemm.dtype, 3))
+    weights = layer.weights("weights0")
+    memory = layer.own(k.tensor("memory", gemm.dtype, 3))
     peepholes = k.tensor("peepholes", gemm.dtype, 2)[layer.direction] if cell.peepholes else None
 
     def gate(at: Units, number: int, seen: Value) -> Value:
@@ -182,8 +197,10 @@ def lstm(k: Builder, gemm: Gemm, cell: Cell) -> None:
 def gru(k: Builder, gemm: Gemm, cell: Cell) -> None:
     """h = z h + (1 - z) g(x W + (r h) R), or with r (h R) if linear before reset. Gates lie as z, r, candidate."""
     layer = Recurrence(k, gemm, cell)
-    gate_weights, candidate_weights = layer.weights("weights0"), layer.weights("weights1")
-    updates, resets = k.scratch("updates", gemm.dtype, 2), k.scratch("resets", gemm.dtype, 2)
+    gate_weights = layer.weights("weights0")
+    candidate_weights = layer.weights("weights1")
+    updates = k.scratch("updates", gemm.dtype, 2)
+    resets = k.scratch("resets", gemm.dtype, 2)
     with layer.steps() as step:
         layer.multiply(layer.hidden, gate_weights)
         with layer.units(step) as at:
@@ -195,5 +212,6 @@ def gru(k: Builder, gemm: Gemm, cell: Cell) -> None:
             recalled = layer.from_state(at, 2, 0)
             if cell.linear_before_reset:
                 recalled = recalled * at.read(resets[at.row])
-            candidate, update = layer.activate(1, layer.from_input(at, 2) + recalled), at.read(updates[at.row])
+            candidate = layer.activate(1, layer.from_input(at, 2) + recalled)
+            update = at.read(updates[at.row])
             layer.finish(at, k.fma(update, at.read(layer.hidden[at.row]), (1.0 - update) * candidate))

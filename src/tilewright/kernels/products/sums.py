@@ -15,7 +15,10 @@ class Sums:
     def __init__(
         self, k: Builder, types: OperandTypes, tile: RegisterTile, add: AddProducts = products.add_products
     ) -> None:
-        self.k, self.types, self.tile, self._add = k, types, tile, add
+        self.k = k
+        self.types = types
+        self.tile = tile
+        self._add = add
         self.lanes = k.target.lanes(types.sums)
         self.rows = [[k.variable(k.zeros(types.sums)) for _ in range(tile.vectors)] for _ in range(tile.rows)]
 
@@ -41,7 +44,8 @@ class Sums:
 
     def _add_by_lane(self, pixels: Sequence[View], panel: View, depth: Index, ahead: Lookahead | None) -> Value:
         """Load one vector of each row, and take one step for each of its lanes. Returns the terms that this covers."""
-        k, terms = self.k, self.types.terms
+        k = self.k
+        terms = self.types.terms
         stride = self.lanes * terms
         whole = k.maximum(depth, 0) // stride * stride
         with k.loop(0, whole, stride) as first:
@@ -81,7 +85,9 @@ class LongSums(Sums):
 
     def __init__(self, k: Builder, types: OperandTypes, tile: RegisterTile, length: int) -> None:
         super().__init__(k, types, tile)
-        self._part, self._terms, self._length = Sums(k, types, tile), k.variable(0), length
+        self._part = Sums(k, types, tile)
+        self._terms = k.variable(0)
+        self._length = length
 
     def add_products(self, pixels: Sequence[View], panel: View, depth: Index, ahead: Lookahead | None = None) -> None:
         k = self.k

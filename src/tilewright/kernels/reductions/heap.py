@@ -21,7 +21,8 @@ def sift_cycles(size: int) -> int:
 def sort_key(k: Builder, x: Value) -> Value:
     """Signed integers of the width of `x`, in the order of `x`. The two zeros are equal, and NaN is above all."""
     signed = np.dtype(f"i{x.dtype.itemsize}")
-    bits, limits = x.reinterpret(signed), np.iinfo(signed)
+    bits = x.reinterpret(signed)
+    limits = np.iinfo(signed)
     if x.dtype.kind != "f":
         return bits if x.dtype.kind == "i" else bits ^ int(limits.min)
     magnitude = bits & int(limits.max)
@@ -43,7 +44,8 @@ class Heap:
     """It lies in `memory[place, 2]`. Its root is its best entry, or its worst. Each method is told its present size."""
 
     def __init__(self, k: Builder, memory: View, *, best_at_root: bool) -> None:
-        self._k, self._best_at_root = k, best_at_root
+        self._k = k
+        self._best_at_root = best_at_root
         self._memory = memory.restrided(memory.shape, (2, 1))
 
     def load(self, place: Index) -> Entry:

@@ -24,9 +24,13 @@ def normalise_rows(
 
     A task takes `each` rows. A row is read three times, but only once from beyond the cache.
     """
-    x, means, variances = k.tensor("x", dtype, 2), k.tensor("mean", FLOAT64, 2), k.tensor("variance", FLOAT64, 2)
-    out, each = epilogue and k.record("out", Output, dtype, epilogue), k.size("each")
-    length, lanes = k.index(x.shape[1]), k.target.lanes(dtype)
+    x = k.tensor("x", dtype, 2)
+    means = k.tensor("mean", FLOAT64, 2)
+    variances = k.tensor("variance", FLOAT64, 2)
+    out = epilogue and k.record("out", Output, dtype, epilogue)
+    each = k.size("each")
+    length = k.index(x.shape[1])
+    lanes = k.target.lanes(dtype)
     start, stop = share(k, k.task, each, x.shape[0])
     block = k.maximum(k.index(_BLOCK_ELEMENTS) // k.maximum(length, 1), 1)
 
@@ -61,9 +65,13 @@ def normalise_short_rows(
 
     It sums in `dtype`. The mean of the deviations from that first mean supplies the digits that it lacks.
     """
-    x, means, variances = k.tensor("x", dtype, 2), k.tensor("mean", FLOAT64, 2), k.tensor("variance", FLOAT64, 2)
-    out, each = k.record("out", Output, dtype, epilogue), k.size("each")
-    short, length = ShortRows(k, x, vectors), k.index(x.shape[1]).astype(dtype)
+    x = k.tensor("x", dtype, 2)
+    means = k.tensor("mean", FLOAT64, 2)
+    variances = k.tensor("variance", FLOAT64, 2)
+    out = k.record("out", Output, dtype, epilogue)
+    each = k.size("each")
+    short = ShortRows(k, x, vectors)
+    length = k.index(x.shape[1]).astype(dtype)
     ahead = _BLOCK_ELEMENTS // (vectors * k.target.lanes(dtype))
     start, stop = share(k, k.task, each, x.shape[0])
 
@@ -96,7 +104,8 @@ def _split(mean: Value, dtype: np.dtype) -> tuple[Value, Value]:
 
 
 def _mean(k: Builder, line: View) -> Value:
-    length, sums = k.index(line.shape[0]), Reducer.exact(k, "add", line.dtype)
+    length = k.index(line.shape[0])
+    sums = Reducer.exact(k, "add", line.dtype)
     total = sums.along(length, lambda at, count: line.vector(at, count=count).astype(FLOAT64))
     return total.lane(0) / length.astype(FLOAT64)
 
@@ -120,9 +129,14 @@ def column_moments(k: Builder, dtype: np.dtype, centred: bool, vectors: int) -> 
     A column is too long for the cache, so it is read once. Its squares are summed in float64 and about its first
     element, which leaves enough digits to subtract the squared mean afterwards.
     """
-    x, means, variances = k.tensor("x", dtype, 3), k.tensor("mean", FLOAT64, 2), k.tensor("variance", FLOAT64, 2)
-    each, lanes, length = k.size("each"), k.target.lanes(FLOAT64), k.index(x.shape[1])
-    grid, zeros = (x.shape[0], pieces(x.shape[2], vectors * lanes)), k.zeros(FLOAT64)
+    x = k.tensor("x", dtype, 3)
+    means = k.tensor("mean", FLOAT64, 2)
+    variances = k.tensor("variance", FLOAT64, 2)
+    each = k.size("each")
+    lanes = k.target.lanes(FLOAT64)
+    length = k.index(x.shape[1])
+    grid = (x.shape[0], pieces(x.shape[2], vectors * lanes))
+    zeros = k.zeros(FLOAT64)
     with walk(k, *share(k, k.task, each, grid[0] * grid[1]), grid) as ((outer, strip), _):
         starts = [strip * (vectors * lanes) + j * lanes for j in range(vectors)]
         counts = [lanes_left(k.index(x.shape[2]), start) for start in starts]

@@ -32,15 +32,21 @@ def pool(k: Builder, options: PoolOptions) -> None:
     `count_to`, and is 0 if there are none.
     """
     dtype, total_type, result_type, mode, rank, vectors, ragged, epilogue = options
-    x, out = k.tensor("x", dtype, rank + 2), k.record("out", Output, result_type, epilogue)
-    window, each = k.record("window", Sliding, rank), k.size("each")
-    count_from, count_to = k.sizes("count_from", rank), k.sizes("count_to", rank)
-    lanes, channels, grid = k.target.lanes(result_type), x.shape[-1], (x.shape[0], *window.out_size)
+    x = k.tensor("x", dtype, rank + 2)
+    out = k.record("out", Output, result_type, epilogue)
+    window = k.record("window", Sliding, rank)
+    each = k.size("each")
+    count_from = k.sizes("count_from", rank)
+    count_to = k.sizes("count_to", rank)
+    lanes = k.target.lanes(result_type)
+    channels = x.shape[-1]
+    grid = (x.shape[0], *window.out_size)
     lead = pieces(k.target.timings.pool_lead_bytes // dtype.itemsize, k.maximum(channels, 1))
 
     def taps_between(axis: int, corner: Value, low: Index, high: Index) -> tuple[Value, Value]:
         """The start and stop of the taps whose positions lie from `low` to `high`."""
-        start, stop = k.variable(k.maximum(low - corner, 0)), k.variable(k.maximum(high - corner, 0))
+        start = k.variable(k.maximum(low - corner, 0))
+        stop = k.variable(k.maximum(high - corner, 0))
         # Division is slow, and dilation is rare.
         with k.when(window.dilations[axis] > 1):
             start.value = pieces(start.value, window.dilations[axis])

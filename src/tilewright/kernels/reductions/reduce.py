@@ -55,7 +55,8 @@ class Reducer(NamedTuple):
 
     def over(self, length: Value, vectors: int, read: Callable[[Value, int], Value]) -> list[Value]:
         """For each j below `vectors`, the total of read(i, j) over all i below `length`."""
-        k, runs = self.k, Reducer.exact(self.k, self.function, self.dtype, self.lanes)
+        k = self.k
+        runs = Reducer.exact(self.k, self.function, self.dtype, self.lanes)
         totals = [k.variable(runs.start()) for _ in range(vectors)]
         with k.loop(0, length, FLOAT32_TERMS) as first:
             partial = [k.variable(self.start()) for _ in range(vectors)]
@@ -84,7 +85,8 @@ class Reducer(NamedTuple):
 
     def along(self, length: Value, read: Callable[[Value, Value | None], Value]) -> Value:
         """The total of a contiguous line, in every lane. `read(start, count)` gives a vector of it."""
-        k, lanes = self.k, self.start().lanes
+        k = self.k
+        lanes = self.start().lanes
         whole = length // lanes
         total = k.variable(self.over(whole, 1, lambda i, _: read(i * lanes, None))[0])
         with k.when(whole * lanes < length):
@@ -107,7 +109,9 @@ class ShortRows:
     """
 
     def __init__(self, k: Builder, x: View, vectors: int) -> None:
-        self._k, self._x, self._lanes = k, x, k.target.lanes(x.dtype)
+        self._k = k
+        self._x = x
+        self._lanes = k.target.lanes(x.dtype)
         self._group = min(4, max(1, _SHORT_ROW_VECTORS // vectors))
         self._last_count = k.index(x.shape[1]) - (vectors - 1) * self._lanes
         counts = [*[None] * (vectors - 1), self._last_count]
@@ -138,8 +142,11 @@ def reduce_columns(
     k: Builder, input_type: np.dtype, dtype: np.dtype, function: str, term: str, mean: bool, vectors: int
 ) -> None:
     """out[a, b] = the total of term(x[a, :, b]). A task takes `each` strips of `vectors` vectors."""
-    x, out, each = k.tensor("x", input_type, 3), k.tensor("out", dtype, 2), k.size("each")
-    lanes, reducer = k.target.lanes(dtype), Reducer.exact(k, function, dtype)
+    x = k.tensor("x", input_type, 3)
+    out = k.tensor("out", dtype, 2)
+    each = k.size("each")
+    lanes = k.target.lanes(dtype)
+    reducer = Reducer.exact(k, function, dtype)
     grid = (x.shape[0], pieces(x.shape[2], vectors * lanes))
     with walk(k, *share(k, k.task, each, grid[0] * grid[1]), grid) as ((outer, strip), _):
         first = strip * (vectors * lanes)
@@ -155,7 +162,9 @@ def reduce_columns(
 
 def reduce_rows(k: Builder, input_type: np.dtype, dtype: np.dtype, function: str, term: str, mean: bool) -> None:
     """out[a, 0] = the total of term(x[a, :]). A task takes `each` rows."""
-    x, out, each = k.tensor("x", input_type, 2), k.tensor("out", dtype, 2), k.size("each")
+    x = k.tensor("x", input_type, 2)
+    out = k.tensor("out", dtype, 2)
+    each = k.size("each")
     reducer = Reducer.exact(k, function, dtype)
     with k.loop(*share(k, k.task, each, x.shape[0])) as row:
 
@@ -184,9 +193,13 @@ def locate_lanes(vector_bytes: int, dtype: np.dtype) -> int:
 
 def locate_in_columns(k: Builder, dtype: np.dtype, function: str, last: bool) -> None:
     """out[a, b] = where x[a, :, b] first, or last, has its maximum or minimum. A task takes `each` vectors."""
-    x, out, each = k.tensor("x", dtype, 3), k.tensor("out", INT64, 2), k.size("each")
-    lanes, length = locate_lanes(k.target.vector_bytes, dtype), k.index(x.shape[1])
-    values, grid = Reducer(k, function, dtype, lanes), (x.shape[0], pieces(x.shape[2], lanes))
+    x = k.tensor("x", dtype, 3)
+    out = k.tensor("out", INT64, 2)
+    each = k.size("each")
+    lanes = locate_lanes(k.target.vector_bytes, dtype)
+    length = k.index(x.shape[1])
+    values = Reducer(k, function, dtype, lanes)
+    grid = (x.shape[0], pieces(x.shape[2], lanes))
     positions, candidate = _locator(values, last)
     with walk(k, *share(k, k.task, each, grid[0] * grid[1]), grid) as ((outer, strip), _):
         count = x.shape[2] - strip * lanes
@@ -201,9 +214,13 @@ def locate_in_columns(k: Builder, dtype: np.dtype, function: str, last: bool) ->
 
 def locate_in_rows(k: Builder, dtype: np.dtype, function: str, last: bool) -> None:
     """out[a, 0] = where x[a, :] first, or last, has its maximum or minimum. A task takes `each` rows."""
-    x, out, each = k.tensor("x", dtype, 2), k.tensor("out", INT64, 2), k.size("each")
-    lanes, length = locate_lanes(k.target.vector_bytes, dtype), k.index(x.shape[1])
-    values, numbers = Reducer(k, function, dtype, lanes), k.lane_numbers(lanes).astype(INT64)
+    x = k.tensor("x", dtype, 2)
+    out = k.tensor("out", INT64, 2)
+    each = k.size("each")
+    lanes = locate_lanes(k.target.vector_bytes, dtype)
+    length = k.index(x.shape[1])
+    values = Reducer(k, function, dtype, lanes)
+    numbers = k.lane_numbers(lanes).astype(INT64)
     positions, candidate = _locator(values, last)
     with k.loop(*share(k, k.task, each, x.shape[0])) as row:
 
@@ -217,13 +234,18 @@ def locate_in_rows(k: Builder, dtype: np.dtype, function: str, last: bool) -> No
 
 def scan(k: Builder, dtype: np.dtype, function: str, exclusive: bool, lanes: int) -> None:
     """out[a, i, b] = the total of x[a, :i + 1, b], or of x[a, :i, b] if `exclusive`. A task takes `each` vectors."""
-    x, out, each = k.tensor("x", dtype, 3), k.tensor("out", dtype, 3), k.size("each")
-    reducer, grid = Reducer.exact(k, function, dtype, lanes), (x.shape[0], pieces(x.shape[2], lanes))
+    x = k.tensor("x", dtype, 3)
+    out = k.tensor("out", dtype, 3)
+    each = k.size("each")
+    reducer = Reducer.exact(k, function, dtype, lanes)
+    grid = (x.shape[0], pieces(x.shape[2], lanes))
     with walk(k, *share(k, k.task, each, grid[0] * grid[1]), grid) as ((outer, strip), _):
-        total, first = k.variable(reducer.start()), strip * lanes
+        total = k.variable(reducer.start())
+        first = strip * lanes
         count = x.shape[2] - first if lanes > 1 else None
         with k.loop(x.shape[1]) as i:
-            before, term = total.value, x.vector(outer, i, first, count=count, lanes=lanes)
+            before = total.value
+            term = x.vector(outer, i, first, count=count, lanes=lanes)
             total.value = reducer.combine(before, term.astype(reducer.dtype))
             result = before if exclusive else total.value
             out.store(outer, i, first, value=result.astype(dtype), count=count)
@@ -241,8 +263,11 @@ def softmax(k: Builder, dtype: np.dtype, may_be_masked: bool) -> None:
     With `may_be_masked`, a row that is all minus infinity gives zeros, and not NaN. The exponentials are lifted by a
     factor that the total cancels, so a subnormal arises only where the result is one.
     """
-    x, out, each = k.tensor("x", dtype, 2), k.tensor("out", dtype, 2), k.size("each")
-    m, length = VectorMath(k), k.index(x.shape[1])
+    x = k.tensor("x", dtype, 2)
+    out = k.tensor("out", dtype, 2)
+    each = k.size("each")
+    m = VectorMath(k)
+    length = k.index(x.shape[1])
     with k.loop(*share(k, k.task, each, x.shape[0])) as row:
         largest = _largest(k, x[row])
         if may_be_masked:
@@ -265,8 +290,11 @@ def softmax(k: Builder, dtype: np.dtype, may_be_masked: bool) -> None:
 
 def short_softmax(k: Builder, dtype: np.dtype, may_be_masked: bool, vectors: int) -> None:
     """`softmax`, for rows of so many `vectors`."""
-    x, out, each = k.tensor("x", dtype, 2), k.tensor("out", dtype, 2), k.size("each")
-    m, short = VectorMath(k), ShortRows(k, x, vectors)
+    x = k.tensor("x", dtype, 2)
+    out = k.tensor("out", dtype, 2)
+    each = k.size("each")
+    m = VectorMath(k)
+    short = ShortRows(k, x, vectors)
     start, stop = share(k, k.task, each, x.shape[0])
     with short.groups(start, stop) as (first, rows):
         shifts = [short.total("at_least", row) for row in rows]
@@ -287,8 +315,12 @@ def log_softmax(k: Builder, dtype: np.dtype) -> None:
     The largest terms of the sum are exactly 1. They are counted apart, or they would swamp the others, which are all
     that a confident class's result is made of.
     """
-    x, out, each = k.tensor("x", dtype, 2), k.tensor("out", dtype, 2), k.size("each")
-    m, length, sums = VectorMath(k), k.index(x.shape[1]), Reducer(k, "add", dtype)
+    x = k.tensor("x", dtype, 2)
+    out = k.tensor("out", dtype, 2)
+    each = k.size("each")
+    m = VectorMath(k)
+    length = k.index(x.shape[1])
+    sums = Reducer(k, "add", dtype)
     with k.loop(*share(k, k.task, each, x.shape[0])) as row:
         largest = _largest(k, x[row])
 

@@ -44,15 +44,20 @@ def suppress(k: Builder, dtype: np.dtype, is_centred: bool, has_least_score: boo
     `kept[4, :]` holds their sides, and `waiting[0]` is the size of the heap. A step tests one box from the heap.
     Scores that are NaN come last.
     """
-    boxes, scores = k.tensor("boxes", dtype, 3, contiguous=False), k.tensor("scores", dtype, 3)
-    selected, counts = k.tensor("selected", INT64, 3), k.tensor("counts", INT64, 2)
-    most_boxes, most_overlap = k.tensor("most_boxes", INT64, 0).load(), k.tensor("most_overlap", dtype, 0).load()
+    boxes = k.tensor("boxes", dtype, 3, contiguous=False)
+    scores = k.tensor("scores", dtype, 3)
+    selected = k.tensor("selected", INT64, 3)
+    counts = k.tensor("counts", INT64, 2)
+    most_boxes = k.tensor("most_boxes", INT64, 0).load()
+    most_overlap = k.tensor("most_overlap", dtype, 0).load()
     least_score = k.tensor("least_score", dtype, 0).load() if has_least_score else None
     piece = k.record("piece", Piece, is_cut)
     heap_of = piece.state("heap", INT64, 2)
     kept_of = piece.state("kept", dtype, 2)
     waiting_of = piece.state("waiting", INT64, 1)
-    each, length, lanes = k.size("each"), k.index(scores.shape[2]), k.target.lanes(dtype)
+    each = k.size("each")
+    length = k.index(scores.shape[2])
+    lanes = k.target.lanes(dtype)
 
     def passes(score: Value) -> Value:
         return k.constant(1, BOOL, score.lanes) if least_score is None else score > least_score
@@ -71,7 +76,8 @@ def suppress(k: Builder, dtype: np.dtype, is_centred: bool, has_least_score: boo
         return size.value
 
     def is_suppressed(box: Box, kept: View, count: Value) -> Value:
-        found, start = k.variable(k.constant(0, BOOL)), k.variable(0)
+        found = k.variable(k.constant(0, BOOL))
+        start = k.variable(0)
         with k.repeat() as leave_if:
             leave_if(found.value | (start.value >= count))
             # Lanes past the last box load as boxes of no size, which overlap nothing.

@@ -15,11 +15,15 @@ def top_k_steps(length: int, wanted: int) -> int:
 
 def top_k(k: Builder, dtype: np.dtype, largest: bool, is_cut: bool) -> None:
     """values[row, :] and positions[row, :] are the best of x[row, :], best first. A task takes `each` rows."""
-    x, values, positions = k.tensor("x", dtype, 2), k.tensor("values", dtype, 2), k.tensor("positions", INT64, 2)
+    x = k.tensor("x", dtype, 2)
+    values = k.tensor("values", dtype, 2)
+    positions = k.tensor("positions", INT64, 2)
     piece = k.record("piece", Piece, is_cut)
     heap_of = piece.state("heap", INT64, 2)
     each = k.size("each")
-    length, wanted, lanes = k.index(x.shape[1]), k.index(values.shape[1]), k.target.lanes(dtype)
+    length = k.index(x.shape[1])
+    wanted = k.index(values.shape[1])
+    lanes = k.target.lanes(dtype)
     parents = wanted // 2
 
     def key_of(elements: Value) -> Value:

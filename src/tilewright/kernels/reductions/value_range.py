@@ -20,7 +20,8 @@ def value_range(k: Builder, dtype: np.dtype) -> None:
     out = k.tensor("out", dtype, 3)
     each = k.size("each")
 
-    lanes, grid = VECTORS * k.target.lanes(dtype), (x.shape[0], pieces(x.shape[1], STRIP))
+    lanes = VECTORS * k.target.lanes(dtype)
+    grid = (x.shape[0], pieces(x.shape[1], STRIP))
     least, greatest = (k.variable(k.constant(0, dtype, lanes)) for _ in range(2))
     with walk(k, *share(k, k.task, each, grid[0] * grid[1]), grid) as ((row, strip), _):
         first = strip * STRIP
@@ -28,6 +29,7 @@ def value_range(k: Builder, dtype: np.dtype) -> None:
             with strip_loop as (column, count):
                 # The lanes past `count` read as 0, which the range holds in any case.
                 values = x.vector(row, first + column, count=count, lanes=lanes)
-                least.value, greatest.value = k.minimum(least.value, values), k.maximum(greatest.value, values)
+                least.value = k.minimum(least.value, values)
+                greatest.value = k.maximum(greatest.value, values)
     out.store(0, k.task, 0, value=k.intrinsic("fabs", least.value))
     out.store(1, k.task, 0, value=greatest.value)

@@ -20,12 +20,16 @@ def gather(k: Builder, dtype: np.dtype, index_type: np.dtype, depth: int, scalar
 
     With `scalars`, a row is one element.
     """
-    x, out = k.tensor("x", dtype, depth + 2), k.tensor("out", dtype, 3)
-    indices, each = k.tensor("indices", index_type, 3, contiguous=False), k.size("each")
-    grid, lanes = out.shape[:2], k.target.lanes(dtype)
+    x = k.tensor("x", dtype, depth + 2)
+    out = k.tensor("out", dtype, 3)
+    indices = k.tensor("indices", index_type, 3, contiguous=False)
+    each = k.size("each")
+    grid = out.shape[:2]
+    lanes = k.target.lanes(dtype)
     with walk(k, *share(k, k.task, each, product(grid)), grid) as ((batch, row), _):
         positions = [_position(k, indices.load(batch, row, axis), x.shape[1 + axis]) for axis in range(depth)]
-        source, destination = x[(batch, *positions)], out[batch, row]
+        source = x[(batch, *positions)]
+        destination = out[batch, row]
         if scalars:
             destination.store(0, value=source.load(0))
         else:
@@ -36,8 +40,10 @@ def gather(k: Builder, dtype: np.dtype, index_type: np.dtype, depth: int, scalar
 
 def gather_elements(k: Builder, dtype: np.dtype, index_type: np.dtype, rank: int, axis: int) -> None:
     """out[..., i, ...] = x[..., indices[..., i, ...], ...], with i on `axis`. A task takes `each` elements."""
-    x, out = k.tensor("x", dtype, rank, contiguous=False), k.tensor("out", dtype, rank, contiguous=False)
-    indices, each = k.tensor("indices", index_type, rank, contiguous=False), k.size("each")
+    x = k.tensor("x", dtype, rank, contiguous=False)
+    out = k.tensor("out", dtype, rank, contiguous=False)
+    indices = k.tensor("indices", index_type, rank, contiguous=False)
+    each = k.size("each")
     with walk(k, *share(k, k.task, each, product(out.shape)), out.shape) as (index, _):
         position = _position(k, indices.load(*index), x.shape[axis])
         out.store(*index, value=x.load(*index[:axis], position, *index[axis + 1 :]))

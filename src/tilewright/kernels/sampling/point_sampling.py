@@ -41,8 +41,12 @@ class Points:
     """A vector of points in `image[*position, channel]`, as the positions and weights of their taps on each axis."""
 
     def __init__(self, k: Builder, image: View, sampling: Sampling) -> None:
-        self._k, self._image, self._sampling = k, image, sampling
-        self._rank, self._taps, self._lanes = len(image.shape) - 1, TAPS[sampling.mode], k.target.lanes(image.dtype)
+        self._k = k
+        self._image = image
+        self._sampling = sampling
+        self._rank = len(image.shape) - 1
+        self._taps = TAPS[sampling.mode]
+        self._lanes = k.target.lanes(image.dtype)
         self._positions = k.local(INT32, self._rank, self._taps, self._lanes)
         self._weights = k.local(image.dtype, self._rank, self._taps, self._lanes)
 
@@ -57,7 +61,8 @@ class Points:
 
     def blend(self, lane: Value, first_channel: Index, channels: Value, out: View) -> None:
         """out[c] = the image at the point in `lane`, in channel `first_channel + c`."""
-        k, corners = self._k, self._corners(lane)
+        k = self._k
+        corners = self._corners(lane)
         line = self._image.restrided(self._image.shape[-1:], (1,)).shifted(first_channel)
         for strip_loop in whole_and_ragged(k, channels, self._lanes):
             with strip_loop as (channel, count):
@@ -72,7 +77,8 @@ class Points:
                 out.store(channel, value=total, count=count)
 
     def _first_tap_and_weights(self, coordinate: Value) -> tuple[Value, list[Value]]:
-        k, limit = self._k, 2 * LONGEST_AXIS
+        k = self._k
+        limit = 2 * LONGEST_AXIS
         x = k.select(coordinate > -limit, k.minimum(coordinate, limit), -limit)  # NaN goes to the low end.
         if self._sampling.mode == "nearest":
             return VectorMath(k).rint(x).astype(INT32), [x.like(1)]
@@ -89,7 +95,8 @@ class Points:
             return k.select(position.within(size), position, _OUTSIDE)
         if self._sampling.padding == "reflection":
             # The mirror is the centre of the last pixel if the corners are aligned, and else that pixel's outer edge.
-            aligned, dtype = self._sampling.align_corners, self._image.dtype
+            aligned = self._sampling.align_corners
+            dtype = self._image.dtype
             period = k.maximum(2 * (size - 1), 1) if aligned else 2 * size
             position -= _floor(position.astype(dtype) / period.astype(dtype)) * period
             position = k.select(position < size, position, (period if aligned else period - 1) - position)
@@ -102,7 +109,8 @@ class Points:
             spread = []
             for tap in range(self._taps):
                 position = self._positions.load(axis, tap, lane).astype(lane.dtype)
-                step, own = k.maximum(position, 0) * stride, self._weights.load(axis, tap, lane)
+                step = k.maximum(position, 0) * stride
+                own = self._weights.load(axis, tap, lane)
                 spread += [Corner(step + offset, own * weight, position | others) for offset, weight, others in corners]
             corners = spread
         return corners
@@ -129,9 +137,12 @@ def grid_sample(k: Builder, dtype: np.dtype, rank: int, sampling: Sampling) -> N
 
     A task takes `each` points.
     """
-    x, out = k.tensor("x", dtype, rank + 2), k.tensor("out", dtype, 3)
-    grid, each = k.tensor("grid", dtype, 3, contiguous=False), k.size("each")
-    lanes, channels = k.target.lanes(dtype), k.index(x.shape[-1])
+    x = k.tensor("x", dtype, rank + 2)
+    out = k.tensor("out", dtype, 3)
+    grid = k.tensor("grid", dtype, 3, contiguous=False)
+    each = k.size("each")
+    lanes = k.target.lanes(dtype)
+    channels = k.index(x.shape[-1])
 
     def in_pixels(normalised: Value, size: Index) -> Value:
         length = k.index(size).astype(dtype)
@@ -156,13 +167,18 @@ def deformed_patches(k: Builder, dtype: np.dtype, rank: int, is_masked: bool) ->
     The offsets are [image, offset group, tap, axis, *pixel], and the mask is the same without the axis. A piece is a
     run of channels that lies within one group and one offset group. A task takes `each` pixels.
     """
-    x, patches = k.tensor("x", dtype, rank + 2), k.tensor("patches", dtype, 4)
+    x = k.tensor("x", dtype, rank + 2)
+    patches = k.tensor("patches", dtype, 4)
     offsets = k.tensor("offsets", dtype, rank + 4, contiguous=False)
     mask = k.tensor("mask", dtype, rank + 3, contiguous=False) if is_masked else None
     taps, strides, dilations, pads = (k.sizes(name, rank) for name in ("taps", "strides", "dilations", "pads"))
-    first, each, piece = k.size("first"), k.size("each"), k.size("piece")
-    lanes, grid = k.target.lanes(dtype), (offsets.shape[0], *offsets.shape[4:])
-    group_channels, offset_channels = patches.shape[3], k.index(x.shape[-1]) // offsets.shape[1]
+    first = k.size("first")
+    each = k.size("each")
+    piece = k.size("piece")
+    lanes = k.target.lanes(dtype)
+    grid = (offsets.shape[0], *offsets.shape[4:])
+    group_channels = patches.shape[3]
+    offset_channels = k.index(x.shape[-1]) // offsets.shape[1]
 
     def locate(points: Points, source: tuple[Value, ...], pixel: Sequence[Value], count: Value) -> None:
         """`source` is the image, the offset group and the tap. The points follow `pixel` along the last axis."""
@@ -178,9 +194,11 @@ def deformed_patches(k: Builder, dtype: np.dtype, rank: int, is_masked: bool) ->
     with runs(k, first + start, first + stop, grid) as ((image, *outer, column), position, length):
         points = Points(k, x[image], Sampling())
         with k.loop(0, length, lanes) as done, k.loop(offsets.shape[1]) as offset_group, k.loop(product(taps)) as tap:
-            count, rows = k.minimum(length - done, lanes), patches.shifted(position - first + done)
+            count = k.minimum(length - done, lanes)
+            rows = patches.shifted(position - first + done)
             locate(points, (image, offset_group, tap), [*outer, column + done], count)
             with k.loop(offset_group * offset_channels, (offset_group + 1) * offset_channels, piece) as channel:
-                group, within = channel // group_channels, channel % group_channels
+                group = channel // group_channels
+                within = channel % group_channels
                 with k.loop(count) as lane:
                     points.blend(lane, channel, piece, rows[lane, group, tap].shifted(within))

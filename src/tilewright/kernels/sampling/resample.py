@@ -39,8 +39,10 @@ class Table:
 
 def resample_rows(k: Builder, dtype: np.dtype, taps: tuple[int, ...], epilogue: EpilogueOptions) -> None:
     """Resample all axes but the last at once, each with a few `taps`. A task takes `each` rows of the `grid`."""
-    x, out = k.tensor("x", dtype, len(taps) + 1), k.record("out", Output, dtype, epilogue)
-    grid, each = k.sizes("grid", len(taps)), k.size("each")
+    x = k.tensor("x", dtype, len(taps) + 1)
+    out = k.record("out", Output, dtype, epilogue)
+    grid = k.sizes("grid", len(taps))
+    each = k.size("each")
     *outer, inner = [Table(k, dtype, axis, count) for axis, count in enumerate(taps)]
     line = x.restrided(x.shape[-1:], (1,))
     lead = pieces(k.target.timings.pool_lead_bytes // dtype.itemsize, k.maximum(x.shape[-1], 1))
@@ -69,8 +71,10 @@ def resample_axis(
 ) -> None:
     """Resample one axis, which may be the last, with any number of taps. A task takes `each` rows of the `grid`."""
     is_last = axis == rank - 1
-    x, out = k.tensor("x", dtype, rank, contiguous=not is_last), k.record("out", Output, dtype, epilogue)
-    grid, each = k.sizes("grid", rank - 1), k.size("each")
+    x = k.tensor("x", dtype, rank, contiguous=not is_last)
+    out = k.record("out", Output, dtype, epilogue)
+    grid = k.sizes("grid", rank - 1)
+    each = k.size("each")
     positions = k.tensor(f"positions{axis}", INT64, 2)
     weights = k.tensor(f"weights{axis}", dtype, 2) if weighted else None
 

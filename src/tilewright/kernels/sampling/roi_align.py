@@ -21,7 +21,10 @@ class BinAxis:
     """The samples of one bin along one axis, which has `size` pixels. With a `ratio` of 0, there is one to a pixel."""
 
     def __init__(self, k: Builder, start: Value, length: Value, size: Index, ratio: Value) -> None:
-        self._k, self._start, self._length, self._size = k, start, length, k.index(size)
+        self._k = k
+        self._start = start
+        self._length = length
+        self._size = k.index(size)
         adaptive = _bounded(k, length)
         whole = adaptive.astype(INT64)
         self.samples = k.select(ratio > 0, ratio, whole + (whole.astype(length.dtype) < adaptive).astype(INT64))
@@ -32,7 +35,9 @@ class BinAxis:
 
     def taps(self, sample: Value) -> tuple[Value, list[Tap]]:
         """Whether the sample lies within a pixel of the image, and the two pixels that it blends."""
-        k, dtype, last = self._k, self._start.dtype, self._size - 1
+        k = self._k
+        dtype = self._start.dtype
+        last = self._size - 1
         x = self._start + (sample.astype(dtype) + 0.5) * self._length / self.samples.astype(dtype)
         is_inside = (x >= -1) & (x <= self._size.astype(dtype))
         x = k.minimum(_bounded(k, x), last.astype(dtype))
@@ -51,13 +56,15 @@ def roi_align(k: Builder, dtype: np.dtype, index_type: np.dtype, half_pixel: boo
 
     A sample outside the image counts as 0. A task takes `each` bins.
     """
-    x, out = k.tensor("x", dtype, 4), k.tensor("out", dtype, 4)
-    regions, images = (
-        k.tensor("regions", dtype, 2, contiguous=False),
-        k.tensor("images", index_type, 1, contiguous=False),
-    )
-    scale, ratio, each = k.tensor("scale", dtype, 0).load(), k.size("ratio"), k.size("each")
-    channels, lanes = k.index(x.shape[3]), k.target.lanes(dtype)
+    x = k.tensor("x", dtype, 4)
+    out = k.tensor("out", dtype, 4)
+    regions = k.tensor("regions", dtype, 2, contiguous=False)
+    images = k.tensor("images", index_type, 1, contiguous=False)
+    scale = k.tensor("scale", dtype, 0).load()
+    ratio = k.size("ratio")
+    each = k.size("each")
+    channels = k.index(x.shape[3])
+    lanes = k.target.lanes(dtype)
 
     def bin_axis(region: Value, number: Value, axis: int) -> BinAxis:
         low, high = (
@@ -83,7 +90,9 @@ def roi_align(k: Builder, dtype: np.dtype, index_type: np.dtype, half_pixel: boo
     with walk(k, *share(k, k.task, each, product(out.shape[:3])), out.shape[:3]) as ((region, row, column), _):
         image = images.load(region).astype(INT64)
         k.fail_if(~image.within(x.shape[0]), Status.BAD_INDEX)
-        rows, columns, pooled = bin_axis(region, row, 0), bin_axis(region, column, 1), out[region, row, column]
+        rows = bin_axis(region, row, 0)
+        columns = bin_axis(region, column, 1)
+        pooled = out[region, row, column]
         with k.loop(0, channels, lanes) as channel:
             pooled.store(
                 channel, value=k.constant(-math.inf if takes_maximum else 0, dtype, lanes), count=channels - channel

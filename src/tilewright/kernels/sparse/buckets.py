@@ -9,7 +9,8 @@ from tilewright.jit import INT64, Builder, Status, Value, View
 from tilewright.kernels.sparse.entries import low_bits, unpack
 from tilewright.kernels.sparse.scatter import clear, post_increment, running_sum
 
-WORD, _DOUBLE_WORD = np.dtype(np.uint32), np.dtype(np.uint64)
+WORD = np.dtype(np.uint32)
+_DOUBLE_WORD = np.dtype(np.uint64)
 
 Record = tuple[Value, Value]
 """An entry's key and payload."""
@@ -48,14 +49,20 @@ def sort_buckets(k: Builder, records: Records, rank: int, compressed: bool) -> N
     The planes may be the outputs' own memory. CSR stores only the last field, and notes in `ends` where each row
     that has entries ends. The passes alternate between the two `halves` of the scratch.
     """
-    starts, values = k.tensor("starts", records.index_type, 1), k.tensor("out_values", records.payload, 1)
+    starts = k.tensor("starts", records.index_type, 1)
+    values = k.tensor("out_values", records.payload, 1)
     planes = [k.tensor(f"plane{number}", records.index_type, 1) for number in range(records.planes)]
     outputs = [k.tensor(f"out{number}", records.index_type, 1) for number in range(1 if compressed else rank)]
-    widths, shift = k.sizes("widths", rank), k.size("shift")
-    sorted_bits, digit_bits, passes = k.size("sorted_bits"), k.size("digit_bits"), k.size("passes")
+    widths = k.sizes("widths", rank)
+    shift = k.size("shift")
+    sorted_bits = k.size("sorted_bits")
+    digit_bits = k.size("digit_bits")
+    passes = k.size("passes")
     if compressed:
-        ends, batch_rows = k.tensor("ends", records.index_type, 1), k.size("batch_rows")
-    counts, halves = k.scratch("counts", records.index_type, 1), k.scratch("halves", WORD, 3)
+        ends = k.tensor("ends", records.index_type, 1)
+        batch_rows = k.size("batch_rows")
+    counts = k.scratch("counts", records.index_type, 1)
+    halves = k.scratch("halves", WORD, 3)
     halves = halves.restrided(halves.shape, (halves.strides[0], records.words, 1))
     first = starts.load(k.task).astype(INT64)
     size = starts.load(k.task + 1).astype(INT64) - first

@@ -28,13 +28,16 @@ class Entries:
     """Declares the arguments of a `Source`. Each task takes one chunk of its entries."""
 
     def __init__(self, k: Builder, source: Source) -> None:
-        self.k, self.source = k, source
-        self.total, self._chunk = k.size("entries"), k.size("chunk")
+        self.k = k
+        self.source = source
+        self.total = k.size("entries")
+        self._chunk = k.size("chunk")
         self._sizes = k.sizes("sizes", source.fields)
         stored = [field for field in range(source.fields) if field not in source.compressed]
         self._arrays = {field: k.tensor(f"field{field}", source.dtype, 1) for field in stored}
         if source.compressed:
-            self._pointers, self._first_rows = k.tensor("pointers", source.dtype, 1), k.tensor("first_rows", INT64, 1)
+            self._pointers = k.tensor("pointers", source.dtype, 1)
+            self._first_rows = k.tensor("first_rows", INT64, 1)
             self._batch_rows = k.size("batch_rows")
 
     @contextmanager
@@ -50,11 +53,13 @@ class Entries:
 
     @contextmanager
     def _rows(self, start: Value, stop: Value) -> Iterator[tuple[Value, Value, dict[int, Value]]]:
-        k, compressed = self.k, self.source.compressed
+        k = self.k
+        compressed = self.source.compressed
         if not compressed:
             yield start, stop, {}
             return
-        row, position = k.variable(self._first_rows.load(k.task)), k.variable(start)
+        row = k.variable(self._first_rows.load(k.task))
+        position = k.variable(start)
         with k.repeat() as leave_if:
             first = position.value
             leave_if(first >= stop)

@@ -20,9 +20,11 @@ from tilewright.kernels.sparse.scatter import post_increment
 _MOST_VECTOR_BYTES = 32
 _COUNTED_AT_ONCE = 16
 # A stretch of entries is scattered in the way that suits a sample of its first ones.
-_STRETCH, _SAMPLE = 1 << 14, 256
+_STRETCH = 1 << 14
+_SAMPLE = 256
 # So many entries ahead, the count fetches columns, and local writes fetch the result, which they fill roughly in order.
-_INPUT_LEAD, _OUTPUT_LEAD = 1024, 2048
+_INPUT_LEAD = 1024
+_OUTPUT_LEAD = 2048
 # Scattered writes are each fetched this many entries ahead, which halved the time of a uniform matrix.
 _LOOKAHEAD = 16
 
@@ -31,20 +33,25 @@ class _Transpose:
     """Declares the arrays of a matrix and of its transpose, and emits the stages."""
 
     def __init__(self, k: Builder, index: np.dtype, payload: np.dtype) -> None:
-        self._crows, self._cols = k.tensor("crows", index, 1), k.tensor("cols", index, 1)
+        self._crows = k.tensor("crows", index, 1)
+        self._cols = k.tensor("cols", index, 1)
         self._values = k.tensor("values", payload, 1)
-        self._out_crows, self._out_cols = k.tensor("out_crows", index, 1), k.tensor("out_cols", index, 1)
+        self._out_crows = k.tensor("out_crows", index, 1)
+        self._out_cols = k.tensor("out_cols", index, 1)
         self._out_values = k.tensor("out_values", payload, 1)
 
-        self._k, self._index = k, index
+        self._k = k
+        self._index = index
         self._lanes = min(k.target.vector_bytes, _MOST_VECTOR_BYTES) // index.itemsize
-        self.entries, self.rows = k.index(self._cols.shape[0]), k.index(self._crows.shape[0] - 1)
+        self.entries = k.index(self._cols.shape[0])
+        self.rows = k.index(self._crows.shape[0] - 1)
         self.columns = k.index(self._out_crows.shape[0] - 1)
         self.last_counters = self._out_crows.moved(1)
 
     def check_crows(self) -> None:
         """They must rise from 0 to the number of entries."""
-        k, crows = self._k, self._crows
+        k = self._k
+        crows = self._crows
         is_whole = crows.load(0).equals(0) & crows.load(self.rows).astype(INT64).equals(self.entries)
         k.fail_if(~is_whole, Status.BAD_INDEX)
         for strip_loop in whole_and_ragged(k, self.rows, self._lanes):
@@ -54,7 +61,9 @@ class _Transpose:
         self._out_crows.store(0, value=0)
 
     def count(self, start_row: Value, stop_row: Value, counters: View) -> None:
-        k, start, stop = self._k, self._start_of(start_row), self._start_of(stop_row)
+        k = self._k
+        start = self._start_of(start_row)
+        stop = self._start_of(stop_row)
         self._fill(counters, self.columns, 0)
         whole = stop - (stop - start) % _COUNTED_AT_ONCE
         with k.loop(start, whole, _COUNTED_AT_ONCE) as first:
@@ -66,7 +75,9 @@ class _Transpose:
 
     def add_up(self, others: View) -> None:
         """Turn each count into the place of its first entry. `others` are the counters of all but the last chunk."""
-        k, last, chunks = self._k, self.last_counters, others.shape[0]
+        k = self._k
+        last = self.last_counters
+        chunks = others.shape[0]
         before = k.variable(k.constant(0, self._index, self._lanes))
         for strip_loop in whole_and_ragged(k, self.columns, self._lanes):
             with strip_loop as (column, count):
@@ -95,8 +106,10 @@ class _Transpose:
 
     def _is_scattered(self, start: Value, stop: Value, cursors: View) -> Value:
         """Whether few of the first entries go to a line that an earlier one went to, by a model of a small cache."""
-        k, slots = self._k, 2 * _SAMPLE
-        lines, misses = k.local(self._index, slots), k.variable(0)
+        k = self._k
+        slots = 2 * _SAMPLE
+        lines = k.local(self._index, slots)
+        misses = k.variable(0)
         self._fill(lines, k.index(slots), -1)
         with k.loop(start, k.minimum(start + _SAMPLE, stop)) as position:
             line = cursors.load(self._column(position)) // (k.target.line_bytes // self._index.itemsize)
@@ -123,7 +136,8 @@ class _Transpose:
                 self._move(position, row, cursors)
 
     def _move(self, position: Value, row: Value, cursors: View) -> None:
-        column, value = self._column(position), self._values.load(position)
+        column = self._column(position)
+        value = self._values.load(position)
         place = cursors.load(column).astype(INT64)
         check_index(self._k, place, self.entries)
         self._out_cols.store(place, value=row.astype(self._index))
@@ -160,7 +174,8 @@ class _Transpose:
 
 def _running_sum(vector: Value) -> Value:
     """Each lane plus all those before it."""
-    lanes, distance = vector.lanes, 1
+    lanes = vector.lanes
+    distance = 1
     while distance < lanes:
         earlier = [lane - distance if lane >= distance else lanes + lane for lane in range(lanes)]
         vector = vector + vector.shuffle(earlier, vector.like(0))
@@ -170,7 +185,8 @@ def _running_sum(vector: Value) -> Value:
 
 def transpose_matrix(k: Builder, index: np.dtype, payload: np.dtype) -> None:
     """All the stages in one task, on one chunk."""
-    matrix, start = _Transpose(k, index, payload), k.index(0)
+    matrix = _Transpose(k, index, payload)
+    start = k.index(0)
     matrix.check_crows()
     matrix.count(start, matrix.rows, matrix.last_counters)
     matrix.add_up(others=matrix.last_counters.restrided((0, 0), (0, 1)))
@@ -181,7 +197,8 @@ class _Chunks:
     """Declares the further arguments of the kernels that run one stage each. Chunk i begins at first_rows[i]."""
 
     def __init__(self, k: Builder, matrix: _Transpose, index: np.dtype) -> None:
-        first_rows, counters = k.tensor("first_rows", INT64, 1), k.tensor("counters", index, 1)
+        first_rows = k.tensor("first_rows", INT64, 1)
+        counters = k.tensor("counters", index, 1)
         others = first_rows.shape[0] - 2
         self.other_counters = counters.restrided((others, matrix.columns), (counters.shape[0] // others, 1))
         self.own_counters = self.other_counters[k.task].where(k.task < others, matrix.last_counters)

@@ -8,8 +8,11 @@ from tilewright.kernels.loops import share, whole_and_ragged
 
 def ordered_axes(k: Builder, dtype: np.dtype) -> None:
     """out[task, :] has as its minimum the number of leading axes by which the task's entries are sorted."""
-    indices, out, chunk = k.tensor("indices", dtype, 2), k.tensor("out", dtype, 2), k.size("chunk")
-    rank, lanes = k.index(indices.shape[0]), k.target.lanes(dtype)
+    indices = k.tensor("indices", dtype, 2)
+    out = k.tensor("out", dtype, 2)
+    chunk = k.size("chunk")
+    rank = k.index(indices.shape[0])
+    lanes = k.target.lanes(dtype)
     start, stop = share(k, k.task, chunk, indices.shape[1] - 1)
     every_axis = rank.astype(dtype).splat(lanes)
     fewest = k.variable(every_axis)
@@ -28,8 +31,10 @@ def ordered_axes(k: Builder, dtype: np.dtype) -> None:
 
 def move_rows(k: Builder, index: np.dtype, word: np.dtype, wide: bool, inverse: bool) -> None:
     """out[i] = x[order[i]], or the inverse: out[order[i]] = x[i]. Unless they are `wide`, rows are one word."""
-    x, out = k.tensor("x", word, 2), k.tensor("out", word, 2)
-    order, chunk = k.tensor("order", index, 1), k.size("chunk")
+    x = k.tensor("x", word, 2)
+    out = k.tensor("out", word, 2)
+    order = k.tensor("order", index, 1)
+    chunk = k.size("chunk")
     with k.loop(*share(k, k.task, chunk, order.shape[0])) as position:
         other = order.load(position).astype(INT64)
         k.fail_if(~other.within(order.shape[0]), Status.BAD_INDEX)

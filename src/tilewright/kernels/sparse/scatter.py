@@ -10,7 +10,9 @@ from tilewright.kernels.sparse.entries import Entries, Source, check_index, pack
 
 def count(k: Builder, source: Source) -> None:
     """counts[task, b] = how many of the task's entries have b = key >> shift."""
-    entries, widths, shift = Entries(k, source), k.sizes("widths", source.fields), k.size("shift")
+    entries = Entries(k, source)
+    widths = k.sizes("widths", source.fields)
+    shift = k.size("shift")
     counts = k.tensor("counts", source.dtype, 2)[k.task]
     clear(k, counts, counts.shape[0])
     with entries.each() as (_, fields):
@@ -19,7 +21,8 @@ def count(k: Builder, source: Source) -> None:
 
 def add_up(k: Builder, dtype: np.dtype) -> None:
     """Turn each count into the place of its first entry, and note where each bucket starts and the last one ends."""
-    counts, starts = k.tensor("counts", dtype, 2), k.tensor("starts", dtype, 1)
+    counts = k.tensor("counts", dtype, 2)
+    starts = k.tensor("starts", dtype, 1)
     chunks, buckets = counts.shape
     total = k.variable(k.constant(0, dtype))
     with k.loop(buckets) as bucket:
@@ -40,7 +43,9 @@ def scatter_fields(k: Builder, source: Source, payload: np.dtype, prefetch: bool
 
 def scatter_keys(k: Builder, source: Source, payload: np.dtype, planes: int) -> None:
     """Move each entry to the bucket key >> shift, with its key's low words in one or two planes."""
-    entries, widths, shift = Entries(k, source), k.sizes("widths", source.fields), k.size("shift")
+    entries = Entries(k, source)
+    widths = k.sizes("widths", source.fields)
+    shift = k.size("shift")
     outputs = [k.tensor(f"plane{number}", source.dtype, 1) for number in range(planes)]
 
     def route(fields: list[Value]) -> tuple[Value, list[Value]]:
@@ -81,7 +86,8 @@ def _scatter(
     route: Callable[[list[Value]], tuple[Value, list[Value]]],
 ) -> None:
     """`route(fields)` gives an entry's bucket, and what to store for it in each of `indices`."""
-    values, outputs = k.tensor("values", payload, 1), [*indices, k.tensor("out_values", payload, 1)]
+    values = k.tensor("values", payload, 1)
+    outputs = [*indices, k.tensor("out_values", payload, 1)]
     cursors = k.tensor("counts", entries.source.dtype, 2)[k.task]
     with entries.each() as (position, fields):
         bucket, items = route(fields)

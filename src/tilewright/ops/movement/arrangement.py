@@ -55,7 +55,8 @@ class Blocks(Operator):
 
     def split_depth(self, deep: Shape) -> tuple[Shape, Shape]:
         """The deep shape with its channels split, and the order that makes that [n, c, y, block y, x, block x]."""
-        (batch, depth, height, width), side = deep, self.blocksize
+        batch, depth, height, width = deep
+        side = self.blocksize
         if self.mode == "DCR":
             return (batch, side, side, depth // side**2, height, width), (0, 3, 4, 1, 5, 2)
         return (batch, depth // side**2, side, side, height, width), (0, 1, 4, 2, 5, 3)
@@ -69,7 +70,8 @@ class Blocks(Operator):
 class DepthToSpace(Blocks, kind="DepthToSpace"):
     def infer(self, x: Spec) -> Spec:
         self.check(x)
-        (batch, depth, height, width), side = x.shape, self.blocksize
+        batch, depth, height, width = x.shape
+        side = self.blocksize
         if depth % side**2:
             raise InvalidArgumentError(f"the input's {depth} channels do not fill blocks of {side} by {side}.")
         return Spec(x.dtype, (batch, depth // side**2, height * side, width * side))
@@ -88,7 +90,8 @@ class DepthToSpace(Blocks, kind="DepthToSpace"):
 class SpaceToDepth(Blocks, kind="SpaceToDepth"):
     def infer(self, x: Spec) -> Spec:
         self.check(x)
-        (batch, channels, height, width), side = x.shape, self.blocksize
+        batch, channels, height, width = x.shape
+        side = self.blocksize
         if height % side or width % side:
             raise InvalidArgumentError(f"a map of {height} by {width} is not made of blocks of {side} by {side}.")
         return Spec(x.dtype, (batch, channels * side**2, height // side, width // side))
@@ -114,7 +117,8 @@ class Pad(Operator, kind="Pad"):
     value: float = 0.0
     """The constant, unless an input gives it."""
 
-    value_inputs, size_inputs = (1, 3), (1,)
+    value_inputs = (1, 3)
+    size_inputs = (1,)
 
     def infer(self, x: Spec, pads: Spec, value: Spec | None = None, axes: Spec | None = None) -> Spec:
         if value is not None and any(size != 1 for size in value.shape):
@@ -128,7 +132,8 @@ class Pad(Operator, kind="Pad"):
         return Spec(common_type(ANY, x, value), shape)
 
     def lower(self, site: Site, x: Array, pads: Array, value: Array | None = None, axes: Array | None = None) -> Array:
-        planner, shape = site.planner, site.specs[0].shape
+        planner = site.planner
+        shape = site.specs[0].shape
         widths = pad_widths(x.rank, Spec.of_array(pads), axes and Spec.of_array(axes))
         for axis, kept in enumerate(map(_kept, x.shape, widths)):
             x = x.sliced(axis, kept.start, kept.stop)
@@ -189,7 +194,8 @@ class Pad(Operator, kind="Pad"):
 
 def pad_widths(rank: int, pads: Spec, axes: Spec | None = None) -> list[tuple[int, int]]:
     """What a Pad adds before and after each axis."""
-    numbers, padded = integers(pads, "pads"), axes_of(integers(axes, "axes") if axes else range(rank), rank)
+    numbers = integers(pads, "pads")
+    padded = axes_of(integers(axes, "axes") if axes else range(rank), rank)
     if len(numbers) != 2 * len(padded):
         raise InvalidArgumentError(f"pads is {numbers}, but needs a beginning and an end for the axes {padded}.")
     widths = dict(zip(padded, zip(numbers, numbers[len(padded) :])))

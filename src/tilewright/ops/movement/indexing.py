@@ -22,10 +22,12 @@ class Concat(Operator, kind="Concat", public=True):
     axis: int
 
     def infer(self, first: Spec, *others: Spec) -> Spec:
-        axis, inputs = axis_of(self.axis, first.rank), (first, *others)
+        axis = axis_of(self.axis, first.rank)
+        inputs = (first, *others)
         # An input that adds nothing may have any other sizes, as in ONNX Runtime. Caches start out so.
         model = next((x for x in inputs if x.rank == first.rank and x.shape[axis] != 0), first)
-        before, after = model.shape[:axis], model.shape[axis + 1 :]
+        before = model.shape[:axis]
+        after = model.shape[axis + 1 :]
         for x in inputs:
             if x.rank != first.rank or (x.shape[axis] != 0 and x.shape != (*before, x.shape[axis], *after)):
                 raise InvalidArgumentError(
@@ -36,7 +38,8 @@ class Concat(Operator, kind="Concat", public=True):
     def lower(self, site: Site, *inputs: Array) -> Array:
         largest = max(inputs, key=lambda x: (not x.is_constant, typical(x.size)))
         out = site.joined(order_like(largest, site.specs[0].shape))
-        axis, start = axis_of(self.axis, out.rank), 0
+        axis = axis_of(self.axis, out.rank)
+        start = 0
         for x in inputs:
             copy(site.planner, x, out.sliced(axis, start, start + x.shape[axis]))
             start += x.shape[axis]
@@ -71,18 +74,23 @@ class Gather(Operator, kind="Gather"):
         return Spec(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
     def lower(self, site: Site, x: Array, indices: Array) -> Array:
-        planner, axis, shape = site.planner, axis_of(self.axis, x.rank), site.specs[0].shape
+        planner = site.planner
+        axis = axis_of(self.axis, x.rank)
+        shape = site.specs[0].shape
         span = _as_span(indices.numpy(), x.shape[axis]) if indices.is_constant else None
         if span is not None:
             return x.sliced(axis, span.start, span.stop, span.step).view(shape)
 
         # The indices' axes take the place in memory of the axis that they index.
-        order, added = x.order, indices.rank - 1
+        order = x.order
+        added = indices.rank - 1
         place = order.index(axis)
         moved = [other + added * (other > axis) for other in order]
         out_order = [*moved[:place], *range(axis, axis + indices.rank), *moved[place + 1 :]]
-        out, x = site.output(out_order), x.transposed(order)
-        outer, inner = math.prod(x.shape[:place]), math.prod(x.shape[place + 1 :])
+        out = site.output(out_order)
+        x = x.transposed(order)
+        outer = math.prod(x.shape[:place])
+        inner = math.prod(x.shape[place + 1 :])
         rows = reshaped(planner, indices, (1, indices.size, 1)).broadcast((outer, indices.size, 1))
         _gather_rows(planner, as_rows(planner, x, (outer, x.shape[place], inner)), rows, out.transposed(out_order))
         return out
@@ -101,7 +109,8 @@ class GatherElements(Operator, kind="GatherElements"):
         return Spec(x.dtype, indices.shape)
 
     def lower(self, site: Site, x: Array, indices: Array) -> Array:
-        planner, out = site.planner, site.output()
+        planner = site.planner
+        out = site.output()
         kernel = planner.kernel(gather_elements, x.dtype, indices.dtype, x.rank, axis_of(self.axis, x.rank))
         each = planner.share(out.size, 4)
         planner.call(kernel, ceil_div(out.size, each), x=x, out=out, indices=indices, each=each)
@@ -131,7 +140,9 @@ class GatherND(Operator, kind="GatherND"):
         return Spec(x.dtype, (*indices.shape[:-1], *x.shape[first + indices.shape[-1] :]))
 
     def lower(self, site: Site, x: Array, indices: Array) -> Array:
-        planner, out, (source, rows) = site.planner, site.output(), self._flat_shapes(x.shape, indices.shape)
+        planner = site.planner
+        out = site.output()
+        source, rows = self._flat_shapes(x.shape, indices.shape)
         _gather_rows(planner, as_rows(planner, x, source), reshaped(planner, indices, rows), out)
         return out
 
@@ -142,8 +153,10 @@ class GatherND(Operator, kind="GatherND"):
 
     def _flat_shapes(self, x: Shape, indices: Shape) -> tuple[Shape, Shape]:
         """The input as [batch, indexed axes..., row], and the indices as [batch, row, position]."""
-        first, depth = self.batch_dims, indices[-1]
-        batch, row = math.prod(x[:first]), math.prod(x[first + depth :])
+        first = self.batch_dims
+        depth = indices[-1]
+        batch = math.prod(x[:first])
+        row = math.prod(x[first + depth :])
         return (batch, *x[first : first + depth], row), (batch, math.prod(indices[first:-1]), depth)
 
 
@@ -170,7 +183,8 @@ class ReverseSequence(Operator, kind="ReverseSequence"):
         longest = x.shape[self.time_axis]
         if ((lengths < 0) | (lengths > longest)).any():
             raise InvalidArgumentError(f"sequence_lens is {lengths}, but each must be from 0 to {longest}.")
-        times, ends = np.arange(longest)[:, None], lengths.astype(np.int64)
+        times = np.arange(longest)[:, None]
+        ends = lengths.astype(np.int64)
         sources = np.where(times < ends, ends - 1 - times, times)
         return x.swapaxes(0, self.time_axis)[sources, np.arange(len(ends))].swapaxes(0, self.time_axis)
 
@@ -213,7 +227,8 @@ def _as_span(indices: np.ndarray, size: int) -> Span | None:
 
 
 def _gather_rows(planner: Planner, x: Array, indices: Array, out: Array) -> None:
-    (batch, rows, depth), length = indices.shape, x.shape[-1]
+    batch, rows, depth = indices.shape
+    length = x.shape[-1]
     each = planner.share(batch * rows, 4 + 2 * typical(length) / planner.target.lanes(x.dtype))
     kernel = planner.kernel(gather, x.dtype, indices.dtype, depth, length == 1)
     out = out.view((batch, rows, length))

@@ -86,7 +86,9 @@ class TensorScatter(Operator, kind="TensorScatter"):
         return Spec(common_type(ANY, x, updates), x.shape)
 
     def evaluate(self, x: np.ndarray, updates: np.ndarray, starts: np.ndarray | None = None) -> np.ndarray:
-        result, size, length = x.copy(), x.shape[self.axis], updates.shape[self.axis]
+        result = x.copy()
+        size = x.shape[self.axis]
+        length = updates.shape[self.axis]
         lines, runs = (np.moveaxis(each, self.axis, 1) for each in (result, updates))
         for item, start in enumerate([0] * len(x) if starts is None else starts.tolist()):
             if self.mode == "linear" and not 0 <= start <= size - length:

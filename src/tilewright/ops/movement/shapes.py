@@ -86,7 +86,8 @@ class Squeeze(Reshaping, kind="Squeeze"):
 
 class Unsqueeze(Reshaping, kind="Unsqueeze"):
     def infer(self, x: Spec, axes: Spec) -> Spec:
-        added, sizes = integers(axes, "axes"), list(x.shape)
+        added = integers(axes, "axes")
+        sizes = list(x.shape)
         for axis in sorted(axes_of(added, x.rank + len(added))):
             sizes.insert(axis, 1)
         return Spec(x.dtype, tuple(sizes))
@@ -130,7 +131,9 @@ def nearest_order(x: Array, shape: Ints) -> Ints:
     order, so that the next op can take them as rows.
     """
     runs: list[tuple[float, list[int]]] = []
-    old, have, want = iter(zip(x.shape, x.strides)), 1, 1
+    old = iter(zip(x.shape, x.strides))
+    have = 1
+    want = 1
     for axis, size in enumerate(shape):
         if have == want:
             runs.append((math.inf, []))

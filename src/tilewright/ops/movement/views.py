@@ -37,7 +37,8 @@ class StaticTranspose(Operator, kind="StaticTranspose", public=True):
 
 
 class Slice(Operator, kind="Slice"):
-    value_inputs, size_inputs = (1, 2, 3, 4), (1, 2)
+    value_inputs = (1, 2, 3, 4)
+    size_inputs = (1, 2)
 
     def infer(self, x: Spec, starts: Spec, ends: Spec, axes: Spec | None = None, steps: Spec | None = None) -> Spec:
         lists = {"starts": starts, "ends": ends, "axes": axes, "steps": steps}
@@ -83,7 +84,8 @@ def spans_of(shape: Shape, *lists: np.ndarray | None) -> dict[int, Span]:
             raise InvalidArgumentError(f"the step on axis {axis} is 0.")
         if step < 0 and end in _UNBOUNDED_ENDS:
             end = -shape[axis] - 1
-        size, lowest = shape[axis], -1 if step < 0 else 0
+        size = shape[axis]
+        lowest = -1 if step < 0 else 0
         start, end = (place + size if place < 0 else place for place in (start, end))
         span = Span(minimum(maximum(start, 0), size + lowest), minimum(maximum(end, lowest), size + lowest), step)
         if span.length == 0:
@@ -109,7 +111,8 @@ class Split(Operator, kind="Split"):
 
     def infer(self, x: Spec, sizes: Spec | None = None) -> list[Spec]:
         axis = axis_of(self.axis, x.rank)
-        total, lengths = x.shape[axis], integers(sizes, "split") if sizes else ()
+        total = x.shape[axis]
+        lengths = integers(sizes, "split") if sizes else ()
         if not lengths:
             each = ceil_div(total, self.parts)
             lengths = (*(each,) * (self.parts - 1), total - each * (self.parts - 1) if self.uneven else each)

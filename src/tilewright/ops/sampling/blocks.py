@@ -43,7 +43,8 @@ class Sliding(Operator):
 
     def blocks(self, image: Shape, taps: Shape) -> Blocks:
         rank = len(image)
-        strides, dilations = self.strides or (1,) * rank, self.dilations or (1,) * rank
+        strides = self.strides or (1,) * rank
+        dilations = self.dilations or (1,) * rank
         pads = self.pads or (0,) * 2 * rank
         has_rank = rank > 0 and len(taps) == len(strides) == len(dilations) == rank and len(pads) == 2 * rank
         steps = (*strides, *dilations)
@@ -96,13 +97,20 @@ class DeformConv(Sliding, kind="DeformConv"):
     def lower(
         self, site: Site, x: Array, weights: Array, offsets: Array, bias: Array | None = None, mask: Array | None = None
     ) -> Array:
-        planner, order, shape = site.planner, channels_last(x.rank), site.specs[0].shape
-        blocks, matrices = self.blocks(x.shape[2:], weights.shape[2:]), self._matrices(planner, weights)
-        pixels, (groups, depth, _) = shape[0] * math.prod(blocks.grid), matrices.shape
-        planner.step.algorithm, planner.step.flops = "im2col", 2 * pixels * depth * shape[1]
+        planner = site.planner
+        order = channels_last(x.rank)
+        shape = site.specs[0].shape
+        blocks = self.blocks(x.shape[2:], weights.shape[2:])
+        matrices = self._matrices(planner, weights)
+        pixels = shape[0] * math.prod(blocks.grid)
+        groups, depth, _ = matrices.shape
+        planner.step.algorithm = "im2col"
+        planner.step.flops = 2 * pixels * depth * shape[1]
 
-        result, matrix = site.output(order), (pixels, shape[1])
-        out, epilogue = result.transposed(order).view(matrix), site.epilogue.transposed(shape, order).after_adding(bias)
+        result = site.output(order)
+        matrix = (pixels, shape[1])
+        out = result.transposed(order).view(matrix)
+        epilogue = site.epilogue.transposed(shape, order).after_adding(bias)
         whole = (shape[0], *blocks.grid, shape[1])
         operands = [reshaped(planner, operand.broadcast(whole), matrix) for operand in epilogue.operands]
         image = with_rows(planner, x.transposed(order))
@@ -132,7 +140,10 @@ class DeformConv(Sliding, kind="DeformConv"):
         self, planner: Planner, image: Array, offsets: Array, mask: Array | None, blocks: Blocks, start: int, stop: int
     ) -> Array:
         """[group, pixel, tap and channel] for the output pixels from `start` to `stop`."""
-        rank, taps, channels, pixels = len(blocks.taps), math.prod(blocks.taps), image.shape[-1], stop - start
+        rank = len(blocks.taps)
+        taps = math.prod(blocks.taps)
+        channels = image.shape[-1]
+        pixels = stop - start
         patches = planner.empty((pixels, self.group, taps, channels // self.group), image.dtype)
         cycles = taps * (20 * self.offset_group + 2**rank * typical(channels) / planner.target.lanes(image.dtype))
         each = planner.share(pixels, cycles)
@@ -160,10 +171,12 @@ def _split_channels(x: Array, *sizes: int) -> Array:
 
 def _multiply_groups(planner: Planner, patches: Array, matrices: Array, out: Array, epilogue: Epilogue) -> None:
     """out[pixel, (group, channel)] = epilogue(patches[group, pixel, :] @ matrices[group, :, channel])."""
-    (groups, pixels, _), channels = patches.shape, matrices.shape[2]
+    groups, pixels, _ = patches.shape
+    channels = matrices.shape[2]
     if groups == 1:
         return multiply(planner, patches, matrices, out, epilogue)
-    sums, shape = planner.empty((groups, pixels, channels), patches.dtype), (pixels, groups, channels)
+    sums = planner.empty((groups, pixels, channels), patches.dtype)
+    shape = (pixels, groups, channels)
     multiply(planner, patches, matrices, sums, Epilogue())
     apply(
         planner,
@@ -176,20 +189,24 @@ def _multiply_groups(planner: Planner, patches: Array, matrices: Array, out: Arr
 class Col2Im(Sliding, kind="Col2Im"):
     """Adds x[batch, (channel, *tap), (*block)] into an image."""
 
-    value_inputs, size_inputs = (1, 2), (1,)
+    value_inputs = (1, 2)
+    size_inputs = (1,)
 
     def infer(self, x: Spec, image_shape: Spec, block_shape: Spec) -> Spec:
         image = integers(image_shape, "image_shape")
         blocks = self.blocks(image, integers(block_shape, "block_shape"))
-        taps, count = math.prod(blocks.taps), math.prod(blocks.grid)
+        taps = math.prod(blocks.taps)
+        count = math.prod(blocks.grid)
         if x.rank != 3 or x.shape[1] % taps or x.shape[2] != count:
             raise InvalidArgumentError(f"the input has shape {x.shape}, but needs (batch, channels * {taps}, {count}).")
         return Spec(common_type(NUMBERS, x), (x.shape[0], x.shape[1] // taps, *image))
 
     def lower(self, site: Site, x: Array, image_shape: Array, block_shape: Array) -> Array:
-        planner, (batch, channels, *image) = site.planner, site.specs[0].shape
+        planner = site.planner
+        batch, channels, *image = site.specs[0].shape
         blocks = self.blocks(tuple(image), integers(Spec.of(block_shape.numpy()), "block_shape"))
-        planes, taps = batch * channels, math.prod(blocks.taps)
+        planes = batch * channels
+        taps = math.prod(blocks.taps)
         # With a single block in a row, the stride means nothing, and it could be huge.
         phases = blocks.strides[-1] if blocks.grid[-1] > 1 else 1
         width = ceil_div(blocks.padded[-1], phases)

@@ -47,7 +47,8 @@ class Filter(NamedTuple):
 
 
 def _cropped(y: np.ndarray, s: Stretch) -> np.ndarray:
-    (start, end), last = s.crop, s.size - 1
+    start, end = s.crop
+    last = s.size - 1
     if s.out_size == 1:
         return y + (start + end) * last / 2
     return start * last + y * (end - start) * last / (s.out_size - 1)
@@ -100,7 +101,8 @@ def coordinates(how: Filter, stretch: Stretch) -> np.ndarray:
 def taps(how: Filter, stretch: Stretch) -> Taps:
     """The table of one axis. Past its ends, the input repeats its first and last elements."""
     check_table(stretch.size, stretch.out_size)
-    x, last = coordinates(how, stretch), stretch.size - 1
+    x = coordinates(how, stretch)
+    last = stretch.size - 1
     if how.mode == "nearest":
         return Taps(np.clip(_ROUNDINGS[how.rounding](x, stretch), 0, last).astype(np.int64)[None])
     radius, kernel = _KERNELS[how.mode]

@@ -58,12 +58,15 @@ class Resizing(Operator):
         return Spec(common_type(NUMBERS if self.blends else ANY, x), tuple(shape))
 
     def lower(self, site: Site, x: Array, *lists: Array | None) -> Array:
-        planner, shape = site.planner, site.specs[0].shape
+        planner = site.planner
+        shape = site.specs[0].shape
         order = order_like(x, shape)
-        result, epilogue = site.output(order, gaps=True), site.epilogue.transposed(shape, order)
+        result = site.output(order, gaps=True)
+        epilogue = site.epilogue.transposed(shape, order)
         tables, margins = self._planned_tables(planner, x, lists)
         tables = {order.index(axis): table for axis, table in tables.items()}
-        x, out = x.transposed(order), result.transposed(order)
+        x = x.transposed(order)
+        out = result.transposed(order)
         planner.step.algorithm = self.filter().mode
         if not margins and not self._rounds(x.dtype):
             resample(planner, x, tables, out, epilogue)
@@ -97,7 +100,8 @@ class Resizing(Operator):
         self, planner: Planner, x: Array, lists: Sequence[Array | None]
     ) -> tuple[dict[int, Table], list[tuple[int, int, int]]]:
         """As `_tables`. Those that follow open sizes are made for each plan, if their numbers of taps are certain."""
-        how, dtype = self.filter(), FLOAT64 if self._rounds(x.dtype) else x.dtype
+        how = self.filter()
+        dtype = FLOAT64 if self._rounds(x.dtype) else x.dtype
         stretches = self.stretches(x.shape, *(array and Spec.of_array(array) for array in lists))
         changed = {axis: stretch for axis, stretch in stretches.items() if not stretch.is_identity}
         if not any(is_open(stretch.size, stretch.out_size) for stretch in changed.values()):
@@ -117,7 +121,8 @@ class Resizing(Operator):
     def _tables_for(
         self, axes: Sequence[int], is_given: Sequence[bool], shape: np.ndarray, *arrays: np.ndarray
     ) -> dict[int, Taps]:
-        given, how = iter(arrays), self.filter()
+        given = iter(arrays)
+        how = self.filter()
         stretches = self.stretches(
             tuple(shape.tolist()), *[Spec.of(next(given)) if each else None for each in is_given]
         )
@@ -131,7 +136,9 @@ class Resizing(Operator):
         return self._sampled({axis: stretch for axis, stretch in stretches.items() if not stretch.is_identity})
 
     def _sampled(self, stretches: Stretches) -> tuple[dict[int, Taps], list[tuple[int, int, int]]]:
-        how, tables, margins = self.filter(), {}, []
+        how = self.filter()
+        tables = {}
+        margins = []
         for axis, stretch in stretches.items():
             stretch = stretch._replace(size=int(stretch.size), out_size=int(stretch.out_size))
             tables[axis] = taps(how, stretch)
@@ -274,7 +281,8 @@ class Upsample(Resizing, kind="Upsample"):
 
     def stretches(self, shape: Shape, *lists: Spec | None) -> Stretches:
         assert lists[0] is not None
-        axes, stretches = tuple(range(2, len(shape))), {}
+        axes = tuple(range(2, len(shape)))
+        stretches = {}
         sizes = _one_for_each(integers(lists[0], "sizes"), axes, "sizes")
         for axis, size, scale in zip(axes, sizes, self.scales or [None] * len(axes)):
             if is_open(shape[axis], size) and shape[axis] != size:

@@ -41,10 +41,15 @@ class GridSample(Operator, kind="GridSample"):
         return Spec(common_type(ANY, x), (*x.shape[:2], *grid.shape[1:-1]))
 
     def lower(self, site: Site, x: Array, grid: Array) -> Array:
-        planner, order, shape = site.planner, channels_last(x.rank), site.specs[0].shape
-        dtype, rank = x.dtype if x.dtype.kind == "f" else FLOAT64, x.rank - 2
+        planner = site.planner
+        order = channels_last(x.rank)
+        shape = site.specs[0].shape
+        dtype = x.dtype if x.dtype.kind == "f" else FLOAT64
+        rank = x.rank - 2
         out = site.output(order) if dtype == x.dtype else planner.empty(shape, dtype, order)
-        batch, points, channels = shape[0], math.prod(shape[2:]), shape[1]
+        batch = shape[0]
+        points = math.prod(shape[2:])
+        channels = shape[1]
         cycles = TAPS[self.mode] ** rank * (4 + typical(channels) / planner.target.lanes(dtype))
         each = planner.share(batch * points, cycles)
         planner.call(
@@ -83,8 +88,10 @@ class RoiAlign(Operator, kind="RoiAlign"):
         return Spec(common_type(FLOATS, x, regions), (images.shape[0], x.shape[1], *bins))
 
     def lower(self, site: Site, x: Array, regions: Array, images: Array) -> Array:
-        planner, order = site.planner, channels_last(4)
-        out, half_pixel = site.output(order), self.coordinate_transformation_mode == "half_pixel"
+        planner = site.planner
+        order = channels_last(4)
+        out = site.output(order)
+        half_pixel = self.coordinate_transformation_mode == "half_pixel"
         region_bins = self.output_height * self.output_width
         bins = regions.shape[0] * region_bins
         # Without a ratio, there is a sample for each pixel of a region, which may be the whole image.

@@ -36,7 +36,8 @@ def write(path: str | os.PathLike[str], x: Any) -> None:
 
     Text may be .gz or .bz2.
     """
-    module, tensor = format_of(path), convert(x)
+    module = format_of(path)
+    tensor = convert(x)
     tensor._check()
     compression = COMPRESSIONS.get(Path(path).suffix.lower())
     with open_atomically(Path(path)) as file, blame(path):

@@ -12,7 +12,9 @@ from tilewright.sparse.tensors import CooTensor, SparseTensor
 
 def read(text: Text) -> CooTensor:
     """The format has no header, so unless a note gives the shape, each axis ends at its largest index."""
-    first_line, shape, count = "", None, None
+    first_line = ""
+    shape = None
+    count = None
     for line in text.header_lines():
         if words_of(line):
             first_line = line

@@ -52,7 +52,8 @@ def read(text: Text) -> CooTensor:
     indices, values = text.table((rows, columns) if layout == "coordinate" else (), dtype, value_columns, count)
     if layout == "array":
         kept = np.flatnonzero(values)
-        indices, values = _array_indices(kept, rows, symmetry), values[kept]
+        indices = _array_indices(kept, rows, symmetry)
+        values = values[kept]
     if symmetry != "general":
         mirrored = indices[0] != indices[1]
         if symmetry == "skew-symmetric" and dtype.kind == "i" and (lowest := np.iinfo(dtype).min) in values[mirrored]:

@@ -105,7 +105,8 @@ def _read_bsr(members: _Members, shape: tuple[int, ...]) -> CooTensor:
 
 
 def _read_dia(members: _Members, shape: tuple[int, ...]) -> CooTensor:
-    diagonals, offsets = as_values(members["data"], "data"), as_indices(members["offsets"], "offsets", 1)
+    diagonals = as_values(members["data"], "data")
+    offsets = as_indices(members["offsets"], "offsets", 1)
     if diagonals.ndim != 2 or len(diagonals) != len(offsets):
         raise InvalidArgumentError(f"data has shape {diagonals.shape}, but there are {len(offsets)} offsets.")
     number, columns = np.nonzero(diagonals)

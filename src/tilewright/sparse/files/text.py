@@ -76,7 +76,9 @@ class Text:
         It gives the indices, counted from 0, and the values. Memory follows the lines that are really there.
         """
         row = np.dtype([("index", INT64, (len(sizes),)), ("value", _parsed_type(dtype), (value_columns,))])
-        indices, values, total = [np.empty((len(sizes), 0), INT32)], [np.empty(0, dtype)], 0
+        indices = [np.empty((len(sizes), 0), INT32)]
+        values = [np.empty(0, dtype)]
+        total = 0
         for first_number, lines in self._blocks(first_line):
             rows = self._parse(lines, first_number, row)
             converted = _as_values(rows["value"], dtype)
@@ -95,7 +97,8 @@ class Text:
         """Lists of lines without their comments, each with the number of its first."""
         self.number -= bool(first_line)
         while block := first_line + self._stream.read(_BLOCK_CHARACTERS):
-            first_line, rest = "", self._stream.readline(_BLOCK_CHARACTERS)
+            first_line = ""
+            rest = self._stream.readline(_BLOCK_CHARACTERS)
             # DOS tools end a file with Ctrl-Z.
             lines = _COMMENT.sub("", (block + rest).rstrip("\x1a").removesuffix("\n")).split("\n")
             self.number += len(lines)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 
 # Indices shrink 3 to 10 times. Deflate can reach 1,000, so a megabyte could ask for a gigabyte.
-_ALWAYS_BYTES, _MOST_RATIO = 64 << 20, 200
+_ALWAYS_BYTES = 64 << 20
+_MOST_RATIO = 200
 
 
 def check_unpacked(size: int, packed_size: int) -> None:
@@ -55,7 +56,9 @@ class _Bounded(io.RawIOBase):
     """Unpacked content. It is counted as it is read, because a size that the file states may lie."""
 
     def __init__(self, content: io.BufferedIOBase, packed_size: int) -> None:
-        self._content, self._packed_size, self._size = content, packed_size, 0
+        self._content = content
+        self._packed_size = packed_size
+        self._size = 0
 
     def readable(self) -> bool:
         return True

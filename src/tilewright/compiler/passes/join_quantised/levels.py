@@ -38,7 +38,9 @@ def quantisation_of(editor: Editor, node: Node | None) -> Quantisation | None:
         return None
     if isinstance(node.operator, DequantizeLinear) and node.operator.output_type != FLOAT32:
         return None
-    scale, zero, dtype = editor.constants.get(node.reads[1]), zero_point(editor, node), levels_type(editor, node)
+    scale = editor.constants.get(node.reads[1])
+    zero = zero_point(editor, node)
+    dtype = levels_type(editor, node)
     if scale is None or zero is None or dtype is None or (scale.size, zero.size, scale.dtype) != (1, 1, FLOAT32):
         return None
     if not 0 < scale.item() < np.inf or not are_levels(zero, dtype):
@@ -58,7 +60,8 @@ def are_levels(values: np.ndarray, dtype: np.dtype) -> bool:
 
 def levels_type(editor: Editor, quantiser: Node) -> np.dtype | None:
     """The type of a quantiser's levels, if that is known to be int8 or uint8, and nothing contradicts it."""
-    operator, (x, _, *zero) = quantiser.operator, quantiser.reads
+    operator = quantiser.operator
+    x, _, *zero = quantiser.reads
     zero_types = [type_of(editor, tensor) for tensor in zero]
     if isinstance(operator, DequantizeLinear):
         clues = [type_of(editor, x), *zero_types] if operator.input_type is None else [operator.input_type]

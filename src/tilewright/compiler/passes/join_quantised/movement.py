@@ -126,7 +126,8 @@ def _transposes_weights(editor: Editor, node: Node) -> bool:
 def _transpose_channels(editor: Editor, node: Node, transpose: StaticTranspose) -> None:
     dequantiser = editor.writer(node.reads[0])
     assert dequantiser is not None and isinstance(dequantiser.operator, DequantizeLinear)
-    (levels, *parameters), axis = dequantiser.reads, dequantiser.operator.axis
+    levels, *parameters = dequantiser.reads
+    axis = dequantiser.operator.axis
     if transpose.order in ((), (1, 0)) and -2 <= axis < 2:
         transposed = editor.add(transpose, [levels], node.ops)
         operator = replace(dequantiser.operator, axis=1 - axis % 2)

@@ -137,7 +137,8 @@ def _filter_scales(editor: Editor, node: Node, weights: Factor) -> Input:
     if _has_one_zero_point_and_scale(editor, weights):
         return editor.constants[scale_tensor].reshape(()) if scale_tensor in editor.constants else scale_tensor
     rank = _weights_rank(editor, product, weights)
-    scale, zero = editor.constants.get(scale_tensor), zero_point(editor, weights.node)
+    scale = editor.constants.get(scale_tensor)
+    zero = zero_point(editor, weights.node)
     if scale is None or zero is None or max(scale.ndim, zero.ndim) > 1 or weights.operator.qtype == "per_tensor":
         return None
     if weights.operator.axis not in _filter_axes(product, rank):
@@ -161,7 +162,8 @@ def _along_channels(product: Any, vector: np.ndarray, rank: int | None) -> np.nd
 def _add_product(
     editor: Editor, node: Node, x: Factor, weights: Factor, output_type: np.dtype, output: int | None = None
 ) -> int:
-    levels, constant_zero = x.node.reads[0], zero_point(editor, x.node)
+    levels = x.node.reads[0]
+    constant_zero = zero_point(editor, x.node)
     zero: Input
     if constant_zero is not None:
         zero = np.array(constant_zero.item() + (SIGN_OFFSET if x.dtype == INT8 else 0), UINT8)
@@ -175,7 +177,8 @@ def _add_product(
 
 def _centred(editor: Editor, weights: Factor) -> Input:
     """The levels less their zero point: as int8 if they are sure to fit, and else as int16."""
-    levels, zero = weights.node.reads[0], zero_point(editor, weights.node)
+    levels = weights.node.reads[0]
+    zero = zero_point(editor, weights.node)
     if zero is not None and weights.dtype == INT8 and not zero.any():
         return levels
     if zero is None or levels not in editor.constants:
@@ -213,7 +216,8 @@ def _broadcasting_bias(editor: Editor, node: Node) -> np.ndarray | None:
     product: Any = node.operator
     dequantiser = editor.writer(node.reads[1])
     assert dequantiser is not None
-    bias, levels = editor.constants.get(node.reads[2]), editor.constants.get(dequantiser.reads[0])
+    bias = editor.constants.get(node.reads[2])
+    levels = editor.constants.get(dequantiser.reads[0])
     if bias is None or levels is None or bias.dtype != FLOAT32 or not (axes := _filter_axes(product, levels.ndim)):
         return None
     filters = levels.shape[axes[0]] * (product.groups if type(product) is ConvTranspose else 1)

@@ -119,7 +119,8 @@ def _unclipped(editor: Editor, tensor: int) -> tuple[int, float, float, tuple[Op
 
 
 def _limits(editor: Editor, node: Node) -> tuple[float, float] | None:
-    kind, numbers = type(node.operator), [_number(editor, x) for x in node.reads[1:]]
+    kind = type(node.operator)
+    numbers = [_number(editor, x) for x in node.reads[1:]]
     limits = [number for number in numbers if number is not None]
     if len(limits) < len(numbers):
         return None

@@ -30,7 +30,9 @@ _SLOPES = {
 
 def allow_transforms(program: Program) -> Program:
     """It runs while each product is still followed by the one MultiplyAdd that scales its sums."""
-    nodes, writers, tolerances = list(program.nodes), program.writers(), _tolerances(program)
+    nodes = list(program.nodes)
+    writers = program.writers()
+    tolerances = _tolerances(program)
     for scaling in program.nodes:
         if not isinstance(scaling.operator, MultiplyAdd) or scaling.reads[0] not in writers:
             continue

@@ -18,7 +18,8 @@ def _restate(editor: Editor, node: Node) -> None:
     signed = quantisation_of(editor, node)
     if signed is None or signed.dtype != INT8:
         return _restate_moving(editor, node)
-    operator, x = node.operator, node.reads[0]
+    operator = node.operator
+    x = node.reads[0]
     parameters = signed._replace(zero=signed.zero + SIGN_OFFSET, dtype=UINT8).inputs()
     if isinstance(operator, QuantizeLinear):
         levels = editor.add(replace(operator, output_type=UINT8), [x, *parameters], node.ops)
@@ -30,7 +31,8 @@ def _restate(editor: Editor, node: Node) -> None:
 
 def _restate_moving(editor: Editor, node: Node) -> None:
     """A QOperator file pools and reshapes the levels themselves."""
-    moved, padding = moved_inputs(node), pad_constant(editor, node, INT8)
+    moved = moved_inputs(node)
+    padding = pad_constant(editor, node, INT8)
     if not moved or padding is None or not any(editor.writer(x, FlipSign) for x in moved):
         return
     if all(type_of(editor, x) == INT8 for x in moved):

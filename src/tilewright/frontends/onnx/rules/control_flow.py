@@ -38,7 +38,8 @@ def _if(node: OnnxNode, subgraphs: Subgraphs) -> list[LogicalTensor]:
         raise InvalidArgumentError("it needs one input, a then_branch and an else_branch.")
     node.require_tensors(node.inputs)
     then, otherwise = (subgraphs.translate(node.message(name, "g")) for name in ("then_branch", "else_branch"))
-    inputs, count = [node.input(0), *subgraphs.captured], len(node.output_names)
+    inputs = [node.input(0), *subgraphs.captured]
+    count = len(node.output_names)
     results = node.op_with_outputs("If", inputs, count, then_branch=then.program, else_branch=otherwise.program)
     for result, first, second in zip(results, then.outputs, otherwise.outputs):
         _either(node, result, first, second)
@@ -50,7 +51,8 @@ def _loop(node: OnnxNode, subgraphs: Subgraphs) -> list[LogicalTensor]:
     trip_count = node.input(0) or node.constant(np.iinfo(np.int64).max, np.int64)
     condition = node.input(1) or node.constant(True)
     node.require_tensors([trip_count, condition])
-    graph, initial = node.message("body", "g"), _present(node.inputs[2:])
+    graph = node.message("body", "g")
+    initial = _present(node.inputs[2:])
     body_inputs = _body_inputs(node, graph, [trip_count, condition, *initial])
     for inner, outer, value in zip(body_inputs[2:], initial, graph.input[2:]):
         stated = Container.OPTIONAL if describe(value).is_optional else Container.NONE
@@ -90,7 +92,8 @@ def _one_element_shape(value: Message) -> tuple[int, ...] | None:
 def _scan(node: OnnxNode, subgraphs: Subgraphs) -> list[LogicalTensor]:
     node.require_tensors(node.inputs)
     is_batched = node.opset < 9
-    graph, inputs = node.message("body", "g"), _present(node.inputs[1:] if is_batched else node.inputs)
+    graph = node.message("body", "g")
+    inputs = _present(node.inputs[1:] if is_batched else node.inputs)
     scanned = node.get("num_scan_inputs", int)
     if not 1 <= scanned <= len(inputs):
         raise InvalidArgumentError(f"num_scan_inputs is {scanned}, but must be from 1 to {len(inputs)}.")
@@ -118,7 +121,8 @@ def _scan(node: OnnxNode, subgraphs: Subgraphs) -> list[LogicalTensor]:
 
 def _sequence_map(node: OnnxNode, subgraphs: Subgraphs) -> list[LogicalTensor]:
     node.require_sequence(node.input(0))
-    graph, inputs = node.message("body", "g"), _present(node.inputs)
+    graph = node.message("body", "g")
+    inputs = _present(node.inputs)
     body = subgraphs.translate(graph, _body_inputs(node, graph, inputs))
     node.require_tensors(body.outputs)
     results = _iterating(node, "SequenceMap", inputs, subgraphs, body)
@@ -136,7 +140,8 @@ def _iterating(
     body: Subgraph,
     **attributes: object,
 ) -> list[LogicalTensor]:
-    captured, count = subgraphs.captured, len(node.output_names)
+    captured = subgraphs.captured
+    count = len(node.output_names)
     return node.op_with_outputs(
         kind, [*inputs, *captured], count, body=body.program, captured=len(captured), **attributes
     )

@@ -9,7 +9,8 @@ from tilewright.logical_tensor import LogicalTensor
 
 def _top_k(node: OnnxNode) -> list[LogicalTensor]:
     k = node.constant(node.get("k", int), "int64") if node.has("k") else node.input(1)
-    axis, largest = node.get("axis", int, -1), node.get("largest", int, 1) != 0
+    axis = node.get("axis", int, -1)
+    largest = node.get("largest", int, 1) != 0
     return node.op_with_outputs("TopK", [node.input(0), k], 2, axis=axis, largest=largest)
 
 

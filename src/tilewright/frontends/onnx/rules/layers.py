@@ -18,7 +18,8 @@ def data_format(node: OnnxNode) -> str:
 
 
 def _window(node: OnnxNode) -> dict[str, Any]:
-    auto_pad, pads = node.get("auto_pad", str, "NOTSET"), node.get("pads", tuple, ())
+    auto_pad = node.get("auto_pad", str, "NOTSET")
+    pads = node.get("pads", tuple, ())
     if len(pads) % 2:
         raise InvalidArgumentError(f"pads is {pads}, but must have a beginning and an end for each axis.")
     # Some exporters write an empty list for the default.
@@ -33,7 +34,8 @@ def _window(node: OnnxNode) -> dict[str, Any]:
 
 
 def _convolution(node: OnnxNode, kind: str, **attributes: Any) -> LogicalTensor:
-    stated, tensor = node.get("kernel_shape", tuple, ()), node.input(1)
+    stated = node.get("kernel_shape", tuple, ())
+    tensor = node.input(1)
     weights = node.draft.constants.get(tensor.id) if tensor else None
     if stated and weights is not None and stated != weights.shape[2:]:
         raise InvalidArgumentError(f"kernel_shape is {stated}, but the weights have shape {weights.shape}.")
@@ -54,7 +56,8 @@ def _conv_transpose(node: OnnxNode) -> LogicalTensor:
 
 
 def _pool(node: OnnxNode, kind: str, *inputs: LogicalTensor | None, **attributes: Any) -> LogicalTensor:
-    kernel, rounding = node.get("kernel_shape", tuple), "ceil" if node.get("ceil_mode", int, 0) else "floor"
+    kernel = node.get("kernel_shape", tuple)
+    rounding = "ceil" if node.get("ceil_mode", int, 0) else "floor"
     return node.op(kind, *inputs, kernel=kernel, rounding_type=rounding, **_window(node), **attributes)
 
 
@@ -88,7 +91,9 @@ def _gemm(node: OnnxNode) -> LogicalTensor:
         return x if factor == 1 else node.op("Linear", x, alpha=factor)
 
     flags = {"transpose_a": node.get("transA", int, 0) != 0, "transpose_b": node.get("transB", int, 0) != 0}
-    alpha, beta, bias = node.get("alpha", float, 1.0), node.get("beta", float, 1.0), node.input(2)
+    alpha = node.get("alpha", float, 1.0)
+    beta = node.get("beta", float, 1.0)
+    bias = node.input(2)
     bias = scaled(bias, beta) if bias and beta else None
     if alpha == 1:
         return node.op("MatMul", node.input(0), node.input(1), bias, **flags)
@@ -97,7 +102,8 @@ def _gemm(node: OnnxNode) -> LogicalTensor:
 
 
 def _dropout(node: OnnxNode) -> list[LogicalTensor]:
-    x, training = node.input(0), node.input(2)
+    x = node.input(0)
+    training = node.input(2)
     if training is not None and np.any(node.draft.constants.get(training.id, True)):
         raise UnsupportedError("training mode is not supported. Export the model in eval mode.")
     if not any(node.output_names[1:]):

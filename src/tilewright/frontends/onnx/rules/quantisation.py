@@ -22,9 +22,11 @@ def check_scale(node: OnnxNode, name: str, scale: Given, *, may_be_negative: boo
     values = node.draft.constants.get(scale.id, np.ones(()))
     if values.dtype.kind != "f":
         raise InvalidArgumentError(f"{name} is {values.dtype}, but a scale must be a float.")
-    is_bad, rule = ~np.isfinite(values), "finite"
+    is_bad = ~np.isfinite(values)
+    rule = "finite"
     if not may_be_negative:
-        is_bad, rule = is_bad | (values < 0), "finite and not negative"
+        is_bad = is_bad | (values < 0)
+        rule = "finite and not negative"
     if is_bad.any():
         raise InvalidArgumentError(f"{name} holds {values[is_bad][0]}, but a scale must be {rule}.")
 
@@ -68,7 +70,9 @@ def quantise_dynamically(node: OnnxNode, x: Given) -> list[LogicalTensor]:
 
 
 def _quantiser(node: OnnxNode, kind: str, output_type: np.dtype | None) -> LogicalTensor:
-    x, axis, parameters = node.input(0), node.get("axis", int, 1), node.inputs[1:]
+    x = node.input(0)
+    axis = node.get("axis", int, 1)
+    parameters = node.inputs[1:]
     if block_size := node.get("block_size", int, 0):
         parameters = [y and node.op("RepeatBlocks", y, x, axis=axis, block_size=block_size) for y in parameters]
     stated = {} if output_type is None else {"output_type": output_type}

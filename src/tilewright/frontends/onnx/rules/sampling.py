@@ -16,7 +16,8 @@ _OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 
 def _grid_sample(node: OnnxNode) -> LogicalTensor:
     mode = node.get("mode", str, "linear")
-    padding, align_corners = node.get("padding_mode", str, "zeros"), node.get("align_corners", int, 0)
+    padding = node.get("padding_mode", str, "zeros")
+    align_corners = node.get("align_corners", int, 0)
     return node.op(
         "GridSample", *node.inputs, mode=_OLD_MODES.get(mode, mode), padding_mode=padding, align_corners=align_corners
     )
@@ -36,7 +37,8 @@ def _roi_align(node: OnnxNode) -> LogicalTensor | list[LogicalTensor]:
 
 def _dft(node: OnnxNode) -> LogicalTensor:
     axis = node.input(2) if node.opset >= 20 else node.constant(node.get("axis", int, 1), "int64")
-    inverse, onesided = node.get("inverse", int, 0), node.get("onesided", int, 0)
+    inverse = node.get("inverse", int, 0)
+    onesided = node.get("onesided", int, 0)
     return node.op("DFT", node.input(0), node.input(1), axis, inverse=inverse, onesided=onesided)
 
 

@@ -41,7 +41,8 @@ def _length(node: OnnxNode) -> LogicalTensor:
 
 
 def _concat(node: OnnxNode) -> LogicalTensor:
-    axis, new_axis = node.get("axis", int), node.get("new_axis", int, 0)
+    axis = node.get("axis", int)
+    new_axis = node.get("new_axis", int, 0)
     return _on_sequence(node, "ConcatFromSequence", Container.NONE, axis=axis, new_axis=new_axis)
 
 

@@ -35,7 +35,8 @@ def _slice(node: OnnxNode) -> LogicalTensor:
 
 
 def _split(node: OnnxNode) -> list[LogicalTensor]:
-    parts, inputs = len(node.output_names), [node.input(0), node.list_input(1, "split")]
+    parts = len(node.output_names)
+    inputs = [node.input(0), node.list_input(1, "split")]
     if node.get("num_outputs", int, parts) != parts:
         raise InvalidArgumentError(f"num_outputs is {node.get('num_outputs', int)}, but it has {parts} outputs.")
     axis = node.get("axis", int, 0)

@@ -15,12 +15,14 @@ _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", 
 
 
 def _reduce(kind: str, node: OnnxNode) -> LogicalTensor:
-    keep_dims, all_if_empty = node.get("keepdims", int, 1) != 0, not node.get("noop_with_empty_axes", int, 0)
+    keep_dims = node.get("keepdims", int, 1) != 0
+    all_if_empty = not node.get("noop_with_empty_axes", int, 0)
     return node.op(kind, node.input(0), node.list_input(1, "axes"), keep_dims=keep_dims, all_if_empty=all_if_empty)
 
 
 def _position(kind: str, node: OnnxNode) -> LogicalTensor:
-    keep_dims, last = node.get("keepdims", int, 1) != 0, node.get("select_last_index", int, 0) != 0
+    keep_dims = node.get("keepdims", int, 1) != 0
+    last = node.get("select_last_index", int, 0) != 0
     return node.op(kind, *node.inputs, axis=node.get("axis", int, 0), keep_dims=keep_dims, last=last)
 
 
@@ -87,7 +89,8 @@ def _group_norm(node: OnnxNode) -> LogicalTensor:
 
 
 def _lp_norm(node: OnnxNode) -> LogicalTensor:
-    x, order = node.input(0), node.get("p", int, 2)
+    x = node.input(0)
+    order = node.get("p", int, 2)
     if order not in (1, 2):
         raise InvalidArgumentError(f"p is {order}, but must be 1 or 2.")
     return node.op("DivideOrZero", x, node.op(f"ReduceL{order}", x, axes=[node.get("axis", int, -1)], keep_dims=True))

@@ -6,7 +6,8 @@ from tilewright.logical_tensor import LogicalTensor
 
 
 def _gelu(node: OnnxNode, mode: str) -> LogicalTensor:
-    x, bias = node.input(0), node.input(1)
+    x = node.input(0)
+    bias = node.input(1)
     return node.op("GELU", node.op("Add", x, bias) if bias else x, mode=mode)
 
 

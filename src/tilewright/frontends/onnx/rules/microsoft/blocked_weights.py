@@ -55,7 +55,8 @@ def _shaped(value: np.ndarray, name: str, dtype: np.dtype, *shape: int) -> np.nd
 
 def _matmul_n_bits(node: OnnxNode) -> LogicalTensor:
     depth, columns, block_size = (_positive(node, name) for name in ("K", "N", "block_size"))
-    bits, blocks = _bits(node), ceil_div(depth, block_size)
+    bits = _bits(node)
+    blocks = ceil_div(depth, block_size)
     if node.get("weight_prepacked", int, 0):
         raise UnsupportedError("weights that are packed for a GPU are not supported. Quantise the model for CPUs.")
     check_scale(node, "scales", node.input(2))
@@ -112,7 +113,9 @@ def _gather_block_quantized(node: OnnxNode) -> LogicalTensor:
 
 def _unpacked_table(node: OnnxNode) -> tuple[LogicalTensor, LogicalTensor]:
     """The levels and zero points of a table that is packed into uint8 along its last axis."""
-    bits, table, scales = _bits(node), _constant(node, 0, "data"), _constant(node, 2, "scales")
+    bits = _bits(node)
+    table = _constant(node, 0, "data")
+    scales = _constant(node, 2, "scales")
     zeros = _constant(node, 3, "zero_points") if node.input(3) else None
     if any(x.dtype != UINT8 or x.ndim == 0 for x in (table, zeros) if x is not None) or scales.ndim == 0:
         raise InvalidArgumentError("data and zero_points must be arrays of int4, uint4 or uint8, and scales an array.")

@@ -58,7 +58,8 @@ def _standard(op_type: str, node: OnnxNode) -> LogicalTensor:
 
 
 def _fused_conv(node: OnnxNode) -> LogicalTensor:
-    result, residual = _standard("Conv", node), node.input(3)
+    result = _standard("Conv", node)
+    residual = node.input(3)
     if residual:
         result = node.op("Add", result, residual)
     return _activated(node, result, lambda defaults: node.get("activation_params", tuple, ()))
@@ -77,7 +78,8 @@ def _fused_matmul(node: OnnxNode) -> LogicalTensor:
         for number, side in enumerate("AB")
     )
     flags = {"transpose_a": node.get("transA", int, 0) != 0, "transpose_b": node.get("transB", int, 0) != 0}
-    product, alpha = node.op("MatMul", a, b, **flags), node.get("alpha", float, 1.0)
+    product = node.op("MatMul", a, b, **flags)
+    alpha = node.get("alpha", float, 1.0)
     return product if alpha == 1 else node.op("Linear", product, alpha=alpha)
 
 

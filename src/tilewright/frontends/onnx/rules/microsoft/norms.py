@@ -21,7 +21,8 @@ def _skip_layer_norm(node: OnnxNode, centred: bool) -> list[LogicalTensor]:
     """Its outputs are the result, the mean, the inverse deviation and the sum that was normalised."""
     x, skip, scale = map(node.input, range(3))
     shift, bias = (node.input(3), node.input(4)) if centred else (None, node.input(3))
-    total, epsilon = node.op("Add", node.op("Add", x, bias) if bias else x, skip), node.get("epsilon", float, _EPSILON)
+    total = node.op("Add", node.op("Add", x, bias) if bias else x, skip)
+    epsilon = node.get("epsilon", float, _EPSILON)
     result = _layer_norm(node, total, scale, shift) if centred else node.op("RMSNorm", total, scale, epsilon=epsilon)
     if not any(node.output_names[1:3]):
         return [result, node.draft.tensor(), node.draft.tensor(), total]

@@ -37,7 +37,8 @@ def _leaky_relu(node: OnnxNode) -> LogicalTensor:
 
 
 def _reduce_mean(node: OnnxNode) -> LogicalTensor:
-    axes, keep_dims = node.get("axes", tuple, ()), node.get("keepdims", int, 1) != 0
+    axes = node.get("axes", tuple, ())
+    keep_dims = node.get("keepdims", int, 1) != 0
     return node.op("ReduceMean", *node.inputs, axes=axes, keep_dims=keep_dims, all_if_empty=True)
 
 
@@ -73,7 +74,8 @@ def _concat(node: OnnxNode) -> LogicalTensor:
 def _gemm(node: OnnxNode) -> LogicalTensor:
     """alpha scales the bias too. Without y_scale, the result stays in floats."""
     a, a_scale, a_zero, b, b_scale, b_zero, bias, y_scale, y_zero = map(node.input, range(9))
-    transpose_a, transpose_b = node.get("transA", int, 0) != 0, node.get("transB", int, 0) != 0
+    transpose_a = node.get("transA", int, 0) != 0
+    transpose_b = node.get("transB", int, 0) != 0
     if (alpha := node.get("alpha", float, 1.0)) != 1:
         quantisation.check_scale(node, "b_scale", b_scale)
         b_scale = node.op("Multiply", b_scale, node.constant(alpha, FLOAT32))
@@ -142,7 +144,10 @@ def _embed_layer_norm(node: OnnxNode) -> LogicalTensor | list[LogicalTensor]:
     """Three tables, a scale and a shift are quantised. Their scales follow the mask, and then their zero points."""
     words, segments, *rest = map(node.input, range(18))
     names = ("word_embedding", "position_embedding", "segment_embedding", "gamma", "beta")
-    levels, mask, scales, zeros = rest[:5], rest[5], rest[6:11], rest[11:]
+    levels = rest[:5]
+    mask = rest[5]
+    scales = rest[6:11]
+    zeros = rest[11:]
     floats = [
         x and dequantised_weights(node, name, x, scale, zero, axis=0)
         for name, x, scale, zero in zip(names, levels, scales, zeros)

@@ -13,11 +13,11 @@ import numpy as np
 import typer
 
 import tilewright as tw
-from benchmarks.programs import PROGRAMS, Outcome, Result, page_pixels, run_program
 from benchmarks.report import describe_machine, markdown_table, refuse_unknown
-from benchmarks.shipped import MissingModelError, model_path
 from tilewright.cli.measuring.accuracy import TOLERANCE, Verdict, judge, largest_difference
 from tilewright.cli.terminal import report_errors, warn
+from zoo.programs import PROGRAMS, Outcome, Result, page_pixels, run_program
+from zoo.shipped import MissingModelError, model_path
 
 PARTS = (*PROGRAMS, "widths")
 # rapidocr pads a shorter line to this width.

@@ -22,10 +22,10 @@ import torch
 import typer
 
 import tilewright as tw
-from benchmarks.conv_shapes import FOLDER, ConvShape, read_shapes
 from benchmarks.report import describe_machine, markdown_table
 from tilewright.cli.terminal import report_errors
 from tilewright.convolution.selector import ALGORITHMS
+from zoo.conv_shapes import FOLDER, ConvShape, read_shapes
 
 MOST_BATCH = 2
 MOST_FLOPS = 10**9

@@ -10,8 +10,8 @@ import typer
 
 import tilewright as tw
 from benchmarks.report import describe_machine, markdown_table, refuse_unknown
-from benchmarks.suite import MODELS, build
 from tilewright.runtime.threads import usable_cores
+from zoo.suite import MODELS, build
 
 
 def main(

@@ -10,15 +10,16 @@ import onnx
 import typer
 
 import tilewright as tw
-from benchmarks import real_models, speed
-from benchmarks.programs import run_program
+from benchmarks import speed
 from benchmarks.report import describe_machine, markdown_table, refuse_unknown
-from benchmarks.shipped import MissingModelError
 from examples.timm_resnet import DownloadError
 from tilewright.cli.files.inputs import Feeds
 from tilewright.cli.measuring.comparison import compare
 from tilewright.cli.terminal import report_errors, warn
 from tilewright.model import run_timed
+from zoo import real_models
+from zoo.programs import run_program
+from zoo.shipped import MissingModelError
 
 TRAINED: dict[str, Callable[[], tuple[bytes, Feeds]]] = {
     "real_resnet18": lambda: (real_models.resnet("resnet18"), {"image": real_models.photos()[1]}),

@@ -14,10 +14,10 @@ import typer
 
 import tilewright as tw
 from benchmarks.report import describe_machine, markdown_table
-from benchmarks.shipped import MissingModelError, model_path
 from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
 from tilewright.cli.measuring.comparison import PAUSE_SECONDS
 from tilewright.cli.terminal import report_errors
+from zoo.shipped import MissingModelError, model_path
 
 _GENERATOR = "/decoder/decoder/generator"
 PHASES = f"{_GENERATOR}/Concat_3_output_0"

@@ -16,13 +16,13 @@ import torch
 import typer
 
 import tilewright as tw
-from benchmarks.conv_shapes import FOLDER, ConvShape, read_shapes
 from benchmarks.report import describe_machine, markdown_table
 from tilewright.cli.terminal import report_errors, warn
 from tilewright.convolution.geometry import slide
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.selector import candidates, select
 from tilewright.jit import current_target
+from zoo.conv_shapes import FOLDER, ConvShape, read_shapes
 
 LISTS = (
     "resnet_50",

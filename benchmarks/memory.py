@@ -11,7 +11,7 @@ import numpy as np
 import typer
 
 from benchmarks.report import describe_machine, markdown_table, refuse_unknown
-from benchmarks.suite import MODELS, build
+from zoo.suite import MODELS, build
 
 CHILD = """
 import sys

@@ -9,11 +9,11 @@ import typer
 from onnx import helper, numpy_helper
 
 import tilewright as tw
-from benchmarks.detectors import deformable_centernet
 from benchmarks.report import describe_machine, markdown_table, refuse_unknown
 from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
 from tilewright.cli.measuring.comparison import time_in_turns
 from tilewright.cli.terminal import report_errors
+from zoo.detectors import deformable_centernet
 
 Case = tuple[bytes, dict[str, np.ndarray]]
 """A model and its inputs."""

@@ -8,11 +8,11 @@ import typer
 
 import tilewright as tw
 from benchmarks.report import describe_machine, markdown_table, refuse_unknown
-from benchmarks.suite import MODELS, build
 from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
 from tilewright.cli.measuring.comparison import time_in_turns
 from tilewright.cli.measuring.engines import FULL_PRECISION, start_peers, tilewright_engine
 from tilewright.cli.terminal import report_errors, warn
+from zoo.suite import MODELS, build
 
 Row = dict[str, Any]
 OURS, DENSE = "Tilewright", "Dense weights"

@@ -9,14 +9,15 @@ import numpy as np
 import typer
 
 import tilewright as tw
-from benchmarks import quantising, speed
-from benchmarks.real_models import RESNETS, minilm, photos, resnet, run_as_written
+from benchmarks import speed
 from benchmarks.report import describe_machine, markdown_table, refuse_unknown
-from benchmarks.suite import MODELS, build
 from examples.timm_resnet import DownloadError
 from tilewright.cli.files.inputs import Feeds
 from tilewright.cli.measuring.comparison import compare
 from tilewright.cli.terminal import report_errors, warn
+from zoo import quantising
+from zoo.real_models import RESNETS, minilm, photos, resnet, run_as_written
+from zoo.suite import MODELS, build
 
 TABLES = {form: [f"{model}.{form}" for model in MODELS] for form in quantising.STATIC_FORMS}
 TABLES["dynamic"] = ["minilm.dynamic"]

@@ -14,13 +14,13 @@ import onnx
 import typer
 
 import tilewright as tw
-from benchmarks import suite
 from benchmarks.report import describe_machine, markdown_table, refuse_unknown
-from benchmarks.shipped import MissingModelError, model_path
 from examples.timm_resnet import DownloadError, download
 from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
 from tilewright.cli.measuring.comparison import PAUSE_SECONDS
 from tilewright.cli.terminal import report_errors, warn
+from zoo import suite
+from zoo.shipped import MissingModelError, model_path
 
 SIZES = 30
 """So many come first, and as many again are then set against their repetition."""

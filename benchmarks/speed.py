@@ -8,15 +8,15 @@ import numpy as np
 import typer
 
 import tilewright as tw
-from benchmarks import deployed
-from benchmarks.detectors import in_order_of
-from benchmarks.programs import page_pixels
 from benchmarks.report import describe_machine, markdown_table
-from benchmarks.shipped import MissingModelError, model_path
-from benchmarks.suite import MODELS, build
 from tilewright.cli.measuring.comparison import Comparison, Timing, compare
 from tilewright.cli.measuring.engines import FAITHFUL_PRECISIONS
 from tilewright.cli.terminal import report_errors, warn
+from zoo import deployed
+from zoo.detectors import in_order_of
+from zoo.programs import page_pixels
+from zoo.shipped import MissingModelError, model_path
+from zoo.suite import MODELS, build
 
 Comparisons = dict[tuple[str, int], Comparison]
 """By model name and thread count."""

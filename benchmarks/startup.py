@@ -16,11 +16,11 @@ import numpy as np
 import typer
 
 import tilewright as tw
-from benchmarks.detector import build_detector
 from benchmarks.report import describe_machine, markdown_table, refuse_unknown
-from benchmarks.suite import MODELS, build
 from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
 from tilewright.cli.measuring.comparison import time_in_turns
+from zoo.detector import build_detector
+from zoo.suite import MODELS, build
 
 NAMES = [*MODELS, "detector"]
 WORKERS = 4

@@ -14,10 +14,10 @@ import zarr
 from distributed import Client, LocalCluster
 
 import tilewright as tw
-from benchmarks.network import Network
 from benchmarks.report import describe_machine, markdown_table
-from benchmarks.suite import unet
 from tilewright.dask import map_tiles
+from zoo.network import Network
+from zoo.suite import unet
 
 CHUNK = 512
 

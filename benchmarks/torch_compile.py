@@ -14,9 +14,9 @@ import torch
 import typer
 
 from benchmarks.report import describe_machine, markdown_table, refuse_unknown
-from benchmarks.torch_models import MODELS, seeded
 from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
 from tilewright.cli.measuring.comparison import time_in_turns
+from zoo.torch_models import MODELS, seeded
 
 # Inductor reads this when it is imported, which the first compile does.
 os.environ["TORCHINDUCTOR_FREEZING"] = "1"

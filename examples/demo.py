@@ -8,7 +8,6 @@ import numpy as np
 import typer
 
 import tilewright as tw
-from benchmarks.suite import build
 from examples.timm_resnet import DownloadError, fetch_labels, fetch_resnet
 from tilewright.cli.commands.bench import show_comparison
 from tilewright.cli.files.images import MEAN_AND_STD, ImageOptions, Normalization, load_image
@@ -17,6 +16,7 @@ from tilewright.cli.files.outputs import open_atomically
 from tilewright.cli.measuring.comparison import compare
 from tilewright.cli.terminal import report_errors, show
 from tilewright.errors import blame
+from zoo.suite import build
 
 REPOSITORY = "timm/resnet18.a1_in1k"
 COFFEE = Path(str(files("skimage") / "data" / "coffee.png"))

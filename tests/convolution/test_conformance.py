@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from benchmarks.conv_shapes import FOLDER, parse_shape
+from zoo.conv_shapes import FOLDER, parse_shape
 
 pytest.importorskip("torch")
 

@@ -3,9 +3,9 @@
 import pytest
 from distributed import Client
 
-from benchmarks.network import Network
 from benchmarks.tiles import local_cluster
 from tilewright.cli import main
+from zoo.network import Network
 
 
 @pytest.fixture(scope="module")

@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 import tilewright as tw
-from benchmarks.network import Network
 from tests.service.harness import linux, posix
 from tilewright.cli import main
 from tilewright.cli.folders import job as folder_job
+from zoo.network import Network
 
 
 def save(path, seed=0):

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from benchmarks.network import Network
-from benchmarks.suite import unet
 from tests.models import build, either, load, node, onnx_runtime
 from tests.reference import assert_close
 from tilewright.dask import map_tiles
+from zoo.network import Network
+from zoo.suite import unet
 
 RANDOM = np.random.default_rng(0)
 

@@ -5,12 +5,13 @@ import onnx
 import onnxruntime
 import pytest
 
-from benchmarks import deployed, quantised, speed, startup
-from benchmarks.network import Network
-from benchmarks.suite import MODELS, build
+from benchmarks import quantised, speed, startup
 from tilewright.cli.measuring import comparison
 from tilewright.cli.measuring.accuracy import Difference
 from tilewright.cli.measuring.comparison import Comparison, Timing
+from zoo import deployed
+from zoo.network import Network
+from zoo.suite import MODELS, build
 
 
 @pytest.mark.parametrize("name", MODELS)

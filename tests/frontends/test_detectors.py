@@ -3,9 +3,9 @@
 import onnx
 
 import tilewright as tw
-from benchmarks.detectors import deformable_centernet
 from tests.models import onnx_runtime
 from tests.reference import assert_close, random
+from zoo.detectors import deformable_centernet
 
 INPUTS = {"x": random(1, 3, 64, 64)}
 

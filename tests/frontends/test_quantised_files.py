@@ -6,10 +6,10 @@ import pytest
 from onnxruntime.quantization import QuantFormat, QuantType
 
 import tilewright as tw
-from benchmarks import quantising
-from benchmarks.network import Network
 from tests.models import build, node, onnx_runtime
 from tests.reference import random
+from zoo import quantising
+from zoo.network import Network
 
 IMAGE = random(2, 3, 12, 12)
 SYMMETRIC = {"extra_options": {"ActivationSymmetric": True}}

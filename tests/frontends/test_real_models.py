@@ -9,13 +9,13 @@ import pytest
 from onnx import numpy_helper
 
 import tilewright as tw
-from benchmarks import suite
-from benchmarks.network import Network
-from benchmarks.shipped import MissingModelError, model_path
 from tests.models import onnx_runtime
 from tests.reference import assert_close, random
 from tilewright.cli.measuring.accuracy import judge, largest_difference
 from tilewright.cli.measuring.float64 import Float64Model
+from zoo import suite
+from zoo.network import Network
+from zoo.shipped import MissingModelError, model_path
 
 PROMISED = 1e-4
 LIGHT = "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet vgg19 zfnet512".split()

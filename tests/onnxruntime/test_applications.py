@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from benchmarks import applications
-from benchmarks.programs import run_program
-from benchmarks.shipped import MissingModelError, model_path
 from tilewright.cli.measuring.accuracy import TOLERANCE
+from zoo.programs import run_program
+from zoo.shipped import MissingModelError, model_path
 
 
 def results_on_both(name, items):

@@ -34,6 +34,6 @@ def our_convolutions(model, *inputs):
 
 
 def small_network(seed=0):
-    from benchmarks.torch_models import conv_norm, seeded
+    from zoo.torch_models import conv_norm, seeded
 
     return seeded(torch.nn.Sequential(conv_norm(8, 16, 3), torch.nn.ReLU(), torch.nn.Conv2d(16, 8, 1)), seed)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.torch.checks import assert_same, compiled, left_to_pytorch, our_convolutions, steps, torch
 
-models = pytest.importorskip("benchmarks.torch_models")
+models = pytest.importorskip("zoo.torch_models")
 nn, F, conv_norm = torch.nn, torch.nn.functional, models.conv_norm
 
 

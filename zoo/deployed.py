@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from platformdirs import user_cache_path
 
-from benchmarks.detector import yolo
-from benchmarks.network import Network
-from benchmarks.shipped import MissingModelError
 from tilewright.support.atomic import open_atomically
+from zoo.detector import yolo
+from zoo.network import Network
+from zoo.shipped import MissingModelError
 
 EXPORTS = user_cache_path("tilewright-benchmarks")
 """Holds the latest export of each model."""
@@ -88,7 +88,7 @@ def _exported(name: str) -> bytes:
     recipe += [Path(__file__).with_name(file).read_bytes() for file in ("exported.py", "torch_models.py")]
     path = EXPORTS / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.onnx"
     if not path.exists():
-        from benchmarks import exported  # Importing transformers takes seconds.
+        from zoo import exported  # Importing transformers takes seconds.
 
         source = getattr(exported, name)(SHAPES[name])
         EXPORTS.mkdir(parents=True, exist_ok=True)

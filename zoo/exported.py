@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import nn
 
-from benchmarks.torch_models import seeded
+from zoo.torch_models import seeded
 
 Shape = tuple[int, ...]
 

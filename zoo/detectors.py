@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks.network import Network
+from zoo.network import Network
 
 
 def in_order_of(expected: list[np.ndarray], outputs: list[np.ndarray]) -> list[np.ndarray]:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from benchmarks.shipped import MissingModelError, model_path
+from zoo.shipped import MissingModelError, model_path
 
 _WORDS = (
     "the river carried timber past seven small harbours before winter closed every northern road and each village "
@@ -173,7 +173,7 @@ def run_program(name: str, items: int, *, on_tilewright: bool, in_float64: bool 
     prefix = ["-m", "tilewright", "exec"] if on_tilewright else []
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "outcome"
-        command = [sys.executable, *prefix, "-m", "benchmarks.programs", name, str(model), str(items), str(file)]
+        command = [sys.executable, *prefix, "-m", "zoo.programs", name, str(model), str(items), str(file)]
         if in_float64:
             command.append("float64")
         environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "TILEWRIGHT_FALLBACK": "0"}

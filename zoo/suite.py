@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.network import Network
+from zoo.network import Network
 
 
 def resnet(net: Network, depths: list[int], bottleneck: bool) -> str:

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.network import Network
+from zoo.network import Network
 
 SIDE, CLASSES, BINS = 640, 80, 16
 # SiLU passes less of a signal than ReLU does. With a lower gain the signal fades, and with a higher one it explodes.

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from benchmarks.programs import page_pixels
-from benchmarks.shipped import model_path
 from benchmarks.speed import SHIPPED
 from examples.demo import read_photo
 from examples.timm_resnet import download, fetch_resnet
 from tilewright.cli.files.inputs import Feeds
+from zoo.programs import page_pixels
+from zoo.shipped import model_path
 
 RESNETS = ("resnet18", "resnet50")
 # The photos that come with scikit-image.

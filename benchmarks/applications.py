@@ -5,46 +5,23 @@ import mmap
 import random
 import statistics
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import typer
 
 import tilewright as tw
 from benchmarks.report import describe_machine, markdown_table, refuse_unknown
-from tilewright.cli.measuring.accuracy import TOLERANCE, Verdict, judge, largest_difference
+from tilewright.cli.measuring.accuracy import TOLERANCE, Verdict
 from tilewright.cli.terminal import report_errors, warn
-from zoo.programs import PROGRAMS, Outcome, Result, page_pixels, run_program
+from zoo.outcomes import difference, verdict_on
+from zoo.programs import PROGRAMS, Outcome, page_pixels, run_program
 from zoo.shipped import MissingModelError, model_path
 
 PARTS = (*PROGRAMS, "widths")
 # rapidocr pads a shorter line to this width.
 NARROWEST = 320
 WARM_UP_WIDTHS = 10
-
-
-def difference(ours: Sequence[Result], theirs: Sequence[Result]) -> float:
-    """The worst gap in an array, over that array's largest magnitude. It is infinite if anything else differs."""
-    worst = 0.0
-    for our, their in zip(ours, theirs, strict=True):
-        for key, expected in their.items():
-            if isinstance(expected, np.ndarray):
-                worst = max(worst, largest_difference([our[key]], [expected]).relative)
-            elif our[key] != expected:
-                return math.inf
-    return worst
-
-
-def verdict_on(name: str, ours: Sequence[Result], theirs: Sequence[Result]) -> Verdict:
-    """Run the program once more, with its models in float64, and judge the arrays in its results by that."""
-    exact = run_program(name, len(ours) - 1, on_tilewright=False, in_float64=True).results
-
-    def arrays(results: Sequence[Result]) -> list[np.ndarray]:
-        return [value for result in results for value in result.values() if isinstance(value, np.ndarray)]
-
-    return judge(arrays(ours), arrays(theirs), arrays(exact))
 
 
 def time_program(name: str, items: int, rounds: int) -> tuple[list[str], float, Verdict | None]:

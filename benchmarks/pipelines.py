@@ -14,16 +14,12 @@ import typer
 from benchmarks.report import markdown_table
 from tilewright.cli.terminal import report_errors
 from tilewright.errors import UnsupportedError
-from tilewright.jit import FLOAT32, UINT8, RegisterTile, Target, engine
-from tilewright.jit.kernel import trace
-from tilewright.jit.products import SIGNED_BYTE_PRODUCTS, OperandTypes
+from tilewright.jit import Target
 from tilewright.jit.target import AVX2, AVX512, DOT_PRODUCT, NEON
 from tilewright.kernels.convolution.direct import direct
-from tilewright.kernels.convolution.winograd import WinogradOptions, winograd
-from tilewright.kernels.convolution.winograd_scheme import Scheme
-from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.kernels.peak import chains
-from tilewright.kernels.products.gemm import Gemm, matmul
+from tilewright.kernels.products.gemm import matmul
+from zoo.assembly import KERNELS, MULTIPLY_ADD, inner_loop
 
 PROMISED = 0.9
 ITERATIONS = 200
@@ -47,19 +43,6 @@ CORES = (
 DOT_CORES = tuple(
     Core(core.name, NEON.with_feature(DOT_PRODUCT), "sdot v{}.4s, v30.16b, v31.16b") for core in CORES[:2]
 )
-KERNELS = {matmul: (), direct: (2,), winograd: (WinogradOptions(Scheme((4, 4), (3, 3)), FLOAT32, 4, False),)}
-
-_LOOP = re.compile(r"^(\.LBB\w+):.*\n((?:\t.*\n)*?\t(?:j\w+|b\.\w+|cbnz)\t.*\1)$", re.MULTILINE)
-_MULTIPLY_ADD = re.compile(r"\b(?:fmla|vfmadd\d+ps|sdot)\b")
-
-
-def inner_loop(target: Target, kernel, tile: RegisterTile) -> str:
-    """The assembly of the register tile's loop, which is known by its number of multiply-adds."""
-    dtype, types = (UINT8, SIGNED_BYTE_PRODUCTS) if target.features else (FLOAT32, OperandTypes.plain(FLOAT32))
-    k = trace(target, kernel, Gemm(dtype, types, tile, False, EpilogueOptions()), *KERNELS[kernel])
-    loops = [f"{label}:\n{body}\n" for label, body in _LOOP.findall(engine.assembly(k.module(), target))]
-    count = tile.rows * tile.vectors * (target.lanes(types.sums) if target.multiplies_by_lane else 1)
-    return next(loop for loop in loops if len(_MULTIPLY_ADD.findall(loop)) == count)
 
 
 def multiply_adds_per_cycle(program: str, core: Core, assembly: str) -> float:
@@ -72,7 +55,7 @@ def multiply_adds_per_cycle(program: str, core: Core, assembly: str) -> float:
             raise UnsupportedError(f"{program} cannot model {core.name}: {done.stderr.strip()}")
         return int(re.search(r"Total Cycles:\s+(\d+)", done.stdout)[1])
 
-    return len(_MULTIPLY_ADD.findall(assembly)) * ITERATIONS / (cycles(2 * ITERATIONS) - cycles(ITERATIONS))
+    return len(MULTIPLY_ADD.findall(assembly)) * ITERATIONS / (cycles(2 * ITERATIONS) - cycles(ITERATIONS))
 
 
 def peak(program: str, core: Core) -> float:

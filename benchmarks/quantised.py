@@ -1,11 +1,9 @@
 """Time quantised models against ONNX Runtime and OpenVINO, and print the tables for docs/quantised.md."""
 
-import statistics
 import tempfile
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import typer
 
 import tilewright as tw
@@ -16,7 +14,7 @@ from tilewright.cli.files.inputs import Feeds
 from tilewright.cli.measuring.comparison import compare
 from tilewright.cli.terminal import report_errors, warn
 from zoo import quantising
-from zoo.real_models import RESNETS, minilm, photos, resnet, run_as_written
+from zoo.real_models import RESNETS, mean_error, minilm, photos, resnet, run_as_written
 from zoo.suite import MODELS, build
 
 TABLES = {form: [f"{model}.{form}" for model in MODELS] for form in quantising.STATIC_FORMS}
@@ -82,11 +80,6 @@ def accuracy_table() -> str:
             found = [*ours, *run_as_written(quantised, {"image": unseen})]
             rows.append([f"{name}.{form}", *(f"{mean_error(logits, wanted):.4f}" for logits in found)])
     return markdown_table(["Model", "Tilewright", "Tilewright, exact", "ONNX Runtime, unoptimised"], rows)
-
-
-def mean_error(logits: np.ndarray, wanted: np.ndarray) -> float:
-    """The length of a photo's error over that of its logits, on average."""
-    return statistics.fmean(np.linalg.norm(logits - wanted, axis=1) / np.linalg.norm(wanted, axis=1))
 
 
 if __name__ == "__main__":

@@ -15,14 +15,12 @@ from tilewright.cli.terminal import report_errors, warn
 from zoo import deployed
 from zoo.detectors import in_order_of
 from zoo.programs import page_pixels
-from zoo.shipped import MissingModelError, model_path
+from zoo.shipped import SHIPPED, MissingModelError, model_path
 from zoo.suite import MODELS, build
 
 Comparisons = dict[tuple[str, int], Comparison]
 """By model name and thread count."""
 
-# The PP-OCRv6 models of rapidocr, on a page and on three lines of text.
-SHIPPED = {"ocr_detector": (1, 3, 736, 1088), "ocr_recogniser": (3, 3, 48, 789)}
 # EDSR with channels that fill no whole register tile, each as a share of the suite's 64.
 NARROW_EDSR = {"edsr_40": 40 / 64, "edsr_48": 48 / 64}
 TABLES = {"suite": (*MODELS, *SHIPPED), "deployed": tuple(deployed.SHAPES), "narrow": tuple(NARROW_EDSR)}

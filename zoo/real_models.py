@@ -1,6 +1,7 @@
 """Trained models with real inputs, for the benchmarks that measure errors."""
 
 import io
+import statistics
 import tempfile
 from importlib.resources import files
 from pathlib import Path
@@ -8,12 +9,11 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from benchmarks.speed import SHIPPED
 from examples.demo import read_photo
 from examples.timm_resnet import download, fetch_resnet
 from tilewright.cli.files.inputs import Feeds
 from zoo.programs import page_pixels
-from zoo.shipped import model_path
+from zoo.shipped import SHIPPED, model_path
 
 RESNETS = ("resnet18", "resnet50")
 # The photos that come with scikit-image.
@@ -98,3 +98,8 @@ def run_as_written(source: bytes, feeds: Feeds) -> list[np.ndarray]:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"]).run(None, feeds)
+
+
+def mean_error(logits: np.ndarray, wanted: np.ndarray) -> float:
+    """The length of a photo's error over that of its logits, on average."""
+    return statistics.fmean(np.linalg.norm(logits - wanted, axis=1) / np.linalg.norm(wanted, axis=1))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from examples.timm_resnet import DownloadError, download
 
-__all__ = ["PACKAGED", "MissingModelError", "model_path"]
+__all__ = ["PACKAGED", "SHIPPED", "MissingModelError", "model_path"]
 
 # By name: the package, and the file inside it.
 PACKAGED = {
@@ -15,6 +15,8 @@ PACKAGED = {
     "magika": ("magika", "models/standard_v3_3/model.onnx"),
     "silero": ("silero_vad", "data/silero_vad.onnx"),
 }
+# The PP-OCRv6 models of rapidocr, on a page and on three lines of text.
+SHIPPED = {"ocr_detector": (1, 3, 736, 1088), "ocr_recogniser": (3, 3, 48, 789)}
 _KOKORO = ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
 _VOICE = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 

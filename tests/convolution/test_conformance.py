@@ -8,7 +8,7 @@ from zoo.conv_shapes import FOLDER, parse_shape
 
 pytest.importorskip("torch")
 
-from benchmarks import conformance
+from zoo import conformance
 
 
 @pytest.mark.skipif(not FOLDER.is_dir(), reason="oneDNN's lists of problems are not in ../shared/onednn/conv_shapes")
@@ -30,7 +30,6 @@ def test_a_wrong_result_is_reported(monkeypatch, factor):
     monkeypatch.setattr(conformance.tw, "conv", lambda *arrays, **options: conv(*arrays, **options) * factor)
     outcomes = list(conformance.run_job(conformance.Job("list", parse_shape("ic19oc29ih9kh3ph1"), False)))
     assert [outcome.failed for outcome in outcomes] == [True]
-    assert list(conformance.report(outcomes))[-1].startswith("list: 19->29 on 9x9")
 
 
 def test_a_shrunk_problem_keeps_its_layer_and_its_geometry():

@@ -3,8 +3,8 @@
 import pytest
 from distributed import Client
 
-from benchmarks.tiles import local_cluster
 from tilewright.cli import main
+from zoo.cluster import local_cluster
 from zoo.network import Network
 
 

@@ -11,10 +11,10 @@ import pytest
 from distributed import WorkerPlugin
 
 import tilewright as tw
-from benchmarks.tiles import measure
 from tests.dask.test_folder import read, results, save
 from tests.reference import assert_close
 from tilewright.dask import map_tiles
+from zoo.cluster import measure
 
 
 class Stall(WorkerPlugin):

@@ -5,9 +5,9 @@ import onnxruntime
 import pytest
 
 import tilewright as tw
-from benchmarks.quantised import mean_error
 from examples.demo import COFFEE, read_photo
 from zoo import quantising, real_models
+from zoo.real_models import mean_error
 
 ESPRESSO = 967
 

@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-from benchmarks.pipelines import inner_loop
 from tilewright import InvalidArgumentError
 from tilewright.jit import FLOAT32, FLOAT64, current_target, engine
 from tilewright.jit.kernel import trace
@@ -18,6 +17,7 @@ from tilewright.kernels.elementwise.epilogue import EpilogueOperand, EpilogueOpt
 from tilewright.kernels.elementwise.formula import Formula
 from tilewright.kernels.products.gemm import Gemm, matmul
 from tilewright.runtime import dispatch
+from zoo.assembly import inner_loop
 
 # A multiply-add on whole vectors, by the size of an element. The baseline has only a product.
 MULTIPLY_ADD = {

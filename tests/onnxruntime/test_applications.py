@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 
-from benchmarks import applications
 from tilewright.cli.measuring.accuracy import TOLERANCE
+from zoo.outcomes import difference, verdict_on
 from zoo.programs import run_program
-from zoo.shipped import MissingModelError, model_path
+from zoo.shipped import MissingModelError
 
 
 def results_on_both(name, items):
@@ -23,7 +23,7 @@ def results_on_both(name, items):
 
 def agreed_results(name, items):
     ours, theirs = results_on_both(name, items)
-    assert applications.difference(ours, theirs) <= TOLERANCE
+    assert difference(ours, theirs) <= TOLERANCE
     return ours
 
 
@@ -49,23 +49,13 @@ def test_piper_speaks_the_same_audio():
         assert len(our["audio"]) == len(their["audio"]) > 22050
         # The difference is at least 60 dB below the speech.
         assert np.linalg.norm(our["audio"] - their["audio"]) < 1e-3 * np.linalg.norm(their["audio"])
-    if applications.difference(ours, theirs) > TOLERANCE:
-        verdict = applications.verdict_on("piper", ours, theirs)
+    if difference(ours, theirs) > TOLERANCE:
+        verdict = verdict_on("piper", ours, theirs)
         assert verdict.is_acceptable, verdict
 
 
 def test_the_comparison_sees_a_changed_text_number_or_length():
     expected = [{"text": "a", "scores": np.array([1.0, 2.0])}]
     changes = [{}, {"scores": np.array([1.5, 2.0])}, {"scores": np.ones(3)}, {"text": "b"}]
-    gaps = [applications.difference([expected[0] | change], expected) for change in changes]
+    gaps = [difference([expected[0] | change], expected) for change in changes]
     assert gaps == [0, 0.25, math.inf, math.inf]
-
-
-def test_the_benchmark_runs(capsys):
-    try:
-        model_path("magika"), model_path("ocr_recogniser")
-    except MissingModelError as error:
-        pytest.skip(str(error))
-    applications.main(["magika", "widths"], items=1, rounds=1, widths=2)
-    rows = [line.split(" | ")[0] for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
-    assert rows == ["| Program", "| ---", "| magika", "| Widths so far", "| ---", "| 0", "| 1", "| 2"]

@@ -6,12 +6,12 @@ import threading
 import numpy as np
 import pytest
 
-from benchmarks.transpose import cube, matrix, peak_memory
 from tests.sparse.naive import as_csr, assert_is_transpose, in_format, random_coo
 from tilewright import InvalidArgumentError, sparse
 from tilewright.errors import OutOfMemoryError
 from tilewright.runtime.immediate import call_on_threads
 from tilewright.sparse import native, rows, schedule
+from zoo.sparse_tensors import cube, matrix, peak_memory
 
 ENTRIES = 100_003
 

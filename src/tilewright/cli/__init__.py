@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import typer
 
-from tilewright.cli.status_line import showing_progress
 from tilewright.cli.terminal import escape_unencodable_output, report_errors
+from tilewright.support import progress
 
 # By a command's name, which is also its module's, the function that runs it.
 _COMMANDS = {
@@ -50,6 +50,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     first = (sys.argv[1:] if arguments is None else arguments)[:1]
     # Only the command that is run is imported. Together they would import the whole compiler.
     app = _application([name for name in first if name in _COMMANDS] or _COMMANDS)
-    with report_errors(), showing_progress():
+    with report_errors(), progress.showing_activities():
         # On Windows, Typer would expand *, ~ and %NAME% even inside quotes, also in the arguments of exec's program.
         app(arguments, prog_name="tilewright", windows_expand_args=False)

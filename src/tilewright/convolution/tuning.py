@@ -8,10 +8,8 @@ import hashlib
 import json
 import math
 import statistics
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 
 import numpy as np
@@ -28,6 +26,7 @@ from tilewright.runtime.array import Array, Shape, dense_strides
 from tilewright.runtime.memory import fresh_array
 from tilewright.runtime.plan import Workspace
 from tilewright.runtime.planner import Planner, Settings
+from tilewright.support import progress
 
 Times = dict[str, float]
 """The seconds of one run, by algorithm."""
@@ -80,7 +79,7 @@ def measure(problem: Problem, algorithms: Mapping[str, Algorithm], settings: Set
     constants = Array.of(weights)
     workspace = Workspace()
     runs: dict[str, Callable[[], None]] = {}
-    with _progress_bar(problem, (1 + _ROUNDS) * len(algorithms)) as advance:
+    with progress.bar(_title(problem), (1 + _ROUNDS) * len(algorithms)) as advance:
         for name, algorithm in algorithms.items():
             planner = Planner(settings)
             source, given, result = (planner.port(array.shape, array.dtype) for array in ports)
@@ -116,23 +115,10 @@ def _time_turn(run: Callable[[], None]) -> float:
     return statistics.median(times)
 
 
-@contextmanager
-def _progress_bar(problem: Problem, total: int) -> Iterator[Callable[[], None]]:
-    """Gives the function that advances it. Only a terminal gets one, and it leaves nothing on the screen."""
-    if sys.stderr is None or not sys.stderr.isatty():
-        yield lambda: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
+def _title(problem: Problem) -> str:
     channels = f"{problem.groups * problem.channels}->{problem.groups * problem.out_channels}"
     size, taps = ("x".join(map(str, sizes)) for sizes in (problem.window.size, problem.window.taps))
-    # With `auto_refresh`, a thread would draw in the middle of the timed runs.
-    with Progress(
-        console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
-    ) as progress:
-        task = progress.add_task(f"Timing {channels} on {size}, kernel {taps}", total=total)
-        yield partial(progress.update, task, advance=1, refresh=True)
+    return f"Timing {channels} on {size}, kernel {taps}"
 
 
 def _recall(target: Target, key: str) -> Times:

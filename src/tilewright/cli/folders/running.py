@@ -1,7 +1,5 @@
 """`tilewright run` on a folder: goes through the files, here or on a cluster, and reports as it goes."""
 
-import sys
-from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -12,7 +10,7 @@ from tilewright.cli.folders.job import Job
 from tilewright.cli.terminal import show, warn
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.model import Model
-from tilewright.support.progress import listening
+from tilewright.support import progress
 
 
 def run_folder(model: Model, folder: Path, out: Path, options: ImageOptions, scheduler: str | None) -> None:
@@ -34,8 +32,9 @@ def run_folder(model: Model, folder: Path, out: Path, options: ImageOptions, sch
             raise UnsupportedError(f"--scheduler needs Dask, of the extra 'dask': {error}.") from None
         outcomes = process_on_cluster(job, model, names, scheduler)
     try:
-        with closing(outcomes):
-            for problem in _with_progress(outcomes, done, done + len(names)):
+        with closing(outcomes), progress.bar("Files", done + len(names), done) as advance:
+            for problem in outcomes:
+                advance()
                 if problem is None:
                     written += 1
                 else:
@@ -48,18 +47,3 @@ def run_folder(model: Model, folder: Path, out: Path, options: ImageOptions, sch
     show(f"{out}: {written} written, {done} already done, {failed} failed.")
     if failed:
         raise typer.Exit(1)
-
-
-def _with_progress(outcomes: Iterable[str | None], done: int, total: int) -> Iterator[str | None]:
-    from rich import progress
-    from rich.console import Console
-
-    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
-    doing = progress.TextColumn("{task.description}", markup=False)
-    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    with progress.Progress(*columns, doing, console=console, transient=True, disable=not sys.stderr.isatty()) as bar:
-        task = bar.add_task("", total=total, completed=done)
-        with listening(lambda activities: bar.update(task, description=": ".join(activities))):
-            for outcome in outcomes:
-                bar.advance(task)
-                yield outcome

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from tests.service.harness import DEADLINE
-from tilewright.jit import residency
+from tilewright.support import internals
 
 WITHOUT_PRIVATE_PARTS = """
 import llvmlite.binding as llvm
@@ -36,5 +36,5 @@ def test_written_pages_stay_mapped_even_if_they_are_in_swap(tmp_path, monkeypatc
         for page, written, swapped in [(1, 0, 0), (2, 4, 0), (3, 0, 4)]
     )
     (tmp_path / "smaps").write_text(listing)
-    monkeypatch.setattr(residency, "SMAPS", tmp_path / "smaps")
-    assert residency._unchanged_mappings.__wrapped__() == [(0x1000, 0x2000)]
+    monkeypatch.setattr(internals, "SMAPS", tmp_path / "smaps")
+    assert internals.unwritten_llvm_mappings.__wrapped__() == [(0x1000, 0x2000)]

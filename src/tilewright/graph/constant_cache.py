@@ -11,8 +11,8 @@ import numpy as np
 from tilewright.compiler.executable import Executable
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import engine
-from tilewright.runtime.memory import address_of
 from tilewright.runtime.plan import Plan
+from tilewright.support.internals import address_of
 
 # Roughly what an entry's plans weigh. It bounds the number of entries whose constants are tiny.
 _ENTRY_BYTES = 1 << 18

@@ -10,7 +10,7 @@ from tilewright.compiler.program import Program
 from tilewright.errors import InvalidArgumentError
 from tilewright.logical_tensor import LayoutType, LogicalTensor, Property
 from tilewright.ops.elementwise import Elementwise
-from tilewright.runtime.memory import address_of
+from tilewright.support.internals import address_of
 
 # An exact answer on overlap can take exponential time. Slices of one array take a few steps.
 _MOST_OVERLAP_STEPS = 100_000

@@ -5,9 +5,8 @@ import ctypes
 import errno
 import mmap
 import sys
-import threading
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -16,29 +15,20 @@ from tilewright.errors import OutOfMemoryError, UnsupportedError
 from tilewright.jit.signals import signals_deferred
 from tilewright.jit.symbols import undefined_symbols
 from tilewright.jit.target import Target, cpu_name
-from tilewright.support import forking
+from tilewright.support import forking, internals
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
 
 # A compile takes under 20 MB. If LLVM is refused any of it, it aborts the process.
 _COMPILE_BYTES = 48 << 20
-# Intel's JCC erratum: these decode a loop anew in every turn if one of its jumps touches a 32-byte boundary, which made
+# Intel's JCC erratum: these CPUs decode a loop anew in every turn if one of its jumps touches a 32-byte boundary, which made
 # some scalar loops half as fast. LLVM can pad such jumps, but only by an option for the whole process.
 _SLOW_ON_CROSSING_JUMPS = ("skylake", "skylake-avx512", "cascadelake", "cooperlake")
 
-
-def _private(name: str) -> Any:
-    """A part of llvmlite that it does not promise to keep, or None in a release without it."""
-    return reduce(lambda owner, part: getattr(owner, part, None), name.split("."), llvm)
-
-
 lock = forking.lock
 """Held for a whole compile, and while algorithms are timed."""
-# llvmlite holds this for each call to LLVM: also when any thread drops a kernel, and when numba compiles.
-_call_lock: Any = _private("ffi.lib._lock._lock")
-if not isinstance(_call_lock, type(lock)):
-    # Kernels still compile and run. Only a fork, an exit or Ctrl-C in the midst of a call to LLVM is less safe.
-    _call_lock = threading.RLock()
+# Any thread may hold this lock, also when it drops a kernel.
+_call_lock = internals.llvm_call_lock(llvm)
 forking.hold_during_forks(_call_lock)
 forking.hold_during_forks(lock)
 
@@ -66,7 +56,7 @@ class Code:
     """Loaded machine code. It is freed with this object."""
 
     is_any_new = False
-    """Whether any has been loaded since LLVM was last unmapped."""
+    """Whether any code has been loaded since LLVM was last unmapped."""
 
     def __init__(self, object_code: bytes, target: Target) -> None:
         # LLVM reports neither a symbol that it cannot find nor pages that it cannot make executable. Both would crash.
@@ -128,8 +118,18 @@ def assembly(text: str, target: Target) -> str:
 
 def unlock_llvm() -> None:
     """Call this after using LLVM. Ctrl-C can leave llvmlite's lock held, which would hang every other thread."""
-    while _call_lock._is_owned():
-        _call_lock.release()
+    internals.release_wholly(_call_lock)
+
+
+def unmap_compiler() -> None:
+    """Take LLVM's own code out of resident memory. It is 70 MB, more than a small model takes.
+
+    The pages stay in the system's file cache, which may now drop them. The next compile maps them again.
+    """
+    if sys.platform == "linux" and Code.is_any_new:
+        Code.is_any_new = False
+        for start, stop in internals.unwritten_llvm_mappings():
+            c_library().madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
 
 
 def _machine(target: Target) -> llvm.TargetMachine:
@@ -179,7 +179,6 @@ def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
         passes = builder.getModulePassManager()
         try:
             passes.run(module, builder)
-            # The manager's own close() frees nothing, which leaks 90 kB a compile.
-            (_private("newpassmanagers.NewPassManager._dispose") or type(passes).close)(passes)
+            internals.free_pass_manager(llvm, passes)
         finally:
             passes.detach()

@@ -17,8 +17,8 @@ from numpy.lib.array_utils import byte_bounds
 from tilewright.jit import Kernel, Target
 from tilewright.jit.cache import Supply
 from tilewright.loading.container import Container
-from tilewright.runtime.memory import address_of
 from tilewright.support import forking
+from tilewright.support.internals import address_of
 
 
 class ArchiveWriter:

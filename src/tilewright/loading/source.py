@@ -7,12 +7,13 @@ import hashlib
 from typing import TYPE_CHECKING
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
-from tilewright.frontends.onnx.files import Message, messages, parse_model
+from tilewright.frontends.onnx.files import Message, parse_model
 from tilewright.frontends.onnx.storage import Storage, external_tensors
 from tilewright.frontends.onnx.tensors import decode
 from tilewright.jit.cache import Supply
 from tilewright.loading.options import Options
 from tilewright.support import forking
+from tilewright.support.internals import onnx_messages
 
 if TYPE_CHECKING:
     from tilewright.loading.translation import Translation
@@ -58,7 +59,7 @@ class Source:
         if self.options.outputs is not None:
             graph = message.graph
             declared = {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}
-            outputs = [declared.get(name) or messages().ValueInfoProto(name=name) for name in self.options.outputs]
+            outputs = [declared.get(name) or onnx_messages().ValueInfoProto(name=name) for name in self.options.outputs]
             copies = [type(value).FromString(value.SerializeToString()) for value in outputs]
             del graph.output[:]
             graph.output.extend(copies)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.frontends.onnx.files import Message, messages
+from tilewright.frontends.onnx.files import Message
+from tilewright.support.internals import onnx_messages
 
 __all__ = ["ModelMetadata", "NodeArg"]
 
@@ -112,7 +113,7 @@ def _spelled(kind: Message) -> str:
         return f"seq({_spelled(kind.sequence_type.elem_type)})"
     if kind.HasField("optional_type"):
         return f"optional({_spelled(kind.optional_type.elem_type)})"
-    return f"tensor({messages().TensorProto.DataType.Name(kind.tensor_type.elem_type).lower()})"
+    return f"tensor({onnx_messages().TensorProto.DataType.Name(kind.tensor_type.elem_type).lower()})"
 
 
 def _tensor_of(value: Message) -> Message:

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError, blame
-from tilewright.frontends.onnx.files import Message, all_parts, messages
+from tilewright.frontends.onnx.files import Message, all_parts
 from tilewright.frontends.onnx.storage import Storage, external_tensors
 from tilewright.frontends.onnx.tensors import element_type, raw_bytes, raw_size
 from tilewright.onnxruntime import environment
 from tilewright.onnxruntime.options import SessionOptions
+from tilewright.support.internals import onnx_messages
 
 _RANDOM_OPS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
@@ -73,7 +74,7 @@ def _seed_random_ops(model: Message, seed: int) -> None:
     seeds = random.Random(seed)
     for node in all_parts(model, "NodeProto"):
         if node.op_type in _RANDOM_OPS and all(attribute.name != "seed" for attribute in node.attribute):
-            node.attribute.add(name="seed", type=messages().AttributeProto.FLOAT, f=seeds.randrange(1 << 24))
+            node.attribute.add(name="seed", type=onnx_messages().AttributeProto.FLOAT, f=seeds.randrange(1 << 24))
 
 
 def _set_data(tensor: Message, data: bytes) -> None:

@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 
 from tilewright.frontends.onnx import tensors
-from tilewright.frontends.onnx.files import messages
 from tilewright.onnxruntime.descriptions import element_name, type_name
 from tilewright.onnxruntime.errors import WrongType, WrongValue, not_offered
 from tilewright.support.arrays import as_array
+from tilewright.support.internals import onnx_messages
 
 __all__ = ["OrtValue"]
 
@@ -76,7 +76,7 @@ class OrtValue:
         return type_name(self.numpy().dtype)
 
     def element_type(self) -> int:
-        return int(messages().TensorProto.DataType.Value(element_name(self.data_type()).upper()))
+        return int(onnx_messages().TensorProto.DataType.Value(element_name(self.data_type()).upper()))
 
     def tensor_size_in_bytes(self) -> int:
         return self.numpy().nbytes

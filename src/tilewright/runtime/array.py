@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.runtime.memory import address_of
 from tilewright.sizes.rounding import ceil_div
 from tilewright.sizes.size import always_equal, is_open, key_of, maximum, minimum, typical
+from tilewright.support.internals import address_of
 
 Shape = tuple[int, ...]
 

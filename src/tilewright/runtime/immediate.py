@@ -11,8 +11,8 @@ import numpy as np
 
 from tilewright.jit import Kernel, Status, Target
 from tilewright.runtime.array import ABSOLUTE
-from tilewright.runtime.memory import address_of
 from tilewright.runtime.plan import Workspaces
+from tilewright.support.internals import address_of
 
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 _Context = ctypes.c_int64 * (ABSOLUTE + 1)

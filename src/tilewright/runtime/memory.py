@@ -1,7 +1,6 @@
 """Aligned memory, which is refused with an error if filling it would get the process killed."""
 
 import contextlib
-import ctypes
 import math
 import mmap
 import threading
@@ -15,13 +14,13 @@ from tilewright.errors import OutOfMemoryError
 from tilewright.jit import host
 from tilewright.runtime.headroom import headroom, mebibytes, unwritten_bytes
 from tilewright.sizes.rounding import ceil_div, round_up
+from tilewright.support.internals import address_of
 
 CACHE_LINE: int = max(host.cache_sizes().get("line_bytes", 0), 64)
-"""128 bytes on Apple's chips. It is never less than the widest vector."""
+"""The bytes of a cache line: 128 on Apple's chips, and never less than the widest vector."""
 _HUGE_PAGE = 2 << 20
-# Asking the system how much is left takes about 0.1 ms, which is lost in the time to fill this much.
+# Asking the system how much memory is left takes about 0.1 ms, which is little beside the time to fill this much.
 _WORTH_ASKING = 16 << 20
-_word_at = ctypes.c_size_t.from_address
 
 
 def odd_lines(length: int, dtype: np.dtype) -> int:
@@ -30,32 +29,27 @@ def odd_lines(length: int, dtype: np.dtype) -> int:
     return (ceil_div(length, line) | 1) * line
 
 
-def address_of(array: np.ndarray) -> int:
-    """`array.ctypes.data` in a fifth of the time. NumPy's C interface has the pointer after the object's header."""
-    return _word_at(id(array) + object.__basicsize__).value
-
-
 class _Block(NamedTuple):
     owner: weakref.ref
     size: int
     thread: int
 
 
-class _Promises:
+class _GrantedBlocks:
     """The large blocks that the system has granted, but that are not yet filled. Together they must fit."""
 
     def __init__(self) -> None:
         self._blocks: dict[int, _Block] = {}
-        """By address."""
-        self._unasked = 0
+        """The blocks, by address."""
+        self._bytes_since_check = 0
 
     def add(self, owner: object, address: int, size: int) -> None:
         """Raise unless a new block, which lives as long as `owner`, can be filled as well as the others."""
         # Packed weights are many blocks, and they add up.
-        self._unasked += size
-        if self._unasked < _WORTH_ASKING:
+        self._bytes_since_check += size
+        if self._bytes_since_check < _WORTH_ASKING:
             return
-        self._unasked = 0
+        self._bytes_since_check = 0
         thread = threading.get_ident()
         needed = 0
         if (room := headroom()) is None:
@@ -76,17 +70,17 @@ class _Promises:
             )
 
 
-_promises = _Promises()
+_granted = _GrantedBlocks()
 
 
 def allocate(size: int, alignment: int = CACHE_LINE) -> np.ndarray:
-    """`size` bytes from the heap, holding anything."""
+    """`size` bytes from the heap, uninitialised."""
     try:
         raw = np.empty(size + alignment, np.uint8)
     except (MemoryError, ValueError):
         raise _out_of_memory(size) from None
     if size >= _WORTH_ASKING:
-        _promises.add(raw, address_of(raw), size)
+        _granted.add(raw, address_of(raw), size)
     skip = -address_of(raw) % alignment
     return raw[skip : skip + size]
 
@@ -101,7 +95,7 @@ def allocate_lasting(size: int) -> np.ndarray:
         raise _out_of_memory(size) from None
     raw = np.frombuffer(pages, np.uint8)
     skip = -address_of(raw) % _HUGE_PAGE
-    _promises.add(pages, address_of(raw) + skip, size)
+    _granted.add(pages, address_of(raw) + skip, size)
     with contextlib.suppress(OSError):
         # A last page that would be less than half used stays small.
         pages.madvise(mmap.MADV_HUGEPAGE, skip, (size + _HUGE_PAGE // 2) // _HUGE_PAGE * _HUGE_PAGE)

@@ -14,9 +14,10 @@ from tilewright.jit import Status
 from tilewright.runtime.array import ARENA, FIRST_PORT, TABLES, WORDS, Array, Shape
 from tilewright.runtime.dispatch import LINE, MAX_THREADS, CallWord, JobWord
 from tilewright.runtime.interruption import check_interruption
-from tilewright.runtime.memory import address_of, allocate, allocate_lasting
+from tilewright.runtime.memory import allocate, allocate_lasting
 from tilewright.runtime.pool import thread_pool
 from tilewright.sizes.program import SizeProgram
+from tilewright.support.internals import address_of
 
 
 class DirectSumsNeeded(Error):

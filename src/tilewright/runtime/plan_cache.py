@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 
-from tilewright.jit.residency import unmap_compiler
+from tilewright.jit.engine import unmap_compiler
 from tilewright.runtime.array import addressable
 from tilewright.runtime.memory import fresh_array
 from tilewright.runtime.plan import DirectSumsNeeded, Plan, Workspaces

@@ -11,7 +11,8 @@ from tilewright.jit import Kernel, compile_kernel, engine
 from tilewright.jit.target import host_targets
 from tilewright.runtime import dispatch
 from tilewright.runtime.dispatch import LINE, MAX_THREADS, PoolWord, WorkerWord
-from tilewright.runtime.memory import address_of, allocate
+from tilewright.runtime.memory import allocate
+from tilewright.support.internals import address_of
 
 _POINTER = ctypes.c_void_p
 _start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, _POINTER, _POINTER)(("PyThread_start_new_thread", ctypes.pythonapi))

@@ -12,9 +12,10 @@ import numpy as np
 from tilewright.jit import Kernel
 from tilewright.runtime.array import ABSOLUTE, TABLES, WORDS, Array, Buffer
 from tilewright.runtime.dispatch import CallWord
-from tilewright.runtime.memory import address_of, allocate
+from tilewright.runtime.memory import allocate
 from tilewright.runtime.plan import HostCall, OutputLayout, Plan, Segment, Step
 from tilewright.sizes.program import SizeProgram
+from tilewright.support.internals import address_of
 
 _NO_TABLES = np.empty(0, np.uint8)
 

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.frontends.onnx.files import Message, messages
+from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.functions import STANDARD_DOMAINS, schema_of
 from tilewright.frontends.onnx.tensors import PACKED_TYPES, PackedType, element_type
 from tilewright.logical_tensor import LogicalTensor
+from tilewright.support.internals import onnx_messages
 
 UNKNOWN = 0
 _FLOAT32 = 1
@@ -103,5 +104,5 @@ def _from_schema(node: Message, inputs: Sequence[LogicalTensor | None], opset: i
     result = schema.outputs[min(number, len(schema.outputs) - 1)]
     if len(result.types) == 1:
         name = next(iter(result.types)).removeprefix("tensor(").removesuffix(")").upper()
-        return int(getattr(messages().TensorProto, name, UNKNOWN))
+        return int(getattr(onnx_messages().TensorProto, name, UNKNOWN))
     return next((x for x, formal in zip(inputs, schema.inputs) if x and formal.type_str == result.type_str), UNKNOWN)

@@ -1,34 +1,16 @@
 """Reads an ONNX file into protobuf messages."""
 
-import importlib.util
 import io
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
-from types import ModuleType
 from typing import Any, BinaryIO
 
 from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
-from tilewright.support.forking import imported, lock
+from tilewright.support.forking import imported
+from tilewright.support.internals import onnx_messages
 
 Message = Any
-
-
-@cache
-def messages() -> ModuleType:
-    """The module of ONNX's protobuf classes. The onnx package takes most of a second to import, and this 15 ms."""
-    package = None if "onnx" in sys.modules else importlib.util.find_spec("onnx")
-    path = Path(package.origin).with_name("onnx_ml_pb2.py") if package and package.origin else None
-    if path is None or not path.is_file():
-        return imported("onnx")
-    spec = importlib.util.spec_from_file_location("onnx.onnx_ml_pb2", path)
-    assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    with lock:
-        spec.loader.exec_module(module)
-    return module
 
 
 def read_file(path: Path) -> bytes:
@@ -38,7 +20,7 @@ def read_file(path: Path) -> bytes:
 
 @contextmanager
 def open_file(path: Path) -> Iterator[BinaryIO]:
-    """It can seek, even if `path` is a pipe. A fault in opening or reading it becomes a Tilewright error."""
+    """Open a file so that it can seek, even if `path` is a pipe. A fault in reading it becomes a Tilewright error."""
     try:
         with path.open("rb") as file:
             yield file if file.seekable() and path.is_file() else io.BytesIO(file.read())
@@ -55,7 +37,7 @@ def parse_model(data: bytes) -> Message:
         raise InvalidArgumentError("it is empty, so it is not an ONNX model.")
     if data[4:8] == b"ORTM":
         raise UnsupportedError("it is in the ORT format. Use the ONNX file that it was converted from.")
-    model = messages().ModelProto()
+    model = onnx_messages().ModelProto()
     try:
         model.ParseFromString(data)
     except imported("google.protobuf.message").DecodeError:
@@ -90,7 +72,7 @@ def _diagnose(data: bytes) -> str:
 
 
 def all_parts(message: Message, kind: str) -> Iterator[Message]:
-    """The messages of this class, at any depth: in graphs, functions and attributes."""
+    """The messages whose protobuf class is named `kind`, at any depth: in graphs, functions and attributes."""
     if message.DESCRIPTOR.name == kind:
         yield message
     if message.DESCRIPTOR.name == "TensorProto":

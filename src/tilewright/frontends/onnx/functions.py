@@ -5,9 +5,10 @@ from typing import Any
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.frontends.onnx.expansion import MAX_ATTRIBUTE_BYTES, check_expansion
-from tilewright.frontends.onnx.files import Message, messages
+from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.ordering import subgraphs
 from tilewright.support.forking import imported
+from tilewright.support.internals import onnx_messages
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 
@@ -31,7 +32,7 @@ class Functions:
         `type_of` gives ONNX's number for the element type of the input at a position, or 0 if that is not known.
         """
         schema = schema_of(node, opset)
-        body = messages().FunctionProto()
+        body = onnx_messages().FunctionProto()
         versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
         version = max([each for each in versions if each <= opset] or [min(versions)])
         try:
@@ -63,7 +64,7 @@ def _tensor_type(name: str, element: int) -> bytes:
             f"its definition depends on the type of {name!r}, which is not known."
             " Put a Cast before the op, or export the model with an older opset."
         )
-    return bytes(messages().TypeProto(tensor_type={"elem_type": element}).SerializeToString())
+    return bytes(onnx_messages().TypeProto(tensor_type={"elem_type": element}).SerializeToString())
 
 
 def called(body: Message, call: Message) -> Sequence[Message]:

@@ -10,8 +10,9 @@ import numpy as np
 
 from tilewright.dtypes import named_dtype, widened
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
-from tilewright.frontends.onnx.files import Message, messages
+from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.storage import EXTERNAL, Storage
+from tilewright.support.internals import onnx_messages
 
 _UINT8 = 2
 _STRING = 8
@@ -76,7 +77,7 @@ class TensorInfo:
 
 def element_type(number: int) -> np.dtype:
     if number not in _TYPES:
-        names = {value: name for name, value in messages().TensorProto.DataType.items()}
+        names = {value: name for name, value in onnx_messages().TensorProto.DataType.items()}
         step = "Handle text outside the model." if number == _STRING else "Export the model in float32, or in 8 bits."
         raise UnsupportedError(f"the element type {names.get(number, number)} is not supported. {step}")
     return named_dtype(_TYPES[number][0])

@@ -1,0 +1,92 @@
+"""All that relies on the private parts of other libraries. Check this file when one of them has a new release.
+
+| Library | What is assumed | If that stops being true |
+|---|---|---|
+| NumPy | An array's data pointer follows its object header. | Nothing runs. Its C interface fixes this. |
+| onnx | `onnx_ml_pb2.py` can be loaded by itself. | Without that file, all of onnx is imported. |
+| llvmlite | Where its lock is | A fork, an exit or Ctrl-C during a call to LLVM is less safe. |
+| llvmlite | How a pass manager is freed | Each compile leaks 90 kB. |
+| llvmlite | The name of its shared library | LLVM stays in resident memory. |
+
+This module imports none of them: every start imports it.
+"""
+
+import ctypes
+import importlib.util
+import re
+import sys
+import threading
+from functools import cache, reduce
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from tilewright.support import forking
+
+if TYPE_CHECKING:
+    import numpy as np
+
+SMAPS = Path("/proc/self/smaps")
+_READ_ONLY_LLVM_MAPPING = r"(?m)^(\w+)-(\w+) r-[x-]p .*/libllvmlite[^/\n]*\n((?:[A-Z].*\n)*)"
+# A page that was written is anonymous, unless it is in swap now.
+_WRITTEN_KILOBYTES = r"(?m)^(?:Anonymous|Swap): +(\d+) kB"
+_word_at = ctypes.c_size_t.from_address
+
+
+def address_of(array: "np.ndarray") -> int:
+    """`array.ctypes.data`, in a fifth of the time."""
+    return _word_at(id(array) + object.__basicsize__).value
+
+
+@cache
+def onnx_messages() -> ModuleType:
+    """The module of ONNX's protobuf classes. It takes 15 ms to import, and the onnx package most of a second."""
+    package = None if "onnx" in sys.modules else importlib.util.find_spec("onnx")
+    path = Path(package.origin).with_name("onnx_ml_pb2.py") if package and package.origin else None
+    if path is None or not path.is_file():
+        return forking.imported("onnx")
+    spec = importlib.util.spec_from_file_location("onnx.onnx_ml_pb2", path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    with forking.lock:
+        spec.loader.exec_module(module)
+    return module
+
+
+def llvm_call_lock(binding: ModuleType) -> "threading.RLock":
+    """The lock that `llvmlite.binding` holds for each call to LLVM, whether we or numba make the call."""
+    lock = _attribute_or_none(binding, "ffi.lib._lock._lock")
+    return lock if isinstance(lock, type(forking.lock)) else threading.RLock()
+
+
+def release_wholly(lock: Any) -> None:
+    """Release a reentrant lock as many times as this thread holds it."""
+    while lock._is_owned():
+        lock.release()
+
+
+def free_pass_manager(binding: ModuleType, manager: Any) -> None:
+    """Free one of llvmlite's pass managers, whose own `close` frees nothing."""
+    dispose = _attribute_or_none(binding, "newpassmanagers.NewPassManager._dispose") or type(manager).close
+    dispose(manager)
+
+
+@cache
+def unwritten_llvm_mappings() -> list[tuple[int, int]]:
+    """On Linux, the ranges of addresses at which LLVM's library is mapped, and is still equal to its file.
+
+    Being read-only is not enough: the loader writes to some pages before it protects them.
+    """
+    try:
+        listing = SMAPS.read_text(errors="replace")
+    except OSError:
+        return []
+    return [
+        (int(start, 16), int(stop, 16))
+        for start, stop, sizes in re.findall(_READ_ONLY_LLVM_MAPPING, listing)
+        if re.findall(_WRITTEN_KILOBYTES, sizes) == ["0", "0"]
+    ]
+
+
+def _attribute_or_none(module: ModuleType, dotted_name: str) -> Any:
+    return reduce(lambda owner, name: getattr(owner, name, None), dotted_name.split("."), module)

@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,6 +36,16 @@ def test_a_flipped_bit_anywhere_is_found(data):
             Container(bytes(damaged))
 
 
+def test_a_file_of_format_1_is_still_checked_in_full():
+    data = Path(__file__).with_name("format_1.tw").read_bytes()
+    assert data[8] == 1 and Container(data).contents["options"]["exact"]
+    for position in range(0, len(data), 499):
+        damaged = bytearray(data)
+        damaged[position] ^= 1
+        with pytest.raises(tw.InvalidArgumentError, match="damaged"):
+            Container(bytes(damaged))
+
+
 def test_a_file_of_another_length_is_refused(data):
     for length in (*range(1, 40), PAGE, len(data) - 1):
         assert container.is_container(data[:length])
@@ -55,8 +66,8 @@ def test_pages_that_changed_places_or_were_zeroed_change_the_checksum():
 
 
 def test_a_later_format_asks_for_a_later_release(data):
-    fields = data[:8] + struct.pack("<I", 2) + data[12:32]
-    with pytest.raises(tw.UnsupportedError, match="format 2.*Upgrade"):
+    fields = data[:8] + struct.pack("<I", 3) + data[12:32]
+    with pytest.raises(tw.UnsupportedError, match="format 3.*Upgrade"):
         Container(fields + struct.pack("<I", zlib.crc32(fields)) + data[36:])
 
 

@@ -11,6 +11,7 @@
 
 Every later format keeps this header. The index follows it, and is the JSON object `{"contents": ..., "sections":
 [[offset, size, checksum], ...]}`. Offsets count from the first page after the index. Every other byte is zero.
+A section's checksum is its 64-bit XXH3 hash.
 """
 
 import contextlib
@@ -22,23 +23,21 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
+from tilewright.loading import format_1
 from tilewright.sizes.rounding import round_up
 from tilewright.support.atomic import open_atomically
+from tilewright.support.forking import imported
 
-# As in PNG, a transfer that takes the file for text spoils these first.
+# As in PNG, a transfer that takes the file for text spoils these bytes first.
 MAGIC = b"\x89TWR\r\n\x1a\n"
-FORMAT = 1
+FORMAT = 2
 PAGE = 4096
 _FIELDS = struct.Struct("<8sIIQQ")
 _HEADER_CRC = struct.Struct("<I")
 _HEADER_BYTES = _FIELDS.size + _HEADER_CRC.size
-# The widest vector.
+# Sections smaller than a page are aligned for the widest vector.
 _SMALL_ALIGNMENT = 64
-# A prime, so that two pages which have changed places change the sums. That many sums fit L1.
-_COLUMNS = 2053
 
 
 def is_container(start: bytes) -> bool:
@@ -47,7 +46,7 @@ def is_container(start: bytes) -> bool:
 
 
 def write(path: Path, contents: dict[str, Any], sections: Sequence[bytes | memoryview]) -> None:
-    """`contents` is any JSON. A section of a page or more starts on a page."""
+    """Write a container. `contents` is any JSON. A section of a page or more starts on a page."""
     places = []
     end = 0
     for section in sections:
@@ -72,7 +71,8 @@ class Container:
     def __init__(self, data: mmap.mmap | memoryview | bytes) -> None:
         self._data = data
         self._view = memoryview(data)
-        index_bytes = _checked_index(self._view)
+        version, index_bytes = _format_and_index(self._view)
+        checksum_of = _CHECKSUM_BY_FORMAT[version]
         self.index_checksum = zlib.crc32(index_bytes)
         end = _HEADER_BYTES + len(index_bytes)
         start = round_up(end, PAGE)
@@ -85,13 +85,13 @@ class Container:
                 if not end <= offset <= offset + size <= len(self._view):
                     raise _damaged("its sections overlap, or lie outside it")
                 padding = self._view[end:offset].tobytes()
-                if padding != bytes(len(padding)) or checksum(self._view[offset : offset + size]) != expected:
+                if padding != bytes(len(padding)) or checksum_of(self._view[offset : offset + size]) != expected:
                     raise _damaged(f"bytes {end:,} to {offset + size:,} fail their checksum")
                 self._places.append((offset, size))
                 end = offset + size
 
     def section(self, number: int) -> memoryview:
-        """It is read-only, and keeps the file's bytes alive."""
+        """A read-only view of a section, which keeps the file's bytes alive."""
         offset, size = self._places[number]
         return self._view[offset : offset + size]
 
@@ -115,27 +115,23 @@ def reading_index() -> Iterator[None]:
 
 
 def checksum(data: bytes | memoryview) -> int:
-    """Lay the data out in rows of `_COLUMNS` 64-bit words. This is the CRC-32 of the columns' sums and the remainder.
-
-    It runs at the speed of memory. A CRC of all the weights would take six times as long, and a third of a start.
-    """
-    rows = len(data) // (8 * _COLUMNS)
-    if not rows:
-        return zlib.crc32(data)
-    sums = np.frombuffer(data, "<u8", rows * _COLUMNS).reshape(rows, _COLUMNS).sum(axis=0)
-    return zlib.crc32(data[8 * rows * _COLUMNS :], zlib.crc32(sums.astype("<u8").tobytes()))
+    """XXH3 runs at the speed of memory. A CRC of all the weights would take a third of a start."""
+    return int(imported("xxhash").xxh3_64_intdigest(data))
 
 
-def _checked_index(data: memoryview) -> bytes:
+_CHECKSUM_BY_FORMAT = {1: format_1.checksum, FORMAT: checksum}
+
+
+def _format_and_index(data: memoryview) -> tuple[int, bytes]:
     if len(data) < _HEADER_BYTES:
         raise _damaged(f"it is truncated to {len(data)} bytes")
     fields = data[: _FIELDS.size]
     if (zlib.crc32(fields),) != _HEADER_CRC.unpack_from(data, _FIELDS.size):
         raise _damaged("its header fails its checksum")
     _, version, index_crc, index_size, size = _FIELDS.unpack(fields)
-    if version != FORMAT:
+    if version not in _CHECKSUM_BY_FORMAT:
         raise UnsupportedError(
-            f"it is a .tw file of format {version}, but this release reads format {FORMAT}. Upgrade Tilewright."
+            f"it is a .tw file of format {version}, but this release reads up to {FORMAT}. Upgrade Tilewright."
         )
     if len(data) < size:
         raise _damaged(f"it is truncated to {len(data):,} of its {size:,} bytes")
@@ -144,7 +140,7 @@ def _checked_index(data: memoryview) -> bytes:
     index = data[_HEADER_BYTES : _HEADER_BYTES + index_size].tobytes()
     if zlib.crc32(index) != index_crc:
         raise _damaged("its index fails its checksum")
-    return index
+    return version, index
 
 
 def _damaged(fault: str) -> InvalidArgumentError:

@@ -21,11 +21,17 @@ from tilewright.cli.files.labels import read_labels, top_classes
         ("config.json", '{"depths": [2], "id2label": {"0": "tea", "1": "café"}}'),
     ],
 )
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
-def test_each_form_of_label_file_reads_the_same(name, content, encoding, capsys):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_each_form_of_label_file_reads_the_same(name, content, encoding):
     Path(name).write_bytes(content.encode(encoding))
     assert read_labels(Path(name)) == ["tea", "café"]
-    assert ("Windows-1252" in capsys.readouterr().err) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac-roman"])
+def test_a_file_in_a_legacy_code_page_is_refused_with_its_line_and_the_remedy(encoding):
+    Path("labels.txt").write_bytes("tea\r\ncafé\r\n".encode(encoding))
+    with pytest.raises(tw.InvalidArgumentError, match="^labels.txt: line 2 is not Unicode.*UTF-8"):
+        read_labels(Path("labels.txt"))
 
 
 @pytest.mark.parametrize("content", ["{", "3", '{"0": "tea", "2": "coffee"}', "[1, 2]", '{"a": 0, "b": 0}', "[[]]"])

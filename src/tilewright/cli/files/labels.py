@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.cli.terminal import format_shape, show, warn
+from tilewright.cli.terminal import format_shape, show
 from tilewright.errors import InvalidArgumentError
 
 
@@ -20,11 +20,15 @@ class Guess(NamedTuple):
 def read_labels(path: Path) -> list[str]:
     """Read one label a line, or any form of JSON that `_labels_in` takes."""
     try:
-        text = _text_of(path)
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
         if path.suffix.lower() != ".json":
             # DOS tools end a file with Ctrl-Z.
             return [line.strip() for line in text.replace("\x1a", "").rstrip().splitlines()]
         table = json.loads(text)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidArgumentError(f"{path}: line {line} is not Unicode text. Save the file as UTF-8.") from None
     except (OSError, ValueError, RecursionError) as error:
         raise InvalidArgumentError(f"{path}: cannot read labels: {getattr(error, 'strerror', None) or error}") from None
     if (labels := _labels_in(table)) is None:
@@ -34,19 +38,8 @@ def read_labels(path: Path) -> list[str]:
     return labels
 
 
-def _text_of(path: Path) -> str:
-    """Detectors of code pages guess wrong on short lists of words, so the commonest one is assumed, and named."""
-    data = path.read_bytes()
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252")
-    warn(f"Warning: {path} is not in Unicode, so it is read as Windows-1252. If names look wrong, save it as UTF-8.")
-    return text
-
-
 def _labels_in(table: Any) -> list[str] | None:
-    """From a list, a map from class numbers or to them, or a config with an `id2label`."""
+    """The labels in a list, in a map from class numbers or to them, or in a config with an `id2label`."""
     if isinstance(table, dict):
         table = table.get("id2label", table)
     if isinstance(table, dict):

@@ -1,9 +1,9 @@
 """Tables of numbers in text files: NumPy parses them block by block, and a fault is traced to its line."""
 
-import codecs
 import contextlib
 import io
 import itertools
+import json
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -29,9 +29,8 @@ class Text:
     """A file's lines. Its header is taken line by line, and all the rest as one table."""
 
     def __init__(self, file: Any) -> None:
-        is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         # Comments may be in any encoding, and a stray byte among the numbers is refused when they are parsed.
-        self._stream = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+        self._stream = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="replace")
         self.number = 0
         """The number of the line that was read last."""
         self.notes: dict[str, str] = {}

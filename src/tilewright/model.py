@@ -13,7 +13,6 @@ import numpy as np
 from tilewright.dtypes import widened
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.frontends.onnx.containers import from_output, to_input
-from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.storage import Storage
 from tilewright.frontends.onnx.tensors import TensorInfo
 from tilewright.loading import twfile
@@ -58,23 +57,20 @@ def load(
     options = Options.checked(threads, exact, tune, outputs, precision)
     if isinstance(path_or_bytes, bytes | bytearray | memoryview):
         with blame("The model's bytes"):
-            return model_of(read_source(bytes(path_or_bytes), options))
+            return Model(read_source(bytes(path_or_bytes), options))
     if not isinstance(path_or_bytes, str | os.PathLike):
         raise InvalidArgumentError(
             f"A model is loaded from a path or bytes, not from a {type(path_or_bytes).__name__}."
         )
     path = Path(path_or_bytes)
     with blame(path), progress.activity("loading the model"):
-        return model_of(read_source(path, options))
+        return Model(read_source(path, options))
 
 
 class Model:
-    """What `load` returns. It takes inputs of any size that the model allows, from any number of threads."""
+    """A model, as `load` returns it. It takes inputs of any size that the model allows, from any number of threads."""
 
-    def __init__(self, message: Message, storage: Storage, options: Options) -> None:
-        self._open(Source.of(message, storage, options))
-
-    def _open(self, source: Source) -> None:
+    def __init__(self, source: Source) -> None:
         self._source = source
         self.threads = source.settings.threads
         store = source.settings.store
@@ -150,7 +146,7 @@ class Model:
         options = Options.checked(**state["options"])
         # Workers that can reach the model's .tw file load that, and so share its weights.
         source = twfile.read_again(state["file"], options) if state.get("file") else None
-        self._open(source or Source(state["source"], Storage(None, dict(state["blocks"])), options))
+        Model.__init__(self, source or Source(state["source"], Storage(None, dict(state["blocks"])), options))
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(_signature, infos)) for infos in (self._inputs, self._outputs))
@@ -175,18 +171,12 @@ class Model:
         return [from_output(info, result) for result, info in zip(runner.run(inputs)[0], self._outputs)]
 
 
-def model_of(source: Source) -> Model:
-    model = Model.__new__(Model)
-    model._open(source)
-    return model
-
-
 def source_of(model: Model) -> Source:
     return model._source
 
 
 def program_of(model: Model) -> tuple[Program, Settings]:
-    """What the model runs, after the passes."""
+    """The model's program after the passes, and the settings that it is compiled with."""
     return model._source.translation().program, model._source.settings
 
 
@@ -195,15 +185,16 @@ def runner_of(model: Model) -> Runner:
 
 
 def run_timed(model: Model, inputs: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], list[Step]]:
-    """What `model.run` gives, and the steps of that one run with their times."""
+    """The outputs of `model.run`, and the steps of that one run with their times."""
     seconds: dict[int, float] = {}
     results, steps = model._run_by_name(inputs, seconds)
     return results, [replace(step, seconds=seconds.get(id(step), 0.0)) for step in steps]
 
 
 def fingerprint(model: Model) -> str:
-    """Equal for two models with the same graph, weights and options, whatever their threads."""
-    return model._source.fingerprint()
+    """A hash that is equal for two models with the same graph, weights and options, whatever their threads."""
+    source = model._source
+    return source.digest(repr(source.options.deciding_results()))
 
 
 def _check(info: TensorInfo, value: Any) -> np.ndarray:

@@ -130,6 +130,14 @@ def test_a_file_dated_in_the_future_is_done_once(run, tmp_path):
     assert "0 written, 1 already done" in run()[1]
 
 
+def test_the_record_of_a_later_release_asks_for_that_release(run, tmp_path):
+    save(tmp_path / "in/a.npy")
+    run()
+    record = tmp_path / "out/.tilewright-job.json"
+    record.write_text(record.read_text().replace('"version": 2', '"version": 3'))
+    assert "has version 3, but this release reads up to 2. Upgrade" in run()[2]
+
+
 def test_another_jobs_results_are_neither_reused_nor_replaced(run, tmp_path, model_path):
     save(tmp_path / "in/a.npy")
     save(tmp_path / "other/a.npy", seed=1)
@@ -137,6 +145,7 @@ def test_another_jobs_results_are_neither_reused_nor_replaced(run, tmp_path, mod
     before = (tmp_path / "out/a.npy.npz").read_bytes()
     assert "differs in its input folder" in run(folder=tmp_path / "other")[2]
     assert "differs in its image options" in run("--bgr")[2]
+    assert "differs in its model options" in run("--precision", "fast")[2]
     net = Network(("batch", 3, "height", "width"))
     model_path.write_bytes(net.serialize(net.conv(net.INPUT, 4, gain=2)))
     assert "differs in its model" in run()[2]
@@ -166,7 +175,7 @@ def test_names_that_a_file_system_confuses_do_not_share_a_result(run, tmp_path):
     for name in ("a.npy", "A.npy"):
         save(tmp_path / "in" / name)
     (tmp_path / "out").mkdir()
-    (tmp_path / "out" / folder_job._RECORD.upper()).touch()  # It is there on a file system that ignores case.
+    (tmp_path / "out" / ".tilewright-job.json".upper()).touch()  # It is there on a file system that ignores case.
     status, stdout, stderr = run()
     assert status == 1 and "1 written" in stdout and "ignores case" in stderr
 

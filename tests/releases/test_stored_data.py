@@ -12,6 +12,7 @@ import tilewright as tw
 from tests.releases import samples
 from tests.releases.samples import BIAS, IMAGE, MATRIX, WEIGHTS
 from tilewright import sparse
+from tilewright.cli import main
 from tilewright.graph import Graph, Tensor
 
 
@@ -91,3 +92,14 @@ def test_a_folder_job_resumes(release, prefix, flags, tmp_path, capsys):
     for name in ("a.npy.npz", "b.npy.npz"):
         with np.load(results / name) as archive:
             np.testing.assert_allclose(archive["y"], expected(), atol=2e-3 * expected().max() if flags else 1e-4)
+
+
+@pytest.mark.parametrize(("prefix", "flags"), [("", ["--precision", "fast"]), ("", ["--exact"]), ("fast_", [])])
+def test_a_folder_job_does_not_resume_with_other_options(release, prefix, flags, tmp_path, capsys):
+    inputs = tmp_path.resolve() / "in"
+    inputs.mkdir()
+    record = stored(release, f"{prefix}job.json").read_text().replace('"INPUTS"', json.dumps(str(inputs)))
+    (tmp_path / ".tilewright-job.json").write_text(record)
+    with pytest.raises(SystemExit):
+        main(["run", str(release / "model.onnx"), str(inputs), "--output", str(tmp_path), *flags])
+    assert "differs in its model." in capsys.readouterr().err

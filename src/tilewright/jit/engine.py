@@ -21,8 +21,8 @@ VERSION = ".".join(map(str, llvm.llvm_version_info))
 
 # A compile takes under 20 MB. If LLVM is refused any of it, it aborts the process.
 _COMPILE_BYTES = 48 << 20
-# Intel's JCC erratum: these CPUs decode a loop anew in every turn if one of its jumps touches a 32-byte boundary, which made
-# some scalar loops half as fast. LLVM can pad such jumps, but only by an option for the whole process.
+# Intel's JCC erratum: these CPUs decode a loop anew in every turn if one of its jumps touches a 32-byte boundary, which
+# made some scalar loops half as fast. LLVM can pad such jumps, but only by an option for the whole process.
 _SLOW_ON_CROSSING_JUMPS = ("skylake", "skylake-avx512", "cascadelake", "cooperlake")
 
 lock = forking.lock

@@ -1,7 +1,7 @@
 """The keywords of `tw.load`."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.runtime.planner import Settings
@@ -10,14 +10,14 @@ from tilewright.runtime.threads import resolve_threads
 
 
 class Options(NamedTuple):
-    """The keywords of `load`, as they were given. So a pickled model takes its default threads where it arrives."""
+    """The keywords of `load`, with defaults left open, so that a pickled model counts the cores where it is loaded."""
 
     threads: int | None
     exact: bool
     tune: bool
     outputs: list[str] | None
     precision: Precision | None = None
-    """None is "float32", or what a `.tw` file holds."""
+    """None stands for the precision that a `.tw` file was saved with, or else "float32"."""
 
     @classmethod
     def checked(
@@ -47,7 +47,11 @@ class Options(NamedTuple):
     def settings(self) -> Settings:
         return Settings(resolve_threads(self.threads), self.exact, self.tune, precision=self.precision or "float32")
 
-    def identity(self) -> str:
-        """The options that decide a result. Folder jobs have stored hashes of this text, so it must not change."""
-        text = f"Options(threads=None, exact={self.exact}, tune={self.tune}, outputs={self.outputs})"
-        return f"{text} fast" if self.precision == "fast" else text
+    def deciding_results(self) -> dict[str, Any]:
+        """The options that can change a result, by name. The thread count cannot."""
+        return {
+            "exact": self.exact,
+            "tune": self.tune,
+            "outputs": self.outputs,
+            "precision": self.precision or "float32",
+        }

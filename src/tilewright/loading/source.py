@@ -78,9 +78,9 @@ class Source:
         if self._translation is not None:
             self._translation.release()
 
-    def fingerprint(self) -> str:
-        """Equal for two sources with the same graph, weights and options, whatever their threads."""
-        digest = hashlib.sha256(self.options.identity().encode() + self.graph)
+    def digest(self, prefix: str = "") -> str:
+        """The SHA-256 of `prefix`, the graph and the weights. Folder jobs store it, so it must not change."""
+        digest = hashlib.sha256(prefix.encode() + self.graph)
         for _, block in sorted(self.storage.blocks.items()):
             digest.update(block)
         return digest.hexdigest()

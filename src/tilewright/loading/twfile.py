@@ -132,7 +132,7 @@ def _objection(stored: Container, source: Source) -> str | None:
         return f"another build of Tilewright ({stored.contents['release']}) compiled it"
     if compiled["target"] != spelled(source.settings.target):
         return "it was compiled for another CPU"
-    if source.options.identity() != _recorded(stored).identity():
+    if source.options.deciding_results() != _recorded(stored).deciding_results():
         return "it was compiled with other options"
     if source.options.tune and compiled["threads"] != source.settings.threads:
         return f"it was tuned on {compiled['threads']} threads"

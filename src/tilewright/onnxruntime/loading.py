@@ -9,7 +9,7 @@ from tilewright.frontends.onnx.files import Message
 from tilewright.loading.options import Options
 from tilewright.loading.reading import read_source
 from tilewright.loading.source import Source
-from tilewright.model import Model, model_of
+from tilewright.model import Model
 from tilewright.onnxruntime import environment, errors
 from tilewright.onnxruntime.descriptions import Description, describe_model
 from tilewright.onnxruntime.editing import apply_options, embed_external_data
@@ -38,7 +38,7 @@ def load(source: str | bytes, options: SessionOptions) -> tuple[Model, Descripti
             is_edited = message.SerializeToString() != unedited
             edited = given.edited(message) if is_edited else given
             shared = options._shared_initializers()
-            model = SharingModel(edited, shared) if shared else model_of(edited)
+            model = SharingModel(edited, shared) if shared else Model(edited)
     except Error as error:
         raise errors.translated(error, errors.InvalidGraph) from None
     if options.optimized_model_filepath:

@@ -31,7 +31,7 @@ class SharingModel(Model):
         for tensor in tensors:
             if tensor.name in self._unlisted:
                 _list_as_input(message.graph, tensor)
-        self._open(source.edited(message))
+        super().__init__(source.edited(message))
 
     def _run_by_name(
         self, inputs: Mapping[str, Any], seconds: dict[int, float] | None = None

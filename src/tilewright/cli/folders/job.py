@@ -1,6 +1,5 @@
 """A folder of inputs and a folder of results: which files are still to do, and doing one."""
 
-import json
 import os
 import re
 import stat
@@ -8,23 +7,22 @@ import sys
 import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.cli.files.images import ImageOptions
 from tilewright.cli.files.inputs import read_inputs
 from tilewright.cli.files.outputs import tensors_of, write_arrays
+from tilewright.cli.folders import record
 from tilewright.errors import Error, InvalidArgumentError, blame
-from tilewright.model import Model, fingerprint
-from tilewright.support.atomic import open_atomically
+from tilewright.model import Model, source_of
 
-_RECORD = ".tilewright-job.json"
 _PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")
 
 
 class Listing(NamedTuple):
-    """Names are relative to the folder."""
+    """The files of a job by their state. Names are relative to the input folder."""
 
     to_do: list[str]
     done: int
@@ -33,14 +31,14 @@ class Listing(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """Both paths are absolute, so that they mean the same on a worker."""
+    """A run over all the files of a folder. Both paths are absolute, so that they mean the same on a worker."""
 
     folder: Path
     out: Path
     options: ImageOptions
 
     def result(self, name: str) -> Path:
-        """It keeps the input's suffix, so `a.png` and `a.jpg` get a result each."""
+        """The path of an input's result. It keeps the input's suffix, so `a.png` and `a.jpg` get a result each."""
         return self.out / f"{name}.npz"
 
     def begin(self, model: Model) -> None:
@@ -49,33 +47,22 @@ class Job:
             raise InvalidArgumentError(f"--output is the input folder {self.out}, but must be another one.")
         if self.folder.is_relative_to(self.out) and (twin := self.folder / self.folder.relative_to(self.out)).is_dir():
             raise InvalidArgumentError(f"In {self.out}, the results of {twin} would land among the inputs.")
-        path = self.out / _RECORD
-        record = {"input folder": str(self.folder), "model": fingerprint(model), "image options": asdict(self.options)}
-        if path.exists():
-            try:
-                earlier = dict(json.loads(path.read_bytes()))
-            except (ValueError, TypeError):
-                raise InvalidArgumentError(f"{path} is damaged. Name another folder for the results.") from None
-            if changes := [key for key, value in json.loads(json.dumps(record)).items() if earlier.get(key) != value]:
-                raise InvalidArgumentError(
-                    f"{self.out} holds the results of a job that differs in its {' and '.join(changes)}. "
-                    "Name another folder, or delete this one."
-                )
+        if (self.out / record.NAME).exists():
+            record.check(self.out, self.folder, source_of(model), self.options)
         elif other := next(self.out.rglob("*.npz"), None):
             raise InvalidArgumentError(f"{self.out} holds {other.name}, which is not this job's. Name another folder.")
         elif self.out.exists() and not self.out.is_dir():
             raise InvalidArgumentError(f"--output is the file {self.out}, but the results of a folder need a folder.")
         else:
             self.out.mkdir(parents=True, exist_ok=True)
-            with open_atomically(path) as file:
-                file.write(json.dumps(record, indent=2).encode())
+            record.write(self.out, self.folder, source_of(model), self.options)
 
     def listing(self) -> Listing:
         to_do = []
         done = 0
         failures = list[str]()
         taken = dict[str, str]()
-        ignores_case = (self.out / _RECORD.upper()).exists()
+        ignores_case = (self.out / record.NAME.upper()).exists()
         for path in self._files(self.folder, (self.out,), failures):
             name = str(path.relative_to(self.folder))
             if ignores_case and (twin := taken.setdefault(unicodedata.normalize("NFC", name).casefold(), name)) != name:
@@ -90,12 +77,12 @@ class Job:
         """Run one file, and write its result. Returns the reason if that fails."""
         path = self.folder / name
         result = self.result(name)
-        if not (self.out / _RECORD).exists():
+        if not (self.out / record.NAME).exists():
             raise InvalidArgumentError(f"{self.out} is gone, or is not on a file system that every worker shares.")
         try:
             # The result of an earlier version of the file must not outlive a failure on this one.
             result.unlink(missing_ok=True)
-            # Taken first: a file that changes while it is read or run is then done again.
+            # The stamp is taken first: a file that changes while it is read or run is then done again.
             stamp = _stamp(path)
             feeds = read_inputs(model.inputs, [path], self.options)
             with blame(path):
@@ -110,7 +97,7 @@ class Job:
         return None
 
     def remove_partial_results(self) -> None:
-        """A process that was killed as it wrote leaves one behind."""
+        """Delete the unfinished files that processes left when they were killed while writing."""
         for path in self.out.rglob(".*.partial"):
             if _PARTIAL.fullmatch(path.name):
                 path.unlink(missing_ok=True)
@@ -127,7 +114,7 @@ class Job:
         return False
 
     def _files(self, folder: Path, avoided: tuple[Path, ...], failures: list[str]) -> Iterator[Path]:
-        """Those that are not hidden, in order. Links are followed, except back into a folder that is being listed."""
+        """The files that are not hidden, in order. Links are followed, except back into a folder being listed."""
         if (real := folder.resolve()) in avoided:
             return
         try:
@@ -153,8 +140,9 @@ def _is_hidden(entry: os.DirEntry[str]) -> bool:
 
 
 def _stamp(path: Path) -> bytes:
-    """Tells one version of an input from another. Its age cannot: clocks differ, and an older file may take its name.
+    """Text that tells one version of an input from another.
 
+    Comparing an input's age with its result's would not do: clocks differ, and an older file may take the name.
     A file that is moved into place keeps its modification time, but not its change time.
     """
     status = path.stat()

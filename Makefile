@@ -7,7 +7,7 @@ export ORT_DISABLE_TELEMETRY = 1
 # What is tested and timed must run on Tilewright itself.
 export TILEWRIGHT_FALLBACK = 0
 
-.PHONY: demo test test-libraries test-oldest test-windows test-arm lint fuzz bench bench-apps bench-attention bench-fast bench-kokoro bench-layers bench-operators bench-pruning bench-quantised bench-sizes bench-startup bench-tiles bench-torch bench-transpose
+.PHONY: demo test test-libraries test-oldest test-windows test-arm lint fuzz bench
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python -m examples.demo $(if $(PHOTO),"$(PHOTO)") $(ARGS)
@@ -48,47 +48,32 @@ fuzz: $(VENV)/has-test $(VENV)/has-atheris
 	status=0; for target in onnx_models graph_json sparse_files; do \
 		$(BIN)/python -m fuzz $$target $(ARGS) || status=1; done; exit $$status
 
-bench: $(VENV)/has-test $(VENV)/has-torch $(VENV)/has-openvino $(VENV)/has-ocr-models
-	@$(BIN)/python -m benchmarks.speed $(ARGS)
+# NAME is a module in benchmarks/. Each has a line here, with what it needs installed.
+NAME = speed
+NEEDS_algorithms = demo
+NEEDS_apps = apps
+NEEDS_attention = demo
+NEEDS_conformance = demo torch
+NEEDS_crowding = demo
+NEEDS_fast = test openvino apps
+NEEDS_kokoro = demo
+NEEDS_layers = demo torch
+NEEDS_memory = demo
+NEEDS_operators = demo
+NEEDS_pipelines = demo
+NEEDS_pruning = demo openvino
+NEEDS_quantised = test openvino
+NEEDS_sizes = demo ocr-models
+NEEDS_speed = test torch openvino ocr-models
+NEEDS_startup = demo
+NEEDS_tiles = dask
+NEEDS_torch = demo torch
+NEEDS_transpose = test torch
+BENCHMARKS = $(sort $(patsubst NEEDS_%,%,$(filter NEEDS_%,$(.VARIABLES))))
 
-bench-apps: $(VENV)/has-apps
-	@$(BIN)/python -m benchmarks.applications $(ARGS)
-
-bench-fast: $(VENV)/has-test $(VENV)/has-openvino $(VENV)/has-apps
-	@$(BIN)/python -m benchmarks.fast $(ARGS)
-
-bench-attention: $(VENV)/has-demo
-	@$(BIN)/python -m benchmarks.attention $(ARGS)
-
-bench-kokoro: $(VENV)/has-demo
-	@$(BIN)/python -m benchmarks.kokoro $(ARGS)
-
-bench-operators: $(VENV)/has-demo
-	@$(BIN)/python -m benchmarks.operators $(ARGS)
-
-bench-layers: $(VENV)/has-demo $(VENV)/has-torch
-	@$(BIN)/python -m benchmarks.layers $(ARGS)
-
-bench-tiles: $(VENV)/has-dask
-	@$(BIN)/python -m benchmarks.tiles $(ARGS)
-
-bench-torch: $(VENV)/has-demo $(VENV)/has-torch
-	@$(BIN)/python -m benchmarks.torch_compile $(ARGS)
-
-bench-transpose: $(VENV)/has-test $(VENV)/has-torch
-	@$(BIN)/python -m benchmarks.transpose $(ARGS)
-
-bench-pruning: $(VENV)/has-demo $(VENV)/has-openvino
-	@$(BIN)/python -m benchmarks.pruning $(ARGS)
-
-bench-quantised: $(VENV)/has-test $(VENV)/has-openvino
-	@$(BIN)/python -m benchmarks.quantised $(ARGS)
-
-bench-sizes: $(VENV)/has-demo $(VENV)/has-ocr-models
-	@$(BIN)/python -m benchmarks.sizes $(ARGS)
-
-bench-startup: $(VENV)/has-demo
-	@$(BIN)/python -m benchmarks.startup $(ARGS)
+bench: $(addprefix $(VENV)/has-,$(NEEDS_$(NAME)))
+	$(if $(NEEDS_$(NAME)),,$(error There is no benchmark "$(NAME)". NAME is one of: $(BENCHMARKS)))
+	@$(BIN)/python -m benchmarks.$(NAME) $(ARGS)
 
 # Two pips in one environment corrupt it.
 .NOTPARALLEL:

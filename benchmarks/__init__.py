@@ -1,1 +1,1 @@
-"""The benchmarks behind docs/performance.md."""
+"""The benchmarks behind docs/measurements.md. Each is a module that `make bench NAME=...` runs."""

@@ -3,7 +3,8 @@
 import numpy as np
 
 import tilewright as tw
-from benchmarks.report import describe_machine, markdown_table
+from benchmarks.report import Report, run
+from zoo.tables import Table
 
 # Input channels, output channels, taps along an axis, stride, groups, and the side of the image.
 LAYERS = (
@@ -33,6 +34,10 @@ def row(channels: int, out_channels: int, taps: int, stride: int, groups: int, s
     return [f"{title}, on {side}×{side}", *fastest]
 
 
+def main() -> Report:
+    """Print the table, from one thread."""
+    yield Table(["Layer", "Fastest", "ms", "Runner-up", "ms"], [row(*layer) for layer in LAYERS], "algorithms")
+
+
 if __name__ == "__main__":
-    print(f"{describe_machine()}, threads: 1\n")
-    print(markdown_table(["Layer", "Fastest", "ms", "Runner-up", "ms"], [row(*layer) for layer in LAYERS]))
+    run(main)

@@ -13,11 +13,11 @@ import typer
 from onnx import TensorProto, helper, numpy_helper
 
 import tilewright as tw
-from benchmarks.report import describe_machine, markdown_table
+from benchmarks.report import Report, run
 from examples.timm_resnet import download
 from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
-from tilewright.cli.terminal import report_errors
 from tilewright.compiler import fusion
+from zoo.tables import Table
 
 Workload = tuple[bytes, dict[str, np.ndarray]]
 _LEAST_ROUNDS = 3
@@ -73,28 +73,28 @@ def measure(workload: Workload, threads: int, seconds: float) -> list[float]:
         raise SystemExit("The results differ from ONNX Runtime's.")
     engines, rounds = (joined.run, apart.run, partial(session.run, None)), list[list[float]]()
     while len(rounds) < _LEAST_ROUNDS or sum(map(sum, rounds)) < seconds:
-        rounds.append([_time(run, feeds) for run in engines])
+        rounds.append([_time(engine, feeds) for engine in engines])
     return [statistics.median(times) for times in zip(*rounds)]
 
 
-def _time(run: Callable[[dict[str, np.ndarray]], object], feeds: dict[str, np.ndarray]) -> float:
+def _time(engine: Callable[[dict[str, np.ndarray]], object], feeds: dict[str, np.ndarray]) -> float:
     started = time.perf_counter()
-    run(feeds)
+    engine(feeds)
     return time.perf_counter() - started
 
 
 def main(
     threads: Annotated[int, typer.Option(min=1)] = 1,
     seconds: Annotated[float, typer.Option(min=0, help="The least time to measure each row for.")] = 2,
-) -> None:
+) -> Report:
     rows = []
     for name, make in WORKLOADS.items():
         joined, *others = times = measure(make(), threads, seconds)
         rows.append([name, *(f"{each * 1e3:.2f}" for each in times), *(f"{each / joined:.2f}" for each in others)])
     header = ["Model", "One step (ms)", "Op by op (ms)", "ONNX Runtime (ms)", "Gain", "Ratio"]
-    print(f"{describe_machine()}, threads: {threads}\n\n{markdown_table(header, rows)}")
+    yield f"Threads: {threads}"
+    yield Table(header, rows, "attention")
 
 
 if __name__ == "__main__":
-    with report_errors():
-        typer.run(main)
+    run(main)

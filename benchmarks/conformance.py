@@ -9,20 +9,20 @@ both unchecked and checked; its larger problems get a smaller image, unless `--w
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
 
-from benchmarks.report import describe_machine, markdown_table
-from tilewright.cli.terminal import report_errors
+from benchmarks.report import Report, run
 from zoo.conformance import Outcome, list_jobs, run_job
 from zoo.conv_shapes import FOLDER
+from zoo.tables import Table
 
 
-def report(outcomes: Sequence[Outcome]) -> Iterable[str]:
+def report(outcomes: Sequence[Outcome]) -> Iterator[str | Table]:
     """The table of algorithms, and then a line for each failure."""
     rows = []
     for algorithm in dict.fromkeys(outcome.algorithm for outcome in outcomes):
@@ -32,7 +32,7 @@ def report(outcomes: Sequence[Outcome]) -> Iterable[str]:
         counts = (len(ran) - checked, checked, len(tried) - len(ran), sum(outcome.failed for outcome in ran))
         worst = max(ran, key=lambda outcome: (outcome.failed, outcome.error), default=None)
         rows.append([algorithm, *map(str, counts), *([f"{worst.error:.1e}", worst.problem] if worst else ["", ""])])
-    yield markdown_table(["Algorithm", "Runs", "Checked runs", "Refused", "Failed", "Worst error", "Where"], rows)
+    yield Table(["Algorithm", "Runs", "Checked runs", "Refused", "Failed", "Worst error", "Where"], rows)
     for each in outcomes:
         if each.failed:
             mode = " (checked)" if each.checked else ""
@@ -48,7 +48,7 @@ def main(
     threads: Annotated[int, typer.Option(min=1, help="For Tilewright and for torch.")] = 1,
     log: Annotated[Path | None, typer.Option(help="A file that collects the outcomes of the parts.")] = None,
     folder: Annotated[Path, typer.Option(exists=True, file_okay=False, help="Where the lists are.")] = FOLDER,
-) -> None:
+) -> Report:
     """Print the table, for all that the log holds. The exit status is 1 if any error is above its tolerance."""
     if 0 < parts < part:
         raise typer.BadParameter(f"--part is {part}, but there are only {parts} parts.")
@@ -62,11 +62,11 @@ def main(
             file.writelines(json.dumps(outcome) + "\n" for outcome in outcomes)
         outcomes = [Outcome(*json.loads(line)) for line in log.read_text(encoding="utf-8").splitlines()]
     left_out = (f"{job.source}: {job.shape}: left out, for its size" for job in too_large)
-    print(describe_machine(), "", *report(outcomes), *left_out, sep="\n")
+    yield from report(outcomes)
+    yield from left_out
     if any(outcome.failed for outcome in outcomes):
         raise typer.Exit(1)
 
 
 if __name__ == "__main__":
-    with report_errors():
-        typer.run(main)
+    run(main)

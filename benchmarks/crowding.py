@@ -9,16 +9,17 @@ from typing import Annotated
 import typer
 
 import tilewright as tw
-from benchmarks.report import describe_machine, markdown_table, refuse_unknown
+from benchmarks.report import Report, refuse_unknown, run
 from tilewright.runtime.threads import usable_cores
 from zoo.suite import MODELS, build
+from zoo.tables import Table
 
 
 def main(
     name: Annotated[str, typer.Argument(help=f"One of {', '.join(MODELS)}.")] = "mobilenet_v2",
     seconds: Annotated[float, typer.Option(help="The length of one turn.")] = 0.5,
     rounds: Annotated[int, typer.Option(min=1)] = 3,
-) -> None:
+) -> Report:
     """Print the runs in a second of each arrangement, and their share of the right count's. It needs fork."""
     refuse_unknown([name], MODELS)
     (source, x), cores = build(name), usable_cores()
@@ -59,9 +60,9 @@ def main(
     turns = [{each: throughput(*each) for each in bases} for _ in range(rounds)]
     rates = {each: statistics.median(turn[each] for turn in turns) for each in bases}
     rows = [[*map(str, each), f"{rates[each]:.0f}", f"{rates[each] / rates[base]:.0%}"] for each, base in bases.items()]
-    print(f"{describe_machine()}, {name}, cores: {cores}\n")
-    print(markdown_table(["Processes", "Callers in each", "Threads", "Runs a second", "Of the right count's"], rows))
+    yield f"{name}, cores: {cores}"
+    yield Table(["Processes", "Callers in each", "Threads", "Runs a second", "Of the right count's"], rows, "crowding")
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run(main)

@@ -11,15 +11,16 @@ import typer
 
 import tilewright as tw
 from benchmarks import speed
-from benchmarks.report import describe_machine, markdown_table, refuse_unknown
+from benchmarks.report import Report, refuse_unknown, run
 from examples.timm_resnet import DownloadError
 from tilewright.cli.files.inputs import Feeds
 from tilewright.cli.measuring.comparison import compare
-from tilewright.cli.terminal import report_errors, warn
+from tilewright.cli.terminal import warn
 from tilewright.model import run_timed
 from zoo import real_models
 from zoo.programs import run_program
 from zoo.shipped import MissingModelError
+from zoo.tables import Table
 
 TRAINED: dict[str, Callable[[], tuple[bytes, Feeds]]] = {
     "real_resnet18": lambda: (real_models.resnet("resnet18"), {"image": real_models.photos()[1]}),
@@ -44,27 +45,29 @@ def main(
     threads: Annotated[list[int] | None, typer.Option(help="A thread count; repeat it.  [default: 1 and 2]")] = None,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to time each engine for each row.")] = 2.0,
     avx2: Annotated[bool, typer.Option("--avx2", help=_AVX2_HELP)] = False,
-) -> None:
+) -> Report:
     """Print the tables. The exit status is 1 if an error breaks the promise, or if rapidocr reads another text."""
     refuse_unknown(parts, _PARTS)
     refuse_unknown(model, dict.fromkeys([*speed.NAMES, *TRAINED]))
     if avx2:
         os.environ.update(TILEWRIGHT_ISA="avx2", ONEDNN_MAX_CPU_ISA="AVX2")
-    print(describe_machine())
     is_kept = True
     if "speed" in (parts or _PARTS):
         # OpenVINO crashes on the recogniser under its cap.
         names = [name for name in model or _TIMED if not (avx2 and name == "ocr_recogniser")]
-        print_speed(names, threads or [1, 2], seconds, "OpenVINO" if avx2 else None)
+        yield speed_table(names, threads or [1, 2], seconds, "OpenVINO" if avx2 else None)
     if "error" in (parts or _PARTS):
-        is_kept &= print_errors([name for name in TRAINED if not model or name in model])
+        table, is_kept = error_table([name for name in TRAINED if not model or name in model])
+        yield table
     if "text" in (parts or _PARTS):
-        is_kept &= print_text_agreement()
+        sentence, is_same = text_agreement()
+        is_kept &= is_same
+        yield sentence
     if not is_kept:
         raise typer.Exit(1)
 
 
-def print_speed(names: list[str], thread_counts: list[int], seconds: float, only_peer: str | None) -> None:
+def speed_table(names: list[str], thread_counts: list[int], seconds: float, only_peer: str | None) -> Table:
     rows, ratios = [], {count: list[dict[str, float]]() for count in thread_counts}
     for name in names:
         if (found := _model(name)) is None:
@@ -81,7 +84,7 @@ def print_speed(names: list[str], thread_counts: list[int], seconds: float, only
             means = {title: statistics.geometric_mean(row[title] for row in table) for title in complete}
             rows.append((["geometric mean", str(count), ""], means))
     lines = [[*cells, *(f"{row[title]:.2f}" if title in row else "" for title in titles)] for cells, row in rows]
-    print(f"\n{markdown_table(['Model', 'Threads', 'fast (ms)', *titles], lines)}")
+    return Table(["Model", "Threads", "fast (ms)", *titles], lines, "fast_speed")
 
 
 def time_fast(
@@ -101,8 +104,8 @@ def time_fast(
     return comparison.ours.seconds * 1e3, ratios
 
 
-def print_errors(names: list[str]) -> bool:
-    """Whether every model keeps the promise."""
+def error_table(names: list[str]) -> tuple[Table, bool]:
+    """The table of errors, and whether every model keeps the promise."""
     rows, shares = [], []
     for name in names:
         if (found := _model(name)) is not None:
@@ -110,8 +113,8 @@ def print_errors(names: list[str]) -> bool:
             ours, bfloat16, integer_share = errors(*found)
             shares.append(ours / bfloat16)
             rows.append([name, f"{integer_share:.0%}", f"{ours:.1e}", f"{bfloat16:.1e}", f"{shares[-1]:.3f}"])
-    print(f"\n{markdown_table(['Model', 'Work in int16', 'fast', 'bfloat16 products', 'Share'], rows)}")
-    return all(share <= PROMISED_SHARE for share in shares)
+    table = Table(["Model", "Work in int16", "fast", "bfloat16 products", "Share"], rows, "fast_error")
+    return table, all(share <= PROMISED_SHARE for share in shares)
 
 
 def errors(source: bytes, feeds: Feeds) -> tuple[float, float, float]:
@@ -143,20 +146,18 @@ def with_bfloat16_products(source: bytes) -> bytes:
     return model.SerializeToString()
 
 
-def print_text_agreement() -> bool:
-    """Whether rapidocr reads the same text with fast as on ONNX Runtime."""
+def text_agreement() -> tuple[str, bool]:
+    """A sentence on what rapidocr reads with fast, and whether that is the same text as on ONNX Runtime."""
     warn(f"Reading {_PAGES} pages on each engine")
     os.environ["TILEWRIGHT_PRECISION"] = "fast"
     try:
         ours, theirs = (run_program("rapidocr", _PAGES - 1, on_tilewright=side).results for side in (True, False))
     except MissingModelError as error:
-        warn(f"rapidocr was left out: {error}")
-        return True
+        return f"rapidocr was left out: {error}", True
     finally:
         del os.environ["TILEWRIGHT_PRECISION"]
     same = sum(our["texts"] == their["texts"] for our, their in zip(ours, theirs))
-    print(f"\nrapidocr reads the same text as on ONNX Runtime on {same} of {_PAGES} pages.")
-    return same == _PAGES
+    return f"rapidocr reads the same text as on ONNX Runtime on {same} of {_PAGES} pages.", same == _PAGES
 
 
 def _model(name: str) -> tuple[bytes, Feeds] | None:
@@ -171,5 +172,4 @@ def _model(name: str) -> tuple[bytes, Feeds] | None:
 
 
 if __name__ == "__main__":
-    with report_errors():
-        typer.run(main)
+    run(main)

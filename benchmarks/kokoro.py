@@ -13,11 +13,11 @@ import onnx
 import typer
 
 import tilewright as tw
-from benchmarks.report import describe_machine, markdown_table
+from benchmarks.report import Report, run
 from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
 from tilewright.cli.measuring.comparison import PAUSE_SECONDS
-from tilewright.cli.terminal import report_errors
 from zoo.shipped import MissingModelError, model_path
+from zoo.tables import Table
 
 _GENERATOR = "/decoder/decoder/generator"
 PHASES = f"{_GENERATOR}/Concat_3_output_0"
@@ -50,22 +50,22 @@ def session_of(source: Path | bytes, threads: int, optimised: bool = True) -> An
     return onnxruntime.InferenceSession(source, options)
 
 
-def time_new_lengths(path: Path, lengths: list[int], threads: int) -> str:
+def time_new_lengths(path: Path, lengths: list[int], threads: int) -> Table:
     """Each engine first speaks one sentence that is not timed, and then each length once."""
     model, session = tw.load(path, threads=threads), session_of(path, threads)
     engines = (model.run, lambda feeds: session.run(None, feeds))
-    for run in engines:
-        run(sentence(max(lengths) + 1))
+    for engine in engines:
+        engine(sentence(max(lengths) + 1))
     seconds = np.zeros((len(lengths), 2))
     for row, length in enumerate(lengths):
-        for column, run in enumerate(engines):
+        for column, engine in enumerate(engines):
             time.sleep(PAUSE_SECONDS)
             started = time.perf_counter()
-            run(sentence(length))
+            engine(sentence(length))
             seconds[row, column] = time.perf_counter() - started
     named = [*zip(map(str, lengths), seconds), ("All", seconds.sum(axis=0))]
     rows = [[name, f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.2f}"] for name, (ours, theirs) in named]
-    return markdown_table(["Phonemes", "Tilewright (s)", "ONNX Runtime (s)", "Ratio"], rows)
+    return Table(["Phonemes", "Tilewright (s)", "ONNX Runtime (s)", "Ratio"], rows, "kokoro")
 
 
 def decibels_apart(first: np.ndarray, second: np.ndarray) -> float:
@@ -78,7 +78,7 @@ def decibels_apart(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.abs(levels[0] - levels[1]).mean())
 
 
-def compare(path: Path, phonemes: int, threads: int) -> tuple[str, bool]:
+def compare(path: Path, phonemes: int, threads: int) -> tuple[Table, bool]:
     """The table of differences, and whether they are acceptable."""
     source, feeds = onnx.load(path), sentence(phonemes)
     source.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, [PHASES, *INNER_TENSORS.values()]))
@@ -102,24 +102,25 @@ def compare(path: Path, phonemes: int, threads: int) -> tuple[str, bool]:
     ]
     # The accuracy promise allows 4 times ONNX Runtime's own error.
     is_acceptable = max(differences.values()) <= TOLERANCE and spectrum <= 4 * their_own
-    return markdown_table(["Compared with ONNX Runtime", "Difference"], rows), is_acceptable
+    return Table(["Compared with ONNX Runtime", "Difference"], rows), is_acceptable
 
 
 def main(
     lengths: Annotated[list[int] | None, typer.Argument(help="Phonemes.  [default: 41 33 57 36 49]")] = None,
     threads: Annotated[int, typer.Option(min=1)] = 1,
-) -> None:
+) -> Report:
     """Print the tables. The exit status is 1 if the results differ by too much."""
     try:
         path, lengths = model_path("kokoro"), lengths or [41, 33, 57, 36, 49]
     except MissingModelError as error:
         raise SystemExit(str(error)) from None
     accuracy, is_acceptable = compare(path, min(lengths), threads)
-    print(f"{describe_machine()}, threads: {threads}", accuracy, time_new_lengths(path, lengths, threads), sep="\n\n")
+    yield f"Threads: {threads}"
+    yield accuracy
+    yield time_new_lengths(path, lengths, threads)
     if not is_acceptable:
         raise typer.Exit(1)
 
 
 if __name__ == "__main__":
-    with report_errors():
-        typer.run(main)
+    run(main)

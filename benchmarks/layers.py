@@ -16,13 +16,14 @@ import torch
 import typer
 
 import tilewright as tw
-from benchmarks.report import describe_machine, markdown_table
-from tilewright.cli.terminal import report_errors, warn
+from benchmarks.report import Report, run
+from tilewright.cli.terminal import warn
 from tilewright.convolution.geometry import slide
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.selector import candidates, select
 from tilewright.jit import current_target
 from zoo.conv_shapes import FOLDER, ConvShape, read_shapes
+from zoo.tables import Table
 
 LISTS = (
     "resnet_50",
@@ -90,7 +91,7 @@ def main(
     every_layer: Annotated[bool, typer.Option("--every-layer", help="List all layers, not only slow ones.")] = False,
     folder: Annotated[Path, typer.Option(help="oneDNN's tests/benchdnn/inputs/conv, or a copy.")] = FOLDER,
     json_path: Annotated[Path | None, typer.Option("--json", help="Write every time and estimate here.")] = None,
-) -> None:
+) -> Report:
     """Print the tables. A ratio is torch's median time over ours. The exit status is 1 if any outputs disagree."""
     if unknown := set(family or []) - set(FAMILIES):
         raise typer.BadParameter(f"there is no family {min(unknown)}. There are {', '.join(FAMILIES)}.")
@@ -114,7 +115,8 @@ def main(
         for engine, difference in timing.differences.items()
         if not difference <= TOLERANCE
     ]
-    print("\n\n".join([f"{describe_machine()}, torch {torch.__version__}", *report(timings, every_layer), *wrong]))
+    yield from report(timings, every_layer)
+    yield from wrong
     if wrong:
         raise typer.Exit(1)
 
@@ -199,7 +201,7 @@ def time_calls(call: Callable[[], Any], seconds: float) -> list[float]:
     return times[cold:] or times[-1:]
 
 
-def report(timings: Sequence[Timing], every_layer: bool) -> list[str]:
+def report(timings: Sequence[Timing], every_layer: bool) -> list[str | Table]:
     """The tables: geometric means by family, the slow layers, and the selector's worst choices."""
     means = []
     for threads in sorted({timing.threads for timing in timings}):
@@ -208,7 +210,7 @@ def report(timings: Sequence[Timing], every_layer: bool) -> list[str]:
                 means.append([family, str(threads), str(len(group)), *_means(group)])
     header = ["Family", "Threads", "Layers", "tw.Conv", "tw.conv", "direct", "im2col", "auto / best", "worst"]
     paragraphs = ["Geometric means of torch's time over ours. The forced algorithms count ungrouped layers only."]
-    paragraphs.append(markdown_table(header, means))
+    paragraphs.append(Table(header, means, "layers"))
     listed = [each for each in timings if every_layer or each.ratio(AUTO) < 0.9]
     paragraphs += _layers("Layers" if every_layer else "Layers under 0.9x", listed)
     if judged := [each for each in timings if each.chosen in each.samples]:
@@ -225,7 +227,7 @@ def _means(group: Sequence[Timing]) -> list[str]:
     return [f"{statistics.geometric_mean(values):.2f}" if values else "" for values in columns]
 
 
-def _layers(title: str, timings: Sequence[Timing]) -> list[str]:
+def _layers(title: str, timings: Sequence[Timing]) -> list[str | Table]:
     rows = [
         [
             f"{each.shape.name} ({each.shape})",
@@ -238,7 +240,7 @@ def _layers(title: str, timings: Sequence[Timing]) -> list[str]:
         for each in timings
     ]
     header = ["Layer", "Threads", "torch (ms)", "tw.Conv (ms)", "Ratio", "Chosen", "Best", "auto / best"]
-    return [f"{title}:", markdown_table(header, rows)] if rows else [f"{title}: none."]
+    return [f"{title}:", Table(header, rows)] if rows else [f"{title}: none."]
 
 
 def _pads_evenly(shape: ConvShape) -> bool:
@@ -248,5 +250,4 @@ def _pads_evenly(shape: ConvShape) -> bool:
 
 
 if __name__ == "__main__":
-    with report_errors():
-        typer.run(main)
+    run(main)

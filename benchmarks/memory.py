@@ -10,8 +10,9 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from benchmarks.report import describe_machine, markdown_table, refuse_unknown
+from benchmarks.report import Report, refuse_unknown, run
 from zoo.suite import MODELS, build
+from zoo.tables import Table
 
 CHILD = """
 import sys
@@ -40,7 +41,7 @@ run = tw.load(path, threads=threads)
 def main(
     names: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(MODELS)}.")] = None,
     threads: Annotated[int, typer.Option(min=1)] = 2,
-) -> None:
+) -> Report:
     """Print the resident megabytes of a whole process after four runs, and its peak. It needs Linux."""
     refuse_unknown(names, MODELS)
     rows = []
@@ -55,7 +56,7 @@ def main(
             ours, our_peak = megabytes(TILEWRIGHT, folder, threads)
             sizes = [f"{size:.0f}" for size in (len(source) / 1e6, theirs, ours, their_peak, our_peak)]
             rows.append([name, *sizes[:3], f"{ours / theirs:.2f}", *sizes[3:]])
-    print(f"{describe_machine()}, threads: {threads}\n")
+    yield f"Threads: {threads}"
     header = [
         "Model",
         "File (MB)",
@@ -65,7 +66,7 @@ def main(
         "ONNX Runtime's peak",
         "Our peak",
     ]
-    print(markdown_table(header, rows))
+    yield Table(header, rows, "memory")
 
 
 def megabytes(program: str, folder: Path, threads: int) -> list[float]:
@@ -75,4 +76,4 @@ def megabytes(program: str, folder: Path, threads: int) -> list[float]:
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run(main)

@@ -9,11 +9,11 @@ import typer
 from onnx import helper, numpy_helper
 
 import tilewright as tw
-from benchmarks.report import describe_machine, markdown_table, refuse_unknown
+from benchmarks.report import Report, refuse_unknown, run
 from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
 from tilewright.cli.measuring.comparison import time_in_turns
-from tilewright.cli.terminal import report_errors
 from zoo.detectors import deformable_centernet
+from zoo.tables import Table
 
 Case = tuple[bytes, dict[str, np.ndarray]]
 """A model and its inputs."""
@@ -108,7 +108,7 @@ def main(
     names: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(CASES)}.  [default: all]")] = None,
     threads: Annotated[int, typer.Option(min=1)] = 1,
     seconds: Annotated[float, typer.Option(min=0, help="For each case and engine.")] = 1,
-) -> None:
+) -> Report:
     """Print the table. The exit status is 1 if results differ."""
     refuse_unknown(names, CASES)
     results = {name: measure(name, threads, seconds) for name in names or CASES}
@@ -116,12 +116,11 @@ def main(
         [TITLES[name], f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}", f"{theirs / ours:.2f}", f"{difference:.0e}"]
         for name, (ours, theirs, difference) in results.items()
     ]
-    print(f"{describe_machine()}, threads: {threads}\n")
-    print(markdown_table(["Case", "Tilewright (ms)", "ONNX Runtime (ms)", "Ratio", "Difference"], rows))
+    yield f"Threads: {threads}"
+    yield Table(["Case", "Tilewright (ms)", "ONNX Runtime (ms)", "Ratio", "Difference"], rows, "operators")
     if any(difference > TOLERANCE for _, _, difference in results.values()):
         raise typer.Exit(1)
 
 
 if __name__ == "__main__":
-    with report_errors():
-        typer.run(main)
+    run(main)

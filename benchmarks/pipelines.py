@@ -11,8 +11,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from benchmarks.report import markdown_table
-from tilewright.cli.terminal import report_errors
+from benchmarks.report import Report, run
 from tilewright.errors import UnsupportedError
 from tilewright.jit import Target
 from tilewright.jit.target import AVX2, AVX512, DOT_PRODUCT, NEON
@@ -20,6 +19,7 @@ from tilewright.kernels.convolution.direct import direct
 from tilewright.kernels.peak import chains
 from tilewright.kernels.products.gemm import matmul
 from zoo.assembly import KERNELS, MULTIPLY_ADD, inner_loop
+from zoo.tables import Table
 
 PROMISED = 0.9
 ITERATIONS = 200
@@ -67,7 +67,7 @@ def peak(program: str, core: Core) -> float:
 def main(
     program: Annotated[str, typer.Option(help="llvm-mca, of LLVM 19 or later.")] = "llvm-mca-19",
     every_tile: Annotated[bool, typer.Option(help="Add the tiles for other numbers of channels.")] = False,
-) -> None:
+) -> Report:
     """Print each inner loop's share of each core's peak, and fail if a main tile is under 90%."""
     if shutil.which(program) is None:
         raise UnsupportedError(f"There is no {program}. Install Debian's llvm-19, or name another with --program.")
@@ -87,10 +87,11 @@ def main(
                     main_shares.append(share)
             title = core.name + (", int8" if target.features else "")
             rows.append([title, f"{tile.rows}x{tile.vectors}", f"{most:.1f}", *cells.values()])
-    print(markdown_table(["Core", "Tile", "Peak in a cycle", *(kernel.__name__ for kernel in KERNELS)], rows))
-    raise typer.Exit(int(min(main_shares) < PROMISED))
+    header = ["Core", "Tile", "Peak in a cycle", *(kernel.__name__ for kernel in KERNELS)]
+    yield Table(header, rows, "pipelines")
+    if min(main_shares) < PROMISED:
+        raise typer.Exit(1)
 
 
 if __name__ == "__main__":
-    with report_errors():
-        typer.run(main)
+    run(main)

@@ -1,4 +1,4 @@
-"""Time quantised models against ONNX Runtime and OpenVINO, and print the tables for docs/quantised.md."""
+"""Time quantised models against ONNX Runtime and OpenVINO."""
 
 import tempfile
 from pathlib import Path
@@ -8,14 +8,15 @@ import typer
 
 import tilewright as tw
 from benchmarks import speed
-from benchmarks.report import describe_machine, markdown_table, refuse_unknown
+from benchmarks.report import Report, refuse_unknown, run
 from examples.timm_resnet import DownloadError
 from tilewright.cli.files.inputs import Feeds
 from tilewright.cli.measuring.comparison import compare
-from tilewright.cli.terminal import report_errors, warn
+from tilewright.cli.terminal import warn
 from zoo import quantising
 from zoo.real_models import RESNETS, mean_error, minilm, photos, resnet, run_as_written
 from zoo.suite import MODELS, build
+from zoo.tables import Table
 
 TABLES = {form: [f"{model}.{form}" for model in MODELS] for form in quantising.STATIC_FORMS}
 TABLES["dynamic"] = ["minilm.dynamic"]
@@ -29,10 +30,10 @@ def main(
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to time each engine for each row.")] = 2.0,
     folder: Annotated[Path | None, typer.Option(help="Keep the quantised files here, and use them again.")] = None,
     accuracy: Annotated[bool, typer.Option("--accuracy", help="Print the real ResNets' errors instead.")] = False,
-) -> None:
+) -> Report:
     """Print the table. The exit status is 1 if a model's outputs are beyond a quantised file's bound."""
     if accuracy:
-        print(describe_machine(), accuracy_table(), sep="\n\n")
+        yield accuracy_table()
         return
     refuse_unknown(names, [*NAMES, *MODELS, "minilm", *TABLES])
     chosen = [name for name in NAMES if not names or {name, *name.split(".")}.intersection(names)]
@@ -48,7 +49,7 @@ def main(
             for count in threads or [1, 2]:
                 warn(f"Timing {name}, threads: {count}")
                 comparisons[name, count] = compare(tw.load(path, threads=count), path, feeds, seconds)
-    print("\n\n".join([describe_machine(), *speed.report(comparisons, TABLES)]))
+    yield from speed.report(comparisons, TABLES)
     if not all(comparison.keeps_promise for comparison in comparisons.values()):
         raise typer.Exit(1)
 
@@ -69,7 +70,7 @@ def prepare(name: str, path: Path) -> Feeds:
     return feeds
 
 
-def accuracy_table() -> str:
+def accuracy_table() -> Table:
     rows = []
     for name in RESNETS:
         source, (calibration, unseen) = resnet(name), photos()
@@ -79,9 +80,8 @@ def accuracy_table() -> str:
             ours = [tw.load(quantised, exact=exact)(unseen) for exact in (False, True)]
             found = [*ours, *run_as_written(quantised, {"image": unseen})]
             rows.append([f"{name}.{form}", *(f"{mean_error(logits, wanted):.4f}" for logits in found)])
-    return markdown_table(["Model", "Tilewright", "Tilewright, exact", "ONNX Runtime, unoptimised"], rows)
+    return Table(["Model", "Tilewright", "Tilewright, exact", "ONNX Runtime, unoptimised"], rows, "quantised_error")
 
 
 if __name__ == "__main__":
-    with report_errors():
-        typer.run(main)
+    run(main)

@@ -14,13 +14,14 @@ import onnx
 import typer
 
 import tilewright as tw
-from benchmarks.report import describe_machine, markdown_table, refuse_unknown
+from benchmarks.report import Report, refuse_unknown, run
 from examples.timm_resnet import DownloadError, download
 from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
 from tilewright.cli.measuring.comparison import PAUSE_SECONDS
-from tilewright.cli.terminal import report_errors, warn
+from tilewright.cli.terminal import warn
 from zoo import suite
 from zoo.shipped import MissingModelError, model_path
+from zoo.tables import Table
 
 SIZES = 30
 """So many come first, and as many again are then set against their repetition."""
@@ -149,7 +150,7 @@ def main(
     threads: Annotated[int, typer.Option(min=1)] = 1,
     rounds: Annotated[int, typer.Option(min=1, help="Processes for each model, each with other sizes.")] = 3,
     fixed: Annotated[bool, typer.Option(help="Also time each model against files that fix its size.")] = True,
-) -> None:
+) -> Report:
     """Print the tables. The exit status is 1 if a result is off, or a model is missing."""
     refuse_unknown(names, WORKLOADS)
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -172,14 +173,13 @@ def main(
             ratios = time_open_against_fixed(name, threads)
             shared.append([name, f"{statistics.fmean(ratios):.2f}", f"{max(ratios):.2f}"])
     header = ["Model", "New over repeated", f"Later {SIZES}", f"First {SIZES}", "First, with loading", "Difference"]
-    print(f"{describe_machine()}, threads: {threads}. The three middle columns are ONNX Runtime's time over ours.\n")
-    print(markdown_table(header, rows))
+    yield f"Threads: {threads}. The three middle columns are ONNX Runtime's time over ours."
+    yield Table(header, rows, "new_sizes")
     if shared:
-        print(f"\n{markdown_table(['Model', 'Open over fixed, mean', 'Worst'], shared)}")
+        yield Table(["Model", "Open over fixed, mean", "Worst"], shared, "open_sizes")
     if problems:
         raise SystemExit("\n".join(problems))
 
 
 if __name__ == "__main__":
-    with report_errors():
-        typer.run(main)
+    run(main)

@@ -1,4 +1,4 @@
-"""Time whole models against ONNX Runtime and OpenVINO, and print the tables for docs/performance.md."""
+"""Time whole models against ONNX Runtime and OpenVINO."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -8,15 +8,16 @@ import numpy as np
 import typer
 
 import tilewright as tw
-from benchmarks.report import describe_machine, markdown_table
+from benchmarks.report import Report, run
 from tilewright.cli.measuring.comparison import Comparison, Timing, compare
 from tilewright.cli.measuring.engines import FAITHFUL_PRECISIONS
-from tilewright.cli.terminal import report_errors, warn
+from tilewright.cli.terminal import warn
 from zoo import deployed
 from zoo.detectors import in_order_of
 from zoo.programs import page_pixels
 from zoo.shipped import SHIPPED, MissingModelError, model_path
 from zoo.suite import MODELS, build
+from zoo.tables import Table
 
 Comparisons = dict[tuple[str, int], Comparison]
 """By model name and thread count."""
@@ -36,7 +37,7 @@ def main(
     width: Annotated[float, typer.Option(min=0.25, max=4, help="Multiplies the suite's channels.")] = 1.0,
     batch: Annotated[int, typer.Option(min=1, help="The suite's batch size.")] = 1,
     odd: Annotated[bool, typer.Option("--odd", help="Give the suite odd image sizes.")] = False,
-) -> None:
+) -> Report:
     """Print the tables. The exit status is 1 if the accuracy promise is broken, or a model named here cannot run."""
     names = [name for choice in names or [] for name in TABLES.get(choice, [choice])]
     if unknown := [name for name in names if name not in NAMES]:
@@ -55,7 +56,8 @@ def main(
                 comparisons[name, count] = compare(model, source, feeds, seconds, align=align)
         except (tw.UnsupportedError, MissingModelError) as error:
             unsupported.append(f"{name} does not run: {error}")
-    print("\n\n".join([describe_machine(), *report(comparisons), *unsupported]))
+    yield from report(comparisons)
+    yield from unsupported
     if not all(comparison.keeps_promise for comparison in comparisons.values()) or (names and unsupported):
         raise typer.Exit(1)
 
@@ -69,11 +71,8 @@ def case(name: str) -> tuple[bytes, np.ndarray]:
     return build(name) if name in MODELS else deployed.build(name)
 
 
-def report(comparisons: Comparisons, table_names: Mapping[str, Sequence[str]] = TABLES) -> list[str]:
-    """The paragraphs of the report: versions, a table for each group of names, and whatever went wrong."""
-    if not comparisons:
-        return []
-    versions = ", ".join(dict.fromkeys(f"{result.engine} {result.version}" for result in _results(comparisons)))
+def report(comparisons: Comparisons, table_names: Mapping[str, Sequence[str]] = TABLES) -> list[str | Table]:
+    """The paragraphs of the report: a table for each group of names, and whatever went wrong."""
     table_of = {name: table for table, names in table_names.items() for name in names}
     tables: dict[str, Comparisons] = {}
     problems = []
@@ -83,10 +82,10 @@ def report(comparisons: Comparisons, table_names: Mapping[str, Sequence[str]] = 
         for peer in comparison.disagreeing:
             judged = f" {peer.verdict.describe(peer.engine)}" if peer.verdict else ""
             problems.append(f"{name} differs from {peer.engine} by over {comparison.tolerance:.0e}.{judged}")
-    return [versions, *map(_table, tables.values()), *dict.fromkeys(problems)]
+    return [*map(_table, tables, tables.values()), *dict.fromkeys(problems)]
 
 
-def _table(comparisons: Comparisons) -> str:
+def _table(table_name: str, comparisons: Comparisons) -> Table:
     """A row for each model and thread count, and then the mean ratio at each thread count."""
     columns = list(dict.fromkeys(map(_column, _results(comparisons))))
     rows = []
@@ -104,7 +103,7 @@ def _table(comparisons: Comparisons) -> str:
             rows.append(
                 ["geometric mean", str(threads), *[""] * len(columns), f"{statistics.geometric_mean(values):.2f}", ""]
             )
-    return markdown_table(["Model", "Threads", *columns, "Ratio", "Difference"], rows)
+    return Table(["Model", "Threads", *columns, "Ratio", "Difference"], rows, table_name)
 
 
 def _results(comparisons: Comparisons) -> list[Timing]:
@@ -118,5 +117,4 @@ def _column(result: Timing) -> str:
 
 
 if __name__ == "__main__":
-    with report_errors():
-        typer.run(main)
+    run(main)

@@ -16,11 +16,12 @@ import numpy as np
 import typer
 
 import tilewright as tw
-from benchmarks.report import describe_machine, markdown_table, refuse_unknown
+from benchmarks.report import Report, refuse_unknown, run
 from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
 from tilewright.cli.measuring.comparison import time_in_turns
 from zoo.detector import build_detector
 from zoo.suite import MODELS, build
+from zoo.tables import Table
 
 NAMES = [*MODELS, "detector"]
 WORKERS = 4
@@ -54,7 +55,7 @@ def main(
     threads: Annotated[int, typer.Option(min=1)] = 2,
     rounds: Annotated[int, typer.Option(min=1, help="How many processes of each kind to time.")] = 5,
     serving: Annotated[bool, typer.Option(help="Also measure steady runs, and on Linux workers' memory.")] = False,
-) -> None:
+) -> Report:
     """Print each median time, and its multiple of ONNX Runtime's."""
     refuse_unknown(names, NAMES)
     header, starts, served = ["Start"], dict[str, list[str]](), dict[str, list[str]]()
@@ -72,9 +73,10 @@ def main(
             if serving:
                 for title, figure in serving_figures(folder, threads).items():
                     served.setdefault(title, [title]).append(figure)
-    print(f"{describe_machine()}, threads: {threads}\n\n{markdown_table(header, starts.values())}")
+    yield f"Threads: {threads}"
+    yield Table(header, list(starts.values()), "startup")
     if serving:
-        print(f"\n{markdown_table(['From a .tw file', *names], served.values())}")
+        yield Table(["From a .tw file", *names], list(served.values()), "serving")
 
 
 def serving_figures(folder: Path, threads: int) -> dict[str, str]:
@@ -148,4 +150,4 @@ def child_with_result(program: str, folder: Path, file: str, threads: int, cache
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run(main)

@@ -1,4 +1,4 @@
-"""Time the sparse transpose against SciPy, torch and Paddle, and print the tables for docs/sparse.md."""
+"""Time the sparse transpose against SciPy, torch and Paddle."""
 
 import importlib
 import importlib.util
@@ -13,10 +13,11 @@ import numpy as np
 import scipy.sparse
 import typer
 
-from benchmarks.report import describe_machine, markdown_table
+from benchmarks.report import Report, run
 from tilewright import sparse
-from tilewright.cli.terminal import report_errors, warn
+from tilewright.cli.terminal import warn
 from zoo.sparse_tensors import arrays, cube, matrix, peak_memory
+from zoo.tables import Table
 
 PATTERNS = ("uniform", "power-law", "banded")
 PERMUTATIONS = list(itertools.permutations(range(3)))[1:]
@@ -96,7 +97,7 @@ def cases(kind: str, millions: list[float], only: list[str]) -> Iterator[tuple[s
             yield from ((name, x, perm) for name, perm in named.items() if not only or name in only)
 
 
-def table(kind: str, rows: list[Row]) -> str:
+def table(kind: str, rows: list[Row]) -> Table:
     names = list(rows[0].seconds)
     lines = [
         [row.case, f"{row.entries / 1e6:g}", *(f"{row.seconds[name] * 1e3:.1f}" for name in names)]
@@ -105,9 +106,7 @@ def table(kind: str, rows: list[Row]) -> str:
     ]
     mean = np.exp(np.mean(np.log([row.ratio for row in rows])))
     lines.append(["geometric mean", "", *[""] * len(names), f"{mean:.2f}", ""])
-    return markdown_table(
-        [kind.upper(), "Million entries", *(f"{name} (ms)" for name in names), "Ratio", "Memory"], lines
-    )
+    return Table([kind.upper(), "Million entries", *(f"{name} (ms)" for name in names), "Ratio", "Memory"], lines, kind)
 
 
 def main(
@@ -117,7 +116,7 @@ def main(
     peers: Annotated[str, typer.Option(help="Those that are installed are timed.")] = "scipy,torch,paddle",
     threads: Annotated[int, typer.Option(min=1)] = 2,
     seconds: Annotated[float, typer.Option(min=0, help="How long to time each engine for each row.")] = 0.5,
-) -> None:
+) -> Report:
     """Print the tables. The exit status is 1 if a peer's result differs from ours."""
     if set(kinds or []) - {"csr", "coo"} or set(peers.split(",")) - {*RIVALS, "paddle"}:
         raise typer.BadParameter("the kinds are csr and coo, and the peers are scipy, torch and paddle.")
@@ -126,13 +125,12 @@ def main(
     if "torch" in modules:
         modules["torch"].set_num_threads(threads)
     versions = ", ".join(f"{name} {module.__version__}" for name, module in modules.items())
-    print(f"{describe_machine()}, threads: {threads}, {versions}")
+    yield f"Threads: {threads}, {versions}"
     for kind in kinds or ["csr", "coo"]:
         chosen = cases(kind, millions or [1, 10, 40], case or [])
         if rows := [measure(name, x, perm, list(modules), threads, seconds) for name, x, perm in chosen]:
-            print(f"\n{table(kind, rows)}", flush=True)
+            yield table(kind, rows)
 
 
 if __name__ == "__main__":
-    with report_errors():
-        typer.run(main)
+    run(main)

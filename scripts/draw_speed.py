@@ -1,13 +1,12 @@
-"""Draws docs/speed.svg, the README's chart, from four tables of the manual: `python -m scripts.draw_speed`."""
+"""Draws the README's chart from four recorded tables."""
 
 import math
 from collections.abc import Iterator
 from html import escape
-from pathlib import Path
 from typing import NamedTuple
 
-DOCS = Path(__file__).parent.parent / "docs"
-CHART = DOCS / "speed.svg"
+from zoo.tables import Result
+
 MEAN = "geometric mean"
 COLOURS = {"1": "#1f6fb2", "2": "#8fc1e8"}
 """By thread count."""
@@ -19,27 +18,25 @@ PANEL_WIDTH = NAMES_WIDTH + BARS_WIDTH + NUMBERS_WIDTH
 
 
 class Source(NamedTuple):
-    """A panel's two headings, and the place of its figures: a column of the first table in a page's section."""
+    """A panel's two headings, and the place of its figures: a column of a recorded table."""
 
     title: str
     baseline: str
-    page: str
-    section: str
+    table: str
     column: str = "Ratio"
 
 
 FASTER_PEER = "over the faster of ONNX Runtime and OpenVINO"
 SOURCES = (
-    Source("float32: the suite", FASTER_PEER, "performance.md", "The suite"),
-    Source("float32: deployed architectures", FASTER_PEER, "performance.md", "Deployed architectures"),
+    Source("float32: the suite", FASTER_PEER, "suite"),
+    Source("float32: deployed architectures", FASTER_PEER, "deployed"),
     Source(
         'precision="fast", with the CPU held to AVX2',
         "over OpenVINO's float32. In AVX-512 here, it seldom helps",
-        "precision.md",
-        "Speed",
+        "fast_speed",
         "Over OpenVINO",
     ),
-    Source("int8 files", "over the faster of those two on the same file", "quantised.md", "Speed"),
+    Source("int8 files", "over the faster of those two on the same file", "qdq"),
 )
 
 
@@ -51,17 +48,11 @@ class Panel(NamedTuple):
 
 
 def read_panel(source: Source) -> Panel:
-    """The paragraph after a table of figures reads "From COMMAND, on CPU."."""
-    section = (DOCS / source.page).read_text("utf-8").split(f"# {source.section}\n")[1]
-    paragraphs = section.split("\n\n")
-    table, caption = next(pair for pair in zip(paragraphs, paragraphs[1:]) if pair[0].lstrip().startswith("|"))
-    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.strip().splitlines())
+    result = Result.load(source.table)
     ratios: dict[str, dict[str, float]] = {}
-    for row in rows:
-        cells = dict(zip(header, row))
+    for cells in result.table.by_column():
         ratios.setdefault(cells["Model"].removesuffix(".qdq"), {})[cells["Threads"]] = float(cells[source.column])
-    cpu = " ".join(caption.split()).rpartition(", on ")[2].removesuffix(".")
-    return Panel(source, cpu, ratios)
+    return Panel(source, result.cpu, ratios)
 
 
 def chart() -> str:
@@ -91,7 +82,7 @@ def _panel(panel: Panel, largest: float) -> Iterator[str]:
     unit, bottom = BARS_WIDTH / largest, HEADING + ROW * len(panel.ratios)
     yield _text(0, 14, panel.source.title, 'font-size="14" font-weight="bold"')
     yield _text(0, 31, panel.source.baseline, 'fill="#555"')
-    yield _text(0, 46, f"on {panel.cpu}", 'fill="#555"')
+    yield _text(0, 46, panel.cpu, 'fill="#555"')
     for multiple in range(math.floor(largest) + 1):
         x = NAMES_WIDTH + round(multiple * unit)
         yield f'<path d="M{x} {HEADING - 4}V{bottom}" stroke="#ddd"/>'
@@ -110,7 +101,3 @@ def _panel(panel: Panel, largest: float) -> Iterator[str]:
 
 def _text(x: int, y: int, words: str, attributes: str = "") -> str:
     return f'<text x="{x}" y="{y}" {attributes}>{escape(words, quote=False)}</text>'
-
-
-if __name__ == "__main__":
-    CHART.write_text(chart(), "utf-8")

@@ -13,15 +13,16 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks.report import describe_machine, markdown_table, refuse_unknown
+from benchmarks.report import Report, refuse_unknown, run
 from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
 from tilewright.cli.measuring.comparison import time_in_turns
+from zoo.tables import Table
 from zoo.torch_models import MODELS, seeded
 
 # Inductor reads this when it is imported, which the first compile does.
 os.environ["TORCHINDUCTOR_FREEZING"] = "1"
 
-CHILD = "from benchmarks.torch_compile import time_first_result; time_first_result({!r}, {!r}, {})"
+CHILD = "from benchmarks.torch import time_first_result; time_first_result({!r}, {!r}, {})"
 
 
 def main(
@@ -29,7 +30,7 @@ def main(
     threads: Annotated[list[int] | None, typer.Option(min=1, help="By default, 1 and then 2.")] = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long each engine is timed.")] = 1.0,
     first: Annotated[bool, typer.Option("--first", help="Time the first result, with empty caches.")] = False,
-) -> None:
+) -> Report:
     """Print the median times, and the faster rival's time over Tilewright's: by default, and with `frozen`."""
     refuse_unknown(names, MODELS)
     cases = [(name, count) for name in names or MODELS for count in threads or ([2] if first else [1, 2])]
@@ -38,8 +39,8 @@ def main(
     else:
         header = ["Eager (ms)", "Inductor (ms)", "Tilewright (ms)", "Ratio", "Frozen (ms)", "Ratio"]
         rows = [steady_times(*case, seconds) for case in cases]
-    print(f"{describe_machine()}, torch {torch.__version__}\n")
-    print(markdown_table(["Model", "Threads", *header], [[name, str(n), *row] for (name, n), row in zip(cases, rows)]))
+    named_rows = [[name, str(count), *row] for (name, count), row in zip(cases, rows)]
+    yield Table(["Model", "Threads", *header], named_rows, "torch_first" if first else "torch")
 
 
 def build(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
@@ -99,4 +100,4 @@ def check(output: torch.Tensor, reference: torch.Tensor) -> None:
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run(main)

@@ -11,12 +11,13 @@ from typing import Annotated
 import typer
 
 import tilewright as tw
-from benchmarks.report import describe_machine, markdown_table, refuse_unknown
+from benchmarks.report import Report, refuse_unknown, run
 from tilewright.cli.measuring.accuracy import TOLERANCE, Verdict
-from tilewright.cli.terminal import report_errors, warn
+from tilewright.cli.terminal import warn
 from zoo.outcomes import difference, verdict_on
 from zoo.programs import PROGRAMS, Outcome, page_pixels, run_program
 from zoo.shipped import MissingModelError, model_path
+from zoo.tables import Table
 
 PARTS = (*PROGRAMS, "widths")
 # rapidocr pads a shorter line to this width.
@@ -67,7 +68,7 @@ def time_widths(count: int, batch: int, threads: int | None) -> str:
         if done == count or done % math.ceil(count / 5) == 0:
             means = [f"{statistics.fmean(times) * 1e3:.2f}" for times in (unseen, repeated)]
             rows.append([str(done), *means, f"{sum(unseen) / sum(repeated) - 1:.1%}", f"{_resident_megabytes():.0f}"])
-    table = markdown_table(["Widths so far", "Unseen (ms)", "Repeated (ms)", "Extra cost", "Resident (MB)"], rows)
+    table = Table(["Widths so far", "Unseen (ms)", "Repeated (ms)", "Extra cost", "Resident (MB)"], rows)
     return f"The recogniser at batch {batch}, threads: {model.threads}\n\n{table}"
 
 
@@ -83,7 +84,7 @@ def main(
     widths: Annotated[int, typer.Option(min=1, help="How many widths the recogniser gets.")] = 1000,
     batch: Annotated[int, typer.Option(min=1, help="Lines in each of its calls.")] = 1,
     threads: Annotated[int | None, typer.Option(min=1, help="For the widths. The programs choose their own.")] = None,
-) -> None:
+) -> Report:
     """Print the tables. The exit status is 1 if results break the accuracy promise, or a part cannot run."""
     refuse_unknown(parts, PARTS)
     rows, tables, problems = [], [], []
@@ -103,12 +104,12 @@ def main(
     if rows:
         times = ["Tilewright (ms an item)", "ONNX Runtime (ms an item)", "Ratio"]
         firsts = ["Tilewright's first result (s)", "ONNX Runtime's (s)"]
-        tables.insert(0, markdown_table(["Program", "Items", *times, *firsts, "Difference"], rows))
-    print("\n\n".join([describe_machine(), *tables, *problems]))
+        tables.insert(0, Table(["Program", "Items", *times, *firsts, "Difference"], rows, "apps"))
+    yield from tables
+    yield from problems
     if problems:
         raise typer.Exit(1)
 
 
 if __name__ == "__main__":
-    with report_errors():
-        typer.run(main)
+    run(main)

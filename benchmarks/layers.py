@@ -20,7 +20,7 @@ from benchmarks.report import Report, run
 from tilewright.cli.terminal import warn
 from tilewright.convolution.geometry import slide
 from tilewright.convolution.problem import Problem
-from tilewright.convolution.selector import candidates, select
+from tilewright.convolution.selector import best_of_each_algorithm, candidates, select
 from tilewright.jit import current_target
 from zoo.conv_shapes import FOLDER, ConvShape, read_shapes
 from zoo.tables import Table
@@ -169,7 +169,7 @@ def estimate(shape: ConvShape) -> tuple[str, dict[str, dict[str, Any]]]:
     channels = (shape.channels // shape.groups, shape.out_channels // shape.groups)
     problem, target = Problem(np.dtype(np.float32), shape.batch, shape.groups, *channels, window), current_target()
     estimates = {}
-    for each in candidates(problem, target):
+    for each in best_of_each_algorithm(candidates(problem, target)):
         if each.algorithm:
             cost = each.algorithm.cost()
             estimates[each.name] = {"cycles": cost.cycles, **cost._asdict(), "objection": each.objection}

@@ -1,6 +1,7 @@
 """The forms that spare the cache and the memory: Winograd's weights on the fly, and `direct` in passes."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -30,7 +31,10 @@ def on_the_fly(monkeypatch):
     lowered, lower = [], Winograd.lower
 
     def force(outputs_down):
-        monkeypatch.setattr(winograd_on_the_fly, "_best_form", lambda problem, target: outputs_down)
+        form = partial(winograd_on_the_fly.OnTheFly, outputs_down=outputs_down)
+        monkeypatch.setitem(selector.ALGORITHMS, "winograd4", form)
+        monkeypatch.delitem(selector.OTHER_FORMS, "winograd4")
+        selector.select.cache_clear()
 
     monkeypatch.setattr(Winograd, "lower", lambda self, *given: lowered.append(self.on_the_fly) or lower(self, *given))
     yield force

@@ -42,10 +42,12 @@ class Race:
     """Stands in for the stopwatch. The earlier an algorithm is in `order`, the faster it is."""
 
     def __init__(self):
-        self.order, self.heats = ["im2col"], []
+        self.order = ["im2col"]
+        self.heats = []
+        self.layout_heats = []
 
-    def __call__(self, problem, algorithms, settings, constant=True):
-        self.heats.append(set(algorithms))
+    def __call__(self, problem, algorithms, settings, constant=True, on_planes=False):
+        (self.layout_heats if on_planes else self.heats).append(set(algorithms))
         return {name: 1.0 + self.order.index(name) if name in self.order else 10.0 for name in algorithms}
 
 
@@ -77,11 +79,58 @@ def test_nothing_is_timed_or_recalled_without_tune(race):
 
 
 def test_only_what_auto_may_take_is_timed(race):
-    listed = tuned(tune=False).explain(X).candidates
+    explanation = tuned(tune=False).explain(X.transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2))
+    listed = [*explanation.candidates, *explanation.other_forms]
     assert any(each.applies and each.reason for each in listed)
     tuned()(X)
     tuned(exact=True)(X)
-    assert race.heats == [{each.name for each in listed if not each.reason}, {"direct", "im2col"}]
+    assert race.heats == [{each.label for each in listed if not each.reason}, {"direct", "im2col"}]
+
+
+@pytest.mark.parametrize("form", ["winograd4", "winograd4 (on the fly)", "winograd4 (on the fly, 2 rows)"])
+def test_any_form_of_an_algorithm_can_win(race, form):
+    race.order = [form]
+    x = random(1, 12, 12, 32)
+    weight = random(8, 32, 3, 3)
+    layer = tw.Conv(weight, data_format="NXC", tune=True)
+    assert (layer.explain(x).algorithm, layer.explain(x).form) == ("winograd4", form)
+    assert_close(layer(x), tw.conv(x, weight, data_format="NXC", algorithm="direct"), 2e-5)
+
+
+@pytest.mark.parametrize("winner", ["pointwise", "pointwise (int16)"])
+def test_any_type_of_an_algorithm_can_win(race, winner):
+    race.order = [winner]
+    weight = random(24, 24, 1, 1)
+    result = tw.Conv(weight, precision="fast", tune=True)(X)
+    assert np.array_equal(result, tw.Conv(weight, algorithm="pointwise")(X)) == (winner == "pointwise")
+
+
+@pytest.mark.parametrize("layout", ["direct (on planes)", "direct (with reorders)"])
+def test_either_layout_can_win_and_gives_the_same_bits(race, layout):
+    race.order = ["direct", layout]
+    layer = tuned()
+    assert layer.explain(X).form == layout
+    assert race.layout_heats == [{"direct (on planes)", "direct (with reorders)"}]
+    np.testing.assert_array_equal(layer(X), layer(X.transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2)))
+
+
+def test_a_matmul_times_only_the_forms_that_it_can_run(race):
+    race.order = ["pruned"]
+    weight = random(64, 8) * (random(64, 8, seed=1) > 0.5)
+    inputs = {"x": random(20, 64)}
+    model = models.check([models.node("MatMul", "x w")], inputs, {"w": weight}, tune=True)
+    assert race.heats[0] == {"pointwise", "pruned"}
+    assert "pruned" in [step.algorithm for step in model.explain(*inputs.values()).steps]
+
+
+def test_one_product_is_timed_against_the_phases(monkeypatch):
+    timed = []
+    measure = tuning.measure
+    monkeypatch.setattr(tuning, "measure", lambda *given: timed.extend(given[1]) or measure(*given))
+    inputs = {"x": random(1, 5, 7, 9)}
+    models.check([models.node("ConvTranspose", "x w", strides=[2, 2])], inputs, {"w": random(5, 1, 2, 2)}, tune=True)
+    assert "pointwise (all phases at once)" in timed
+    assert any(label.endswith("(by phases)") for label in timed)
 
 
 def test_nan_stays_in_its_windows_when_winograd_wins(race):

@@ -90,3 +90,12 @@ def test_a_bad_input_gets_the_error_of_a_call(x):
     with pytest.raises(tw.InvalidArgumentError) as explained:
         layer.explain(x)
     assert str(explained.value) == str(called.value)
+
+
+def test_the_forms_on_planes_are_shown_and_measured():
+    explanation = tw.Conv(random(16, 1, 3, 3), groups=16, algorithm="depthwise").explain(X, measure=True)
+    forms = {each.label: each for each in explanation.other_forms if each.name == "depthwise"}
+    assert forms.keys() == {"depthwise (on planes)", "depthwise (with reorders)"}
+    assert all(each.measured_seconds > 0 for each in forms.values())
+    assert explanation.form == min(forms, key=lambda label: forms[label].estimated_seconds)
+    assert f"* {explanation.form}" in str(explanation)

@@ -14,6 +14,7 @@ from tilewright.kernels.products.int16 import MOST_SCALED_TERMS
 from tilewright.routines.weight_facts import can_be_scaled, is_known, large_pair_share
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Settings
+from tilewright.sizes.size import is_open
 
 # A step of a wide panel has 128 pairs. With more than this share of large ones, an eighth of the steps is widened.
 _FEW_LARGE_PAIRS = 1e-3
@@ -32,6 +33,10 @@ def described(
     problem: Problem, weights: Array, settings: Settings, asked: str = "auto", quantisation: Quantisation | None = None
 ) -> Problem:
     """`weights` are [group, *taps, channel, out channel], and `asked` is the algorithm that the caller named."""
+    if is_open(problem.depth, problem.out_channels):
+        problem = replace(
+            problem, has_open_depth=is_open(problem.depth), has_open_out_channels=is_open(problem.out_channels)
+        )
     if quantisation is not None:
         zero_point = quantisation.zero_point.numpy().item() if quantisation.zero_point.is_constant else None
         levels = Levels(

@@ -38,6 +38,10 @@ class OnPlanes(Algorithm):
             raise NotApplicable(f"its stride on the last axis may be at most {_MOST_STRIDE}")
         self.lanes = target.lanes(problem.dtype)
 
+    def preparing_cycles(self) -> float:
+        """Nothing is charged for the weights, which these kernels read without packing them into panels."""
+        return 0
+
     def lower(self, planner: Planner, operands: Operands) -> None:
         rank = operands.x.rank
         order = (0, rank - 1, *range(1, rank - 1))
@@ -169,7 +173,7 @@ def _flattened(window: Window) -> Window:
 
 
 class Planar(PlanarProduct):
-    """It gains where packing the weights for one run would take longer than reordering the input and the result."""
+    """The algorithm `planar`. It gains where packing the weights takes longer than reordering input and result."""
 
     def __init__(self, problem: Problem, target: Target) -> None:
         if problem.has_constant_weights:

@@ -12,7 +12,6 @@ from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable
 from tilewright.convolution.geometry import Window
 from tilewright.convolution.planar import OnPlanes, PlanarProduct
 from tilewright.convolution.problem import Problem
-from tilewright.convolution.selector import Choice
 from tilewright.jit import RegisterTile, Target
 from tilewright.kernels.convolution.planar import PlanarOptions
 from tilewright.kernels.convolution.planar_depthwise import planar_depthwise
@@ -28,30 +27,22 @@ from tilewright.sizes.size import typical
 _MOST_COLUMNS = 1024
 
 
-def planar_form(choice: Choice, problem: Problem) -> Algorithm | None:
-    """What computes the choice's sums on planes, unless the choice is faster even with its reorders."""
-    chosen = choice.algorithm
-    target = choice.algorithm.target
-    if isinstance(chosen, OnPlanes):
-        return choice.for_sizes(problem)
-    if chosen.problem.types is not None:
-        return None
-    try:
-        form = _same_sums(choice.name, problem, target)
-    except NotApplicable:
-        return None
-    reordering = chosen.problem.data_bytes * target.timings.reorder_cycles_per_byte
-    return form if form.cost().cycles < chosen.cycles() + reordering else None
+def direct_on_planes(problem: Problem, target: Target) -> Algorithm:
+    return PlanarProduct(problem, target, problem.channels, taps_first=True)
 
 
-def _same_sums(name: str, problem: Problem, target: Target) -> Algorithm:
-    if name == "pointwise" and problem.groups == 1 and problem.window.is_pointwise:
+def pointwise_on_planes(problem: Problem, target: Target) -> Algorithm:
+    if problem.groups == 1 and problem.window.is_pointwise:
         return PlanarProduct(problem, target, depth_block(target, problem.arithmetic, problem.channels))
-    if name == "depthwise" and problem.channels == 1 and problem.out_channels < target.gemm_tiles[0].rows:
+    return direct_on_planes(problem, target)
+
+
+def depthwise_on_planes(problem: Problem, target: Target) -> Algorithm:
+    if problem.channels != 1:
+        raise NotApplicable("it needs one input channel in each group")
+    if problem.out_channels < target.gemm_tiles[0].rows:
         return PlanarDepthwise(problem, target)
-    if name in ("direct", "pointwise") or (name == "depthwise" and problem.channels == 1):
-        return PlanarProduct(problem, target, problem.channels, taps_first=True)
-    raise NotApplicable("it has no planar form")
+    return direct_on_planes(problem, target)
 
 
 class PlanarDepthwise(OnPlanes):

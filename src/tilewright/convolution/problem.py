@@ -52,7 +52,7 @@ class Problem:
     """A convolution, apart from its data and layout. The channel counts are those of one group."""
 
     dtype: np.dtype
-    """That of the input."""
+    """The element type of the input."""
     batch: int
     groups: int
     channels: int
@@ -67,6 +67,12 @@ class Problem:
     """Whether its floats may be rounded to int16, as `precision="fast"` allows."""
     has_constant_weights: bool = True
     """If not, they are packed in every run."""
+    has_open_depth: bool = False
+    """Whether the number of products in a sum is known only in the run, though `typical` has put a number for it."""
+    has_open_out_channels: bool = False
+    """Whether the number of output channels is known only in the run."""
+    is_matmul: bool = False
+    """Whether the problem is a MatMul, posed as a convolution of one tap whose pixels are the rows."""
     types: OperandTypes | None = None
     """The integers that are multiplied, such as `BYTE_PRODUCTS`, or None for floats. The selector tries each."""
 

@@ -1,6 +1,10 @@
-"""Picks a convolution's algorithm and types by their estimated time. The choice depends on the problem and the CPU."""
+"""Lists every way to run a convolution, and picks one by its estimated time.
 
-from collections.abc import Callable, Iterator
+A candidate is one form of one algorithm, in one type of operands. The choice depends only on the problem and the CPU.
+`tuning.py` times the same candidates, and `layers/candidates.py` shows them.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Literal, NamedTuple
@@ -11,30 +15,50 @@ from tilewright.convolution.direct import Direct
 from tilewright.convolution.dot import Dot
 from tilewright.convolution.fft import Fft
 from tilewright.convolution.im2col import Im2col
-from tilewright.convolution.planar import Planar
+from tilewright.convolution.planar import OnPlanes, Planar
+from tilewright.convolution.planar_forms import depthwise_on_planes, direct_on_planes, pointwise_on_planes
 from tilewright.convolution.pointwise import Pointwise
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.algorithm import Pruned
 from tilewright.convolution.winograd import Winograd
-from tilewright.convolution.winograd_on_the_fly import winograd4
+from tilewright.convolution.winograd_on_the_fly import OnTheFly
 from tilewright.errors import UnsupportedError
 from tilewright.jit import Target
 from tilewright.jit.products import INT16_PRODUCTS, byte_products
 from tilewright.runtime.planner import Planner
 
-ALGORITHMS: dict[str, Callable[[Problem, Target], Algorithm]] = {
+Build = Callable[[Problem, Target], Algorithm]
+"""Makes one form of an algorithm for a problem, or raises `NotApplicable`."""
+
+ALGORITHMS: dict[str, Build] = {
     "pointwise": Pointwise,
     "depthwise": Depthwise,
     "dot": Dot,
     "direct": Direct,
     "im2col": Im2col,
     "winograd2": partial(Winograd, outputs=2),
-    "winograd4": winograd4,
+    "winograd4": partial(Winograd, outputs=4),
     "winograd6": partial(Winograd, outputs=6),
     "fft": Fft,
     "pruned": Pruned,
     "planar": Planar,
 }
+"""The plain form of each algorithm."""
+OTHER_FORMS: dict[str, dict[str, Build]] = {
+    "winograd4": {
+        "on the fly": partial(OnTheFly, outputs_down=4),
+        # Patches of two rows keep the weights smaller still, and waste less on the smallest maps.
+        "on the fly, 2 rows": partial(OnTheFly, outputs_down=2),
+    },
+}
+"""An algorithm's further forms, which are tried wherever its plain form applies."""
+FORMS_ON_PLANES: dict[str, Build] = {
+    "pointwise": pointwise_on_planes,
+    "depthwise": depthwise_on_planes,
+    "direct": direct_on_planes,
+}
+"""The forms that give the bits of an algorithm's plain form, but read and write NCX arrays where they lie."""
+_MATMUL_ALGORITHMS = ("pointwise", "pruned")
 AlgorithmName = Literal[
     "auto",
     "direct",
@@ -58,61 +82,136 @@ _WORTH_OTHER_BITS = 1.25
 
 
 class Candidate(NamedTuple):
-    """An algorithm, in the types that suit it best."""
+    """One form of an algorithm, in one type of operands."""
 
     name: str
-    algorithm: Algorithm | None
-    """None if it does not apply."""
+    """The algorithm's name."""
+    form: str
+    """Empty for the algorithm's plain form."""
+    build: Build
+    algorithm: Algorithm | None = None
+    """Built for the typical sizes. None if the form does not apply."""
+    cycles: float = 0
+    """The estimated time of one run."""
     objection: str = ""
-    """Why `auto` cannot take it, if it cannot."""
+    """Why `auto` cannot take this candidate, if it cannot."""
+
+    @property
+    def label(self) -> str:
+        """A name that no other candidate for the problem has, such as `pointwise (int16)`."""
+        details = [self.form] if self.form else []
+        if self.algorithm and self.algorithm.problem.types is not None:
+            details.append(self.algorithm.problem.arithmetic.name)
+        return f"{self.name} ({', '.join(details)})" if details else self.name
 
 
 class Choice(NamedTuple):
-    name: str
-    algorithm: Algorithm
-    """For the typical sizes."""
+    """The candidate that will run, and why."""
+
+    candidate: Candidate
     reason: str
 
+    @property
+    def name(self) -> str:
+        return self.candidate.name
+
+    @property
+    def algorithm(self) -> Algorithm:
+        """The chosen form, built for the typical sizes."""
+        return _algorithm_of(self.candidate)
+
     def for_sizes(self, problem: Problem) -> Algorithm:
-        """The chosen algorithm in the chosen types, for the real sizes."""
-        return ALGORITHMS[self.name](replace(problem, types=self.algorithm.problem.types), self.algorithm.target)
+        """The chosen form in the chosen types, built for the real sizes."""
+        return self.candidate.build(replace(problem, types=self.algorithm.problem.types), self.algorithm.target)
 
     def lower(self, planner: Planner, problem: Problem, operands: Operands) -> None:
         self.for_sizes(problem).lower(planner, operands)
 
 
 def candidates(problem: Problem, target: Target, exact: bool = False, optimistic: bool = True) -> list[Candidate]:
-    """One for each algorithm. If the data is not `optimistic`, nothing may spread NaN or round it away."""
+    """Each form of each algorithm in each type. Unless `optimistic`, nothing may spread NaN or round it away."""
     exact = exact or (problem.levels is not None and problem.levels.needs_exact_sums)
     variants = list(_with_each_type(problem, target, may_round=problem.may_round and optimistic and not exact))
-    result = []
-    for name in ALGORITHMS:
-        tried = [_candidate(name, variant, target, exact, optimistic) for variant in variants]
-        usable = [each for each in tried if not each.objection] or [each for each in tried if each.algorithm]
-        result.append(min(usable, key=_handicapped_cycles) if usable else tried[0])
-    return result
+    listed = []
+    for name in _MATMUL_ALGORITHMS if problem.is_matmul else ALGORITHMS:
+        for variant in variants:
+            plain = _tried(Candidate(name, "", ALGORITHMS[name]), variant, target, exact, optimistic)
+            listed.append(plain)
+            if plain.algorithm:
+                for form, build in OTHER_FORMS.get(name, {}).items():
+                    listed.append(_tried(Candidate(name, form, build), variant, target, exact, optimistic))
+    return listed
+
+
+def layout_candidates(choice: Choice) -> list[Candidate]:
+    """The ways to run a choice on NCX arrays: between two reorders, or on the planes.
+
+    They all give the same bits. The algorithm is chosen first, whatever the layout, so strides never change a result.
+    """
+    chosen = choice.candidate
+    algorithm = choice.algorithm
+    if isinstance(algorithm, OnPlanes):
+        return [chosen]
+    reordering = algorithm.problem.data_bytes * algorithm.target.timings.reorder_cycles_per_byte
+    reordered = chosen._replace(form="with reorders", cycles=chosen.cycles + reordering)
+    if chosen.name not in FORMS_ON_PLANES:
+        return [reordered]
+    on_planes = Candidate(chosen.name, "on planes", FORMS_ON_PLANES[chosen.name])
+    return [reordered, _tried(on_planes, algorithm.problem, algorithm.target)]
 
 
 def _with_each_type(problem: Problem, target: Target, may_round: bool) -> Iterator[Problem]:
     yield replace(problem, types=None)
-    if problem.levels and not (problem.levels.has_wide_weights and problem.depth):
+    # Bytes are read four at a time, and a MatMul's open depth need not be a multiple of four.
+    may_be_ragged = problem.is_matmul and problem.has_open_depth
+    if problem.levels and not (problem.levels.has_wide_weights and problem.depth) and not may_be_ragged:
         yield replace(problem, types=byte_products(target))
     if problem.levels or may_round:
         yield replace(problem, types=INT16_PRODUCTS)
 
 
-def _candidate(name: str, problem: Problem, target: Target, exact: bool, optimistic: bool) -> Candidate:
+def _tried(
+    candidate: Candidate, problem: Problem, target: Target, exact: bool = False, optimistic: bool = True
+) -> Candidate:
+    """The candidate with its algorithm and estimate if it applies, and with any objection to it."""
     try:
-        algorithm = ALGORITHMS[name](problem, target)
+        algorithm = candidate.build(problem, target)
     except NotApplicable as reason:
-        return Candidate(name, None, str(reason))
+        return candidate._replace(objection=str(reason))
     if (algorithm.transforms or algorithm.skips_zeros) and exact:
-        return Candidate(name, None, "exact=True rules it out")
+        return candidate._replace(objection="exact=True rules it out")
     if problem.interleaved and not algorithm.interleaves:
-        return Candidate(name, None, "it cannot write one phase of a transposed convolution")
+        return candidate._replace(objection="it cannot write one phase of a transposed convolution")
+    objection = ""
     if not algorithm.is_accurate:
-        return Candidate(name, algorithm, "its rounding error could be too large here")
-    return Candidate(name, algorithm, "it spreads NaN" if algorithm.transforms and not optimistic else "")
+        objection = "its rounding error could be too large here"
+    elif algorithm.transforms and not optimistic:
+        objection = "it spreads NaN"
+    return candidate._replace(algorithm=algorithm, cycles=algorithm.cycles(), objection=objection)
+
+
+def best_of_each_algorithm(listed: Sequence[Candidate]) -> list[Candidate]:
+    """One candidate for each algorithm: its fastest that `auto` may take, or else that applies, or else its first."""
+    by_name: dict[str, list[Candidate]] = {}
+    for each in listed:
+        by_name.setdefault(each.name, []).append(each)
+    return [_best_candidate(own) for own in by_name.values()]
+
+
+def _best_candidate(listed: list[Candidate]) -> Candidate:
+    usable = allowed(listed) or [each for each in listed if each.algorithm]
+    if not usable:
+        return listed[0]
+    best = min(usable, key=_handicapped_cycles)
+    types = _algorithm_of(best).problem.types
+    forms = [each for each in usable if _algorithm_of(each).problem.types == types]
+    # Forms are ranked without the packing of weights, so that `tw.conv` takes the form, and the bits, of `tw.Conv`.
+    return min(forms, key=_cycles_without_packing) if len(forms) > 1 else best
+
+
+def allowed(listed: Sequence[Candidate]) -> list[Candidate]:
+    """The candidates that `auto` may take."""
+    return [each for each in listed if not each.objection]
 
 
 @lru_cache(maxsize=4096)
@@ -120,38 +219,48 @@ def select(
     problem: Problem, target: Target, asked: str = "auto", exact: bool = False, optimistic: bool = True
 ) -> Choice:
     """`asked` is auto, an algorithm's name, or `winograd` for the best of that family. The sizes must be plain."""
-    listed = candidates(problem, target, exact, optimistic)
+    listed = best_of_each_algorithm(candidates(problem, target, exact, optimistic))
     if asked == "auto":
-        usable = [each for each in listed if not each.objection]
-        fastest = _fastest(usable)
-        return fastest if problem.has_constant_weights else _as_for_constant_weights(usable, fastest)
+        usable = allowed(listed)
+        choice = fastest(usable)
+        return choice if problem.has_constant_weights else _as_for_constant_weights(usable, choice)
     family = [each for each in listed if each.name.startswith(asked)]
     applying = [each for each in family if each.algorithm]
     if not applying:
         raise UnsupportedError(f"the algorithm {asked!r} does not apply: {family[0].objection}.")
-    accurate = [each for each in applying if each.algorithm and each.algorithm.is_accurate]
-    return _fastest(accurate or applying[:1])._replace(reason=f"{asked} was asked for")
+    accurate = [each for each in applying if _algorithm_of(each).is_accurate]
+    return fastest(accurate or applying[:1])._replace(reason=f"{asked} was asked for")
 
 
-def _fastest(usable: list[Candidate]) -> Choice:
+def fastest(usable: Sequence[Candidate]) -> Choice:
+    """The candidate with the lowest estimate. A tie goes to the earlier one."""
     best, *others = sorted(usable, key=_handicapped_cycles)
-    assert best.algorithm is not None
     if not others:
-        return Choice(best.name, best.algorithm, "no other applies")
+        return Choice(best, "no other applies")
     gain = _handicapped_cycles(others[0]) / max(_handicapped_cycles(best), 1)
-    return Choice(best.name, best.algorithm, f"estimated {gain:.2f}x as fast as {others[0].name}")
+    return Choice(best, f"estimated {gain:.2f}x as fast as {others[0].label}")
 
 
-def _as_for_constant_weights(usable: list[Candidate], fastest: Choice) -> Choice:
+def _as_for_constant_weights(usable: list[Candidate], choice: Choice) -> Choice:
     """The transform that constant weights would get, if it is nearly as fast, so that both give the same bits."""
-    choices = [Choice(each.name, each.algorithm, "as for constant weights") for each in usable if each.algorithm]
-    usual = min(choices, key=lambda choice: choice.algorithm.cost().cycles)
-    is_near = usual.algorithm.cycles() < _WORTH_OTHER_BITS * fastest.algorithm.cycles()
-    is_plain = not usual.algorithm.problem.arithmetic.is_scaled
-    return usual if usual.name != fastest.name and usual.algorithm.transforms and is_near and is_plain else fastest
+    usual = min(usable, key=_cycles_without_packing)
+    algorithm = _algorithm_of(usual)
+    is_near = usual.cycles < _WORTH_OTHER_BITS * choice.candidate.cycles
+    is_plain = not algorithm.problem.arithmetic.is_scaled
+    if usual.name != choice.name and algorithm.transforms and is_near and is_plain:
+        return Choice(usual, "as for constant weights")
+    return choice
+
+
+def _algorithm_of(candidate: Candidate) -> Algorithm:
+    assert candidate.algorithm is not None
+    return candidate.algorithm
+
+
+def _cycles_without_packing(candidate: Candidate) -> float:
+    return _algorithm_of(candidate).cost().cycles
 
 
 def _handicapped_cycles(candidate: Candidate) -> float:
-    assert candidate.algorithm is not None
-    cycles = candidate.algorithm.cycles()
-    return cycles * _WORTH_ROUNDING if candidate.algorithm.problem.arithmetic.is_scaled else cycles
+    is_rounded = _algorithm_of(candidate).problem.arithmetic.is_scaled
+    return candidate.cycles * _WORTH_ROUNDING if is_rounded else candidate.cycles

@@ -1,15 +1,17 @@
 """Transposed convolution, as one plain convolution for each phase of the stride. No inserted zero is multiplied."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
-from tilewright.convolution.algorithm import Cost, Operands
+from tilewright.convolution.algorithm import Algorithm, Cost, Operands
 from tilewright.convolution.geometry import Window, slide
 from tilewright.convolution.pointwise import Pointwise
 from tilewright.convolution.problem import Problem
+from tilewright.convolution.selector import Build, Candidate, Choice
 from tilewright.jit import Target
 from tilewright.routines.elementwise import apply, as_rows, copy, reshaped
 from tilewright.routines.epilogue import Epilogue
@@ -71,36 +73,71 @@ def has_separate_blocks(problem: Problem) -> bool:
     return is_tiled and is_whole and not is_padded and problem.groups == 1 and problem.depth > 0
 
 
-def one_product_cost(problem: Problem, target: Target) -> Cost:
-    """That of `run_as_one_product`. It wins where a phase has so few channels that most lanes would be idle."""
-    window = problem.window
-    timings = target.timings
-    columns = math.prod(window.taps) * problem.out_channels
-    pixels = slide(window.size, (1,) * window.rank)
-    multiplying = Pointwise(replace(problem, out_channels=columns, window=pixels, pattern=None), target).cost()
-    vectors = ceil_div(window.taps[-1] * problem.out_channels, target.lanes(problem.dtype))
-    runs = problem.pixels // window.taps[-1]
-    moving = runs * (timings.gather_run_cycles + 2 * vectors * timings.gather_vector_cycles)
-    return multiplying._replace(
-        arithmetic_cycles=multiplying.arithmetic_cycles + moving,
-        data_bytes=multiplying.data_bytes + 4 * problem.output_bytes,
-    )
+def block_candidates(problem: Problem, target: Target, phase_choices: Sequence[Choice]) -> list[Candidate]:
+    """The two ways to run a problem of typical sizes that `has_separate_blocks`."""
+    forms: list[tuple[str, str, Build]] = [
+        (phase_choices[0].name, "by phases", partial(ByPhases, choices=phase_choices)),
+        ("pointwise", "all phases at once", OneProduct),
+    ]
+    listed = []
+    for name, form, build in forms:
+        algorithm = build(problem, target)
+        listed.append(Candidate(name, form, build, algorithm, algorithm.cost().cycles))
+    return listed
 
 
-def run_as_one_product(planner: Planner, problem: Problem, operands: Operands) -> None:
-    """One product makes each pixel's block. A copy then puts the blocks in their places, and the epilogue follows."""
-    x, weights, out, epilogue, *_ = operands
-    window = problem.window
-    rank = problem.window.rank
-    pixels = math.prod(x.shape[:-1])
-    block = (*window.taps, problem.out_channels)
-    columns = weights.transposed((0, rank + 1, *range(1, rank + 1), rank + 2))
-    blocks = planner.empty((*x.shape[:-1], math.prod(block)), x.dtype)
-    factors = reshaped(planner, columns, (1, problem.channels, blocks.shape[-1]))
-    multiply(planner, as_rows(planner, x, (1, pixels, problem.channels)), factors, blocks, Epilogue())
-    order = [0, *(axis for first in range(1, rank + 1) for axis in (first, first + rank)), 2 * rank + 1]
-    interleaved = blocks.view((*x.shape[:-1], *block)).transposed(order)
-    sums = out if out.dtype == x.dtype else planner.empty(out.shape, x.dtype)
-    copy(planner, interleaved, sums.view(interleaved.shape))
-    if epilogue.formula.terms:
-        apply(planner, epilogue.formula, [sums, *epilogue.operands], out)
+class ByPhases(Algorithm):
+    """A transposed convolution as its phases in turn, each by the algorithm that was chosen for it."""
+
+    def __init__(self, problem: Problem, target: Target, choices: Sequence[Choice]) -> None:
+        super().__init__(problem, target)
+        self.choices = choices
+
+    def cost(self) -> Cost:
+        """Each phase's estimate already counts its memory traffic."""
+        return Cost(self.target, sum(choice.algorithm.cost().cycles for choice in self.choices), 0, 0)
+
+    def lower(self, planner: Planner, operands: Operands) -> None:
+        for (phase, own), choice in zip(phases(self.problem, operands), self.choices, strict=True):
+            choice.lower(planner, replace(phase, pattern=choice.algorithm.problem.pattern), own)
+
+
+class OneProduct(Algorithm):
+    """One product makes each input pixel's block of the output. A copy puts the blocks in place, before the epilogue.
+
+    It wins where a phase has so few channels that most lanes would be idle.
+    """
+
+    def cost(self) -> Cost:
+        problem = self.problem
+        target = self.target
+        window = problem.window
+        timings = target.timings
+        columns = math.prod(window.taps) * problem.out_channels
+        pixels = slide(window.size, (1,) * window.rank)
+        multiplying = Pointwise(replace(problem, out_channels=columns, window=pixels, pattern=None), target).cost()
+        vectors = ceil_div(window.taps[-1] * problem.out_channels, target.lanes(problem.dtype))
+        runs = problem.pixels // window.taps[-1]
+        moving = runs * (timings.gather_run_cycles + 2 * vectors * timings.gather_vector_cycles)
+        return multiplying._replace(
+            arithmetic_cycles=multiplying.arithmetic_cycles + moving,
+            data_bytes=multiplying.data_bytes + 4 * problem.output_bytes,
+        )
+
+    def lower(self, planner: Planner, operands: Operands) -> None:
+        problem = self.problem
+        x, weights, out, epilogue, *_ = operands
+        window = problem.window
+        rank = problem.window.rank
+        pixels = math.prod(x.shape[:-1])
+        block = (*window.taps, problem.out_channels)
+        columns = weights.transposed((0, rank + 1, *range(1, rank + 1), rank + 2))
+        blocks = planner.empty((*x.shape[:-1], math.prod(block)), x.dtype)
+        factors = reshaped(planner, columns, (1, problem.channels, blocks.shape[-1]))
+        multiply(planner, as_rows(planner, x, (1, pixels, problem.channels)), factors, blocks, Epilogue())
+        order = [0, *(axis for first in range(1, rank + 1) for axis in (first, first + rank)), 2 * rank + 1]
+        interleaved = blocks.view((*x.shape[:-1], *block)).transposed(order)
+        sums = out if out.dtype == x.dtype else planner.empty(out.shape, x.dtype)
+        copy(planner, interleaved, sums.view(interleaved.shape))
+        if epilogue.formula.terms:
+            apply(planner, epilogue.formula, [sums, *epilogue.operands], out)

@@ -1,7 +1,7 @@
 """Picks a convolution's algorithm by timing the candidates, and remembers their times for this CPU.
 
 Each CPU has one file in the kernel cache's folder, with the same checksum as a kernel. Its content is the JSON object
-`{"format": FORMAT, "times": {key: {algorithm: seconds}}}`. Any fault in it costs a new measurement, and nothing more.
+`{"format": FORMAT, "times": {key: {label: seconds}}}`. Any fault in it costs a new measurement, and nothing more.
 """
 
 import hashlib
@@ -9,18 +9,20 @@ import json
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 
 import numpy as np
 
 from tilewright.convolution.algorithm import Algorithm, Operands
+from tilewright.convolution.planar import OnPlanes
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.weights import example_of
-from tilewright.convolution.selector import Choice, candidates, select
+from tilewright.convolution.selector import Candidate, Choice, allowed, candidates, fastest, layout_candidates, select
 from tilewright.jit import INT8, Target, cache, engine
 from tilewright.jit.target import cpu_name
 from tilewright.kernels.elementwise.formula import Formula
+from tilewright.routines.elementwise import copy, with_rows
 from tilewright.routines.epilogue import Epilogue
 from tilewright.runtime.array import Array, Shape, dense_strides
 from tilewright.runtime.memory import fresh_array
@@ -29,7 +31,7 @@ from tilewright.runtime.planner import Planner, Settings
 from tilewright.support import progress
 
 Times = dict[str, float]
-"""The seconds of one run, by algorithm."""
+"""The seconds of one run, by the candidate's label."""
 
 FORMAT = 1
 # An entry is about 150 bytes, and a network has a few dozen at each input size.
@@ -45,36 +47,70 @@ def choose(problem: Problem, settings: Settings, asked: str, optimistic: bool = 
     """`select`, or under `tune` the fastest as measured. Weights that are not `constant` are packed in every run."""
     problem = problem.typical()
     estimated = select(problem, settings.target, asked, settings.exact, optimistic)
-    if not (settings.tune and asked == "auto" and problem.flops):
+    if not (settings.tune and asked == "auto"):
         return estimated
     listed = candidates(problem, settings.target, settings.exact, optimistic)
-    allowed = {each.name: each.algorithm for each in listed if each.algorithm and not each.objection}
-    if len(allowed) < 2:
-        return estimated
+    return _measured_choice(problem, allowed(listed), settings, constant) or estimated
+
+
+def choose_layout(choice: Choice, settings: Settings, asked: str, constant: bool = True) -> Choice:
+    """How to run a choice on NCX arrays. The bits of the result stay those of `choice`."""
+    listed = [each for each in layout_candidates(choice) if each.algorithm]
+    return choose_among(choice.algorithm.problem, listed, settings, asked, constant, on_planes=True)
+
+
+def choose_among(
+    problem: Problem,
+    usable: Sequence[Candidate],
+    settings: Settings,
+    asked: str,
+    constant: bool,
+    on_planes: bool = False,
+) -> Choice:
+    """The fastest of some candidates for a problem of typical sizes: as estimated, or under `tune` as measured."""
+    if not (settings.tune and asked == "auto"):
+        return fastest(usable)
+    return _measured_choice(problem, usable, settings, constant, on_planes) or fastest(usable)
+
+
+def _measured_choice(
+    problem: Problem, usable: Sequence[Candidate], settings: Settings, constant: bool, on_planes: bool = False
+) -> Choice | None:
+    """The candidate with the lowest time, measured now or recalled. None if there is nothing to compare."""
+    algorithms = {each.label: each.algorithm for each in usable if each.algorithm}
+    if len(algorithms) < 2 or not problem.flops:
+        return None
     # A release that changes an algorithm changes its estimate too, and so leaves the old times behind.
-    key = _digest(problem, settings.threads, constant, [(name, each.cost()[1:]) for name, each in allowed.items()])
+    estimates = [(label, algorithm.cost()[1:]) for label, algorithm in algorithms.items()]
+    key = _digest(problem, settings.threads, constant, estimates)
     # One measurement at a time: two would disturb each other.
     with engine.lock:
         times = _recall(settings.target, key)
-        if times.keys() != allowed.keys():
-            times = measure(problem, allowed, settings, constant)
+        if times.keys() != algorithms.keys():
+            times = measure(problem, algorithms, settings, constant, on_planes)
             _remember(settings.target, key, times)
-    first, second, *_ = sorted(times, key=times.__getitem__)
-    return Choice(first, allowed[first], f"measured {times[second] / times[first]:.2f}x as fast as {second}")
+    first, second, *_ = sorted(usable, key=lambda each: times[each.label])
+    return Choice(first, f"measured {times[second.label] / times[first.label]:.2f}x as fast as {second.label}")
 
 
-def measure(problem: Problem, algorithms: Mapping[str, Algorithm], settings: Settings, constant: bool = True) -> Times:
-    """Each algorithm's median time on channels-last arrays of its own, which go with their packed forms afterwards."""
+def measure(
+    problem: Problem,
+    algorithms: Mapping[str, Algorithm],
+    settings: Settings,
+    constant: bool = True,
+    on_planes: bool = False,
+) -> Times:
+    """Each algorithm's median time, on arrays that are made for the purpose: channels-last, or NCX if `on_planes`."""
     window = problem.window
     groups = problem.groups
-    x = _ones((problem.batch, *window.size, groups * problem.channels), problem.dtype)
+    x = _image(problem, window.size, problem.channels, on_planes)
     weight_type = INT8 if problem.levels else problem.dtype
     weights = _ones((groups, *window.taps, problem.channels, problem.out_channels), weight_type)
     zero_point = Array.of(np.zeros(1, problem.dtype)) if problem.levels else None
     epilogue = Epilogue(Formula.of("cast", 1, problem.dtype))
     if problem.pattern:
         weights *= example_of(problem.pattern, weights.shape)
-    out = _ones((problem.batch, *window.out_size, groups * problem.out_channels), problem.dtype)
+    out = _image(problem, window.out_size, problem.out_channels, on_planes)
     ports = [x, weights, out]
     constants = Array.of(weights)
     workspace = Workspace()
@@ -83,10 +119,13 @@ def measure(problem: Problem, algorithms: Mapping[str, Algorithm], settings: Set
         for name, algorithm in algorithms.items():
             planner = Planner(settings)
             source, given, result = (planner.port(array.shape, array.dtype) for array in ports)
-            steps = dense_strides(out.shape[:-1])
+            steps = dense_strides((problem.batch, *window.out_size))
             operands = Operands(source, constants if constant else given, result, epilogue, 0, steps, zero_point)
             with engine.lock:
-                algorithm.lower(planner, operands)
+                if on_planes:
+                    _lower_on_planes(planner, algorithm, operands)
+                else:
+                    algorithm.lower(planner, operands)
             runs[name] = partial(planner.finish().run, ports, workspace)
             runs[name]()
             advance()
@@ -98,6 +137,23 @@ def measure(problem: Problem, algorithms: Mapping[str, Algorithm], settings: Set
                     turns[name].append(_time_turn(run))
                 advance()
     return {name: statistics.median(times) for name, times in turns.items()}
+
+
+def _lower_on_planes(planner: Planner, algorithm: Algorithm, operands: Operands) -> None:
+    """Lower for operands whose `x` and `out` are NCX, with the reorders that a channels-last algorithm needs."""
+    channels_last = (0, *range(2, operands.x.rank), 1)
+    x = operands.x.transposed(channels_last)
+    out = operands.out.transposed(channels_last)
+    if isinstance(algorithm, OnPlanes):
+        return algorithm.lower(planner, operands._replace(x=x, out=out))
+    result = planner.empty(out.shape, out.dtype)
+    algorithm.lower(planner, operands._replace(x=with_rows(planner, x), out=result))
+    copy(planner, result, out)
+
+
+def _image(problem: Problem, size: Shape, group_channels: int, on_planes: bool) -> np.ndarray:
+    channels = problem.groups * group_channels
+    return _ones((problem.batch, channels, *size) if on_planes else (problem.batch, *size, channels), problem.dtype)
 
 
 def _ones(shape: Shape, dtype: np.dtype) -> np.ndarray:

@@ -3,12 +3,9 @@
 It keeps the weights transformed only down, at half their size or less, and its inner loop transforms them across.
 """
 
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
-from tilewright.convolution.algorithm import Algorithm, NotApplicable
+from tilewright.convolution.algorithm import NotApplicable
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.winograd import Winograd, transform_kernels
 from tilewright.jit import RegisterTile, Target
@@ -18,32 +15,11 @@ from tilewright.routines.tiling import Tiling
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
-from tilewright.sizes.size import is_open, typical
+from tilewright.sizes.size import typical
 
 _OUTPUTS = 4
 # Beside its sums, the inner loop holds the taps, two partial results and two constants.
 _SPARE_REGISTERS = 7
-
-
-def winograd4(problem: Problem, target: Target) -> Algorithm:
-    """The algorithm `winograd4`, in the form that is fastest at the problem's typical sizes."""
-    has_fixed_weights = not is_open(problem.depth, problem.out_channels)
-    outputs_down = _best_form(problem.typical(), target) if has_fixed_weights else None
-    return Winograd(problem, target, _OUTPUTS) if outputs_down is None else OnTheFly(problem, target, outputs_down)
-
-
-@lru_cache(maxsize=4096)
-def _best_form(problem: Problem, target: Target) -> int | None:
-    """The outputs down a patch of `OnTheFly`, or None if it is no faster than stored weights."""
-    return min(_forms(problem, target), key=lambda form: (not form[1].is_accurate, form[1].cost().cycles))[0]
-
-
-def _forms(problem: Problem, target: Target) -> Iterator[tuple[int | None, Winograd]]:
-    yield None, Winograd(problem, target, _OUTPUTS)
-    # Patches of two rows keep the weights smaller still, and waste less on the smallest maps.
-    for outputs_down in (_OUTPUTS, 2):
-        with suppress(NotApplicable):
-            yield outputs_down, OnTheFly(problem, target, outputs_down)
 
 
 class OnTheFly(Winograd):
@@ -52,6 +28,8 @@ class OnTheFly(Winograd):
     def __init__(self, problem: Problem, target: Target, outputs_down: int) -> None:
         if problem.types is not None or problem.channels % target.lanes(problem.float_type):
             raise NotApplicable("it multiplies floats, in whole vectors of channels")
+        if problem.has_open_depth or problem.has_open_out_channels:
+            raise NotApplicable("it needs weights of a fixed shape")
         super().__init__(problem, target, _OUTPUTS, outputs_down)
 
     def _tiling(self, patches: int) -> Tiling:

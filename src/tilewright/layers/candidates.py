@@ -1,10 +1,11 @@
 """Sets a layer's algorithm beside the others that could compute it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from tilewright.convolution import selector, tuning
-from tilewright.convolution.algorithm import Algorithm
+from tilewright.convolution.algorithm import Algorithm, NotApplicable
 from tilewright.convolution.problem import Problem
 from tilewright.runtime.planner import Settings
 
@@ -14,7 +15,7 @@ _CYCLES_PER_SECOND = 3e9
 
 @dataclass(frozen=True)
 class Candidate:
-    """One algorithm on one problem. If it does not apply, it has no numbers."""
+    """One form of an algorithm on one problem. If it does not apply, it has no numbers."""
 
     name: str
     reason: str = ""
@@ -27,6 +28,10 @@ class Candidate:
     measured_seconds: float | None = None
     precision: str = ""
     """The type that it multiplies: the layer's own, or int16 where `precision="fast"` gains."""
+    form: str = ""
+    """Which form of the algorithm this is, such as "on planes". Empty for the plain form."""
+    label: str = ""
+    """The name with the form and any integer type, as the table prints it."""
 
     @property
     def applies(self) -> bool:
@@ -40,23 +45,28 @@ class LayerExplanation:
     algorithm: str
     reason: str
     candidates: Sequence[Candidate]
-    """Those that apply come first, in the order of their estimates."""
+    """One form of each algorithm. The algorithms that apply come first, in the order of their estimates."""
     target: str
     threads: int
+    other_forms: Sequence[Candidate] = field(compare=False)
+    """The other forms that can run. Unlike the fields above, these depend on the input's layout."""
+    form: str = field(compare=False)
+    """The label of the form that runs."""
 
     def __str__(self) -> str:
+        marked = [(each.name == self.algorithm, each) for each in self.candidates]
+        marked += [(each.label == self.form, each) for each in self.other_forms]
         rows = [["  algorithm", "estimated ms", "measured ms", "scratch KiB", "FLOP/byte", ""]]
         rows += [
             [
-                f"{'*' if each.name == self.algorithm else ' '} {each.name}"
-                + (" (int16)" if each.precision == "int16" else ""),
+                f"{'*' if runs else ' '} {each.label}",
                 _cell(each.estimated_seconds, 1e3, 3),
                 _cell(each.measured_seconds, 1e3, 3),
                 _cell(each.scratch_bytes, 1 / 1024, 1),
                 _cell(each.arithmetic_intensity, 1, 1),
                 each.reason,
             ]
-            for each in self.candidates
+            for runs, each in marked
         ]
         if all(each.measured_seconds is None for each in self.candidates):
             rows = [row[:2] + row[3:] for row in rows]
@@ -65,6 +75,8 @@ class LayerExplanation:
             "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), reason]).rstrip()
             for name, *numbers, reason in rows
         ]
+        if self.other_forms:
+            lines.insert(1 + len(self.candidates), "Other forms:")
         footer = f"Estimates are for {self.target} at {_CYCLES_PER_SECOND / 1e9:g} GHz, threads: {self.threads}."
         return "\n".join([*lines, f"It runs {self.algorithm}: {self.reason}.", footer])
 
@@ -72,35 +84,62 @@ class LayerExplanation:
 
 
 def explain_layer(
-    problem: Problem, typical_problem: Problem, settings: Settings, asked: str, measure: bool
+    problem: Problem, typical_problem: Problem, settings: Settings, asked: str, measure: bool, on_planes: bool
 ) -> LayerExplanation:
-    """The choice is made at the typical size of the problem's class, so the estimates are scaled from there."""
+    """The choice for a layer, and its candidates. `on_planes` says that the input and the result are plain NCX arrays.
+
+    The choice is made at the typical size of the problem's class, so the estimates are scaled from there.
+    """
     choice = tuning.choose(typical_problem, settings, asked)
     listed = selector.candidates(typical_problem, settings.target, settings.exact)
-    at_this_size = selector.candidates(problem, settings.target, settings.exact)
-    applying = {each.name: each.algorithm for each in at_this_size if each.algorithm}
     # An empty result is never computed.
-    has_work = problem.pixels and problem.out_channels
-    times = tuning.measure(problem, applying, settings) if measure and has_work else {}
-    scale = problem.pixels / typical_problem.pixels if typical_problem.pixels else 1
-    rows = [_row(each, applying.get(each.name), scale / settings.threads, times.get(each.name)) for each in listed]
-    rows.sort(key=lambda row: (not row.applies, row.estimated_seconds or 0))
-    return LayerExplanation(choice.name, choice.reason, tuple(rows), settings.target.name, settings.threads)
-
-
-def _row(
-    candidate: selector.Candidate, at_this_size: Algorithm | None, scale: float, measured_seconds: float | None
-) -> Candidate:
-    name, typical, objection = candidate
-    if typical is None:
-        return Candidate(name, objection)
-    algorithm = at_this_size or typical
-    cost = algorithm.cost()
-    intensity = algorithm.problem.flops / max(cost.weight_bytes + cost.data_bytes, 1)
-    seconds = scale * typical.cycles() / _CYCLES_PER_SECOND
-    return Candidate(
-        name, objection, seconds, cost.scratch_bytes, intensity, measured_seconds, typical.problem.arithmetic.name
+    measure = measure and bool(problem.pixels and problem.out_channels)
+    rows = _rows(listed, problem, settings, measure)
+    shown = [choice.candidate if each.name == choice.name else each for each in selector.best_of_each_algorithm(listed)]
+    main = [rows.pop(each.label) if each.algorithm else _without_numbers(each) for each in shown]
+    main.sort(key=lambda row: (not row.applies, row.estimated_seconds or 0))
+    form = choice.candidate.label
+    layouts = [each for each in selector.layout_candidates(choice) if each.algorithm]
+    if on_planes and len(layouts) > 1:
+        rows |= _rows(layouts, problem, settings, measure, on_planes=True)
+        form = tuning.choose_layout(choice, settings, asked).candidate.label
+    others = tuple(rows.values())
+    return LayerExplanation(
+        choice.name, choice.reason, tuple(main), settings.target.name, settings.threads, others, form
     )
+
+
+def _rows(
+    listed: Sequence[selector.Candidate], problem: Problem, settings: Settings, measure: bool, on_planes: bool = False
+) -> dict[str, Candidate]:
+    """A row for each candidate that applies, by its label. `problem` has the input's real sizes."""
+    at_real_sizes: dict[str, Algorithm] = {}
+    for each in listed:
+        if each.algorithm:
+            with suppress(NotApplicable):
+                at_real_sizes[each.label] = selector.Choice(each, "").for_sizes(problem)
+    times = tuning.measure(problem, at_real_sizes, settings, on_planes=on_planes) if measure else {}
+    rows = {}
+    for each in listed:
+        if each.algorithm is None:
+            continue
+        typical = each.algorithm.problem
+        algorithm = at_real_sizes.get(each.label, each.algorithm)
+        cost = algorithm.cost()
+        scale = problem.pixels / typical.pixels if typical.pixels else 1
+        rows[each.label] = replace(
+            _without_numbers(each),
+            estimated_seconds=scale / settings.threads * each.cycles / _CYCLES_PER_SECOND,
+            scratch_bytes=cost.scratch_bytes,
+            arithmetic_intensity=algorithm.problem.flops / max(cost.weight_bytes + cost.data_bytes, 1),
+            measured_seconds=times.get(each.label),
+            precision=typical.arithmetic.name,
+        )
+    return rows
+
+
+def _without_numbers(candidate: selector.Candidate) -> Candidate:
+    return Candidate(candidate.name, candidate.objection, form=candidate.form, label=candidate.label)
 
 
 def _cell(value: float | None, scale: float, digits: int) -> str:

@@ -73,8 +73,10 @@ class Conv:
         problem, algorithm = self._problem(x.shape)
         variables = executable.builder.variables(*executable.plans.classifier.classify([widened(x)]))
         typical_problem = self._problem(variables.specs[0].shape)[0].typical()
-        with blame(executable.program.nodes[0]):
-            return explain_layer(problem, typical_problem, executable.settings, algorithm, bool(measure))
+        node = executable.program.nodes[0]
+        on_planes = isinstance(node.operator, Convolution) and node.operator.planes
+        with blame(node):
+            return explain_layer(problem, typical_problem, executable.settings, algorithm, bool(measure), on_planes)
 
     def __getstate__(self) -> dict[str, Any]:
         parameters = [narrowed(array, self._dtype) for array in self._stack.program.constants.values()]

@@ -9,12 +9,12 @@ from tilewright.convolution.band_choice import band_length, can_be_band
 from tilewright.convolution.bands import Layer, run_band
 from tilewright.convolution.describing import Quantisation, described
 from tilewright.convolution.geometry import slide, spread
-from tilewright.convolution.planar_forms import planar_form
+from tilewright.convolution.planar import OnPlanes
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.choice import note_zeros
 from tilewright.convolution.selector import AlgorithmName, Choice
-from tilewright.convolution.transposed import has_separate_blocks, one_product_cost, phases, run_as_one_product
-from tilewright.convolution.tuning import choose
+from tilewright.convolution.transposed import OneProduct, block_candidates, has_separate_blocks, phases
+from tilewright.convolution.tuning import choose, choose_among, choose_layout
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.kernels.elementwise.formula import Formula
 from tilewright.ops.attributes import Ints
@@ -247,12 +247,14 @@ class Convolution(Banding, kind="Convolution", public=True):
             planner = site.planner
             grouped = self.by_group(weights)
             chosen = _Chosen.of(planner, self.problem(x, weights), grouped, self.algorithm, None)
-            if (form := planar_form(chosen.choice, chosen.problem)) is not None:
+            layout = choose_layout(chosen.choice, planner.settings, self.algorithm, weights.is_constant)
+            if isinstance(layout.algorithm, OnPlanes):
                 order = image_order("NCX", x.shape)
                 result = site.output()
                 epilogue = self.channels_last_epilogue(site.epilogue, result.shape, bias)
                 chosen.describe(planner)
-                form.lower(planner, Operands(x.transposed(order), grouped, result.transposed(order), epilogue, 0, ()))
+                operands = Operands(x.transposed(order), grouped, result.transposed(order), epilogue, 0, ())
+                layout.lower(planner, chosen.problem, operands)
                 return result
         return super().lower(site, x, weights, bias)
 
@@ -324,13 +326,16 @@ class ConvTranspose(Convolving, kind="ConvTranspose", public=True):
                 asked = self.algorithm if phase.depth else "direct"
                 parts.append((_Chosen.of(planner, phase, own.weights, asked, quantisation), own))
         if self.algorithm == "auto" and quantisation is None and has_separate_blocks(problem):
-            by_phases = sum(chosen.choice.algorithm.cost().cycles for chosen, _ in parts)
-            if one_product_cost(problem.typical(), planner.target).cycles < by_phases:
+            weights = operands.weights
+            typical = described(problem, weights, planner.settings).typical()
+            listed = block_candidates(typical, planner.target, [chosen.choice for chosen, _ in parts])
+            choice = choose_among(typical, listed, planner.settings, self.algorithm, weights.is_constant)
+            if isinstance(choice.algorithm, OneProduct):
                 step = planner.step
-                step.algorithm = "pointwise"
-                step.reason = "its few channels let one product make every phase"
+                step.algorithm = choice.name
+                step.reason = f"one product makes every phase, {choice.reason}"
                 step.flops = 2 * operands.out.size * problem.channels
                 step.precision = problem.dtype.name
-                return run_as_one_product(planner, problem, operands)
+                return choice.lower(planner, problem, operands)
         for chosen, own in parts:
             chosen.lower(planner, own)

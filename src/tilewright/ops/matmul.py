@@ -1,6 +1,7 @@
 """Matrix products, with NumPy's rules for batches and vectors."""
 
 import math
+from dataclasses import replace
 from typing import Literal
 
 from tilewright.convolution.algorithm import Operands
@@ -10,17 +11,14 @@ from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.choice import note_zeros
 from tilewright.convolution.tuning import choose
 from tilewright.errors import InvalidArgumentError
-from tilewright.jit.products import INT16_PRODUCTS
 from tilewright.ops.checks import NUMBERS, broadcast, common_type
 from tilewright.ops.convolution import Parameters
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.routines.arithmetic import Arithmetic
 from tilewright.routines.elementwise import as_rows, reshaped
 from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.matmul import multiply
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
-from tilewright.sizes.size import is_open
 
 
 class MatMul(Operator, kind="MatMul", public=True):
@@ -89,17 +87,15 @@ def _multiply(
     filters = b.view((b.shape[0], 1, *b.shape[1:]))
     if a.dtype.kind != "f" and quantisation is None:
         return multiply(planner, a, b, out, epilogue)
-    plain = Problem(a.dtype, 1, 1, depth, b.shape[2], slide((rows,), (1,)))
+    plain = Problem(a.dtype, 1, 1, depth, b.shape[2], slide((rows,), (1,)), is_matmul=True)
     problem = described(plain, filters, planner.settings, "auto", quantisation)
-    may_skip_zeros = problem.pattern is not None and batch == 1
-    choice = choose(problem, planner.settings, "auto" if may_skip_zeros else "pointwise", planner.optimistic)
+    if problem.pattern is not None and batch != 1:
+        # `pruned` lists the weights of one matrix only.
+        problem = replace(problem, pattern=None)
+    choice = choose(problem, planner.settings, "auto", planner.optimistic, b.is_constant)
     arithmetic = choice.algorithm.problem.arithmetic
-    if arithmetic.types.terms == 4 and is_open(depth):
-        # Bytes are read four at a time, and an open depth need not be a multiple of that.
-        arithmetic = Arithmetic(a.dtype, INT16_PRODUCTS)
     planner.step.precision = arithmetic.name
-    if may_skip_zeros:
-        note_zeros(planner, choice)
+    note_zeros(planner, choice)
     if choice.algorithm.skips_zeros:
         planner.step.algorithm = choice.name
         planner.step.reason = choice.reason

@@ -14,7 +14,7 @@ from tests import models, reference
 from tests.reference import assert_close, random
 from tilewright.convolution import tuning
 from tilewright.jit import cache, current_target
-from tilewright.layers.stack import Stack, Stage
+from tilewright.layers.stack import Stack, StackLayer
 from tilewright.runtime import planner
 
 X, WEIGHT = random(1, 24, 12, 12), random(24, 24, 3, 3)
@@ -224,6 +224,9 @@ def test_only_the_winner_keeps_packed_weights(monkeypatch):
         return block
 
     monkeypatch.setattr(planner, "allocate_lasting", watched)
+    # Everything is really timed, but the winner is one that packs its weights into a single block.
+    measure = tuning.measure
+    monkeypatch.setattr(tuning, "measure", lambda *given: measure(*given) | {"im2col": 1e-9})
     layer = tuned()
     layer(X)
     gc.collect()
@@ -239,8 +242,8 @@ def test_a_model_is_tuned(constant):
 
 
 def test_the_phases_of_a_transposed_convolution_are_tuned():
-    stage = Stage.of("ConvTranspose", "up", None, None, strides=(2, 2), data_format="NCX", weights_format="IOX")
-    (y,), plan = Stack([stage], planner.Settings(threads=1, tune=True), [WEIGHT]).executable(X).run([X])
+    stacked = StackLayer.of("ConvTranspose", "up", None, None, strides=(2, 2), data_format="NCX", weights_format="IOX")
+    (y,), plan = Stack([stacked], planner.Settings(threads=1, tune=True), [WEIGHT]).executable(X).run([X])
     assert_close(y, tw.conv_transpose(X, WEIGHT, stride=2))
     assert any(step.reason.startswith("measured") for step in plan.steps)
 

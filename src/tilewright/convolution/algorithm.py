@@ -15,7 +15,7 @@ from tilewright.runtime.planner import Planner
 
 
 class Cost(NamedTuple):
-    """An estimate for one thread."""
+    """The estimated cost of one run of an algorithm, on one thread."""
 
     target: Target
     arithmetic_cycles: float
@@ -26,7 +26,7 @@ class Cost(NamedTuple):
 
     @property
     def cycles(self) -> float:
-        """Prefetching hides most of the shorter of arithmetic and memory behind the longer."""
+        """The total time: the longer of arithmetic and memory, and the part of the shorter that is not hidden."""
         timings = self.target.timings
         # Weights that the last cache could hold seldom stay there inside a network, so they are charged half.
         from_memory = self.weight_bytes / (1 if self.weight_bytes > timings.cached_weight_bytes else 2)
@@ -74,15 +74,15 @@ class Algorithm(ABC):
     """
 
     transforms: ClassVar[bool] = False
-    """Whether it mixes neighbouring windows, which spreads NaN and the rounding errors of large values."""
+    """Whether the algorithm mixes neighbouring windows, which spreads NaN and the rounding errors of large values."""
     skips_zeros: ClassVar[bool] = False
-    """Whether it leaves out zero weights, so that 0 x NaN gives 0."""
+    """Whether the algorithm leaves out zero weights, so that 0 x NaN gives 0."""
     interleaves: ClassVar[bool] = True
-    """Whether it writes through `Operands.row_steps`. If not, it only gets problems that fill their output."""
+    """Whether the algorithm follows `Operands.row_steps`, and so can write one phase of a transposed convolution."""
     takes_integers: ClassVar[bool] = False
-    """Whether it is offered quantised problems, and integer products."""
+    """Whether the algorithm is offered quantised problems, and integer products."""
     is_accurate = True
-    """Whether its error on this problem stays within what `auto` promises."""
+    """Whether the rounding error on this problem stays within what `auto` promises."""
 
     def __init__(self, problem: Problem, target: Target) -> None:
         if not self.takes_integers and (problem.levels or problem.arithmetic.types.terms > 1):
@@ -101,7 +101,7 @@ class Algorithm(ABC):
         return self.cost().cycles + self.preparing_cycles()
 
     def preparing_cycles(self) -> float:
-        """Weights that are not constant are packed in every run, and then perhaps transformed."""
+        """The time to pack, and perhaps transform, weights that are not constant, which every run pays."""
         if self.problem.has_constant_weights:
             return 0
         transformed_bytes = self.cost().weight_bytes if self.transforms else 0

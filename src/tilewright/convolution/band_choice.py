@@ -17,7 +17,7 @@ _PIXELS_IN_PASS = 48
 
 
 def band_length(layers: Sequence[Algorithm]) -> int:
-    """How many of these layers, from the first on, to run as one band; or 0. Each one feeds only the next."""
+    """How many layers, from the first on, to run as one band; or 0. Each layer must feed only the next."""
     savings = {length: saved_cycles(layers[:length]) for length in (2, 3) if can_be_band(layers[:length], length)}
     best = max(savings, key=savings.__getitem__, default=0)
     if not best or savings[best] <= 0:
@@ -34,7 +34,7 @@ def form_of(layers: Sequence[Algorithm]) -> tuple[type[Algorithm], ...]:
 
 
 def can_be_band(layers: Sequence[Algorithm], length: int) -> bool:
-    """Whether there are so many layers, and a kernel that runs them together."""
+    """Whether there are `length` layers, and a kernel that runs them together."""
     if len(layers) != length or not all(layer.problem.flops for layer in layers):
         return False
     if any(isinstance(layer, Pointwise) and not layer.is_matrix for layer in layers):
@@ -45,7 +45,7 @@ def can_be_band(layers: Sequence[Algorithm], length: int) -> bool:
 
 
 def saved_cycles(layers: Sequence[Algorithm]) -> float:
-    """A band saves the way of its inner maps to the last cache and back, for the part of them that L2 cannot keep."""
+    """The cycles that a band saves: the part of its inner maps that outgrows L2 no longer travels to L3 and back."""
     target = layers[0].target
     costs = [layer.cost() for layer in layers]
     arithmetic = sum(cost.arithmetic_cycles for cost in costs)

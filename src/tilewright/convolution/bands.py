@@ -26,7 +26,7 @@ from tilewright.sizes.size import minimum, typical
 # Strips narrower than this spend too much on the columns that neighbours both compute.
 _LEAST_COLUMNS = 48
 _WHOLE_TILES = 24
-"""This many rows are a whole number of register tiles 4, 6 or 8 high."""
+"""A count of rows that is a whole number of register tiles 4, 6 or 8 high."""
 
 
 class Layer(NamedTuple):
@@ -37,7 +37,7 @@ class Layer(NamedTuple):
     epilogue: Epilogue
     zero_point: Array | None
     result_type: np.dtype
-    """After the epilogue."""
+    """The element type of the layer's result, after the epilogue."""
 
 
 def run_band(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.convolution.problem import Levels, Problem, has_large_pixels
-from tilewright.convolution.pruned.weights import with_pattern
+from tilewright.convolution.pruned.weights import with_sparsity
 from tilewright.jit import FLOAT32, INT8, Target
 from tilewright.jit.products import may_saturate
 from tilewright.kernels.products.guarded_sums import Guard
@@ -21,7 +21,7 @@ _FEW_LARGE_PAIRS = 1e-3
 
 
 class Quantisation(NamedTuple):
-    """What an op on bytes has beyond its float twin."""
+    """What a quantised convolution or MatMul needs beyond the arguments of the float op."""
 
     zero_point: Array
     result_type: np.dtype
@@ -32,7 +32,7 @@ class Quantisation(NamedTuple):
 def described(
     problem: Problem, weights: Array, settings: Settings, asked: str = "auto", quantisation: Quantisation | None = None
 ) -> Problem:
-    """`weights` are [group, *taps, channel, out channel], and `asked` is the algorithm that the caller named."""
+    """The problem with the facts about its weights [group, *taps, channel, out channel], for the algorithm `asked`."""
     if is_open(problem.depth, problem.out_channels):
         problem = replace(
             problem, has_open_depth=is_open(problem.depth), has_open_out_channels=is_open(problem.out_channels)
@@ -46,7 +46,7 @@ def described(
             needs_exact_sums=quantisation.needs_exact_sums,
         )
         return replace(problem, levels=levels)
-    problem = replace(with_pattern(problem, weights, asked), has_constant_weights=is_known(weights))
+    problem = replace(with_sparsity(problem, weights, asked), has_constant_weights=is_known(weights))
     if settings.precision == "fast" and problem.dtype == FLOAT32 and 0 < problem.depth <= MOST_SCALED_TERMS:
         return replace(problem, may_round=can_be_scaled(weights))
     return problem

@@ -34,7 +34,7 @@ class Direct(Algorithm):
             self.block = max(self.block, _LEAST_ROWS_IN_PASSES)
 
     def _taps_in_pass(self) -> int:
-        """The taps of one pass, or 0 for no passes. They are for a panel so large that L2 would not keep it."""
+        """The taps summed in one pass, or 0 for all at once. Passes are for a panel too large to stay in L2."""
         problem = self.problem
         l2_bytes = self.target.l2_bytes
         if problem.types is not None or is_open(problem.depth):

@@ -15,7 +15,7 @@ from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
 
-# With more, even the widest vector is half used by the other algorithms.
+# With more output channels, even the widest vector is half used by the other algorithms.
 _MOST_OUT_CHANNELS = 8
 
 

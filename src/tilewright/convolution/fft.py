@@ -29,7 +29,7 @@ _MOST_SCRATCH_BYTES = 128 << 20
 
 
 class _Axis(NamedTuple):
-    """One way to cut an axis into `tiles` of `length` points. The rest is as in the kernel's `Tiles`."""
+    """One way to cut an axis into `tiles` of `length` points. The other fields are as in the kernel's `Tiles`."""
 
     length: int
     tiles: int
@@ -47,16 +47,16 @@ class _Axis(NamedTuple):
 
 
 class _Tiling(NamedTuple):
-    """One way to cut an image."""
+    """One way to cut an image into tiles."""
 
     axes: tuple[_Axis, ...]
     lengths: Shape
     points: int
     mirrors: int
-    """The pairs of frequencies f and -f."""
+    """The number of pairs of frequencies f and -f."""
     passes: int
     pairs: int
-    """The pairs of tiles."""
+    """The number of pairs of tiles."""
 
     @classmethod
     def of(cls, axes: Sequence[_Axis]) -> "_Tiling":
@@ -110,7 +110,7 @@ class Fft(Algorithm):
         return super().preparing_cycles() + self.groups * self.panels * self._typical.channels * one_filter
 
     def _best_tiling(self) -> tuple[_Tiling, Cost]:
-        """Larger tiles overlap less, until their transforms and the weights' spectrum cost more than that saves."""
+        """The cheapest tiling. Larger tiles overlap less, but their transforms and spectra cost more."""
         best = None
         data_bytes = self._typical.data_bytes
         for tiling in _tilings(self._typical.window):
@@ -142,7 +142,7 @@ class Fft(Algorithm):
         return Cost(target, arithmetic, weight_bytes, data_bytes, block * self._pair_bytes(tiling))
 
     def _pair_cycles(self, tiling: _Tiling) -> float:
-        """To read one pair of tiles of one group, transform it, multiply it and transform it back."""
+        """The cycles to read one pair of tiles of one group, transform it, multiply it and transform it back."""
         target = self.target
         timings = self.target.timings
         fits_l2 = tiling.points * 2 * target.vector_bytes <= target.l2_bytes // 2

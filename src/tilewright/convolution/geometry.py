@@ -35,7 +35,7 @@ class Window:
     @cached_property
     def is_pointwise(self) -> bool:
         """Whether each output reads the input at its own position, and no other."""
-        # It does not look at the sizes, so that it is the same for all the sizes of a class.
+        # The test ignores the sizes, so that its answer is the same for all the sizes of a class.
         return {*self.taps, *self.strides} == {1} and not any(self.padding + self.end_padding)
 
     def typical(self) -> "Window":

@@ -17,12 +17,12 @@ class Phases(NamedTuple):
     spans: Array
     """For each point of a patch, the first phase that it sums over, and how many."""
     terms: int
-    """The total of those counts."""
+    """The number of phases that are summed, over all the points of a patch."""
 
 
 @lru_cache(maxsize=256)
 def phases_of(scheme: Scheme, taps: tuple[int, int], strides: tuple[int, int]) -> Phases:
-    """An odd kernel leaves the second phase one tap short. The last point takes only the last tap, so it skips that.
+    """The phases of a window. An odd kernel leaves the second phase a tap short, so the last point skips that phase.
 
     In this order the phases that any point needs are neighbours, so 3x3 takes 81 products for 16 outputs, and not 100.
     """

@@ -148,7 +148,7 @@ class PlanarProduct(OnPlanes):
         )
 
     def _block_filters(self, planner: Planner, pixel_blocks: int) -> int:
-        """Blocks that share pixels each gather them, so filters are split only to give the threads even shares."""
+        """The filters of one block. Each block gathers its own pixels, so filters are split only to fill threads."""
         parts = planner.threads if pixel_blocks < 4 * planner.threads else 1
         most = self.target.l2_bytes // 4 // (self.block_pixels * self.problem.dtype.itemsize)
         filters = int(self.problem.out_channels)

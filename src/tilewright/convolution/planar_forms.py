@@ -82,14 +82,16 @@ class PlanarDepthwise(OnPlanes):
         cycles = problem.batch * problem.groups * plane
         return Cost(self.target, cycles, problem.weight_bytes, problem.data_bytes, self.scratch_bytes)
 
-    def call(self, planner: Planner, x: Array, weights: Array, epilogue: EpilogueOptions, out: dict[str, Any]) -> None:
+    def call(
+        self, planner: Planner, x: Array, weights: Array, epilogue_options: EpilogueOptions, out: dict[str, Any]
+    ) -> None:
         problem = self.problem
         window = self.window
         last = weights.rank - 1
         weights = weights.transposed((0, last, *range(1, last)))
         blocks = problem.batch * problem.groups * math.prod(map(ceil_div, window.out_size, self.block))
         each = planner.share(blocks, self.cost().cycles / max(typical(blocks), 1))
-        options = PlanarOptions(problem.arithmetic.types, 2, window.strides[1], self.tile, epilogue)
+        options = PlanarOptions(problem.arithmetic.types, 2, window.strides[1], self.tile, epilogue_options)
         planner.call(
             planner.kernel(planar_depthwise, options),
             ceil_div(blocks, each),

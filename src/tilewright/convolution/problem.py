@@ -20,11 +20,11 @@ _MIDDLE_ZERO_POINT = 80
 
 
 def has_large_pixels(zero_point: int | None) -> bool:
-    """A zero point that is computed in the run, as in a transformer, usually lies in the middle."""
+    """Whether input bytes are often large. A zero point that is computed in the run usually lies in the middle."""
     return zero_point is None or zero_point >= _MIDDLE_ZERO_POINT
 
 
-class Pattern(NamedTuple):
+class Sparsity(NamedTuple):
     """How many of a layer's weights are not zero."""
 
     size: int
@@ -43,7 +43,7 @@ class Levels(NamedTuple):
     """Whether the weights are int16, because they no longer fit int8 once their zero point is subtracted."""
     guard: Guard
     zero_point: int | None
-    """None if it is computed in the run."""
+    """The input's zero point, or None if it is computed in the run."""
     needs_exact_sums: bool
 
 
@@ -59,14 +59,14 @@ class Problem:
     out_channels: int
     window: Window
     interleaved: bool = False
-    """Whether it is one phase of a transposed convolution, whose pixels lie between those of the others."""
-    pattern: Pattern | None = None
-    """Known only for constant weights that have zeros."""
+    """Whether this is one phase of a transposed convolution, whose pixels lie between those of the others."""
+    sparsity: Sparsity | None = None
+    """The counts of non-zero weights. Known only for constant weights that have zeros."""
     levels: Levels | None = None
     may_round: bool = False
     """Whether its floats may be rounded to int16, as `precision="fast"` allows."""
     has_constant_weights: bool = True
-    """If not, they are packed in every run."""
+    """Whether the weights are packed once, and not in every run."""
     has_open_depth: bool = False
     """Whether the number of products in a sum is known only in the run, though `typical` has put a number for it."""
     has_open_out_channels: bool = False
@@ -87,7 +87,7 @@ class Problem:
 
     @property
     def float_type(self) -> np.dtype:
-        """The type of its products, unless those are integers."""
+        """The float type in which products are computed, where they are not computed in integers."""
         return FLOAT32 if self.levels else self.dtype
 
     @cached_property
@@ -113,7 +113,7 @@ class Problem:
 
     @property
     def output_bytes(self) -> int:
-        """The result of a quantised layer is taken to be requantised."""
+        """The size of the result. A quantised layer's result is taken to be requantised to bytes."""
         return self.pixels * self.groups * self.out_channels * self.dtype.itemsize
 
     @property

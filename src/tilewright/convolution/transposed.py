@@ -99,7 +99,7 @@ class ByPhases(Algorithm):
 
     def lower(self, planner: Planner, operands: Operands) -> None:
         for (phase, own), choice in zip(phases(self.problem, operands), self.choices, strict=True):
-            choice.lower(planner, replace(phase, pattern=choice.algorithm.problem.pattern), own)
+            choice.lower(planner, replace(phase, sparsity=choice.algorithm.problem.sparsity), own)
 
 
 class OneProduct(Algorithm):
@@ -115,7 +115,7 @@ class OneProduct(Algorithm):
         timings = target.timings
         columns = math.prod(window.taps) * problem.out_channels
         pixels = slide(window.size, (1,) * window.rank)
-        multiplying = Pointwise(replace(problem, out_channels=columns, window=pixels, pattern=None), target).cost()
+        multiplying = Pointwise(replace(problem, out_channels=columns, window=pixels, sparsity=None), target).cost()
         vectors = ceil_div(window.taps[-1] * problem.out_channels, target.lanes(problem.dtype))
         runs = problem.pixels // window.taps[-1]
         moving = runs * (timings.gather_run_cycles + 2 * vectors * timings.gather_vector_cycles)

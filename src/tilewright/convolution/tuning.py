@@ -44,7 +44,7 @@ _HOPELESS = 3.0
 
 
 def choose(problem: Problem, settings: Settings, asked: str, optimistic: bool = True, constant: bool = True) -> Choice:
-    """`select`, or under `tune` the fastest as measured. Weights that are not `constant` are packed in every run."""
+    """The choice of `select`, or under `tune` the fastest as measured, with weights that may not be `constant`."""
     problem = problem.typical()
     estimated = select(problem, settings.target, asked, settings.exact, optimistic)
     if not (settings.tune and asked == "auto"):
@@ -108,8 +108,8 @@ def measure(
     weights = _ones((groups, *window.taps, problem.channels, problem.out_channels), weight_type)
     zero_point = Array.of(np.zeros(1, problem.dtype)) if problem.levels else None
     epilogue = Epilogue(Formula.of("cast", 1, problem.dtype))
-    if problem.pattern:
-        weights *= example_of(problem.pattern, weights.shape)
+    if problem.sparsity:
+        weights *= example_of(problem.sparsity, weights.shape)
     out = _image(problem, window.out_size, problem.out_channels, on_planes)
     ports = [x, weights, out]
     constants = Array.of(weights)

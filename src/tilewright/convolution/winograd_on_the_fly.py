@@ -1,6 +1,6 @@
-"""A form of `winograd4` for small maps, where the time goes on reading the transformed weights.
+"""The forms of `winograd4` for small maps, where the time goes on reading the transformed weights.
 
-It keeps the weights transformed only down, at half their size or less, and its inner loop transforms them across.
+They store the weights transformed along the height only, at half the size or less. The inner loop does the width.
 """
 
 from typing import Any
@@ -33,7 +33,7 @@ class OnTheFly(Winograd):
         super().__init__(problem, target, _OUTPUTS, outputs_down)
 
     def _tiling(self, patches: int) -> Tiling:
-        """A tile has a row of points for each of its patches. It is as low as it can be without needing more tiles."""
+        """The lowest register tile that needs no more tiles than the tallest. Each patch takes a row of points."""
         timings = self.target.timings
         side = self.scheme.patch[1]
         taps = self.scheme.taps[1]
@@ -51,7 +51,7 @@ class OnTheFly(Winograd):
         return self.scheme.patch[0], self.scheme.taps[1]
 
     def _block(self) -> int:
-        """One row of the block's points is read once for each panel, so it must stay in L2."""
+        """The patches of one task. One row of their points is read for each panel, so the row must stay in L2."""
         row_bytes = self.scheme.patch[1] * self.depth * self.dtype.itemsize
         return min(super()._block(), max(self.target.l2_bytes * 2 // 3 // row_bytes, self.tiling.tile.rows))
 

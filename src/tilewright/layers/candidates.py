@@ -1,4 +1,4 @@
-"""Sets a layer's algorithm beside the others that could compute it."""
+"""`Conv.explain`: the candidates for a layer, with their estimates, as a table."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,15 +19,15 @@ class Candidate:
 
     name: str
     reason: str = ""
-    """Why it does not apply, or why `auto` does not take it even so."""
+    """Why the form does not apply, or why `auto` does not take it even so."""
     estimated_seconds: float | None = None
     scratch_bytes: int | None = None
-    """For each thread."""
+    """The scratch memory of each thread."""
     arithmetic_intensity: float | None = None
     """The convolution's operations, by its definition, for each byte that this algorithm moves."""
     measured_seconds: float | None = None
     precision: str = ""
-    """The type that it multiplies: the layer's own, or int16 where `precision="fast"` gains."""
+    """The type of the operands: the layer's own, or int16 where `precision="fast"` gains."""
     form: str = ""
     """Which form of the algorithm this is, such as "on planes". Empty for the plain form."""
     label: str = ""

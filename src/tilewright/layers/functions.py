@@ -10,7 +10,7 @@ from tilewright.dtypes import widened
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import current_target
 from tilewright.layers.options import ACTIVATIONS, Padding, Sizes, one_of, per_axis, remembered, window_attributes
-from tilewright.layers.stack import Stack, Stage, float_array, shared_stack, spatial_rank, weight_array
+from tilewright.layers.stack import Stack, StackLayer, float_array, shared_stack, spatial_rank, weight_array
 from tilewright.ops.attributes import checked
 from tilewright.ops.checks import DataFormat
 from tilewright.runtime.planner import Settings
@@ -38,14 +38,14 @@ def conv(
     """activation(x convolved with weight + bias), in 1-D, 2-D or 3-D. `Conv` packs the weights once for many calls."""
     weight = weight_array("weight", weight)
     window = (spatial_rank("weight", weight), stride, padding, dilation)
-    stage = _conv_stage(window, (groups, data_format, weights_format, algorithm), activation, bias is not None)
-    return _run((stage,), layer_settings(threads, exact, precision), weight.dtype, x=x, weight=weight, bias=bias)
+    layer = _conv_layer(window, (groups, data_format, weights_format, algorithm), activation, bias is not None)
+    return _run((layer,), layer_settings(threads, exact, precision), weight.dtype, x=x, weight=weight, bias=bias)
 
 
 @remembered
-def _conv_stage(window: tuple[Any, ...], common: tuple[Any, ...], activation: str | None, has_bias: bool) -> Stage:
+def _conv_layer(window: tuple[Any, ...], common: tuple[Any, ...], activation: str | None, has_bias: bool) -> StackLayer:
     attributes = window_attributes(*window) | common_attributes(*common)
-    return Stage.of("Convolution", "conv", has_bias, activation, **attributes)
+    return StackLayer.of("Convolution", "conv", has_bias, activation, **attributes)
 
 
 def conv_transpose(
@@ -72,8 +72,8 @@ def conv_transpose(
     attributes = window_attributes(rank, stride, padding, dilation)
     attributes["output_padding"] = per_axis("output_padding", output_padding, rank, 0)
     attributes |= common_attributes(groups, data_format, weights_format, algorithm)
-    stage = Stage.of("ConvTranspose", "conv_transpose", bias is not None, activation, **attributes)
-    return _run((stage,), layer_settings(threads, exact, precision), weight.dtype, x=x, weight=weight, bias=bias)
+    layer = StackLayer.of("ConvTranspose", "conv_transpose", bias is not None, activation, **attributes)
+    return _run((layer,), layer_settings(threads, exact, precision), weight.dtype, x=x, weight=weight, bias=bias)
 
 
 def separable_conv(
@@ -124,12 +124,12 @@ def separable_conv(
     first = window_attributes(rank, stride, padding, dilation) | {"banded": True}
     first |= common_attributes(channels, data_format, weights_format, "auto")
     second = common_attributes(1, data_format, weights_format, "auto")
-    stages = (
-        Stage.of("Convolution", "depthwise", depthwise_bias is not None, depthwise_activation, **first),
-        Stage.of("Convolution", "pointwise", bias is not None, activation, **second),
+    layers = (
+        StackLayer.of("Convolution", "depthwise", depthwise_bias is not None, depthwise_activation, **first),
+        StackLayer.of("Convolution", "pointwise", bias is not None, activation, **second),
     )
     arrays = {"depthwise": depthwise, "depthwise_bias": depthwise_bias, "pointwise": pointwise, "bias": bias}
-    return _run(stages, layer_settings(threads, exact, precision), depthwise.dtype, x=x, **arrays)
+    return _run(layers, layer_settings(threads, exact, precision), depthwise.dtype, x=x, **arrays)
 
 
 def common_attributes(groups: int, data_format: str, weights_format: str, algorithm: str) -> dict[str, Any]:
@@ -150,9 +150,9 @@ def layer_settings(threads: int | None, exact: bool, precision: str, tune: bool 
 _settings = lru_cache(maxsize=16)(Settings)
 
 
-def _run(stages: tuple[Stage, ...], settings: Settings, dtype: np.dtype, **arrays: Any) -> np.ndarray:
+def _run(layers: tuple[StackLayer, ...], settings: Settings, dtype: np.dtype, **arrays: Any) -> np.ndarray:
     given = [float_array(name, value, dtype) for name, value in arrays.items() if value is not None or name == "x"]
-    if ("algorithm", "pruned") in stages[0].attributes:
+    if ("algorithm", "pruned") in layers[0].attributes:
         # Its plan depends on the weights' values, so none can be kept for the next call.
-        return Stack(stages, settings, [widened(array) for array in given[1:]])(given[0])
-    return shared_stack(stages, settings)(*given)
+        return Stack(layers, settings, [widened(array) for array in given[1:]])(given[0])
+    return shared_stack(layers, settings)(*given)

@@ -12,7 +12,7 @@ from tilewright.errors import blame
 from tilewright.layers.candidates import LayerExplanation, explain_layer
 from tilewright.layers.functions import common_attributes, layer_settings
 from tilewright.layers.options import Padding, Sizes, window_attributes
-from tilewright.layers.stack import Stack, Stage, float_array, spatial_rank, weight_array
+from tilewright.layers.stack import Stack, StackLayer, float_array, spatial_rank, weight_array
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.operator import Spec
 from tilewright.runtime.array import Array
@@ -46,10 +46,10 @@ class Conv:
         parameters = [weight] if bias is None else [weight, float_array("bias", bias, self._dtype)]
         window = window_attributes(spatial_rank("weight", weight), stride, padding, dilation)
         common = common_attributes(groups, data_format, weights_format, algorithm)
-        stage = Stage.of("Convolution", "Conv", bias is not None, activation, **window, **common)
+        layer = StackLayer.of("Convolution", "Conv", bias is not None, activation, **window, **common)
         copies = [np.array(array, computed_type(self._dtype), order="C") for array in parameters]
         self._settings = layer_settings(threads, exact, precision, tune)
-        self._stack = Stack([stage], self._settings, copies)
+        self._stack = Stack([layer], self._settings, copies)
         self._options = {"stride": window["strides"], "dilation": window["dilations"], "padding": deepcopy(padding)}
         self._options |= common | {
             "activation": activation,

@@ -142,7 +142,7 @@ def _plan(
 
 
 def _unfold(planner: Planner, window: Window, x: Array, columns: Array) -> None:
-    """Once the image is padded, its patches are only another view of it."""
+    """Lower `im2col` as a copy: the patches are a strided view of the padded image."""
     if any(window.padding + window.end_padding) or x.strides[-1] != 1:
         size = [sum(axis) for axis in zip(window.padding, window.size, window.end_padding)]
         padded = planner.empty((*x.shape[:2], *size), x.dtype)

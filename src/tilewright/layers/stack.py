@@ -22,7 +22,7 @@ from tilewright.sparse.weights import expanded, is_sparse
 from tilewright.support.arrays import as_array
 
 
-class Stage(NamedTuple):
+class StackLayer(NamedTuple):
     """One convolution with its bias and activation, apart from the data."""
 
     kind: str
@@ -32,42 +32,42 @@ class Stage(NamedTuple):
     activation: str | None
 
     @classmethod
-    def of(cls, kind: str, name: str, has_bias: bool, activation: str | None, **attributes: Any) -> "Stage":
+    def of(cls, kind: str, name: str, has_bias: bool, activation: str | None, **attributes: Any) -> "StackLayer":
         chosen = None if activation is None else ACTIVATIONS[one_of("activation", ACTIVATIONS, activation)]
         return cls(kind, name, tuple(attributes.items()), has_bias, chosen)
 
 
 class Stack:
-    """Stages in a row. Their weights and biases are the `constants`, or else are given after the input in each run."""
+    """Layers in a row. Their weights and biases are the `constants`, or else follow the input in each run."""
 
-    def __init__(self, stages: Sequence[Stage], settings: Settings, constants: Sequence[np.ndarray] = ()) -> None:
-        self._is_ncx = ("data_format", "NCX") in stages[0].attributes
-        self.program = program = _program_of(stages, constants)
+    def __init__(self, layers: Sequence[StackLayer], settings: Settings, constants: Sequence[np.ndarray] = ()) -> None:
+        self._is_ncx = ("data_format", "NCX") in layers[0].attributes
+        self.program = program = _program_of(layers, constants)
         self._any_layout = Executable(program, settings, any_layout=True, class_ratio=NARROW)
-        if self._is_ncx and [stage.kind for stage in stages] == ["Convolution"]:
-            on_planes = stages[0]._replace(attributes=(*stages[0].attributes, ("planes", True)))
+        if self._is_ncx and [layer.kind for layer in layers] == ["Convolution"]:
+            on_planes = layers[0]._replace(attributes=(*layers[0].attributes, ("planes", True)))
             program = _program_of([on_planes], constants)
         self._contiguous = Executable(program, settings, class_ratio=NARROW)
 
     def executable(self, x: np.ndarray) -> Executable:
-        """A result is contiguous, unless the input is NCX with channels-last strides: then so is the result."""
+        """The executable for the layout of `x`. A channels-last NCX input gives such a result; others, a dense one."""
         is_channels_last = self._is_ncx and x.ndim > 2 and x.strides[1] == x.itemsize and not x.flags.c_contiguous
         return self._any_layout if is_channels_last else self._contiguous
 
     def __call__(self, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
-        """All the arrays have one type."""
+        """Run the stack. All the arrays must have the same element type."""
         if x.dtype is FLOAT32:
             return self.executable(x).run((x, *parameters))[0][0]
         (result,), _ = self.executable(x).run([widened(array) for array in (x, *parameters)])
         return narrowed(result, x.dtype)
 
 
-def _program_of(stages: Sequence[Stage], constants: Sequence[np.ndarray]) -> Program:
+def _program_of(layers: Sequence[StackLayer], constants: Sequence[np.ndarray]) -> Program:
     new_tensors = map(LogicalTensor, count())
     first = latest = next(new_tensors)
     ops: list[Op] = []
     parameter_ids = []
-    for kind, name, attributes, has_bias, activation in stages:
+    for kind, name, attributes, has_bias, activation in layers:
         parameters = [next(new_tensors) for _ in range(2 if has_bias else 1)]
         parameter_ids += [tensor.id for tensor in parameters]
         x = latest
@@ -87,7 +87,7 @@ shared_stack = lru_cache(maxsize=8)(Stack)
 
 
 def float_array(name: str, value: Any, dtype: np.dtype | None = None) -> np.ndarray:
-    """The weights, whose type is the layer's; or another array, which must have that `dtype`."""
+    """An argument as an array of floats, checked. If the layer's `dtype` is given, the array must have it."""
     if type(value) is np.ndarray and value.dtype is FLOAT32 and (dtype is None or dtype is FLOAT32):
         return value
     array = as_array(value, name, dtype)

@@ -169,7 +169,7 @@ class Banding(Convolving):
     longest_chain = 3
 
     def band_operator(self, x: Spec, weights: Spec) -> "Convolution | None":
-        """The convolution that it is as a layer of a band, or None if it cannot be one."""
+        """The float convolution that describes this op as a layer of a band, or None if the op cannot be one."""
         raise NotImplementedError
 
     def parameters(self, weights: Array, third_input: Array | None) -> Parameters:

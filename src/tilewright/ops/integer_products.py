@@ -30,7 +30,7 @@ _CENTRED = Formula(2, (Term("cast", (0,), (FLOAT64,)), Term("cast", (1,), (FLOAT
 class IntegerProduct(Operator):
     output_type: np.dtype = FLOAT32
     needs_exact_sums: bool = True
-    """Otherwise a float32 result may come from Winograd, unless the settings say `exact`."""
+    """Whether the sums must be exact. If not, a float32 result may come from Winograd, except under `exact`."""
 
     takes_epilogue = True
     float_twin: ClassVar[Any]

@@ -25,7 +25,7 @@ class MatMul(Operator, kind="MatMul", public=True):
     transpose_a: bool = False
     transpose_b: bool = False
     accumulation_mode: Literal["strict", "relaxed", "any", "f32", "f16", "s32"] = "strict"
-    """The least precision that the caller accepts. Sums always get the most."""
+    """The least precision that the caller accepts for sums. It is ignored: sums always get the highest."""
 
     takes_epilogue = True
 
@@ -82,16 +82,16 @@ class MatMul(Operator, kind="MatMul", public=True):
 def _multiply(
     planner: Planner, a: Array, b: Array, out: Array, epilogue: Epilogue, quantisation: Quantisation | None
 ) -> None:
-    """To the selector, each product of the batch is a convolution with one tap, whose pixels are the rows."""
+    """Lower a batch of products. The selector sees each as a convolution of one tap, whose pixels are the rows."""
     batch, rows, depth = a.shape
     filters = b.view((b.shape[0], 1, *b.shape[1:]))
     if a.dtype.kind != "f" and quantisation is None:
         return multiply(planner, a, b, out, epilogue)
     plain = Problem(a.dtype, 1, 1, depth, b.shape[2], slide((rows,), (1,)), is_matmul=True)
     problem = described(plain, filters, planner.settings, "auto", quantisation)
-    if problem.pattern is not None and batch != 1:
+    if problem.sparsity is not None and batch != 1:
         # `pruned` lists the weights of one matrix only.
-        problem = replace(problem, pattern=None)
+        problem = replace(problem, sparsity=None)
     choice = choose(problem, planner.settings, "auto", planner.optimistic, b.is_constant)
     arithmetic = choice.algorithm.problem.arithmetic
     planner.step.precision = arithmetic.name

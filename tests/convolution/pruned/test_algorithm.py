@@ -13,9 +13,9 @@ from tilewright import sparse
 from tilewright.convolution.geometry import slide
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.algorithm import Pruned
-from tilewright.convolution.pruned.weights import pattern_of
+from tilewright.convolution.pruned.weights import sparsity_of
 from tilewright.jit.target import AVX512, NEON, current_target
-from tilewright.layers.stack import Stack, Stage
+from tilewright.layers.stack import Stack, StackLayer
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Settings
 
@@ -80,8 +80,8 @@ def test_float64(target):
 @pytest.mark.parametrize("block", [1, 2, 4])
 def test_blocks_of_output_channels_share_their_loads(target, block):
     weight = pruned(138, 120, 3, 3, zeros=0.8, block=block)
-    pattern = pattern_of(Array.of(weight.transpose(2, 3, 1, 0)[None]))
-    problem = Problem(weight.dtype, 1, 1, 120, 138, slide((8, 8), (3, 3)), pattern=pattern)
+    sparsity = sparsity_of(Array.of(weight.transpose(2, 3, 1, 0)[None]))
+    problem = Problem(weight.dtype, 1, 1, 120, 138, slide((8, 8), (3, 3)), sparsity=sparsity)
     height = Pruned(problem, target).cut.height
     assert height == 1 if block == 1 else 1 < height <= block or target.multiply_adds == 1
     check(random(1, 120, 8, 8), weight, padding=1)
@@ -164,5 +164,5 @@ def test_the_vectors_and_registers_of_other_cpus(model, block):
     target = replace(model, triple=host.triple, cpu=host.cpu, checked=True)
     x, weight = random(1, 50, 9, 9), pruned(37, 50, 3, 3, zeros=0.8, block=block)
     attributes = {"pads_begin": (1, 1), "pads_end": (1, 1), "data_format": "NCX", "weights_format": "OIX"}
-    stage = Stage.of("Convolution", "conv", None, None, algorithm="pruned", **attributes)
-    assert_close(Stack([stage], Settings(1, target=target), [weight])(x), reference.conv(x, weight, padding=1))
+    stacked = StackLayer.of("Convolution", "conv", None, None, algorithm="pruned", **attributes)
+    assert_close(Stack([stacked], Settings(1, target=target), [weight])(x), reference.conv(x, weight, padding=1))

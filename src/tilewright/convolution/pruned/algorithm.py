@@ -25,19 +25,19 @@ class Pruned(Algorithm):
     skips_zeros = True
 
     def __init__(self, problem: Problem, target: Target) -> None:
-        if problem.pattern is None:
+        if problem.sparsity is None:
             raise NotApplicable("it needs constant weights, with zeros unless it is asked for")
         super().__init__(problem, target)
         self.lanes = target.lanes(problem.dtype)
         self._typical = problem.typical()
         self._timings = target.timings
-        self._entries = dict(zip(HEIGHTS, problem.pattern.blocks))
+        self._entries = dict(zip(HEIGHTS, problem.sparsity.blocks))
         """For each height, the entries of all the lists."""
         self.cut = self._best_blocking()
         self.vectors = self._best_vectors()
 
     def _best_blocking(self) -> Blocking:
-        """The height is chosen for a large input, so that the weights are listed once for all sizes."""
+        """The output channels that share a list. Chosen for a large input, so weights are listed once for all sizes."""
         problem = self._typical
         timings = self._timings
         quad = QUAD_BYTES // problem.dtype.itemsize
@@ -56,7 +56,7 @@ class Pruned(Algorithm):
         return max(vectors for vectors, cycles in times.items() if cycles <= enough)
 
     def _most_vectors(self, cut: Blocking) -> int:
-        """Beside a tile's sums, the registers hold a weight, and the pixels if those are used more than once."""
+        """The registers must hold a tile's sums, a weight, and any pixels that are used more than once."""
         spare = self.target.registers - 1
         fitting = spare - 1 if cut.height == 1 else spare // (cut.height + 1)
         return min(self._timings.pruned_tile_bytes // self.target.vector_bytes, fitting)
@@ -130,7 +130,7 @@ class Pruned(Algorithm):
         )
 
     def _parts_of_a_task(self, threads: int) -> int:
-        """Tasks that share a tile each pack it, so they are no smaller than it takes to even out the threads."""
+        """Each task packs its own tile, so tasks are only as small as it takes to even out the threads."""
         problem = self._typical
         cut = self.cut
         tiles = problem.groups * self._tiles(problem, self.vectors)

@@ -1,4 +1,4 @@
-"""Sets `pruned` against the dense algorithms, for a step's report."""
+"""Compares `pruned` with the dense algorithms, for a step's report."""
 
 from dataclasses import replace
 
@@ -7,13 +7,13 @@ from tilewright.runtime.planner import Planner
 
 
 def note_zeros(planner: Planner, choice: Choice) -> None:
-    """Record in the present step how many weights are zero, and what skipping them gains."""
+    """Record in the current step how many weights are zero, and what skipping them gains."""
     problem = choice.algorithm.problem
-    if problem.pattern is None:
+    if problem.sparsity is None:
         return
-    planner.step.zeros = problem.pattern.zeros
+    planner.step.zeros = problem.sparsity.zeros
     if choice.algorithm.skips_zeros:
         dense = select(
-            replace(problem, pattern=None), planner.target, "auto", planner.settings.exact, planner.optimistic
+            replace(problem, sparsity=None), planner.target, "auto", planner.settings.exact, planner.optimistic
         )
         planner.step.gain = dense.algorithm.cost().cycles / max(choice.algorithm.cost().cycles, 1)

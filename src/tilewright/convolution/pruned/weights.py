@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.convolution.problem import Pattern, Problem
+from tilewright.convolution.problem import Problem, Sparsity
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import allocate_lasting
 from tilewright.sizes.rounding import ceil_div
@@ -18,23 +18,23 @@ HEIGHTS = (1, 2, 4)
 _SAMPLES = 128
 
 
-def with_pattern(problem: Problem, weights: Array, asked: str = "auto") -> Problem:
+def with_sparsity(problem: Problem, weights: Array, asked: str = "auto") -> Problem:
     """The problem with what is known about the zeros of its weights, for the algorithm that was `asked` for."""
-    pattern = pattern_of(weights, asked == "pruned")
-    return problem if pattern is None else replace(problem, pattern=pattern)
+    sparsity = sparsity_of(weights, asked == "pruned")
+    return problem if sparsity is None else replace(problem, sparsity=sparsity)
 
 
-def example_of(pattern: Pattern, shape: tuple[int, ...]) -> np.ndarray:
-    """Where weights[..., out channel] with such a pattern might not be zero. It is for timing."""
+def example_of(sparsity: Sparsity, shape: tuple[int, ...]) -> np.ndarray:
+    """A random mask of the non-zero weights[..., out channel] with the given sparsity, for timing."""
     # The tallest blocks that are nine tenths full.
-    full = [height for height, blocks in zip(HEIGHTS, pattern.blocks) if 0.9 * height * blocks <= pattern.blocks[0]]
+    full = [height for height, blocks in zip(HEIGHTS, sparsity.blocks) if 0.9 * height * blocks <= sparsity.blocks[0]]
     height = full[-1]
-    kept = np.random.default_rng(0).random((*shape[:-1], ceil_div(shape[-1], height)), np.float32) >= pattern.zeros
+    kept = np.random.default_rng(0).random((*shape[:-1], ceil_div(shape[-1], height)), np.float32) >= sparsity.zeros
     return kept.repeat(height, -1)[..., : shape[-1]]
 
 
-def pattern_of(weights: Array, always: bool = False) -> Pattern | None:
-    """The zeros of constant weights[group, ..., out channel]. Unless `always`, it is None if a sample shows none."""
+def sparsity_of(weights: Array, always: bool = False) -> Sparsity | None:
+    """The zeros of constant weights[group, ..., out channel]. Unless `always`, None if a sample has no zero."""
     if not weights.is_constant or (weights.buffer.is_transient and not always):
         return None
     key = (weights[1:], always)
@@ -51,13 +51,13 @@ def _sample(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
     return np.unravel_index(np.arange(_SAMPLES) * 2_654_435_761 % np.prod(shape), shape)
 
 
-def _count(values: np.ndarray) -> Pattern:
+def _count(values: np.ndarray) -> Sparsity:
     kept = values != 0
     counts = []
     for height in HEIGHTS:
         kept = kept if height == 1 else _either_of_pairs(kept)
         counts.append(int(np.count_nonzero(kept)))
-    return Pattern(values.size, tuple(counts))
+    return Sparsity(values.size, tuple(counts))
 
 
 def _either_of_pairs(kept: np.ndarray) -> np.ndarray:
@@ -67,11 +67,11 @@ def _either_of_pairs(kept: np.ndarray) -> np.ndarray:
 
 
 class Blocking(NamedTuple):
-    """How a group's weights are cut up. It does not depend on the input's size, so they are listed once."""
+    """How a group's weights are cut up. The cut ignores the input's size, so the weights are listed once."""
 
     height: int
     channels: int
-    """Those of one tap, rounded up to whole quads."""
+    """The input channels of one tap, rounded up to a multiple of four."""
     blocks: int
     block: int
     """The depth of a block."""
@@ -88,7 +88,7 @@ class Lists(NamedTuple):
     heads: Array
     """[group, part, block, :]: each list's first output channel and its length, in pairs, longest first."""
     rows: Array
-    """The row of its block that a weight multiplies."""
+    """For each weight, the row of its block that the weight multiplies."""
     values: Array
     """[weight, height]"""
 

@@ -34,6 +34,13 @@ def test_a_file_in_a_legacy_code_page_is_refused_with_its_line_and_the_remedy(en
         read_labels(Path("labels.txt"))
 
 
+@pytest.mark.parametrize("name", ["labels.txt", "labels.json"])
+def test_an_empty_file_is_refused(name):
+    Path(name).write_bytes("\r\n".encode("utf-8-sig"))
+    with pytest.raises(tw.InvalidArgumentError, match="holds no labels"):
+        read_labels(Path(name))
+
+
 @pytest.mark.parametrize("content", ["{", "3", '{"0": "tea", "2": "coffee"}', "[1, 2]", '{"a": 0, "b": 0}', "[[]]"])
 def test_other_json_is_refused(content):
     Path("labels.json").write_text(content)

@@ -19,23 +19,32 @@ class Guess(NamedTuple):
 
 def read_labels(path: Path) -> list[str]:
     """Read one label a line, or any form of JSON that `_labels_in` takes."""
+    text = _text_of(path)
+    if not text:
+        raise InvalidArgumentError(f"{path}: the file holds no labels.")
+    if path.suffix.lower() != ".json":
+        return [line.strip() for line in text.splitlines()]
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-        if path.suffix.lower() != ".json":
-            # DOS tools end a file with Ctrl-Z.
-            return [line.strip() for line in text.replace("\x1a", "").rstrip().splitlines()]
         table = json.loads(text)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InvalidArgumentError(f"{path}: line {line} is not Unicode text. Save the file as UTF-8.") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise InvalidArgumentError(f"{path}: cannot read labels: {getattr(error, 'strerror', None) or error}") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"{path}: it is not valid JSON: {error}") from None
     if (labels := _labels_in(table)) is None:
         raise InvalidArgumentError(
             f"{path}: labels in JSON must be a list of names, or a map between names and the numbers 0, 1, ..."
         )
     return labels
+
+
+def _text_of(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        # DOS tools end a file with Ctrl-Z.
+        return data.decode(json.detect_encoding(data)).replace("\x1a", "").rstrip()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidArgumentError(f"{path}: line {line} is not Unicode text. Save the file as UTF-8.") from None
+    except (OSError, ValueError) as error:
+        raise InvalidArgumentError(f"{path}: cannot read labels: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _labels_in(table: Any) -> list[str] | None:

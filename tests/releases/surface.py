@@ -30,10 +30,10 @@ def describe_package(name):
 
 def describe_commands():
     """For each command, its arguments in order and all the spellings of its flags."""
-    from tilewright.cli import app
+    from tilewright.cli import application
 
     found = {}
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in typer.main.get_command(application()).commands.items():
         options = [each for each in command.params if each.param_type_name == "option"]
         found[name] = {
             "arguments": [each.name for each in command.params if each not in options],

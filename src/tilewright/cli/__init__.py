@@ -24,7 +24,8 @@ _COMMANDS = {
 }
 
 
-def _application(names: Iterable[str]) -> typer.Typer:
+def application(names: Iterable[str] = _COMMANDS) -> typer.Typer:
+    """The `tilewright` command, with the named subcommands."""
     # With no markup mode, help and usage errors are plain text, and print without importing rich.
     app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -38,18 +39,11 @@ def _application(names: Iterable[str]) -> typer.Typer:
     return app
 
 
-def __getattr__(name: str) -> typer.Typer:
-    """`app` has all the commands."""
-    if name != "app":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _application(_COMMANDS)
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     escape_unencodable_output()
     first = (sys.argv[1:] if arguments is None else arguments)[:1]
     # Only the command that is run is imported. Together they would import the whole compiler.
-    app = _application([name for name in first if name in _COMMANDS] or _COMMANDS)
+    app = application([name for name in first if name in _COMMANDS] or _COMMANDS)
     with report_errors(), progress.showing_activities():
         # On Windows, Typer would expand *, ~ and %NAME% even inside quotes, also in the arguments of exec's program.
         app(arguments, prog_name="tilewright", windows_expand_args=False)

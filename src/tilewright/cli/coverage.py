@@ -23,7 +23,7 @@ def trials_for(model: tw.Model, paths: Sequence[Path] | None, shapes: Sequence[s
 
 
 def _ranged_inputs(ports: Sequence[TensorInfo], paths: Sequence[Path], shapes: Sequence[str]) -> list[RangedInput]:
-    """As `sample_inputs`, but a size in `shapes` may be a range, such as 16:2000. The types are those of the ports."""
+    """The inputs as `sample_inputs` finds them, except that a size in `shapes` may be a range, such as 16:2000."""
     lowest, highest = ([_RANGE.sub(end, text) for text in shapes] for end in (r"\1", r"\2"))
     samples = sample_inputs(ports, paths, lowest)
     largest = sample_inputs(ports, paths, highest)

@@ -11,7 +11,7 @@ from tilewright.errors import Error
 
 
 def escape_unencodable_output() -> None:
-    """On Windows a pipe or a file gets a legacy code page, and a letter outside it would end the command."""
+    """Print escapes for letters that standard output cannot encode. On Windows a pipe gets a legacy code page."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
         sys.stdout.reconfigure(errors="backslashreplace")
 

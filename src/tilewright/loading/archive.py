@@ -31,10 +31,10 @@ class ArchiveWriter:
         self._numbers: dict[tuple[int, int], int] = {}
         self._owners: list[np.ndarray] = []
         self._random_ops: dict[int, int] = {}
-        """A number for each, by its id. The templates that share an op must share its sequence of draws."""
+        """A number for each random op, by its id. Templates that share an op must share its sequence of draws."""
 
     def add_bytes(self, data: bytes | memoryview) -> int:
-        """The number of the section."""
+        """Add a section, and give its number."""
         return self._add_memory(np.frombuffer(data, np.uint8))[0]
 
     def add_kernel(self, kernel: Kernel) -> None:
@@ -43,7 +43,7 @@ class ArchiveWriter:
                 self.cache_entries[name] = self.add_bytes(content)
 
     def add_object(self, value: object, constants: Iterable[np.ndarray] = ()) -> int:
-        """Of the arrays in `value`, the `constants` are stored apart."""
+        """Pickle `value` into a section, and give its number. Each of `constants` gets a section of its own."""
         apart = set(map(id, constants))
 
         def reference(part: Any) -> tuple | None:
@@ -65,7 +65,7 @@ class ArchiveWriter:
         return self.add_bytes(stream.getvalue())
 
     def _add_memory(self, array: np.ndarray) -> tuple[int, int]:
-        """The section that holds all that `array` spans, and where its first element is. Templates know its strides."""
+        """Add all the memory that `array` spans, gaps included. Give the section, and the first element's offset."""
         low, high = byte_bounds(array) if array.size else (address_of(array),) * 2
         if (low, high) not in self._numbers:
             self._numbers[low, high] = len(self.sections)

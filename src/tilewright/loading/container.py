@@ -116,6 +116,7 @@ def reading_index() -> Iterator[None]:
 
 def checksum(data: bytes | memoryview) -> int:
     """XXH3 runs at the speed of memory. A CRC of all the weights would take a third of a start."""
+    # Only .tw files need xxhash, so other starts do not import it.
     return int(imported("xxhash").xxh3_64_intdigest(data))
 
 

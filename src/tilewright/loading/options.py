@@ -37,8 +37,8 @@ class Options(NamedTuple):
         asked = None if precision is None else checked_precision(precision, bool(exact))
         return cls(None if threads is None else count, bool(exact), bool(tune), names, asked)
 
-    def over(self, recorded: "Options") -> "Options":
-        """These options, with those of a `.tw` file in place of the defaults."""
+    def with_defaults_from(self, recorded: "Options") -> "Options":
+        """The options that the caller asked for, and for the rest the ones that a `.tw` file recorded."""
         # Exact and fast exclude each other, so the one that is asked for overrides the other.
         exact = self.exact or (recorded.exact and self.precision != "fast")
         precision = self.precision or (None if exact else recorded.precision) or "float32"

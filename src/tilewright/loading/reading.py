@@ -13,7 +13,10 @@ from tilewright.loading.source import Source
 
 
 def read_source(path_or_bytes: Path | bytes, options: Options, runs_code: bool = True) -> Source:
-    """A path must be the caller's own, with no link resolved. Without `runs_code`, even a `.tw` file is only data."""
+    """Read a model. Without `runs_code`, even a `.tw` file is only data.
+
+    A path must be as the caller gave it, with no link resolved, since its name decides whether code may run.
+    """
     if isinstance(path_or_bytes, bytes):
         return _read(io.BytesIO(path_or_bytes), None, options, runs_code)
     with open_file(path_or_bytes) as file:

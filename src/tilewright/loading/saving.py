@@ -82,14 +82,14 @@ def save(source: Source, path: Path, trials: Sequence[Trial]) -> Coverage:
 
 
 def _is_named_onnx(path: Path) -> bool:
-    """No other engine could read a compiled file of that name, and it may be about to replace the model itself."""
+    """Whether the name or its link's target ends in .onnx. Saving there might overwrite the model itself."""
     return any(name.rstrip(". ").lower().endswith(".onnx") for name in (path.name, os.path.realpath(path)))
 
 
 def _store_templates(
     archive: ArchiveWriter, stage: Executable, lowerings: Sequence[_Lowering], settings: Settings
 ) -> dict[int, int]:
-    """The section for each thread count."""
+    """Add a stage's templates to the archive for several thread counts, and give each count's section."""
     sections = {}
     # Timed choices hold for the threads that they were timed on.
     for threads in sorted({settings.threads, *(() if settings.tune else _THREAD_COUNTS)}):

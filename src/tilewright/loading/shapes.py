@@ -16,7 +16,7 @@ Extent = int | tuple[int, int]
 """A size, or a range of sizes with both ends included."""
 Shapes = Mapping[str, Sequence[Extent] | np.ndarray]
 Trial = Sequence[RangedInput]
-"""All of a model's inputs."""
+"""One set of inputs to compile for, with an entry for each of the model's inputs."""
 
 # Small, usual and large images take different algorithms. Networks that halve a size five times accept all of these.
 _IMAGE_SIDES = (64, 224, 640)
@@ -26,11 +26,11 @@ _VOLUME_SIDES = (32, 64)
 class Coverage(NamedTuple):
     accepted: list[Trial]
     is_certain: bool
-    """Whether all their sizes have plans. Shapes that depend on the data are only sampled."""
+    """Whether every size of the accepted trials has a plan. Shapes that depend on the data are only sampled."""
 
 
 def cover_trials(runner: Runner, trials: Sequence[Trial]) -> Coverage:
-    """The model may refuse some guesses, but not all."""
+    """Plan the model for each trial. It may refuse some trials, which may be guesses, but not all."""
     accepted = []
     is_certain = bool(trials)
     refusal = None
@@ -56,7 +56,7 @@ def checked_input(info: TensorInfo, x: RangedInput) -> RangedInput:
 
 
 def trials_of(inputs: Sequence[TensorInfo], shapes: Shapes | None) -> list[Trial]:
-    """From the `shapes` of `Model.save`. If some open sizes have to be guessed, there are several trials."""
+    """The trials for the `shapes` of `Model.save`. There are several if some open sizes have to be guessed."""
     given = _checked_shapes(inputs, {} if shapes is None else shapes)
     if any(info.is_sequence for info in inputs):
         # What such a model plans depends on its sequences' items.

@@ -23,7 +23,7 @@ from tilewright.support import forking
 if sys.platform != "win32":
     import fcntl
 
-# A smaller file is lost in the 50 MB that each process takes anyway.
+# Sharing a smaller file saves little beside the 50 MB that each process takes anyway.
 LEAST_SHARED_BYTES = 4 << 20
 # Copies that no process uses are kept for the next start, up to this size in all.
 MOST_IDLE_BYTES = 1 << 30
@@ -69,7 +69,7 @@ def _write_copy(file: BinaryIO, path: Path) -> None:
 
 
 def _private_folder() -> Path:
-    """The copies hold machine code, so nobody else may be able to write there."""
+    """The folder of the copies. They hold machine code, so no other user may be able to write there."""
     folder = Path(forking.imported("tempfile").gettempdir(), f"tilewright-{os.geteuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.lstat()
@@ -79,7 +79,7 @@ def _private_folder() -> Path:
 
 
 def _name_of_version(file: BinaryIO, status: os.stat_result) -> str:
-    """A file's times may be coarse, so its first page counts too: that of a `.tw` file has a checksum of the rest."""
+    """A name for the file's present content. Times may be coarse, so the first page, with its checksums, counts."""
     file.seek(0)
     facts = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return hashlib.sha256(repr(facts).encode() + file.read(mmap.PAGESIZE)).hexdigest() + ".copy"

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Source:
-    """`graph` is an ONNX model's bytes without its large tensors, which are in `storage`."""
+    """A model as it was given. `graph` is the ONNX model's bytes without its large tensors, which are in `storage`."""
 
     def __init__(self, graph: bytes, storage: Storage, options: Options) -> None:
         self.graph = graph
@@ -45,7 +45,7 @@ class Source:
         return source
 
     def translation(self) -> Translation:
-        """The first call imports the compiler. A model from a `.tw` file may never need it."""
+        """The model as a program. The first call imports the compiler, which a `.tw` file may never need."""
         if self._translation is None:
             module = forking.imported("tilewright.loading.translation")
             # A translation counts what it reads in the storage, so each has its own.

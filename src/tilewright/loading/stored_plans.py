@@ -35,11 +35,11 @@ class Catalogue(NamedTuple):
     templates: dict[str, dict[int, int]]
     """By `stage_key` and thread count, the section that holds a list of pairs (class, template)."""
     only_stage: tuple[str, Classifier] | None
-    """For a model that runs as one plan, its key and its classes. One with Ifs, loops or dynamic shapes has several."""
+    """The key and classifier of the model's one stage. None if Ifs, loops or dynamic shapes give it several."""
 
 
 def stage_key(executable: Executable) -> str:
-    """Tells a stage from the others of its model. Two branches of an If may differ only in their weights."""
+    """A key that tells a model's stages apart. It covers the weights, in which alone two branches may differ."""
     program = executable.program
     weights = [checksum(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data) for x in program.constants.values()]
     facts = f"{program}\n{weights}\n{executable.builder.ports}\n{executable.classifier}"
@@ -59,7 +59,7 @@ class StoredTemplates:
         return PlanCache(executable.classifier, executable.builder.build, workspaces, stored)
 
     def templates(self, key: str) -> list[tuple[SizeClass, Template]]:
-        """Any number of threads can share a template's tasks. It is enough that there are not too few of those."""
+        """A stage's templates, made for the fewest threads that are at least the model's, or else for the most."""
         if not (sections := self.catalogue.templates.get(key)):
             return []
         count = min((count for count in sections if count >= self._threads), default=max(sections))
@@ -68,7 +68,7 @@ class StoredTemplates:
 
 
 class StoredRunner:
-    """Stands in for a `Runner`."""
+    """Runs a model as a `Runner` does, on a file's templates, so that the compiler need not be imported."""
 
     def __init__(self, source: Source, store: StoredTemplates) -> None:
         self._source = source

@@ -112,7 +112,7 @@ def _source_in(stored: Container, asked: Options) -> Source:
         blocks = {(location, offset): stored.section(number) for location, offset, number in contents["blocks"]}
         graph = bytes(stored.section(contents["graph"]))
         recorded = _recorded(stored)
-    return Source(graph, Storage(None, {**blocks}), asked.over(recorded))
+    return Source(graph, Storage(None, {**blocks}), asked.with_defaults_from(recorded))
 
 
 def _recorded(stored: Container) -> Options:
@@ -126,7 +126,7 @@ def _recorded(stored: Container) -> Options:
 
 
 def _objection(stored: Container, source: Source) -> str | None:
-    """Why the compiled part cannot be used."""
+    """Why the file's compiled part cannot be used, or None if it can."""
     compiled = stored.contents["compiled"]
     if compiled["build"] is None or compiled["build"] != source_digest():
         return f"another build of Tilewright ({stored.contents['release']}) compiled it"

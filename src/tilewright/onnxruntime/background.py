@@ -10,7 +10,7 @@ from tilewright.runtime.threads import usable_cores
 from tilewright.support.forking import imported
 
 Callback = Callable[[list[Any], Any, str], object]
-"""It takes the outputs, the caller's own data, and an error message that is empty after a success."""
+"""A callback takes the outputs, the caller's own data, and an error message that is empty after a success."""
 
 
 def run_in_background(run: Callable[[], list[Any]], callback: Callback, user_data: Any) -> None:

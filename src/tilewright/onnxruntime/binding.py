@@ -19,7 +19,7 @@ __all__ = ["IOBinding"]
 
 
 class IOBinding:
-    """It shares memory where ONNX Runtime's does.
+    """The inputs and outputs bound to a session. Memory is shared wherever ONNX Runtime shares it.
 
     A contiguous input is read where it lies, at each run, and any other is copied when it is bound. A result is copied
     into its output's memory, which is the caller's or else that of the first run's result.
@@ -73,7 +73,7 @@ class IOBinding:
             self._buffers.pop(name, None)
 
     def get_outputs(self) -> list[OrtValue]:
-        """In the order in which they were bound."""
+        """The outputs, in the order in which they were bound."""
         return list(self._outputs.values())
 
     def copy_outputs_to_cpu(self) -> list[Any]:
@@ -93,7 +93,7 @@ class IOBinding:
         """A CPU's memory needs no synchronising."""
 
     def _run(self, run_options: RunOptions | None) -> None:
-        """As in ONNX Runtime, every failure is a RuntimeError. A failed run changes no output."""
+        """Run the session. As in ONNX Runtime, every failure is a RuntimeError. A failed run changes no output."""
         if not self._outputs:
             raise WrongValue("Error in execution: At least one output should be requested.")
         try:

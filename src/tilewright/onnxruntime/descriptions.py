@@ -24,7 +24,7 @@ class NodeArg:
 
     @property
     def shape(self) -> list[int | str | None]:
-        """A new list each time: programs fill in its open dimensions. It is empty if the rank is not known."""
+        """The sizes, or [] if the rank is unknown. It is a new list each time, because programs edit it."""
         return list(self._dims)
 
     def __repr__(self) -> str:
@@ -81,7 +81,7 @@ def element_name(name: str) -> str:
 
 
 def _outputs(model: Message) -> list[Message]:
-    """As the file declares them. They are inferred only if it leaves some out, because onnx is slow to import."""
+    """The outputs with their types. These are inferred only if the file omits some, as onnx is slow to import."""
     if all(_is_declared(value.type) for value in model.graph.output):
         return list(model.graph.output)
     from onnx import checker, shape_inference

@@ -41,7 +41,7 @@ def _fix_free_dimensions(model: Message, options: SessionOptions) -> None:
 
 
 def _replace_initializers(model: Message, arrays: Mapping[str, np.ndarray]) -> None:
-    """One set of options may serve several models, so an array that this model has no use for is no error."""
+    """Replace weights by the arrays of their names. Others are ignored: the options may serve several models."""
     for tensor in model.graph.initializer if arrays else ():
         if (array := arrays.get(tensor.name)) is None:
             continue
@@ -70,7 +70,7 @@ def _embed_files(model: Message, files: Mapping[str, memoryview]) -> None:
 
 
 def _seed_random_ops(model: Message, seed: int) -> None:
-    """Each op that has no seed gets its own, so that two of them draw different numbers."""
+    """Give each random op that has no seed its own, so that two such ops draw different numbers."""
     seeds = random.Random(seed)
     for node in all_parts(model, "NodeProto"):
         if node.op_type in _RANDOM_OPS and all(attribute.name != "seed" for attribute in node.attribute):

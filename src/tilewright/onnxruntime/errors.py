@@ -26,7 +26,7 @@ class Status(Error):
 
     @classmethod
     def saying(cls, message: object) -> Self:
-        """Programs look for the code in the message, so it starts as ONNX Runtime's does."""
+        """An error whose message starts as ONNX Runtime's do, because programs look for the status code there."""
         return cls(f"[ONNXRuntimeError] : {cls.code} : {message}")
 
 
@@ -80,15 +80,15 @@ class NotFound(Status):
 
 
 class WrongType(InvalidArgumentError, TypeError):
-    """Where ONNX Runtime raises a plain TypeError."""
+    """Raised where ONNX Runtime raises a plain TypeError."""
 
 
 class WrongValue(InvalidArgumentError, RuntimeError):
-    """Where ONNX Runtime raises a plain RuntimeError."""
+    """Raised where ONNX Runtime raises a plain RuntimeError."""
 
 
 class NotOffered(UnsupportedError, AttributeError):
-    """It is an AttributeError, so that a program can ask with `hasattr` and do without."""
+    """A part of ONNX Runtime that is missing here. As an AttributeError, it lets a program test with `hasattr`."""
 
 
 def not_offered(owner: str, name: str) -> NotOffered:
@@ -96,7 +96,7 @@ def not_offered(owner: str, name: str) -> NotOffered:
 
 
 def refuser(module: str) -> Callable[[str], Any]:
-    """A `__getattr__` for `module`."""
+    """A `__getattr__` for `module` that raises `NotOffered` for every name."""
 
     def refuse(name: str) -> Any:
         raise not_offered(module, name)

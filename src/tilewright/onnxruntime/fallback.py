@@ -36,7 +36,7 @@ def leave_optimising_to_real_package(options: SessionOptions, caller: str) -> No
 
 
 def advice() -> str:
-    """The next step after a refusal that nothing could take over."""
+    """What to tell the user when Tilewright refuses a model, and the session cannot fall back."""
     if _is_on():
         return "With the onnxruntime package installed, this session would fall back to it."
     return f"{_SWITCH}=0 keeps this session from falling back to ONNX Runtime."
@@ -121,7 +121,7 @@ class RealSession:
 
 @contextmanager
 def _our_exceptions() -> Iterator[None]:
-    """The program's `except` clauses name our classes."""
+    """Turn the real package's exceptions into ours, which the program's `except` clauses name."""
     try:
         yield
     except Exception as error:

@@ -14,7 +14,7 @@ from tilewright.support.arrays import as_array
 
 
 def as_arrays(feeds: Mapping[str, Any], feedable: Mapping[str, NodeArg]) -> dict[str, Any]:
-    """A feed of None counts as left out. That of a sequence becomes a list of arrays."""
+    """The feeds as arrays, or lists of arrays for sequences. A feed of None counts as left out."""
     given = {name: unwrapped(value) for name, value in feeds.items()}
     return {name: _as_feed(name, value, feedable.get(name)) for name, value in given.items() if value is not None}
 

@@ -59,14 +59,14 @@ def _loaded(package: str) -> list[str]:
 
 
 class _LastResortFinder:
-    """Python asks it for what no other finder has."""
+    """An import finder that comes last, so that Python asks it only for what no other finder has."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         """A submodule that only the real package has, such as `onnxruntime.quantization`."""
         return real.find(name) if name.startswith(f"{_THEIRS}.") else None
 
     def find_distributions(self, context: Any = None) -> list[Any]:
-        """For `importlib.metadata.version("onnxruntime")`, by which libraries test whether it is there."""
+        """Answer `importlib.metadata.version("onnxruntime")`, by which libraries test whether it is installed."""
         if getattr(context, "name", None) != _THEIRS:
             return []
         from importlib.metadata import Distribution  # The caller has loaded it. Other programs need not.

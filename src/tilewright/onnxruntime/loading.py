@@ -34,7 +34,7 @@ def load(source: str | bytes, options: SessionOptions) -> tuple[Model, Descripti
         with blame(source) if isinstance(source, str) else nullcontext():
             unedited = message.SerializeToString()
             apply_options(message, options)
-            # What a .tw file has compiled is the model as it was.
+            # A .tw file's compiled plans fit only the unedited model.
             is_edited = message.SerializeToString() != unedited
             edited = given.edited(message) if is_edited else given
             shared = options._shared_initializers()
@@ -50,13 +50,13 @@ def load(source: str | bytes, options: SessionOptions) -> tuple[Model, Descripti
 
 
 def _precision(exact: bool) -> str | None:
-    """A program that was written for ONNX Runtime has no keyword to ask with."""
+    """The precision that the environment asks for. A program written for ONNX Runtime has no keyword for it."""
     setting = os.environ.get("TILEWRIGHT_PRECISION", "").strip()
     return checked_precision(setting, exact, name="TILEWRIGHT_PRECISION") if setting else None
 
 
 def _threads(options: SessionOptions) -> int | None:
-    """ONNX Runtime ignores OMP_NUM_THREADS, and libraries such as Ultralytics set it to 1 for the sake of others."""
+    """The session's thread count. As in ONNX Runtime it ignores OMP_NUM_THREADS, which Ultralytics sets to 1."""
     if options.intra_op_num_threads > 0:
         return options.intra_op_num_threads
     return None if os.environ.get("TILEWRIGHT_THREADS", "").strip() else usable_cores()

@@ -97,7 +97,7 @@ class SessionOptions(_Options):
         self._sizes_by_denotation: dict[str, int] = {}
         self._initializers: dict[str, np.ndarray] = {}
         self._external_initializers: set[str] = set()
-        """The names of those that replace external data. A session copies these, and shares the others."""
+        """The names of the initializers that replace external data. A session copies these, and shares the rest."""
         self._files: dict[str, memoryview] = {}
         self._libraries: list[str] = []
 
@@ -114,7 +114,7 @@ class SessionOptions(_Options):
         self._sizes_by_denotation[denotation.lower()] = _as_type(int, size, f"The size of {denotation!r}")
 
     def add_initializer(self, name: str, value: OrtValue) -> None:
-        """Sessions share the value's array, so their runs see later edits to it."""
+        """Replace a weight. Sessions share the value's array, so their runs see later edits to it."""
         if not isinstance(value, OrtValue):
             raise WrongType(f"The initializer {name!r} is a {type(value).__name__}, but must be an OrtValue.")
         self._initializers[name] = value.numpy()
@@ -141,7 +141,7 @@ class SessionOptions(_Options):
         return {name: array for name, array in self._initializers.items() if name not in self._external_initializers}
 
     def register_custom_ops_library(self, path: str) -> None:
-        """Tilewright cannot call such ops. The library serves a session that falls back to ONNX Runtime."""
+        """Note the library for a session that falls back to ONNX Runtime. Tilewright cannot call its ops."""
         self._libraries.append(_as_type(str, path, "The library's path"))
 
 

@@ -18,7 +18,7 @@ _ALIAS = "_real_onnxruntime"
 
 
 def find(name: str = NAME) -> ModuleSpec | None:
-    """The real package's module of this name, which is not imported for that."""
+    """Find the real package's module of this name, without importing it."""
     parent, _, _ = name.rpartition(".")
     if parent:
         package = find(parent)
@@ -48,7 +48,7 @@ def load() -> ModuleType | None:
             return None
         if (named := importlib.util.find_spec(NAME)) is not None and named.origin == spec.origin:
             return importlib.import_module(NAME)
-        # Lending it its name for the import would hand it to any other thread that imports onnxruntime meanwhile.
+        # It is imported under an alias. Under its own name, another thread's `import onnxruntime` could get it.
         finder = _AliasFinder(Path(str(spec.origin)))
         sys.meta_path.insert(0, finder)
         return importlib.import_module(_ALIAS)

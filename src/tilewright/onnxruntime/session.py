@@ -33,14 +33,14 @@ _TERMINATED = "Exiting due to terminate flag being set to true."
 
 
 class InferenceSession:
-    """It may be run from many threads at once. Like ONNX Runtime's, it ignores keywords that it does not know.
+    """A loaded model, which many threads may run at once. Like ONNX Runtime's, it ignores unknown keywords.
 
     Programs read the real session's private attributes, such as `_model_path` and `_providers`, so they are here too.
     """
 
     _model: Model
     _real_session: fallback.RealSession | None = None
-    """It takes the model's place after a refusal."""
+    """The real ONNX Runtime's session, once Tilewright has refused the model."""
     _trace: Trace | None = None
 
     def __init__(
@@ -90,7 +90,7 @@ class InferenceSession:
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
-        """The outputs that are named, or all of them if none is."""
+        """Run the model, and return the named outputs, or all of them if none is named."""
         # A streaming model's whole run takes tens of microseconds. So the model checks the feeds, as it must anyway,
         # and only a run that fails pays for finding ONNX Runtime's words.
         if type(input_feed) is not dict:
@@ -191,10 +191,10 @@ class InferenceSession:
         check_providers(providers, provider_options)
 
     def enable_fallback(self) -> None:
-        """This is ONNX Runtime's fallback from one provider to another. With one provider, there is none."""
+        """Do nothing: this switches ONNX Runtime's fallback between providers, and there is only one here."""
 
     def disable_fallback(self) -> None:
-        """This is ONNX Runtime's fallback from one provider to another. With one provider, there is none."""
+        """Do nothing: this switches ONNX Runtime's fallback between providers, and there is only one here."""
 
     def __getattr__(self, name: str) -> Any:
         raise not_offered("InferenceSession", name)

@@ -27,11 +27,11 @@ class Trace:
         self._origin = time.perf_counter()
 
     def add_phase(self, name: str, started: float) -> None:
-        """A phase of the session, from the `time.perf_counter()` at its start until now."""
+        """Record a phase of the session, from the `time.perf_counter()` at its start until now."""
         self._add("Session", name, started, time.perf_counter() - started, {})
 
     def add_run(self, started: float, steps: Sequence[Step]) -> None:
-        """A run that has just ended. Steps know only their durations, so they are laid end to end, up to its end."""
+        """Record a run that has just ended. Steps have only durations, so they are laid end to end, up to now."""
         start = time.perf_counter() - sum(step.seconds for step in steps)
         for step in steps:
             ops = "+".join(step.ops)

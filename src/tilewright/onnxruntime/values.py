@@ -18,7 +18,7 @@ __all__ = ["OrtValue"]
 
 
 class OrtValue:
-    """It holds an array. An output may also be a sequence of arrays, or have no value."""
+    """A value that holds an array. An output may also hold a sequence of arrays, or nothing."""
 
     def __init__(self, content: np.ndarray | list[np.ndarray] | None) -> None:
         self._content = content
@@ -27,7 +27,7 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, array: np.ndarray, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> Self:
-        """It shares the array's memory, if that is contiguous."""
+        """A value that shares the array's memory, or holds a copy if the array is not contiguous."""
         check_device(device_type)
         if not isinstance(array, np.ndarray) or array.dtype.kind in "OSU":
             raise WrongValue(f"An OrtValue is made from a NumPy array of numbers, not from {_described(array)}.")
@@ -144,7 +144,7 @@ def _shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _dtype(element_type: Any) -> np.dtype:
-    """From ONNX's number for a type, or from anything that NumPy takes for one."""
+    """The NumPy type for ONNX's number of a type, or for anything that `np.dtype` takes."""
     try:
         dtype = tensors.element_type(element_type) if isinstance(element_type, int) else np.dtype(element_type)
     except TypeError:

@@ -26,7 +26,7 @@ class SparseArrays(ABC):
         return tensor
 
     def _replaced(self, **fields: Any) -> Self:
-        """A tensor of the same class with some other fields, which are not checked."""
+        """A copy of the tensor with the given fields replaced. They are not checked."""
         return self._trusted(**vars(self) | fields)
 
     @abstractmethod

@@ -36,17 +36,17 @@ def as_permutation(perm: Any, rank: int, sparse_dims: int | None = None) -> tupl
 
 
 def as_values(values: Any, name: str = "values") -> np.ndarray:
-    """A gapless array of numbers."""
+    """`values` as a contiguous array of numbers."""
     array = _as_array(values, name)
     if array.dtype == object and hasattr(values, "nnz"):
         raise InvalidArgumentError(f"{name} is a sparse {type(values).__name__}, but must be a dense array.")
     if array.dtype.kind not in "biufc" and array.dtype.type.__module__ != "ml_dtypes":
         raise InvalidArgumentError(f"{name} has dtype {array.dtype}, but must hold numbers or bools.")
-    return _gapless(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
+    return _contiguous(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
 
 
 def as_indices(indices: Any, name: str, rank: int) -> np.ndarray:
-    """A gapless array of int32, if that holds every number of the given type, or else of int64."""
+    """`indices` as a contiguous array: of int32 if that holds every number of their type, or else of int64."""
     array = _as_array(indices, name)
     if array.ndim != rank:
         wanted = "(sparse dims, entries)" if rank == 2 else "of one axis"
@@ -57,7 +57,7 @@ def as_indices(indices: Any, name: str, rank: int) -> np.ndarray:
     if array.dtype.kind == "u" and array.itemsize == 8 and array.size and int(array.max()) > INT64_MAX:
         place = np.argwhere(array.T > INT64_MAX)[0, ::-1].tolist()
         raise InvalidArgumentError(f"{name}{place} is {array[tuple(place)]}, but must be below 2**63.")
-    return _gapless(array, INT32 if np.can_cast(array.dtype, INT32) else INT64)
+    return _contiguous(array, INT32 if np.can_cast(array.dtype, INT32) else INT64)
 
 
 def check_range(indices: np.ndarray, sizes: tuple[int, ...], first_axis: int = 0) -> None:
@@ -84,7 +84,8 @@ def check_crows(crows: np.ndarray, rows: int, entries: int) -> None:
     """Each batch's pointers must start at 0 and never fall, and the batches must add up to `entries`."""
     batches = crows.reshape(-1, rows + 1)
     bad = np.empty(batches.shape, bool)
-    bad[:, 0], bad[:, 1:] = batches[:, 0] != 0, batches[:, 1:] < batches[:, :-1]
+    bad[:, 0] = batches[:, 0] != 0
+    bad[:, 1:] = batches[:, 1:] < batches[:, :-1]
     if bad.any():
         place = int(bad.argmax())
         rule = f"must not be less than the {crows[place - 1]} before it" if place % (rows + 1) else "must be 0"
@@ -116,6 +117,6 @@ def _as_array(value: Any, name: str) -> np.ndarray:
         raise InvalidArgumentError(f"{name} cannot be read as an array on the CPU: {error}") from None
 
 
-def _gapless(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _contiguous(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     # A view has a shape and a type of its own, whatever the caller does to those of the original.
     return np.require(array, dtype, ("C", "A")).view()

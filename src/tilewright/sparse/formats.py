@@ -21,7 +21,7 @@ def to_dense(x: SparseArrays) -> np.ndarray:
 
 
 def entry_index(x: CooArrays) -> tuple[np.ndarray, ...]:
-    """The index of the entries in `dense[np.newaxis]`. The added axis gives a tensor with no sparse axes one too."""
+    """The NumPy index of the entries in `dense[np.newaxis]`. The added axis makes it work with no sparse axes too."""
     return (np.zeros(x.nnz, int), *x.indices)
 
 

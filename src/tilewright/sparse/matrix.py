@@ -10,12 +10,12 @@ from tilewright.kernels.sparse.matrix import add_up_columns, count_columns, scat
 from tilewright.runtime.immediate import call_now, call_on_threads
 from tilewright.sparse import native, schedule
 
-# They keep two threads off one cache line.
+# Unused counters between two chunks' counters keep two threads off one cache line.
 _SPARE_COUNTERS = 32
 
 
 class Matrix(NamedTuple):
-    """Indices of one type, and one unsigned integer for each entry."""
+    """A CSR matrix as the kernels take it: `crows` and `cols` have one type, and the values are unsigned integers."""
 
     crows: np.ndarray
     cols: np.ndarray

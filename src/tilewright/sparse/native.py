@@ -1,4 +1,4 @@
-"""Runs the sparse kernels on NumPy arrays, and wraps those that need no schedule."""
+"""Runs the sparse kernels on NumPy arrays, and wraps the kernels that need no schedule as functions."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -76,7 +76,7 @@ def row_bytes(values: np.ndarray) -> int:
 
 
 def as_words(values: np.ndarray) -> np.ndarray:
-    """Each of these gapless rows as unsigned integers, which a kernel moves bit for bit."""
+    """The rows of a contiguous array as unsigned integers, which a kernel moves bit for bit."""
     word = np.dtype(f"u{math.gcd(row_bytes(values), 8)}")
     return values.reshape(-1).view(word).reshape(len(values), -1)
 
@@ -97,7 +97,7 @@ def ordered_axes(indices: np.ndarray, threads: int) -> int:
 def move_rows(
     x: np.ndarray, order: np.ndarray, threads: int, *, inverse: bool = False, out: np.ndarray | None = None
 ) -> np.ndarray:
-    """`x[order]` for a permutation `order`, or the array that this would turn into `x`."""
+    """`x[order]` for a permutation `order`. With `inverse`, the array `y` for which `y[order]` is `x`."""
     out = empty(x.shape, x.dtype) if out is None else out
     if x.size:
         calls = Calls(threads)

@@ -15,7 +15,7 @@ Tensor = TypeVar("Tensor", bound=SparseArrays)
 
 
 def permute(x: Tensor, perm: Sequence[int], threads: int | None = None, sort: bool = True) -> Tensor:
-    """A tensor that shares no memory with `x`. `perm` has been checked."""
+    """`x` with its axes permuted, in new memory. The caller must have checked `perm`."""
     x._check_lengths()
     threads = native.threads_for(x.nnz, threads)
     sparse_dims = x.sparse_dims
@@ -28,7 +28,7 @@ def permute(x: Tensor, perm: Sequence[int], threads: int | None = None, sort: bo
         assert isinstance(x, CsrArrays)
         return x._trusted(**vars(_permute_csr(x, perm, shape, threads)))
     except InvalidArgumentError:
-        # A kernel met an index that was changed after the tensor was made. This names it.
+        # A kernel met an index that was changed after the tensor was made. The full check names that index.
         x._check()
         raise
 

@@ -12,11 +12,11 @@ class Operations(NamedTuple):
     """The few operations that NumPy, CuPy and torch spell differently. Arrays are made on the data's own device."""
 
     arange: Callable[[int], Any]
-    """In int64."""
+    """Counts from 0, in int64."""
     as_int64: Callable[[Any], Any]
     stable_argsort: Callable[[Any], Any]
     searchsorted: Callable[..., Any]
-    """As NumPy's, with `side` as a keyword."""
+    """Works like `numpy.searchsorted`, with `side` as a keyword."""
 
     @classmethod
     def like_numpy(cls, module: Any) -> "Operations":
@@ -29,7 +29,7 @@ class Operations(NamedTuple):
 
 
 def row_major_order(ops: Operations, indices: Sequence[Any], sizes: Sequence[int]) -> Any:
-    """The stable order of the entries whose index on each axis, of which there is at least one, is given."""
+    """The permutation that sorts entries stably. `indices` has an array for each axis, and at least one."""
     order = ops.arange(len(indices[0]))
     for group in reversed(key_groups([field_width(size, INT64) for size in sizes])):
         keys = flat_index(ops, [indices[axis][order] for axis in group], [sizes[axis] for axis in group])

@@ -18,7 +18,7 @@ from tilewright.sparse.native import Calls, chunks_for, empty
 
 @dataclass(frozen=True)
 class Problem:
-    """At least one entry to sort. Its fields are its indices, in the order of the result's axes."""
+    """The entries to sort, of which there is at least one. A field is the index on one of the result's axes."""
 
     source: Source
     sizes: tuple[int, ...]
@@ -27,7 +27,7 @@ class Problem:
     pointers: np.ndarray | None
     """In CSR, where each row starts, counted through all the batches."""
     payload: np.ndarray
-    """One unsigned integer for each entry."""
+    """What moves with each entry, as an unsigned integer: its value or its position."""
     sort_fields: int
     """How many leading fields decide the order."""
     threads: int
@@ -37,7 +37,7 @@ class Problem:
         return [schedule.field_width(size, self.source.dtype) for size in self.sizes]
 
     def arguments(self, source: Source, chunk: int) -> dict[str, Any]:
-        """What `Entries` declares for `source`, which is this problem's own or its leading fields."""
+        """The kernel arguments that `Entries` declares. `source` is this problem's own, or its leading fields."""
         entries = len(self.payload)
         arguments: dict[str, Any] = {"entries": entries, "chunk": chunk, "sizes": self.sizes[: source.fields]}
         arguments |= {f"field{field}": array for field, array in self.arrays.items() if field < source.fields}
@@ -65,7 +65,7 @@ class Destination:
 def sort(problem: Problem, result: Destination) -> None:
     entries = len(problem.payload)
     buckets = problem.sizes[0]
-    # One pass needs a counter for each value of the first field. For CSR it is `sparse.matrix`.
+    # One pass needs a counter for each value of the first field. `sparse.matrix` has the one pass for CSR.
     if problem.sort_fields == 1 and result.pointers is None and buckets <= entries:
         arrays = (*result.indices, result.payload)
         result_bytes = sum(array.nbytes for array in arrays)

@@ -27,7 +27,7 @@ _SAMPLE_LENGTH = 256
 
 
 class Passes(NamedTuple):
-    """A key's bits, from the top: the bucket's number, a digit for each pass, and those that are in order already."""
+    """How a key's bits are split, from the top: the bucket's number, a digit for each pass, and bits already sorted."""
 
     bucket_bits: int
     digits: int
@@ -78,7 +78,7 @@ def is_clustered(keys: np.ndarray) -> bool:
 
 
 def choose_passes(entries: int, entry_bytes: int, sort_bits: int, most_bucket_bits: int, target: Target) -> Passes:
-    """Buckets that fill half of L2, if that is not too many, and then as few digits as the cache can count."""
+    """Choose buckets of half of L2 each, up to a limit on their number, and the fewest digits whose counters fit L2."""
     wanted = (ceil_div(entries * entry_bytes, target.l2_bytes // 2) - 1).bit_length()
     bucket_bits = min(wanted, _MAX_BUCKET_BITS, most_bucket_bits)
     # A pass costs as much for each counter as for each entry, so a small bucket gets a small digit.

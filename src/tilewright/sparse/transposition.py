@@ -52,7 +52,7 @@ class TransposePlan:
         self._order = pattern.values
         shape = tuple(x.shape[axis] for axis in self.perm)
         self.result: Any = pattern._replaced(values=self.forward(x.values), shape=shape)
-        """The transpose of `x`. `result.with_values(plan.forward(values))` is that of other values."""
+        """The transpose of `x`. For other values, the transpose is `result.with_values(plan.forward(values))`."""
         self._entries: CooTensor | None = None
 
     def forward(self, values: ArrayLike) -> np.ndarray:
@@ -63,9 +63,9 @@ class TransposePlan:
         return self._move(permute_dense_axes(array, self.perm), inverse=False)
 
     def backward(self, gradient: ArrayLike) -> np.ndarray:
-        """The gradient of the values of `x`, given that of the result's values, or that of the dense result.
+        """The gradient of the values of `x`, from the gradient of either the result's values or the dense result.
 
-        If the two have one shape, `gradient` is taken to be that of the values.
+        If the values and the dense result have one shape, `gradient` is taken to belong to the values.
         """
         array = as_values(gradient, "gradient")
         result = self.result

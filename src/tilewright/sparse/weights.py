@@ -13,7 +13,7 @@ _MOST_ELEMENTS = 1 << 30
 
 
 def is_sparse(value: Any) -> bool:
-    """Whether it is a sparse tensor of Tilewright, SciPy, torch, Paddle or CuPy. It imports none of them."""
+    """Whether `value` is a sparse tensor of Tilewright, SciPy, torch, Paddle or CuPy, none of which is imported."""
     if isinstance(value, np.ndarray):
         return False
     if callable(getattr(value, "is_sparse", None)):
@@ -22,7 +22,7 @@ def is_sparse(value: Any) -> bool:
 
 
 def check_expandable(shape: tuple[int, ...], earlier: int = 0) -> None:
-    """`earlier` counts the elements of the same model's other sparse weights."""
+    """Refuse weights that are too large to make dense. `earlier` counts the elements of the model's other ones."""
     if earlier + math.prod(size or 1 for size in shape) > _MOST_ELEMENTS:
         raise UnsupportedError(
             f"sparse weights of shape {shape} are too large: with their zeros, the most is {_MOST_ELEMENTS:,} elements"

@@ -45,18 +45,18 @@ def transpose(x: Any, perm: Any, sort: bool, threads: int | None) -> Any:
 
 
 def _compressed(x: Any, is_for_transpose: bool = False) -> CsrTensor:
-    """The arrays of CSR, or those of CSC as the CSR of its transpose. SciPy lets them have spare room."""
+    """A CSR matrix as a `CsrTensor`, or a CSC matrix as that of its transpose. SciPy's arrays may have spare room."""
     entries = x.indptr[-1]
     shape = x.shape if x.format == "csr" else x.shape[::-1]
     crows = x.indptr
     cols = x.indices[:entries]
     values = x.data[:entries]
     is_plain = crows.dtype == cols.dtype and cols.dtype in (INT32, INT64) and values.dtype.kind in "biufc"
-    if is_for_transpose and is_plain and all(map(_is_gapless, (crows, cols, values))):
+    if is_for_transpose and is_plain and all(map(_is_contiguous, (crows, cols, values))):
         # The transpose checks every index itself.
         return CsrTensor._trusted(crows=crows, cols=cols, values=values, shape=shape)
     return CsrTensor(crows, cols, values, shape)
 
 
-def _is_gapless(array: np.ndarray) -> bool:
+def _is_contiguous(array: np.ndarray) -> bool:
     return array.ndim == 1 and array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative

@@ -22,13 +22,13 @@ def convert(x: torch.Tensor) -> SparseTensor:
     _check_layout(x)
     x = x.detach().cpu()
     try:
-        return _ours(x, _values(x).numpy())
+        return _from_torch(x, _values(x).numpy())
     except TypeError:
         import ml_dtypes
 
         if not hasattr(ml_dtypes, name := str(x.dtype).removeprefix("torch.")):
             raise UnsupportedError(f"The tensor has dtype {x.dtype}, which NumPy cannot hold.") from None
-        return _ours(x, _bits(_values(x)).numpy().view(getattr(ml_dtypes, name)))
+        return _from_torch(x, _bits(_values(x)).numpy().view(getattr(ml_dtypes, name)))
 
 
 def export(x: SparseTensor) -> torch.Tensor:
@@ -37,7 +37,9 @@ def export(x: SparseTensor) -> torch.Tensor:
     if math.prod(size or 1 for size in x.shape) > INT64_MAX:
         raise UnsupportedError(f"torch cannot hold the shape {x.shape}, whose product overflows 64 bits.")
     # torch refuses values() and indices() unless its flag says that the tensor is coalesced.
-    return _theirs(x, dtype, is_sorted=isinstance(x, CooTensor) and native.ordered_axes(x.indices, 1) == x.sparse_dims)
+    return _to_torch(
+        x, dtype, is_sorted=isinstance(x, CooTensor) and native.ordered_axes(x.indices, 1) == x.sparse_dims
+    )
 
 
 def transpose(x: torch.Tensor, perm: Any, sort: bool, threads: int | None) -> torch.Tensor:
@@ -72,8 +74,8 @@ class _Transpose(torch.autograd.Function):
         ctx.perm = perm
         if x.device.type != "cpu":
             return transpose_on_device(x, perm, sort)
-        ours = _ours(x, _bits(_values(x)).numpy())
-        return _theirs(permute(ours, perm, threads, sort), x.dtype, is_sorted=sort)
+        ours = _from_torch(x, _bits(_values(x)).numpy())
+        return _to_torch(permute(ours, perm, threads, sort), x.dtype, is_sorted=sort)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -145,13 +147,13 @@ def _bits(values: torch.Tensor) -> torch.Tensor:
     return values.view(_INTEGERS.get(values.element_size(), values.dtype))
 
 
-def _ours(x: torch.Tensor, values: np.ndarray) -> SparseTensor:
+def _from_torch(x: torch.Tensor, values: np.ndarray) -> SparseTensor:
     if x.layout == torch.sparse_coo:
         return CooTensor(x._indices().numpy(), values, tuple(x.shape))
     return CsrTensor(x.crow_indices().numpy().ravel(), x.col_indices().numpy().ravel(), values, tuple(x.shape))
 
 
-def _theirs(x: SparseTensor, dtype: torch.dtype, is_sorted: bool = False) -> torch.Tensor:
+def _to_torch(x: SparseTensor, dtype: torch.dtype, is_sorted: bool = False) -> torch.Tensor:
     def tensor(array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(np.require(array, requirements="W"))
 
@@ -164,7 +166,7 @@ def _theirs(x: SparseTensor, dtype: torch.dtype, is_sorted: bool = False) -> tor
 
 
 def _coo(indices: torch.Tensor, values: torch.Tensor, shape: Axes, is_sorted: bool = False) -> torch.Tensor:
-    """A tensor whose flag says that it is coalesced only if that is so."""
+    """A torch COO tensor, marked as coalesced if it is sorted and has no repeated index."""
     is_coalesced = is_sorted and bool((indices[:, 1:] != indices[:, :-1]).any(0).all())
     return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=is_coalesced, check_invariants=False)
 

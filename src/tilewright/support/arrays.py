@@ -28,7 +28,7 @@ def as_array(value: Any, subject: str, literal_type: np.dtype | None = None) -> 
 
 
 def from_dlpack(value: Any) -> np.ndarray:
-    """The memory of `value`. NumPy before 2.2.5 marks all such arrays read-only, though torch's never are."""
+    """An array over `value`'s memory. NumPy before 2.2.5 marks it read-only, though torch's never is."""
     array = np.from_dlpack(value)
     if array.flags.writeable or not isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
         return array

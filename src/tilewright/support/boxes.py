@@ -1,7 +1,7 @@
 """How sequences and optionals are held in a run.
 
-No plan reads one. They pass from stage to stage beside the tensors, each in a box: an array of no axes that holds one
-Python object. A sequence is a box with a tuple of arrays. An optional is its element, or else a box with None.
+No plan reads them. They pass from stage to stage beside the tensors, each in a box: an array of no axes that holds
+one Python object. A sequence is a box with a tuple of arrays. An optional is its element, or else a box with None.
 """
 
 from collections.abc import Iterable

@@ -2,8 +2,8 @@
 
 import importlib
 
-# Handlers run before a fork in the reverse order of their registration. That of logging takes a lock which the holder
-# of `lock` may need, so it has to run after this module's, and therefore be registered first.
+# Handlers run before a fork in the reverse order of their registration. The handler of logging takes a lock which
+# the holder of `lock` may need, so it has to run after this module's, and therefore be registered first.
 import logging  # noqa: F401
 import os
 import threading
@@ -15,13 +15,13 @@ from typing import Any, Generic, TypeVar
 _Value = TypeVar("_Value")
 
 lock = threading.RLock()
-"""A fork waits for whoever holds this."""
+"""The lock that a fork waits for. Hold it for any work that a child must not inherit half done."""
 _inner_locks: list["threading.RLock"] = []
 _taken_by_fork: list["threading.RLock"] = []
 
 
 def hold_during_forks(inner: "threading.RLock") -> None:
-    """A fork takes `lock`, and then these locks, in the reverse order of the calls."""
+    """Make each fork hold `inner` too. It takes `lock` first, and then such locks, the latest added first."""
     _inner_locks.append(inner)
 
 
@@ -45,13 +45,13 @@ if hasattr(os, "register_at_fork"):
 
 @cache
 def imported(name: str) -> ModuleType:
-    """A module that is imported on first need. Python holds a lock for each module until that is whole."""
+    """Import a module on first need, and keep forks out meanwhile: a child would inherit Python's import lock."""
     with lock:
         return importlib.import_module(name)
 
 
 class cached_property(Generic[_Value]):
-    """That of functools, without the lock that it takes in Python 3.11."""
+    """Like `functools.cached_property`, but without the lock that it takes in Python 3.11, which a fork could copy."""
 
     def __init__(self, function: Callable[[Any], _Value]) -> None:
         self._function = function

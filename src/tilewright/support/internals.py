@@ -1,4 +1,4 @@
-"""All that relies on the private parts of other libraries. Check this file when one of them has a new release.
+"""What relies on the private parts of NumPy, onnx and llvmlite. Check this file when one of them has a new release.
 
 | Library | What is assumed | If that stops being true |
 |---|---|---|

@@ -8,7 +8,7 @@ VERSION = 1
 
 
 def versioned(**state: Any) -> dict[str, Any]:
-    """`state` holds what the object was made from, and nothing that depends on this CPU."""
+    """`state` with the version added. It must hold what the object was made from, and nothing of this CPU."""
     return {"version": VERSION, **state}
 
 

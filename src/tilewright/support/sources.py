@@ -39,13 +39,13 @@ def is_edited() -> bool:
 
 
 def _is_since_import(moment: float) -> bool:
-    """A time in the future comes from another machine's clock, and not from an edit."""
+    """Whether a file's time lies between the import and now. A later one comes from another machine's clock."""
     return IMPORT_TIME <= moment <= time.time()
 
 
 @cache
 def _source_files() -> list[str]:
-    """Their paths inside the package, spelled alike on every system."""
+    """The paths of the source files inside the package, spelled alike on every system."""
     found = []
     for folder, subfolders, names in os.walk(_PACKAGE):
         subfolders[:] = [name for name in subfolders if name != "__pycache__"]

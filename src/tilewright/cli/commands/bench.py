@@ -73,7 +73,7 @@ def bench(
 
 
 def _in_other_precision(model: tw.Model, path: Path) -> tw.Model | None:
-    """There is none for an exact model, nor for a quantised one, whose file sets its precision."""
+    """The model as "fast" if it is in float32, and the reverse. An exact or a quantised model has no other."""
     if source_of(model).settings.exact or quantises_activations(model):
         return None
     return tw.load(path, threads=model.threads, precision="float32" if is_fast(model) else "fast")
@@ -124,7 +124,7 @@ def _speed(ratio: float) -> str:
 
 def _as_record(comparison: Comparison) -> dict[str, Any]:
     def finite(number: float) -> float | None:
-        """JSON has no infinity or NaN."""
+        """The number, or None in place of an infinity or NaN, which JSON lacks."""
         return number if math.isfinite(number) else None
 
     def record(result: Timing, distance: float = math.nan) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def check(
 
 
 def _model_files(path: Path) -> list[Path]:
-    """A folder with no model is an error, so that a wrong path cannot pass in CI."""
+    """The file itself, or the models in a folder. Finding none is an error, so that a wrong path fails in CI."""
     if not path.is_dir():
         return [path]
     files = sorted(_search(path))

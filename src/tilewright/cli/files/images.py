@@ -46,7 +46,7 @@ class ImageOptions:
     """How to prepare an image. Pixels start between 0 and 1, and become (pixel - mean) / std."""
 
     size: tuple[int, int] | None = None
-    """Height and width. Left out, they are the model's if it fixes them, or else the image's."""
+    """The height and width. None takes the model's if it fixes them, or else the image's."""
     fit: Fit = Fit.CROP
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
@@ -77,7 +77,7 @@ def load_image(path: Path, shape: Shape | None, dtype: np.dtype, options: ImageO
 
 
 def _find_layout(shape: Shape | None) -> _Layout:
-    """A fixed size of 1, 3 or 4 marks the channel axis. If no axis has one, channels come first and are RGB."""
+    """Find the channel axis, by its fixed size of 1, 3 or 4. If no axis has one, channels come first and are RGB."""
     sizes = [size if isinstance(size, int) else None for size in ((None,) * 4 if shape is None else shape)]
     if len(sizes) in (3, 4):
         batched = len(sizes) == 4

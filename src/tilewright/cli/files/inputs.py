@@ -87,7 +87,7 @@ def _check_is_free(name: str, ports: Sequence[TensorInfo], taken: Collection[str
 
 
 def _next_to_shape(free: Sequence[TensorInfo]) -> str:
-    """A shape with no name is meant for the first input that needs one."""
+    """The input that a `--shape` with no name is for: the first whose shape is open, or else the first."""
     if not free:
         raise InvalidArgumentError("every input of the model has a shape already.")
     return next((port for port in free if not _is_fixed(port.shape)), free[0]).name

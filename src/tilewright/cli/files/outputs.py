@@ -37,7 +37,7 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], comment: bytes = 
 
 
 def _member_name(name: str) -> str:
-    """Escaped as in a URL, wherever it could lead an unpacker out of its folder, or be cut short or obeyed."""
+    """An output's name in the zip file. "..", backslashes and control characters are escaped as in a URL."""
     letters = (x if x.isprintable() and x not in "%\\" else quote(x, errors="surrogatepass") for x in str(name))
     member = "".join(letters).replace("..", "%2E%2E") + ".npy"
     if len(member.encode()) > _LONGEST_NAME:

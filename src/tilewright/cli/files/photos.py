@@ -31,12 +31,12 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 class Photo(NamedTuple):
     image: Image
-    """Upright, whatever the file's EXIF rotation."""
+    """The image, turned upright by the file's EXIF rotation."""
     black: float
     white: float
     """The values of black and of white, if the image is grey and has more than 8 bits."""
     low_bytes: Image | None
-    """The rest of each sample, if the image is in colour and has 16 bits."""
+    """The low byte of each sample, if the image is in 16-bit colour. `image` then has the high bytes."""
 
     def planes(self, channels: int) -> list[np.ndarray]:
         """One float32 array for each channel. With no channel for it, transparency is laid over white."""
@@ -55,7 +55,7 @@ class Photo(NamedTuple):
         return [np.asarray(band, np.float32) / np.float32(255) for band in bands]
 
     def _deep_grey_planes(self, channels: int) -> list[np.ndarray]:
-        """Pillow's own conversion clips at 255, which turns a 16-bit photo white."""
+        """The planes of a grey image of over 8 bits. Pillow's conversion would clip at 255, and turn it white."""
         values = np.asarray(self.image, np.float32)
         grey = (values - np.float32(self.black)) / np.float32(self.white - self.black)
         is_opaque = values != self.image.info.get("transparency", -np.inf)
@@ -122,7 +122,7 @@ def _low_bytes(image: Any) -> Image | None:
 
 
 def _scale_transparent_colour(image: Any) -> None:
-    """Pillow brings the pixels of some PNG files to 8 bits, but not the colour that stands for transparency."""
+    """Bring the transparent colour of a 2-bit or 4-bit PNG to 8 bits. Pillow does so only for the pixels."""
     colour = image.info.get("transparency")
     if image.format != "PNG" or colour is None or not image.tile:
         return
@@ -132,7 +132,7 @@ def _scale_transparent_colour(image: Any) -> None:
 
 
 def _black_and_white(image: Image) -> tuple[float, float]:
-    """Pillow leaves the values of a deep grey TIFF as they are stored, which may be in 12 bits or inverted."""
+    """The values of black and of white. Pillow leaves a deep grey TIFF as stored, maybe in 12 bits or inverted."""
     tags = getattr(image, "tag_v2", {})
     bits = 12 if tags.get(_TIFF_BITS_PER_SAMPLE) == (12,) else 16
     largest = 1 if image.mode == "F" else 2**bits - 1

@@ -21,7 +21,7 @@ _MOST_IN_FLIGHT = 4096
 
 
 def process_on_cluster(job: Job, model: Model, names: Sequence[str], address: str) -> Generator[str | None, None, None]:
-    """What `Job.process` returns for each name, in the order that they finish."""
+    """Process the files on a cluster, and yield what `Job.process` returns for each, as they finish."""
     try:
         client = Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -30,7 +30,7 @@ def process_on_cluster(job: Job, model: Model, names: Sequence[str], address: st
     with silence_logging_cmgr(logging.CRITICAL), client:
         if names and not client.nthreads():
             warn("Waiting for the cluster's first worker.")
-        # In the graph, and not scattered: the scheduler can then send it again when the worker that held it dies.
+        # The model is put in the graph, not scattered, so that the scheduler can send it again if its worker dies.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             parcel = client.compute(dask.delayed(Parcel.of(model), traverse=False))

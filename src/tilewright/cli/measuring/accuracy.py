@@ -9,8 +9,8 @@ import numpy as np
 TOLERANCE = 1e-4
 """The distance allowed from a peer, or else from float64, as a share of the reference's largest magnitude."""
 QUANTISED_TOLERANCE = 5e-2
-"""The same for a file that quantises its activations. A value next to a tie may round either way, and each layer
-passes such steps on. Two runs that saturate nowhere differ by up to 2.4e-2 on ResNets, and 4e-2 on all-MiniLM."""
+"""The tolerance for a file that quantises its activations. A value next to a tie may round either way, and each
+layer passes such steps on. Two runs that saturate nowhere differ by up to 2.4e-2 on ResNets, and 4e-2 on MiniLM."""
 FAST_TOLERANCE = 1e-2
 """No promise bounds the largest gap of precision="fast". Beyond this one, the user should hear of it."""
 PEER_ERROR_FACTOR = 4
@@ -22,7 +22,7 @@ Outputs = Sequence[np.ndarray]
 
 
 class Difference(NamedTuple):
-    """The largest gap between two engines' outputs: as it is, and over the largest magnitude in that output."""
+    """The largest gap between two engines' outputs: absolute, and as a share of that output's largest magnitude."""
 
     absolute: float
     relative: float
@@ -33,7 +33,7 @@ class Verdict(NamedTuple):
 
     ours: float
     theirs: float
-    """Each one's relative distance from float64, on its worst output."""
+    """The relative distances of Tilewright and of the peer from float64, each on its worst output."""
     holds: bool
     """Whether every output keeps the promise."""
     is_rounding: bool

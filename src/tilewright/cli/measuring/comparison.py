@@ -51,9 +51,9 @@ class Timing:
     seconds: float
     """The median time of a call."""
     difference: Difference
-    """From Tilewright's outputs."""
+    """How far this engine's outputs are from Tilewright's."""
     verdict: Verdict | None = None
-    """A peer has one only if some peer's difference is over the tolerance."""
+    """What a run in float64 says of this peer. That run is made only if some peer is beyond the tolerance."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Comparison:
     ours: Timing
     peers: list[Timing]
     skipped: dict[str, str]
-    """Why each missing peer is missing, or the run in float64."""
+    """By name, why a peer or the run in float64 was left out."""
     is_quantised: bool = False
     """Whether the file quantises its activations."""
     other_precision: Timing | None = None
@@ -88,20 +88,20 @@ class Comparison:
 
     @property
     def distances_from_float64(self) -> list[float]:
-        """Ours and then each peer's. It is empty if there was no run in float64."""
+        """Tilewright's distance and then each peer's, or nothing if there was no run in float64."""
         verdicts = [peer.verdict for peer in self.peers if peer.verdict]
         return [verdicts[0].ours, *(verdict.theirs for verdict in verdicts)] if verdicts else []
 
     @property
     def keeps_promise(self) -> bool:
-        """The promise names ONNX Runtime, which is the first peer. Without it, the next stands in."""
+        """Whether the outputs are as accurate as promised, judged by ONNX Runtime or else by the next peer."""
         if not self.rivals or self.rivals[0].difference.relative <= self.tolerance:
             return True
         verdict = self.rivals[0].verdict
         return verdict is not None and verdict.is_acceptable
 
     def ratio(self, peer: Timing) -> float:
-        """Above 1, Tilewright is the faster."""
+        """The peer's time over Tilewright's. Above 1, Tilewright is the faster."""
         return peer.seconds / self.ours.seconds
 
 

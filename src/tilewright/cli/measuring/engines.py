@@ -21,7 +21,7 @@ FULL_PRECISION = "f32"
 FAST_PRECISION = "fast"
 QUANTISED_PRECISION = "int8"
 FAITHFUL_PRECISIONS = (FULL_PRECISION, QUANTISED_PRECISION)
-"""Those of a peer that runs a file as it is written."""
+"""The precisions in which a peer computes what the file asks for, and nothing coarser."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,9 @@ def quantises_activations(model: tw.Model) -> bool:
 def with_integer_precisions(
     model: tw.Model, feeds: Feeds, ours: Engine, peers: Sequence[Engine]
 ) -> tuple[Engine, list[Engine]]:
-    """The engines of a quantised file, each with the types that it multiplies. Ours come with the most used first.
+    """The engines of a quantised file, each labelled with the types that it multiplies, the most used first.
 
-    Peers do not tell theirs, so they get the file's.
+    Peers do not report their types, so they are labelled with the file's.
     """
     flops = Counter[str]()
     for step in run_timed(model, feeds)[1]:

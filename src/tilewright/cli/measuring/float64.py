@@ -53,8 +53,9 @@ def _widened(value: Any) -> Any:
 
 
 def _widened_program(program: Program) -> Program:
-    """Sizes are still worked out in the model's own types: 0.7 of 10 is 7 in float32, but 6.99... once it is widened.
+    """The program in float64, except for its arithmetic on shapes.
 
+    Sizes must be worked out in the model's own types: 0.7 of 10 is 7 in float32, but 6.99... once it is widened.
     So the arithmetic on shapes gets a copy that is not widened, and the casts to integers read that copy.
     """
     shaping = shaping_tensors(program)
@@ -78,7 +79,7 @@ def _widened_program(program: Program) -> Program:
 
 
 def _widened_node(node: Node) -> Node:
-    """Attributes hold the types of casts, and the bodies of branches and loops."""
+    """The node with its attributes widened: the types of casts, and the bodies of branches and loops."""
     operator: Any = node.operator
     attributes = {field.name: _widened(getattr(operator, field.name)) for field in dataclasses.fields(operator)}
     return node._replace(operator=dataclasses.replace(operator, **attributes))

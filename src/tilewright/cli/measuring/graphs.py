@@ -23,7 +23,7 @@ def is_graph_file(path: Path) -> bool:
 
 
 class GraphRun:
-    """The supported partitions, compiled. Their inputs are named by id, and include what the other ops would give."""
+    """A graph's supported partitions, compiled. Inputs are named by id, and include unsupported ops' results."""
 
     def __init__(
         self,

@@ -32,7 +32,7 @@ def parse_shares(text: str) -> list[float]:
 
 
 def pruned_copy(source: Path | bytes, share: float) -> bytes:
-    """The model, with that share of each layer's weights zeroed: those of the least magnitude."""
+    """The model with `share` of each layer's weights zeroed, from the least magnitude up."""
     import onnx
 
     model = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source, format="protobuf")
@@ -71,7 +71,7 @@ def _prunable(graph: Any) -> Iterator[Any]:
 def compare_pruned(
     given: Path | bytes, shares: Sequence[float], feeds: Feeds, threads: int, seconds: float
 ) -> dict[float, Comparison]:
-    """Time each copy here and on the peers."""
+    """For each share, time a pruned copy of the model on Tilewright and on the peers."""
     comparisons = {}
     for share in shares:
         source = pruned_copy(given, share)

@@ -52,7 +52,8 @@ def times(profile: Profile) -> Markup:
     width = 0.85 * (x.at(2) - x.at(1))
     bars = []
     for row in rows:
-        left, top = x.at(row.number) - width / 2, y.at(row.step.seconds * 1e3)
+        left = x.at(row.number) - width / 2
+        top = y.at(row.step.seconds * 1e3)
         bars.append(_linked(row, tag("rect", x=left, y=top, width=width, height=y.start - top, fill=row.colour)))
     return _chart("The time of each step", x, y, bars)
 
@@ -70,8 +71,10 @@ def roofline(profile: Profile) -> Markup:
     high = max([ridge * 4, *intensities]) * 1.5
     x = Axis("operations for each byte moved", low, high, _LEFT, _RIGHT, True)
     y = Axis("GFLOP/s", min([low * bandwidth, *rates]) / 1.3, max([peak, *rates]) * 1.5, _ROOFLINE_BOTTOM, _TOP, True)
-    left, bottom = (x.start, y.at(low * bandwidth))
-    corner, top = (x.at(ridge), y.at(peak))
+    left = x.start
+    bottom = y.at(low * bandwidth)
+    corner = x.at(ridge)
+    top = y.at(peak)
     slope = math.degrees(math.atan2(top - bottom, corner - left))
     along_slope = f"translate({(left + corner) / 2:.1f} {(bottom + top) / 2:.1f}) rotate({slope:.1f})"
     marks = [tag("path", class_="roof", d=f"M{left} {bottom:.1f}L{corner:.1f} {top:.1f}H{x.end}")]

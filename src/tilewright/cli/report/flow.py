@@ -57,7 +57,7 @@ def drawing(rows: Sequence[Row]) -> Markup:
 
 
 def _line(x: float, y: float, end_x: float, end_y: float) -> Markup:
-    """Down the source's lane, and across in the last row."""
+    """A line that runs down the source's lane, and bends across to the reader in the last row."""
     bend = end_y - ROW_HEIGHT / 2
     return tag(
         "path", d=f"M{x:.1f} {y:.0f}V{end_y - ROW_HEIGHT:.0f}C{x:.1f} {bend} {end_x:.1f} {bend} {end_x:.1f} {end_y}"

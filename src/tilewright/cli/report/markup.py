@@ -11,7 +11,7 @@ class Markup(str):
 
 
 def tag(name: str, /, *children: str | Iterable[str], **attributes: str | float) -> Markup:
-    """An element. In an attribute's name, "_" stands for "-", and a last one is dropped."""
+    """An HTML or SVG element. In an attribute's name, "_" stands for "-", and a trailing "_" is dropped."""
     pairs = "".join(f' {key.rstrip("_").replace("_", "-")}="{_text(value)}"' for key, value in attributes.items())
     parts = (part for child in children for part in ([child] if isinstance(child, str) else child))
     return Markup(f"<{name}{pairs}>{''.join(map(_text, parts))}</{name}>")

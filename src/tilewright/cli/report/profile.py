@@ -13,7 +13,7 @@ _GREY = "#8c959f"
 
 @dataclass(frozen=True)
 class Row:
-    """One step. Rates are for each second, and 0 if no time was measured."""
+    """The figures of one step. Rates are per second, and 0 if no time was measured."""
 
     number: int
     step: Step

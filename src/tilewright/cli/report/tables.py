@@ -47,7 +47,7 @@ def _timing(profile: Profile, row: Row) -> list[Markup]:
 
 
 def _header(*titles: str) -> Markup:
-    """A title that starts with ">" heads a column of numbers."""
+    """A table's header row. A title that starts with ">" heads a column of numbers."""
     return tag("tr", (tag("th", x[1:], class_="number") if x.startswith(">") else tag("th", x) for x in titles))
 
 

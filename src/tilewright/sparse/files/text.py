@@ -18,7 +18,7 @@ from tilewright.sparse.checks import INT32, INT32_MAX, INT64, INT64_MAX
 
 _BLOCK_CHARACTERS = 1 << 20
 _BLOCK_ROWS = 1 << 16
-# They are read one by one, which is slow.
+# Header lines are read one by one, which is slow.
 _MOST_HEADER_LINES = 100_000
 _COMMENT = re.compile(r"[%#].*")
 _NOTE = re.compile(r"\s*[%#]\s*tilewright:((?:\s+\w+=\S*)+)\s*")
@@ -70,9 +70,10 @@ class Text:
     def table(
         self, sizes: Sequence[int], dtype: np.dtype, value_columns: int, count: int | None, first_line: str = ""
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Lines of indices, counted from 1, and a value of 0, 1 or 2 columns. `count` is how many the header claims.
+        """Read the remaining lines. Each has indices, counted from 1, and a value of 0, 1 or 2 columns.
 
-        It gives the indices, counted from 0, and the values. Memory follows the lines that are really there.
+        Return the indices, counted from 0, and the values. `count` is how many lines the header claims, but memory
+        is taken only for the lines that are really there.
         """
         row = np.dtype([("index", INT64, (len(sizes),)), ("value", _parsed_type(dtype), (value_columns,))])
         indices = [np.empty((len(sizes), 0), INT32)]
@@ -93,7 +94,7 @@ class Text:
         return np.concatenate(indices, axis=1), np.concatenate(values)
 
     def _blocks(self, first_line: str) -> Iterator[tuple[int, list[str]]]:
-        """Lists of lines without their comments, each with the number of its first."""
+        """Lists of lines without their comments, each with the number of its first line."""
         self.number -= bool(first_line)
         while block := first_line + self._stream.read(_BLOCK_CHARACTERS):
             first_line = ""
@@ -143,7 +144,7 @@ def write_table(file: BinaryIO, indices: np.ndarray, values: np.ndarray) -> None
 
 
 def _load(lines: list[str], row: np.dtype) -> np.ndarray:
-    """Numbers as other programs spell them. A line that is not `row` raises ValueError."""
+    """Parse numbers as other programs spell them. A line that does not fit the type `row` raises ValueError."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         with contextlib.suppress(ValueError):
             return np.loadtxt(lines, row, comments=None, ndmin=1)
@@ -154,7 +155,7 @@ def _load(lines: list[str], row: np.dtype) -> np.ndarray:
 
 
 def _whole_number(word: str) -> int:
-    """Not through a float, which would round a large one."""
+    """Parse an integer such as "1.0e+00" exactly. Going through a float would round a large one."""
     with contextlib.suppress(InvalidOperation):
         number = Decimal(word)
         if "_" not in word and -(2**64) < number < 2**64 and number == int(number):

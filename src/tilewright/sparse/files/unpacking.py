@@ -25,7 +25,7 @@ class Compression(NamedTuple):
     signature: bytes
     """What a compressed file starts with."""
     open: Callable[[Any, str], Any]
-    """From a file and "rb" or "wb" to the stream of its content."""
+    """Takes a file and "rb" or "wb", and gives the stream of its uncompressed content."""
 
 
 def _open_gzip(file: Any, mode: str) -> Any:

@@ -13,6 +13,8 @@ import tilewright as tw
 from tests import models, reference
 from tests.reference import assert_close, random
 from tilewright.convolution import tuning
+from tilewright.convolution.geometry import slide
+from tilewright.convolution.problem import Problem
 from tilewright.jit import cache, current_target
 from tilewright.layers.stack import Stack, StackLayer
 from tilewright.runtime import planner
@@ -138,6 +140,12 @@ def test_nan_stays_in_its_windows_when_winograd_wins(race):
     x = X.copy()
     x[0, 3, 5, 5] = np.nan
     assert_close(tuned()(x), reference.conv(x, WEIGHT, padding=1))
+    assert tuned().explain(x).algorithm == "winograd2"
+
+
+def test_a_repeated_run_times_no_transform(race):
+    problem = Problem(X.dtype, 1, 1, 24, 24, slide((12, 12), (3, 3)))
+    tuning.choose(problem, planner.Settings(threads=1, tune=True), "auto", optimistic=False)
     assert race.heats[-1] == {"direct", "im2col"}
 
 

@@ -13,6 +13,9 @@ Factors = tuple[int, ...]
 Terms = dict[Factors, int]
 """A sum of products, with the coefficient of each."""
 
+# A longer sum counts as one term of the next, so that adding up n sizes takes time in proportion to n.
+_MOST_TERMS = 16
+
 
 class Form(NamedTuple):
     scale: int
@@ -25,6 +28,7 @@ class Algebra:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
         self._sums: dict[int, Terms] = {}
+        """The terms of each factor that is a short sum."""
 
     def opaque(self, *definition: Hashable) -> Form:
         """A factor that is not looked into."""
@@ -78,7 +82,8 @@ class Algebra:
         scale = math.gcd(*(coefficient for _, coefficient in kept)) * (1 if kept[-1][1] > 0 else -1)
         reduced = {factors: coefficient // scale for factors, coefficient in kept}
         factors = self.opaque("sum", *reduced.items()).factors
-        self._sums[factors[0]] = reduced
+        if len(reduced) <= _MOST_TERMS:
+            self._sums[factors[0]] = reduced
         return Form(scale, factors)
 
 

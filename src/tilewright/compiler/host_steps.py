@@ -2,21 +2,19 @@
 
 from collections.abc import Collection, Iterator
 
-from tilewright.compiler.inference import is_foldable
+from tilewright.compiler.known_values import known_values
 from tilewright.compiler.program import Node, Program
 from tilewright.ops.elementwise import Elementwise
-from tilewright.ops.movement.shapes import ShapeOf, SizeOf
 
 
 def host_nodes(program: Program, known_inputs: Collection[int] = ()) -> Iterator[Node]:
-    """The nodes that have no kernel, also in branches and loops. One that reads only shapes is computed in the plan."""
-    known = {*program.constants, *known_inputs}
+    """The nodes that have no kernel and are not folded while planning, also those in branches and loops."""
+    known = known_values(program, known_inputs)
     for node in program.nodes:
         operator = node.operator
         bodies = [value for value in vars(operator).values() if isinstance(value, Program)]
-        if isinstance(operator, ShapeOf | SizeOf) or (is_foldable(operator) and known.issuperset(node.reads)):
-            known.update(node.outputs)
-        elif not bodies and not isinstance(operator, Elementwise) and not hasattr(operator, "lower"):
+        has_kernel = isinstance(operator, Elementwise) or hasattr(operator, "lower")
+        if not bodies and not has_kernel and not known.issuperset(node.outputs):
             yield node
         for body in bodies:
             # A body's last inputs are the outer tensors that it reads, and they keep their ids.

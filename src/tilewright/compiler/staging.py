@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from tilewright.compiler.control_flow import If
 from tilewright.compiler.inference import is_foldable
+from tilewright.compiler.known_values import known_values
 from tilewright.compiler.program import Node, Program
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.movement.indexing import Concat
-from tilewright.ops.movement.shapes import Reshaping, ShapeOf, SizeOf
+from tilewright.ops.movement.shapes import Reshaping
 from tilewright.sizes.classes import is_fixed
 
 # Their inputs are no larger than their result. An input that reaches a shape only through these is small too.
@@ -29,18 +30,18 @@ class Staging(NamedTuple):
 
 
 def find_staging(program: Program, pinned: Collection[int] = ()) -> Staging:
-    first = _sweep(program, set(pinned))
+    first = _staging_with(program, set(pinned))
     writers = program.writers()
     wanted = set(pinned)
     for position in first.later:
         for tensor in program.nodes[position].value_reads:
             wanted |= _small_sources(program, writers, first.known, tensor)
-    return first if wanted == first.pinned else _sweep(program, wanted)
+    return first if wanted == first.pinned else _staging_with(program, wanted)
 
 
 def worth_pinning(program: Program, known: Collection[int]) -> set[int]:
     """Those of the inputs with `known` values that can settle a shape. Others would only multiply the plans."""
-    known = _sweep_values(program, set(known).intersection(program.inputs))
+    known = known_values(program, set(known).intersection(program.inputs))
     wanted: set[int] = set()
     for node in reversed(program.nodes):
         passes_on = known.issuperset(node.outputs) and is_foldable(node.operator)
@@ -48,16 +49,6 @@ def worth_pinning(program: Program, known: Collection[int]) -> set[int]:
             wanted.update(node.reads)
         wanted.update(node.value_reads)
     return wanted.intersection(known, program.inputs)
-
-
-def _sweep_values(program: Program, pinned: set[int]) -> set[int]:
-    """The tensors whose values are known while the stage that they fall in is planned."""
-    known = {*program.constants, *pinned}
-    deferred = _deferred_selections(program, pinned)
-    for node in program.nodes:
-        if _has_known_value(node, known) and node.outputs[0] not in deferred:
-            known.update(node.outputs)
-    return known
 
 
 def with_fixed_shapes(program: Program, staging: Staging) -> Program:
@@ -75,7 +66,7 @@ def with_fixed_shapes(program: Program, staging: Staging) -> Program:
 def cut_into_series(program: Program, staging: Staging) -> list[Program]:
     """The program as pieces that run in turn, each with only a few cuts that wait for one another."""
     depths = dict[int, int]()
-    known = _sweep_values(program, staging.pinned)
+    known = known_values(program, staging.pinned)
     groups: dict[int, list[Node]] = {}
     for node in program.nodes:
         is_cut = node.operator.is_dynamic or isinstance(node.operator, If) or not known.issuperset(node.value_reads)
@@ -98,44 +89,23 @@ def cut_into_series(program: Program, staging: Staging) -> list[Program]:
     return pieces[::-1]
 
 
-def _sweep(program: Program, pinned: set[int]) -> Staging:
-    result = Staging(pinned, {*program.constants, *pinned}, [], set())
+def _staging_with(program: Program, pinned: set[int]) -> Staging:
+    known = known_values(program, pinned)
+    decidable = []
+    later = set[int]()
     waiting = set[int]()
-    deferred = _deferred_selections(program, pinned)
     for position, node in enumerate(program.nodes):
-        is_ready = waiting.isdisjoint(node.reads) and result.known.issuperset(node.value_reads)
-        if isinstance(node.operator, If) and result.known.issuperset(node.value_reads):
-            result.decidable.append(position)
-        if is_ready and _has_known_value(node, result.known) and node.outputs[0] not in deferred:
-            result.known.update(node.outputs)
-        elif not is_ready or node.operator.is_dynamic or isinstance(node.operator, If):
-            result.later.add(position)
+        is_branch = isinstance(node.operator, If)
+        if is_branch and known.issuperset(node.value_reads):
+            decidable.append(position)
+        is_ready = waiting.isdisjoint(node.reads) and known.issuperset(node.value_reads)
+        needs_data = node.operator.is_dynamic and not known.issuperset(node.outputs)
+        if is_branch or needs_data or not is_ready:
+            later.add(position)
             waiting.update(node.outputs)
-    return result
-
-
-def _deferred_selections(program: Program, pinned: set[int]) -> set[int]:
-    """The results of ops like NonZero on a tensor that is cut or grown to an open size, such as a slice of a constant.
-
-    They could be computed while planning. But that would pin the size, and a lowering costs far more than a cut.
-    """
-    varying = {x for x in program.inputs if x in pinned or not is_fixed(program.stated_shapes.get(x))}
-    resized = set[int]()
-    deferred = set[int]()
-    for node in program.nodes:
-        if varying.isdisjoint(node.reads):
-            continue
-        varying.update(node.outputs)
-        reads_resized = not resized.isdisjoint(node.reads) and not isinstance(node.operator, ShapeOf | SizeOf)
-        if reads_resized or not varying.isdisjoint(node.value_reads):
-            resized.update(node.outputs)
-        if reads_resized and node.operator.is_dynamic:
-            deferred.update(node.outputs)
-    return deferred
-
-
-def _has_known_value(node: Node, known: set[int]) -> bool:
-    return isinstance(node.operator, ShapeOf | SizeOf) or is_foldable(node.operator) and known.issuperset(node.reads)
+            # The shape of a tensor that waits is known only in a later stage.
+            known.difference_update(node.outputs)
+    return Staging(pinned, known, decidable, later)
 
 
 def _small_sources(program: Program, writers: dict[int, int], known: set[int], tensor: int) -> set[int]:

@@ -10,6 +10,8 @@ from tilewright.jit.target import current_target, host_targets
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["TILEWRIGHT_FALLBACK"] = "0"
+# Code that cannot be lowered with open sizes fails, where a user would only wait for more lowerings.
+os.environ["TILEWRIGHT_STRICT"] = "1"
 
 _TARGETS = [*host_targets(), replace(host_targets()[0], checked=True)]
 

@@ -1,6 +1,8 @@
 """Turns a class of sizes into the specs and strides that a lowering starts from."""
 
 import logging
+import os
+import traceback
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -112,11 +114,20 @@ def resolved_strides(strides: Strides, shape: Shape) -> Shape | None:
 
 
 def with_exact_fallback(work: Callable[[Variables], _Result], size_class: SizeClass, values: Sequence[int]) -> _Result:
-    """Do `work` with open sizes, and if that fails with exact ones. These tell whether the input is at fault."""
+    """Do `work` with open sizes, and if that fails, with exact sizes.
+
+    If the exact sizes fail too, the input is at fault. Otherwise some code cannot handle a `Size`: a bug that costs
+    a lowering for every new size. TILEWRIGHT_STRICT=1, which the tests set, makes that bug an error.
+    """
     try:
         return work(Variables(size_class, values))
     except Exception as error:
         if not values or isinstance(error, OutOfMemoryError):
             raise
-        _log.debug("The class %s falls back to exact sizes, after this error.", size_class, exc_info=True)
-    return work(Variables(size_class, values, range(len(values))))
+        # The text is kept and not the error, whose frames would keep the failed lowering's memory.
+        failure = traceback.format_exc()
+    result = work(Variables(size_class, values, range(len(values))))
+    if os.environ.get("TILEWRIGHT_STRICT") == "1":
+        raise AssertionError(f"The class {size_class} works with exact sizes, but not with open ones.\n{failure}")
+    _log.debug("The class %s falls back to exact sizes, after this error.\n%s", size_class, failure)
+    return result

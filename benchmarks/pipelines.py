@@ -14,7 +14,7 @@ import typer
 from benchmarks.report import Report, run
 from tilewright.errors import UnsupportedError
 from tilewright.jit import Target
-from tilewright.jit.target import AVX2, AVX512, DOT_PRODUCT, NEON
+from tilewright.jit.target import AVX2, AVX512, NEON, NEON_DOT
 from tilewright.kernels.convolution.direct import direct
 from tilewright.kernels.peak import chains
 from tilewright.kernels.products.gemm import matmul
@@ -40,16 +40,14 @@ CORES = (
     Core("sapphirerapids", AVX512, "vfmadd231ps %zmm30, %zmm31, %zmm{}"),
     Core("alderlake", AVX2, "vfmadd231ps %ymm14, %ymm15, %ymm{}"),
 )
-DOT_CORES = tuple(
-    Core(core.name, NEON.with_feature(DOT_PRODUCT), "sdot v{}.4s, v30.16b, v31.16b") for core in CORES[:2]
-)
+DOT_CORES = tuple(Core(core.name, NEON_DOT, "sdot v{}.4s, v30.16b, v31.16b") for core in CORES[:2])
 
 
 def multiply_adds_per_cycle(program: str, core: Core, assembly: str) -> float:
     """In the steady state: the second half of a run, so that filling and draining the pipeline do not count."""
 
     def cycles(iterations: int) -> int:
-        options = [f"-mtriple={core.target.triple}", f"-mcpu={core.name}", f"-iterations={iterations}"]
+        options = [f"-mtriple={core.target.instructions.triple}", f"-mcpu={core.name}", f"-iterations={iterations}"]
         done = subprocess.run([program, *options], input=assembly, capture_output=True, text=True)
         if done.returncode or "not a recognized processor" in done.stderr:
             raise UnsupportedError(f"{program} cannot model {core.name}: {done.stderr.strip()}")
@@ -77,15 +75,15 @@ def main(
         for tile in target.gemm_tiles if every_tile else target.gemm_tiles[:1]:
             cells = dict.fromkeys(KERNELS, "")
             # Winograd has no form for bytes.
-            for kernel in (matmul, direct) if target.features else KERNELS:
-                key = (target.name, target.features, kernel, tile)
+            for kernel in (matmul, direct) if target is NEON_DOT else KERNELS:
+                key = (target.name, kernel, tile)
                 if key not in loops:
                     loops[key] = inner_loop(target, kernel, tile)
                 share = multiply_adds_per_cycle(program, core, loops[key]) / most
                 cells[kernel] = f"{share:.0%}"
                 if tile == target.gemm_tiles[0]:
                     main_shares.append(share)
-            title = core.name + (", int8" if target.features else "")
+            title = core.name + (", int8" if target is NEON_DOT else "")
             rows.append([title, f"{tile.rows}x{tile.vectors}", f"{most:.1f}", *cells.values()])
     header = ["Core", "Tile", "Peak in a cycle", *(kernel.__name__ for kernel in KERNELS)]
     yield Table(header, rows, "pipelines")

@@ -13,7 +13,9 @@ os.environ["TILEWRIGHT_FALLBACK"] = "0"
 # Code that cannot be lowered with open sizes fails, where a user would only wait for more lowerings.
 os.environ["TILEWRIGHT_STRICT"] = "1"
 
-_TARGETS = [*host_targets(), replace(host_targets()[0], checked=True)]
+# "avx2-vnni" stands for "avx2" as well, so that the suite takes no longer on a CPU with more features.
+_BEST_OF_LEVEL = {target.name.partition("-")[0]: target for target in reversed(host_targets())}
+_TARGETS = [*reversed(_BEST_OF_LEVEL.values()), replace(host_targets()[0], checked=True)]
 
 
 def pytest_configure(config):
@@ -26,7 +28,7 @@ def pytest_configure(config):
 
 @pytest.fixture(params=_TARGETS, ids=lambda target: target.name + "-checked" * target.checked)
 def target(request, monkeypatch):
-    """Each target that this machine can run, and then the best one in checked mode."""
+    """The best target of each level that this machine can run, and then the best one in checked mode."""
     monkeypatch.setenv("TILEWRIGHT_ISA", request.param.name)
     monkeypatch.setenv("TILEWRIGHT_CHECK", str(int(request.param.checked)))
     return current_target()

@@ -14,7 +14,7 @@ from tilewright.convolution.problem import Problem
 from tilewright.convolution.selector import ALGORITHMS, select
 from tilewright.jit import FLOAT32, INT32, UINT8, current_target
 from tilewright.jit.products import BYTE_PRODUCTS, INT16_PRODUCTS, SIGNED_BYTE_PRODUCTS
-from tilewright.jit.target import AVX2, AVX512, VNNI
+from tilewright.jit.target import AVX2, AVX512, AVX512_VNNI
 from tilewright.kernels.elementwise.formula import Formula
 from tilewright.kernels.products.guarded_sums import Guard
 from tilewright.routines.epilogue import Epilogue
@@ -164,7 +164,7 @@ def test_the_selector_follows_the_cpu_and_the_data():
     assert chosen(AVX2, taps=1) == ("pointwise", "int8")
     # Around a zero point in the middle, most tiles would have to be widened.
     assert chosen(AVX512, taps=1, zero_point=128) == ("pointwise", "int16")
-    assert chosen(AVX512.with_feature(VNNI), taps=1, zero_point=128) == ("pointwise", "int8")
+    assert chosen(AVX512_VNNI, taps=1, zero_point=128) == ("pointwise", "int8")
 
 
 def test_sums_that_must_be_exact_are_never_transformed():

@@ -59,7 +59,8 @@ def test_a_helper_gives_the_same_code_fills_the_cache_and_ends_with_the_block(he
         kernels = queue_kernels()
         texts = [each.text for each in kernels]
         wait_until_all_are_taken()
-    assert [each.object_code for each in kernels] == [compile_here(text, current_target()) for text in texts]
+    instructions = current_target().instructions
+    assert [each.object_code for each in kernels] == [compile_here(text, instructions) for text in texts]
     assert results_of(kernels) == [0, 1, 2] and len(list(tmp_path.glob("*.kernel"))) == 3
     assert len(helpers) == 1 and have_ended(helpers)
 

@@ -1,14 +1,15 @@
 """Every target, even one that this machine cannot run, gets self-contained vector code."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
 from tilewright import InvalidArgumentError
-from tilewright.jit import FLOAT32, FLOAT64, current_target, engine
+from tilewright.jit import FLOAT32, FLOAT64, current_target, engine, instruction_sets, products
 from tilewright.jit.kernel import trace
 from tilewright.jit.products import OperandTypes
-from tilewright.jit.target import AVX2, AVX512, BASELINE, DOT_PRODUCT, NEON, host_targets
+from tilewright.jit.target import AVX2, AVX512, BASELINE, NEON, NEON_DOT, TARGETS, host_targets
 from tilewright.kernels.convolution.direct import direct
 from tilewright.kernels.convolution.winograd import WinogradOptions, winograd
 from tilewright.kernels.convolution.winograd_scheme import Scheme
@@ -42,7 +43,7 @@ def called_functions(assembly):
 
 
 def listing(cpu, function, *options):
-    return engine.assembly(trace(cpu, function, *options).module(), cpu)
+    return engine.assembly(trace(cpu, function, *options).module(), cpu.instructions)
 
 
 def innermost_loops(assembly):
@@ -92,7 +93,7 @@ def test_every_tile_fits_the_registers(cpu):
         assert rows * vectors + operands <= cpu.registers
 
 
-@pytest.mark.parametrize("cpu", [NEON, NEON.with_feature(DOT_PRODUCT)], ids=["float32", "int8"])
+@pytest.mark.parametrize("cpu", [NEON, NEON_DOT], ids=["float32", "int8"])
 def test_neon_multiplies_by_lane_and_keeps_its_tile_in_registers(cpu):
     loop = inner_loop(cpu, matmul, cpu.gemm_tiles[0])
     assert len(re.findall(r"(?:fmla|sdot)\t.*\[[0-3]\]$", loop, re.MULTILINE)) == 6 * 4 * 4
@@ -104,9 +105,22 @@ def test_arm_spins_on_an_instruction_that_takes_time():
 
 
 def test_the_isa_variable_is_a_cap(monkeypatch):
-    for cap, expected in [("", host_targets()[0]), ("AVX512", host_targets()[0]), ("baseline", BASELINE)]:
+    for cap, expected in [("", host_targets()[0]), ("AVX512-VNNI", host_targets()[0]), ("baseline", BASELINE)]:
         monkeypatch.setenv("TILEWRIGHT_ISA", cap)
         assert current_target().name == expected.name
+
+
+def test_a_cpu_runs_the_targets_whose_features_it_has(monkeypatch):
+    cascade_lake = AVX512.instructions.features | {"avx512vnni", "sse4.2"}
+    monkeypatch.setattr(instruction_sets, "_host_features", lambda: cascade_lake)
+    runnable = [target.name for target in TARGETS if instruction_sets.on_host(target.instructions)]
+    assert runnable == ["avx512-vnni", "avx512", "avx2", "baseline"]
+
+
+@pytest.mark.parametrize("feature", ["amx-int8", "avxvnni"])
+def test_another_feature_is_not_taken_for_vnni(feature):
+    target = replace(AVX512, instructions=AVX512.instructions.extended("other", feature))
+    assert products.may_saturate(target) and not products.has_dot_products(target)
 
 
 def test_an_unknown_isa_is_refused_with_the_choices(monkeypatch):

@@ -11,6 +11,7 @@ import pytest
 
 import tilewright
 from tilewright.jit import FLOAT32, FLOAT64, cache, current_target
+from tilewright.jit.timings import on_xeon
 from tilewright.jit.traces import entry_name
 from tilewright.kernels.elementwise.formula import Formula
 from tilewright.kernels.elementwise.reorder import reorder
@@ -67,10 +68,16 @@ def test_options_and_targets_that_differ_have_entries_of_their_own():
     options = [1, True, 1.0, "1", (1,), 0.0, -0.0, None, FLOAT32, FLOAT64, Formula(), (1, ()), Formula.of("relu")]
     names = [entry_name(target, reorder, (option,)) for option in options]
     names += [
-        entry_name(other, reorder, (1,)) for other in (replace(target, checked=True), replace(target, l1_bytes=1))
+        entry_name(other, reorder, (1,)) for other in (replace(target, checked=True), replace(target, line_bytes=1))
     ]
     assert None not in names and len(set(names)) == len(names)
     assert entry_name(replace(target), reorder, (1,)) == names[0]
+
+
+def test_cache_sizes_and_rates_share_an_entry():
+    target = current_target()
+    other = replace(target, l1_bytes=1, l2_bytes=2, timings=on_xeon(target.timings))
+    assert entry_name(other, reorder, (1,)) == entry_name(target, reorder, (1,))
 
 
 @pytest.mark.parametrize("foreign", [lambda k: None, shutil.copy, object(), Path("a")])

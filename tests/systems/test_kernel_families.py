@@ -3,13 +3,12 @@
 import ast
 import platform
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from tests.systems.tour import TOUR
-from tests.systems.triples import LINUX_ARM, MACOS_ARM, WINDOWS
+from tests.systems.triples import LINUX_ARM, MACOS_ARM, WINDOWS, on_system
 from tilewright import kernels
 from tilewright.jit import engine, traces
 from tilewright.jit.kernel import compile_kernel, trace
@@ -20,9 +19,9 @@ from tilewright.runtime import dispatch, openmp
 IS_X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"
 # Each system, and what its loader has beside the C library. The baseline's few instructions need most calls.
 SYSTEMS = {
-    replace(BASELINE, triple=WINDOWS): {"__chkstk"},
-    replace(NEON, triple=LINUX_ARM): set(),
-    replace(NEON, triple=MACOS_ARM): set(),
+    on_system(BASELINE, WINDOWS): {"__chkstk"},
+    on_system(NEON, LINUX_ARM): set(),
+    on_system(NEON, MACOS_ARM): set(),
 }
 # What the tour's kernels may call. All three C libraries export these.
 C_FUNCTIONS = {"sin", "cos", "exp", "floor", "floorf", "ceil", "ceilf", "rint", "rintf", "trunc", "truncf", "memset"}
@@ -66,5 +65,5 @@ def test_every_family_links_on_other_systems(monkeypatch):
     assert not missing, f"Add work to tests/systems/tour.py that runs {', '.join(missing)}."
     for function, options in variants.items():
         for target, extras in SYSTEMS.items():
-            code = engine.object_code(trace(target, function, *options).module(), target)
-            assert undefined_symbols(code) <= C_FUNCTIONS | extras, (function.__name__, target.triple)
+            code = engine.object_code(trace(target, function, *options).module(), target.instructions)
+            assert undefined_symbols(code) <= C_FUNCTIONS | extras, (function.__name__, target.instructions.triple)

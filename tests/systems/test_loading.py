@@ -1,7 +1,5 @@
 """A kernel is loaded whole, or refused with an error. LLVM itself reports nothing, and the process would crash."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -9,7 +7,7 @@ import tilewright as tw
 from tests.launch import launch
 from tests.reference import assert_close, conv, random
 from tests.service.harness import lines_of, linux
-from tests.systems.triples import LINUX_ARM, MACOS_ARM, WINDOWS
+from tests.systems.triples import LINUX_ARM, MACOS_ARM, WINDOWS, on_system
 from tilewright.jit import FLOAT32, current_target, engine
 from tilewright.jit.kernel import trace
 from tilewright.jit.symbols import undefined_symbols
@@ -34,7 +32,7 @@ def remainder(k):
 
 
 def emitted(target, function):
-    return engine.object_code(trace(target, function).module(), target)
+    return engine.object_code(trace(target, function).module(), target.instructions)
 
 
 def test_a_frame_of_many_pages_runs_on_the_caller_and_on_workers():
@@ -63,15 +61,15 @@ def test_a_call_that_the_back_end_adds_is_refused_if_the_system_lacks_it(monkeyp
     code = emitted(current_target(), remainder)
     monkeypatch.setattr(engine, "c_library", Empty)
     with pytest.raises(tw.UnsupportedError, match="calls 'fmodf'"):
-        engine.Code(code, current_target())
+        engine.Code(code, current_target().instructions)
 
 
 @pytest.mark.parametrize(
     ("target", "probe"),
     [
-        (replace(BASELINE, triple=WINDOWS), {"__chkstk"}),
-        (replace(NEON, triple=LINUX_ARM), set()),
-        (replace(NEON, triple=MACOS_ARM), set()),
+        (on_system(BASELINE, WINDOWS), {"__chkstk"}),
+        (on_system(NEON, LINUX_ARM), set()),
+        (on_system(NEON, MACOS_ARM), set()),
         (BASELINE, set()),
     ],
     ids=["windows", "linux-arm", "macos-arm", "linux"],

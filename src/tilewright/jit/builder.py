@@ -43,7 +43,7 @@ class Builder:
     """Records what a kernel function does. By convention it is called `k`."""
 
     def __init__(self, target: Target) -> None:
-        self.target = target
+        self.target = target.for_kernels
         self.task = Value(self, "%task", INT64)
         self.parameters: list[Parameter] = []
         self.features: set[str] = set()
@@ -302,7 +302,7 @@ class Builder:
         ]
         # A large frame touches its pages in order, so that it cannot jump over the stack's guard page. On Windows,
         # LLVM calls __chkstk for that, and would take "inline-asm" as the name of another function to call.
-        probe = "" if "windows" in self.target.triple else ' "probe-stack"="inline-asm"'
+        probe = "" if "windows" in self.target.instructions.triple else ' "probe-stack"="inline-asm"'
         features = ",".join(f"+{name}" for name in sorted(self.features))
         features = features and f' "target-features"="{features}"'
         # No builtins: LLVM must not turn a loop into a call to memcpy.

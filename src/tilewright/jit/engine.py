@@ -12,9 +12,10 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tilewright.errors import OutOfMemoryError, UnsupportedError
+from tilewright.jit.instruction_sets import InstructionSet
 from tilewright.jit.signals import signals_deferred
 from tilewright.jit.symbols import undefined_symbols
-from tilewright.jit.target import Target, cpu_name
+from tilewright.jit.target import cpu_name
 from tilewright.support import forking, internals
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
@@ -58,7 +59,7 @@ class Code:
     is_any_new = False
     """Whether any code has been loaded since LLVM was last unmapped."""
 
-    def __init__(self, object_code: bytes, target: Target) -> None:
+    def __init__(self, object_code: bytes, instructions: InstructionSet) -> None:
         # LLVM reports neither a symbol that it cannot find nor pages that it cannot make executable. Both would crash.
         addresses = {name: _system_function(name) for name in undefined_symbols(object_code)}
         with signals_deferred():
@@ -67,7 +68,7 @@ class Code:
                 llvm.add_symbol(name, address)
             # An engine is made with a module. Left in it, even an empty one would be compiled: 80% of a load's time.
             empty = llvm.parse_assembly("")
-            self._engine = llvm.create_mcjit_compiler(empty, _machine(target))
+            self._engine = llvm.create_mcjit_compiler(empty, _machine(instructions))
             self._engine.remove_module(empty)
             empty.close()
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
@@ -75,7 +76,7 @@ class Code:
             self.address: int = self._engine.get_function_address("kernel")
         Code.is_any_new = True
         if not self.address:
-            raise UnsupportedError(f"A kernel for {target.triple} could not be loaded into this process.")
+            raise UnsupportedError(f"A kernel for {instructions.triple} could not be loaded into this process.")
 
     def keep_for_ever(self) -> None:
         """Never free the code, not even at exit, when other threads may still be in it."""
@@ -108,12 +109,12 @@ def _check_executable_memory() -> None:
         ) from None
 
 
-def object_code(text: str, target: Target) -> bytes:
-    return bytes(_emitted(text, target, llvm.TargetMachine.emit_object))
+def object_code(text: str, instructions: InstructionSet) -> bytes:
+    return bytes(_emitted(text, instructions, llvm.TargetMachine.emit_object))
 
 
-def assembly(text: str, target: Target) -> str:
-    return str(_emitted(text, target, llvm.TargetMachine.emit_assembly))
+def assembly(text: str, instructions: InstructionSet) -> str:
+    return str(_emitted(text, instructions, llvm.TargetMachine.emit_assembly))
 
 
 def unlock_llvm() -> None:
@@ -132,9 +133,9 @@ def unmap_compiler() -> None:
             c_library().madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
 
 
-def _machine(target: Target) -> llvm.TargetMachine:
+def _machine(instructions: InstructionSet) -> llvm.TargetMachine:
     _initialise()
-    return llvm.Target.from_triple(target.triple).create_target_machine(cpu=target.cpu, opt=2, jit=True)
+    return llvm.Target.from_triple(instructions.triple).create_target_machine(cpu=instructions.cpu, opt=2, jit=True)
 
 
 @cache
@@ -154,13 +155,13 @@ def _check_address_space() -> None:
         ) from None
 
 
-def _emitted(text: str, target: Target, emit: Callable[[llvm.TargetMachine, llvm.ModuleRef], Any]) -> Any:
+def _emitted(text: str, instructions: InstructionSet, emit: Callable[[llvm.TargetMachine, llvm.ModuleRef], Any]) -> Any:
     _check_address_space()
     # llvmlite frees an object and then marks it as freed. Ctrl-C between the two would have it freed again.
     with (
         lock,
         signals_deferred(),
-        _machine(target) as machine,
+        _machine(instructions) as machine,
         llvm.create_context() as context,
         llvm.parse_assembly(text, context) as module,
     ):

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from tilewright.jit import engine
-from tilewright.jit.target import Target
+from tilewright.jit.instruction_sets import InstructionSet
 from tilewright.support import forking
 
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from tilewright.jit.helper import serve; serve()"
@@ -52,8 +52,8 @@ class Helper:
         if pickle.load(self._replies) != _identity():
             raise OSError("the helper has found another Tilewright or LLVM")
 
-    def object_code(self, text: str, target: Target) -> bytes:
-        pickle.dump((text, target), self._requests)
+    def object_code(self, text: str, instructions: InstructionSet) -> bytes:
+        pickle.dump((text, instructions), self._requests)
         self._requests.flush()
         return bytes(pickle.load(self._replies))
 

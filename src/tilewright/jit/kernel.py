@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from tilewright.jit import cache, engine, traces
 from tilewright.jit.builder import Builder
+from tilewright.jit.instruction_sets import InstructionSet
 from tilewright.jit.target import Target
 from tilewright.jit.traces import Signature
 from tilewright.support import dump, progress, sources
@@ -28,10 +29,10 @@ class Kernel:
     """A traced kernel. It has either its IR's `text` or its object code, and is loaded when `code` is first read."""
 
     def __init__(
-        self, name: str, target: Target, signature: Signature, object_code: bytes | None, text: str = ""
+        self, name: str, instructions: InstructionSet, signature: Signature, object_code: bytes | None, text: str = ""
     ) -> None:
         self.name = name
-        self.target = target
+        self.instructions = instructions
         self.signature = signature
         self.parameters = signature.parameters
         self.text = text
@@ -53,7 +54,7 @@ class Kernel:
         if self._code is None:
             object_code = self.object_code
             with _using_llvm():
-                self._code = self._code or engine.Code(object_code, self.target)
+                self._code = self._code or engine.Code(object_code, self.instructions)
         return self._code
 
     def compile(self, from_helper: bytes | None = None) -> bytes:
@@ -62,7 +63,7 @@ class Kernel:
             if self._object_code is None:
                 started = time.perf_counter()
                 with self.compiling():
-                    object_code = from_helper or engine.object_code(self.text, self.target)
+                    object_code = from_helper or engine.object_code(self.text, self.instructions)
                 if cache.write(self.signature.code_entry, object_code):
                     self.store_trace()
                 self._object_code = object_code
@@ -117,20 +118,23 @@ def _remembered(entry: str, target: Target, function: Callable[..., None]) -> Ke
         return None
     signature = Signature.decoded(content)
     object_code = cache.read(signature.code_entry)
-    return None if object_code is None else Kernel(function.__name__, target, signature, object_code)
+    return None if object_code is None else Kernel(function.__name__, target.instructions, signature, object_code)
 
 
 def _traced(target: Target, function: Callable[..., None], options: tuple[Hashable, ...]) -> Kernel:
     k = trace(target, function, *options)
     name = function.__name__
     text = k.module()
-    digest = hashlib.sha256(f"{engine.VERSION} {target.triple} {target.cpu}\n{text}".encode()).hexdigest()[:40]
+    instructions = target.instructions
+    digest = hashlib.sha256(f"{engine.VERSION} {instructions.triple} {instructions.cpu}\n{text}".encode()).hexdigest()[
+        :40
+    ]
     signature = Signature(digest, tuple(k.parameters))
     if dump.is_on():
         with _using_llvm():
-            dump.write(f"{name}-{digest[:8]}.s", lambda: f"# {options}\n{engine.assembly(text, target)}")
+            dump.write(f"{name}-{digest[:8]}.s", lambda: f"# {options}\n{engine.assembly(text, instructions)}")
     object_code = cache.read(signature.code_entry)
-    return Kernel(name, target, signature, object_code, "" if object_code else text)
+    return Kernel(name, instructions, signature, object_code, "" if object_code else text)
 
 
 @contextmanager

@@ -13,9 +13,9 @@ _ARM_FULL_SYSTEM = 15  # The operand SY of a barrier.
 
 def pause(k: Builder) -> None:
     """Tell the core that this is a spin loop."""
-    if k.target.is_x86:
+    if k.target.instructions.is_x86:
         k.call_void("llvm.x86.sse2.pause", [])
-    elif k.target.triple.startswith(("aarch64", "arm64")):
+    elif k.target.instructions.is_arm:
         # YIELD does nothing on a core without SMT. ISB drains the pipeline, which takes about as long as PAUSE.
         k.call_void("llvm.aarch64.isb", [f"i32 {_ARM_FULL_SYSTEM}"])
 
@@ -26,7 +26,7 @@ def subnormals(k: Builder, flush: Value) -> Iterator[None]:
 
     LLVM moves arithmetic across a change of mode, so the arithmetic inside must be in other functions.
     """
-    if k.target.is_x86:
+    if k.target.instructions.is_x86:
         word = k.local(INT32, 1)
         k.call_void("llvm.x86.sse.stmxcsr", [f"ptr {word.pointer}"])
         saved = word.load(0)
@@ -35,7 +35,7 @@ def subnormals(k: Builder, flush: Value) -> Iterator[None]:
         yield
         word.store(0, value=saved)
         k.call_void("llvm.x86.sse.ldmxcsr", [f"ptr {word.pointer}"])
-    elif k.target.triple.startswith(("aarch64", "arm64")):
+    elif k.target.instructions.is_arm:
         saved = k.call("llvm.aarch64.get.fpcr", [], INT64)
         k.call_void("llvm.aarch64.set.fpcr", [k.select(flush, saved | _ARM_FLUSH_BITS, saved & ~_ARM_FLUSH_BITS)])
         yield

@@ -86,6 +86,6 @@ class CompileQueue:
                 if future.set_running_or_notify_cancel():
                     object_code = None
                     try:
-                        object_code = process.object_code(text, kernel.target)
+                        object_code = process.object_code(text, kernel.instructions)
                     finally:
                         future.set_result(object_code)

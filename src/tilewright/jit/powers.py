@@ -9,7 +9,7 @@ _ROUND_DOWN_QUIETLY = "i32 9"
 
 
 def has_instructions_for(x: Value) -> bool:
-    return x.k.target.is_x86 and x.k.target.lanes(x.dtype) == x.lanes == _LANES and x.dtype == FLOAT32
+    return x.k.target.instructions.is_x86 and x.k.target.lanes(x.dtype) == x.lanes == _LANES and x.dtype == FLOAT32
 
 
 def fraction(x: Value) -> Value:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.jit.builder import Builder
-from tilewright.jit.target import DOT_PRODUCT, VNNI, Target
+from tilewright.jit.instruction_sets import DOT_PRODUCT
+from tilewright.jit.target import KernelTarget
 from tilewright.jit.value import INT8, INT16, INT32, UINT8, UINT16, Value
 
 
@@ -35,17 +36,21 @@ LARGEST_SAFE_WEIGHT_PAIR = 128
 # By the bytes in a vector.
 _PMADDWD = {16: "llvm.x86.sse2.pmadd.wd", 32: "llvm.x86.avx2.pmadd.wd", 64: "llvm.x86.avx512.pmaddw.d.512"}
 _PMADDUBSW = {32: "llvm.x86.avx2.pmadd.ub.sw", 64: "llvm.x86.avx512.pmaddubs.w.512"}
-_VNNI_FEATURE = {32: "avxvnni", 64: "avx512vnni"}
 
 
-def byte_products(target: Target) -> OperandTypes:
+def byte_products(target: KernelTarget) -> OperandTypes:
     """The types in which this target multiplies bytes."""
-    return SIGNED_BYTE_PRODUCTS if DOT_PRODUCT in target.features else BYTE_PRODUCTS
+    return SIGNED_BYTE_PRODUCTS if DOT_PRODUCT in target.instructions.features else BYTE_PRODUCTS
 
 
-def may_saturate(target: Target) -> bool:
+def has_dot_products(target: KernelTarget) -> bool:
+    """Whether one instruction adds several integer products to a lane of sums."""
+    return bool(target.instructions.vnni) or DOT_PRODUCT in target.instructions.features
+
+
+def may_saturate(target: KernelTarget) -> bool:
     """Whether the fast way to multiply bytes here is `add_small_byte_products`."""
-    return target.is_x86 and target.vector_bytes in _PMADDUBSW and VNNI not in target.features
+    return target.instructions.is_x86 and target.vector_bytes in _PMADDUBSW and not target.instructions.vnni
 
 
 def add_products(k: Builder, sums: Value, pixels: Value, weights: Value) -> Value:
@@ -53,13 +58,14 @@ def add_products(k: Builder, sums: Value, pixels: Value, weights: Value) -> Valu
     terms = weights.lanes // sums.lanes
     if terms == 1:
         return k.fma(pixels, weights, sums)
-    if VNNI in k.target.features and pixels.dtype != INT8:
+    if (vnni := k.target.instructions.vnni) and pixels.dtype != INT8:
+        k.features.add(vnni)
         return _vnni(k, "vpdpwssd" if terms == 2 else "vpdpbusd", sums, pixels, weights)
-    if DOT_PRODUCT in k.target.features and pixels.dtype == INT8:
-        k.features.add("dotprod")
+    if DOT_PRODUCT in k.target.instructions.features and pixels.dtype == INT8:
+        k.features.add(DOT_PRODUCT)
         # Only its last operand can be one lane of a register.
         return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", [sums, weights, pixels], INT32, sums.lanes)
-    if k.target.is_x86 and terms == 2:
+    if k.target.instructions.is_x86 and terms == 2:
         return sums + k.call(_PMADDWD[k.target.vector_bytes], [pixels, weights], INT32, sums.lanes)
     # The plain form, which any CPU runs: the even terms and then the odd ones, in integers of twice the size.
     for pixel_half, weight_half in zip(_even_and_odd(pixels), _even_and_odd(weights)):
@@ -80,7 +86,6 @@ def saturated_pairs(k: Builder, unsigned: Value, signed: Value) -> Value:
 
 def _vnni(k: Builder, instruction: str, sums: Value, pixels: Value, weights: Value) -> Value:
     size = k.target.vector_bytes
-    k.features.add(_VNNI_FEATURE[size])
     operands = [sums, pixels.reinterpret(INT32), weights.reinterpret(INT32)]
     return k.call(f"llvm.x86.avx512.{instruction}.{8 * size}", operands, INT32, sums.lanes)
 

@@ -10,7 +10,7 @@ _WORDS = 64
 def look_up(k: Builder, table: Value, levels: Value) -> Value:
     """table[levels], where `table` was loaded from a view of the type `TABLE`."""
     entries = View(k, table.ref, UINT8, (256,), (1,))
-    if not (k.target.is_x86 and k.target.vector_bytes >= 32 and levels.lanes == k.target.lanes(INT32)):
+    if not (k.target.instructions.is_x86 and k.target.vector_bytes >= 32 and levels.lanes == k.target.lanes(INT32)):
         result = levels
         for lane in range(levels.lanes):
             result = result.with_lane(lane, entries.load(levels.lane(lane).astype(INT64)))

@@ -1,4 +1,4 @@
-"""The speeds that were fitted to CPUs. Cost estimates and prefetch distances read them from a `Target`."""
+"""The speeds that were fitted to CPUs. Cost estimates and block sizes read them from a `Target`."""
 
 from dataclasses import dataclass, replace
 
@@ -18,6 +18,10 @@ class Timings:
     int16_cycles: float = 2.5
     byte_cycles: float = 6
     """To add two int16 products, or four of bytes, to each lane of a vector. The defaults are for the plain form."""
+    guarded_slowdown: float = 1.06
+    """The cost of testing bytes for saturation, and of the few steps that fail the test even after a ReLU."""
+    widened_slowdown: float = 1.8
+    """Where most steps fail that test, a 6x4 tile takes 116 operations and not 72."""
 
     # Memory
 
@@ -73,9 +77,6 @@ class Timings:
     """Finding a patch's pixels, and testing them against the padding, takes as long as this many more vectors."""
     winograd_sweep_channels: int = 64
     """Transforming back 64 channels at a time, and not 16, was 5% faster. More gained nothing."""
-    winograd_input_lead: int = 2
-    winograd_output_lead: int = 1
-    """Fetching pixels this many patches ahead made layers whose maps outgrow L2 20 to 30% faster."""
     winograd_on_the_fly_slowdown: float = 1.1
     """An inner loop that transforms its weights waits for them. On Skylake it was this much further from the peak."""
     winograd_least_patches: int = 12
@@ -94,12 +95,12 @@ class Timings:
     planar_plane_cycles: float = 100
     """To store one vector of sums; in a depthwise layer, to add one tap to it, and to start a plane."""
 
-    # Pools and attention
+    # Attention and recurrent layers
 
-    pool_lead_bytes: int = 2048
-    """Fetching the pixels this far ahead made pools over large maps three times as fast on Zen 5."""
     softmax_cycles: float = 10
     """The exponential and the other work on one vector of attention's scores, beside its two products."""
+    recurrent_bytes_per_cycle: float = 4
+    """What one core reads from beyond its own cache, where a large recurrent layer's weights lie."""
 
     # pruned
 

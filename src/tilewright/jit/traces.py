@@ -1,7 +1,8 @@
 """Keeps what tracing a kernel gave, so that a later process finds the kernel's code without tracing it again.
 
-An entry is named by all that a trace depends on: the kernel's function, options and target, every source file of
-Tilewright, and the versions of NumPy and LLVM. It holds JSON: the hash of the kernel's IR, and its parameters.
+An entry is named by all that a trace depends on: the kernel's function and options, its `KernelTarget`, every source
+file of Tilewright, and the versions of NumPy and LLVM. Cache sizes and fitted rates are no part of the name.
+An entry holds JSON: the hash of the kernel's IR, and its parameters.
 """
 
 import dataclasses
@@ -55,7 +56,7 @@ def entry_name(target: Target, function: Callable[..., None], options: tuple[Has
     if (sources := source_digest()) is None:
         return None
     try:
-        kernel = _spelled_target(target) + spelled((function, options))
+        kernel = _spelled_target(target.for_kernels) + spelled((function, options))
     except _ForeignError:
         return None
     # An experiment may set a constant beside the kernel without editing the file.

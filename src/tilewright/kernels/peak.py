@@ -1,9 +1,9 @@
 """A kernel that does nothing but multiply and add, to measure the CPU's peak."""
 
-from tilewright.jit import FLOAT32, Builder, Target
+from tilewright.jit import FLOAT32, Builder, KernelTarget
 
 
-def chains(target: Target) -> int:
+def chains(target: KernelTarget) -> int:
     """Independent sums. 12 fill two pipes with a latency of five cycles, and 24 fill four."""
     return target.registers * 3 // 4
 

@@ -98,5 +98,5 @@ class ArchiveReader:
             number, operator_class, attributes = facts
             return self._random_ops.setdefault(number, operator_class(**attributes))
         name, signature = facts
-        kernel = Kernel(name, self._target, signature, self._supply.entries[signature.code_entry])
+        kernel = Kernel(name, self._target.instructions, signature, self._supply.entries[signature.code_entry])
         return self._kernels.setdefault(signature.digest, kernel)

@@ -32,8 +32,6 @@ from tilewright.sizes.size import typical
 _SUMS_IN_FLIGHT = 8
 # Ctrl-C is seen only between tasks, so a long sequence takes several calls.
 _MOST_CALL_CYCLES = 50_000_000
-# What one core reads from beyond its own cache, where a large layer's weights lie.
-_BYTES_A_CYCLE = 4
 
 
 class Recurrent(Operator):
@@ -148,7 +146,8 @@ class Recurrent(Operator):
         cells = [cell._replace(peepholes=peepholes is not None) for cell in self.cells()]
         forwards = int(self.direction != "reverse")
         lengths = _lengths(planner, lengths, batch, times)
-        step_cycles = gates * size * max(x.dtype.itemsize / _BYTES_A_CYCLE, tile.rows / planner.target.lanes(x.dtype))
+        read_cycles = x.dtype.itemsize / planner.target.timings.recurrent_bytes_per_cycle
+        step_cycles = gates * size * max(read_cycles, tile.rows / planner.target.lanes(x.dtype))
         pieces = max(1, ceil_div(typical(times), max(1, int(_MOST_CALL_CYCLES / step_cycles))))
         spans = [(0, directions)] if cells[0] == cells[-1] else [(0, 1), (1, 2)]
         for (start, stop), piece in product(spans, range(pieces)):

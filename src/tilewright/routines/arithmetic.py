@@ -9,11 +9,6 @@ from tilewright.jit.products import INT16_PRODUCTS, OperandTypes
 from tilewright.kernels.products.guarded_sums import Guard
 from tilewright.sizes.rounding import ceil_div
 
-# `GuardedSums` on pixels that are mostly large tests them, and then takes 116 operations for a 6x4 tile and not 72.
-_WIDENED_SLOWDOWN = 1.8
-# Its test of the pixels, and the few steps that fail it even after a ReLU.
-_GUARDED_SLOWDOWN = 1.06
-
 
 class Arithmetic(NamedTuple):
     """The type of the pixels in memory, and the types that the register tile multiplies."""
@@ -48,7 +43,7 @@ class Arithmetic(NamedTuple):
 
     def spare_registers(self, target: Target) -> int:
         """What an inner loop needs beside its sums, weights and pixel: one for a product, and one for a constant."""
-        if self.types.terms == 1 or target.features:
+        if self.types.terms == 1 or products.has_dot_products(target):
             return 0
         return 1 if self.converts_pixels else 2
 
@@ -60,7 +55,9 @@ class Arithmetic(NamedTuple):
         if self.converts_pixels:
             return timings.int16_cycles
         if products.may_saturate(target) and self.guard is not Guard.NONE:
-            return timings.byte_cycles * (_WIDENED_SLOWDOWN if self.is_often_widened else _GUARDED_SLOWDOWN)
+            return timings.byte_cycles * (
+                timings.widened_slowdown if self.is_often_widened else timings.guarded_slowdown
+            )
         return timings.byte_cycles
 
     def conversion_cycles(self, target: Target, depth: int) -> float:

@@ -83,7 +83,7 @@ def test_blocks_of_output_channels_share_their_loads(target, block):
     sparsity = sparsity_of(Array.of(weight.transpose(2, 3, 1, 0)[None]))
     problem = Problem(weight.dtype, 1, 1, 120, 138, slide((8, 8), (3, 3)), sparsity=sparsity)
     height = Pruned(problem, target).cut.height
-    assert height == 1 if block == 1 else 1 < height <= block or target.multiply_adds == 1
+    assert height == 1 if block == 1 else 1 < height <= block or target.timings.multiply_adds == 1
     check(random(1, 120, 8, 8), weight, padding=1)
 
 

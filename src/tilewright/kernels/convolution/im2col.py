@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilewright.jit import INT64, Builder, Target, Value, View
+from tilewright.jit import INT64, Builder, KernelTarget, Value, View
 from tilewright.kernels.elementwise.epilogue import Output
 from tilewright.kernels.loops import product, runs
 from tilewright.kernels.products.gemm import (
@@ -58,7 +58,7 @@ def _gather_line(
             _copy_run(k, windows.under_or_padding(offset, corner, tap), out[step].shifted(tap * channels), channels)
 
 
-def copied_lanes(target: Target, dtype: np.dtype) -> int:
+def copied_lanes(target: KernelTarget, dtype: np.dtype) -> int:
     """How many elements one step of a copy moves. Without masks for bytes, short steps suit short runs."""
     return 8 if dtype.itemsize == 1 and not target.cheap_masks else target.lanes(dtype)
 

@@ -159,7 +159,7 @@ def _transform_input(k: Builder, patches: _Patches, patch: Patch, out: View, siz
     group, image, layer, *corner = patch
     lanes = patches.lanes
     steps = [stride * dilation for stride, dilation in zip(window.strides[1:], window.dilations[1:])]
-    lead = steps[1] * (k.target.timings.winograd_input_lead * scheme.outputs[1] + scheme.taps[1] - 1)
+    lead = steps[1] * (k.target.winograd_input_lead * scheme.outputs[1] + scheme.taps[1] - 1)
 
     def read(pixel: View, count: Value | None) -> Value:
         vector = pixel.vector(0, count=count, lanes=lanes).astype(out.dtype)
@@ -239,7 +239,7 @@ def _transform_output(
     patch = Patch(channels.group, *map(place.load, (_IMAGE, _LAYER, _TOP, _LEFT)))
     rows, columns = patches.spread([patch.top, patch.left], scheme.outputs)
     down, across = (dilation * step for dilation, step in zip(window.dilations[1:], out_rows.steps[2:]))
-    lead = k.target.timings.winograd_output_lead * scheme.outputs[1] * across
+    lead = k.target.winograd_output_lead * scheme.outputs[1] * across
     exists = [None, *(column < window.out_size[2] for column in columns[1:])]
     with k.loop(0, channels.total, lanes) as c:
         points = [products.vector(c // width, slot, point, c % width) for point in range(scheme.points)]

@@ -41,7 +41,7 @@ def pool(k: Builder, options: PoolOptions) -> None:
     lanes = k.target.lanes(result_type)
     channels = x.shape[-1]
     grid = (x.shape[0], *window.out_size)
-    lead = pieces(k.target.timings.pool_lead_bytes // dtype.itemsize, k.maximum(channels, 1))
+    lead = pieces(k.target.pool_lead_bytes // dtype.itemsize, k.maximum(channels, 1))
 
     def taps_between(axis: int, corner: Value, low: Index, high: Index) -> tuple[Value, Value]:
         """The start and stop of the taps whose positions lie from `low` to `high`."""

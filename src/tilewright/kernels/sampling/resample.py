@@ -45,7 +45,7 @@ def resample_rows(k: Builder, dtype: np.dtype, taps: tuple[int, ...], epilogue: 
     each = k.size("each")
     *outer, inner = [Table(k, dtype, axis, count) for axis, count in enumerate(taps)]
     line = x.restrided(x.shape[-1:], (1,))
-    lead = pieces(k.target.timings.pool_lead_bytes // dtype.itemsize, k.maximum(x.shape[-1], 1))
+    lead = pieces(k.target.pool_lead_bytes // dtype.itemsize, k.maximum(x.shape[-1], 1))
 
     with runs(k, *share(k, k.task, each, product(grid)), grid) as (index, first, length):
         shared = [Corner()]

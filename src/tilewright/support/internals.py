@@ -88,5 +88,5 @@ def unwritten_llvm_mappings() -> list[tuple[int, int]]:
     ]
 
 
-def _attribute_or_none(module: ModuleType, dotted_name: str) -> Any:
+def _attribute_or_none(module: Any, dotted_name: str) -> Any:
     return reduce(lambda owner, name: getattr(owner, name, None), dotted_name.split("."), module)

@@ -90,8 +90,7 @@ def test_a_network_runs_wholly_on_our_kernels(name):
 
 
 def test_a_linear_layer_fuses_across_its_batch_axes():
-    mlp = ConvNeXtBlock(32).mlp
-    fused = [step.ops for step in steps(lambda x: x + 0.5 * mlp(x), torch.randn(2, 8, 8, 32))]
+    fused = [step.ops for step in steps(ConvNeXtBlock(32), torch.randn(2, 32, 8, 8))]
     assert ("MatMul", "GELU") in fused and ("MatMul", "Multiply", "Add") in fused
 
 

@@ -109,6 +109,24 @@ def test_edits_of_a_buffer_a_mask_and_a_closures_tensor_are_seen():
         assert_same(fast(x), function(x))
 
 
+def test_a_layer_scale_is_a_weight_but_a_buffer_that_scales_is_an_input(packings):
+    model, x = torch.nn.Linear(8, 8), torch.randn(4, 8)
+    model.scale = torch.nn.Parameter(torch.randn(8))
+    model.register_buffer("mask", torch.ones(8))
+
+    def function(x):
+        return model(x) * model.scale * model.mask
+
+    fast = compiled(function)
+    fast(x)
+    model.mask[2] = 0
+    assert_same(fast(x), function(x))
+    assert len(packings) == 1
+    model.scale.data[3] += 5
+    assert_same(fast(x), function(x))
+    assert len(packings) == 2
+
+
 def test_a_frozen_model_sees_counted_edits_and_others_after_refresh():
     model, x = small_network(), torch.randn(1, 8, 12, 12)
     fast = compiled(model, options={"frozen": True})

@@ -13,7 +13,7 @@ from tilewright.compiler.program import Node
 from tilewright.compiler.shape_cache import ShapeCache
 from tilewright.dtypes import computed_type, numpy_type, widened
 from tilewright.errors import InvalidArgumentError, UnsupportedError
-from tilewright.graph.constant_cache import ConstantCache
+from tilewright.graph.constant_cache import PackedConstants, constant_store
 from tilewright.graph.layouts import check_writable_strides, opaque_id, opaque_order
 from tilewright.graph.outputs import bound_output, described_outputs, laid_out
 from tilewright.graph.ports import by_id, inplace_pairs, is_one_formula, outputs_in_place
@@ -60,7 +60,7 @@ class CompiledPartition:
         self._is_one_formula = is_one_formula(program)
         self._constants = [x.id for x in inputs if x.property == Property.CONSTANT]
         self._variables = tuple(x.id for x in inputs if x.property != Property.CONSTANT)
-        self._cache = ConstantCache()
+        self._cache = constant_store()
         self._workspaces = Workspaces()
         self._executable = None if self._constants else self._with_constants([])
         self._bindings: dict[Hashable, list[Allocator]] = {}
@@ -132,9 +132,10 @@ class CompiledPartition:
         if self._executable is not None:
             plan = self._executable.run(variables, seconds, into)[1]
         else:
-            packed = self._cache.find([arrays[x] for x in self._constants], self._with_constants)
+            buffers = [arrays[x] for x in self._constants]
+            packed = self._cache.find(buffers, lambda *_: PackedConstants(self._with_constants(buffers), buffers))
             plan = packed.executable.run(variables, seconds, into)[1]
-            self._cache.weigh(packed, plan)
+            packed.weigh(plan)
         for out, result in zip(targets, direct):
             if out is not result:
                 with np.errstate(over="ignore"):

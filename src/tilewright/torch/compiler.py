@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TorchDynamoException
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
 from torch.autograd import forward_ad
@@ -61,11 +62,12 @@ class Backend:
 
     def _trace(self, module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
         is_traced = False
+        parameters = {PlainAOTInput(number) for number, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)}
 
         def compile_traced(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
             nonlocal is_traced
             is_traced = True
-            return _compile(graph, options)
+            return _compile(graph, parameters, options)
 
         # Tracing removes in-place ops, and gives a wrapper that updates changed inputs and restores views of them.
         trace = aot_autograd(
@@ -111,7 +113,10 @@ def _why_not(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
     return ""
 
 
-def _compile(module: fx.GraphModule, options: Options) -> Callable[..., Any]:
+def _compile(module: fx.GraphModule, parameters: Collection[PlainAOTInput], options: Options) -> Callable[..., Any]:
+    """`parameters` describes the inputs of Dynamo's graph that are a module's parameters. Tracing forgets that."""
     facts: Any = TracingContext.get().fw_metadata
     lasting = set(facts.static_input_indices).difference(facts.mutated_inp_runtime_indices)
-    return make_boxed_func(StitchedGraph(module, lasting, options))
+    inputs = module.graph.find_nodes(op="placeholder")
+    parameter_nodes = {node for node in inputs if node.meta.get("desc") in parameters}
+    return make_boxed_func(StitchedGraph(module, lasting, parameter_nodes, options))

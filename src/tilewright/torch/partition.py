@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
+from torch import fx
 
 from tilewright.compiler.executable import Executable, Into
-from tilewright.compiler.inference import is_foldable
+from tilewright.compiler.known_values import known_values
 from tilewright.compiler.passes import optimise
 from tilewright.compiler.passes.remove_unused import remove_unused
 from tilewright.compiler.program import Program
@@ -19,18 +20,23 @@ from tilewright.frontends.torch.call import Size, evaluated, symbols_in
 from tilewright.frontends.torch.importer import Imported
 from tilewright.graph.partition import Partition
 from tilewright.logical_tensor import Property
+from tilewright.ops import KINDS
 from tilewright.ops.convolution import Convolving
+from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.matmul import MatMul
+from tilewright.ops.movement.shapes import Reshaping
+from tilewright.ops.movement.views import StaticTranspose
 from tilewright.ops.normalisation import BatchNormInference
 from tilewright.runtime.plan import Step, Workspaces
 from tilewright.runtime.threads import resolve_threads
 from tilewright.torch.options import Options
 from tilewright.torch.recording import recorded_steps
 from tilewright.torch.tensors import Layout, shared_array
-from tilewright.torch.weights import WeightCache
+from tilewright.torch.weights import WatchedWeights, module_store
 
 # These fold or pack every input but their first.
 _PACKING = (Convolving, MatMul, BatchNormInference)
+_SCALING = (KINDS["Multiply"], KINDS["Divide"])
 _MOST_SIZES = 64
 _TIMED_RUNS = 5
 
@@ -38,12 +44,20 @@ _TIMED_RUNS = 5
 class TorchPartition:
     """`run` takes the values of the FX nodes in `arguments`, and gives those of the nodes in `results`."""
 
-    def __init__(self, partition: Partition, imported: Imported, options: Options, workspaces: Workspaces) -> None:
+    def __init__(
+        self,
+        partition: Partition,
+        imported: Imported,
+        parameters: Collection[fx.Node],
+        options: Options,
+        workspaces: Workspaces,
+    ) -> None:
         ports = [x.id for x in partition.input_ports]
         outputs = [x.id for x in partition.output_ports]
         literals = {x: imported.constants[x] for x in ports if x in imported.constants}
         program = Program.of(partition.ops, (), outputs, literals)
-        packable = _packable(program, [x.id for x in partition.input_ports if x.property == Property.CONSTANT])
+        lasting = [x.id for x in partition.input_ports if x.property == Property.CONSTANT]
+        packable = _weight_sources(program, lasting, [x for x in lasting if imported.nodes.get(x) in parameters])
         self._weights = [x for x in ports if x in packable and x in imported.nodes]
         variables = [x for x in ports if x not in packable and x in imported.nodes]
         size_lists = {x: imported.size_lists[x] for x in ports if x in imported.size_lists}
@@ -61,16 +75,18 @@ class TorchPartition:
         self._first_symbol = len(self._weights) + len(variables)
         self._sizes = lru_cache(_MOST_SIZES)(partial(_bind, symbols, list(size_lists.values()), layouts))
         self._layouts = layouts
-        self._cache: WeightCache[_Packed] = WeightCache(options.frozen, workspaces)
+        self._store = module_store()
+        self._new_entry = partial(WatchedWeights, pack=self._pack, frozen=options.frozen, workspaces=workspaces)
         self._weightless = None if self._weights else self._pack([])
 
     def run(self, *arguments: Any) -> list[torch.Tensor]:
-        first, last = len(self._weights), self._first_symbol
-        packed = self._weightless or self._cache.find(arguments[:first], self._pack)
-        size_lists, layouts = self._sizes(*arguments[last:])
+        weights = arguments[: len(self._weights)]
+        variables = arguments[len(self._weights) : self._first_symbol]
+        packed = self._weightless or self._store.find(weights, self._new_entry).packed
+        size_lists, layouts = self._sizes(*arguments[self._first_symbol :])
         results = {number: layouts[number].empty() for number in packed.computed}
         if results:
-            inputs = [*map(shared_array, arguments[first:last]), *size_lists]
+            inputs = [*map(shared_array, variables), *size_lists]
             into = Into([shared_array(x) for x in results.values()])
             threads = torch.get_num_threads()
             if (executable := packed.executables.get(threads)) is None:
@@ -119,19 +135,34 @@ def _timed_steps(executable: Executable, inputs: Sequence[np.ndarray], into: Int
     return [replace(step, seconds=median(each.get(id(step), 0.0) for each in rounds)) for step in plan.steps]
 
 
-def _packable(program: Program, lasting: Collection[int]) -> set[int]:
-    """The tensors that weights are made from. Other buffers, such as a running state, are read in each call."""
-    fixed = set(lasting)
-    for node in program.nodes:
-        if is_foldable(node.operator) and fixed.issuperset(node.reads):
-            fixed.update(node.outputs)
+def _weight_sources(program: Program, lasting: Collection[int], parameters: Collection[int]) -> set[int]:
+    """The tensors that become constants: those that weights and the factors of a product's result are made from.
+
+    Other buffers, such as a running state or a mask, are read in each call, because an edit of a constant is costly.
+    """
+    from_lasting = known_values(program, lasting, with_shapes=False)
+    from_parameters = known_values(program, parameters, with_shapes=False)
+    after_products = _after_products(program)
     wanted: set[int] = set()
     for node in reversed(program.nodes):
         if not wanted.isdisjoint(node.outputs):
             wanted.update(node.reads)
         elif isinstance(node.operator, _PACKING):
-            wanted.update(fixed.intersection(node.reads[1:]))
+            wanted.update(from_lasting.intersection(node.reads[1:]))
+        elif isinstance(node.operator, _SCALING) and not after_products.isdisjoint(node.reads):
+            # A product flushes subnormals, so its epilogue takes only a constant factor, such as a layer scale.
+            wanted.update(from_parameters.intersection(node.reads))
     return wanted
+
+
+def _after_products(program: Program) -> set[int]:
+    """The results of products, and what elementwise ops and views make of those results."""
+    tensors: set[int] = set()
+    for node in program.nodes:
+        follows = isinstance(node.operator, Elementwise | Reshaping | StaticTranspose)
+        if isinstance(node.operator, Convolving | MatMul) or (follows and not tensors.isdisjoint(node.reads)):
+            tensors.update(node.outputs)
+    return tensors
 
 
 def _bind(

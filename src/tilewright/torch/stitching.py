@@ -17,16 +17,21 @@ from tilewright.torch.team import workspaces
 
 
 class StitchedGraph:
-    """It is called like the graph that it was made from."""
+    """A callable that takes and gives what the original graph does.
 
-    def __init__(self, module: fx.GraphModule, lasting: Collection[int], options: Options) -> None:
+    `lasting` numbers the inputs that are a module's parameters and buffers. `parameters` leaves out the buffers.
+    """
+
+    def __init__(
+        self, module: fx.GraphModule, lasting: Collection[int], parameters: Collection[fx.Node], options: Options
+    ) -> None:
         imported = import_graph(module.graph, lasting)
         graph = fx.Graph()
         arenas = workspaces()
         copies = {node: graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")}
         for partition in partitions_of(imported.entries, "fusion"):
             if partition.is_supported:
-                ours = TorchPartition(partition, imported, options, arenas)
+                ours = TorchPartition(partition, imported, parameters, options, arenas)
                 call = graph.call_function(ours.run, tuple(copies[node] for node in ours.arguments))
                 for number, node in enumerate(ours.results):
                     copies[node] = graph.call_function(operator.getitem, (call, number))

@@ -81,3 +81,9 @@ def narrowed(result: np.ndarray, dtype: np.dtype | None) -> np.ndarray:
         return result
     with np.errstate(over="ignore"):
         return result.astype(dtype)
+
+
+def unpack_bits(data: np.ndarray, bits: int) -> np.ndarray:
+    """The numbers of so many bits in the bytes along the last axis, from the low end of each byte."""
+    numbers = (data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
+    return numbers.reshape(*data.shape[:-1], data.shape[-1] * (8 // bits))

@@ -4,6 +4,7 @@
 from tilewright.ops import (  # noqa: F401
     activations,
     arithmetic,
+    blocked_weights,
     casts,
     convolution,
     einsum,

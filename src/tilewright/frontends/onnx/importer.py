@@ -49,6 +49,7 @@ def import_model(model: Message, storage: Storage, outputs: Sequence[str] | None
     tensors = scope.tensors
     _add_initializers(scope, graph, nodes, [*wanted, *(info.name for info in listed)])
     defaults = {tensors[info.name].id: info for info in listed if info.name in tensors}
+    scope.draft.overridable.update(defaults)
     inputs = tuple(info for info in listed if info.name not in tensors)
     tensors.update({info.name: scope.draft.tensor() for info in inputs})
     for value in graph.input:

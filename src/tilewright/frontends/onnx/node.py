@@ -39,7 +39,9 @@ class Draft:
         self.ops: list[Op] = []
         self.own_constants: dict[int, np.ndarray] = {}
         self.constants = ChainMap(self.own_constants)
-        """Its own, and those of the graphs around it."""
+        """The constants of this graph, and of the graphs around it."""
+        self.overridable: set[int] = set()
+        """The ids of the constants that a caller may feed. A rule may check their values, but not build on them."""
         self.types = ElementTypes()
         self.containers: dict[int, Container] = {}
         """By the ids of the values that may not be plain tensors."""
@@ -49,6 +51,7 @@ class Draft:
         """A graph inside this one, which may read its tensors."""
         inner = Draft(self.storage)
         inner.constants = self.constants.new_child(inner.own_constants)
+        inner.overridable = self.overridable
         inner._ids = self._ids
         inner.types = self.types
         inner.containers = self.containers
@@ -75,6 +78,9 @@ class OnnxNode:
 
     def input(self, number: int) -> LogicalTensor | None:
         return self.inputs[number] if number < len(self.inputs) else None
+
+    def is_overridable(self, tensor: LogicalTensor | None) -> bool:
+        return tensor is not None and tensor.id in self.draft.overridable
 
     def with_inputs(self, *inputs: LogicalTensor | None) -> "OnnxNode":
         """The same attributes on other inputs, so that one rule can be written with another."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.dtypes import named_dtype, widened
+from tilewright.dtypes import named_dtype, unpack_bits, widened
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.storage import EXTERNAL, Storage
@@ -167,12 +167,6 @@ def _shape(tensor: Message) -> tuple[int, ...]:
     if min(shape, default=0) < 0 or len(shape) > 32 or math.prod(size or 1 for size in shape) >> 48:
         raise InvalidArgumentError(f"its shape is {shape}.")
     return shape
-
-
-def unpack_bits(data: np.ndarray, bits: int) -> np.ndarray:
-    """The numbers of so many bits in the bytes along the last axis, from the low end of each byte."""
-    numbers = (data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
-    return numbers.reshape(*data.shape[:-1], data.shape[-1] * (8 // bits))
 
 
 def _external_data(entries: dict[str, str], model_path: Path | None, size: int) -> bytes:

@@ -5,10 +5,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from tilewright.errors import InvalidArgumentError
+from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.jit import INT64
 from tilewright.ops.attributes import Ints
-from tilewright.ops.checks import axes_of, axis_of, integers
+from tilewright.ops.checks import axes_of, axis_of, integers, scalar
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import copy
 from tilewright.runtime.array import Array
@@ -43,6 +43,19 @@ class Identity(Reshaping, kind="Identity"):
 
 class Reorder(Identity, kind="Reorder", public=True):
     """A layout belongs to a tensor, not to an op: whoever needs another one makes the copy."""
+
+
+class Dropout(Reshaping, kind="Dropout"):
+    """The identity, for a dropout whose `training` flag a caller may feed. It refuses a flag that is set."""
+
+    def infer(self, x: Spec, training: Spec) -> Spec:
+        refuse_training(bool(scalar(training, "training_mode")))
+        return x
+
+
+def refuse_training(is_training: np.ndarray | bool) -> None:
+    if np.any(is_training):
+        raise UnsupportedError("training mode is not supported. Export the model in eval mode.")
 
 
 class Reshape(Reshaping, kind="Reshape"):

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.errors import InvalidArgumentError
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.rules.rule import Rule, same_as
 from tilewright.logical_tensor import LogicalTensor
+from tilewright.ops.movement.shapes import refuse_training
 
 
 def data_format(node: OnnxNode) -> str:
@@ -104,8 +105,10 @@ def _gemm(node: OnnxNode) -> LogicalTensor:
 def _dropout(node: OnnxNode) -> list[LogicalTensor]:
     x = node.input(0)
     training = node.input(2)
-    if training is not None and np.any(node.draft.constants.get(training.id, True)):
-        raise UnsupportedError("training mode is not supported. Export the model in eval mode.")
+    if training is not None:
+        refuse_training(node.draft.constants.get(training.id, True))
+    if node.is_overridable(training):
+        x = node.op("Dropout", x, training)
     if not any(node.output_names[1:]):
         return [node.op("Identity", x)]
     ones = node.op("OnesLike", x)

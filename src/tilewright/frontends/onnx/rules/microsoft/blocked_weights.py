@@ -1,17 +1,16 @@
 """The rules for weights of a few bits with a scale for each block. They are widened to float32 once, at load."""
 
-import math
-
-import numpy as np
+from collections.abc import Sequence
+from typing import Any
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.rules.quantisation import check_scale
+from tilewright.frontends.onnx.rules.quantisation import Given, check_scale
 from tilewright.frontends.onnx.rules.rule import Rule
-from tilewright.frontends.onnx.tensors import unpack_bits
-from tilewright.jit import FLOAT32, UINT8
+from tilewright.jit import UINT8
 from tilewright.logical_tensor import LogicalTensor
-from tilewright.sizes.rounding import ceil_div
+from tilewright.ops.blocked_weights import DequantizeBnb4, DequantizeNBits, UnpackBits
+from tilewright.ops.operator import Operator, Spec
 
 # What the 16 codes of bitsandbytes stand for, by `quant_type`: its 4-bit float, and the quantiles of a normal.
 _FP4_MAGNITUDES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
@@ -37,65 +36,55 @@ def _bits(node: OnnxNode) -> int:
     return bits
 
 
-def _constant(node: OnnxNode, number: int, name: str) -> np.ndarray:
+def _initializer(node: OnnxNode, number: int, name: str) -> LogicalTensor:
     tensor = node.input(number)
     if tensor is None or tensor.id not in node.draft.constants:
         raise UnsupportedError(f"{name} must be a constant. Store it as an initializer.")
-    return node.draft.constants[tensor.id]
+    return tensor
 
 
-def _shaped(value: np.ndarray, name: str, dtype: np.dtype, *shape: int) -> np.ndarray:
-    """Files give these arrays flat or with their axes."""
-    if value.dtype != dtype or value.size != math.prod(shape):
-        raise InvalidArgumentError(
-            f"{name} is {value.dtype} of shape {value.shape}, but must be {dtype} of shape {shape}."
-        )
-    return value.reshape(shape)
+def _widened(node: OnnxNode, widening: type[Operator], inputs: Sequence[Given], **attributes: Any) -> LogicalTensor:
+    """The result of an op on initializers. It is left in the graph only if a caller may replace one of them.
+
+    Otherwise it is computed here, because folding has a limit on size that a language model's last layer exceeds.
+    """
+    if any(map(node.is_overridable, inputs)):
+        return node.op(widening.__name__, *inputs, **attributes)
+    operator = widening(**attributes)
+    specs = [x and Spec.of(node.draft.constants[x.id]) for x in inputs]
+    operator.infer(*specs)
+    return node.constant(operator.evaluate(*(x and x.value for x in specs)))
+
+
+def _matrix_sizes(node: OnnxNode) -> dict[str, int]:
+    names = {"depth": "K", "columns": "N", "block_size": "block_size"}
+    return {ours: _positive(node, theirs) for ours, theirs in names.items()}
 
 
 def _matmul_n_bits(node: OnnxNode) -> LogicalTensor:
-    depth, columns, block_size = (_positive(node, name) for name in ("K", "N", "block_size"))
+    sizes = _matrix_sizes(node)
     bits = _bits(node)
-    blocks = ceil_div(depth, block_size)
     if node.get("weight_prepacked", int, 0):
         raise UnsupportedError("weights that are packed for a GPU are not supported. Quantise the model for CPUs.")
     check_scale(node, "scales", node.input(2))
-    packed = _shaped(_constant(node, 1, "B"), "B", UINT8, columns, ceil_div(blocks * block_size * bits, 8))
-    scales = _shaped(_constant(node, 2, "scales"), "scales", FLOAT32, columns, blocks)
-    block_of = _blocks_of_rows(node, depth, blocks) if node.input(4) else np.arange(depth) // block_size
-    weights = unpack_bits(packed, bits)[:, :depth].astype(FLOAT32)
-    weights -= _zero_points(node, bits, columns, blocks)[:, block_of] if node.input(3) else 1 << (bits - 1)
-    weights *= scales[:, block_of]
-    return node.op("MatMul", node.input(0), node.constant(weights), node.input(5), transpose_b=True)
-
-
-def _blocks_of_rows(node: OnnxNode, depth: int, blocks: int) -> np.ndarray:
-    indices = _constant(node, 4, "g_idx").reshape(-1)[:depth]
-    if indices.dtype.kind != "i" or indices.size < depth or indices.min() < 0 or indices.max() >= blocks:
-        raise InvalidArgumentError(f"g_idx must give each of the {depth} rows one of the {blocks} blocks.")
-    return indices
-
-
-def _zero_points(node: OnnxNode, bits: int, columns: int, blocks: int) -> np.ndarray:
-    zeros = _constant(node, 3, "zero_points")
-    if zeros.dtype.kind == "f":
-        return _shaped(zeros, "zero_points", FLOAT32, columns, blocks)
-    return unpack_bits(_shaped(zeros, "zero_points", UINT8, columns, ceil_div(blocks * bits, 8)), bits)[:, :blocks]
+    inputs = [
+        _initializer(node, 1, "B"),
+        _initializer(node, 2, "scales"),
+        node.input(3) and _initializer(node, 3, "zero_points"),
+        node.input(4) and _initializer(node, 4, "g_idx"),
+    ]
+    weights = _widened(node, DequantizeNBits, inputs, bits=bits, **sizes)
+    return node.op("MatMul", node.input(0), weights, node.input(5), transpose_b=True)
 
 
 def _matmul_bnb4(node: OnnxNode) -> LogicalTensor:
-    depth, columns, block_size = (_positive(node, name) for name in ("K", "N", "block_size"))
+    sizes = _matrix_sizes(node)
     if (kind := node.get("quant_type", int)) not in _CODE_BOOKS:
         raise InvalidArgumentError(f"quant_type is {kind}, but must be 0 for FP4 or 1 for NF4.")
     check_scale(node, "absmax", node.input(2))
-    count = depth * columns
-    packed = _shaped(_constant(node, 1, "B"), "B", UINT8, ceil_div(count, 2), 1)
-    scales = _shaped(_constant(node, 2, "absmax"), "absmax", FLOAT32, ceil_div(count, block_size))
-    # Here the high half of a byte comes first.
-    codes = unpack_bits(packed, 4)[:, ::-1].reshape(-1)[:count]
-    weights = np.array(_CODE_BOOKS[kind], FLOAT32)[codes] * scales.repeat(min(block_size, count))[:count]
-    matrix = node.constant(weights.reshape(columns, depth))
-    return node.op("MatMul", node.input(0), matrix, transpose_b=node.get("transB", int, 1) != 0)
+    inputs = [_initializer(node, 1, "B"), _initializer(node, 2, "absmax")]
+    weights = _widened(node, DequantizeBnb4, inputs, code_book=_CODE_BOOKS[kind], **sizes)
+    return node.op("MatMul", node.input(0), weights, transpose_b=node.get("transB", int, 1) != 0)
 
 
 def _gather_block_quantized(node: OnnxNode) -> LogicalTensor:
@@ -114,13 +103,16 @@ def _gather_block_quantized(node: OnnxNode) -> LogicalTensor:
 def _unpacked_table(node: OnnxNode) -> tuple[LogicalTensor, LogicalTensor]:
     """The levels and zero points of a table that is packed into uint8 along its last axis."""
     bits = _bits(node)
-    table = _constant(node, 0, "data")
-    scales = _constant(node, 2, "scales")
-    zeros = _constant(node, 3, "zero_points") if node.input(3) else None
-    if any(x.dtype != UINT8 or x.ndim == 0 for x in (table, zeros) if x is not None) or scales.ndim == 0:
+    table = _initializer(node, 0, "data")
+    scales_shape = node.draft.constants[_initializer(node, 2, "scales").id].shape
+    zeros = node.input(3) and _initializer(node, 3, "zero_points")
+    packed = [node.draft.constants[x.id] for x in (table, zeros) if x is not None]
+    if any(x.dtype != UINT8 or x.ndim == 0 for x in packed) or not scales_shape:
         raise InvalidArgumentError("data and zero_points must be arrays of int4, uint4 or uint8, and scales an array.")
-    zeros = np.array([1 << (bits - 1)], UINT8) if zeros is None else unpack_bits(zeros, bits)[..., : scales.shape[-1]]
-    return node.constant(unpack_bits(table, bits)), node.constant(zeros)
+    levels = _widened(node, UnpackBits, [table], bits=bits)
+    if zeros is None:
+        return levels, node.constant([1 << (bits - 1)], UINT8)
+    return levels, _widened(node, UnpackBits, [zeros], bits=bits, length=scales_shape[-1])
 
 
 RULES: dict[str, Rule] = {

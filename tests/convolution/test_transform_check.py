@@ -150,3 +150,33 @@ def test_a_layer_of_zero_weights_is_not_repeated(monkeypatch):
     monkeypatch.setattr(Plan, "run", lambda *arguments: (runs.append(1), run(*arguments)))
     assert not tw.conv(x, np.zeros((64, 64, 3, 3), np.float32), algorithm="winograd4").any()
     assert len(runs) == 1
+
+
+@pytest.mark.parametrize("bright", [np.s_[..., 1::2], np.s_[..., 1::4], np.s_[..., 21]])
+@pytest.mark.parametrize("has_infinity", [False, True])
+def test_a_pattern_that_the_filters_cancel_is_found_wherever_it_lies(bright, has_infinity):
+    x = np.rint(3 * random(2, 32, 50, 50))
+    x[bright] += 30000
+    if has_infinity:
+        x[1, 0, 8, 8] = np.inf
+    column = np.rint(2 * random(32, 32, 1, 3))
+    weight = np.concatenate([column, 0 * column, -column], axis=2)
+    assert_close(tw.Conv(weight)(x)[0], conv(x[:1], weight)[0], 1e-4)
+
+
+@pytest.mark.parametrize("layer", ["3x3", "wide", "depthwise"])
+def test_a_weight_that_is_not_finite_reaches_the_windows_of_zeros(layer):
+    algorithm, case = LAYERS[layer]
+    x, weight, _ = case.arrays()
+    x = zeros(x, np.random.default_rng(0)).astype(np.float32)
+    weight[1, 0, 1, 1] = np.nan
+    assert np.isnan(tw.conv(x, weight, algorithm=algorithm, **case.keywords())[:, 1]).all()
+
+
+def test_an_input_of_zeros_is_not_repeated(monkeypatch):
+    runs, run = [], Plan.run
+    layer = tw.Conv(random(64, 64, 3, 3), algorithm="winograd4")
+    layer(random(1, 64, 20, 20))
+    monkeypatch.setattr(Plan, "run", lambda *arguments: (runs.append(1), run(*arguments)))
+    assert not layer(np.zeros((1, 64, 20, 20), np.float32)).any()
+    assert len(runs) == 1

@@ -139,7 +139,8 @@ class TileCheck:
         failures = k.variable(0)
         with k.loop(doubts.value) as number:
             point = self._doubtful.load(number)
-            is_empty = is_counted.splat(least_terms.lanes) & self._occupied.vector(point, 0).equals(0)
+            # Zero times a weight that is not finite is NaN.
+            is_empty = (least_terms < np.inf) & is_counted & self._occupied.vector(point, 0).equals(0)
             totals = k.select(is_empty, 0.0, results.vector(point, 0))
             results.store(point, 0, value=totals)
             is_right = is_empty | (magnitude(totals) > least_terms)

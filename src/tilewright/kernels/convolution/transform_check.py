@@ -156,18 +156,24 @@ class LayerMargin:
         self._needed = k.variable(k.constant(0, dtype))
         self._largest = k.variable(k.zeros(dtype))
 
-    def note_error(self, error: Value) -> None:
-        """Count a tile's estimated error. If that is not finite, the whole tile has been redone."""
+    def note_error(self, error: Value) -> Value:
+        """Count a tile's estimated error, and give the output that it calls for.
+
+        An error that is not finite does not count, since its whole tile is redone.
+        """
         needed = error * (1 / LAYER_TOLERANCE)
         counts = (needed > self._needed.value) & (needed < np.inf)
         self._needed.value = self._k.select(counts, needed, self._needed.value)
+        return needed
 
     def bias(self, channel: Value, count: Value | None) -> Value:
         return self._bias.vector(channel * self._bias_step, count=count)
 
     def note_outputs(self, outputs: Value) -> None:
-        """Count a vector of sums, with their bias."""
-        self._largest.value = self._k.maximum(self._largest.value, magnitude(outputs))
+        """Count a vector of sums, with their bias. An infinite one would excuse any error, so it does not count."""
+        sizes = magnitude(outputs)
+        counts = (sizes > self._largest.value) & (sizes < np.inf)
+        self._largest.value = self._k.select(counts, sizes, self._largest.value)
 
     def finish(self) -> None:
         row = self._margins[self._k.task]

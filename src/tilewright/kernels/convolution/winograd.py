@@ -24,7 +24,7 @@ from tilewright.kernels.loops import nest, pieces, product, share, walk
 from tilewright.kernels.products.gemm import Gemm, TaskShare
 from tilewright.kernels.window import RowMap, Sliding, inside
 
-_OUT_ROW, _IMAGE, _LAYER, _TOP, _LEFT, _REPLACED, _IS_REDONE, TABLE_COLUMNS = range(8)
+_OUT_ROW, _IMAGE, _LAYER, _TOP, _LEFT, _REPLACED, _IS_REDONE, _NEEDED, TABLE_COLUMNS = range(9)
 """A task notes each patch's first row in the output's matrix, its place as in `Patch`, and its `Verdict`."""
 
 
@@ -75,8 +75,8 @@ def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
         if check and size:
             depth = patches.phases.shape[0] * patches.phase_depth
             verdict = check.judge(size, patch, points.destination(slot), depth)
-            table.store(slot, _REPLACED, value=verdict.replaced)
-            table.store(slot, _IS_REDONE, value=verdict.is_redone)
+            for column, value in zip((_REPLACED, _IS_REDONE, _NEEDED), verdict):
+                table.store(slot, column, value=value)
             redone_patches.value += verdict.is_redone
 
     width = products.shape[-1]
@@ -247,9 +247,9 @@ def _transform_output(
         totals = list(apply_both_ways(k, *scheme.matrices(OUTPUT), square))
         count = channels.total - c if channels.is_ragged else None
         if isinstance(check, PatchCheck):
-            verdict = Verdict(place.load(_REPLACED), place.load(_IS_REDONE))
+            verdict = Verdict(*map(place.load, (_REPLACED, _IS_REDONE, _NEEDED)))
             totals = check.repaired(totals, verdict, patch, channels.first_in_group + c)
-            check.margin.note_outputs(totals[0][0] + check.margin.bias(channels.first + c, count))
+            check.note_outputs(totals, check.margin.bias(channels.first + c, count), verdict, patch)
         else:
             # Every point reaches a corner, and zero times anything finite is zero.
             corners = totals[0][0] + totals[0][-1] + (totals[-1][0] + totals[-1][-1])

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import Builder, Index, RegisterTile, Value, View
+from tilewright.jit import FLOAT64, INT64, Builder, Index, RegisterTile, Value, View
 from tilewright.jit.products import OperandTypes
 from tilewright.kernels.convolution.transform_check import (
     LEAST_MEAN,
@@ -52,6 +52,8 @@ class Verdict(NamedTuple):
     """A bit for each output whose sum is replaced."""
     is_redone: Value
     """1 if those are summed directly, or 0 if their windows hold only zeros."""
+    needed_bits: Value
+    """The bits of a float64: how large an output of the layer must be, to make the error of the others harmless."""
 
 
 class PatchSize:
@@ -65,7 +67,6 @@ class PatchSize:
         self._sizes = sizes
         self.squares = k.variable(k.zeros(sizes.dtype))
         """The sum of x² times the weights' squared norm."""
-        self.first_probe_squares = k.variable(k.zeros(sizes.dtype))
         places = product(*map(_probes, scheme.outputs, scheme.taps))
         self.probe_terms = {place: k.variable(k.zeros(sizes.dtype)) for place in places}
 
@@ -83,9 +84,6 @@ class PatchSize:
         least_means = k.select(has_every_tap, self._sizes.vector(LEAST_MEAN, channel, count=count), 0.0)
         for (row, column), terms in self.probe_terms.items():
             terms.value = k.fma(magnitude(square[row][column]), least_means, terms.value)
-        row, column = next(iter(self.probe_terms))
-        probe = square[row][column]
-        self.first_probe_squares.value = k.fma(probe * probe, squared_norms, self.first_probe_squares.value)
 
 
 def _probes(outputs: int, taps: int) -> list[int]:
@@ -135,7 +133,8 @@ class PatchCheck:
         k = self._k
         scheme = self._scheme
         mean_square = k.sum_of_lanes(size.squares.value) * (1 / scheme.points) + least_square(self._sizes.dtype)
-        least_terms = k.intrinsic("sqrt", mean_square) * self._gain * (_ERROR_BESIDE_AN_OUTLIER / WINDOW_TOLERANCE)
+        amplified_size = k.intrinsic("sqrt", mean_square) * self._gain
+        least_terms = amplified_size * (_ERROR_BESIDE_AN_OUTLIER / WINDOW_TOLERANCE)
 
         first_outputs = product(*(range(0, outputs, taps) for outputs, taps in zip(scheme.outputs, scheme.taps)))
         passes = [
@@ -144,30 +143,33 @@ class PatchCheck:
         ]
         replaced = k.variable(0)
         is_redone = k.variable(0)
+        keeps_a_sum = k.variable(1)
         with k.when(~reduce(and_, passes)):
+            keeps_a_sum.value = 0
             is_exact = _is_zero(points, scheme.patch[1], depth) & (least_terms < np.inf)
             with k.when(~is_exact):
-                replaced.value, is_redone.value = self._judge_each_window(patch, least_terms)
+                replaced.value, is_redone.value, keeps_a_sum.value = self._judge_each_window(patch, least_terms)
+        error = k.select(keeps_a_sum.value > 0, amplified_size * _ERROR_ON_EVEN_DATA, 0.0)
+        needed = self.margin.note_error(error)
+        return Verdict(replaced.value, is_redone.value, needed.astype(FLOAT64).reinterpret(INT64))
 
-        # Only the first output is set against the error. It holds the first probe, so both see any outlier there.
-        level = k.intrinsic("sqrt", k.sum_of_lanes(size.first_probe_squares.value))
-        self.margin.note_error(k.select((replaced.value & 1) > 0, 0.0, level * self._gain * _ERROR_ON_EVEN_DATA))
-        return Verdict(replaced.value, is_redone.value)
-
-    def _judge_each_window(self, patch: Patch, least_terms: Value) -> Verdict:
+    def _judge_each_window(self, patch: Patch, least_terms: Value) -> tuple[Value, Value, Value]:
+        """The verdict's `replaced` and `is_redone`, and 1 if any output keeps the transform's sum."""
         k = self._k
-        replaced = k.variable(0)
-        is_redone = k.variable(0)
+        replaced, is_redone, keeps_a_sum = (k.variable(0) for _ in range(3))
         with k.loop(self._outputs) as number, k.when(is_redone.value.equals(0)):
             pixel = self._numbered_pixel(patch, number)
             with k.when(self._exists(pixel)):
                 terms = self._terms(pixel, patch.group, least_terms)
                 with k.when(terms.equals(0)):
                     replaced.value |= k.index(1) << number
+                with k.when(terms > least_terms):
+                    keeps_a_sum.value = 1
                 with k.when(~terms.equals(0) & ~(terms > least_terms)):
                     replaced.value = (1 << self._outputs) - 1
                     is_redone.value = 1
-        return Verdict(replaced.value, is_redone.value)
+                    keeps_a_sum.value = 0
+        return replaced.value, is_redone.value, keeps_a_sum.value
 
     def repaired(self, totals: list[list[Value]], verdict: Verdict, patch: Patch, channel: Value) -> list[list[Value]]:
         """One vector of a patch's sums, with the verdict carried out. `channel` counts within the group, in order."""
@@ -181,6 +183,17 @@ class PatchCheck:
                 is_replaced = (verdict.replaced & (1 << number)) > 0
                 total.value = k.select(is_replaced, self._replacements.vector(number, column), total.value)
         return [[total.value for total in row] for row in variables]
+
+    def note_outputs(self, totals: list[list[Value]], bias: Value, verdict: Verdict, patch: Patch) -> None:
+        """Count one vector of a patch's outputs. The first is nearly always large enough to spare the others."""
+        k = self._k
+        first = totals[0][0] + bias
+        self.margin.note_outputs(first)
+        needed = verdict.needed_bits.reinterpret(FLOAT64).astype(bias.dtype)
+        with k.when(~k.any(magnitude(first) >= needed)):
+            for down, across in product(*map(range, self._scheme.outputs)):
+                exists = self._exists(self._pixel(patch, down, across))
+                self.margin.note_outputs(k.select(exists, totals[down][across] + bias, 0.0))
 
     def _sum_directly(self, patch: Patch, panel: Value, is_redone: Value) -> None:
         """Fill the replacements for one panel: with direct sums, or else with zeros."""

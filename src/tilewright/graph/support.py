@@ -12,16 +12,20 @@ from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.graph import quantisers  # noqa: F401 (it adds oneDNN's four quantisers)
 from tilewright.graph.attribute_values import check_attribute_values
 from tilewright.graph.encodings import objection, transposes_sparse
+from tilewright.graph.unknown_dims import open_shape
 from tilewright.logical_tensor import Property
 from tilewright.op import Op
 from tilewright.ops import KINDS
 from tilewright.ops.operator import PUBLIC_KINDS, Operator, Spec
+from tilewright.sizes.unknown import NeedsValueError, UnknownTrace
 
 END = "End"
 WILDCARD = "Wildcard"
 
 # The inputs that must have one type, where that is not all of them.
 _DATA_INPUTS = {"Select": slice(1, None), "DynamicQuantize": slice(1), "DynamicDequantize": slice(1)}
+# A shape rule may check the rank before the type. Most rules take this one.
+_IMAGE = (None,) * 4
 
 
 class Entry(NamedTuple):
@@ -107,17 +111,15 @@ def _check_types(op: Op, node: Node) -> None:
     for other in others:
         if other != first:
             raise UnsupportedError(f"its inputs mix {first} and {other}, and Tilewright needs one type.")
-    # A shape rule may stop at a made-up shape before it looks at the type, so several are tried.
     operator = with_output_type(node.operator, op.outputs[0].data_type)
-    for size in (1, 1024):
-        specs = [None if x is None else Spec(types[x.id], _filled(x.dims, size)) for x in op.inputs]
-        for number in operator.value_inputs:
-            if number < len(specs) and (spec := specs[number]) is not None:
-                specs[number] = Spec.of(np.ones(1, spec.dtype))
-        with suppress(InvalidArgumentError):
-            operator.infer(*specs)
-            return
-
-
-def _filled(dims: tuple[int | None, ...] | None, size: int) -> tuple[int, ...]:
-    return (size,) * 4 if dims is None else tuple(size if dim is None else dim for dim in dims)
+    trace = UnknownTrace()
+    specs: list[Spec | None] = []
+    for number, x in enumerate(op.inputs):
+        if x is None:
+            specs.append(None)
+        elif number in operator.value_inputs:
+            specs.append(Spec.of(np.ones(1, types[x.id])))
+        else:
+            specs.append(Spec(types[x.id], open_shape(trace, _IMAGE if x.dims is None else x.dims)))
+    with suppress(InvalidArgumentError, NeedsValueError):
+        operator.infer(*specs)

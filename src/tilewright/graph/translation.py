@@ -11,9 +11,9 @@ from tilewright.compiler.inference import infer_node
 from tilewright.compiler.program import Node, Program
 from tilewright.dtypes import DataType, computed_type, data_type_of, numpy_type
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
-from tilewright.graph.partial_shapes import partial_dims
 from tilewright.graph.quantisers import restate_quantisers
 from tilewright.graph.support import data_inputs, with_output_type
+from tilewright.graph.unknown_dims import PartialSpec, output_dims
 from tilewright.logical_tensor import Dims, LogicalTensor, agree, known
 from tilewright.op import Op
 from tilewright.ops.operator import Spec
@@ -87,8 +87,12 @@ def _results(node: Node, stated: Mapping[int, Deduced], deduced: Mapping[int, De
         results = [Deduced(data_type_of(spec.dtype), spec.shape) for spec in infer_node(node, specs, 0)]
     else:
         held = DataType.BOOLEAN if op.kind == "GreaterEqual" else data_type_of(_held_as(first))
+        inputs = [
+            None if x is None else PartialSpec(_held_as(deduced[x].data_type), deduced[x].dims) for x in node.inputs
+        ]
         with blame(op):
-            results = [Deduced(held, dims) for dims in partial_dims(node, [deduced[x].dims for x in node.reads])]
+            all_dims = output_dims(node.operator, inputs) or [None] * len(node.outputs)
+        results = [Deduced(held, dims) for dims in all_dims]
     # The main result of 16-bit inputs is 16-bit too. Statistics stay in float32.
     if numpy_type(results[0].data_type) == _held_as(first):
         results[0] = Deduced(first, results[0].dims)

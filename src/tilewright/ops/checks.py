@@ -9,6 +9,7 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.ops.operator import Spec
 from tilewright.runtime.array import Shape, channels_last
+from tilewright.sizes.unknown import is_unknown
 
 DataFormat = Literal["NXC", "NCX"]
 AutoPad = Literal["none", "valid", "same_upper", "same_lower"]
@@ -39,11 +40,15 @@ def broadcast(*shapes: Shape) -> Shape:
     for shape in shapes:
         for axis, size in enumerate(shape, rank - len(shape)):
             # Sizes of 1 are ruled out first, so that open sizes are only compared with those that they must equal.
-            if result[axis] == 1:
+            if _is_one(result[axis]):
                 result[axis] = size
-            elif size != 1 and size != result[axis]:
+            elif not _is_one(size) and size != result[axis]:
                 raise InvalidArgumentError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast.")
     return tuple(result)
+
+
+def _is_one(size: int) -> bool:
+    return not is_unknown(size) and size == 1
 
 
 def axis_of(axis: int, rank: int) -> int:

@@ -148,7 +148,7 @@ class OverLastAxes(Normalisation):
 
     def aligned(self, parameter: Shape, x: Shape) -> Shape:
         # oneDNN gives a vector, however many axes it spans.
-        if parameter == (math.prod(x[self.begin_norm_axis :]),):
+        if parameter != (1,) and parameter == (math.prod(x[self.begin_norm_axis :]),):
             return x[self.begin_norm_axis :]
         check_broadcasts_to(x, "a parameter", parameter)
         return parameter

@@ -12,7 +12,7 @@ import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial, reduce
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -104,6 +104,9 @@ class Trace:
     Its sizes refer to it weakly, so that all is freed at once when the lowering drops it.
     """
 
+    has_values: ClassVar[bool] = True
+    """Whether its sizes have values, by which comparisons are decided."""
+
     def __init__(self) -> None:
         self.variables: list[Size] = []
         self.operations: list[Operation] = []
@@ -146,6 +149,23 @@ class Trace:
             # Open sizes of one class have one typical size, so they always fail to be unequal.
             if name != "unequal" and not GUARDS[name](_unclamped_typical(left), _unclamped_typical(right)):
                 self.misfits += 1
+
+    def decide_equal(self, size: Size, other: Size | int) -> bool:
+        """`size == other`, where the bounds do not settle it. `other` is open too, or a plain int."""
+        if size.value != size_hint(other):
+            self.guard("unequal", size, other)
+            return False
+        if isinstance(other, Size):
+            self.guard("equal", size, other)
+        else:
+            size.pin()
+        return True
+
+    def decide_less(self, left: Size | int, right: Size | int) -> bool:
+        """`left < right`, where the bounds do not settle it."""
+        is_less = size_hint(left) < size_hint(right)
+        self.guard("less" if is_less else "at_least", left, right)
+        return is_less
 
     def apply(self, name: str, left: Size | int, right: Size | int) -> Any:
         """The result of one of the `ARITHMETIC` operations, on at least one open size."""
@@ -216,13 +236,14 @@ def _pinning(function: Callable[..., Any], reflected: bool = False) -> Callable[
 class Size:
     """An integer that depends on the open sizes. It is no subclass of int, which C code would read with no guard."""
 
-    __slots__ = ("form", "high", "key", "low", "trace", "typical", "value")
+    __slots__ = ("form", "has_value", "high", "key", "low", "trace", "typical", "value")
     __array_ufunc__ = None
 
     def __init__(self, trace: Trace, form: Form, value: int, typical: int, low: int, high: int) -> None:
         self.trace: Trace = weakref.proxy(trace)
         self.form = form
         self.value = value
+        self.has_value = trace.has_values
         self.typical = typical
         self.low, self.high = low, high
         """Bounds over the whole class. A comparison that they settle needs no guard."""
@@ -236,9 +257,13 @@ class Size:
         if self.low != self.high:
             self.trace.guard("equal", self, self.value)
             self.trace.pins.append(_caller())
-            self.low = self.high = self.typical = self.key = self.value
+            self.settle(self.value)
             self.trace.pin_factors(self)
         return self.value
+
+    def settle(self, value: int) -> None:
+        """Act as this plain int from here on. The caller answers for the size being that."""
+        self.low = self.high = self.typical = self.key = self.value = value
 
     __add__ = _arithmetic("add")
     __radd__ = _arithmetic("add", True)
@@ -311,10 +336,10 @@ class Size:
         return np.array(self.pin(), dtype)
 
     def __repr__(self) -> str:
-        return repr(self.value)
+        return repr(self.value) if self.has_value or self.low == self.high else "None"
 
     def __format__(self, specification: str) -> str:
-        return format(self.value, specification)
+        return format(self.value, specification) if self.has_value else repr(self)
 
 
 def _key(size: Size | int) -> Hashable:
@@ -333,26 +358,16 @@ def _limits(size: Any) -> tuple[int, int]:
     return (size.low, size.high) if type(size) is Size else (size, size)
 
 
-def _guard(name: str, a: Any, b: Any) -> None:
-    a = settled(a)
-    b = settled(b)
-    (a if type(a) is Size else b).trace.guard(name, a, b)
-
-
 def _is_equal(a: Any, b: Any) -> bool:
     a_low, a_high = _limits(a)
     b_low, b_high = _limits(b)
     if a_high < b_low or b_high < a_low:
         return False
-    if size_hint(a) != size_hint(b):
-        _guard("unequal", a, b)
-        return False
-    if a_low != a_high and b_low != b_high:
-        _guard("equal", a, b)
-    else:
-        # One of the two is a constant, so the other is now known too.
-        (b if b_low != b_high else a).pin()
-    return True
+    a = settled(a)
+    b = settled(b)
+    if type(a) is Size:
+        return a.trace.decide_equal(a, b)
+    return b.trace.decide_equal(b, a) if type(b) is Size else True
 
 
 def _is_less(a: Any, b: Any) -> Any:
@@ -363,10 +378,11 @@ def _is_less(a: Any, b: Any) -> Any:
     a, b = (x if type(x) is Size else int(x) for x in (a, b))
     a_low, a_high = _limits(a)
     b_low, b_high = _limits(b)
-    is_less = size_hint(a) < size_hint(b)
-    if a_high >= b_low and a_low < b_high:
-        _guard("less" if is_less else "at_least", a, b)
-    return is_less
+    if a_high < b_low or a_low >= b_high:
+        return a_high < b_low
+    a = settled(a)
+    b = settled(b)
+    return (a if type(a) is Size else b).trace.decide_less(a, b)
 
 
 def _extreme(name: str, a: Any, b: Any) -> int:

@@ -21,6 +21,7 @@ from tilewright.routines.resample import Table, Taps, check_table, open_tables, 
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.size import is_open
+from tilewright.sizes.unknown import another_unknown, is_unknown
 
 Stretches = dict[int, Stretch]
 _CROP = "tf_crop_and_resize"
@@ -314,6 +315,8 @@ def _one_for_each(values: Any, axes: Shape, name: str) -> Sequence[Any]:
 
 def _scaled(size: int, scale: float) -> int:
     """The product is rounded to float32, as the scale was, so that 0.7 of 10 is 7."""
+    if scale > 0 and is_unknown(size):
+        return another_unknown(size)
     if 0 < scale < 2**24 and is_open(size):
         ratio = _as_ratio(scale)
         # Below this bound, no rounding takes a product that is not whole as far as a whole number.

@@ -1,0 +1,75 @@
+"""Deduces what is certain about an op's output dims while some of its inputs' dims are unknown.
+
+The op's own shape rule runs with a `Size` for each unknown dim. An output dim that comes out as a plain int depends
+on none of them. The others stay unknown, and are checked when the sizes arrive.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.logical_tensor import MAX_RANK, Dims, known
+from tilewright.ops.operator import Operator, Spec, as_list
+from tilewright.sizes.size import is_open, settled
+from tilewright.sizes.unknown import NeedsValueError, UnknownTrace
+
+
+class PartialSpec(NamedTuple):
+    """An input whose dims, or whose rank too, may be unknown."""
+
+    dtype: np.dtype
+    dims: Dims | None
+
+
+def output_dims(operator: Operator, inputs: Sequence[PartialSpec | None]) -> list[Dims] | None:
+    """The dims of each output, or None if not even their ranks are certain. An input that is left out is None."""
+    unranked = [number for number, x in enumerate(inputs) if x is not None and x.dims is None]
+    if not unranked:
+        return _infer(operator, inputs)
+    # Below, all the unknown ranks are alike. That suits an op's parameters, but not its data together with them.
+    if unranked[0] == 0 and len(unranked) > 1:
+        return None
+    outcomes = []
+    for rank in range(MAX_RANK + 1):
+        with suppress(Error):
+            outcomes.append(_infer(operator, [x and _ranked(x, rank) for x in inputs]))
+    return outcomes[0] if outcomes and all(outcome == outcomes[0] for outcome in outcomes) else None
+
+
+def open_shape(trace: UnknownTrace, dims: Dims) -> tuple[int, ...]:
+    """The dims, with a new size of `trace` for each unknown one."""
+    return tuple(trace.unknown() if dim is None else dim for dim in dims)
+
+
+def _ranked(x: PartialSpec, rank: int) -> PartialSpec:
+    return x._replace(dims=(None,) * rank) if x.dims is None else x
+
+
+def _infer(operator: Operator, inputs: Sequence[PartialSpec | None]) -> list[Dims] | None:
+    """`output_dims` for inputs of known ranks. It raises the rule's error if no sizes could mend that."""
+    trace = UnknownTrace()
+    try:
+        specs = [x and _spec(trace, operator, number, x) for number, x in enumerate(inputs)]
+        results = as_list(operator.infer(*specs))
+    except NeedsValueError:
+        return None
+    except Error:
+        if trace.assumed_nonempty:
+            return None
+        raise
+    return [tuple(None if is_open(size) else settled(size) for size in result.shape) for result in results]
+
+
+def _spec(trace: UnknownTrace, operator: Operator, number: int, x: PartialSpec) -> Spec:
+    """The operator's input `number`. If that is a list of sizes, its elements are unknown sizes too."""
+    assert x.dims is not None
+    if number not in operator.value_inputs:
+        return Spec(x.dtype, open_shape(trace, x.dims))
+    shape = known(x.dims)
+    if number not in operator.size_inputs or shape is None or math.prod(shape) > MAX_RANK:
+        raise NeedsValueError
+    return Spec.of_sizes([trace.unknown() for _ in range(math.prod(shape))], shape, x.dtype)

@@ -26,13 +26,14 @@ WARM_UP_WIDTHS = 10
 
 
 def time_program(name: str, items: int, rounds: int) -> tuple[list[str], float, Verdict | None]:
-    """Its row of the table, how far its results differ, and float64's verdict if that is over the tolerance.
+    """A program's row of the table, how far its results differ, and float64's verdict if they are over the tolerance.
 
     Each round is a new process, to which every size is new.
     """
     warn(f"Filling the kernel cache for {name}")
     run_program(name, items, on_tilewright=True)
-    ours, theirs = list[Outcome](), list[Outcome]()
+    ours = list[Outcome]()
+    theirs = list[Outcome]()
     for _ in range(rounds):
         warn(f"Timing {name}")
         theirs.append(run_program(name, items, on_tilewright=False))
@@ -58,7 +59,9 @@ def time_widths(count: int, batch: int, threads: int | None) -> str:
     pixels = page_pixels((batch, 3, 48, widest))
     for width in (widest, *(widths.pop() for _ in range(WARM_UP_WIDTHS - 1))):
         model(pixels[..., :width].copy())
-    rows, unseen, repeated = [["0", "", "", "", f"{_resident_megabytes():.0f}"]], list[float](), list[float]()
+    rows = [["0", "", "", "", f"{_resident_megabytes():.0f}"]]
+    unseen = list[float]()
+    repeated = list[float]()
     for done, width in enumerate(widths[:count], 1):
         x = pixels[..., :width].copy()
         for times in (unseen, repeated):
@@ -87,7 +90,9 @@ def main(
 ) -> Report:
     """Print the tables. The exit status is 1 if results break the accuracy promise, or a part cannot run."""
     refuse_unknown(parts, PARTS)
-    rows, tables, problems = [], [], []
+    rows = []
+    tables = []
+    problems = []
     for part in parts or PARTS:
         try:
             if part == "widths":

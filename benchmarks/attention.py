@@ -31,7 +31,8 @@ def minilm(tokens: int) -> Workload:
 
 def one_attention(heads: int, queries: int, keys: int, channels: int = 64) -> Workload:
     """The heads are split from each token and joined again, as in a transformer."""
-    generator, tokens = np.random.default_rng(0), {"q": queries, "k": keys, "v": keys}
+    generator = np.random.default_rng(0)
+    tokens = {"q": queries, "k": keys, "v": keys}
     feeds = {name: generator.standard_normal((1, count, heads, channels), np.float32) for name, count in tokens.items()}
     nodes = [
         helper.make_node("Transpose", ["q"], ["queries"], perm=[0, 2, 1, 3]),
@@ -60,7 +61,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
 
 
 def measure(workload: Workload, threads: int, seconds: float) -> list[float]:
-    """The median times of one step, of one by one, and of ONNX Runtime. They take turns."""
+    """The median times of attention as one step, op by op, and on ONNX Runtime. The three take turns."""
     source, feeds = workload
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -71,7 +72,8 @@ def measure(workload: Workload, threads: int, seconds: float) -> list[float]:
         apart.run(feeds)
     if largest_difference(list(joined.run(feeds).values()), session.run(None, feeds)).relative > TOLERANCE:
         raise SystemExit("The results differ from ONNX Runtime's.")
-    engines, rounds = (joined.run, apart.run, partial(session.run, None)), list[list[float]]()
+    engines = (joined.run, apart.run, partial(session.run, None))
+    rounds = list[list[float]]()
     while len(rounds) < _LEAST_ROUNDS or sum(map(sum, rounds)) < seconds:
         rounds.append([_time(engine, feeds) for engine in engines])
     return [statistics.median(times) for times in zip(*rounds)]

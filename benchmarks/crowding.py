@@ -22,7 +22,8 @@ def main(
 ) -> Report:
     """Print the runs in a second of each arrangement, and their share of the right count's. It needs fork."""
     refuse_unknown([name], MODELS)
-    (source, x), cores = build(name), usable_cores()
+    (source, x) = build(name)
+    cores = usable_cores()
     models = {threads: tw.load(source, threads=threads) for threads in {1, cores, 4 * cores}}
     for model in models.values():
         model(x)
@@ -38,7 +39,8 @@ def main(
         return runs / (time.monotonic() - start)
 
     def throughput(processes: int, callers: int, threads: int) -> float:
-        start, rates = time.monotonic() + 0.25, context.SimpleQueue()
+        start = time.monotonic() + 0.25
+        rates = context.SimpleQueue()
 
         def serve() -> None:
             with ThreadPoolExecutor(callers) as pool:
@@ -54,7 +56,8 @@ def main(
         return sum(rates.get() for _ in children)
 
     # Each arrangement of processes, callers and threads, and the one with the right count that it is set against.
-    alone, apart = (1, 1, cores), (cores, 1, 1)
+    alone = (1, 1, cores)
+    apart = (cores, 1, 1)
     bases = {alone: alone, (1, 1, 4 * cores): alone, apart: apart}
     bases |= {(1, 2 * cores, cores): apart, (2 * cores, 1, cores): apart}
     turns = [{each: throughput(*each) for each in bases} for _ in range(rounds)]

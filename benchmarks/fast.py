@@ -68,7 +68,8 @@ def main(
 
 
 def speed_table(names: list[str], thread_counts: list[int], seconds: float, only_peer: str | None) -> Table:
-    rows, ratios = [], {count: list[dict[str, float]]() for count in thread_counts}
+    rows = []
+    ratios = {count: list[dict[str, float]]() for count in thread_counts}
     for name in names:
         if (found := _model(name)) is None:
             continue
@@ -106,7 +107,8 @@ def time_fast(
 
 def error_table(names: list[str]) -> tuple[Table, bool]:
     """The table of errors, and whether every model keeps the promise."""
-    rows, shares = [], []
+    rows = []
+    shares = []
     for name in names:
         if (found := _model(name)) is not None:
             warn(f"Measuring {name}")
@@ -133,7 +135,8 @@ def errors(source: bytes, feeds: Feeds) -> tuple[float, float, float]:
 
 def with_bfloat16_products(source: bytes) -> bytes:
     """The model with both operands of each product rounded to bfloat16. Sums and all other ops stay in float32."""
-    model, nodes = onnx.load_from_string(source), []
+    model = onnx.load_from_string(source)
+    nodes = []
     for position, node in enumerate(model.graph.node):
         for number in (0, 1) if node.op_type in _PRODUCTS else ():
             narrow, wide = (f"{kind} operand {number} of node {position}" for kind in ("narrow", "wide"))

@@ -27,7 +27,8 @@ INNER_TENSORS = {
     "Energy": "/encoder/N_proj/Conv_output_0",
     "The vocoder's first layer": f"{_GENERATOR}/ups.0/ConvTranspose_output_0",
 }
-_FRAME, _BANDS = 1024, 32
+_FRAME = 1024
+_BANDS = 32
 
 
 def sentence(phonemes: int) -> dict[str, np.ndarray]:
@@ -44,7 +45,8 @@ def session_of(source: Path | bytes, threads: int, optimised: bool = True) -> An
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
     if not optimised:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(source, options)
@@ -52,7 +54,8 @@ def session_of(source: Path | bytes, threads: int, optimised: bool = True) -> An
 
 def time_new_lengths(path: Path, lengths: list[int], threads: int) -> Table:
     """Each engine first speaks one sentence that is not timed, and then each length once."""
-    model, session = tw.load(path, threads=threads), session_of(path, threads)
+    model = tw.load(path, threads=threads)
+    session = session_of(path, threads)
     engines = (model.run, lambda feeds: session.run(None, feeds))
     for engine in engines:
         engine(sentence(max(lengths) + 1))
@@ -80,7 +83,8 @@ def decibels_apart(first: np.ndarray, second: np.ndarray) -> float:
 
 def compare(path: Path, phonemes: int, threads: int) -> tuple[Table, bool]:
     """The table of differences, and whether they are acceptable."""
-    source, feeds = onnx.load(path), sentence(phonemes)
+    source = onnx.load(path)
+    feeds = sentence(phonemes)
     source.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, [PHASES, *INNER_TENSORS.values()]))
     names = [value.name for value in source.graph.output]
     theirs = dict(zip(names, session_of(source.SerializeToString(), threads).run(names, feeds)))
@@ -111,7 +115,8 @@ def main(
 ) -> Report:
     """Print the tables. The exit status is 1 if the results differ by too much."""
     try:
-        path, lengths = model_path("kokoro"), lengths or [41, 33, 57, 36, 49]
+        path = model_path("kokoro")
+        lengths = lengths or [41, 33, 57, 36, 49]
     except MissingModelError as error:
         raise SystemExit(str(error)) from None
     accuracy, is_acceptable = compare(path, min(lengths), threads)

@@ -37,7 +37,9 @@ LISTS = (
     "deepbench_inference_server",
 )
 FAMILIES = ("3x3", "pointwise", "depthwise", "strided", "stem", "3d", "other")
-TORCH, AUTO, ONE_SHOT = "torch", "auto", "one-shot"
+TORCH = "torch"
+AUTO = "auto"
+ONE_SHOT = "one-shot"
 # The promise for a forced winograd6 or fft. The tighter one for `auto` needs the float64 reference of the tests.
 TOLERANCE = 1e-4
 ROUNDS = 3
@@ -58,7 +60,7 @@ class Timing:
     estimates: dict[str, dict[str, Any]]
     samples: dict[str, list[float]]
     differences: dict[str, float]
-    """From torch's output, relative to its largest value."""
+    """Each engine's gap from torch's output, relative to that output's largest value."""
 
     def seconds(self, engine: str) -> float:
         return statistics.median(self.samples[engine])
@@ -122,7 +124,7 @@ def main(
 
 
 def family_of(shape: ConvShape) -> str:
-    """The first that fits. A stem reads an image's few channels, and `3x3` is 2-D with stride 1."""
+    """The first family that fits. A stem reads an image's few channels, and `3x3` is 2-D with stride 1."""
     fits = {
         "depthwise": shape.groups == shape.channels > 1,
         "stem": shape.channels <= 4,
@@ -167,7 +169,8 @@ def estimate(shape: ConvShape) -> tuple[str, dict[str, dict[str, Any]]]:
     """The selector's choice, and its cost for each algorithm that applies."""
     window = slide(shape.size, shape.taps, shape.strides, shape.dilations, shape.pads_begin, shape.pads_end)
     channels = (shape.channels // shape.groups, shape.out_channels // shape.groups)
-    problem, target = Problem(np.dtype(np.float32), shape.batch, shape.groups, *channels, window), current_target()
+    problem = Problem(np.dtype(np.float32), shape.batch, shape.groups, *channels, window)
+    target = current_target()
     estimates = {}
     for each in best_of_each_algorithm(candidates(problem, target)):
         if each.algorithm:
@@ -180,7 +183,8 @@ def torch_call(shape: ConvShape, x: np.ndarray, weight: np.ndarray, planes: bool
     """torch pads both ends alike. Where that cannot give this output, it gets a padded input, outside its time."""
     padding = shape.pads_begin
     if not _pads_evenly(shape):
-        x, padding = np.pad(x, [(0, 0), *zip(shape.pads_begin, shape.pads_end), (0, 0)]), (0,) * shape.rank
+        x = np.pad(x, [(0, 0), *zip(shape.pads_begin, shape.pads_end), (0, 0)])
+        padding = (0,) * shape.rank
     kernel = np.ascontiguousarray(np.moveaxis(weight, 1, -1))
     tensors = [torch.from_numpy(array).movedim(-1, 1) for array in (x, kernel)]
     if planes:
@@ -190,10 +194,11 @@ def torch_call(shape: ConvShape, x: np.ndarray, weight: np.ndarray, planes: bool
 
 
 def time_calls(call: Callable[[], Any], seconds: float) -> list[float]:
-    """At least one call's time. Those that wake the threads and refill the caches count only if there are no others."""
+    """The times of repeated calls. Warm-up calls, which wake threads and fill caches, count only if none follows."""
     times: list[float] = []
     warm = time.perf_counter() + WARM_UP_SECONDS
-    deadline, cold = warm + seconds, 0
+    deadline = warm + seconds
+    cold = 0
     while (started := time.perf_counter()) < deadline or not times:
         call()
         times.append(time.perf_counter() - started)

@@ -97,8 +97,10 @@ def measure(name: str, threads: int, seconds: float) -> tuple[float, float, floa
     source, feeds = CASES[name]()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session, model = onnxruntime.InferenceSession(source, options), tw.load(source, threads=threads)
-    outputs, expected = list(model.run(feeds).values()), session.run(None, feeds)
+    session = onnxruntime.InferenceSession(source, options)
+    model = tw.load(source, threads=threads)
+    outputs = list(model.run(feeds).values())
+    expected = session.run(None, feeds)
     difference = largest_difference(outputs, expected)
     ours, theirs = time_in_turns([partial(model.run, feeds), partial(session.run, None, feeds)], seconds)
     return ours, theirs, difference.relative

@@ -27,7 +27,7 @@ ITERATIONS = 200
 
 class Core(NamedTuple):
     name: str
-    """LLVM's."""
+    """LLVM's name for the core."""
     target: Target
     multiply_add: str
     """The instruction, with {} for the register of its sums."""
@@ -44,7 +44,7 @@ DOT_CORES = tuple(Core(core.name, NEON_DOT, "sdot v{}.4s, v30.16b, v31.16b") for
 
 
 def multiply_adds_per_cycle(program: str, core: Core, assembly: str) -> float:
-    """In the steady state: the second half of a run, so that filling and draining the pipeline do not count."""
+    """The steady rate, from the second half of a run, so that filling and draining the pipeline do not count."""
 
     def cycles(iterations: int) -> int:
         options = [f"-mtriple={core.target.instructions.triple}", f"-mcpu={core.name}", f"-iterations={iterations}"]
@@ -69,9 +69,12 @@ def main(
     """Print each inner loop's share of each core's peak, and fail if a main tile is under 90%."""
     if shutil.which(program) is None:
         raise UnsupportedError(f"There is no {program}. Install Debian's llvm-19, or name another with --program.")
-    rows, loops, main_shares = [], {}, []
+    rows = []
+    loops = {}
+    main_shares = []
     for core in (*CORES, *DOT_CORES):
-        most, target = peak(program, core), core.target
+        most = peak(program, core)
+        target = core.target
         for tile in target.gemm_tiles if every_tile else target.gemm_tiles[:1]:
             cells = dict.fromkeys(KERNELS, "")
             # Winograd has no form for bytes.

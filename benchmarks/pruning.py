@@ -14,7 +14,8 @@ from zoo.suite import MODELS, build
 from zoo.tables import Table
 
 Row = dict[str, Any]
-OURS, DENSE = "Tilewright", "Dense weights"
+OURS = "Tilewright"
+DENSE = "Dense weights"
 
 
 def main(
@@ -39,7 +40,9 @@ def main(
 
 def measure(name: str, share: float, thread_counts: list[int], seconds: float) -> list[Row]:
     """The same architecture with dense weights takes its turn with the engines."""
-    (source, x), (dense_source, _), rows = build(name, share), build(name), []
+    (source, x) = build(name, share)
+    (dense_source, _) = build(name)
+    rows = []
     for threads in thread_counts:
         warn(f"Timing {name} with {share:.0%} zeros, threads: {threads}")
         ours, dense = (tilewright_engine(tw.load(each, threads=threads), {"x": x}) for each in (source, dense_source))
@@ -59,7 +62,8 @@ def measure(name: str, share: float, thread_counts: list[int], seconds: float) -
 
 
 def table(rows: list[Row]) -> Table:
-    peers, lines = [name for name in rows[0]["seconds"] if name not in (DENSE, OURS)], []
+    peers = [name for name in rows[0]["seconds"] if name not in (DENSE, OURS)]
+    lines = []
     for row in rows:
         times = row["seconds"]
         ratio = f"{min(times[peer] for peer in peers) / times[OURS]:.2f}" if peers else ""

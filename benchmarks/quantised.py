@@ -73,7 +73,8 @@ def prepare(name: str, path: Path) -> Feeds:
 def accuracy_table() -> Table:
     rows = []
     for name in RESNETS:
-        source, (calibration, unseen) = resnet(name), photos()
+        source = resnet(name)
+        (calibration, unseen) = photos()
         (wanted,) = run_as_written(source, {"image": unseen})
         for form, options in quantising.STATIC_FORMS.items():
             quantised = quantising.static(source, [{"image": x[None]} for x in calibration], **options)

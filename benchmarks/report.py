@@ -37,7 +37,9 @@ def run(main: Callable[..., Report]) -> None:
     @functools.wraps(main)
     def command(record: bool, **options: Any) -> None:
         # A benchmark may cap the target as it runs, so the machine is described first.
-        typed, cpu, software = _typed_command(), _describe_cpu(), _describe_software()
+        typed = _typed_command()
+        cpu = _describe_cpu()
+        software = _describe_software()
         print(f"{cpu}, {software}")
         tables = []
         for paragraph in main(**options):

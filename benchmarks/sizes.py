@@ -24,10 +24,11 @@ from zoo.shipped import MissingModelError, model_path
 from zoo.tables import Table
 
 SIZES = 30
-"""So many come first, and as many again are then set against their repetition."""
+"""How many sizes count as the first. As many again follow, and each of those is set against its repetition."""
 # A size is repeated after this many others, so that the repetition does not find its data in the CPU's cache.
 _LAG = 3
-_FIXED_SIZES, _FIXED_RUNS = 8, 7
+_FIXED_SIZES = 8
+_FIXED_RUNS = 7
 
 Shape = tuple[int, ...]
 Feeds = dict[str, np.ndarray]
@@ -36,7 +37,7 @@ Feeds = dict[str, np.ndarray]
 class Workload(NamedTuple):
     source: Callable[[], bytes]
     shapes: Sequence[Shape]
-    """Those of its inputs, which are all alike."""
+    """The shapes to draw from. In one call, all inputs have the same shape."""
 
 
 def _with_shape(source: bytes, shape: Sequence[int | str]) -> bytes:
@@ -73,7 +74,8 @@ class Round(NamedTuple):
 
 
 def _feeds(model: tw.Model, shape: Shape) -> Feeds:
-    generator, feeds = np.random.default_rng(shape), {}
+    generator = np.random.default_rng(shape)
+    feeds = {}
     for port in model.inputs:
         if port.dtype == np.float32:
             feeds[port.name] = generator.random(shape, np.float32)
@@ -91,12 +93,17 @@ def time_new_sizes(name: str, seed: int, threads: int) -> Round:
     """One round, for a process that has run nothing yet. The engines take turns on each size."""
     import onnxruntime
 
-    source, options = WORKLOADS[name].source(), onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    source = WORKLOADS[name].source()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
     model, our_loading = _timed(tw.load, source, threads=threads)
     session, their_loading = _timed(onnxruntime.InferenceSession, source, options, ["CPUExecutionProvider"])
     calls = [_feeds(model, shape) for shape in random.Random(seed).sample(WORKLOADS[name].shapes, 2 * SIZES)]
-    ours, theirs, repeated, difference = list[float](), list[float](), 0.0, 0.0
+    ours = list[float]()
+    theirs = list[float]()
+    repeated = 0.0
+    difference = 0.0
     for number, feeds in enumerate(calls):
         # What follows ONNX Runtime finds the caches cold, so the new size and the repeated one take turns in that.
         repeats_first = number % 2 == 0
@@ -117,10 +124,12 @@ def time_new_sizes(name: str, seed: int, threads: int) -> Round:
 
 def time_open_against_fixed(name: str, threads: int, runs: int = _FIXED_RUNS) -> list[float]:
     """For some sizes, the time of the open model over that of one whose file fixes the size."""
-    source, ratios = WORKLOADS[name].source(), []
+    source = WORKLOADS[name].source()
+    ratios = []
     model = tw.load(source, threads=threads)
     for shape in random.Random(0).sample(WORKLOADS[name].shapes, _FIXED_SIZES):
-        fixed, feeds = tw.load(_with_shape(source, shape), threads=threads), _feeds(model, shape)
+        fixed = tw.load(_with_shape(source, shape), threads=threads)
+        feeds = _feeds(model, shape)
         times = [[_timed(each.run, feeds)[1] for each in (model, fixed)] for _ in range(1 + runs)]
         ratios.append(statistics.median(open_time / fixed_time for open_time, fixed_time in times[1:]))
     return ratios
@@ -154,7 +163,9 @@ def main(
     """Print the tables. The exit status is 1 if a result is off, or a model is missing."""
     refuse_unknown(names, WORKLOADS)
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    rows, shared, problems = [], [], []
+    rows = []
+    shared = []
+    problems = []
     for name in names or WORKLOADS:
         try:
             WORKLOADS[name].source()

@@ -43,7 +43,8 @@ def main(
     if unknown := [name for name in names if name not in NAMES]:
         raise typer.BadParameter(f"there is no {', '.join(unknown)}. Choose from {_CHOICES}.")
     comparisons: Comparisons = {}
-    unsupported, is_varied = [], (sparsity, width, batch, odd) != (0, 1, 1, False)
+    unsupported = []
+    is_varied = (sparsity, width, batch, odd) != (0, 1, 1, False)
     if is_varied and (fixed := [name for name in names if name not in MODELS]):
         raise typer.BadParameter(f"{', '.join(fixed)} cannot be varied. These can: {', '.join(MODELS)}.")
     for name in names or (MODELS if is_varied else NAMES):
@@ -52,7 +53,8 @@ def main(
             for count in threads or [1, 2]:
                 warn(f"Timing {name}, threads: {count}")
                 model = tw.load(source, threads=count)
-                feeds, align = {model.inputs[0].name: x}, in_order_of if name == "rt_detr" else None
+                feeds = {model.inputs[0].name: x}
+                align = in_order_of if name == "rt_detr" else None
                 comparisons[name, count] = compare(model, source, feeds, seconds, align=align)
         except (tw.UnsupportedError, MissingModelError) as error:
             unsupported.append(f"{name} does not run: {error}")
@@ -111,7 +113,7 @@ def _results(comparisons: Comparisons) -> list[Timing]:
 
 
 def _column(result: Timing) -> str:
-    """Only a peer that lowers the precision by itself has it in its title."""
+    """The title of an engine's column. It names the precision only for a peer that lowers it by itself."""
     is_plain = result.precision in FAITHFUL_PRECISIONS or result.engine == "Tilewright"
     return f"{result.engine} (ms)" if is_plain else f"{result.engine} {result.precision} (ms)"
 

@@ -58,7 +58,9 @@ def main(
 ) -> Report:
     """Print each median time, and its multiple of ONNX Runtime's."""
     refuse_unknown(names, NAMES)
-    header, starts, served = ["Start"], dict[str, list[str]](), dict[str, list[str]]()
+    header = ["Start"]
+    starts = dict[str, list[str]]()
+    served = dict[str, list[str]]()
     for name in (names := names or ["resnet50"]):
         source, x = build_detector() if name == "detector" else build(name)
         with tempfile.TemporaryDirectory() as temporary:

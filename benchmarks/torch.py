@@ -35,7 +35,8 @@ def main(
     refuse_unknown(names, MODELS)
     cases = [(name, count) for name in names or MODELS for count in threads or ([2] if first else [1, 2])]
     if first:
-        header, rows = ["Inductor (s)", "Tilewright (s)", "Share"], [first_results(*case) for case in cases]
+        header = ["Inductor (s)", "Tilewright (s)", "Share"]
+        rows = [first_results(*case) for case in cases]
     else:
         header = ["Eager (ms)", "Inductor (ms)", "Tilewright (ms)", "Ratio", "Frozen (ms)", "Ratio"]
         rows = [steady_times(*case, seconds) for case in cases]

@@ -45,7 +45,8 @@ class Row(NamedTuple):
 
 def peer(name: str, x: Any, perm: tuple[int, ...]) -> Peer | None:
     if name == "paddle":
-        paddle, tensor = importlib.import_module("paddle"), x.to_paddle()
+        paddle = importlib.import_module("paddle")
+        tensor = x.to_paddle()
         return Peer(lambda: paddle.sparse.transpose(tensor, list(perm)), is_sorted=isinstance(x, sparse.CsrTensor))
     if isinstance(x, sparse.CsrTensor):
         array = x.to_scipy()
@@ -93,7 +94,8 @@ def cases(kind: str, millions: list[float], only: list[str]) -> Iterator[tuple[s
         if kind == "csr":
             yield from ((name, matrix(name, entries), (1, 0)) for name in PATTERNS if not only or name in only)
         else:
-            x, named = cube(entries), {",".join(map(str, perm)): perm for perm in PERMUTATIONS}
+            x = cube(entries)
+            named = {",".join(map(str, perm)): perm for perm in PERMUTATIONS}
             yield from ((name, x, perm) for name, perm in named.items() if not only or name in only)
 
 
@@ -113,7 +115,7 @@ def main(
     kinds: Annotated[list[str] | None, typer.Argument(help="csr or coo.  [default: both]")] = None,
     millions: Annotated[list[float] | None, typer.Option(help="Entries; repeat it.  [default: 1, 10 and 40]")] = None,
     case: Annotated[list[str] | None, typer.Option(help="Only this pattern or permutation; repeat it.")] = None,
-    peers: Annotated[str, typer.Option(help="Those that are installed are timed.")] = "scipy,torch,paddle",
+    peers: Annotated[str, typer.Option(help="The peers to time, if they are installed.")] = "scipy,torch,paddle",
     threads: Annotated[int, typer.Option(min=1)] = 2,
     seconds: Annotated[float, typer.Option(min=0, help="How long to time each engine for each row.")] = 0.5,
 ) -> Report:

@@ -37,10 +37,12 @@ def main(
     """Classify a photo with ResNet-18, and time it."""
     x = read_photo(photo)
     try:
-        source, labels = fetch_resnet(REPOSITORY), read_labels(fetch_labels())
+        source = fetch_resnet(REPOSITORY)
+        labels = read_labels(fetch_labels())
     except DownloadError as error:
         show(f"{error}\nRunning the same network with seeded weights: it names nothing, but its speed is the same.")
-        source, labels = build("resnet18")[0], None
+        source = build("resnet18")[0]
+        labels = None
 
     model = tw.load(source)
     if labels:

@@ -30,7 +30,8 @@ class Network:
     """What a framework would keep: each partition, with its compiled form if Tilewright runs it."""
 
     def __init__(self, graph: Graph, constants: dict[int, np.ndarray]) -> None:
-        self.constants, self.stages = constants, []
+        self.constants = constants
+        self.stages = []
         for partition in graph.get_partitions():
             ports = partition.input_ports, partition.output_ports
             self.stages.append((partition, partition.compile(*ports) if partition.is_supported else None))
@@ -39,7 +40,8 @@ class Network:
         arrays = self.constants | {IMAGE: image}
         for partition, compiled in self.stages:
             if compiled is None:
-                (source,), (result,) = partition.input_ports, partition.output_ports
+                (source,) = partition.input_ports
+                (result,) = partition.output_ports
                 arrays[result.id] = np.sort(arrays[source.id], axis=-1)
             else:
                 results = compiled.execute([Tensor(port, arrays[port.id]) for port in partition.input_ports])
@@ -55,7 +57,8 @@ def seeded_weights(random: np.random.Generator) -> dict[int, np.ndarray]:
 
 
 def main() -> None:
-    graph, random = build(), np.random.default_rng(0)
+    graph = build()
+    random = np.random.default_rng(0)
     print(graph, end="\n\n")
     for partition in graph.get_partitions():
         print(partition, partition.reason)

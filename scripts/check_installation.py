@@ -13,7 +13,8 @@ def main(path: Path) -> None:
     if not Path(tw.__file__).resolve().is_relative_to(Path(sys.prefix).resolve()):
         raise SystemExit(f"Tilewright was imported from {tw.__file__}, which is outside {sys.prefix}.")
     random = np.random.default_rng(0)
-    x, weights = random.standard_normal((1, 3, 16, 16), np.float32), random.standard_normal((8, 3, 3, 3), np.float32)
+    x = random.standard_normal((1, 3, 16, 16), np.float32)
+    weights = random.standard_normal((8, 3, 3, 3), np.float32)
     graph = helper.make_graph(
         [helper.make_node("Conv", ["x", "w"], ["sums"]), helper.make_node("Relu", ["sums"], ["y"])],
         "check",

@@ -11,9 +11,15 @@ MEAN = "geometric mean"
 COLOURS = {"1": "#1f6fb2", "2": "#8fc1e8"}
 """By thread count."""
 # In pixels. A panel has a heading, and then a row for each model: its name, its bars and their numbers.
-MARGIN, LEGEND, HEADING, FOOT = 12, 30, 60, 30
-NAMES_WIDTH, BARS_WIDTH, NUMBERS_WIDTH = 140, 250, 40
-ROW, BAR = 24, 10
+MARGIN = 12
+LEGEND = 30
+HEADING = 60
+FOOT = 30
+NAMES_WIDTH = 140
+BARS_WIDTH = 250
+NUMBERS_WIDTH = 40
+ROW = 24
+BAR = 10
 PANEL_WIDTH = NAMES_WIDTH + BARS_WIDTH + NUMBERS_WIDTH
 
 
@@ -59,7 +65,8 @@ def chart() -> str:
     """Two rows of two panels, all at one scale."""
     panels = list(map(read_panel, SOURCES))
     largest = max(ratio for panel in panels for model in panel.ratios.values() for ratio in model.values())
-    parts, top = list(_legend()), MARGIN + LEGEND
+    parts = list(_legend())
+    top = MARGIN + LEGEND
     for pair in (panels[:2], panels[2:]):
         for place, panel in enumerate(pair):
             parts.append(f'<g transform="translate({MARGIN + place * PANEL_WIDTH} {top})">')
@@ -79,7 +86,8 @@ def _legend() -> Iterator[str]:
 
 
 def _panel(panel: Panel, largest: float) -> Iterator[str]:
-    unit, bottom = BARS_WIDTH / largest, HEADING + ROW * len(panel.ratios)
+    unit = BARS_WIDTH / largest
+    bottom = HEADING + ROW * len(panel.ratios)
     yield _text(0, 14, panel.source.title, 'font-size="14" font-weight="bold"')
     yield _text(0, 31, panel.source.baseline, 'fill="#555"')
     yield _text(0, 46, panel.cpu, 'fill="#555"')
@@ -88,10 +96,12 @@ def _panel(panel: Panel, largest: float) -> Iterator[str]:
         yield f'<path d="M{x} {HEADING - 4}V{bottom}" stroke="#ddd"/>'
         yield _text(x, bottom + 13, f"{multiple}×", 'text-anchor="middle" fill="#555"')
     for number, (model, by_threads) in enumerate(panel.ratios.items()):
-        top, weight = HEADING + ROW * number, "bold" if model == MEAN else "normal"
+        top = HEADING + ROW * number
+        weight = "bold" if model == MEAN else "normal"
         yield _text(NAMES_WIDTH - 6, top + BAR + 4, model, f'text-anchor="end" font-weight="{weight}"')
         for place, (threads, ratio) in enumerate(by_threads.items()):
-            y, length = top + BAR * place, round(unit * ratio)
+            y = top + BAR * place
+            length = round(unit * ratio)
             yield f'<rect x="{NAMES_WIDTH}" y="{y}" width="{length}" height="{BAR - 1}" fill="{COLOURS[threads]}"/>'
             # A number stands clear of the dashed line, even where its bar ends before it.
             left = NAMES_WIDTH + max(length, round(unit)) + 4

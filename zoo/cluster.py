@@ -32,7 +32,8 @@ def local_cluster() -> LocalCluster:
 
 def measure(client: Client, model: tw.Model, size: tuple[int, int], folder: Path, tile: int | None) -> Measurement:
     """Run the model over a photo's worth of noise, which is stored as bytes."""
-    chunks, random = (3, CHUNK, CHUNK), np.random.default_rng(0)
+    chunks = (3, CHUNK, CHUNK)
+    random = np.random.default_rng(0)
     image = zarr.create_array(folder / "in.zarr", shape=(3, *size), chunks=chunks, dtype="u1", overwrite=True)
     for top in range(0, size[0], CHUNK):
         image[:, top : top + CHUNK] = random.integers(0, 256, (3, min(CHUNK, size[0] - top), size[1]), np.uint8)

@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
     algorithm: str
     checked: bool
     error: float | None
-    """As a share of the largest expected value. None if the algorithm does not apply, and infinite if it fails."""
+    """The error over the largest expected value: None if the algorithm does not apply, and infinite if it fails."""
     message: str = ""
 
     @property
@@ -72,14 +72,17 @@ def shrunk(shape: ConvShape, most_flops: int) -> ConvShape:
 
 
 def run_job(job: Job, threads: int = 1) -> Iterator[Outcome]:
-    shape, generator = job.shape, np.random.default_rng(0)
+    shape = job.shape
+    generator = np.random.default_rng(0)
     sizes = (shape.input_shape, shape.weight_shape, (shape.out_channels,))
     x, weight, bias = (generator.standard_normal(size, np.float32) for size in sizes)
     expected = oracle(shape, x, weight, bias)
-    scale, problem = np.abs(expected).max(), f"{shape} padding {shape.pads_begin} {shape.pads_end}"
+    scale = np.abs(expected).max()
+    problem = f"{shape} padding {shape.pads_begin} {shape.pads_end}"
     for algorithm in ("auto", *ALGORITHMS) if job.is_sampled else ("auto",):
         for checked in (False, True) if job.is_sampled else (False,):
-            error, message = None, ""
+            error = None
+            message = ""
             try:
                 with patch.dict(os.environ, TILEWRIGHT_CHECK=str(int(checked))):
                     actual = tw.conv(x, weight, bias, algorithm=algorithm, threads=threads, **shape.keywords())
@@ -95,7 +98,8 @@ def oracle(shape: ConvShape, x: np.ndarray, weight: np.ndarray, bias: np.ndarray
     padded = np.pad(x, [(0, 0), (0, 0), *zip(shape.pads_begin, shape.pads_end)])
     parameters = [torch.from_numpy(array).double() for array in (weight, bias)]
     row_bytes = 8 * shape.batch * shape.channels * math.prod(shape.taps) * math.prod(shape.out_size[1:])
-    rows, span = max(1, _SLAB_BYTES // row_bytes), (shape.taps[0] - 1) * shape.dilations[0] + 1
+    rows = max(1, _SLAB_BYTES // row_bytes)
+    span = (shape.taps[0] - 1) * shape.dilations[0] + 1
     slabs = []
     for first in range(0, shape.out_size[0], rows):
         slab = padded[:, :, first * shape.strides[0] : (first + rows - 1) * shape.strides[0] + span]

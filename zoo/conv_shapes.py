@@ -22,7 +22,7 @@ class ConvShape:
     channels: int
     out_channels: int
     size: Sizes
-    """The input's, less whatever a negative padding crops."""
+    """The input's size, less whatever a negative padding crops."""
     taps: Sizes
     strides: Sizes
     dilations: Sizes
@@ -41,12 +41,12 @@ class ConvShape:
 
     @property
     def input_shape(self) -> Sizes:
-        """In the format NCX."""
+        """The input's shape, in the format NCX."""
         return (self.batch, self.channels, *self.size)
 
     @property
     def weight_shape(self) -> Sizes:
-        """In the format OIX."""
+        """The weights' shape, in the format OIX."""
         return (self.out_channels, self.channels // self.groups, *self.taps)
 
     def keywords(self) -> dict[str, Any]:
@@ -85,7 +85,9 @@ def parse_shape(line: str) -> ConvShape:
 
 def _axis(values: dict[str, int], axis: str) -> Sizes:
     """The size, taps, stride, dilation, begin and end padding, and output size. Divisions truncate, as in C."""
-    size, taps, stride = values["i" + axis], values["k" + axis], values.get("s" + axis, 1)
+    size = values["i" + axis]
+    taps = values["k" + axis]
+    stride = values.get("s" + axis, 1)
     dilation = values.get("d" + axis, 0) + 1
     span = (taps - 1) * dilation + 1
     if "o" + axis in values:
@@ -95,10 +97,13 @@ def _axis(values: dict[str, int], axis: str) -> Sizes:
         begin = values.get("p" + axis, 0)
         out_size = int((size - span + 2 * begin) / stride) + 1
     end = (out_size - 1) * stride - size + span - begin
-    size, begin, end = size + min(begin, 0) + min(end, 0), max(begin, 0), max(end, 0)
+    size = size + min(begin, 0) + min(end, 0)
+    begin = max(begin, 0)
+    end = max(end, 0)
     if size < 1:
         # Every window lies in the padding. One element that none reaches keeps the input from being empty.
-        size, begin = 1, (out_size - 1) * stride + span
+        size = 1
+        begin = (out_size - 1) * stride + span
     return size, taps, stride, dilation, begin, end, out_size
 
 

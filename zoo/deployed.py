@@ -1,4 +1,4 @@
-"""The benchmark's second table: architectures that people deploy, with seeded weights. `build("convnext_t")`."""
+"""Architectures that people deploy, with seeded weights. `build("convnext_t")`."""
 
 import hashlib
 from collections.abc import Callable
@@ -45,7 +45,8 @@ def unet_3d(net: Network) -> str:
         scale = net.constant(1 + net.random.standard_normal(width, np.float32) / 10)
         return net.op("LeakyRelu", net.op("InstanceNormalization", y, scale, net.normal(width, 0.1)))
 
-    x, skips = net.INPUT, []
+    x = net.INPUT
+    skips = []
     for level in range(4):
         x = layer(layer(x, 32 << level, 2 if level else 1), 32 << level)
         skips.append(x)

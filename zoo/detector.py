@@ -6,7 +6,9 @@ import numpy as np
 
 from zoo.network import Network
 
-SIDE, CLASSES, BINS = 640, 80, 16
+SIDE = 640
+CLASSES = 80
+BINS = 16
 # SiLU passes less of a signal than ReLU does. With a lower gain the signal fades, and with a higher one it explodes.
 _GAIN = 1.065
 

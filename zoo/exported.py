@@ -18,7 +18,8 @@ class _Outputs(nn.Module):
 
     def __init__(self, model: nn.Module, names: Sequence[str]) -> None:
         super().__init__()
-        self.model, self.names = model, names
+        self.model = model
+        self.names = names
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
         result = self.model(x)
@@ -27,7 +28,8 @@ class _Outputs(nn.Module):
 
 def export(model: nn.Module, shape: Shape, *outputs: str, damped: Collection[nn.Module] = ()) -> bytes:
     """The model with seeded weights, for an input "x" of this shape. The `damped` layers give results of size 0.1."""
-    wrapped, file = seeded(_Outputs(model, outputs)), io.BytesIO()
+    wrapped = seeded(_Outputs(model, outputs))
+    file = io.BytesIO()
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         _scale_to_unit_size(wrapped, x, damped)
@@ -83,7 +85,7 @@ def mobilevit_s(shape: Shape) -> bytes:
 
 
 def segformer_b0(shape: Shape) -> bytes:
-    """With the 150 classes of ADE20K."""
+    """SegFormer-B0, with the 150 classes of ADE20K."""
     config = transformers.SegformerConfig(num_labels=150)
     return export(transformers.SegformerForSemanticSegmentation(config), shape, "logits")
 

@@ -36,9 +36,9 @@ Started = tuple[Callable[[Any], Result], Callable[[int], Any]]
 class Outcome(NamedTuple):
     results: list[Result]
     first_seconds: float
-    """From importing the program to its result for item 0."""
+    """The time from importing the program to its result for item 0."""
     seconds: float
-    """For the other items, each of which it sees once."""
+    """The time for the other items, each of which the program sees once."""
     engines: set[str]
     """The packages that the program's sessions come from."""
     loaded_onnx_runtime: bool
@@ -49,7 +49,8 @@ def sentence(generator: random.Random, words: int) -> str:
 
 
 def render_page(width: int, height: int, seed: int = 0, lines: int = 12) -> Image.Image:
-    page, generator = Image.new("RGB", (width, height), "white"), random.Random(seed)
+    page = Image.new("RGB", (width, height), "white")
+    generator = random.Random(seed)
     for line in range(lines):
         font = ImageFont.load_default(generator.randint(20, 30))
         text = sentence(generator, generator.randint(2, 10))
@@ -68,12 +69,14 @@ def page_pixels(shape: Sequence[int]) -> np.ndarray:
 
 def babble(seconds: float, seed: int) -> np.ndarray:
     """Runs of synthetic vowels between pauses, which a detector takes for speech."""
-    generator, t = np.random.default_rng(seed), np.arange(int(seconds * _SAMPLE_RATE)) / _SAMPLE_RATE
+    generator = np.random.default_rng(seed)
+    t = np.arange(int(seconds * _SAMPLE_RATE)) / _SAMPLE_RATE
     knots = np.arange(0, seconds + 0.2, 0.13)
     vowels = np.array([(730, 1090, 2440), (270, 2290, 3010), (530, 1840, 2480), (570, 840, 2410), (300, 870, 2240)])
     formants = [np.interp(t, knots, track) for track in generator.choice(vowels, len(knots)).T]
     pitch = np.interp(t, knots, generator.uniform(105, 150, len(knots)))
-    phase, voice = 2 * np.pi * np.cumsum(pitch) / _SAMPLE_RATE, np.zeros_like(t)
+    phase = 2 * np.pi * np.cumsum(pitch) / _SAMPLE_RATE
+    voice = np.zeros_like(t)
     for harmonic in range(1, 30):
         gain = np.prod([1 / abs(1 - (harmonic * pitch / f) ** 2 + 90j * harmonic * pitch / f**2) for f in formants], 0)
         voice += gain / harmonic * np.sin(harmonic * phase)
@@ -84,7 +87,8 @@ def babble(seconds: float, seed: int) -> np.ndarray:
 def _document(number: int) -> bytes:
     generator = random.Random(number)
     rows = [(generator.choice(_WORDS), generator.randint(0, 9999), sentence(generator, 6)) for _ in range(30 + number)]
-    picture, archive = io.BytesIO(), io.BytesIO()
+    picture = io.BytesIO()
+    archive = io.BytesIO()
     render_page(300, 100 + number, number, 2).save(picture, "PNG")
     with zipfile.ZipFile(archive, "w") as file:
         file.writestr(zipfile.ZipInfo("rows.txt"), repr(rows))
@@ -150,7 +154,7 @@ def _piper(model: Path) -> Started:
 
 class Program(NamedTuple):
     start: Callable[[Path], Started]
-    """It is given the model's file, which most programs find for themselves."""
+    """Starts the program, given the model's file, which most programs find for themselves."""
     package: str
     model: str
     """A name for `model_path`."""
@@ -165,7 +169,7 @@ PROGRAMS = {
 
 
 def run_program(name: str, items: int, *, on_tilewright: bool, in_float64: bool = False) -> Outcome:
-    """Run it in a new process, on item 0 and then on `items` more. It raises MissingModelError if it is absent."""
+    """Run a program in a new process, on item 0 and then on `items` more. An absent one raises MissingModelError."""
     program = PROGRAMS[name]
     if importlib.util.find_spec(program.package) is None:
         raise MissingModelError(f"{program.package} is not installed.")

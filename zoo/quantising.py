@@ -42,7 +42,8 @@ def dynamic(source: bytes, **options: Any) -> bytes:
 
 def _converted(source: bytes, tool: Callable[[Path, Path], None]) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
-        given, result = Path(folder, "given.onnx"), Path(folder, "result.onnx")
+        given = Path(folder, "given.onnx")
+        result = Path(folder, "result.onnx")
         given.write_bytes(source)
         # The tool warns on the root logger, for every model that it has not prepared itself.
         logging.disable(logging.WARNING)

@@ -1,4 +1,4 @@
-"""Trained models with real inputs, for the benchmarks that measure errors."""
+"""Trained models with real inputs, for measuring errors."""
 
 import io
 import statistics
@@ -28,7 +28,8 @@ _UNSEEN = (
     "hubble_deep_field.jpg",
     "page.png",
 )
-_MINILM, _TOKENS = "Xenova/all-MiniLM-L6-v2", 128
+_MINILM = "Xenova/all-MiniLM-L6-v2"
+_TOKENS = 128
 _WHISPER = "openai/whisper-tiny"
 _PASSAGE = """
     The harbour froze early that year, and the last boats came in with ice on their ropes. People who had planned to
@@ -82,12 +83,14 @@ def whisper_encoder() -> tuple[bytes, Feeds]:
 
     for file in ("config.json", "preprocessor_config.json", "model.safetensors"):
         folder = download(_WHISPER, file).parent
-    voice, extractor = PiperVoice.load(model_path("piper")), WhisperFeatureExtractor.from_pretrained(folder)
+    voice = PiperVoice.load(model_path("piper"))
+    extractor = WhisperFeatureExtractor.from_pretrained(folder)
     chunks = voice.synthesize(" ".join(_PASSAGE.split()[:60]), SynthesisConfig(noise_scale=0, noise_w_scale=0))
     speech = np.concatenate([chunk.audio_float_array for chunk in chunks])
     speech = resample_poly(speech, extractor.sampling_rate, voice.config.sample_rate)
     features = extractor(speech, sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features
-    encoder, file = WhisperModel.from_pretrained(folder, attn_implementation="eager").encoder, io.BytesIO()
+    encoder = WhisperModel.from_pretrained(folder, attn_implementation="eager").encoder
+    file = io.BytesIO()
     with torch.no_grad():
         torch.onnx.export(encoder.eval(), (features,), file, input_names=["features"], opset_version=17, dynamo=False)
     return file.getvalue(), {"features": features.numpy()}

@@ -17,7 +17,8 @@ BAND = 100
 
 def matrix(pattern: str, entries: int) -> sparse.CsrTensor:
     """A square matrix with int32 indices and float32 values, sorted. Its few repeated entries are kept."""
-    rng, size = np.random.default_rng(0), max(1, entries // ENTRIES_PER_ROW)
+    rng = np.random.default_rng(0)
+    size = max(1, entries // ENTRIES_PER_ROW)
     indices = rng.integers(0, size, (2, entries), np.int32)
     if pattern == "power-law":
         # Degrees have a tail of exponent 2.5, as in web and social graphs, and the hubs come first on both axes.
@@ -41,7 +42,8 @@ def arrays(x: Any) -> list[np.ndarray]:
 def peak_memory(run: Callable[[], Any]) -> float:
     """The most bytes that a call holds at once, over its result's."""
     # tracemalloc sees NumPy's memory but not a mapping of our own, so for this call scratch comes from NumPy too.
-    mapped, plan.allocate_lasting = plan.allocate_lasting, plan.allocate
+    mapped = plan.allocate_lasting
+    plan.allocate_lasting = plan.allocate
     tracemalloc.start()
     try:
         result = run()

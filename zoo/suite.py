@@ -12,7 +12,8 @@ def resnet(net: Network, depths: list[int], bottleneck: bool) -> str:
     x = net.pool(net.conv(net.INPUT, net.wide(64), 7, 2), 3, 1)
     for stage, depth in enumerate(depths):
         for block in range(depth):
-            width, stride = net.wide(64 << stage), 2 if stage and not block else 1
+            width = net.wide(64 << stage)
+            stride = 2 if stage and not block else 1
             if bottleneck:
                 y = net.conv(net.conv(x, width, 1), width, 3, stride)
                 y = net.conv(y, 4 * width, 1, activation=None, gain=0.3)
@@ -38,7 +39,9 @@ def unet(net: Network) -> str:
     def conv_pair(x: str, width: int) -> str:
         return net.conv(net.conv(x, width), width)
 
-    x, skips, base = net.INPUT, [], net.wide(32)
+    x = net.INPUT
+    skips = []
+    base = net.wide(32)
     for level in range(4):
         skips.append(conv_pair(x, base << level))
         x = net.pool(skips[-1])
@@ -81,7 +84,8 @@ def mobilenet_v2(net: Network) -> str:
 
 def csp_backbone(net: Network) -> str:
     """The backbone of a small YOLO: SiLU, Split and Concat around 3x3 pairs."""
-    conv, base = partial(net.conv, activation="SiLU"), net.wide(32)
+    conv = partial(net.conv, activation="SiLU")
+    base = net.wide(32)
     x = conv(net.INPUT, base, 3, 2)
     for level, depth in enumerate([1, 2, 2, 1], 1):
         width = base << level

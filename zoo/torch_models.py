@@ -12,9 +12,11 @@ def conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: i
 class Residual(nn.Module):
     def __init__(self, inputs: int, width: int, stride: int, is_bottleneck: bool) -> None:
         super().__init__()
-        self.outputs, self.relu = width * (4 if is_bottleneck else 1), nn.ReLU(inplace=True)
+        self.outputs = width * (4 if is_bottleneck else 1)
+        self.relu = nn.ReLU(inplace=True)
         if is_bottleneck:
-            first, second = conv_norm(inputs, width, 1), conv_norm(width, width, 3, stride)
+            first = conv_norm(inputs, width, 1)
+            second = conv_norm(width, width, 3, stride)
             self.body = nn.Sequential(first, self.relu, second, self.relu, conv_norm(width, self.outputs, 1))
         else:
             self.body = nn.Sequential(conv_norm(inputs, width, 3, stride), self.relu, conv_norm(width, width, 3))
@@ -28,7 +30,8 @@ class Residual(nn.Module):
 
 
 def resnet(depths: tuple[int, ...], is_bottleneck: bool) -> nn.Module:
-    layers, channels = [conv_norm(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)], 64
+    layers = [conv_norm(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
+    channels = 64
     for stage, depth in enumerate(depths):
         for number in range(depth):
             layers.append(block := Residual(channels, 64 << stage, 2 if stage and not number else 1, is_bottleneck))
@@ -51,7 +54,8 @@ class UNet(nn.Module):
         self.encoders = nn.ModuleList(map(double, (3, *widths), widths))
         self.ups = nn.ModuleList(up(wide, narrow, 2, 2) for wide, narrow in zip(widths[::-1], widths[-2::-1]))
         self.decoders = nn.ModuleList(double(2 * width, width) for width in widths[-2::-1])
-        self.pool, self.head = pool(2), conv(widths[0], 2, 1)
+        self.pool = pool(2)
+        self.head = conv(widths[0], 2, 1)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         skips = [self.encoders[0](x)]

@@ -57,7 +57,7 @@ def numpy_type(data_type: DataType) -> np.dtype:
 
 def named_dtype(name: str) -> np.dtype:
     if name == "bfloat16":
-        # It takes most of a second, so only those who use bfloat16 pay.
+        # Importing ml_dtypes takes most of a second, so only models with bfloat16 pay for it.
         return np.dtype(imported("ml_dtypes").bfloat16)
     return np.dtype(name)
 
@@ -76,7 +76,7 @@ def widened(array: np.ndarray) -> np.ndarray:
 
 
 def narrowed(result: np.ndarray, dtype: np.dtype | None) -> np.ndarray:
-    """`result` as `dtype`, if that is the type that it was widened from."""
+    """Round `result` to `dtype`, if `dtype` is the 16-bit float that it was computed for."""
     if dtype is None or result.dtype == dtype or result.dtype != computed_type(dtype):
         return result
     with np.errstate(over="ignore"):
@@ -84,6 +84,6 @@ def narrowed(result: np.ndarray, dtype: np.dtype | None) -> np.ndarray:
 
 
 def unpack_bits(data: np.ndarray, bits: int) -> np.ndarray:
-    """The numbers of so many bits in the bytes along the last axis, from the low end of each byte."""
+    """Split each byte along the last axis into numbers of `bits` bits, from the byte's low end."""
     numbers = (data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
     return numbers.reshape(*data.shape[:-1], data.shape[-1] * (8 // bits))

@@ -102,7 +102,7 @@ class LogicalTensor:
 
     @builtins.property
     def ndims(self) -> int:
-        """-1 if the rank is unknown, and 0 for a scalar."""
+        """The rank: -1 if it is unknown, and 0 for a scalar."""
         return -1 if self.dims is None else len(self.dims)
 
     @builtins.property

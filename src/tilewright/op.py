@@ -49,7 +49,7 @@ class Op:
 
 
 class OnnxOrigin(NamedTuple):
-    """A node of an ONNX model. Unlike a node's name, that of its first output is unique."""
+    """A node of an ONNX model. Unlike the node's name, the name of its first output is unique."""
 
     op_type: str
     output: str

@@ -4,7 +4,7 @@ from tilewright.jit import FLOAT32, Builder, KernelTarget
 
 
 def chains(target: KernelTarget) -> int:
-    """Independent sums. 12 fill two pipes with a latency of five cycles, and 24 fill four."""
+    """The number of independent sums. 12 fill two pipes with a latency of five cycles, and 24 fill four."""
     return target.registers * 3 // 4
 
 

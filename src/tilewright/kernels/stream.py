@@ -3,7 +3,7 @@
 from tilewright.jit import FLOAT32, Builder
 
 SUMS = 8
-"""Independent sums, so that no load waits for an addition."""
+"""The number of independent sums, so that no load waits for an addition."""
 
 
 def stream(k: Builder) -> None:

@@ -63,7 +63,7 @@ class Windows:
         return offset, inside(corner, size) & inside(far, size), corner
 
     def interior(self, first_pixel: Sequence[Value], length: Value) -> tuple[Value, Value]:
-        """Of `length` neighbouring pixels of a line, the start and stop of those whose windows miss the padding."""
+        """Among `length` neighbouring pixels of a line, the range whose windows miss the padding."""
         k = length.k
         sliding = self._sliding
         *size, width = self._x.shape[1:-1]

@@ -1,7 +1,8 @@
 """Each op's schema, shape rule and lowering, side by side, by family."""
 
 # Importing a family enters its operators in `KINDS`.
-from tilewright.ops import (  # noqa: F401
+# ruff: noqa: F401
+from tilewright.ops import (
     activations,
     arithmetic,
     blocked_weights,
@@ -24,16 +25,6 @@ from tilewright.ops import (  # noqa: F401
     softmax,
     suppression,
 )
-from tilewright.ops.movement import (
-    arrangement,  # noqa: F401
-    indexing,  # noqa: F401
-    scatter,  # noqa: F401
-    shapes,  # noqa: F401
-    views,  # noqa: F401
-)
+from tilewright.ops.movement import arrangement, indexing, scatter, shapes, views
 from tilewright.ops.operator import KINDS as KINDS
-from tilewright.ops.sampling import (
-    blocks,  # noqa: F401
-    resize,  # noqa: F401
-    warping,  # noqa: F401
-)
+from tilewright.ops.sampling import blocks, resize, warping

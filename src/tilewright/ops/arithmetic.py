@@ -61,7 +61,7 @@ class IsInf(Unary, kind="IsInf"):
 
 
 class Power(Broadcasting, kind="Power"):
-    """The exponent is a tensor, of any type."""
+    """x to a power. The exponent is a tensor, of any type."""
 
     function = "power"
 
@@ -79,7 +79,7 @@ class Power(Broadcasting, kind="Power"):
 
 
 class Clip(Elementwise, kind="Clip"):
-    """The limits are tensors. The upper one wins where they cross."""
+    """Clamps x between limits that are tensors. The upper limit wins where they cross."""
 
     def infer(self, x: Spec, low: Spec, high: Spec) -> Spec:
         common_type(NUMBERS, x, low, high)

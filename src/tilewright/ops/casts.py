@@ -9,20 +9,20 @@ from tilewright.ops.operator import Operator, Site, Spec, internal
 from tilewright.routines.elementwise import apply
 from tilewright.runtime.array import Array
 
-# A value that is known in advance is converted again for each new plan, which weights are too large for.
+# A known value is converted again for each new plan, so large ones, such as weights, are left to the kernel.
 _FEW_ELEMENTS = 1 << 10
 
 
 class TypeCast(Unary, kind="TypeCast", public=True):
     output_type: np.dtype = internal(np.dtype(np.float32))
-    """A 16-bit float is rounded to, and then held as a float32."""
+    """For a 16-bit float, the result is rounded to that type, and then held as a float32."""
 
     function = "cast"
     kinds = ANY
 
 
 class CastLike(Operator, kind="CastLike"):
-    """Only the type of the second input matters, so a small constant first input stays constant."""
+    """Casts the first input to the type of the second. A small constant stays constant, even if `like` is not."""
 
     def infer(self, x: Spec, like: Spec) -> Spec:
         if x.value is None or x.value.size > _FEW_ELEMENTS:

@@ -1,4 +1,4 @@
-"""What the ops on sequences and optionals share. `support/boxes.py` says how a run holds those."""
+"""What the ops on sequences and optionals share. `support/boxes.py` says how a run holds these containers."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -16,4 +16,4 @@ class Interpreted(Operator):
     is_dynamic = True
 
     execute: ClassVar[Callable[..., Any]]
-    """From NumPy arrays and boxes to the same. A result may share memory with an input, so neither is ever changed."""
+    """Runs the op on NumPy arrays and boxes. A result may share memory with an input, so neither is ever changed."""

@@ -25,11 +25,11 @@ _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 _EQUATION = re.compile(rf"({_TERM}(?:,{_TERM})*)(?:->({_TERM}))?")
 # Choosing the order of the products takes time with the cube of their number.
 _MOST_OPERANDS = 32
-# NumPy, which folds constants, has a letter for each.
+# NumPy, which folds constants, needs a letter for each label.
 _MOST_LABELS = 52
 
 Labels = Sequence[str]
-"""One for each axis: a letter, or the distance of an axis of the ellipsis from its end."""
+"""A label for each axis: a letter, or for an axis of the ellipsis, its distance from the ellipsis's end."""
 
 
 class Einsum(Operator, kind="Einsum"):
@@ -69,7 +69,8 @@ class Einsum(Operator, kind="Einsum"):
             needed = _needed(operands, (i, j), result)
             b = operands.pop(j)
             a = operands.pop(i)
-            a, b = a.summed(planner, needed.union(b.labels)), b.summed(planner, needed.union(a.labels))
+            a = a.summed(planner, needed.union(b.labels))
+            b = b.summed(planner, needed.union(a.labels))
             operands.insert(0, _contract(planner, a, b, needed))
         return operands[0].summed(planner, result).arranged(result)
 
@@ -142,7 +143,7 @@ class Operand(NamedTuple):
 
     @classmethod
     def of(cls, x: Array, labels: Labels) -> "Operand":
-        """A label that is repeated means the diagonal, whose stride is the sum of its axes' strides."""
+        """A view of `x`. A repeated label means the diagonal, whose stride is the sum of its axes' strides."""
         sizes = {label: size for label, size in zip(labels, x.shape) if size != 1}
         strides = [sum(stride for own, stride in zip(labels, x.strides) if own == label) for label in sizes]
         return cls(x.restrided(list(sizes.values()), strides), list(sizes))
@@ -155,7 +156,7 @@ class Operand(NamedTuple):
         return [self.labels[axis] for axis in self.array.order if self.labels[axis] in chosen]
 
     def arranged(self, labels: Labels) -> Array:
-        """The array with these axes, which include all of its own. The others have size 1."""
+        """A view with one axis for each of `labels`, which include all the operand's own. Added axes have size 1."""
         sizes = self.sizes
         strides = dict(zip(self.labels, self.array.strides))
         return self.array.restrided([sizes.get(x, 1) for x in labels], [strides.get(x, 1) for x in labels])

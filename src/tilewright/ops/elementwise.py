@@ -13,7 +13,7 @@ from tilewright.ops.operator import KINDS, Operator, Spec
 from tilewright.runtime.array import Shape
 
 REQUIRED: Any = MISSING
-"""Stands for the default of an attribute that has none."""
+"""Marks an attribute that has no default."""
 
 
 class Elementwise(Operator):

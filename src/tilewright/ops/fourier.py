@@ -18,7 +18,7 @@ _MULTIPLY = Formula.of("multiply", 2)
 
 
 class DFT(Operator, kind="DFT"):
-    """The signal is cut or padded with zeros to the length. With `onesided`, the spectrum lacks its mirrored half."""
+    """The transform of a signal, cut or padded with zeros to the length. `onesided` omits the mirrored half."""
 
     inverse: bool = False
     onesided: bool = False
@@ -103,7 +103,7 @@ class STFT(Operator, kind="STFT"):
         return _parts_side_by_side(planner, kept).transposed((2, 3, 1, 0))
 
     def _shape(self, signal: Spec) -> tuple[int, ...]:
-        """PyTorch's exporter leaves out a real signal's last axis, which ONNX Runtime accepts."""
+        """The signal's shape with three axes. PyTorch's exporter omits a real signal's last, as ONNX Runtime allows."""
         if signal.rank not in (2, 3):
             raise InvalidArgumentError(f"the signal has shape {signal.shape}, but needs (batch, time, 1 or 2).")
         shape = signal.shape if signal.rank == 3 else (*signal.shape, 1)
@@ -117,7 +117,7 @@ class STFT(Operator, kind="STFT"):
 
 
 class MelWeightMatrix(Operator, kind="MelWeightMatrix"):
-    """[frequency, band]: triangles with corners evenly spaced on the mel scale, and rounded down to frequencies."""
+    """A matrix [frequency, band] of triangles, with corners evenly spaced on the mel scale and rounded down to bins."""
 
     dtype: np.dtype
 
@@ -181,7 +181,7 @@ def _load(planner: Planner, signals: Array, weights: Array | None, planes: Array
 
 
 def _parts_side_by_side(planner: Planner, x: Array) -> Array:
-    """x[part, point, ...] laid out as [point, part, ...], a stop between planes and interleaved parts.
+    """x[part, point, ...] laid out as [point, part, ...], a form between planes and interleaved parts.
 
     A direct copy between those two would transpose two columns at a time. From here it is one wide transposition.
     """

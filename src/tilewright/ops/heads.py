@@ -25,7 +25,7 @@ class RowsBehindBatch(StaticTranspose, kind="RowsBehindBatch"):
 
 
 class SplitHeads(Operator, kind="SplitHeads"):
-    """[batch, token, heads * depth] as [batch, head, token, depth]. A tensor of that form already stays as it is."""
+    """[batch, token, heads * depth] as [batch, head, token, depth]. A tensor that is already split is unchanged."""
 
     heads: int
 
@@ -63,7 +63,7 @@ class ProjectionBias(Operator, kind="ProjectionBias"):
         return bias.sliced(0, *self._span(bias.shape, x.shape[2]))
 
     def _span(self, shape: Shape, hidden: int) -> tuple[int, int]:
-        """Queries and keys have the same width, and the values' part comes last."""
+        """The range of this part in the bias. Queries and keys have the same width, and the values come last."""
         if len(shape) != 1 or shape[0] < (1 if self.part == 2 else 2) * hidden:
             raise InvalidArgumentError(f"the bias has shape {shape}, which is too short for a width of {hidden}.")
         start = shape[0] - hidden if self.part == 2 else self.part * hidden
@@ -73,8 +73,8 @@ class ProjectionBias(Operator, kind="ProjectionBias"):
 class HiddenKeys(Operator, kind="HiddenKeys"):
     """Which keys a mask hides, as [batch, 1, query or 1, key]. `positions` numbers the keys.
 
-    A mask of rank 2 or 3 holds 0 for a hidden key. One of rank 1 holds the end of each sequence, and may go on with
-    the start of each.
+    A mask of rank 2 or 3 holds 0 for a hidden key. A mask of rank 1 holds each sequence's end, optionally followed by
+    each sequence's start.
     """
 
     def infer(self, mask: Spec, positions: Spec, queries: Spec) -> Spec:

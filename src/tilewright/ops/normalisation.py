@@ -1,4 +1,4 @@
-"""Normalisations: by given statistics, by a tensor's own, and by those of neighbouring channels."""
+"""Normalisations: by given statistics, by a tensor's own, and by neighbouring channels."""
 
 import math
 from typing import ClassVar
@@ -22,7 +22,7 @@ class BatchNormInference(Elementwise, kind="BatchNormInference", public=True):
     epsilon: float
     data_format: DataFormat = "NXC"
     spatial: bool = internal(True)
-    """Whether all of a channel shares its parameters. If not, they may have the shape of one image instead."""
+    """Whether all of a channel shares its parameters. If not, the parameters may have the shape of one image."""
 
     @property
     def axis(self) -> int:
@@ -65,11 +65,11 @@ class Normalisation(Operator):
         return self.output_count() == 1
 
     def view(self, shape: Shape) -> tuple[Shape, Shape]:
-        """The shape that the input is seen in, which may split an axis, and the axes of that to normalise over."""
+        """The shape that the input is seen in, which may split an axis, and that shape's axes to normalise over."""
         raise NotImplementedError
 
     def aligned(self, parameter: Shape, x: Shape) -> Shape:
-        """The shape in which a parameter broadcasts to that view."""
+        """The shape in which a parameter broadcasts to the shape that `view` gives."""
         raise NotImplementedError
 
     def moments_shape(self, shape: Shape) -> Shape:
@@ -207,7 +207,7 @@ class InstanceNorm(GroupNorm, kind="InstanceNorm"):
 
 
 class LRN(Operator, kind="LRN"):
-    """x / (bias + alpha * s / size) ** beta, where s sums the squares of the `size` channels around that of x."""
+    """x / (bias + alpha * s / size) ** beta, where s sums the squares of the `size` channels around x's own."""
 
     size: int
     alpha: float

@@ -35,7 +35,7 @@ class Spec(NamedTuple):
     dtype: np.dtype
     shape: Shape
     value: np.ndarray | None = None
-    """If there are open sizes among its elements, it is an array of objects."""
+    """The elements, if they are known. With open sizes among them, this is an array of objects."""
 
     @classmethod
     def of(cls, value: np.ndarray) -> "Spec":
@@ -65,13 +65,13 @@ class Site(Protocol):
     specs: Sequence[Spec]
     """The spec of each output, with the epilogue applied."""
     epilogue: Epilogue
-    """What an op that `takes_tail` has to apply to its result."""
+    """What an op that `takes_epilogue` has to apply to its result."""
 
     def output(self, order: Sequence[int] | None = None, *, gaps: bool = False, number: int = 0) -> Array:
         """Memory for an output, with its axes in `order`. With `gaps`, its innermost rows may lie apart."""
 
     def joined(self, order: Sequence[int]) -> Array:
-        """Memory for the output, in any layout that earlier ops have begun to fill, and else in `order`."""
+        """Memory for the output: any array that earlier ops have begun to fill, or else a new one in `order`."""
 
 
 class Link(Protocol):
@@ -80,7 +80,7 @@ class Link(Protocol):
     operator: "Operator"
     inputs: Sequence[Spec | None]
     result: Spec
-    """With the epilogue applied."""
+    """The spec of the op's result, with the epilogue applied."""
 
     def array(self, number: int) -> Array | None:
         """An input, or None if it is left out. Only the first link's first input has an array."""
@@ -98,25 +98,25 @@ class Operator:
     """
 
     takes_epilogue: ClassVar[bool] = False
-    """Whether it can apply the elementwise ops that follow it before it stores its result."""
+    """Whether the op can apply the elementwise ops that follow it before it stores its result."""
     value_inputs: ClassVar[tuple[int, ...]] = ()
     """The inputs whose values `infer` reads."""
     size_inputs: ClassVar[tuple[int, ...]] = ()
-    """Those of the `value_inputs` whose integers may be open sizes. Sizes in any other are pinned."""
+    """The `value_inputs` whose integers may be open sizes. Sizes in the other `value_inputs` are pinned."""
     longest_chain: ClassVar[int] = 1
-    """The most ops that it can run as one step, itself first. `chain_length` and `lower_chain` then do so."""
+    """The most ops that run as one step, starting with this one. Above 1, see `chain_length` and `lower_chain`."""
 
     is_dynamic: ClassVar[bool] = False
-    """Whether its outputs' shapes depend on the data. It is evaluated between plans, and `infer` only checks."""
+    """Whether the outputs' shapes depend on the data. Such an op runs between plans, and `infer` only checks."""
     is_random: ClassVar[bool] = False
-    """Whether each run gives other values, so that it is never computed in advance."""
+    """Whether each run gives other values, so that the op is never folded."""
 
     infer: ClassVar[Callable[..., Any]]
-    """From the inputs' specs to the outputs'. It refuses all that `lower` and `evaluate` could not handle."""
+    """Gives the outputs' specs from the inputs' specs, and refuses all that `lower` and `evaluate` cannot handle."""
     lower: ClassVar[Callable[..., Any]]
-    """From a `Site` and the input arrays to the output arrays, which may be views. Without it the op is a host step."""
+    """Gives the output arrays, which may be views, from a `Site` and the inputs. An op without it is a host step."""
     evaluate: ClassVar[Callable[..., Any]]
-    """From NumPy arrays to NumPy arrays. With it, an op on values known in advance needs no kernel."""
+    """Computes the op in NumPy, for folding constants and for host steps."""
 
     def __init_subclass__(cls, kind: str | None = None, public: bool = False) -> None:
         if inspect.get_annotations(cls) or Operator in cls.__bases__:
@@ -133,7 +133,7 @@ class Operator:
     @classmethod
     @cache
     def attribute_fields(cls) -> tuple[Field, ...]:
-        """The first call makes the class a dataclass. To do that for all the operators takes a tenth of a start."""
+        """The op's attributes. The first call makes the class a dataclass: all at once would slow a start by 10%."""
         with forking.lock:
             for base in reversed(cls.__mro__):
                 if base in _undeclared:
@@ -144,18 +144,18 @@ class Operator:
     @classmethod
     @cache
     def arity(cls) -> tuple[int, float]:
-        """The least and the most inputs."""
+        """The least and the greatest number of inputs."""
         parameters = list(inspect.signature(cls.infer).parameters.values())[1:]
         named = [parameter for parameter in parameters if parameter.kind is not parameter.VAR_POSITIONAL]
         least = sum(parameter.default is parameter.empty for parameter in named)
         return least, len(named) if named == parameters else np.inf
 
     def output_count(self) -> int:
-        """The most outputs. An op may leave out the last ones."""
+        """The greatest number of outputs. An op may leave out the last ones."""
         return 1
 
     def chain_length(self, planner: Planner, links: Sequence[Link]) -> int:
-        """How many of these ops, of which it is the first, are best run as one step."""
+        """How many of `links`, of which this op is the first, are best run as one step."""
         return 1
 
     def lower_chain(self, site: Site, links: Sequence[Link]) -> Array:

@@ -1,4 +1,4 @@
-"""Ops that make a pattern: a range, a triangle, a diagonal, one-hot rows or noise. They are folded, or host steps."""
+"""Ops that generate a range, a triangle, a diagonal, one-hot rows or noise. They are folded, or are host steps."""
 
 import math
 from typing import Any, ClassVar, Literal
@@ -22,13 +22,13 @@ class Range(Operator, kind="Range"):
         first = scalar(start, "start")
         stop = scalar(limit, "limit")
         step = scalar(delta, "delta")
-        is_whole = dtype.kind != "f" or (is_open(first, stop) and all(n % 1 == 0 for n in (first, stop, step)))
-        if step == 0 or not (is_whole or math.isfinite((stop - first) / step)):
+        is_integer = dtype.kind != "f" or (is_open(first, stop) and all(n % 1 == 0 for n in (first, stop, step)))
+        if step == 0 or not (is_integer or math.isfinite((stop - first) / step)):
             raise InvalidArgumentError(f"the range from {first} to {stop} in steps of {step} has no end.")
-        if not is_whole:
+        if not is_integer:
             return Spec(dtype, (max(math.ceil((stop - first) / step), 0),))
-        whole: list[Any] = [int(n) if isinstance(n, float) else n for n in (first, stop, step)]
-        return Spec(dtype, (maximum(ceil_div(whole[1] - whole[0], whole[2]), 0),))
+        bounds: list[Any] = [int(n) if isinstance(n, float) else n for n in (first, stop, step)]
+        return Spec(dtype, (maximum(ceil_div(bounds[1] - bounds[0], bounds[2]), 0),))
 
     def evaluate(self, start: np.ndarray, limit: np.ndarray, delta: np.ndarray) -> np.ndarray:
         dtype, (count,), _ = self.infer(Spec.of(start), Spec.of(limit), Spec.of(delta))
@@ -53,7 +53,7 @@ class Trilu(Operator, kind="Trilu"):
 
 
 class EyeLike(Operator, kind="EyeLike"):
-    """Ones on the diagonal that starts in `column`. The shape is given, and the type is that of `like`."""
+    """Ones on the diagonal that starts in `column`. The result has the given shape, and the type of `like`."""
 
     column: int = 0
 
@@ -72,7 +72,7 @@ class EyeLike(Operator, kind="EyeLike"):
 
 
 class OneHot(Operator, kind="OneHot"):
-    """An index out of range marks nothing. A negative one counts from the end if `wraps`."""
+    """One-hot rows. An index out of range marks nothing, and a negative index counts from the end if `wraps`."""
 
     axis: int = -1
     wraps: bool = True
@@ -98,7 +98,7 @@ class OneHot(Operator, kind="OneHot"):
 
 
 class Random(Operator, kind="Random"):
-    """Draws `offset + scale * d`, with d standard normal, or uniform from 0 to 1. An input lends its shape and type.
+    """Draws `offset + scale * d`, with d standard normal, or uniform from 0 to 1. An input sets the shape and type.
 
     With a seed, every model that is loaded gives the same sequence of draws.
     """

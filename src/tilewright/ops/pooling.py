@@ -30,7 +30,7 @@ from tilewright.runtime.array import Array, Shape
 from tilewright.sizes.rounding import ceil_div
 from tilewright.sizes.size import maximum, typical
 
-# Padding enlarges the output, and nothing in a file has to pay for it as weights do.
+# Limits on the output's size. Without them, a tiny file could ask for a huge output by its padding alone.
 _ALWAYS_PIXELS = 1 << 16
 _MOST_GROWTH = 64
 
@@ -129,7 +129,7 @@ class SumPool(Pooling, kind="SumPool"):
 class AvgPool(Pooling, kind="AvgPool", public=True):
     exclude_pad: bool
     counts_overhang: bool = internal(False)
-    """Whether taps beyond the padding count too, where the padding does."""
+    """Whether a mean that counts the padding also counts the taps that overhang the padding."""
     reads_levels: bool = internal(False)
     """Whether the input is 8-bit levels. Their means are float32, and the epilogue requantises them."""
 

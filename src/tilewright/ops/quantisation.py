@@ -28,7 +28,7 @@ class Quantiser(Elementwise):
 
     axis: int = 1
     qtype: Literal["by_shape", "per_tensor", "per_channel"] = "by_shape"
-    """What a parameter applies to. By its shape, that is all of x, a position on `axis`, or what it broadcasts to."""
+    """What each scale covers. With by_shape, the scale's shape decides: all of x, a position on `axis`, or a block."""
 
     def infer(self, x: Spec, scale: Spec, zero: Spec | None = None) -> Spec:
         common_type(FLOATS, scale)
@@ -59,9 +59,9 @@ def _formula(function: str, arity: int, *parameters: np.dtype | bool) -> Formula
 
 class QuantizeLinear(Quantiser, kind="QuantizeLinear"):
     output_type: np.dtype | None = None
-    """By default it is that of the zero point, or else uint8."""
+    """The type of the result. By default it is the zero point's type, or else uint8."""
     rounds_last: bool = False
-    """oneDNN's rule: a zero point of any type is added before rounding. By ONNX's rule, a level is added after it."""
+    """Whether a zero point of any type is added before rounding, as in oneDNN. ONNX adds an integer after rounding."""
 
     def levels_type(self, zero_type: np.dtype | None) -> np.dtype:
         if self.output_type is None:
@@ -81,7 +81,7 @@ class QuantizeLinear(Quantiser, kind="QuantizeLinear"):
 class DequantizeLinear(Quantiser, kind="DequantizeLinear"):
     output_type: np.dtype = FLOAT32
     input_type: np.dtype | None = None
-    """The type of x, if the front end knows it. Without it, the zero point must have the type of x."""
+    """The type of x, if the front end knows it. Otherwise the zero point must have the type of x."""
 
     def formula(self, *inputs: Spec) -> Formula:
         x, _, *zero = inputs

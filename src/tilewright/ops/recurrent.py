@@ -35,7 +35,7 @@ _MOST_CALL_CYCLES = 50_000_000
 
 
 class Recurrent(Operator):
-    """The outputs are the hidden state at every time, and then the last value of each state."""
+    """A recurrent layer. Its outputs are the hidden state at every time, and then the last value of each state."""
 
     hidden_size: int | None = None
     direction: Literal["forward", "reverse", "bidirectional"] = "forward"
@@ -50,7 +50,7 @@ class Recurrent(Operator):
     """The number of gates in each matrix product of a time step."""
     usual_activations: ClassVar[tuple[str, ...]]
     scratch_names: ClassVar[tuple[str, ...]] = ()
-    """The kernel's further rows of hidden units."""
+    """The names of the kernel's further scratch tensors, each with a row of hidden units for each sequence."""
 
     def __post_init__(self) -> None:
         each = len(self.usual_activations)
@@ -71,7 +71,7 @@ class Recurrent(Operator):
         return 2
 
     def cells(self) -> list[Cell]:
-        """One for each direction. Alphas and betas go, in order, to the activations that take them."""
+        """The cell of each direction. Alphas and betas go, in order, to the activations that take them."""
         supplies = (iter(self.activation_alpha), iter(self.activation_beta))
         chosen = []
         for name in map(str.lower, self.activations or self.usual_activations * 2):
@@ -228,7 +228,7 @@ class LSTM(Recurrent, kind="LSTM"):
 
 
 def _tile(target: Target, dtype: np.dtype, batch: int, columns: int) -> RegisterTile:
-    """One or two sequences fill the registers with columns instead of rows."""
+    """The register tile. With only one or two sequences, it fills the registers with columns instead of rows."""
     if batch > 2:
         return choose_tiling(target, Arithmetic.plain(dtype), batch, columns).tile
     return RegisterTile(batch, min(_SUMS_IN_FLIGHT // batch, ceil_div(columns, target.lanes(dtype))))

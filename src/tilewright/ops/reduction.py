@@ -52,7 +52,7 @@ class Reduction(Operator):
         return Spec(dtype, _without(x.shape, self.reduced(x.shape, axes), self.keep_dims))
 
     def needs_floats(self, dtype: np.dtype) -> bool:
-        """Whether integers have to make their way through float64."""
+        """Whether an input of this type is an integer that has to be reduced in float64."""
         return dtype.kind != "f" and not self.reads_levels and (self.mean or self.finish is not None)
 
     def lower(self, site: Site, x: Array, axes: Array | None = None) -> Array:
@@ -169,7 +169,7 @@ class ValueRange(Operator, kind="ValueRange"):
 
 
 class ArgMax(Operator, kind="ArgMax"):
-    """NaN counts as the extreme."""
+    """The position of the extreme along an axis. NaN counts as the extreme."""
 
     axis: int = 0
     keep_dims: bool = True

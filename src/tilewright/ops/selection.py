@@ -42,14 +42,14 @@ class Compress(Operator, kind="Compress"):
         return Spec(x.dtype, _without_slices(x, self.axis))
 
     def evaluate(self, x: np.ndarray, condition: np.ndarray) -> np.ndarray:
-        """Slices past the condition's end are dropped, and a condition past the input's end is ignored."""
+        """The chosen slices. Slices past the condition's end are dropped, and surplus conditions are ignored."""
         return np.compress(condition[: x.size if self.axis is None else x.shape[self.axis]], x, self.axis)
 
 
 class Unique(Operator, kind="Unique"):
     """The distinct slices along `axis`, or the distinct elements, in ascending order or in order of appearance.
 
-    Then come the first position of each, the number of the one at each position, and their counts.
+    The other outputs are each value's first position, the number of the value at each position, and each value's count.
     """
 
     axis: int | None = None
@@ -84,7 +84,7 @@ def _without_slices(x: Spec, axis: int | None) -> tuple[int, ...]:
 
 
 class TopK(Operator, kind="TopK"):
-    """The results are always sorted. Of equal elements the first comes first, and NaN counts as the largest."""
+    """The k best elements, always sorted. Equal elements keep their order, and NaN counts as the largest."""
 
     axis: int = -1
     largest: bool = True

@@ -83,7 +83,7 @@ class ConcatFromSequence(Interpreted, kind="ConcatFromSequence"):
 
 
 class SplitToSequence(Interpreted, kind="SplitToSequence"):
-    """`split` lists the pieces' lengths, or is the length of all but the last. Without it, each has length 1."""
+    """Cuts an axis into pieces. `split` lists their lengths, or is the length of all but the last. It defaults to 1."""
 
     axis: int = 0
     keepdims: bool = True
@@ -99,8 +99,11 @@ class SplitToSequence(Interpreted, kind="SplitToSequence"):
         return as_sequence([piece.squeeze(axis) for piece in pieces] if self.drops_axis(lengths) else pieces)
 
     def drops_axis(self, split: Spec | None) -> bool:
-        """The standard ignores `keepdims` beside any `split`. ONNX Runtime obeys it if that is the number 1, which
-        is how torch exports `unbind`."""
+        """Whether the pieces lose the split axis.
+
+        The standard ignores `keepdims` beside any `split`. ONNX Runtime obeys it if `split` is the number 1, which
+        is how torch exports `unbind`.
+        """
         return not self.keepdims and (split is None or (split.rank == 0 and integers(split, "split") == (1,)))
 
     def edges(self, x: Spec, split: Spec | None) -> list[int]:

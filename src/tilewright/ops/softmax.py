@@ -52,7 +52,7 @@ class RowWise(Operator):
 
 
 class SoftMax(RowWise, kind="SoftMax", public=True):
-    """Its second output is the logarithm of each line's sum of exponentials."""
+    """The softmax along an axis. Its second output is the logarithm of each line's sum of exponentials."""
 
     axis: int = 1
     mode: Literal["none", "inf_as_zero"] = "none"

@@ -21,7 +21,7 @@ _OVERLAP_CYCLES = 8
 
 
 class NonMaxSuppression(Operator, kind="NonMaxSuppression"):
-    """For each image and class, keeps boxes by falling score, but for those that overlap one already kept.
+    """For each image and class, keeps boxes by falling score, except boxes that overlap a kept one.
 
     It gives selected[image, class, :] and counts[image, class]. What follows a row's count is not defined.
     """

@@ -44,7 +44,7 @@ def by_algorithm(steps: Sequence[Step]) -> dict[str, list[Step]]:
 
 
 class _Text:
-    """Each section is a list of lines."""
+    """Formats an explanation for a given width. Each section's method gives a list of lines."""
 
     def __init__(self, explanation: Explanation, width: int) -> None:
         self._explanation = explanation
@@ -71,7 +71,7 @@ class _Text:
         return [line for lines in table for line in lines]
 
     def _slowest(self) -> list[str]:
-        """A step's name and reason stand below it, so they show at any width."""
+        """The table of the slowest steps. A step's name and reason stand below it, so they show at any width."""
         steps = sorted(self._steps, key=lambda step: -step.seconds)[:_SLOWEST]
         rows = list(map(self._row, steps))
         spare = ("output", "gain", "zeros", "of peak", "time")
@@ -134,5 +134,5 @@ class _Text:
 
 
 def _escaped(text: str) -> str:
-    """In printable ASCII, in which each letter takes one column on any terminal."""
+    """The text in printable ASCII, in which each letter takes one column on any terminal."""
     return text.encode("unicode_escape").decode()

@@ -52,14 +52,14 @@ def op_names(step: Step) -> list[str]:
 
 
 def algorithm_name(step: Step) -> str:
-    """With a mark if the step runs outside the kernels, or in integers."""
+    """The step's algorithm, with a mark if the step runs outside the kernels, or in integers."""
     if step.is_host:
         return f"{step.algorithm} (host)"
     return f"{step.algorithm} ({step.precision})" if "int" in step.precision else step.algorithm
 
 
 def reason_for(step: Step) -> str:
-    """Why the step has its algorithm. A reorder's reason lists the ops that it serves, and those get ONNX's names."""
+    """Why the step has its algorithm. A reorder's reason lists the ops that it serves, by their ONNX names."""
     if step.ops == ("Reorder",) and step.reason.startswith("for "):
         return "for " + "+".join(op_names(Step(tuple(step.reason.removeprefix("for ").split("+")))))
     return step.reason

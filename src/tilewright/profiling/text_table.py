@@ -13,7 +13,7 @@ class Column(NamedTuple):
     title: str
     align: Literal["<", ">"] = "<"
     least_width: int | None = None
-    """What it may shrink to before any column is left out. None is the width of its longest cell."""
+    """The width that the column may shrink to before any column is left out. With None, it does not shrink."""
     keeps_end: bool = False
     """Whether a cell that is too long loses its beginning. Otherwise it goes on in the next line."""
 
@@ -25,7 +25,7 @@ Row = Mapping[str, str]
 def table_lines(columns: Sequence[Column], rows: Sequence[Row], width: int, spare: Sequence[str]) -> list[list[str]]:
     """The lines of the header, and then those of each row.
 
-    Columns with no cells are left out. So are those whose titles are in `spare`, in that order, until the rest fit.
+    Columns with no cells are left out. So are the `spare` columns, in that order, until the rest fit.
     """
     shown = [column for column in columns if any(row.get(column.title) for row in rows)]
     rows = [{column.title: column.title for column in shown}, *rows]

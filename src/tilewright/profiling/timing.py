@@ -24,7 +24,7 @@ _STREAMED_BYTES = 256 << 20
 
 @progress.activity("timing each step")
 def explain(run: Callable[[dict[int, float]], Sequence[Step]], settings: Settings) -> Explanation:
-    """`run(seconds)` runs once, fills `seconds` as `Plan.run` does, and returns its steps. Times are medians."""
+    """Find each step's median time. `run(seconds)` runs once, fills `seconds` as `Plan.run` does, and gives steps."""
     steps = run({})
     times: list[list[float]] = []
     started = time.perf_counter()
@@ -36,7 +36,7 @@ def explain(run: Callable[[dict[int, float]], Sequence[Step]], settings: Setting
 
 
 def measure_peak(settings: Settings) -> float:
-    """Float32 operations in a second."""
+    """The most float32 operations that the threads do in a second."""
     # About 4 ms for each thread.
     data = np.zeros((4 * settings.threads, chains(settings.target), settings.target.lanes(FLOAT32)), FLOAT32)
     rounds = 6_000_000 // data.shape[1]
@@ -45,7 +45,7 @@ def measure_peak(settings: Settings) -> float:
 
 @progress.activity("timing the memory")
 def measure_bandwidth(settings: Settings) -> float:
-    """Bytes read from main memory in a second."""
+    """The most bytes that the threads read from main memory in a second."""
     tasks = 4 * settings.threads
     lanes = settings.target.lanes(FLOAT32)
     rows = _STREAMED_BYTES // (tasks * SUMS * settings.target.vector_bytes)

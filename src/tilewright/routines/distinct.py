@@ -5,13 +5,13 @@ import numpy as np
 from tilewright.jit import INT64
 from tilewright.runtime.interruption import check_interruption
 
-# Sorting so many positions takes under a tenth of a second.
+# Sorting this many positions takes under a tenth of a second.
 _CHUNK = 1 << 19
 
 
 def element_ranks(x: np.ndarray) -> np.ndarray:
     """For each element of a vector, how many distinct elements are smaller. All NaNs count as one, the largest."""
-    # Sorting values alone is several times as fast as sorting their positions, so only chunks have those sorted.
+    # Sorting values alone is several times as fast as sorting their positions, so argsort sees only chunks.
     ordered = np.sort(x)
     is_new = np.ones(len(x), bool)
     is_new[1:] = ordered[1:] != ordered[:-1]

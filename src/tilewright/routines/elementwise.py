@@ -77,7 +77,7 @@ def unfold_depth(planner: Planner, x: Array, out: Array) -> None:
 
 
 def reordered(planner: Planner, x: Array, order: Sequence[int] | None = None) -> Array:
-    """A dense copy with its axes in `order`. It is a step of its own, and is made once for all who ask."""
+    """A dense copy of `x` with its axes in `order`. The copy is a step of its own, and later callers share it."""
     key = (x.key, None if order is None else tuple(order))
     if key not in planner.copies:
         planner.copies[key] = planner.empty(x.shape, x.dtype, order)
@@ -156,7 +156,7 @@ def _transpose(planner: Planner, x: Array, out: Array, axis: int) -> None:
     x = x.transposed([*outer, last, axis])
     out = out.transposed([*outer, axis, last])
     rows, columns = x.shape[-2:]
-    # A square of registers is mostly idle on an image's few channels, so those have a kernel of their own.
+    # A square transpose would leave most lanes idle on an image's few channels, so few channels have their own kernel.
     if _is_few(rows) and out.strides[-2] == rows:
         kernel = planner.kernel(interleave.interleave, x.dtype, x.rank, rows)
         blocks = ceil_div(columns, interleave.STRIP)
@@ -170,12 +170,12 @@ def _transpose(planner: Planner, x: Array, out: Array, axis: int) -> None:
 
 
 def _is_few(size: int) -> bool:
-    """There is a kernel for each such number, so an open size is never one."""
+    """Whether an interleaving kernel takes this many channels. Each count has its own kernel, so it must be fixed."""
     return not is_open(size) and size <= interleave.FEW
 
 
 def _call_on_blocks(planner: Planner, kernel: Kernel, x: Array, out: Array, blocks: int) -> None:
-    """Run a kernel that moves each matrix of `x` in so many blocks."""
+    """Run a kernel that moves each matrix of `x` in `blocks` blocks."""
     total = math.prod(x.shape[:-2]) * blocks
     each = planner.share(total, typical(x.size) / typical(total))
     planner.call(kernel, ceil_div(total, each), x=x, out=out, blocks=each, total_blocks=total)

@@ -21,7 +21,7 @@ _BYTES_PER_CYCLE = 8
 
 
 class Fingerprinter:
-    """Hashes the bytes at some ranges of addresses. They must be readable whenever `read` is called."""
+    """Hashes the bytes at some ranges of addresses. The ranges must be readable whenever `read` is called."""
 
     def __init__(self, ranges: Iterable[range], workspaces: Workspaces) -> None:
         pieces = [(start, min(_PIECE_BYTES, each.stop - start)) for each in ranges for start in each[::_PIECE_BYTES]]
@@ -30,7 +30,7 @@ class Fingerprinter:
         self._keys = _random_keys()
         self._workspaces = workspaces
         self._plans: dict[int, Plan] = {}
-        """By the number of threads."""
+        """A plan for each number of threads."""
 
     def read(self, threads: int) -> bytes:
         """The fingerprint of what the ranges hold now. It does not depend on `threads`."""
@@ -59,7 +59,7 @@ class Fingerprinter:
 
 @cache
 def _random_keys() -> np.ndarray:
-    """They have no seed, so that no change is missed in every process."""
+    """The keys of the hash. They have no fixed seed, so a change that one process misses is seen by the next."""
     keys = allocate(_KEY_COUNT * _PIECE_BYTES).view(UINT32).reshape(_KEY_COUNT, -1)
     keys[...] = np.random.default_rng().integers(0, 1 << 32, keys.shape, UINT32)
     return keys

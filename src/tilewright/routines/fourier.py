@@ -14,8 +14,8 @@ from tilewright.sizes.rounding import ceil_div, round_up
 
 LONGEST = 1 << 24
 """The longest transform. Its tables then take a few GiB."""
-# A pass of radix r costs r / 2 products for each point. Beyond these, Bluestein's two longer transforms cost less.
-# The odd ones come first. Only exact roots then lead to a real signal's last frequency, which so stays real.
+# A pass of radix r costs r / 2 products for each point. For larger primes, Bluestein's algorithm costs less.
+# Odd radices come first, so that a real signal's Nyquist frequency meets only exact roots, and stays real.
 _RADICES = (13, 11, 7, 5, 3, 4, 2)
 # The sum starts from +0, so that silence never comes out as -0, whose phase is pi.
 _SUM_OF_PRODUCTS = Formula(4, (Term("zero", (0,)), Term("multiply_add", (2, 3, 4)), Term("multiply_add", (0, 1, 5))))
@@ -28,7 +28,7 @@ def transform(planner: Planner, planes: Array) -> Array:
 
 
 def inverse_transform(planner: Planner, planes: Array) -> Array:
-    """The inverse, not yet divided by the length. It is the transform with the two parts swapped before and after."""
+    """The inverse, not divided by the length: the transform, with real and imaginary parts swapped around it."""
     return _swapped(transform(planner, _swapped(planes)))
 
 
@@ -37,7 +37,7 @@ def _swapped(planes: Array) -> Array:
 
 
 def _radices(length: int) -> list[int] | None:
-    """The passes of a transform, or None if the length has a large prime factor."""
+    """The radix of each pass of a transform, or None if the length has a large prime factor."""
     radices = []
     for radix in _RADICES:
         while length % radix == 0:
@@ -70,7 +70,7 @@ def _by_passes(planner: Planner, planes: Array, radices: list[int]) -> Array:
 
 @lru_cache(maxsize=8)
 def _roots(length: int, dtype: np.dtype) -> np.ndarray:
-    """[power, part] of exp(-2 pi i / length). Quarter turns are exact."""
+    """The powers of exp(-2 pi i / length), as [power, part]. Quarter turns are exact."""
     powers = np.arange(length)
     roots = np.exp(-2j * np.pi / length * powers)
     roots = np.where(4 * powers % length == 0, roots.round(), roots)

@@ -8,7 +8,8 @@ from tilewright.runtime.array import ARENA, Array
 def overwrite_spent_input(out: Array, inputs: Sequence[Array], others: Sequence[Array] = ()) -> None:
     """Let `out` take the place of an input that it matches element by element: those lines are already in the cache.
 
-    The arena does so only if nothing reads that input later. `others` are read in some other pattern.
+    The arena allows it only if nothing reads that input later. `others` are the inputs that are not read element by
+    element, and so must not be overwritten.
     """
     for x in inputs:
         if x.buffer.base != ARENA or not x.has_layout_of(out):

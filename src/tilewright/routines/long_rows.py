@@ -17,7 +17,7 @@ _MOST_CALLS = 512
 
 
 class LongRows(NamedTuple):
-    """The calls of a kernel that takes a `Piece`. Each takes the next steps of all the rows."""
+    """The calls of a kernel that takes a `Piece`. Each call takes the next steps of all the rows."""
 
     planner: Planner
     rows: int
@@ -39,13 +39,13 @@ class LongRows(NamedTuple):
         return self.calls > 1
 
     def state(self, shape: Shape, dtype: np.dtype) -> Array:
-        """The memory that `Piece.state` declares. `shape` is that of one row's."""
+        """The memory that `Piece.state` declares. `shape` is the shape of one row's state."""
         if self.is_cut:
             return self.planner.empty((self.rows, *shape), dtype)
         return self.planner.scratch((1, *shape), dtype)
 
     def call(self, kernel: Kernel, each: int, **arguments: Any) -> None:
-        """`each` is how many rows a task should take on ordinary data."""
+        """Add all the calls of `kernel`. `each` is how many rows a task should take on ordinary data."""
         each = minimum(each, max(1, _MOST_TASK_CYCLES // self.row_cycles))
         steps_each = ceil_div(self.steps, self.calls)
         for number in range(self.calls):

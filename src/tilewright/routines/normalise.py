@@ -26,7 +26,7 @@ _SPREAD = Formula.of("squared_difference", 2).then(Formula.of("add", 2))
 
 
 class Moments(NamedTuple):
-    """They are float64. The reduced axes stay, with size 1."""
+    """A mean and a variance, in float64. The reduced axes stay, with size 1."""
 
     mean: Array
     variance: Array
@@ -95,7 +95,7 @@ def _moments(
     epsilon: float = 0,
     output: tuple[Array, Epilogue] | None = None,
 ) -> Moments:
-    """Given a matrix to write and its epilogue, the same kernel normalises the rows too."""
+    """The moments over the fold's middle axis. Given an `output` and its epilogue, the kernel normalises rows too."""
     mean, means = fold.result(planner, FLOAT64)
     variance, variances = fold.result(planner, FLOAT64)
     x = fold.source(planner, x)
@@ -117,7 +117,7 @@ def _moments(
 
 
 def _merged(planner: Planner, parts: Moments, axes: Collection[int]) -> Moments:
-    """The variance of equal parts together is the mean of theirs, plus that of their means."""
+    """The moments of equal parts together. The variance is the mean variance plus the variance of the means."""
     mean = reduce(planner, parts.mean, axes, "add", mean=True)
     spread = computed(planner, _SPREAD, parts.mean, mean, parts.variance)
     return Moments(mean, reduce(planner, spread, axes, "add", mean=True))

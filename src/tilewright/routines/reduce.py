@@ -52,7 +52,7 @@ class Fold(NamedTuple):
         return as_rows(planner, x.transposed(self.order), shape)
 
     def result(self, planner: Planner, dtype: np.dtype) -> tuple[Array, Array]:
-        """New memory for the totals, and the same as [outer, columns]."""
+        """New memory for the totals, and a view of it as [outer, columns]."""
         out = planner.empty(self.reduced_shape, dtype, self.order)
         return out, out.transposed(self.order).view((self.outer, self.columns))
 
@@ -69,7 +69,7 @@ def slab_axis(x: Array, axes: Collection[int]) -> int | None:
 
 
 def row_vectors(planner: Planner, length: int, dtype: np.dtype) -> int | None:
-    """The vectors that hold a row, if it is short. Loops over such a row would cost more than its arithmetic."""
+    """How many vectors hold a short row, or None for a long one. Loops over a short row cost more than its work."""
     lanes = planner.target.lanes(dtype)
     return None if is_open(length) or not 0 < length <= _MOST_ROW_VECTORS * lanes else ceil_div(int(length), lanes)
 
@@ -95,7 +95,7 @@ def reduce(
     mean: bool = False,
     dtype: np.dtype | None = None,
 ) -> Array:
-    """Fold term(x) over `axes` with add, multiply, maximum or minimum, in `dtype` if given. They stay, with size 1."""
+    """Fold term(x) over `axes` with add, multiply, maximum or minimum, in `dtype` if given. The axes keep size 1."""
     dtype = x.dtype if dtype is None else dtype
     if dtype.kind == "f" and function != "multiply" and (slabs := slab_axis(x, axes)) is not None:
         x = _reduce_once(planner, x, set(axes) - {slabs}, function, term, mean, dtype)
@@ -136,14 +136,14 @@ def value_range(planner: Planner, x: Array) -> Array:
 
 
 def log_sum_exp(planner: Planner, x: Array, axes: Collection[int]) -> Array:
-    """The largest value is taken out first, so that no exponential overflows."""
+    """log(sum(exp(x))) over `axes`. The largest value is subtracted first, so that no exponential overflows."""
     largest = computed(planner, Formula.of("finite_or_zero"), reduce(planner, x, axes, "maximum"))
     total = reduce(planner, computed(planner, _SHIFTED_EXP, x, largest), axes, "add")
     return computed(planner, _SHIFTED_LOG, total, largest)
 
 
 def locate(planner: Planner, x: Array, axis: int, function: str, *, last: bool = False) -> Array:
-    """Where the maximum or minimum lies along `axis`, which stays with size 1. NaN counts as either."""
+    """Where the maximum or minimum lies along `axis`, which stays with size 1. NaN counts as the extreme."""
     fold = Fold.of(x, [axis])
     lanes = kernels.locate_lanes(planner.target.vector_bytes, x.dtype)
     out, positions = fold.result(planner, INT64)

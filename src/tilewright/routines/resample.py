@@ -18,7 +18,7 @@ from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
 from tilewright.sizes.size import maximum, minimum, typical
 
-# Each corner holds an address and a weight in registers. Eight are those of trilinear interpolation.
+# Each corner holds an address and a weight in registers. Trilinear interpolation has eight corners.
 _MOST_CORNERS = 8
 # Ten minutes of sound at 48 kHz, with two taps. Making a table takes about 50 bytes for each entry.
 _MOST_ENTRIES = 1 << 26
@@ -35,7 +35,7 @@ class Taps(NamedTuple):
 
 
 class Table(NamedTuple):
-    """`Taps` in a plan."""
+    """The arrays of `Taps`, as tensors of a plan."""
 
     positions: Array
     weights: Array | None
@@ -76,7 +76,7 @@ def _fill_tables(
 
 
 def check_table(size: int, out_size: int, taps: float = 1) -> None:
-    """Refuse a table that would take long to make. Only a long input earns a long table."""
+    """Refuse a table that would take long to make. The limit grows with the input's `size`."""
     most = minimum(_MOST_ENTRIES, maximum(_ALWAYS_ENTRIES, _MOST_ENTRIES_FOR_AN_INPUT * size))
     if out_size * taps > most:
         raise UnsupportedError(
@@ -86,7 +86,7 @@ def check_table(size: int, out_size: int, taps: float = 1) -> None:
 
 
 def resampled(x: np.ndarray, tables: Mapping[int, Taps]) -> np.ndarray:
-    """The same by NumPy, for values that are known in advance."""
+    """`resample` in NumPy, for values that are known in advance."""
     for axis, (positions, weights) in tables.items():
         if weights is None:
             x = np.take(x, positions[0], axis)
@@ -105,7 +105,8 @@ def resample(planner: Planner, x: Array, tables: Mapping[int, Table], out: Array
     *early, last = _passes(x, tables)
     for group in early:
         shape = [out.shape[axis] if axis in group else size for axis, size in enumerate(x.shape)]
-        x, source = planner.empty(shape, x.dtype), x
+        source = x
+        x = planner.empty(shape, x.dtype)
         _resample_once(planner, source, group, x, Epilogue())
     _resample_once(planner, x, last, out, epilogue)
 
@@ -135,7 +136,8 @@ def _resample_once(planner: Planner, x: Array, tables: Mapping[int, Table], out:
     axis, table = next(iter(tables.items()))
     cycles = typical(out.shape[-1]) * math.prod(each.taps for each in tables.values())
     if axis != x.rank - 1:
-        x, cycles = with_rows(planner, x), ceil_div(cycles, planner.target.lanes(x.dtype))
+        x = with_rows(planner, x)
+        cycles = ceil_div(cycles, planner.target.lanes(x.dtype))
     epilogue_options, arguments = epilogue.bind(planner, out, x)
     for number, (positions, weights) in tables.items():
         arguments[f"positions{number}"] = positions

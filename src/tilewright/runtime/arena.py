@@ -19,18 +19,18 @@ from tilewright.sizes.size import always_equal, maximum, typical
 
 @dataclass(eq=False)
 class _Block:
-    """The memory of one buffer, and then of each that takes its place."""
+    """The memory of one buffer, and then of each later buffer that overwrites it in place."""
 
     buffers: list[Buffer]
     start: int = 0
     stop: int = 0
-    """Where it lies at the typical sizes."""
+    """The block's range of offsets at the typical sizes."""
     below: _Block | None = None
     above: _Block | None = None
-    """Its neighbours among the live blocks."""
+    """The block's neighbours among the live blocks."""
     rests_on: list[_Block] = field(default_factory=list)
     end: int = 0
-    """Where it ends at the real sizes."""
+    """The block's end at the real sizes."""
 
 
 def lay_out(buffers: Sequence[Buffer]) -> int:

@@ -40,15 +40,15 @@ class Buffer:
         self.first = self.last = -1
         """The first and last moments at which a plan uses a buffer of the arena."""
         self.replaces: Buffer | None = None
-        """A buffer whose place this one may take, if its first writer is that one's last reader."""
+        """An input that this buffer may overwrite, if one call both reads it last and writes this one first."""
         self.prepared: dict[Hashable, Array] = {}
         """What has been derived from a constant, such as packed weights. It lives as long as the constant."""
         self.facts: dict[Hashable, Any] = {}
         """What has been found out about a constant, such as where its zeros are."""
         self.is_transient = False
-        """Whether it is a constant for some sizes only. Nothing is then derived from it in advance."""
+        """Whether the buffer is a constant for some sizes only. Nothing is then packed from it in advance."""
         self.numbers: Sequence[int] = ()
-        """The sizes that a piece of the plan's words holds."""
+        """The sizes in the buffer, if it lies among the plan's argument words."""
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
@@ -93,12 +93,12 @@ class Array(NamedTuple):
 
     @property
     def is_constant(self) -> bool:
-        """Whether its elements are known now. A slice of weights that follows an open size is no constant."""
+        """Whether the elements are known while planning. A slice of weights at an open size is not."""
         return self.buffer.data is not None and not is_open(self.offset, *self.shape, *self.strides)
 
     @property
     def key(self) -> Hashable:
-        """Stands for the array in a dict that lasts one lowering. The array's own hash would pin its sizes."""
+        """A dict key for the array, valid during one lowering. The array's own hash would pin its sizes."""
         return self.buffer, self.dtype, key_of((self.offset, *self.shape, *self.strides))
 
     @property
@@ -156,15 +156,15 @@ class Array(NamedTuple):
     def reshaped(self, shape: Sequence[int]) -> Array | None:
         """The same elements in row-major order with another shape, or None if that needs a copy."""
         # Where the typical sizes do not even agree on the total, they say nothing about what holds for all sizes.
-        by_chance = typical(self.size) != typical(math.prod(shape))
-        strides = _reshaped(self.shape, self.strides, tuple(shape), by_chance)
+        may_specialise = typical(self.size) != typical(math.prod(shape))
+        strides = _reshaped(self.shape, self.strides, tuple(shape), may_specialise)
         return None if strides is None else self.restrided(shape, strides)
 
     def view(self, shape: Sequence[int]) -> Array:
         """`reshaped`, where the caller knows that no copy is needed."""
         strides = _reshaped(self.shape, self.strides, tuple(shape))
         if strides is None:
-            strides = _reshaped(self.shape, self.strides, tuple(shape), by_chance=True)
+            strides = _reshaped(self.shape, self.strides, tuple(shape), may_specialise=True)
         assert strides is not None, f"{self.shape} with strides {self.strides} has no view of shape {shape}"
         return self.restrided(shape, strides)
 
@@ -176,7 +176,7 @@ class Array(NamedTuple):
         return [self.buffer.numbers[place * self.dtype.itemsize // 8] for place in places]
 
     def numpy(self, start: int = 0) -> np.ndarray:
-        """The elements that are known while planning; or those of any array, whose base is `start` in a run."""
+        """The elements, as a NumPy array. Unless they are known while planning, `start` is the base's address."""
         if self.buffer.numbers:
             return np.array([int(size) for size in self.tolist()], self.dtype).reshape(self.shape)
         if not self.size:
@@ -199,21 +199,23 @@ class _Window:
 
 
 def is_always_one(size: int) -> bool:
-    """An axis of size 1 can be left out. Keeping an open one costs little, and needs no guard."""
+    """Whether the size is a fixed 1, so that its axis can be dropped. Keeping an open axis needs no guard."""
     return not is_open(size) and size == 1
 
 
-def _reshaped(old: Shape, old_strides: Shape, shape: Shape, by_chance: bool = False) -> Shape | None:
-    """The old axes fall into evenly strided runs. A view exists if no new axis straddles two runs.
+def _reshaped(old: Shape, old_strides: Shape, shape: Shape, may_specialise: bool = False) -> Shape | None:
+    """The strides of a view in `shape`, or None if there is no such view.
 
-    With `by_chance`, it may rest on what holds only for some sizes of the class, at the price of guards.
+    The old axes fall into evenly strided runs. A view exists if no new axis straddles two runs.
+
+    With `may_specialise`, the view may be valid for only some sizes of the class, and then records guards.
     """
     if 0 in old:
         return dense_strides(shape)
-    equal = eq if by_chance else always_equal
+    equal = eq if may_specialise else always_equal
 
     def is_one(size: int) -> bool:
-        return size == 1 if by_chance else is_always_one(size)
+        return size == 1 if may_specialise else is_always_one(size)
 
     runs: list[list[int]] = []
     for size, stride in zip(old, old_strides):

@@ -27,7 +27,7 @@ def groups(controller: str, root: Path, membership: Path) -> list[Group]:
 
 
 def read(path: Path) -> str:
-    """The text of one of the kernel's files, or none if this system lacks it."""
+    """The text of one of the kernel's files, or an empty string if this system lacks the file."""
     try:
         return path.read_text(errors="surrogateescape")
     except OSError:

@@ -53,7 +53,7 @@ MAX_THREADS = 256
 
 # About 10 microseconds of pauses, and then the core is offered to other threads.
 _SPINS = 256
-# About a millisecond of yields, which spans the Python between two runs. Then a worker sleeps.
+# About a millisecond of yields, which spans the Python between two runs. After that, a worker sleeps.
 _YIELDS = 2000
 # Python handles Ctrl-C only when native code returns.
 _PAUSE_NANOSECONDS = 100_000_000
@@ -128,7 +128,7 @@ def _waiting(k: Builder, pool: View) -> Iterator[tuple[Callable[[Value], None], 
 
 
 def _now(k: Builder, pool: View) -> Value:
-    """Nanoseconds, by C11's timespec_get."""
+    """The time in nanoseconds, by C11's timespec_get."""
     time = k.local(INT64, 2)
     k.call(pool.load(PoolWord.CLOCK), [time.address, "i32 1"], INT32)
     return time.load(0) * 1_000_000_000 + (time.load(1) & 0xFFFFFFFF)

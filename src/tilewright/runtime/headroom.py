@@ -35,8 +35,8 @@ class Headroom(NamedTuple):
 
 
 def headroom() -> Headroom | None:
-    """None where no check is made."""
-    # Some memory is free for the asking but in no count, such as ZFS's cache and a control group's swap.
+    """The memory that is left, or None on a system where no check is made."""
+    # The check can be turned off, because the counts miss some usable memory, such as ZFS's cache and a cgroup's swap.
     if os.environ.get("TILEWRIGHT_MEMORY_CHECK") == "0":
         return None
     if sys.platform == "darwin":
@@ -51,7 +51,7 @@ def _macos_headroom() -> Headroom:
 
 
 def _linux_headroom() -> Headroom | None:
-    """The tightest of the machine's and the control groups'."""
+    """The least headroom among the machine and this process's control groups."""
     rooms = []
     machine = _counts(MEMINFO)
     if "MemAvailable:" in machine:

@@ -1,6 +1,6 @@
 """Calls kernels without a plan, for work so small that building one would show in its time.
 
-Their arguments must all be gapless tensors of one axis, and are given in the order in which they are declared.
+The kernels' arguments must all be gapless tensors of one axis, and are given in the order in which they are declared.
 """
 
 import ctypes
@@ -28,7 +28,7 @@ def call_now(target: Target, kernel: Kernel, *arrays: np.ndarray) -> Status:
 
 
 def call_on_threads(target: Target, calls: Sequence[tuple[Kernel, int]], threads: int, *arrays: np.ndarray) -> Status:
-    """Run kernels that take the same arguments one after another, each for its number of tasks. None flushes."""
+    """Run kernels in turn on the same arguments, each for its number of tasks. Subnormals are not flushed."""
     words = np.array(_arguments(target, calls[0][0], arrays), np.int64)
     rows = []
     first_task = 0

@@ -24,7 +24,7 @@ def join_job(k: Builder) -> None:
 
 
 class OpenMPTeam:
-    """`library` gives the symbols of GNU's OpenMP interface, which LLVM's and Intel's runtimes have too on Linux."""
+    """The threads of `library`, reached by GNU's OpenMP interface. On Linux, LLVM's and Intel's runtimes offer it."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._parallel = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, ctypes.c_uint, ctypes.c_uint)(

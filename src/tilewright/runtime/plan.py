@@ -39,21 +39,21 @@ class Step:
     flops: int = 0
     """Multiplications and additions by the ops' definition. An algorithm may do fewer."""
     bytes_moved: int = 0
-    """The size of the tensors that its kernels read and write, with the weights as packed. Each counts once."""
+    """The size of the tensors that the step reads and writes, with the weights as packed. Each tensor counts once."""
     reads: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
     """The ids of the graph's tensors, without constants. A view counts as written by the steps that fill it."""
     zeros: float = 0.0
-    """The share of its constant weights that are zero."""
+    """The share of the step's constant weights that are zero."""
     gain: float = 1.0
-    """How many times as fast skipping them is as the best dense algorithm, by the selector's estimates."""
+    """The speed-up from skipping those zeros over the best dense algorithm, by the selector's estimates."""
     precision: str = ""
-    """The type of the weights that its products really multiply, such as float32, int16 or int8."""
+    """The type of the weights that the step's products really multiply, such as float32, int16 or int8."""
     is_host: bool = False
     seconds: float = 0.0
     kernels: list[str] = field(default_factory=list)
     onnx_types: tuple[str, ...] = ()
-    """In an ONNX model, the types of the nodes that its ops came from."""
+    """In an ONNX model, the types of the nodes that the step's ops came from."""
 
     @property
     def title(self) -> str:
@@ -101,7 +101,7 @@ class Workspace:
 
     def fit(self, arena_bytes: int, ports: int) -> None:
         if arena_bytes > self.arena.size:
-            self.arena = allocate(0)  # The old one goes first, so that the two never exist together.
+            self.arena = allocate(0)  # The old arena goes first, so that the two never exist together.
             arena = allocate_lasting(arena_bytes)
             # In one step: Ctrl-C between the two would leave the address of freed memory.
             self.arena, self.arena_address = arena, address_of(arena)
@@ -116,7 +116,7 @@ class Workspace:
         scratch: tuple[int, int] = (0, 0),
         times: np.ndarray | None = None,
     ) -> int:
-        """Run the rows of a table, and give their `Status`. `scratch` is its offset, and its bytes for each thread."""
+        """Run the rows of a table, and give their `Status`. `scratch` is (offset, bytes for each thread)."""
         team = self.team if threads > 1 else None
         pool = thread_pool(1 if team else threads)
         context = self.context
@@ -141,7 +141,7 @@ class Workspace:
 
 
 class Workspaces:
-    """Idle workspaces. Each concurrent caller takes its own, so there are as many as the busiest moment needed."""
+    """A pool of workspaces. Each concurrent caller takes its own, so the pool grows to the most callers at once."""
 
     def __init__(self, team: Team | None = None) -> None:
         self._team = team
@@ -174,7 +174,7 @@ class Plan:
     words: np.ndarray
     """The arguments that the table's rows point to."""
     tables: np.ndarray
-    """What was worked out from the sizes for the kernels to read, such as a Resize's positions."""
+    """Lookup tables that are computed from the sizes for the kernels to read, such as a Resize's positions."""
     parts: Sequence[Segment | HostCall]
     outputs: Sequence[OutputLayout]
     steps: Sequence[Step]
@@ -182,16 +182,16 @@ class Plan:
     """The step that each row of the table belongs to."""
     arena_bytes: int
     scratch_bytes: int
-    """For each thread. Scratch follows the arena in memory."""
+    """The size of each thread's scratch, which follows the arena in memory."""
     threads: int
     checked: bool
     table_address: int
     words_address: int
     tables_address: int
     sizes: SizeProgram
-    """That of its template."""
+    """The size program of the plan's template."""
     owner: object
-    """What keeps the kernels and the constants alive."""
+    """The object that keeps the kernels and the constants alive."""
 
     def run(self, ports: Sequence[np.ndarray], workspace: Workspace, seconds: dict[int, float] | None = None) -> None:
         """Run on `ports`, which must be laid out as when the plan was built.
@@ -203,7 +203,8 @@ class Plan:
             workspace.arena[: self.arena_bytes] = 0xFF
         context = workspace.context
         context[ARENA] = workspace.arena_address
-        context[WORDS], context[TABLES] = self.words_address, self.tables_address
+        context[WORDS] = self.words_address
+        context[TABLES] = self.tables_address
         context[FIRST_PORT : FIRST_PORT + len(ports)] = list(map(address_of, ports))
         for part in self.parts:
             if isinstance(part, Segment):

@@ -1,4 +1,4 @@
-"""From a run's arrays to a plan: the one for these very shapes, else one from a template, else a new template."""
+"""Finds the plan for a run's arrays: a cached plan, else one from a cached template, else from a new template."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tilewright.runtime.plan import DirectSumsNeeded, Plan, Workspaces
 from tilewright.runtime.template import LinkedTemplate, Template
 from tilewright.sizes.classes import Classifier, Into, SizeClass
 
-# Each is up to a few hundred kB of tables. Arenas and weights are shared between them all.
+# A plan or a template takes up to a few hundred kB. They all share their arenas and weights.
 _MOST_PLANS = 64
 _MOST_TEMPLATES = 128
 
@@ -25,7 +25,9 @@ Lower = Callable[[SizeClass, Sequence[int], bool], Template]
 
 
 class PlanCache:
-    """It may be called from many threads at once. A thread waits only for one that is lowering the same class.
+    """The plans and templates of one program.
+
+    Many threads may call it at once. A thread waits only for another that is lowering the same class of sizes.
 
     The `stored` templates were made earlier, and are kept for good.
     """
@@ -42,7 +44,7 @@ class PlanCache:
         self._lower = lower
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._templates: dict[LinkedTemplate, SizeClass] = {}
-        """Oldest first."""
+        """The class of sizes of each template, oldest first."""
         self._stored: dict[SizeClass, list[Template | LinkedTemplate]] = {}
         for size_class, template in stored:
             self._stored.setdefault(size_class, []).append(template)
@@ -51,7 +53,7 @@ class PlanCache:
     def run(
         self, inputs: Sequence[np.ndarray], seconds: dict[int, float] | None = None, into: Into | None = None
     ) -> tuple[list[np.ndarray], Plan]:
-        """The outputs, and the plan that gave them. With `seconds`, as for `Plan.run`, its steps have all figures."""
+        """The outputs, and their plan. `seconds` is as in `Plan.run`, and also asks for `explain`'s figures."""
         inputs = [addressable(x) for x in inputs]
         try:
             return self._run(inputs, True, seconds, into)

@@ -50,7 +50,7 @@ _MAX_TASK_CYCLES = 100_000_000
 
 
 class TemplateStore(Protocol):
-    """Supplies templates that were made earlier, or collects new ones. A compiled file is read and written by one."""
+    """Supplies templates that were made earlier, or collects new ones. It reads and writes compiled files."""
 
     def plan_cache(self, stage: Any, workspaces: Workspaces | None) -> PlanCache:
         """The cache for a stage of the model, which is an `Executable`."""
@@ -69,7 +69,10 @@ class Settings:
 
 
 class Planner:
-    """Collects buffers and calls. Open sizes among them belong to `trace`. With `reports`, steps get all figures."""
+    """Collects a template's buffers and calls.
+
+    Any open sizes among them belong to `trace`. With `reports`, each step gets the figures that `explain` shows.
+    """
 
     def __init__(
         self, settings: Settings, *, optimistic: bool = True, trace: Trace | None = None, reports: bool = False
@@ -82,7 +85,7 @@ class Planner:
         self.report = Report() if reports else None
         self.step = Step(())
         self.copies: dict[Hashable, Array] = {}
-        """Arrays in another layout that earlier calls have made."""
+        """The reordered copies that earlier calls have made, by source and layout."""
         self._trace = trace
         self._steps: list[Step] = []
         self._words: list[Any] = [0] * HeadWord.WORDS
@@ -102,7 +105,7 @@ class Planner:
         self._ports = self._moment = 0
 
     def begin(self, *ops: str, name: str = "", may_flush: bool = False) -> Step:
-        """Start a step. It is listed only if it comes to do any work.
+        """Start a step. The plan lists the step only if some call is added to it.
 
         With `may_flush`, its kernels count subnormal numbers as 0, unless the settings say `exact`.
         """
@@ -114,14 +117,14 @@ class Planner:
 
     @contextmanager
     def aside(self, step: Step) -> Iterator[None]:
-        """Put some calls in a step of their own, and then go on with the present one."""
+        """Put some calls in a step of their own, and then go on with the current step."""
         outer = self.step
         self.step = step
         yield
         self.step = outer
 
     def port(self, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> Array:
-        """The next of the arrays that the caller gives to each run."""
+        """Declare the next input or output, an array that the caller gives to each run."""
         self._ports += 1
         buffer = Buffer(_size_in_bytes(shape, dtype), FIRST_PORT + self._ports - 1)
         return Array(buffer, dtype, shape, dense_strides(shape) if strides is None else strides)
@@ -156,7 +159,7 @@ class Planner:
         return Array(buffer, dtype, shape, dense_strides(shape))
 
     def fill_tables(self, function: Callable[..., object], *arrays: Array) -> None:
-        """As `host`, but once for each plan. The arrays are constants, `numbers` and tables."""
+        """Call `function` as `host` does, but once for each plan. The arrays are constants, `numbers` and tables."""
         assert all(array.buffer.base in (ABSOLUTE, WORDS, TABLES) for array in arrays)
         self._fills.append(HostStep(function, tuple(map(self._place, arrays)), Step(self.step.ops)))
 
@@ -193,7 +196,7 @@ class Planner:
 
     @cached_property
     def _packing_workspace(self) -> Workspace:
-        """All the layers are packed in one, whose pages are then fresh only for the first."""
+        """One workspace for packing all the layers, so that only the first layer pays for its page faults."""
         return Workspace()
 
     def share(self, units: int, unit_cycles: float, each_thread: int = 4) -> int:
@@ -244,14 +247,14 @@ class Planner:
     def host(self, function: Callable[..., object], *arrays: Array) -> None:
         """Call `function` with the NumPy form of each array, between two native segments.
 
-        It must be one that can be pickled, and it may hold no open size: give it those through `numbers`.
+        The function must be picklable, and may hold no open size. Pass open sizes through `numbers`.
         """
         self._parts.append(HostStep(function, tuple(map(self._place, arrays)), self.step))
         self.step.is_host = True
         self._record("numpy")
 
     def template(self, outputs: Sequence[Array] = ()) -> Template:
-        """Lay out the arena, and gather all that was collected. Its plans tell the layouts of the ports `outputs`."""
+        """Lay out the arena, and build the template. Its plans will report the layouts of the ports in `outputs`."""
         self.step = Step(())
         words = self._words
         places = tuple(map(self._place, outputs))
@@ -293,7 +296,8 @@ class Planner:
     def _place_scratch(self, arguments: Iterable[Any]) -> int:
         """Lay out the scratch that a call is given, and return its size.
 
-        Other scratch stays unplaced. It belongs to a later call, whose lowering has made this one to pack or reorder.
+        An op may declare its scratch, and then add calls that pack or reorder, before the call that uses the scratch.
+        So scratch that is not among `arguments` stays unplaced until its own call.
         """
         given = {x.buffer for x in arguments if type(x) is Array}
         total = 0

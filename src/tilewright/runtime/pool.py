@@ -26,7 +26,7 @@ def pool_kernels() -> list[Kernel]:
 
 
 class ThreadPool:
-    """Workers are started on first need, and live as long as the process."""
+    """The worker threads. They are started on first need, and live as long as the process."""
 
     def __init__(self) -> None:
         run_job, serve = (kernel.code for kernel in pool_kernels())

@@ -9,7 +9,7 @@ Precision = Literal["float32", "fast"]
 
 
 def checked_precision(precision: Any, exact: bool = False, name: str = "precision") -> Precision:
-    """`name` is the keyword, flag or variable that the caller set."""
+    """Check a caller's precision. `name` is the keyword, flag or variable that an error should name."""
     if not isinstance(precision, str) or precision not in get_args(Precision):
         raise InvalidArgumentError(f"{name} is {precision!r}, but must be 'float32' or 'fast'.")
     if precision == "fast" and exact:

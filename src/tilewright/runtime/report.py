@@ -1,4 +1,4 @@
-"""Gathers the figures that `explain` shows for each step. Only a plan that is made for it pays for them."""
+"""Gathers the figures that `explain` shows for each step. Only a plan that is made for `explain` has them."""
 
 import math
 
@@ -18,7 +18,7 @@ class Report:
             self._writers[tensor] = [step]
 
     def add_view(self, view: Step) -> None:
-        """A step that did no work is not listed, so its results are credited to the steps that wrote its inputs."""
+        """Credit the results of a step that did no work, and so is not listed, to the steps that wrote its inputs."""
         writers = {id(step): step for tensor in view.reads for step in self._writers.get(tensor, ())}
         for step in writers.values():
             step.writes += view.writes

@@ -33,11 +33,11 @@ class Place(NamedTuple):
     rank: int
     position: int
     constant: int | None = None
-    """The number of the constant that it lies in, if it does."""
+    """The number of the constant that the array lies in, if any."""
 
 
 class HostStep(NamedTuple):
-    """What becomes a `HostCall`. The function can be pickled."""
+    """A `HostCall` as a template stores it. The function must be picklable."""
 
     function: Callable[..., object]
     arrays: tuple[Place, ...]
@@ -46,10 +46,10 @@ class HostStep(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Template:
-    """The words hold every kernel's arguments. A tensor among them is a base and an offset from that base."""
+    """The calls of a plan, and their arguments as 64-bit words. A tensor argument is a base and an offset from it."""
 
     words: np.ndarray
-    """Those that depend on a size are 0 here. Those that point into a constant count from its first element."""
+    """Every call's arguments. A word that depends on a size is 0 here, and a pointer into a constant is an offset."""
     sizes: SizeProgram
     open_words: np.ndarray
     """A row (position, slot of `sizes`) for each word that depends on a size."""
@@ -58,12 +58,12 @@ class Template:
     """A row (position, number of a constant) for each word that points into a constant."""
     kernels: tuple[Kernel, ...]
     calls: np.ndarray
-    """A row (number of a kernel, position) for each call. The words there are its tasks, and then its arguments."""
+    """A row (number of a kernel, position) for each call. The words there are a task count, then arguments."""
     call_flushes: np.ndarray
     """For each call, 1 if it flushes subnormal numbers to zero, and else 0."""
     parts: tuple[Segment | HostStep, ...]
     fills: tuple[HostStep, ...]
-    """These fill a plan's tables, once, when it is made."""
+    """The host steps that fill a plan's tables, once, when the plan is made."""
     outputs: tuple[Place, ...]
     steps: tuple[Step, ...]
     call_steps: tuple[Step, ...]

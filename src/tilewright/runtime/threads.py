@@ -13,7 +13,7 @@ from tilewright.runtime.dispatch import MAX_THREADS
 
 
 def resolve_threads(threads: int | None) -> int:
-    """The caller's choice, checked; or else the environment's; or else the cores that this process may use."""
+    """The number of threads: the caller's choice, or else the environment's, or else the usable cores."""
     if threads is None:
         return min(_from_environment() or usable_cores(), MAX_THREADS)
     if isinstance(threads, bool) or not hasattr(threads, "__index__") or threads < 1:
@@ -22,13 +22,13 @@ def resolve_threads(threads: int | None) -> int:
 
 
 def usable_cores() -> int:
-    """Physical cores: two threads on one core share its multiply-add units, and halve each other's caches."""
+    """The physical cores that this process may use. Two threads on one core would share its FMA units and caches."""
     return min([host.physical_cores(), *_own_quotas()])
 
 
 @cache
 def _own_quotas() -> list[int]:
-    """Read once: it takes longer than a small convolution."""
+    """This process's CPU quotas. They are cached, because reading them takes longer than a small convolution."""
     return cgroup_quotas(cgroups.ROOT, cgroups.MEMBERSHIP)
 
 

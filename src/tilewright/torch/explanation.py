@@ -14,9 +14,9 @@ from tilewright.torch.recording import recording
 
 
 def explain(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Explanation:
-    """Call `model` once under `no_grad`, and report its steps. Those that PyTorch ran have the algorithm "pytorch".
+    """Call `model` once under `no_grad`, and report its steps. PyTorch's steps have the algorithm "pytorch".
 
-    A model that is compiled already keeps its options. Any other is compiled with none.
+    A model that is compiled already keeps its options. Any other model is compiled with the defaults.
     """
     if not callable(model):
         raise InvalidArgumentError(f"explain takes a module or a function, not a {type(model).__name__}.")
@@ -36,6 +36,6 @@ def explain(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Expl
 
 
 def _is_compiled(model: Any) -> bool:
-    """By torch.compile, as a module or a function, or else by `Module.compile`."""
+    """Whether the module or function has been through `torch.compile` or `Module.compile`."""
     marks = ("_orig_mod", "_torchdynamo_orig_callable", "_compiled_call_impl")
     return any(getattr(model, mark, None) is not None for mark in marks)

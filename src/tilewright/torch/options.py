@@ -10,7 +10,7 @@ from tilewright.runtime.planner import Settings
 from tilewright.runtime.precision import checked_precision
 
 _NAMES = ("exact", "frozen", "precision", "tune")
-# These steer Inductor. Programs pass them to any backend.
+# Inductor's modes. Programs pass them to any backend.
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 

@@ -16,7 +16,7 @@ from tilewright.compiler.known_values import known_values
 from tilewright.compiler.passes import optimise
 from tilewright.compiler.passes.remove_unused import remove_unused
 from tilewright.compiler.program import Program
-from tilewright.frontends.torch.call import Size, evaluated, symbols_in
+from tilewright.frontends.torch.call import TorchSize, evaluated, symbols_in
 from tilewright.frontends.torch.importer import Imported
 from tilewright.graph.partition import Partition
 from tilewright.logical_tensor import Property
@@ -34,7 +34,7 @@ from tilewright.torch.recording import recorded_steps
 from tilewright.torch.tensors import Layout, shared_array
 from tilewright.torch.weights import WatchedWeights, module_store
 
-# These fold or pack every input but their first.
+# The ops that fold or pack every input but their first.
 _PACKING = (Convolving, MatMul, BatchNormInference)
 _SCALING = (KINDS["Multiply"], KINDS["Divide"])
 _MOST_SIZES = 64
@@ -42,7 +42,7 @@ _TIMED_RUNS = 5
 
 
 class TorchPartition:
-    """`run` takes the values of the FX nodes in `arguments`, and gives those of the nodes in `results`."""
+    """A compiled partition. `run` takes the values of the FX nodes in `arguments`, and gives the `results`' values."""
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class TorchPartition:
             executable.run(inputs, None, into)
             if (steps := recorded_steps()) is not None:
                 steps += _timed_steps(executable, inputs, into)
-        # These copy on write. Pruning hands back every masked weight in every call, and mostly nobody looks.
+        # Lazy clones copy on write. A pruned model returns every masked weight in every call, and few are ever read.
         results |= {number: torch._lazy_clone(x) for number, x in packed.folded.items()}
         return [results[number] for number in range(len(layouts))]
 
@@ -120,7 +120,7 @@ class _Packed:
         own = {tensor: x if x.flags.owndata else x.copy("K") for tensor, x in program.constants.items()}
         self.program = replace(program, constants=own)
         self.executables: dict[int, Executable] = {}
-        """By the number of threads."""
+        """An executable for each number of threads."""
 
 
 def _stated_shape(example: torch.Tensor) -> tuple[int | None, ...]:
@@ -128,7 +128,7 @@ def _stated_shape(example: torch.Tensor) -> tuple[int | None, ...]:
 
 
 def _timed_steps(executable: Executable, inputs: Sequence[np.ndarray], into: Into) -> list[Step]:
-    """Unlike the model around it, a partition changes nothing, so it can be run again for medians."""
+    """The steps with their median times. Unlike the model around it, a partition can run again with no effect."""
     rounds = [dict[int, float]() for _ in range(_TIMED_RUNS)]
     for seconds in rounds:
         plan = executable.run(inputs, seconds, into)[1]
@@ -166,7 +166,7 @@ def _after_products(program: Program) -> set[int]:
 
 
 def _bind(
-    symbols: Sequence[sympy.Symbol], size_lists: Sequence[Sequence[Size]], layouts: Sequence[Layout], *values: int
+    symbols: Sequence[sympy.Symbol], size_lists: Sequence[Sequence[TorchSize]], layouts: Sequence[Layout], *values: int
 ) -> tuple[list[np.ndarray], list[Layout]]:
     numbers: Mapping[sympy.Symbol, int] = dict(zip(symbols, values))
     return [np.array(evaluated(x, numbers), np.int64) for x in size_lists], [x.bound(numbers) for x in layouts]

@@ -7,26 +7,26 @@ import numpy as np
 import sympy
 import torch
 
-from tilewright.frontends.torch.call import Size, evaluated, size_of
+from tilewright.frontends.torch.call import TorchSize, evaluated, size_of
 from tilewright.runtime.array import dense_strides
 from tilewright.support.arrays import from_dlpack
 
 
 def shared_array(x: torch.Tensor) -> np.ndarray:
-    """The memory of `x`. DLPack takes neither a tensor that wants gradients, nor a pending negation."""
+    """A NumPy view of `x`. DLPack takes neither a tensor that wants gradients, nor a pending negation."""
     return from_dlpack((x.detach() if x.requires_grad else x).resolve_neg())
 
 
 class Layout(NamedTuple):
-    shape: tuple[Size, ...]
-    strides: tuple[Size, ...]
+    shape: tuple[TorchSize, ...]
+    strides: tuple[TorchSize, ...]
 
     @classmethod
     def of(cls, example: torch.Tensor) -> "Layout":
         return cls(tuple(map(size_of, example.shape)), tuple(map(size_of, example.stride())))
 
     def bound(self, symbols: Mapping[sympy.Symbol, int]) -> "Layout":
-        """With numbers for its sizes. A view with gaps or overlaps, which only another partition reads, is packed."""
+        """The layout with numbers for its sizes. One with gaps or overlaps is made dense: only a partition reads it."""
         shape = evaluated(self.shape, symbols)
         strides = evaluated(self.strides, symbols)
         packed = dense_strides(shape, sorted(range(len(shape)), key=lambda axis: -strides[axis]))

@@ -1,4 +1,4 @@
-"""Sequences and optionals as a model's inputs and outputs. To the caller, a sequence is a list and nothing is None."""
+"""Sequences and optionals as a model's inputs and outputs. To the caller, a sequence is a list, and empty is None."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -16,7 +16,7 @@ _FLOAT32 = 1
 _INT64 = 7
 _FLOAT64 = 11
 _HALVES = (10, 16)
-# The results whose type no constraint of the schema settles, if no attribute states it: they take this input's.
+# For ops whose schema does not settle the result's type: the input whose type it takes, unless an attribute says.
 _LENDERS = {"DequantizeLinear": 1, "QuantizeLinear": 2, "RandomNormalLike": 0, "RandomUniformLike": 0}
 
 
@@ -32,7 +32,7 @@ Clue = int | LogicalTensor
 
 
 class ElementTypes:
-    """A type is worked out only on demand, because ONNX's schemas take most of a second to import."""
+    """The tensors' types. Each is worked out on demand, because ONNX's schemas take most of a second to import."""
 
     def __init__(self) -> None:
         self._clues: dict[int, Clue | _Origin] = {}

@@ -78,7 +78,7 @@ def import_model(model: Message, storage: Storage, outputs: Sequence[str] | None
 
 
 class _Scope(NamedTuple):
-    """Where nodes are being translated."""
+    """The graph or function body whose nodes are being translated, with the tensors that it can name."""
 
     draft: Draft
     tensors: MutableMapping[str, LogicalTensor]
@@ -213,7 +213,7 @@ class _Subgraphs:
 
 
 def _kind(node: Message) -> str:
-    """For a message. It is quoted if it holds anything that a terminal or a log would obey."""
+    """The node's op type, for an error message. It is quoted if it holds control characters."""
     kind = str(node.op_type) if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
     return kind if kind.isprintable() else repr(kind)
 

@@ -21,7 +21,7 @@ _NEXT_STEPS = {
 
 
 def missing_ops_error(times: Counter[str]) -> UnsupportedError:
-    """`times` counts the nodes of each op. A name starts with the op's domain, unless that is ONNX's own."""
+    """The error for the ops in `times`, which counts their nodes. Names outside ONNX's domain start with theirs."""
     listing = ", ".join(f"{name} ({count} times)" if count > 1 else name for name, count in times.items())
     step = next(step for start, step in _NEXT_STEPS.items() if any(name.startswith(start) for name in times))
     return UnsupportedError(f"these ops are not supported: {listing}. {step}")

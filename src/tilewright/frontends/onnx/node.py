@@ -44,7 +44,7 @@ class Draft:
         """The ids of the constants that a caller may feed. A rule may check their values, but not build on them."""
         self.types = ElementTypes()
         self.containers: dict[int, Container] = {}
-        """By the ids of the values that may not be plain tensors."""
+        """The container of each value that may be a sequence or an optional, by id."""
         self._ids = count()
 
     def branch(self) -> "Draft":

@@ -12,7 +12,7 @@ Opsets = Mapping[str, int]
 
 OLDEST_OPSET = 7
 NEWEST_OPSETS: Opsets = {"": 29, "com.microsoft": 1}
-"""As in ONNX Runtime, these also stand in for a domain that a model does not import."""
+"""The newest supported versions. As in ONNX Runtime, they also serve for a domain that a model does not import."""
 
 
 def with_imports(outer: Opsets, imports: Sequence[Message]) -> Opsets:

@@ -1,4 +1,4 @@
-"""ONNX's sparse tensors as NumPy arrays. Their zeros are found again like those of any other weights."""
+"""ONNX's sparse tensors as NumPy arrays. The compiler finds their zeros again, as in any other weights."""
 
 import math
 
@@ -12,7 +12,7 @@ from tilewright.sparse.weights import check_expandable
 
 
 def decode_sparse(tensor: Message, storage: Storage) -> np.ndarray:
-    """The indices are [entry] into the flattened tensor, or [entry, axis]."""
+    """The tensor as a dense array. Its indices are [entry] into the flattened tensor, or [entry, axis]."""
     values = decode(tensor.values, storage)
     shape = tuple(tensor.dims)
     with blame(f"sparse tensor {tensor.values.name!r}"):

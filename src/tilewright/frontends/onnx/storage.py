@@ -22,9 +22,9 @@ class Storage:
 
     path: Path | None = None
     blocks: dict[tuple[str, str], bytes | memoryview] = field(default_factory=dict)
-    """By location and offset. The program's constants are views of these."""
+    """The bytes that have been read, by location and offset. The program's constants are views of them."""
     sparse_elements: int = field(default=0, init=False)
-    """Those of all the sparse tensors so far, with their zeros."""
+    """The number of elements in all the sparse tensors so far, counting their zeros."""
     _ends: dict[object, int] = field(default_factory=dict, init=False)
     _excess: int = field(default=0, init=False)
 

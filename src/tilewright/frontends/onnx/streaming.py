@@ -45,11 +45,11 @@ def read_model(file: BinaryIO, storage: Storage) -> Message:
 
 
 class _Splitter:
-    """Each method reads one message, and gives its bytes without the weights."""
+    """Splits the weights from a file. Each method reads one message, and gives its bytes without the weights."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.weights: dict[int, bytes] = {}
-        """By the initializer's position."""
+        """The bytes of each large initializer, by its position in the graph."""
         self._file = file
         self._size = file.seek(0, io.SEEK_END)
         self._fields_left = self._size // _BYTES_PER_FIELD

@@ -70,9 +70,9 @@ class TensorInfo:
     shape: tuple[int | str | None, ...] | None
     dtype: np.dtype | None
     is_sequence: bool = False
-    """Whether it is a list of such tensors."""
+    """Whether the value is a list of such tensors."""
     is_optional: bool = False
-    """Whether it may be None."""
+    """Whether the value may be None."""
 
 
 def element_type(number: int) -> np.dtype:

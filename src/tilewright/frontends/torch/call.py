@@ -12,28 +12,28 @@ from tilewright.errors import UnsupportedError
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
 
-Size: TypeAlias = int | sympy.Expr
-"""A size that changes from call to call is an expression in the graph's integer inputs."""
+TorchSize: TypeAlias = int | sympy.Expr
+"""A size in a torch graph: a number, or an expression in the graph's integer inputs if it changes between calls."""
 
 
-def size_of(size: Any) -> Size:
-    """Unlike a SymInt, the result can be compared without making Dynamo guard on the answer."""
+def size_of(size: Any) -> TorchSize:
+    """A SymInt as an expression, which can be compared without making Dynamo guard on the answer."""
     if not isinstance(size, torch.SymInt):
         return size
     expression = size.node.expr
     return int(expression) if expression.is_number else expression
 
 
-def evaluated(sizes: Sequence[Size], symbols: Mapping[sympy.Symbol, int]) -> tuple[int, ...]:
+def evaluated(sizes: Sequence[TorchSize], symbols: Mapping[sympy.Symbol, int]) -> tuple[int, ...]:
     numbers = {symbol: sympy.Integer(value) for symbol, value in symbols.items()}
     return tuple(size if isinstance(size, int) else int(size.xreplace(numbers)) for size in sizes)
 
 
-def symbols_in(sizes: Sequence[Size]) -> set[sympy.Symbol]:
+def symbols_in(sizes: Sequence[TorchSize]) -> set[sympy.Symbol]:
     return {symbol for size in sizes if not isinstance(size, int) for symbol in size.free_symbols}
 
 
-def _with_one_inferred(shape: Sequence[Size]) -> Sequence[Size]:
+def _with_one_inferred(shape: Sequence[TorchSize]) -> Sequence[TorchSize]:
     """The shape with -1 for its most derived size. Each size that is passed in would have classes of its own."""
     varying = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
     if not varying or -1 in shape:
@@ -48,9 +48,9 @@ class Operand(NamedTuple):
     """A tensor among a call's arguments. It holds float32, unless it is a mask."""
 
     tensor: LogicalTensor
-    shape: tuple[Size, ...]
-    strides: tuple[Size, ...]
-    """Those that it has in eager mode."""
+    shape: tuple[TorchSize, ...]
+    strides: tuple[TorchSize, ...]
+    """The strides that the tensor has in eager mode."""
     dtype: np.dtype = np.dtype(np.float32)
 
     @property
@@ -61,12 +61,12 @@ class Operand(NamedTuple):
 @dataclass
 class Call:
     name: str
-    shape: tuple[Size, ...]
-    """That of the first result."""
+    shape: tuple[TorchSize, ...]
+    """The shape of the first result."""
     ids: Iterator[int]
     ops: list[Op] = field(default_factory=list)
     constants: dict[int, np.ndarray] = field(default_factory=dict)
-    size_lists: dict[int, tuple[Size, ...]] = field(default_factory=dict)
+    size_lists: dict[int, tuple[TorchSize, ...]] = field(default_factory=dict)
     """The lists of integers that are known only when the graph is called."""
 
     def op(self, kind: str, *inputs: Operand | LogicalTensor | float | None, **attributes: Any) -> LogicalTensor:
@@ -78,18 +78,18 @@ class Call:
         self.ops.append(Op(next(self.ids), kind, tensors, [output], name=self.name, **attributes))
         return output
 
-    def integers(self, sizes: Sequence[Size]) -> LogicalTensor:
+    def integers(self, sizes: Sequence[TorchSize]) -> LogicalTensor:
         if not symbols_in(sizes):
             return self._constant(np.array(sizes, np.int64), "s64")
         tensor = LogicalTensor(next(self.ids), "s64")
         self.size_lists[tensor.id] = tuple(sizes)
         return tensor
 
-    def filled(self, shape: Sequence[Size], value: float) -> LogicalTensor:
+    def filled(self, shape: Sequence[TorchSize], value: float) -> LogicalTensor:
         require(not symbols_in(shape), "its number of channels changes from call to call")
         return self._constant(np.full(shape, value, np.float32), "f32")
 
-    def reshaped(self, x: Operand | LogicalTensor, shape: Sequence[Size]) -> LogicalTensor:
+    def reshaped(self, x: Operand | LogicalTensor, shape: Sequence[TorchSize]) -> LogicalTensor:
         return self.op("Reshape", x, self.integers(_with_one_inferred(shape)), special_zero=False)
 
     def _tensor(self, x: Operand | LogicalTensor | float | None) -> LogicalTensor | None:
@@ -108,7 +108,7 @@ class Call:
 
 
 Rule = Callable[..., LogicalTensor | list[LogicalTensor]]
-"""It takes a `Call` and every argument of the op's schema, in order. It may leave out the last results."""
+"""Translates one op, from a `Call` and every argument of the op's schema. It may leave out the last results."""
 
 
 def same_as(kind: str, **attributes: Any) -> Rule:

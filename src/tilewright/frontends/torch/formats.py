@@ -1,4 +1,4 @@
-"""Mends the layouts that tracing foresees wrongly, so that results have eager mode's strides."""
+"""Corrects the layouts that tracing predicts wrongly, so that results have eager mode's strides."""
 
 from functools import partial
 from operator import is_not
@@ -26,7 +26,7 @@ def keep_formats(module: fx.GraphModule) -> None:
 
 
 def _follows_its_input(node: fx.Node) -> bool:
-    """The CPU's kernel writes channels-last if the input looks so, and otherwise a contiguous tensor."""
+    """Whether torch's CPU kernel for the node writes channels-last for such an input, and else a contiguous tensor."""
     if node.op != "call_function" or not node.args:
         return False
     if node.target in (functional.pad, torch._C._nn.pad):

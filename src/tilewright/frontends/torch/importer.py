@@ -14,7 +14,7 @@ from torch import fx
 from tilewright.compiler.inference import infer_node
 from tilewright.compiler.program import Node
 from tilewright.errors import Error
-from tilewright.frontends.torch.call import Call, Operand, Size, evaluated, require, size_of, symbols_in
+from tilewright.frontends.torch.call import Call, Operand, TorchSize, evaluated, require, size_of, symbols_in
 from tilewright.frontends.torch.rules import RULES
 from tilewright.frontends.torch.rules.attention import TAKE_A_MASK
 from tilewright.graph.support import END, WILDCARD, Entry
@@ -29,17 +29,17 @@ _VIEWS = ("aten.view.default", "aten._unsafe_view.default")
 @dataclass
 class Imported:
     entries: list[Entry] = field(default_factory=list)
-    """In running order, for the partitioner."""
+    """The ops in running order, for the partitioner."""
     nodes: dict[int, fx.Node] = field(default_factory=dict)
     """The FX node of each tensor that has one, by id. A Wildcard's first output stands for all that its node gives."""
     constants: dict[int, np.ndarray] = field(default_factory=dict)
-    size_lists: dict[int, tuple[Size, ...]] = field(default_factory=dict)
+    size_lists: dict[int, tuple[TorchSize, ...]] = field(default_factory=dict)
     symbols: dict[sympy.Symbol, fx.Node] = field(default_factory=dict)
     """The graph's integer inputs."""
 
 
 def import_graph(graph: fx.Graph, lasting: Collection[int]) -> Imported:
-    """`lasting` holds the numbers of the inputs that are a module's parameters and buffers."""
+    """Translate the graph. `lasting` holds the numbers of the inputs that are a module's parameters and buffers."""
     return _Importer(graph, lasting).result
 
 
@@ -118,7 +118,7 @@ class _Importer:
         value = node.meta["val"]
         return Operand(self._tensors[node], self._shape(value, torch.bool), self._sizes(value.stride()), np.dtype(bool))
 
-    def _shape(self, value: Any, dtype: torch.dtype = torch.float32) -> tuple[Size, ...]:
+    def _shape(self, value: Any, dtype: torch.dtype = torch.float32) -> tuple[TorchSize, ...]:
         """The shape of a tensor that the kernels can take."""
         require(value.dtype == dtype, f"it has a tensor of {value.dtype}")
         require(value.device.type == "cpu" and value.layout == torch.strided, "a tensor is not dense on the CPU")
@@ -127,7 +127,7 @@ class _Importer:
         require(0 not in shape, "a tensor is empty")
         return shape
 
-    def _sizes(self, values: Any) -> tuple[Size, ...]:
+    def _sizes(self, values: Any) -> tuple[TorchSize, ...]:
         sizes = tuple(map(size_of, values))
         require(symbols_in(sizes) <= self._examples.keys(), "a size depends on the data")
         return sizes
@@ -188,7 +188,7 @@ def _results(node: fx.Node) -> dict[fx.Node, Any]:
 
 
 def _needed(ops: list[Op], named: Collection[int]) -> list[Op]:
-    """Without the ops for results that no FX node picks, which would count as outputs of their partition."""
+    """The ops that lead to `named` tensors. A result that no FX node picks would count as a partition's output."""
     kept = []
     read = set[int]()
     for op in reversed(ops):

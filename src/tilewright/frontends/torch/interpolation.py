@@ -37,7 +37,7 @@ def _interpolate(
     if mode not in _MODES or antialias or input.dtype != torch.float32 or not has_numbers or not is_plain:
         return functional.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
     scales = scales and [float(scale) for scale in scales]
-    return _whole(input, sizes, scales, mode, align_corners, recompute_scale_factor)
+    return _opaque_interpolate(input, sizes, scales, mode, align_corners, recompute_scale_factor)
 
 
 def _in_pytorch(
@@ -51,11 +51,11 @@ def _in_pytorch(
     return functional.interpolate(x, sizes, scales, mode, align_corners, recompute)
 
 
-def _foreseen(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    """Tracing alone loses channels-last where the result has axes of size 1."""
+def _traced_result(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    """The op's result during tracing. Tracing alone loses channels-last where the result has axes of size 1."""
     shape = _in_pytorch(x, *arguments).shape
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=suggest_memory_format(x))
 
 
-_whole = torch.library.custom_op("tilewright::interpolate", _in_pytorch, mutates_args=())
-_whole.register_fake(_foreseen)
+_opaque_interpolate = torch.library.custom_op("tilewright::interpolate", _in_pytorch, mutates_args=())
+_opaque_interpolate.register_fake(_traced_result)

@@ -35,7 +35,7 @@ class TileRow(NamedTuple):
     row: Index
     sums: Sequence[Value]
     exists: Value | None = None
-    """False where the tile passes the output's edge. None if it cannot."""
+    """False if the row lies past the output's edge. None if the tile never passes the edge."""
 
 
 class _Place(NamedTuple):
@@ -49,7 +49,7 @@ class _Place(NamedTuple):
 class Output:
     """A kernel's result as rows (pixels) by channels, with its epilogue's operands.
 
-    It is a record, whose fields are `values`, `operand0`, `operand1` and so on. `Epilogue.bind` gives them.
+    A kernel declares it as a record. `Epilogue.bind` gives the fields: `values`, `operand0`, `operand1` and so on.
     """
 
     def __init__(self, k: Builder, sums_type: np.dtype, epilogue: EpilogueOptions, in_scratch: bool = False) -> None:
@@ -86,7 +86,7 @@ class Output:
         """Finish a tile, and store `count` channels of each row, from `channel` on.
 
         An activation is a long chain of instructions, each of which waits for the last. A few vectors go through it
-        together, which keeps the core busy. So that no branch parts them, a row past the edge is stored on the stack.
+        together, which keeps the core busy. A row past the edge is stored on the stack, which needs no branch.
         """
         lanes = rows[0].sums[0].lanes
         has_dump = any(row.exists is not None for row in rows)
@@ -144,7 +144,7 @@ class Output:
 
 
 def _end_to_end(vectors: list[Value]) -> Value:
-    """One long vector. Their number is a power of two."""
+    """The vectors joined into one. Their number must be a power of two."""
     while len(vectors) > 1:
         order = list(range(2 * vectors[0].lanes))
         vectors = [first.shuffle(order, second) for first, second in zip(vectors[::2], vectors[1::2])]

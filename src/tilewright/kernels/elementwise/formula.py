@@ -19,7 +19,7 @@ class Term(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """Values are numbered: first the `arity` inputs, and then each term's result. The last value is the formula's."""
+    """A straight-line program. Its values are numbered: the `arity` inputs, then the terms. The last is the result."""
 
     arity: int = 1
     terms: tuple[Term, ...] = ()

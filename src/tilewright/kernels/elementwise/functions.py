@@ -96,7 +96,7 @@ def _real(x: Any) -> Any:
 
 @_function
 def cast(m: Any, x: Any, dtype: np.dtype) -> Any:
-    """A 16-bit float is rounded to, but held as a float32."""
+    """Convert `x` to `dtype`. For a 16-bit float, the result is rounded to that type, but held as a float32."""
     return x.astype(dtype) if computed_type(dtype) == dtype else m.narrowed(x, dtype.name)
 
 
@@ -124,7 +124,7 @@ def sign(m: Any, x: Any) -> Any:
 
 @_function
 def remainder(m: Any, x: Any, y: Any) -> Any:
-    """It has the sign of `x`. An integer divisor of 0 gives 0."""
+    """The remainder with the sign of `x`. An integer divisor of 0 gives 0."""
     if x.dtype.kind == "f":
         return m.library("fmod", x, y)
     return m.where(m.equal(y, 0), y, x - m.quotient(x, y) * y)
@@ -132,7 +132,7 @@ def remainder(m: Any, x: Any, y: Any) -> Any:
 
 @_function
 def modulo(m: Any, x: Any, y: Any) -> Any:
-    """It has the sign of `y`."""
+    """The remainder with the sign of `y`."""
     rest = remainder(m, x, y)
     rest = m.where(((rest < 0) ^ (y < 0)) & ~m.equal(rest, 0), rest + y, rest)
     return m.copysign(rest, y) if x.dtype.kind == "f" else rest
@@ -140,11 +140,11 @@ def modulo(m: Any, x: Any, y: Any) -> Any:
 
 @_function
 def power(m: Any, x: Any, y: Any) -> Any:
-    """The result has the type of `x`, whatever that of `y`."""
+    """`x` to the power `y`, in the type of `x`."""
     if "f" in (x.dtype.kind, y.dtype.kind):
         return m.power(_real(x), y).astype(x.dtype)
-    # Only 1 and -1 have whole reciprocals, and then the exponent's last bit decides.
-    result = m.whole_power(x, m.where(y < 0, y & 1, y))
+    # Only 1 and -1 have integer reciprocals, and then the exponent's last bit decides.
+    result = m.integer_power(x, m.where(y < 0, y & 1, y))
     return m.where((y < 0) & ~m.equal(m.abs(x), 1), 0, result)
 
 
@@ -199,13 +199,13 @@ def nearest_level(m: Any, steps: Any, dtype: np.dtype) -> Any:
 
 @_function
 def nearest_level_between(m: Any, steps: Any, low: Any, high: Any, zero: Any, dtype: np.dtype) -> Any:
-    """The zero point is added after rounding. The limits must keep the result inside the range of `dtype`."""
+    """round(clip(steps, low, high)) + zero. The limits must keep the result inside the range of `dtype`."""
     return m.low_bits(_rounded_between(m, steps, low, high) + zero, dtype)
 
 
 @_function
 def quantise(m: Any, x: Any, scale: Any, zero: Any, dtype: np.dtype, rounds_last: bool) -> Any:
-    """Ties go to the even number: after the zero point is added if it `rounds_last`, and else before."""
+    """x / scale + zero, rounded half to even. The zero point is added before rounding only with `rounds_last`."""
     steps = x.astype(scale.dtype) / scale
     zero = zero.astype(scale.dtype)
     if rounds_last:
@@ -215,7 +215,7 @@ def quantise(m: Any, x: Any, scale: Any, zero: Any, dtype: np.dtype, rounds_last
 
 @_function
 def flip_sign(m: Any, x: Any, dtype: np.dtype) -> Any:
-    """Between int8 and uint8 levels, which lie 128 apart."""
+    """Convert between int8 and uint8 levels, which lie 128 apart."""
     return (x.astype(UINT8) ^ 0x80).astype(dtype)
 
 
@@ -265,13 +265,13 @@ def mish(m: Any, x: Any) -> Any:
 
 @_function
 def shrink(m: Any, x: Any, bias: float, threshold: float) -> Any:
-    """Under a negative threshold both of the standard's conditions can hold, and the first wins."""
+    """ONNX's Shrink. Under a negative threshold both of the standard's conditions can hold, and the first wins."""
     real = _real(x)
     return m.where(real < -threshold, real + bias, m.where(real <= threshold, 0, real - bias)).astype(x.dtype)
 
 
 def lowest(dtype: np.dtype) -> float:
-    """What a maximum starts from."""
+    """The lowest value of `dtype`, which a maximum starts from."""
     return -math.inf if dtype.kind == "f" else 0 if dtype.kind == "b" else int(np.iinfo(dtype).min)
 
 

@@ -7,7 +7,7 @@ from tilewright.kernels.loops import pieces, share, walk, whole_and_ragged
 
 BLOCK_ROWS = 256
 BLOCK_COLUMNS = 64
-"""What one unit of work moves. Each of the result's rows gets a run so long that the CPU fetches its lines ahead."""
+"""The block that one unit of work moves. Each row of the result gets a run long enough for the CPU to prefetch."""
 
 
 def transpose_registers(rows: list[Value]) -> list[Value]:

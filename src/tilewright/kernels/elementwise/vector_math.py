@@ -198,7 +198,7 @@ class VectorMath:
         return self.where(self.abs(x) < 0.5, x * self._polynomial(_EXPM1, x), self.exp(x) - 1.0)
 
     def log1p(self, x: Value) -> Value:
-        """The ratio of x to what survives of it in 1 + x makes up for the rounding of that sum."""
+        """log(1 + x). The ratio of x to (1 + x) - 1 makes up for the rounding of that sum."""
         total = x + 1.0
         return self.where(total.equals(1) | x.equals(math.inf), x, self.log(total) * (x / (total - 1.0)))
 
@@ -220,11 +220,11 @@ class VectorMath:
         wide = self._wide_exp(self.at_most(self.at_least(product, _ZERO_BELOW), 90.0))
         # Without this, every power of 0 would underflow as it is narrowed, which is as slow as a subnormal.
         result = self.where(product < _ZERO_BELOW, 0, wide).astype(FLOAT32)
-        is_whole = self.rint(y).equals(y)
-        result = self.where(is_whole & ~self.rint(y * 0.5).equals(y * 0.5), self.copysign(result, x), result)
-        return self.where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, result)
+        is_integer = self.rint(y).equals(y)
+        result = self.where(is_integer & ~self.rint(y * 0.5).equals(y * 0.5), self.copysign(result, x), result)
+        return self.where((x < 0) & (x > -math.inf) & ~is_integer, math.nan, result)
 
-    def whole_power(self, x: Value, y: Value) -> Value:
+    def integer_power(self, x: Value, y: Value) -> Value:
         """An integer to a power that is not negative, by repeated squaring."""
         result, square, left = (self.k.variable(value) for value in (x.like(1), x, y))
         with self.k.repeat() as leave_if:
@@ -244,7 +244,7 @@ class VectorMath:
         size = self.abs(x)
         fraction = np.finfo(x.dtype).nmant
         floor = (size.reinterpret(np.dtype(f"i{x.dtype.itemsize}")) & -(1 << fraction)).reinterpret(x.dtype)
-        # The last place of this number is that of the float16, so adding it rounds away all below.
+        # This number's last place has the value of the float16's last place, so adding it rounds away all below.
         big = self.at_least(floor, 2.0**-14) * 2.0 ** (fraction - 10)
         return self.copysign(self.where(size >= 65520, math.inf, size + big - big), x).astype(FLOAT32)
 
@@ -265,7 +265,7 @@ class VectorMath:
         return result.value
 
     def _wide_log(self, x: Value) -> Value:
-        """As `log`, for a positive and normal float64."""
+        """The logarithm of a positive and normal float64, by the method of `log`."""
         bits = x.reinterpret(INT64)
         power = (bits - int(np.float64(0.5**0.5).view(np.int64))) >> 52
         mantissa = (bits - (power << 52)).reinterpret(FLOAT64)
@@ -341,7 +341,7 @@ class NumpyMath:
     def power(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return self.library("power", x, y)
 
-    def whole_power(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    def integer_power(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return np.power(x.astype(np.uint64), y.astype(np.uint64)).astype(x.dtype)
 
     def narrowed(self, x: np.ndarray, name: str) -> np.ndarray:

@@ -24,7 +24,7 @@ class Piece:
         return self._k.maximum(start, 0), self._k.minimum(start + self.steps, count)
 
     def state(self, name: str, dtype: np.dtype, rank: int) -> Callable[[Value], View]:
-        """Declare memory that holds a row's state from its first step to its last. The result gives it for a row."""
+        """Declare memory that holds a row's state from its first step to its last. Call the result with a row."""
         if self._is_cut:
             by_row = self._k.tensor(name, dtype, rank + 1)
             return lambda row: by_row[row]

@@ -61,9 +61,9 @@ def normalise_rows(
 def normalise_short_rows(
     k: Builder, dtype: np.dtype, centred: bool, epsilon: float, epilogue: EpilogueOptions, vectors: int
 ) -> None:
-    """`normalise_rows`, for rows of so many `vectors`.
+    """`normalise_rows`, for rows that fit in `vectors` registers.
 
-    It sums in `dtype`. The mean of the deviations from that first mean supplies the digits that it lacks.
+    The first mean is summed in `dtype`. The mean of the deviations from it supplies the digits that it lacks.
     """
     x = k.tensor("x", dtype, 2)
     means = k.tensor("mean", FLOAT64, 2)
@@ -111,7 +111,7 @@ def _mean(k: Builder, line: View) -> Value:
 
 
 def _variance(k: Builder, line: View, mean: Value) -> Value:
-    """The squares are taken about the rounded mean, which adds the square of the remainder to their mean."""
+    """The line's variance. Squares are taken about the rounded mean, so the remainder's square is subtracted."""
     length = k.index(line.shape[0])
     rounded, remainder = _split(mean, line.dtype)
 

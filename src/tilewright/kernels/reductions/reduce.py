@@ -37,11 +37,11 @@ class Reducer(NamedTuple):
     function: str
     dtype: np.dtype
     lanes: int = 0
-    """Those of one register, unless given."""
+    """The lanes of each vector. 0 stands for the lanes of one register."""
 
     @classmethod
     def exact(cls, k: Builder, function: str, dtype: np.dtype, lanes: int = 0) -> "Reducer":
-        """One that loses no digits of vectors of `dtype`. They have to be converted to its own type."""
+        """A reducer that keeps all the digits of `dtype`. The caller converts terms to the reducer's `dtype`."""
         total_type = sum_type(dtype) if function in ("add", "multiply") else dtype
         return cls(k, function, total_type, lanes or k.target.lanes(dtype))
 
@@ -126,7 +126,7 @@ class ShortRows:
             yield first, [[line.vector(at, count=count) for at, count in self.strips] for line in lines]
 
     def total(self, function: str, row: Sequence[Value]) -> Value:
-        """As a scalar."""
+        """The total of one row, as a scalar."""
         reducer = Reducer(self._k, function, self._x.dtype)
         last = self._k.select(self._k.first_lanes(self._last_count, self._lanes), row[-1], reducer.start())
         return reducer.across(reduce(reducer.combine, row[:-1], last)).lane(0)
@@ -177,7 +177,7 @@ def reduce_rows(k: Builder, input_type: np.dtype, dtype: np.dtype, function: str
 
 
 def _locator(values: Reducer, last: bool) -> tuple[Reducer, Callable[[Value, Value, Value], Value]]:
-    """A reducer of positions, and a function that keeps from it those whose value is neither the extreme nor NaN."""
+    """A reducer of positions, and a function that masks out each position whose value is not the extreme or NaN."""
     positions = Reducer(values.k, "maximum" if last else "minimum", INT64, values.lanes)
 
     def candidate(position: Value, value: Value, extreme: Value) -> Value:
@@ -187,7 +187,7 @@ def _locator(values: Reducer, last: bool) -> tuple[Reducer, Callable[[Value, Val
 
 
 def locate_lanes(vector_bytes: int, dtype: np.dtype) -> int:
-    """Each lane carries a position of 64 bits too, so narrow types do not fill a register."""
+    """The lanes of the `locate` kernels. Each carries a 64-bit position too, so narrow types fill no register."""
     return vector_bytes // max(4, dtype.itemsize)
 
 
@@ -252,7 +252,7 @@ def scan(k: Builder, dtype: np.dtype, function: str, exclusive: bool, lanes: int
 
 
 def _largest(k: Builder, line: View) -> Value:
-    """It skips NaN, which takes one instruction and not four. NaN still spoils the sum of the exponentials."""
+    """The line's maximum. Skipping NaN takes one instruction, not four, and NaN still spoils the softmax's sum."""
     reducer = Reducer(k, "at_least", line.dtype)
     return reducer.along(k.index(line.shape[0]), lambda at, count: line.vector(at, count=count))
 
@@ -289,7 +289,7 @@ def softmax(k: Builder, dtype: np.dtype, may_be_masked: bool) -> None:
 
 
 def short_softmax(k: Builder, dtype: np.dtype, may_be_masked: bool, vectors: int) -> None:
-    """`softmax`, for rows of so many `vectors`."""
+    """`softmax`, for rows that fit in `vectors` registers."""
     x = k.tensor("x", dtype, 2)
     out = k.tensor("out", dtype, 2)
     each = k.size("each")

@@ -1,4 +1,4 @@
-"""Non-maximum suppression. A heap gives the boxes by falling score, to be tested against vectors of kept ones."""
+"""Non-maximum suppression. A heap gives the boxes by falling score, to be tested against the kept boxes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.jit import BOOL, INT64, Builder, Value, View
 from tilewright.kernels.loops import product, share, walk
-from tilewright.kernels.reductions.heap import Entry, Heap, sort_key
+from tilewright.kernels.reductions.heap import Heap, HeapEntry, sort_key
 from tilewright.kernels.reductions.long_rows import Piece
 
 
@@ -20,7 +20,7 @@ class Box(NamedTuple):
 
     @classmethod
     def load(cls, k: Builder, numbers: View, is_centred: bool) -> Box:
-        """From a centre and a size, or else from any two opposite corners."""
+        """Load a box from its centre and size, or else from any two opposite corners."""
         a, b, c, d = (numbers.load(number) for number in range(4))
         if is_centred:
             return cls(a - c * 0.5, b - d * 0.5, a + c * 0.5, b + d * 0.5)
@@ -70,7 +70,7 @@ def suppress(k: Builder, dtype: np.dtype, is_centred: bool, has_least_score: boo
             with k.when(has_candidate), k.loop(start, k.minimum(start + lanes, length)) as box:
                 score = line.load(box)
                 key = k.select(score.equals(score), sort_key(k, score).astype(INT64), int(np.iinfo(INT64).min))
-                heap.store(size.value, Entry(key, box))
+                heap.store(size.value, HeapEntry(key, box))
                 size.value += passes(score).astype(INT64)
         heap.build(size.value)
         return size.value

@@ -4,7 +4,7 @@ import numpy as np
 
 from tilewright.jit import INT64, Builder, Value
 from tilewright.kernels.loops import share
-from tilewright.kernels.reductions.heap import Entry, Heap, sort_key
+from tilewright.kernels.reductions.heap import Heap, HeapEntry, sort_key
 from tilewright.kernels.reductions.long_rows import Piece
 
 
@@ -32,7 +32,7 @@ def top_k(k: Builder, dtype: np.dtype, largest: bool, is_cut: bool) -> None:
     with k.loop(*share(k, k.task, each, x.shape[0])) as row:
         heap = Heap(k, heap_of(row), best_at_root=False)
         with k.when(piece.is_first), k.loop(wanted) as position:
-            heap.store(position, Entry(key_of(x.load(row, position)), position))
+            heap.store(position, HeapEntry(key_of(x.load(row, position)), position))
         heap.build(wanted, piece.share(0, parents))
 
         # An element that only equals the worst one stays out, because it comes later.
@@ -43,7 +43,7 @@ def top_k(k: Builder, dtype: np.dtype, largest: bool, is_cut: bool) -> None:
             with k.when(has_better), k.loop(start, k.minimum(start + lanes, stop)) as position:
                 key = key_of(x.load(row, position)).astype(INT64)
                 with k.when(key > heap.load(0).key):
-                    heap.replace_root(Entry(key, position), wanted)
+                    heap.replace_root(HeapEntry(key, position), wanted)
 
         with k.loop(*piece.share(parents + length - wanted, wanted)) as taken:
             size = wanted - taken

@@ -8,7 +8,7 @@ from tilewright.kernels.loops import pieces, share, walk, whole_and_ragged
 STRIP = 4096
 """The elements of a row that make one unit of work."""
 VECTORS = 4
-"""A maximum takes four cycles, so that many run side by side."""
+"""The number of independent maxima. Each takes four cycles, so four run side by side."""
 
 
 def value_range(k: Builder, dtype: np.dtype) -> None:

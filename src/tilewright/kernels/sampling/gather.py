@@ -7,7 +7,7 @@ from tilewright.kernels.loops import product, share, walk, whole_and_ragged
 
 
 def _position(k: Builder, index: Value, size: Index) -> Value:
-    """An index counted from the front."""
+    """The index counted from the front. The kernel fails if it is out of range."""
     position = index.astype(INT64)
     if index.dtype.kind == "i":
         position = k.select(position < 0, position + size, position)

@@ -16,7 +16,7 @@ from tilewright.kernels.loops import product, runs, share, whole_and_ragged
 TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 """The pixels that a point reads along each axis."""
 LONGEST_AXIS = 1 << 29
-"""Positions are int32. A coordinate is first clamped to twice this, which leaves room for its taps."""
+"""The longest axis of an image. A coordinate is clamped to twice this, so that its taps' positions fit int32."""
 _OUTSIDE = -1
 _CUBIC_COEFFICIENT = -0.75
 
@@ -117,7 +117,7 @@ class Points:
 
 
 def _floor(x: Value) -> Value:
-    """As an int32, which `x` must fit."""
+    """floor(x) as an int32, which it must fit."""
     truncated = x.astype(INT32)
     return truncated - (truncated.astype(x.dtype) > x).astype(INT32)
 
@@ -181,7 +181,7 @@ def deformed_patches(k: Builder, dtype: np.dtype, rank: int, is_masked: bool) ->
     offset_channels = k.index(x.shape[-1]) // offsets.shape[1]
 
     def locate(points: Points, source: tuple[Value, ...], pixel: Sequence[Value], count: Value) -> None:
-        """`source` is the image, the offset group and the tap. The points follow `pixel` along the last axis."""
+        """Locate `count` points from `pixel` on. `source` is the image, the offset group and the tap."""
         coordinates = []
         for axis, step in enumerate(k.unravel(source[-1], taps)):
             usual = (pixel[axis] * strides[axis] + step * dilations[axis] - pads[axis]).astype(dtype).splat(lanes)

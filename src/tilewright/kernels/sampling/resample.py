@@ -16,8 +16,8 @@ class Corner(NamedTuple):
     weight: Value | None = None
 
 
-class Table:
-    """The arguments of one axis. With no taps it is left as it is, and with one it needs no weights."""
+class AxisTable:
+    """The arguments of one axis. With no taps the axis is unchanged, and with one tap it needs no weights."""
 
     def __init__(self, k: Builder, dtype: np.dtype, axis: int, taps: int) -> None:
         self.taps = taps
@@ -43,7 +43,7 @@ def resample_rows(k: Builder, dtype: np.dtype, taps: tuple[int, ...], epilogue: 
     out = k.record("out", Output, dtype, epilogue)
     grid = k.sizes("grid", len(taps))
     each = k.size("each")
-    *outer, inner = [Table(k, dtype, axis, count) for axis, count in enumerate(taps)]
+    *outer, inner = [AxisTable(k, dtype, axis, count) for axis, count in enumerate(taps)]
     line = x.restrided(x.shape[-1:], (1,))
     lead = pieces(k.target.pool_lead_bytes // dtype.itemsize, k.maximum(x.shape[-1], 1))
 

@@ -18,7 +18,7 @@ class Tap(NamedTuple):
 
 
 class BinAxis:
-    """The samples of one bin along one axis, which has `size` pixels. With a `ratio` of 0, there is one to a pixel."""
+    """The samples of one bin along an axis of `size` pixels. A `ratio` of 0 gives one sample a pixel."""
 
     def __init__(self, k: Builder, start: Value, length: Value, size: Index, ratio: Value) -> None:
         self._k = k
@@ -47,7 +47,7 @@ class BinAxis:
 
 
 def _bounded(k: Builder, x: Value) -> Value:
-    """From 0 to `_MOST_SAMPLES`. NaN gives 0."""
+    """`x`, clamped from 0 to `_MOST_SAMPLES`. NaN gives 0."""
     return k.select(x > 0, k.minimum(x, _MOST_SAMPLES), 0)
 
 
@@ -117,5 +117,5 @@ def roi_align(k: Builder, dtype: np.dtype, index_type: np.dtype, half_pixel: boo
 
 
 def _larger(k: Builder, a: Value, b: Value) -> Value:
-    """NaN in either is passed on."""
+    """The maximum of `a` and `b`, or NaN if either is NaN."""
     return k.select(b.equals(b), k.maximum(a, b), b)

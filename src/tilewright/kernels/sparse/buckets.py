@@ -105,7 +105,7 @@ def sort_buckets(k: Builder, records: Records, rank: int, compressed: bool) -> N
 
 
 def fill_empty_rows(k: Builder, dtype: np.dtype) -> None:
-    """A row whose end is still 0 ends where the one before it does."""
+    """Give each empty row, whose end is still 0, the end of the row before it."""
     ends = k.tensor("ends", dtype, 1)
     end = k.variable(k.constant(0, dtype))
     with k.loop(ends.shape[0]) as row:

@@ -11,7 +11,7 @@ from tilewright.kernels.loops import share
 
 
 class Source(NamedTuple):
-    """Where an entry's indices are found. They are called fields, and come in the order of the result's axes."""
+    """Where an entry's indices are found. The indices are called fields, in the order of the result's axes."""
 
     dtype: np.dtype
     fields: int
@@ -72,7 +72,7 @@ class Entries:
 
 
 def check_index(k: Builder, index: Value, size: Value) -> None:
-    """Stop unless it is in range. Without a hint, LLVM takes the code after a few such tests to be cold, and spills."""
+    """Fail unless the index is in range. Without the hint, LLVM treats the code that follows as cold, and spills."""
     k.fail_if(k.call("llvm.expect.i1", [~index.within(size), "i1 false"], BOOL), Status.BAD_INDEX)
 
 

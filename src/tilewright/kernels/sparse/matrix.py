@@ -22,7 +22,7 @@ _COUNTED_AT_ONCE = 16
 # A stretch of entries is scattered in the way that suits a sample of its first ones.
 _STRETCH = 1 << 14
 _SAMPLE = 256
-# So many entries ahead, the count fetches columns, and local writes fetch the result, which they fill roughly in order.
+# How many entries ahead to prefetch: the columns while counting, and the result while it is filled roughly in order.
 _INPUT_LEAD = 1024
 _OUTPUT_LEAD = 2048
 # Scattered writes are each fetched this many entries ahead, which halved the time of a uniform matrix.
@@ -49,11 +49,11 @@ class _Transpose:
         self.last_counters = self._out_crows.moved(1)
 
     def check_crows(self) -> None:
-        """They must rise from 0 to the number of entries."""
+        """Fail unless the row pointers rise from 0 to the number of entries."""
         k = self._k
         crows = self._crows
-        is_whole = crows.load(0).equals(0) & crows.load(self.rows).astype(INT64).equals(self.entries)
-        k.fail_if(~is_whole, Status.BAD_INDEX)
+        spans_entries = crows.load(0).equals(0) & crows.load(self.rows).astype(INT64).equals(self.entries)
+        k.fail_if(~spans_entries, Status.BAD_INDEX)
         for strip_loop in whole_and_ragged(k, self.rows, self._lanes):
             with strip_loop as (row, count):
                 rises = self._vector(crows, row, count) <= self._vector(crows, row + 1, count)
@@ -146,7 +146,7 @@ class _Transpose:
 
     @contextmanager
     def _each_row(self, start_row: Value, stop_row: Value) -> Iterator[tuple[Value, Value, Value]]:
-        """Gives a row, its first entry and its end."""
+        """A loop that gives each row, its first entry and its end."""
         first = self._k.variable(self._start_of(start_row))
         with self._k.loop(start_row, stop_row) as row:
             end = self._start_of(row + 1)

@@ -111,7 +111,7 @@ class SpaceToDepth(Blocks, kind="SpaceToDepth"):
 
 
 class Pad(Operator, kind="Pad"):
-    """`pads` holds the beginnings of the `axes` and then their ends. A negative pad crops, before any padding."""
+    """Pads the `axes`. `pads` lists their beginnings and then their ends. A negative pad crops, before any padding."""
 
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant"
     value: float = 0.0
@@ -181,7 +181,7 @@ class Pad(Operator, kind="Pad"):
         return open_tables(planner, self._tables_of_rows, [planner.numbers(sizes, (x.rank, 3))], shapes, x.dtype)
 
     def _tables_of_rows(self, rows: np.ndarray) -> dict[int, Taps]:
-        """Each axis has a row: its size, and its pads before and after."""
+        """`_tables`, from a matrix with a row for each axis: its size, and its pads before and after."""
         return self._tables(tuple(rows[:, 0].tolist()), [(before, after) for _, before, after in rows.tolist()])
 
     def _tables(self, cropped: Shape, widths: list[tuple[int, int]]) -> dict[int, Taps]:

@@ -17,14 +17,14 @@ from tilewright.sizes.size import typical
 
 
 class Concat(Operator, kind="Concat", public=True):
-    """Where it can, the plan has each input written straight into its part of the result."""
+    """Joins tensors along an axis. Where it can, the plan writes each input straight into its part of the result."""
 
     axis: int
 
     def infer(self, first: Spec, *others: Spec) -> Spec:
         axis = axis_of(self.axis, first.rank)
         inputs = (first, *others)
-        # An input that adds nothing may have any other sizes, as in ONNX Runtime. Caches start out so.
+        # An input that adds nothing may have any other sizes, as in ONNX Runtime. An empty key-value cache is one.
         model = next((x for x in inputs if x.rank == first.rank and x.shape[axis] != 0), first)
         before = model.shape[:axis]
         after = model.shape[axis + 1 :]
@@ -121,7 +121,7 @@ class GatherElements(Operator, kind="GatherElements"):
 
 
 class GatherND(Operator, kind="GatherND"):
-    """The last axis of the indices holds a position on the axes of the input that follow its `batch_dims`."""
+    """Gathers slices. The indices' last axis holds a position on the input's axes after its `batch_dims`."""
 
     batch_dims: int = 0
 

@@ -14,7 +14,7 @@ _REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np
 
 class Scattering(Operator):
     reduction: Literal["none", "add", "mul", "max", "min", "mean"] = "none"
-    """How an update joins the element that it lands on. With none, it replaces that."""
+    """How an update joins the element that it lands on. With none, the update replaces the element."""
 
     def result_type(self, x: Spec, updates: Spec) -> np.dtype:
         return common_type(NUMBERS if self.reduction == "mean" else ANY, x, updates)
@@ -45,7 +45,7 @@ class ScatterElements(Scattering, kind="ScatterElements"):
 
 
 class ScatterND(Scattering, kind="ScatterND"):
-    """The last axis of the indices holds a position on the first axes of the input."""
+    """Updates slices. The last axis of the indices holds a position on the first axes of the input."""
 
     def infer(self, x: Spec, indices: Spec, updates: Spec) -> Spec:
         common_type(INTEGERS, indices)
@@ -99,7 +99,7 @@ class TensorScatter(Operator, kind="TensorScatter"):
 
 
 def _mean(x: np.ndarray, index: tuple[np.ndarray, ...], updates: np.ndarray) -> np.ndarray:
-    """The mean of each element and its updates. Integers are summed as Python's, which cannot overflow."""
+    """The mean of each element and its updates. Integers are summed as Python ints, which cannot overflow."""
     counts = np.ones(x.shape, np.int64)
     np.add.at(counts, index, 1)
     if x.dtype.kind == "f":

@@ -42,7 +42,7 @@ class Identity(Reshaping, kind="Identity"):
 
 
 class Reorder(Identity, kind="Reorder", public=True):
-    """A layout belongs to a tensor, not to an op: whoever needs another one makes the copy."""
+    """oneDNN's change of layout. Here it does nothing, because an op that needs another layout makes the copy."""
 
 
 class Dropout(Reshaping, kind="Dropout"):

@@ -98,7 +98,7 @@ def spans_of(shape: Shape, *lists: np.ndarray | None) -> dict[int, Span]:
 
 
 class Split(Operator, kind="Split"):
-    """Without a list of sizes the parts are equal, but for the last, which may be smaller if `uneven`."""
+    """Cuts an axis into parts. Without a list of sizes they are equal, but the last may be smaller if `uneven`."""
 
     axis: int = 0
     parts: int

@@ -23,25 +23,25 @@ _LARGEST_STEP = 1 << 31
 _MOST_BANDS = 64
 
 
-class Blocks(NamedTuple):
+class BlockGeometry(NamedTuple):
     """How blocks of `taps` slide over an image."""
 
     taps: Shape
     strides: Shape
     dilations: Shape
     pads: Shape
-    """Those at the start of each axis."""
+    """The padding at the start of each axis."""
     padded: Shape
     grid: Shape
     """The number of blocks along each axis."""
 
 
-class Sliding(Operator):
+class OverBlocks(Operator):
     strides: Ints = ()
     dilations: Ints = ()
     pads: Ints = ()
 
-    def blocks(self, image: Shape, taps: Shape) -> Blocks:
+    def blocks(self, image: Shape, taps: Shape) -> BlockGeometry:
         rank = len(image)
         strides = self.strides or (1,) * rank
         dilations = self.dilations or (1,) * rank
@@ -60,11 +60,11 @@ class Sliding(Operator):
                 f"a block of {taps} with dilations {dilations} does not fit an image of {image} with pads {pads}."
             )
         grid = tuple(left // stride + 1 for left, stride in zip(room, strides))
-        return Blocks(taps, strides, dilations, pads[:rank], padded, grid)
+        return BlockGeometry(taps, strides, dilations, pads[:rank], padded, grid)
 
 
-class DeformConv(Sliding, kind="DeformConv"):
-    """It samples the patches of a band of pixels, and multiplies them by the weights while they are in the cache."""
+class DeformConv(OverBlocks, kind="DeformConv"):
+    """A deformable convolution. It samples the patches of a band of pixels, and multiplies them while in the cache."""
 
     group: int = 1
     offset_group: int = 1
@@ -137,9 +137,16 @@ class DeformConv(Sliding, kind="DeformConv"):
         return dense.view((self.group, math.prod(taps) * channels, out_channels // self.group))
 
     def _patches(
-        self, planner: Planner, image: Array, offsets: Array, mask: Array | None, blocks: Blocks, start: int, stop: int
+        self,
+        planner: Planner,
+        image: Array,
+        offsets: Array,
+        mask: Array | None,
+        blocks: BlockGeometry,
+        start: int,
+        stop: int,
     ) -> Array:
-        """[group, pixel, tap and channel] for the output pixels from `start` to `stop`."""
+        """The patches of the output pixels from `start` to `stop`, as [group, pixel, tap and channel]."""
         rank = len(blocks.taps)
         taps = math.prod(blocks.taps)
         channels = image.shape[-1]
@@ -186,7 +193,7 @@ def _multiply_groups(planner: Planner, patches: Array, matrices: Array, out: Arr
     )
 
 
-class Col2Im(Sliding, kind="Col2Im"):
+class Col2Im(OverBlocks, kind="Col2Im"):
     """Adds x[batch, (channel, *tap), (*block)] into an image."""
 
     value_inputs = (1, 2)

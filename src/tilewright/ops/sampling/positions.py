@@ -67,7 +67,7 @@ _COORDINATES: dict[str, Callable[[np.ndarray, Stretch], np.ndarray]] = {
     "tf_half_pixel_for_nn": lambda y, s: s.shrunk(y + 0.5),
     "tf_crop_and_resize": _cropped,
 }
-# A coordinate this close to a half is taken for one. ONNX Runtime draws the line here too.
+# A coordinate this close to a half counts as exactly a half. ONNX Runtime draws the line here too.
 _TIE = 1e-6
 _ROUNDINGS: dict[str, Callable[[np.ndarray, Stretch], np.ndarray]] = {
     "round_prefer_floor": lambda x, _: np.ceil(x - 0.5 - _TIE),

@@ -43,7 +43,7 @@ class Resizing(Operator):
 
     @property
     def blends(self) -> bool:
-        """Whether it sums, in an order that follows its input's layout."""
+        """Whether the op sums several inputs for a result. The order of that sum follows the input's layout."""
         return self.filter().mode != "nearest"
 
     def outside(self) -> float:
@@ -74,9 +74,10 @@ class Resizing(Operator):
             return result
 
         if self._rounds(x.dtype):
-            x, whole = planner.empty(x.shape, FLOAT64), x
-            apply(planner, Formula.of("cast", 1, FLOAT64), [whole], x)
-            epilogue = epilogue.after(_rounded(whole.dtype))
+            original = x
+            x = planner.empty(x.shape, FLOAT64)
+            apply(planner, Formula.of("cast", 1, FLOAT64), [original], x)
+            epilogue = epilogue.after(_rounded(original.dtype))
         blended = planner.empty(out.shape, x.dtype)
         resample(planner, x, tables, blended, Epilogue())
         for axis, start, stop in margins:
@@ -100,7 +101,7 @@ class Resizing(Operator):
     def _planned_tables(
         self, planner: Planner, x: Array, lists: Sequence[Array | None]
     ) -> tuple[dict[int, Table], list[tuple[int, int, int]]]:
-        """As `_tables`. Those that follow open sizes are made for each plan, if their numbers of taps are certain."""
+        """`_tables`, for a plan. Each plan fills the tables that follow open sizes, if the tap count is fixed."""
         how = self.filter()
         dtype = FLOAT64 if self._rounds(x.dtype) else x.dtype
         stretches = self.stretches(x.shape, *(array and Spec.of_array(array) for array in lists))
@@ -152,7 +153,7 @@ class Resizing(Operator):
 
 
 class Interpolate(Resizing, kind="Interpolate", public=True):
-    """Sizes, from the second input or else the attribute, win over scales. Both are for the spatial axes."""
+    """oneDNN's resize of the spatial axes. Sizes, from the second input or else the attribute, win over scales."""
 
     mode: Literal["nearest", "linear", "bilinear", "trilinear"]
     coordinate_transformation_mode: Literal["half_pixel", "align_corners"] = "half_pixel"
@@ -267,7 +268,7 @@ class Upsample(Resizing, kind="Upsample"):
     mode: Literal["nearest", "nearest-exact", "linear", "cubic"]
     align_corners: bool = False
     scales: Floats | None = None
-    """If given, they set the step, and the ratio of the sizes does not."""
+    """The scales that set the step. Without them, the ratio of the sizes sets it."""
 
     size_inputs = (1,)
 
@@ -314,12 +315,12 @@ def _one_for_each(values: Any, axes: Shape, name: str) -> Sequence[Any]:
 
 
 def _scaled(size: int, scale: float) -> int:
-    """The product is rounded to float32, as the scale was, so that 0.7 of 10 is 7."""
+    """floor(size * scale). The product is rounded to float32, as the scale was, so that 0.7 of 10 is 7."""
     if scale > 0 and is_unknown(size):
         return another_unknown(size)
     if 0 < scale < 2**24 and is_open(size):
         ratio = _as_ratio(scale)
-        # Below this bound, no rounding takes a product that is not whole as far as a whole number.
+        # Below this bound, rounding never takes a fractional product up to an integer.
         if ratio is not None and size * ratio.numerator < 2**22:
             return size * ratio.numerator // ratio.denominator
     if scale != 1 and not 0 < scale < 2**62 / max(size, 1):
@@ -328,7 +329,7 @@ def _scaled(size: int, scale: float) -> int:
 
 
 def _as_ratio(scale: float) -> Fraction | None:
-    """The simple fraction that a scale stands for, unless rounding would take a whole product below itself."""
+    """The simple fraction that a scale stands for, unless rounding could take an integer product below itself."""
     rounded = Fraction(float(np.float32(scale)))
     ratio = rounded.limit_denominator(2**10)
     return ratio if ratio and -(2**-25) < rounded / ratio - 1 <= 2**-24 else None
@@ -341,7 +342,7 @@ def _to_size(size: int, out_size: int) -> Stretch:
 
 
 def _rounded(dtype: np.dtype) -> Formula:
-    """From float64 to the nearest integer that `dtype` holds."""
+    """A formula that rounds float64 to the nearest integer that `dtype` holds."""
     limits = np.iinfo(dtype)
     # The largest 64-bit integers round up to a float that is out of their range.
     high = float(limits.max) if dtype.itemsize < 8 else math.nextafter(limits.max, 0)

@@ -24,7 +24,7 @@ _MOST_SAMPLES = 1024
 
 
 class GridSample(Operator, kind="GridSample"):
-    """A coordinate that is NaN counts as minus infinity."""
+    """Samples an image at the points of a grid. A coordinate that is NaN counts as minus infinity."""
 
     mode: Literal["linear", "nearest", "cubic"] = "linear"
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros"

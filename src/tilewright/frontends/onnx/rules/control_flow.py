@@ -19,7 +19,7 @@ from tilewright.logical_tensor import LogicalTensor
 
 class Subgraph(NamedTuple):
     program: Program
-    """Its inputs are the graph's own, and then the captured tensors."""
+    """A program whose inputs are the graph's own, and then the captured tensors."""
     outputs: list[LogicalTensor]
 
 
@@ -28,7 +28,7 @@ class Subgraphs(Protocol):
 
     @property
     def captured(self) -> Sequence[LogicalTensor]:
-        """The outer tensors that any of them reads."""
+        """The outer tensors that any of the graphs reads."""
 
     def translate(self, graph: Message, inputs: Sequence[LogicalTensor] = ()) -> Subgraph: ...
 

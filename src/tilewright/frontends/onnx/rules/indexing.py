@@ -1,4 +1,4 @@
-"""The rules for ops that gather, scatter and select elements, and for those that make patterns."""
+"""The rules for ops that gather, scatter and select elements, and for ops that generate tensors."""
 
 from tilewright.dtypes import computed_type
 from tilewright.frontends.onnx.node import OnnxNode
@@ -27,7 +27,7 @@ def _unique(node: OnnxNode) -> list[LogicalTensor]:
 
 
 def _eye_like(node: OnnxNode) -> LogicalTensor:
-    """It reads only its input's shape, so with a stated type it is computed in advance."""
+    """EyeLike reads only its input's shape, so with a stated type it is computed in advance."""
     like = node.input(0)
     if node.has("dtype"):
         like = node.constant(0, computed_type(element_type(node.get("dtype", int))))

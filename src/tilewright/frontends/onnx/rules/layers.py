@@ -14,7 +14,7 @@ from tilewright.ops.movement.shapes import refuse_training
 
 
 def data_format(node: OnnxNode) -> str:
-    """Only ops of the domain com.microsoft have this attribute."""
+    """The node's data format. Only ops of the domain com.microsoft have the attribute `channels_last`."""
     return "NXC" if node.get("channels_last", int, 0) else "NCX"
 
 

@@ -16,7 +16,7 @@ Given = LogicalTensor | None
 
 
 def check_scale(node: OnnxNode, name: str, scale: Given, *, may_be_negative: bool = True) -> None:
-    """Refuse a constant scale that cannot be meant. A scale of 0 can be: quantisers give it to a tensor of zeros."""
+    """Refuse a constant scale that is invalid. A scale of 0 is valid: quantisers give it to a tensor of zeros."""
     if scale is None:
         raise InvalidArgumentError(f"{name} is missing.")
     values = node.draft.constants.get(scale.id, np.ones(()))
@@ -52,7 +52,7 @@ def quantised_result(
 
 
 def dequantised_bias(node: OnnxNode, bias: Given, x_scale: Given, weights_scale: Given) -> Given:
-    """An int32 bias counts in the steps of the sums that it is added to."""
+    """An int32 bias as floats. Its scale is the product of the input's and the weights' scales."""
     if bias is None:
         return None
     steps = node.op("DequantizeLinear", bias, node.constant(1, FLOAT32))

@@ -7,7 +7,7 @@ from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.logical_tensor import LogicalTensor
 
 Rule = Callable[[OnnxNode], LogicalTensor | list[LogicalTensor]]
-"""It returns the node's outputs. Any that it leaves out must not be used."""
+"""Translates one node, and returns its outputs. The model must not use an output that the rule leaves out."""
 
 
 def same_as(kind: str, **defaults: Any) -> Rule:

@@ -10,7 +10,7 @@ from tilewright.logical_tensor import LogicalTensor
 
 _FLOAT32 = 1
 _SLIDING: dict[str, Any] = {"strides": (), "dilations": (), "pads": ()}
-# Their names before opset 20.
+# The names of GridSample's modes before opset 20.
 _OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 
 

@@ -55,7 +55,7 @@ def _pad(node: OnnxNode) -> LogicalTensor:
 
 
 def _upsample(node: OnnxNode) -> LogicalTensor:
-    """Resize was this too, until opset 11."""
+    """The rule for Upsample, and for Resize before opset 11."""
     scales = node.constant(node.get("scales", tuple), np.float32) if node.has("scales") else node.input(1)
     mode = node.get("mode", str, "nearest")
     return node.op(

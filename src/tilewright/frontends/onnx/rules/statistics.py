@@ -40,7 +40,7 @@ def _inverse_deviation(node: OnnxNode, variance: LogicalTensor | None) -> Logica
 
 
 def _as_wide_as(node: OnnxNode, x: LogicalTensor | None, like: LogicalTensor | None) -> LogicalTensor | None:
-    """Some norms may mix float32 and float64."""
+    """`x`, cast to the float width of `like`. Some norms may mix float32 and float64."""
     have, want = map(node.draft.types.width, (x, like))
     return node.op("TypeCast", x, output_type=np.dtype(f"f{want}")) if have and want and have != want else x
 
@@ -48,7 +48,7 @@ def _as_wide_as(node: OnnxNode, x: LogicalTensor | None, like: LogicalTensor | N
 def _batch_norm(node: OnnxNode) -> list[LogicalTensor]:
     inputs = [_as_wide_as(node, x, node.input(0)) for x in node.inputs]
     spatial = node.get("spatial", int, 1) != 0
-    # Before opset 14, only the further outputs tell that it trains.
+    # Before opset 14, only its further outputs show that a node is in training mode.
     if not node.get("training_mode", int, 0) and not any(node.output_names[1:]):
         return [node.op("BatchNormInference", *inputs, epsilon=_epsilon(node), data_format="NCX", spatial=spatial)]
     if not spatial:

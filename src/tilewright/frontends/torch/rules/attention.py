@@ -1,10 +1,10 @@
-"""The rules for attention. They spell it out, and the compiler joins it like any other."""
+"""The rules for attention. They emit plain ops, which the compiler fuses again."""
 
 import math
 
 import numpy as np
 
-from tilewright.frontends.torch.call import Call, Operand, Rule, Size, require, symbols_in
+from tilewright.frontends.torch.call import Call, Operand, Rule, TorchSize, require, symbols_in
 from tilewright.logical_tensor import LogicalTensor
 
 _KEY_PADDING = 1
@@ -21,7 +21,7 @@ def _scaled_dot_product(
     mask: Operand | None,
     scale: float | None,
 ) -> LogicalTensor:
-    """Each is [batch, head, token, channel]. A query whose keys are all masked gives zeros."""
+    """Attention on tensors of [batch, head, token, channel]. A query whose keys are all masked gives zeros."""
     require(dropout == 0, "it has dropout")
     if scale is None:
         require(not symbols_in(queries.shape[-1:]), "the size of its heads changes from call to call")
@@ -36,8 +36,8 @@ def _scaled_dot_product(
     return call.op("MatMul", call.op("SoftMax", scores, axis=-1, mode="inf_as_zero"), own_values)
 
 
-def _for_each_head(call: Call, x: Operand, heads: Size) -> Operand | LogicalTensor:
-    """In grouped attention, several heads of queries share one of keys and values."""
+def _for_each_head(call: Call, x: Operand, heads: TorchSize) -> Operand | LogicalTensor:
+    """Keys or values, repeated for each head of queries. In grouped attention, several such heads share them."""
     batch, groups, *matrix = x.shape
     if groups in (heads, 1):
         return x
@@ -47,7 +47,7 @@ def _for_each_head(call: Call, x: Operand, heads: Size) -> Operand | LogicalTens
     return call.reshaped(repeated, [batch, heads, *matrix])
 
 
-def _numbers(call: Call, count: Size) -> LogicalTensor:
+def _numbers(call: Call, count: TorchSize) -> LogicalTensor:
     numbers = call.op("Range", *(call.integers([number]) for number in (0, count, 1)))
     return call.op("TypeCast", numbers, output_type=np.dtype(np.int32))
 

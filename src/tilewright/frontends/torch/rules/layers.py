@@ -11,7 +11,7 @@ Ints = Sequence[int]
 
 
 def _each(values: Ints, rank: int) -> list[int]:
-    """ATen lets one number stand for every axis."""
+    """A number for each axis. ATen lets one number stand for them all."""
     return list(values) * rank if len(values) == 1 else list(values)
 
 
@@ -40,7 +40,7 @@ def _convolution(
 
 
 def _product(call: Call, a: Operand, b: Operand, bias: Operand | None = None) -> LogicalTensor:
-    """The rows may be wanted along several axes."""
+    """A matrix product, whose rows are split into the leading axes of the call's result."""
     return call.op("MatMul", call.reshaped(a, [*call.shape[:-1], a.shape[-1]]), b, bias)
 
 
@@ -123,7 +123,7 @@ def _instance_norm(
     momentum: float,
     epsilon: float,
 ) -> LogicalTensor:
-    """torch writes it as a batch norm of one image, which has the channels of the whole batch."""
+    """torch writes an instance norm as a batch norm of one image, which has the channels of the whole batch."""
     require(training and x.shape[0] == 1, "it takes its statistics from the batch")
     return _own_norm("InstanceNorm", call, x, scale, shift, epsilon=epsilon, data_format="NCX")
 
@@ -156,8 +156,8 @@ def _interpolate(
 ) -> LogicalTensor:
     for size, scale in zip(x.shape[2:], () if recompute else scales or ()):
         # Only some of torch's kernels then ignore the scale. A size that varies may be as low as 2.
-        rounds_to_whole = 1 < scale < 3 and 0 < scale % 1 * (size if isinstance(size, int) else 2) < 1
-        require(not rounds_to_whole, "its scale may round to exactly 1 or 2")
+        rounds_to_integer = 1 < scale < 3 and 0 < scale % 1 * (size if isinstance(size, int) else 2) < 1
+        require(not rounds_to_integer, "its scale may round to exactly 1 or 2")
     mode = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}.get(mode, mode)
     attributes = {"mode": mode, "align_corners": bool(align_corners), "scales": None if recompute else scales}
     return call.op("Upsample", x, call.integers(call.shape[2:]), **attributes)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 
-from tilewright.frontends.torch.call import Call, Operand, Rule, Size, require, symbols_in
+from tilewright.frontends.torch.call import Call, Operand, Rule, TorchSize, require, symbols_in
 from tilewright.logical_tensor import LogicalTensor
 
 _RESHAPES = "_unsafe_view.default squeeze.default squeeze.dim squeeze.dims unsqueeze.default view.default".split()
@@ -19,27 +19,29 @@ def _transpose(call: Call, x: Operand, first: int = 0, second: int = -1) -> Logi
     return call.op("StaticTranspose", x, order=order)
 
 
-def _slice(call: Call, x: Operand, axis: int, start: Size | None, stop: Size | None, step: Size = 1) -> LogicalTensor:
+def _slice(
+    call: Call, x: Operand, axis: int, start: TorchSize | None, stop: TorchSize | None, step: TorchSize = 1
+) -> LogicalTensor:
     numbers = (0 if start is None else start, _END if stop is None else stop, axis, step)
     return call.op("Slice", x, *(call.integers([number]) for number in numbers))
 
 
-def _select(call: Call, x: Operand, axis: int, index: Size) -> LogicalTensor:
+def _select(call: Call, x: Operand, axis: int, index: TorchSize) -> LogicalTensor:
     return call.reshaped(_slice(call, x, axis, index, None, _END), call.shape)
 
 
-def _split(call: Call, x: Operand, sizes: Sequence[Size], axis: int) -> list[LogicalTensor]:
+def _split(call: Call, x: Operand, sizes: Sequence[TorchSize], axis: int) -> list[LogicalTensor]:
     edges = [0, *accumulate(sizes)]
     return [_slice(call, x, axis, start, stop) for start, stop in zip(edges, edges[1:])]
 
 
-def _split_evenly(call: Call, x: Operand, size: Size, axis: int) -> list[LogicalTensor]:
+def _split_evenly(call: Call, x: Operand, size: TorchSize, axis: int) -> list[LogicalTensor]:
     require(not symbols_in([size, x.shape[axis]]), "the size of its parts changes from call to call")
     return [_slice(call, x, axis, start, start + size) for start in range(0, x.shape[axis], size)]
 
 
-def _pad(mode: str, call: Call, x: Operand, pads: Sequence[Size], value: float = 0.0) -> LogicalTensor:
-    """torch gives a pair for each axis, from the last one back."""
+def _pad(mode: str, call: Call, x: Operand, pads: Sequence[TorchSize], value: float = 0.0) -> LogicalTensor:
+    """The rule for pads. torch gives a pair of pads for each axis, from the last axis back."""
     # torch reflects before it crops, and Pad crops first.
     require(mode == "constant" or all(isinstance(pad, int) and pad >= 0 for pad in pads), "it may crop")
     axes = call.integers([-1 - axis for axis in range(len(pads) // 2)])
@@ -47,15 +49,15 @@ def _pad(mode: str, call: Call, x: Operand, pads: Sequence[Size], value: float =
 
 
 def _restride(
-    call: Call, x: Operand, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
+    call: Call, x: Operand, shape: Sequence[TorchSize], strides: Sequence[TorchSize], offset: TorchSize | None
 ) -> LogicalTensor:
-    """A global pool in channels-last ends with one that only changes the strides of axes of size 1."""
+    """An `as_strided` that changes only the strides of axes of size 1, as a channels-last global pool ends with."""
     moves = any(size != 1 and old != new for size, old, new in zip(shape, x.strides, strides))
     require(tuple(shape) == x.shape and not moves and offset is None, "it moves elements")
     return call.op("Identity", x)
 
 
-def _repeat(call: Call, x: Operand, counts: Sequence[Size]) -> LogicalTensor:
+def _repeat(call: Call, x: Operand, counts: Sequence[TorchSize]) -> LogicalTensor:
     return call.op("Tile", call.reshaped(x, [*[1] * (len(counts) - x.rank), *x.shape]), call.integers(counts))
 
 

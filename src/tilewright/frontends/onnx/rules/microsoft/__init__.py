@@ -13,4 +13,4 @@ RULES: dict[str, Rule] = {
     **quantised.RULES,
 }
 IN_DEFAULT_DOMAIN: dict[str, Rule] = {"SimplifiedLayerNormalization": norms.simplified_layer_norm}
-"""ONNX Runtime writes these as if the standard had them."""
+"""The rules for ops that ONNX Runtime writes in ONNX's own domain, though the standard lacks them."""

@@ -1,4 +1,4 @@
-"""The rules for Attention and MultiHeadAttention. They spell it out, and the compiler joins it like any other."""
+"""The rules for Attention and MultiHeadAttention. They emit plain ops, which the compiler fuses again."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ _ADVICE = "Use the model from before it was optimised."
 
 
 class _Heads(NamedTuple):
-    """Each is [batch, head, token, depth]."""
+    """The three inputs of attention, each as [batch, head, token, depth]."""
 
     queries: LogicalTensor
     keys: LogicalTensor
@@ -21,7 +21,7 @@ class _Heads(NamedTuple):
 
 
 def _attention(node: OnnxNode) -> list[LogicalTensor]:
-    """One product makes the queries, keys and values. The past and the present hold the keys and the values."""
+    """Attention, where one product makes the queries, keys and values. `past` and `present` stack keys on values."""
     x, weights, bias, mask, past, score_bias = map(node.input, range(6))
     for name in ("do_rotary", "past_present_share_buffer"):
         if node.get(name, int, 0):
@@ -92,7 +92,7 @@ def _attend(
 
 
 def _last_keys_seen(node: OnnxNode, queries: LogicalTensor, past_keys: LogicalTensor | None) -> LogicalTensor:
-    """A query sees the keys up to its own position. In ONNX Runtime the last one sees all, however many there are."""
+    """The last key that each query sees: the one at its own position. In ONNX Runtime the last query sees all keys."""
     start = _size(node, past_keys, 2) if past_keys else _integer(node, 0)
     last = node.op("Add", start, node.op("Subtract", _size(node, queries, 2), _integer(node, 1)))
     return node.op("Concat", _positions(node, start, last), node.constant([np.iinfo(np.int32).max], np.int32), axis=0)

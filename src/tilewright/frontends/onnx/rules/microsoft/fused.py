@@ -35,7 +35,7 @@ _ACTIVATIONS = {
 
 
 def _activated(node: OnnxNode, x: LogicalTensor, read: Callable[[dict[str, float]], Sequence[float]]) -> LogicalTensor:
-    """`read` gives the activation's parameters, from their defaults."""
+    """`x` after the node's activation. `read` gives the activation's parameters, from their defaults."""
     name = node.get("activation", str, "")
     if not name:
         return x

@@ -10,7 +10,7 @@ from tilewright.logical_tensor import LogicalTensor
 
 _EPSILON = 1e-12
 _INT32 = 6
-"""ONNX's number for the type."""
+"""ONNX's number for int32."""
 
 
 def _layer_norm(node: OnnxNode, x: LogicalTensor, *parameters: LogicalTensor | None) -> LogicalTensor:
@@ -18,7 +18,7 @@ def _layer_norm(node: OnnxNode, x: LogicalTensor, *parameters: LogicalTensor | N
 
 
 def _skip_layer_norm(node: OnnxNode, centred: bool) -> list[LogicalTensor]:
-    """Its outputs are the result, the mean, the inverse deviation and the sum that was normalised."""
+    """The outputs are the result, the mean, the inverse deviation and the sum that was normalised."""
     x, skip, scale = map(node.input, range(3))
     shift, bias = (node.input(3), node.input(4)) if centred else (None, node.input(3))
     total = node.op("Add", node.op("Add", x, bias) if bias else x, skip)
@@ -33,7 +33,7 @@ def _skip_layer_norm(node: OnnxNode, centred: bool) -> list[LogicalTensor]:
 
 
 def _embed_layer_norm(node: OnnxNode) -> list[LogicalTensor]:
-    """Its outputs are the result, the length of each sequence, and the sum of the embeddings."""
+    """The outputs are the result, the length of each sequence, and the sum of the embeddings."""
     words, segments, word_table, position_table, segment_table, scale, shift, mask, positions = map(
         node.input, range(9)
     )

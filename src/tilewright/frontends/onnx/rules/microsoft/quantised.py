@@ -72,7 +72,7 @@ def _concat(node: OnnxNode) -> LogicalTensor:
 
 
 def _gemm(node: OnnxNode) -> LogicalTensor:
-    """alpha scales the bias too. Without y_scale, the result stays in floats."""
+    """The rule for QGemm. `alpha` scales the bias too. Without y_scale, the result stays in floats."""
     a, a_scale, a_zero, b, b_scale, b_zero, bias, y_scale, y_zero = map(node.input, range(9))
     transpose_a = node.get("transA", int, 0) != 0
     transpose_b = node.get("transB", int, 0) != 0
@@ -123,14 +123,14 @@ def _dynamic_quantize_lstm(node: OnnxNode) -> LogicalTensor | list[LogicalTensor
 
 
 def _lstm_weights(node: OnnxNode, name: str, levels: Given, scale: Given, zero: Given) -> LogicalTensor:
-    """From [direction, input, gate] to [direction, gate, input]. A parameter is one for each direction, or gate."""
+    """Float weights as [direction, gate, input], from [direction, input, gate]. Scales are by direction or by gate."""
     quantisation.check_scale(node, f"{name}_scale", scale)
     scale, zero = (x and node.op("StaticReshape", x, shape=(0, 1, -1), special_zero=True) for x in (scale, zero))
     return node.op("StaticTranspose", node.op("DequantizeLinear", levels, scale, zero), order=(0, 2, 1))
 
 
 def _attention(node: OnnxNode) -> LogicalTensor | list[LogicalTensor]:
-    """Only the product that makes the queries, keys and values is quantised."""
+    """The rule for QAttention. Only the product that makes the queries, keys and values is quantised."""
     x, weights, bias, x_scale, w_scale, mask, x_zero, w_zero, past = map(node.input, range(9))
     left = dequantised_activation(node, "input", x, x_scale, x_zero)
     right = dequantised_weights(node, "weight", weights, w_scale, w_zero, axis=-1)

@@ -16,7 +16,8 @@ import tilewright as tw
 from benchmarks.report import Report, run
 from examples.timm_resnet import download
 from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
-from tilewright.compiler import fusion
+from tilewright.compiler import shaped_passes
+from tilewright.compiler.shaped_passes.join_attention import join_attention
 from zoo.tables import Table
 
 Workload = tuple[bytes, dict[str, np.ndarray]]
@@ -68,7 +69,7 @@ def measure(workload: Workload, threads: int, seconds: float) -> list[float]:
     options.add_session_config_entry("session.force_spinning_stop", "1")  # Else it would spin into our turn.
     joined, apart = (tw.load(source, threads=threads) for _ in range(2))
     session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
-    with mock.patch.object(fusion, "find_attentions", return_value=[]):
+    with mock.patch.object(shaped_passes, "PASSES", [x for x in shaped_passes.PASSES if x is not join_attention]):
         apart.run(feeds)
     if largest_difference(list(joined.run(feeds).values()), session.run(None, feeds)).relative > TOLERANCE:
         raise SystemExit("The results differ from ONNX Runtime's.")

@@ -6,7 +6,8 @@ from onnx import TensorProto
 
 from tests.models import check, load, node, steps
 from tests.reference import assert_close, random
-from tilewright.compiler import fusion
+from tilewright.compiler import shaped_passes
+from tilewright.compiler.shaped_passes.join_attention import join_attention
 
 NUMBERS = {"zero": 0, "scale": 0.3, "two": 2, "minus_infinity": -np.inf}
 CONSTANTS = {name: np.float32(number) for name, number in NUMBERS.items()}
@@ -39,7 +40,7 @@ def attention_steps(model, feeds):
 def unfused(monkeypatch):
     def run(nodes, feeds):
         with monkeypatch.context() as patch:
-            patch.setattr(fusion, "find_attentions", lambda *_: [])
+            patch.setattr(shaped_passes, "PASSES", [x for x in shaped_passes.PASSES if x is not join_attention])
             return load(nodes, feeds, CONSTANTS)(*feeds.values())
 
     return run

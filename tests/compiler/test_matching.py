@@ -5,8 +5,9 @@ import pytest
 
 from tests.models import build, check, node
 from tests.reference import random
+from tilewright.compiler.editor import Editor
+from tilewright.compiler.matching import AnyOf, Apply, Constant, Tensor
 from tilewright.compiler.passes import optimise
-from tilewright.compiler.passes.matching import AnyOf, Apply, Constant, Emit, Tensor, rewrite
 from tilewright.frontends.onnx.importer import import_model
 from tilewright.frontends.onnx.storage import Storage
 from tilewright.ops.operator import KINDS
@@ -52,19 +53,21 @@ def test_an_activation_is_joined_in_any_order_and_a_near_miss_is_not(nodes, kind
 def test_only_a_shared_node_may_have_readers_outside_the_pattern(shared, expected):
     x = Tensor()
     silu = Apply("Multiply", x, Apply("Sigmoid", x, shared=shared))
-    program = program_of([node("Sigmoid", "x", "s"), node("Mul", "s x")], "y s")
-    assert kinds(rewrite(program, (silu, lambda match: Emit(KINDS["SiLU"](), match[x])))) == expected
+    editor = Editor(program_of([node("Sigmoid", "x", "s"), node("Mul", "s x")], "y s"))
+    for match in editor.matches(silu):
+        editor.replace(match, KINDS["SiLU"](), [match[x]])
+    assert kinds(editor.program()) == expected
 
 
 def test_a_replacement_may_hold_new_nodes_and_constants():
     x, factor, bias = Tensor(), Constant(), Tensor()
     pattern = Apply("Divide", x, factor, AnyOf(bias, None))
-
-    def multiply(match):
+    editor = Editor(program_of([node("Div", "x two")]))
+    for match in editor.matches(pattern):
         assert bias not in match
-        return Emit(KINDS["Multiply"](), Emit(KINDS["Identity"](), match[x]), np.asarray(1 / match.value(factor)))
-
-    program = rewrite(program_of([node("Div", "x two")]), (pattern, multiply))
+        same = editor.add(KINDS["Identity"](), [match[x]], match.ops)
+        editor.replace(match, KINDS["Multiply"](), [same, np.asarray(1 / match.value(factor))])
+    program = editor.program()
     program.check()
     assert kinds(program) == ["Identity", "Multiply"]
     assert program.constants[program.nodes[1].inputs[1]] == 0.5

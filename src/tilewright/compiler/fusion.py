@@ -1,13 +1,11 @@
-"""Finds the nodes that run as one kernel: elementwise ops of one shape with the op that feeds them, or attention."""
+"""Finds the nodes that run as one kernel: elementwise ops of one shape with the op that feeds them."""
 
 import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from tilewright.compiler.attention import Attention, find_attentions
 from tilewright.compiler.program import Node, Program
 from tilewright.compiler.subnormals import (
-    attention_bears_flushing,
     bears_flushing,
     is_float_product,
     reads_tiny_constants,
@@ -22,14 +20,12 @@ _MOST_NODES = 24
 
 
 class Group(NamedTuple):
-    """Only the outputs of its last node are read outside."""
+    """Nodes that run as one step. Only the outputs of the last node are read outside the group."""
 
     head: Node | None
     """The one node that is not elementwise, if there is one."""
     followers: tuple[Node, ...]
     """Elementwise nodes in running order. They become one formula, which is the head's epilogue."""
-    attention: Attention | None = None
-    """If the head is the last product of an attention, all of that runs in its place."""
     may_flush: bool = False
     """Whether the kernels of its head and followers may count subnormal numbers as 0."""
 
@@ -49,26 +45,18 @@ class Fusion:
         self._nodes = program.nodes
         self._readers = program.readers()
         self._writers = program.writers()
-        self._outputs = program.outputs
 
     def groups(self, specs: Mapping[int, Spec] | None = None) -> list[Group]:
-        """In running order. Without `specs`, they are the largest that any shapes could give, with no attention."""
+        """The groups in running order. Without `specs`, they are the largest that any shapes could give."""
         nodes = self._nodes
-        attentions = []
         if specs:
-            found = find_attentions(nodes, self._outputs, specs)
             specs = with_viewed_constants(nodes, specs)
-            attentions = [attention for attention in found if attention_bears_flushing(attention.nodes, specs)]
-        members = {id(node) for attention in attentions for node in attention.nodes}
-        taken = {place for place, node in enumerate(nodes) if id(node) in members}
-        by_last_node = {id(attention.mixing): attention for attention in attentions}
+        taken: set[int] = set()
         groups = []
         for last in reversed(range(len(nodes))):
-            if id(nodes[last]) in by_last_node:
-                groups.append(Group(nodes[last], (), by_last_node[id(nodes[last])]))
-            elif last in taken:
+            if last in taken:
                 continue
-            elif isinstance(nodes[last].operator, Elementwise):
+            if isinstance(nodes[last].operator, Elementwise):
                 groups.append(self._group_ending(last, specs, taken))
             else:
                 groups.append(Group(nodes[last], (), may_flush=is_float_product(nodes[last])))
@@ -85,8 +73,8 @@ class Fusion:
         A product is left to run alone if flushing would harm what follows it.
         """
         head, followers = self._grow(last, specs, taken)
-        if others := self._other_layers_levels(head, followers):
-            head, followers = self._grow(last, specs, taken | others)
+        if others := self._other_layers_quantisers(head, followers):
+            head, followers = self._grow(last, specs, taken, others)
         nodes = tuple(self._nodes[place] for place in followers)
         taken.update(followers)
         if head is None:
@@ -110,7 +98,9 @@ class Fusion:
             return False
         return bears_flushing(nodes, specs, feeds_only_products=True)
 
-    def _grow(self, last: int, specs: Mapping[int, Spec] | None, taken: set[int]) -> tuple[int | None, list[int]]:
+    def _grow(
+        self, last: int, specs: Mapping[int, Spec] | None, taken: set[int], excluded: Collection[int] = ()
+    ) -> tuple[int | None, list[int]]:
         """The positions of the head and the followers of the largest group that ends at `last`."""
         result = self._nodes[last].outputs[0]
         head = None
@@ -120,7 +110,7 @@ class Fusion:
         while candidates and len(followers) < _MOST_NODES:
             position = -heapq.heappop(candidates)
             node = self._nodes[position]
-            if position in taken or position in followers:
+            if position in taken or position in excluded or position in followers:
                 continue
             if position != last and not followers.issuperset(self._readers[node.outputs[0]]):
                 continue
@@ -136,7 +126,7 @@ class Fusion:
                 head = position
         return head, sorted(followers)
 
-    def _other_layers_levels(self, head: int | None, followers: list[int]) -> set[int]:
+    def _other_layers_quantisers(self, head: int | None, followers: list[int]) -> set[int]:
         """The followers that requantise the result of another op than the head, such as a ResNet's shortcut.
 
         That op can run them as its own epilogue, and so store bytes in place of floats.

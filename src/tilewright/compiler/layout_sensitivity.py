@@ -15,7 +15,10 @@ _SETS_ITS_LAYOUT = (Convolving, MatMul, Pooling, Recurrent)
 
 
 def layout_sensitive(program: Program) -> set[int]:
-    """A reduction sums in the order of memory, and most other ops hand their input's layout on to their result."""
+    """The tensors whose layout reaches a sum that runs in the order of memory, such as a reduction's.
+
+    Most ops hand their input's layout on to their result.
+    """
     tensors: set[int] = set()
     for node in reversed(program.nodes):
         hands_on = not isinstance(node.operator, _SETS_ITS_LAYOUT) and not tensors.isdisjoint(node.outputs)

@@ -1,20 +1,17 @@
 """Lowers a program's groups, for inputs of known specs, into the calls of one template."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from tilewright.compiler.attention import Attention
-from tilewright.compiler.attention_lowering import AttentionLowering
 from tilewright.compiler.fusion import Fusion, Group
 from tilewright.compiler.placement import Placement
 from tilewright.compiler.program import Node
 from tilewright.compiler.shape_arithmetic import holds_sizes, unless_settled, with_whole_numbers, without_sizes
-from tilewright.errors import Error, blame, out_of_memory
+from tilewright.errors import blame
 from tilewright.kernels.elementwise.formula import Formula, FormulaBuilder
 from tilewright.op import onnx_types
 from tilewright.ops.elementwise import Elementwise
@@ -67,7 +64,10 @@ class GroupLink:
 
 
 class Lowering:
-    """`arrays` starts with the inputs and the constants. `varies` says whether the program meets many sizes."""
+    """Lowers groups one by one, and keeps the array of each tensor.
+
+    `arrays` starts with the inputs and the constants. `varies` says whether the program meets many sizes.
+    """
 
     def __init__(
         self, planner: Planner, placement: Placement, specs: Mapping[int, Spec], arrays: dict[int, Array], varies: bool
@@ -85,14 +85,12 @@ class Lowering:
             chain = self._chain(fusion, groups, position)
             if len(chain) > 1:
                 self._lower_chain(chain)
-            elif (attention := groups[position].attention) is not None:
-                self._lower_attention(attention)
             else:
                 self._lower_group(groups[position])
             position += max(len(chain), 1)
 
     def array(self, tensor: int) -> Array:
-        """Where a tensor lies, which has been lowered or has a known value."""
+        """The array of a tensor that has been lowered, or whose value is known."""
         if tensor not in self._arrays:
             self._arrays[tensor] = self._known(unless_settled(self._specs[tensor]))
         return self._arrays[tensor]
@@ -136,7 +134,7 @@ class Lowering:
         return floats
 
     def _chain(self, fusion: Fusion, groups: Sequence[Group], first: int) -> Sequence[Group]:
-        """The groups from `first` on that its head wants to run as one step."""
+        """The groups from `first` on that the head of the first group wants to run as one step."""
         head = groups[first].head
         if head is None or head.operator.longest_chain == 1:
             return ()
@@ -148,7 +146,7 @@ class Lowering:
             offered.append(group)
         if len(offered) == 1:
             return ()
-        with _blaming(head):
+        with blame(head):
             return offered[: head.operator.chain_length(self._planner, self._links(offered))]
 
     def _links(self, chain: Sequence[Group]) -> list[GroupLink]:
@@ -158,17 +156,10 @@ class Lowering:
         nodes = [node for group in chain for node in group.nodes]
         results = chain[-1].outputs
         self._begin(nodes, may_flush=all(group.may_flush for group in chain))
-        with _blaming(nodes[0]):
+        with blame(nodes[0]):
             self._arrays[results[0]] = nodes[0].operator.lower_chain(
                 self._site(results, Epilogue()), self._links(chain)
             )
-
-    def _lower_attention(self, attention: Attention) -> None:
-        results = attention.mixing.outputs
-        self._begin(attention.nodes, may_flush=True)
-        with _blaming(attention.scoring):
-            lowering = AttentionLowering(self._site(results, Epilogue()), self._specs, self.array)
-            self._arrays[results[0]] = lowering.lower(attention)
 
     def _lower_group(self, group: Group) -> None:
         specs = [self._specs[tensor] for tensor in group.outputs]
@@ -176,7 +167,7 @@ class Lowering:
             self._arrays.update(zip(group.outputs, [self._planner.empty(spec.shape, spec.dtype) for spec in specs]))
             return
         self._begin(group.nodes, group.may_flush)
-        with _blaming(group.nodes[0]):
+        with blame(group.nodes[0]):
             site = self._site(group.outputs, self.epilogue(group) if group.followers else Epilogue())
             results = [_lower_formula(site)] if group.head is None else self._lower_head(group.head, site)
         self._arrays.update(zip(group.outputs, results))
@@ -217,23 +208,16 @@ class Lowering:
         return array if array.shape == shape else reshaped(self._planner, array, shape)
 
 
-@contextmanager
-def _blaming(node: Node) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise type(error)(f"{node}: {error}") from None
-    except MemoryError as error:
-        raise out_of_memory(node, error) from None
-
-
 def _elementwise(node: Node) -> Elementwise:
     assert isinstance(node.operator, Elementwise)
     return node.operator
 
 
 def _as_transient(result: Array, source: Array | None) -> Array:
-    """A slice of weights that was not folded follows a size. A packed copy for each size would fill the memory."""
+    """`result`, marked as transient if it is a slice of the weights `source`.
+
+    Such a slice was not folded, so it depends on a size. A packed copy for each size would fill the memory.
+    """
     data = result.buffer.data
     if data is None or source is None or result.buffer is not source.buffer or always_equal(result.size, source.size):
         return result
@@ -243,7 +227,7 @@ def _as_transient(result: Array, source: Array | None) -> Array:
 
 
 def _lower_formula(site: NodeSite) -> Array:
-    """A formula's result takes the layout of its largest input. What an Expand repeats counts once."""
+    """Lower a group with no head. The result takes the layout of the input with the most distinct elements."""
 
     def weight(x: Array) -> tuple[int, bool]:
         return math.prod(typical(size) for size, stride in zip(x.shape, x.strides) if stride), not x.is_constant

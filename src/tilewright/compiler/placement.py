@@ -23,6 +23,8 @@ _CROWDED_BYTES = 512
 
 
 class Part(NamedTuple):
+    """Where a tensor lies in `whole`, the result of a Concat."""
+
     whole: int
     axis: int
     start: int
@@ -31,14 +33,17 @@ class Part(NamedTuple):
 
 
 class Viewed(NamedTuple):
-    """A tensor whose only reader, with the result `whole`, is a view or works in place."""
+    """Says that a tensor's only reader is a view, or works in place, and has the result `whole`."""
 
     whole: int
     view: Reshaping | StaticTranspose | SoftMax
 
 
 class Placement:
-    """A tensor's layout is settled by the first op that writes any of it."""
+    """Gives each tensor a home: the memory where it is best written.
+
+    A tensor's holder is the larger or later tensor that it lies in. The first op to write into a home sets its layout.
+    """
 
     def __init__(self, planner: Planner, program: Program, specs: Mapping[int, Spec]) -> None:
         self._planner = planner
@@ -70,7 +75,7 @@ class Placement:
             (self._open_ports if any_layout else self._homes)[tensor] = port
 
     def home(self, tensor: int, order: Sequence[int] | None, gaps: bool = False) -> Array:
-        """Where the tensor is best written. If that is still open, it gets its axes in `order`."""
+        """The tensor's home. If the home's layout is still open, its axes are laid out in `order`."""
         order = tuple(range(self._specs[tensor].rank) if order is None else order)
         nested = []
         while tensor not in self._homes and tensor not in self._open_ports and tensor in self._holders:
@@ -88,7 +93,7 @@ class Placement:
         return home
 
     def place(self, tensor: int, order: Sequence[int] | None, gaps: bool) -> Array:
-        """The tensor's home if that has this layout, and else new memory that has."""
+        """Memory for the tensor with its axes in `order`: its home if that fits, and else new memory."""
         home = self.home(tensor, order, gaps)
         if home.is_dense(order) or (gaps and _has_even_rows(home if order is None else home.transposed(order))):
             return home

@@ -5,14 +5,14 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.op import Op
-from tilewright.ops.operator import Operator, operator_for
+from tilewright.ops.operator import Operator, Spec, operator_for
 from tilewright.sizes.classes import StatedShape
 
 _PLAIN = (int, float, str, tuple, np.dtype, type(None))
@@ -25,7 +25,7 @@ class Node(NamedTuple):
     inputs: tuple[int | None, ...]
     outputs: tuple[int, ...]
     ops: tuple[Op, ...]
-    """The ops that it stands for."""
+    """The model's ops that the node stands for. Errors and `explain` name them."""
 
     @classmethod
     def of(cls, op: Op) -> Node:
@@ -40,9 +40,9 @@ class Node(NamedTuple):
 
     @property
     def signature(self) -> Hashable:
-        """Nodes with the same one do the same to the same inputs. One that holds an array is like no other."""
+        """Nodes with equal signatures compute the same function. An operator that holds an array equals no other."""
         attributes = tuple(vars(self.operator).values())
-        # By their text, because 0.0 == -0.0.
+        # Attributes are compared by their text, because 0.0 == -0.0.
         is_plain = all(isinstance(value, _PLAIN) for value in attributes)
         return id(type(self.operator)), repr(attributes) if is_plain else id(self.operator), len(self.outputs)
 
@@ -88,26 +88,43 @@ class Program:
         """An id above every tensor's."""
         return 1 + max([*self.inputs, *self.constants, *self.writers()], default=0)
 
-    def check(self) -> None:
-        """Assert that every tensor is made once, and before it is read."""
-        known = {*self.inputs, *self.constants}
-        for node in self.nodes:
-            assert known.issuperset(node.reads) and known.isdisjoint(node.outputs), f"{node} is out of order"
-            known.update(node.outputs)
-        assert known.issuperset(self.outputs)
+    def pruned(self) -> Program:
+        """The program without the nodes and constants that no output depends on."""
+        needed = set(self.outputs)
+        nodes = []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                nodes.append(node)
+                needed.update(node.reads)
+        constants = {tensor: value for tensor, value in self.constants.items() if tensor in needed}
+        return replace(self, nodes=tuple(reversed(nodes)), constants=constants)
 
-    def __str__(self) -> str:
-        lines = [f"inputs {list(self.inputs)}"]
+    def check(self, known: Iterable[int] = ()) -> None:
+        """Assert that every tensor is written once, and before it is read. The `known` tensors need no writer."""
+        written = {*self.inputs, *self.constants, *known}
+        for node in self.nodes:
+            assert written.issuperset(node.reads), f"{node} reads a tensor that has not been written"
+            assert written.isdisjoint(node.outputs), f"{node} writes a tensor a second time"
+            written.update(node.outputs)
+        assert written.issuperset(self.outputs), "an output is never written"
+
+    def text(self, specs: Mapping[int, Spec]) -> str:
+        """One line for each constant and node, with the types and shapes that `specs` has."""
+
+        def described(tensors: Iterable[int]) -> str:
+            return ", ".join(f"{x}: {specs[x].dtype}{list(specs[x].shape)}" if x in specs else str(x) for x in tensors)
+
+        lines = [f"inputs [{described(self.inputs)}]"]
         lines += [f"{tensor} = constant {value.dtype}{list(value.shape)}" for tensor, value in self.constants.items()]
         for node in self.nodes:
             kind = type(node.operator).__name__
             attributes = vars(node.operator) or ""
-            lines.append(f"{', '.join(map(str, node.outputs))} = {kind}{list(node.inputs)} {attributes}  # {node}")
+            lines.append(f"{described(node.outputs)} = {kind}{list(node.inputs)} {attributes}  # {node}")
         return "\n".join([*lines, f"outputs {list(self.outputs)}"])
 
 
 def in_running_order(ops: Sequence[Op]) -> list[Op]:
-    """The ops with each after those that feed it, and otherwise in their own order."""
+    """The ops with each one after the ops that feed it, and otherwise in their own order."""
     writers = {tensor.id: position for position, op in enumerate(ops) for tensor in op.outputs}
     needs = [{writers[x.id] for x in op.inputs if x is not None and x.id in writers} for op in ops]
     order = topological_order(needs)
@@ -126,7 +143,7 @@ def in_running_order(ops: Sequence[Op]) -> list[Op]:
 
 
 def topological_order(needs: Sequence[Collection[int]]) -> list[int]:
-    """The positions, lowest first where `needs` allows. Those in a cycle, or after one, are left out."""
+    """The positions, lowest first where `needs` allows. Positions in or after a cycle are left out."""
     waiting = [len(each) for each in needs]
     followers = defaultdict(list)
     for position, each in enumerate(needs):

@@ -15,7 +15,6 @@ from tilewright.compiler.executable import Executable
 from tilewright.compiler.forwarding import Forwarding
 from tilewright.compiler.inference import shaping_tensors
 from tilewright.compiler.passes import optimise
-from tilewright.compiler.passes.remove_unused import remove_unused
 from tilewright.compiler.program import Program
 from tilewright.compiler.shape_cache import ShapeCache
 from tilewright.compiler.staging import Staging, cut_into_series, find_staging, with_fixed_shapes, worth_pinning
@@ -115,7 +114,7 @@ class _Branching:
         self._staging = staging
         self._pinned = [number for number, tensor in enumerate(program.inputs) if tensor in staging.pinned]
         conditions = tuple(program.nodes[position].reads[0] for position in staging.decidable)
-        deciding = remove_unused(replace(program, outputs=conditions))
+        deciding = replace(program, outputs=conditions).pruned()
         self.conditions = ShapeCache(deciding, conditions, staging.pinned, shaping_tensors(program))
         self._variants: dict[tuple[bool, ...], Stage] = {}
         self._decided: dict[Hashable, Stage] = {}
@@ -165,7 +164,7 @@ class _Cut:
 
         wanted = {*program.outputs, *(tensor for node in later for tensor in node.reads)}
         handed = tuple(tensor for node in now for tensor in node.outputs if tensor in wanted)
-        first = remove_unused(replace(program, nodes=tuple(now), outputs=handed))
+        first = replace(program, nodes=tuple(now), outputs=handed).pruned()
         self.first = Executable(first, settings, any_layout=True, pinned=staging.pinned) if handed else None
         self._inputs = program.inputs
         self._handed = handed
@@ -173,7 +172,7 @@ class _Cut:
         made = (*program.inputs, *handed, *(tensor for node in dynamic for tensor in node.outputs))
         still_read = {*program.outputs, *(tensor for node in rest for tensor in node.reads)}
         described = with_fixed_shapes(program, staging)
-        self._rest = remove_unused(replace(described, nodes=rest, inputs=tuple(x for x in made if x in still_read)))
+        self._rest = replace(described, nodes=rest, inputs=tuple(x for x in made if x in still_read)).pruned()
         self._settings = settings
         self._pinned = worth_pinning(self._rest, staging.known)
         self._next: Stage | None = None

@@ -12,6 +12,7 @@ from tilewright.compiler.program import Node
 from tilewright.compiler.shape_arithmetic import without_sizes
 from tilewright.jit import FLOAT32, FLOAT64
 from tilewright.kernels.elementwise.formula import Term
+from tilewright.ops.attention import Attention
 from tilewright.ops.convolution import Convolving
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.integer_products import IntegerProduct
@@ -42,12 +43,12 @@ _EXPONENTIAL = frozenset({"exp", "sigmoid"})
 
 def is_float_product(node: Node) -> bool:
     """Whether the node's operands and sums may count as 0 where they are subnormal."""
-    is_product = isinstance(node.operator, Convolving | MatMul | DeformConv | Recurrent)
+    is_product = isinstance(node.operator, Attention | Convolving | MatMul | DeformConv | Recurrent)
     return is_product and not isinstance(node.operator, IntegerProduct)
 
 
 def with_viewed_constants(nodes: Sequence[Node], specs: Mapping[int, Spec]) -> dict[int, Spec]:
-    """The specs, in which a view of a constant has the constant's values too, though not in their own places."""
+    """The specs, with a constant's value given to each view of it too. That value is not reshaped or transposed."""
     known = dict(specs)
     for node in nodes:
         if isinstance(node.operator, Reshaping | StaticTranspose):
@@ -101,7 +102,7 @@ def _tells_subnormals_from_zero(term: Term, inputs: Sequence[Spec]) -> bool:
         return divisor is None or bool((np.abs(divisor) < 1 / _LARGEST_FACTOR).any())
     if term.function in _SCALING:
         return any((np.abs(constant) > _LARGEST_FACTOR).any() for constant in constants)
-    return not (term.function in _GENTLE or term.function in _EXPONENTIAL or _is_whole_power(term))
+    return not (term.function in _GENTLE or term.function in _EXPONENTIAL or _is_integer_power(term))
 
 
 def _makes_subnormals(
@@ -119,10 +120,10 @@ def _makes_subnormals(
     if multiplies_variables and not own_tensors.issuperset(variables):
         return True
     # A function of the sum alone, such as x * hardsigmoid(x), is an activation, unless it ends in a bare power.
-    return is_last and (_is_whole_power(term) or (multiplies_variables and len(set(variables)) == 1))
+    return is_last and (_is_integer_power(term) or (multiplies_variables and len(set(variables)) == 1))
 
 
-def _is_whole_power(term: Term) -> bool:
+def _is_integer_power(term: Term) -> bool:
     return term.function == "square" or (term.function == "fixed_power" and term.parameters[0] in (2, 3))
 
 

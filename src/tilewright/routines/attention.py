@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.jit import FLOAT32, RegisterTile, Target
-from tilewright.kernels.products.attention import Adjustment, AttentionOptions, OperandForm, attention
+from tilewright.kernels.elementwise.epilogue import EpilogueOperand, EpilogueOptions
+from tilewright.kernels.products.attention import AttentionOptions, attention
 from tilewright.routines.elementwise import copy, reordered
 from tilewright.routines.epilogue import Epilogue
 from tilewright.runtime.array import Array
@@ -14,7 +15,7 @@ from tilewright.sizes.rounding import ceil_div, round_up
 from tilewright.sizes.size import is_open, typical
 
 MOST_CHANNELS = 1024
-"""The most in one head. A panel of longer queries would outgrow L2, and a longer sum would lose digits in float32."""
+"""The most channels in one head. With more, a panel would outgrow L2, and a sum would lose digits in float32."""
 
 # A wider panel leaves no room in L1 for a block of scores beside it.
 _MOST_VECTORS = 3
@@ -63,7 +64,7 @@ def _call(
     keys: Array,
     values: Array,
     out: Array,
-    bound: Sequence[tuple[Adjustment, dict[str, Any]]],
+    bound: Sequence[tuple[EpilogueOptions, dict[str, Any]]],
     masked_rows_are_zero: bool,
 ) -> None:
     target = planner.target
@@ -71,9 +72,11 @@ def _call(
     query_count, depth = queries.shape[-2:]
     key_count, channels = values.shape[-2:]
     width = tile.vectors * lanes
-    (query_adjustment, query_operands), (score_adjustment, score_operands), (weight_adjustment, weight_operands) = bound
+    query_epilogue, query_operands = bound[0]
+    score_epilogue, score_operands = bound[1]
+    weight_epilogue, weight_operands = bound[2]
     ranks = (queries.rank, keys.rank, values.rank, out.rank)
-    options = AttentionOptions(tile, ranks, query_adjustment, score_adjustment, weight_adjustment, masked_rows_are_zero)
+    options = AttentionOptions(tile, ranks, query_epilogue, score_epilogue, weight_epilogue, masked_rows_are_zero)
 
     # The scores take half of L1, and are read once for each tile of the values' channels.
     block = target.l1_bytes // (2 * width * FLOAT32.itemsize) // tile.rows * tile.rows
@@ -118,7 +121,8 @@ def _split_queries(target: Target, queries: int, depth: int, channels: int) -> l
     def best_tile(count: int) -> RegisterTile:
         return min(tiles, key=lambda tile: cycles(tile, count))
 
-    tile, widest = best_tile(queries), max(tiles, key=lambda tile: tile.vectors)
+    tile = best_tile(queries)
+    widest = max(tiles, key=lambda tile: tile.vectors)
     if not is_open(queries):
         rest = int(queries) % (widest.vectors * target.lanes(FLOAT32))
         most = queries - rest
@@ -128,21 +132,24 @@ def _split_queries(target: Target, queries: int, depth: int, channels: int) -> l
     return [(0, queries, tile)]
 
 
-def _bind(planner: Planner, epilogue: Epilogue, start: int, stop: int) -> tuple[Adjustment, dict[str, Any]]:
-    """The kernel's option for a formula, and the record of its operands for the queries from `start` to `stop`."""
-    forms = []
+def _bind(planner: Planner, epilogue: Epilogue, start: int, stop: int) -> tuple[EpilogueOptions, dict[str, Any]]:
+    """An epilogue's options, and the record of its operands for the queries from `start` to `stop`."""
+    operands = []
     record = {}
     for number, operand in enumerate(epilogue.operands):
         by_query = operand.strides[-1:] not in ((), (0,)) and operand.shape[-1] != 1
-        if not any(operand.strides):
+        is_one_number = not any(operand.strides)
+        if is_one_number:
             operand = operand.restrided((1, 1), (0, 0))
         else:
             operand = _with_batch_axes(_with_contiguous(planner, operand, 1) if by_query else operand)
         if by_query:
             operand = operand.sliced(operand.rank - 1, start, stop)
-        forms.append(OperandForm(operand.dtype, operand.rank, by_query))
+        operands.append(
+            EpilogueOperand(operand.dtype, by_row=not is_one_number, by_channel=by_query, rank=operand.rank)
+        )
         record[f"operand{number}"] = operand
-    return Adjustment(epilogue.formula, tuple(forms)), record
+    return EpilogueOptions(epilogue.formula, tuple(operands)), record
 
 
 def _with_contiguous(planner: Planner, x: Array, axes: int) -> Array:

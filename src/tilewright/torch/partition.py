@@ -14,7 +14,6 @@ from torch import fx
 from tilewright.compiler.executable import Executable, Into
 from tilewright.compiler.known_values import known_values
 from tilewright.compiler.passes import optimise
-from tilewright.compiler.passes.remove_unused import remove_unused
 from tilewright.compiler.program import Program
 from tilewright.frontends.torch.call import TorchSize, evaluated, symbols_in
 from tilewright.frontends.torch.importer import Imported
@@ -116,7 +115,7 @@ class _Packed:
                     self.folded[number] = layout.bound({}).empty()
                 shared_array(self.folded[number])[...] = program.constants[tensor]
         self.computed = [number for number in range(len(layouts)) if number not in self.folded]
-        program = remove_unused(replace(program, outputs=tuple(program.outputs[number] for number in self.computed)))
+        program = replace(program, outputs=tuple(program.outputs[number] for number in self.computed)).pruned()
         own = {tensor: x if x.flags.owndata else x.copy("K") for tensor, x in program.constants.items()}
         self.program = replace(program, constants=own)
         self.executables: dict[int, Executable] = {}

@@ -1,5 +1,6 @@
-"""Rewrites of a program that keep its results. They run once, before any shape is known."""
+"""Passes that rewrite a program and keep its results. They run once, before any shape is known."""
 
+from tilewright.compiler.editor import Editor
 from tilewright.compiler.passes.fold_batch_norm import fold_batch_norm
 from tilewright.compiler.passes.fold_constants import fold_constants
 from tilewright.compiler.passes.fold_pads import fold_pads
@@ -12,17 +13,14 @@ from tilewright.compiler.passes.merge_branches import merge_branches
 from tilewright.compiler.passes.merge_duplicates import merge_duplicates
 from tilewright.compiler.passes.nest_concats import nest_concats
 from tilewright.compiler.passes.remove_identities import remove_identities
-from tilewright.compiler.passes.remove_unused import remove_unused
 from tilewright.compiler.passes.remove_zero_channels import remove_zero_channels
 from tilewright.compiler.passes.resolve_sequences import resolve_sequences
 from tilewright.compiler.passes.skip_half_casts import skip_half_casts
 from tilewright.compiler.passes.skip_splits import skip_splits
 from tilewright.compiler.passes.split_einsums import split_einsums
 from tilewright.compiler.program import Program
-from tilewright.support import dump
 
 PASSES = (
-    remove_unused,
     remove_identities,
     join_quantised,
     fold_constants,
@@ -40,19 +38,12 @@ PASSES = (
     skip_splits,
     remove_zero_channels,
     nest_concats,
-    remove_unused,
 )
+# `exact` leaves these out: 0 x NaN has to stay NaN, and no two weights may be added.
+INEXACT = {merge_branches, remove_zero_channels}
 
 
 def optimise(program: Program, exact: bool = False) -> Program:
-    """With `exact`, 0 x NaN has to stay NaN, so channels of zeros stay too, and no two weights are added."""
-    dump.write("graph-0-given.txt", program.__str__)
-    for number, rewrite in enumerate(PASSES, 1):
-        if exact and rewrite in (remove_zero_channels, merge_branches):
-            continue
-        given = program
-        program = rewrite(program)
-        if program is not given:
-            program.check()
-        dump.write(f"graph-{number}-{rewrite.__name__}.txt", program.__str__)
-    return program
+    editor = Editor(program)
+    editor.run(*(rewrite for rewrite in PASSES if not (exact and rewrite in INEXACT)))
+    return editor.program()

@@ -1,53 +1,37 @@
 """Turns a batch norm with constant statistics into a scale and a shift, inside the weights before it where it can."""
 
-from dataclasses import replace
-from itertools import count
-
 import numpy as np
 
-from tilewright.compiler.program import Node, Program
+from tilewright.compiler.editor import Editor
+from tilewright.compiler.program import Node
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.elementwise import ScaleShift
 from tilewright.ops.normalisation import BatchNormInference
 
-# In deviations. x * scale - mean * scale loses as many digits as the mean is larger than the spread.
+# In standard deviations. x * scale - mean * scale loses as many digits as the mean is larger than the spread.
 _LARGEST_FOLDED_MEAN = 100
 
 
-def fold_batch_norm(program: Program) -> Program:
-    nodes: list[Node | None] = list(program.nodes)
-    constants = dict(program.constants)
-    readers = program.readers()
-    writers = program.writers()
-    ids = count(program.unused_id())
-
-    def constant(value: np.ndarray) -> int:
-        # Always a new tensor: another node may share the old weights.
-        constants[tensor := next(ids)] = value
-        return tensor
-
-    for position, node in enumerate(program.nodes):
+def fold_batch_norm(editor: Editor) -> None:
+    constants = editor.constants
+    for node in editor.visit(BatchNormInference):
         norm = node.operator
-        if not isinstance(norm, BatchNormInference) or not _are_alike([constants.get(x) for x in node.reads[1:]]):
+        assert isinstance(norm, BatchNormInference)
+        x, *statistics = node.reads
+        if not _are_alike([constants.get(tensor) for tensor in statistics]):
             continue
-        x = node.reads[0]
-        dtype = constants[node.reads[1]].dtype
-        gamma, beta, mean, variance = (constants[tensor].astype(np.float64) for tensor in node.reads[1:])
+        dtype = constants[statistics[0]].dtype
+        gamma, beta, mean, variance = (constants[tensor].astype(np.float64) for tensor in statistics)
         with np.errstate(all="ignore"):
             scale = gamma / np.sqrt(variance + norm.epsilon)
-            before = nodes[writers[x]] if x in writers and len(readers[x]) == 1 else None
-            folded = before and _folded(before, norm, constants, scale.astype(dtype))
-            if before and folded:
+            before = editor.sole_writer(x)
+            if before and (folded := _folded(before, norm, constants, scale.astype(dtype))):
                 weights, bias = folded
-                inputs = (before.inputs[0], constant(weights), constant(((bias - mean) * scale + beta).astype(dtype)))
-                nodes[writers[x]], nodes[position] = (
-                    None,
-                    Node(before.operator, inputs, node.outputs, before.ops + node.ops),
-                )
+                bias = ((bias - mean) * scale + beta).astype(dtype)
+                editor.add(before.operator, [before.inputs[0], weights, bias], before.ops + node.ops, node.outputs[0])
             elif (np.abs(mean * scale) <= _LARGEST_FOLDED_MEAN * np.abs(gamma).max(initial=0)).all():
-                inputs = (x, constant(scale.astype(dtype)), constant((beta - mean * scale).astype(dtype)))
-                nodes[position] = node._replace(operator=ScaleShift(axis=norm.axis), inputs=inputs)
-    return replace(program, nodes=tuple(node for node in nodes if node), constants=constants)
+                shift = beta - mean * scale
+                editor.replace(node, ScaleShift(axis=norm.axis), [x, scale.astype(dtype), shift.astype(dtype)])
 
 
 def _are_alike(vectors: list[np.ndarray | None]) -> bool:

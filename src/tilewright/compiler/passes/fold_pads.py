@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright.compiler.program import Node, Program
+from tilewright.compiler.editor import Editor
+from tilewright.compiler.program import Node
 from tilewright.errors import Error
 from tilewright.ops.checks import image_order
 from tilewright.ops.convolution import Convolution, Convolving
@@ -14,22 +15,18 @@ from tilewright.ops.movement.arrangement import Pad, pad_widths
 from tilewright.ops.operator import Spec
 
 
-def fold_pads(program: Program) -> Program:
-    """The Pad itself stays, for any other reader."""
-    pads = {node.outputs[0]: node for node in program.nodes if isinstance(node.operator, Pad)}
-    nodes = list(program.nodes)
-    for position, node in enumerate(nodes):
-        if not isinstance(node.operator, Convolution | IntegerConvolution) or node.reads[0] not in pads:
+def fold_pads(editor: Editor) -> None:
+    constants = editor.constants
+    for node in editor.visit(Convolution | IntegerConvolution):
+        assert isinstance(node.operator, Convolving)
+        pad = editor.writer(node.reads[0], Pad)
+        weights = constants.get(node.reads[1])
+        zero = constants.get(node.reads[2]) if isinstance(node.operator, IntegerConvolution) else np.zeros(())
+        if pad is None or weights is None or zero is None or zero.size != 1:
             continue
-        is_integer = isinstance(node.operator, IntegerConvolution)
-        zero = program.constants.get(node.reads[2]) if is_integer else np.zeros(())
-        if node.reads[1] in program.constants and zero is not None and zero.size == 1:
-            pad = pads[node.reads[0]]
-            rank = program.constants[node.reads[1]].ndim
-            widths = _zeros_added(pad, program.constants, rank, zero.item())
-            if widths and (padding := _with_padding(node.operator, widths)):
-                nodes[position] = node._replace(operator=padding, inputs=(pad.inputs[0], *node.inputs[1:]))
-    return replace(program, nodes=tuple(nodes))
+        widths = _zeros_added(pad, constants, weights.ndim, zero.item())
+        if widths and (convolution := _with_padding(node.operator, widths)):
+            editor.replace(node, convolution, [pad.inputs[0], *node.inputs[1:]])
 
 
 def _zeros_added(

@@ -1,15 +1,17 @@
 """Recognises activations that an exporter has spelled out. Whole, they take fewer instructions, and always fuse."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
-from tilewright.compiler.passes.matching import AnyOf, Apply, Emit, Pattern, Tensor, rewrite, times
-from tilewright.compiler.program import Program
-from tilewright.ops.operator import KINDS
+from tilewright.compiler.editor import Editor
+from tilewright.compiler.matching import AnyOf, Apply, Pattern, Tensor, times
+from tilewright.ops.operator import KINDS, Operator
 
 _QUICK_GELU_SLOPE = 1.702
 
 
-def join_activations(program: Program) -> Program:
+def join_activations(editor: Editor) -> None:
     x = Tensor()
     one_plus_erf = Apply("Add", Apply("Erf", times(x, math.sqrt(0.5))), 1.0)
     shifted = Apply("Add", x, 3.0)
@@ -20,14 +22,15 @@ def join_activations(program: Program) -> Program:
     silu = Apply("Multiply", x, Apply("Sigmoid", x))
     quick_gelu = Apply("Multiply", x, Apply("Sigmoid", times(x, _QUICK_GELU_SLOPE)))
     mish = Apply("Multiply", x, Apply("Tanh", Apply("SoftPlus", x, where=lambda softplus: softplus.beta == 1)))
-    return rewrite(
-        program,
-        (_product(x, one_plus_erf, 0.5), lambda match: Emit(KINDS["GELU"](), match[x])),
-        (_product(x, clipped, 1 / 6), lambda match: Emit(KINDS["HardSwish"](), match[x])),
-        (silu, lambda match: Emit(KINDS["SiLU"](), match[x])),
-        (quick_gelu, lambda match: Emit(KINDS["Swish"](alpha=_QUICK_GELU_SLOPE), match[x])),
-        (mish, lambda match: Emit(KINDS["Mish"](), match[x])),
-    )
+    activations: dict[Pattern, Callable[[], Operator]] = {
+        _product(x, one_plus_erf, 0.5): KINDS["GELU"],
+        _product(x, clipped, 1 / 6): KINDS["HardSwish"],
+        silu: KINDS["SiLU"],
+        quick_gelu: partial(KINDS["Swish"], alpha=_QUICK_GELU_SLOPE),
+        mish: KINDS["Mish"],
+    }
+    for match in editor.matches(*activations):
+        editor.replace(match, activations[match.pattern](), [match[x]])
 
 
 def _product(x: Pattern, gate: Pattern, factor: float) -> Pattern:

@@ -8,15 +8,15 @@ import math
 
 import numpy as np
 
-from tilewright.compiler.passes.matching import Apply, Constant, Emit, Tensor, rewrite
-from tilewright.compiler.program import Program
+from tilewright.compiler.editor import Editor
+from tilewright.compiler.matching import Apply, Constant, Tensor
 from tilewright.ops.operator import KINDS
 
 # A constant may be wider than it was written: the older exporter casts a float32, and 16-bit floats are widened.
 _ROUNDINGS_OF_PI = {float(dtype(math.pi)) for dtype in (np.float16, np.float32, np.float64)}
 
 
-def join_atan2(program: Program) -> Program:
+def join_atan2(editor: Editor) -> None:
     y = Tensor()
     x = Tensor()
     # An exporter may reuse these for any other part of the model that computes the same.
@@ -26,8 +26,8 @@ def join_atan2(program: Program) -> Program:
     opposite = Apply(
         "Select", is_above, Apply("Add", angle, Constant(_is_pi)), Apply("Subtract", angle, Constant(_is_pi))
     )
-    atan2 = Apply("Select", is_left, opposite, angle)
-    return rewrite(program, (atan2, lambda match: Emit(KINDS["Atan2"](), match[y], match[x])))
+    for match in editor.matches(Apply("Select", is_left, opposite, angle)):
+        editor.replace(match, KINDS["Atan2"](), [match[y], match[x]])
 
 
 def _is_pi(value: np.ndarray) -> bool:

@@ -1,25 +1,20 @@
 """Recognises a spelled-out Softmax or LogSoftmax. Whole, it is one kernel, which keeps log(1 + tiny) apart from 0."""
 
-from functools import partial
-
-from tilewright.compiler.passes.matching import Apply, Emit, Match, Reduced, Tensor, rewrite
-from tilewright.compiler.program import Program
-from tilewright.ops.softmax import LogSoftmax, RowWise, SoftMax
+from tilewright.compiler.editor import Editor
+from tilewright.compiler.matching import Apply, Reduced, Tensor
+from tilewright.ops.softmax import LogSoftmax, SoftMax
 
 
-def join_softmax(program: Program) -> Program:
+def join_softmax(editor: Editor) -> None:
     x = Tensor()
     largest = Reduced("ReduceMax", x)
     shifted = Apply("Subtract", x, largest)
     powers = Apply("Exp", shifted)
     total = Reduced("ReduceSum", powers)
-
-    def join(kind: type[RowWise], match: Match) -> Emit | None:
+    softmax = Apply("Divide", powers, total)
+    log_softmax = Apply("Subtract", shifted, Apply("Log", total))
+    for match in editor.matches(softmax, log_softmax):
         axes = total.axes(match)
-        return Emit(kind(axis=axes[0]), match[x]) if len(axes) == 1 and axes == largest.axes(match) else None
-
-    return rewrite(
-        program,
-        (Apply("Divide", powers, total), partial(join, SoftMax)),
-        (Apply("Subtract", shifted, Apply("Log", total)), partial(join, LogSoftmax)),
-    )
+        if len(axes) == 1 and axes == largest.axes(match):
+            kind = SoftMax if match.pattern is softmax else LogSoftmax
+            editor.replace(match, kind(axis=axes[0]), [match[x]])

@@ -4,20 +4,21 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tilewright.compiler.passes.editor import Editor, Input, edited
-from tilewright.compiler.program import Node, Program
+from tilewright.compiler.editor import Editor, Input
+from tilewright.compiler.program import Node
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.operator import KINDS
 
 _SHARED_ATTRIBUTES = ("strides", "dilations", "groups", "data_format", "weights_format", "algorithm")
 
 
-def merge_branches(program: Program) -> Program:
-    return edited(program, _merge)
+def merge_branches(editor: Editor) -> None:
+    for node in editor.visit(KINDS["Add"]):
+        _merge(editor, node)
 
 
 def _merge(editor: Editor, node: Node) -> None:
-    if type(node.operator) is not KINDS["Add"] or not all(map(editor.only_reader, node.reads)):
+    if not all(map(editor.only_reader, node.reads)):
         return
     branches = [branch for x in node.reads if (branch := editor.writer(x)) and _is_plain(branch, editor.constants)]
     if len(branches) != 2 or branches[0].reads[0] != branches[1].reads[0]:
@@ -31,7 +32,7 @@ def _merge(editor: Editor, node: Node) -> None:
 
 
 def _is_plain(node: Node, constants: Mapping[int, np.ndarray]) -> bool:
-    """Whether it is a convolution with constant parameters, whose padding does not depend on the input's size."""
+    """Whether the node is a convolution with constant parameters, and padding that is the same at all sizes."""
     if type(node.operator) is not Convolution or node.operator.auto_pad != "none":
         return False
     return all(x in constants for x in node.reads[1:]) and constants[node.reads[1]].ndim > 2

@@ -1,31 +1,27 @@
-"""Lets a Concat that repeats an earlier one's inputs read that one's result, which can then be written in its place.
+"""Lets a Concat that repeats the inputs of an earlier Concat read the earlier result, which is then written in place.
 
 Each layer of a dense block joins all the maps before it. Nested, the Concats share one buffer and copy nothing.
 """
 
-from dataclasses import replace
-
-from tilewright.compiler.program import Program
+from tilewright.compiler.editor import Editor
 from tilewright.ops.movement.indexing import Concat
 
 
-def nest_concats(program: Program) -> Program:
+def nest_concats(editor: Editor) -> None:
     results: dict[tuple[int, tuple[int | None, ...]], int] = {}
-    """Of the Concats so far, by axis and inputs."""
+    """The result of each Concat so far, by its axis and its inputs."""
     lengths: set[int] = set()
-    nodes = []
-    for node in program.nodes:
-        if type(node.operator) is Concat:
-            axis = node.operator.axis
-            inputs = node.inputs
-            for length in sorted((length for length in lengths if length < len(inputs)), reverse=True):
-                if (axis, inputs[:length]) in results:
-                    node = node._replace(inputs=(results[axis, inputs[:length]], *inputs[length:]))
-                    break
-                if (axis, inputs[-length:]) in results:
-                    node = node._replace(inputs=(*inputs[:-length], results[axis, inputs[-length:]]))
-                    break
-            results[axis, inputs] = node.outputs[0]
-            lengths.add(len(inputs))
-        nodes.append(node)
-    return replace(program, nodes=tuple(nodes))
+    for node in editor.visit(Concat):
+        if type(node.operator) is not Concat:
+            continue
+        axis = node.operator.axis
+        inputs = node.inputs
+        for length in (length for length in reversed(range(1, len(inputs))) if length in lengths):
+            if (axis, inputs[:length]) in results:
+                editor.replace(node, node.operator, [results[axis, inputs[:length]], *inputs[length:]])
+                break
+            if (axis, inputs[-length:]) in results:
+                editor.replace(node, node.operator, [*inputs[:-length], results[axis, inputs[-length:]]])
+                break
+        results[axis, inputs] = node.outputs[0]
+        lengths.add(len(inputs))

@@ -5,12 +5,12 @@ channel is removed from a whole group, if only convolutions read the group and n
 """
 
 from dataclasses import dataclass, field, replace
-from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.compiler.program import Node, Program
+from tilewright.compiler.editor import Editor
+from tilewright.compiler.program import Node
 from tilewright.errors import Error
 from tilewright.ops.arithmetic import Clip
 from tilewright.ops.convolution import Convolution
@@ -19,7 +19,7 @@ from tilewright.ops.operator import Spec
 from tilewright.ops.pooling import Pooling
 from tilewright.sizes.rounding import round_up
 
-# A partly used vector takes longer than a whole one, so a multiple of this many channels stays one.
+# A partly used vector takes longer than a whole one, so a multiple of this many channels stays a multiple.
 _VECTOR = 8
 
 
@@ -56,16 +56,14 @@ class _Layer(NamedTuple):
         return any((*(operator.pads_begin or ()), *(operator.pads_end or ())))
 
 
-def remove_zero_channels(program: Program) -> Program:
-    layers = {at: layer for at, node in enumerate(program.nodes) if (layer := _layer(program, node))}
+def remove_zero_channels(editor: Editor) -> None:
+    layers = {node.outputs[0]: layer for node in editor.nodes(Convolution) if (layer := _layer(editor, node))}
     if not any(_may_have_zero_channels(layer.weights) for layer in layers.values()):
-        return program
-    analysis = _ChannelAnalysis(program, layers)
-    constants = dict(program.constants)
-    nodes = list(program.nodes)
-    ids = count(program.unused_id())
-    for at, layer in layers.items():
-        node = nodes[at]
+        return
+    analysis = _ChannelAnalysis(editor, layers)
+    for node in editor.visit(Convolution):
+        if (layer := layers.get(node.outputs[0])) is None:
+            continue
         operator, weights, bias = layer
         inputs = analysis.kept(node.reads[0])
         outputs = analysis.kept(node.outputs[0])
@@ -81,19 +79,15 @@ def remove_zero_channels(program: Program) -> Program:
             operator = replace(operator, groups=1 if operator.groups == 1 else len(bias))
         if weights is not layer.weights:
             weights = np.ascontiguousarray(weights.transpose(np.argsort(operator.weights_order(weights.ndim))))
-            weights_id = next(ids)
-            bias_id = next(ids)
-            constants[weights_id], constants[bias_id] = weights, bias
-            nodes[at] = node._replace(operator=operator, inputs=(node.inputs[0], weights_id, bias_id))
-    return replace(program, nodes=tuple(nodes), constants=constants)
+            editor.replace(node, operator, [node.inputs[0], weights, bias])
 
 
-def _layer(program: Program, node: Node) -> _Layer | None:
+def _layer(editor: Editor, node: Node) -> _Layer | None:
     """The node, if it is a well-formed plain or depthwise convolution with constant parameters."""
     operator = node.operator
-    if type(operator) is not Convolution or not all(tensor in program.constants for tensor in node.reads[1:]):
+    if type(operator) is not Convolution or not all(tensor in editor.constants for tensor in node.reads[1:]):
         return None
-    weights, *given = (program.constants[tensor] for tensor in node.reads[1:])
+    weights, *given = (editor.constants[tensor] for tensor in node.reads[1:])
     if weights.ndim < 3 or not weights.size or weights.dtype.kind != "f":
         return None
     weights = weights.transpose(operator.weights_order(weights.ndim))
@@ -118,19 +112,20 @@ def _used_pairs(weights: np.ndarray) -> np.ndarray:
 class _ChannelAnalysis:
     """Finds the coupled groups, and the value of each channel of their tensors: NaN if it depends on the data."""
 
-    def __init__(self, program: Program, layers: dict[int, _Layer]) -> None:
-        self._constants = program.constants
+    def __init__(self, editor: Editor, layers: dict[int, _Layer]) -> None:
+        self._constants = editor.constants
         self._groups: dict[int, _CoupledGroup] = {}
         self.values: dict[int, np.ndarray] = {}
-        for at, node in enumerate(program.nodes):
+        for node in editor.nodes():
+            layer = layers.get(node.outputs[0])
             with np.errstate(all="ignore"):
-                is_followed = self._convolve(node, layers[at]) if at in layers else self._propagate(node)
+                is_followed = self._convolve(node, layer) if layer else self._propagate(node)
             if not is_followed:
                 self._keep_whole(*node.reads)
-        self._keep_whole(*program.outputs)
+        self._keep_whole(*editor.outputs)
 
     def kept(self, tensor: int) -> np.ndarray | None:
-        """Which of the tensor's channels stay, unless all do."""
+        """A mask of the tensor's channels that stay, or None if all do."""
         if tensor not in self._groups:
             return None
         kept = self._groups[tensor].needed.copy()
@@ -181,12 +176,19 @@ class _ChannelAnalysis:
         if values is None:
             return False
         for tensor in inner:
-            if (other := self._groups[tensor]) is not coupled:
-                coupled.needed |= other.needed
-                for member in other.tensors:
-                    self._add(member, coupled, self.values[member])
+            coupled = self._merged(coupled, self._groups[tensor])
         self._add(node.outputs[0], coupled, values)
         return True
+
+    def _merged(self, first: _CoupledGroup, second: _CoupledGroup) -> _CoupledGroup:
+        """The smaller group joins the larger, so that a long chain of residual sums is not moved at each sum."""
+        if first is second:
+            return first
+        smaller, larger = sorted((first, second), key=lambda group: len(group.tensors))
+        larger.needed |= smaller.needed
+        for member in smaller.tensors:
+            self._add(member, larger, self.values[member])
+        return larger
 
     def _pooled(self, node: Node, coupled: _CoupledGroup) -> np.ndarray | None:
         pool = node.operator

@@ -4,12 +4,10 @@ Exported models rely on that. They mask scores with float32's lowest value, whic
 so the softmax of a row that is wholly masked would be NaN.
 """
 
-from dataclasses import replace
-from itertools import count
-
 import numpy as np
 
-from tilewright.compiler.program import Node, Program
+from tilewright.compiler.editor import Editor
+from tilewright.compiler.program import Node
 from tilewright.jit import FLOAT32
 from tilewright.op import onnx_types
 from tilewright.ops.casts import TypeCast
@@ -21,22 +19,14 @@ _ARITHMETIC = {"Add", "Div", "LogSoftmax", "Max", "Min", "Mul", "Softmax", "Sub"
 _INSPECTING = {"Cast", "IsInf", "IsNaN", "Shape", "Size"}
 
 
-def skip_half_casts(program: Program) -> Program:
-    if not any(map(_casts_to_half, program.nodes)):
-        return program
-    new_ids = count(program.unused_id())
-    others = (node for node in program.nodes if not _is_from(node, _ARITHMETIC | _INSPECTING))
-    stay_rounded = {tensor for node in others for tensor in node.reads}
-    unrounded: dict[int | None, int] = {}
-    nodes = []
-    for node in program.nodes:
-        if _casts_to_half(node) and node.outputs[0] not in stay_rounded:
-            unrounded[node.outputs[0]] = twin = next(new_ids)
-            nodes.append(node._replace(operator=TypeCast(output_type=FLOAT32), outputs=(twin,)))
-        elif _is_from(node, _ARITHMETIC):
-            node = node._replace(inputs=tuple(unrounded.get(tensor, tensor) for tensor in node.inputs))
-        nodes.append(node)
-    return replace(program, nodes=tuple(nodes))
+def skip_half_casts(editor: Editor) -> None:
+    for node in editor.visit(TypeCast):
+        if not _casts_to_half(node):
+            continue
+        rounded = node.outputs[0]
+        if all(reader is None or _is_from(reader, _ARITHMETIC | _INSPECTING) for reader in editor.readers(rounded)):
+            unrounded = editor.add(TypeCast(output_type=FLOAT32), node.inputs, node.ops)
+            editor.replace_uses(rounded, unrounded, where=lambda reader: _is_from(reader, _ARITHMETIC))
 
 
 def _casts_to_half(node: Node) -> bool:

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from tilewright.compiler.passes.matching import Apply, Emit, Match, Tensor, rewrite
-from tilewright.compiler.program import Program
-from tilewright.ops.einsum import EinsumProduct, parse_equation
+from tilewright.compiler.editor import Editor
+from tilewright.compiler.program import Node
+from tilewright.ops.einsum import Einsum, EinsumProduct, parse_equation
 from tilewright.ops.movement.views import StaticTranspose
 from tilewright.ops.softmax import SoftMax
 
@@ -18,38 +18,44 @@ class _Product(NamedTuple):
     columns: str
 
 
-def split_einsums(program: Program) -> Program:
-    if not any(isinstance(node.operator, SoftMax) for node in program.nodes):
-        return program
-    a = Tensor()
-    b = Tensor()
-    einsum = Apply("Einsum", a, b)
+def split_einsums(editor: Editor) -> None:
+    if not editor.nodes(SoftMax):
+        return
+    for node in editor.visit(Einsum):
+        if type(node.operator) is Einsum and len(node.reads) == 2:
+            _split(editor, node, node.operator.equation)
 
-    def multiply(match: Match) -> Emit | None:
-        inputs, output = parse_equation(match.operator(einsum).equation)
-        terms = [term.replace("...", ".") for term in (*inputs, output)]
-        if len(terms) != 3 or (product := _as_product(*terms)) is None:
-            return None
-        left, right, result = terms
-        batch, rows, inner, columns = product
-        # A product can take the last two axes in either order, even after an ellipsis.
-        left_order, right_order = (batch + "".join(x for x in term if x not in batch) for term in (left, right))
-        order = batch + rows + columns
-        matmul = EinsumProduct(
-            equation=f"{left_order},{right_order}->{order}".replace(".", "..."),
-            transpose_a=left_order[-1] != inner,
-            transpose_b=right_order[-1] == inner,
-        )
-        whole = Emit(matmul, _moved(match[a], left, left_order), _moved(match[b], right, right_order))
-        return whole if order == result else Emit(_transpose(order, result), whole)
 
-    return rewrite(program, (einsum, multiply))
+def _split(editor: Editor, node: Node, equation: str) -> None:
+    inputs, output = parse_equation(equation)
+    terms = [term.replace("...", ".") for term in (*inputs, output)]
+    if len(terms) != 3 or (product := _as_product(*terms)) is None:
+        return
+    left, right, result = terms
+    batch, rows, inner, columns = product
+    # A product can take the last two axes in either order, even after an ellipsis.
+    left_order, right_order = (batch + "".join(x for x in term if x not in batch) for term in (left, right))
+    order = batch + rows + columns
+    matmul = EinsumProduct(
+        equation=f"{left_order},{right_order}->{order}".replace(".", "..."),
+        transpose_a=left_order[-1] != inner,
+        transpose_b=right_order[-1] == inner,
+    )
+
+    def moved(tensor: int, labels: str, wanted: str) -> int:
+        if labels == wanted:
+            return tensor
+        return editor.add(StaticTranspose(order=tuple(map(labels.index, wanted))), [tensor], node.ops)
+
+    operands = [moved(node.reads[0], left, left_order), moved(node.reads[1], right, right_order)]
+    editor.replace_uses(node.outputs[0], moved(editor.add(matmul, operands, node.ops), order, result))
 
 
 def _as_product(left: str, right: str, result: str) -> _Product | None:
-    """An ellipsis is the label ".". Its rank is not known, so no transpose could move it.
+    """The roles of the labels, if the equation is a batched product. An ellipsis is the label ".".
 
-    It also has to come first. Its rank may differ between the operands, and a product aligns their axes from the end.
+    An ellipsis has to come first and stay there. Its rank is not known, so no transpose could move it. That rank may
+    also differ between the operands, whose axes a product aligns from the end.
     """
     terms = (left, right, result)
     if any(len(set(term)) < len(term) for term in terms):
@@ -64,11 +70,3 @@ def _as_product(left: str, right: str, result: str) -> _Product | None:
     product = _Product(batch, *own_left & own_result, *own_left & own_right, *own_right & own_result)
     is_in_place = all(term.startswith(batch) for term in terms) and result.endswith(product.columns)
     return product if "." not in "".join(terms) or (batch.startswith(".") and is_in_place) else None
-
-
-def _moved(tensor: int, labels: str, order: str) -> int | Emit:
-    return tensor if labels == order else Emit(_transpose(labels, order), tensor)
-
-
-def _transpose(labels: str, order: str) -> StaticTranspose:
-    return StaticTranspose(order=tuple(map(labels.index, order)))

@@ -1,31 +1,48 @@
-"""Rewrites that need shapes. They run once for each class of sizes, between inference and fusion."""
+"""Passes that need shapes. They run once for each class of sizes, between inference and fusion."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
+from tilewright.compiler.editor import Derived, Editor
 from tilewright.compiler.program import Program
 from tilewright.compiler.shaped_passes.compose_views import compose_views
-from tilewright.compiler.shaped_passes.editor import Derived, ShapedEditor
+from tilewright.compiler.shaped_passes.join_attention import join_attention
 from tilewright.compiler.shaped_passes.pointwise import (
     convolve_before_depthwise,
     gate_weights,
     merge_products,
     project_before_resizing,
 )
-from tilewright.compiler.shaped_passes.views import hoist_above_views, skip_identity
+from tilewright.compiler.shaped_passes.views import hoist_above_views, skip_identities
 from tilewright.ops.operator import Spec
+from tilewright.runtime.array import Array
 
-__all__ = ["Derived", "ShapedEditor", "specialise"]
+__all__ = ["Derived", "specialise"]
+
+PASSES = (
+    skip_identities,
+    project_before_resizing,
+    merge_products,
+    gate_weights,
+    convolve_before_depthwise,
+    hoist_above_views,
+    compose_views,
+    join_attention,
+)
+# `exact` leaves these out, so that each sum keeps the terms that the model gives it.
+INEXACT = {project_before_resizing, merge_products, gate_weights}
 
 
-def specialise(program: Program, specs: Mapping[int, Spec], derived: Derived, exact: bool) -> ShapedEditor:
-    """With `exact`, each sum keeps the terms that the model gives it."""
-    editor = ShapedEditor(program, specs, derived)
-    editor.sweep(skip_identity)
-    if not exact:
-        editor.sweep(project_before_resizing)
-        editor.sweep(merge_products)
-        editor.sweep(gate_weights)
-    editor.sweep(convolve_before_depthwise)
-    editor.sweep(hoist_above_views)
-    editor.sweep(compose_views)
-    return editor
+class Specialised(NamedTuple):
+    """A program for one class of sizes. It holds only the nodes that run: a known value is in the tensor's spec."""
+
+    program: Program
+    specs: dict[int, Spec]
+    constants: dict[int, Array]
+    """The constants that the passes have derived from the weights."""
+
+
+def specialise(program: Program, specs: Mapping[int, Spec], derived: Derived, exact: bool) -> Specialised:
+    editor = Editor(program, specs, derived)
+    editor.run(*(rewrite for rewrite in PASSES if not (exact and rewrite in INEXACT)))
+    return Specialised(editor.program(), editor.specs, editor.derived_arrays)

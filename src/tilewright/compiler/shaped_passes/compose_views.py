@@ -7,9 +7,9 @@ only permutes those: it is a reshape that splits axes, which is always a view, a
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilewright.compiler.editor import Editor
 from tilewright.compiler.program import Node
-from tilewright.compiler.shaped_passes.editor import ShapedEditor
-from tilewright.compiler.shaped_passes.views import is_view, reshaped, transposed, views_before
+from tilewright.compiler.shaped_passes.views import VIEWS, reshaped, transposed, views_before
 from tilewright.ops.movement.shapes import Reshaping
 from tilewright.ops.movement.views import StaticTranspose
 from tilewright.runtime.array import Shape, is_always_one
@@ -17,10 +17,10 @@ from tilewright.sizes.size import always_equal
 
 
 class Factor(NamedTuple):
-    """A part of an axis of the chain's input."""
+    """One factor of the size of an axis of the chain's input."""
 
     origin: tuple[int, ...]
-    """The axis, and then 0 for the outer part or 1 for the inner part of each cut. They sort in row-major order."""
+    """The axis, and then 0 for the outer part or 1 for the inner part of each cut. Origins sort in row-major order."""
     size: int
 
 
@@ -28,11 +28,14 @@ Axes = list[list[Factor]]
 """The factors of each axis of a tensor, outermost first."""
 
 
-def compose_views(editor: ShapedEditor, node: Node) -> None:
-    readers = editor.readers(node.outputs[0])
-    if not is_view(node) or (len(readers) == 1 and is_view(readers[0])):
-        return
-    views = [*views_before(editor, node.reads[0]), node]
+def compose_views(editor: Editor) -> None:
+    for node in editor.visit(VIEWS):
+        reader = editor.only_reader(node.outputs[0])
+        if reader is None or not isinstance(reader.operator, VIEWS):
+            _compose(editor, [*views_before(editor, node.reads[0]), node])
+
+
+def _compose(editor: Editor, views: Sequence[Node]) -> None:
     x = views[0].reads[0]
     if sum(isinstance(view.operator, Reshaping) for view in views) < 2 or 0 in editor.specs[x].shape:
         return
@@ -56,7 +59,7 @@ def compose_views(editor: ShapedEditor, node: Node) -> None:
     sizes = dict(factors)
     x = reshaped(editor, x, tuple(sizes[origin] for origin in origins), views[0])
     x = transposed(editor, x, tuple(origins.index(factor.origin) for factor in factors), views[0])
-    editor.add(Reshaping(), [x], node.outputs[0], tuple(op for view in views for op in view.ops))
+    editor.add(Reshaping(), [x], tuple(op for view in views for op in view.ops), views[-1].outputs[0])
 
 
 def _regrouped(axes: Sequence[Sequence[Factor]], shape: Shape) -> Axes | None:

@@ -1,14 +1,14 @@
 """Saves arithmetic and passes over memory around pointwise convolutions, by moving them past other linear ops."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 
+from tilewright.compiler.editor import Editor
 from tilewright.compiler.program import Node
-from tilewright.compiler.shaped_passes.editor import ShapedEditor
 from tilewright.compiler.shaped_passes.projections import (
     Projection,
     as_dense_filters,
@@ -38,14 +38,17 @@ _MOST_READERS = 2
 _GATED_MAP_TO_WEIGHTS = 8
 
 
-def project_before_resizing(editor: ShapedEditor, node: Node) -> None:
+def project_before_resizing(editor: Editor) -> None:
     """Run a pointwise convolution on a map before that is enlarged, and not after.
 
     Feature pyramids enlarge maps and join them. Each map then meets its own rows of the weights, and the results add.
     """
-    layer = as_pointwise(editor, node)
-    if layer is None:
-        return
+    for layer in _visit_pointwise(editor):
+        _project_before_resizing(editor, layer)
+
+
+def _project_before_resizing(editor: Editor, layer: Projection) -> None:
+    node = layer.node
     parts = _joined_parts(editor, layer)
     axis = layer.order[-1]
     resizes = {position: resize for position, x in enumerate(parts) if (resize := _costly_resize(editor, x, layer))}
@@ -68,21 +71,24 @@ def project_before_resizing(editor: ShapedEditor, node: Node) -> None:
             spec = with_channels(editor.specs[joined], axis, sum(channels[position] for position in others))
             concat = editor.writer(node.reads[0])
             assert concat is not None
-            joined = editor.add(concat.operator, [parts[position] for position in others], spec, concat.ops)
+            joined = editor.add(concat.operator, [parts[position] for position in others], concat.ops, spec)
         terms.append(convolved(editor, layer, joined, rows(others)))
     if len(node.reads) > 2:
         terms.append(editor.derive(_along_axis, [node.reads[2]], axis, len(layer.order)))
     total, *rest = terms
     for term in rest:
-        total = editor.add(KINDS["Add"](), [total, term], editor.specs[node.outputs[0]], node.ops)
+        total = editor.add(KINDS["Add"](), [total, term], node.ops, editor.specs[node.outputs[0]])
     replace_result(editor, node, total)
 
 
-def merge_products(editor: ShapedEditor, node: Node) -> None:
+def merge_products(editor: Editor) -> None:
     """Join a pointwise convolution and the projection before it, where one matrix has fewer terms than the two."""
-    second = as_pointwise(editor, node)
-    if second is None:
-        return
+    for layer in _visit_pointwise(editor):
+        _merge_products(editor, layer)
+
+
+def _merge_products(editor: Editor, second: Projection) -> None:
+    node = second.node
     views = views_before(editor, node.reads[0])
     first, biases = biased_projection(editor, views[0].reads[0] if views else node.reads[0])
     if first is None or not _saves_terms(editor, first, second):
@@ -98,12 +104,15 @@ def merge_products(editor: ShapedEditor, node: Node) -> None:
     replace_result(editor, node, convolved(editor, merged, x, editor.derive(_product, [left, right]), bias))
 
 
-def gate_weights(editor: ShapedEditor, node: Node) -> None:
+def gate_weights(editor: Editor) -> None:
     """Let a squeeze-and-excitation gate scale the weights of the next layer, if they are far fewer than the map."""
-    layer = as_pointwise(editor, node)
-    product = editor.sole_writer(node.reads[0]) if layer else None
-    if layer is None or product is None or type(product.operator) is not KINDS["Multiply"]:
-        return
+    for layer in _visit_pointwise(editor):
+        if product := editor.sole_writer(layer.node.reads[0], KINDS["Multiply"]):
+            _gate_weights(editor, layer, product)
+
+
+def _gate_weights(editor: Editor, layer: Projection, product: Node) -> None:
+    node = layer.node
     shape = editor.specs[node.reads[0]].shape
     axis = layer.order[-1]
     if math.prod(typical(shape)) < _GATED_MAP_TO_WEIGHTS * layer.channels * layer.out_channels:
@@ -120,33 +129,41 @@ def gate_weights(editor: ShapedEditor, node: Node) -> None:
             filters = editor.derive(as_dense_filters, [layer.matrix(editor)], len(shape))
             factors = reshaped(editor, gate, (layer.channels, 1), product)
             gated = editor.add(
-                product.operator, [filters, factors], editor.specs[filters]._replace(value=None), product.ops
+                product.operator, [filters, factors], product.ops, editor.specs[filters]._replace(value=None)
             )
             assert isinstance(node.operator, Convolution)
             convolution = replace(node.operator, weights_format="XIO")
-            editor.add(convolution, [x, gated, *node.reads[2:]], node.outputs[0], node.ops)
+            editor.replace(node, convolution, [x, gated, *node.reads[2:]])
         return
 
 
-def convolve_before_depthwise(editor: ShapedEditor, node: Node) -> None:
+def convolve_before_depthwise(editor: Editor) -> None:
     """Turn a linear layer that feeds a depthwise convolution into a pointwise one, so that the two can be a band."""
-    if type(node.operator) is not Convolution or node.operator.groups == 1:
-        return
+    for node in editor.visit(Convolution):
+        if type(node.operator) is Convolution and node.operator.groups != 1:
+            _convolve_before(editor, node, node.operator)
+
+
+def _convolve_before(editor: Editor, node: Node, depthwise: Convolution) -> None:
     image = node.reads[0]
     views = views_before(editor, node.reads[0])
     layer, biases = biased_projection(editor, views[0].reads[0] if views else image)
-    if layer is None or not isinstance(layer.node.operator, MatMul) or layer.out_channels != node.operator.groups:
+    if layer is None or not isinstance(layer.node.operator, MatMul) or layer.out_channels != depthwise.groups:
         return
-    order = image_order(node.operator.data_format, editor.specs[image].shape)
+    order = image_order(depthwise.data_format, editor.specs[image].shape)
     if keeps_pixels(editor, layer.node.outputs[0], layer.order, views, order):
         x = as_image(editor, layer.node.reads[0], layer.order, image, order, layer.node)
         bias = editor.derive(sum_of_vectors, biases) if biases else None
         x = convolved(editor, layer._replace(order=order), x, layer.matrix(editor), bias)
-        editor.add(node.operator, [x, *node.inputs[1:]], node.outputs[0], node.ops)
+        editor.replace(node, depthwise, [x, *node.inputs[1:]])
 
 
-def _saves_terms(editor: ShapedEditor, first: Projection, second: Projection) -> bool:
-    """Zeros do not count, because pruned layers skip them and their product has few."""
+def _visit_pointwise(editor: Editor) -> Iterator[Projection]:
+    return (layer for node in editor.visit(Convolution) if (layer := as_pointwise(editor, node)))
+
+
+def _saves_terms(editor: Editor, first: Projection, second: Projection) -> bool:
+    """Whether the merged matrix has fewer terms than the two. Their zeros do not count: pruned layers skip them."""
     merged = first.channels * second.out_channels
     if merged >= (first.channels + second.out_channels) * first.out_channels:
         return False
@@ -154,22 +171,21 @@ def _saves_terms(editor: ShapedEditor, first: Projection, second: Projection) ->
     return merged < sum(int(np.count_nonzero(matrix)) for matrix in weights if matrix is not None)
 
 
-def _joined_parts(editor: ShapedEditor, layer: Projection) -> list[int]:
+def _joined_parts(editor: Editor, layer: Projection) -> list[int]:
     """The maps whose channels make up the layer's input. There are none unless the layer may move past them."""
     x = layer.node.reads[0]
     node = editor.writer(x)
-    readers = editor.readers(x)
     axis = layer.order[-1]
-    if node is None or not isinstance(node.operator, Concat | Resizing) or len(readers) > _MOST_READERS:
+    if node is None or not isinstance(node.operator, Concat | Resizing) or editor.use_count(x) > _MOST_READERS:
         return []
-    if not all(as_pointwise(editor, reader) for reader in readers):
+    if not all(as_pointwise(editor, reader) for reader in editor.readers(x)):
         return []
     if type(node.operator) is not Concat or node.operator.axis % len(layer.order) != axis:
         return [x]
     return [part for part in node.reads if editor.specs[part].shape[axis] != 0]
 
 
-def _costly_resize(editor: ShapedEditor, part: int, layer: Projection) -> Node | None:
+def _costly_resize(editor: Editor, part: int, layer: Projection) -> Node | None:
     """The resize that writes a part of the layer's input, if it is cheaper after the layer."""
     node = editor.writer(part) if part == layer.node.reads[0] else editor.sole_writer(part)
     if node is None or not isinstance(node.operator, Resizing):
@@ -191,15 +207,15 @@ def _costly_resize(editor: ShapedEditor, part: int, layer: Projection) -> Node |
     return node if saved > max(added, 0) else None
 
 
-def _resized(editor: ShapedEditor, resize: Node, x: int, axis: int) -> int:
+def _resized(editor: Editor, resize: Node, x: int, axis: int) -> int:
     """The same resize of a map with other channels."""
     spec = with_channels(editor.specs[resize.outputs[0]], axis, editor.specs[x].shape[axis])
     inputs = [x, *resize.inputs[1:]]
     if isinstance(resize.operator, Resize) and len(inputs) > 3 and inputs[3] is not None:
         if (listed := editor.specs[inputs[3]]).shape != (0,):
             sizes = [spec.shape[each] for each in resize.operator.axes or range(spec.rank)]
-            inputs[3] = editor.tensor(Spec.of_sizes(sizes, listed.shape, listed.dtype))
-    return editor.add(resize.operator, inputs, spec, resize.ops)
+            inputs[3] = editor.new_tensor(Spec.of_sizes(sizes, listed.shape, listed.dtype))
+    return editor.add(resize.operator, inputs, resize.ops, spec)
 
 
 def _along_axis(vector: np.ndarray, axis: int, rank: int) -> np.ndarray:
@@ -212,5 +228,5 @@ def _rows(matrix: np.ndarray, ranges: Sequence[tuple[int, int]]) -> np.ndarray:
 
 
 def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """In float64, so that the result is rounded once. `left` may be a vector with any axes of size 1."""
+    """left @ right, summed in float64 and so rounded once. `left` may be a vector with any axes of size 1."""
     return (left.reshape(-1, len(right)).astype(np.float64) @ right.astype(np.float64)).astype(right.dtype)

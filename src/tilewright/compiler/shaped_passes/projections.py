@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.compiler.editor import Editor
 from tilewright.compiler.program import Node
-from tilewright.compiler.shaped_passes.editor import ShapedEditor
 from tilewright.compiler.shaped_passes.views import is_same_shape, reshaped, transposed
 from tilewright.ops.checks import image_order, inverse, permuted
 from tilewright.ops.convolution import Convolution
@@ -29,12 +29,12 @@ class Projection(NamedTuple):
     channels: int
     out_channels: int
 
-    def matrix(self, editor: ShapedEditor) -> int:
+    def matrix(self, editor: Editor) -> int:
         """The weights as [channel, out channel]."""
         return editor.derive(_as_matrix, [self.node.reads[1]], self.weights_order)
 
 
-def as_pointwise(editor: ShapedEditor, node: Node | None) -> Projection | None:
+def as_pointwise(editor: Editor, node: Node | None) -> Projection | None:
     """The node as a projection, if it is a pointwise convolution whose algorithm the user has left open."""
     if node is None or type(convolution := node.operator) is not Convolution:
         return None
@@ -48,7 +48,7 @@ def as_pointwise(editor: ShapedEditor, node: Node | None) -> Projection | None:
     return Projection(node, image_order(convolution.data_format, x.shape), weights_order, channels, out_channels)
 
 
-def as_linear(editor: ShapedEditor, node: Node | None) -> Projection | None:
+def as_linear(editor: Editor, node: Node | None) -> Projection | None:
     """The node as a projection, if it is a matrix product with constant weights and no bias."""
     if node is None or type(product := node.operator) is not MatMul or product.transpose_a or len(node.reads) > 2:
         return None
@@ -59,7 +59,7 @@ def as_linear(editor: ShapedEditor, node: Node | None) -> Projection | None:
     return Projection(node, tuple(range(x.rank)), order, *permuted(weights.shape, order))
 
 
-def biased_projection(editor: ShapedEditor, tensor: int) -> tuple[Projection | None, list[int]]:
+def biased_projection(editor: Editor, tensor: int) -> tuple[Projection | None, list[int]]:
     """The projection that writes a tensor, perhaps by way of an Add, and the vectors that are added to its result."""
     node = last = editor.sole_writer(tensor)
     added: list[int] = []
@@ -80,7 +80,7 @@ def biased_projection(editor: ShapedEditor, tensor: int) -> tuple[Projection | N
     return projection, [*projection.node.reads[2:], *added]
 
 
-def keeps_pixels(editor: ShapedEditor, tensor: int, order: Shape, views: Sequence[Node], later_order: Shape) -> bool:
+def keeps_pixels(editor: Editor, tensor: int, order: Shape, views: Sequence[Node], later_order: Shape) -> bool:
     """Whether the views of a tensor leave each pixel whole, and the pixels in order. Orders end in the channels."""
     start = editor.specs[tensor]
     x: Array | None = Array(Buffer(0), start.dtype, start.shape, dense_strides(start.shape, order))
@@ -92,7 +92,7 @@ def keeps_pixels(editor: ShapedEditor, tensor: int, order: Shape, views: Sequenc
     return x is not None and always_equal(x.shape[later_order[-1]], start.shape[order[-1]]) and x.is_dense(later_order)
 
 
-def as_image(editor: ShapedEditor, x: int, order: Shape, model: int, model_order: Shape, origin: Node) -> int:
+def as_image(editor: Editor, x: int, order: Shape, model: int, model_order: Shape, origin: Node) -> int:
     """The pixels of `x`, arranged as those of the tensor `model` are. Each order ends in the channels."""
     shape = (*permuted(editor.specs[model].shape, model_order)[:-1], editor.specs[x].shape[order[-1]])
     if order == model_order and is_same_shape(permuted(editor.specs[x].shape, order), shape):
@@ -101,19 +101,19 @@ def as_image(editor: ShapedEditor, x: int, order: Shape, model: int, model_order
     return transposed(editor, pixels, inverse(model_order), origin)
 
 
-def convolved(editor: ShapedEditor, layer: Projection, x: int, matrix: int, bias: int | None = None) -> int:
+def convolved(editor: Editor, layer: Projection, x: int, matrix: int, bias: int | None = None) -> int:
     """A pointwise convolution with the axes of `layer`, and another input and other weights."""
     convolution = Convolution(data_format="NCX" if layer.order[-1] == 1 else "NXC", weights_format="XIO")
     inputs = [x, editor.derive(_as_filters, [matrix], len(layer.order)), *([] if bias is None else [bias])]
     spec = with_channels(editor.specs[x], layer.order[-1], layer.out_channels)
-    return editor.add(convolution, inputs, spec, layer.node.ops)
+    return editor.add(convolution, inputs, layer.node.ops, spec)
 
 
-def replace_result(editor: ShapedEditor, node: Node, tensor: int) -> None:
-    """Add the writer of a new tensor again, as the writer of the node's result."""
+def replace_result(editor: Editor, node: Node, tensor: int) -> None:
+    """Let the node that writes the new `tensor` write the result of `node` instead."""
     last = editor.writer(tensor)
     assert last is not None and is_same_shape(editor.specs[tensor].shape, editor.specs[node.outputs[0]].shape)
-    editor.add(last.operator, last.inputs, node.outputs[0], last.ops)
+    editor.add(last.operator, last.inputs, last.ops, node.outputs[0])
 
 
 def with_channels(x: Spec, axis: int, channels: int) -> Spec:

@@ -17,6 +17,8 @@ class EpilogueOperand(NamedTuple):
     dtype: np.dtype
     by_row: bool
     by_channel: bool
+    rank: int = 2
+    """Above 2 only in attention, whose operands have batch axes before their rows."""
 
 
 class EpilogueOptions(NamedTuple):

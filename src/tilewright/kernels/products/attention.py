@@ -12,11 +12,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from tilewright.jit import FLOAT32, Builder, Index, RegisterTile, Value, View
 from tilewright.jit.products import OperandTypes
-from tilewright.kernels.elementwise.formula import IDENTITY, Formula
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.kernels.elementwise.reorder import transpose_registers
 from tilewright.kernels.elementwise.vector_math import VectorMath
 from tilewright.kernels.loops import pieces, share
@@ -24,44 +22,32 @@ from tilewright.kernels.products.gemm import tiles
 from tilewright.kernels.products.sums import Sums
 
 
-class OperandForm(NamedTuple):
-    """An operand is [batch..., key, query]. Either it is contiguous along the queries, or it is the same for all."""
-
-    dtype: np.dtype
-    rank: int
-    by_query: bool
-
-
-class Adjustment(NamedTuple):
-    """A formula whose first input is the value that it adjusts, and whose others are operands, such as a mask."""
-
-    formula: Formula = IDENTITY
-    operands: tuple[OperandForm, ...] = ()
-
-
 class AttentionOptions(NamedTuple):
     tile: RegisterTile
     ranks: tuple[int, ...]
-    """Of the queries, keys, values and result. Each has its own batch axes, which hold equally many matrices."""
-    on_queries: Adjustment
-    on_scores: Adjustment
-    on_weights: Adjustment
-    """It meets the weights before their final total is known, so it may only scale them or set them to 0."""
+    """The ranks of the queries, keys, values and result. Their batch axes hold equally many matrices."""
+    on_queries: EpilogueOptions
+    on_scores: EpilogueOptions
+    on_weights: EpilogueOptions
+    """Meets the weights before their final total is known, so it may only scale them or set them to 0."""
     masked_rows_are_zero: bool
     """Whether a query whose scores are all minus infinity gets weights of 0, and not NaN."""
 
 
-class Adjuster:
-    """A record: the operands of an `Adjustment`, in the fields `operand0`, `operand1` and so on."""
+class PanelEpilogue:
+    """Applies an epilogue to a panel's vectors. It is a record, with the fields `operand0`, `operand1` and so on.
 
-    def __init__(self, k: Builder, adjustment: Adjustment) -> None:
+    An operand is [batch..., key, query]: the keys are the epilogue's rows, and the queries are its channels.
+    """
+
+    def __init__(self, k: Builder, options: EpilogueOptions) -> None:
         self._k = k
-        self._adjustment = adjustment
+        self._options = options
         self._tensors = [
-            k.tensor(f"operand{number}", form.dtype, form.rank, contiguous=form.by_query)
-            for number, form in enumerate(adjustment.operands)
+            k.tensor(f"operand{number}", operand.dtype, operand.rank, contiguous=operand.by_channel)
+            for number, operand in enumerate(options.operands)
         ]
-        self.is_identity = not adjustment.formula.terms
+        self.is_identity = not options.formula.terms
 
     def move_to(self, matrix: Value, first_query: Value, queries: Value) -> None:
         """Read the operands of this panel from now on."""
@@ -72,13 +58,14 @@ class Adjuster:
     def apply(self, value: Value, key: Index, vector: int) -> Value:
         inputs = [value]
         skipped = vector * value.lanes
-        for matrix, form in zip(self._matrices, self._adjustment.operands):
-            if form.by_query:
+        for matrix, operand in zip(self._matrices, self._options.operands):
+            row = key if operand.by_row else 0
+            if operand.by_channel:
                 count = self._queries - skipped
-                inputs.append(matrix.vector(key, self._first_query + skipped, count=count, lanes=value.lanes))
+                inputs.append(matrix.vector(row, self._first_query + skipped, count=count, lanes=value.lanes))
             else:
-                inputs.append(matrix.broadcast(key, 0, lanes=value.lanes))
-        return self._adjustment.formula.evaluate(VectorMath(self._k), inputs)
+                inputs.append(matrix.broadcast(row, 0, lanes=value.lanes))
+        return self._options.formula.evaluate(VectorMath(self._k), inputs)
 
 
 def attention(k: Builder, options: AttentionOptions) -> None:
@@ -91,22 +78,23 @@ def attention(k: Builder, options: AttentionOptions) -> None:
     out = k.tensor("out", FLOAT32, out_rank)
     keys = k.tensor("keys", FLOAT32, key_rank, contiguous=False)
     values = k.tensor("values", FLOAT32, value_rank, contiguous=False)
-    on_queries = k.record("on_queries", Adjuster, options.on_queries)
-    on_scores = k.record("on_scores", Adjuster, options.on_scores)
-    on_weights = k.record("on_weights", Adjuster, options.on_weights)
+    on_queries = k.record("on_queries", PanelEpilogue, options.on_queries)
+    on_scores = k.record("on_scores", PanelEpilogue, options.on_scores)
+    on_weights = k.record("on_weights", PanelEpilogue, options.on_weights)
     scratch = k.record("scratch", Scratch, options.tile)
     each = k.size("each")
     panels = k.size("panels")
     block = k.size("block")
 
     width = scratch.width
-    query_count, key_count = (queries.shape[-2], keys.shape[-2])
+    query_count = queries.shape[-2]
+    key_count = keys.shape[-2]
     with k.loop(*share(k, k.task, each, panels)) as number:
         matrix, position = k.unravel(number, (0, pieces(query_count, width)))
         first_query = position * width
         count = k.minimum(query_count - first_query, width)
-        for adjuster in (on_queries, on_scores, on_weights):
-            adjuster.move_to(matrix, first_query, count)
+        for epilogue in (on_queries, on_scores, on_weights):
+            epilogue.move_to(matrix, first_query, count)
         own_keys = _matrix(k, keys, matrix)
         own_values = _matrix(k, values, matrix)
 
@@ -123,7 +111,7 @@ def attention(k: Builder, options: AttentionOptions) -> None:
 
 
 class Scratch:
-    """A record of three matrices that are as wide as a panel. Each has a spare tile of rows, or a spare vector's."""
+    """A record of three matrices that are as wide as a panel. Their rows are padded to a whole tile or vector."""
 
     def __init__(self, k: Builder, tile: RegisterTile) -> None:
         self.width = tile.vectors * k.target.lanes(FLOAT32)
@@ -134,7 +122,7 @@ class Scratch:
 
 
 class _Panel:
-    """The stages of one panel of `count` queries. Lists hold one vector for each of the tile's."""
+    """The stages of one panel of `count` queries. A list of values has one for each vector of the tile."""
 
     def __init__(self, k: Builder, tile: RegisterTile, scratch: Scratch, count: Value) -> None:
         self._k = k
@@ -146,8 +134,8 @@ class _Panel:
         self._largest = [k.variable(k.constant(-math.inf, FLOAT32, self._lanes)) for _ in range(tile.vectors)]
         self._totals = [k.variable(k.zeros(FLOAT32)) for _ in range(tile.vectors)]
 
-    def pack_queries(self, queries: View, adjuster: Adjuster) -> None:
-        """Transpose them into the scratch. Lanes past the last query repeat it."""
+    def pack_queries(self, queries: View, epilogue: PanelEpilogue) -> None:
+        """Transpose the queries into the scratch. Lanes past the last query repeat it."""
         k = self._k
         lanes = self._lanes
         depth = queries.shape[1]
@@ -155,9 +143,9 @@ class _Panel:
             rows = [k.minimum(query + step, self._count - 1) for step in range(lanes)]
             square = [queries.vector(row, channel, count=depth - channel) for row in rows]
             for step, line in enumerate(transpose_registers(square)):
-                self._scratch.queries.store(channel + step, query, value=adjuster.apply(line, 0, 0))
+                self._scratch.queries.store(channel + step, query, value=epilogue.apply(line, 0, 0))
 
-    def score(self, keys: View, first_key: Value, length: Value, adjuster: Adjuster) -> list[Value]:
+    def score(self, keys: View, first_key: Value, length: Value, epilogue: PanelEpilogue) -> list[Value]:
         """Store the scores of a block of keys, and give each query's largest so far, leaving out NaN."""
         k = self._k
         largest = [self._k.variable(each.value) for each in self._largest]
@@ -166,7 +154,7 @@ class _Panel:
             sums.add_products([keys[first_key + row] for row in rows], self._scratch.queries, keys.shape[1])
             for step, (row, products) in enumerate(zip(rows, sums.rows)):
                 for j, product in enumerate(products):
-                    score = adjuster.apply(product.value, first_key + row, j)
+                    score = epilogue.apply(product.value, first_key + row, j)
                     self._scratch.scores.store(first + step, j * self._lanes, value=score)
                     largest[j].value = k.maximum(largest[j].value, score)
         return [each.value for each in largest]
@@ -174,7 +162,7 @@ class _Panel:
     def exponentiate(self, largest: Sequence[Value], length: Value) -> tuple[list[Value], list[Value]]:
         """Turn a block's scores into exponentials, and add those to the totals.
 
-        It gives the factors that the earlier blocks' sums shrink by, and the factors that normalise this block.
+        The results are the factors that the earlier blocks' sums shrink by, and the factors that normalise this block.
         """
         k = self._k
         scores = self._scratch.scores
@@ -197,15 +185,15 @@ class _Panel:
             self._largest[j].value = largest[j]
         return shrinking, factors
 
-    def normalise(self, factors: Sequence[Value], first_key: Value, length: Value, adjuster: Adjuster) -> None:
+    def normalise(self, factors: Sequence[Value], first_key: Value, length: Value, epilogue: PanelEpilogue) -> None:
         """Turn a block's exponentials into weights."""
         scores = self._scratch.scores
         with self._k.loop(length) as row:
             for j, factor in enumerate(factors):
                 weight = scores.vector(row, j * self._lanes) * factor
-                if not adjuster.is_identity:
-                    # The adjustment may remove a NaN row. Its total remembers the NaN, for `nan_offsets`.
-                    weight = adjuster.apply(_without_nan(weight), first_key + row, j)
+                if not epilogue.is_identity:
+                    # The epilogue may remove a NaN row. Its total remembers the NaN, for `nan_offsets`.
+                    weight = epilogue.apply(_without_nan(weight), first_key + row, j)
                 scores.store(row, j * self._lanes, value=weight)
 
     def mix(self, values: View, length: Value, shrinking: Sequence[Value], is_first: Value) -> None:
@@ -224,11 +212,11 @@ class _Panel:
                 for j, product in enumerate(products):
                     totals.store(first + step, j * self._lanes, value=product.value)
 
-    def nan_offsets(self, keys: Index, adjuster: Adjuster, masked_rows_are_zero: bool) -> View:
+    def nan_offsets(self, keys: Index, epilogue: PanelEpilogue, masked_rows_are_zero: bool) -> View:
         """What to add to each query's sums: NaN or 0.
 
         A softmax's whole row is NaN if a score is NaN or infinity, or if all are minus infinity. The result is then
-        NaN too, unless the adjustment sets all of those weights to 0.
+        NaN too, unless the epilogue sets all of those weights to 0.
         """
         k = self._k
         offsets = k.local(FLOAT32, self._scratch.width)
@@ -236,8 +224,8 @@ class _Panel:
             total = variable.value
             offset = k.variable(k.zeros(FLOAT32))
             is_sound = total >= 0 if masked_rows_are_zero else total > 0
-            with k.when(~k.all(is_sound)), k.loop(1 if adjuster.is_identity else keys) as key:
-                offset.value += k.select(is_sound, 0, adjuster.apply(total.like(math.nan), key, j))
+            with k.when(~k.all(is_sound)), k.loop(1 if epilogue.is_identity else keys) as key:
+                offset.value += k.select(is_sound, 0, epilogue.apply(total.like(math.nan), key, j))
             offsets.store(j * self._lanes, value=offset.value)
         return offsets
 

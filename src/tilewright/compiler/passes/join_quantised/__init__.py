@@ -1,11 +1,12 @@
 """Turns float ops between quantisers into integer ones, and keeps the tensors between them in 8 bits.
 
-Every front end gives one form: DequantizeLinear, a float op, QuantizeLinear. That form runs as it is, so each stage
-here may decline whatever it does not know.
+Every front end gives one form: DequantizeLinear, a float op, QuantizeLinear. That form runs as it is, so each pass
+here may decline whatever it does not know. A tensor's "levels" are its quantised values: the 8-bit integers.
 """
 
 from collections.abc import Mapping
 
+from tilewright.compiler.editor import Editor
 from tilewright.compiler.passes.fold_constants import fold_constants
 from tilewright.compiler.passes.join_activations import join_activations
 from tilewright.compiler.passes.join_quantised.movement import move_levels
@@ -15,21 +16,33 @@ from tilewright.compiler.passes.join_quantised.tables import tabulate
 from tilewright.compiler.passes.join_quantised.transforms import allow_transforms
 from tilewright.compiler.passes.join_quantised.unsigned import restate_unsigned
 from tilewright.compiler.passes.remove_identities import remove_identities
-from tilewright.compiler.program import Node, Program
+from tilewright.compiler.program import Node
 from tilewright.ops.operator import Spec
 from tilewright.ops.quantisation import DequantizeLinear
 
 
-def join_quantised(program: Program) -> Program:
-    if not any(isinstance(node.operator, DequantizeLinear) for node in program.nodes):
-        return program
-    program = fold_constants(program, keep=_dequantises_weights)
-    program = move_levels(restate_unsigned(program))
-    # Weights may have been transposed or reshaped on their way to a product.
-    program = fold_constants(program, keep=_dequantises_weights)
-    # Folding would take the last factor out of a spelled-out GELU or hard-swish.
-    program = join_activations(join_products(program))
-    return tabulate(remove_identities(fold_requantising(allow_transforms(program))))
+def join_quantised(editor: Editor) -> None:
+    if not editor.nodes(DequantizeLinear):
+        return
+    editor.run(
+        fold_all_but_weights,
+        restate_unsigned,
+        move_levels,
+        # Weights may have been transposed or reshaped on their way to a product.
+        fold_all_but_weights,
+        join_products,
+        # Before the requantising is folded, which would take the last factor out of a spelled-out GELU or hard-swish.
+        join_activations,
+        allow_transforms,
+        fold_requantising,
+        remove_identities,
+        tabulate,
+    )
+
+
+def fold_all_but_weights(editor: Editor) -> None:
+    """Fold constants, but leave 8-bit weights as they are, for the integer products."""
+    fold_constants(editor, keep=_dequantises_weights)
 
 
 def _dequantises_weights(node: Node, constants: Mapping[int, Spec]) -> bool:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.compiler.passes.editor import Editor
+from tilewright.compiler.editor import Editor
 from tilewright.compiler.program import Node
 from tilewright.jit import FLOAT32, UINT8
 from tilewright.op import Op
@@ -17,11 +17,12 @@ from tilewright.ops.quantisation import INT8, DequantizeLinear, FlipSign, Quanti
 SIGN_OFFSET = 128
 """What restating an int8 level as a uint8 one adds to it."""
 
-
 _KEEPING_TYPE = (Concat, MaxPool, Reshaping, Slice, Split, StaticTranspose)
+# A type is traced back through at most this many of those ops, so that a long chain does not take quadratic time.
+_MOST_STEPS = 32
 
 
-class Quantisation(NamedTuple):
+class QuantiserParameters(NamedTuple):
     """The constant parameters of a whole tensor of 8-bit levels. The scale is positive, and the zero point a level."""
 
     scale: float
@@ -32,7 +33,7 @@ class Quantisation(NamedTuple):
         return np.array(self.scale, FLOAT32), np.array(self.zero, self.dtype)
 
 
-def quantisation_of(editor: Editor, node: Node | None) -> Quantisation | None:
+def parameters_of(editor: Editor, node: Node | None) -> QuantiserParameters | None:
     """The parameters of a quantiser between float32 and 8 bits, if one constant pair serves its whole tensor."""
     if node is None or not isinstance(node.operator, Quantiser) or node.operator.qtype == "per_channel":
         return None
@@ -45,11 +46,11 @@ def quantisation_of(editor: Editor, node: Node | None) -> Quantisation | None:
         return None
     if not 0 < scale.item() < np.inf or not are_levels(zero, dtype):
         return None
-    return Quantisation(scale.item(), zero.item(), dtype)
+    return QuantiserParameters(scale.item(), zero.item(), dtype)
 
 
 def zero_point(editor: Editor, quantiser: Node) -> np.ndarray | None:
-    """Its value, if that is constant."""
+    """The value of a quantiser's zero point, if that is constant."""
     return editor.constants.get(quantiser.reads[2]) if len(quantiser.reads) > 2 else np.array(0)
 
 
@@ -76,7 +77,9 @@ def levels_type(editor: Editor, quantiser: Node) -> np.dtype | None:
 
 def type_of(editor: Editor, tensor: int) -> np.dtype | None:
     """The type of a constant, or of a quantiser's result, which may since have been pooled or reshaped."""
-    while keeping := editor.writer(tensor, _KEEPING_TYPE):
+    for _ in range(_MOST_STEPS):
+        if (keeping := editor.writer(tensor, _KEEPING_TYPE)) is None:
+            break
         tensor = keeping.reads[0]
     if tensor in editor.constants:
         return editor.constants[tensor].dtype

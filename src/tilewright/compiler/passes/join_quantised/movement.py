@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright.compiler.passes.editor import Editor, Input, edited
-from tilewright.compiler.passes.join_quantised.levels import quantisation_of
-from tilewright.compiler.program import Node, Program
+from tilewright.compiler.editor import Editor, Input
+from tilewright.compiler.passes.join_quantised.levels import parameters_of
+from tilewright.compiler.program import Node
 from tilewright.jit import FLOAT32
 from tilewright.ops.movement.arrangement import Blocks, Pad, Tile
 from tilewright.ops.movement.indexing import Concat, Gather, GatherElements
@@ -23,8 +23,9 @@ from tilewright.ops.sampling.resize import Resizing
 _MOVING = (Blocks, Expand, Gather, GatherElements, MaxPool, Pad, Reshaping, Slice, Split, StaticTranspose, Tile)
 
 
-def move_levels(program: Program) -> Program:
-    return edited(program, _move)
+def move_levels(editor: Editor) -> None:
+    for node in editor.visit():
+        _move(editor, node)
 
 
 def moved_inputs(node: Node) -> list[int]:
@@ -54,7 +55,7 @@ def add_moving(editor: Editor, node: Node, levels: Sequence[int], padding: np.ge
     if isinstance(node.operator, Pad):
         inputs[2:3] = [np.array(padding)]
     results = tuple(editor.new_tensor() for _ in node.outputs)
-    editor.append(node._replace(inputs=editor.tensors(inputs), outputs=results))
+    editor.insert(node._replace(inputs=editor.tensors(inputs), outputs=results))
     return results
 
 
@@ -63,7 +64,7 @@ def _move(editor: Editor, node: Node) -> None:
         _quantise_before_concat(editor, node)
     elif isinstance(node.operator, ShapeOf | SizeOf):
         if dequantiser := editor.writer(node.reads[0], DequantizeLinear):
-            editor.append(node._replace(inputs=dequantiser.inputs[:1]))
+            editor.insert(node._replace(inputs=dequantiser.inputs[:1]))
     elif isinstance(node.operator, AvgPool | GlobalAvgPool | ReduceMean):
         _average_levels(editor, node, node.operator)
     elif isinstance(node.operator, StaticTranspose) and _transposes_weights(editor, node):
@@ -76,18 +77,18 @@ def _dequantise_after(editor: Editor, node: Node) -> None:
     dequantisers = [found for x in moved_inputs(node) if (found := editor.writer(x, DequantizeLinear))]
     if not dequantisers or len(dequantisers) < len(moved_inputs(node)) or pad_constant(editor, node, FLOAT32) != 0:
         return
-    quantisation, *others = (quantisation_of(editor, dequantiser) for dequantiser in dequantisers)
-    if quantisation is None or any(other != quantisation for other in others):
+    parameters, *others = (parameters_of(editor, dequantiser) for dequantiser in dequantisers)
+    if parameters is None or any(other != parameters for other in others):
         return
     levels = [dequantiser.reads[0] for dequantiser in dequantisers]
-    results = add_moving(editor, node, levels, quantisation.dtype.type(quantisation.zero))
+    results = add_moving(editor, node, levels, parameters.dtype.type(parameters.zero))
     for result, output in zip(results, node.outputs):
-        editor.add(dequantisers[0].operator, [result, *quantisation.inputs()], dequantisers[0].ops, output)
+        editor.add(dequantisers[0].operator, [result, *parameters.inputs()], dequantisers[0].ops, output)
 
 
 def _average_levels(editor: Editor, node: Node, mean: AvgPool | GlobalAvgPool | ReduceMean) -> None:
     dequantiser = editor.writer(node.reads[0], DequantizeLinear)
-    given = quantisation_of(editor, dequantiser)
+    given = parameters_of(editor, dequantiser)
     if dequantiser is None or given is None:
         return
     # Among levels, padding would count as level 0 and not as the zero point.
@@ -106,16 +107,16 @@ def _counts_padding(pool: AvgPool) -> bool:
 
 
 def _quantise_before_concat(editor: Editor, quantiser: Node) -> None:
-    """Each part is then requantised by the op that makes it, straight into its place."""
+    """Quantise the parts of a Concat, so that the op that makes each part writes its levels straight into place."""
     x, *parameters = quantiser.reads
     concat = editor.writer(x, Concat)
-    if concat is not None and editor.only_reader(x) and quantisation_of(editor, quantiser):
+    if concat is not None and editor.only_reader(x) and parameters_of(editor, quantiser):
         parts = tuple(editor.add(quantiser.operator, [part, *parameters], quantiser.ops) for part in concat.reads)
-        editor.append(concat._replace(inputs=parts, outputs=quantiser.outputs))
+        editor.insert(concat._replace(inputs=parts, outputs=quantiser.outputs))
 
 
 def _transposes_weights(editor: Editor, node: Node) -> bool:
-    """Whether it transposes a constant matrix with vectors for parameters, as PyTorch exports a linear layer."""
+    """Whether the node transposes a dequantised constant matrix, which is how PyTorch exports a linear layer."""
     dequantiser = editor.writer(node.reads[0], DequantizeLinear)
     if dequantiser is None or not all(x in editor.constants for x in dequantiser.reads):
         return False

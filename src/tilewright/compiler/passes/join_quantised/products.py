@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.compiler.passes.editor import Editor, Input, edited
+from tilewright.compiler.editor import Editor, Input
 from tilewright.compiler.passes.join_quantised.levels import (
     SIGN_OFFSET,
     are_levels,
@@ -14,7 +14,7 @@ from tilewright.compiler.passes.join_quantised.levels import (
     type_of,
     zero_point,
 )
-from tilewright.compiler.program import Node, Program
+from tilewright.compiler.program import Node
 from tilewright.jit import FLOAT32, FLOAT64, INT32, UINT8
 from tilewright.ops.arithmetic import BiasAdd
 from tilewright.ops.casts import TypeCast
@@ -32,7 +32,7 @@ _INT16 = np.dtype(np.int16)
 _SCALAR_DEPTH = 10
 
 
-class Factor(NamedTuple):
+class QuantisedOperand(NamedTuple):
     """One side of a product: its DequantizeLinear, and the type of its levels."""
 
     node: Node
@@ -40,14 +40,15 @@ class Factor(NamedTuple):
     dtype: np.dtype
 
 
-def join_products(program: Program) -> Program:
-    return edited(program, _join)
+def join_products(editor: Editor) -> None:
+    for node in editor.visit(tuple(_INTEGER_TWINS)):
+        _join(editor, node)
 
 
 def _join(editor: Editor, node: Node) -> None:
     if type(node.operator) not in _INTEGER_TWINS:
         return
-    x, weights = (_factor(editor, tensor) for tensor in node.reads[:2])
+    x, weights = (_quantised_operand(editor, tensor) for tensor in node.reads[:2])
     if x is None or weights is None or not _has_one_zero_point_and_scale(editor, x):
         return
     if (scale := _filter_scales(editor, node, weights)) is None:
@@ -62,7 +63,7 @@ def _join(editor: Editor, node: Node) -> None:
         _add_product(editor, node, x, weights, output_type, output)
 
 
-def _factor(editor: Editor, tensor: int) -> Factor | None:
+def _quantised_operand(editor: Editor, tensor: int) -> QuantisedOperand | None:
     node = editor.writer(tensor)
     if node is None or not isinstance(node.operator, DequantizeLinear) or (dtype := levels_type(editor, node)) is None:
         return None
@@ -72,14 +73,14 @@ def _factor(editor: Editor, tensor: int) -> Factor | None:
         is_level = node.operator.input_type is None or type_of(editor, node.reads[2]) == dtype
     else:
         is_level = are_levels(zero, dtype)
-    return Factor(node, node.operator, dtype) if is_level else None
+    return QuantisedOperand(node, node.operator, dtype) if is_level else None
 
 
-def _is_unscaled(editor: Editor, node: Node, *factors: Factor) -> bool:
-    """Whether it sums whole numbers in float64, which is how ConvInteger and MatMulInteger arrive."""
-    scales = [editor.constants.get(factor.node.reads[1]) for factor in factors]
-    is_whole = all(scale is not None and np.array_equal(scale, 1) for scale in scales)
-    return is_whole and len(node.reads) == 2 and all(factor.operator.output_type == FLOAT64 for factor in factors)
+def _is_unscaled(editor: Editor, node: Node, *operands: QuantisedOperand) -> bool:
+    """Whether the node sums integers in float64, which is how ConvInteger and MatMulInteger arrive."""
+    scales = [editor.constants.get(operand.node.reads[1]) for operand in operands]
+    is_integer = all(scale is not None and np.array_equal(scale, 1) for scale in scales)
+    return is_integer and len(node.reads) == 2 and all(operand.operator.output_type == FLOAT64 for operand in operands)
 
 
 def _cast_to(editor: Editor, tensor: int, dtype: np.dtype) -> Node | None:
@@ -88,9 +89,9 @@ def _cast_to(editor: Editor, tensor: int, dtype: np.dtype) -> Node | None:
     return node if node and isinstance(node.operator, TypeCast) and node.operator.output_type == dtype else None
 
 
-def _has_one_zero_point_and_scale(editor: Editor, factor: Factor) -> bool:
-    parameters = factor.node.reads[1:]
-    if factor.operator.qtype == "per_tensor":
+def _has_one_zero_point_and_scale(editor: Editor, operand: QuantisedOperand) -> bool:
+    parameters = operand.node.reads[1:]
+    if operand.operator.qtype == "per_tensor":
         return all(editor.constants[x].size == 1 for x in parameters if x in editor.constants)
     return all(_is_one_number(editor, x, _SCALAR_DEPTH) for x in parameters)
 
@@ -108,8 +109,8 @@ def _is_one_number(editor: Editor, tensor: int, depth: int) -> bool:
     return isinstance(node.operator, Elementwise) and all(_is_one_number(editor, x, depth - 1) for x in node.reads)
 
 
-def _weights_rank(editor: Editor, product: Any, weights: Factor) -> int | None:
-    """Weights that are computed have no shape yet, but a convolution's attributes may tell their rank."""
+def _weights_rank(editor: Editor, product: Any, weights: QuantisedOperand) -> int | None:
+    """The weights' rank, if known. Computed weights have no shape yet, but a convolution's attributes may tell."""
     if (rank := editor.rank(weights.node.reads[0])) is not None:
         return rank
     listed = None if isinstance(product, MatMul) else product.strides or product.pads_begin
@@ -130,7 +131,7 @@ def _filter_axes(product: Any, rank: int | None) -> tuple[int, ...]:
     return front, front - rank
 
 
-def _filter_scales(editor: Editor, node: Node, weights: Factor) -> Input:
+def _filter_scales(editor: Editor, node: Node, weights: QuantisedOperand) -> Input:
     """The weights' scale in a form that broadcasts to the result, unless it varies inside a sum."""
     product: Any = node.operator
     scale_tensor = weights.node.reads[1]
@@ -160,7 +161,12 @@ def _along_channels(product: Any, vector: np.ndarray, rank: int | None) -> np.nd
 
 
 def _add_product(
-    editor: Editor, node: Node, x: Factor, weights: Factor, output_type: np.dtype, output: int | None = None
+    editor: Editor,
+    node: Node,
+    x: QuantisedOperand,
+    weights: QuantisedOperand,
+    output_type: np.dtype,
+    output: int | None = None,
 ) -> int:
     levels = x.node.reads[0]
     constant_zero = zero_point(editor, x.node)
@@ -175,7 +181,7 @@ def _add_product(
     return editor.add(operator, [levels, _centred(editor, weights), zero], node.ops, output)
 
 
-def _centred(editor: Editor, weights: Factor) -> Input:
+def _centred(editor: Editor, weights: QuantisedOperand) -> Input:
     """The levels less their zero point: as int8 if they are sure to fit, and else as int16."""
     levels = weights.node.reads[0]
     zero = zero_point(editor, weights.node)

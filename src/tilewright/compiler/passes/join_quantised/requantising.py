@@ -6,14 +6,13 @@ quantiser of floats that come from no levels, such as a model's input, keeps its
 """
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.compiler.passes.editor import Editor, Input, edited
-from tilewright.compiler.passes.join_quantised.levels import Quantisation, quantisation_of
-from tilewright.compiler.program import Node, Program
+from tilewright.compiler.editor import Editor, Input
+from tilewright.compiler.passes.join_quantised.levels import QuantiserParameters, parameters_of
+from tilewright.compiler.program import Node
 from tilewright.jit import FLOAT32, FLOAT64, UINT8
 from tilewright.op import Op
 from tilewright.ops.arithmetic import Select
@@ -51,14 +50,17 @@ class LinearForm(NamedTuple):
         return LinearForm(tuple((x, factor / number) for x, factor in self.terms), self.shift / number, self.ops)
 
 
-def fold_requantising(program: Program) -> Program:
-    return edited(program, partial(_fold, _computed_from_levels(program)))
+def fold_requantising(editor: Editor) -> None:
+    from_levels = _computed_from_levels(editor)
+    for node in editor.visit(QuantizeLinear):
+        if node.reads[0] in from_levels:
+            _fold(editor, node)
 
 
-def _computed_from_levels(program: Program) -> set[int]:
+def _computed_from_levels(editor: Editor) -> set[int]:
     """The float32 tensors that elementwise ops compute from levels, or from an integer product."""
     tensors = set()
-    for node in program.nodes:
+    for node in editor.nodes():
         operator = node.operator
         if isinstance(operator, DequantizeLinear):
             is_computed = operator.output_type == FLOAT32
@@ -72,15 +74,13 @@ def _computed_from_levels(program: Program) -> set[int]:
     return tensors
 
 
-def _fold(from_levels: set[int], editor: Editor, node: Node) -> None:
-    if not isinstance(node.operator, QuantizeLinear) or node.reads[0] not in from_levels:
-        return
-    wanted = quantisation_of(editor, node)
+def _fold(editor: Editor, node: Node) -> None:
+    wanted = parameters_of(editor, node)
     if wanted is None or wanted.dtype != UINT8:
         return
     x, low, high, clipping_ops = _unclipped(editor, node.reads[0])
     dequantiser = editor.writer(x, DequantizeLinear)
-    if dequantiser and quantisation_of(editor, dequantiser) == wanted and (low, high) == (-math.inf, math.inf):
+    if dequantiser and parameters_of(editor, dequantiser) == wanted and (low, high) == (-math.inf, math.inf):
         editor.add(Identity(), dequantiser.reads[:1], node.ops, node.outputs[0])
         return
     form = _linear_form(editor, x, _MOST_DEPTH).over(wanted.scale)
@@ -88,7 +88,7 @@ def _fold(from_levels: set[int], editor: Editor, node: Node) -> None:
         _round(editor, node, form._replace(ops=form.ops + clipping_ops + node.ops), wanted, low, high)
 
 
-def _round(editor: Editor, node: Node, steps: LinearForm, wanted: Quantisation, low: float, high: float) -> None:
+def _round(editor: Editor, node: Node, steps: LinearForm, wanted: QuantiserParameters, low: float, high: float) -> None:
     """Add the nodes that quantise `steps`, which counts steps of the scale, within the float limits given."""
     assert isinstance(node.operator, QuantizeLinear)
     # An even zero point may be added before rounding, where it costs nothing. An odd one would move the ties.
@@ -102,7 +102,7 @@ def _round(editor: Editor, node: Node, steps: LinearForm, wanted: Quantisation, 
 
 
 def _add_form(editor: Editor, form: LinearForm) -> Input:
-    """A chain of multiply-adds. Those of constants come first, so that they fold into one bias."""
+    """Add the form as a chain of multiply-adds. Constant terms come first, so that they fold into one bias."""
     total: Input = np.array(form.shift, FLOAT32)
     for x, factor in sorted(form.terms, key=lambda term: term[0] not in editor.constants):
         total = editor.add(MultiplyAdd(), [x, np.asarray(factor, FLOAT32), total], form.ops)
@@ -110,7 +110,7 @@ def _add_form(editor: Editor, form: LinearForm) -> Input:
 
 
 def _unclipped(editor: Editor, tensor: int) -> tuple[int, float, float, tuple[Op, ...]]:
-    """`tensor` as another one that is clipped from a low to a high limit, and the ops that clip it."""
+    """The tensor that was clipped to give `tensor`, the low and the high limit, and the ops that clip it."""
     node = editor.writer(tensor)
     limits = _limits(editor, node) if node is not None and editor.only_reader(tensor) else None
     if node is None or limits is None or not limits[0] <= limits[1]:
@@ -145,7 +145,7 @@ def _linear_form(editor: Editor, tensor: int, depth: int) -> LinearForm:
     node = editor.writer(tensor)
     if node is None:
         return LinearForm.of(tensor)
-    if isinstance(node.operator, DequantizeLinear) and (given := quantisation_of(editor, node)):
+    if isinstance(node.operator, DequantizeLinear) and (given := parameters_of(editor, node)):
         return LinearForm.of(node.reads[0])._replace(shift=-given.zero).times(given.scale)
     # A tensor that others read is computed in any case.
     if depth == 0 or not editor.only_reader(tensor) or getattr(node.operator, "auto_broadcast", "numpy") != "numpy":

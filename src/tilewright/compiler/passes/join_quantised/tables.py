@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.compiler.passes.editor import Editor, edited
+from tilewright.compiler.editor import MOST_OPS, Editor
 from tilewright.compiler.passes.join_quantised.levels import levels_type
-from tilewright.compiler.program import Node, Program
+from tilewright.compiler.program import Node
 from tilewright.errors import Error
 from tilewright.jit import TABLE, UINT8
 from tilewright.op import Op
@@ -23,30 +23,27 @@ class _Function(NamedTuple):
 
     levels: int
     values: np.ndarray
-    """For each of the 256 levels."""
+    """The tensor's value for each of the 256 levels."""
     ops: tuple[Op, ...] = ()
     is_costly: bool = False
 
 
-def tabulate(program: Program) -> Program:
+def tabulate(editor: Editor) -> None:
     functions: dict[int, _Function] = {}
-
-    def rewrite(editor: Editor, node: Node) -> None:
+    for node in editor.visit(Elementwise):
         if isinstance(node.operator, DequantizeLinear) and levels_type(editor, node) == UINT8:
             functions.setdefault(node.reads[0], _Function(node.reads[0], np.arange(256, dtype=UINT8)))
         function = _composed(node, functions, editor)
         if function is None:
-            return
+            continue
         functions[node.outputs[0]] = function
         if function.is_costly and function.values.dtype == UINT8:
             table = np.ascontiguousarray(function.values).view(TABLE).reshape(())
             editor.add(LookUp(), [function.levels, table], function.ops, node.outputs[0])
 
-    return edited(program, rewrite)
-
 
 def _composed(node: Node, functions: dict[int, _Function], editor: Editor) -> _Function | None:
-    """The node's result as such a function, if its inputs are functions of one tensor, or single numbers."""
+    """The node's result as a `_Function`, if its inputs are functions of one tensor, or single numbers."""
     sources = [functions[tensor] for tensor in node.reads if tensor in functions]
     if not isinstance(node.operator, Elementwise) or len({source.levels for source in sources}) != 1:
         return None
@@ -59,6 +56,6 @@ def _composed(node: Node, functions: dict[int, _Function], editor: Editor) -> _F
         # The op stays, and is refused with its own name when its shapes are inferred.
         return None
     values = node.operator.evaluate(*[value for value in inputs if value is not None])
-    ops = tuple(dict.fromkeys([*(op for source in sources for op in source.ops), *node.ops]))
+    ops = tuple(dict.fromkeys([*(op for source in sources for op in source.ops), *node.ops]))[:MOST_OPS]
     is_costly = type(node.operator).__name__ not in _CHEAP or any(source.is_costly for source in sources)
     return _Function(sources[0].levels, values, ops, is_costly) if values.shape == (256,) else None

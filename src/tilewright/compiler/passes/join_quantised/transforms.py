@@ -11,8 +11,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilewright.compiler.editor import Editor
 from tilewright.compiler.passes.join_quantised.movement import moved_inputs
-from tilewright.compiler.program import Node, Program
+from tilewright.compiler.program import Node
 from tilewright.ops.integer_products import IntegerConvolution, IntegerConvTranspose
 from tilewright.ops.operator import KINDS
 from tilewright.ops.quantisation import MultiplyAdd, QuantizeLinear
@@ -28,25 +29,20 @@ _SLOPES = {
 }
 
 
-def allow_transforms(program: Program) -> Program:
-    """It runs while each product is still followed by the one MultiplyAdd that scales its sums."""
-    nodes = list(program.nodes)
-    writers = program.writers()
-    tolerances = _tolerances(program)
-    for scaling in program.nodes:
-        if not isinstance(scaling.operator, MultiplyAdd) or scaling.reads[0] not in writers:
-            continue
-        position = writers[scaling.reads[0]]
-        product = nodes[position]
+def allow_transforms(editor: Editor) -> None:
+    """This pass runs while each product is still followed by the one MultiplyAdd that scales its sums."""
+    tolerances = _tolerances(editor)
+    for product in editor.visit(IntegerConvolution | IntegerConvTranspose):
         operator = product.operator
-        if not isinstance(operator, IntegerConvolution | IntegerConvTranspose):
+        assert isinstance(operator, IntegerConvolution | IntegerConvTranspose)
+        scaling = editor.only_reader(product.outputs[0])
+        if scaling is None or not isinstance(scaling.operator, MultiplyAdd) or scaling.reads[0] != product.outputs[0]:
             continue
-        weights, scales = (program.constants.get(node.reads[1]) for node in (product, scaling))
+        weights, scales = (editor.constants.get(node.reads[1]) for node in (product, scaling))
         if weights is None or scales is None or weights.ndim < 3:
             continue
         if _worst_error(operator, weights, scales) < tolerances[scaling.outputs[0]]:
-            nodes[position] = product._replace(operator=replace(operator, needs_exact_sums=False))
-    return replace(program, nodes=tuple(nodes))
+            editor.replace(product, replace(operator, needs_exact_sums=False), product.inputs)
 
 
 def _worst_error(operator: IntegerConvolution | IntegerConvTranspose, weights: np.ndarray, scales: np.ndarray) -> float:
@@ -58,14 +54,14 @@ def _worst_error(operator: IntegerConvolution | IntegerConvTranspose, weights: n
     return _TRANSFORM_ERROR * _WIDEST_LEVEL * float(scaled_sizes.max(initial=0))
 
 
-def _tolerances(program: Program) -> dict[int, float]:
+def _tolerances(editor: Editor) -> dict[int, float]:
     """For each tensor, the error that moves no later quantiser's result by more than a step. It is 0 if unknown."""
-    tolerances = defaultdict(lambda: math.inf, dict.fromkeys(program.outputs, 0.0))
-    sigmoids = {node.outputs[0]: node.reads[0] for node in program.nodes if type(node.operator) is KINDS["Sigmoid"]}
-    for node in reversed(program.nodes):
+    tolerances = defaultdict(lambda: math.inf, dict.fromkeys(editor.outputs, 0.0))
+    sigmoids = {node.outputs[0]: node.reads[0] for node in editor.nodes(KINDS["Sigmoid"])}
+    for node in reversed(editor.nodes()):
         tolerance = min(tolerances[output] for output in node.outputs)
-        if isinstance(node.operator, QuantizeLinear) and node.reads[1] in program.constants:
-            step = float(np.abs(program.constants[node.reads[1]]).min(initial=math.inf))
+        if isinstance(node.operator, QuantizeLinear) and node.reads[1] in editor.constants:
+            step = float(np.abs(editor.constants[node.reads[1]]).min(initial=math.inf))
             tolerated = {node.reads[0]: step}
         elif slope := _steepest_slope(node, sigmoids):
             tolerated = dict.fromkeys(node.reads, tolerance / slope)

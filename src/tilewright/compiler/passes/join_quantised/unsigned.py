@@ -2,20 +2,21 @@
 
 from dataclasses import replace
 
-from tilewright.compiler.passes.editor import Editor, edited
-from tilewright.compiler.passes.join_quantised.levels import SIGN_OFFSET, flipped, quantisation_of, type_of
+from tilewright.compiler.editor import Editor
+from tilewright.compiler.passes.join_quantised.levels import SIGN_OFFSET, flipped, parameters_of, type_of
 from tilewright.compiler.passes.join_quantised.movement import add_moving, moved_inputs, pad_constant
-from tilewright.compiler.program import Node, Program
+from tilewright.compiler.program import Node
 from tilewright.jit import UINT8
 from tilewright.ops.quantisation import INT8, DequantizeLinear, FlipSign, QuantizeLinear
 
 
-def restate_unsigned(program: Program) -> Program:
-    return edited(program, _restate)
+def restate_unsigned(editor: Editor) -> None:
+    for node in editor.visit():
+        _restate(editor, node)
 
 
 def _restate(editor: Editor, node: Node) -> None:
-    signed = quantisation_of(editor, node)
+    signed = parameters_of(editor, node)
     if signed is None or signed.dtype != INT8:
         return _restate_moving(editor, node)
     operator = node.operator
@@ -30,7 +31,7 @@ def _restate(editor: Editor, node: Node) -> None:
 
 
 def _restate_moving(editor: Editor, node: Node) -> None:
-    """A QOperator file pools and reshapes the levels themselves."""
+    """Restate an op that moves int8 levels. A QOperator file pools and reshapes the levels themselves."""
     moved = moved_inputs(node)
     padding = pad_constant(editor, node, INT8)
     if not moved or padding is None or not any(editor.writer(x, FlipSign) for x in moved):

@@ -6,57 +6,68 @@ only scale weights or set them to 0. Views that together keep each matrix whole 
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilewright.compiler.editor import Editor
 from tilewright.compiler.program import Node
 from tilewright.jit import FLOAT32
+from tilewright.ops.attention import swapped
 from tilewright.ops.casts import CastLike, TypeCast
 from tilewright.ops.einsum import EinsumProduct
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.matmul import MatMul
 from tilewright.ops.movement.shapes import Reshaping
 from tilewright.ops.movement.views import Expand, StaticTranspose
-from tilewright.ops.operator import KINDS, Spec
+from tilewright.ops.operator import KINDS
 from tilewright.ops.softmax import SoftMax
 from tilewright.routines.attention import MOST_CHANNELS
 from tilewright.runtime.array import Array, Buffer, Shape, dense_strides
 
 # A formula is repeated for each vector of a register tile, so its length multiplies the time to compile.
-_MOST_LINKS = 10
+_LONGEST_PATH = 10
 _MOST_INLINED = 4
 
 
-class Link(NamedTuple):
+class PathNode(NamedTuple):
     """A node on the way from the first product to the second. A view only hands its input on."""
 
     node: Node
     source: int
-    """The input that comes from the link before."""
+    """The input that comes from the path's previous node."""
     keys_last: bool
     """Whether the node's result is [..., query, key], and not [..., key, query]."""
     inlined: tuple[Node, ...] = ()
     """The elementwise nodes that make its other inputs, in running order. Their results would be as large as scores."""
 
+    @property
+    def operands(self) -> list[int]:
+        """The tensors that the node and its inlined nodes read beside the source."""
+        if not isinstance(self.node.operator, Elementwise):
+            return []
+        made = {self.source, *(node.outputs[0] for node in self.inlined)}
+        return [tensor for node in (*self.inlined, self.node) for tensor in node.reads if tensor not in made]
 
-class Factor(NamedTuple):
-    """An input of a product, as [..., token, channel]."""
+
+class ProductInput(NamedTuple):
+    """An input of a product. It is [..., token, channel], or the other way round if it `is_transposed`."""
 
     tensor: int
     is_transposed: bool
 
 
-class Attention(NamedTuple):
-    queries: Factor
-    keys: Factor
-    values: Factor
-    scales: tuple[Link, ...]
+class AttentionNodes(NamedTuple):
+    """The nodes of one attention. `scoring` is its first product, and `mixing` its second."""
+
+    queries: ProductInput
+    keys: ProductInput
+    values: ProductInput
+    scales: tuple[PathNode, ...]
     """The multiplications of the queries and the keys by single numbers."""
     scoring: Node
-    on_scores: tuple[Link, ...]
+    on_scores: tuple[PathNode, ...]
     softmax: Node
-    on_weights: tuple[Link, ...]
+    on_weights: tuple[PathNode, ...]
     mixing: Node
     is_transposed: bool
     """Whether the result is [..., channel, query]."""
@@ -65,43 +76,39 @@ class Attention(NamedTuple):
 
     @property
     def nodes(self) -> list[Node]:
-        """In running order."""
+        """All the nodes, in running order."""
         scales, on_scores, on_weights = (
-            [node for link in links for node in (*link.inlined, link.node)]
-            for links in (self.scales, self.on_scores, self.on_weights)
+            [node for member in path for node in (*member.inlined, member.node)]
+            for path in (self.scales, self.on_scores, self.on_weights)
         )
         return [*scales, self.scoring, *on_scores, self.softmax, *on_weights, self.mixing]
 
+    @property
+    def inputs(self) -> list[int]:
+        """The tensors that the kernel reads from memory, in the order of the `Attention` op's inputs."""
+        operands = [x for member in (*self.scales, *self.on_scores, *self.on_weights) for x in member.operands]
+        return [self.queries.tensor, self.keys.tensor, self.values.tensor, *operands]
 
-def find_attentions(nodes: Sequence[Node], outputs: Sequence[int], specs: Mapping[int, Spec]) -> list[Attention]:
-    """No two of them share a node."""
-    softmaxes = [node for node in nodes if isinstance(node.operator, SoftMax)]
-    if not softmaxes:
-        return []
-    finder = _Finder(nodes, outputs, specs)
+
+def find_attentions(editor: Editor) -> list[AttentionNodes]:
+    """Each attention in the program. No two of them share a node."""
+    finder = _Finder(editor)
     attentions = []
     taken = set[int]()
-    for softmax in softmaxes:
+    for softmax in editor.nodes(SoftMax):
         attention = finder.around(softmax)
-        if attention is not None and taken.isdisjoint(members := set(map(id, attention.nodes))):
+        if attention is not None and taken.isdisjoint(members := {node.outputs[0] for node in attention.nodes}):
             attentions.append(attention)
             taken |= members
     return attentions
 
 
 class _Finder:
-    def __init__(self, nodes: Sequence[Node], outputs: Sequence[int], specs: Mapping[int, Spec]) -> None:
-        self._specs = specs
-        self._writers = {tensor: node for node in nodes for tensor in node.outputs}
-        self._readers: dict[int, list[Node | None]] = defaultdict(list)
-        """In running order. None stands for an output of the program."""
-        for node in nodes:
-            for tensor in node.reads:
-                self._readers[tensor].append(node)
-        for tensor in outputs:
-            self._readers[tensor].append(None)
+    def __init__(self, editor: Editor) -> None:
+        self._editor = editor
+        self._specs = editor.specs
 
-    def around(self, softmax: Node) -> Attention | None:
+    def around(self, softmax: Node) -> AttentionNodes | None:
         """The attention that this softmax belongs to, unless something else reads a tensor inside it."""
         assert isinstance(softmax.operator, SoftMax)
         scores = self._specs[softmax.reads[0]]
@@ -109,48 +116,50 @@ class _Finder:
         if scores.dtype != FLOAT32 or scores.rank < 2 or len(axes) > 1 or axes[0] < scores.rank - 2:
             return None
         keys_last = axes[0] == scores.rank - 1
-        before = self._back(softmax.reads[0], keys_last, _MOST_LINKS)
-        after = self._on(softmax.outputs[0], keys_last)
+        before = self._path_from_scoring(softmax.reads[0], keys_last, _LONGEST_PATH)
+        after = self._path_to_mixing(softmax.outputs[0], keys_last)
         if before is None or after is None:
             return None
         scoring, scored_keys_last, on_scores = before
         mixing, values, on_weights = after
-        left, right = _factors(scoring)
+        left, right = _product_inputs(scoring)
         queries, keys = (left, right) if scored_keys_last else (right, left)
-        scales = [link for factor in (queries, keys) if (link := self._scale(factor.tensor))]
-        unscaled = {link.node.outputs[0]: link.source for link in scales}
+        scales = [member for operand in (queries, keys) if (member := self._scale(operand.tensor))]
+        unscaled = {member.node.outputs[0]: member.source for member in scales}
         queries, keys = (x._replace(tensor=unscaled.get(x.tensor, x.tensor)) for x in (queries, keys))
         is_transposed = mixing.reads[0] == values.tensor
         order = self._result_order(mixing.outputs[0], is_transposed)
-        attention = Attention(
+        attention = AttentionNodes(
             queries, keys, values, tuple(scales), scoring, on_scores, softmax, on_weights, mixing, is_transposed, order
         )
         return attention if self._suits_the_kernel(attention) and self._is_closed(attention) else None
 
-    def _back(self, tensor: int, keys_last: bool, room: int) -> tuple[Node, bool, tuple[Link, ...]] | None:
-        """The product that `tensor` comes from, whether its result has the keys last, and the links since."""
+    def _path_from_scoring(
+        self, tensor: int, keys_last: bool, room: int
+    ) -> tuple[Node, bool, tuple[PathNode, ...]] | None:
+        """The product that `tensor` comes from, whether its result has the keys last, and the path from it."""
         views: list[Node] = []
-        while (node := self._sole_writer(tensor)) is not None and self._is_view(node):
+        while (node := self._editor.sole_writer(tensor)) is not None and self._is_view(node):
             views.insert(0, node)
             tensor = node.reads[0]
         swaps = self._swaps_axes(views)
         if node is None or swaps is None or room == 0:
             return None
-        after = tuple(Link(view, view.reads[0], keys_last) for view in views)
+        after = tuple(PathNode(view, view.reads[0], keys_last) for view in views)
         keys_last = keys_last != swaps
         if self._is_product(node):
             return node, keys_last, after
         for source in node.reads:
-            if self._keeps_shape(node, source) and (found := self._back(source, keys_last, room - 1)):
+            if self._keeps_shape(node, source) and (found := self._path_from_scoring(source, keys_last, room - 1)):
                 product, first_keys_last, before = found
-                link = Link(node, source, keys_last, self._inlined(node, source))
-                return product, first_keys_last, (*before, link, *after)
+                member = PathNode(node, source, keys_last, self._inlined(node, source))
+                return product, first_keys_last, (*before, member, *after)
         return None
 
-    def _on(self, tensor: int, keys_last: bool) -> tuple[Node, Factor, tuple[Link, ...]] | None:
-        """The product that these weights go to, the values that it takes, and the links until then."""
-        links: list[Link] = []
-        for _ in range(_MOST_LINKS):
+    def _path_to_mixing(self, tensor: int, keys_last: bool) -> tuple[Node, ProductInput, tuple[PathNode, ...]] | None:
+        """The product that these weights go to, the values that it takes, and the path to it."""
+        path: list[PathNode] = []
+        for _ in range(_LONGEST_PATH):
             views: list[Node] = []
             while (node := self._last_reader(tensor)) is not None and self._is_view(node) and node.reads[0] == tensor:
                 views.append(node)
@@ -159,26 +168,23 @@ class _Finder:
             if node is None or swaps is None:
                 return None
             keys_last = keys_last != swaps
-            links += (Link(view, view.reads[0], keys_last) for view in views)
+            path += (PathNode(view, view.reads[0], keys_last) for view in views)
             if self._is_product(node):
-                left, right = _factors(node)
+                left, right = _product_inputs(node)
                 weights, other = (left, right) if left.tensor == tensor else (right, left)
-                # As a factor, a tensor has the axis that is summed last. For the values, that is the tokens.
+                # `_product_inputs` sees the summed axis last. For the values, that is the tokens.
                 is_summed_over_keys = weights.is_transposed != keys_last
-                values = Factor(other.tensor, not other.is_transposed)
-                return (node, values, tuple(links)) if is_summed_over_keys else None
+                values = ProductInput(other.tensor, not other.is_transposed)
+                return (node, values, tuple(path)) if is_summed_over_keys else None
             if not self._keeps_shape(node, tensor) or not self._only_scales(node, tensor):
                 return None
-            links.append(Link(node, tensor, keys_last, self._inlined(node, tensor)))
+            path.append(PathNode(node, tensor, keys_last, self._inlined(node, tensor)))
             tensor = node.outputs[0]
         return None
 
-    def _sole_writer(self, tensor: int) -> Node | None:
-        """The node that writes a tensor, if only one reads that."""
-        return self._writers.get(tensor) if len(self._readers[tensor]) == 1 else None
-
     def _last_reader(self, tensor: int) -> Node | None:
-        return self._readers[tensor][-1] if self._readers[tensor] else None
+        readers = self._editor.readers(tensor)
+        return readers[-1] if readers else None
 
     def _keeps_shape(self, node: Node, source: int) -> bool:
         is_elementwise = isinstance(node.operator, Elementwise)
@@ -189,7 +195,7 @@ class _Finder:
         return is_moving and self._specs[node.reads[0]].dtype == self._specs[node.outputs[0]].dtype
 
     def _is_product(self, node: Node) -> bool:
-        """Whether it is a plain product of float matrices."""
+        """Whether the node is a plain product of float matrices."""
         if type(node.operator) not in (MatMul, EinsumProduct) or len(node.reads) > 2:
             return False
         if isinstance(node.operator, EinsumProduct):
@@ -235,21 +241,21 @@ class _Finder:
             return is_zero and (not lookers or (is_guard and node.reads[2] == weights))
         return type(operator) is KINDS["Multiply"] and not lookers
 
-    def _inlined(self, link: Node, source: int) -> tuple[Node, ...]:
-        matrix = self._specs[link.outputs[0]].shape[-2:]
+    def _inlined(self, member: Node, source: int) -> tuple[Node, ...]:
+        matrix = self._specs[member.outputs[0]].shape[-2:]
         found = list[Node]()
-        pending = [tensor for tensor in link.reads if tensor != source]
+        pending = [tensor for tensor in member.reads if tensor != source]
         while pending and len(found) < _MOST_INLINED:
             tensor = pending.pop()
-            node = self._sole_writer(tensor)
+            node = self._editor.sole_writer(tensor)
             if node is not None and isinstance(node.operator, Elementwise) and self._specs[tensor].shape[-2:] == matrix:
                 found.append(node)
                 pending += (x for x in node.reads if x != source)
         return tuple(reversed(found))
 
-    def _scale(self, tensor: int) -> Link | None:
+    def _scale(self, tensor: int) -> PathNode | None:
         """The node that makes `tensor` by scaling another with one number, if nothing else reads its result."""
-        if (node := self._sole_writer(tensor)) is None:
+        if (node := self._editor.sole_writer(tensor)) is None:
             return None
         if type(node.operator) is KINDS["Multiply"]:
             pairs = [node.reads, node.reads[::-1]]
@@ -257,21 +263,21 @@ class _Finder:
             pairs = [node.reads] if type(node.operator) is KINDS["Divide"] else []
         for source, number in pairs:
             if self._specs[source].shape == self._specs[tensor].shape and math.prod(self._specs[number].shape) == 1:
-                return Link(node, source, keys_last=True) if source != number else None
+                return PathNode(node, source, keys_last=True) if source != number else None
         return None
 
     def _result_order(self, result: int, is_transposed: bool) -> Shape:
-        """The channels lie innermost. Where the heads are joined next, they lie beside them, so that needs no copy."""
+        """The result's layout, with the channels innermost. Heads that are joined next lie next, to save a copy."""
         axes = tuple(range(self._specs[result].rank))
         if is_transposed:
             # As in a convolutional network, whose next layer wants all the heads' channels of a pixel together.
             return (*axes[:-3], axes[-1], *axes[-3:-1]) if len(axes) > 3 else (*axes[:-2], axes[-1], axes[-2])
-        for reader in self._readers[result]:
+        for reader in self._editor.readers(result):
             if reader is not None and isinstance(reader.operator, StaticTranspose):
                 return (*(axis for axis in reader.operator.axes(len(axes)) if axis != axes[-1]), axes[-1])
         return axes
 
-    def _suits_the_kernel(self, attention: Attention) -> bool:
+    def _suits_the_kernel(self, attention: AttentionNodes) -> bool:
         scores, out = (self._specs[node.outputs[0]].shape for node in (attention.scoring, attention.mixing))
         if 0 in scores or math.prod(scores[:-2]) != math.prod(out[:-2]):
             return False
@@ -284,36 +290,14 @@ class _Finder:
                 return False
         return True
 
-    def _is_closed(self, attention: Attention) -> bool:
+    def _is_closed(self, attention: AttentionNodes) -> bool:
         nodes = attention.nodes
-        members = set(map(id, nodes))
-        inner = [tensor for node in nodes[:-1] for tensor in node.outputs]
-        is_read_only_inside = all(id(reader) in members for tensor in inner for reader in self._readers[tensor])
-        return is_read_only_inside and set(inner).isdisjoint(_outer_inputs(attention))
+        inner = {tensor for node in nodes[:-1] for tensor in node.outputs}
+        return self._editor.is_closed(nodes, attention.mixing.outputs[0]) and inner.isdisjoint(attention.inputs)
 
 
-def _factors(product: Node) -> tuple[Factor, Factor]:
-    """Both inputs, each seen with the axis that is summed last."""
+def _product_inputs(product: Node) -> tuple[ProductInput, ProductInput]:
+    """Both inputs of a product, each seen with the summed axis last."""
     assert isinstance(product.operator, MatMul)
     left, right = product.reads
-    return Factor(left, product.operator.transpose_a), Factor(right, not product.operator.transpose_b)
-
-
-def _outer_inputs(attention: Attention) -> Iterator[int]:
-    """The tensors that the kernel reads from memory."""
-    yield from (factor.tensor for factor in (attention.queries, attention.keys, attention.values))
-    for link in (*attention.scales, *attention.on_scores, *attention.on_weights):
-        yield from operands_of(link)
-
-
-def operands_of(link: Link) -> list[int]:
-    """The tensors that a link reads beside its source."""
-    if not isinstance(link.node.operator, Elementwise):
-        return []
-    made = {link.source, *(node.outputs[0] for node in link.inlined)}
-    return [tensor for node in (*link.inlined, link.node) for tensor in node.reads if tensor not in made]
-
-
-def swapped(x: Array) -> Array:
-    """`x` with each of its matrices transposed."""
-    return x.transposed((*range(x.rank - 2), x.rank - 1, x.rank - 2))
+    return ProductInput(left, product.operator.transpose_a), ProductInput(right, not product.operator.transpose_b)

@@ -1,10 +1,10 @@
-"""Finds patterns of several nodes in a program, and replaces them.
+"""Patterns of several nodes, which `Editor.matches` finds in a program.
 
 A pattern is an expression, which is matched from its last node backward. This pass joins x * sigmoid(x):
 
     x = Tensor()
-    silu = Apply("Multiply", x, Apply("Sigmoid", x))
-    rewrite(program, (silu, lambda match: Emit(KINDS["SiLU"](), match[x])))
+    for match in editor.matches(Apply("Multiply", x, Apply("Sigmoid", x))):
+        editor.replace(match, KINDS["SiLU"](), [match[x]])
 
 A pattern object that appears twice stands for the same tensor in both places.
 """
@@ -15,14 +15,16 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewright.compiler.program import Node, Program
+from tilewright.compiler.program import Node
 from tilewright.op import Op
-from tilewright.ops.operator import KINDS, Operator
+from tilewright.ops.operator import KINDS
+
+if TYPE_CHECKING:
+    from tilewright.compiler.editor import Editor
 
 _COMMUTATIVE = {"Add", "Multiply", "Maximum", "Minimum", "Equal", "And", "Or"}
 # How far an exporter's rounding may have moved a number, by the bytes of its type.
@@ -33,8 +35,9 @@ _ROUNDING = {4: 2e-7, 8: 4e-16}
 class Match:
     """What the parts of a pattern stand for. `part in match` tells whether an alternative was the one that fitted."""
 
-    program: Program
-    writers: Mapping[int, int]
+    editor: Editor
+    pattern: Pattern
+    """The whole pattern."""
     tensors: Mapping[Pattern, int | None] = field(default_factory=dict)
 
     def __contains__(self, part: Pattern) -> bool:
@@ -45,24 +48,37 @@ class Match:
         assert tensor is not None
         return tensor
 
-    def get(self, part: Pattern) -> int | None:
-        return self.tensors.get(part)
-
     def node(self, part: Pattern) -> Node:
-        return self.program.nodes[self.writers[self[part]]]
+        node = self.editor.writer(self[part])
+        assert node is not None
+        return node
 
     def operator(self, part: Pattern) -> Any:
         return self.node(part).operator
 
     def value(self, part: Pattern) -> np.ndarray:
-        return self.program.constants[self[part]]
+        return self.editor.constants[self[part]]
 
-    def covered(self) -> set[int]:
-        """The positions of the nodes that a replacement stands for."""
-        return {self.writers[self[part]] for part in self.tensors if isinstance(part, Apply) and not part.shared}
+    @property
+    def nodes(self) -> list[Node]:
+        """The nodes that a replacement stands for, in running order."""
+        return self.editor.in_order(
+            [self[part] for part in self.tensors if isinstance(part, Apply) and not part.shared]
+        )
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return tuple(op for node in self.nodes for op in node.ops)
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        """The one tensor that the whole pattern stands for."""
+        return (self[self.pattern],)
 
 
 class Pattern(ABC):
+    """Describes a tensor by how it is computed."""
+
     def matches(self, tensor: int | None, match: Match) -> Iterator[Match]:
         """Each way to extend `match` so that this pattern stands for `tensor`. None is an input that is left out."""
         if self not in match.tensors:
@@ -100,7 +116,7 @@ class Constant(Pattern):
         self._where = where
 
     def _extensions(self, tensor: int | None, match: Match) -> Iterator[Match]:
-        value = None if tensor is None else match.program.constants.get(tensor)
+        value = None if tensor is None else match.editor.constants.get(tensor)
         if value is not None and self._where(value):
             yield match
 
@@ -144,10 +160,8 @@ class Apply(Pattern):
         self._inputs = [_as_pattern(part) for part in inputs]
 
     def _extensions(self, tensor: int | None, match: Match) -> Iterator[Match]:
-        if tensor is None or tensor not in match.writers:
-            return
-        node = match.program.nodes[match.writers[tensor]]
-        if type(node.operator) is not KINDS[self._kind] or tensor != node.outputs[0]:
+        node = None if tensor is None else match.editor.writer(tensor)
+        if node is None or type(node.operator) is not KINDS[self._kind] or tensor != node.outputs[0]:
             return
         if getattr(node.operator, "auto_broadcast", "numpy") != "numpy" or not self._where(node.operator):
             return
@@ -190,72 +204,3 @@ class Reduced(AnyOf):
 
     def axes(self, match: Match) -> tuple[int, ...]:
         return tuple(match.value(self._listed).tolist() if self._listed in match else match.operator(self).axes)
-
-
-class Emit:
-    """A new node with one output. Each input is a tensor's id, a new constant, another new node or None."""
-
-    def __init__(self, operator: Operator, *inputs: int | np.ndarray | Emit | None) -> None:
-        self.operator = operator
-        self.inputs = inputs
-
-
-Rule = tuple[Pattern, Callable[[Match], Emit | None]]
-"""A pattern, and a function that gives what replaces a match, or None to turn the match down."""
-
-
-def rewrite(program: Program, *rules: Rule) -> Program:
-    """Apply the first rule that fits at each node. Later nodes come first, so that a pattern is found whole."""
-    rewriter = _Rewriter(program)
-    for position in reversed(range(len(program.nodes))):
-        rewriter.try_rules(position, rules)
-    return rewriter.result()
-
-
-class _Rewriter:
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._readers = program.readers()
-        self._empty_match = Match(program, program.writers())
-        self._constants = dict(program.constants)
-        self._ids = count(program.unused_id())
-        self._nodes = [[node] for node in program.nodes]
-        """What now stands at each position of the old program."""
-
-    def result(self) -> Program:
-        nodes = tuple(node for nodes in self._nodes for node in nodes)
-        return replace(self._program, nodes=nodes, constants=self._constants)
-
-    def try_rules(self, position: int, rules: Sequence[Rule]) -> None:
-        if not self._nodes[position]:
-            return
-        output = self._program.nodes[position].outputs[0]
-        for pattern, build in rules:
-            for match in pattern.matches(output, self._empty_match):
-                covered = match.covered()
-                if self._is_closed(covered, output) and (replacement := build(match)) is not None:
-                    ops = tuple(op for place in sorted(covered) for op in self._program.nodes[place].ops)
-                    for place in covered:
-                        self._nodes[place] = []
-                    self._add(replacement, position, output, ops)
-                    return
-
-    def _is_closed(self, covered: set[int], output: int) -> bool:
-        """Whether `output` is all that the rest of the program reads of these nodes."""
-        inner = [tensor for place in covered for tensor in self._program.nodes[place].outputs if tensor != output]
-        return all(reader in covered for tensor in inner for reader in self._readers[tensor])
-
-    def _add(self, new: Emit, position: int, output: int, ops: tuple[Op, ...]) -> None:
-        inputs: list[int | None] = []
-        for given in new.inputs:
-            tensor = given if given is None or isinstance(given, int) else next(self._ids)
-            if tensor is not None:
-                self._readers[tensor].append(position)
-                if isinstance(given, Emit):
-                    self._add(given, position, tensor, ops[-1:])
-                elif isinstance(given, np.ndarray):
-                    self._constants[tensor] = given
-            inputs.append(tensor)
-        while inputs and inputs[-1] is None:
-            inputs.pop()
-        self._nodes[position].append(Node(new.operator, tuple(inputs), (output,), ops))

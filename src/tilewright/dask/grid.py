@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.compiler.program import Program
 from tilewright.dask.reach import Track
-from tilewright.dask.shape_trace import ShapeTrace, cut_axes
+from tilewright.dask.tracking import ShapeTrace, cut_axes
 from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
 from tilewright.ops.operator import Spec
 from tilewright.sizes.rounding import ceil_div

@@ -10,8 +10,7 @@ from tilewright.ops.movement.indexing import Concat
 from tilewright.sizes.size import is_open
 
 
-@pytest.fixture
-def joined_by_a_faulty_concat(monkeypatch):
+def test_code_that_fails_only_on_open_sizes_fails_a_test(monkeypatch):
     lower = Concat.lower
 
     def faulty(self, site, *inputs):
@@ -21,17 +20,8 @@ def joined_by_a_faulty_concat(monkeypatch):
 
     monkeypatch.setattr(Concat, "lower", faulty)
     x = np.arange(5, dtype=np.float32)
-    return lambda: load([node("Concat", "x x", axis=0)], {"x": x})(x)
-
-
-def test_code_that_fails_only_on_open_sizes_fails_a_test(joined_by_a_faulty_concat):
     with pytest.raises(AssertionError, match="this code needs an int"):
-        joined_by_a_faulty_concat()
-
-
-def test_code_that_fails_only_on_open_sizes_still_serves_a_user(joined_by_a_faulty_concat, monkeypatch):
-    monkeypatch.delenv("TILEWRIGHT_STRICT")
-    assert joined_by_a_faulty_concat().tolist() == [0, 1, 2, 3, 4] * 2
+        load([node("Concat", "x x", axis=0)], {"x": x})(x)
 
 
 def calls_to_join(count):

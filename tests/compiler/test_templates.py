@@ -198,6 +198,7 @@ def test_unknown_dims_of_the_graph_api_are_inferred_and_lowered_once(lowered, mo
 @pytest.mark.parametrize("misuse", [hash, lambda size: size.to_bytes()], ids=["pins", "fails"])
 def test_an_op_that_knows_nothing_of_open_sizes_is_lowered_for_each_size(misuse, lowered, monkeypatch, caplog):
     lower = SoftMax.lower
+    monkeypatch.delenv("TILEWRIGHT_STRICT")
     monkeypatch.setattr(SoftMax, "lower", lambda op, site, x: (misuse(x.shape[0]), lower(op, site, x))[1])
     with caplog.at_level(logging.DEBUG, "tilewright"):
         check_each([node("Softmax", "x")], [{"x": random(rows, 5)} for rows in (40, 41)])

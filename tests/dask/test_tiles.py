@@ -151,6 +151,25 @@ LOCAL = {
         ],
         {},
     ),
+    "a resize by the ratio of two maps' sizes": (
+        [
+            node("AveragePool", "a", "b", kernel_shape=[2, 2], strides=[2, 2]),
+            *(node("Shape", name, f"{name}_shape") for name in "ab"),
+            *(node("Cast", f"{name}_shape", f"{name}_size", to=1) for name in "ab"),
+            node("Div", "a_size b_size", "scales"),
+            node("Resize", "b _ scales"),
+        ],
+        {},
+    ),
+    "the number of channels as data": (
+        [
+            node("Shape", "a", "shape"),
+            node("Cast", "shape", "sizes", to=1),
+            node("Gather", "sizes one", "channels"),
+            node("Div", "a channels"),
+        ],
+        {"one": ints(1)},
+    ),
     "a pixel shuffle by reshapes": (
         [
             node("Shape", "a", "size", start=2),
@@ -224,6 +243,17 @@ def test_a_signal_too_long_for_float32_positions_keeps_its_length():
     assert result[0, 0, -5:].compute(scheduler="sync").tolist() == [862, 863, 863, 864, 864]
 
 
+def test_a_long_signal_may_be_enlarged_many_times():
+    model = load([node("Resize", "x _ scales")], {"x": normal(1, 1, 1)}, {"scales": floats(1, 1, 16)})
+    assert map_tiles(model, da.zeros((1, 1, 2**21), dtype=np.float32)).shape == (1, 1, 2**25)
+
+
+@pytest.mark.parametrize("length", range(2**21, 2**21 + 7))
+def test_a_long_signal_keeps_its_remainder_by_an_odd_stride(length):
+    model = load([node("MaxPool", "x", kernel_shape=[7], strides=[7])], {"x": normal(1, 1, 7)})
+    assert map_tiles(model, da.zeros((1, 1, length), dtype=np.float32)).shape == (1, 1, length // 7)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.uint8])
 def test_the_result_has_the_models_type(dtype):
     x = np.abs(20 * normal(1, 2, 40)).astype(dtype)
@@ -286,6 +316,15 @@ REFUSED = {
     ),
     "position map": ([node("Add", "x map", **CULPRIT)], {"map": normal(24, 1)}),
     "size as data": ([*SIZE, node("Div", "x width", **CULPRIT)], {}),
+    "window that moves with the size": (
+        [
+            node("Shape", "x", "width", start=3),
+            node("Neg", "width", "cut"),
+            node("Concat", "width cut", "pads", axis=0),
+            node("Pad", "x pads _ axes", **CULPRIT),
+        ],
+        {"axes": ints(3)},
+    ),
     "mirror": ([node("Transpose", "x", "a", perm=[0, 1, 3, 2]), node("Add", "x a", **CULPRIT)], {}),
     "noise": ([node("RandomNormalLike", "x", "a", **CULPRIT), node("Add", "x a")], {}),
     "no rule": ([node("Trilu", "x", **CULPRIT)], {}),
@@ -298,6 +337,26 @@ def test_an_op_that_is_not_local_is_refused_by_name(name, tile):
     x, (nodes, constants) = normal(1, 4, 24, 24), REFUSED[name]
     with pytest.raises(tw.UnsupportedError, match=r"^Cannot tile the model: \w+ 'culprit': "):
         map_tiles(load(nodes, {"x": x}, constants), da.from_array(x), tile=tile)
+
+
+@pytest.mark.parametrize("tile", [None, 8])
+@pytest.mark.parametrize("other", [20, 25])
+def test_a_condition_on_the_size_is_refused_only_where_its_answer_changes(other, tile):
+    x = normal(1, 4, 24, 24)
+    nodes = [*SIZE, node("Equal", "width other", "is_other"), node("Where", "is_other other x")]
+    model = load(nodes, {"x": x}, {"other": floats(other)})
+    if other == 20:
+        np.testing.assert_array_equal(tiled(model, x, tile)[0], x)
+    else:
+        with pytest.raises(tw.UnsupportedError, match="depends on the size of the whole image"):
+            map_tiles(model, da.from_array(x), tile=tile)
+
+
+def test_a_squeeze_that_would_drop_a_tiles_batch_is_refused():
+    x = normal(2, 4, 24)
+    nodes = [node("Relu", "x", "a"), node("Squeeze", "a", **CULPRIT)]
+    with pytest.raises(tw.UnsupportedError, match="'culprit': what it does depends on the size"):
+        map_tiles(load(nodes, {"x": x}), da.from_array(x))
 
 
 def test_a_branch_is_refused():

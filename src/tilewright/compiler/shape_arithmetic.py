@@ -3,6 +3,7 @@
 import math
 import operator as python
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from tilewright.ops.movement.shapes import Reshaping
 from tilewright.ops.movement.views import Expand, Slice, Split, StaticTranspose
 from tilewright.ops.operator import Operator, Spec, as_list
 from tilewright.ops.reduction import ReduceMax, ReduceMin, ReduceProd, ReduceSum
-from tilewright.sizes.size import Size, is_open, maximum, minimum
+from tilewright.sizes.size import Size, is_open, maximum, minimum, size_hint
 
 _MOST_ELEMENTS = 64
 # Below this, float32 holds every whole number, and rounding never carries a quotient of two across a third.
@@ -56,7 +57,13 @@ class _Fraction(NamedTuple):
     denominator: int
 
     def __float__(self) -> float:
-        return int(self.numerator) / self.denominator
+        """The value, under the guard that the ratio is just that. A scale such as 2 * width / width pins no size."""
+        if not is_open(self.denominator):
+            return int(self.numerator) / int(self.denominator)
+        ratio = Fraction(size_hint(self.numerator), size_hint(self.denominator))
+        # The comparison is true, and is made for the guard that it records.
+        python.eq(self.numerator * ratio.denominator, self.denominator * ratio.numerator)
+        return float(ratio)
 
 
 class _NoExpression(Exception):
@@ -94,7 +101,7 @@ def unless_settled(x: Spec) -> Spec:
     """`x`, with plain numbers if all its sizes have been pinned since it was made."""
     if x.value is None or not holds_sizes(x):
         return x
-    sizes = [item.numerator if isinstance(item, _Fraction) else item for item in x.value.flat]
+    sizes = [size for item in x.value.flat for size in (item if isinstance(item, _Fraction) else (item,))]
     return x if is_open(*sizes) else pinned(x)
 
 
@@ -168,7 +175,7 @@ def _apply(function: str, operands: Sequence[Any], dtype: np.dtype) -> Any:
         raise _NoExpression
     if function != "divide":
         return wholes[0] % wholes[1]
-    return _Fraction(wholes[0], int(wholes[1])) if dtype.kind == "f" else wholes[0] // wholes[1]
+    return _Fraction(wholes[0], wholes[1]) if dtype.kind == "f" else wholes[0] // wholes[1]
 
 
 def _as_ratio(number: Any) -> tuple[int, int]:

@@ -10,16 +10,18 @@ import numpy as np
 
 from tilewright.compiler.program import Program
 from tilewright.dask.reach import Track
-from tilewright.dask.tracking import ShapeTrace, cut_axes
+from tilewright.dask.tile_sizes import check_tile_sizes
+from tilewright.dask.tracking import Tracking, cut_axes
 from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
 from tilewright.ops.operator import Spec
 from tilewright.sizes.rounding import ceil_div
 
-# Any real model's strides divide this, so it takes sizes that are multiples of it.
+# The strides of most models divide this, so they take sizes that are multiples of it.
 _ROUND_SIZE = 2**8 * 3**2 * 5
-# Resize counts in float32, which is exact up to 2**24. A longer axis is traced at a shorter size, which is this or
+# Resize counts in float32, which is exact up to 2**24. A longer axis is tracked at a shorter size, which is this or
 # a little more, and has the same remainders.
 _LONGEST = 2**19
+_PERIOD = 16 * _ROUND_SIZE
 # A default tile's largest tensor. A run holds about three times this.
 _TENSOR_BYTES = 128 << 20
 _MOST_PIXELS = 1 << 20
@@ -35,7 +37,7 @@ class TileSpan(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """Lists have an entry for the batch, and one for each spatial axis."""
+    """All the tiles of an array. Lists have an entry for the batch, and one for each spatial axis."""
 
     cuts: list[list[TileSpan]]
     out_axes: list[int]
@@ -44,9 +46,9 @@ class Grid(NamedTuple):
 
 
 def plan_grid(program: Program, given: Spec, stated: Spec | None, tile: Sequence[int] | None) -> Grid:
-    """`stated` is the input that the file fixes, if it does."""
+    """The tiles for an array like `given`. `stated` is the input that the file fixes, if it fixes one."""
     sizes = [given.shape[axis] for axis in cut_axes(given.rank)]
-    whole, padding = _trace_whole(program, given, stated)
+    whole, padding = _track_whole(program, given, stated)
     (output,) = program.outputs
     if output not in whole.tracks:
         raise UnsupportedError("its output does not depend on the pixels.")
@@ -55,22 +57,15 @@ def plan_grid(program: Program, given: Spec, stated: Spec | None, tile: Sequence
     alignments = whole.alignments()
     sides = [1, *(tile or _default_tile(whole))]
     cuts = []
-    for size, pad, traced, track, side, alignment, shortest in zip(
+    for size, pad, tracked, track, side, alignment, shortest in zip(
         sizes, padding, whole.sizes, tracks, sides, alignments, whole.shortest()
     ):
-        out_size = out.shape[track.axis] + int((size + pad - traced) / track.step)
+        out_size = out.shape[track.axis] + int((size + pad - tracked) / track.step)
         axis = _Axis(size + pad, out_size, track, alignment)
         cuts.append(axis.cut(ceil_div(side, alignment) * alignment, shortest, out_size - int(pad / track.step)))
     if not all(cuts):
         raise InvalidArgumentError(f"an array of shape {given.shape} is too small to give a result.")
-    shapes = set(itertools.product(*({len(cut.read) for cut in each} for each in cuts)))
-    # One size more than the tiles need, so that a small array shows what a large one would be refused for.
-    shapes.add((1, *(size + alignment for size, alignment in zip(whole.sizes[1:], alignments[1:]))))
-    for batch, *space in sorted(shapes):
-        try:
-            ShapeTrace.of(program, Spec(given.dtype, (batch, given.shape[1], *space)), whole)
-        except InvalidArgumentError as error:
-            raise UnsupportedError(f"{error} It holds a size, and so fails on an input of size {space}.") from None
+    check_tile_sizes(whole, [{len(cut.read) for cut in each} for each in cuts])
     return Grid(cuts, [track.axis for track in tracks], out)
 
 
@@ -112,44 +107,48 @@ class _Axis(NamedTuple):
         return max(pixels, 0) // self.alignment * self.alignment
 
 
-def _trace_whole(program: Program, given: Spec, stated: Spec | None) -> tuple[ShapeTrace, list[int]]:
-    """The trace of the array, and the least padding of each axis that gives it a size that the model takes."""
+def _track_whole(program: Program, given: Spec, stated: Spec | None) -> tuple[Tracking, list[int]]:
+    """The tracking of the array, and the least padding of each axis that gives it a size that the model takes."""
     batch, channels, *space = given.shape
     # A file that fixes its size may have its batch of 1 in its constants too.
     batch = 1 if stated else batch
 
-    def trace(sizes: Sequence[int]) -> ShapeTrace:
-        period = 16 * _ROUND_SIZE
-        shortened = [size - max(size - _LONGEST, 0) // period * period for size in sizes]
-        return ShapeTrace.of(program, Spec(given.dtype, (batch, channels, *shortened)))
+    def shortened(sizes: Sequence[int], period: int) -> Spec:
+        space = [size - max(size - _LONGEST, 0) // period * period for size in sizes]
+        return Spec(given.dtype, (batch, channels, *space))
+
+    def track(sizes: Sequence[int]) -> Tracking:
+        whole = Tracking(program, shortened(sizes, _PERIOD))
+        alignment = math.lcm(*whole.alignments())
+        return Tracking(program, shortened(sizes, alignment)) if _PERIOD % alignment else whole
 
     try:
-        return trace(space), [0] * (1 + len(space))
+        return track(space), [0] * (1 + len(space))
     except InvalidArgumentError as error:
         refusal = error
     for known in ([_ROUND_SIZE] * len(space), *([list(stated.shape[2:])] if stated else [])):
         with suppress(InvalidArgumentError):
-            alignments = trace(known).alignments()[1:]
-            found = [_least_padding(trace, known, axis, space[axis], most) for axis, most in enumerate(alignments)]
+            alignments = track(known).alignments()[1:]
+            found = [_least_padding(track, known, axis, space[axis], most) for axis, most in enumerate(alignments)]
             padding = [pad for pad in found if pad is not None]
             if len(padding) == len(space):
-                return trace(np.add(space, padding).tolist()), [0, *padding]
+                return track(np.add(space, padding).tolist()), [0, *padding]
     raise refusal
 
 
 def _least_padding(
-    trace: Callable[[Sequence[int]], ShapeTrace], known: list[int], axis: int, size: int, alignment: int
+    track: Callable[[Sequence[int]], Tracking], known: list[int], axis: int, size: int, alignment: int
 ) -> int | None:
-    """What makes `size` one that the model takes on `axis`, while the other axes have sizes that are `known` to run."""
+    """The padding with which the model takes `size` on `axis`, while the other axes have sizes `known` to run."""
     for padding in range(alignment):
         with suppress(Error):
-            trace([*known[:axis], size + padding, *known[axis + 1 :]])
+            track([*known[:axis], size + padding, *known[axis + 1 :]])
             return padding
     return None
 
 
-def _default_tile(whole: ShapeTrace) -> list[int]:
-    """As large as the memory allows, but never narrower than the halo on its two sides together."""
+def _default_tile(whole: Tracking) -> list[int]:
+    """The sides of the largest tile that the memory allows, but no shorter than the halo of both ends together."""
     pixels = min(_MOST_PIXELS, _TENSOR_BYTES / whole.bytes_per_pixel())
     sides = {}
     # Shortest first: the pixels that a short axis cannot use go to the longer ones.

@@ -42,10 +42,14 @@ class SizeProgram(NamedTuple):
 
     def admits(self, variables: Sequence[np.ndarray | int]) -> Any:
         """Whether the guards hold, for each of many sets of variables. Each variable is an array, or one number."""
+        return reduce(operator.and_, self.verdicts(variables), True)
+
+    def verdicts(self, variables: Sequence[np.ndarray | int]) -> list[Any]:
+        """As `admits`, for each guard alone, in the order of the trace."""
         slots = [*map(np.asarray, variables), *self.constants]
         with np.errstate(all="ignore"):
             _interpret(self.checks, slots, _ON_ARRAYS)
-        return reduce(operator.and_, [slots[guard] for guard in self.guards], True)
+        return [slots[guard] for guard in self.guards]
 
 
 def _interpret(instructions: Iterable[Instruction], slots: list[Any], functions: dict[str, Any]) -> None:

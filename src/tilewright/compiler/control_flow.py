@@ -1,4 +1,4 @@
-"""If. It never runs: once its condition is known, the chosen branch takes its place in the program."""
+"""The If op, which never runs: once its condition is known, the chosen branch takes its place in the program."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +11,7 @@ from tilewright.ops.operator import Operator, Spec
 
 
 class If(Operator, kind="If"):
-    """Both branches take the inputs that follow the condition."""
+    """A choice between two programs. Both branches take the inputs that follow the condition."""
 
     then_branch: Program
     else_branch: Program

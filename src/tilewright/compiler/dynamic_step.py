@@ -22,7 +22,7 @@ class BodyRunner(Protocol):
 
 
 class DynamicStep:
-    """`constants` are those of the node's program, and `compile_body` prepares a loop's body to run."""
+    """Runs one node in Python. `constants` are its program's, and `compile_body` prepares a loop's body to run."""
 
     def __init__(
         self, node: Node, constants: Mapping[int, np.ndarray], compile_body: Callable[[Program], BodyRunner]

@@ -19,9 +19,10 @@ __all__ = ["Executable", "Into"]
 
 
 class Executable:
-    """It may be called from many threads at once. `any_layout` and `laid_out` are as in `Ports`.
+    """A program with its templates and plans. It may be run from many threads at once.
 
     The values of the `pinned` inputs set shapes. Executables that are given one `workspaces` share their arenas.
+    `any_layout` and `laid_out` are as in `Ports`, and `class_ratio` as in `Classifier`.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class Executable:
     def run(
         self, inputs: Sequence[np.ndarray], seconds: dict[int, float] | None = None, into: Into | None = None
     ) -> tuple[list[np.ndarray], Plan]:
-        """As `PlanCache.run`."""
+        """The outputs, and the plan that gave them. The arguments are those of `PlanCache.run`."""
         return self.plans.run(inputs, seconds, into)
 
     def prepare(self, inputs: Sequence[np.ndarray]) -> list[Guards]:
@@ -69,7 +70,7 @@ class Executable:
         return layouts
 
     def constant_bytes(self) -> int:
-        """The size of the constants, with all that has been packed from them so far."""
+        """The bytes of the constants and of their packed forms so far."""
         constants = [*self.builder.constants.values(), *self.builder.derived.values()]
         return sum(_held_bytes(array.buffer) for array in constants)
 

@@ -13,7 +13,7 @@ from tilewright.runtime.planner import Settings
 
 
 class Forwarding:
-    """Outputs that are inputs go around the plan, which so needs no kernel for them and ignores their shapes."""
+    """Copies the outputs that are also inputs, so that the plan needs no kernel for them and ignores their shapes."""
 
     def __init__(self, program: Program, settings: Settings, pinned: Collection[int]) -> None:
         self._inputs = program.inputs

@@ -21,7 +21,7 @@ _FEW_ELEMENTS = 1 << 14
 SMALL_ELEMENTS = 16
 """Values up to this size, such as shapes and pads, are compared by their content."""
 MOST_BYTES = 1 << 30
-"""The total of the values that one plan computes in advance. Folding gets this, and more for larger weights."""
+"""The most bytes that one plan computes in advance. Constant folding may use this, and more for larger weights."""
 
 
 def shaping_tensors(program: Program) -> set[int]:
@@ -37,15 +37,19 @@ def shaping_tensors(program: Program) -> set[int]:
 class Inference:
     """Infers a program's specs for one set of inputs after another.
 
-    Networks repeat their layers, and so their shape arithmetic. Specs are numbered by their content, and a node that
-    meets the same numbers as an earlier one with the same signature takes that one's results.
+    Networks repeat their layers, and so their shape arithmetic. So equal specs get equal numbers, and a node reuses
+    the results of an earlier node with the same signature and the same numbers for its inputs.
+
+    `shaping` holds the tensors whose values must be computed, by default the `shaping_tensors`.
     """
 
     def __init__(self, program: Program, shaping: set[int] | None = None) -> None:
         shaping = shaping_tensors(program) if shaping is None else shaping
         self._constants = {tensor: Spec.of(value) for tensor, value in program.constants.items()}
-        self._forms: dict[Hashable, int] = {}
-        self._numbers: dict[int | None, int] = {x: _number(self._forms, spec) for x, spec in self._constants.items()}
+        self._numbering: dict[Hashable, int] = {}
+        self._numbers: dict[int | None, int] = {
+            x: _number(self._numbering, spec) for x, spec in self._constants.items()
+        }
         kinds: dict[Hashable, int] = {}
         self._steps = []
         for node in program.nodes:
@@ -55,13 +59,13 @@ class Inference:
     def specs(self, inputs: Mapping[int, Spec]) -> dict[int, Spec]:
         """The specs of all tensors."""
         specs = self._sweep(inputs)
-        # A later op may have pinned the sizes that an earlier one computes with. That one can now be folded.
+        # A later op may have pinned the sizes that an earlier op computes with, so that the earlier op can be folded.
         return self._sweep(inputs) if any(_has_become_known(node, specs) for node, _, _ in self._steps) else specs
 
     def _sweep(self, inputs: Mapping[int, Spec]) -> dict[int, Spec]:
         specs = {**self._constants, **inputs}
-        forms = dict(self._forms)
-        numbers = self._numbers | {tensor: _number(forms, spec) for tensor, spec in inputs.items()}
+        numbering = dict(self._numbering)
+        numbers = self._numbers | {tensor: _number(numbering, spec) for tensor, spec in inputs.items()}
         seen: dict[Hashable, tuple[list[Spec], list[int]]] = {}
         room = MOST_BYTES
         for node, kind, sets_shape in self._steps:
@@ -71,8 +75,8 @@ class Inference:
                 room -= value_bytes(results)
                 if room < 0:
                     raise UnsupportedError(f"{node}: the shape arithmetic takes over {MOST_BYTES >> 30} GiB in all.")
-                found = results, [_number(forms, result) for result in results]
-                # A large value's number stands only for its shape, so nothing that was read from one is reused.
+                found = results, [_number(numbering, result) for result in results]
+                # Large values of one shape share a number, so a result that depends on their elements is not reused.
                 read = node.value_reads if results[0].value is None else node.reads
                 if not any(_is_large(specs[tensor]) for tensor in read):
                     seen[key] = found
@@ -94,12 +98,12 @@ def _is_large(spec: Spec) -> bool:
     return spec.value is not None and spec.value.size > SMALL_ELEMENTS
 
 
-def _number(forms: dict[Hashable, int], spec: Spec) -> int:
-    """The same for equal specs, and for large values of one shape."""
+def _number(numbering: dict[Hashable, int], spec: Spec) -> int:
+    """A number that equal specs share. Large values count as equal if their types and shapes are."""
     content: Hashable = None
     if spec.value is not None:
         content = "large" if _is_large(spec) else _content(spec.value)
-    return forms.setdefault((spec.dtype, key_of(spec.shape), content), len(forms))
+    return numbering.setdefault((spec.dtype, key_of(spec.shape), content), len(numbering))
 
 
 def _content(value: np.ndarray) -> Hashable:
@@ -142,7 +146,7 @@ def _infer(operator: Operator, inputs: Sequence[Spec | None], most_elements: int
 
 
 def as_seen_by(operator: Operator, inputs: Sequence[Spec | None]) -> list[Spec | None]:
-    """An operator is shown open sizes among values only where it has asked for them."""
+    """The specs to give an operator's `infer`. Only the values of its `size_inputs` may hold open sizes."""
     seen = list(inputs)
     for number, x in enumerate(inputs):
         if x is None:
@@ -172,4 +176,5 @@ def value_bytes(specs: Iterable[Spec]) -> int:
 
 
 def is_foldable(operator: Operator) -> bool:
+    """Whether the operator's results can be computed in advance, once the values of its inputs are known."""
     return hasattr(operator, "evaluate") and not operator.is_random

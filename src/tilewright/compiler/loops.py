@@ -24,18 +24,18 @@ RunBody = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
 
 class Declared(NamedTuple):
-    """What a file says about one of a body's scan outputs. None is what it leaves open."""
+    """What a file says about one of a body's scan outputs, with None for whatever the file leaves open."""
 
     dtype: np.dtype | None
     shape: tuple[int | None, ...] | None
 
 
 class Iterating(Interpreted):
-    """Its `execute` takes a `RunBody`, and then the inputs that the body does not capture."""
+    """An op with a body. Its `execute` takes a `RunBody`, and then the inputs that the body does not capture."""
 
     body: Program
     captured: int
-    """The op's last inputs, so many, are outer tensors that the body reads. They are the body's last inputs too."""
+    """How many outer tensors the body reads. They are the last inputs of the op, and of the body."""
 
     def infer(self, *inputs: Spec) -> list[Spec]:
         return [BOX] * self.output_count()

@@ -23,7 +23,7 @@ _MOST_TRIALS = 4096
 
 
 class Range(NamedTuple):
-    """The sizes from `low` to `high`, with both. Equal ranges that have a name take the same size."""
+    """The sizes from `low` to `high`, inclusive. Equal ranges that have a name take the same size."""
 
     low: int
     high: int
@@ -37,7 +37,7 @@ class RangedInput(NamedTuple):
     dtype: np.dtype
     shape: tuple[int | Range, ...]
     sample: np.ndarray | None = None
-    """Its elements are repeated to fill the input, where that has to be run. Without it, they are ones."""
+    """Elements that are repeated to fill the input, if the program has to be run. The default is ones."""
 
 
 def cover(runner: Runner, inputs: Sequence[RangedInput]) -> bool:
@@ -56,7 +56,7 @@ def cover(runner: Runner, inputs: Sequence[RangedInput]) -> bool:
 
 
 class _Search:
-    """A point holds one size for each of `ranges`. A cell is a box of points that lie in one class."""
+    """The state of `cover`. A point holds one size for each of `ranges`, and a cell is a box of points in one class."""
 
     def __init__(self, runner: Runner, inputs: Sequence[RangedInput]) -> None:
         self._runner = runner
@@ -100,7 +100,7 @@ class _Search:
         prepared = self._runner.prepare(arrays)
         self.refusal = prepared.refusal or self.refusal
         self.accepted |= prepared.refusal is None
-        if prepared.refusal is None and not prepared.is_whole:
+        if prepared.refusal is None and not prepared.is_complete:
             self.is_certain = False
             self._run(arrays)
         return _Region([(each, self._sources(each, arrays, point)) for each in prepared.guards])
@@ -143,10 +143,12 @@ class _Source(NamedTuple):
     column: int | None
     value: int
     is_variable: bool
-    """If not, it is part of the class, and the template serves only that `value`."""
+    """Whether the size is a variable of the guards. If not, the template's class holds it exact, at `value`."""
 
 
 class _Region(NamedTuple):
+    """The points that need the same templates as one that has been tried."""
+
     conditions: list[tuple[Guards, list[_Source]]]
 
     def holds(self, points: np.ndarray) -> np.ndarray:

@@ -28,7 +28,7 @@ _REDUCTIONS: dict[type, Callable[[list[int]], int]] = {
     ReduceMax: lambda sizes: maximum(*sizes),
     ReduceMin: lambda sizes: minimum(*sizes),
 }
-# These mean the same on whole numbers of any type. A comparison records a guard, and gives a plain bool.
+# These functions mean the same on whole numbers of any type. A comparison records a guard, and gives a plain bool.
 _ON_WHOLE_NUMBERS: dict[str, Callable[..., Any]] = {
     "add": python.add,
     "subtract": python.sub,
@@ -71,6 +71,7 @@ class _NoExpression(Exception):
 
 
 def holds_sizes(x: Spec | None) -> bool:
+    """Whether `x` has a value with open sizes among its elements."""
     return x is not None and x.value is not None and x.value.dtype.hasobject
 
 
@@ -132,7 +133,7 @@ def fold_sizes(
 
 
 def _moved(operator: Operator, values: Sequence[Any]) -> list[list[Any]]:
-    """The op is run on the numbers of the elements, which shows where each one goes."""
+    """The elements of each result of an op that only moves them. Running it on their indices shows where they go."""
     count = len(values) if isinstance(operator, Concat) else 1
     elements: list[Any] = []
     numbered = []
@@ -191,12 +192,11 @@ def _whole(number: Any) -> Any:
 
 
 def _checked(number: Any, dtype: np.dtype) -> Any:
-    """A result that its type would round or wrap has no expression."""
+    """`number`, unless `dtype` would round or wrap it. Such a result has no expression."""
     if dtype.kind == "b":
         return number
-    low, high = (-_EXACT_IN_FLOAT32, _EXACT_IN_FLOAT32)
-    if dtype.kind != "f":
-        low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    low = -_EXACT_IN_FLOAT32 if dtype.kind == "f" else int(np.iinfo(dtype).min)
+    high = _EXACT_IN_FLOAT32 if dtype.kind == "f" else int(np.iinfo(dtype).max)
     if not low <= (number.numerator if isinstance(number, _Fraction) else number) <= high:
         raise _NoExpression
     return number

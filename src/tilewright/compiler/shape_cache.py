@@ -28,7 +28,7 @@ class _Entry(NamedTuple):
 
 
 class ShapeCache:
-    """`wanted` are the tensors to describe. `shaping` is as for `Inference`, and `pinned` as for `Executable`."""
+    """Keeps the specs of the `wanted` tensors. `shaping` is as for `Inference`, and `pinned` as for `Executable`."""
 
     def __init__(
         self, program: Program, wanted: Sequence[int], pinned: Collection[int], shaping: set[int] | None = None
@@ -38,10 +38,10 @@ class ShapeCache:
         self._inference = Inference(program, shaping)
         self._classifier = classifier_of(program, pinned)
         self._entries: tuple[_Entry, ...] = ()
-        """Newest first. It is replaced whole, so threads need no lock."""
+        """The newest entry is first. The tuple is replaced whole, so threads need no lock."""
 
     def specs(self, inputs: Sequence[np.ndarray]) -> list[Spec]:
-        """A spec has a value if that is known, and is the same for all the sizes that its guards admit."""
+        """The wanted tensors' specs. One has a value only if that is the same for all sizes that the guards admit."""
         size_class, values = self._classifier.classify(inputs)
         for entry in self._entries:
             if entry.size_class == size_class and (slots := entry.sizes.evaluate(values)) is not None:
@@ -51,7 +51,7 @@ class ShapeCache:
         return _filled(entry, entry.sizes.evaluate(values) or [])
 
     def guards(self, inputs: Sequence[np.ndarray]) -> Guards:
-        """Those under which the specs follow in the same way, or the inputs are refused for the same reason."""
+        """The guards under which other inputs get specs by the same expressions, or get the same refusal."""
         variables = Variables(*self._classifier.classify(inputs))
         with contextlib.suppress(Error):
             self._inference.specs(dict(zip(self._inputs, variables.specs)))

@@ -30,15 +30,17 @@ Seconds = dict[int, float] | None
 
 
 class Prepared(NamedTuple):
+    """What `Runner.prepare` found for one set of inputs."""
+
     guards: list[Guards]
-    """Inputs that meet them all need no other templates, or are refused too."""
-    is_whole: bool
-    """If not, there are later stages, whose shapes depend on the data."""
+    """Other inputs that meet all these guards use the same templates, or get the same refusal."""
+    is_complete: bool
+    """Whether every stage was prepared. A stage whose shapes depend on the data cannot be."""
     refusal: Error | None = None
 
 
 class Runner:
-    """It may be called from many threads at once."""
+    """Runs a program stage by stage. It may be called from many threads at once."""
 
     def __init__(self, program: Program, settings: Settings) -> None:
         self.settings = settings
@@ -148,7 +150,7 @@ class _Branching:
 
 
 class _Cut:
-    """Runs all that can be planned, then the ops whose results have shapes of their own, and hands the rest on."""
+    """Runs the nodes that can be planned, then those whose shapes depend on the data. The rest is the next stage."""
 
     def __init__(self, program: Program, settings: Settings, staging: Staging) -> None:
         now = [node for position, node in enumerate(program.nodes) if position not in staging.later]
@@ -200,7 +202,7 @@ class _Cut:
 
 
 class _Series:
-    """Runs a program with many cuts in pieces, because each cut takes time for all that follows it in its piece."""
+    """Runs a program with many cuts in pieces. Each cut analyses all the nodes after it, which would be quadratic."""
 
     def __init__(self, program: Program, pieces: Sequence[Program], settings: Settings) -> None:
         self._inputs = program.inputs

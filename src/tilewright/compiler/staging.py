@@ -13,23 +13,26 @@ from tilewright.ops.movement.indexing import Concat
 from tilewright.ops.movement.shapes import Reshaping
 from tilewright.sizes.classes import is_fixed
 
-# Their inputs are no larger than their result. An input that reaches a shape only through these is small too.
+# These ops' inputs are no larger than their results. So an input that reaches a shape only through them is small.
 _KEEPS_SIZE = (Elementwise, Reshaping, Concat)
 _CUTS_IN_A_PIECE = 8
 
 
 class Staging(NamedTuple):
+    """How a program divides into its first stage and the rest."""
+
     pinned: set[int]
     """The inputs whose values a plan is made for."""
     known: set[int]
     """The tensors whose values are then known while planning."""
     decidable: list[int]
-    """The positions of the Ifs with such a condition."""
+    """The positions of the Ifs whose condition is known while planning."""
     later: set[int]
     """The positions of the nodes that have to wait: for an If, or for data that sets a shape."""
 
 
 def find_staging(program: Program, pinned: Collection[int] = ()) -> Staging:
+    """The first stage, with the `pinned` inputs, and any other small ones whose values would settle a shape."""
     first = _staging_with(program, set(pinned))
     writers = program.writers()
     wanted = set(pinned)
@@ -40,7 +43,7 @@ def find_staging(program: Program, pinned: Collection[int] = ()) -> Staging:
 
 
 def worth_pinning(program: Program, known: Collection[int]) -> set[int]:
-    """Those of the inputs with `known` values that can settle a shape. Others would only multiply the plans."""
+    """The inputs with `known` values that can settle a shape. To pin any other would only multiply the plans."""
     known = known_values(program, set(known).intersection(program.inputs))
     wanted: set[int] = set()
     for node in reversed(program.nodes):

@@ -41,7 +41,7 @@ class Ports(NamedTuple):
 
 
 class TemplateBuilder:
-    """`varies` says whether the program meets many sizes."""
+    """Makes a program's templates, which share their packed weights. `varies` says whether it meets many sizes."""
 
     def __init__(self, program: Program, settings: Settings, ports: Ports, varies: bool) -> None:
         self._program = program
@@ -75,7 +75,7 @@ class TemplateBuilder:
         return template
 
     def for_threads(self, threads: int) -> "TemplateBuilder":
-        """A builder whose templates have tasks for so many threads. It shares this one's packed weights."""
+        """A builder whose templates are divided for `threads` threads. It shares this one's packed weights."""
         builder = copy_object(self)
         builder._settings = replace(self._settings, threads=threads)
         return builder
@@ -105,7 +105,7 @@ class TemplateBuilder:
         return planner, variables, self._lower_program(planner, specs, arrays, variables, size_class.written_last)
 
     def _input(self, planner: Planner, tensor: int, spec: Spec, strides: Shape | None) -> Array:
-        """An input is read where it lies, unless its strides could then change the bits of a result."""
+        """The array of an input: its port, or a row-major copy if its strides could change the bits of a result."""
         port = planner.port(spec.shape, spec.dtype, strides)
         if port.is_dense():
             return port.restrided(spec.shape, dense_strides(spec.shape))

@@ -30,7 +30,7 @@ _Result = TypeVar("_Result")
 
 
 def classifier_of(program: Program, pinned: Collection[int], ratio: int = WIDE) -> Classifier:
-    """The values of the `pinned` inputs set shapes."""
+    """The classifier of a program's inputs. The values of the `pinned` inputs set shapes."""
     stated = tuple(program.stated_shapes.get(tensor) for tensor in program.inputs)
     return Classifier(stated, tuple(number for number, x in enumerate(program.inputs) if x in pinned), ratio)
 
@@ -46,7 +46,7 @@ class Guards(NamedTuple):
 class Variables:
     """One variable of a new trace for each `Span` of the class.
 
-    Those whose numbers are in `exact` start out pinned. `attempt` picks the representative of each span.
+    The variables whose numbers are in `exact` start out pinned. `attempt` picks the representative of each span.
     """
 
     def __init__(
@@ -103,7 +103,7 @@ class Variables:
 
 
 def resolved_strides(strides: Strides, shape: Shape) -> Shape | None:
-    """One of the strides of `Variables` in numbers, for an array of this shape."""
+    """The strides of an input or output of `Variables`, with each `Around` worked out for this shape."""
     if strides is None:
         return None
 

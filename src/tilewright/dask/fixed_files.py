@@ -23,7 +23,7 @@ def stated_input(model: Model) -> Spec | None:
 
 
 def open_program(model: Model) -> Program:
-    """Exporters give a fixed model's Resizes constant sizes. Those become the scales that they stand for."""
+    """The model's program, in which each Resize to constant sizes has the scales that those sizes stand for."""
     program = program_of(model)[0]
     stated = stated_input(model)
     resizes = {

@@ -32,7 +32,7 @@ class Parcel:
         return cls(f"{fingerprint(model)}-{threads}", {**state, "options": {**state["options"], "threads": threads}})
 
     def opened(self, prepare: Callable[[Model], T]) -> T:
-        """`prepare` of the model, which is loaded in the first call in each process."""
+        """The result of `prepare` on the model. Each process loads and prepares the model only once."""
         key = self.name, prepare
         with _lock:
             if key not in _loaded:

@@ -61,7 +61,7 @@ class ResizeMap:
     scale: Fraction
 
     def follow(self, track: Track, size: int, out_size: int) -> Track:
-        """Reads the op's own table, for a short tile with the same remainder, set between two wide margins."""
+        """The output's track, from the op's table of taps for a short tile with the same remainder and wide margins."""
         over = self.scale.numerator
         under = self.scale.denominator
         # No filter reaches farther than 3 * `under` inputs.

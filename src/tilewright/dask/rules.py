@@ -30,8 +30,9 @@ class Use(NamedTuple):
     """An op reading the image as one of its inputs."""
 
     inputs: Sequence[Any]
-    """The specs of all its inputs, with None for one that is left out."""
+    """The specs of all the op's inputs, with None for one that is left out."""
     number: int
+    """Which input is the image."""
     axes: Shape
     """The axes of that input that tiles are cut along."""
     out: Spec
@@ -47,7 +48,10 @@ class Use(NamedTuple):
 
 @dataclass(frozen=True)
 class Effect:
-    """What an op does to each axis of an input, by its number there. An axis that is in neither table is unchanged."""
+    """What an op does to the axes of an input. `maps` resample them, and `places` give their numbers in the output.
+
+    An axis that is in neither table is unchanged.
+    """
 
     maps: Mapping[int, AxisMap] = field(default_factory=dict)
     places: Mapping[int, int] = field(default_factory=dict)
@@ -77,7 +81,7 @@ def _refuse_per_pixel_parameters(shapes: Sequence[Shape], use: Use) -> None:
 
 
 def _along(axes: Collection[int], use: Use) -> Effect:
-    """An op that works along `axes`, and may drop them."""
+    """The effect of an op that works along `axes`, and may drop them."""
     _refuse_along(axes, use)
     dropped = axes if use.out.rank < use.x.rank else ()
     return Effect(places={axis: axis - sum(other < axis for other in dropped) for axis in use.axes})

@@ -19,7 +19,10 @@ _CHEAP = {"array", "from-zarr", "getitem", "transpose", "astype", "add", "sub", 
 
 
 class Source:
-    """Neighbouring tiles overlap. If they shared chunks, a whole band of the image would have to wait in memory."""
+    """Makes the tasks that fetch tiles from an array.
+
+    Neighbouring tiles overlap. If they shared chunks, a whole band of the image would have to wait in memory.
+    """
 
     def __init__(self, array: da.Array) -> None:
         self._array = array
@@ -52,7 +55,7 @@ class _Stored:
 
 
 def _is_stored(array: da.Array) -> bool:
-    """Whether it is read from Zarr, HDF5 or the like, and at most rearranged and scaled."""
+    """Whether the array is read from Zarr, HDF5 or the like, and at most rearranged and scaled."""
     needs = array.dask.dependencies
     stores = {name for name in needs if name.startswith("original-")}
     # A step with no inputs holds its data: a small constant, or else chunks that were persisted.
@@ -72,7 +75,8 @@ def _assemble(chunks: Sequence[Any], corners: Sequence[Sequence[int]], box: Box,
         into = []
         out_of = []
         for side, first, size in zip(box, corner, chunk.shape):
-            start, stop = max(side.start, first), min(side.stop, first + size)
+            start = max(side.start, first)
+            stop = min(side.stop, first + size)
             into.append(slice(start - side.start, stop - side.start))
             out_of.append(slice(start - first, stop - first))
         pixels[tuple(into)] = chunk[tuple(out_of)]

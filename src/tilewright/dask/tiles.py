@@ -12,8 +12,8 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
 from tilewright.compiler.stages import Runner
-from tilewright.dask.grid import Grid, plan_grid
 from tilewright.dask.fixed_files import open_program, stated_input
+from tilewright.dask.grid import Grid, plan_grid
 from tilewright.dask.parcel import Parcel
 from tilewright.dask.source import Source
 from tilewright.dtypes import narrowed, widened

@@ -62,7 +62,7 @@ class Tracking:
         return [math.lcm(*(track.step.numerator for track in tracks)) for tracks in zip(*self.tracks.values())]
 
     def shortest(self) -> list[int]:
-        """The least size of a tile in which every tensor has an element clear of the halo, beside those a Pad copies."""
+        """The least size of a tile in which every tensor has an element clear of the halo and of what Pads copy."""
         least = [1] * len(self.sizes)
         for tensor, mirrored in self._mirrored():
             for number, (axis, step, before, after) in enumerate(self.tracks[tensor]):

@@ -149,7 +149,7 @@ class CompiledPartition:
         return Executable(program, self._settings, pinned=self._pinned, laid_out=fixed, workspaces=self._workspaces)
 
     def _bind(self, arrays: Mapping[int, np.ndarray]) -> list[Allocator]:
-        """The outputs for inputs of these shapes."""
+        """An allocator for each output, given inputs of these shapes."""
         key = (*[x.shape for x in arrays.values()], *[arrays[tensor].tobytes() for tensor in self._pinned])
         allocators = self._bindings.get(key)
         if allocators is None:
@@ -177,7 +177,7 @@ def _arrays(tensors: Sequence[Tensor], ports: Mapping[int, LogicalTensor], side:
         tensor = found[id].logical_tensor
         if tensor is not port and _layout(tensor) != _layout(port):
             raise InvalidArgumentError(f"The {side} is {tensor!r}, but the partition was compiled for {port!r}.")
-        # Always, because the owner of an array can change its shape or type after wrapping it.
+        # This is checked in every call, because the owner of an array can change its shape or type after wrapping it.
         arrays[id] = elements(found[id])
         check_array(port, arrays[id], "the compiled partition")
     return arrays
@@ -202,7 +202,7 @@ def _check_output(tensor: LogicalTensor, out: np.ndarray) -> None:
 
 
 def _written_directly(out: np.ndarray) -> np.ndarray:
-    """`out` if the kernels can write it, and else a stand-in that they can."""
+    """`out` if the kernels can write it, and else a temporary array that they can."""
     dtype = computed_type(out.dtype)
     if out.dtype == dtype and (out.flags.c_contiguous or min(out.strides) >= 0) and addressable(out) is out:
         return out

@@ -38,7 +38,7 @@ def objection(op: Op) -> str:
 
 
 def check_port(x: LogicalTensor, port: LogicalTensor, *, as_weights: bool) -> None:
-    """Refuse a description for compile that departs from the graph's in what made the partition supported."""
+    """Refuse `x`, given to compile, if it differs from the graph's `port` in a way that the ops cannot run on."""
     if x.encoding != port.encoding:
         raise InvalidArgumentError(f"Tensor {x.id} is given as {x.encoding}, but the graph says {port.encoding}.")
     if as_weights and x.encoding != Encoding.DENSE and x.property != Property.CONSTANT:

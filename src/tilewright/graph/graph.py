@@ -26,7 +26,7 @@ class Graph:
 
     @property
     def ops(self) -> list[Op]:
-        """In the order that they were added, and in running order once the graph is finalized."""
+        """The ops in the order that they were added, and in running order once the graph is finalized."""
         return [entry.op for entry in self._entries.values()]
 
     def add_op(self, op: Op) -> None:

@@ -28,7 +28,8 @@ _ATTRIBUTE_TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
 }
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", int: "an integer"}
-# JSON has no word for these. oneDNN writes C's, and Python reads JavaScript's. Strings are matched only to be skipped.
+# JSON cannot spell inf or NaN. oneDNN writes C's words for them, and Python reads JavaScript's.
+# Strings are matched only to be skipped.
 _STRING_OR_WORD = re.compile(r'"(?:[^"\\]|\\.)*+"?|-?nan\b|\binf\b|\bInfinity\b', re.DOTALL)
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|([][{}])', re.DOTALL)
 _READ_WORDS = {"inf": "Infinity", "nan": "NaN", "-nan": "NaN"}
@@ -175,7 +176,7 @@ def _read_tensor(record: Any) -> LogicalTensor:
 
 
 def _read_sizes(sizes: list[Any]) -> list[Any]:
-    """Releases before 3.0 wrote -1 for a size that is unknown."""
+    """A list of dims or strides. oneDNN before 3.0 wrote -1 for an unknown one."""
     return [None if type(size) is int and size in (UNKNOWN, -1) else size for size in sizes]
 
 

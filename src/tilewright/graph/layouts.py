@@ -38,7 +38,7 @@ def strides_for(tensor: LogicalTensor, shape: Shape) -> Shape:
 
 
 def _completed(shape: Shape, strides: Dims) -> Shape:
-    """The unknown strides are filled in row-major order, each in the first space that the stated ones leave."""
+    """The strides with the unknown ones filled in row-major order, each in the first gap between the stated ones."""
     stated = sorted(((stride, size) for stride, size in zip(strides, shape) if stride is not None), reverse=True)
     result = []
     step = 1

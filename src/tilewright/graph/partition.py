@@ -17,7 +17,7 @@ from tilewright.runtime.threads import resolve_threads
 
 
 class Partition:
-    """What `Graph.get_partitions` returns. One that is not supported holds one op, and `reason` says why."""
+    """Ops that are compiled together. A partition that is not supported holds one op, and `reason` says why."""
 
     def __init__(self, entries: Sequence[Entry], inputs: list[LogicalTensor], outputs: list[LogicalTensor]) -> None:
         self.ops = [entry.op for entry in entries]

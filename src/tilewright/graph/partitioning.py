@@ -11,7 +11,7 @@ Groups = list[list[Entry]]
 
 
 def partitions_of(entries: Sequence[Entry], policy: str) -> list[Partition]:
-    """`entries` are in running order. An End is in no partition: it only makes a port of its input."""
+    """The partitions of ops in running order. An End is in no partition: it only makes a port of its input."""
     groups = POLICIES[policy]([entry for entry in entries if entry.op.kind != END])
     readers = _readers(entries)
     partitions = []

@@ -68,6 +68,6 @@ def _printable(text: str) -> str:
 
 
 def _label(*lines: str) -> str:
-    """Even inside quotes, Graphviz reads backslash escapes and HTML entities."""
+    """A quoted label. It is escaped, because Graphviz reads backslashes and HTML entities even inside quotes."""
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
     return '"' + "\\n".join(_printable(line).translate(escapes) for line in lines) + '"'

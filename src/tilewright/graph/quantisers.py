@@ -80,7 +80,7 @@ class DynamicDequantize(Dynamic, kind="DynamicDequantize", public=True):
 
 
 def restate_quantisers(program: Program, types: Mapping[int, np.dtype], unused_ids: Iterator[int]) -> Program:
-    """`types` holds the element type of each quantiser's first input."""
+    """The program with oneDNN's quantisers replaced. `types` holds the element type of each one's first input."""
     nodes = []
     constants = dict(program.constants)
     for node in program.nodes:

@@ -35,18 +35,19 @@ class Entry(NamedTuple):
     node: Node | None
     reason: str = ""
     is_inner: bool = False
-    """Whether its caller has no tensor for its result, which therefore must stay inside a partition."""
+    """Whether the op's result must stay inside a partition, because the caller has no tensor for it."""
 
     @property
     def joins(self) -> bool:
-        """Whether it can share a partition. A plan holds only dense tensors, so a sparse transpose stands alone."""
+        """Whether the op can share a partition. A sparse transpose cannot, as a plan holds only dense tensors."""
         return self.node is not None and not transposes_sparse(self.op)
 
 
 def admit(op: Op) -> Entry:
+    """The entry for an op. A mistake raises an error, but an op that Tilewright cannot run only gets a reason."""
     if op.kind == END and (len(op.reads) != 1 or op.outputs or op.attributes):
         raise InvalidArgumentError(f"{op}: it takes one input, and has no outputs or attributes.")
-    if reason := _beyond_us(op):
+    if reason := _why_unsupported(op):
         return Entry(op, None, f"{op}: {reason}")
     with blame(op):
         _check_public_attributes(op)
@@ -73,7 +74,7 @@ def with_output_type(operator: Operator, data_type: DataType) -> Operator:
     return dataclasses.replace(operator, output_type=numpy_type(data_type))  # type: ignore[type-var]
 
 
-def _beyond_us(op: Op) -> str:
+def _why_unsupported(op: Op) -> str:
     if op.kind == WILDCARD:
         return "a Wildcard is for the caller to run."
     if op.kind not in PUBLIC_KINDS:

@@ -17,10 +17,10 @@ from tilewright.support.arrays import as_array
 
 
 class Tensor:
-    """Wraps a NumPy or DLPack `array` without copying it. With no array, it takes new memory that holds anything.
+    """Wraps a NumPy or DLPack `array` without copying it. With no array, it takes new, uninitialised memory.
 
-    The array of a strided tensor has the described type, dims and strides. That of an opaque one is a flat buffer of
-    `mem_size` bytes, of uint8 or of the tensor's type. That of a coo or csr one is a sparse tensor in that format.
+    The array of a strided tensor has the described type, dims and strides. An opaque tensor takes a flat buffer of
+    `mem_size` bytes, of uint8 or of the tensor's type. A coo or csr tensor takes a sparse tensor in that format.
     """
 
     __slots__ = ("_array", "_logical_tensor", "_sparse")
@@ -54,7 +54,7 @@ class Tensor:
         return self._array.copy("C") if self._logical_tensor.layout_type == LayoutType.OPAQUE else self._array
 
     def sparse(self) -> Any:
-        """The `CooTensor` or `CsrTensor` that it holds."""
+        """The `CooTensor` or `CsrTensor` that the tensor holds."""
         if self._logical_tensor.encoding == Encoding.DENSE:
             raise InvalidArgumentError(f"Tensor {self._logical_tensor.id} is dense, so it holds no sparse tensor.")
         return self._sparse

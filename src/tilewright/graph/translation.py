@@ -21,6 +21,8 @@ from tilewright.ops.pooling import Pooling
 
 
 class Deduced(NamedTuple):
+    """What is known of a tensor at compile."""
+
     data_type: DataType
     dims: Dims | None
 
@@ -91,8 +93,8 @@ def _results(node: Node, stated: Mapping[int, Deduced], deduced: Mapping[int, De
             None if x is None else PartialSpec(_held_as(deduced[x].data_type), deduced[x].dims) for x in node.inputs
         ]
         with blame(op):
-            all_dims = output_dims(node.operator, inputs) or [None] * len(node.outputs)
-        results = [Deduced(held, dims) for dims in all_dims]
+            all_dims = output_dims(node.operator, inputs)
+        results = [Deduced(held, all_dims[number] if all_dims else None) for number in range(len(node.outputs))]
     # The main result of 16-bit inputs is 16-bit too. Statistics stay in float32.
     if numpy_type(results[0].data_type) == _held_as(first):
         results[0] = Deduced(first, results[0].dims)
@@ -122,14 +124,14 @@ def _held_as(data_type: DataType) -> np.dtype:
 
 
 def _needs_wider_inputs(node: Node, found: DataType, wanted: DataType) -> bool:
-    """Integers would wrap around before they reached a wider output, such as the s32 of an s8 MatMul."""
+    """Whether integers would wrap around before they reached a wider output, such as the s32 of an s8 MatMul."""
     if hasattr(node.operator, "output_type") or wanted in (found, DataType.UNDEF):
         return False
     return _held_as(found).kind in "iu" and np.can_cast(_held_as(found), _held_as(wanted))
 
 
 def _needs_cast(node: Node, found: DataType, wanted: DataType, is_read: bool) -> bool:
-    """A 16-bit tensor is rounded for its readers too, so that results do not depend on where partitions end."""
+    """Whether a result needs a cast. A 16-bit one is rounded for its readers too, wherever partitions end."""
     if hasattr(node.operator, "output_type"):
         return False
     return _held_as(found) != _held_as(wanted) or (is_read and _held_as(wanted) != numpy_type(wanted))

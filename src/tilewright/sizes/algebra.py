@@ -18,6 +18,8 @@ _MOST_TERMS = 16
 
 
 class Form(NamedTuple):
+    """`scale` times the product of the `factors`."""
+
     scale: int
     factors: Factors = ()
 
@@ -31,7 +33,7 @@ class Algebra:
         """The terms of each factor that is a short sum."""
 
     def opaque(self, *definition: Hashable) -> Form:
-        """A factor that is not looked into."""
+        """A factor that the algebra cannot simplify. Equal definitions give the same factor."""
         return Form(1, (self._numbers.setdefault(definition, len(self._numbers)),))
 
     def multiply(self, a: Form, b: Form) -> Form:

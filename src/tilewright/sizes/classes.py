@@ -1,4 +1,4 @@
-"""Sorts the arrays of a run into a class of sizes. The class depends on them alone, and so do the bits of a result."""
+"""Sorts a run's arrays into a class of sizes. Earlier runs affect neither the class nor the bits of a result."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Span(NamedTuple):
     typical: int
 
     def representative(self, attempt: int) -> int:
-        """A model may refuse the typical size. A power of two has more divisors, and the largest fits any window."""
+        """The size to try at each attempt: the typical one, a power of two for its divisors, and the largest."""
         return (self.typical, 1 << (self.typical - 1).bit_length(), self.high)[attempt]
 
     def __repr__(self) -> str:
@@ -40,7 +40,7 @@ _SMALL_WIDE = Span(8, 32, 14)
 _ANY_STRIDE = Span(2, _LARGEST, 1 << 12)
 
 Spans = tuple[int | Span, ...]
-"""An int is an exact size."""
+"""A class for each axis. An int is an exact size."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,11 @@ class Around:
 
 
 Strides = tuple[int | Span | Around, ...] | None
-"""In elements. None stands for row-major."""
+"""A class for each stride, in elements. None stands for row-major."""
 
 
 def span_of(size: int, ratio: int) -> int | Span:
-    """Sizes below 2 stay exact: an empty axis and an axis that broadcasts each need other calls.
+    """The class of a size. 0 and 1 stay exact: an empty axis and an axis that broadcasts each need other calls.
 
     The typical sizes are 14, 56, 224 and so on, which a network can halve often, and which many are trained on.
     """
@@ -88,7 +88,7 @@ class SizeClass(NamedTuple):
 
     inputs: tuple[PortClass, ...]
     output_strides: tuple[Strides, ...] | None
-    """None unless the caller provides the outputs."""
+    """The strides of the outputs, if the caller provides them."""
     written_last: tuple[int, ...]
     optimistic: bool
     """Whether algorithms may assume that the data is finite."""
@@ -102,11 +102,11 @@ class Into(NamedTuple):
 
     arrays: list[np.ndarray]
     last: tuple[int, ...] = ()
-    """The numbers of those that lie over an input. They are written only once all else is done."""
+    """The numbers of the outputs that share an input's memory. They are written after everything else."""
 
 
 StatedShape = tuple[int | None, ...] | Literal["fixed"]
-"""None stands for an open size. A shape that is "fixed" is the same in every run, though it is not known yet."""
+"""A shape with None for each open size, or "fixed" for one that is not known yet but is the same in every run."""
 
 
 def is_fixed(shape: StatedShape | None) -> bool:
@@ -117,10 +117,11 @@ class Classifier(NamedTuple):
     """Says which sizes of a program's inputs are open."""
 
     stated_shapes: tuple[StatedShape | None, ...]
-    """One for each input. Where there is none, all sizes are open."""
+    """A stated shape for each input. Where that is None, all the input's sizes are open."""
     pinned: tuple[int, ...] = ()
     """The numbers of the inputs whose values set shapes."""
     ratio: int = WIDE
+    """The ratio of a class's largest size to its smallest."""
 
     @property
     def has_open_sizes(self) -> bool:

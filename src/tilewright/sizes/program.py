@@ -19,11 +19,11 @@ Instruction = tuple[str, int, int]
 
 
 class SizeProgram(NamedTuple):
-    """The slots hold the variables, then the constants, and then one result for each instruction."""
+    """Code on a list of slots: first the variables, then the constants, then a result for each instruction."""
 
     constants: tuple[int, ...] = ()
     checks: tuple[Instruction, ...] = ()
-    """The guards and all that they need. These run first, so that a template that does not fit is soon passed over."""
+    """The guards and the instructions that they need. These run first, to reject a template that does not fit."""
     guards: tuple[int, ...] = ()
     """The slots that must all be true."""
     body: tuple[Instruction, ...] = ()

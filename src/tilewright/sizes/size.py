@@ -60,7 +60,7 @@ def maximum(*sizes: int) -> int:
 
 
 def is_open(*sizes: object) -> bool:
-    """Whether any of these differs between the plans that the present lowering serves."""
+    """Whether any of the sizes differs between the plans that the present lowering serves."""
     for size in sizes:
         if type(size) is Size and size.low != size.high:
             return True
@@ -75,16 +75,16 @@ def always_equal(a: int, b: int) -> bool:
 
 
 def settled(size: Any) -> Any:
-    """A size that is pinned as a plain int, and any other as it is."""
+    """A pinned size as a plain int. Any other size is returned as it is."""
     return size.value if type(size) is Size and size.low == size.high else size
 
 
 def key_of(sizes: Iterable[int]) -> tuple[Hashable, ...]:
-    """A key for a dict that lasts one lowering. It pins nothing. Sizes that only happen to be equal get other keys."""
+    """A dict key that pins nothing, valid for one lowering. Sizes that are equal by chance get different keys."""
     return tuple([size.key if isinstance(size, Size) else size for size in sizes])
 
 
-def size_hint(size: int) -> int:
+def size_hint(size: Size | int) -> int:
     """The value for the input that is being lowered, with no guard. It is for messages and reports only."""
     return size.value if isinstance(size, Size) else size
 
@@ -113,9 +113,9 @@ class Trace:
         self.pins: list[str] = []
         """The places in the source that pinned a size."""
         self.misfits = 0
-        """How many guards the typical sizes fail. They are then no fair sample of what the guards admit."""
+        """How many guards the typical sizes fail. If any, those sizes are no fair sample of what the guards admit."""
         self.results: dict[Hashable, Any] = {}
-        """What each operator has given for each pair of operands."""
+        """A cache of the result of each arithmetic operator, for each pair of operands."""
         self._algebra = Algebra()
         self._sizes: dict[Form, Size] = {}
         self._constants: dict[int, Size] = {}
@@ -136,7 +136,7 @@ class Trace:
         return value
 
     def pin_factors(self, product: Size) -> None:
-        """A pinned product leaves its factors few choices. If they stayed open, none would be seen to divide it."""
+        """Pin the factors of a pinned product. If they stayed open, the algebra could not tell that they divide it."""
         for factor in product.form.factors if product.value else ():
             if (size := self._sizes.get(Form(1, (factor,)))) is not None:
                 size.pin()
@@ -245,12 +245,13 @@ class Size:
         self.value = value
         self.has_value = trace.has_values
         self.typical = typical
-        self.low, self.high = low, high
-        """Bounds over the whole class. A comparison that they settle needs no guard."""
+        self.low = low
+        self.high = high
+        """`low` and `high` bound the size over the whole class. A comparison that they settle needs no guard."""
         self.key: Hashable = object()
 
     def pin(self) -> int:
-        """The value, under the guard that it is just that. From here on the size acts as a plain int.
+        """The value, under the guard that the size equals it. From here on the size acts as a plain int.
 
         Caches hand pinned sizes to other lowerings, so these never touch their trace again.
         """
@@ -262,7 +263,7 @@ class Size:
         return self.value
 
     def settle(self, value: int) -> None:
-        """Act as this plain int from here on. The caller answers for the size being that."""
+        """Act as the plain int `value` from here on. This records no guard."""
         self.low = self.high = self.typical = self.key = self.value = value
 
     __add__ = _arithmetic("add")

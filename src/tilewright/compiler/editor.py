@@ -161,7 +161,8 @@ class Editor:
 
         At each node the patterns are tried in order, until the pass replaces a match.
         """
-        for node in self.visit(backward=True):
+        kinds = {kind for pattern in patterns for kind in pattern.kinds}
+        for node in self.visit(tuple(kinds), backward=True):
             result = node.outputs[0]
             for match in (match for pattern in patterns for match in pattern.matches(result, Match(self, pattern))):
                 if self.is_closed(match.nodes, result):

@@ -21,7 +21,7 @@ import numpy as np
 
 from tilewright.compiler.program import Node
 from tilewright.op import Op
-from tilewright.ops.operator import KINDS
+from tilewright.ops.operator import KINDS, Operator
 
 if TYPE_CHECKING:
     from tilewright.compiler.editor import Editor
@@ -78,6 +78,9 @@ class Match:
 
 class Pattern(ABC):
     """Describes a tensor by how it is computed."""
+
+    kinds: tuple[type, ...] = (Operator,)
+    """The operators that a match can end in. No other node needs to be tried."""
 
     def matches(self, tensor: int | None, match: Match) -> Iterator[Match]:
         """Each way to extend `match` so that this pattern stands for `tensor`. None is an input that is left out."""
@@ -138,6 +141,7 @@ class AnyOf(Pattern):
 
     def __init__(self, *alternatives: Part) -> None:
         self._alternatives = [_as_pattern(part) for part in alternatives]
+        self.kinds = tuple(kind for alternative in self._alternatives for kind in alternative.kinds)
 
     def _extensions(self, tensor: int | None, match: Match) -> Iterator[Match]:
         for alternative in self._alternatives:
@@ -154,14 +158,15 @@ class Apply(Pattern):
     def __init__(
         self, kind: str, *inputs: Part, where: Callable[[Any], bool] = lambda operator: True, shared: bool = False
     ) -> None:
-        self._kind = kind
+        self.kinds = (KINDS[kind],)
+        self._is_commutative = kind in _COMMUTATIVE
         self._where = where
         self.shared = shared
         self._inputs = [_as_pattern(part) for part in inputs]
 
     def _extensions(self, tensor: int | None, match: Match) -> Iterator[Match]:
-        node = None if tensor is None else match.editor.writer(tensor)
-        if node is None or type(node.operator) is not KINDS[self._kind] or tensor != node.outputs[0]:
+        node = None if tensor is None else match.editor.writer(tensor, self.kinds)
+        if node is None or type(node.operator) not in self.kinds or tensor != node.outputs[0]:
             return
         if getattr(node.operator, "auto_broadcast", "numpy") != "numpy" or not self._where(node.operator):
             return
@@ -169,7 +174,7 @@ class Apply(Pattern):
             return
         inputs = [*node.inputs, *[None] * (len(self._inputs) - len(node.inputs))]
         yield from _match_all(self._inputs, inputs, match)
-        if self._kind in _COMMUTATIVE:
+        if self._is_commutative:
             yield from _match_all(self._inputs, inputs[::-1], match)
 
 

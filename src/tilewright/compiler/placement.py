@@ -80,7 +80,8 @@ class Placement:
         nested = []
         while tensor not in self._homes and tensor not in self._open_ports and tensor in self._holders:
             nested.append((tensor, order))
-            tensor, order = self._holders[tensor].whole, self._order_of_whole(tensor, order)
+            order = self._order_of_whole(tensor, order)
+            tensor = self._holders[tensor].whole
         if tensor not in self._homes:
             spec = self._specs[tensor]
             if tensor in self._open_ports:

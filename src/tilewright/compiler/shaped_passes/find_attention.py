@@ -267,7 +267,7 @@ class _Finder:
         return None
 
     def _result_order(self, result: int, is_transposed: bool) -> Shape:
-        """The result's layout, with the channels innermost. Heads that are joined next lie next, to save a copy."""
+        """The result's layout, with the channels innermost. It follows a later transpose that joins the heads."""
         axes = tuple(range(self._specs[result].rank))
         if is_transposed:
             # As in a convolutional network, whose next layer wants all the heads' channels of a pixel together.

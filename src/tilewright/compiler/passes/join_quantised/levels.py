@@ -18,7 +18,7 @@ SIGN_OFFSET = 128
 """What restating an int8 level as a uint8 one adds to it."""
 
 _KEEPING_TYPE = (Concat, MaxPool, Reshaping, Slice, Split, StaticTranspose)
-# A type is traced back through at most this many of those ops, so that a long chain does not take quadratic time.
+# A type is traced back through at most this many such ops, so that a long chain does not take quadratic time.
 _MOST_STEPS = 32
 
 

@@ -118,7 +118,7 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
-    prose = _BLOCK.sub("", page.read_text("utf-8"))
+    prose = re.sub(r"`[^`]*`", "", _BLOCK.sub("", page.read_text("utf-8")))
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"

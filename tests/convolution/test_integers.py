@@ -8,21 +8,20 @@ import pytest
 from tests import reference
 from tests.models import load, node
 from tilewright.convolution.algorithm import Operands
-from tilewright.convolution.describing import Quantisation, described
+from tilewright.convolution.describing import IntegerParameters, described
 from tilewright.convolution.geometry import slide
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.selector import ALGORITHMS, select
 from tilewright.jit import FLOAT32, INT32, UINT8, current_target
-from tilewright.jit.products import BYTE_PRODUCTS, INT16_PRODUCTS, SIGNED_BYTE_PRODUCTS
+from tilewright.jit.products import BYTE_PRODUCTS, SIGNED_BYTE_PRODUCTS
 from tilewright.jit.target import AVX2, AVX512, AVX512_VNNI
 from tilewright.kernels.elementwise.formula import Formula
-from tilewright.kernels.products.guarded_sums import Guard
 from tilewright.routines.epilogue import Epilogue
+from tilewright.routines.formats.bytes import Bytes, Guard
+from tilewright.routines.formats.widened_bytes import WidenedBytes
 from tilewright.runtime.array import Array, dense_strides
 from tilewright.runtime.plan import Workspace
 from tilewright.runtime.planner import Planner, Settings
-
-TYPES = {"bytes": BYTE_PRODUCTS, "signed bytes": SIGNED_BYTE_PRODUCTS, "int16": INT16_PRODUCTS, "floats": None}
 
 
 def levels(*shape, dtype=np.uint8, seed=0):
@@ -35,12 +34,25 @@ def problem_of(x, weights, zero_point, target, groups=1, stride=1, padding=0, su
     pads = (padding,) * 2
     window = slide(x.shape[1:-1], weights.shape[1:-2], (stride,) * 2, None, pads, pads)
     problem = Problem(UINT8, len(x), groups, *weights.shape[-2:], window)
-    quantisation = Quantisation(Array.of(np.array(zero_point, np.uint8)), sums, needs_exact_sums=sums == INT32)
-    return described(problem, Array.of(weights), Settings(2, target=target), "auto", quantisation)
+    integers = IntegerParameters(Array.of(np.array(zero_point, np.uint8)), sums, needs_exact_sums=sums == INT32)
+    return described(problem, Array.of(weights), Settings(2, target=target), "auto", integers)
+
+
+def offered(problem, kind):
+    return next(each for each in problem.offered_formats if isinstance(each, kind))
+
+
+def format_named(problem, name):
+    if name == "floats":
+        return None
+    if name == "int16":
+        return offered(problem, WidenedBytes)
+    return replace(offered(problem, Bytes), types=SIGNED_BYTE_PRODUCTS if name == "signed bytes" else BYTE_PRODUCTS)
 
 
 def convolve(name, types, x, weights, zero_point, target, sums=INT32, **window):
-    problem = replace(problem_of(x, weights, zero_point, target, len(weights), sums=sums, **window), types=TYPES[types])
+    problem = problem_of(x, weights, zero_point, target, len(weights), sums=sums, **window)
+    problem = replace(problem, chosen_format=format_named(problem, types))
     out = np.full((len(x), *problem.window.out_size, len(weights) * weights.shape[-1]), -1, sums)
     planner = Planner(Settings(2, target=target))
     source, result = planner.port(x.shape, x.dtype), planner.port(out.shape, out.dtype)
@@ -88,13 +100,13 @@ def test_one_large_pair_among_small_pixels_is_found_wherever_it_lies(target):
 
 
 @pytest.mark.parametrize("types", ["bytes", "int16"])
-def test_a_deep_product_is_exact_across_its_passes(types):
+def test_a_deep_product_is_exact_across_its_depth_blocks(types):
     check("pointwise", types, levels(2, 5, 7, 20_004), levels(1, 1, 1, 20_004, 29, dtype=np.int8), 97, current_target())
 
 
 def test_small_weights_need_no_guard(target):
     weights = np.where(levels(1, 1, 1, 36, 29) % 2, 64, -64).astype(np.int8)
-    assert problem_of(levels(1, 9, 9, 36), weights, 0, AVX2).levels.guard is Guard.NONE
+    assert offered(problem_of(levels(1, 9, 9, 36), weights, 0, AVX2), Bytes).guard is Guard.NONE
     check("pointwise", "bytes", np.full((1, 9, 9, 36), 255, np.uint8), weights, 0, target)
 
 
@@ -104,7 +116,7 @@ def test_the_few_large_pairs_of_weights_are_marked_wherever_they_lie(target, dep
     for pair, column in [(0, 0), (1, 92), (63, 17), (127, 63), (128, 64), (depth // 2 - 1, 92)]:
         weights[..., 2 * pair : 2 * pair + 2, column] = (65, 64) if column % 2 else (-128, -1)
     x = np.full((1, 9, 9, depth), 255, np.uint8)
-    assert problem_of(x, weights, 128, AVX2).levels.guard is Guard.WEIGHTS
+    assert offered(problem_of(x, weights, 128, AVX2), Bytes).guard is Guard.WEIGHTS
     check("pointwise", "bytes", x, weights, 128, target)
 
 
@@ -156,7 +168,7 @@ def test_integer_winograd_cannot_overflow_and_keeps_small_results_of_large_pixel
 def chosen(target, taps=3, zero_point=0, sums=FLOAT32, exact=False, channels=128):
     x, weights = levels(1, 56, 56, channels), levels(1, taps, taps, channels, 128, dtype=np.int8)
     choice = select(problem_of(x, weights, zero_point, target, sums=sums), target, "auto", exact)
-    return choice.name, choice.algorithm.problem.arithmetic.name
+    return choice.name, choice.algorithm.problem.number_format.name
 
 
 def test_the_selector_follows_the_cpu_and_the_data():

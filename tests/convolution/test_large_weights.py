@@ -74,17 +74,17 @@ def test_weights_are_transformed_on_the_fly_only_for_few_patches_and_with_enough
     assert not selector.select(square_layer(14, 256), AVX2, "winograd4").algorithm.on_the_fly
 
 
-def test_only_a_panel_that_crowds_the_cache_is_taken_in_passes():
-    assert Direct(square_layer(14, 512, stride=2), XEON).taps_in_pass == 1
-    assert Direct(square_layer(14, 64, stride=2), XEON).taps_in_pass == 0
+def test_only_a_panel_that_crowds_the_cache_is_taken_in_depth_blocks():
+    assert Direct(square_layer(14, 512, stride=2), XEON).depth_block_taps == 1
+    assert Direct(square_layer(14, 64, stride=2), XEON).depth_block_taps == 0
 
 
 @pytest.mark.parametrize("change", [{}, {"stride": 2, "groups": 2}, {"dilation": 2, "padding": 3}])
-def test_passes_give_the_bits_of_one_sum(target, monkeypatch, change):
+def test_depth_blocks_give_the_bits_of_one_sum(target, monkeypatch, change):
     case, results = replace(SMALL, size=(9, 14), activation=None, **change), []
     # Each number of threads has a plan of its own.
     for threads, taps in enumerate((0, 2, 4), 1):
-        monkeypatch.setattr(Direct, "_taps_in_pass", lambda self, taps=taps: taps)
+        monkeypatch.setattr(Direct, "_depth_block_taps", lambda self, taps=taps: taps)
         case.check("direct", threads=threads)
         results.append(case.run(algorithm="direct", threads=threads))
     selector.select.cache_clear()

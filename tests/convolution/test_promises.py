@@ -8,7 +8,7 @@ import pytest
 import tilewright as tw
 from tests.convolution.cases import FOR_3X3, GENERAL, WINOGRAD, Case
 from tests.reference import assert_close, conv, random
-from tilewright.routines.arithmetic import Arithmetic
+from tilewright.routines.formats.plain import plain
 from tilewright.routines.tiling import choose_tiling
 from tilewright.runtime.plan import Plan
 
@@ -206,7 +206,7 @@ def test_one_layer_serves_small_and_large_maps_in_turn(target):
 
 
 def test_a_matrix_is_packed_in_one_width_for_any_number_of_rows(target):
-    widths = {choose_tiling(target, Arithmetic.plain(np.dtype(np.float32)), rows, 512).width for rows in range(1, 100)}
+    widths = {choose_tiling(target, plain(np.dtype(np.float32)), rows, 512).width for rows in range(1, 100)}
     assert len(widths) == 1
 
 

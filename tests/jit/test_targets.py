@@ -8,7 +8,6 @@ import pytest
 from tilewright import InvalidArgumentError
 from tilewright.jit import FLOAT32, FLOAT64, current_target, engine, instruction_sets, products
 from tilewright.jit.kernel import trace
-from tilewright.jit.products import OperandTypes
 from tilewright.jit.target import AVX2, AVX512, BASELINE, NEON, NEON_DOT, TARGETS, host_targets
 from tilewright.kernels.convolution.direct import direct
 from tilewright.kernels.convolution.winograd import WinogradOptions, winograd
@@ -17,6 +16,7 @@ from tilewright.kernels.elementwise.apply import Access, elementwise
 from tilewright.kernels.elementwise.epilogue import EpilogueOperand, EpilogueOptions
 from tilewright.kernels.elementwise.formula import Formula
 from tilewright.kernels.products.gemm import Gemm, matmul
+from tilewright.routines.formats.plain import plain
 from tilewright.runtime import dispatch
 from zoo.assembly import inner_loop
 
@@ -59,7 +59,7 @@ def test_the_register_tile_is_a_loop_of_vector_multiply_adds(cpu, dtype, functio
     assembly = listing(
         cpu,
         function,
-        Gemm(dtype, OperandTypes.plain(dtype), tile, dtype == FLOAT32, epilogue),
+        Gemm(plain(dtype), tile, dtype == FLOAT32, epilogue),
         *KERNELS[function](dtype),
     )
     counts = [len(re.findall(MULTIPLY_ADD[cpu][dtype.itemsize], body)) for _, body in innermost_loops(assembly)]

@@ -85,7 +85,7 @@ class Algorithm(ABC):
     """Whether the rounding error on this problem stays within what `auto` promises."""
 
     def __init__(self, problem: Problem, target: Target) -> None:
-        if not self.takes_integers and (problem.levels or problem.arithmetic.types.terms > 1):
+        if not self.takes_integers and (problem.quantisation or not problem.number_format.is_plain):
             raise NotApplicable("it multiplies only floats")
         self.problem = problem
         self.target = target

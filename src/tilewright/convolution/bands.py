@@ -15,7 +15,7 @@ from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.kernels.products.gemm import Gemm
 from tilewright.routines.elementwise import as_rows
 from tilewright.routines.epilogue import Epilogue
-from tilewright.routines.packing import conversion, panels_for
+from tilewright.routines.packing import PanelLayout
 from tilewright.routines.tiling import MANY_ROWS, choose_tiling, rows_in_cache
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import odd_lines
@@ -62,12 +62,13 @@ class _Records:
         """A pointwise layer of up to `rows` pixels at a time. Unless it is the last, its result holds as many."""
         planner = self._planner
         problem = layer.algorithm.problem
-        tiling = choose_tiling(planner.target, problem.arithmetic, MANY_ROWS, problem.out_channels)
-        panels = panels_for(planner, layer.weights, tiling)
+        tiling = choose_tiling(planner.target, problem.number_format, MANY_ROWS, problem.out_channels)
+        layout = PanelLayout.of(layer.weights, tiling.width)
+        panels = problem.number_format.pack(planner, layout)
         epilogue_options, out = self._output(layer, None if is_last else rows)
         record = {
-            "weights": panels.weights.view(panels.weights.shape[1:]),
-            "conversion": conversion(planner, tiling, panels, layer.zero_point, rows, problem.depth),
+            "weights": panels.view(panels.shape[1:]),
+            "conversion": tiling.conversion(planner, layout, layer.zero_point, rows),
             "out": out,
         }
         return tiling.gemm(epilogue_options), record

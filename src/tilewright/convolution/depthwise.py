@@ -45,7 +45,7 @@ class SlidingTiles(Algorithm):
             pixels=self.tile_pixels,
             group=None,
             ragged=False,
-            has_zero_point=problem.levels is not None and problem.levels.zero_point != 0,
+            has_zero_point=problem.quantisation is not None and problem.quantisation.zero_point != 0,
         )
         lines = problem.batch * math.prod(window.out_size[:-1])
         self.tiles = lines * ceil_div(window.out_size[-1], self.tile_pixels)
@@ -121,9 +121,9 @@ class Depthwise(SlidingTiles):
                 f"it needs 1 input channel in each group, or several groups of up to {_MOST_CHANNELS}, "
                 f"and this has groups={problem.groups} of {problem.channels}"
             )
-        if problem.types is not None:
+        if not problem.number_format.is_plain:
             raise NotApplicable("it multiplies floats")
-        if problem.levels and problem.depth > _MOST_EXACT_TERMS:
+        if problem.quantisation and problem.depth > _MOST_EXACT_TERMS:
             raise NotApplicable(f"its sums of bytes are exact only up to {_MOST_EXACT_TERMS} terms")
         super().__init__(problem, target)
         group = (problem.channels, problem.out_channels)

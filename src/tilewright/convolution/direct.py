@@ -7,15 +7,21 @@ from tilewright.convolution.problem import Problem
 from tilewright.convolution.windows import windows_record
 from tilewright.jit import INT64, Target
 from tilewright.kernels.convolution.direct import CORNER, direct
-from tilewright.routines.packing import conversion, panels_for
-from tilewright.routines.tiling import MOST_WHOLE_TERMS, choose_tiling, rows_in_cache, split_into_tasks, streams_input
+from tilewright.routines.packing import PanelLayout
+from tilewright.routines.tiling import (
+    MOST_UNBROKEN_TERMS,
+    choose_tiling,
+    rows_in_cache,
+    split_into_tasks,
+    streams_input,
+)
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
 from tilewright.sizes.size import is_open
 
 # Each block reads all the weights. With this many rows, using a weight takes longer than fetching it from memory.
-_LEAST_ROWS_IN_PASSES = 96
-# Passes take the taps one at a time, which would leave fewer channels too short an inner loop.
+_LEAST_ROWS_WITH_DEPTH_BLOCKS = 96
+# Depth blocks take the taps one at a time. With fewer channels, the inner loop would then be too short.
 _LEAST_CHANNELS = 32
 
 
@@ -24,22 +30,22 @@ class Direct(Algorithm):
 
     def __init__(self, problem: Problem, target: Target) -> None:
         super().__init__(problem, target)
-        self.check_types()
-        self.tiling = choose_tiling(target, problem.arithmetic, problem.pixels, problem.out_channels)
+        self.check_format()
+        self.tiling = choose_tiling(target, problem.number_format, problem.pixels, problem.out_channels)
         # Neighbouring windows overlap, so a pixel brings about one stride's worth of new input.
         fresh = math.prod(map(min, problem.window.strides, problem.window.taps))
-        self.block = rows_in_cache(target, fresh * problem.channels * problem.arithmetic.types.pixels.itemsize)
-        self.taps_in_pass = self._taps_in_pass()
-        if self.taps_in_pass:
-            self.block = max(self.block, _LEAST_ROWS_IN_PASSES)
+        self.block = rows_in_cache(target, fresh * problem.channels * problem.number_format.types.left.itemsize)
+        self.depth_block_taps = self._depth_block_taps()
+        if self.depth_block_taps:
+            self.block = max(self.block, _LEAST_ROWS_WITH_DEPTH_BLOCKS)
 
-    def _taps_in_pass(self) -> int:
-        """The taps summed in one pass, or 0 for all at once. Passes are for a panel too large to stay in L2."""
+    def _depth_block_taps(self) -> int:
+        """The taps of one depth block, or 0 if a whole panel stays in L2."""
         problem = self.problem
         l2_bytes = self.target.l2_bytes
-        if problem.types is not None or is_open(problem.depth):
+        if not problem.number_format.is_plain or is_open(problem.depth):
             return 0
-        if not _LEAST_CHANNELS <= problem.channels < problem.depth <= MOST_WHOLE_TERMS:
+        if not _LEAST_CHANNELS <= problem.channels < problem.depth <= MOST_UNBROKEN_TERMS:
             return 0
         taps = int(math.prod(problem.window.taps))
         tap_bytes = int(problem.channels) * self.tiling.width * problem.dtype.itemsize
@@ -47,10 +53,11 @@ class Direct(Algorithm):
             return 0
         return ceil_div(taps, ceil_div(taps, max(l2_bytes // 8 // tap_bytes, 1)))
 
-    def check_types(self) -> None:
+    def check_format(self) -> None:
         problem = self.problem
-        types = self.problem.arithmetic.types
-        if types.pixels.itemsize != problem.dtype.itemsize or (problem.depth and problem.channels % types.terms):
+        number_format = problem.number_format
+        run = problem.channels if problem.depth else 0
+        if number_format.dtype != problem.dtype or not number_format.reads_in_place(run):
             raise NotApplicable("it multiplies pixels as they lie in memory, and bytes in groups of 4 channels")
 
     def cost(self) -> Cost:
@@ -68,22 +75,23 @@ class Direct(Algorithm):
         window = self.problem.window
         tiling = self.tiling
         x = operands.x
-        panels = panels_for(planner, operands.weights, tiling)
+        layout = PanelLayout.of(operands.weights, tiling.width)
+        panels = problem.number_format.pack(planner, layout)
         epilogue, arguments = operands.bind(planner)
         tasks = split_into_tasks(planner, tiling, problem.groups, problem.depth, self.block)
         streams = problem.groups == 1 and streams_input(self.target, tiling, problem.depth)
         windows = windows_record(planner, problem, operands)
-        if self.taps_in_pass:
+        if self.depth_block_taps:
             windows["run"] = 1
-            sums = planner.scratch((tasks.block, tiling.width), problem.dtype)
-            arguments["passes"] = {"taps": self.taps_in_pass, "sums": sums}
+            waiting = planner.scratch((tasks.block, tiling.width), problem.dtype)
+            arguments["depth_blocks"] = {"length": self.depth_block_taps, "waiting": waiting}
         planner.call(
-            planner.kernel(direct, tiling.gemm(epilogue, problem.depth), window.rank, self.taps_in_pass > 0),
+            planner.kernel(direct, tiling.gemm(epilogue, problem.depth), window.rank, self.depth_block_taps > 0),
             tasks.total,
             windows=windows,
-            weights=panels.weights,
+            weights=panels,
             out_channels=problem.out_channels,
-            conversion=conversion(planner, tiling, panels, operands.zero_point, tasks.block, problem.depth),
+            conversion=tiling.conversion(planner, layout, operands.zero_point, tasks.block),
             table=planner.scratch((CORNER + window.rank, tasks.block + self.target.lanes(INT64)), INT64),
             task=tasks.share(),
             streamed=x.strides[-2] * math.prod(window.strides) if streams else 0,

@@ -10,7 +10,7 @@ from tilewright.convolution.depthwise import SlidingTiles
 from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
 from tilewright.routines.packing import pack_panels
-from tilewright.routines.tiling import MOST_WHOLE_TERMS
+from tilewright.routines.tiling import MOST_UNBROKEN_TERMS
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
@@ -25,8 +25,8 @@ class Dot(SlidingTiles):
             raise NotApplicable(
                 f"it needs up to {_MOST_OUT_CHANNELS} output channels in each group, not {problem.out_channels}"
             )
-        if not 0 < problem.depth <= MOST_WHOLE_TERMS:
-            raise NotApplicable(f"it needs sums of 1 to {MOST_WHOLE_TERMS} terms, not {problem.depth}")
+        if not 0 < problem.depth <= MOST_UNBROKEN_TERMS:
+            raise NotApplicable(f"it needs sums of 1 to {MOST_UNBROKEN_TERMS} terms, not {problem.depth}")
         super().__init__(problem, target)
         self.vectors = problem.groups * problem.out_channels
         self.steps = ceil_div(problem.channels, self.lanes)

@@ -12,7 +12,7 @@ from tilewright.kernels.convolution.planar import PlanarOptions, planar
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.routines.elementwise import as_rows, copy, reordered, with_rows
 from tilewright.routines.epilogue import Epilogue
-from tilewright.routines.tiling import MOST_WHOLE_TERMS
+from tilewright.routines.tiling import MOST_UNBROKEN_TERMS
 from tilewright.runtime.array import Array, is_always_one
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div, round_up
@@ -77,23 +77,23 @@ def _bind(planner: Planner, epilogue: Epilogue, out: Array, *sources: Array) -> 
 
 
 class PlanarProduct(OnPlanes):
-    """The weights times the patch matrix, in passes over `pass_channels`, whose sums are then added up.
+    """The weights times the patch matrix, in depth blocks of `block_channels`, whose sums are then added up.
 
-    With `taps_first`, a pass takes its terms in the order of `direct`, for which the weights are copied. If not, it
-    takes them as OIX weights lie.
+    With `taps_first`, the terms come in the order of `direct`, for which the weights are copied. If not, they come
+    as OIX weights lie.
     """
 
-    def __init__(self, problem: Problem, target: Target, pass_channels: int, taps_first: bool = False) -> None:
+    def __init__(self, problem: Problem, target: Target, block_channels: int, taps_first: bool = False) -> None:
         super().__init__(problem, target)
         # The blocks follow from the shape of the weights, so `int` pins it if it is open.
         self.tile = target.gemm_tiles[0]
         self.taps = int(math.prod(problem.window.taps))
-        self.pass_channels = min(int(pass_channels), int(problem.channels))
+        self.block_channels = min(int(block_channels), int(problem.channels))
         self.taps_first = taps_first
         width = self.tile.vectors * self.lanes
-        self.terms = self.pass_channels * self.taps
-        if self.terms > MOST_WHOLE_TERMS:
-            raise NotApplicable(f"one pass would sum {self.terms} terms, and the most is {MOST_WHOLE_TERMS}")
+        self.terms = self.block_channels * self.taps
+        if self.terms > MOST_UNBROKEN_TERMS:
+            raise NotApplicable(f"one depth block would sum {self.terms} terms, and the most is {MOST_UNBROKEN_TERMS}")
         tile_bytes = self.terms * width * problem.dtype.itemsize
         in_l1 = min(target.l1_bytes // 2 // tile_bytes, _MOST_TILES_IN_L1)
         in_l2 = min(target.l2_bytes // 8 // tile_bytes, _MOST_TILES_IN_L2)
@@ -128,8 +128,9 @@ class PlanarProduct(OnPlanes):
         block_filters = self._block_filters(planner, typical(pixel_blocks))
         blocks = pixel_blocks * ceil_div(problem.out_channels, block_filters)
         each = planner.share(blocks, self.cost().cycles / max(typical(blocks), 1), each_thread=8)
-        waiting_filters = block_filters if self.pass_channels < problem.channels else self.tile.rows
-        options = PlanarOptions(problem.arithmetic.types, window.rank, window.strides[-1], self.tile, epilogue_options)
+        waiting_filters = block_filters if self.block_channels < problem.channels else self.tile.rows
+        waiting = planner.scratch((waiting_filters, self.block_pixels), problem.dtype)
+        options = PlanarOptions(problem.dtype, window.rank, window.strides[-1], self.tile, epilogue_options)
         planner.call(
             planner.kernel(planar, options),
             ceil_div(blocks, each),
@@ -137,13 +138,12 @@ class PlanarProduct(OnPlanes):
             window=window.arguments(),
             weights=_filters(planner, weights),
             channels=problem.channels,
-            pass_channels=self.pass_channels,
             term_steps=(1, problem.channels) if self.taps_first else (self.taps, 1),
             each=each,
             block_filters=block_filters,
             block_pixels=self.block_pixels,
             patches=planner.scratch((self.terms, self.block_pixels), problem.dtype),
-            sums=planner.scratch((waiting_filters, self.block_pixels), problem.dtype),
+            depth_blocks={"length": self.block_channels, "waiting": waiting},
             **out,
         )
 
@@ -181,7 +181,7 @@ class Planar(PlanarProduct):
         tile_bytes = target.gemm_tiles[0].vectors * target.vector_bytes
         most = max(1, target.l2_bytes // 4 // tile_bytes // max(typical(math.prod(problem.window.taps)), 1))
         channels = max(typical(problem.channels), 1)
-        super().__init__(problem, target, pass_channels=ceil_div(channels, ceil_div(channels, most)))
+        super().__init__(problem, target, block_channels=ceil_div(channels, ceil_div(channels, most)))
 
     def preparing_cycles(self) -> float:
         return self.problem.data_bytes * self.target.timings.reorder_cycles_per_byte

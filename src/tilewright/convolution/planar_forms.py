@@ -33,7 +33,7 @@ def direct_on_planes(problem: Problem, target: Target) -> Algorithm:
 
 def pointwise_on_planes(problem: Problem, target: Target) -> Algorithm:
     if problem.groups == 1 and problem.window.is_pointwise:
-        return PlanarProduct(problem, target, depth_block(target, problem.arithmetic, problem.channels))
+        return PlanarProduct(problem, target, depth_block(target, problem.number_format, problem.channels))
     return direct_on_planes(problem, target)
 
 
@@ -91,7 +91,7 @@ class PlanarDepthwise(OnPlanes):
         weights = weights.transposed((0, last, *range(1, last)))
         blocks = problem.batch * problem.groups * math.prod(map(ceil_div, window.out_size, self.block))
         each = planner.share(blocks, self.cost().cycles / max(typical(blocks), 1))
-        options = PlanarOptions(problem.arithmetic.types, 2, window.strides[1], self.tile, epilogue_options)
+        options = PlanarOptions(problem.dtype, 2, window.strides[1], self.tile, epilogue_options)
         planner.call(
             planner.kernel(planar_depthwise, options),
             ceil_div(blocks, each),

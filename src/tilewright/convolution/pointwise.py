@@ -3,10 +3,9 @@
 from tilewright.convolution.algorithm import Cost, NotApplicable, Operands
 from tilewright.convolution.direct import Direct
 from tilewright.convolution.problem import Problem
-from tilewright.jit import INT32, Target
+from tilewright.jit import Target
 from tilewright.routines.elementwise import as_rows
 from tilewright.routines.matmul import multiply
-from tilewright.routines.packing import PACKING_CYCLES
 from tilewright.runtime.planner import Planner
 
 
@@ -18,17 +17,17 @@ class Pointwise(Direct):
         """Whether the input's pixels are the product's rows. If not, it takes them from a table, as `direct` does."""
         super().__init__(problem, target)
 
-    def check_types(self) -> None:
-        if not (self.is_matrix and self.problem.arithmetic.converts_pixels and self.problem.depth):
-            super().check_types()
+    def check_format(self) -> None:
+        if not (self.is_matrix and self.problem.number_format.converts_rows and self.problem.depth):
+            super().check_format()
 
     def cost(self) -> Cost:
         problem = self.problem
-        arithmetic = self.problem.arithmetic
+        number_format = problem.number_format
         cycles = self.tiling.cycles(problem.depth)
-        cycles += problem.pixels * arithmetic.conversion_cycles(self.target, problem.depth)
-        if arithmetic.is_scaled and not problem.has_constant_weights:
-            cycles += PACKING_CYCLES * problem.depth * problem.out_channels / self.target.lanes(INT32)
+        cycles += problem.pixels * number_format.conversion_cycles(self.target, problem.depth)
+        if not problem.has_constant_weights:
+            cycles += number_format.encoding_cycles(self.target, problem.depth * problem.out_channels)
         return super().cost()._replace(arithmetic_cycles=problem.groups * cycles)
 
     def lower(self, planner: Planner, operands: Operands) -> None:
@@ -38,4 +37,4 @@ class Pointwise(Direct):
             return super().lower(planner, operands)
         matrix = as_rows(planner, x, (1, problem.pixels, problem.channels))
         weights = weights.view((1, problem.channels, problem.out_channels))
-        multiply(planner, matrix, weights, out, epilogue, problem.arithmetic, operands.zero_point)
+        multiply(planner, matrix, weights, out, epilogue, problem.number_format, operands.zero_point)

@@ -8,20 +8,11 @@ import numpy as np
 
 from tilewright.convolution.geometry import Window
 from tilewright.jit import FLOAT32
-from tilewright.jit.products import OperandTypes
-from tilewright.kernels.products.guarded_sums import Guard
-from tilewright.routines.arithmetic import Arithmetic
+from tilewright.routines.formats.base import InputQuantisation, NumberFormat
+from tilewright.routines.formats.plain import plain
 from tilewright.runtime.array import Shape
 from tilewright.sizes.size import typical
 from tilewright.support.forking import cached_property
-
-# Around a zero point from here up, two neighbouring bytes often add up to more than 256.
-_MIDDLE_ZERO_POINT = 80
-
-
-def has_large_pixels(zero_point: int | None) -> bool:
-    """Whether input bytes are often large. A zero point that is computed in the run usually lies in the middle."""
-    return zero_point is None or zero_point >= _MIDDLE_ZERO_POINT
 
 
 class Sparsity(NamedTuple):
@@ -34,17 +25,6 @@ class Sparsity(NamedTuple):
     @property
     def zeros(self) -> float:
         return 1 - self.blocks[0] / self.size if self.size else 0.0
-
-
-class Levels(NamedTuple):
-    """What is known about a quantised problem, whose input is uint8 with a zero point."""
-
-    has_wide_weights: bool
-    """Whether the weights are int16, because they no longer fit int8 once their zero point is subtracted."""
-    guard: Guard
-    zero_point: int | None
-    """The input's zero point, or None if it is computed in the run."""
-    needs_exact_sums: bool
 
 
 @dataclass(frozen=True)
@@ -62,9 +42,7 @@ class Problem:
     """Whether this is one phase of a transposed convolution, whose pixels lie between those of the others."""
     sparsity: Sparsity | None = None
     """The counts of non-zero weights. Known only for constant weights that have zeros."""
-    levels: Levels | None = None
-    may_round: bool = False
-    """Whether its floats may be rounded to int16, as `precision="fast"` allows."""
+    quantisation: InputQuantisation | None = None
     has_constant_weights: bool = True
     """Whether the weights are packed once, and not in every run."""
     has_open_depth: bool = False
@@ -73,8 +51,10 @@ class Problem:
     """Whether the number of output channels is known only in the run."""
     is_matmul: bool = False
     """Whether the problem is a MatMul, posed as a convolution of one tap whose pixels are the rows."""
-    types: OperandTypes | None = None
-    """The integers that are multiplied, such as `BYTE_PRODUCTS`, or None for floats. The selector tries each."""
+    offered_formats: tuple[NumberFormat, ...] = ()
+    """The number formats that suit the problem, beside the plain one. The selector tries each."""
+    chosen_format: NumberFormat | None = None
+    """None for the plain format."""
 
     @cached_property
     def pixels(self) -> int:
@@ -88,16 +68,11 @@ class Problem:
     @property
     def float_type(self) -> np.dtype:
         """The float type in which products are computed, where they are not computed in integers."""
-        return FLOAT32 if self.levels else self.dtype
+        return FLOAT32 if self.quantisation else self.dtype
 
     @cached_property
-    def arithmetic(self) -> Arithmetic:
-        if self.types is None:
-            return Arithmetic.plain(self.float_type)
-        if self.levels is None or self.types.terms == 2:
-            return Arithmetic(self.dtype, self.types)
-        is_often_widened = self.levels.guard is Guard.PIXELS and has_large_pixels(self.levels.zero_point)
-        return Arithmetic(self.dtype, self.types, self.levels.guard, is_often_widened)
+    def number_format(self) -> NumberFormat:
+        return self.chosen_format or plain(self.float_type)
 
     @property
     def flops(self) -> int:
@@ -105,7 +80,7 @@ class Problem:
 
     @property
     def weight_bytes(self) -> int:
-        return self.groups * self.out_channels * self.depth * self.arithmetic.types.weights.itemsize
+        return self.number_format.weight_bytes(self.groups * self.out_channels * self.depth)
 
     @property
     def input_bytes(self) -> int:

@@ -1,10 +1,10 @@
 """Lists every way to run a convolution, and picks one by its estimated time.
 
-A candidate is one form of one algorithm, in one type of operands. The choice depends only on the problem and the CPU.
+A candidate is one form of one algorithm, in one number format. The choice depends only on the problem and the CPU.
 `tuning.py` times the same candidates, and `layers/candidates.py` shows them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Literal, NamedTuple
@@ -24,7 +24,6 @@ from tilewright.convolution.winograd import Winograd
 from tilewright.convolution.winograd_on_the_fly import OnTheFly
 from tilewright.errors import UnsupportedError
 from tilewright.jit import Target
-from tilewright.jit.products import INT16_PRODUCTS, byte_products
 from tilewright.runtime.planner import Planner
 
 Build = Callable[[Problem, Target], Algorithm]
@@ -82,7 +81,7 @@ _WORTH_OTHER_BITS = 1.25
 
 
 class Candidate(NamedTuple):
-    """One form of an algorithm, in one type of operands."""
+    """One form of an algorithm, in one number format."""
 
     name: str
     """The algorithm's name."""
@@ -100,8 +99,8 @@ class Candidate(NamedTuple):
     def label(self) -> str:
         """A name that no other candidate for the problem has, such as `pointwise (int16)`."""
         details = [self.form] if self.form else []
-        if self.algorithm and self.algorithm.problem.types is not None:
-            details.append(self.algorithm.problem.arithmetic.name)
+        if self.algorithm and not self.algorithm.problem.number_format.is_plain:
+            details.append(self.algorithm.problem.number_format.name)
         return f"{self.name} ({', '.join(details)})" if details else self.name
 
 
@@ -121,17 +120,18 @@ class Choice(NamedTuple):
         return _algorithm_of(self.candidate)
 
     def for_sizes(self, problem: Problem) -> Algorithm:
-        """The chosen form in the chosen types, built for the real sizes."""
-        return self.candidate.build(replace(problem, types=self.algorithm.problem.types), self.algorithm.target)
+        """The chosen form in the chosen number format, built for the real sizes."""
+        problem = replace(problem, chosen_format=self.algorithm.problem.chosen_format)
+        return self.candidate.build(problem, self.algorithm.target)
 
     def lower(self, planner: Planner, problem: Problem, operands: Operands) -> None:
         self.for_sizes(problem).lower(planner, operands)
 
 
 def candidates(problem: Problem, target: Target, exact: bool = False, optimistic: bool = True) -> list[Candidate]:
-    """Each form of each algorithm in each type. Unless `optimistic`, nothing may spread NaN or round it away."""
-    exact = exact or (problem.levels is not None and problem.levels.needs_exact_sums)
-    variants = list(_with_each_type(problem, target, may_round=problem.may_round and optimistic and not exact))
+    """Each form of each algorithm in each format. Unless `optimistic`, nothing may spread NaN or round it away."""
+    exact = exact or (problem.quantisation is not None and problem.quantisation.needs_exact_sums)
+    variants = _in_each_format(problem, may_round=optimistic and not exact)
     listed = []
     for name in _MATMUL_ALGORITHMS if problem.is_matmul else ALGORITHMS:
         for variant in variants:
@@ -160,14 +160,9 @@ def layout_candidates(choice: Choice) -> list[Candidate]:
     return [reordered, _tried(on_planes, algorithm.problem, algorithm.target)]
 
 
-def _with_each_type(problem: Problem, target: Target, may_round: bool) -> Iterator[Problem]:
-    yield replace(problem, types=None)
-    # Bytes are read four at a time, and a MatMul's open depth need not be a multiple of four.
-    may_be_ragged = problem.is_matmul and problem.has_open_depth
-    if problem.levels and not (problem.levels.has_wide_weights and problem.depth) and not may_be_ragged:
-        yield replace(problem, types=byte_products(target))
-    if problem.levels or may_round:
-        yield replace(problem, types=INT16_PRODUCTS)
+def _in_each_format(problem: Problem, may_round: bool) -> list[Problem]:
+    formats = [each for each in problem.offered_formats if may_round or not each.rounds]
+    return [replace(problem, chosen_format=each) for each in (None, *formats)]
 
 
 def _tried(
@@ -203,8 +198,8 @@ def _best_candidate(listed: list[Candidate]) -> Candidate:
     if not usable:
         return listed[0]
     best = min(usable, key=_handicapped_cycles)
-    types = _algorithm_of(best).problem.types
-    forms = [each for each in usable if _algorithm_of(each).problem.types == types]
+    number_format = _algorithm_of(best).problem.number_format
+    forms = [each for each in usable if _algorithm_of(each).problem.number_format == number_format]
     # Forms are ranked without the packing of weights, so that `tw.conv` takes the form, and the bits, of `tw.Conv`.
     return min(forms, key=_cycles_without_packing) if len(forms) > 1 else best
 
@@ -246,8 +241,8 @@ def _as_for_constant_weights(usable: list[Candidate], choice: Choice) -> Choice:
     usual = min(usable, key=_cycles_without_packing)
     algorithm = _algorithm_of(usual)
     is_near = usual.cycles < _WORTH_OTHER_BITS * choice.candidate.cycles
-    is_plain = not algorithm.problem.arithmetic.is_scaled
-    if usual.name != choice.name and algorithm.transforms and is_near and is_plain:
+    keeps_digits = not algorithm.problem.number_format.rounds
+    if usual.name != choice.name and algorithm.transforms and is_near and keeps_digits:
         return Choice(usual, "as for constant weights")
     return choice
 
@@ -262,5 +257,5 @@ def _cycles_without_packing(candidate: Candidate) -> float:
 
 
 def _handicapped_cycles(candidate: Candidate) -> float:
-    is_rounded = _algorithm_of(candidate).problem.arithmetic.is_scaled
+    is_rounded = _algorithm_of(candidate).problem.number_format.rounds
     return candidate.cycles * _WORTH_ROUNDING if is_rounded else candidate.cycles

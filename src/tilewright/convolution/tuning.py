@@ -104,9 +104,9 @@ def measure(
     window = problem.window
     groups = problem.groups
     x = _image(problem, window.size, problem.channels, on_planes)
-    weight_type = INT8 if problem.levels else problem.dtype
+    weight_type = INT8 if problem.quantisation else problem.dtype
     weights = _ones((groups, *window.taps, problem.channels, problem.out_channels), weight_type)
-    zero_point = Array.of(np.zeros(1, problem.dtype)) if problem.levels else None
+    zero_point = Array.of(np.zeros(1, problem.dtype)) if problem.quantisation else None
     epilogue = Epilogue(Formula.of("cast", 1, problem.dtype))
     if problem.sparsity:
         weights *= example_of(problem.sparsity, weights.shape)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import fields, replace
-from functools import lru_cache
 from typing import Any
 
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
@@ -11,8 +10,7 @@ from tilewright.convolution.phases import phases_of
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.transform_check import check_layer, margin_record, weight_sizes
 from tilewright.convolution.windows import windows_record
-from tilewright.jit import FLOAT32, INT16, INT64, Target
-from tilewright.jit.products import INT16_PRODUCTS
+from tilewright.jit import FLOAT32, INT64, Target
 from tilewright.kernels.convolution.winograd import (
     TABLE_COLUMNS,
     WinogradOptions,
@@ -21,20 +19,9 @@ from tilewright.kernels.convolution.winograd import (
     winograd_weights,
 )
 from tilewright.kernels.convolution.winograd_scheme import Scheme
-from tilewright.kernels.products.int16 import MOST_ROUNDING_ERROR, rounding_error
-from tilewright.routines.arithmetic import Arithmetic
 from tilewright.routines.elementwise import fill
-from tilewright.routines.packing import (
-    Panels,
-    converted,
-    integer_depth,
-    interleave_panels,
-    pack_panels,
-    packed,
-    round_panels,
-)
+from tilewright.routines.packing import PanelLayout, converted, pack_panels, packed
 from tilewright.routines.tiling import Tiling, choose_tiling, split_into_tasks
-from tilewright.routines.weight_facts import balance_of, is_known
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
@@ -48,11 +35,8 @@ _MOST_CHANNELS = 8192
 _MOST_CHANNELS_OF_LARGE_PATCHES = 512
 # Up to here, as in a network's first layer, even a large patch stays under 7e-6.
 _FEW_CHANNELS = 16
-# Shorter parts of an integer sum would spend their time on being added up.
-_LEAST_TERMS = 32
 # Without masks for bytes, a ragged vector is gathered in one 64-bit word.
 _MOST_BYTES_WITHOUT_MASK = 8
-_growth = lru_cache(maxsize=64)(Scheme.growth)
 # A transform's error on a sum up to this deep is no more than a deep direct sum has anyway.
 _SHALLOW_SUM = 128
 
@@ -67,12 +51,17 @@ class Winograd(Algorithm):
         super().__init__(problem, target)
         if not problem.depth:
             raise NotApplicable("the kernel is empty")
+        number_format = problem.number_format.for_winograd()
+        if number_format is None or not number_format.fills_steps(problem.channels):
+            raise NotApplicable("it multiplies floats, or int16 on an even number of channels")
+        self.number_format = number_format
+        """The format of the products of transformed pixels and transformed weights."""
         self._axes = _arrange(problem.window, outputs)
         self.window = window = self._arranged_window(problem.window)
         down, across = map(ceil_div, window.taps[1:], window.strides[1:])
-        is_whole = problem.levels is not None and problem.types is not None
+        is_integer = number_format.has_integer_scheme
         sides = ((outputs_down or outputs) if down > 1 else 1, outputs if across > 1 else 1)
-        self.scheme = Scheme(sides, (down, across), is_whole)
+        self.scheme = Scheme(sides, (down, across), is_integer)
         self.phases = phases_of(self.scheme, window.taps[1:], window.strides[1:])
         self.slots = len(self.phases.starts) * window.taps[0]
         """How many times the channels appear in a point's sum: once for each phase and each tap of the depth axis."""
@@ -81,26 +70,24 @@ class Winograd(Algorithm):
 
         self.dtype = problem.float_type
         self.lanes = target.lanes(self.dtype)
-        # It is the transformed pixels that reach the product.
-        self.arithmetic = Arithmetic(INT16 if is_whole else self.dtype, problem.arithmetic.types)
-        self.input_lanes = target.lanes(self.arithmetic.dtype)
-        if is_whole and problem.channels % self.input_lanes and not target.cheap_masks:
+        self.input_lanes = target.lanes(number_format.dtype)
+        if is_integer and problem.channels % self.input_lanes and not target.cheap_masks:
             self.input_lanes = _MOST_BYTES_WITHOUT_MASK
-        self.parts = ceil_div(self.depth, self._most_terms()) if is_whole else 1
+        self.parts = number_format.parts(self.scheme, self.depth)
         axes = zip(window.out_size[1:], self.scheme.outputs, window.dilations[1:])
         self.patches = tuple(ceil_div(size, m * dilation) * dilation for size, m, dilation in axes)
         count = problem.batch * window.out_size[0] * math.prod(self.patches)
         self.tiling = tiling = self._tiling(count)
         self.sweep = max(1, min(tiling.panels, target.timings.winograd_sweep_channels // tiling.width))
 
-        operand_bytes = self.arithmetic.types.weights.itemsize
+        operand_bytes = number_format.types.weights.itemsize
         self.weight_bytes = math.prod(self._stored_taps()) * self.depth * tiling.panels * tiling.width * operand_bytes
         point_bytes = self.depth * operand_bytes + self.sweep * tiling.width * self.dtype.itemsize
         self.patch_bytes = self.scheme.points * point_bytes
         self.block = self._block()
 
     def _tiling(self, patches: int) -> Tiling:
-        return choose_tiling(self.target, self.arithmetic, patches, self.problem.out_channels, may_narrow=True)
+        return choose_tiling(self.target, self.number_format, patches, self.problem.out_channels, may_narrow=True)
 
     def _stored_taps(self) -> tuple[int, int]:
         """The size of one kernel, as the weights are kept."""
@@ -110,28 +97,16 @@ class Winograd(Algorithm):
         """Refuse what would break even a forced algorithm's promise, and mark what `auto` must not take."""
         problem = self.problem
         points = self.scheme.points
-        if problem.types is not None:
-            if problem.types != INT16_PRODUCTS or problem.channels % 2:
-                raise NotApplicable("its integer form is int16, on an even number of channels")
-            if not problem.levels and rounding_error(self.depth) * self.scheme.noise_gain() > MOST_ROUNDING_ERROR:
-                raise NotApplicable(f"its rounding error over {self.depth} channels of int16 would be too large")
-        elif problem.float_type == FLOAT32:
+        if objection := self.number_format.objection(self.scheme, self.depth):
+            raise NotApplicable(objection)
+        if self.number_format.is_plain and problem.float_type == FLOAT32:
             is_large = points > _MOST_ACCURATE_POINTS
             if self.depth > (_MOST_CHANNELS_OF_LARGE_PATCHES if is_large and outputs != 6 else _MOST_CHANNELS):
                 raise NotApplicable(f"its rounding error over {self.depth} channels would pass what is promised")
             if is_large and self.depth > _FEW_CHANNELS:
                 self.is_accurate = False
-            elif self.depth > _SHALLOW_SUM and not problem.levels:
+            elif self.depth > _SHALLOW_SUM and not problem.quantisation:
                 self.is_accurate = _pays_for_its_error(self.scheme)
-
-    def _most_terms(self) -> int:
-        """How many products of a whole scheme int32 holds, whatever the levels."""
-        weight = 255 if self.problem.levels and self.problem.levels.has_wide_weights else 128
-        operands = [(255 * pixels, weight * weights) for pixels, weights in _growth(self.scheme)]
-        terms = min((2**31 - 1) // (a * b) for a, b in operands) // 2 * 2
-        if max(map(max, operands)) >= 2**15 or terms < _LEAST_TERMS:
-            raise NotApplicable("its transformed levels would outgrow int16")
-        return terms
 
     def _arranged_window(self, window: Window) -> Window:
         """The window on the kernel's three axes. An axis that the problem lacks has one pixel and one tap."""
@@ -160,8 +135,8 @@ class Winograd(Algorithm):
         vectors_in = self.slots * (ceil_div(problem.channels, self.input_lanes) + timings.winograd_set_up_vectors)
         vectors_out = ceil_div(problem.out_channels, self.lanes)
         vector_cycles = timings.winograd_point_cycles + timings.winograd_spill_cycles * points
-        converting = self.arithmetic.conversion_cycles(self.target, self.depth) if self.arithmetic.is_scaled else 0
-        if problem.levels and not self.scheme.is_whole:
+        converting = self.number_format.conversion_cycles(self.target, self.depth)
+        if problem.quantisation and not self.scheme.is_integer:
             converting += vectors_in * timings.byte_to_float_cycles
         transforms = tiling.rows * ((vectors_in + vectors_out) * vector_cycles + converting)
         arithmetic = problem.groups * (self._multiplying_cycles() + points * transforms)
@@ -180,7 +155,7 @@ class Winograd(Algorithm):
         row_steps = (operands.row_steps[0], *self._arranged(operands.row_steps[1:], 0))
         # Tasks that share patches each transform them, so there are no more tasks than it takes to occupy the threads.
         tasks = split_into_tasks(planner, tiling, problem.groups, scheme.points * self.depth, self.block, each_thread=1)
-        checks_accuracy = problem.types is None and problem.levels is None
+        checks_accuracy = self.number_format.is_plain and problem.quantisation is None
         plain_panels = packed(planner, operands.weights, tiling.width) if checks_accuracy else None
         points = self._points_record(planner, operands.weights, plain_panels, tasks.block)
         epilogue, arguments = operands._replace(row_steps=row_steps).bind(planner)
@@ -234,51 +209,37 @@ class Winograd(Algorithm):
         self, planner: Planner, weights: Array, plain_panels: Array | None, block: int
     ) -> dict[str, Any]:
         """The fields of the kernel's `StoredWeights`."""
+        number_format = self.number_format
         points = self.scheme.points
-        dtype = self.arithmetic.types.pixels
-        panels, balance, _ = self._transformed_weights(planner, weights, plain_panels)
+        layout = self._transformed_layout(weights, plain_panels)
+        panels = number_format.pack(planner, layout)
         # The last vector of the channels is written whole.
-        length = self.depth + self.lanes if balance else self.depth + -self.problem.channels % self.input_lanes
-        row = odd_lines(length, dtype)
-        # Rows are an odd number of cache lines, so an odd number of them is too.
-        values = planner.scratch((points, block, row), dtype, ((block // 2 * 2 + 1) * row, row, 1))
-        part = round_up(ceil_div(self.depth, self.parts), 2)
-        fields = {"weights": panels, "spans": self.phases.spans, "part": part, "values": values}
-        if balance is None:
-            return fields
-        floats = planner.scratch((points, odd_lines(length, FLOAT32)), FLOAT32)
-        steps = planner.scratch((block, points), FLOAT32)
-        return fields | {"floats": floats, "balance": balance, "steps": steps}
+        spare = self.lanes if number_format.converts_rows else -self.problem.channels % self.input_lanes
+        dtype = number_format.types.left
+        row = odd_lines(self.depth + spare, dtype)
+        record = {
+            "weights": panels,
+            "spans": self.phases.spans,
+            "part": round_up(ceil_div(self.depth, self.parts), 2),
+            # Rows are an odd number of cache lines, so an odd number of them is too.
+            "values": planner.scratch((points, block, row), dtype, ((block // 2 * 2 + 1) * row, row, 1)),
+            "conversion": number_format.arguments(planner, layout, None, block * points),
+        }
+        if number_format.converts_rows:
+            record["staged"] = planner.scratch((points, odd_lines(self.depth + spare, self.dtype)), self.dtype)
+        return record
 
-    def _transformed_weights(self, planner: Planner, weights: Array, plain_panels: Array | None) -> Panels:
-        """[group, panel, point, depth, column]"""
+    def _transformed_layout(self, weights: Array, plain_panels: Array | None) -> PanelLayout:
+        """The transformed weights as floats, [group, panel, point, slot, channel, column]."""
         problem = self.problem
-        points = self.scheme.points
         width = self.tiling.width
-        types = self.arithmetic.types
-        form = (self.scheme, self.window.strides, width, types)
-        outer = (problem.groups, self.tiling.panels, points)
 
         def transform(planner: Planner, out: Array) -> None:
             self._transform_weights(planner, converted(planner, weights, self.dtype), plain_panels, out)
 
-        if types.terms == 1:
-            return Panels(planner.prepare(weights, form, (*outer, self.depth, width), transform, self.dtype))
-        balance = balance_of(weights, self.slots) if self.arithmetic.is_scaled else None
-        rows = integer_depth(self.depth, types.terms)
-
-        def transform_and_round(planner: Planner, out: Array) -> None:
-            floats = planner.empty((*outer, self.depth, width), self.dtype)
-            transform(planner, floats)
-            matrices = (problem.groups, self.tiling.panels * points)
-            panels = floats.view((*matrices, self.depth, width))
-            if balance is None:
-                interleave_panels(planner, panels, types, out.view((*matrices, rows, width)))
-            else:
-                round_panels(planner, panels, balance, out.view((*matrices, rows, width)), is_known(weights))
-
-        rounded = planner.prepare(weights, form, (*outer, rows, width), transform_and_round, types.weights)
-        return Panels(rounded, balance)
+        form = (self.scheme, self.window.strides, width)
+        outer = (problem.groups, self.tiling.panels, self.scheme.points)
+        return PanelLayout(weights, form, outer, (self.slots, problem.channels), width, self.dtype, transform)
 
     def _transform_weights(self, planner: Planner, weights: Array, plain_panels: Array | None, out: Array) -> None:
         problem = self.problem

@@ -26,7 +26,7 @@ class OnTheFly(Winograd):
     on_the_fly = True
 
     def __init__(self, problem: Problem, target: Target, outputs_down: int) -> None:
-        if problem.types is not None or problem.channels % target.lanes(problem.float_type):
+        if not problem.number_format.is_plain or problem.channels % target.lanes(problem.float_type):
             raise NotApplicable("it multiplies floats, in whole vectors of channels")
         if problem.has_open_depth or problem.has_open_out_channels:
             raise NotApplicable("it needs weights of a fixed shape")
@@ -45,7 +45,8 @@ class OnTheFly(Winograd):
         loading = (height * side + taps) / timings.loads_per_cycle
         step_cycles = max(multiplying, loading) * timings.winograd_on_the_fly_slowdown
         columns = self.problem.out_channels
-        return Tiling(self.arithmetic, RegisterTile(height, 1), patches, columns, self.lanes, step_cycles)
+        tile = RegisterTile(height, 1)
+        return Tiling(self.number_format, tile, patches, columns, self.lanes, step_cycles, timings.finishing_cycles)
 
     def _stored_taps(self) -> tuple[int, int]:
         return self.scheme.patch[0], self.scheme.taps[1]
@@ -60,7 +61,7 @@ class OnTheFly(Winograd):
         rows, side = self.scheme.patch
         phases_in_rows = int(self.phases.spans.numpy()[::side, 1].sum())
         steps = phases_in_rows * self.depth // len(self.phases.starts)
-        storing = 2 * rows * side * tiling.tile.rows
+        storing = tiling.finishing_cycles * rows * side * tiling.tile.rows
         return tiling.tiles * tiling.panels * (steps * tiling.step_cycles + storing)
 
     def _points_record(

@@ -13,7 +13,7 @@ from tilewright.jit.value import INT8, INT16, INT32, UINT8, UINT16, Value
 class OperandTypes(NamedTuple):
     """The types of a product. Each lane of the sums takes `terms` neighbouring lanes of both operands."""
 
-    pixels: np.dtype
+    left: np.dtype
     weights: np.dtype
     sums: np.dtype
     terms: int
@@ -28,8 +28,8 @@ BYTE_PRODUCTS = OperandTypes(UINT8, INT8, INT32, terms=4)
 SIGNED_BYTE_PRODUCTS = OperandTypes(INT8, INT8, INT32, terms=4)
 """ARM's dot product takes no mixed signs."""
 
-LARGEST_SAFE_PIXEL_PAIR = 256
-"""`add_small_byte_products` is exact if two neighbouring pixels add up to no more than this: 256 * -128 = -2**15."""
+LARGEST_SAFE_LEFT_PAIR = 256
+"""`add_small_byte_products` is exact if two neighbouring left terms add up to at most this: 256 * -128 = -2**15."""
 LARGEST_SAFE_WEIGHT_PAIR = 128
 """It is also exact if two neighbouring weights of one sign add up to no more than this: 255 * 128 < 2**15."""
 
@@ -53,29 +53,29 @@ def may_saturate(target: KernelTarget) -> bool:
     return target.instructions.is_x86 and target.vector_bytes in _PMADDUBSW and not target.instructions.vnni
 
 
-def add_products(k: Builder, sums: Value, pixels: Value, weights: Value) -> Value:
-    """sums[i] + the sum over t of pixels[i * terms + t] * weights[i * terms + t]. Integer products are exact."""
+def add_products(k: Builder, sums: Value, left: Value, weights: Value) -> Value:
+    """sums[i] + the sum over t of left[i * terms + t] * weights[i * terms + t]. Integer products are exact."""
     terms = weights.lanes // sums.lanes
     if terms == 1:
-        return k.fma(pixels, weights, sums)
-    if (vnni := k.target.instructions.vnni) and pixels.dtype != INT8:
+        return k.fma(left, weights, sums)
+    if (vnni := k.target.instructions.vnni) and left.dtype != INT8:
         k.features.add(vnni)
-        return _vnni(k, "vpdpwssd" if terms == 2 else "vpdpbusd", sums, pixels, weights)
-    if DOT_PRODUCT in k.target.instructions.features and pixels.dtype == INT8:
+        return _vnni(k, "vpdpwssd" if terms == 2 else "vpdpbusd", sums, left, weights)
+    if DOT_PRODUCT in k.target.instructions.features and left.dtype == INT8:
         k.features.add(DOT_PRODUCT)
         # Only its last operand can be one lane of a register.
-        return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", [sums, weights, pixels], INT32, sums.lanes)
+        return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", [sums, weights, left], INT32, sums.lanes)
     if k.target.instructions.is_x86 and terms == 2:
-        return sums + k.call(_PMADDWD[k.target.vector_bytes], [pixels, weights], INT32, sums.lanes)
+        return sums + k.call(_PMADDWD[k.target.vector_bytes], [left, weights], INT32, sums.lanes)
     # The plain form, which any CPU runs: the even terms and then the odd ones, in integers of twice the size.
-    for pixel_half, weight_half in zip(_even_and_odd(pixels), _even_and_odd(weights)):
-        sums = add_products(k, sums, pixel_half, weight_half)
+    for left_half, weight_half in zip(_even_and_odd(left), _even_and_odd(weights)):
+        sums = add_products(k, sums, left_half, weight_half)
     return sums
 
 
-def add_small_byte_products(k: Builder, sums: Value, pixels: Value, weights: Value) -> Value:
-    """`add_products` by x86's `vpmaddubsw`, which saturates unless the pixels or the weights are small."""
-    pairs = saturated_pairs(k, pixels, weights)
+def add_small_byte_products(k: Builder, sums: Value, left: Value, weights: Value) -> Value:
+    """`add_products` by x86's `vpmaddubsw`, which saturates unless one of its operands is small."""
+    pairs = saturated_pairs(k, left, weights)
     return add_products(k, sums, pairs, pairs.like(1))
 
 
@@ -84,9 +84,9 @@ def saturated_pairs(k: Builder, unsigned: Value, signed: Value) -> Value:
     return k.call(_PMADDUBSW[k.target.vector_bytes], [unsigned, signed], INT16, unsigned.lanes // 2)
 
 
-def _vnni(k: Builder, instruction: str, sums: Value, pixels: Value, weights: Value) -> Value:
+def _vnni(k: Builder, instruction: str, sums: Value, left: Value, weights: Value) -> Value:
     size = k.target.vector_bytes
-    operands = [sums, pixels.reinterpret(INT32), weights.reinterpret(INT32)]
+    operands = [sums, left.reinterpret(INT32), weights.reinterpret(INT32)]
     return k.call(f"llvm.x86.avx512.{instruction}.{8 * size}", operands, INT32, sums.lanes)
 
 

@@ -18,6 +18,9 @@ class Timings:
     int16_cycles: float = 2.5
     byte_cycles: float = 6
     """To add two int16 products, or four of bytes, to each lane of a vector. The defaults are for the plain form."""
+    finishing_cycles: float = 2
+    scaled_finishing_cycles: float = 3.5
+    """To store one vector of a tile's sums, and the same for int16 sums that are multiplied by two scales first."""
     guarded_slowdown: float = 1.06
     """The cost of testing bytes for saturation, and of the few steps that fail the test even after a ReLU."""
     widened_slowdown: float = 1.8
@@ -34,6 +37,8 @@ class Timings:
     l2_cycles_per_line: float = 2.5
     """A deep panel outgrows L1, so each tile reads it from L2. On 16 rows, 8x2 tiles were 22% faster than 4x4."""
 
+    packing_vector_cycles: float = 6
+    """To transpose or round one vector of weights, which is read twice, and to store it in its panel."""
     packing_cycles_per_byte: float = 0.5
     reorder_cycles_per_byte: float = 0.3
     """To pack or transform weights, and to turn planes into pixels or back. Both were fitted on Skylake."""

@@ -133,7 +133,7 @@ def _rows(
             scratch_bytes=cost.scratch_bytes,
             arithmetic_intensity=algorithm.problem.flops / max(cost.weight_bytes + cost.data_bytes, 1),
             measured_seconds=times.get(each.label),
-            precision=typical.arithmetic.name,
+            precision=typical.number_format.name,
         )
     return rows
 

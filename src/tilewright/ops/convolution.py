@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from tilewright.convolution.algorithm import Operands
 from tilewright.convolution.band_choice import band_length, can_be_band
 from tilewright.convolution.bands import Layer, run_band
-from tilewright.convolution.describing import Quantisation, described
+from tilewright.convolution.describing import IntegerParameters, described
 from tilewright.convolution.geometry import slide, spread
 from tilewright.convolution.planar import OnPlanes
 from tilewright.convolution.problem import Problem
@@ -36,11 +36,11 @@ class Parameters(NamedTuple):
 
     weights: Array
     bias: Array | None = None
-    quantisation: Quantisation | None = None
+    integers: IntegerParameters | None = None
 
     @property
     def zero_point(self) -> Array | None:
-        return self.quantisation.zero_point if self.quantisation else None
+        return self.integers.zero_point if self.integers else None
 
 
 class Convolving(Operator):
@@ -123,11 +123,11 @@ class Convolving(Operator):
         weights = self.by_group(parameters.weights)
         row_steps = dense_strides(out.shape[:-1])
         operands = Operands(x, weights, out, epilogue, 0, row_steps, parameters.zero_point, parameters.bias)
-        self._convolve(site.planner, problem, operands, parameters.quantisation)
+        self._convolve(site.planner, problem, operands, parameters.integers)
         return result
 
     def _convolve(
-        self, planner: Planner, problem: Problem, operands: Operands, quantisation: Quantisation | None
+        self, planner: Planner, problem: Problem, operands: Operands, integers: IntegerParameters | None
     ) -> None:
         raise NotImplementedError
 
@@ -140,9 +140,9 @@ class _Chosen(NamedTuple):
 
     @classmethod
     def of(
-        cls, planner: Planner, problem: Problem, weights: Array, asked: str, quantisation: Quantisation | None
+        cls, planner: Planner, problem: Problem, weights: Array, asked: str, integers: IntegerParameters | None
     ) -> "_Chosen":
-        problem = described(problem, weights, planner.settings, asked, quantisation)
+        problem = described(problem, weights, planner.settings, asked, integers)
         return cls(problem, choose(problem, planner.settings, asked, planner.optimistic, weights.is_constant))
 
     def lower(self, planner: Planner, operands: Operands) -> None:
@@ -155,7 +155,7 @@ class _Chosen(NamedTuple):
         if problem.flops or not step.algorithm:
             step.algorithm = choice.name
             step.reason = choice.reason
-            step.precision = choice.algorithm.problem.arithmetic.name
+            step.precision = choice.algorithm.problem.number_format.name
         step.flops += problem.flops
         note_zeros(planner, choice)
 
@@ -188,8 +188,8 @@ class Banding(Convolving):
             operator, parameters = _band_layer(link)
             assert operator is not None
             epilogue = operator.channels_last_epilogue(link.epilogue(), link.result.shape, parameters.bias)
-            if parameters.quantisation:
-                epilogue = epilogue.after(Formula.of("cast", 1, parameters.quantisation.result_type))
+            if parameters.integers:
+                epilogue = epilogue.after(Formula.of("cast", 1, parameters.integers.result_type))
             weights = operator.by_group(parameters.weights)
             layers.append(Layer(choice.for_sizes(problem), weights, epilogue, parameters.zero_point, link.result.dtype))
         step = planner.step
@@ -197,7 +197,7 @@ class Banding(Convolving):
         step.algorithm = "bands"
         step.reason = "the maps between its layers stay in the cache"
         step.flops = sum(problem.flops for problem in problems)
-        step.precision = "+".join(dict.fromkeys(problem.arithmetic.name for problem in problems))
+        step.precision = "+".join(dict.fromkeys(problem.number_format.name for problem in problems))
         x = links[0].array(0)
         assert x is not None
         order = image_order(self.data_format, x.shape)
@@ -222,7 +222,7 @@ class Banding(Convolving):
                 asked = "depthwise"
             elif self.banded and choices and problem.window.is_pointwise:
                 asked = "pointwise"
-            choices.append(_Chosen.of(planner, problem, weights, asked, parameters.quantisation))
+            choices.append(_Chosen.of(planner, problem, weights, asked, parameters.integers))
         return choices
 
 
@@ -277,9 +277,9 @@ class Convolution(Banding, kind="Convolution", public=True):
         return weights.transposed((rank - 1, *range(rank - 1), rank))
 
     def _convolve(
-        self, planner: Planner, problem: Problem, operands: Operands, quantisation: Quantisation | None
+        self, planner: Planner, problem: Problem, operands: Operands, integers: IntegerParameters | None
     ) -> None:
-        _Chosen.of(planner, problem, operands.weights, self.algorithm, quantisation).lower(planner, operands)
+        _Chosen.of(planner, problem, operands.weights, self.algorithm, integers).lower(planner, operands)
 
     def band_operator(self, x: Spec, weights: Spec) -> "Convolution":
         return self
@@ -317,15 +317,15 @@ class ConvTranspose(Convolving, kind="ConvTranspose", public=True):
         return weights.transposed((0, *range(2, rank), 1, rank))
 
     def _convolve(
-        self, planner: Planner, problem: Problem, operands: Operands, quantisation: Quantisation | None
+        self, planner: Planner, problem: Problem, operands: Operands, integers: IntegerParameters | None
     ) -> None:
         parts = []
         with blame(f"for one phase of the stride {problem.window.strides}"):
             for phase, own in phases(problem, operands):
                 # A phase that no tap reaches has only its bias and epilogue to write.
                 asked = self.algorithm if phase.depth else "direct"
-                parts.append((_Chosen.of(planner, phase, own.weights, asked, quantisation), own))
-        if self.algorithm == "auto" and quantisation is None and has_separate_blocks(problem):
+                parts.append((_Chosen.of(planner, phase, own.weights, asked, integers), own))
+        if self.algorithm == "auto" and integers is None and has_separate_blocks(problem):
             weights = operands.weights
             typical = described(problem, weights, planner.settings).typical()
             listed = block_candidates(typical, planner.target, [chosen.choice for chosen, _ in parts])

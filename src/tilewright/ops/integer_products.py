@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from tilewright.convolution.describing import Quantisation
+from tilewright.convolution.describing import IntegerParameters
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import FLOAT32, FLOAT64, INT32
 from tilewright.kernels.elementwise.formula import Formula, Term
@@ -62,7 +62,7 @@ class IntegerProduct(Operator):
 
     def parameters(self, weights: Array, zero_point: Array | None) -> Parameters:
         assert zero_point is not None
-        return Parameters(weights, None, Quantisation(zero_point, self.output_type, self.needs_exact_sums))
+        return Parameters(weights, None, IntegerParameters(zero_point, self.output_type, self.needs_exact_sums))
 
     def could_overflow(self, x: Spec | Array, weights: Spec | Array) -> bool:
         """Whether a sum might not fit int32, though the result is a float. An int32 result wraps, as ONNX says."""

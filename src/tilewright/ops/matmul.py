@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal
 
 from tilewright.convolution.algorithm import Operands
-from tilewright.convolution.describing import Quantisation, described
+from tilewright.convolution.describing import IntegerParameters, described
 from tilewright.convolution.geometry import slide
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.choice import note_zeros
@@ -53,7 +53,7 @@ class MatMul(Operator, kind="MatMul", public=True):
         return self.lower_with(site, a, Parameters(b, bias))
 
     def lower_with(self, site: Site, a: Array, parameters: Parameters) -> Array:
-        b, bias, quantisation = parameters
+        b, bias, integers = parameters
         planner = site.planner
         result = site.output(gaps=b.rank > 1)
         a = a.transposed(_swapped(tuple(range(a.rank)), self.transpose_a)) if a.rank > 1 else a.view((1, *a.shape))
@@ -75,33 +75,33 @@ class MatMul(Operator, kind="MatMul", public=True):
             b = reshaped(planner, b.broadcast((*batch, *b.shape[-2:])), (math.prod(batch), *b.shape[-2:]))
         planner.step.algorithm = "gemm"
         planner.step.flops = 2 * out.size * a.shape[-1]
-        _multiply(planner, a, b, out, epilogue, quantisation)
+        _multiply(planner, a, b, out, epilogue, integers)
         return result
 
 
 def _multiply(
-    planner: Planner, a: Array, b: Array, out: Array, epilogue: Epilogue, quantisation: Quantisation | None
+    planner: Planner, a: Array, b: Array, out: Array, epilogue: Epilogue, integers: IntegerParameters | None
 ) -> None:
     """Lower a batch of products. The selector sees each as a convolution of one tap, whose pixels are the rows."""
     batch, rows, depth = a.shape
     filters = b.view((b.shape[0], 1, *b.shape[1:]))
-    if a.dtype.kind != "f" and quantisation is None:
+    if a.dtype.kind != "f" and integers is None:
         return multiply(planner, a, b, out, epilogue)
-    plain = Problem(a.dtype, 1, 1, depth, b.shape[2], slide((rows,), (1,)), is_matmul=True)
-    problem = described(plain, filters, planner.settings, "auto", quantisation)
+    bare = Problem(a.dtype, 1, 1, depth, b.shape[2], slide((rows,), (1,)), is_matmul=True)
+    problem = described(bare, filters, planner.settings, "auto", integers)
     if problem.sparsity is not None and batch != 1:
         # `pruned` lists the weights of one matrix only.
         problem = replace(problem, sparsity=None)
     choice = choose(problem, planner.settings, "auto", planner.optimistic, b.is_constant)
-    arithmetic = choice.algorithm.problem.arithmetic
-    planner.step.precision = arithmetic.name
+    number_format = choice.algorithm.problem.number_format
+    planner.step.precision = number_format.name
     note_zeros(planner, choice)
     if choice.algorithm.skips_zeros:
         planner.step.algorithm = choice.name
         planner.step.reason = choice.reason
         choice.lower(planner, problem, Operands(a, filters, out, epilogue, 0, (rows, 1)))
     else:
-        multiply(planner, a, b, out, epilogue, arithmetic, quantisation.zero_point if quantisation else None)
+        multiply(planner, a, b, out, epilogue, number_format, integers.zero_point if integers else None)
 
 
 def _swapped(items: Shape, swap: bool) -> Shape:

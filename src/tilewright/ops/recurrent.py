@@ -8,7 +8,6 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import INT64, RegisterTile, Target
-from tilewright.jit.products import OperandTypes
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.kernels.elementwise.formula import Formula
 from tilewright.kernels.products import recurrent
@@ -17,9 +16,9 @@ from tilewright.kernels.products.recurrent import ACTIVATIONS, Cell
 from tilewright.ops.attributes import Floats
 from tilewright.ops.checks import FLOATS, INTEGERS, common_type
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.routines.arithmetic import Arithmetic
 from tilewright.routines.elementwise import apply, as_rows, copy, fill, reshaped, with_rows
 from tilewright.routines.epilogue import Epilogue
+from tilewright.routines.formats.plain import plain
 from tilewright.routines.matmul import multiply
 from tilewright.routines.packing import packed
 from tilewright.routines.tiling import choose_tiling
@@ -140,9 +139,7 @@ class Recurrent(Operator):
             columns = r.sliced(1, start * size, stop * size).transposed((0, 2, 1))
             arrays[f"weights{number}"] = packed(planner, columns, width)
 
-        gemm = Gemm(
-            x.dtype, OperandTypes.plain(x.dtype), tile, size % planner.target.lanes(x.dtype) != 0, EpilogueOptions()
-        )
+        gemm = Gemm(plain(x.dtype), tile, size % planner.target.lanes(x.dtype) != 0, EpilogueOptions())
         cells = [cell._replace(peepholes=peepholes is not None) for cell in self.cells()]
         forwards = int(self.direction != "reverse")
         lengths = _lengths(planner, lengths, batch, times)
@@ -230,7 +227,7 @@ class LSTM(Recurrent, kind="LSTM"):
 def _tile(target: Target, dtype: np.dtype, batch: int, columns: int) -> RegisterTile:
     """The register tile. With only one or two sequences, it fills the registers with columns instead of rows."""
     if batch > 2:
-        return choose_tiling(target, Arithmetic.plain(dtype), batch, columns).tile
+        return choose_tiling(target, plain(dtype), batch, columns).tile
     return RegisterTile(batch, min(_SUMS_IN_FLIGHT // batch, ceil_div(columns, target.lanes(dtype))))
 
 

@@ -1,36 +1,63 @@
-"""Packs weights into the panels that the register tile reads, and gives a kernel what converts its pixels."""
+"""Packs weights into the panels that the register tile reads. A number format may encode these further."""
+
+from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import FLOAT32, INT16, INT32
-from tilewright.jit.products import INT16_PRODUCTS, OperandTypes
 from tilewright.kernels.elementwise.formula import Formula
-from tilewright.kernels.products.guarded_sums import Guard
 from tilewright.kernels.products.pack import pack, pack_filters
-from tilewright.kernels.products.pack_integers import pack_levels, pack_scaled
 from tilewright.routines.elementwise import apply, copy, fill
-from tilewright.routines.tiling import Tiling
-from tilewright.routines.weight_facts import balance_of, is_known, large_weight_steps
-from tilewright.runtime.array import Array
-from tilewright.runtime.memory import odd_lines
+from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
-from tilewright.sizes.rounding import ceil_div, round_up
-from tilewright.sizes.size import is_open, typical
-
-PACKING_CYCLES = 6
-"""To round and pack one vector of weights, which is read twice."""
+from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import is_open
 
 
-class Panels(NamedTuple):
+class PanelLayout(NamedTuple):
+    """How some weights become plain panels, [*outer, *depth_axes, column]."""
+
     weights: Array
-    """[group, panel, depth, column]. An integer panel is as `kernels.products.pack_integers` writes it."""
-    balance: Array | None = None
-    """[group, depth]: what scaled weights were divided by, and so what the pixels are multiplied by."""
-    large_weights: Array | None = None
-    """The table of `Guard.WEIGHTS`."""
+    """[group, ..., channel, column]"""
+    form: Hashable
+    """What tells these panels from others that are made of the same weights."""
+    outer: Shape
+    """The groups, the panels, and in Winograd the points."""
+    depth_axes: Shape
+    width: int
+    dtype: np.dtype
+    fill: Callable[[Planner, Array], None]
+    """`fill(planner, out)` adds the calls that write the plain panels."""
+    depth_block: int = 0
+    """The terms of each depth block, if each is packed by itself. Only a stack of matrices can have such blocks."""
+
+    @classmethod
+    def of(cls, weights: Array, width: int, depth_block: int = 0) -> PanelLayout:
+        """The layout of weights that are not transformed."""
+        groups, *middle, columns = weights.shape
+        outer = (groups, ceil_div(columns, width))
+
+        def fill(planner: Planner, out: Array) -> None:
+            pack_panels(planner, weights, out)
+
+        return cls(weights, ("panels", width), outer, tuple(middle), width, weights.dtype, fill, depth_block)
+
+    @property
+    def depth(self) -> int:
+        return math.prod(self.depth_axes)
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.outer, *self.depth_axes, self.width)
+
+    def blocks(self) -> list[PanelLayout]:
+        """The layout of each depth block."""
+        starts = range(0, self.depth, self.depth_block)
+        slices = [self.weights.sliced(1, start, min(start + self.depth_block, self.depth)) for start in starts]
+        return [PanelLayout.of(weights, self.width) for weights in slices]
 
 
 def pack_panels(planner: Planner, weights: Array, out: Array) -> None:
@@ -68,7 +95,7 @@ def _pack_filters(planner: Planner, weights: Array, out: Array) -> bool:
     if filters is None or panels is None or filters.strides[-1] != 1 or panels.strides[-1] != 1:
         return False
     vectors = groups * out.shape[1] * out.shape[-1] // lanes
-    each = planner.share(vectors, PACKING_CYCLES * filters.shape[-1])
+    each = planner.share(vectors, planner.target.timings.packing_vector_cycles * filters.shape[-1])
     planner.call(planner.kernel(pack_filters, out.dtype), ceil_div(vectors, each), x=filters, out=panels, each=each)
     return True
 
@@ -76,7 +103,8 @@ def _pack_filters(planner: Planner, weights: Array, out: Array) -> bool:
 def _pack_open_width(planner: Planner, weights: Array, out: Array) -> None:
     """One kernel serves any number of whole panels and any rest, where copies would differ from size to size."""
     if weights.strides[-1] != 1:
-        weights, strided = planner.empty(weights.shape, weights.dtype), weights
+        strided = weights
+        weights = planner.empty(weights.shape, weights.dtype)
         copy(planner, strided, weights)
     rows = math.prod(out.shape[:-1])
     width = out.shape[-1]
@@ -85,12 +113,15 @@ def _pack_open_width(planner: Planner, weights: Array, out: Array) -> None:
     planner.call(kernel, ceil_div(rows, each), x=weights, out=out, each=each, total=rows)
 
 
+def plain_panels(planner: Planner, layout: PanelLayout) -> Array:
+    """The panels in the layout's own type, as [*outer, depth, column]."""
+    panels = planner.prepare(layout.weights, layout.form, layout.shape, layout.fill, layout.dtype)
+    return panels.view((*layout.outer, layout.depth, layout.width))
+
+
 def packed(planner: Planner, weights: Array, width: int) -> Array:
     """`weights[group, ..., column]` as [group, panel, depth, column], the middle axes making up the depth."""
-    groups, *middle, columns = weights.shape
-    shape = (groups, ceil_div(columns, width), *middle, width)
-    panels = planner.prepare(weights, ("panels", width), shape, lambda planner, out: pack_panels(planner, weights, out))
-    return panels.view((*shape[:2], math.prod(middle), width))
+    return plain_panels(planner, PanelLayout.of(weights, width))
 
 
 def converted(planner: Planner, weights: Array, dtype: np.dtype) -> Array:
@@ -100,72 +131,3 @@ def converted(planner: Planner, weights: Array, dtype: np.dtype) -> Array:
     out = planner.empty(weights.shape, dtype, weights.order)
     apply(planner, Formula.of("cast", 1, dtype), [weights], out)
     return out
-
-
-def panels_for(planner: Planner, weights: Array, tiling: Tiling) -> Panels:
-    """`weights[group, ..., channel, column]`, packed in the types that this tiling multiplies."""
-    types = tiling.arithmetic.types
-    width = tiling.width
-    if types.terms == 1:
-        return Panels(packed(planner, weights, width))
-    groups, *middle, _ = weights.shape
-    depth = math.prod(middle)
-    balance = balance_of(weights, repeats=math.prod(middle[:-1])) if tiling.arithmetic.is_scaled else None
-
-    def pack_integers(planner: Planner, out: Array) -> None:
-        plain = planner.empty((groups, tiling.panels, *middle, width), weights.dtype)
-        pack_panels(planner, weights, plain)
-        plain = plain.view((groups, tiling.panels, depth, width))
-        if balance is None:
-            interleave_panels(planner, plain, types, out)
-        else:
-            round_panels(planner, plain, balance, out, is_known(weights))
-
-    shape = (groups, tiling.panels, integer_depth(depth, types.terms), width)
-    large_weights = large_weight_steps(weights, width) if tiling.arithmetic.guard is Guard.WEIGHTS else None
-    return Panels(planner.prepare(weights, (types, width), shape, pack_integers, types.weights), balance, large_weights)
-
-
-def integer_depth(depth: int, terms: int) -> int:
-    """The rows of an integer panel: whole words, and the trailer."""
-    return round_up(depth, terms) + terms
-
-
-def interleave_panels(planner: Planner, panels: Array, types: OperandTypes, out: Array) -> None:
-    """Pack panels of whole numbers, of any type, for integer products."""
-    _call_on_panels(planner, planner.kernel(pack_levels, panels.dtype, types), panels, out)
-
-
-def round_panels(planner: Planner, panels: Array, balance: Array, out: Array, is_checked: bool) -> None:
-    """Scale float panels to int16. Unless `can_be_scaled` has checked their range, the kernel does."""
-    kernel = planner.kernel(pack_scaled)
-    _call_on_panels(planner, kernel, panels, out, balance=balance, insists_on_digits=not is_checked)
-
-
-def _call_on_panels(planner: Planner, kernel: Any, x: Array, out: Array, **arguments: Any) -> None:
-    groups, panels, depth, width = x.shape
-    each = planner.share(groups * panels, PACKING_CYCLES * typical(depth) * width / planner.target.lanes(INT32))
-    planner.call(kernel, ceil_div(groups * panels, each), x=x, out=out, each=each, **arguments)
-
-
-def conversion(
-    planner: Planner, tiling: Tiling, panels: Panels, zero_point: Array | None, rows: int, depth: int
-) -> dict[str, Array]:
-    """The fields of a kernel's `Conversion`, for blocks of up to `rows` pixels."""
-    fields = {}
-    lanes = planner.target.lanes(INT32)
-    if zero_point is not None:
-        fields["zero_point"] = zero_point.view((1,))
-    if tiling.arithmetic.types == INT16_PRODUCTS:
-        fields["rows"] = planner.scratch((rows, spread_row(round_up(depth, lanes), INT16)), INT16)
-    if panels.large_weights is not None:
-        fields["large_weights"] = panels.large_weights
-    if panels.balance is not None:
-        fields["balance"] = panels.balance
-        fields["steps"] = planner.scratch((rows,), FLOAT32)
-    return fields
-
-
-def spread_row(length: int, dtype: np.dtype) -> int:
-    """The distance between rows of scratch. It is an odd number of cache lines, where the length is known."""
-    return length if is_open(length) else odd_lines(length, dtype)

@@ -6,14 +6,17 @@ from typing import NamedTuple
 from tilewright.jit import RegisterTile, Target
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.kernels.products.gemm import Gemm
-from tilewright.routines.arithmetic import Arithmetic
+from tilewright.routines.formats.base import NumberFormat
+from tilewright.routines.packing import PanelLayout
+from tilewright.runtime.array import Array
+from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div, round_up
 from tilewright.sizes.size import is_open, maximum, typical
 
 MANY_ROWS = 840
 """Every height divides this, so no tile is favoured by it."""
-MOST_WHOLE_TERMS = 1 << 15
+MOST_UNBROKEN_TERMS = 1 << 15
 """A float32 sum of this many terms is off by 7e-6 of the largest result, so longer ones are made in parts."""
 _TERMS_IN_PART = 2048
 # Each tile is another kernel to compile, so an unusual height has to save this share of the time.
@@ -29,13 +32,15 @@ _LOOP_INSTRUCTIONS = 5
 class Tiling(NamedTuple):
     """The tiles of a product with `rows` by `columns` sums."""
 
-    arithmetic: Arithmetic
+    number_format: NumberFormat
     tile: RegisterTile
     rows: int
     columns: int
     width: int
     step_cycles: float
     """The time that one tile takes for one step of the sum."""
+    finishing_cycles: float
+    """The time to finish and store one vector of sums."""
 
     @property
     def panels(self) -> int:
@@ -46,23 +51,37 @@ class Tiling(NamedTuple):
         return ceil_div(self.rows, self.tile.rows)
 
     def tile_cycles(self, depth: int) -> float:
-        """The time of one tile's arithmetic, and of storing its sums. Scaled sums are multiplied by two steps first."""
-        steps = ceil_div(typical(depth), self.arithmetic.types.terms)
-        finishing = 3.5 if self.arithmetic.is_scaled else 2
-        return steps * self.step_cycles + finishing * self.tile.rows * self.tile.vectors
+        """The time of one tile's arithmetic, and of finishing its sums."""
+        steps = ceil_div(typical(depth), self.number_format.types.terms)
+        return steps * self.step_cycles + self.finishing_cycles * self.tile.rows * self.tile.vectors
 
     def cycles(self, depth: int) -> float:
         """The time of all tiles, with their unused rows and lanes."""
         return typical(self.tiles) * typical(self.panels) * self.tile_cycles(depth)
 
     def gemm(self, epilogue: EpilogueOptions, depth: int = 0) -> Gemm:
-        dtype, types, guard, _ = self.arithmetic
-        part = _TERMS_IN_PART if types.terms == 1 and depth > MOST_WHOLE_TERMS else 0
+        """A kernel's options, for sums of `depth` terms."""
+        is_long = self.number_format.types.sums.kind == "f" and depth > MOST_UNBROKEN_TERMS
         is_ragged = is_open(self.columns) or self.columns % self.width != 0
-        return Gemm(dtype, types, self.tile, is_ragged, epilogue, part, guard)
+        return Gemm(self.number_format.for_kernels(), self.tile, is_ragged, epilogue, _TERMS_IN_PART if is_long else 0)
+
+    def conversion(
+        self, planner: Planner, layout: PanelLayout, zero_point: Array | None, rows: int
+    ) -> dict[str, Array]:
+        """The fields of a kernel's `conversion_record`, for tasks of up to `rows` rows."""
+        types = self.number_format.types
+        fields = self.number_format.arguments(planner, layout, zero_point, rows)
+        if self.number_format.converts_rows:
+            length = round_up(layout.depth_block or layout.depth, planner.target.lanes(types.sums))
+            # Rows that lie an odd number of cache lines apart share no sets of the cache.
+            stride = length if is_open(length) else odd_lines(length, types.left)
+            fields["rows"] = planner.scratch((rows, stride), types.left)
+        return fields
 
 
-def choose_tiling(target: Target, arithmetic: Arithmetic, rows: int, columns: int, may_narrow: bool = False) -> Tiling:
+def choose_tiling(
+    target: Target, number_format: NumberFormat, rows: int, columns: int, may_narrow: bool = False
+) -> Tiling:
     """The fastest tile. Its width depends on the columns alone, so weights are packed once for all sizes of input.
 
     With `may_narrow`, few rows may get half that width, which costs a second packing. Such a tile can be taller, and
@@ -70,24 +89,27 @@ def choose_tiling(target: Target, arithmetic: Arithmetic, rows: int, columns: in
     """
     # Few rows get a tile that fits their number, which an open size does not have.
     usual_rows = MANY_ROWS if is_open(rows) and typical(rows) > 1 and not may_narrow else typical(rows)
-    tile = _fastest_tile(target, arithmetic, usual_rows, typical(columns), may_narrow)
-    width = tile.vectors * target.lanes(arithmetic.types.sums)
-    return Tiling(arithmetic, tile, rows, columns, width, _step_cycles(target, arithmetic, tile))
+    tile = _fastest_tile(target, number_format, usual_rows, typical(columns), may_narrow)
+    width = tile.vectors * target.lanes(number_format.types.sums)
+    step_cycles = _step_cycles(target, number_format, tile)
+    return Tiling(number_format, tile, rows, columns, width, step_cycles, number_format.finishing_cycles(target))
 
 
 @lru_cache(maxsize=4096)
-def _fastest_tile(target: Target, arithmetic: Arithmetic, rows: int, columns: int, may_narrow: bool) -> RegisterTile:
-    lanes = target.lanes(arithmetic.types.sums)
-    tallest = [_fitting(target, arithmetic, tile) for tile in target.gemm_tiles]
+def _fastest_tile(
+    target: Target, number_format: NumberFormat, rows: int, columns: int, may_narrow: bool
+) -> RegisterTile:
+    lanes = target.lanes(number_format.types.sums)
+    tallest = number_format.tiles(target)
 
     def tile_count(tile: RegisterTile, rows: int) -> int:
         return ceil_div(rows, tile.rows) * ceil_div(columns, tile.vectors * lanes)
 
     def time_on_few_rows(tile: RegisterTile) -> float:
         reading = tile.vectors * target.vector_bytes / target.line_bytes * target.timings.l2_cycles_per_line
-        return tile_count(tile, rows) * max(_step_cycles(target, arithmetic, tile), reading)
+        return tile_count(tile, rows) * max(_step_cycles(target, number_format, tile), reading)
 
-    best = min(tallest, key=lambda tile: tile_count(tile, MANY_ROWS) * _step_cycles(target, arithmetic, tile))
+    best = min(tallest, key=lambda tile: tile_count(tile, MANY_ROWS) * _step_cycles(target, number_format, tile))
     if rows == 1:
         return RegisterTile(1, best.vectors)
     if rows <= _FEW_ROWS:
@@ -100,14 +122,8 @@ def _fastest_tile(target: Target, arithmetic: Arithmetic, rows: int, columns: in
     return best
 
 
-def _fitting(target: Target, arithmetic: Arithmetic, tile: RegisterTile) -> RegisterTile:
-    """The tile, lowered until integer products have the registers that they need."""
-    for_sums = target.registers - tile.vectors - 1 - arithmetic.spare_registers(target)
-    return RegisterTile(min(tile.rows, for_sums // tile.vectors), tile.vectors)
-
-
-def _step_cycles(target: Target, arithmetic: Arithmetic, tile: RegisterTile) -> float:
-    multiplying = tile.rows * tile.vectors * arithmetic.multiply_cycles(target)
+def _step_cycles(target: Target, number_format: NumberFormat, tile: RegisterTile) -> float:
+    multiplying = tile.rows * tile.vectors * number_format.multiply_cycles(target)
     loading = (tile.rows + tile.vectors) / target.timings.loads_per_cycle
     instructions = tile.rows * tile.vectors + tile.rows + tile.vectors + _LOOP_INSTRUCTIONS
     issuing = instructions / target.timings.instructions_per_cycle
@@ -158,7 +174,7 @@ def _blocks_and_parts(
     blocks = ceil_div(tiles, most_tiles)
     parts = 1
     if groups * blocks < wanted:
-        # Tasks that share rows each read those pixels, and tasks that share panels each read those weights.
+        # Tasks that share rows each read those rows, and tasks that share panels each read those weights.
         if tiling.rows >= tiling.columns:
             blocks = min(tiles, ceil_div(wanted, groups))
         parts = min(panels, ceil_div(wanted, groups * blocks))
@@ -172,13 +188,14 @@ def _blocks_and_parts(
 
 
 def rows_in_cache(target: Target, row_bytes: int) -> int:
-    """The rows of a block. Every panel passes over its pixels, so they take a quarter of L2 at most."""
+    """The rows of a block. Every panel passes over them, so they take a quarter of L2 at most."""
     return max(24, min(target.l2_bytes // 4 // max(typical(row_bytes), 1), 256))
 
 
 def streams_input(target: Target, tiling: Tiling, depth: int) -> bool:
     """Whether a kernel should fetch its input ahead, and not its weights, which stay in L2 from block to block."""
     # The input is to the weights as the rows are to the columns, and only one of them can be fetched.
-    rows, columns = typical(tiling.rows), typical(tiling.columns)
-    weight_bytes = typical(depth) * columns * tiling.arithmetic.types.weights.itemsize
+    rows = typical(tiling.rows)
+    columns = typical(tiling.columns)
+    weight_bytes = tiling.number_format.weight_bytes(typical(depth) * columns)
     return rows > 2 * columns and weight_bytes <= target.l2_bytes // 2

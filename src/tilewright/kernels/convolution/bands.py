@@ -8,7 +8,7 @@ from tilewright.jit import Builder, Value, View
 from tilewright.kernels.convolution.depthwise import DepthwiseLayer, DepthwiseOptions, TileInput, whole_input
 from tilewright.kernels.elementwise.epilogue import Output
 from tilewright.kernels.loops import pieces, product, share, walk
-from tilewright.kernels.products.gemm import Block, Conversion, Gemm, from_matrix, multiply_block, panels_argument
+from tilewright.kernels.products.gemm import Block, BlockProduct, Gemm, conversion_record, from_matrix, panels_argument
 from tilewright.kernels.products.prefetch import NextInput
 from tilewright.kernels.window import Sliding
 
@@ -18,16 +18,15 @@ class _PointwiseLayer:
 
     def __init__(self, k: Builder, gemm: Gemm, in_scratch: bool) -> None:
         self._weights = panels_argument(k, "weights", gemm, 3)
-        self._conversion = k.record("conversion", Conversion, gemm)
-        self.out = k.record("out", Output, gemm.sums_type, gemm.epilogue, in_scratch)
-        self._k = k
+        self._conversion = k.record("conversion", conversion_record, gemm)
+        self.out = k.record("out", Output, gemm.result_type, gemm.epilogue, in_scratch)
         self._gemm = gemm
 
     def multiply(self, pixels: View, count: Value, first: Value, next_input: NextInput | None = None) -> None:
         """Compute `count` pixels, from the one numbered `first` in the whole map."""
         block = Block(count, lambda row: first + row, (0, self._weights.shape[0]), 0, self.out.channels, next_input)
-        operands = self._conversion.operands(pixels, count)
-        multiply_block(self._k, self._gemm, block, self._conversion, self._weights, self.out, from_matrix(operands))
+        accumulate = from_matrix(self._gemm, self._conversion, pixels, count)
+        BlockProduct(self._gemm, block, self._conversion, accumulate, self.out).multiply(self._weights)
 
 
 def pointwise_pair(k: Builder, first: Gemm, last: Gemm) -> None:

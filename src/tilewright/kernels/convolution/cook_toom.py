@@ -42,14 +42,14 @@ def cook_toom(m: int, r: int) -> tuple[Matrix, Matrix, Matrix]:
 
 
 @lru_cache(maxsize=64)
-def whole_cook_toom(m: int, r: int) -> tuple[Matrix, Matrix, Matrix]:
-    """`cook_toom` with only whole numbers in G and Bᵀ, which so turn integers into integers. Aᵀ has the rest."""
+def integer_cook_toom(m: int, r: int) -> tuple[Matrix, Matrix, Matrix]:
+    """`cook_toom` with only integers in G and Bᵀ, which so turn integers into integers. Aᵀ has the rest."""
     points = [Fraction(0), *(Fraction(sign * size) for size in range(1, m + r) for sign in (1, -1))]
     a_transposed, g, b_transposed = _matrices(m, r, points[: m + r - 2])
     factors = [math.lcm(*(entry.denominator for entry in row)) for row in g]
-    whole_g = tuple(tuple(entry * factor for entry in row) for row, factor in zip(g, factors))
+    integer_g = tuple(tuple(entry * factor for entry in row) for row, factor in zip(g, factors))
     divided = tuple(tuple(entry / factor for entry, factor in zip(row, factors)) for row in a_transposed)
-    return divided, whole_g, b_transposed
+    return divided, integer_g, b_transposed
 
 
 def _matrices(m: int, r: int, points: Sequence[Fraction]) -> tuple[Matrix, Matrix, Matrix]:

@@ -6,16 +6,15 @@ from operator import and_
 from tilewright.jit import INT64, Builder, Index, Value, View
 from tilewright.kernels.elementwise.epilogue import Output
 from tilewright.kernels.loops import pieces, product, runs
+from tilewright.kernels.products.depth_blocks import DepthBlocks
 from tilewright.kernels.products.gemm import (
     Accumulate,
     Block,
-    Conversion,
+    BlockProduct,
     Gemm,
     TaskShare,
-    multiply_block,
+    conversion_record,
     panels_argument,
-    tiles,
-    write_tile,
 )
 from tilewright.kernels.products.prefetch import Lookahead, NextInput, next_panel
 from tilewright.kernels.products.sums import Sums
@@ -25,74 +24,41 @@ OUT_ROW, OFFSET, IS_INTERIOR, CORNER = range(4)
 """The facts in the table that a task keeps, [fact, pixel]. The corner takes one for each axis."""
 
 
-def direct(k: Builder, gemm: Gemm, rank: int, in_passes: bool = False) -> None:
+def direct(k: Builder, gemm: Gemm, rank: int, has_depth_blocks: bool = False) -> None:
     """out[pixel, o] = epilogue(sum over taps t and channels c of x[pixel's window at t, c] * weights[t, c, o]).
 
-    `streamed` is how many elements of input to fetch ahead for each pixel, as in `NextInput`.
+    `streamed` is how many elements of input to fetch ahead for each pixel, as in `NextInput`. Depth blocks are counted
+    in taps, and leave the bits of the result as they are.
     """
     windows = k.record("windows", Windows, gemm.dtype, rank)
     weights = panels_argument(k, "weights", gemm, 4)
-    out = k.record("out", Output, gemm.sums_type, gemm.epilogue)
+    out = k.record("out", Output, gemm.result_type, gemm.epilogue)
     out_rows = k.record("out_rows", RowMap, rank)
     out_channels = k.size("out_channels")
-    conversion = k.record("conversion", Conversion, gemm)
+    conversion = k.record("conversion", conversion_record, gemm)
     table = k.scratch("table", INT64, 2)
     task = k.record("task", TaskShare, product(windows.grid), weights)
     streamed = k.size("streamed")
-    passes = k.record("passes", _Passes, gemm) if in_passes else None
+    depth_blocks = k.record("depth_blocks", DepthBlocks, gemm.result_type, resumes=True) if has_depth_blocks else None
 
     locate_pixels(k, windows, out_rows, task.group, task.start, task.stop, table)
     next_input = NextInput(windows.last_under(k.unravel(task.stop, windows.grid)), task.count * streamed)
     first_channel = task.group * out_channels
     block = Block(task.count, table[OUT_ROW].load, task.panels, first_channel, out_channels, next_input)
-    if passes is None:
+    conversion = conversion._replace(group=task.group)
+    if depth_blocks is None:
         accumulate = from_windows(k, windows, table, rank, (0, windows.taps))
-        multiply_block(k, gemm, block, conversion, weights[task.group], out, accumulate)
-    else:
-        passes.multiply_block(block, windows, table, rank, weights[task.group], out)
+        BlockProduct(gemm, block, conversion, accumulate, out).multiply(weights[task.group])
+        return
 
-
-class _Passes:
-    """A record: how to go through a panel of floats that the cache cannot hold, so many `taps` in each pass.
-
-    All the block's tiles take one pass before the next begins. Their sums wait in the scratch `sums[row, column]`, and
-    go on from there, so a result has the same bits as without passes.
-    """
-
-    def __init__(self, k: Builder, gemm: Gemm) -> None:
-        self._taps = k.size("taps")
-        self._sums = k.scratch("sums", gemm.dtype, 2)
-        self._k = k
-        self._gemm = gemm
-
-    def multiply_block(
-        self, block: Block, windows: Windows, table: View, rank: int, weights: View, out: Output
-    ) -> None:
-        k = self._k
-        gemm = self._gemm
-        with k.loop(*block.panels) as number, k.loop(0, windows.taps, self._taps) as start:
-            panel = weights[number]
-            stop = k.minimum(start + self._taps, windows.taps)
-            this_pass = panel.restrided(((stop - start) * windows.channels, panel.shape[1]), panel.strides)
-            next_pass = next_panel(this_pass.shifted(start * windows.channels), pieces(block.rows, gemm.tile.rows))
-            ahead = Lookahead(k, next_pass)
-            accumulate = from_windows(k, windows, table, rank, (start, stop))
-            with tiles(k, gemm.tile, block.rows) as (first, rows):
-                sums = Sums(k, gemm.types, gemm.tile)
-                places = [
-                    (total, (first + i, j * sums.lanes))
-                    for i, row in enumerate(sums.rows)
-                    for j, total in enumerate(row)
-                ]
-                with k.when(start > 0):
-                    for total, place in places:
-                        total.value = self._sums.vector(*place)
-                accumulate(sums, rows, panel, ahead)
-                with k.when(stop < windows.taps):
-                    for total, place in places:
-                        self._sums.store(*place, value=total.value)
-                with k.when(stop >= windows.taps):
-                    write_tile(block, number, rows, sums.values(), out, gemm.ragged)
+    # A panel's depth blocks follow each other, so only one panel's sums wait, and the weights are read in order.
+    with k.loop(*task.panels) as number, depth_blocks.loop(windows.taps) as taps:
+        panel = weights[task.group, number]
+        terms = (taps.stop - taps.start) * windows.channels
+        in_use = panel.shifted(taps.start * windows.channels).restrided((terms, panel.shape[1]), panel.strides)
+        ahead = Lookahead(k, next_panel(in_use, pieces(task.count, gemm.tile.rows)))
+        accumulate = from_windows(k, windows, table, rank, (taps.start, taps.stop))
+        BlockProduct(gemm, block, conversion, accumulate, out).multiply_panel(panel, number, ahead, taps)
 
 
 def locate_pixels(

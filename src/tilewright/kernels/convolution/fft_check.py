@@ -48,10 +48,10 @@ class _LaneSums(Sums):
         super().__init__(k, OperandTypes.plain(dtype), _DIRECT_TILE)
         self._used_lanes = used_lanes
 
-    def add_products(self, pixels: Sequence[View], panel: View, depth: Index, ahead: Lookahead | None = None) -> None:
+    def add_products(self, left: Sequence[View], panel: View, depth: Index, ahead: Lookahead | None = None) -> None:
         """Add one tap. The taps of several groups never lie end to end, so `depth` is 1."""
         weights = panel.vector(0, 0)
-        for (total,), line in zip(self.rows, pixels):
+        for (total,), line in zip(self.rows, left):
             total.value = self.k.fma(line.vector(0, count=self._used_lanes), weights, total.value)
 
 

@@ -7,11 +7,11 @@ from tilewright.kernels.elementwise.epilogue import Output
 from tilewright.kernels.loops import product, runs
 from tilewright.kernels.products.gemm import (
     Block,
-    Conversion,
+    BlockProduct,
     Gemm,
     TaskShare,
+    conversion_record,
     from_matrix,
-    multiply_block,
     panels_argument,
 )
 from tilewright.kernels.window import RowMap, Windows
@@ -21,10 +21,10 @@ def im2col(k: Builder, gemm: Gemm, rank: int) -> None:
     """out[pixel, o] = epilogue(patches[pixel, :] @ weights[:, o]), where a patch is the pixel's window."""
     windows = k.record("windows", Windows, gemm.dtype, rank)
     weights = panels_argument(k, "weights", gemm, 4)
-    out = k.record("out", Output, gemm.sums_type, gemm.epilogue)
+    out = k.record("out", Output, gemm.result_type, gemm.epilogue)
     out_rows = k.record("out_rows", RowMap, rank)
     out_channels = k.size("out_channels")
-    conversion = k.record("conversion", Conversion, gemm)
+    conversion = k.record("conversion", conversion_record, gemm)
     patches = k.scratch("patches", gemm.dtype, 2)
     row_numbers = k.scratch("row_numbers", INT64, 1)
     task = k.record("task", TaskShare, product(windows.grid), weights)
@@ -37,8 +37,9 @@ def im2col(k: Builder, gemm: Gemm, rank: int) -> None:
 
     block = Block(task.count, row_numbers.load, task.panels, task.group * out_channels, out_channels)
     patches = patches.restrided((task.count, windows.taps * windows.channels), patches.strides)
-    pixels = conversion.operands(patches, task.count, task.group)
-    multiply_block(k, gemm, block, conversion, weights[task.group], out, from_matrix(pixels))
+    conversion = conversion._replace(group=task.group)
+    accumulate = from_matrix(gemm, conversion, patches, task.count)
+    BlockProduct(gemm, block, conversion, accumulate, out).multiply(weights[task.group])
 
 
 def _gather_line(

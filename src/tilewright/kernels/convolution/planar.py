@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from tilewright.jit import Builder, RegisterTile, Value, View
 from tilewright.jit.products import OperandTypes
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output
 from tilewright.kernels.loops import dot, lanes_left, nest, pieces, product, runs, share, walk, whole_and_ragged
+from tilewright.kernels.products.depth_blocks import DepthBlock, DepthBlocks
 from tilewright.kernels.products.sums import Sums
 from tilewright.kernels.window import Sliding, inside
 
@@ -22,10 +25,10 @@ _LEAST_ROWS = 32
 
 
 class PlanarOptions(NamedTuple):
-    types: OperandTypes
+    dtype: np.dtype
     rank: int
     stride: int
-    """That of the last axis."""
+    """The window's stride on the last axis."""
     tile: RegisterTile
     epilogue: EpilogueOptions
 
@@ -34,11 +37,11 @@ class _Block(NamedTuple):
     """The part of an output that is computed from one block of patches."""
 
     weights: View
-    """[filter, term], from the block's first filter and the pass's first term on."""
+    """[filter, term], from the block's first filter and the depth block's first term on."""
     filters: Value
     terms: Value
     pixels: Value
-    is_first_pass: Value
+    depth_block: DepthBlock
     fetch_output: Callable[[Value], None]
     """Prefetches where one tile's sums will go, given its first pixel."""
 
@@ -46,48 +49,50 @@ class _Block(NamedTuple):
 def planar(k: Builder, options: PlanarOptions) -> None:
     """out[(image, group, filter), pixel] = epilogue(weights[group, filter, :] @ the patch of that pixel).
 
-    A task takes `each` blocks, of `block_filters` by `block_pixels`. A pass sums the terms of `pass_channels`. Among
-    them, the term of a channel and a tap is number dot((channel, tap), term_steps).
+    A task takes `each` blocks, of `block_filters` by `block_pixels`. Depth blocks are counted in channels. Within
+    one, the term of a channel and a tap is number dot((channel, tap), term_steps).
     """
-    dtype = options.types.sums
+    dtype = options.dtype
     tile = options.tile
     x = k.tensor("x", dtype, options.rank + 2)
     window = k.record("window", Sliding, options.rank)
     weights = k.tensor("weights", dtype, 3)
     out = k.record("out", Output, dtype, options.epilogue)
     channels = k.size("channels")
-    pass_channels = k.size("pass_channels")
     term_steps = k.sizes("term_steps", 2)
     each = k.size("each")
     block_filters = k.size("block_filters")
     block_pixels = k.size("block_pixels")
     patches = k.scratch("patches", dtype, 2)
-    all_sums = k.scratch("sums", dtype, 2)
+    depth_blocks = k.record("depth_blocks", DepthBlocks, dtype)
 
     groups, filters, _ = weights.shape
     taps = product(window.taps)
     pixels = product(window.out_size)
     lanes = k.target.lanes(dtype)
     channel_stride, tap_stride = (step * patches.strides[0] for step in term_steps)
-    by_channel_and_tap = patches.restrided((pass_channels, taps, block_pixels), (channel_stride, tap_stride, 1))
+    patches_shape = (depth_blocks.length, taps, block_pixels)
+    by_channel_and_tap = patches.restrided(patches_shape, (channel_stride, tap_stride, 1))
     grid = (x.shape[0], groups, pieces(pixels, block_pixels), pieces(filters, block_filters))
     with walk(k, *share(k, k.task, each, product(grid)), grid) as ((image, group, pixel_piece, filter_piece), _):
         start, stop = share(k, pixel_piece, block_pixels, pixels)
         first_filter, stop_filter = share(k, filter_piece, block_filters, filters)
         first_plane = (image * groups + group) * filters
-        with k.loop(0, channels, pass_channels) as channel:
-            count = k.minimum(channels - channel, pass_channels)
+        with depth_blocks.loop(channels) as depth_block:
+            channel = depth_block.start
+            count = depth_block.stop - channel
             planes = x[image].shifted(group * channels + channel)
             _gather_patches(k, options.stride, window, planes, count, (start, stop), by_channel_and_tap)
             with k.loop(first_filter, stop_filter, tile.rows) as first:
                 rows = k.minimum(stop_filter - first, tile.rows)
-                # Only sums that wait for another pass need a place of their own.
-                sums = all_sums.shifted(k.select(pass_channels < channels, first - first_filter, 0))
+                # Only sums that wait for another depth block need a place of their own.
+                own_block = depth_block.at(k.select(depth_blocks.length < channels, first - first_filter, 0))
                 own_weights = weights[group].shifted(first, channel * taps)
                 fetch_output = partial(_fetch_output, out, tile, lanes, first_plane + first, start)
-                block = _Block(own_weights, rows, count * taps, stop - start, channel.equals(0), fetch_output)
-                _multiply(k, options, block, patches, sums)
-                with k.when(channel + count >= channels), k.loop(rows) as row:
+                block = _Block(own_weights, rows, count * taps, stop - start, own_block, fetch_output)
+                _multiply(k, options, block, patches)
+                sums = own_block.waiting
+                with k.when(depth_block.is_last), k.loop(rows) as row:
                     for strip_loop in whole_and_ragged(k, stop - start, lanes):
                         with strip_loop as (pixel, left):
                             out.write(first_plane + first + row, start + pixel, sums.vector(row, pixel), left)
@@ -144,25 +149,17 @@ def _every_nth(vectors: Sequence[Value]) -> Value:
     return result
 
 
-def _multiply(k: Builder, options: PlanarOptions, block: _Block, patches: View, out: View) -> None:
-    """Add weights @ patches to `out`, for one tile's rows. The last pixels get only as many vectors as they need."""
+def _multiply(k: Builder, options: PlanarOptions, block: _Block, patches: View) -> None:
+    """Add weights @ patches to the waiting sums of one tile's rows. The last pixels get only the vectors they need."""
     rows, most_vectors = options.tile
-    lanes = k.target.lanes(out.dtype)
+    lanes = k.target.lanes(options.dtype)
     filters = [block.weights[k.minimum(block.filters - 1, row)] for row in range(rows)]
     with k.loop(0, block.pixels, most_vectors * lanes) as first:
         block.fetch_output(first)
         needed = k.minimum(pieces(block.pixels - first, lanes), most_vectors)
         for vectors in range(1, most_vectors + 1):
             with k.when(needed.equals(vectors)):
-                sums = Sums(k, options.types, RegisterTile(rows, vectors))
+                sums = Sums(k, OperandTypes.plain(options.dtype), RegisterTile(rows, vectors))
                 sums.add_products(filters, patches.shifted(0, first), block.terms)
-                _accumulate(k, sums, out.shifted(0, first), block.is_first_pass)
-
-
-def _accumulate(k: Builder, sums: Sums, out: View, is_first_pass: Value) -> None:
-    places = [(total, (i, j * sums.lanes)) for i, row in enumerate(sums.rows) for j, total in enumerate(row)]
-    with k.when(~is_first_pass):
-        for total, place in places:
-            total.value += out.vector(*place)
-    for total, place in places:
-        out.store(*place, value=total.value)
+                own_block = block.depth_block.at(0, first)
+                own_block.keep(own_block.totals(sums.values()))

@@ -16,7 +16,7 @@ def planar_depthwise(k: Builder, options: PlanarOptions) -> None:
 
     A task takes `each` blocks of the size `block`. The tile's rows are lines of the output.
     """
-    dtype = options.types.sums
+    dtype = options.dtype
     tile = options.tile
     x = k.tensor("x", dtype, 4)
     window = k.record("window", Sliding, 2)

@@ -17,7 +17,7 @@ import numpy as np
 from tilewright.jit import INT64, UINT8, Builder, Status, Value, Variable, View
 from tilewright.kernels.convolution.linear_map import apply_both_ways
 from tilewright.kernels.convolution.winograd_check import Patch, PatchCheck, PatchSize, Verdict
-from tilewright.kernels.convolution.winograd_products import Sweep, float_type, points_record
+from tilewright.kernels.convolution.winograd_products import Sweep, points_record
 from tilewright.kernels.convolution.winograd_scheme import INPUT, OUTPUT, WEIGHTS, Scheme
 from tilewright.kernels.elementwise.epilogue import Output, TileRow
 from tilewright.kernels.loops import nest, pieces, product, share, walk
@@ -31,7 +31,7 @@ _OUT_ROW, _IMAGE, _LAYER, _TOP, _LEFT, _REPLACED, _IS_REDONE, _NEEDED, TABLE_COL
 class WinogradOptions(NamedTuple):
     scheme: Scheme
     input_type: np.dtype
-    """Floats, or bytes with a zero point. Only a whole scheme transforms bytes as integers."""
+    """Floats, or bytes with a zero point. Only an integer scheme transforms bytes as integers."""
     input_lanes: int
     ragged_input: bool
     """Whether the input channels do not fill their last vector."""
@@ -49,7 +49,7 @@ def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
     """
     patches = k.record("patches", _Patches, options)
     points = k.record("points", points_record, gemm, options.scheme, options.on_the_fly)
-    out = k.record("out", Output, float_type(gemm), gemm.epilogue)
+    out = k.record("out", Output, gemm.result_type, gemm.epilogue)
     out_rows = k.record("out_rows", RowMap, 3)
     out_channels = k.size("out_channels")
     insists_on_finite = k.size("insists_on_finite") > 0
@@ -80,7 +80,7 @@ def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
             redone_patches.value += verdict.is_redone
 
     width = products.shape[-1]
-    zero_if_finite = k.variable(k.zeros(float_type(gemm)))
+    zero_if_finite = k.variable(k.zeros(gemm.result_type))
     with k.loop(*task.panels, sweep) as first:
         panels = k.minimum(task.panels[1] - first, sweep)
         with k.when(redone_patches.value < task.count):
@@ -143,8 +143,8 @@ def products_stride(scheme: Scheme, width: int, lanes: int) -> int:
 
 def _products_argument(k: Builder, name: str, gemm: Gemm, scheme: Scheme) -> View:
     """Declare the scratch [panel, patch, point, column]. In this order, the output's transform has constant strides."""
-    view = k.scratch(name, float_type(gemm), 4)
-    lanes = k.target.lanes(float_type(gemm))
+    view = k.scratch(name, gemm.result_type, 4)
+    lanes = k.target.lanes(gemm.result_type)
     width = gemm.tile.vectors * lanes
     strides = (view.strides[0], products_stride(scheme, width, lanes), width, 1)
     return view.restrided((*view.shape[:-1], width), strides)

@@ -9,22 +9,14 @@ from functools import partial
 from math import ceil
 from typing import NamedTuple
 
-import numpy as np
-
-from tilewright.jit import FLOAT32, INT64, Builder, Index, Value, View
+from tilewright.jit import INT64, Builder, Index, Value, View
 from tilewright.kernels.convolution.cook_toom import Matrix
 from tilewright.kernels.convolution.linear_map import apply_matrix
 from tilewright.kernels.convolution.winograd_scheme import WEIGHTS, Scheme
 from tilewright.kernels.loops import pieces
-from tilewright.kernels.products.gemm import Gemm, panels_argument, scale_back
-from tilewright.kernels.products.int16 import scale_rows
+from tilewright.kernels.products.gemm import Gemm, panels_argument
 from tilewright.kernels.products.prefetch import Lookahead, Stream, next_panel
-from tilewright.kernels.products.sums import Sums
-
-
-def float_type(gemm: Gemm) -> np.dtype:
-    """The type in which products are transformed back."""
-    return gemm.dtype if gemm.types.terms == 1 else FLOAT32
+from tilewright.kernels.products.tile_format import Conversion
 
 
 class Sweep(NamedTuple):
@@ -41,56 +33,56 @@ class Sweep(NamedTuple):
 class StoredWeights:
     """A record: weights that were transformed beforehand, as [group, panel, point, depth, column].
 
-    The block's transformed patches are `values[point, patch, depth]`. For int16 products each patch is first
-    transformed into `floats`, and each of its points is then scaled by itself. A whole scheme sums `part` terms at a
-    time, which int32 holds, and adds the parts as floats.
+    The block's transformed patches are `values[point, patch, depth]`. If the number format converts rows, a patch is
+    first transformed into `staged[point, depth]`, and each of its points is a row. An integer scheme sums `part` terms
+    at a time, which int32 holds, and adds the parts as floats.
     """
 
     def __init__(self, k: Builder, gemm: Gemm, scheme: Scheme) -> None:
+        self._format = gemm.number_format
         self.weights = panels_argument(k, "weights", gemm, 5)
         self._spans = k.tensor("spans", INT64, 2)
         self._part = k.size("part")
-        self._values = k.scratch("values", gemm.types.pixels, 3)
-        if gemm.is_scaled:
-            self._floats = k.scratch("floats", FLOAT32, 2)
-            self._balance = k.tensor("balance", FLOAT32, 2)
-            self._steps = k.scratch("steps", FLOAT32, 2)
+        self._values = k.scratch("values", self._format.types.left, 3)
+        self._staged = k.scratch("staged", gemm.dtype, 2) if self._format.converts_rows else None
+        self._conversion = Conversion(k, gemm.tile, k.record("conversion", self._format.declare), None)
         self._k = k
         self._gemm = gemm
         self._scheme = scheme
 
     def destination(self, slot: Value) -> View:
         """Where the input's transform writes a patch, as [down, across, depth]."""
-        points = self._floats if self._gemm.is_scaled else self._patch(slot)
+        points = self._patch(slot) if self._staged is None else self._staged
         side = self._scheme.patch[1]
         point_stride, _ = points.strides
         return points.restrided((*self._scheme.patch, points.shape[1]), (side * point_stride, point_stride, 1))
 
     def finish(self, slot: Value, group: Value) -> None:
         """Call this once a patch has been written."""
-        if self._gemm.is_scaled:
-            balance = self._balance[group]
-            steps = self._steps[slot]
-            scale_rows(self._k, self._floats, self._scheme.points, balance, self._patch(slot), steps)
+        if self._staged is not None:
+            points = self._scheme.points
+            staged = self._staged.restrided((points, self.weights.shape[3]), self._staged.strides)
+            conversion = self._conversion._replace(group=group, first_row=slot * points)
+            self._format.convert_rows(conversion, staged, points, self._patch(slot))
 
     def multiply(self, sweep: Sweep, products: View) -> None:
         """products[panel, patch, point, :] = values[point, patch, :] @ weights[group, first panel + panel, point]"""
         k = self._k
         with k.loop(sweep.panels) as panel, k.loop(self._scheme.points) as point:
-            skipped, terms = (self._spans.load(point, column) * sweep.phase_depth for column in range(2))
-            weights = self.weights[sweep.group, sweep.first_panel + panel, point]
-            self._multiply_point(point, skipped, terms, weights, sweep.patches, products[panel])
+            self._multiply_point(sweep, sweep.first_panel + panel, point, products[panel])
 
     def _patch(self, slot: Value) -> View:
         (points, _, depth), (point_stride, _, _) = self._values.shape, self._values.strides
         return self._values.shifted(0, slot).restrided((points, depth), (point_stride, 1))
 
-    def _multiply_point(
-        self, point: Value, skipped: Value, depth: Value, panel: View, count: Value, products: View
-    ) -> None:
+    def _multiply_point(self, sweep: Sweep, number: Value, point: Value, products: View) -> None:
+        """Multiply one point of all the patches by the panel of this number."""
         k = self._k
         gemm = self._gemm
-        stream = next_panel(panel, pieces(count, gemm.tile.rows), gemm.types.terms)
+        count = sweep.patches
+        skipped, depth = (self._spans.load(point, column) * sweep.phase_depth for column in range(2))
+        panel = self.weights[sweep.group, number, point]
+        stream = next_panel(panel, pieces(count, gemm.tile.rows), self._format.types.terms)
         # A block's tiles fetch the next panel between them, so with few tiles each step has to ask for several lines.
         # Both forms of the inner loop are in one kernel, because a second kernel would repeat the transforms' code.
         step_lines = ceil(gemm.tile.vectors * k.target.vector_bytes / k.target.line_bytes)
@@ -99,7 +91,7 @@ class StoredWeights:
         has_few_tiles = stream.pace > k.target.line_bytes
 
         def multiply(slots: list[Value], start: Value, terms: Value) -> list[list[Value]]:
-            sums = Sums(k, gemm.types, gemm.tile)
+            sums = self._format.start_sums(self._conversion, panel, number)
             pixels = [self._values[point, slot].shifted(start) for slot in slots]
             add_products = partial(sums.add_products, pixels, panel.shifted(start), terms)
             if step_lines == 1:
@@ -109,9 +101,8 @@ class StoredWeights:
                     add_products(wide)
                 with k.when(~has_few_tiles):
                     add_products(narrow)
-            if gemm.is_scaled:
-                return scale_back(sums, panel, [self._steps.load(slot, point) for slot in slots])
-            return [[total.value.astype(products.dtype) for total in row] for row in sums.rows]
+            rows = [slot * self._scheme.points + point for slot in slots]
+            return self._format.finish_sums(self._conversion, sums, panel, rows)
 
         def store(first: Value, totals: list[list[Value]], is_added: bool = False) -> None:
             for i, row in enumerate(totals):
@@ -122,7 +113,7 @@ class StoredWeights:
         # The last tile may have spare patches. They hold anything, and their products are never read.
         with k.loop(0, count, gemm.tile.rows) as first:
             slots = [first + row for row in range(gemm.tile.rows)]
-            if not self._scheme.is_whole:
+            if not self._scheme.is_integer:
                 store(first, multiply(slots, skipped, depth))
             else:
                 with k.loop(0, depth, self._part) as done:

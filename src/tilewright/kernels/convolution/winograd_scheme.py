@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.kernels.convolution.cook_toom import Matrix, cook_toom, noise_gain, whole_cook_toom
+from tilewright.kernels.convolution.cook_toom import Matrix, cook_toom, integer_cook_toom, noise_gain
 
 # The order in which `cook_toom` gives Aᵀ, G and Bᵀ.
 OUTPUT, WEIGHTS, INPUT = range(3)
@@ -16,8 +16,8 @@ class Scheme(NamedTuple):
 
     outputs: tuple[int, int]
     taps: tuple[int, int]
-    is_whole: bool = False
-    """Whether it transforms quantised levels into whole numbers, which int16 products then multiply exactly."""
+    is_integer: bool = False
+    """Whether it transforms quantised levels into integers, which int16 products then multiply exactly."""
 
     @property
     def patch(self) -> tuple[int, int]:
@@ -28,12 +28,12 @@ class Scheme(NamedTuple):
         return self.patch[0] * self.patch[1]
 
     def matrices(self, which: int) -> tuple[Matrix, Matrix]:
-        derive = whole_cook_toom if self.is_whole else cook_toom
+        derive = integer_cook_toom if self.is_integer else cook_toom
         down, across = (derive(m, r)[which] for m, r in zip(self.outputs, self.taps))
         return down, across
 
     def growth(self) -> list[tuple[int, int]]:
-        """For each point of a whole scheme, how many times as large as a level its pixel and its weight can be.
+        """For each point of an integer scheme, how many times as large as a level its pixel and its weight can be.
 
         Levels lie in a range that includes 0, so the entries of one sign cannot add to those of the other.
         """

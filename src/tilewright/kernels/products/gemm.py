@@ -1,136 +1,62 @@
-"""The matrix product under pointwise, direct, im2col and Winograd convolution, bands, and MatMul.
+"""The matrix product under MatMul, bands, and pointwise, direct, im2col and Winograd convolution.
 
-Weights are packed in panels, `weights[panel, depth, column]`, each as wide as the register tile. Pixels are read where
-they lie, one step at a time, so they need no packing unless they have to become int16 first.
+Weights are packed in panels, `weights[panel, depth, column]`, each as wide as the register tile. The rows of the left
+operand, which in a convolution are pixels, are read where they lie, unless the number format converts them first.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import FLOAT32, INT16, INT32, INT64, UINT8, Builder, Index, RegisterTile, Value, View, products
-from tilewright.jit.products import INT16_PRODUCTS, OperandTypes
+from tilewright.jit import Builder, Index, RegisterTile, Value, View
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output, TileRow
 from tilewright.kernels.loops import pieces, share
-from tilewright.kernels.products.guarded_sums import Guard, GuardedSums
-from tilewright.kernels.products.int16 import scale_rows, widen_rows
+from tilewright.kernels.products.depth_blocks import DepthBlock, DepthBlocks
 from tilewright.kernels.products.prefetch import Lookahead, NextInput, next_panel
 from tilewright.kernels.products.sums import LongSums, Sums
+from tilewright.kernels.products.tile_format import Conversion, TileFormat
 
 
 class Gemm(NamedTuple):
     """The options of any kernel that is built on the register tile."""
 
-    dtype: np.dtype
-    """That of the pixels in memory."""
-    types: OperandTypes
+    number_format: TileFormat
     tile: RegisterTile
     ragged: bool
     """Whether the last panel is only partly used, so that stores need masks."""
     epilogue: EpilogueOptions
     part: int = 0
     """If not 0, sums are made this many terms at a time, as `LongSums`."""
-    guard: Guard = Guard.PIXELS
-    """It matters only for bytes, on a CPU where they `may_saturate`."""
 
     @property
-    def is_quantised(self) -> bool:
-        """Whether the pixels are bytes with a zero point. The sums are then exact, and reach the epilogue as int32."""
-        return self.types.terms > 1 and self.dtype == UINT8
+    def dtype(self) -> np.dtype:
+        """The element type of the left operand in memory."""
+        return self.number_format.dtype
 
     @property
-    def is_scaled(self) -> bool:
-        """Whether the pixels are floats that are rounded to int16. The sums reach the epilogue as floats."""
-        return self.types.terms > 1 and self.dtype == FLOAT32
-
-    @property
-    def sums_type(self) -> np.dtype:
+    def result_type(self) -> np.dtype:
         """The type that the epilogue is given."""
-        return FLOAT32 if self.is_scaled else self.types.sums
+        return self.number_format.result_type
+
+    def width(self, k: Builder) -> int:
+        """The columns of a tile, and of a panel."""
+        return self.tile.vectors * k.target.lanes(self.number_format.types.sums)
 
 
 def panels_argument(k: Builder, name: str, gemm: Gemm, rank: int) -> View:
-    """Declare packed weights, whose last two axes are a dense panel. The view leaves out an integer panel's trailer."""
-    view = k.tensor(name, gemm.types.weights, rank)
-    width = gemm.tile.vectors * k.target.lanes(gemm.types.sums)
-    depth = view.shape[-2] - gemm.types.terms if gemm.types.terms > 1 else view.shape[-2]
-    return view.restrided((*view.shape[:-2], depth, width), (*view.strides[:-2], width, 1))
+    """Declare packed weights, whose last two axes are a dense panel."""
+    packed = k.tensor(name, gemm.number_format.types.weights, rank)
+    return gemm.number_format.panels_view(packed, gemm.width(k))
 
 
-def trailer(sums: Sums, panel: View, dtype: np.dtype) -> list[Value]:
-    """The row that ends an integer panel, as one vector for each of the tile's. `pack_integers` writes it."""
-    step = sums.lanes * sums.types.terms
-    return [panel.vector(panel.shape[0], j * step).reinterpret(dtype) for j in range(sums.tile.vectors)]
-
-
-def scale_back(sums: Sums, panel: View, pixel_steps: list[Value]) -> list[list[Value]]:
-    """A tile of int16 products as floats: each sum times its filter's step and its pixel's."""
-    filter_steps = trailer(sums, panel, FLOAT32)
-    return [
-        [total.value.astype(FLOAT32) * filter_step * pixel_step for total, filter_step in zip(row, filter_steps)]
-        for row, pixel_step in zip(sums.rows, pixel_steps)
-    ]
-
-
-class Conversion:
-    """A record: how pixels become the tile's operands, and its sums the epilogue's input.
-
-    It has no fields for plain products. Quantised pixels have a `zero_point`. For int16 products there is a scratch
-    of `rows`, and scaled ones also have `balance` and `steps`, as in `kernels.products.int16`. `Guard.WEIGHTS` has its
-    table, `large_weights[panel, part]`.
-    """
-
-    def __init__(self, k: Builder, gemm: Gemm) -> None:
-        self._k = k
-        self._gemm = gemm
-        if gemm.is_quantised:
-            self._zero_point = k.tensor("zero_point", UINT8, 1).load(0)
-        if gemm.types == INT16_PRODUCTS:
-            self._rows = k.scratch("rows", INT16, 2)
-        if gemm.guard is Guard.WEIGHTS:
-            self._large_weights = k.tensor("large_weights", INT64, 2)
-        if gemm.is_scaled:
-            self._balance = k.tensor("balance", FLOAT32, 2)
-            self._steps = k.scratch("steps", FLOAT32, 1)
-
-    def operands(self, pixels: View, count: Value, group: Index = 0) -> View:
-        """The first `count` rows of `pixels`, in the type that the tile multiplies."""
-        if self._gemm.types != INT16_PRODUCTS:
-            return pixels
-        if self._gemm.is_scaled:
-            scale_rows(self._k, pixels, count, self._balance[group], self._rows, self._steps)
-        else:
-            widen_rows(self._k, pixels, count, self._zero_point, self._rows)
-        return self._rows
-
-    def start(self, panel: View, number: Value) -> Sums:
-        """A tile of sums for the panel of this number, that no product has been added to."""
-        k = self._k
-        gemm = self._gemm
-        if gemm.types.terms < 4:
-            return LongSums(k, gemm.types, gemm.tile, gemm.part) if gemm.part else Sums(k, gemm.types, gemm.tile)
-        if not products.may_saturate(k.target) or gemm.types != products.BYTE_PRODUCTS:
-            sums = Sums(k, gemm.types, gemm.tile)
-        elif gemm.guard is Guard.NONE:
-            sums = Sums(k, gemm.types, gemm.tile, products.add_small_byte_products)
-        else:
-            sums = GuardedSums(k, gemm.tile, self._large_weights[number] if gemm.guard is Guard.WEIGHTS else None)
-        # Bytes are multiplied as they lie, so the zero point's share of each sum is taken off beforehand.
-        zero_point = self._zero_point.astype(INT32) - (0 if gemm.types.pixels == UINT8 else 128)
-        offsets = [-zero_point * column_sums for column_sums in trailer(sums, panel, INT32)]
-        for row in sums.rows:
-            for total, offset in zip(row, offsets):
-                total.value = offset
-        return sums
-
-    def finish(self, sums: Sums, panel: View, rows: list[Value]) -> list[list[Value]]:
-        """The finished sums of these rows of the block."""
-        sums.finish()
-        if self._gemm.is_scaled:
-            return scale_back(sums, panel, [self._steps.load(row) for row in rows])
-        return sums.values()
+def conversion_record(k: Builder, gemm: Gemm) -> Conversion:
+    """A record: the number format's own arguments, and the scratch `rows` if it converts the left operand."""
+    number_format = gemm.number_format
+    fields = number_format.declare(k)
+    rows = k.scratch("rows", number_format.types.left, 2) if number_format.converts_rows else None
+    return Conversion(k, gemm.tile, fields, rows)
 
 
 class TaskShare:
@@ -147,11 +73,20 @@ class TaskShare:
         self.panels = share(k, panel_piece, panels, total_panels)
 
 
-@contextmanager
-def tiles(k: Builder, tile: RegisterTile, count: Value) -> Iterator[tuple[Value, list[Value]]]:
-    """Cover `count` rows with tiles, giving each one's first row and its rows. Rows past the end repeat the last."""
-    with k.loop(0, count, tile.rows) as first:
-        yield first, [first, *(k.minimum(first + row, count - 1) for row in range(1, tile.rows))]
+Accumulate = Callable[[Sums, list[Value], View, Lookahead | None], None]
+"""`accumulate(sums, rows, panel, lookahead)` adds the products of some rows of a block with a panel."""
+
+
+def from_matrix(gemm: Gemm, conversion: Conversion, left: View, count: Value) -> Accumulate:
+    """Sums whose left operand is the first `count` rows of a matrix. The format converts those rows here, once."""
+    if conversion.rows is not None:
+        gemm.number_format.convert_rows(conversion, left, count, conversion.rows)
+        left = conversion.rows
+
+    def accumulate(sums: Sums, rows: list[Value], panel: View, ahead: Lookahead | None) -> None:
+        sums.add_products([left[row] for row in rows], panel, panel.shape[0], ahead)
+
+    return accumulate
 
 
 class Block(NamedTuple):
@@ -167,72 +102,126 @@ class Block(NamedTuple):
     next_input: NextInput | None = None
 
 
-Accumulate = Callable[[Sums, list[Value], View, Lookahead | None], None]
-"""`accumulate(sums, rows, panel, lookahead)` adds the products of some rows of a block with a panel."""
+class BlockProduct(NamedTuple):
+    """Computes a block of the output. Each panel stays in the cache while all the block's tiles pass over it."""
+
+    gemm: Gemm
+    block: Block
+    conversion: Conversion
+    accumulate: Accumulate
+    out: Output
+
+    def multiply(self, weights: View, depth_block: DepthBlock | None = None) -> None:
+        """Multiply by each of the block's panels of weights[panel, depth, column]."""
+        k = self.conversion.k
+        height = self.gemm.tile.rows
+        with k.loop(*self.block.panels) as number:
+            own_block = None
+            if depth_block is not None:
+                # Each panel's sums wait below those of the panel before it.
+                own_block = depth_block.at((number - self.block.panels[0]) * pieces(self.block.rows, height) * height)
+            panel = weights[number]
+            self.multiply_panel(panel, number, self._lookahead(panel, number), own_block)
+
+    def multiply_panel(self, panel: View, number: Value, ahead: Lookahead, depth_block: DepthBlock | None) -> None:
+        """Multiply by the panel of this number. Before the last depth block, the sums wait and nothing is written."""
+        k = self.conversion.k
+        with tiles(k, self.gemm.tile, self.block.rows) as (first, rows):
+            with nullcontext() if depth_block is None else k.when(depth_block.is_last):
+                self._prefetch_output(number, rows)
+            sums = self._start_sums(panel, number)
+            if depth_block is None:
+                self._write_tile(number, rows, self._results(sums, rows, panel, ahead))
+            else:
+                own_block = depth_block.at(first)
+                own_block.begin(sums.rows)
+                totals = own_block.totals(self._results(sums, rows, panel, ahead))
+                with k.when(~depth_block.is_last):
+                    own_block.keep(totals)
+                with k.when(depth_block.is_last):
+                    self._write_tile(number, rows, totals)
+
+    def _lookahead(self, panel: View, number: Value) -> Lookahead:
+        """What to fetch while a panel is in use: a share of the next block's input, or else the next panel."""
+        k = self.conversion.k
+        terms = self.gemm.number_format.types.terms
+        tile_count = pieces(self.block.rows, self.gemm.tile.rows)
+        stream = next_panel(panel, tile_count, terms)
+        if self.block.next_input is not None:
+            first, stop = self.block.panels
+            steps = tile_count * panel.shape[0] // terms
+            stream = self.block.next_input.share(k, number - first, stop - first, steps, otherwise=stream)
+        return Lookahead(k, stream)
+
+    def _prefetch_output(self, number: Value, rows: list[Value]) -> None:
+        """A short sum is over before its lines arrive, so the lines that are fetched lie one tile further on."""
+        width = self.gemm.width(self.conversion.k)
+        channel = self.block.first_channel + number * width
+        for row in rows:
+            self.out.prefetch(self.block.output_row(row) + self.gemm.tile.rows, channel, width)
+
+    def _start_sums(self, panel: View, number: Value) -> Sums:
+        sums = self.gemm.number_format.start_sums(self.conversion, panel, number)
+        return LongSums(sums, self.gemm.part) if self.gemm.part else sums
+
+    def _results(self, sums: Sums, rows: list[Value], panel: View, ahead: Lookahead) -> list[list[Value]]:
+        self.accumulate(sums, rows, panel, ahead)
+        sums.finish()
+        return self.gemm.number_format.finish_sums(self.conversion, sums, panel, rows)
+
+    def _write_tile(self, number: Value, rows: list[Value], results: list[list[Value]]) -> None:
+        block = self.block
+        skipped = number * self.gemm.width(self.conversion.k)
+        exists = [None, *(rows[0] + step < block.rows for step in range(1, len(rows)))]
+        tile = [TileRow(block.output_row(row), vectors, there) for row, vectors, there in zip(rows, results, exists)]
+        self.out.write_tile(tile, block.first_channel + skipped, block.channels - skipped if self.gemm.ragged else None)
 
 
-def from_matrix(pixels: View) -> Accumulate:
-    """Sums whose rows are those of a matrix."""
-
-    def accumulate(sums: Sums, rows: list[Value], panel: View, ahead: Lookahead | None) -> None:
-        sums.add_products([pixels[row] for row in rows], panel, panel.shape[0], ahead)
-
-    return accumulate
+@contextmanager
+def tiles(k: Builder, tile: RegisterTile, count: Value) -> Iterator[tuple[Value, list[Value]]]:
+    """Cover `count` rows with tiles, giving each one's first row and its rows. Rows past the end repeat the last."""
+    with k.loop(0, count, tile.rows) as first:
+        yield first, [first, *(k.minimum(first + row, count - 1) for row in range(1, tile.rows))]
 
 
-def multiply_block(
-    k: Builder, gemm: Gemm, block: Block, conversion: Conversion, weights: View, out: Output, accumulate: Accumulate
-) -> None:
-    """Compute a block of the output. Each panel stays in the cache while all the block's tiles pass over it."""
-    width = gemm.tile.vectors * k.target.lanes(gemm.types.sums)
-    with k.loop(*block.panels) as number:
-        panel = weights[number]
-        channel = block.first_channel + number * width
-        ahead = _lookahead(k, gemm, block, panel, number)
-        with tiles(k, gemm.tile, block.rows) as (_, rows):
-            # A short sum is over before its lines arrive, so these lie one tile further on.
-            for row in rows:
-                out.prefetch(block.output_row(row) + gemm.tile.rows, channel, width)
-            sums = conversion.start(panel, number)
-            accumulate(sums, rows, panel, ahead)
-            write_tile(block, number, rows, conversion.finish(sums, panel, rows), out, gemm.ragged)
-
-
-def _lookahead(k: Builder, gemm: Gemm, block: Block, panel: View, number: Value) -> Lookahead:
-    """What to fetch while a panel is in use: a share of the next block's input, or else the next panel."""
-    tile_count = pieces(block.rows, gemm.tile.rows)
-    stream = next_panel(panel, tile_count, gemm.types.terms)
-    if block.next_input is not None:
-        first, stop = block.panels
-        steps = tile_count * panel.shape[0] // gemm.types.terms
-        stream = block.next_input.share(k, number - first, stop - first, steps, otherwise=stream)
-    return Lookahead(k, stream)
-
-
-def write_tile(
-    block: Block, panel: Value, rows: list[Value], sums: list[list[Value]], out: Output, is_ragged: bool
-) -> None:
-    """Finish the sums of some `rows` of a block, as `tiles` gives them, with the panel of this number."""
-    skipped = panel * (len(sums[0]) * sums[0][0].lanes)
-    exists = [None, *(rows[0] + step < block.rows for step in range(1, len(rows)))]
-    tile = [TileRow(block.output_row(row), vectors, there) for row, vectors, there in zip(rows, sums, exists)]
-    out.write_tile(tile, block.first_channel + skipped, block.channels - skipped if is_ragged else None)
-
-
-def matmul(k: Builder, gemm: Gemm) -> None:
+def matmul(k: Builder, gemm: Gemm, has_depth_blocks: bool = False) -> None:
     """out[b * M + m, n] = epilogue(sum over c of x[b, m, c] * weights[b, c, n]), where x has M rows.
 
-    `streamed` is how many elements of input to fetch ahead for each row, as in `NextInput`.
+    `streamed` is how many elements of input to fetch ahead for each row, as in `NextInput`. With depth blocks, each
+    block has panels of its own, and the first axis of the weights is [b, depth block].
     """
     x = k.tensor("x", gemm.dtype, 3)
     weights = panels_argument(k, "weights", gemm, 4)
-    out = k.record("out", Output, gemm.sums_type, gemm.epilogue)
-    conversion = k.record("conversion", Conversion, gemm)
+    out = k.record("out", Output, gemm.result_type, gemm.epilogue)
+    conversion = k.record("conversion", conversion_record, gemm)
     task = k.record("task", TaskShare, x.shape[1], weights)
     streamed = k.size("streamed")
+    depth_blocks = k.record("depth_blocks", DepthBlocks, gemm.result_type) if has_depth_blocks else None
 
     first_row = task.group * x.shape[1] + task.start
+    left = x[task.group].shifted(task.start)
     next_input = NextInput(x[task.group, task.stop], task.count * streamed)
     block = Block(task.count, lambda row: first_row + row, task.panels, 0, out.channels, next_input)
-    pixels = conversion.operands(x[task.group].shifted(task.start), task.count, task.group)
-    multiply_block(k, gemm, block, conversion, weights[task.group], out, from_matrix(pixels))
+    conversion = conversion._replace(group=task.group)
+    if depth_blocks is None:
+        accumulate = from_matrix(gemm, conversion, left, task.count)
+        BlockProduct(gemm, block, conversion, accumulate, out).multiply(weights[task.group])
+        return
+
+    depth = x.shape[2]
+    count = pieces(depth, depth_blocks.length)
+    with depth_blocks.loop(depth) as depth_block:
+        number = depth_block.start // depth_blocks.length
+        length = depth_block.stop - depth_block.start
+        conversion = conversion._replace(first_term=depth_block.start)
+        columns = left.shifted(0, depth_block.start).restrided((task.count, length), left.strides)
+        accumulate = from_matrix(gemm, conversion, columns, task.count)
+        panels = _with_depth(gemm, weights[task.group * count + number], length)
+        block = block._replace(next_input=next_input.part(number, count))
+        BlockProduct(gemm, block, conversion, accumulate, out).multiply(panels, depth_block)
+
+
+def _with_depth(gemm: Gemm, panels: View, depth: Value) -> View:
+    """panels[panel, depth, column] of a depth block that may not fill them. A panel holds whole steps."""
+    terms = gemm.number_format.types.terms
+    return panels.restrided((panels.shape[0], pieces(depth, terms) * terms, panels.shape[2]), panels.strides)

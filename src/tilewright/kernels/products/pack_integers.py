@@ -2,7 +2,7 @@
 
 The terms that share a lane of the sums become one 32-bit word, and the depth is filled up with zeros to whole words.
 One more row of words, the trailer, ends each panel. It holds each column's sum for quantised weights, which corrects
-for the input's zero point, and each column's step for scaled ones.
+for the input's zero point, and each column's scale for scaled ones.
 """
 
 from collections.abc import Callable
@@ -12,14 +12,21 @@ import numpy as np
 from tilewright.jit import FLOAT32, FLOAT64, INT32, Builder, Index, Status, Value, View
 from tilewright.jit.products import INT16_PRODUCTS, OperandTypes
 from tilewright.kernels.loops import pieces, product, share, walk
-from tilewright.kernels.products.int16 import FILTER_LENGTH, PIXEL_LENGTH, rounded_product
+from tilewright.kernels.products.int16 import FILTER_LENGTH, ROW_LENGTH, rounded_product
+from tilewright.kernels.products.sums import Sums
 
-# Within this range of lengths, a filter's step is a normal float32, and so is its product with any sum.
+# Within this range of lengths, a filter's scale is a normal float32, and so is its product with any sum.
 LEAST_FILTER_LENGTH = 1e-20
 MOST_FILTER_LENGTH = 1e20
 
 
-def pack_levels(k: Builder, dtype: np.dtype, types: OperandTypes) -> None:
+def trailer(sums: Sums, panel: View, dtype: np.dtype) -> list[Value]:
+    """The row that ends a panel, as one vector for each of the tile's. The view `panel` stops before that row."""
+    stride = sums.lanes * sums.types.terms
+    return [panel.vector(panel.shape[0], j * stride).reinterpret(dtype) for j in range(sums.tile.vectors)]
+
+
+def pack_integers(k: Builder, dtype: np.dtype, types: OperandTypes) -> None:
     """Pack the integers x[group, panel, depth, column]. A task takes `each` panels."""
     x = k.tensor("x", dtype, 4)
     out = k.tensor("out", types.weights, 4)
@@ -43,7 +50,7 @@ def pack_levels(k: Builder, dtype: np.dtype, types: OperandTypes) -> None:
 def pack_scaled(k: Builder) -> None:
     """Pack the floats x[group, panel, depth, column] / balance[group, depth] as int16. A task takes `each` panels.
 
-    A filter that is not finite stops the run. With `insists_on_digits`, so does one that is too small for its step.
+    A filter that is not finite stops the run. With `insists_on_digits`, so does one that is too small for its scale.
     """
     x = k.tensor("x", FLOAT32, 4)
     balance = k.tensor("balance", FLOAT32, 2)
@@ -63,13 +70,13 @@ def pack_scaled(k: Builder) -> None:
             is_tiny = length < LEAST_FILTER_LENGTH
             k.fail_if(~k.all(length <= MOST_FILTER_LENGTH), Status.NEEDS_DIRECT_SUMS)
             k.fail_if(insists_on_digits & ~k.all(~is_tiny | largest.equals(0)), Status.NEEDS_DIRECT_SUMS)
-            step = k.maximum(length * (1 / FILTER_LENGTH), largest * (1 / PIXEL_LENGTH))
-            factor = k.select(is_tiny, 0.0, 1.0 / step)
+            scale = k.maximum(length * (1 / FILTER_LENGTH), largest * (1 / ROW_LENGTH))
+            factor = k.select(is_tiny, 0.0, 1.0 / scale)
 
             def level(row: Value) -> Value:
                 return rounded_product(k, weight(row), factor)
 
-            _write_words(k, INT16_PRODUCTS, level, source.shape[0], step.reinterpret(INT32), out[group, panel], column)
+            _write_words(k, INT16_PRODUCTS, level, source.shape[0], scale.reinterpret(INT32), out[group, panel], column)
 
 
 def _length_and_largest(k: Builder, weight: Callable[[Value], Value], depth: Index) -> tuple[Value, Value]:
@@ -89,7 +96,7 @@ def _write_words(
     types: OperandTypes,
     level: Callable[[Value], Value],
     depth: Index,
-    trailer: Value,
+    trailer_words: Value,
     panel: View,
     column: Value,
 ) -> None:
@@ -103,4 +110,4 @@ def _write_words(
             low_bits = level(k.minimum(row, depth - 1)) & ((1 << bits) - 1)
             word |= k.select(row < depth, low_bits << (bits * term), 0)
         panel.store(number * types.terms, column * types.terms, value=word.reinterpret(types.weights))
-    panel.store(words * types.terms, column * types.terms, value=trailer.reinterpret(types.weights))
+    panel.store(words * types.terms, column * types.terms, value=trailer_words.reinterpret(types.weights))

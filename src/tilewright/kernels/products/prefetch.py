@@ -45,6 +45,11 @@ class NextInput(NamedTuple):
     start: View
     length: Value
 
+    def part(self, number: Value, count: Value) -> "NextInput":
+        """One of `count` equal parts of the input."""
+        length = self.length // count
+        return NextInput(self.start.moved(number * length), length)
+
     def share(self, k: Builder, panel: Value, panels: Index, steps: Value, otherwise: Stream) -> Stream:
         """The part to fetch during one of a block's `panels`, each of `steps` steps; or with no input, `otherwise`."""
         pace = pieces(self.length * self.start.dtype.itemsize, k.maximum(steps * panels, 1))

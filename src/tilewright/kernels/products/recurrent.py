@@ -120,7 +120,7 @@ class Recurrence:
         k = self.k
         rows = [state[k.minimum(self._rows - 1, row)] for row in range(self.gemm.tile.rows)]
         with k.loop(weights.shape[0]) as number:
-            sums = Sums(k, self.gemm.types, self.gemm.tile)
+            sums = Sums(k, self.gemm.number_format.types, self.gemm.tile)
             panel = weights[number]
             sums.add_products(rows, panel, self.size)
             for row, totals in enumerate(sums.rows):

@@ -1,0 +1,34 @@
+"""The plain format: both operands and the sums have one type."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from tilewright.jit import Target
+from tilewright.jit.products import OperandTypes
+from tilewright.routines.formats.base import WinogradFormat
+from tilewright.routines.packing import PanelLayout, plain_panels
+from tilewright.runtime.array import Array
+from tilewright.runtime.planner import Planner
+
+
+@dataclass(frozen=True)
+class Plain(WinogradFormat):
+    """Floats, or the integers of an integer MatMul that is not quantised."""
+
+    is_plain = True
+
+    def pack(self, planner: Planner, layout: PanelLayout) -> Array:
+        return plain_panels(planner, layout)
+
+    def write_panels(self, planner: Planner, layout: PanelLayout, out: Array) -> None:
+        layout.fill(planner, out.view(layout.shape))
+
+    def encoding_cycles(self, target: Target, count: int) -> float:
+        return 0
+
+
+@cache
+def plain(dtype: np.dtype) -> Plain:
+    return Plain(dtype, OperandTypes.plain(dtype))

@@ -90,7 +90,7 @@ class Editor:
 
     def program(self) -> Program:
         """The program as it is now."""
-        constants = {tensor: value for tensor, value in self.constants.items() if self.use_count(tensor)}
+        constants = {tensor: value for tensor, value in self.constants.items() if self._uses.get(tensor)}
         return replace(self._given, nodes=tuple(self.nodes()), outputs=tuple(self.outputs), constants=constants)
 
     # Reading
@@ -296,7 +296,7 @@ class Editor:
         for tensor in node.outputs:
             if tensor in self._writers:
                 self._remove(self._writers[tensor])
-        self._link(node._replace(ops=node.ops[:MOST_OPS]), place)
+        self._link(node if len(node.ops) <= MOST_OPS else node._replace(ops=node.ops[:MOST_OPS]), place)
         self._note_edit(node.outputs[:1])
 
     def _link(self, node: Node, place: _Place) -> None:

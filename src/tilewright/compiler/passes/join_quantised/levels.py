@@ -55,6 +55,9 @@ def zero_point(editor: Editor, quantiser: Node) -> np.ndarray | None:
 
 
 def are_levels(values: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether `values` are integers that `dtype` can hold."""
+    if values.dtype == dtype:
+        return True
     limits = np.iinfo(dtype)
     return values.dtype.kind in "iu" and limits.min <= values.min(initial=0) and values.max(initial=0) <= limits.max
 

@@ -7,6 +7,8 @@ from dataclasses import replace
 import pytest
 
 from tilewright.jit.target import current_target, host_targets
+from tilewright.runtime.machine import Machine
+from tilewright.runtime.requests import RunLog
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["TILEWRIGHT_FALLBACK"] = "0"
@@ -24,6 +26,21 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="tilewright-kernels-")
         config.add_cleanup(folder.cleanup)
         os.environ["TILEWRIGHT_CACHE"] = folder.name
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The plans that models and layers have run, in order. Those that pack weights are left out."""
+    ran, run = [], Machine.run
+
+    def logged(machine, inputs, into=None, log=None):
+        log = log or RunLog()
+        results = run(machine, inputs, into, log)
+        ran.extend(log.plans)
+        return results
+
+    monkeypatch.setattr(Machine, "run", logged)
+    return ran
 
 
 @pytest.fixture(params=_TARGETS, ids=lambda target: target.name + "-checked" * target.checked)

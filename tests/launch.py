@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tilewright.runtime.plan import Workspace
 from tilewright.runtime.planner import Planner, Settings
+from tilewright.runtime.workspace import Workspace
 
 
 def launch(function, *options, tasks=1, threads=1, may_flush=False, **arguments):

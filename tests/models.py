@@ -5,6 +5,7 @@ from onnx import helper, numpy_helper
 
 import tilewright as tw
 from tests.reference import assert_close
+from tilewright.runtime.requests import RunLog
 
 
 def node(kind, inputs, outputs="y", **attributes):
@@ -89,5 +90,12 @@ def check_each(nodes, cases, constants=None, outputs="y"):
 def steps(model, *inputs, reorders=False):
     """The ops of each step of a run, joined by "+"."""
     arrays = model._checked(inputs)  # `explain` gives the same steps, but spends time on measuring them.
-    names = ["+".join(step.ops) for step in model._runner.run(arrays)[1]]
+    names = ["+".join(step.ops) for step in model._runner.traced(arrays)[1]]
     return [name for name in names if reorders or name != "Reorder"]
+
+
+def plans_of(model, *arrays):
+    """The plans that one call runs."""
+    log = RunLog()
+    model._runner.run(arrays, None, log)
+    return log.plans

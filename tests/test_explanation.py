@@ -5,7 +5,7 @@ import pytest
 
 from tests.models import load, node
 from tilewright.profiling import Explanation
-from tilewright.runtime.plan import Step
+from tilewright.runtime.step import Step
 
 LONG_NAME = "/encoder/layers.11/blocks.3/模型/attention/output/dense/MatMul"
 BANDS = ("Convolution", "Clamp") * 3 + ("Add",)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright import sparse
-from tilewright.runtime import plan
+from tilewright.runtime import workspace
 
 COO_SHAPE = (1000, 1000, 1000)
 ENTRIES_PER_ROW = 10
@@ -42,12 +42,12 @@ def arrays(x: Any) -> list[np.ndarray]:
 def peak_memory(run: Callable[[], Any]) -> float:
     """The most bytes that a call holds at once, over its result's."""
     # tracemalloc sees NumPy's memory but not a mapping of our own, so for this call scratch comes from NumPy too.
-    mapped = plan.allocate_lasting
-    plan.allocate_lasting = plan.allocate
+    mapped = workspace.allocate_lasting
+    workspace.allocate_lasting = workspace.allocate
     tracemalloc.start()
     try:
         result = run()
         return tracemalloc.get_traced_memory()[1] / sum(array.nbytes for array in arrays(result))
     finally:
         tracemalloc.stop()
-        plan.allocate_lasting = mapped
+        workspace.allocate_lasting = mapped

@@ -19,9 +19,11 @@ from tilewright.loading import twfile
 from tilewright.loading.options import Options
 from tilewright.loading.reading import read_source
 from tilewright.loading.source import Source
-from tilewright.loading.stored_plans import Catalogue, StoredRunner, StoredTemplates
-from tilewright.runtime.plan import Step
+from tilewright.loading.stored_plans import Catalogue, stored_machine
+from tilewright.runtime.machine import Machine
 from tilewright.runtime.planner import Settings
+from tilewright.runtime.requests import RunLog
+from tilewright.runtime.step import Step
 from tilewright.support import progress
 from tilewright.support.arrays import as_array
 from tilewright.support.forking import imported
@@ -29,7 +31,7 @@ from tilewright.support.pickling import check_version, versioned
 
 if TYPE_CHECKING:
     from tilewright.compiler.program import Program
-    from tilewright.compiler.stages import Runner
+    from tilewright.compiler.runner import Runner
     from tilewright.loading.shapes import Shapes
     from tilewright.loading.translation import Translation
     from tilewright.profiling import Explanation
@@ -73,12 +75,11 @@ class Model:
     def __init__(self, source: Source) -> None:
         self._source = source
         self.threads = source.settings.threads
-        store = source.settings.store
         ports: Catalogue | Translation
-        self._runner: StoredRunner | Runner
-        if isinstance(store, StoredTemplates):
-            ports = store.catalogue
-            self._runner = StoredRunner(source, store)
+        self._runner: Machine
+        if source.stored is not None:
+            ports = source.stored.catalogue
+            self._runner = stored_machine(source, source.stored)
         else:
             ports = source.translation()
             self._runner = ports.runner
@@ -95,11 +96,9 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Run on arrays by name, and give the outputs by name."""
-        return self._run_by_name(inputs)[0]
+        return self._run_by_name(inputs)
 
-    def _run_by_name(
-        self, inputs: Mapping[str, Any], seconds: dict[int, float] | None = None
-    ) -> tuple[dict[str, np.ndarray], Sequence[Step]]:
+    def _run_by_name(self, inputs: Mapping[str, Any], log: RunLog | None = None) -> dict[str, np.ndarray]:
         if not isinstance(inputs, Mapping):
             raise InvalidArgumentError(f"run takes a dict of arrays by name, not a {type(inputs).__name__}.")
         runner = self._runner
@@ -109,15 +108,15 @@ class Model:
             if fed:
                 runner = self._source.translation().overriding(fed)
                 infos = (*infos, *(self._defaults[tensor] for tensor in fed))
-        results, steps = runner.run([to_input(info, inputs.get(info.name), _check) for info in infos], seconds)
-        return {info.name: from_output(info, result) for info, result in zip(self._outputs, results)}, steps
+        results = runner.run([to_input(info, inputs.get(info.name), _check) for info in infos], None, log)
+        return {info.name: from_output(info, result) for info, result in zip(self._outputs, results)}
 
     def explain(self, *inputs: Any) -> Explanation:
         """Run several times, and report each step's ops, algorithm and time."""
         arrays = self._checked(inputs)
         runner = self._runner
         explain = imported("tilewright.profiling").explain
-        return explain(lambda seconds: runner.run(arrays, seconds)[1], self._source.settings)
+        return explain(lambda seconds: runner.traced(arrays, seconds)[1], self._source.settings)
 
     def save(self, path: str | os.PathLike[str], shapes: Shapes | None = None) -> None:
         """Compile the model to one `.tw` file, which `load` opens without compiling or packing anything.
@@ -167,8 +166,8 @@ class Model:
                 raise InvalidArgumentError(f"The input {info.name!r} is missing. The model's inputs are {names}.")
         return tuple(tensor for tensor, info in self._defaults.items() if info.name in inputs)
 
-    def _results(self, runner: StoredRunner | Runner, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        return [from_output(info, result) for result, info in zip(runner.run(inputs)[0], self._outputs)]
+    def _results(self, runner: Machine, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        return [from_output(info, result) for result, info in zip(runner.run(inputs), self._outputs)]
 
 
 def source_of(model: Model) -> Source:
@@ -186,9 +185,9 @@ def runner_of(model: Model) -> Runner:
 
 def run_timed(model: Model, inputs: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], list[Step]]:
     """The outputs of `model.run`, and the steps of that one run with their times."""
-    seconds: dict[int, float] = {}
-    results, steps = model._run_by_name(inputs, seconds)
-    return results, [replace(step, seconds=seconds.get(id(step), 0.0)) for step in steps]
+    log = RunLog(reports=True)
+    results = model._run_by_name(inputs, log)
+    return results, [replace(step, seconds=log.seconds.get(id(step), 0.0)) for step in log.steps]
 
 
 def fingerprint(model: Model) -> str:

@@ -19,7 +19,7 @@ from tilewright.cli.report.page import render
 from tilewright.cli.report.profile import Profile
 from tilewright.graph import Op
 from tilewright.profiling import Explanation
-from tilewright.runtime.plan import Step
+from tilewright.runtime.step import Step
 
 X = np.ones((1, 8, 6, 6), np.float32)
 WEIGHTS = {name: np.full((8, 8, 1, 1), number, np.float32) for number, name in enumerate("uvw", 1)}
@@ -57,7 +57,7 @@ def html_of(*steps):
 
 
 def steps_of(nodes, constants=WEIGHTS):
-    return load(nodes, {"x": X}, constants)._runner.run([X], {})[1]
+    return load(nodes, {"x": X}, constants)._runner.traced([X], {})[1]
 
 
 def edges_of(nodes):

@@ -21,7 +21,7 @@ def test_a_condition_may_follow_from_an_input():
     nodes = [node("Equal", "rate high", "c"), NEGATE_OR_DOUBLE]
     cases = [{"x": X, "rate": np.array(rate)} for rate in (16, 8, 16, 4)]
     model = check_each(nodes, cases, {"high": 16})
-    assert steps(model, X, np.array(16)) == ["Negate"]
+    assert steps(model, X, np.array(16)) == ["Equal", "Negate"]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_one_condition_may_be_the_result_of_another_if():
     check_each(nodes, [{"x": X, "a": a, "b": b} for a in (YES, NO) for b in (YES, NO)])
 
 
-def test_more_combinations_of_branches_than_are_kept():
+def test_every_combination_of_branches():
     nodes, constants = [], {f"bit{n}": 1 << n for n in range(5)} | {"zero": 0}
     for n in range(5):
         nodes += [node("BitwiseAnd", f"k bit{n}", f"m{n}"), node("Greater", f"m{n} zero", f"c{n}")]

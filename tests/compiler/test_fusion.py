@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.models import check, node, steps
+from tests.models import check, node, plans_of, steps
 from tests.reference import random
 
 X = random(2, 16, 5, 7)
@@ -107,7 +107,7 @@ def test_a_result_takes_the_place_of_an_input_only_if_that_is_spent(last, buffer
         node("Mul", last),
     ]
     model = check(nodes, {"x": X}, {"shape": X.shape})
-    assert model._runner._first.run([X])[1].arena_bytes == buffers * X.nbytes
+    assert plans_of(model, X)[0].arena_bytes == buffers * X.nbytes
 
 
 @pytest.mark.parametrize("operands", ["wide a", "a wide"])
@@ -163,7 +163,7 @@ def test_a_detectors_levels_are_written_through_their_reshapes_into_one_tensor(f
 def test_a_last_softmax_works_in_its_output():
     x = random(5, 8)
     model = check([node("MatMul", "x w", "p"), node("Softmax", "p")], {"x": x}, {"w": random(8, 300)})
-    assert model._runner._first.run([x])[1].arena_bytes == 0
+    assert plans_of(model, x)[0].arena_bytes == 0
 
 
 @pytest.mark.parametrize(

@@ -66,9 +66,9 @@ def test_state_may_grow_until_the_data_ends_the_loop():
 
 def test_a_loop_whose_body_has_no_kernel_can_be_stopped():
     model = load([loop("n _ x", [], "going state")], {"x": X, "n": TRIPS})
-    answers = iter([False] * 20)
+    answers = iter([False] * 5)
     with pytest.raises(Interrupted), interruptible(lambda: next(answers, True)):
-        model(X, np.array(1000))
+        model(X, np.array(2**62))
 
 
 def test_outer_weights_are_packed_once(monkeypatch):
@@ -136,7 +136,7 @@ GROW = [KEEP_GOING, node("Concat", "state x", "next", axis=0)]
         (loop("n _ x", [KEEP_GOING, node("Gather", "x i", "next")], "still next"), "iteration 2: Gather.*out of range"),
         (loop("n _ x x", GROW, "still next"), "its body has 3 inputs, but is given 4"),
         (loop("n _ x", GROW, "still"), "its body has 1 outputs, but needs at least 2"),
-        (loop("n _ x", [node("Less", "x x", "less")], "less state"), "the condition has shape"),
+        (loop("n _ x", [node("Less", "x x", "less")], "less state"), r"the condition is bool\[2, 6\], not one bool"),
         (loop("x _ x", GROW, "still next"), "the trip count"),
         (loop("n _ x", [KEEP_GOING, node("SequenceEmpty", "", "s")], "still s"), "a sequence in some runs"),
         (node("Loop", "n _ x"), "'body' is required"),

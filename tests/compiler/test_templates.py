@@ -17,13 +17,13 @@ from tests.compiler.realistic import ImageNetwork, SoundNetwork
 from tests.models import check_each, either, load, node
 from tests.reference import assert_close, random
 from tests.service.harness import DEADLINE
-from tilewright.compiler import stages
 from tilewright.compiler.inference import Inference
+from tilewright.compiler.program import Node
 from tilewright.compiler.ranges import Range, RangedInput, cover
 from tilewright.compiler.template_builder import TemplateBuilder
 from tilewright.graph import Graph, LogicalTensor, Op, Tensor
 from tilewright.ops.softmax import SoftMax
-from tilewright.runtime.template import HostStep
+from tilewright.runtime.template import HostPart
 from tilewright.sizes.size import typical
 
 FLOAT32 = np.dtype(np.float32)
@@ -46,13 +46,14 @@ def words_of(template, variables):
 @pytest.mark.parametrize(("family", "low", "high"), [(ImageNetwork, 33, 44), (SoundNetwork, 513, 1000)])
 def test_a_template_gives_the_words_of_a_fresh_lowering(family, low, high, lowered):
     network, generator = family(0), np.random.default_rng(0)
-    executable = tw.load(network.model.SerializeToString(), threads=2)._runner._first
+    runner = tw.load(network.model.SerializeToString(), threads=2)._runner
+    classifier = runner.schedule.units[0].classifier
     calls = [[network.inputs((1, *generator.integers(low, high, network.rank)))["x"]] for _ in range(12)]
-    plans = [executable.plans.plan(inputs) for inputs in calls]
+    templates = [runner.templates.provide(0, *classifier.classify(inputs), 0).template for inputs in calls]
     assert len(lowered) <= 4
-    for inputs, plan in zip(calls, plans):
-        size_class, variables = executable.plans.classifier.classify(inputs)
-        shared, fresh = plan.owner, executable.builder.build(size_class, variables)
+    for inputs, shared in zip(calls, templates):
+        size_class, variables = classifier.classify(inputs)
+        fresh = runner.units.builder(0).build(size_class, variables)
         np.testing.assert_array_equal(words_of(shared, variables), words_of(fresh, variables))
         np.testing.assert_equal(
             (shared.calls, shared.constant_words, shared.constants),
@@ -112,7 +113,7 @@ def test_values_and_tables_that_follow_a_size_share_one_template(name, lowered):
     cases = [{"x": random(1, 4, length)} for length in (40, 33, 64, 97, 128)]
     check_each(sizes_of(2) + FOLLOWERS_OF_A_SIZE[name], cases, CONSTANTS)
     (template,) = lowered
-    hosts = [part for part in (*template.parts, *template.fills) if isinstance(part, HostStep)]
+    hosts = [part for part in (*template.parts, *template.fills) if isinstance(part, HostPart)]
     assert pickle.dumps(replace(template, kernels=())) and len(hosts) <= 1
 
 
@@ -127,8 +128,8 @@ def test_values_and_tables_that_follow_a_size_share_one_template(name, lowered):
 )
 def test_the_representative_is_a_size_that_the_model_accepts(nodes, constants, length, usual):
     x = random(1, 1, length)
-    executable = load(nodes, {"x": x}, constants)._runner._first
-    variables = executable.builder.variables(*executable.plans.classifier.classify([x]))
+    runner = load(nodes, {"x": x}, constants)._runner
+    variables = runner.units.builder(0).variables(*runner.schedule.units[0].classifier.classify([x]))
     assert typical(variables.specs[0].shape) == (1, 1, usual)
 
 
@@ -246,7 +247,7 @@ def test_a_slice_of_weights_is_not_kept_packed_where_its_size_is_pinned():
     nodes = [*sizes_of(1), node("Pow", "ns one", "m"), node("Slice", "table zero m zero", "rows")]
     constants = {"table": random(64, 4), "zero": [0], "one": [1]}
     model = check_each([*nodes, node("MatMul", "x rows")], [{"x": random(2, n)} for n in (40, 50)], constants)
-    assert model._runner._first.constant_bytes() == 64 * 4 * 4 + 16
+    assert model._runner.units.builder(0).constant_bytes() == 64 * 4 * 4 + 16
 
 
 def test_deeply_nested_concats_need_no_recursion():
@@ -257,16 +258,19 @@ def test_deeply_nested_concats_need_no_recursion():
 
 
 def test_a_long_series_of_cuts_visits_each_node_a_few_times(monkeypatch):
-    visits, find = [], stages.find_staging
-    monkeypatch.setattr(
-        stages, "find_staging", lambda program, pinned: visits.append(len(program.nodes)) or find(program, pinned)
-    )
-    nodes = [node("NonZero", f"x{n}", f"x{n + 1}") for n in range(200)]
-    expected = x = np.array([0, 0])
-    for _ in nodes:
-        expected = np.array(np.nonzero(expected))
-    assert load(nodes, {"x0": x}, outputs="x200")(x).shape == expected.shape
-    assert sum(visits) < 10 * len(nodes)
+    visits, reads = [], Node.reads.fget
+    monkeypatch.setattr(Node, "reads", property(lambda node: visits.append(1) or reads(node)))
+
+    def visits_in_series(length):
+        visits.clear()
+        nodes = [node("NonZero", f"x{n}", f"x{n + 1}") for n in range(length)]
+        expected = x = np.array([0, 0])
+        for _ in nodes:
+            expected = np.array(np.nonzero(expected))
+        assert load(nodes, {"x0": x}, outputs=f"x{length}")(x).shape == expected.shape
+        return len(visits)
+
+    assert visits_in_series(200) < 4.2 * visits_in_series(50)
 
 
 def test_ranges_are_covered_with_a_few_templates_and_refused_sizes_are_passed_over(lowered):

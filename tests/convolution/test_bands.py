@@ -35,7 +35,7 @@ def run_chain(form, size, threads=1, taps=3, **window):
         nodes += [node("Relu", f"c{number}", f"t{number}")]
         channels = shape[0]
     model = check(nodes, {"x": x}, weights, f"t{len(form) - 1}", threads=threads)
-    assert [step.algorithm for step in model._runner.run([x])[1] if step.algorithm != "reorder"] == ["bands"]
+    assert [step.algorithm for step in model._runner.traced([x])[1] if step.algorithm != "reorder"] == ["bands"]
     return model(x)
 
 
@@ -76,7 +76,7 @@ def test_a_residual_that_the_first_layer_reads_too_is_not_overwritten(residual, 
     ]
     x, weights = random(1, 8, 9, 107), {"a": random(8, 8, 1, 1), "d": random(8, 1, 3, 3), "b": random(8, 8, 1, 1)}
     model = check(nodes, {"x": x}, weights, threads=1)
-    assert "bands" in [step.algorithm for step in model._runner.run([x])[1]]
+    assert "bands" in [step.algorithm for step in model._runner.traced([x])[1]]
 
 
 @pytest.mark.parametrize("fed", ["a", "gate"])
@@ -91,7 +91,7 @@ def test_a_band_whose_first_layer_needs_its_operands_prepared_in_each_run(fed):
     arrays["gate"] = random(1, 8, 9, 11) if fed == "gate" else random(8, 1, 1)
     inputs = {"x": random(1, 8, 9, 11, seed=1), fed: arrays.pop(fed)}
     model = check(nodes, inputs, arrays)
-    assert "bands" in [step.algorithm for step in model._runner.run(list(inputs.values()))[1]]
+    assert "bands" in [step.algorithm for step in model._runner.traced(list(inputs.values()))[1]]
 
 
 def test_a_strided_layer_is_no_matrix_even_if_its_axis_is_usually_one_pixel():

@@ -15,9 +15,8 @@ from tilewright.jit import FLOAT32, current_target
 from tilewright.kernels.convolution.fft_butterflies import mirror_count, radices, tables
 from tilewright.routines.epilogue import Epilogue
 from tilewright.runtime.array import Array, dense_strides
-from tilewright.runtime.dispatch import CallWord
-from tilewright.runtime.plan import Workspace
 from tilewright.runtime.planner import Planner, Settings
+from tilewright.runtime.workspace import Workspace
 
 CASES = {
     "many tiles": ((2, 3, 70, 45), (5, 3, 7, 6), {"padding": 3}),
@@ -148,7 +147,7 @@ def test_scratch_does_not_grow_with_batch_or_height():
     plans = [plan_of(problem_of((height, 256), (15, 15), batch=batch), weight) for batch, height in sizes]
     assert len({plan.scratch_bytes for plan in plans}) == 1
     # The arena holds only the two numbers by which each task's error is judged.
-    assert all(plan.arena_bytes < 8 * plan.table[0, CallWord.TASKS] + 128 for plan in plans)
+    assert all(plan.arena_bytes < 8 * plan.template.words[plan.template.calls[0, 1]] + 128 for plan in plans)
 
 
 def test_refuses_what_makes_no_sense():

@@ -20,8 +20,8 @@ from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.formats.bytes import Bytes, Guard
 from tilewright.routines.formats.widened_bytes import WidenedBytes
 from tilewright.runtime.array import Array, dense_strides
-from tilewright.runtime.plan import Workspace
 from tilewright.runtime.planner import Planner, Settings
+from tilewright.runtime.workspace import Workspace
 
 
 def levels(*shape, dtype=np.uint8, seed=0):

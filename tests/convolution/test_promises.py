@@ -10,7 +10,6 @@ from tests.convolution.cases import FOR_3X3, GENERAL, WINOGRAD, Case
 from tests.reference import assert_close, conv, random
 from tilewright.routines.formats.plain import plain
 from tilewright.routines.tiling import choose_tiling
-from tilewright.runtime.plan import Plan
 
 WIDE = Case((24, 24), (3, 3), 64, 64, padding=1, has_bias=False)
 DEPTHWISE = replace(WIDE, groups=64, channels=1, out_channels=1)
@@ -18,21 +17,8 @@ POINTWISE = replace(WIDE, taps=(1, 1), padding=0)
 EACH = {"auto": WIDE, **dict.fromkeys(FOR_3X3, WIDE), "depthwise": DEPTHWISE, "pointwise": POINTWISE}
 
 
-@pytest.fixture
-def plans(monkeypatch):
-    """The plans that have run, in order."""
-    ran, run = [], Plan.run
-
-    def record(plan, *arguments):
-        ran.append(plan)
-        run(plan, *arguments)
-
-    monkeypatch.setattr(Plan, "run", record)
-    return ran
-
-
 def algorithms_of(plan):
-    return {step.algorithm for step in plan.steps if step.flops}
+    return {step.algorithm for step in plan.template.steps if step.flops}
 
 
 @pytest.mark.parametrize("algorithm", EACH)

@@ -6,7 +6,6 @@ import pytest
 import tilewright as tw
 from tests.convolution.cases import Case
 from tests.reference import assert_close, conv, random
-from tilewright.runtime.plan import Plan
 
 LAYERS = {
     "3x3": ("winograd4", Case((22, 25), (3, 3), 64, 32, padding=1)),
@@ -133,23 +132,20 @@ def test_the_bits_of_a_repaired_layer_do_not_depend_on_the_threads(layer):
 
 @pytest.mark.parametrize("value", [-1e6, 1e30, np.nan, 0])
 @pytest.mark.parametrize(("channels", "taps"), [(64, 3), (1, 15)])
-def test_a_bad_region_costs_only_its_own_tiles(monkeypatch, value, channels, taps):
+def test_a_bad_region_costs_only_its_own_tiles(plans, value, channels, taps):
     x, layer = random(1, channels, 200, 200), tw.Conv(random(channels, channels, taps, taps))
     clean = layer(x)
-    runs, run = [], Plan.run
-    monkeypatch.setattr(Plan, "run", lambda *arguments: (runs.append(1), run(*arguments)))
     x[..., 3:20, 3:20] = value
     result = layer(x)
-    assert len(runs) == 1
+    assert not plans[-1].sums_directly
     assert_close(result[..., 20:, 20:], clean[..., 20:, 20:], 1e-3)
     assert np.array_equal(result[..., 150:, 150:], clean[..., 150:, 150:])
 
 
-def test_a_layer_of_zero_weights_is_not_repeated(monkeypatch):
-    x, runs, run = random(1, 64, 20, 20), [], Plan.run
-    monkeypatch.setattr(Plan, "run", lambda *arguments: (runs.append(1), run(*arguments)))
+def test_a_layer_of_zero_weights_is_not_repeated(plans):
+    x = random(1, 64, 20, 20)
     assert not tw.conv(x, np.zeros((64, 64, 3, 3), np.float32), algorithm="winograd4").any()
-    assert len(runs) == 1
+    assert not plans[-1].sums_directly
 
 
 @pytest.mark.parametrize("bright", [np.s_[..., 1::2], np.s_[..., 1::4], np.s_[..., 21]])
@@ -173,10 +169,8 @@ def test_a_weight_that_is_not_finite_reaches_the_windows_of_zeros(layer):
     assert np.isnan(tw.conv(x, weight, algorithm=algorithm, **case.keywords())[:, 1]).all()
 
 
-def test_an_input_of_zeros_is_not_repeated(monkeypatch):
-    runs, run = [], Plan.run
+def test_an_input_of_zeros_is_not_repeated(plans):
     layer = tw.Conv(random(64, 64, 3, 3), algorithm="winograd4")
     layer(random(1, 64, 20, 20))
-    monkeypatch.setattr(Plan, "run", lambda *arguments: (runs.append(1), run(*arguments)))
     assert not layer(np.zeros((1, 64, 20, 20), np.float32)).any()
-    assert len(runs) == 1
+    assert not plans[-1].sums_directly

@@ -251,9 +251,9 @@ def test_a_model_is_tuned(constant):
 
 def test_the_phases_of_a_transposed_convolution_are_tuned():
     stacked = StackLayer.of("ConvTranspose", "up", None, None, strides=(2, 2), data_format="NCX", weights_format="IOX")
-    (y,), plan = Stack([stacked], planner.Settings(threads=1, tune=True), [WEIGHT]).executable(X).run([X])
+    (y,), steps = Stack([stacked], planner.Settings(threads=1, tune=True), [WEIGHT]).executable(X).traced([X])
     assert_close(y, tw.conv_transpose(X, WEIGHT, stride=2))
-    assert any(step.reason.startswith("measured") for step in plan.steps)
+    assert any(step.reason.startswith("measured") for step in steps)
 
 
 def test_a_terminal_gets_a_progress_bar(monkeypatch):

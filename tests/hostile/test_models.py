@@ -81,7 +81,7 @@ def test_constants_beyond_the_budget_are_computed_in_the_run(monkeypatch):
     nodes, constants = ranges(10)
     model, x = load(nodes, {"x": np.array(0)}, constants, "sum10"), np.array(0)
     assert model(x) == sum(range(10))
-    assert sum(step.ops == ("Range",) for step in model._runner.run([x])[1]) == 8
+    assert sum(step.ops == ("Range",) for step in model._runner.traced([x])[1]) == 8
 
 
 def test_shape_arithmetic_beyond_the_budget_is_refused(monkeypatch):
@@ -89,7 +89,7 @@ def test_shape_arithmetic_beyond_the_budget_is_refused(monkeypatch):
     monkeypatch.setattr(inference, "MOST_BYTES", 2 << 20)
     nodes, constants = ranges(10)
     with pytest.raises(tw.UnsupportedError, match="shape arithmetic takes over"):
-        run([*nodes, node("Expand", "one sum10")], {"x": np.array([0])}, constants)
+        run([node("Shape", "x", "sum0"), *nodes[1:], node("Expand", "one sum10")], {"x": np.array([0])}, constants)
 
 
 @linux

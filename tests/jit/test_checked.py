@@ -6,8 +6,8 @@ import pytest
 from tests.launch import launch
 from tilewright import Error
 from tilewright.jit import FLOAT32
-from tilewright.runtime.plan import Workspace
 from tilewright.runtime.planner import Planner, Settings
+from tilewright.runtime.workspace import Workspace
 
 
 @pytest.fixture(autouse=True)

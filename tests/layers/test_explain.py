@@ -23,8 +23,8 @@ def test_the_algorithm_is_the_cheapest_allowed_and_is_the_one_that_runs(shape, o
     explanation = layer.explain(X)
     allowed = [each for each in explanation.candidates if not each.reason]
     assert explanation.algorithm == min(allowed, key=lambda each: each.estimated_seconds).name
-    plan = layer._stack.executable(X).run([X])[1]
-    assert explanation.algorithm in [step.algorithm for step in plan.steps]
+    steps = layer._stack.executable(X).traced([X])[1]
+    assert explanation.algorithm in [step.algorithm for step in steps]
 
 
 def test_each_algorithm_has_numbers_or_a_reason():

@@ -25,7 +25,7 @@ def run(kind, *inputs, outputs=1, **attributes):
     op = Op(0, kind, tensors[:count], tensors[count:], **attributes)
     program = Program.of([op], range(count), range(count, len(tensors)), {})
     program = restate_quantisers(program, {0: inputs[0].dtype}, itertools.count(len(tensors)))
-    results, _ = Executable(program, Settings(2)).run(inputs)
+    results = Executable(program, Settings(2)).run(inputs)
     return results[0] if outputs == 1 else results
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from tilewright.runtime.plan import Workspace
 from tilewright.runtime.planner import Planner, Settings
+from tilewright.runtime.workspace import Workspace
 
 
 @pytest.fixture

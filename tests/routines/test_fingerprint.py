@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tilewright.routines.fingerprint import Fingerprinter
-from tilewright.runtime.plan import Workspaces
+from tilewright.runtime.workspace import Workspaces
 
 
 def fingerprinter_of(*arrays):

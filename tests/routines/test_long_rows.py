@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.models import check, node
+from tests.models import check, node, plans_of
 from tests.reference import random
 from tilewright.routines import long_rows
 
@@ -14,8 +14,8 @@ def short_tasks(monkeypatch):
 
 
 def calls_of(kernel, model, feeds):
-    plan = model._runner.only_stage.plans.plan(list(feeds.values()))
-    return sum(kernel in step.kernels for step in plan.call_steps)
+    plans = plans_of(model, *feeds.values())
+    return sum(kernel in step.kernels for plan in plans for step in plan.template.call_steps)
 
 
 @pytest.mark.parametrize("count", [0, 1, 20, 203])

@@ -3,8 +3,8 @@
 import numpy as np
 
 from tilewright.jit import INT64
-from tilewright.runtime.plan import Workspace
 from tilewright.runtime.planner import Planner, Settings
+from tilewright.runtime.workspace import Workspace
 
 
 def leg(k):

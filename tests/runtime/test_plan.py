@@ -9,8 +9,10 @@ from numpy.testing import assert_array_equal
 from tilewright.errors import OutOfMemoryError
 from tilewright.jit import INT64
 from tilewright.runtime.array import Array
-from tilewright.runtime.plan import HostCall, Segment, Workspace, Workspaces
 from tilewright.runtime.planner import Planner, Settings
+from tilewright.runtime.requests import RunLog
+from tilewright.runtime.template import HostPart, Segment
+from tilewright.runtime.workspace import Workspace, Workspaces
 
 
 def reverse_and_double(k):
@@ -38,12 +40,12 @@ def mixed_plan(size):
 
 
 def test_host_steps_split_a_plan_into_segments(target):
-    plan, x, out, seconds = mixed_plan(64), np.arange(64), np.zeros(64, np.int64), {}
-    plan.run([x, out], Workspace(), seconds)
+    plan, x, out, log = mixed_plan(64), np.arange(64), np.zeros(64, np.int64), RunLog()
+    plan.run([x, out], Workspace(), log)
     assert_array_equal(out, 16 * x + 4)
-    assert [type(part) for part in plan.parts] == [Segment, HostCall, Segment]
+    assert [type(part) for part in plan.template.parts] == [Segment, HostPart, Segment]
     assert [step.is_host for step in plan.steps] == [False, False, True, False, False]
-    assert set(seconds) == {id(step) for step in plan.steps}
+    assert set(log.seconds) == {id(step) for step in plan.steps}
     assert plan.arena_bytes == 2 * x.nbytes
 
 

@@ -18,8 +18,9 @@ from tests.service.harness import posix
 from tilewright.jit import FLOAT32, INT64, Status, compile_kernel
 from tilewright.runtime import dispatch, pool
 from tilewright.runtime.dispatch import LINE, PoolWord, WorkerWord
-from tilewright.runtime.plan import DirectSumsNeeded, Workspace
 from tilewright.runtime.planner import Planner, Settings
+from tilewright.runtime.requests import DirectSumsNeeded
+from tilewright.runtime.workspace import Workspace
 
 CALLS = [5, 1, 40, 2, 0, 17]
 
@@ -101,13 +102,13 @@ def test_a_run_finishes_when_no_worker_starts(fresh_pool, monkeypatch):
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_paused_run_resumes_where_it_stopped(fresh_pool, monkeypatch, threads):
-    monkeypatch.setattr(dispatch, "_PAUSE_NANOSECONDS", 0)
+    monkeypatch.setattr(dispatch, "PAUSE_NANOSECONDS", 0)
     shared, entries = pool.thread_pool(threads), []
-    run = shared.run
-    shared.run = lambda job: entries.append(run(job))
+    walk = shared.walk
+    shared.walk = lambda state: entries.append(walk(state))
     relay = Relay(threads, CALLS)
     assert all(relay.runs_in_order() for _ in range(20))
-    assert len(entries) > 20
+    assert len(entries) > 40
 
 
 @pytest.mark.parametrize("threads", [1, 4])

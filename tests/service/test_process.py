@@ -137,22 +137,21 @@ def test_ctrl_c_ends_a_run_of_many_minutes_and_the_model_works_on(tmp_path):
     (tmp_path / "slow.onnx").write_bytes(source.SerializeToString())
     script = """
         import signal, threading, time
-        from tilewright.runtime.plan import Plan
+        from tilewright.runtime.requests import Requests
 
-        def announced(plan, ports, *rest):
-            # The packing of weights has one port.
-            if len(ports) > 1:
+        def announced(requests, request):
+            if request.name == "PAUSE":
+                Requests.answer = answer
                 threading.Timer(0.05, print, ["running"], {"flush": True}).start()
-            run(plan, ports, *rest)
+            answer(requests, request)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         model = tw.load(sys.argv[1], threads=2, exact=True)
         before = model(image(8, 1) * 1e30)
         try:
-            run, Plan.run = Plan.run, announced
+            answer, Requests.answer = Requests.answer, announced
             model(np.ones((1, 1, 2000, 2000), np.float32))
         except KeyboardInterrupt:
-            Plan.run = run
             print(np.array_equal(model(image(8, 1) * 1e30), before))
     """
     process = start(script, tmp_path / "slow.onnx")

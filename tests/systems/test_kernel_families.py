@@ -15,6 +15,7 @@ from tilewright.jit.kernel import compile_kernel, trace
 from tilewright.jit.symbols import undefined_symbols
 from tilewright.jit.target import BASELINE, NEON
 from tilewright.runtime import dispatch, openmp
+from tilewright.runtime.walker.instructions import walk_schedule
 
 IS_X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"
 # Each system, and what its loader has beside the C library. The baseline's few instructions need most calls.
@@ -49,7 +50,10 @@ def test_the_families_give_right_answers(work):
 
 @pytest.mark.skipif(not IS_X86_LINUX, reason="one system emits for all")
 def test_every_family_links_on_other_systems(monkeypatch):
-    variants, entry_name = {dispatch.run_job: (), dispatch.serve: (), openmp.join_job: ()}, traces.entry_name
+    variants, entry_name = (
+        dict.fromkeys([dispatch.run_job, dispatch.serve, openmp.join_job, walk_schedule], ()),
+        traces.entry_name,
+    )
 
     def record(target, function, options):
         variants.setdefault(function, options)

@@ -13,8 +13,8 @@ from tests.sparse.naive import assert_is_transpose, in_format, random_coo
 from tilewright import profiling, sparse
 from tilewright.convolution import band_choice
 from tilewright.routines.fingerprint import Fingerprinter
-from tilewright.runtime.plan import Workspaces
 from tilewright.runtime.planner import Settings
+from tilewright.runtime.workspace import Workspaces
 from tilewright.sparse import schedule
 
 IMAGE = random(1, 19, 9, 11)

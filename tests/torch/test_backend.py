@@ -79,9 +79,9 @@ def runs(monkeypatch):
     """The settings, inputs and outputs of each run of a partition."""
     seen, run = [], Executable.run
 
-    def spy(self, inputs, seconds=None, into=None):
+    def spy(self, inputs, into=None, log=None):
         seen.append((self.settings, inputs, into.arrays))
-        return run(self, inputs, seconds, into)
+        return run(self, inputs, into, log)
 
     monkeypatch.setattr(Executable, "run", spy)
     return seen

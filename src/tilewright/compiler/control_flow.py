@@ -1,22 +1,31 @@
-"""The If op, which never runs: once its condition is known, the chosen branch takes its place in the program."""
+"""If. It is a jump in the schedule, unless shapes alone decide it: each template then has only the chosen branch."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 
+import numpy as np
+
+from tilewright.compiler.inference import FEW_ELEMENTS, MOST_ELEMENTS, ValueBudget, infer_node, is_foldable
+from tilewright.compiler.known_values import known_values
 from tilewright.compiler.program import Node, Program
+from tilewright.compiler.shape_arithmetic import pinned
 from tilewright.errors import InvalidArgumentError
-from tilewright.ops.movement.shapes import Identity
+from tilewright.ops.movement.shapes import Identity, ShapeOf, SizeOf
 from tilewright.ops.operator import Operator, Spec
 
 
 class If(Operator, kind="If"):
-    """A choice between two programs. Both branches take the inputs that follow the condition."""
+    """Both branches take the inputs that follow the condition."""
 
     then_branch: Program
     else_branch: Program
 
     value_inputs = (0,)
+
+    @property
+    def branches(self) -> tuple[Program, Program]:
+        return self.then_branch, self.else_branch
 
     def infer(self, condition: Spec, *captured: Spec) -> list[Spec]:
         raise AssertionError("an If is inlined before shapes are inferred")
@@ -25,29 +34,116 @@ class If(Operator, kind="If"):
         return min(len(self.then_branch.outputs), len(self.else_branch.outputs))
 
 
-def is_met(node: Node, condition: Spec) -> bool:
+def can_be_folded(node: Node, known: Collection[int]) -> bool:
+    """Whether a node can be part of a unit. An If can if its condition is `known`, and neither branch needs a cut."""
+    if not isinstance(node.operator, If):
+        return not node.operator.is_dynamic
+    if node.reads[0] not in known:
+        return False
+    for branch in node.operator.branches:
+        inner = known_values(branch, [own for own, outer in zip(branch.inputs, node.reads[1:]) if outer in known])
+        for each in branch.nodes:
+            is_planned = inner.issuperset(each.outputs) or can_be_folded(each, inner)
+            if not is_planned or not inner.issuperset(each.value_reads):
+                return False
+    return True
+
+
+def value_reads(node: Node) -> list[int]:
+    """The inputs whose values must be known before a node can be planned. An If has those of its branches too."""
+    reads = node.value_reads
+    if isinstance(node.operator, If):
+        for branch in node.operator.branches:
+            needed = needed_values(branch.nodes)
+            reads += [outer for own, outer in zip(branch.inputs, node.reads[1:]) if own in needed]
+    return reads
+
+
+def needed_values(nodes: Sequence[Node]) -> set[int]:
+    """The tensors whose values have to be known while these nodes are planned as one unit."""
+    needed: set[int] = set()
+    for node in reversed(nodes):
+        operator = node.operator
+        is_folded = operator.is_dynamic or is_foldable(operator) and not needed.isdisjoint(node.outputs)
+        if is_folded and not isinstance(operator, ShapeOf | SizeOf):
+            needed.update(node.reads)
+        needed.update(value_reads(node))
+    return needed
+
+
+def decisions(program: Program, inputs: Sequence[Spec]) -> tuple[bool, ...]:
+    """The condition of each If that a unit meets on these inputs, in running order. Open sizes get their guards."""
+    choices: list[bool] = []
+    last = max((number for number, node in enumerate(program.nodes) if isinstance(node.operator, If)), default=None)
+    if last is not None:
+        _infer_through_branches(program, program.nodes[: last + 1], inputs, choices)
+    return tuple(choices)
+
+
+def _infer_through_branches(
+    program: Program, nodes: Sequence[Node], inputs: Sequence[Spec], choices: list[bool]
+) -> dict[int, Spec]:
+    specs = {tensor: Spec.of(value) for tensor, value in program.constants.items()} | dict(zip(program.inputs, inputs))
+    needed = needed_values(program.nodes)
+    room = ValueBudget()
+    for node in nodes:
+        if isinstance(node.operator, If):
+            choices.append(_is_met(node, pinned(specs[node.reads[0]])))
+            branch = node.operator.branches[not choices[-1]]
+            inner = _infer_through_branches(branch, branch.nodes, [specs[x] for x in node.reads[1:]], choices)
+            results = [inner[tensor] for tensor in branch.outputs]
+        else:
+            sets_shape = node.operator.is_dynamic or not needed.isdisjoint(node.outputs)
+            results = infer_node(node, specs, MOST_ELEMENTS if sets_shape else FEW_ELEMENTS, sets_shape)
+            room.spend(node, results)
+        specs.update(zip(node.outputs, results))
+    return specs
+
+
+def _is_met(node: Node, condition: Spec) -> bool:
     if condition.value is None or condition.value.size != 1 or condition.dtype.kind != "b":
         raise InvalidArgumentError(f"{node}: the condition is {condition.dtype}{list(condition.shape)}, not one bool.")
     return bool(condition.value.item())
 
 
-def inline(program: Program, decisions: Mapping[int, bool]) -> Program:
-    """The program with the If at each position replaced by one of its branches."""
-    nodes = list[Node]()
+def inline(program: Program, choices: Sequence[bool]) -> Program:
+    """The program with each If replaced by the branch that `decisions` gave."""
+    nodes: list[Node] = []
     constants = dict(program.constants)
     fresh = count(program.unused_id())
-    for position, node in enumerate(program.nodes):
-        if position not in decisions:
+    remaining = iter(choices)
+
+    def add(node: Node) -> None:
+        if not isinstance(node.operator, If):
             nodes.append(node)
-            continue
-        assert isinstance(node.operator, If)
-        branch = node.operator.then_branch if decisions[position] else node.operator.else_branch
-        ids = dict(zip(branch.inputs, node.reads[1:])) | dict(zip([*branch.constants, *branch.writers()], fresh))
-        constants |= {ids[tensor]: value for tensor, value in branch.constants.items()}
+            return
+        branch = bound(node.operator.branches[not next(remaining)], node.reads[1:], {}, fresh)
+        constants.update(branch.constants)
         for inner in branch.nodes:
-            inputs = tuple(None if tensor is None else ids[tensor] for tensor in inner.inputs)
-            nodes.append(inner._replace(inputs=inputs, outputs=tuple(ids[tensor] for tensor in inner.outputs)))
-        nodes += (
-            Node(Identity(), (ids[inner],), (outer,), node.ops) for inner, outer in zip(branch.outputs, node.outputs)
-        )
+            add(inner)
+        nodes.extend(Node(Identity(), (own,), (outer,), node.ops) for own, outer in zip(branch.outputs, node.outputs))
+
+    for node in program.nodes:
+        add(node)
     return replace(program, nodes=tuple(nodes), constants=constants)
+
+
+def bound(body: Program, captured: Sequence[int], constants: Mapping[int, np.ndarray], fresh: Iterator[int]) -> Program:
+    """A branch or a loop's body, whose last inputs become the outer tensors `captured`. All others get fresh ids.
+
+    The captured tensors that are among the `constants` become its own, so that its weights are folded and packed once.
+    """
+    own_inputs = body.inputs[: len(body.inputs) - len(captured)]
+    ids = dict(zip([*own_inputs, *body.constants, *body.writers()], fresh))
+    ids.update(zip(body.inputs[len(own_inputs) :], captured))
+    nodes = tuple(
+        node._replace(
+            inputs=tuple(None if tensor is None else ids[tensor] for tensor in node.inputs),
+            outputs=tuple(ids[tensor] for tensor in node.outputs),
+        )
+        for node in body.nodes
+    )
+    inputs = (*(ids[tensor] for tensor in own_inputs), *dict.fromkeys(x for x in captured if x not in constants))
+    values = {ids[tensor]: value for tensor, value in body.constants.items()}
+    values.update((tensor, constants[tensor]) for tensor in captured if tensor in constants)
+    return Program(nodes, inputs, tuple(ids[tensor] for tensor in body.outputs), values)

@@ -1,24 +1,37 @@
-"""A node that runs between two plans, because only the data gives the shapes of its results."""
+"""A node that Python runs between two units: an op on sequences, or one whose shapes only the data gives."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
+from itertools import count
 from typing import Any, Protocol
 
 import numpy as np
 
-from tilewright.compiler.loops import Iterating
+from tilewright.compiler.control_flow import bound
+from tilewright.compiler.loops import Iterating, NoIterations
 from tilewright.compiler.program import Node, Program
 from tilewright.errors import blame
 from tilewright.op import onnx_types
 from tilewright.ops.containers import Interpreted
 from tilewright.ops.operator import Spec, as_list
-from tilewright.runtime.plan import Step
+from tilewright.runtime.step import Step
+
+_REASONS = {"numpy": "its shape depends on the data", "loop": "its body has plans of its own"}
 
 
 class BodyRunner(Protocol):
-    def run(self, inputs: Sequence[np.ndarray]) -> tuple[list[np.ndarray], Any]: ...
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]: ...
 
     def release(self) -> None: ...
+
+
+def step_of(node: Node, constants: Collection[int], algorithm: str) -> Step:
+    """How a node that runs between units is reported."""
+    step = Step((node.ops[0].kind,), algorithm, _REASONS[algorithm], node.ops[0].name or "")
+    step.writes = node.outputs
+    step.onnx_types = onnx_types(node.ops)
+    step.reads = tuple(tensor for tensor in node.reads if tensor not in constants)
+    return step
 
 
 class DynamicStep:
@@ -28,25 +41,20 @@ class DynamicStep:
         self, node: Node, constants: Mapping[int, np.ndarray], compile_body: Callable[[Program], BodyRunner]
     ) -> None:
         self.node = node
-        self._body = None
-        self._constants = {tensor: constants[tensor] for tensor in node.reads if tensor in constants}
-        self.step = Step((node.ops[0].kind,), "numpy", "its shape depends on the data", node.ops[0].name or "")
+        self.constants = {tensor: constants[tensor] for tensor in node.reads if tensor in constants}
+        self.reads = [tensor for tensor in dict.fromkeys(node.reads) if tensor not in constants]
+        """The tensors that `run` takes."""
+        self.step = step_of(node, constants, "loop" if isinstance(node.operator, Iterating) else "numpy")
         self.step.is_host = True
-        self.step.writes = node.outputs
-        self.step.onnx_types = onnx_types(node.ops)
-        self.step.reads = tuple(tensor for tensor in node.reads if tensor not in constants)
-        if isinstance(node.operator, Iterating):
-            self.step.algorithm = "loop"
-            self.step.reason = "its body has plans of its own"
-            with blame(node):
-                self._body = compile_body(self._body_with_constants(node.operator))
+        self._compile_body = compile_body
+        self._body: BodyRunner | None = None
 
-    def run(self, values: Mapping[int, np.ndarray]) -> list[np.ndarray]:
-        """The node's results, from the `values` of the tensors that are not constant."""
+    def run(self, given: Sequence[np.ndarray]) -> list[np.ndarray]:
         operator = self.node.operator
-        known = self._constants | {x: values[x] for x in self.node.reads if x not in self._constants}
-        inputs = [None if x is None else known[x] for x in self.node.inputs]
-        with blame(self.node), np.errstate(all="ignore"):
+        values = self.constants | dict(zip(self.reads, given))
+        inputs = [None if tensor is None else values[tensor] for tensor in self.node.inputs]
+        # The schedule already blames a loop for the step that ends it.
+        with nullcontext() if isinstance(operator, NoIterations) else blame(self.node), np.errstate(all="ignore"):
             if isinstance(operator, Iterating):
                 return self._iterate(operator, inputs, values)
             operator.infer(*(None if x is None else Spec.of(x) for x in inputs))
@@ -56,23 +64,13 @@ class DynamicStep:
         if self._body is not None:
             self._body.release()
 
-    def _captured(self, operator: Iterating) -> list[int]:
-        reads = self.node.reads
-        return reads[len(reads) - operator.captured :]
-
-    def _body_with_constants(self, operator: Iterating) -> Program:
-        """Outer constants become the body's own, so that its weights are folded and packed once."""
-        body = operator.body
-        pairs = zip(reversed(body.inputs), reversed(self._captured(operator)))
-        bound = {inner: self._constants[outer] for inner, outer in pairs if outer in self._constants}
-        inputs = tuple(tensor for tensor in body.inputs if tensor not in bound)
-        return replace(body, inputs=inputs, constants={**body.constants, **bound})
-
     def _iterate(
         self, operator: Iterating, inputs: Sequence[Any], values: Mapping[int, np.ndarray]
     ) -> list[np.ndarray]:
-        body = self._body
-        assert body is not None
-        captured = [values[tensor] for tensor in self._captured(operator) if tensor not in self._constants]
-        own_inputs = inputs[: len(inputs) - operator.captured]
-        return as_list(operator.execute(lambda given: body.run([*given, *captured])[0], *own_inputs))
+        own, captured = operator.split(self.node.reads)
+        if self._body is None:
+            fresh_ids = count(max(self.node.reads, default=0) + 1)
+            self._body = self._compile_body(bound(operator.body, captured, self.constants, fresh_ids))
+        run_body = self._body.run
+        outer = [values[tensor] for tensor in dict.fromkeys(captured) if tensor not in self.constants]
+        return as_list(operator.execute(lambda given: run_body([*given, *outer]), *inputs[: len(own)]))

@@ -16,8 +16,8 @@ from tilewright.sizes.size import key_of, settled
 _MAX_EXTENT = 1 << 40
 MOST_ELEMENTS = 1 << 27
 """The largest value that is ever computed in advance. Weights get this large, but a tiny file could ask for more."""
-# A value that no shape depends on is left to the kernels beyond this size, so that plans stay small.
-_FEW_ELEMENTS = 1 << 14
+FEW_ELEMENTS = 1 << 14
+"""A value that no shape depends on is left to the kernels beyond this size, so that plans stay small."""
 SMALL_ELEMENTS = 16
 """Values up to this size, such as shapes and pads, are compared by their content."""
 MOST_BYTES = 1 << 30
@@ -32,6 +32,18 @@ def shaping_tensors(program: Program) -> set[int]:
             tensors.update(node.reads)
         tensors.update(node.value_reads)
     return tensors
+
+
+class ValueBudget:
+    """Bounds the values that one inference computes in advance."""
+
+    def __init__(self) -> None:
+        self._bytes_left = MOST_BYTES
+
+    def spend(self, node: Node, results: Iterable[Spec]) -> None:
+        self._bytes_left -= value_bytes(results)
+        if self._bytes_left < 0:
+            raise UnsupportedError(f"{node}: the shape arithmetic takes over {MOST_BYTES >> 30} GiB in all.")
 
 
 class Inference:
@@ -67,14 +79,12 @@ class Inference:
         numbering = dict(self._numbering)
         numbers = self._numbers | {tensor: _number(numbering, spec) for tensor, spec in inputs.items()}
         seen: dict[Hashable, tuple[list[Spec], list[int]]] = {}
-        room = MOST_BYTES
+        room = ValueBudget()
         for node, kind, sets_shape in self._steps:
             key = (kind, *map(numbers.get, node.inputs))
             if (found := seen.get(key)) is None:
-                results = infer_node(node, specs, MOST_ELEMENTS if sets_shape else _FEW_ELEMENTS, sets_shape)
-                room -= value_bytes(results)
-                if room < 0:
-                    raise UnsupportedError(f"{node}: the shape arithmetic takes over {MOST_BYTES >> 30} GiB in all.")
+                results = infer_node(node, specs, MOST_ELEMENTS if sets_shape else FEW_ELEMENTS, sets_shape)
+                room.spend(node, results)
                 found = results, [_number(numbering, result) for result in results]
                 # Large values of one shape share a number, so a result that depends on their elements is not reused.
                 read = node.value_reads if results[0].value is None else node.reads

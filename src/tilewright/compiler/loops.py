@@ -1,19 +1,19 @@
-"""Loop, Scan and SequenceMap. Python drives the iterations, and the body runs as a program with plans of its own.
+"""Loop, Scan and their kin. The first two become jumps in the schedule, and Python drives the others.
 
-So a body may hold any op, and its state may have another shape in each iteration.
+A body may hold any op, and its state may have another shape in each iteration.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.compiler.program import Program
 from tilewright.errors import Error, InvalidArgumentError, blame
-from tilewright.jit import BOOL, FLOAT32, INT64
+from tilewright.jit import FLOAT32
 from tilewright.ops.attributes import Ints
-from tilewright.ops.checks import BOOLEANS, INTEGERS, axis_of, common_type, scalar
+from tilewright.ops.checks import INTEGERS
 from tilewright.ops.containers import BOX, Interpreted
 from tilewright.ops.operator import Spec
 from tilewright.runtime.interruption import check_interruption
@@ -31,7 +31,7 @@ class Declared(NamedTuple):
 
 
 class Iterating(Interpreted):
-    """An op with a body. Its `execute` takes a `RunBody`, and then the inputs that the body does not capture."""
+    """An op with a body. If Python drives it, `execute` takes a `RunBody`, and then the op's own inputs."""
 
     body: Program
     captured: int
@@ -42,6 +42,10 @@ class Iterating(Interpreted):
 
     def output_count(self) -> int:
         return len(self.body.outputs)
+
+    def split(self, reads: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
+        """The op's own inputs, and those that its body captures."""
+        return reads[: len(reads) - self.captured], reads[len(reads) - self.captured :]
 
 
 class Loop(Iterating, kind="Loop"):
@@ -58,26 +62,6 @@ class Loop(Iterating, kind="Loop"):
     def output_count(self) -> int:
         return len(self.body.outputs) - 1
 
-    def execute(
-        self, run_body: RunBody, trip_count: np.ndarray, condition: np.ndarray, *initial: np.ndarray
-    ) -> list[np.ndarray]:
-        state = list(initial)
-        iterations = list[list[np.ndarray]]()
-        if self.condition_shape is not None:
-            condition = np.full(self.condition_shape, _number(condition, BOOLEANS, "the condition"), BOOL)
-        for iteration in range(_number(trip_count, INTEGERS, "the trip count")):
-            if not _number(condition, BOOLEANS, "the condition"):
-                break
-            with _iteration(f"iteration {iteration}"):
-                condition, *results = run_body([np.full(self.counter_shape, iteration, INT64), condition, *state])
-            state = results[: len(state)]
-            if self.scan_outputs:
-                iterations.append(results[len(state) :])
-        if iterations:
-            return [*state, *map(_stacked, zip(*iterations))]
-        first_inputs = [np.zeros(self.counter_shape, INT64), np.ones_like(condition), *state]
-        return [*state, *_without_iterations(self.scan_outputs, lambda: run_body(first_inputs))]
-
 
 class Scan(Iterating, kind="Scan"):
     """From (*state, *scan inputs) to (*state, *scan outputs). The body sees one slice of each scan input at a time."""
@@ -87,32 +71,6 @@ class Scan(Iterating, kind="Scan"):
     output_axes: Ints
     reversed_inputs: tuple[bool, ...]
     reversed_outputs: tuple[bool, ...]
-
-    def execute(self, run_body: RunBody, *inputs: np.ndarray) -> list[np.ndarray]:
-        states = len(inputs) - len(self.input_axes)
-        state = list(inputs[:states])
-        iterations = list[list[np.ndarray]]()
-        scanned = self._iterations_first(inputs[states:])
-        for iteration in range(len(scanned[0])):
-            with _iteration(f"iteration {iteration}"):
-                results = run_body([*state, *(x[iteration, ...] for x in scanned)])
-            state = results[:states]
-            iterations.append(results[states:])
-        if iterations:
-            stacks = [_stacked(slices) for slices in zip(*iterations)]
-        else:
-            zeros = [np.broadcast_to(np.zeros((), x.dtype), x.shape[1:]) for x in scanned]
-            stacks = _without_iterations(self.scan_outputs, lambda: run_body([*state, *zeros]))
-        for stack, axis, is_reversed in zip(stacks, self.output_axes, self.reversed_outputs):
-            state.append(np.moveaxis(stack[::-1] if is_reversed else stack, 0, axis_of(axis, stack.ndim)))
-        return state
-
-    def _iterations_first(self, scan_inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        scanned = [np.moveaxis(x, axis_of(axis, x.ndim), 0) for x, axis in zip(scan_inputs, self.input_axes)]
-        lengths = [len(x) for x in scanned]
-        if len(set(lengths)) > 1:
-            raise InvalidArgumentError(f"its scan inputs have the lengths {lengths}, but must all have one.")
-        return [x[::-1] if is_reversed else x for x, is_reversed in zip(scanned, self.reversed_inputs)]
 
 
 class BatchedScan(Scan, kind="BatchedScan"):
@@ -131,11 +89,24 @@ class BatchedScan(Scan, kind="BatchedScan"):
         for item, length in enumerate(lengths):
             state = [x[item, ...] for x in inputs[:states]]
             scanned = [x[item, :length] for x in inputs[states:]]
-            results = Scan.execute(self, run_body, *state, *scanned)
+            results = self._scan(run_body, state, scanned)
             skipped = inputs[-1].shape[1] - length
             padded = [np.pad(y, [(0, skipped)] + [(0, 0)] * (y.ndim - 1)) for y in results[states:]]
             items.append([*results[:states], *padded])
         return [_stacked(results) for results in zip(*items)]
+
+    def _scan(self, run_body: RunBody, state: list[np.ndarray], inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The results of one item of the batch."""
+        scanned = [x[::-1] if is_reversed else x for x, is_reversed in zip(inputs, self.reversed_inputs)]
+        iterations = []
+        for iteration in range(len(scanned[0])):
+            with _iteration(f"iteration {iteration}"):
+                results = run_body([*state, *(x[iteration, ...] for x in scanned)])
+            iterations.append(results[len(state) :])
+            state = results[: len(state)]
+        if not iterations:
+            return [*state, *_without_iterations(self.scan_outputs, run_body, state, scanned)]
+        return [*state, *map(_stacked, zip(*iterations))]
 
     def _lengths(self, given: Sequence[np.ndarray], scan_inputs: Sequence[np.ndarray]) -> list[int]:
         leading = scan_inputs[0].shape[:2]
@@ -150,6 +121,20 @@ class BatchedScan(Scan, kind="BatchedScan"):
         if lengths.dtype.kind not in INTEGERS or lengths.ndim != 1 or lengths.min() < 0 or lengths.max() > longest:
             raise InvalidArgumentError(f"sequence_lens is {lengths}, but must be a list of integers up to {longest}.")
         return list(lengths.tolist())
+
+
+class NoIterations(Iterating):
+    """The scan outputs of a loop that has had no iteration, where the file leaves their types or shapes open.
+
+    It takes the body's inputs, of which the last `scanned` come whole.
+    """
+
+    scan_outputs: tuple[Declared, ...]
+    scanned: int
+
+    def execute(self, run_body: RunBody, *inputs: np.ndarray) -> list[np.ndarray]:
+        first_scanned = len(inputs) - self.scanned
+        return _without_iterations(self.scan_outputs, run_body, inputs[:first_scanned], inputs[first_scanned:])
 
 
 class SequenceMap(Iterating, kind="SequenceMap"):
@@ -172,12 +157,6 @@ def _iteration(name: str) -> AbstractContextManager[None]:
     return blame(name)
 
 
-def _number(value: np.ndarray, kinds: str, name: str) -> int:
-    with blame(name):
-        common_type(kinds, Spec.of(value))
-    return int(scalar(Spec.of(value), name))
-
-
 def _stacked(slices: Sequence[np.ndarray]) -> np.ndarray:
     first = slices[0]
     for number, other in enumerate(slices):
@@ -189,14 +168,23 @@ def _stacked(slices: Sequence[np.ndarray]) -> np.ndarray:
     return np.stack(slices)
 
 
-def _without_iterations(declared: Sequence[Declared], trial_run: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
+def is_complete(declared: Declared) -> bool:
+    return declared.dtype is not None and declared.shape is not None and None not in declared.shape
+
+
+def empty_stack(declared: Declared) -> np.ndarray:
+    """A scan output of no iterations. Sizes that the file leaves open are 0."""
+    dtype, shape = declared
+    return np.empty((0, *(size or 0 for size in shape or ())), FLOAT32 if dtype is None else dtype)
+
+
+def _without_iterations(
+    declared: Sequence[Declared], run_body: RunBody, state: Sequence[np.ndarray], scanned: Sequence[np.ndarray]
+) -> list[np.ndarray]:
     """The empty scan outputs of a body that never ran. A trial run shows the types and shapes that the file omits."""
-    if any(dtype is None or shape is None or None in shape for dtype, shape in declared):
-        try:
-            return [np.empty((0, *y.shape), y.dtype) for y in trial_run()[-len(declared) :]]
-        except Error:
-            pass  # The body need not work on inputs that it is never given. Sizes that stay unknown are 0.
-    return [
-        np.empty((0, *(size or 0 for size in shape or ())), FLOAT32 if dtype is None else dtype)
-        for dtype, shape in declared
-    ]
+    if not all(map(is_complete, declared)):
+        zeros = [np.zeros(x.shape[1:], x.dtype) for x in scanned]
+        # The body need not work on inputs that it is never given.
+        with suppress(Error):
+            return [np.empty((0, *y.shape), y.dtype) for y in run_body([*state, *zeros])[-len(declared) :]]
+    return list(map(empty_stack, declared))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.compiler.stages import Runner
+from tilewright.compiler.runner import Runner
 from tilewright.compiler.variables import Guards
 from tilewright.errors import Error, InvalidArgumentError, OutOfMemoryError
 from tilewright.sizes.classes import WIDE, Span, span_of

@@ -1,6 +1,5 @@
 """Gives the specs of some tensors before a run, with one inference for each class of sizes."""
 
-import contextlib
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -9,8 +8,7 @@ import numpy as np
 from tilewright.compiler.inference import Inference
 from tilewright.compiler.program import Program
 from tilewright.compiler.shape_arithmetic import holds_sizes, unless_settled
-from tilewright.compiler.variables import Guards, Variables, classifier_of, with_exact_fallback
-from tilewright.errors import Error
+from tilewright.compiler.variables import Variables, classifier_of, with_exact_fallback
 from tilewright.ops.operator import Spec
 from tilewright.sizes.classes import SizeClass
 from tilewright.sizes.program import SizeProgram, extract_program
@@ -49,13 +47,6 @@ class ShapeCache:
         entry = with_exact_fallback(self._infer, size_class, values)
         self._entries = (entry, *self._entries[: _MOST_ENTRIES - 1])
         return _filled(entry, entry.sizes.evaluate(values) or [])
-
-    def guards(self, inputs: Sequence[np.ndarray]) -> Guards:
-        """The guards under which other inputs get specs by the same expressions, or get the same refusal."""
-        variables = Variables(*self._classifier.classify(inputs))
-        with contextlib.suppress(Error):
-            self._inference.specs(dict(zip(self._inputs, variables.specs)))
-        return Guards(self._classifier, inputs, extract_program(variables.trace, [])[0])
 
     def _infer(self, variables: Variables) -> _Entry:
         known = self._inference.specs(dict(zip(self._inputs, variables.specs)))

@@ -26,8 +26,8 @@ from tilewright.routines.elementwise import copy, with_rows
 from tilewright.routines.epilogue import Epilogue
 from tilewright.runtime.array import Array, Shape, dense_strides
 from tilewright.runtime.memory import fresh_array
-from tilewright.runtime.plan import Workspace
 from tilewright.runtime.planner import Planner, Settings
+from tilewright.runtime.workspace import Workspace
 from tilewright.support import progress
 
 Times = dict[str, float]

@@ -11,7 +11,7 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
-from tilewright.compiler.stages import Runner
+from tilewright.compiler.runner import Runner
 from tilewright.dask.fixed_files import open_program, stated_input
 from tilewright.dask.grid import Grid, plan_grid
 from tilewright.dask.parcel import Parcel
@@ -59,13 +59,13 @@ def _tiled(parcel: Parcel, array: da.Array, grid: Grid, dtype: np.dtype) -> da.A
 
 
 def _run_tile(parcel: Parcel, pixels: np.ndarray, keep: tuple[slice, ...], dtype: np.dtype) -> np.ndarray:
-    (result,), _ = parcel.opened(_runner).run([widened(pixels)])
+    (result,) = parcel.opened(_runner).run([widened(pixels)])
     # A view would keep the halo alive, and hide its size from Dask.
     return narrowed(result[keep].copy(), dtype)
 
 
 def _runner(model: Model) -> Runner:
-    return Runner(open_program(model), program_of(model)[1])
+    return Runner.of(open_program(model), program_of(model)[1])
 
 
 def _check_arguments(model: Model, array: da.Array) -> None:

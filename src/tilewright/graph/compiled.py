@@ -22,8 +22,10 @@ from tilewright.graph.translation import translate
 from tilewright.logical_tensor import LayoutType, LogicalTensor, Property, agree, known
 from tilewright.profiling import Explanation, explain
 from tilewright.runtime.array import addressable
-from tilewright.runtime.plan import Step, Workspaces
 from tilewright.runtime.planner import Settings
+from tilewright.runtime.requests import RunLog
+from tilewright.runtime.step import Step
+from tilewright.runtime.workspace import Workspaces
 from tilewright.support.pickling import check_version, versioned
 
 _MOST_SHAPES = 64
@@ -129,18 +131,19 @@ class CompiledPartition:
         direct = [_written_directly(out) for out in targets]
         into = Into(direct, () if self._is_one_formula else last)
         variables = [widened(arrays[x]) for x in self._variables]
+        log = None if seconds is None else RunLog(True, seconds)
         if self._executable is not None:
-            plan = self._executable.run(variables, seconds, into)[1]
+            self._executable.run(variables, into, log)
         else:
             buffers = [arrays[x] for x in self._constants]
             packed = self._cache.find(buffers, lambda *_: PackedConstants(self._with_constants(buffers), buffers))
-            plan = packed.executable.run(variables, seconds, into)[1]
-            packed.weigh(plan)
+            packed.executable.run(variables, into, log)
+            packed.weigh()
         for out, result in zip(targets, direct):
             if out is not result:
                 with np.errstate(over="ignore"):
                     out[...] = result
-        return list(outputs), plan.steps
+        return list(outputs), log.steps if log else ()
 
     def _with_constants(self, buffers: Sequence[np.ndarray]) -> Executable:
         constants = {**self._program.constants, **dict(zip(self._constants, map(widened, buffers)))}

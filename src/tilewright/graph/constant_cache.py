@@ -7,7 +7,6 @@ import numpy as np
 
 from tilewright.compiler.executable import Executable
 from tilewright.errors import InvalidArgumentError
-from tilewright.runtime.plan import Plan
 from tilewright.runtime.weight_store import Budget, StoreEntry, WeightStore
 from tilewright.support.internals import address_of
 
@@ -27,17 +26,17 @@ class PackedConstants(StoreEntry):
         self.executable = executable
         self._buffers = buffers
         """While the buffers live, nothing else can take their addresses."""
-        self._last_plan: Plan | None = None
+        self._weighed_in = executable.templates.epoch
 
-    def weigh(self, plan: Plan) -> None:
-        """Count what a run of `plan` has packed. Only a new plan packs anything."""
-        if plan is self._last_plan:
+    def weigh(self) -> None:
+        """Count what the last run has packed. Only a new template packs anything, and it starts a new epoch."""
+        if self._weighed_in is self.executable.templates.epoch:
             return
-        self._last_plan = plan
+        self._weighed_in = self.executable.templates.epoch
         # A buffer that was folded or widened is no longer in the program, but is still held.
         in_program = set(map(id, self.executable.program.constants.values()))
         replaced = sum(x.nbytes for x in self._buffers if id(x) not in in_program)
-        cost = _ENTRY_BYTES + replaced + self.executable.constant_bytes()
+        cost = _ENTRY_BYTES + replaced + self.executable.builder.constant_bytes()
         if cost != self.cost:
             self.cost = cost
             _budget.trim()

@@ -12,7 +12,7 @@ from tilewright.graph.tensor import Tensor
 from tilewright.graph.translation import translate
 from tilewright.logical_tensor import Dims, LogicalTensor, agree
 from tilewright.ops.movement.views import StaticTranspose
-from tilewright.runtime.plan import Step
+from tilewright.runtime.step import Step
 
 
 class CompiledSparseTranspose(CompiledPartition):

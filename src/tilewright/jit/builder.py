@@ -13,7 +13,18 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 
 from tilewright.jit.target import Target
-from tilewright.jit.value import INT32, INT64, Index, Operand, Value, Variable, llvm_literal, llvm_suffix, llvm_type
+from tilewright.jit.value import (
+    BOOL,
+    INT32,
+    INT64,
+    Index,
+    Operand,
+    Value,
+    Variable,
+    llvm_literal,
+    llvm_suffix,
+    llvm_type,
+)
 from tilewright.jit.view import View
 
 _Options = ParamSpec("_Options")
@@ -195,6 +206,13 @@ class Builder:
             return left * right + addend
         left = left.splat(max(value.lanes for value in (left, right, addend) if isinstance(value, Value)))
         return self.intrinsic("fmuladd", left, left.like(right), left.like(addend))
+
+    def checked_arithmetic(self, name: str, left: Value, right: Value) -> tuple[Value, Value]:
+        """The operation "add", "subtract" or "multiply" on two int64: the result and whether it has overflowed."""
+        function = f"llvm.s{name[:3]}.with.overflow.i64"
+        pair = self.name(self._call(function, [left, right], "{i64, i1}"))
+        result = self.emit(f"extractvalue {{i64, i1}} {pair}, 0", INT64)
+        return result, self.emit(f"extractvalue {{i64, i1}} {pair}, 1", BOOL)
 
     def intrinsic(self, name: str, *values: Value) -> Value:
         """One of LLVM's functions whose operands and result share a type, such as `sqrt` or `fabs`."""

@@ -71,7 +71,7 @@ class Conv:
         x = float_array("x", x, self._dtype)
         executable = self._stack.executable(x)
         problem, algorithm = self._problem(x.shape)
-        variables = executable.builder.variables(*executable.plans.classifier.classify([widened(x)]))
+        variables = executable.builder.variables(*executable.classifier.classify([widened(x)]))
         typical_problem = self._problem(variables.specs[0].shape)[0].typical()
         node = executable.program.nodes[0]
         on_planes = isinstance(node.operator, Convolution) and node.operator.planes

@@ -16,9 +16,10 @@ from tilewright.layers.stack import float_array
 from tilewright.routines.elementwise import apply, copy, fill
 from tilewright.runtime.array import Array, Shape, addressable, dense_strides
 from tilewright.runtime.memory import fresh_array
-from tilewright.runtime.plan import Plan, Workspaces
+from tilewright.runtime.plan import Plan
 from tilewright.runtime.planner import Planner, Settings
 from tilewright.runtime.threads import resolve_threads
+from tilewright.runtime.workspace import Workspaces
 from tilewright.sizes.rounding import ceil_div
 
 _Lowering = Callable[[Planner, Window, Array, Array], None]

@@ -57,8 +57,8 @@ class Stack:
     def __call__(self, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
         """Run the stack. All the arrays must have the same element type."""
         if x.dtype is FLOAT32:
-            return self.executable(x).run((x, *parameters))[0][0]
-        (result,), _ = self.executable(x).run([widened(array) for array in (x, *parameters)])
+            return self.executable(x).run((x, *parameters))[0]
+        (result,) = self.executable(x).run([widened(array) for array in (x, *parameters)])
         return narrowed(result, x.dtype)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.compiler.ranges import Range, RangedInput, cover
-from tilewright.compiler.stages import Runner
+from tilewright.compiler.runner import Runner
 from tilewright.dtypes import computed_type, widened
 from tilewright.errors import Error, InvalidArgumentError, blame
 from tilewright.frontends.onnx.tensors import TensorInfo

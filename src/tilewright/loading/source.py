@@ -16,6 +16,7 @@ from tilewright.support import forking
 from tilewright.support.internals import onnx_messages
 
 if TYPE_CHECKING:
+    from tilewright.loading.stored_plans import StoredTemplates
     from tilewright.loading.translation import Translation
 
 
@@ -31,6 +32,8 @@ class Source:
         """The path of the `.tw` file whose code it runs, and the checksum of that file's index."""
         self.kernels: Supply | None = None
         """The kernels of that file."""
+        self.stored: StoredTemplates | None = None
+        """That file's schedule and templates, if this process can use them."""
         self._translation: Translation | None = None
 
     @classmethod

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.frontends.onnx.tensors import TensorInfo
 from tilewright.loading.archive import ArchiveReader
-from tilewright.loading.container import checksum
 from tilewright.loading.source import Source
-from tilewright.runtime.plan import Step, Workspaces
-from tilewright.runtime.plan_cache import PlanCache
+from tilewright.runtime.machine import Machine
+from tilewright.runtime.requests import RunLog
+from tilewright.runtime.schedule import Schedule
 from tilewright.runtime.template import Template
-from tilewright.sizes.classes import Classifier, SizeClass
-
-if TYPE_CHECKING:
-    from tilewright.compiler.executable import Executable
+from tilewright.sizes.classes import Into, SizeClass
 
 _log = logging.getLogger(__name__)
 
@@ -32,69 +27,44 @@ class Catalogue(NamedTuple):
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     defaults: dict[int, TensorInfo]
-    templates: dict[str, dict[int, int]]
-    """By `stage_key` and thread count, the section that holds a list of pairs (class, template)."""
-    only_stage: tuple[str, Classifier] | None
-    """The key and classifier of the model's one stage. None if Ifs, loops or dynamic shapes give it several."""
-
-
-def stage_key(executable: Executable) -> str:
-    """A key that tells a model's stages apart. It covers the weights, in which alone two branches may differ."""
-    program = executable.program
-    weights = [checksum(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data) for x in program.constants.values()]
-    facts = f"{program}\n{weights}\n{executable.builder.ports}\n{executable.classifier}"
-    return hashlib.sha256(facts.encode(errors="backslashreplace")).hexdigest()
+    schedule: Schedule
+    templates: dict[int, dict[int, int]]
+    """By unit and thread count, the section that holds a list of pairs (class, template)."""
 
 
 class StoredTemplates:
-    """The `TemplateStore` of a model that was loaded from a file."""
+    """The templates of a model that was loaded from a file."""
 
     def __init__(self, reader: ArchiveReader, catalogue: Catalogue, threads: int) -> None:
         self._reader = reader
         self.catalogue = catalogue
         self._threads = threads
+        self._read: dict[int, list[tuple[SizeClass, Template]]] = {}
 
-    def plan_cache(self, executable: Executable, workspaces: Workspaces | None) -> PlanCache:
-        stored = self.templates(stage_key(executable))
-        return PlanCache(executable.classifier, executable.builder.build, workspaces, stored)
-
-    def templates(self, key: str) -> list[tuple[SizeClass, Template]]:
-        """A stage's templates, made for the fewest threads that are at least the model's, or else for the most."""
-        if not (sections := self.catalogue.templates.get(key)):
-            return []
-        count = min((count for count in sections if count >= self._threads), default=max(sections))
-        pairs = self._reader.object_at(sections[count])
-        return [(size_class, replace(template, threads=self._threads)) for size_class, template in pairs]
+    def of_unit(self, unit: int) -> list[tuple[SizeClass, Template]]:
+        """Any number of threads can share a template's tasks. It is enough that there are not too few of those."""
+        if unit not in self._read and (sections := self.catalogue.templates.get(unit)):
+            count = min((count for count in sections if count >= self._threads), default=max(sections))
+            pairs = self._reader.object_at(sections[count])
+            self._read[unit] = [(own, replace(template, threads=self._threads)) for own, template in pairs]
+        return self._read.get(unit, [])
 
 
-class StoredRunner:
-    """Runs a model as a `Runner` does, on a file's templates, so that the compiler need not be imported."""
-
-    def __init__(self, source: Source, store: StoredTemplates) -> None:
-        self._source = source
-        self._plans = None
-        if store.catalogue.only_stage is not None:
-            key, classifier = store.catalogue.only_stage
-            self._plans = PlanCache(classifier, partial(_lower, source), stored=store.templates(key))
-
+class _RowMajorMachine(Machine):
     def run(
-        self, inputs: Sequence[np.ndarray], seconds: dict[int, float] | None = None
-    ) -> tuple[list[np.ndarray], Sequence[Step]]:
+        self, inputs: Sequence[np.ndarray], into: Into | None = None, log: RunLog | None = None
+    ) -> list[np.ndarray]:
         # The file's templates are for row-major inputs. A layout changes no bit of a result.
-        inputs = [x if x.flags.c_contiguous else x.copy() for x in inputs]
-        if self._plans is None:
-            return self._source.translation().runner.run(inputs, seconds)
-        outputs, plan = self._plans.run(inputs, seconds)
-        return outputs, plan.steps
-
-    def release(self) -> None:
-        if self._plans is not None:
-            self._plans.workspaces.release()
+        return super().run([x if x.flags.c_contiguous else x.copy() for x in inputs], into, log)
 
 
-def _lower(source: Source, size_class: SizeClass, values: Sequence[int], reports: bool) -> Template:
-    if not reports:
-        _log.info("The .tw file has no plan for %s, so one is made from the model in it.", size_class)
-    stage = source.translation().runner.only_stage
-    assert stage is not None
-    return stage.builder.build(size_class, values, reports)
+def stored_machine(source: Source, stored: StoredTemplates) -> Machine:
+    def lower(unit: int, size_class: SizeClass, values: Sequence[int], reports: bool) -> Template:
+        if not reports:
+            _log.info("The .tw file has no plan for %s, so one is made from the model in it.", size_class)
+        return source.translation().runner.units.lower(unit, size_class, values, reports)
+
+    def run_host_step(number: int, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        return source.translation().runner.units.run_host_step(number, inputs)
+
+    return _RowMajorMachine(stored.catalogue.schedule, lower, run_host_step, stored=stored.of_unit)

@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 
 from tilewright.compiler.passes import optimise
 from tilewright.compiler.program import Program
-from tilewright.compiler.stages import Runner
+from tilewright.compiler.runner import Runner
 from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.importer import import_model
 from tilewright.frontends.onnx.storage import Storage
@@ -20,7 +20,7 @@ class Translation:
         self.outputs = imported.outputs
         self.defaults = imported.defaults
         self.program = optimise(imported.program, settings.exact)
-        self.runner = Runner(self.program, settings)
+        self.runner = Runner.of(self.program, settings)
         # The weights as they were before folding are kept only if a caller could replace some.
         original = imported.program if self.defaults else self.program
         self.overriding = lru_cache(4)(partial(_with_inputs, original, settings))
@@ -34,4 +34,4 @@ class Translation:
 def _with_inputs(program: Program, settings: Settings, tensors: tuple[int, ...]) -> Runner:
     constants = {tensor: value for tensor, value in program.constants.items() if tensor not in tensors}
     program = replace(program, inputs=program.inputs + tensors, constants=constants)
-    return Runner(optimise(program, settings.exact), settings)
+    return Runner.of(optimise(program, settings.exact), settings)

@@ -15,7 +15,6 @@ The first four are all that a later release or another CPU needs.
 import contextlib
 import io
 import logging
-from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -100,8 +99,7 @@ def _add_compiled_part(source: Source, stored: Container, path: Path) -> None:
         return
     stored.unmap_from(contents["graph"])
     reader = ArchiveReader(stored, source.kernels, settings.target)
-    store = StoredTemplates(reader, reader.object_at(contents["compiled"]["catalogue"]), settings.threads)
-    source.settings = replace(settings, store=store)
+    source.stored = StoredTemplates(reader, reader.object_at(contents["compiled"]["catalogue"]), settings.threads)
     # The pool is made now, while its kernels are sure to be supplied.
     thread_pool(1)
 

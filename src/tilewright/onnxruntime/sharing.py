@@ -1,6 +1,6 @@
 """Lets a session see the edits that its program makes to the arrays of `SessionOptions.add_initializer`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.tensors import raw_bytes
 from tilewright.loading.source import Source
 from tilewright.model import Model
-from tilewright.runtime.plan import Step
+from tilewright.runtime.requests import RunLog
 
 
 class SharingModel(Model):
@@ -33,14 +33,12 @@ class SharingModel(Model):
                 _list_as_input(message.graph, tensor)
         super().__init__(source.edited(message))
 
-    def _run_by_name(
-        self, inputs: Mapping[str, Any], seconds: dict[int, float] | None = None
-    ) -> tuple[dict[str, np.ndarray], Sequence[Step]]:
+    def _run_by_name(self, inputs: Mapping[str, Any], log: RunLog | None = None) -> dict[str, np.ndarray]:
         if unknown := self._unlisted.intersection(inputs):
             raise InvalidArgumentError(f"The model has no input named {unknown.pop()!r}.")
         edited = {name: array for name, array in self._arrays.items() if self._is_edited(name)}
         self._edited.update(edited)
-        return super()._run_by_name({**edited, **inputs}, seconds)
+        return super()._run_by_name({**edited, **inputs}, log)
 
     def _is_edited(self, name: str) -> bool:
         # Unlike ==, startswith compares with any buffer by one memcmp, and copies nothing.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.onnxruntime.providers import CPU
-from tilewright.runtime.plan import Step
+from tilewright.runtime.step import Step
 from tilewright.support.atomic import open_atomically
 
 # ONNX Runtime's own limit. Later events are dropped.

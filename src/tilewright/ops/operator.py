@@ -108,6 +108,8 @@ class Operator:
 
     is_dynamic: ClassVar[bool] = False
     """Whether the outputs' shapes depend on the data. Such an op runs between plans, and `infer` only checks."""
+    keeps_first_shape: ClassVar[bool] = False
+    """Whether its result has its first input's shape, whatever the sizes of the others."""
     is_random: ClassVar[bool] = False
     """Whether each run gives other values, so that the op is never folded."""
 

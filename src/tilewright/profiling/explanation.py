@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tilewright.profiling.names import algorithm_name, op_names, reason_for
 from tilewright.profiling.text_table import Column, Row, table_lines
-from tilewright.runtime.plan import Step
+from tilewright.runtime.step import Step
 
 _SLOWEST = 5
 _OPS = Column("ops", least_width=20)

@@ -1,6 +1,6 @@
 """What a step's ops and its algorithm are called in text and on the page."""
 
-from tilewright.runtime.plan import Step
+from tilewright.runtime.step import Step
 
 # For ops from torch or the graph API. The other kinds have ONNX's name already, or have no twin in ONNX.
 _ONNX_NAMES = {

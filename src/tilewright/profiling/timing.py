@@ -11,8 +11,9 @@ from tilewright.jit import FLOAT32
 from tilewright.kernels.peak import chains, peak
 from tilewright.kernels.stream import SUMS, stream
 from tilewright.profiling.explanation import Explanation
-from tilewright.runtime.plan import Step, Workspace
 from tilewright.runtime.planner import Planner, Settings
+from tilewright.runtime.step import Step
+from tilewright.runtime.workspace import Workspace
 from tilewright.support import progress
 
 _LEAST_RUNS = 3

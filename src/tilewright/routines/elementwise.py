@@ -11,8 +11,8 @@ from tilewright.kernels.elementwise.apply import Access, elementwise
 from tilewright.kernels.elementwise.formula import IDENTITY, Formula
 from tilewright.routines.in_place import overwrite_spent_input
 from tilewright.runtime.array import Array, Shape, is_always_one, memory_order
-from tilewright.runtime.plan import Step
 from tilewright.runtime.planner import Planner
+from tilewright.runtime.step import Step
 from tilewright.sizes.rounding import ceil_div, round_up
 from tilewright.sizes.size import always_equal, is_open, maximum, minimum, typical
 

@@ -8,8 +8,9 @@ import numpy as np
 from tilewright.kernels.fingerprint import UINT32, UINT64, hash_pieces
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import allocate
-from tilewright.runtime.plan import Plan, Workspaces
+from tilewright.runtime.plan import Plan
 from tilewright.runtime.planner import Planner, Settings
+from tilewright.runtime.workspace import Workspaces
 from tilewright.sizes.rounding import ceil_div
 
 # Whatever the change, one random key misses it with a chance of at most 2**-32. Two make that 2**-64.

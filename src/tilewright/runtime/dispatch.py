@@ -36,7 +36,7 @@ class JobWord(IntEnum):
 class PoolWord(IntEnum):
     """The words that the process shares: the system's functions, and then each worker's words."""
 
-    WORKERS, YIELD, CLOCK, ACQUIRE, RELEASE = range(5)
+    WORKERS, YIELD, CLOCK, ACQUIRE, RELEASE, RUN_JOB = range(6)
     FIRST_WORKER = LINE
 
 
@@ -56,7 +56,7 @@ _SPINS = 256
 # About a millisecond of yields, which spans the Python between two runs. After that, a worker sleeps.
 _YIELDS = 2000
 # Python handles Ctrl-C only when native code returns.
-_PAUSE_NANOSECONDS = 100_000_000
+PAUSE_NANOSECONDS = 100_000_000
 
 
 def run_job(k: Builder) -> None:
@@ -127,7 +127,7 @@ def _waiting(k: Builder, pool: View) -> Iterator[tuple[Callable[[Value], None], 
             k.call(pool.load(PoolWord.YIELD), [], INT32)
 
 
-def _now(k: Builder, pool: View) -> Value:
+def now(k: Builder, pool: View) -> Value:
     """The time in nanoseconds, by C11's timespec_get."""
     time = k.local(INT64, 2)
     k.call(pool.load(PoolWord.CLOCK), [time.address, "i32 1"], INT32)
@@ -141,7 +141,7 @@ def work(k: Builder, job: View, pool: View, place: Value, is_caller: bool) -> No
     scratch = job.load(JobWord.SCRATCH) + place * job.load(JobWord.SCRATCH_BYTES)
     table = k.memory(job.load(JobWord.TABLE))
     times = job.load(JobWord.TIMES)
-    started = _now(k, pool) if is_caller else k.index(0)
+    started = now(k, pool) if is_caller else k.index(0)
     mark = k.variable(started)
 
     def stopped() -> Value:
@@ -167,7 +167,7 @@ def work(k: Builder, job: View, pool: View, place: Value, is_caller: bool) -> No
                     k.call_void(call.load(CallWord.FUNCTION), arguments)
                     finished.value += 1
                     if is_caller:
-                        with k.when(~(_now(k, pool) - started).within(_PAUSE_NANOSECONDS)):
+                        with k.when(~(now(k, pool) - started).within(PAUSE_NANOSECONDS)):
                             context.atomic("max", 0, value=int(Status.PAUSED))
         with k.when(finished.value > 0):
             job.atomic("add", JobWord.DONE, value=finished.value)
@@ -175,7 +175,7 @@ def work(k: Builder, job: View, pool: View, place: Value, is_caller: bool) -> No
             leave_if((job.atomic_load(JobWord.DONE) >= first + tasks) | stopped())
         if is_caller:
             with k.when(times > 0):
-                now = _now(k, pool)
+                time = now(k, pool)
                 spent = k.memory(times)
-                spent.store(number, value=spent.load(number) + now - mark.value)
-                mark.value = now
+                spent.store(number, value=spent.load(number) + time - mark.value)
+                mark.value = time

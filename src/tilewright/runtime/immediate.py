@@ -11,7 +11,9 @@ import numpy as np
 
 from tilewright.jit import Kernel, Status, Target
 from tilewright.runtime.array import ABSOLUTE
-from tilewright.runtime.plan import Workspaces
+from tilewright.runtime.dispatch import LINE, JobWord
+from tilewright.runtime.pool import thread_pool
+from tilewright.runtime.workspace import Workspace, Workspaces
 from tilewright.support.internals import address_of
 
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
@@ -38,8 +40,21 @@ def call_on_threads(target: Target, calls: Sequence[tuple[Kernel, int]], threads
         first_task += tasks
     table = np.array(rows, np.int64)
     with _workspaces.borrowed() as workspace:
-        workspace.fit(arena_bytes=0, ports=0)
-        return Status(workspace.run_calls(address_of(table), len(calls), threads))
+        return _run_job(workspace, table, threads)
+
+
+def _run_job(workspace: Workspace, table: np.ndarray, threads: int) -> Status:
+    pool = thread_pool(threads)
+    job = workspace.job
+    context = workspace.context
+    ctypes.memset(job, 0, 8 * (JobWord.CURSORS + threads * LINE))
+    job[: JobWord.CONTEXT + 1] = [address_of(table), len(table), threads, ctypes.addressof(context)]
+    job[JobWord.POOL] = pool.address
+    context[0] = Status.PAUSED
+    while context[0] == Status.PAUSED:
+        context[0] = Status.OK
+        pool.run(job)
+    return Status(context[0])
 
 
 def _arguments(target: Target, kernel: Kernel, arrays: Sequence[np.ndarray]) -> list[int]:

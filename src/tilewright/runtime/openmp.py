@@ -7,7 +7,6 @@ from dataclasses import replace
 from tilewright.jit import INT32, INT64, Builder, compile_kernel
 from tilewright.jit.target import host_targets
 from tilewright.runtime.dispatch import JobWord, work
-from tilewright.runtime.pool import thread_pool
 
 _POINTER = ctypes.c_void_p
 
@@ -27,20 +26,13 @@ class OpenMPTeam:
     """The threads of `library`, reached by GNU's OpenMP interface. On Linux, LLVM's and Intel's runtimes offer it."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
-        self._parallel = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, ctypes.c_uint, ctypes.c_uint)(
-            ("GOMP_parallel", library)
-        )
+        self._parallel = ctypes.cast(library.GOMP_parallel, _POINTER).value or 0
         self._thread_number = ctypes.cast(library.omp_get_thread_num, _POINTER).value or 0
         self._code = compile_kernel(replace(host_targets()[-1], checked=False), join_job).code
         # A daemon thread may still be in a run when the interpreter exits.
         self._code.keep_for_ever()
         self._process = os.getpid()
 
-    def run(self, job_address: int) -> None:
-        job = (ctypes.c_int64 * JobWord.CURSORS).from_address(job_address)
-        if os.getpid() != self._process:
-            # In a forked child, GNU's runtime waits for ever for threads that only the parent has.
-            thread_pool(job[JobWord.THREADS]).run(job_address)
-            return
-        job[JobWord.THREAD_NUMBER] = self._thread_number
-        self._parallel(self._code.address, job_address, job[JobWord.THREADS], 0)
+    def entry_points(self) -> tuple[int, int, int]:
+        """As a `Team` gives them. In a forked child, GNU's runtime would wait for threads that only the parent has."""
+        return (self._parallel, self._code.address, self._thread_number) if os.getpid() == self._process else (0, 0, 0)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -28,11 +28,13 @@ from tilewright.runtime.array import (
     dense_strides,
 )
 from tilewright.runtime.memory import CACHE_LINE, allocate_lasting
-from tilewright.runtime.plan import Plan, Segment, Step, Workspace, Workspaces
-from tilewright.runtime.plan_cache import PlanCache
+from tilewright.runtime.plan import Plan
 from tilewright.runtime.precision import Precision
 from tilewright.runtime.report import Report
-from tilewright.runtime.template import HeadWord, HostStep, LinkedTemplate, Place, Template
+from tilewright.runtime.step import Step
+from tilewright.runtime.template import HostPart, Place, Segment, Template
+from tilewright.runtime.walker.words import HeadWord
+from tilewright.runtime.workspace import Workspace
 from tilewright.sizes.program import extract_program
 from tilewright.sizes.rounding import ceil_div, round_up
 from tilewright.sizes.size import Size, Trace, is_open, maximum, minimum, settled, size_hint, typical
@@ -49,13 +51,6 @@ _MIN_TASK_CYCLES = 10_000
 _MAX_TASK_CYCLES = 100_000_000
 
 
-class TemplateStore(Protocol):
-    """Supplies templates that were made earlier, or collects new ones. It reads and writes compiled files."""
-
-    def plan_cache(self, stage: Any, workspaces: Workspaces | None) -> PlanCache:
-        """The cache for a stage of the model, which is an `Executable`."""
-
-
 @dataclass(frozen=True)
 class Settings:
     """What all the plans of one model or layer share."""
@@ -65,7 +60,6 @@ class Settings:
     tune: bool = False
     target: Target = field(default_factory=current_target)
     precision: Precision = "float32"
-    store: TemplateStore | None = None
 
 
 class Planner:
@@ -93,8 +87,8 @@ class Planner:
         self._call_steps: list[Step] = []
         self._call_flushes: list[bool] = []
         self._flushes = False
-        self._parts: list[Segment | HostStep] = []
-        self._fills: list[HostStep] = []
+        self._parts: list[Segment | HostPart] = []
+        self._fills: list[HostPart] = []
         self._kernels: dict[int, tuple[int, Kernel]] = {}
         """The number of each kernel, and the kernel, by its `id`."""
         self._constants: dict[Buffer, int] = {}
@@ -161,7 +155,7 @@ class Planner:
     def fill_tables(self, function: Callable[..., object], *arrays: Array) -> None:
         """Call `function` as `host` does, but once for each plan. The arrays are constants, `numbers` and tables."""
         assert all(array.buffer.base in (ABSOLUTE, WORDS, TABLES) for array in arrays)
-        self._fills.append(HostStep(function, tuple(map(self._place, arrays)), Step(self.step.ops)))
+        self._fills.append(HostPart(function, tuple(map(self._place, arrays)), Step(self.step.ops)))
 
     def prepare(
         self,
@@ -249,7 +243,7 @@ class Planner:
 
         The function must be picklable, and may hold no open size. Pass open sizes through `numbers`.
         """
-        self._parts.append(HostStep(function, tuple(map(self._place, arrays)), self.step))
+        self._parts.append(HostPart(function, tuple(map(self._place, arrays)), self.step))
         self.step.is_host = True
         self._record("numpy")
 
@@ -289,9 +283,7 @@ class Planner:
 
     def finish(self) -> Plan:
         """The one plan of a planner that has met no open size."""
-        plan = LinkedTemplate(self.template()).plan()
-        assert plan is not None
-        return plan
+        return Plan(self.template(), self._ports)
 
     def _place_scratch(self, arguments: Iterable[Any]) -> int:
         """Lay out the scratch that a call is given, and return its size.
@@ -314,7 +306,7 @@ class Planner:
     def _place(self, array: Array) -> Place:
         position = len(self._words)
         self._encode(array, with_bounds=False)
-        return Place(array.dtype, array.rank, position, self._constants.get(array.buffer))
+        return Place(array.dtype, array.rank, position)
 
     def _encode(self, array: Array, with_bounds: bool) -> None:
         """Append a tensor's words, in the order that `Builder.tensor` reads them."""

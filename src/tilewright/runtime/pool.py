@@ -12,6 +12,7 @@ from tilewright.jit.target import host_targets
 from tilewright.runtime import dispatch
 from tilewright.runtime.dispatch import LINE, MAX_THREADS, PoolWord, WorkerWord
 from tilewright.runtime.memory import allocate
+from tilewright.runtime.walker.instructions import walk_schedule
 from tilewright.support.internals import address_of
 
 _POINTER = ctypes.c_void_p
@@ -22,22 +23,25 @@ _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _POINTER, ctypes.c_int)(("PyThread_ac
 
 def pool_kernels() -> list[Kernel]:
     target = replace(host_targets()[-1], checked=False)
-    return [compile_kernel(target, entry) for entry in (dispatch.run_job, dispatch.serve)]
+    return [compile_kernel(target, entry) for entry in (dispatch.run_job, dispatch.serve, walk_schedule)]
 
 
 class ThreadPool:
     """The worker threads. They are started on first need, and live as long as the process."""
 
     def __init__(self) -> None:
-        run_job, serve = (kernel.code for kernel in pool_kernels())
+        run_job, serve, walk = (kernel.code for kernel in pool_kernels())
         self._words = allocate(8 * (PoolWord.FIRST_WORKER + MAX_THREADS * LINE), 8 * LINE).view(np.int64)
         self._words[:] = 0
         # Workers outlive the interpreter, so their code and their words are never freed.
         run_job.keep_for_ever()
         serve.keep_for_ever()
+        walk.keep_for_ever()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))
         self.address = address_of(self._words)
         self.run = ctypes.CFUNCTYPE(None, _POINTER)(run_job.address)
+        self.walk = ctypes.CFUNCTYPE(None, _POINTER)(walk.address)
+        self._words[PoolWord.RUN_JOB] = run_job.address
         self.workers = 0
         self._serve = serve.address
         if sys.platform == "win32":
@@ -64,7 +68,10 @@ class ThreadPool:
             # A worker that fails to start is one that never wakes, and runs finish without it.
             self.workers += 1
             _start_thread(self._serve, address_of(words))
-            self._words[PoolWord.WORKERS] = self.workers
+        self._words[PoolWord.WORKERS] = self.workers
+
+    def has_workers(self, workers: int) -> bool:
+        return bool(self._words[PoolWord.WORKERS] >= workers)
 
     def forget_workers(self) -> None:
         self.workers = self._words[PoolWord.WORKERS] = 0
@@ -76,7 +83,7 @@ _pool: ThreadPool | None = None
 def thread_pool(threads: int) -> ThreadPool:
     """The pool, with enough workers for a run on `threads` threads."""
     global _pool
-    if _pool is None or _pool.workers < threads - 1:
+    if _pool is None or not _pool.has_workers(threads - 1):
         with engine.lock:
             _pool = _pool or ThreadPool()
             _pool.grow(threads - 1)

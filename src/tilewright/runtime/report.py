@@ -3,7 +3,7 @@
 import math
 
 from tilewright.runtime.array import Array, Buffer
-from tilewright.runtime.plan import Step
+from tilewright.runtime.step import Step
 from tilewright.sizes.size import size_hint
 
 

@@ -13,6 +13,7 @@ from tilewright.sizes.rounding import ceil_div
 WIDE = 4
 NARROW = 2
 """The ratio of a class's largest size to its smallest. A network, whose lowering takes long, gets wide classes."""
+EXACT = 1
 # An integer input of more elements than this is no shape.
 _MOST_SIZES = 64
 _LARGEST = 1 << 40
@@ -59,7 +60,7 @@ def span_of(size: int, ratio: int) -> int | Span:
 
     The typical sizes are 14, 56, 224 and so on, which a network can halve often, and which many are trained on.
     """
-    if not 2 <= size <= _LARGEST:
+    if ratio == EXACT or not 2 <= size <= _LARGEST:
         return size
     if ratio == WIDE and size <= 32:
         return _SMALLEST_WIDE if size <= _SMALLEST_WIDE.high else _SMALL_WIDE
@@ -141,7 +142,7 @@ class Classifier(NamedTuple):
 
     def _port(self, number: int, x: np.ndarray, variables: list[int]) -> PortClass:
         if number in self.pinned:
-            holds_sizes = x.dtype.kind == "i" and x.size <= _MOST_SIZES
+            holds_sizes = x.dtype.kind == "i" and x.size <= _MOST_SIZES and self.stated_shapes[number] != "fixed"
             values = self._spans(x.reshape(-1).tolist(), None, variables) if holds_sizes else x.tobytes()
             return PortClass(x.dtype, x.shape, None, values)
         count = len(variables)

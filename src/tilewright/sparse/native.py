@@ -10,9 +10,9 @@ import numpy as np
 from tilewright.kernels.sparse import order as sparse_order
 from tilewright.runtime.array import Array, dense_strides
 from tilewright.runtime.memory import CACHE_LINE, allocate, fresh_array
-from tilewright.runtime.plan import Workspace
 from tilewright.runtime.planner import Planner, Settings
 from tilewright.runtime.threads import resolve_threads
+from tilewright.runtime.workspace import Workspace
 from tilewright.sizes.rounding import ceil_div, round_up
 
 # Waking a thread takes about as long as moving this many entries.

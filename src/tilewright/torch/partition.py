@@ -26,8 +26,9 @@ from tilewright.ops.matmul import MatMul
 from tilewright.ops.movement.shapes import Reshaping
 from tilewright.ops.movement.views import StaticTranspose
 from tilewright.ops.normalisation import BatchNormInference
-from tilewright.runtime.plan import Step, Workspaces
+from tilewright.runtime.step import Step
 from tilewright.runtime.threads import resolve_threads
+from tilewright.runtime.workspace import Workspaces
 from tilewright.torch.options import Options
 from tilewright.torch.recording import recorded_steps
 from tilewright.torch.tensors import Layout, shared_array
@@ -91,7 +92,7 @@ class TorchPartition:
             if (executable := packed.executables.get(threads)) is None:
                 settings = replace(self._settings, threads=resolve_threads(threads))
                 executable = packed.executables[threads] = self._make(packed.program, settings)
-            executable.run(inputs, None, into)
+            executable.run(inputs, into)
             if (steps := recorded_steps()) is not None:
                 steps += _timed_steps(executable, inputs, into)
         # Lazy clones copy on write. A pruned model returns every masked weight in every call, and few are ever read.
@@ -130,8 +131,8 @@ def _timed_steps(executable: Executable, inputs: Sequence[np.ndarray], into: Int
     """The steps with their median times. Unlike the model around it, a partition can run again with no effect."""
     rounds = [dict[int, float]() for _ in range(_TIMED_RUNS)]
     for seconds in rounds:
-        plan = executable.run(inputs, seconds, into)[1]
-    return [replace(step, seconds=median(each.get(id(step), 0.0) for each in rounds)) for step in plan.steps]
+        steps = executable.traced(inputs, seconds, into)[1]
+    return [replace(step, seconds=median(each.get(id(step), 0.0) for each in rounds)) for step in steps]
 
 
 def _weight_sources(program: Program, lasting: Collection[int], parameters: Collection[int]) -> set[int]:

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 import torch
 
-from tilewright.runtime.plan import Step
+from tilewright.runtime.step import Step
 
 _steps: ContextVar[list[Step] | None] = ContextVar("steps", default=None)
 recorded_steps = _steps.get

@@ -9,7 +9,7 @@ from torch import fx
 
 from tilewright.frontends.torch.importer import import_graph
 from tilewright.graph.partitioning import partitions_of
-from tilewright.runtime.plan import Step
+from tilewright.runtime.step import Step
 from tilewright.torch.options import Options
 from tilewright.torch.partition import TorchPartition
 from tilewright.torch.recording import pytorch_step, recorded_steps

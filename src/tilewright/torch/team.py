@@ -6,12 +6,12 @@ from functools import cache
 import torch
 
 from tilewright.runtime.openmp import OpenMPTeam
-from tilewright.runtime.plan import Workspaces
+from tilewright.runtime.workspace import Workspaces
 
 
 def workspaces() -> Workspaces:
     """Arenas whose runs use torch's threads, or Tilewright's own if those cannot be reached."""
-    return Workspaces(team.run if (team := _team()) else None)
+    return Workspaces(_team())
 
 
 @cache

@@ -7,9 +7,9 @@ from typing import Generic, TypeVar
 import torch
 
 from tilewright.routines.fingerprint import Fingerprinter
-from tilewright.runtime.plan import Workspaces
 from tilewright.runtime.threads import resolve_threads
 from tilewright.runtime.weight_store import Budget, Discard, StoreEntry, WeightStore
+from tilewright.runtime.workspace import Workspaces
 
 Packed = TypeVar("Packed")
 _StateReader = Callable[[Sequence[torch.Tensor]], object]

@@ -24,7 +24,7 @@ def kinds(text, outputs="y", axes=(-1,)):
     for line in text.split("; "):
         kind, (inputs, output) = line.split()[0], line.split(maxsplit=1)[1].split(">")
         nodes.append(node(kind, inputs, output, **({"axes": axes} if kind == "ReduceMean" else {})))
-    program: Program = check(nodes, {"x": X}, CONSTANTS, outputs, opset=17)._runner._first.program
+    program: Program = check(nodes, {"x": X}, CONSTANTS, outputs, opset=17)._runner.units.scheduled.programs[0].program
     return [type(each.operator).__name__ for each in program.nodes]
 
 
@@ -72,7 +72,7 @@ def test_in_float64_only_an_exact_constant_makes_a_gelu(root, count):
     nodes += [node("Mul", "x g", "p"), node("Mul", "p half")]
     x = X.astype(np.float64)
     model = load(nodes, {"x": x}, {"root": root, "one": 1.0, "half": 0.5})
-    assert len(model._runner._first.program.nodes) == count
+    assert len(model._runner.units.scheduled.programs[0].program.nodes) == count
     assert_close(model(x), x * (1 + np.vectorize(math.erf)(x / root)) / 2, 1e-13)
 
 

@@ -72,7 +72,7 @@ def test_the_scores_take_no_memory_and_the_bits_do_not_follow_the_threads():
     results = [model(*feeds.values()) for model in models]
     assert_close(results[0], naive(**feeds))
     np.testing.assert_array_equal(*results)
-    reported = models[0]._runner.run(list(feeds.values()), {})[1]
+    reported = models[0]._runner.traced(list(feeds.values()), {})[1]
     assert 0 < sum(step.bytes_moved for step in reported) < 600 * 500 * 4
 
 

@@ -15,7 +15,7 @@ TWICE = {"twice": np.float32([1, 1, 2, 2])}
 
 
 def flops(model, *inputs):
-    return sum(step.flops for step in model._runner.run(model._checked(inputs))[1])
+    return sum(step.flops for step in model._runner.traced(model._checked(inputs))[1])
 
 
 def pyramid(parts, **how):
@@ -153,7 +153,7 @@ def test_a_gate_scales_dense_weights_in_place_of_one_large_map(batch, kept, is_m
     weights[:, round(24 * kept) :, :, :] = 0
     nodes = [node("GlobalAveragePool", "x", "mean"), node("Sigmoid", "mean", "gate"), node("Mul", "gate x", "gated")]
     model = check([*nodes, node("Conv", "gated w b")], {"x": x}, {"w": weights, "b": random(8)}, fixed=True)
-    (product,) = (step for step in model._runner.run([x], {})[1] if "Multiply" in step.ops)
+    (product,) = (step for step in model._runner.traced([x], {})[1] if "Multiply" in step.ops)
     assert product.shape == ((1, 1, 24, 8) if is_moved else x.shape)
 
 

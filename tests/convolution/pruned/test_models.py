@@ -11,7 +11,7 @@ from tests.reference import assert_close, random
 
 
 def steps_of(model, x):
-    return model._runner.run([x], {})[1]
+    return model._runner.traced([x], {})[1]
 
 
 def test_a_run_of_pruned_layers_keeps_one_layout(target):

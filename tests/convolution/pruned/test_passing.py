@@ -15,4 +15,4 @@ def test_a_value_made_while_planning_is_multiplied_densely():
     ]
     x = random(200, 64)
     model = check(nodes, {"x": x}, {"w": random(64, 2), "zero": np.array([0])})
-    assert "pruned" not in [step.algorithm for step in model._runner.run([x])[1]]
+    assert "pruned" not in [step.algorithm for step in model._runner.traced([x])[1]]

@@ -26,8 +26,8 @@ def rounding_always_wins(monkeypatch):
 def fast(x, weight, algorithm="auto", **window):
     """The result, and the types that its products had."""
     layer = tw.Conv(weight, algorithm=algorithm, precision="fast", **window)
-    _, plan = layer._stack.executable(x).run([x], {})
-    return layer(x), {step.precision for step in plan.steps if step.precision}
+    _, steps = layer._stack.executable(x).traced([x], {})
+    return layer(x), {step.precision for step in steps if step.precision}
 
 
 def check(x, weight, algorithm="auto", expected_type="int16", **window):
@@ -90,7 +90,7 @@ def test_no_sum_overflows_even_if_the_pixel_is_parallel_to_a_filter(depth, live,
     pixels = np.float32(np.outer([1, -1, 0.37] * 20, direction) * 10**scale)
     filters = np.float32(np.outer(direction, [1, -1, 5.3]))
     model = load([node("MatMul", "a b")], {"a": pixels, "b": filters}, precision="fast")
-    assert {step.precision for step in model._runner.run([pixels, filters], {})[1]} >= {"int16"}
+    assert {step.precision for step in model._runner.traced([pixels, filters], {})[1]} >= {"int16"}
     # An overflow would be off by twice the largest result.
     assert_close(model(pixels, filters), pixels.astype(np.float64) @ filters, 1e-2)
 
@@ -145,6 +145,6 @@ def test_a_band_rounds_only_its_pointwise_layers(form, monkeypatch):
         nodes.append(node("Relu", f"c{number}", f"t{number}"))
         expected = np.maximum(reference.conv(expected, weight, None, groups=groups, padding=taps // 2), 0)
     model = load(nodes, {"x": x}, weights, f"t{len(form) - 1}", precision="fast")
-    (band,) = [step for step in model._runner.run([x], {})[1] if step.algorithm != "reorder"]
+    (band,) = [step for step in model._runner.traced([x], {})[1] if step.algorithm != "reorder"]
     assert (band.algorithm, "int16" in band.precision, "float32" in band.precision) == ("bands", True, "d" in form)
     assert_close(model(x), expected, PROMISE)

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.compiler.inference import shaping_tensors
 from tilewright.compiler.passes import optimise
 from tilewright.compiler.program import Node, Program
-from tilewright.compiler.stages import Runner
+from tilewright.compiler.runner import Runner
 from tilewright.frontends.onnx.containers import from_output
 from tilewright.frontends.onnx.files import parse_model, read_file
 from tilewright.frontends.onnx.importer import import_model
@@ -34,10 +34,10 @@ class Float64Model:
         self._inputs = imported.inputs
         self._outputs = imported.outputs
         program = optimise(_widened(imported.program), exact=True)
-        self._runner = Runner(program, Settings(resolve_threads(None), exact=True))
+        self._runner = Runner.of(program, Settings(resolve_threads(None), exact=True))
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        results, _ = self._runner.run([_widened(inputs[info.name]) for info in self._inputs])
+        results = self._runner.run([_widened(inputs[info.name]) for info in self._inputs])
         return {info.name: from_output(info, result) for info, result in zip(self._outputs, results)}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tilewright.cli.report.markup import Markup, tag
 from tilewright.cli.report.profile import Row
-from tilewright.runtime.plan import Step
+from tilewright.runtime.step import Step
 
 ROW_HEIGHT = 26
 # Lanes close up when there are many, as in a DenseNet.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tilewright.profiling.explanation import Explanation, by_algorithm
 from tilewright.profiling.names import algorithm_name, op_names
-from tilewright.runtime.plan import Step
+from tilewright.runtime.step import Step
 
 # Okabe and Ito's palette, which stays distinct under colour blindness. Rarer algorithms share the grey.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#b8a900")

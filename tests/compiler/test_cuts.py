@@ -13,11 +13,11 @@ X = random(4, 6)
 POSITIVES = [node("Relu", "x", "r"), node("NonZero", "r", "n"), node("Transpose", "n", "t"), node("GatherND", "x t")]
 
 
-def test_an_input_that_sets_a_shape_leaves_one_plan_and_may_be_data_too():
+def test_an_input_that_sets_a_shape_may_be_data_too():
     nodes = [node("Add", "s zero", "shape"), node("Reshape", "x shape", "a"), node("Relu", "a")]
     cases = [{"x": X, "s": np.array(shape)} for shape in ([2, 12], [12, 2], [-1, 3], [1, 2, 12])]
     model = check_each(nodes, cases, {"zero": 0}, "y shape")
-    assert steps(model, X, np.array([2, 12])) == ["ReLU"]
+    assert steps(model, X, np.array([2, 12])) == ["Add", "ReLU"]
 
 
 def test_a_shape_that_the_caller_changes_in_place_is_read_again():
@@ -96,7 +96,7 @@ def test_a_bad_shape_is_an_error_and_the_next_call_is_unharmed():
     assert model(np.float32([[1, 2, -3, -4]])).tolist() == [[1, 2]]
 
 
-def test_many_threads_may_share_the_stages():
+def test_many_threads_may_share_the_units():
     model, inputs = load(POSITIVES, {"x": X}), [random(4, 6, seed=seed) for seed in range(64)]
     with ThreadPoolExecutor(4) as pool:
         for x, y in zip(inputs, pool.map(model, inputs)):

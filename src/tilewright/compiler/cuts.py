@@ -1,0 +1,103 @@
+"""Cuts a program into units, each of which can be planned from its inputs, and the nodes that run between them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable
+from typing import NamedTuple
+
+from tilewright.compiler.control_flow import can_be_folded, value_reads
+from tilewright.compiler.known_values import known_values
+from tilewright.compiler.program import Node, Program
+
+Piece = list[Node] | Node
+"""The nodes of a unit, or one node that runs between units: a branch, a loop or a host step."""
+
+
+class Cuts(NamedTuple):
+    pieces: list[Piece]
+    """In running order."""
+    known: set[int]
+    """The tensors whose values are known while their unit is planned."""
+
+
+def cut(program: Program, given: Collection[int] = ()) -> Cuts:
+    """Put each node in the earliest round that it can run in. The values of the inputs in `given` count as known.
+
+    A round is some units, and then the nodes that run between. A unit can be planned for the value of any tensor that
+    an earlier round has made, so a node that needs a value waits one round for it, unless that value is known.
+    """
+    known = known_values(program, given)
+    data_round: dict[int, int] = {}
+    value_round: dict[int, int] = {}
+    planned = defaultdict[int, list[Node]](list)
+    between = defaultdict[int, list[Node]](list)
+    for node in program.nodes:
+        number = max((data_round.get(tensor, 0) for tensor in node.reads), default=0)
+        is_known = known.issuperset(node.outputs)
+        if is_known or can_be_folded(node, known):
+            number = max([number, *(value_round.get(tensor, 0) for tensor in value_reads(node))])
+            planned[number].append(node)
+            data_round.update(dict.fromkeys(node.outputs, number))
+            value_round.update(dict.fromkeys(node.outputs, number if is_known else number + 1))
+        else:
+            between[number].append(node)
+            data_round.update(dict.fromkeys(node.outputs, number + 1))
+            value_round.update(dict.fromkeys(node.outputs, number + 1))
+
+    origins = _Origins(known.union(program.inputs))
+    pieces: list[Piece] = []
+    for number in sorted({*planned, *between}):
+        pieces += origins.divided(planned[number])
+        pieces += between[number]
+        origins.add_host_steps(between[number])
+    return Cuts(pieces, known)
+
+
+class _Origins:
+    """Follows the sizes that the data sets, such as the count of a NonZero. Each such size is an origin.
+
+    A unit has templates for every combination of its sizes' classes. So that those add up and do not multiply, nodes of
+    different origins go into different units.
+    """
+
+    def __init__(self, settled: set[int]) -> None:
+        self._settled = settled
+        """The tensors whose values are no origin."""
+        self._of_tensor: dict[int, Hashable] = {}
+
+    def add_host_steps(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            if hasattr(node.operator, "evaluate"):
+                self._of_tensor.update(dict.fromkeys(node.outputs, node.outputs))
+
+    def divided(self, nodes: list[Node]) -> list[list[Node]]:
+        """One round's nodes as units, in running order."""
+        units: list[list[Node]] = []
+        unit_origins: list[Hashable] = []
+        last_unit_of: dict[Hashable, int] = {}
+        made_in: dict[int, int] = {}
+        for node in nodes:
+            origin = self._follow(node)
+            number = max((made_in.get(tensor, 0) for tensor in node.reads), default=0)
+            if origin is not None and last_unit_of.get(origin, -1) >= number:
+                number = last_unit_of[origin]
+            elif origin is not None and units and unit_origins[number] is not None:
+                number = len(units)
+            if number == len(units):
+                units.append([])
+                unit_origins.append(None)
+            if origin is not None:
+                unit_origins[number] = origin
+                last_unit_of[origin] = number
+            units[number].append(node)
+            made_in.update(dict.fromkeys(node.outputs, number))
+        return units
+
+    def _follow(self, node: Node) -> Hashable:
+        """A node's origin, or None. One that joins several origins is a new origin."""
+        found = {self._of_tensor[tensor] for tensor in node.reads if tensor in self._of_tensor}
+        found.update(tensor for tensor in node.value_reads if tensor not in self._settled)
+        origin = node.outputs if len(found) > 1 else next(iter(found), None)
+        passed_on = self._of_tensor.get(node.reads[0]) if node.operator.keeps_first_shape else origin
+        if passed_on is not None:
+            self._of_tensor.update(dict.fromkeys(node.outputs, passed_on))
+        return origin

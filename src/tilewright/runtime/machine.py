@@ -1,0 +1,135 @@
+"""Runs a schedule: it hands the inputs to the native walker, and answers the walker's requests."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import count
+
+import numpy as np
+
+from tilewright.runtime.array import addressable
+from tilewright.runtime.interruption import check_interruption
+from tilewright.runtime.linking import LinkedSchedule
+from tilewright.runtime.requests import Requests, RunLog
+from tilewright.runtime.schedule import Schedule
+from tilewright.runtime.step import Step
+from tilewright.runtime.template_table import Lower, Stored, TemplateTable
+from tilewright.runtime.walker.words import Mode, Opcode, Phase, Request, StateWord
+from tilewright.runtime.workspace import Workspace, Workspaces
+from tilewright.sizes.classes import Into
+
+RunHostStep = Callable[[int, list[np.ndarray]], Sequence[np.ndarray]]
+"""From the number of a host step and its inputs to its outputs."""
+
+# Plain ints, which a tiny model's call reads faster than members of enums.
+_REQUEST = int(StateWord.REQUEST)
+_PC = int(StateWord.PC)
+_RESULTS = int(Request.RESULTS)
+_START = int(Phase.START)
+_NEVER_TRACED = 1 << 62
+
+
+def _has_no_host_steps(number: int, inputs: list[np.ndarray]) -> Sequence[np.ndarray]:
+    raise AssertionError("the schedule has no host step")
+
+
+class Machine:
+    """It may be called from many threads at once. Machines that are given one `workspaces` share their arenas."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        lower: Lower,
+        run_host_step: RunHostStep = _has_no_host_steps,
+        *,
+        stored: Stored | None = None,
+        workspaces: Workspaces | None = None,
+        mode: int = 0,
+    ) -> None:
+        """With the `mode` of direct sums, no unit is repeated."""
+        self._mode = mode
+        self.schedule = schedule
+        self.templates = TemplateTable(len(schedule.units), lower, stored)
+        self.run_host_step = run_host_step
+        self.workspaces = workspaces or Workspaces()
+        self._linked = LinkedSchedule(schedule, self.templates.address)
+        results = set(schedule.results)
+        self._results_of = {
+            pc: [register for register in schedule.units[unit].outputs if register in results]
+            for pc, (opcode, unit) in enumerate(schedule.instructions[:, :2].tolist())
+            if opcode == Opcode.RUN
+        }
+        self._modes: dict[tuple[int, ...], int] = {}
+        self._unused_modes = count(Mode.GIVEN_OUTPUTS.value, 2 * Mode.GIVEN_OUTPUTS)
+
+    def run(
+        self, inputs: Sequence[np.ndarray], into: Into | None = None, log: RunLog | None = None
+    ) -> list[np.ndarray]:
+        """The results, as new arrays. Only a schedule of one unit can write them `into` the caller's."""
+        workspace = self.workspaces.take()
+        try:
+            return self.run_in(workspace, list(map(addressable, inputs)), into, log)
+        finally:
+            self.workspaces.give_back(workspace)
+
+    def traced(
+        self, inputs: Sequence[np.ndarray], seconds: dict[int, float] | None = None, into: Into | None = None
+    ) -> tuple[list[np.ndarray], list[Step]]:
+        """The results, and the steps that gave them. With `seconds`, as in `RunLog`, the steps have all figures."""
+        log = RunLog() if seconds is None else RunLog(True, seconds)
+        return self.run(inputs, into, log), log.steps
+
+    def release(self) -> None:
+        """Free the memory that runs work in."""
+        self.workspaces.release()
+
+    def run_in(
+        self, workspace: Workspace, inputs: Sequence[np.ndarray], into: Into | None = None, log: RunLog | None = None
+    ) -> list[np.ndarray]:
+        """As `run`, on inputs that kernels can read where they lie."""
+        check_interruption()
+        schedule = self.schedule
+        if workspace.register_count < schedule.registers:
+            workspace.fit(schedule.registers)
+        if workspace.team is not None:
+            workspace.join_team()
+        mode = self._mode if into is None else self._mode_of(into)
+        for register, x in enumerate(inputs if into is None else (*inputs, *into.arrays)):
+            workspace.put(register, x)
+        state = workspace.state
+        if log is None:
+            state[:_REQUEST] = [self._linked.address, _START, mode, _NEVER_TRACED]
+        else:
+            state[:_REQUEST] = [self._linked.address, _START, mode | Mode.REPORTS * log.reports, 0]
+
+        epoch = self.templates.epoch
+        results: dict[int, np.ndarray] = {}
+        requests = None
+        while True:
+            workspace.walk(workspace.address)
+            request = state[_REQUEST]
+            if request == _RESULTS:
+                for register in self._results_of[state[_PC]]:
+                    results[register] = workspace.new_result(register)
+            elif request:
+                requests = requests or Requests(self, workspace, inputs, into, log)
+                requests.answer(Request(request))
+                if request == Request.TEMPLATE:
+                    epoch = self.templates.epoch
+            else:
+                break
+        del epoch
+
+        if into is not None:
+            return into.arrays
+        if len(results) == len(schedule.results):
+            return [results[register] for register in schedule.results]
+        # The others are inputs, constants, the results of host steps and loops, or a result that is given twice.
+        requests = requests or Requests(self, workspace, inputs, into, log)
+        return [results.pop(each) if each in results else requests.copy_of(each) for each in schedule.results]
+
+    def _mode_of(self, into: Into) -> int:
+        """Templates differ in which outputs they write last, so each such choice gets a mode."""
+        if into.last not in self._modes:
+            self._modes.setdefault(into.last, next(self._unused_modes))
+        return self._modes[into.last]

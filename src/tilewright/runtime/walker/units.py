@@ -1,0 +1,173 @@
+"""The instruction `RUN`: it chooses a unit's template, places its outputs, and runs its parts."""
+
+from tilewright.jit import INT32, INT64, Status, Value, View
+from tilewright.runtime.array import ARENA, FIRST_PORT, TABLES, WORDS
+from tilewright.runtime.dispatch import LINE, CallWord, JobWord, PoolWord
+from tilewright.runtime.walker.memory import State, Tensor, copy_words
+from tilewright.runtime.walker.planning import NativePlan, choose_template, rows_of, table_of
+from tilewright.runtime.walker.words import (
+    BufferWord,
+    HeadWord,
+    Mode,
+    PartKind,
+    Phase,
+    PlanWord,
+    RegisterWord,
+    Request,
+    ScheduleWord,
+    StateWord,
+    TemplateWord,
+)
+
+
+class UnitRun:
+    """One run of a unit, whose `operands` are so many `inputs` and then so many `outputs`."""
+
+    def __init__(self, state: State, unit: Value, first_operand: Value, inputs: Value, outputs: Value) -> None:
+        k = self._k = state.k
+        schedule = state.table(StateWord.SCHEDULE)
+        self._state = state
+        self._templates = k.memory(schedule.load(ScheduleWord.TEMPLATES)).moved(unit)
+        self._operands = k.memory(schedule.load(ScheduleWord.OPERANDS)).moved(2 * first_operand)
+        self._inputs = inputs
+        self._ports = inputs + outputs
+        self._is_traced = state[StateWord.PC] >= state[StateWord.TRACE_FROM]
+
+    def run(self) -> None:
+        """If a transform's check fails, the unit is repeated with a template that sums directly."""
+        k, state = self._k, self._state
+        with k.repeat() as leave_if:
+            with k.when(state[StateWord.PHASE].equals(int(Phase.CHOOSING))):
+                self._prepare()
+            template = state.table(StateWord.TEMPLATE)
+            plan = NativePlan(state, template)
+            status = self._run_parts(template, plan)
+            state[StateWord.PHASE] = Phase.CHOOSING
+            with k.when(status.equals(int(Status.OK))):
+                plan.words.store(PlanWord.SERIAL, value=template.load(TemplateWord.SERIAL))
+                state[StateWord.IS_REPEATED] = 0
+            leave_if(status.equals(int(Status.OK)))
+            sums_directly = (template.load(TemplateWord.MODE) & int(Mode.DIRECT_SUMS)) > 0
+            with k.when(sums_directly | ~status.equals(int(Status.NEEDS_DIRECT_SUMS))):
+                state.request(Request.KERNEL_FAILED, status)
+            state[StateWord.IS_REPEATED] = 1
+
+    def _operand(self, number: Value) -> Tensor:
+        return self._state.register(self._operands.load(2 * number))
+
+    def _prepare(self) -> None:
+        k, state = self._k, self._state
+        mode = state[StateWord.MODE] & k.select(self._is_traced, -1, ~int(Mode.REPORTS))
+        mode |= state[StateWord.IS_REPEATED] * int(Mode.DIRECT_SUMS)
+        template = choose_template(state, k.memory(self._templates.atomic_load(0)), mode, self._operand)
+        plan = NativePlan(state, template)
+        self._reserve(template, plan)
+        results = k.variable(0)
+        with k.when((mode & int(Mode.GIVEN_OUTPUTS)).equals(0)):
+            results.value = self._place_outputs(template, plan)
+        state[StateWord.TEMPLATE] = template.address
+        state[StateWord.PLAN] = plan.words.address
+        state[StateWord.PART] = 0
+        state[StateWord.PHASE] = Phase.RUNNING
+        with k.when(results.value > 0):
+            state.request(Request.RESULTS)
+
+    def _reserve(self, template: View, plan: NativePlan) -> None:
+        """Get the threads, the arena and its scratch, and the times of a traced run."""
+        k, state = self._k, self._state
+        threads = plan.words.load(PlanWord.THREADS)
+        workers = state.table(StateWord.POOL).atomic_load(PoolWord.WORKERS)
+        with k.when((workers < threads - 1) & state[StateWord.START_TEAM].equals(0)):
+            state.request(Request.WORKERS, threads)
+        arena_bytes = plan.arguments.load(HeadWord.ARENA_BYTES)
+        scratch_bytes = threads * plan.arguments.load(HeadWord.SCRATCH_BYTES)
+        arena = k.memory(state.reserve(state.buffer(StateWord.ARENA), arena_bytes + scratch_bytes))
+        with k.when(template.load(TemplateWord.IS_CHECKED) > 0), k.loop(arena_bytes // 8) as word:
+            arena.store(word, value=-1)
+        with k.when(self._is_traced):
+            _, calls = table_of(template, TemplateWord.CALLS)
+            times = k.memory(state.reserve(state.buffer(StateWord.TIMES), 8 * calls + 8))
+            with k.loop(calls) as call:
+                times.store(call, value=0)
+
+    def _place_outputs(self, template: View, plan: NativePlan) -> Value:
+        """Describe each output, and give it a block unless it is a result of the run. Returns how many are."""
+        k, state = self._k, self._state
+        results = k.variable(0)
+        with rows_of(template, TemplateWord.OUTPUTS, 3) as (number, row):
+            type_word, rank, position = (row.load(word) for word in range(3))
+            output = self._operand(self._inputs + number)
+            state.clear(output)
+            output.words.store(RegisterWord.TYPE, value=type_word)
+            output.words.store(RegisterWord.RANK, value=rank)
+            # Among the arguments, a tensor is its base, its offset, its shape, and its strides in elements.
+            sizes = plan.arguments.moved(position + 2)
+            copy_words(k, sizes, output.shape, rank)
+            with k.loop(rank) as axis:
+                output.strides.store(axis, value=sizes.load(rank + axis) * output.item_bytes)
+            is_result = self._operands.load(2 * (self._inputs + number) + 1)
+            results.value += is_result
+            with k.when(is_result.equals(0)):
+                state.place_in(output, state.free_block(output.elements() * output.item_bytes))
+        return results.value
+
+    def _run_parts(self, template: View, plan: NativePlan) -> Value:
+        """Go on from the part `PART`, and give the `Status` of the first segment that fails."""
+        k, state = self._k, self._state
+        context = state.table(StateWord.CONTEXT)
+        context.store(ARENA, value=state.buffer(StateWord.ARENA).load(BufferWord.ADDRESS))
+        context.store(WORDS, value=plan.arguments.address)
+        context.store(TABLES, value=plan.tables.load(BufferWord.ADDRESS))
+        with k.loop(self._ports) as port:
+            context.store(FIRST_PORT + port, value=self._operand(port).address)
+        context.store(0, value=int(Status.OK))
+
+        parts, count = table_of(template, TemplateWord.PARTS)
+        with k.repeat() as leave_if:
+            number = state[StateWord.PART]
+            leave_if(number >= count)
+            kind, start, stop = (parts.load(3 * number + word) for word in range(3))
+            with k.when(kind.equals(int(PartKind.SEGMENT))):
+                self._run_segment(plan, start, stop)
+                leave_if(context.load(0) > int(Status.OK))
+            state[StateWord.PART] = number + 1
+            with k.when(kind.equals(int(PartKind.HOST)) | (kind.equals(int(PartKind.FILL)) & ~plan.is_whole)):
+                state.request(Request.HOST_PART, number)
+        return context.load(0)
+
+    def _run_segment(self, plan: NativePlan, start: Value, stop: Value) -> None:
+        k, state = self._k, self._state
+        job = state.table(StateWord.JOB)
+        threads = plan.words.load(PlanWord.THREADS)
+        with k.when(~state[StateWord.PHASE].equals(int(Phase.PAUSED_IN_JOB))):
+            self._start_job(job, plan, start, stop)
+        is_on_team = (state[StateWord.START_TEAM] > 0) & (threads > 1)
+        with k.when(is_on_team):
+            arguments: list[Value | str] = [state[StateWord.JOIN_JOB], job.address, threads.astype(INT32), "i32 0"]
+            k.call_void(state[StateWord.START_TEAM], arguments)
+        with k.when(~is_on_team):
+            k.call_void(state.table(StateWord.POOL).load(PoolWord.RUN_JOB), [job.address])
+        state[StateWord.PHASE] = Phase.RUNNING
+        with k.when(state.table(StateWord.CONTEXT).load(0).equals(int(Status.PAUSED))):
+            state[StateWord.PHASE] = Phase.PAUSED_IN_JOB
+            state.request(Request.PAUSE)
+
+    def _start_job(self, job: View, plan: NativePlan, start: Value, stop: Value) -> None:
+        k, state = self._k, self._state
+        threads = plan.words.load(PlanWord.THREADS)
+        arena = state.buffer(StateWord.ARENA).load(BufferWord.ADDRESS)
+        times = state.buffer(StateWord.TIMES).load(BufferWord.ADDRESS) + 8 * start
+        for word, value in (
+            (JobWord.TABLE, plan.calls.moved(start * int(CallWord.WORDS)).address),
+            (JobWord.CALLS, stop - start),
+            (JobWord.THREADS, threads),
+            (JobWord.CONTEXT, state[StateWord.CONTEXT]),
+            (JobWord.SCRATCH, arena + plan.arguments.load(HeadWord.ARENA_BYTES)),
+            (JobWord.SCRATCH_BYTES, plan.arguments.load(HeadWord.SCRATCH_BYTES)),
+            (JobWord.TIMES, times * self._is_traced.astype(INT64)),
+            (JobWord.POOL, state[StateWord.POOL]),
+        ):
+            job.store(word, value=value)
+        job.store(JobWord.DONE, value=0)
+        with k.loop(threads) as place:
+            job.store(place * LINE + int(JobWord.CURSORS), value=0)

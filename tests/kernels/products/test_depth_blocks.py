@@ -6,8 +6,8 @@ import pytest
 from tests.reference import random
 from tilewright.jit import FLOAT32
 from tilewright.kernels.products.depth_blocks import DepthBlocks
-from tilewright.runtime.plan import Workspace
 from tilewright.runtime.planner import Planner, Settings
+from tilewright.runtime.workspace import Workspace
 
 
 def column_sums(k, resumes):

@@ -28,3 +28,19 @@ def test_other_readers_see_the_rounded_tensor():
 def test_a_mean_and_the_subtraction_of_it_read_the_same_numbers():
     nodes = [CAST, node("ReduceMean", "half", "mean"), node("Sub", "half mean")]
     assert not run(nodes, {"mask": np.full(4, 1.0003, np.float32)}).any()
+
+
+def test_a_mean_that_is_taken_in_float32_reads_the_same_numbers_too():
+    nodes = [CAST, node("Cast", "half", "back", to=TensorProto.FLOAT), node("ReduceMean", "back", "wide")]
+    nodes += [node("Cast", "wide", "mean", to=TensorProto.FLOAT16), node("Sub", "half mean")]
+    assert not run(nodes, {"mask": np.full(4, 1000.3, np.float32)}).any()
+
+
+def test_a_maximum_reads_the_rounded_tensor():
+    nodes = [CAST, node("Max", "half half", "most"), node("Cast", "most", to=TensorProto.FLOAT)]
+    assert run(nodes, {"mask": np.float32([1000.3, 70000])}).tolist() == [1000.5, np.inf]
+
+
+def test_a_masked_row_has_equal_weights_whatever_else_reads_the_mask():
+    nodes = [CAST, node("Transpose", "half", "other"), node("Add", "x half", "scores"), node("Softmax", "scores")]
+    np.testing.assert_allclose(run(nodes, FEEDS, outputs="y other")[0][1], 1 / 3, rtol=1e-3)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewright.dtypes import widened
 from tilewright.errors import InvalidArgumentError, blame
-from tilewright.frontends.onnx.containers import from_output, to_input
+from tilewright.frontends.onnx.containers import from_output
+from tilewright.frontends.onnx.inputs import InputCheck
 from tilewright.frontends.onnx.storage import Storage
 from tilewright.frontends.onnx.tensors import TensorInfo
 from tilewright.loading import twfile
@@ -25,7 +25,6 @@ from tilewright.runtime.planner import Settings
 from tilewright.runtime.requests import RunLog
 from tilewright.runtime.step import Step
 from tilewright.support import progress
-from tilewright.support.arrays import as_array
 from tilewright.support.forking import imported
 from tilewright.support.pickling import check_version, versioned
 
@@ -86,12 +85,14 @@ class Model:
         self._inputs = ports.inputs
         self._outputs = ports.outputs
         self._defaults = ports.defaults
+        self._checks = list(map(InputCheck, self._inputs))
+        self._input_names = {info.name for info in self._inputs}
         self.inputs = list(self._inputs)
         self.outputs = list(self._outputs)
 
     def __call__(self, *inputs: Any) -> Any:
         """Run on arrays in the order of `inputs`. The result is an array, or a tuple if there are several outputs."""
-        results = self._results(self._runner, self._checked(inputs))
+        results = list(map(from_output, self._outputs, self._runner.run(self._checked(inputs))))
         return results[0] if len(results) == 1 else tuple(results)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -99,16 +100,16 @@ class Model:
         return self._run_by_name(inputs)
 
     def _run_by_name(self, inputs: Mapping[str, Any], log: RunLog | None = None) -> dict[str, np.ndarray]:
-        if not isinstance(inputs, Mapping):
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise InvalidArgumentError(f"run takes a dict of arrays by name, not a {type(inputs).__name__}.")
         runner = self._runner
-        infos = self._inputs
-        if len(inputs) != len(infos) or any(info.name not in inputs for info in infos):
+        checks = self._checks
+        if inputs.keys() != self._input_names:
             fed = self._fed_defaults(inputs)
             if fed:
                 runner = self._source.translation().overriding(fed)
-                infos = (*infos, *(self._defaults[tensor] for tensor in fed))
-        results = runner.run([to_input(info, inputs.get(info.name), _check) for info in infos], None, log)
+                checks = [*checks, *(InputCheck(self._defaults[tensor]) for tensor in fed)]
+        results = runner.run([check.take(inputs.get(check.name)) for check in checks], None, log)
         return {info.name: from_output(info, result) for info, result in zip(self._outputs, results)}
 
     def explain(self, *inputs: Any) -> Explanation:
@@ -155,7 +156,7 @@ class Model:
         if len(inputs) != len(self._inputs):
             names = [info.name for info in self._inputs]
             raise InvalidArgumentError(f"The model has the inputs {names}, but {len(inputs)} arrays were given.")
-        return [to_input(info, value, _check) for info, value in zip(self._inputs, inputs)]
+        return list(map(InputCheck.take, self._checks, inputs))
 
     def _fed_defaults(self, inputs: Mapping[str, Any]) -> tuple[int, ...]:
         names = [info.name for info in self._inputs]
@@ -165,9 +166,6 @@ class Model:
             if info.name not in inputs and not info.is_optional:
                 raise InvalidArgumentError(f"The input {info.name!r} is missing. The model's inputs are {names}.")
         return tuple(tensor for tensor, info in self._defaults.items() if info.name in inputs)
-
-    def _results(self, runner: Machine, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        return [from_output(info, result) for result, info in zip(runner.run(inputs), self._outputs)]
 
 
 def source_of(model: Model) -> Source:
@@ -194,29 +192,6 @@ def fingerprint(model: Model) -> str:
     """A hash that is equal for two models with the same graph, weights and options, whatever their threads."""
     source = model._source
     return source.digest(repr(source.options.deciding_results()))
-
-
-def _check(info: TensorInfo, value: Any) -> np.ndarray:
-    array = as_array(value, f"The input {info.name!r}", info.dtype)
-    if info.dtype is not None and array.dtype != info.dtype:
-        raise InvalidArgumentError(
-            f"The input {info.name!r} has dtype {array.dtype}, but the model takes {info.dtype}."
-        )
-    # Programs feed a scalar as an array of one element. As in ONNX Runtime, the ops see the shape that it has.
-    stands_for_scalar = info.shape == () and array.size == 1
-    if info.shape is not None and info.shape != array.shape and not stands_for_scalar:
-        if array.ndim != len(info.shape):
-            raise InvalidArgumentError(
-                f"The input {info.name!r} has shape {array.shape}, of rank {array.ndim}, "
-                f"but the model takes rank {len(info.shape)}: {info.shape}."
-            )
-        for axis, (size, stated) in enumerate(zip(array.shape, info.shape)):
-            if type(stated) is int and size != stated:
-                raise InvalidArgumentError(
-                    f"The input {info.name!r} has shape {array.shape}, but the model takes {info.shape}: "
-                    f"axis {axis} must have size {stated}, not {size}."
-                )
-    return widened(array)
 
 
 def _signature(info: TensorInfo) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
 from itertools import count
 
@@ -27,6 +28,7 @@ _PC = int(StateWord.PC)
 _RESULTS = int(Request.RESULTS)
 _START = int(Phase.START)
 _NEVER_TRACED = 1 << 62
+_start_run = struct.Struct(f"{_REQUEST}q").pack_into
 
 
 def _has_no_host_steps(number: int, inputs: list[np.ndarray]) -> Sequence[np.ndarray]:
@@ -98,15 +100,15 @@ class Machine:
             workspace.put(register, x)
         state = workspace.state
         if log is None:
-            state[:_REQUEST] = [self._linked.address, _START, mode, _NEVER_TRACED]
+            _start_run(state, 0, self._linked.address, _START, mode, _NEVER_TRACED)
         else:
-            state[:_REQUEST] = [self._linked.address, _START, mode | Mode.REPORTS * log.reports, 0]
+            _start_run(state, 0, self._linked.address, _START, mode | Mode.REPORTS * log.reports, 0)
 
         epoch = self.templates.epoch
         results: dict[int, np.ndarray] = {}
         requests = None
         while True:
-            workspace.walk(workspace.address)
+            workspace.walk(state)
             request = state[_REQUEST]
             if request == _RESULTS:
                 for register in self._results_of[state[_PC]]:
@@ -123,7 +125,7 @@ class Machine:
         if into is not None:
             return into.arrays
         if len(results) == len(schedule.results):
-            return [results[register] for register in schedule.results]
+            return list(map(results.__getitem__, schedule.results))
         # The others are inputs, constants, the results of host steps and loops, or a result that is given twice.
         requests = requests or Requests(self, workspace, inputs, into, log)
         return [results.pop(each) if each in results else requests.copy_of(each) for each in schedule.results]

@@ -40,7 +40,8 @@ class ThreadPool:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))
         self.address = address_of(self._words)
         self.run = ctypes.CFUNCTYPE(None, _POINTER)(run_job.address)
-        self.walk = ctypes.CFUNCTYPE(None, _POINTER)(walk.address)
+        self.walk = ctypes.CFUNCTYPE(None)(walk.address)
+        """It takes a workspace's state. With no argument declared, ctypes passes that array's address sooner."""
         self._words[PoolWord.RUN_JOB] = run_job.address
         self.workers = 0
         self._serve = serve.address

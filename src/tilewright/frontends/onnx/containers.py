@@ -30,6 +30,8 @@ def to_input(info: TensorInfo, value: Any, to_tensor: Callable[[TensorInfo, Any]
 
 def from_output(info: TensorInfo, result: np.ndarray) -> Any:
     """What the caller gets for a run's `result`."""
+    if result.dtype is info.dtype:
+        return result
     if not is_box(result):
         return narrowed(result, info.dtype)
     if not has_element(result):

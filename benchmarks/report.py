@@ -4,7 +4,6 @@ import functools
 import inspect
 import os
 import platform
-import re
 import shlex
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -15,7 +14,8 @@ from typing import Annotated, Any
 import typer
 
 from tilewright.cli.terminal import report_errors, warn
-from tilewright.jit.target import cpu_name, current_target
+from tilewright.jit.host import cpu_name
+from tilewright.jit.target import current_target
 from zoo.tables import Result, Table
 
 Report = Iterator[str | Table]
@@ -72,10 +72,7 @@ def _typed_command() -> str:
 
 
 def _describe_cpu() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    brand = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    cpu = brand[1] if brand else platform.processor() or platform.machine()
-    return f"{cpu} ({cpu_name()}, {current_target().name})"
+    return f"{cpu_name()} ({current_target().name})"
 
 
 def _describe_software() -> str:

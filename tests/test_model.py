@@ -183,8 +183,8 @@ def test_importing_the_package_loads_no_library_and_no_compiler():
     assert not {"numpy", "llvmlite", "tilewright.model", "tilewright.sparse", "tilewright.jit"}.intersection(names)
 
 
-def test_importing_loads_only_numpy_and_llvmlite():
+def test_importing_loads_only_numpy():
     names = modules_loaded_by("from tilewright import *")
     assert {name for name in names if name.startswith("tilewright.sparse.")} <= {"tilewright.sparse.weights"}
     packages = {name.partition(".")[0] for name in names if not name.startswith("_")} - sys.stdlib_module_names
-    assert packages - {"cython_runtime"} <= {"numpy", "llvmlite", "tilewright"}
+    assert packages - {"cython_runtime"} <= {"numpy", "tilewright"}

@@ -13,7 +13,7 @@ from tests.models import build
 from tilewright.cli import main
 from tilewright.cli.files.outputs import write_arrays
 from tilewright.graph import Graph, LogicalTensor, Op
-from tilewright.jit import engine
+from tilewright.jit import codegen
 
 NAME = '../../MARK\x1b]0;title\x07\x9b2J\r\n\0\u202e[bold red]:smile:[/x]<b>&lt;"];\\N{}%s'
 X = np.ones((2, 3), np.float32)
@@ -56,8 +56,8 @@ def test_messages_and_descriptions_have_no_control_character():
 
 
 def test_names_reach_neither_generated_code_nor_the_names_of_dumps(tmp_path, monkeypatch):
-    sources, assemble = [], engine.assembly
-    monkeypatch.setattr(engine, "assembly", lambda text, target: sources.append(text) or assemble(text, target))
+    sources, assemble = [], codegen.assembly
+    monkeypatch.setattr(codegen, "assembly", lambda text, target: sources.append(text) or assemble(text, target))
     monkeypatch.setenv("TILEWRIGHT_DUMP", str(dump := tmp_path / "a" / "b" / "dump"))
     # No other test has this slope, so its kernel is traced here.
     op = helper.make_node("LeakyRelu", [NAME], ["y"], name=NAME, alpha=0.31415)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.launch import launch
-from tilewright.jit import INT64, cache, engine
+from tilewright.jit import INT64, cache, codegen
 from tilewright.runtime.pool import thread_pool
 
 
@@ -20,8 +20,8 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def compiles(folder, monkeypatch):
     """A function that runs a kernel as a new process would, and says whether that took a compile."""
-    texts, object_code = [], engine.object_code
-    monkeypatch.setattr(engine, "object_code", lambda text, target: texts.append(text) or object_code(text, target))
+    texts, image = [], codegen.image
+    monkeypatch.setattr(codegen, "image", lambda text, target: texts.append(text) or image(text, target))
 
     def run(number=7):
         texts.clear()
@@ -39,7 +39,7 @@ def test_a_kernel_is_compiled_once(compiles):
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda data: b"", lambda data: data[:-100], lambda data: data[:200] + bytes([data[200] ^ 1]) + data[201:]],
+    [lambda data: b"", lambda data: data[:-10], lambda data: data[:-1] + bytes([data[-1] ^ 1])],
     ids=["empty", "truncated", "corrupt"],
 )
 def test_a_damaged_file_is_replaced(compiles, folder, damage):

@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from tilewright.jit import INT64, compile_kernel, current_target, engine, helper, kernel, parallel
+from tilewright.jit import INT64, codegen, compile_kernel, current_target, helper, kernel, parallel
 from tilewright.jit.kernel import compiling_together
 from tilewright.runtime.immediate import call_now
 
@@ -53,20 +53,20 @@ def have_ended(helpers):
 
 
 def test_a_helper_gives_the_same_code_fills_the_cache_and_ends_with_the_block(helpers, tmp_path, monkeypatch):
-    compile_here = engine.object_code
-    monkeypatch.setattr(engine, "object_code", None)
+    compile_here = codegen.image
+    monkeypatch.setattr(codegen, "image", None)
     with compiling_together(lambda: 1):
         kernels = queue_kernels()
-        texts = [each.text for each in kernels]
+        texts = [each.compilation.text for each in kernels]
         wait_until_all_are_taken()
     instructions = current_target().instructions
-    assert [each.object_code for each in kernels] == [compile_here(text, instructions) for text in texts]
+    assert [each.image for each in kernels] == [compile_here(text, instructions) for text in texts]
     assert results_of(kernels) == [0, 1, 2] and len(list(tmp_path.glob("*.kernel"))) == 3
     assert len(helpers) == 1 and have_ended(helpers)
 
 
 def test_a_helper_that_dies_at_work_leaves_its_kernel_to_this_process(helpers, monkeypatch):
-    program = helper._PROGRAM.replace("serve()", "import tilewright.jit.engine as e; e.object_code = None; serve()")
+    program = helper._PROGRAM.replace("serve()", "import tilewright.jit.codegen as c; c.image = None; serve()")
     monkeypatch.setattr(helper, "_PROGRAM", program)
     with compiling_together(lambda: 1):
         kernels = queue_kernels()

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tilewright import InvalidArgumentError
-from tilewright.jit import FLOAT32, FLOAT64, current_target, engine, instruction_sets, products
+from tilewright.jit import FLOAT32, FLOAT64, codegen, current_target, host, instruction_sets, products
 from tilewright.jit.kernel import trace
 from tilewright.jit.target import AVX2, AVX512, BASELINE, NEON, NEON_DOT, TARGETS, host_targets
 from tilewright.kernels.convolution.direct import direct
@@ -43,7 +43,7 @@ def called_functions(assembly):
 
 
 def listing(cpu, function, *options):
-    return engine.assembly(trace(cpu, function, *options).module(), cpu.instructions)
+    return codegen.assembly(trace(cpu, function, *options).module(), cpu.instructions)
 
 
 def innermost_loops(assembly):
@@ -112,7 +112,7 @@ def test_the_isa_variable_is_a_cap(monkeypatch):
 
 def test_a_cpu_runs_the_targets_whose_features_it_has(monkeypatch):
     cascade_lake = AVX512.instructions.features | {"avx512vnni", "sse4.2"}
-    monkeypatch.setattr(instruction_sets, "_host_features", lambda: cascade_lake)
+    monkeypatch.setattr(host, "features", lambda: cascade_lake)
     runnable = [target.name for target in TARGETS if instruction_sets.on_host(target.instructions)]
     assert runnable == ["avx512-vnni", "avx512", "avx2", "baseline"]
 

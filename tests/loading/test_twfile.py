@@ -57,9 +57,9 @@ def saved_and_loaded(source, folder, shapes=None, **options):
 def test_a_new_process_traces_and_compiles_nothing_and_imports_only_the_runtime(plain, path, tmp_path):
     script = """
         import hashlib
-        from tilewright.jit import engine, kernel
+        from tilewright.jit import kernel
 
-        engine.object_code = kernel.trace = None
+        kernel.Compilation.compile = kernel.trace = None
         model = tw.load(sys.argv[1], threads=3)
         print(*(hashlib.sha256(model(image(size))).hexdigest() for size in (20, 27)))
         from tilewright.cli.commands import run

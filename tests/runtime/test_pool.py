@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from tests.launch import launch
 from tests.runtime.relay import Relay
 from tests.service.harness import posix
-from tilewright.jit import FLOAT32, INT64, Status, compile_kernel
+from tilewright.jit import FLOAT32, INT64, Status
+from tilewright.jit.kernel import compilation_of
 from tilewright.runtime import dispatch, pool
 from tilewright.runtime.dispatch import LINE, PoolWord, WorkerWord
 from tilewright.runtime.planner import Planner, Settings
@@ -57,7 +58,7 @@ def output_of(script):
 def fresh_pool(monkeypatch):
     """The next run makes a pool of its own, from newly traced code."""
     monkeypatch.setattr(pool, "_pool", None)
-    monkeypatch.setattr(pool, "compile_kernel", compile_kernel.__wrapped__)
+    monkeypatch.setattr(pool, "compile_kernel", lambda *key: compilation_of.__wrapped__(*key).kernel())
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)

@@ -16,10 +16,10 @@ pytestmark = linux
 
 SERVE = """
         import hashlib
-        from tilewright.jit import engine
+        from tilewright.jit import codegen
 
-        compiles, object_code = [], engine.object_code
-        engine.object_code = lambda *arguments: compiles.append(1) or object_code(*arguments)
+        compiles, compile_image = [], codegen.image
+        codegen.image = lambda *arguments: compiles.append(1) or compile_image(*arguments)
         print(hashlib.sha256(tw.Conv(image(1, 8).repeat(8, 0))(image(4, 8))).hexdigest(), len(compiles), sep="\\n")
 """
 
@@ -64,7 +64,8 @@ def test_damaged_files_are_replaced(folder, digest):
 
 def test_the_kernels_of_another_llvm_are_not_used(folder, digest):
     count = len(kernels_in(folder))
-    assert lines_of("        tw.jit.engine.VERSION = '1.0'" + SERVE, TILEWRIGHT_CACHE=folder) == [digest, str(count)]
+    upgrade = "        from tilewright.support import internals; internals.llvmlite_release = lambda: '1.0'"
+    assert lines_of(upgrade + SERVE, TILEWRIGHT_CACHE=folder) == [digest, str(count)]
 
 
 def test_another_cpu_adds_kernels_of_its_own(folder, digest):
@@ -95,17 +96,16 @@ def test_the_cache_stays_near_its_capacity(tmp_path, monkeypatch):
     assert 90 < len(os.listdir(tmp_path)) < 200
 
 
-def test_after_warm_a_process_compiles_nothing_even_for_nan(model_path, tmp_path):
+def test_after_warm_a_process_needs_no_llvm_even_for_nan(model_path, tmp_path):
     warm = "from tilewright.cli import main; main(sys.argv[1:])"
     *ready, summary = lines_of(warm, "warm", model_path, TILEWRIGHT_CACHE=tmp_path)
     assert [line.split(", ")[-1] for line in ready] == ["64]", "224]", "640]"]
     assert f"{tmp_path} ({len(kernels_in(tmp_path))} kernels" in summary
     script = """
-        tw.jit.engine.object_code = None
         model = tw.load(sys.argv[1])
-        print(model(image(224)).shape, np.isnan(model(image(224) * np.nan)).all())
+        print(model(image(224)).shape, np.isnan(model(image(224) * np.nan)).all(), "llvmlite" in sys.modules)
     """
-    assert lines_of(script, model_path, TILEWRIGHT_CACHE=tmp_path) == ["(1, 32, 224, 224) True"]
+    assert lines_of(script, model_path, TILEWRIGHT_CACHE=tmp_path) == ["(1, 32, 224, 224) True False"]
 
 
 def test_after_warm_on_ranges_no_size_in_them_compiles(model_path, tmp_path):
@@ -113,13 +113,12 @@ def test_after_warm_on_ranges_no_size_in_them_compiles(model_path, tmp_path):
     ready, _ = lines_of(warm, "warm", model_path, "--shape", "1,32,9:40,9:40", TILEWRIGHT_CACHE=tmp_path)
     assert ready.endswith("ready for x float32[1, 32, 9:40, 9:40]")
     script = """
-        tw.jit.engine.object_code = None
         model, x = tw.load(sys.argv[1]), image(40)
         for height, width in np.random.default_rng(0).integers(9, 41, (100, 2)):
             model(x[..., :height, :width] * np.float32(np.nan if height % 2 else 1))
-        print("done")
+        print("llvmlite" in sys.modules)
     """
-    assert lines_of(script, model_path, TILEWRIGHT_CACHE=tmp_path) == ["done"]
+    assert lines_of(script, model_path, TILEWRIGHT_CACHE=tmp_path) == ["False"]
 
 
 @pytest.mark.parametrize(

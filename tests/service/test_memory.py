@@ -57,7 +57,7 @@ def test_three_hundred_models_leave_memory_flat(tmp_path):
     assert after - before < 3 * MIB
 
 
-def test_llvm_is_not_resident_once_a_model_runs(model_path):
+def test_llvm_is_not_resident_once_a_model_runs(model_path, tmp_path):
     script = """
         import re
 
@@ -66,7 +66,7 @@ def test_llvm_is_not_resident_once_a_model_runs(model_path):
             sizes = re.findall(r"r-xp .*libllvmlite.*\\n(?:.*\\n)*?Rss: +(\\d+)", open("/proc/self/smaps").read())
             print(len(sizes) > 0, sum(map(int, sizes)) < 8000)
     """
-    assert lines_of(script, model_path) == ["True True"] * 2
+    assert lines_of(script, model_path, TILEWRIGHT_CACHE=tmp_path) == ["True True"] * 2
 
 
 @pytest.fixture(params=["machine", "v1", "v2"])

@@ -11,10 +11,12 @@ from tests.service.harness import finish, lines_of, linux, posix, start
 
 # Each call compiles a kernel that no cache holds, and drops the one before.
 COMPILE_ANEW = """
-        from tilewright.jit import compile_kernel, current_target
+        from tilewright.jit import current_target
+        from tilewright.jit.kernel import compilation_of
 
         def compile_anew():
-            compile_kernel.__wrapped__(current_target(), lambda k: k.index(int.from_bytes(os.urandom(4))) + k.task)
+            function = lambda k: k.index(int.from_bytes(os.urandom(4))) + k.task
+            compilation_of.__wrapped__(current_target(), function).kernel().code
 """
 FORK = """
         import signal, threading, time, warnings
@@ -51,7 +53,7 @@ def test_a_child_forked_amid_loads_runs_and_compiles_works(model_path):
 
 
 @posix
-def test_a_fork_waits_for_a_thread_that_is_dropping_a_kernel():
+def test_a_fork_waits_for_a_thread_that_calls_llvm_for_another_library():
     script = """
         import llvmlite.binding as llvm
 
@@ -60,9 +62,10 @@ def test_a_fork_waits_for_a_thread_that_is_dropping_a_kernel():
                 inside.set()
                 time.sleep(0.2)
 
-        inside, kernels = threading.Event(), [compile_kernel.__wrapped__(current_target(), lambda k: None)]
+        inside = threading.Event()
+        compile_anew()
         llvm.ffi.register_lock_callback(linger, lambda: None)
-        threading.Thread(target=kernels.clear).start()
+        threading.Thread(target=llvm.get_process_triple).start()
         inside.wait()
         in_child(lambda: compile_anew() is None)
     """

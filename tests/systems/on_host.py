@@ -11,9 +11,9 @@ import sys
 from functools import partial
 
 from tests import models
-from tilewright.jit import engine
+from tilewright.jit import codegen, engine
 
-DELEGATED = {"object_code": engine, "onnx_runtime": models}
+DELEGATED = {"image": codegen, "onnx_runtime": models}
 
 
 def pytest_configure(config):

@@ -3,12 +3,13 @@
 import os
 import struct
 
+import llvmlite.binding as llvm
 import psutil
 import pytest
 
 from tilewright.jit import host
-from tilewright.jit.host import linux, macos, windows
-from tilewright.jit.target import host_targets
+from tilewright.jit.host import linux, macos, windows, x86
+from tilewright.jit.target import TARGETS, host_targets
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -119,3 +120,31 @@ def test_windows_describes_a_cpu_with_two_kinds_of_core(facts, monkeypatch, affi
     monkeypatch.setattr(windows, "records", records.get)
     monkeypatch.setattr(windows, "affinity", lambda: affinity)
     assert facts(windows) == (cores, {"l1_bytes": 48 * KIB, "l2_bytes": 1280 * KIB, "line_bytes": 64})
+
+
+@pytest.mark.skipif(host.architecture() != "x86_64", reason="needs CPUID")
+def test_the_features_of_this_cpu_are_those_that_llvm_finds():
+    used = {name for target in TARGETS for name in target.instructions.features}
+    assert host.features() == {name for name, is_present in llvm.get_host_cpu_features().items() if is_present} & used
+    assert host.cpu_name() != "unknown"
+
+
+@pytest.mark.parametrize(
+    ("saved_state", "best"), [(0xE7, "avx512-vnni"), (0x07, "avx2-vnni"), (0x03, "baseline")], ids=["zmm", "ymm", "xmm"]
+)
+def test_an_x86_feature_counts_only_if_the_system_saves_its_registers(monkeypatch, saved_state, best):
+    sapphire_rapids = {
+        (0, 0): x86.Registers(0x20, 0x756E6547),
+        (1, 0): x86.Registers(0x806F8, ecx=0x7FFEFBFF),
+        (7, 0): x86.Registers(2, 0xF3BFBFFB, 0xBB417FEE),
+        (7, 1): x86.Registers(0x1C30),
+        (0x80000000, 0): x86.Registers(0x80000008),
+        (0x80000001, 0): x86.Registers(ecx=0x121),
+    }
+
+    def execute(instruction, *leaf):
+        return sapphire_rapids[leaf] if instruction == x86._CPUID else x86.Registers(saved_state)
+
+    monkeypatch.setattr(x86, "execute", execute)
+    assert next(target.name for target in TARGETS if target.instructions.features <= x86.features()) == best
+    assert x86.intel_model() == "sapphirerapids"

@@ -10,9 +10,8 @@ import pytest
 from tests.systems.tour import TOUR
 from tests.systems.triples import LINUX_ARM, MACOS_ARM, WINDOWS, on_system
 from tilewright import kernels
-from tilewright.jit import engine, traces
-from tilewright.jit.kernel import compile_kernel, trace
-from tilewright.jit.symbols import undefined_symbols
+from tilewright.jit import codegen, traces
+from tilewright.jit.kernel import compilation_of, trace
 from tilewright.jit.target import BASELINE, NEON
 from tilewright.runtime import dispatch, openmp
 from tilewright.runtime.walker.instructions import walk_schedule
@@ -62,12 +61,12 @@ def test_every_family_links_on_other_systems(monkeypatch):
     # The baseline's vectors are as wide as NEON's, so its options suit both.
     monkeypatch.setenv("TILEWRIGHT_ISA", "baseline")
     monkeypatch.setattr(traces, "entry_name", record)
-    compile_kernel.cache_clear()
+    compilation_of.cache_clear()
     for work in TOUR:
         work()
     missing = family_names() - {function.__name__ for function in variants}
     assert not missing, f"Add work to tests/systems/tour.py that runs {', '.join(missing)}."
     for function, options in variants.items():
         for target, extras in SYSTEMS.items():
-            code = engine.object_code(trace(target, function, *options).module(), target.instructions)
-            assert undefined_symbols(code) <= C_FUNCTIONS | extras, (function.__name__, target.instructions.triple)
+            image = codegen.image(trace(target, function, *options).module(), target.instructions)
+            assert set(image.imports) <= C_FUNCTIONS | extras, (function.__name__, target.instructions.triple)

@@ -1,17 +1,19 @@
-"""A kernel is loaded whole, or refused with an error. LLVM itself reports nothing, and the process would crash."""
+"""A kernel is loaded whole, or refused with an error."""
 
 import numpy as np
 import pytest
 
 import tilewright as tw
 from tests.launch import launch
+from tests.models import build, node
 from tests.reference import assert_close, conv, random
 from tests.service.harness import lines_of, linux
 from tests.systems.triples import LINUX_ARM, MACOS_ARM, WINDOWS, on_system
-from tilewright.jit import FLOAT32, current_target, engine
-from tilewright.jit.kernel import trace
-from tilewright.jit.symbols import undefined_symbols
+from tilewright.jit import FLOAT32, INT64, compile_kernel, current_target, engine, load_together
+from tilewright.jit.image import Image
 from tilewright.jit.target import BASELINE, NEON
+from tilewright.runtime.immediate import call_now
+from tilewright.runtime.pool import thread_pool
 
 FRAME = 50_000
 """Numbers on the stack: 49 pages."""
@@ -31,8 +33,17 @@ def remainder(k):
     x.store(0, value=k.emit(f"frem {x.load(0)}, {x.load(1).ref}", FLOAT32))
 
 
-def emitted(target, function):
-    return engine.object_code(trace(target, function).module(), target.instructions)
+def scale_or_count(k, factor):
+    """It has a vector constant, and a switch that LLVM makes a jump table."""
+    x, choice = k.tensor("x", FLOAT32, 1), k.tensor("choice", INT64, 1).load(0)
+    x.store(0, value=x.vector(0, lanes=4) * (k.lane_numbers(4).astype(FLOAT32) + factor))
+    cases = range(4, 20)
+    k.line(f"switch {choice}, label %done [{' '.join(f'i64 {case}, label %case{case}' for case in cases)}]")
+    for case in cases:
+        k.line(f"case{case}:")
+        x.store(case, value=x.load(case - 1 - case % 3) + case)
+        k.line("br label %done")
+    k.line("done:")
 
 
 def test_a_frame_of_many_pages_runs_on_the_caller_and_on_workers():
@@ -58,10 +69,10 @@ def test_a_call_that_the_back_end_adds_is_refused_if_the_system_lacks_it(monkeyp
         def __getitem__(self, name):
             raise AttributeError(name)
 
-    code = emitted(current_target(), remainder)
+    image = compile_kernel(current_target(), remainder).image
     monkeypatch.setattr(engine, "c_library", Empty)
     with pytest.raises(tw.UnsupportedError, match="calls 'fmodf'"):
-        engine.Code(code, current_target().instructions)
+        engine.load([image])
 
 
 @pytest.mark.parametrize(
@@ -74,13 +85,45 @@ def test_a_call_that_the_back_end_adds_is_refused_if_the_system_lacks_it(monkeyp
     ],
     ids=["windows", "linux-arm", "macos-arm", "linux"],
 )
-def test_the_symbols_of_each_systems_objects_are_found(target, probe):
-    assert undefined_symbols(emitted(target, reverse_on_the_stack)) == probe
-    code = emitted(target, remainder)
-    assert undefined_symbols(code) == {"fmodf"}
-    for damaged in (code[:100], b"MZ" + code, b""):
-        with pytest.raises(tw.UnsupportedError, match="object code"):
-            undefined_symbols(damaged)
+def test_a_kernel_is_linked_for_any_system_and_lists_its_imports(target, probe):
+    assert set(compile_kernel(target, reverse_on_the_stack).image.imports) == probe
+    image = compile_kernel(target, remainder).image
+    assert image.imports == ("fmodf",) and Image.decoded(image.encoded()) == image
+
+
+def test_kernels_that_are_loaded_together_share_a_mapping_and_find_their_constants():
+    target = current_target()
+    factors = (0.5, 1.5, 2.5)
+    kernels = [compile_kernel(target, scale_or_count, factor) for factor in factors]
+    load_together(kernels)
+    assert len({kernel.code.mapping for kernel in kernels}) == 1
+    for kernel, factor, case in zip(kernels, factors, (7, 12, 19)):
+        x = np.ones(20, np.float32)
+        call_now(target, kernel, x, np.int64([case]))
+        assert x[:4].tolist() == [lane + factor for lane in range(4)]
+        assert x[4:].tolist() == [1 + case * (place == case) for place in range(4, 20)]
+
+
+def test_a_models_code_is_unmapped_with_the_last_model_that_uses_it(monkeypatch):
+    def loaded_model():
+        model = tw.load(source.SerializeToString())
+        model(x)
+        return model
+
+    x = random(64)
+    source = build([node("Elu", "x", "a", alpha=0.8125), node("Softsign", "a")], {"x": x})
+    thread_pool(1)
+    mapped = {}
+    allocate, free = engine.pages.allocate, engine.pages.free
+    monkeypatch.setattr(engine.pages, "allocate", lambda size: mapped.setdefault(address := allocate(size), address))
+    monkeypatch.setattr(engine.pages, "free", lambda address, size: free(mapped.pop(address), size))
+    first = loaded_model()
+    count = len(mapped)
+    second = loaded_model()
+    del first
+    assert len(mapped) == count > 0
+    del second
+    assert not mapped
 
 
 @linux

@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-# On Windows, llvmlite adds "-elf" by itself: LLVM cannot load that system's own format.
-WINDOWS = "x86_64-pc-windows-msvc-elf"
+WINDOWS = "x86_64-pc-windows-msvc"
 LINUX_ARM = "aarch64-unknown-linux-gnu"
-MACOS_ARM = "arm64-apple-darwin23.0.0"
+MACOS_ARM = "aarch64-apple-darwin"
 
 
 def on_system(target, triple):

@@ -20,7 +20,7 @@ from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.weights import example_of
 from tilewright.convolution.selector import Candidate, Choice, allowed, candidates, fastest, layout_candidates, select
 from tilewright.jit import INT8, Target, cache, engine
-from tilewright.jit.target import cpu_name
+from tilewright.jit.host import cpu_name
 from tilewright.kernels.elementwise.formula import Formula
 from tilewright.routines.elementwise import copy, with_rows
 from tilewright.routines.epilogue import Epilogue

@@ -4,6 +4,7 @@ from tilewright.jit.builder import Builder as Builder
 from tilewright.jit.builder import Status as Status
 from tilewright.jit.kernel import Kernel as Kernel
 from tilewright.jit.kernel import compile_kernel as compile_kernel
+from tilewright.jit.kernel import load_together as load_together
 from tilewright.jit.target import KernelTarget as KernelTarget
 from tilewright.jit.target import RegisterTile as RegisterTile
 from tilewright.jit.target import Target as Target

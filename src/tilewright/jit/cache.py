@@ -1,7 +1,7 @@
 """The disk cache of compiled kernels. Any fault in it costs a compile, and nothing more.
 
-A file holds `MAGIC`, then a SHA-256 over its name and its content, then that content. A `.kernel` file is object
-code, named by the hash of its IR, target and LLVM version. A `.trace` file leads there from the kernel's function.
+A file holds `MAGIC`, then a SHA-256 over its name and its content, then that content. A `.kernel` file is an
+`Image`, named by the hash of its IR, target and LLVM version. A `.trace` file leads there from the kernel's function.
 """
 
 import contextlib

@@ -11,9 +11,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tilewright.jit import engine
+from tilewright.jit.image import Image
 from tilewright.jit.instruction_sets import InstructionSet
-from tilewright.support import forking
+from tilewright.support import forking, internals
 
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from tilewright.jit.helper import serve; serve()"
 
@@ -52,10 +52,10 @@ class Helper:
         if pickle.load(self._replies) != _identity():
             raise OSError("the helper has found another Tilewright or LLVM")
 
-    def object_code(self, text: str, instructions: InstructionSet) -> bytes:
+    def image(self, text: str, instructions: InstructionSet) -> Image:
         pickle.dump((text, instructions), self._requests)
         self._requests.flush()
-        return bytes(pickle.load(self._replies))
+        return Image(*pickle.load(self._replies))
 
     def kill(self) -> None:
         self._process.kill()
@@ -70,12 +70,13 @@ class Helper:
 
 def serve() -> None:
     """The helper's whole life."""
+    codegen = forking.imported("tilewright.jit.codegen")
     reply: object = _identity()
     while True:
         pickle.dump(reply, sys.stdout.buffer)
         sys.stdout.buffer.flush()
-        reply = engine.object_code(*pickle.load(sys.stdin.buffer))
+        reply = codegen.image(*pickle.load(sys.stdin.buffer))
 
 
 def _identity() -> tuple[str, str]:
-    return os.path.realpath(__file__), engine.VERSION
+    return os.path.realpath(__file__), internals.llvmlite_release()

@@ -1,9 +1,6 @@
 """The instruction sets that kernels are compiled for. They alone decide whether code can run on a CPU."""
 
 from dataclasses import dataclass, field, replace
-from functools import cache
-
-import llvmlite.binding as llvm
 
 from tilewright.jit import host
 
@@ -30,13 +27,17 @@ class InstructionSet:
     def extended(self, name: str, *features: str) -> "InstructionSet":
         return replace(self, name=name, features=self.features.union(features))
 
+    def on(self, architecture: str, system: str) -> "InstructionSet":
+        """The same set for one of `SYSTEMS`. Only the baseline serves both architectures."""
+        return replace(self, triple=f"{architecture}-{SYSTEMS[system]}")
+
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
     @property
     def is_arm(self) -> bool:
-        return _is_arm(self.triple)
+        return self.triple.startswith("aarch64")
 
     @property
     def vnni(self) -> str | None:
@@ -45,8 +46,10 @@ class InstructionSet:
         return feature if feature in self.features else None
 
 
-X86 = "x86_64-unknown-linux-gnu"
-ARM = "aarch64-unknown-linux-gnu"
+SYSTEMS = {"linux": "unknown-linux-gnu", "windows": "pc-windows-msvc", "macos": "apple-darwin"}
+"""What follows the architecture in LLVM's triple. Code serves one system, because each calls functions its own way."""
+X86 = f"x86_64-{SYSTEMS['linux']}"
+ARM = f"aarch64-{SYSTEMS['linux']}"
 _LEVEL_3 = frozenset({"avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe"})
 _LEVEL_4 = _LEVEL_3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 
@@ -58,20 +61,6 @@ NEON = InstructionSet("neon", ARM, "generic", vector_bytes=16, registers=32, fea
 
 def on_host(instructions: InstructionSet) -> InstructionSet | None:
     """The instruction set with this process's triple, or None if this CPU lacks one of its features."""
-    if not instructions.features <= _host_features():
+    if not instructions.features <= host.features():
         return None
-    return replace(instructions, triple=llvm.get_process_triple())
-
-
-@cache
-def _host_features() -> set[str]:
-    if _is_arm(llvm.get_process_triple()):
-        return host.arm_features()
-    try:
-        return {name for name, present in llvm.get_host_cpu_features().items() if present}
-    except RuntimeError:
-        return set()
-
-
-def _is_arm(triple: str) -> bool:
-    return triple.startswith(("aarch64", "arm64"))
+    return instructions.on(host.architecture(), host.system())

@@ -7,12 +7,14 @@ import threading
 from concurrent.futures import Future
 
 from tilewright.jit import helper
-from tilewright.jit.kernel import Kernel
+from tilewright.jit.image import Image
+from tilewright.jit.kernel import Compilation
 
 # LLVM takes about as long over this much IR as two helpers take to start. So a small model starts none.
 BACKLOG_PER_HELPER = 150_000
 # No kernel takes so long. A helper that does has been stopped, and its kernel is compiled here.
 _PATIENCE_SECONDS = 60
+_Request = tuple[Compilation, str, Future]
 
 
 class CompileQueue:
@@ -23,20 +25,20 @@ class CompileQueue:
 
     def __init__(self, most_helpers: int) -> None:
         self._most_helpers = most_helpers if helper.can_start() else 0
-        self._pending: dict[Kernel, Future[bytes | None]] = {}
-        self._requests: queue.PriorityQueue[tuple[int, int, tuple[Kernel, str, Future] | None]] = queue.PriorityQueue()
+        self._pending: dict[Compilation, Future[Image | None]] = {}
+        self._requests: queue.PriorityQueue[tuple[int, int, _Request | None]] = queue.PriorityQueue()
         self._arrivals = itertools.count()
         self._helpers: dict[helper.Helper, threading.Thread] = {}
 
-    def add(self, kernel: Kernel) -> None:
+    def add(self, kernel: Compilation) -> None:
         future = self._pending[kernel] = Future()
         self._requests.put((-len(kernel.text), next(self._arrivals), (kernel, kernel.text, future)))
         backlog = sum(len(other.text) for other in self._unstarted())
         if len(self._helpers) < min(self._most_helpers, backlog // BACKLOG_PER_HELPER, len(self._pending) - 1):
             self._start_helper()
 
-    def complete(self, kernel: Kernel) -> None:
-        """Give `kernel` its object code. While a helper is at work on it, compile others."""
+    def complete(self, kernel: Compilation) -> None:
+        """Give `kernel` its image. While a helper is at work on it, compile others."""
         if (future := self._pending.get(kernel)) is None:
             return
         while future.running() and (others := self._unstarted()):
@@ -57,16 +59,16 @@ class CompileQueue:
                 thread.join()
             process.close()
 
-    def _unstarted(self) -> list[Kernel]:
+    def _unstarted(self) -> list[Compilation]:
         return [kernel for kernel, future in self._pending.items() if not (future.running() or future.done())]
 
-    def _complete(self, kernel: Kernel) -> None:
+    def _complete(self, kernel: Compilation) -> None:
         future = self._pending.pop(kernel)
-        object_code = None
+        image = None
         if not future.cancel():
             with contextlib.suppress(TimeoutError), kernel.compiling():
-                object_code = future.result(_PATIENCE_SECONDS)
-        kernel.compile(object_code)
+                image = future.result(_PATIENCE_SECONDS)
+        kernel.compile(image)
 
     def _start_helper(self) -> None:
         try:
@@ -84,8 +86,8 @@ class CompileQueue:
             while request := self._requests.get()[-1]:
                 kernel, text, future = request
                 if future.set_running_or_notify_cancel():
-                    object_code = None
+                    image = None
                     try:
-                        object_code = process.object_code(text, kernel.instructions)
+                        image = process.image(text, kernel.instructions)
                     finally:
-                        future.set_result(object_code)
+                        future.set_result(image)

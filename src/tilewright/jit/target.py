@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
@@ -145,7 +144,7 @@ def host_targets() -> tuple[Target, ...]:
 
 
 def _host_timings(target: Target) -> Timings:
-    return on_xeon(target.timings) if cpu_name() in XEONS else target.timings
+    return on_xeon(target.timings) if host.intel_model() in XEONS else target.timings
 
 
 def current_target() -> Target:
@@ -153,10 +152,6 @@ def current_target() -> Target:
     cap = os.environ.get("TILEWRIGHT_ISA", "").lower()
     checked = os.environ.get("TILEWRIGHT_CHECK", "") not in ("", "0")
     return _choose(cap, checked)
-
-
-def cpu_name() -> str:
-    return str(llvm.get_host_cpu_name())
 
 
 @cache

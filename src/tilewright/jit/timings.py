@@ -147,8 +147,6 @@ class Timings:
 XEONS = frozenset(
     {
         "skylake-avx512",
-        "cascadelake",
-        "cooperlake",
         "icelake-server",
         "sapphirerapids",
         "emeraldrapids",

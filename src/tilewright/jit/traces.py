@@ -18,9 +18,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import engine
 from tilewright.jit.builder import Parameter
 from tilewright.jit.target import Target
+from tilewright.support import internals
 from tilewright.support.sources import source_digest
 
 _SCALARS = (type(None), bool, int, float, str, bytes, Fraction)
@@ -30,7 +30,7 @@ class Signature(NamedTuple):
     """What a caller needs to know about a traced kernel."""
 
     digest: str
-    """The hash of its IR, target and LLVM version, which names its object code."""
+    """The hash of its IR, target and LLVM version, which names its image."""
     parameters: tuple[Parameter, ...]
 
     @property
@@ -61,7 +61,7 @@ def entry_name(target: Target, function: Callable[..., None], options: tuple[Has
         return None
     # An experiment may set a constant beside the kernel without editing the file.
     constants = [(name, value) for name, value in function.__globals__.items() if type(value) in (bool, int, float)]
-    key = f"{sources} {np.__version__} {engine.VERSION} {kernel} {constants}"
+    key = f"{sources} {np.__version__} {internals.llvmlite_release()} {kernel} {constants}"
     return hashlib.sha256(key.encode()).hexdigest()[:40] + ".trace"
 
 

@@ -16,6 +16,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from tilewright.jit import Kernel, Target
 from tilewright.jit.cache import Supply
+from tilewright.jit.image import Image
 from tilewright.loading.container import Container
 from tilewright.support import forking
 from tilewright.support.internals import address_of
@@ -98,5 +99,6 @@ class ArchiveReader:
             number, operator_class, attributes = facts
             return self._random_ops.setdefault(number, operator_class(**attributes))
         name, signature = facts
-        kernel = Kernel(name, self._target.instructions, signature, self._supply.entries[signature.code_entry])
+        image = Image.decoded(self._supply.entries[signature.code_entry])
+        kernel = Kernel.from_image(name, self._target.instructions, signature, image)
         return self._kernels.setdefault(signature.digest, kernel)

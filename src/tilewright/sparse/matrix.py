@@ -1,5 +1,6 @@
 """Transposes a CSR matrix in one counting sort, straight into the result."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from tilewright.sparse import native, schedule
 
 # Unused counters between two chunks' counters keep two threads off one cache line.
 _SPARE_COUNTERS = 32
+# No plan holds these few kernels, which would otherwise be loaded in every call.
+_kernel = cache(compile_kernel)
 
 
 class Matrix(NamedTuple):
@@ -31,7 +34,7 @@ def transpose(x: Matrix, out: Matrix, threads: int) -> None:
         status = _transpose_in_chunks(x, out, threads, chunks)
     else:
         target = current_target()
-        status = call_now(target, compile_kernel(target, transpose_matrix, x.cols.dtype, x.values.dtype), *x, *out)
+        status = call_now(target, _kernel(target, transpose_matrix, x.cols.dtype, x.values.dtype), *x, *out)
     if status == Status.BAD_INDEX:
         raise InvalidArgumentError("transpose: an index is out of range.")
     assert status == Status.OK, f"a transpose stopped with {status.name}"
@@ -45,5 +48,5 @@ def _transpose_in_chunks(x: Matrix, out: Matrix, threads: int, chunks: int) -> S
     first_rows = np.array([0, *sorted(x.crows[:-1].searchsorted(starts).tolist()), len(x.crows) - 1], np.int64)
     counters = native.empty(((chunks - 1) * (len(out.crows) + _SPARE_COUNTERS),), dtype)
     stages = ((count_columns, chunks), (add_up_columns, 1), (scatter_rows, chunks))
-    calls = [(compile_kernel(target, stage, dtype, x.values.dtype), tasks) for stage, tasks in stages]
+    calls = [(_kernel(target, stage, dtype, x.values.dtype), tasks) for stage, tasks in stages]
     return call_on_threads(target, calls, min(threads, chunks), *x, *out, first_rows, counters)

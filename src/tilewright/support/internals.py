@@ -4,6 +4,7 @@
 |---|---|---|
 | NumPy | An array's data pointer follows its object header. | Nothing runs. Its C interface fixes this. |
 | onnx | `onnx_ml_pb2.py` can be loaded by itself. | Without that file, all of onnx is imported. |
+| llvmlite | `_version.py` names its release. | Cached kernels outlive an upgrade of LLVM. |
 | llvmlite | Where its lock is | A fork, an exit or Ctrl-C during a call to LLVM is less safe. |
 | llvmlite | How a pass manager is freed | Each compile leaks 90 kB. |
 | llvmlite | The name of its shared library | LLVM stays in resident memory. |
@@ -51,6 +52,16 @@ def onnx_messages() -> ModuleType:
     with forking.lock:
         spec.loader.exec_module(module)
     return module
+
+
+@cache
+def llvmlite_release() -> str:
+    """A text that differs between releases of llvmlite. `importlib.metadata` takes 30 ms to find its version."""
+    try:
+        package = importlib.util.find_spec("llvmlite")
+        return Path(package.origin).with_name("_version.py").read_text("utf-8") if package and package.origin else ""
+    except OSError:
+        return ""
 
 
 def llvm_call_lock(binding: ModuleType) -> "threading.RLock":

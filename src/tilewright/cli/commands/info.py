@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import tilewright as tw
 from tilewright.cli.terminal import show
-from tilewright.jit import cache, engine
-from tilewright.jit.target import cpu_name, current_target, host_targets
+from tilewright.jit import cache
+from tilewright.jit.host import cpu_name
+from tilewright.jit.target import current_target, host_targets
 from tilewright.runtime.headroom import headroom, mebibytes
 from tilewright.runtime.threads import resolve_threads, usable_cores
 
@@ -49,9 +50,11 @@ def _memory() -> str:
 def _libraries() -> str:
     from importlib.metadata import distributions
 
+    from tilewright.jit import codegen
+
     names = ("numpy", "llvmlite", "onnx")
     versions = {name: next((each.version for each in distributions(name=name)), "missing") for name in names}
-    return ", ".join(f"{name} {version}" for name, version in (versions | {"LLVM": engine.VERSION}).items())
+    return ", ".join(f"{name} {version}" for name, version in (versions | {"LLVM": codegen.VERSION}).items())
 
 
 def _cpu() -> str:

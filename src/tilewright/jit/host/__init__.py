@@ -8,12 +8,17 @@ import sys
 from functools import cache
 from typing import Any
 
+from tilewright.errors import UnsupportedError
+from tilewright.jit.host import x86
+
 if sys.platform == "win32":
     from tilewright.jit.host import windows as _system
 elif sys.platform == "darwin":
     from tilewright.jit.host import macos as _system
 else:
     from tilewright.jit.host import linux as _system
+
+_ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 
 
 def physical_cores() -> int:
@@ -36,6 +41,33 @@ def cache_sizes() -> dict[str, Any]:
     return {name: size for name, size in sizes.items() if size > 0}
 
 
-def arm_features() -> set[str]:
-    """The extensions of an ARM CPU that kernels can use, by LLVM's names. LLVM does not find them on every system."""
-    return {"neon"} | _system.arm_features()
+def system() -> str:
+    """The name "windows", "macos" or "linux". The other Unix systems call functions as Linux does."""
+    return {"win32": "windows", "darwin": "macos"}.get(sys.platform, "linux")
+
+
+@cache
+def architecture() -> str:
+    """The name "x86_64" or "aarch64". Under an emulator, it is this process's and not the CPU's."""
+    if sys.platform == "win32":
+        machine = sys.version.partition(" bit (")[2].partition(")")[0].lower()
+    else:
+        machine = os.uname().machine
+    if machine not in _ARCHITECTURES or sys.maxsize < 1 << 32:
+        raise UnsupportedError(f"Tilewright needs a 64-bit Python on x86 or ARM, but this one runs on {machine}.")
+    return _ARCHITECTURES[machine]
+
+
+@cache
+def features() -> set[str]:
+    """The extensions of this CPU that kernels can use, by LLVM's names."""
+    return x86.features() if architecture() == "x86_64" else {"neon"} | _system.arm_features()
+
+
+def cpu_name() -> str:
+    return (x86.cpu_name() if architecture() == "x86_64" else _system.arm_name()) or "unknown"
+
+
+def intel_model() -> str | None:
+    """LLVM's name for this CPU, if it is one of those few of Intel's that get their own rates or code."""
+    return x86.intel_model() if architecture() == "x86_64" else None

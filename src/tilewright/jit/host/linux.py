@@ -30,6 +30,12 @@ def arm_features() -> set[str]:
     return {"dotprod"} if getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP else set()
 
 
+def arm_name() -> str:
+    """The register that holds the numbers of the core's maker and model."""
+    identity = _read(CPUS / "cpu0" / "regs" / "identification" / "midr_el1")
+    return identity and f"MIDR {identity}"
+
+
 # Reading the files takes longer than a small convolution.
 @lru_cache(maxsize=16)
 def _count_cores(cpus: frozenset[int]) -> int:

@@ -23,6 +23,12 @@ def arm_features() -> set[str]:
     return {"dotprod"} if sysctl("hw.optional.arm.FEAT_DotProd") else set()
 
 
+def arm_name() -> str:
+    name = ctypes.create_string_buffer(128)
+    _query("machdep.cpu.brand_string", name)
+    return name.value.decode("ascii", "replace")
+
+
 def _of_fastest_cores(name: str) -> int:
     """Before macOS 12 there are no performance levels."""
     return sysctl(f"hw.perflevel0.{name}") or sysctl(f"hw.{name}")
@@ -32,7 +38,11 @@ def _of_fastest_cores(name: str) -> int:
 def sysctl(name: str) -> int:
     """0 for a name that this system lacks. A 32-bit value fills the low half of the result."""
     value = ctypes.c_uint64(0)
-    size = ctypes.c_size_t(8)
-    library = ctypes.CDLL(None)
-    failed = library.sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
-    return 0 if failed else value.value
+    _query(name, value)
+    return value.value
+
+
+def _query(name: str, result: ctypes.c_uint64 | ctypes.Array) -> None:
+    """Fill `result`, or leave it as it is if this system lacks the name."""
+    size = ctypes.c_size_t(ctypes.sizeof(result))
+    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(result), ctypes.byref(size), None, ctypes.c_size_t(0))

@@ -4,6 +4,7 @@ Logical CPUs come in groups of up to 64, and a set of them is a group's number a
 """
 
 import ctypes
+import os
 import struct
 from collections.abc import Iterator
 from functools import cache
@@ -34,6 +35,10 @@ def data_caches() -> Iterator[Cache]:
 
 def arm_features() -> set[str]:
     return {"dotprod"} if _kernel32().IsProcessorFeaturePresent(_PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE) else set()
+
+
+def arm_name() -> str:
+    return os.environ.get("PROCESSOR_IDENTIFIER", "")
 
 
 def affinity() -> int | None:

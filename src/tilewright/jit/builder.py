@@ -63,7 +63,8 @@ class Builder:
         self._slots: list[str] = []
         self._metadata: list[str] = []
         self._lines: list[str] = []
-        self._count = self._words = 0
+        self._count = 0
+        self._words = 0
         self._prefix = ""
         self.arguments = View(self, "%arguments", INT64, (0,), (1,))
         self._context = View(self, "%context", INT64, (0,), (1,))
@@ -85,7 +86,7 @@ class Builder:
         return self._view(self._context.load(self._word()), dtype, rank, contiguous)
 
     def scratch(self, name: str, dtype: np.dtype, rank: int) -> View:
-        """A tensor in the running thread's own memory. It holds nothing when a task starts."""
+        """A tensor in the running thread's own memory, which holds nothing when a task starts."""
         self.parameters.append(Parameter(self._prefix + name, rank, dtype, True))
         self._word()
         view = self._view(self.emit("ptrtoint ptr %scratch to i64", INT64), dtype, rank, True)
@@ -180,7 +181,7 @@ class Builder:
         return self.call("llvm.cttz.i64", [bits, "i1 false"], INT64)
 
     def sum_of_lanes(self, vector: Value) -> Value:
-        """It adds the halves of the vector, and their halves, so its rounding is the same on every run."""
+        """The sum of a vector's lanes. Halves are added, and then their halves, so the rounding never varies."""
         while vector.lanes > 2:
             half = vector.lanes // 2
             vector = vector.shuffle(list(range(half))) + vector.shuffle(list(range(half, 2 * half)))
@@ -191,12 +192,12 @@ class Builder:
         return self.call(f"llvm.vector.reduce.fmax.{llvm_suffix(vector.dtype, vector.lanes)}", [vector], vector.dtype)
 
     def minimum(self, value: Index, limit: Operand) -> Value:
-        """The smaller one. NaN in `value` is passed on."""
+        """The smaller operand. NaN in `value` is passed on."""
         value = self.index(value)
         return self.select(value > limit, limit, value)
 
     def maximum(self, value: Index, limit: Operand) -> Value:
-        """The larger one. NaN in `value` is passed on."""
+        """The larger operand. NaN in `value` is passed on."""
         value = self.index(value)
         return self.select(value < limit, limit, value)
 
@@ -235,7 +236,8 @@ class Builder:
     ) -> Iterator[Value]:
         """Like `for i in range(...)`, with a positive step. `is_hot` is as for `repeat`."""
         if stop is None:
-            start, stop = 0, start
+            stop = start
+            start = 0
         counter = self.variable(start)
         with self.repeat(is_hot=is_hot) as leave_if:
             position = counter.value
@@ -248,11 +250,12 @@ class Builder:
         """Like `while True`. It gives a function that leaves the loop if its argument holds.
 
         The code of a loop that `is_hot` starts on a cache line, so that its speed does not depend on what precedes it.
+        Its values also get registers first. Without that, LLVM favours the most deeply nested loop, and may spill sums.
         """
         head = self._label()
         done = self._label()
         self._lines += [f"br label %{head}", f"{head}:"]
-        yield lambda condition: self._jump_if(condition, done)
+        yield lambda condition: self._jump_if(condition, done, is_rare=is_hot)
         hint = ""
         if is_hot:
             node = f"!{len(self._metadata)}"
@@ -271,9 +274,10 @@ class Builder:
         """End the task, and stop the run with `status`."""
         self._jump_if(condition, status.name)
 
-    def _jump_if(self, condition: Value, label: str) -> None:
+    def _jump_if(self, condition: Value, label: str, is_rare: bool = False) -> None:
+        hint = ', !prof !{!"branch_weights", i32 1, i32 100000}' if is_rare else ""
         onward = self._label()
-        self._lines += [f"br {condition}, label %{label}, label %{onward}", f"{onward}:"]
+        self._lines += [f"br {condition}, label %{label}, label %{onward}{hint}", f"{onward}:"]
 
     def _label(self) -> str:
         self._count += 1

@@ -80,7 +80,7 @@ class Algorithm(ABC):
     interleaves: ClassVar[bool] = True
     """Whether the algorithm follows `Operands.row_steps`, and so can write one phase of a transposed convolution."""
     takes_integers: ClassVar[bool] = False
-    """Whether the algorithm is offered quantised problems, and integer products."""
+    """Whether the algorithm is offered quantised problems, and number formats beside the plain one."""
     is_accurate = True
     """Whether the rounding error on this problem stays within what `auto` promises."""
 

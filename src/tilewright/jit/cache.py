@@ -17,7 +17,7 @@ from tilewright.support.forking import imported
 MAGIC = b"tilewright kernel 1\n"
 # A kernel is 2 to 30 kB, so this holds thousands: every kernel of dozens of models.
 CAPACITY_BYTES = 128 << 20
-# Each takes one block of the disk, and each build of Tilewright has its own.
+# Each trace takes one block of the disk, and each build of Tilewright has its own.
 MOST_TRACES = 8192
 
 
@@ -33,7 +33,7 @@ _supplies: weakref.WeakValueDictionary[str, Supply] = weakref.WeakValueDictionar
 
 
 def cache_folder() -> Path:
-    """It raises `OSError` for a user with no home, as in a container that runs under an arbitrary user id."""
+    """The cache's folder. A user with no home, as in a container under an arbitrary user id, gets `OSError`."""
     chosen = os.environ.get("TILEWRIGHT_CACHE")
     try:
         return Path(chosen or imported("platformdirs").user_cache_dir("tilewright")).expanduser()
@@ -58,7 +58,7 @@ def read(name: str) -> bytes | None:
 
 
 def write(name: str, content: bytes) -> bool:
-    """Says whether it worked."""
+    """Store an entry, and say whether that worked."""
     with contextlib.suppress(OSError):
         _store(name, content)
         # Listing the folder costs as much as a small compile, so one write in sixteen does it.
@@ -97,7 +97,7 @@ def _newest_first(pattern: str) -> dict[Path, os.stat_result]:
 
 
 def trim_traces() -> None:
-    """If there are too many, delete the older half, so that their ages need seldom be read."""
+    """If there are too many traces, delete the older half, so that their ages need seldom be read."""
     if sum(name.endswith(".trace") for name in os.listdir(cache_folder())) > MOST_TRACES:
         for path in list(_newest_first("*.trace"))[MOST_TRACES // 2 :]:
             with contextlib.suppress(OSError):
@@ -134,7 +134,7 @@ def _open_privately(path: str, flags: int) -> int:
 
 
 def _open_at_once(path: str, flags: int) -> int:
-    """A named pipe would otherwise wait for a writer."""
+    """Open without blocking, because a named pipe would wait for a writer."""
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
 
 

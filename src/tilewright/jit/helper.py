@@ -69,7 +69,7 @@ class Helper:
 
 
 def serve() -> None:
-    """The helper's whole life."""
+    """The helper's main loop: reply to each request with its code."""
     codegen = forking.imported("tilewright.jit.codegen")
     reply: object = _identity()
     while True:

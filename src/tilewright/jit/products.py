@@ -26,12 +26,12 @@ class OperandTypes(NamedTuple):
 INT16_PRODUCTS = OperandTypes(INT16, INT16, INT32, terms=2)
 BYTE_PRODUCTS = OperandTypes(UINT8, INT8, INT32, terms=4)
 SIGNED_BYTE_PRODUCTS = OperandTypes(INT8, INT8, INT32, terms=4)
-"""ARM's dot product takes no mixed signs."""
+"""The types of ARM's dot product, which takes no mixed signs."""
 
 LARGEST_SAFE_LEFT_PAIR = 256
 """`add_small_byte_products` is exact if two neighbouring left terms add up to at most this: 256 * -128 = -2**15."""
 LARGEST_SAFE_WEIGHT_PAIR = 128
-"""It is also exact if two neighbouring weights of one sign add up to no more than this: 255 * 128 < 2**15."""
+"""The products are also exact if two neighbouring weights of one sign add up to at most this: 255 * 128 < 2**15."""
 
 # By the bytes in a vector.
 _PMADDWD = {16: "llvm.x86.sse2.pmadd.wd", 32: "llvm.x86.avx2.pmadd.wd", 64: "llvm.x86.avx512.pmaddw.d.512"}

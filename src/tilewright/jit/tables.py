@@ -24,7 +24,8 @@ def look_up(k: Builder, table: Value, levels: Value) -> Value:
 def _permuted(k: Builder, words: View, index: Value, first: int, count: int) -> Value:
     """words[first + index % count]. One permute reaches 32 words in AVX-512, and 8 in AVX2."""
     if (index.lanes, count) == (16, 32):
-        low, high = words.vector(first), words.vector(first + 16)
+        low = words.vector(first)
+        high = words.vector(first + 16)
         return k.call("llvm.x86.avx512.vpermi2var.d.512", [low, index, high], INT32, 16)
     if (index.lanes, count) == (8, 8):
         return k.call("llvm.x86.avx2.permd", [words.vector(first), index], INT32, 8)

@@ -14,7 +14,7 @@ class Timings:
     multiply_add_latency: int = 4
     loads_per_cycle: float = 2
     instructions_per_cycle: float = 6
-    """It limits only narrow tiles, which have few multiply-adds for each load."""
+    """The rate of issue limits only narrow tiles, which have few multiply-adds for each load."""
     int16_cycles: float = 2.5
     byte_cycles: float = 6
     """To add two int16 products, or four of bytes, to each lane of a vector. The defaults are for the plain form."""

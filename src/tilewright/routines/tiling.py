@@ -15,7 +15,7 @@ from tilewright.sizes.rounding import ceil_div, round_up
 from tilewright.sizes.size import is_open, maximum, typical
 
 MANY_ROWS = 840
-"""Every height divides this, so no tile is favoured by it."""
+"""A count of rows that every tile's height divides, so that it favours no tile."""
 MOST_UNBROKEN_TERMS = 1 << 15
 """A float32 sum of this many terms is off by 7e-6 of the largest result, so longer ones are made in parts."""
 _TERMS_IN_PART = 2048

@@ -22,7 +22,7 @@ _ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "
 
 
 def physical_cores() -> int:
-    """Those that this process may run on now. Of Apple's chips, only the performance cores count."""
+    """The physical cores that this process may run on now. On Apple's chips, only performance cores count."""
     return _system.physical_cores() or os.cpu_count() or 1
 
 

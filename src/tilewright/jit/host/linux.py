@@ -60,7 +60,7 @@ def _cpu_list(path: Path) -> frozenset[int]:
 
 
 def _number(path: Path) -> int:
-    """0 if it is missing, as sizes are on many ARM machines. A size is in KiB, and ends in "K"."""
+    """The number in a file, or 0 if the file is missing, as on many ARM machines. A size is in KiB, and ends in "K"."""
     text = _read(path).removesuffix("K")
     return int(text) if text.isdecimal() else 0
 

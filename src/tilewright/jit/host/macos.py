@@ -8,7 +8,7 @@ from tilewright.jit.host.caches import Cache
 
 
 def physical_cores() -> int | None:
-    """A task on an efficiency core takes several times as long, and every other thread would wait for it."""
+    """The performance cores. A task on an efficiency core is so slow that every other thread would wait for it."""
     return _of_fastest_cores("physicalcpu")
 
 
@@ -30,13 +30,13 @@ def arm_name() -> str:
 
 
 def _of_fastest_cores(name: str) -> int:
-    """Before macOS 12 there are no performance levels."""
+    """A fact about the fastest kind of core, or about any core before macOS 12, which has no performance levels."""
     return sysctl(f"hw.perflevel0.{name}") or sysctl(f"hw.{name}")
 
 
 @cache
 def sysctl(name: str) -> int:
-    """0 for a name that this system lacks. A 32-bit value fills the low half of the result."""
+    """A sysctl's value, or 0 for a name that this system lacks. A 32-bit value fills the low half of the result."""
     value = ctypes.c_uint64(0)
     _query(name, value)
     return value.value

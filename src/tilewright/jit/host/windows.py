@@ -50,7 +50,7 @@ def affinity() -> int | None:
 
 
 def records(relation: int) -> bytes:
-    """The first call only asks for their size. They are empty if the system refuses."""
+    """The system's records, or none if it refuses. The first call only asks for their size."""
     query = _kernel32().GetLogicalProcessorInformationEx
     size = ctypes.c_uint32(0)
     query(relation, None, ctypes.byref(size))

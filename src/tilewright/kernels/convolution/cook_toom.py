@@ -53,8 +53,8 @@ def integer_cook_toom(m: int, r: int) -> tuple[Matrix, Matrix, Matrix]:
 
 
 def _matrices(m: int, r: int, points: Sequence[Fraction]) -> tuple[Matrix, Matrix, Matrix]:
-    """It is polynomial multiplication, transposed: G and A evaluate at the m + r - 2 points and at infinity, and B
-    interpolates by Lagrange's formula, whose denominators go into G.
+    """The matrices are polynomial multiplication, transposed: G and A evaluate at the m + r - 2 points and at
+    infinity, and B interpolates by Lagrange's formula, whose denominators go into G.
     """
 
     def at_infinity(length: int) -> tuple[Fraction, ...]:

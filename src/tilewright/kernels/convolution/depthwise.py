@@ -23,7 +23,7 @@ class DepthwiseOptions(NamedTuple):
     """`taps`, `stride` and `dilation` are those of the last axis."""
 
     input_type: np.dtype
-    """That of the sums, or uint8."""
+    """The element type of the input: the same as the sums', or uint8."""
     sums_type: np.dtype
     rank: int
     taps: int
@@ -37,7 +37,7 @@ class DepthwiseOptions(NamedTuple):
     """Whether some vectors are only partly used."""
     epilogue: EpilogueOptions = EpilogueOptions()
     has_zero_point: bool = False
-    """Whether bytes have one that is not known to be 0, as it is after a ReLU."""
+    """Whether the input's zero point has to be subtracted. After a ReLU it is known to be 0."""
     has_one_channel: bool = False
     """Whether each group has one input channel, which then needs no loop."""
     sums_lanes: bool = False
@@ -232,7 +232,7 @@ def depthwise(k: Builder, options: DepthwiseOptions) -> None:
 def _input_prefetcher(
     k: Builder, image: View, layer: DepthwiseLayer, position: Sequence[Value], streamed: Value
 ) -> Callable[[Value], None]:
-    """For each vector, it fetches a share of the pixels that the tile after the next will be the first to read."""
+    """A function that, for each vector, fetches a share of the pixels that the tile after the next will be the first to read."""
     window = layer.window
     line_elements = k.target.line_bytes // image.dtype.itemsize
 

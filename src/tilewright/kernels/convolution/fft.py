@@ -33,7 +33,7 @@ class FftOptions(NamedTuple):
     depthwise: bool
     """Whether each lane is a group of its own, with one channel in and one out."""
     lanewise: bool
-    """Whether it is depthwise with several groups. One group alone is checked faster as a layer of one channel."""
+    """Whether the layer is depthwise with several groups. One group is checked faster as a layer of one channel."""
     ragged: bool
     """Whether the last vector of input or of output channels is only partly used."""
     epilogue: EpilogueOptions

@@ -10,7 +10,7 @@ from tilewright.kernels.window import Sliding, inside
 
 
 class Channels(NamedTuple):
-    """One vector of channels. `used_lanes` is None if it is whole."""
+    """One vector of channels. `used_lanes` is None if every lane is used."""
 
     first: Value
     used_lanes: Value | None
@@ -18,12 +18,12 @@ class Channels(NamedTuple):
 
 class Tile(NamedTuple):
     part: Value
-    """Whether it is the real or the imaginary part of its pair."""
+    """0 if the tile is the real part of its pair, and 1 if it is the imaginary part."""
     image: Value
     first: list[Value]
     """The position of its first output."""
     exists: Value
-    """An image's last tile may have no partner."""
+    """False for the missing partner of an image's last tile."""
 
 
 class Tiles:

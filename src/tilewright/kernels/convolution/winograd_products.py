@@ -1,6 +1,6 @@
 """The middle stage of Winograd convolution: for each point of a patch, the product of its pixels and its weights.
 
-It has two forms, each a record with the weights and a scratch of transformed patches. In both, `spans[point]` is the
+The stage has two forms, each a record with the weights and a scratch of transformed patches. In both, `spans[point]` is the
 first phase that a point sums over, and how many: an odd kernel's last points skip some.
 """
 
@@ -72,8 +72,8 @@ class StoredWeights:
             self._multiply_point(sweep, sweep.first_panel + panel, point, products[panel])
 
     def _patch(self, slot: Value) -> View:
-        (points, _, depth), (point_stride, _, _) = self._values.shape, self._values.strides
-        return self._values.shifted(0, slot).restrided((points, depth), (point_stride, 1))
+        points, _, depth = self._values.shape
+        return self._values.shifted(0, slot).restrided((points, depth), (self._values.strides[0], 1))
 
     def _multiply_point(self, sweep: Sweep, number: Value, point: Value, products: View) -> None:
         """Multiply one point of all the patches by the panel of this number."""
@@ -143,7 +143,8 @@ class WeightsOnTheFly:
         self._k = k
         self._gemm = gemm
         self._scheme = scheme
-        self._lanes = lanes = k.target.lanes(gemm.dtype)
+        lanes = k.target.lanes(gemm.dtype)
+        self._lanes = lanes
         self.weights = weights.restrided(weights.shape, (*weights.strides[:3], scheme.taps[1] * lanes, lanes, 1))
         point_stride = gemm.tile.rows * lanes
         inner_strides = (scheme.patch[1] * point_stride, point_stride, lanes, 1)

@@ -17,7 +17,7 @@ class Scheme(NamedTuple):
     outputs: tuple[int, int]
     taps: tuple[int, int]
     is_integer: bool = False
-    """Whether it transforms quantised levels into integers, which int16 products then multiply exactly."""
+    """Whether the scheme transforms quantised levels into integers, which int16 products then multiply exactly."""
 
     @property
     def patch(self) -> tuple[int, int]:

@@ -15,7 +15,7 @@ from tilewright.kernels.products.sums import Sums
 class Activation(NamedTuple):
     function: Callable[..., Any]
     defaults: tuple[float, ...] = ()
-    """Those of alpha and beta, if it takes them."""
+    """The default values of alpha and beta, if the activation takes them."""
 
 
 ACTIVATIONS = {
@@ -37,7 +37,7 @@ class Cell(NamedTuple):
     """The options that any kind of cell may have."""
 
     activations: tuple[tuple[str, tuple[float, ...]], ...]
-    """The name and parameters of each."""
+    """The name and parameters of each activation."""
     clip: float | None = None
     peepholes: bool = False
     input_forget: bool = False

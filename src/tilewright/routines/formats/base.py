@@ -48,9 +48,9 @@ class NumberFormat(TileFormat):
     """
 
     is_plain: ClassVar[bool] = False
-    """Whether it is `Plain`, the only format that the algorithms with loops of their own take."""
+    """Whether this is `Plain`, the only format that the algorithms with loops of their own take."""
     rounds: ClassVar[bool] = False
-    """Whether it loses digits. It is then ruled out by `exact`, and has to be clearly faster to be chosen."""
+    """Whether the format loses digits. `exact` then rules it out, and it must be clearly faster to be chosen."""
 
     @classmethod
     def offer(cls, product: Product) -> NumberFormat | None:
@@ -155,7 +155,7 @@ class WinogradFormat(NumberFormat):
     """A format that can multiply Winograd's transformed patches and weights."""
 
     has_integer_scheme: ClassVar[bool] = False
-    """Whether it needs transforms whose coefficients are integers."""
+    """Whether the format needs transforms whose coefficients are integers."""
 
     def for_winograd(self) -> WinogradFormat:
         return self

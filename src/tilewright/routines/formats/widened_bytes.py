@@ -19,9 +19,10 @@ from tilewright.sizes.rounding import ceil_div
 
 @dataclass(frozen=True)
 class WidenedBytes(Int16Format):
-    """It takes any depth and weights that outgrow int8, and nothing in it can saturate."""
+    """The format for any depth, for weights that outgrow int8, and for bytes that would often saturate."""
 
     largest_weight: int = 128
+    """The largest magnitude that a weight can have."""
 
     converts_rows = True
 

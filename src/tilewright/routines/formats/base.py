@@ -91,7 +91,7 @@ class NumberFormat(TileFormat):
 
     @property
     def packing(self) -> tuple[object, ...]:
-        """What tells this format's packed weights from another's."""
+        """What tells this format's packed weights from another's. Add any field that `encode` depends on."""
         return type(self).__name__, self.types
 
     def panel_shape(self, depth: int, width: int) -> tuple[int, int]:

@@ -28,9 +28,10 @@ class Sums:
     def add_products(self, left: Sequence[View], panel: View, depth: Index, ahead: Lookahead | None = None) -> None:
         """Add left[row][c] * panel[c, :] to each row, over all c below `depth`."""
         done: Index = 0
-        if self.k.target.multiplies_by_lane and all(line.strides[-1:] == (1,) for line in left):
+        goes_by_lane = self.k.target.multiplies_by_lane and all(line.strides[-1:] == (1,) for line in left)
+        if goes_by_lane:
             done = self._add_by_lane(left, panel, depth, ahead)
-        with self.k.loop(done, depth, self.types.terms, is_hot=True) as c:
+        with self.k.loop(done, depth, self.types.terms, is_hot=not goes_by_lane) as c:
             weights = [self.load_weights(panel, c, j) for j in range(self.tile.vectors)]
             if ahead is not None:
                 ahead.advance()
@@ -62,7 +63,7 @@ class Sums:
         terms = self.types.terms
         stride = self.lanes * terms
         covered = k.maximum(depth, 0) // stride * stride
-        with k.loop(0, covered, stride) as first:
+        with k.loop(0, covered, stride, is_hot=True) as first:
             vectors = [self._as_left_type(line.vector(first)) for line in left]
             for lane in range(self.lanes):
                 if ahead is not None:

@@ -232,7 +232,7 @@ def depthwise(k: Builder, options: DepthwiseOptions) -> None:
 def _input_prefetcher(
     k: Builder, image: View, layer: DepthwiseLayer, position: Sequence[Value], streamed: Value
 ) -> Callable[[Value], None]:
-    """A function that, for each vector, fetches a share of the pixels that the tile after the next will be the first to read."""
+    """A function that, for each vector, fetches a share of the pixels that are new to the tile after the next."""
     window = layer.window
     line_elements = k.target.line_bytes // image.dtype.itemsize
 

@@ -1,7 +1,7 @@
 """The middle stage of Winograd convolution: for each point of a patch, the product of its pixels and its weights.
 
-The stage has two forms, each a record with the weights and a scratch of transformed patches. In both, `spans[point]` is the
-first phase that a point sums over, and how many: an odd kernel's last points skip some.
+The stage has two forms, each a record with the weights and a scratch of transformed patches. In both, `spans[point]`
+is the first phase that a point sums over, and how many: an odd kernel's last points skip some.
 """
 
 from fractions import Fraction

@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 import tilewright as tw
 from tests.models import build, check, check_each, node, run, steps
 from tests.reference import random
+from tilewright.support.boxes import as_sequence, items_of
 
 X = random(5, 4)
 SPLIT = node("SplitToSequence", "x", "s")
@@ -112,3 +113,17 @@ def test_an_optional_may_be_none_or_left_out():
 def test_errors_name_the_cause(source, message):
     with pytest.raises(tw.InvalidArgumentError, match=f"{source.op_type} 'y'.*{message}"):
         run([SPLIT, node("SequenceEmpty", "", "empty"), source], {"x": X}, {"zero": 0, "nine": 9})
+
+
+def test_appending_copies_no_list():
+    first = items = items_of(as_sequence([]))
+    for length in range(5):
+        items = items.inserted(length, X)
+    assert items._shared is first._shared and (len(first), len(items)) == (0, 5)
+
+
+def test_sequences_that_grow_from_one_stay_apart():
+    nodes = [SPLIT, node("Neg", "x", "n"), node("SequenceInsert", "s x", "a"), node("SequenceInsert", "s n", "b")]
+    nodes += [node("SequenceInsert", "a n last", "c")]
+    nodes += [node("ConcatFromSequence", name, f"y{name}", axis=0) for name in "sabc"]
+    check(nodes, {"x": X}, {"last": -1}, "ys ya yb yc")

@@ -1,6 +1,6 @@
 """Ops on sequences of tensors, and on optionals."""
 
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 
 import numpy as np
 
@@ -50,9 +50,9 @@ class SequenceInsert(Interpreted, kind="SequenceInsert"):
 
     def execute(self, sequence: np.ndarray, item: np.ndarray, position: np.ndarray | None = None) -> np.ndarray:
         items = items_of(sequence)
-        common_type(ANY, *map(Spec.of, (*items[:1], item)))
+        common_type(ANY, *map(Spec.of, (*islice(items, 1), item)))
         place = len(items) if position is None else position_in(len(items), position, may_be_end=True)
-        return as_sequence((*items[:place], item, *items[place:]))
+        return as_sequence(items.inserted(place, item))
 
 
 class SequenceErase(Interpreted, kind="SequenceErase"):
@@ -60,9 +60,9 @@ class SequenceErase(Interpreted, kind="SequenceErase"):
         return BOX
 
     def execute(self, sequence: np.ndarray, position: np.ndarray | None = None) -> np.ndarray:
-        items = items_of(sequence)
-        place = position_in(len(items), np.array(-1) if position is None else position)
-        return as_sequence((*items[:place], *items[place + 1 :]))
+        items = list(items_of(sequence))
+        del items[position_in(len(items), np.array(-1) if position is None else position)]
+        return as_sequence(items)
 
 
 class ConcatFromSequence(Interpreted, kind="ConcatFromSequence"):
@@ -73,7 +73,7 @@ class ConcatFromSequence(Interpreted, kind="ConcatFromSequence"):
         return BOX
 
     def execute(self, sequence: np.ndarray) -> np.ndarray:
-        items = items_of(sequence)
+        items = tuple(items_of(sequence))
         if not items:
             raise InvalidArgumentError("the sequence is empty, so there is nothing to join.")
         if self.new_axis:

@@ -87,6 +87,11 @@ def check_each(nodes, cases, constants=None, outputs="y"):
     return model
 
 
+def host_steps(model, *inputs):
+    """The titles of the steps of a run that NumPy computes."""
+    return [step.title for step in model.explain(*inputs).steps if step.is_host]
+
+
 def steps(model, *inputs, reorders=False):
     """The ops of each step of a run, joined by "+"."""
     arrays = model._checked(inputs)  # `explain` gives the same steps, but spends time on measuring them.

@@ -44,7 +44,7 @@ def test_the_size_of_a_tensor_is_known_when_planning():
 
 def test_a_selection_may_find_some_none_or_all():
     model = check_each(POSITIVES, [{"x": x} for x in (X, -np.abs(X), np.abs(X), -X, X[:0])])
-    assert [step.is_host for step in model.explain(X).steps if step.ops == ("NonZero",)] == [True]
+    assert [step.is_host for step in model.explain(X).steps if step.ops == ("NonZero",)] == [False]
 
 
 def test_selections_in_series_and_side_by_side():

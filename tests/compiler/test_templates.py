@@ -150,7 +150,7 @@ def test_a_reshape_to_a_fixed_shape_takes_every_input_with_that_many_elements():
 def test_shapes_that_come_from_the_data_fall_into_classes(lowered):
     nodes = [node("NonZero", "x", "n"), node("Transpose", "n", "t"), node("GatherND", "x t", "g"), node("Exp", "g")]
     check_each(nodes, [{"x": (np.arange(200) < count).astype(np.float32)} for count in (33, 70, 128)])
-    assert len(lowered) == 1
+    assert len(lowered) == 2  # One counts, and the other takes the count.
 
 
 def test_a_value_that_sets_a_shape_falls_into_classes(lowered):

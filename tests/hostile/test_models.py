@@ -94,8 +94,9 @@ def test_shape_arithmetic_beyond_the_budget_is_refused(monkeypatch):
 
 @linux
 def test_a_host_step_without_memory_names_its_op():
-    nodes = [node("Expand", "x shape", "wide"), node("NonZero", "wide")]
-    with pytest.raises(tw.Error, match="NonZero 'y': there is not enough memory"):
+    nodes = [node("Expand", "x shape", "wide"), node("SequenceConstruct", "wide " * 128, "items")]
+    nodes += [node("SequenceErase", "items", "fewer"), node("ConcatFromSequence", "fewer", axis=0)]
+    with pytest.raises(tw.Error, match="ConcatFromSequence 'y': there is not enough memory"):
         run(nodes, {"x": np.array(True)}, {"shape": [1] * 15 + [2**26]})
 
 

@@ -145,14 +145,14 @@ def test_stages_host_steps_and_strided_constants_are_stored(tmp_path, lowerings)
         node("Slice", "w one three one", "part"),
         node("Transpose", "part", "columns"),
         node("Add", "x columns", "sums"),
-        node("Trilu", "square", "triangle"),
-        node("ReduceSum", "triangle", "scale", keepdims=0),
+        node("ReverseSequence", "square lengths", "flipped"),
+        node("ReduceSum", "flipped", "scale", keepdims=0),
         node("ReduceSum", "sums", "total", keepdims=0),
         node("Greater", "total scale", "is_large"),
         either("is_large", node("MatMul", "sums w", "a"), node("MatMul", "sums v", "b")),
     ]
     inputs = {"x": x, "square": np.eye(2, dtype=np.float32)}
-    source = build(nodes, inputs, {"w": weights, "v": -weights, "one": [1], "three": [3]})
+    source = build(nodes, inputs, {"w": weights, "v": -weights, "one": [1], "three": [3], "lengths": [2, 1]})
     plain = tw.load(source.SerializeToString())
     model = saved_and_loaded(source, tmp_path, {"x": x * -1e4, "square": (2, 2)})
     lowerings.clear()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.models import check, load, node, run
+from tests.models import check, check_each, host_steps, load, node, run, steps
 from tilewright.routines import distinct
 
 rng = np.random.default_rng(0)
@@ -69,8 +69,10 @@ def test_suppression_takes_scores_that_are_nan_last_and_checks_its_threshold():
         [node("NonMaxSuppression", "boxes scores most overlap")], inputs | {"overlap": np.float32([0])}, {"most": [9]}
     )
     assert model(*inputs.values(), [0.5])[:, 2].tolist() == [2, 1, 0]
-    with pytest.raises(tw.InvalidArgumentError, match=r"NonMaxSuppressionRows 'y'.*iou_threshold is 2\.0"):
+    with pytest.raises(tw.InvalidArgumentError, match=r"NonMaxSuppressionRows 'y'.*iou_threshold must be from 0 to 1"):
         model(*inputs.values(), [2.0])
+    with pytest.raises(tw.InvalidArgumentError, match=r"NonMaxSuppression 'y'.*iou_threshold is 2\.0"):
+        run([node("NonMaxSuppression", "boxes scores most overlap")], inputs, {"most": [9], "overlap": np.float32([2])})
 
 
 @pytest.mark.parametrize("attributes", [{}, {"sorted": 0}, {"axis": -1}, {"axis": 0, "sorted": 0}])
@@ -172,4 +174,59 @@ def test_a_run_of_updates_wraps_around_only_if_it_is_circular():
     y = run([node("TensorScatter", "x new starts", axis=1, mode="circular")], inputs, opset=24)
     assert y.tolist() == [[1, 2, 0], [4, 0, 3]]
     with pytest.raises(tw.InvalidArgumentError, match="2 updates from index 2 do not fit an axis of size 3"):
+        run([node("TensorScatter", "x new starts", axis=1)], {}, inputs, opset=24)
+    with pytest.raises(tw.InvalidArgumentError, match=r"TensorScatter 'y'.*out of range"):
         run([node("TensorScatter", "x new starts", axis=1)], inputs, opset=24)
+
+
+def test_nonzero_on_every_target(target):
+    cases = [{"x": rng.random((2, size)) < share} for size in (0, 1, 8, 21) for share in (0, 0.5, 1)]
+    check_each([node("NonZero", "x")], cases)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8])
+def test_many_tasks_list_nonzero_elements_in_order(dtype):
+    x = rng.integers(-1, 2, (70, 41, 33)).astype(dtype).T
+    np.testing.assert_array_equal(run([node("NonZero", "x")], {"x": x}, threads=3), np.nonzero(x))
+
+
+def test_nan_and_subnormals_are_not_zero():
+    x = np.float32([-0.0, np.nan, 0, 1e-45])
+    assert run([node("NonZero", "x")], {"x": x}).tolist() == [[1, 3]]
+
+
+def test_selections_are_kernels_and_those_of_constants_are_folded():
+    nodes = [node("NonZero", "keep", "places"), node("Compress", "x keep", axis=1), node("Neg", "z", "negated")]
+    nodes += [node("NonMaxSuppression", "x scores most", "kept")]
+    given = {"x": rng.random((1, 9, 4), np.float32), "keep": np.arange(9) % 3 > 0}
+    inputs = {"scores": rng.random((1, 2, 9), np.float32), "z": np.ones(1)}
+    model = check(nodes, given | inputs, {"most": [3]}, "places y kept")
+    assert not host_steps(model, *(given | inputs).values())
+    folded = check(nodes[:3], {"z": inputs["z"]}, given, "places y negated")
+    assert len(steps(folded, inputs["z"])) == 1
+
+
+SIZE = [node("Shape", "x", "shape"), node("Gather", "shape one", "n")]
+PATTERNS = {
+    "range": [node("Range", "n minus_nine minus_two")],
+    "range of floats": [node("Cast", "n", "f", to=1), node("Range", "f last step")],
+    "upper": [node("Trilu", "x")],
+    "lower": [node("Trilu", "x k", upper=0)],
+    "eye": [node("EyeLike", "x", k=2)],
+    "one hot": [node("Cast", "n", "f", to=1), node("OneHot", "x f values")],
+    "one hot in front": [node("Cast", "x", "i", to=7), node("OneHot", "i n values", axis=0)],
+}
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_patterns_are_kernels_that_serve_a_whole_class_of_sizes(name, caplog):
+    constants = {"one": np.int64(1), "minus_nine": np.int64(-9), "minus_two": np.int64(-2)}
+    constants |= {"last": np.float32(99), "step": np.float32(3), "values": np.float32([-1, 5])}
+    cases = [
+        {"x": rng.integers(-40, 40, (rows, columns)).astype(np.float32), "k": np.array(k)}
+        for rows, columns, k in [(9, 13, 0), (17, 11, -3), (12, 30, 99)]
+    ]
+    with caplog.at_level("DEBUG", "tilewright"):
+        model = check_each(SIZE + PATTERNS[name], cases, constants)
+    assert caplog.text.count("Lowered") == 1
+    assert not host_steps(model, *cases[0].values())

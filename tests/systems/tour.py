@@ -7,7 +7,7 @@ import numpy as np
 import tilewright as tw
 from tests.convolution.cases import Case
 from tests.convolution.test_bands import run_chain
-from tests.models import check, node
+from tests.models import check, node, run
 from tests.reference import assert_close, conv, random
 from tests.sparse.naive import assert_is_transpose, in_format, random_coo
 from tilewright import profiling, sparse
@@ -79,6 +79,18 @@ def moving_data():
     )
 
 
+def scatters():
+    updates = {"x": ROWS, "new": random(2, 37)}
+    each_alone(
+        [
+            (node("ScatterND", "x at new", reduction="add"), updates, {"at": np.array([[4], [4]])}),
+            (node("ScatterElements", "x at new"), updates, {"at": np.arange(74).reshape(2, 37) % 5}),
+        ]
+    )
+    cache = {"x": np.zeros((1, 3, 2), np.float32), "new": np.ones((1, 1, 2), np.float32), "at": np.array([1])}
+    assert run([node("TensorScatter", "x new at")], cache, opset=24).tolist() == [[[0, 0], [1, 1], [0, 0]]]
+
+
 def images():
     corners, sizes = {"boxes": np.float32([[0, 1, 6, 7]]), "images": np.array([0])}, {"size": np.array([1, 19, 5, 2])}
     blocks = {"size": np.array([4, 4]), "block": np.array([2, 2])}
@@ -107,6 +119,8 @@ def selections_and_transforms():
         [
             (node("TopK", "x k", "y i"), {"x": random(3, 203)}, {"k": np.array([5])}),
             (node("NonMaxSuppression", "boxes scores most overlap"), boxes, limits),
+            (node("NonZero", "x"), {"x": ROWS > 0}, {}),
+            (node("Trilu", "x"), {"x": ROWS}, {}),
             (node("DFT", "x"), {"x": random(3, 4, 2)}, {}),
         ]
     )
@@ -176,6 +190,7 @@ TOUR = (
     bands,
     integer_products,
     moving_data,
+    scatters,
     images,
     selections_and_transforms,
     reductions,

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from tilewright.compiler.inference import is_foldable
 from tilewright.compiler.program import Program
 from tilewright.ops.movement.shapes import ShapeOf, SizeOf
+from tilewright.ops.selection import Counting
 from tilewright.sizes.classes import is_fixed
 
 
@@ -41,6 +42,6 @@ def _deferred_selections(program: Program, given: Collection[int]) -> set[int]:
         reads_resized = not resized.isdisjoint(node.reads) and not isinstance(node.operator, ShapeOf | SizeOf)
         if reads_resized or not varying.isdisjoint(node.value_reads):
             resized.update(node.outputs)
-        if reads_resized and node.operator.is_dynamic:
+        if reads_resized and (node.operator.is_dynamic or isinstance(node.operator, Counting)):
             deferred.update(node.outputs)
     return deferred

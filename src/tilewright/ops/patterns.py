@@ -1,4 +1,4 @@
-"""Ops that generate a range, a triangle, a diagonal, one-hot rows or noise. They are folded, or are host steps."""
+"""Ops that generate a range, a triangle, a diagonal, one-hot rows or noise. Noise is a host step."""
 
 import math
 from typing import Any, ClassVar, Literal
@@ -6,11 +6,21 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
+from tilewright.jit import INT64
+from tilewright.kernels.elementwise.arange import arange
+from tilewright.kernels.elementwise.formula import Formula, FormulaBuilder
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import FLOATS, INTEGERS, NUMBERS, axis_of, common_type, integers, scalar
-from tilewright.ops.operator import Operator, Spec
+from tilewright.ops.operator import Operator, Site, Spec
+from tilewright.routines.elementwise import apply
+from tilewright.routines.reduce import converted
+from tilewright.runtime.array import Array
+from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
 from tilewright.sizes.size import is_open, maximum
+
+# From a column and a row to the number of their diagonal. The main one is 0.
+_DIAGONAL = Formula.of("subtract", 2)
 
 
 class Range(Operator, kind="Range"):
@@ -30,6 +40,9 @@ class Range(Operator, kind="Range"):
         bounds: list[Any] = [int(n) if isinstance(n, float) else n for n in (first, stop, step)]
         return Spec(dtype, (maximum(ceil_div(bounds[1] - bounds[0], bounds[2]), 0),))
 
+    def lower(self, site: Site, start: Array, limit: Array, delta: Array) -> Array:
+        return _fill_range(site.planner, start.view(()), delta.view(()), site.output())
+
     def evaluate(self, start: np.ndarray, limit: np.ndarray, delta: np.ndarray) -> np.ndarray:
         dtype, (count,), _ = self.infer(Spec.of(start), Spec.of(limit), Spec.of(delta))
         steps = np.arange(count, dtype=np.float64) if dtype.kind == "f" else np.arange(count).astype(dtype)
@@ -45,6 +58,15 @@ class Trilu(Operator, kind="Trilu"):
         if diagonal is not None and (diagonal.dtype.kind not in INTEGERS or math.prod(diagonal.shape) != 1):
             raise InvalidArgumentError(f"k must be one integer, but is {diagonal.dtype} of shape {diagonal.shape}.")
         return Spec(x.dtype, x.shape)
+
+    def lower(self, site: Site, x: Array, diagonal: Array | None = None) -> Array:
+        planner = site.planner
+        out = site.output()
+        offset = _constant(0) if diagonal is None else converted(planner, diagonal.view(()), INT64)
+        is_kept = _DIAGONAL.then(Formula.of("greater_equal" if self.upper else "less_equal", 2))
+        inputs = [*_columns_and_rows(planner, out), offset, x, _constant(0, x.dtype)]
+        apply(planner, is_kept.then(Formula.of("where", 3)), inputs, out)
+        return out
 
     def evaluate(self, x: np.ndarray, diagonal: np.ndarray | None = None) -> np.ndarray:
         rows, columns = x.shape[-2:]
@@ -66,6 +88,12 @@ class EyeLike(Operator, kind="EyeLike"):
             raise InvalidArgumentError(f"the input has shape {sizes}, but must be a matrix.")
         return Spec(like.dtype, sizes)
 
+    def lower(self, site: Site, shape: Array, like: Array) -> Array:
+        out = site.output()
+        formula = _DIAGONAL.then(Formula.of("equal", 2)).then(Formula.of("cast", 1, out.dtype))
+        apply(site.planner, formula, [*_columns_and_rows(site.planner, out), _constant(self.column)], out)
+        return out
+
     def evaluate(self, shape: np.ndarray, like: np.ndarray) -> np.ndarray:
         rows, columns = shape.tolist()
         return np.eye(rows, columns, min(max(self.column, -rows), columns), like.dtype)
@@ -77,17 +105,35 @@ class OneHot(Operator, kind="OneHot"):
     axis: int = -1
     wraps: bool = True
 
-    value_inputs = (1,)
+    value_inputs = size_inputs = (1,)
 
     def infer(self, indices: Spec, depth: Spec, values: Spec) -> Spec:
         common_type(NUMBERS, indices)
         axis = axis_of(self.axis, indices.rank + 1)
         classes = scalar(depth, "depth")
-        if not 1 <= classes < math.inf or values.shape != (2,):
+        is_finite = is_open(classes) or math.isfinite(classes)
+        if not is_finite or classes < 1 or values.shape != (2,):
             raise InvalidArgumentError(
                 f"it needs a positive depth and two values, but has depth {classes} and values of shape {values.shape}."
             )
-        return Spec(values.dtype, (*indices.shape[:axis], int(classes), *indices.shape[axis:]))
+        count = int(classes) if isinstance(classes, float) else classes
+        return Spec(values.dtype, (*indices.shape[:axis], count, *indices.shape[axis:]))
+
+    def lower(self, site: Site, indices: Array, depth: Array, values: Array) -> Array:
+        planner = site.planner
+        out = site.output()
+        axis = axis_of(self.axis, out.rank)
+        classes = out.shape[axis]
+        wrap = classes if self.wraps and indices.dtype.kind != "u" else 0
+        inputs = [
+            indices.view((*indices.shape[:axis], 1, *indices.shape[axis:])),
+            _positions(planner, classes).view((classes, *(1,) * (indices.rank - axis))),
+            planner.numbers([wrap], ()),
+            values.sliced(0, 1, 2).view(()),
+            values.sliced(0, 0, 1).view(()),
+        ]
+        apply(planner, _one_hot_formula(), inputs, out)
+        return out
 
     def evaluate(self, indices: np.ndarray, depth: np.ndarray, values: np.ndarray) -> np.ndarray:
         classes = int(depth.item())
@@ -129,3 +175,37 @@ class Random(Operator, kind="Random"):
         dtype, shape, _ = self.infer(None if like is None else Spec.of(like))
         draw = self._generator.standard_normal if self.distribution == "normal" else self._generator.random
         return np.asarray(draw(shape, dtype) * self.scale + self.offset)
+
+
+def _fill_range(planner: Planner, start: Array, step: Array, out: Array) -> Array:
+    each = planner.share(out.size, 2)
+    planner.call(
+        planner.kernel(arange, out.dtype), ceil_div(out.size, each), out=out, start=start, step=step, each=each
+    )
+    return out
+
+
+def _constant(number: int, dtype: np.dtype = INT64) -> Array:
+    return Array.of(np.array(number, dtype))
+
+
+def _positions(planner: Planner, size: int) -> Array:
+    """The vector 0, 1, 2, ..."""
+    return _fill_range(planner, _constant(0), _constant(1), planner.empty((size,), INT64))
+
+
+def _columns_and_rows(planner: Planner, matrices: Array) -> tuple[Array, Array]:
+    """Each element's column and row, as arrays that broadcast to the matrices."""
+    rows, columns = matrices.shape[-2:]
+    return _positions(planner, columns), _positions(planner, rows).view((rows, 1))
+
+
+def _one_hot_formula() -> Formula:
+    """`on` where the index names the class, as itself or as `wrap` less, and elsewhere `off`."""
+    builder = FormulaBuilder(5)
+    index, label, wrap, on, off = range(builder.arity)
+    index = builder.apply(Formula.of("cast", 1, INT64), [index])
+    from_front = builder.apply(Formula.of("equal", 2), [label, index])
+    from_end = builder.apply(Formula.of("subtract", 2).then(Formula.of("equal", 2)), [label, wrap, index])
+    builder.apply(Formula.of("or", 2).then(Formula.of("where", 3)), [from_front, from_end, on, off])
+    return builder.formula()

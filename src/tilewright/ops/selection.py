@@ -1,4 +1,8 @@
-"""Ops that select elements by their values. All but TopK are host steps, whose shapes only the data gives."""
+"""Ops that select elements by their values.
+
+Only the data says how many elements NonZero and Compress select. So each is two ops: one counts them, and the other
+takes that count as the size of its result. Unique is a host step.
+"""
 
 import math
 from typing import cast
@@ -9,41 +13,100 @@ from tilewright.errors import InvalidArgumentError
 from tilewright.jit import INT64
 from tilewright.kernels.reductions.heap import sift_cycles
 from tilewright.kernels.reductions.top_k import top_k, top_k_steps
-from tilewright.ops.checks import BOOLEANS, INTEGERS, NUMBERS, axis_of, common_type, scalar
+from tilewright.ops.checks import BOOLEANS, INTEGERS, NUMBERS, axis_of, common_type, integers, scalar
+from tilewright.ops.movement.indexing import Gather
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.distinct import element_ranks, row_ranks
-from tilewright.routines.elementwise import as_rows
+from tilewright.routines.elementwise import as_rows, reshaped
 from tilewright.routines.long_rows import LongRows
-from tilewright.runtime.array import Array
-from tilewright.sizes.size import typical
+from tilewright.routines.nonzero import count_nonzero, list_nonzero
+from tilewright.runtime.array import Array, Shape
+from tilewright.sizes.size import minimum, typical
+
+
+class Counting(Operator):
+    """An op whose one result says how many elements a later op selects."""
+
+
+class CountNonZero(Counting, kind="CountNonZero"):
+    def infer(self, x: Spec) -> Spec:
+        return Spec(INT64, (1,))
+
+    def lower(self, site: Site, x: Array) -> Array:
+        out = site.output()
+        count_nonzero(site.planner, x, out)
+        return out
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return np.array([np.count_nonzero(x)], INT64)
 
 
 class NonZero(Operator, kind="NonZero"):
-    is_dynamic = True
+    """The indices of the elements that are not zero, as columns. `count` comes from CountNonZero."""
 
-    def infer(self, x: Spec) -> Spec:
-        return Spec(INT64, (x.rank, 0))
+    value_inputs = size_inputs = (1,)
 
-    def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return np.array(np.nonzero(x), INT64) if x.ndim else np.empty((0, int(x != 0)), INT64)
+    def infer(self, x: Spec, count: Spec) -> Spec:
+        return Spec(INT64, (x.rank, *integers(count, "the count")))
+
+    def lower(self, site: Site, x: Array, count: Array) -> Array:
+        out = site.output()
+        list_nonzero(site.planner, x, out)
+        return out
+
+    def evaluate(self, x: np.ndarray, count: np.ndarray) -> np.ndarray:
+        return np.array(np.nonzero(x), INT64) if x.ndim else np.empty((0, count.item()), INT64)
 
 
-class Compress(Operator, kind="Compress"):
-    """The slices along `axis`, or the elements of the flattened input, for which the condition holds."""
+class Compressing(Operator):
+    """An op on the slices along `axis`, or the elements of the flattened input, for which a condition holds.
+
+    Slices past the condition's end are dropped, and surplus conditions are ignored.
+    """
 
     axis: int | None = None
 
-    is_dynamic = True
+    def slices(self, shape: Shape) -> int:
+        return math.prod(shape) if self.axis is None else shape[axis_of(self.axis, len(shape))]
 
+    def used_part(self, condition: Array, x: Array) -> Array:
+        return condition.sliced(0, 0, minimum(condition.size, self.slices(x.shape)))
+
+
+class CountCompressed(Compressing, Counting, kind="CountCompressed"):
     def infer(self, x: Spec, condition: Spec) -> Spec:
         common_type(BOOLEANS, condition)
         if condition.rank != 1:
             raise InvalidArgumentError(f"the condition has shape {condition.shape}, but must have one axis.")
-        return Spec(x.dtype, _without_slices(x, self.axis))
+        self.slices(x.shape)
+        return Spec(INT64, (1,))
+
+    def lower(self, site: Site, x: Array, condition: Array) -> Array:
+        return CountNonZero().lower(site, self.used_part(condition, x))
 
     def evaluate(self, x: np.ndarray, condition: np.ndarray) -> np.ndarray:
-        """The chosen slices. Slices past the condition's end are dropped, and surplus conditions are ignored."""
-        return np.compress(condition[: x.size if self.axis is None else x.shape[self.axis]], x, self.axis)
+        return CountNonZero().evaluate(condition[: self.slices(x.shape)])
+
+
+class Compress(Compressing, kind="Compress"):
+    """The chosen slices. `count` comes from CountCompressed."""
+
+    value_inputs = size_inputs = (2,)
+
+    def infer(self, x: Spec, condition: Spec, count: Spec) -> Spec:
+        return Spec(x.dtype, _with_slices(x, self.axis, *integers(count, "the count")))
+
+    def lower(self, site: Site, x: Array, condition: Array, count: Array) -> Array:
+        planner = site.planner
+        (length,) = count.tolist()
+        positions = planner.empty((length,), INT64)
+        list_nonzero(planner, self.used_part(condition, x), positions.view((1, length)))
+        if self.axis is None:
+            x = reshaped(planner, x, (x.size,))
+        return Gather(axis=self.axis or 0).lower(site, x, positions)
+
+    def evaluate(self, x: np.ndarray, condition: np.ndarray, count: np.ndarray) -> np.ndarray:
+        return np.compress(condition[: self.slices(x.shape)], x, self.axis)
 
 
 class Unique(Operator, kind="Unique"):
@@ -61,7 +124,7 @@ class Unique(Operator, kind="Unique"):
         return 4
 
     def infer(self, x: Spec) -> list[Spec]:
-        return [Spec(x.dtype, _without_slices(x, self.axis)), *[Spec(INT64, (0,))] * 3]
+        return [Spec(x.dtype, _with_slices(x, self.axis, 0)), *[Spec(INT64, (0,))] * 3]
 
     def evaluate(self, x: np.ndarray) -> list[np.ndarray]:
         slices = x.reshape(-1) if self.axis is None else np.moveaxis(x, self.axis, 0)
@@ -76,11 +139,12 @@ class Unique(Operator, kind="Unique"):
         return [x.take(firsts, self.axis), *(y.astype(INT64, copy=False) for y in (firsts, numbers, counts))]
 
 
-def _without_slices(x: Spec, axis: int | None) -> tuple[int, ...]:
+def _with_slices(x: Spec, axis: int | None, count: int) -> Shape:
+    """The shape of so many slices of `x` along `axis`, or of so many elements."""
     if axis is None:
-        return (0,)
+        return (count,)
     axis = axis_of(axis, x.rank)
-    return (*x.shape[:axis], 0, *x.shape[axis + 1 :])
+    return (*x.shape[:axis], count, *x.shape[axis + 1 :])
 
 
 class TopK(Operator, kind="TopK"):

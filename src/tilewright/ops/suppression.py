@@ -1,4 +1,4 @@
-"""NonMaxSuppression, in two ops: a kernel whose results have fixed shapes, and a host step that lists them."""
+"""NonMaxSuppression, in two ops: one whose results have fixed shapes, and one that lists the boxes that it kept."""
 
 import math
 
@@ -7,8 +7,8 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import INT64
 from tilewright.kernels.reductions.heap import sift_cycles
-from tilewright.kernels.reductions.suppression import suppress
-from tilewright.ops.checks import FLOATS, INTEGERS, common_type
+from tilewright.kernels.reductions.suppression import count_kept, list_kept, suppress
+from tilewright.ops.checks import FLOATS, INTEGERS, common_type, integers
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import with_rows
 from tilewright.routines.long_rows import LongRows
@@ -23,14 +23,15 @@ _OVERLAP_CYCLES = 8
 class NonMaxSuppression(Operator, kind="NonMaxSuppression"):
     """For each image and class, keeps boxes by falling score, except boxes that overlap a kept one.
 
-    It gives selected[image, class, :] and counts[image, class]. What follows a row's count is not defined.
+    It gives selected[image, class, :] and counts[image, class], and then the total of the counts.
+    What follows a row's count is not defined.
     """
 
     center_point_box: bool = False
     """Whether a box is its centre and size. Otherwise it is any two opposite corners."""
 
     def output_count(self) -> int:
-        return 2
+        return 3
 
     def infer(
         self,
@@ -49,11 +50,13 @@ class NonMaxSuppression(Operator, kind="NonMaxSuppression"):
         for name, x in {"max_output_boxes_per_class": most, "iou_threshold": overlap, "score_threshold": least}.items():
             if x is not None and math.prod(x.shape) != 1:
                 raise InvalidArgumentError(f"{name} has shape {x.shape}, but must be one number.")
+        if overlap is not None and overlap.value is not None and not 0 <= overlap.value.item() <= 1:
+            raise InvalidArgumentError(f"iou_threshold is {overlap.value.item()}, but must be from 0 to 1.")
         room = scores.shape[2] if most is not None else 0
         if most is not None:
             common_type(INTEGERS, most)
             room = room if most.value is None else minimum(room, maximum(most.value.item(), 0))
-        return [Spec(INT64, (*scores.shape[:2], room)), Spec(INT64, scores.shape[:2])]
+        return [Spec(INT64, (*scores.shape[:2], room)), Spec(INT64, scores.shape[:2]), Spec(INT64, (1,))]
 
     def lower(
         self,
@@ -69,10 +72,12 @@ class NonMaxSuppression(Operator, kind="NonMaxSuppression"):
         images, classes, length = scores.shape
         selected = site.output()
         counts = site.output(number=1)
+        total = site.output(number=2)
 
         def number(x: Array | None, dtype: np.dtype) -> Array:
             return Array.of(np.zeros((), dtype)) if x is None else converted(planner, x.view(()), dtype)
 
+        most_overlap = number(overlap, dtype)
         room = selected.shape[2]
         box_cycles = sift_cycles(typical(length)) + _OVERLAP_CYCLES * typical(room) / planner.target.lanes(dtype)
         work = LongRows(planner, images * classes, length, box_cycles)
@@ -85,28 +90,29 @@ class NonMaxSuppression(Operator, kind="NonMaxSuppression"):
             selected=selected,
             counts=counts,
             most_boxes=number(most, INT64),
-            most_overlap=number(overlap, dtype),
+            most_overlap=most_overlap,
             **({} if least is None else {"least_score": number(least, dtype)}),
             heap=work.state((length, 2), INT64),
             kept=work.state((4, room), dtype),
             waiting=work.state((1,), INT64),
         )
-        return [selected, counts]
+        flat_counts = counts.view((images * classes,))
+        planner.call(planner.kernel(count_kept, dtype), 1, counts=flat_counts, most_overlap=most_overlap, total=total)
+        return [selected, counts, total]
 
 
 class NonMaxSuppressionRows(Operator, kind="NonMaxSuppressionRows"):
-    """What NonMaxSuppression kept, as rows of (image, class, box). It checks the threshold, which may be data."""
+    """What NonMaxSuppression kept, as rows of (image, class, box). A negative total reports a bad threshold."""
 
-    is_dynamic = True
+    value_inputs = size_inputs = (2,)
 
-    def infer(self, selected: Spec, counts: Spec, overlap: Spec | None = None) -> Spec:
-        return Spec(INT64, (0, 3))
+    def infer(self, selected: Spec, counts: Spec, total: Spec) -> Spec:
+        (rows,) = integers(total, "the total")
+        if rows < 0:
+            raise InvalidArgumentError("iou_threshold must be from 0 to 1.")
+        return Spec(INT64, (rows, 3))
 
-    def evaluate(self, selected: np.ndarray, counts: np.ndarray, overlap: np.ndarray | None = None) -> np.ndarray:
-        if overlap is not None and not 0 <= overlap.item() <= 1:
-            raise InvalidArgumentError(f"iou_threshold is {overlap.item()}, but must be from 0 to 1.")
-        longest = counts.max(initial=0)
-        is_kept = np.arange(longest) < counts[..., None]
-        rows = np.argwhere(is_kept).astype(INT64, copy=False)
-        rows[:, 2] = selected[..., :longest][is_kept]
-        return rows
+    def lower(self, site: Site, selected: Array, counts: Array, total: Array) -> Array:
+        out = site.output()
+        site.planner.call(site.planner.kernel(list_kept), 1, selected=selected, counts=counts, out=out)
+        return out

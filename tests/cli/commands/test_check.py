@@ -21,10 +21,10 @@ def test_a_model_that_loads_passes(command):
 
 
 def test_host_steps_are_named_also_in_branches_but_shape_arithmetic_is_not(command):
-    sizes = [node("Shape", "x", "shape"), node("NonZero", "shape", "axes")]
-    nodes = [node("IsNaN", "x", "c"), either("c", node("NonZero", "x", "a"), node("NonZero", "x", "b"), "found")]
+    sizes = [node("Shape", "x", "shape"), node("Unique", "shape", "axes")]
+    nodes = [node("IsNaN", "x", "c"), either("c", node("Unique", "x", "a"), node("Unique", "x", "b"), "found")]
     outcome = command("check", save("a.onnx", [*sizes, *nodes, node("Add", "found axes")]))
-    assert outcome.status == 0 and "These ops would run in NumPy: NonZero (2 times)." in outcome.stdout
+    assert outcome.status == 0 and "These ops would run in NumPy: Unique (2 times)." in outcome.stdout
 
 
 def test_a_folder_is_searched_and_any_failure_sets_the_status(command):

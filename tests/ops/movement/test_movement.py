@@ -61,7 +61,7 @@ def test_any_layout_gives_what_folding_gives(name, monkeypatch):
     folded = run(nodes, {}, {"x": x, **constants})
     for other in (x, *others):
         np.testing.assert_array_equal(model(other), folded, strict=True)
-    assert any(step.is_host for step in model.explain(x).steps) == (name == "scatter")
+    assert not any(step.is_host for step in model.explain(x).steps)
 
 
 def check_channels_last(name, dtype=np.float32):

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.jit import BOOL, INT64, Builder, Value, View
-from tilewright.kernels.loops import product, share, walk
+from tilewright.kernels.loops import nest, product, share, walk
 from tilewright.kernels.reductions.heap import Heap, HeapEntry, sort_key
 from tilewright.kernels.reductions.long_rows import Piece
+from tilewright.kernels.reductions.nonzero import sum_of_first
 
 
 class Box(NamedTuple):
@@ -107,3 +108,24 @@ def suppress(k: Builder, dtype: np.dtype, is_centred: bool, has_least_score: boo
                 count.value += 1
         waiting_of(row).store(0, value=waiting.value)
         counts.store(image, label, value=count.value)
+
+
+def count_kept(k: Builder, dtype: np.dtype) -> None:
+    """total[0] = the sum of the `counts`, or -1 if `most_overlap` is not from 0 to 1."""
+    counts = k.tensor("counts", INT64, 1)
+    most_overlap = k.tensor("most_overlap", dtype, 0).load()
+    total = k.tensor("total", INT64, 1)
+    is_valid = (most_overlap >= 0) & (most_overlap <= 1)
+    total.store(0, value=k.select(is_valid, sum_of_first(k, counts, counts.shape[0]), -1))
+
+
+def list_kept(k: Builder) -> None:
+    """Write a row (image, label, box) for each box that `suppress` kept."""
+    selected = k.tensor("selected", INT64, 3, contiguous=False)
+    counts = k.tensor("counts", INT64, 2, contiguous=False)
+    out = k.tensor("out", INT64, 2)
+    row = k.variable(0)
+    with nest(k, counts.shape) as (image, label), k.loop(counts.load(image, label)) as number:
+        for column, value in enumerate((image, label, selected.load(image, label, number))):
+            out.store(row.value, column, value=value)
+        row.value += 1

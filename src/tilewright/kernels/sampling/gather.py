@@ -6,7 +6,7 @@ from tilewright.jit import INT64, Builder, Index, Status, Value
 from tilewright.kernels.loops import product, share, walk, whole_and_ragged
 
 
-def _position(k: Builder, index: Value, size: Index) -> Value:
+def checked_position(k: Builder, index: Value, size: Index) -> Value:
     """The index counted from the front. The kernel fails if it is out of range."""
     position = index.astype(INT64)
     if index.dtype.kind == "i":
@@ -27,7 +27,7 @@ def gather(k: Builder, dtype: np.dtype, index_type: np.dtype, depth: int, scalar
     grid = out.shape[:2]
     lanes = k.target.lanes(dtype)
     with walk(k, *share(k, k.task, each, product(grid)), grid) as ((batch, row), _):
-        positions = [_position(k, indices.load(batch, row, axis), x.shape[1 + axis]) for axis in range(depth)]
+        positions = [checked_position(k, indices.load(batch, row, axis), x.shape[1 + axis]) for axis in range(depth)]
         source = x[(batch, *positions)]
         destination = out[batch, row]
         if scalars:
@@ -45,5 +45,5 @@ def gather_elements(k: Builder, dtype: np.dtype, index_type: np.dtype, rank: int
     indices = k.tensor("indices", index_type, rank, contiguous=False)
     each = k.size("each")
     with walk(k, *share(k, k.task, each, product(out.shape)), out.shape) as (index, _):
-        position = _position(k, indices.load(*index), x.shape[axis])
+        position = checked_position(k, indices.load(*index), x.shape[axis])
         out.store(*index, value=x.load(*index[:axis], position, *index[axis + 1 :]))

@@ -1,15 +1,23 @@
-"""Ops that give a copy of a tensor with some of its elements updated. They are host steps."""
+"""Ops that give a copy of a tensor with some of its elements updated."""
 
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
+from tilewright.jit import INT64
 from tilewright.ops.checks import ANY, INTEGERS, NUMBERS, axis_of, common_type
 from tilewright.ops.movement.indexing import check_indices, element_axis, element_index
-from tilewright.ops.operator import Operator, Spec
+from tilewright.ops.operator import Operator, Site, Spec
+from tilewright.routines.elementwise import copy
+from tilewright.routines.scatter import Scatter, scatter_elements, scatter_mean, scatter_rows, scatter_runs
+from tilewright.runtime.array import Array
 
 _REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+# Each reduction's elementwise function: for numbers, and for booleans.
+_FUNCTIONS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+_BOOLEAN_FUNCTIONS = {"add": "or", "mul": "and", "max": "or", "min": "and"}
 
 
 class Scattering(Operator):
@@ -18,6 +26,17 @@ class Scattering(Operator):
 
     def result_type(self, x: Spec, updates: Spec) -> np.dtype:
         return common_type(NUMBERS if self.reduction == "mean" else ANY, x, updates)
+
+    def lower_with(self, site: Site, scatter: Scatter, x: Array, updates: Array) -> Array:
+        if 0 in updates.shape:
+            return x
+        out = site.output()
+        if self.reduction == "mean":
+            scatter_mean(site.planner, scatter, x, updates, out)
+        else:
+            copy(site.planner, x, out)
+            scatter(out, updates, (_BOOLEAN_FUNCTIONS if x.dtype.kind == "b" else _FUNCTIONS).get(self.reduction))
+        return out
 
     def updated(self, x: np.ndarray, index: tuple[np.ndarray, ...], updates: np.ndarray) -> np.ndarray:
         if self.reduction == "mean":
@@ -34,13 +53,17 @@ class ScatterElements(Scattering, kind="ScatterElements"):
     axis: int = 0
 
     def infer(self, x: Spec, indices: Spec, updates: Spec) -> Spec:
-        element_axis(self.axis, x, indices)
+        axis = element_axis(self.axis, x, indices)
+        if indices.value is not None:
+            check_indices(indices.value, x.shape, axis)
         if updates.shape != indices.shape:
             raise InvalidArgumentError(f"the updates have shape {updates.shape}, but the indices {indices.shape}.")
         return Spec(self.result_type(x, updates), x.shape)
 
+    def lower(self, site: Site, x: Array, indices: Array, updates: Array) -> Array:
+        return self.lower_with(site, partial(scatter_elements, site.planner, indices, self.axis % x.rank), x, updates)
+
     def evaluate(self, x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
-        check_indices(indices, x.shape, self.axis % x.ndim)
         return self.updated(x, element_index(indices, self.axis), updates)
 
 
@@ -56,13 +79,16 @@ class ScatterND(Scattering, kind="ScatterND"):
             raise InvalidArgumentError(
                 f"the updates have shape {updates.shape}, but indices {indices.shape} into {x.shape} need {needed}."
             )
+        if indices.value is not None:
+            for axis in range(indices.shape[-1]):
+                check_indices(indices.value[..., axis], x.shape, axis)
         return Spec(self.result_type(x, updates), x.shape)
 
+    def lower(self, site: Site, x: Array, indices: Array, updates: Array) -> Array:
+        return self.lower_with(site, partial(scatter_rows, site.planner, indices), x, updates)
+
     def evaluate(self, x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
-        index = tuple(indices[..., axis] for axis in range(indices.shape[-1]))
-        for axis, positions in enumerate(index):
-            check_indices(positions, x.shape, axis)
-        return self.updated(x, index, updates)
+        return self.updated(x, tuple(np.moveaxis(indices, -1, 0)), updates)
 
 
 class TensorScatter(Operator, kind="TensorScatter"):
@@ -83,7 +109,22 @@ class TensorScatter(Operator, kind="TensorScatter"):
             raise InvalidArgumentError(
                 f"write_indices is {starts.dtype} of shape {starts.shape}, but must be {x.shape[0]} integers."
             )
+        if starts is not None and starts.value is not None and self.mode == "linear":
+            size = x.shape[axis]
+            length = updates.shape[axis]
+            for start in starts.value.tolist():
+                if not 0 <= start <= size - length:
+                    raise InvalidArgumentError(
+                        f"{length} updates from index {start} do not fit an axis of size {size}."
+                    )
         return Spec(common_type(ANY, x, updates), x.shape)
+
+    def lower(self, site: Site, x: Array, updates: Array, starts: Array | None = None) -> Array:
+        out = site.output()
+        copy(site.planner, x, out)
+        starts = starts or Array.of(np.zeros(1, INT64)).broadcast(x.shape[:1])
+        scatter_runs(site.planner, starts, self.axis % x.rank, out, updates, self.mode == "circular")
+        return out
 
     def evaluate(self, x: np.ndarray, updates: np.ndarray, starts: np.ndarray | None = None) -> np.ndarray:
         result = x.copy()
@@ -91,8 +132,6 @@ class TensorScatter(Operator, kind="TensorScatter"):
         length = updates.shape[self.axis]
         lines, runs = (np.moveaxis(each, self.axis, 1) for each in (result, updates))
         for item, start in enumerate([0] * len(x) if starts is None else starts.tolist()):
-            if self.mode == "linear" and not 0 <= start <= size - length:
-                raise InvalidArgumentError(f"{length} updates from index {start} do not fit an axis of size {size}.")
             if length:
                 lines[item, (start % size + np.arange(length)) % size] = runs[item]
         return result

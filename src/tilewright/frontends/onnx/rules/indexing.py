@@ -16,8 +16,13 @@ def _top_k(node: OnnxNode) -> list[LogicalTensor]:
 
 def _suppression(node: OnnxNode) -> LogicalTensor:
     is_centred = node.get("center_point_box", int, 0)
-    selected, counts = node.op_with_outputs("NonMaxSuppression", node.inputs, 2, center_point_box=is_centred)
-    return node.op("NonMaxSuppressionRows", selected, counts, node.input(3))
+    kept = node.op_with_outputs("NonMaxSuppression", node.inputs, 3, center_point_box=is_centred)
+    return node.op("NonMaxSuppressionRows", *kept)
+
+
+def _compress(node: OnnxNode) -> LogicalTensor:
+    axis = node.get("axis", int, None)
+    return node.op("Compress", *node.inputs, node.op("CountCompressed", *node.inputs, axis=axis), axis=axis)
 
 
 def _unique(node: OnnxNode) -> list[LogicalTensor]:
@@ -57,13 +62,13 @@ def _uniform(node: OnnxNode) -> LogicalTensor:
 
 
 RULES: dict[str, Rule] = {
-    "Compress": lambda node: node.op("Compress", *node.inputs, axis=node.get("axis", int, None)),
+    "Compress": _compress,
     "EyeLike": _eye_like,
     "Gather": same_as("Gather", axis=0),
     "GatherElements": same_as("GatherElements", axis=0),
     "GatherND": same_as("GatherND", batch_dims=0),
     "NonMaxSuppression": _suppression,
-    "NonZero": same_as("NonZero"),
+    "NonZero": lambda node: node.op("NonZero", *node.inputs, node.op("CountNonZero", *node.inputs)),
     "OneHot": lambda node: node.op("OneHot", *node.inputs, axis=node.get("axis", int, -1), wraps=node.opset >= 11),
     "RandomNormal": _normal,
     "RandomNormalLike": _normal,

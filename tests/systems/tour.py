@@ -100,6 +100,8 @@ def images():
             (node("MaxPool", "x", kernel_shape=[2, 2]), {"x": IMAGE}, {}),
             (node("Resize", "x _ _ size", mode="linear"), {"x": IMAGE}, sizes),
             (node("Resize", "x _ _ size", mode="cubic", antialias=1), {"x": IMAGE}, sizes),
+            (node("Resize", "x _ scales"), {"x": IMAGE, "scales": np.float32([1, 1, 2, 0.7])}, {}),
+            (node("Pad", "x pads", mode="reflect"), {"x": ROWS}, {"pads": np.array([1, 2, 3, 4])}),
             (node("GridSample", "x grid"), {"x": IMAGE, "grid": random(1, 3, 4, 2)}, {}),
             (node("RoiAlign", "x boxes images"), {"x": IMAGE} | corners, {}),
             (node("DeformConv", "x w offsets"), deformed, {"w": random(3, 19, 2, 2)}),

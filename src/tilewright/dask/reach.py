@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.ops.sampling.positions import Filter, Stretch, taps
+from tilewright.kernels.sampling.positions import Filter
+from tilewright.ops.sampling.positions import Stretch, taps
 from tilewright.sizes.rounding import ceil_div
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 from tilewright.convolution.geometry import Window
@@ -17,6 +16,7 @@ from tilewright.ops.integer_products import IntegerProduct
 from tilewright.ops.matmul import MatMul
 from tilewright.ops.movement import arrangement, indexing, shapes, views
 from tilewright.ops.operator import Operator, Spec
+from tilewright.ops.sampling.positions import applied_scale
 from tilewright.ops.sampling.resize import Resizing
 from tilewright.ops.softmax import RowWise
 from tilewright.runtime.array import Shape
@@ -138,7 +138,7 @@ def _resize(operator: Resizing, use: Use) -> Effect:
     how = operator.filter()
     maps = {}
     for axis, stretch in operator.stretches(use.x.shape, *use.inputs[1:]).items():
-        scale = Fraction(stretch.over) / Fraction(stretch.under)
+        scale = applied_scale(how, stretch)
         if scale == 1 and stretch.size == stretch.out_size and stretch.crop == (0, 1):
             continue
         if how.coordinates in _WHOLE_IMAGE_COORDINATES:

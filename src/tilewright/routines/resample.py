@@ -1,8 +1,7 @@
 """Resampling by a table for each axis, which is how a tensor is resized, or padded with its own elements."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -44,43 +43,22 @@ class Table(NamedTuple):
     def of(cls, taps: Taps, dtype: np.dtype) -> "Table":
         return cls(Array.of(taps.positions), None if taps.weights is None else Array.of(taps.weights.astype(dtype)))
 
+    @classmethod
+    def empty(cls, planner: Planner, taps: int, length: int, dtype: np.dtype) -> "Table":
+        """A table in the arena, for a kernel to fill."""
+        return cls(planner.empty((taps, length), INT64), planner.empty((taps, length), dtype) if taps > 1 else None)
+
     @property
     def taps(self) -> int:
         return self.positions.shape[0]
 
 
-def open_tables(
-    planner: Planner,
-    make: Callable[..., Mapping[int, Taps]],
-    inputs: Sequence[Array],
-    shapes: Mapping[int, tuple[int, int]],
-    dtype: np.dtype,
-) -> dict[int, Table]:
-    """Tables that follow open sizes, which each plan fills from `make(*inputs)`. A shape is (taps, length)."""
-    tables = {
-        axis: Table(planner.table(shape, INT64), planner.table(shape, dtype) if shape[0] > 1 else None)
-        for axis, shape in shapes.items()
-    }
-    outputs = [array for table in tables.values() for array in table if array is not None]
-    planner.fill_tables(partial(_fill_tables, make, len(inputs), tuple(shapes)), *inputs, *outputs)
-    return tables
-
-
-def _fill_tables(
-    make: Callable[..., Mapping[int, Taps]], inputs: int, axes: Sequence[int], *arrays: np.ndarray
-) -> None:
-    tables = make(*arrays[:inputs])
-    made = [values for axis in axes for values in tables[axis] if values is not None]
-    for out, values in zip(arrays[inputs:], made, strict=True):
-        out[...] = values
-
-
-def check_table(size: int, out_size: int, taps: float = 1) -> None:
+def check_table(size: int, out_size: int, taps: int = 1) -> None:
     """Refuse a table that would take long to make. The limit grows with the input's `size`."""
     most = minimum(_MOST_ENTRIES, maximum(_ALWAYS_ENTRIES, _MOST_ENTRIES_FOR_AN_INPUT * size))
     if out_size * taps > most:
         raise UnsupportedError(
-            f"an axis of {out_size:,} results that each read {taps:,.0f} inputs is too long: "
+            f"an axis of {out_size:,} results that each read {taps:,} inputs is too long: "
             f"from an axis of {size:,}, the most is {most:,} reads."
         )
 

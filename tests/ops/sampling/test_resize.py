@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.models import check, node, run, steps
+from tests.models import check, check_each, host_steps, load, node, run, steps
 from tests.ops.movement.test_movement import ints, layouts
-from tests.reference import assert_close
+from tests.reference import assert_close, random
 
 AS_PIXELS = node("Transpose", "pixels", "x", perm=[0, 3, 1, 2])
 
@@ -134,3 +134,61 @@ def test_scales_that_stand_for_simple_fractions_leave_a_length_open(caplog):
     with caplog.at_level("DEBUG", "tilewright"):
         assert [y.shape[2] for y in model(x[..., :29].copy())] == [29, 8700]
     assert "Lowered" not in caplog.text
+
+
+FILTERS = [
+    {"mode": "nearest", "coordinate_transformation_mode": "half_pixel_symmetric", "nearest_mode": "ceil"},
+    {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"},
+    {"mode": "linear", "coordinate_transformation_mode": "align_corners"},
+    {"mode": "cubic", "coordinate_transformation_mode": "pytorch_half_pixel", "exclude_outside": 1},
+]
+
+
+@pytest.mark.parametrize("attributes", FILTERS)
+def test_open_sizes_give_the_bits_of_fixed_sizes(attributes):
+    model = load([resize(**attributes)], {"x": random(2, 9), "sizes": ints(2, 9)})
+    for size, out_size in [(14, 46), (20, 6), (23, 9), (6, 1), (1, 5), (30, 27)]:
+        x, sizes = random(2, size), ints(2, out_size)
+        np.testing.assert_array_equal(
+            model(x, sizes), run([resize(**attributes)], {"x": x}, {"sizes": sizes}, fixed=True)
+        )
+
+
+def test_tables_on_every_target(target):
+    nodes = [node("Resize", "x _ scales", "small", mode="linear", antialias=1), node("Pad", "small pads", mode="wrap")]
+    cases = [{"x": random(2, size)} for size in (9, 22)]
+    check_each(nodes, cases, {"scales": floats(1, 0.5), "pads": ints(0, 2, 0, 3)})
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_an_open_axis_may_be_padded_by_more_than_its_length(mode):
+    model = load([node("Pad", "x pads", mode=mode)], {"x": random(3), "pads": ints(0, 0)})
+    for size, pads in itertools.product([1, 2, 5], [(0, 3), (13, 14)]):
+        x = random(size)
+        np.testing.assert_array_equal(model(x, ints(*pads)), np.pad(x, pads, mode))
+
+
+@pytest.mark.parametrize("attributes", FILTERS)
+def test_scales_that_are_fed_give_the_bits_of_constant_scales(attributes):
+    nodes, x = [node("Resize", "x _ scales", **attributes)], random(2, 10, 20)
+    x[0, 0, 0] = np.inf
+    model = load(nodes, {"x": x, "scales": floats(1, 1, 1)})
+    for scales in [(1, 0.7, 2.5), (1, 1.05, 0.3), (1.2, 1.05, 1.01), (1, 1, 1), (1, 0.01, 2), (2, 0.1, 1)]:
+        expected = run(nodes, {"x": x}, {"scales": floats(*scales)}, fixed=True)
+        np.testing.assert_array_equal(model(x, floats(*scales)), expected, strict=True)
+
+
+def test_a_new_ratio_needs_no_new_lowering(caplog):
+    nodes = [node("Resize", "x _ scales", "scaled", mode="linear", axes=[3, 2]), node("Conv", "scaled w")]
+    inputs = {"x": random(1, 8, 64, 64), "scales": floats(0.63, 0.63)}
+    model = check(nodes, inputs, {"w": random(8, 8, 3, 3)}, fixed=True)
+    assert not host_steps(model, *inputs.values())
+    with caplog.at_level("DEBUG", "tilewright"):
+        assert [model(inputs["x"], floats(ratio, 0.9)).shape[3] for ratio in (0.7, 1.01, 1.5)] == [42, 62, 94]
+    assert "Lowered" not in caplog.text
+
+
+@pytest.mark.parametrize("scales", [(1, 0), (1, -2), (1, np.nan), (1, np.inf), (1, 1, 1)])
+def test_a_bad_scale_that_is_fed_is_refused(scales):
+    with pytest.raises(tw.InvalidArgumentError, match=r"Resize 'y'.*(axis 1 must be positive|one number for each)"):
+        run([node("Resize", "x _ scales")], {"x": random(2, 3), "scales": floats(*scales)})

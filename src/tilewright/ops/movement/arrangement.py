@@ -6,15 +6,21 @@ from typing import Literal
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
+from tilewright.jit import INT64
+from tilewright.kernels.sampling.positions import padded_positions
 from tilewright.ops.checks import ANY, axes_of, common_type, integers
 from tilewright.ops.movement.views import Span
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import copy, order_like, unfold_depth
 from tilewright.routines.epilogue import Epilogue
-from tilewright.routines.resample import Table, Taps, check_table, open_tables, resample, resampled
+from tilewright.routines.resample import Table, Taps, check_table, resample, resampled
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
+from tilewright.sizes.rounding import ceil_div
 from tilewright.sizes.size import is_open, maximum, minimum
+
+_Repeating = Literal["reflect", "edge", "wrap"]
+"""The modes of Pad that repeat the input's own elements."""
 
 
 class Tile(Operator, kind="Tile"):
@@ -142,7 +148,10 @@ class Pad(Operator, kind="Pad"):
         order = order_like(x, shape)
         if self.mode != "constant":
             out = site.output(order, gaps=True)
-            tables = {order.index(axis): table for axis, table in self._planned_tables(planner, x, widths).items()}
+            tables = {
+                order.index(axis): _planned_table(planner, self.mode, x.shape[axis], *added)
+                for axis, added in _added(widths).items()
+            }
             resample(planner, x.transposed(order), tables, out.transposed(order), Epilogue())
             return out
         inside = out = site.joined(order)
@@ -162,34 +171,12 @@ class Pad(Operator, kind="Pad"):
         shape = [before + size + after for size, (before, after) in zip(x.shape, widths)]
         x = x[tuple(slice(kept.start, kept.stop) for kept in map(_kept, x.shape, widths))]
         if self.mode != "constant" and 0 not in shape:
-            return resampled(x, self._tables(x.shape, widths))
+            return resampled(
+                x, {axis: _padded(self.mode, x.shape[axis], *added) for axis, added in _added(widths).items()}
+            )
         out = np.full(shape, self.value if value is None else value.reshape(()), x.dtype)
         out[tuple(slice(max(before, 0), max(before, 0) + size) for size, (before, _) in zip(x.shape, widths))] = x
         return out
-
-    def _planned_tables(self, planner: Planner, x: Array, widths: list[tuple[int, int]]) -> dict[int, Table]:
-        sizes = [n for size, (before, after) in zip(x.shape, widths) for n in (size, before, after)]
-        shapes = {
-            axis: (1, maximum(before, 0) + size + maximum(after, 0))
-            for axis, (size, (before, after)) in enumerate(zip(x.shape, widths))
-            if before > 0 or after > 0
-        }
-        if not any(is_open(*sizes[3 * axis : 3 * axis + 3]) for axis in shapes):
-            return {axis: Table.of(taps, x.dtype) for axis, taps in self._tables(x.shape, widths).items()}
-        for axis, (_, length) in shapes.items():
-            check_table(x.shape[axis], length)
-        return open_tables(planner, self._tables_of_rows, [planner.numbers(sizes, (x.rank, 3))], shapes, x.dtype)
-
-    def _tables_of_rows(self, rows: np.ndarray) -> dict[int, Taps]:
-        """`_tables`, from a matrix with a row for each axis: its size, and its pads before and after."""
-        return self._tables(tuple(rows[:, 0].tolist()), [(before, after) for _, before, after in rows.tolist()])
-
-    def _tables(self, cropped: Shape, widths: list[tuple[int, int]]) -> dict[int, Taps]:
-        return {
-            axis: _padded(self.mode, int(size), int(max(before, 0)), int(max(after, 0)))
-            for axis, (size, (before, after)) in enumerate(zip(cropped, widths))
-            if before > 0 or after > 0
-        }
 
 
 def pad_widths(rank: int, pads: Spec, axes: Spec | None = None) -> list[tuple[int, int]]:
@@ -207,7 +194,29 @@ def _kept(size: int, width: tuple[int, int]) -> Span:
     return Span(maximum(-width[0], 0), maximum(size + minimum(width[1], 0), 0))
 
 
+def _added(widths: list[tuple[int, int]]) -> dict[int, tuple[int, int]]:
+    """For each axis that is padded, the positions that are added before it and after it."""
+    return {
+        axis: (maximum(before, 0), maximum(after, 0))
+        for axis, (before, after) in enumerate(widths)
+        if before > 0 or after > 0
+    }
+
+
+def _planned_table(planner: Planner, mode: _Repeating, size: int, before: int, after: int) -> Table:
+    """The table of a padded axis. With open sizes, each run makes it."""
+    if not is_open(size, before, after):
+        return Table(Array.of(_padded(mode, int(size), int(before), int(after)).positions), None)
+    length = before + size + after
+    check_table(size, length)
+    positions = planner.empty((1, length), INT64)
+    each = planner.share(length, 2)
+    kernel = planner.kernel(padded_positions, mode)
+    planner.call(kernel, ceil_div(length, each), positions=positions, size=size, before=before, each=each)
+    return Table(positions, None)
+
+
 @lru_cache(maxsize=32)
-def _padded(mode: Literal["reflect", "edge", "wrap"], size: int, before: int, after: int) -> Taps:
+def _padded(mode: _Repeating, size: int, before: int, after: int) -> Taps:
     check_table(size, before + size + after)
     return Taps(np.pad(np.arange(size, dtype=np.int64), (before, after), mode)[None])

@@ -1,13 +1,22 @@
-"""Where each position of a resized axis reads its input, and with what weights."""
+"""The table of a resized axis: made in advance for fixed sizes, and else by a kernel in each run."""
 
 import math
-from collections.abc import Callable
+from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.routines.resample import Taps, check_table
+from tilewright.jit import FLOAT64
+from tilewright.kernels.elementwise.vector_math import NumpyMath
+from tilewright.kernels.sampling.positions import Filter, Sampler, resized_positions
+from tilewright.routines.resample import Table, Taps, check_table
+from tilewright.runtime.array import Array
+from tilewright.runtime.planner import Planner
+from tilewright.sizes.rounding import ceil_div
+
+# Each entry of a table takes two divisions, in vectors of float64.
+_ENTRY_CYCLES = 8
 
 
 class Stretch(NamedTuple):
@@ -16,103 +25,73 @@ class Stretch(NamedTuple):
     size: int
     out_size: int
     over: float
-    under: float = 1
+    under: int = 1
     crop: tuple[float, float] = (0, 1)
     """The part of the input that tf_crop_and_resize reads, as fractions."""
 
     @property
     def is_identity(self) -> bool:
-        return self.size == self.out_size and self.over == self.under and self.crop == (0, 1)
+        return self.over == self.under and self.size == self.out_size and self.crop == (0, 1)
 
-    def shrunk(self, y: np.ndarray) -> np.ndarray:
-        return y * self.under / self.over
-
-
-class Filter(NamedTuple):
-    """How an axis is sampled, in the terms of ONNX's Resize."""
-
-    mode: str
-    coordinates: str
-    rounding: str
-    antialias: bool = False
-    exclude_outside: bool = False
-    cubic_coefficient: float = -0.75
-    precision: type = np.float64
-    """The type that coordinates are computed in."""
-
-    @property
-    def taps(self) -> int:
-        """The inputs that one result reads along an axis, unless `antialias` widens the kernel."""
-        return 1 if self.mode == "nearest" else 2 * _KERNELS[self.mode][0]
+    def pinned(self) -> "Stretch":
+        """The same in plain numbers."""
+        return Stretch(int(self.size), int(self.out_size), float(self.over), int(self.under), self.crop)
 
 
-def _cropped(y: np.ndarray, s: Stretch) -> np.ndarray:
-    start, end = s.crop
-    last = s.size - 1
-    if s.out_size == 1:
-        return y + (start + end) * last / 2
-    return start * last + y * (end - start) * last / (s.out_size - 1)
-
-
-def _half_pixel(y: np.ndarray, s: Stretch) -> np.ndarray:
-    return s.shrunk(y + 0.5) - 0.5
-
-
-_COORDINATES: dict[str, Callable[[np.ndarray, Stretch], np.ndarray]] = {
-    "half_pixel": _half_pixel,
-    "half_pixel_symmetric": lambda y, s: (s.size - s.out_size * s.under / s.over) / 2 + _half_pixel(y, s),
-    "pytorch_half_pixel": lambda y, s: _half_pixel(y, s) if s.out_size > 1 else y,
-    "align_corners": lambda y, s: y * (s.size - 1) / max(s.out_size - 1, 1),
-    "asymmetric": lambda y, s: s.shrunk(y),
-    "tf_half_pixel_for_nn": lambda y, s: s.shrunk(y + 0.5),
-    "tf_crop_and_resize": _cropped,
-}
-# A coordinate this close to a half counts as exactly a half. ONNX Runtime draws the line here too.
-_TIE = 1e-6
-_ROUNDINGS: dict[str, Callable[[np.ndarray, Stretch], np.ndarray]] = {
-    "round_prefer_floor": lambda x, _: np.ceil(x - 0.5 - _TIE),
-    "round_prefer_ceil": lambda x, _: np.floor(x + 0.5 + _TIE),
-    "floor": lambda x, _: np.floor(x),
-    "ceil": lambda x, _: np.ceil(x),
-    "simple": lambda x, s: np.ceil(x) if s.over < s.under else np.floor(x),
-}
-
-
-def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
-    """Keys' cubic convolution kernel."""
-    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-    far = a * (distance - 1) * (distance - 2) ** 2
-    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
-
-
-# How far each kernel reaches, and its weight at a distance.
-_KERNELS: dict[str, tuple[int, Callable[[np.ndarray, float], np.ndarray]]] = {
-    "linear": (1, lambda distance, _: np.maximum(1 - distance, 0)),
-    "cubic": (2, _cubic),
-}
+def applied_scale(how: Filter, stretch: Stretch) -> Fraction:
+    """The stretch's scale, as the filter rounds it."""
+    sampler = _sampler(how, stretch)
+    return Fraction(float(sampler.over)) / Fraction(float(sampler.under))
 
 
 def coordinates(how: Filter, stretch: Stretch) -> np.ndarray:
     """Where in the input each output position lies."""
-    return _COORDINATES[how.coordinates](np.arange(stretch.out_size, dtype=how.precision), stretch).astype(np.float64)
+    places: np.ndarray = _sampler(how, stretch).coordinates(np.arange(stretch.out_size, dtype=FLOAT64))
+    return places
 
 
 @lru_cache(maxsize=32)
 def taps(how: Filter, stretch: Stretch) -> Taps:
-    """The table of one axis. Past its ends, the input repeats its first and last elements."""
-    check_table(stretch.size, stretch.out_size)
+    """The table of an axis whose sizes are fixed."""
+    reach = _tap_count(how, stretch) // 2
+    sampler = _sampler(how, stretch)
     x = coordinates(how, stretch)
-    last = stretch.size - 1
     if how.mode == "nearest":
-        return Taps(np.clip(_ROUNDINGS[how.rounding](x, stretch), 0, last).astype(np.int64)[None])
-    radius, kernel = _KERNELS[how.mode]
-    # Against aliasing, the kernel is widened by as much as the axis shrinks.
-    narrowing = min(stretch.over / stretch.under, 1) if how.antialias else 1
-    check_table(stretch.size, stretch.out_size, 2 * radius / narrowing)
-    reach = math.ceil(radius / narrowing)
-    positions = np.floor(x) + np.arange(1 - reach, 1 + reach)[:, None]
-    weights = kernel(np.abs(positions - x) * narrowing, how.cubic_coefficient)
-    if how.exclude_outside:
-        weights *= (positions >= 0) & (positions <= last)
-    total = weights.sum(0)
-    return Taps(np.clip(positions, 0, last).astype(np.int64), weights / np.where(total, total, 1))
+        return Taps(sampler.nearest(x)[None])
+    positions, weights = sampler.tap(x, np.arange(1 - reach, 1 + reach)[:, None])
+    return Taps(positions, sampler.normalised(weights, weights.sum(0)))
+
+
+def computed_table(planner: Planner, how: Filter, stretch: Stretch, over: Array, dtype: np.dtype) -> Table:
+    """A table that each run makes. The scalar `over` stands for the stretch's, and the weights have `dtype`."""
+    count = _tap_count(how, stretch)
+    table = Table.empty(planner, count, stretch.out_size, dtype)
+    weights = {} if table.weights is None else {"weights": table.weights}
+    each = planner.share(stretch.out_size, _ENTRY_CYCLES * count)
+    planner.call(
+        planner.kernel(resized_positions, how, over.dtype, dtype if weights else None),
+        ceil_div(stretch.out_size, each),
+        positions=table.positions,
+        size=stretch.size,
+        over=over,
+        under=stretch.under,
+        each=each,
+        **weights,
+    )
+    return table
+
+
+def _tap_count(how: Filter, stretch: Stretch) -> int:
+    """How many inputs one result reads. A table that would be too long is refused."""
+    if how.mode == "nearest":
+        check_table(stretch.size, stretch.out_size)
+        return 1
+    reach = how.radius / min(stretch.over / stretch.under, 1) if how.antialias else how.radius
+    count = 2 * math.ceil(reach)
+    check_table(stretch.size, stretch.out_size, count)
+    return count
+
+
+def _sampler(how: Filter, stretch: Stretch) -> Sampler:
+    size, out_size, over, under, crop = stretch
+    return Sampler(NumpyMath(), how, np.float64(size), np.float64(out_size), np.float64(over), np.float64(under), crop)

@@ -3,24 +3,24 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from functools import partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.jit import FLOAT64
+from tilewright.jit import FLOAT32, FLOAT64
 from tilewright.kernels.elementwise.formula import Formula
+from tilewright.kernels.sampling.positions import MOST_SCALED_SIZE, Filter
 from tilewright.ops.attributes import Floats, Ints
 from tilewright.ops.checks import ANY, INTEGERS, NUMBERS, DataFormat, axes_of, common_type, image_order, integers
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.ops.sampling.positions import Filter, Stretch, coordinates, taps
+from tilewright.ops.sampling.positions import Stretch, computed_table, coordinates, taps
 from tilewright.routines.elementwise import apply, fill, order_like
 from tilewright.routines.epilogue import Epilogue
-from tilewright.routines.resample import Table, Taps, check_table, open_tables, resample, resampled
+from tilewright.routines.resample import Table, check_table, resample, resampled
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
-from tilewright.sizes.size import is_open
+from tilewright.sizes.size import is_open, maximum
 from tilewright.sizes.unknown import another_unknown, is_unknown
 
 Stretches = dict[int, Stretch]
@@ -46,9 +46,17 @@ class Resizing(Operator):
         """Whether the op sums several inputs for a result. The order of that sum follows the input's layout."""
         return self.filter().mode != "nearest"
 
+    @property
+    def crops(self) -> bool:
+        return self.filter().coordinates == _CROP
+
     def outside(self) -> float:
         """The result wherever a crop leaves the input."""
         return 0
+
+    def scale_in_data(self, planner: Planner, x: Array, axis: int, lists: Sequence[Array | None]) -> Array | None:
+        """The scale of an axis as a scalar, if only the run knows it."""
+        return None
 
     def result(self, x: Spec, *lists: Spec | None) -> Spec:
         shape = list(x.shape)
@@ -64,8 +72,10 @@ class Resizing(Operator):
         order = order_like(x, shape)
         result = site.output(order, gaps=True)
         epilogue = site.epilogue.transposed(shape, order)
-        tables, margins = self._planned_tables(planner, x, lists)
-        tables = {order.index(axis): table for axis, table in tables.items()}
+        known = lists[: len(self.value_inputs)]
+        changed = self._changed(x.shape, [array and Spec.of_array(array) for array in known])
+        margins = self._margins(changed)
+        tables = {order.index(axis): self._table(planner, x, axis, stretch, lists) for axis, stretch in changed.items()}
         x = x.transposed(order)
         out = result.transposed(order)
         planner.step.algorithm = self.filter().mode
@@ -89,67 +99,41 @@ class Resizing(Operator):
         shape = self.result(Spec.of(x), *_specs(lists)).shape
         if 0 in shape:
             return np.empty(shape, x.dtype)
-        tables, margins = self._tables(x.shape, lists)
-        result = resampled(x, tables)
-        for axis, start, stop in margins:
+        changed = self._changed(x.shape, _specs(lists))
+        result = resampled(x, {axis: taps(self.filter(), stretch) for axis, stretch in changed.items()})
+        for axis, start, stop in self._margins(changed):
             np.moveaxis(result, axis, 0)[start:stop] = self.outside()
         return _rounded(x.dtype).compute(result.astype(FLOAT64)) if self._rounds(x.dtype) else result.astype(x.dtype)
 
     def _rounds(self, dtype: np.dtype) -> bool:
         return dtype.kind != "f" and self.blends
 
-    def _planned_tables(
-        self, planner: Planner, x: Array, lists: Sequence[Array | None]
-    ) -> tuple[dict[int, Table], list[tuple[int, int, int]]]:
-        """`_tables`, for a plan. Each plan fills the tables that follow open sizes, if the tap count is fixed."""
+    def _changed(self, shape: Shape, lists: Sequence[Spec | None]) -> Stretches:
+        return {axis: stretch for axis, stretch in self.stretches(shape, *lists).items() if not stretch.is_identity}
+
+    def _table(self, planner: Planner, x: Array, axis: int, stretch: Stretch, lists: Sequence[Array | None]) -> Table:
+        """The table of an axis. It is a constant, unless it follows open sizes or the data."""
         how = self.filter()
         dtype = FLOAT64 if self._rounds(x.dtype) else x.dtype
-        stretches = self.stretches(x.shape, *(array and Spec.of_array(array) for array in lists))
-        changed = {axis: stretch for axis, stretch in stretches.items() if not stretch.is_identity}
-        if not any(is_open(stretch.size, stretch.out_size) for stretch in changed.values()):
-            tables, margins = self._sampled(changed)
-        elif how.antialias or how.coordinates == _CROP:
-            shape = tuple(int(size) if axis in changed else size for axis, size in enumerate(x.shape))
-            tables, margins = self._tables(shape, [array and array.numpy() for array in lists])
-        else:
-            for stretch in changed.values():
-                check_table(stretch.size, stretch.out_size, how.taps)
-            shapes = {axis: (how.taps, stretch.out_size) for axis, stretch in changed.items()}
-            make = partial(self._tables_for, tuple(changed), tuple(array is not None for array in lists))
-            inputs = [planner.numbers(x.shape, (x.rank,)), *(array for array in lists if array is not None)]
-            return open_tables(planner, make, inputs, shapes, dtype), []
-        return {axis: Table.of(table, dtype) for axis, table in tables.items()}, margins
+        over = self.scale_in_data(planner, x, axis, lists)
+        if over is None and (self.crops or not is_open(*stretch[:4])):
+            return Table.of(taps(how, stretch.pinned()), dtype)
+        if over is None:
+            scale = stretch.over
+            over = Array.of(np.array(scale)) if isinstance(scale, float) else planner.numbers([scale], ())
+        return computed_table(planner, how, stretch, over, dtype)
 
-    def _tables_for(
-        self, axes: Sequence[int], is_given: Sequence[bool], shape: np.ndarray, *arrays: np.ndarray
-    ) -> dict[int, Taps]:
-        given = iter(arrays)
-        how = self.filter()
-        stretches = self.stretches(
-            tuple(shape.tolist()), *[Spec.of(next(given)) if each else None for each in is_given]
-        )
-        return {axis: taps(how, stretches[axis]) for axis in axes}
-
-    def _tables(
-        self, shape: Shape, lists: Sequence[np.ndarray | None]
-    ) -> tuple[dict[int, Taps], list[tuple[int, int, int]]]:
-        """The table of each axis that changes, and the axis, start and stop of each slab that lies outside a crop."""
-        stretches = self.stretches(shape, *_specs(lists))
-        return self._sampled({axis: stretch for axis, stretch in stretches.items() if not stretch.is_identity})
-
-    def _sampled(self, stretches: Stretches) -> tuple[dict[int, Taps], list[tuple[int, int, int]]]:
-        how = self.filter()
-        tables = {}
+    def _margins(self, stretches: Stretches) -> list[tuple[int, int, int]]:
+        """The axis, start and stop of each slab that lies outside a crop."""
         margins = []
-        for axis, stretch in stretches.items():
-            stretch = stretch._replace(size=int(stretch.size), out_size=int(stretch.out_size))
-            tables[axis] = taps(how, stretch)
-            if how.coordinates == _CROP:
-                places = coordinates(how, stretch)
-                inside = np.flatnonzero((places >= 0) & (places <= stretch.size - 1)).tolist()
-                first, stop = (inside[0], inside[-1] + 1) if inside else (0, 0)
-                margins += [(axis, 0, first), (axis, stop, stretch.out_size)]
-        return tables, margins
+        for axis, stretch in stretches.items() if self.crops else ():
+            stretch = stretch.pinned()
+            check_table(stretch.size, stretch.out_size)
+            places = coordinates(self.filter(), stretch)
+            inside = np.flatnonzero((places >= 0) & (places <= stretch.size - 1)).tolist()
+            first, stop = (inside[0], inside[-1] + 1) if inside else (0, 0)
+            margins += [(axis, 0, first), (axis, stop, stretch.out_size)]
+        return margins
 
 
 class Interpolate(Resizing, kind="Interpolate", public=True):
@@ -204,10 +188,6 @@ class Resize(Resizing, kind="Resize"):
     size_inputs = (3,)
 
     @property
-    def crops(self) -> bool:
-        return self.coordinate_transformation_mode == _CROP
-
-    @property
     def keeps_aspect_ratio(self) -> bool:
         return self.keep_aspect_ratio_policy != "stretch"
 
@@ -218,11 +198,11 @@ class Resize(Resizing, kind="Resize"):
         return self.result(x, roi, scales, sizes)
 
     def filter(self) -> Filter:
+        options = (self.nearest_mode, self.antialias, self.exclude_outside, self.cubic_coeff_a)
+        how = Filter(self.mode, self.coordinate_transformation_mode, *options)
         # A coordinate on the border of two pixels goes to one or the other by its rounding error. Models were trained
         # and tested with those errors in float32.
-        precision = np.float32 if self.mode == "nearest" else np.float64
-        options = (self.nearest_mode, self.antialias, self.exclude_outside, self.cubic_coeff_a, precision)
-        return Filter(self.mode, self.coordinate_transformation_mode, *options)
+        return how._replace(precision=FLOAT32, ratio="scale") if self.mode == "nearest" else how
 
     def outside(self) -> float:
         return self.extrapolation_value
@@ -257,8 +237,6 @@ class Resize(Resizing, kind="Resize"):
             choose = min if self.keep_aspect_ratio_policy == "not_larger" else max
             _, _, over, under, _ = choose(stretches, key=lambda s: s.over / s.under)
             stretches = [Stretch(length, int(length * over / under + 0.5), over, under) for length in lengths]
-        if self.mode == "nearest":
-            return [s if is_open(s.over, s.under) else Stretch(s.size, s.out_size, s.over / s.under) for s in stretches]
         return stretches
 
 
@@ -278,8 +256,9 @@ class Upsample(Resizing, kind="Upsample"):
     def filter(self) -> Filter:
         if self.mode.startswith("nearest"):
             origin = "asymmetric" if self.mode == "nearest" else "tf_half_pixel_for_nn"
-            return Filter("nearest", origin, "floor", precision=np.float32)
-        return Filter(self.mode, "asymmetric" if self.align_corners else "half_pixel", "floor", precision=np.float32)
+            return Filter("nearest", origin, "floor", precision=FLOAT32, ratio="step")
+        origin = "asymmetric" if self.align_corners else "half_pixel"
+        return Filter(self.mode, origin, "floor", precision=FLOAT32, ratio="step")
 
     def stretches(self, shape: Shape, *lists: Spec | None) -> Stretches:
         assert lists[0] is not None
@@ -287,15 +266,12 @@ class Upsample(Resizing, kind="Upsample"):
         stretches = {}
         sizes = _one_for_each(integers(lists[0], "sizes"), axes, "sizes")
         for axis, size, scale in zip(axes, sizes, self.scales or [None] * len(axes)):
-            if is_open(shape[axis], size) and shape[axis] != size:
-                # The step is worked out for each plan, with the tables.
-                stretches[axis] = Stretch(shape[axis], size, size, shape[axis])
-                continue
             if self.align_corners:
-                step = (shape[axis] - 1) / (size - 1) if size > 1 else 0
+                stretches[axis] = Stretch(shape[axis], size, maximum(size - 1, 1), shape[axis] - 1)
+            elif scale:
+                stretches[axis] = Stretch(shape[axis], size, scale)
             else:
-                step = 1 / scale if scale else shape[axis] / max(size, 1)
-            stretches[axis] = Stretch(shape[axis], size, 1, float(np.float32(step)))
+                stretches[axis] = Stretch(shape[axis], size, maximum(size, 1), shape[axis])
         return stretches
 
 
@@ -323,7 +299,7 @@ def _scaled(size: int, scale: float) -> int:
         # Below this bound, rounding never takes a fractional product up to an integer.
         if ratio is not None and size * ratio.numerator < 2**22:
             return size * ratio.numerator // ratio.denominator
-    if scale != 1 and not 0 < scale < 2**62 / max(size, 1):
+    if scale != 1 and not 0 < scale < MOST_SCALED_SIZE / max(size, 1):
         raise InvalidArgumentError(f"the scale {scale} must be positive, and give a size that a tensor can have.")
     return size if scale == 1 else int(np.float32(size * float(np.float32(scale))))
 

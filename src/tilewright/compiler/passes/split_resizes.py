@@ -1,4 +1,4 @@
-"""Splits a Resize whose scales come from the data, so that it is planned for a class of sizes and not for each scale."""
+"""Splits a Resize whose scales are data, so that it is planned for a class of sizes and not for each scale."""
 
 from tilewright.compiler.editor import Editor
 from tilewright.compiler.known_values import known_values

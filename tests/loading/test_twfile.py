@@ -145,16 +145,17 @@ def test_stages_host_steps_and_strided_constants_are_stored(tmp_path, lowerings)
         node("Slice", "w one three one", "part"),
         node("Transpose", "part", "columns"),
         node("Add", "x columns", "sums"),
-        node("ReverseSequence", "square lengths", "flipped"),
-        node("ReduceSum", "flipped", "scale", keepdims=0),
+        node("MaxRoiPool", "square region", "pooled", pooled_shape=[1, 1]),
+        node("ReduceSum", "pooled", "scale", keepdims=0),
         node("ReduceSum", "sums", "total", keepdims=0),
         node("Greater", "total scale", "is_large"),
         either("is_large", node("MatMul", "sums w", "a"), node("MatMul", "sums v", "b")),
     ]
-    inputs = {"x": x, "square": np.eye(2, dtype=np.float32)}
-    source = build(nodes, inputs, {"w": weights, "v": -weights, "one": [1], "three": [3], "lengths": [2, 1]})
+    inputs = {"x": x, "square": np.eye(2, dtype=np.float32)[None, None]}
+    region = np.float32([[0, 0, 0, 1, 1]])
+    source = build(nodes, inputs, {"w": weights, "v": -weights, "one": [1], "three": [3], "region": region})
     plain = tw.load(source.SerializeToString())
-    model = saved_and_loaded(source, tmp_path, {"x": x * -1e4, "square": (2, 2)})
+    model = saved_and_loaded(source, tmp_path, {"x": x * -1e4, "square": (1, 1, 2, 2)})
     lowerings.clear()
     result = model(x * -1e4, inputs["square"])
     assert not lowerings

@@ -64,7 +64,20 @@ def test_unpooling_puts_each_maximum_back_and_refuses_a_stray_index():
     y = run([node("MaxPool", "x", "m i", **window), node("MaxUnpool", "m i", **window)], {"x": x})
     np.testing.assert_array_equal(y, [[[0, 5, np.nan, 0], [-3, 0, 0, 7]]])
     with pytest.raises(tw.InvalidArgumentError, match="index 16 is out of range"):
-        run([node("MaxUnpool", "x i", **window)], {"x": x, "i": np.full(x.shape, 16)})
+        run([node("MaxUnpool", "x i", **window)], {}, {"x": x, "i": np.full(x.shape, 16)})
+    for stray in (16, -1):
+        with pytest.raises(tw.InvalidArgumentError, match=r"MaxUnpool 'y'.*out of range"):
+            run([node("MaxUnpool", "x i", **window)], {"x": x, "i": np.full(x.shape, stray)})
+
+
+def test_indices_and_unpooling_are_the_same_in_a_run_and_in_advance(target):
+    window = {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 1, 1, 0]}
+    nodes = [node("MaxPool", "x", "m i", **window), node("Shape", "x", "s"), node("MaxUnpool", "m i s", **window)]
+    x = np.round(random(2, 11, 6, 7))
+    x[x == 0] = np.nan
+    x[x < 0] = -np.inf
+    for result, folded in zip(run(nodes, {"x": x}, outputs="i y"), run(nodes, {}, {"x": x}, "i y")):
+        np.testing.assert_array_equal(result, folded, strict=True)
 
 
 @pytest.mark.parametrize("p", [1, 2, 3])

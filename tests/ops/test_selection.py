@@ -113,8 +113,13 @@ def test_a_diagonal_of_a_stated_type_is_made_in_advance():
 def test_sequences_are_reversed_up_to_their_lengths(time_axis):
     source = node("ReverseSequence", "x lengths", time_axis=time_axis, batch_axis=1 - time_axis)
     inputs = {"x": rng.random((3, 3, 2)), "lengths": np.array([3, 0, 2])}
+    model = check([source], inputs)
+    np.testing.assert_array_equal(run([source], {}, inputs), model(*inputs.values()))
+    for stray in (4, -1):
+        with pytest.raises(tw.InvalidArgumentError, match=r"ReverseSequence 'y'.*out of range"):
+            model(inputs["x"], [1, stray, 1])
     with pytest.raises(tw.InvalidArgumentError, match="each must be from 0 to 3"):
-        check([source], inputs)(inputs["x"], [1, 4, 1])
+        run([source], {}, inputs | {"lengths": [1, 4, 1]})
 
 
 @pytest.mark.parametrize("centred", [0, 1])

@@ -72,6 +72,7 @@ def moving_data():
             (node("Transpose", "x"), {"x": random(37, 3)}, {}),
             (node("Gather", "x i"), {"x": ROWS} | places, {}),
             (node("GatherElements", "x i"), {"x": ROWS} | places, {}),
+            (node("ReverseSequence", "x lengths"), {"x": ROWS}, {"lengths": np.arange(37) % 7}),
             (node("Sin", "x"), {"x": ROWS}, {}),
             (node("MatMul", "x w"), {"x": ROWS, "w": random(37, 21)}, {}),
             (node("MatMul", "x w"), {"x": ROWS}, {"w": random(37, 21)}),
@@ -97,7 +98,7 @@ def images():
     deformed = {"x": IMAGE, "offsets": random(1, 8, 8, 10)}
     each_alone(
         [
-            (node("MaxPool", "x", kernel_shape=[2, 2]), {"x": IMAGE}, {}),
+            (node("MaxPool", "x", "y i", kernel_shape=[2, 2]), {"x": IMAGE}, {}),
             (node("Resize", "x _ _ size", mode="linear"), {"x": IMAGE}, sizes),
             (node("Resize", "x _ _ size", mode="cubic", antialias=1), {"x": IMAGE}, sizes),
             (node("Resize", "x _ scales"), {"x": IMAGE, "scales": np.float32([1, 1, 2, 0.7])}, {}),

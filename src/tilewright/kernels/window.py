@@ -31,6 +31,17 @@ class Sliding:
         """How far a tap is from the first."""
         return [dilation * place for place, dilation in zip(tap, self.dilations)]
 
+    def taps_between(self, axis: int, corner: Value, low: Index, high: Index) -> tuple[Value, Value]:
+        """The start and stop of the taps whose positions on an axis lie from `low` to `high`."""
+        k = corner.k
+        start = k.variable(k.maximum(low - corner, 0))
+        stop = k.variable(k.maximum(high - corner, 0))
+        # Division is slow, and dilation is rare.
+        with k.when(self.dilations[axis] > 1):
+            start.value = pieces(start.value, self.dilations[axis])
+            stop.value = pieces(stop.value, self.dilations[axis])
+        return start.value, k.minimum(stop.value, self.taps[axis])
+
 
 class Windows:
     """A record: the windows of the channels-last `x`, for a kernel that goes through their taps in order.

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.convolution.geometry import Rounding, Window, slide, spread
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.jit import FLOAT32
-from tilewright.kernels.reductions.pool import PoolOptions, pool
+from tilewright.kernels.reductions.pool import PoolOptions, pool, pool_indices
 from tilewright.kernels.reductions.reduce import FLOAT32_TERMS, sum_type
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import (
@@ -25,8 +25,10 @@ from tilewright.ops.checks import (
     permuted,
 )
 from tilewright.ops.operator import Operator, Site, Spec, internal
-from tilewright.routines.elementwise import with_rows
-from tilewright.runtime.array import Array, Shape
+from tilewright.routines.elementwise import fill, with_rows
+from tilewright.routines.reduce import converted
+from tilewright.routines.scatter import scatter_rows
+from tilewright.runtime.array import Array, Shape, dense_strides
 from tilewright.sizes.rounding import ceil_div
 from tilewright.sizes.size import maximum, typical
 
@@ -164,6 +166,27 @@ class MaxPoolIndices(Windowed, kind="MaxPoolIndices"):
     def infer(self, x: Spec) -> Spec:
         return Spec(np.dtype(np.int64), super().infer(x).shape)
 
+    def lower(self, site: Site, x: Array) -> Array:
+        planner = site.planner
+        window = self.window(x.shape)
+        order = image_order(self.data_format, x.shape)
+        space = order[1:-1]
+        numbering = (0, order[-1], *(reversed(space) if self.column_major else space))
+        out = site.output(order)
+        channels = x.shape[order[-1]]
+        pixels = x.shape[0] * math.prod(window.out_size)
+        each = planner.share(pixels, math.prod(map(min, window.taps, typical(window.size))) * typical(channels))
+        planner.call(
+            planner.kernel(pool_indices, x.dtype, window.rank),
+            ceil_div(pixels, each),
+            x=with_rows(planner, x.transposed(order)),
+            out=out.transposed(order),
+            window=window.arguments(),
+            steps=permuted(dense_strides(x.shape, numbering), order),
+            each=each,
+        )
+        return out
+
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         window = self.window(x.shape)
         shape = self.infer(Spec.of(x)).shape
@@ -213,7 +236,7 @@ class MaxUnpool(Operator, kind="MaxUnpool"):
     pads_begin: Ints | None = None
     pads_end: Ints | None = None
 
-    value_inputs = (2,)
+    value_inputs = size_inputs = (2,)
 
     def infer(self, x: Spec, indices: Spec, shape: Spec | None = None) -> Spec:
         common_type(INTEGERS, indices)
@@ -222,9 +245,18 @@ class MaxUnpool(Operator, kind="MaxUnpool"):
         size = permuted(x.shape, image_order("NCX", x.shape))[1:-1]
         window = spread(size, self.kernel, self.strides, None, self.pads_begin, self.pads_end)
         stated = (*x.shape[:2], *window.out_size) if shape is None else integers(shape, "output_shape")
-        if len(stated) != x.rank or min(stated) < 0:
+        if len(stated) != x.rank or any(size < 0 for size in stated):
             raise InvalidArgumentError(f"output_shape is {stated}, but must be a shape of rank {x.rank}.")
         return Spec(x.dtype, stated)
+
+    def lower(self, site: Site, x: Array, indices: Array, shape: Array | None = None) -> Array:
+        planner = site.planner
+        out = site.output()
+        fill(planner, out)
+        # As an unsigned number, a negative index is out of range, and does not count from the end.
+        positions = converted(planner, indices, np.dtype(np.uint64)).view((*indices.shape, 1))
+        scatter_rows(planner, positions, out.view((out.size,)), x, None)
+        return out
 
     def evaluate(self, x: np.ndarray, indices: np.ndarray, shape: np.ndarray | None = None) -> np.ndarray:
         result = np.zeros(self.infer(*(Spec.of(y) for y in (x, indices, shape) if y is not None)).shape, x.dtype)

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import Builder, Index, Value
+from tilewright.jit import INT64, Builder, Value
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output
 from tilewright.kernels.elementwise.functions import lowest, maximum
 from tilewright.kernels.elementwise.vector_math import VectorMath
-from tilewright.kernels.loops import lanes_left, pieces, product, share, walk
+from tilewright.kernels.loops import dot, lanes_left, pieces, product, share, walk
 from tilewright.kernels.window import Sliding
 
 
@@ -43,26 +43,16 @@ def pool(k: Builder, options: PoolOptions) -> None:
     grid = (x.shape[0], *window.out_size)
     lead = pieces(k.target.pool_lead_bytes // dtype.itemsize, k.maximum(channels, 1))
 
-    def taps_between(axis: int, corner: Value, low: Index, high: Index) -> tuple[Value, Value]:
-        """The start and stop of the taps whose positions lie from `low` to `high`."""
-        start = k.variable(k.maximum(low - corner, 0))
-        stop = k.variable(k.maximum(high - corner, 0))
-        # Division is slow, and dilation is rare.
-        with k.when(window.dilations[axis] > 1):
-            start.value = pieces(start.value, window.dilations[axis])
-            stop.value = pieces(stop.value, window.dilations[axis])
-        return start.value, k.minimum(stop.value, window.taps[axis])
-
     def divisor_of(corner: list[Value]) -> Value:
         divisor = k.constant(1, total_type)
         for axis in range(rank):
-            start, stop = taps_between(axis, corner[axis], count_from[axis], count_to[axis])
+            start, stop = window.taps_between(axis, corner[axis], count_from[axis], count_to[axis])
             divisor = divisor * k.maximum(stop - start, 1).astype(total_type)
         return divisor
 
     with walk(k, *share(k, k.task, each, product(grid)), grid) as (pixel, row):
         corner = window.corner(pixel[1:])
-        on_data = [taps_between(axis, corner[axis], 0, x.shape[1 + axis]) for axis in range(rank)]
+        on_data = [window.taps_between(axis, corner[axis], 0, x.shape[1 + axis]) for axis in range(rank)]
         divisor = divisor_of(corner) if mode == "mean" else None
         with k.loop(0, channels, vectors * lanes) as c:
             count = channels - c if ragged else None
@@ -82,3 +72,34 @@ def pool(k: Builder, options: PoolOptions) -> None:
                 value = total.value if divisor is None else total.value / divisor
                 out.values.prefetch(row + lead, c + j * lanes)
                 out.write(row, c + j * lanes, value.astype(result_type), lanes_left(count, j * lanes))
+
+
+def pool_indices(k: Builder, dtype: np.dtype, rank: int) -> None:
+    """The number of each window's first maximum, or -1 if it meets no data. A task takes `each` pixels.
+
+    An element's number is the dot product of its index (image, *position, channel) with `steps`. NaN is the largest.
+    """
+    x = k.tensor("x", dtype, rank + 2)
+    out = k.tensor("out", INT64, rank + 2)
+    window = k.record("window", Sliding, rank)
+    steps = k.sizes("steps", rank + 2)
+    each = k.size("each")
+    lanes = k.target.lanes(INT64)
+    channels = x.shape[-1]
+    grid = out.shape[:-1]
+    with walk(k, *share(k, k.task, each, product(grid)), grid) as (pixel, _):
+        corner = window.corner(pixel[1:])
+        on_data = [window.taps_between(axis, corner[axis], 0, x.shape[1 + axis]) for axis in range(rank)]
+        with k.loop(0, channels, lanes) as c:
+            channel_numbers = (k.lane_numbers(lanes).astype(INT64) + c) * steps[-1]
+            best = k.variable(k.constant(0, dtype, lanes))
+            found = k.variable(k.constant(-1, INT64, lanes))
+            with ExitStack() as loops:
+                source = [pixel[0]]
+                for first, taps, dilation in zip(corner, on_data, window.dilations):
+                    source.append(first + loops.enter_context(k.loop(*taps)) * dilation)
+                value = x.vector(*source, c, count=channels - c, lanes=lanes)
+                is_better = (found.value < 0) | (~(value <= best.value) & best.value.equals(best.value))
+                best.value = k.select(is_better, value, best.value)
+                found.value = k.select(is_better, channel_numbers + dot(source, steps), found.value)
+            out.store(*pixel, c, value=found.value, count=channels - c)

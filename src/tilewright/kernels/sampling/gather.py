@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilewright.jit import INT64, Builder, Index, Status, Value
+from tilewright.jit import INT64, Builder, Index, Status, Value, View
 from tilewright.kernels.loops import product, share, walk, whole_and_ragged
 
 
@@ -25,7 +25,6 @@ def gather(k: Builder, dtype: np.dtype, index_type: np.dtype, depth: int, scalar
     indices = k.tensor("indices", index_type, 3, contiguous=False)
     each = k.size("each")
     grid = out.shape[:2]
-    lanes = k.target.lanes(dtype)
     with walk(k, *share(k, k.task, each, product(grid)), grid) as ((batch, row), _):
         positions = [checked_position(k, indices.load(batch, row, axis), x.shape[1 + axis]) for axis in range(depth)]
         source = x[(batch, *positions)]
@@ -33,9 +32,7 @@ def gather(k: Builder, dtype: np.dtype, index_type: np.dtype, depth: int, scalar
         if scalars:
             destination.store(0, value=source.load(0))
         else:
-            for strip_loop in whole_and_ragged(k, k.index(out.shape[2]), lanes):
-                with strip_loop as (start, count):
-                    destination.store(start, value=source.vector(start, count=count), count=count)
+            _copy_row(k, source, destination)
 
 
 def gather_elements(k: Builder, dtype: np.dtype, index_type: np.dtype, rank: int, axis: int) -> None:
@@ -47,3 +44,22 @@ def gather_elements(k: Builder, dtype: np.dtype, index_type: np.dtype, rank: int
     with walk(k, *share(k, k.task, each, product(out.shape)), out.shape) as (index, _):
         position = checked_position(k, indices.load(*index), x.shape[axis])
         out.store(*index, value=x.load(*index[:axis], position, *index[axis + 1 :]))
+
+
+def reverse_sequences(k: Builder, dtype: np.dtype, index_type: np.dtype) -> None:
+    """out[item, time, :] = x[item, lengths[item] - 1 - time, :], and x itself past that length. A task takes `each`."""
+    x = k.tensor("x", dtype, 3)
+    out = k.tensor("out", dtype, 3)
+    lengths = k.tensor("lengths", index_type, 1, contiguous=False)
+    each = k.size("each")
+    grid = out.shape[:2]
+    with walk(k, *share(k, k.task, each, product(grid)), grid) as ((item, time), _):
+        length = lengths.load(item).astype(INT64)
+        k.fail_if(~length.within(grid[1] + 1), Status.BAD_INDEX)
+        _copy_row(k, x[item, k.select(time < length, length - 1 - time, time)], out[item, time])
+
+
+def _copy_row(k: Builder, source: View, destination: View) -> None:
+    for strip_loop in whole_and_ragged(k, k.index(destination.shape[0]), k.target.lanes(source.dtype)):
+        with strip_loop as (start, count):
+            destination.store(start, value=source.vector(start, count=count), count=count)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.kernels.sampling.gather import gather, gather_elements
+from tilewright.kernels.sampling.gather import gather, gather_elements, reverse_sequences
 from tilewright.ops.checks import ANY, INTEGERS, axis_of, common_type
 from tilewright.ops.movement.views import Span, Split
 from tilewright.ops.operator import Operator, Site, Spec
@@ -178,6 +178,23 @@ class ReverseSequence(Operator, kind="ReverseSequence"):
                 f"sequence_lens has shape {lengths.shape}, but the batch is {x.shape[self.batch_axis]}."
             )
         return Spec(x.dtype, x.shape)
+
+    def lower(self, site: Site, x: Array, lengths: Array) -> Array:
+        planner = site.planner
+        out = site.output()
+        order = (self.batch_axis, self.time_axis, 2)
+        shape = (*x.shape[:2], math.prod(x.shape[2:]))
+        rows = math.prod(x.shape[:2])
+        each = planner.share(rows, 4 + 2 * typical(shape[2]) / planner.target.lanes(x.dtype))
+        planner.call(
+            planner.kernel(reverse_sequences, x.dtype, lengths.dtype),
+            ceil_div(rows, each),
+            x=as_rows(planner, x, shape).transposed(order),
+            out=out.view(shape).transposed(order),
+            lengths=lengths,
+            each=each,
+        )
+        return out
 
     def evaluate(self, x: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         longest = x.shape[self.time_axis]

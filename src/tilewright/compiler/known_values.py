@@ -12,7 +12,7 @@ from tilewright.sizes.classes import is_fixed
 def known_values(program: Program, given: Collection[int] = (), *, with_shapes: bool = True) -> set[int]:
     """The constants, the `given` tensors, and every tensor that can be folded from them.
 
-    `with_shapes` adds what can be folded from shapes, which are known once a tensor's stage is planned. Without it,
+    `with_shapes` adds what can be folded from shapes, which are known once a tensor's unit is planned. Without it,
     the result is what is known before there is any input.
     """
     known = {*program.constants, *given}
@@ -30,7 +30,7 @@ def known_values(program: Program, given: Collection[int] = (), *, with_shapes: 
 def _deferred_selections(program: Program, given: Collection[int]) -> set[int]:
     """The results of ops like NonZero on a tensor that is cut or grown to an open size, such as a slice of a constant.
 
-    They could be computed while planning. But that would pin the size, and a lowering costs far more than a stage.
+    They could be computed while planning. But that would pin the size, and a lowering costs far more than a cut.
     """
     varying = {x for x in program.inputs if x in given or not is_fixed(program.stated_shapes.get(x))}
     resized = set[int]()

@@ -1,6 +1,6 @@
 """How sequences and optionals are held in a run.
 
-No plan reads them. They pass from stage to stage beside the tensors, each in a box: an array of no axes that holds
+No plan reads them. They pass from unit to unit beside the tensors, each in a box: an array of no axes that holds
 one Python object. A sequence is a box with `Items`. An optional is its element, or else a box with None.
 """
 

@@ -37,12 +37,20 @@ def output_dims(operator: Operator, inputs: Sequence[PartialSpec | None]) -> lis
     for rank in range(MAX_RANK + 1):
         with suppress(Error):
             outcomes.append(_infer(operator, [x and _ranked(x, rank) for x in inputs]))
-    return outcomes[0] if outcomes and all(outcome == outcomes[0] for outcome in outcomes) else None
+    return _common_dims(outcomes)
 
 
 def open_shape(trace: UnknownTrace, dims: Dims) -> tuple[int, ...]:
     """The dims, with a new size of `trace` for each unknown one."""
     return tuple(trace.unknown() if dim is None else dim for dim in dims)
+
+
+def _common_dims(outcomes: Sequence[list[Dims] | None]) -> list[Dims] | None:
+    """For each output, the dims that all the outcomes agree on. None if they do not agree on the ranks."""
+    ranked = [outcome for outcome in outcomes if outcome is not None]
+    if len(ranked) < len(outcomes) or len({tuple(map(len, outcome)) for outcome in ranked}) != 1:
+        return None
+    return [tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes)) for shapes in zip(*ranked)]
 
 
 def _ranked(x: PartialSpec, rank: int) -> PartialSpec:

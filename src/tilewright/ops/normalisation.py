@@ -13,6 +13,7 @@ from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.normalise import normalise
 from tilewright.routines.reduce import computed, reduce
 from tilewright.runtime.array import Array, Shape, channels_last
+from tilewright.sizes.unknown import is_unknown
 
 # By the number of parameters: a scale, or a scale and a shift.
 _AFFINE = {1: Formula.of("multiply", 2), 2: Formula.of("multiply_add", 3)}
@@ -147,9 +148,12 @@ class OverLastAxes(Normalisation):
         return shape, tuple(range(axis_of(self.begin_norm_axis, len(shape)), len(shape)))
 
     def aligned(self, parameter: Shape, x: Shape) -> Shape:
+        normalised = x[self.begin_norm_axis :]
         # oneDNN gives a vector, however many axes it spans.
-        if parameter != (1,) and parameter == (math.prod(x[self.begin_norm_axis :]),):
-            return x[self.begin_norm_axis :]
+        if len(parameter) == 1 and len(normalised) > 1:
+            length = math.prod(normalised)
+            if is_unknown(length) or is_unknown(parameter[0]) or parameter[0] == length:
+                return normalised
         check_broadcasts_to(x, "a parameter", parameter)
         return parameter
 

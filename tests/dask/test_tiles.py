@@ -161,6 +161,20 @@ LOCAL = {
         ],
         {},
     ),
+    "a resize to half the size, which is worked out in floats": (
+        [
+            node("MaxPool", "a", "b", kernel_shape=[2, 2], strides=[2, 2]),
+            node("Resize", "b _ twice", "c"),
+            node("Shape", "c", "shape", start=2),
+            node("Cast", "shape", "size", to=1),
+            node("Mul", "size half", "scaled"),
+            node("Cast", "scaled", "same", to=1),
+            node("Floor", "same", "whole"),
+            node("Cast", "whole", "sizes", to=7),
+            node("Resize", "c _ _ sizes", axes=[2, 3]),
+        ],
+        {"twice": floats(1, 1, 2, 2), "half": floats(0.5)},
+    ),
     "the number of channels as data": (
         [
             node("Shape", "a", "shape"),

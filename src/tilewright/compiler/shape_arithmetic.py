@@ -167,7 +167,7 @@ def _apply(function: str, operands: Sequence[Any], dtype: np.dtype) -> Any:
         return (first.numerator + (first.denominator - 1 if function == "ceil" else 0)) // first.denominator
     if function == "multiply" and dtype.kind == "f":
         (a, a_under), (b, b_under) = (_as_ratio(operand) for operand in operands)
-        return a * b if a_under * b_under == 1 else _Fraction(a * b, a_under * b_under)
+        return _quotient(a * b, a_under * b_under)
     wholes = [_whole(operand) for operand in operands]
     if function in _ON_WHOLE_NUMBERS:
         return _ON_WHOLE_NUMBERS[function](*wholes)
@@ -176,7 +176,13 @@ def _apply(function: str, operands: Sequence[Any], dtype: np.dtype) -> Any:
         raise _NoExpression
     if function != "divide":
         return wholes[0] % wholes[1]
-    return _Fraction(wholes[0], wholes[1]) if dtype.kind == "f" else wholes[0] // wholes[1]
+    return _quotient(wholes[0], wholes[1]) if dtype.kind == "f" else wholes[0] // wholes[1]
+
+
+def _quotient(numerator: int, denominator: int) -> int | _Fraction:
+    """A quotient of floats. Where it is whole at all sizes, it is a plain size, which any arithmetic can take."""
+    remainder = numerator % denominator
+    return _Fraction(numerator, denominator) if is_open(remainder) or remainder else numerator // denominator
 
 
 def _as_ratio(number: Any) -> tuple[int, int]:

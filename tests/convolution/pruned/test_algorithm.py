@@ -161,7 +161,7 @@ def test_sparse_weights_of_a_vast_shape_are_refused():
 def test_the_vectors_and_registers_of_other_cpus(model, block):
     """LLVM splits or joins their vectors into this CPU's."""
     host = current_target()
-    target = replace(model, triple=host.triple, cpu=host.cpu, checked=True)
+    target = replace(model, instructions=host.instructions, checked=True)
     x, weight = random(1, 50, 9, 9), pruned(37, 50, 3, 3, zeros=0.8, block=block)
     attributes = {"pads_begin": (1, 1), "pads_end": (1, 1), "data_format": "NCX", "weights_format": "OIX"}
     stacked = StackLayer.of("Convolution", "conv", None, None, algorithm="pruned", **attributes)

@@ -4,7 +4,7 @@ A resize's formulas take the primitives `m` of `vector_math`. So NumPy, which ma
 kernel, which makes those of open sizes, round alike.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -45,12 +45,11 @@ class Filter(NamedTuple):
 class Sampler:
     """The formulas of one axis, which goes from `size` to `out_size` by the scale `over / under`.
 
-    Those four are float64 scalars of `m`. `crop` is the part that tf_crop_and_resize reads, as fractions.
+    Those four `numbers` are float64 scalars of `m`. `crop` is the part that tf_crop_and_resize reads, as fractions.
     """
 
-    def __init__(
-        self, m: Any, how: Filter, size: Any, out_size: Any, over: Any, under: Any, crop: tuple[float, float] = (0, 1)
-    ) -> None:
+    def __init__(self, m: Any, how: Filter, numbers: Sequence[Any], crop: tuple[float, float] = (0, 1)) -> None:
+        size, out_size, over, under = numbers
         self._m = m
         self._how = how
         self._size = size
@@ -150,7 +149,7 @@ def resized_positions(k: Builder, how: Filter, scale_type: np.dtype, weight_type
     under = k.size("under")
     each = k.size("each")
     taps, out_size = map(k.index, positions.shape)
-    sampler = Sampler(VectorMath(k), how, *(number.astype(FLOAT64) for number in (size, out_size, over, under)))
+    sampler = Sampler(VectorMath(k), how, [number.astype(FLOAT64) for number in (size, out_size, over, under)])
     lanes = k.target.lanes(FLOAT64)
     first, stop = share(k, k.task, each, out_size)
 
@@ -190,8 +189,8 @@ def scaled_sizes(k: Builder, scale_type: np.dtype, axes: int) -> None:
         scaled = k.select(is_valid, product.astype(FLOAT32).astype(INT64), BAD_SCALE)
         out.store(axis, value=k.select(scale.equals(1), KEPT_SIZE, scaled))
         changes.value += (~scale.equals(1) & ~scaled.equals(size)).astype(INT64)
-    with k.when(changes.value.equals(0)), k.loop(axes) as axis:
-        out.store(axis, value=KEPT_SIZE)
+    with k.when(changes.value.equals(0)), k.loop(axes) as kept:
+        out.store(kept, value=KEPT_SIZE)
 
 
 def padded_positions(k: Builder, mode: Literal["reflect", "edge", "wrap"]) -> None:

@@ -93,5 +93,4 @@ def _tap_count(how: Filter, stretch: Stretch) -> int:
 
 
 def _sampler(how: Filter, stretch: Stretch) -> Sampler:
-    size, out_size, over, under, crop = stretch
-    return Sampler(NumpyMath(), how, np.float64(size), np.float64(out_size), np.float64(over), np.float64(under), crop)
+    return Sampler(NumpyMath(), how, [np.float64(number) for number in stretch[:4]], stretch.crop)

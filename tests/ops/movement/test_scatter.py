@@ -1,5 +1,7 @@
 """The scatters' kernels, against a loop over the updates."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -89,3 +91,18 @@ def test_runs_of_a_cache_are_the_same_in_a_run_and_in_advance(mode, starts):
     model = load(nodes, given, opset=24)
     np.testing.assert_array_equal(model(*given.values()), run(nodes, {}, given, opset=24))
     assert not host_steps(model, *given.values())
+
+
+def test_the_counts_of_scatters_in_series_do_not_multiply_their_lowerings(caplog):
+    nodes = []
+    for n in range(3):
+        nodes += [node("NonZero", f"mask{n}", f"at{n}"), node("Transpose", f"at{n}", f"rows{n}")]
+        nodes += [node("GatherND", f"x0 rows{n}", f"new{n}")]
+        nodes += [node("ScatterND", f"x{n} rows{n} new{n}", f"x{n + 1}", reduction="add")]
+    x = np.ones(9, np.float32)
+    model = load(nodes, {"x0": x} | {f"mask{n}": x > 0 for n in range(3)}, outputs="x3", fixed=True)
+    with caplog.at_level("DEBUG", "tilewright"):
+        for counts in itertools.product([1, 4, 9], repeat=3):
+            masks = [np.arange(9) < count for count in counts]
+            np.testing.assert_array_equal(model(x, *masks), 1 + sum(masks))
+    assert caplog.text.count("Lowered") <= 1 + 3 * 3

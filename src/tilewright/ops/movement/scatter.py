@@ -24,6 +24,8 @@ class Scattering(Operator):
     reduction: Literal["none", "add", "mul", "max", "min", "mean"] = "none"
     """How an update joins the element that it lands on. With none, the update replaces the element."""
 
+    keeps_first_shape = True
+
     def result_type(self, x: Spec, updates: Spec) -> np.dtype:
         return common_type(NUMBERS if self.reduction == "mean" else ANY, x, updates)
 
@@ -96,6 +98,8 @@ class TensorScatter(Operator, kind="TensorScatter"):
 
     axis: int = -2
     mode: Literal["linear", "circular"] = "linear"
+
+    keeps_first_shape = True
 
     def infer(self, x: Spec, updates: Spec, starts: Spec | None = None) -> Spec:
         if (axis := axis_of(self.axis, x.rank)) == 0:

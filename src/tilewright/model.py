@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,11 +16,11 @@ from tilewright.frontends.onnx.containers import from_output
 from tilewright.frontends.onnx.inputs import InputCheck
 from tilewright.frontends.onnx.storage import Storage
 from tilewright.frontends.onnx.tensors import TensorInfo
-from tilewright.loading import twfile
+from tilewright.loading import model_cache, twfile
 from tilewright.loading.options import Options
 from tilewright.loading.reading import read_source
 from tilewright.loading.source import Source
-from tilewright.loading.stored_plans import Catalogue, stored_machine
+from tilewright.loading.stored_runner import StoredRunner
 from tilewright.runtime.machine import Machine
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.requests import RunLog
@@ -31,6 +32,7 @@ from tilewright.support.pickling import check_version, versioned
 if TYPE_CHECKING:
     from tilewright.compiler.program import Program
     from tilewright.compiler.runner import Runner
+    from tilewright.loading.compiled_part import Catalogue
     from tilewright.loading.shapes import Shapes
     from tilewright.loading.translation import Translation
     from tilewright.profiling import Explanation
@@ -44,6 +46,7 @@ def load(
     tune: bool = False,
     outputs: Sequence[str] | None = None,
     precision: str | None = None,
+    jit: bool = True,
 ) -> Model:
     """Load an ONNX model, or a `.tw` file that `Model.save` wrote.
 
@@ -54,18 +57,19 @@ def load(
     that round differently. `tune` picks algorithms by timing them. `outputs` may name any tensors of the model.
     `precision` is "float32", or "fast" to allow 16-bit integer products.
     A `.tw` file keeps the options that it was saved with, except `threads`.
+    With `jit=False`, nothing is compiled or planned: whatever the `.tw` file lacks raises `UnsupportedError`.
     """
     options = Options.checked(threads, exact, tune, outputs, precision)
     if isinstance(path_or_bytes, bytes | bytearray | memoryview):
         with blame("The model's bytes"):
-            return Model(read_source(bytes(path_or_bytes), options))
+            return Model(read_source(bytes(path_or_bytes), options, jit=bool(jit)))
     if not isinstance(path_or_bytes, str | os.PathLike):
         raise InvalidArgumentError(
             f"A model is loaded from a path or bytes, not from a {type(path_or_bytes).__name__}."
         )
     path = Path(path_or_bytes)
     with blame(path), progress.activity("loading the model"):
-        return Model(read_source(path, options))
+        return Model(read_source(path, options, jit=bool(jit)))
 
 
 class Model:
@@ -76,19 +80,22 @@ class Model:
         self.threads = source.settings.threads
         ports: Catalogue | Translation
         self._runner: Machine
-        if source.stored is not None:
-            ports = source.stored.catalogue
-            self._runner = stored_machine(source, source.stored)
+        if source.compiled is not None:
+            ports = source.compiled.catalogue
+            self._runner = StoredRunner(source, source.compiled)
         else:
             ports = source.translation()
             self._runner = ports.runner
         self._inputs = ports.inputs
         self._outputs = ports.outputs
-        self._defaults = ports.defaults
+        self._defaults = dict(ports.defaults)
         self._checks = list(map(InputCheck, self._inputs))
         self._input_names = {info.name for info in self._inputs}
         self.inputs = list(self._inputs)
         self.outputs = list(self._outputs)
+        if source.cache_entry is not None:
+            # By the model's end, or the process's, all its templates are known, and no run waits for the disk.
+            weakref.finalize(self, model_cache.update, source.cache_entry, source, os.getpid())
 
     def __call__(self, *inputs: Any) -> Any:
         """Run on arrays in the order of `inputs`. The result is an array, or a tuple if there are several outputs."""
@@ -107,6 +114,7 @@ class Model:
         if inputs.keys() != self._input_names:
             fed = self._fed_defaults(inputs)
             if fed:
+                self._source.plan_again("a run replaces an initializer")
                 runner = self._source.translation().overriding(fed)
                 checks = [*checks, *(InputCheck(self._defaults[tensor]) for tensor in fed)]
         results = runner.run([check.take(inputs.get(check.name)) for check in checks], None, log)
@@ -119,17 +127,20 @@ class Model:
         explain = imported("tilewright.profiling").explain
         return explain(lambda seconds: runner.traced(arrays, seconds)[1], self._source.settings)
 
-    def save(self, path: str | os.PathLike[str], shapes: Shapes | None = None) -> None:
-        """Compile the model to one `.tw` file, which `load` opens without compiling or packing anything.
+    def save(
+        self, path: str | os.PathLike[str], shapes: Shapes | None = None, targets: Sequence[str] | None = None
+    ) -> None:
+        """Compile the model to one `.tw` file, which `load` opens without compiling anything.
 
         `shapes` gives inputs' shapes by name, in which a pair is a range of sizes: `{"x": (1, 3, (32, 1280), 640)}`.
         An array in place of a shape is a sample, for an input whose values pick a branch or set shapes.
+        `targets` names instruction sets, such as "avx2", which this CPU need not have. The default is its own.
         The file runs at other sizes and on other CPUs too, by compiling.
         """
         if not isinstance(path, str | os.PathLike):
             raise InvalidArgumentError(f"A model is saved to a path, not to a {type(path).__name__}.")
         trials = imported("tilewright.loading.shapes").trials_of(self._inputs, shapes)
-        imported("tilewright.loading.saving").save(self._source, Path(path), trials)
+        imported("tilewright.loading.saving").save(self._source, Path(path), trials, targets)
 
     def release(self) -> None:
         """Free the memory that runs work in. The next run takes it again."""
@@ -139,13 +150,14 @@ class Model:
     def __getstate__(self) -> dict[str, Any]:
         source = self._source
         blocks = {place: bytes(block) for place, block in source.storage.blocks.items()}
-        return versioned(source=source.graph, blocks=blocks, options=source.options._asdict(), file=source.file)
+        options = source.options._asdict()
+        return versioned(source=source.graph, blocks=blocks, options=options, file=source.file, jit=source.jit)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version("model", state)
         options = Options.checked(**state["options"])
         # Workers that can reach the model's .tw file load that, and so share its weights.
-        source = twfile.read_again(state["file"], options) if state.get("file") else None
+        source = twfile.read_again(state["file"], options, state.get("jit", True)) if state.get("file") else None
         Model.__init__(self, source or Source(state["source"], Storage(None, dict(state["blocks"])), options))
 
     def __repr__(self) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.service.harness import network
 from tilewright.loading import container
 from tilewright.loading.container import PAGE, Container, checksum
 
@@ -17,7 +18,8 @@ SECTIONS = [b"", b"short", np.random.default_rng(0).bytes(40_000), b"end"]
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     path = tmp_path_factory.mktemp("container") / "file.tw"
-    container.write(path, {"key": [1, "two"]}, SECTIONS)
+    with path.open("wb") as file:
+        container.write(file, {"key": [1, "two"]}, SECTIONS)
     return path.read_bytes()
 
 
@@ -78,5 +80,5 @@ def test_a_write_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
     (path := tmp_path / "file.tw").write_bytes(b"old")
     monkeypatch.setattr("os.fsync", full_disk)
     with pytest.raises(tw.Error, match="No space left"):
-        container.write(path, {}, SECTIONS)
+        tw.load(network(width=8).SerializeToString()).save(path, {"x": (1, 8, 6, 6)})
     assert [(each.name, each.read_bytes()) for each in tmp_path.iterdir()] == [("file.tw", b"old")]

@@ -1,6 +1,7 @@
 """Processes that load one file share one copy of it, and a fault in that copy costs only the sharing."""
 
 import os
+import shutil
 
 import pytest
 
@@ -20,8 +21,13 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def path(tmp_path):
-    container.write(tmp_path / "model.tw", {}, [CONTENT])
+    write(tmp_path / "model.tw", CONTENT)
     return tmp_path / "model.tw"
+
+
+def write(path, content):
+    with path.open("wb") as file:
+        container.write(file, {}, [content])
 
 
 def taken(path):
@@ -49,9 +55,17 @@ def test_each_version_of_a_file_has_a_copy_and_only_idle_ones_are_trimmed(path, 
     in_use = taken(path)
     (first_copy,) = folder.iterdir()
     for ending in (b"a", b"b", b"c"):
-        container.write(path, {}, [CONTENT + ending])
+        write(path, CONTENT + ending)
         assert taken(path) == CONTENT + ending
     assert in_use == CONTENT and first_copy.exists() and len(list(folder.iterdir())) == 2
+
+
+def test_the_same_bytes_under_another_name_or_time_keep_one_copy(path, folder, tmp_path):
+    taken(path)
+    for mode in (0o600, 0o644):
+        path.chmod(mode)
+        assert taken(path) == taken(shutil.copy(path, tmp_path / "other.tw")) == CONTENT
+    assert len(list(folder.iterdir())) == 1
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:9000], lambda data: data[:-1] + b"?"])
@@ -62,10 +76,12 @@ def test_a_damaged_copy_is_dropped(path, folder, damage):
     assert taken(path) == CONTENT and not copy.exists()
 
 
-def test_a_file_that_was_damaged_after_its_first_load_is_refused(path, folder):
+@pytest.mark.parametrize("ending", [b"", b"?"])
+def test_a_file_that_was_damaged_after_its_first_load_is_refused(path, folder, ending):
     taken(path)
-    path.write_bytes(path.read_bytes()[:-1])
-    with pytest.raises(tw.InvalidArgumentError, match="truncated"):
+    path.write_bytes(path.read_bytes()[:-1] + ending)
+    os.utime(path, (1, 1))
+    with pytest.raises(tw.InvalidArgumentError, match="damaged"):
         taken(path)
     assert len(list(folder.iterdir())) == 1
 

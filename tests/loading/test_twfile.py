@@ -2,7 +2,6 @@
 
 import gc
 import hashlib
-import logging
 import pickle
 import shutil
 import sys
@@ -23,6 +22,7 @@ from tilewright.loading import container, snapshots, twfile
 from tilewright.model import source_of
 from tilewright.runtime.planner import Planner
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*is planned again")
 RANGES = {"x": (1, 32, (20, 30), (20, 30))}
 
 
@@ -57,20 +57,18 @@ def saved_and_loaded(source, folder, shapes=None, **options):
 def test_a_new_process_traces_and_compiles_nothing_and_imports_only_the_runtime(plain, path, tmp_path):
     script = """
         import hashlib
-        from tilewright.jit import kernel
 
-        kernel.Compilation.compile = kernel.trace = None
         model = tw.load(sys.argv[1], threads=3)
         print(*(hashlib.sha256(model(image(size))).hexdigest() for size in (20, 27)))
+        assert np.isnan(model(image(20) * np.nan)).all()
         from tilewright.cli.commands import run
         print(*{name.split(".")[1] for name in sys.modules if name.startswith("tilewright.")})
-        print("google.protobuf" in sys.modules)
-        assert np.isnan(model(image(20) * np.nan)).all()
+        print(any(name in sys.modules for name in ("google.protobuf", "onnx", "llvmlite")))
     """
-    digests, packages, has_protobuf = lines_of(script, path, TILEWRIGHT_CACHE=tmp_path)
+    digests, packages, has_libraries = lines_of(script, path, TILEWRIGHT_CACHE=tmp_path)
     assert digests.split() == [hashlib.sha256(plain(image(size))).hexdigest() for size in (20, 27)]
     assert not {"compiler", "ops", "convolution", "routines", "kernels", "sparse"}.intersection(packages.split())
-    assert has_protobuf == "False" and not list(tmp_path.iterdir())
+    assert has_libraries == "False" and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
@@ -84,13 +82,12 @@ def test_every_size_in_the_ranges_and_every_layout_is_covered(plain, path, lower
         assert_same(result, plain(x))
 
 
-def test_other_sizes_and_nan_are_planned_from_the_model_inside(plain, path, caplog):
-    model, spoilt = tw.load(path), image(24)
-    spoilt[0, 0, 5, 5] = np.nan
-    with caplog.at_level(logging.INFO, "tilewright"):
-        for x in (image(40), spoilt):
+def test_other_sizes_are_planned_from_the_model_inside_with_one_warning(plain, path):
+    model = tw.load(path)
+    with pytest.warns(UserWarning, match=r"planned again.*lacks a plan for.*\[40, 40\]") as warned:
+        for x in (image(40), image(12), image(24), image(40)):
             assert_same(model(x), plain(x))
-    assert "has no plan for" in caplog.text
+    assert len(warned) == 1
     assert [step.algorithm for step in model.explain(image()).steps] == [
         step.algorithm for step in plain.explain(image()).steps
     ]
@@ -109,17 +106,27 @@ def test_files_cross_between_targets_and_take_the_plans_of_the_cpu_that_runs_the
     assert model.explain(image()).target == current_target().name
 
 
-def test_another_build_reads_only_the_source(plain, path, monkeypatch):
-    monkeypatch.setattr(twfile, "source_digest", lambda: "later")
-    monkeypatch.setattr(twfile, "ArchiveReader", None)
-    assert_same(tw.load(path)(image()), plain(image()))
+def test_another_layout_reads_only_the_source(plain, path, monkeypatch, no_foreign_code):
+    monkeypatch.setattr(twfile, "layout", lambda: "later")
+    with pytest.warns(UserWarning, match="in a layout that") as warned:
+        assert_same(tw.load(path)(image()), plain(image()))
+    assert len(warned) == 1
 
 
-def test_a_file_of_format_1_keeps_opening():
-    """`format_1.tw` holds `network(width=8)`, saved with `exact=True` and `outputs=["active", "y"]`. Never edit it."""
+@pytest.mark.parametrize("name", ["format_1.tw", "format_2.tw"])
+def test_a_file_of_each_format_keeps_opening(name):
+    """Each holds `network(width=8)`, saved with `exact=True` and `outputs=["active", "y"]`. Never edit one."""
     expected = tw.load(network(width=8).SerializeToString(), exact=True, outputs=["active", "y"])(image(6, 8))
-    for ours, theirs in zip(tw.load(Path(__file__).with_name("format_1.tw"))(image(6, 8)), expected, strict=True):
-        assert_same(ours, theirs)
+    for ours, theirs in zip(tw.load(Path(__file__).with_name(name))(image(6, 8)), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5, strict=True)
+
+
+def test_the_code_in_a_file_of_format_1_is_never_used(no_foreign_code):
+    path = Path(__file__).with_name("format_1.tw")
+    with pytest.warns(UserWarning, match="planned again"):
+        tw.load(path)
+    with pytest.raises(tw.UnsupportedError, match="jit=False, because Tilewright .* layout"):
+        tw.load(path, jit=False)
 
 
 def test_a_file_keeps_its_options_and_others_can_be_asked_for(path, tmp_path):
@@ -172,9 +179,8 @@ def test_a_file_named_onnx_is_not_written(plain, tmp_path, name):
 
 @pytest.fixture
 def no_foreign_code(monkeypatch):
-    """Fails a test that takes a file's kernels or its pickles."""
-    monkeypatch.setattr(twfile, "Supply", None)
-    monkeypatch.setattr(twfile, "ArchiveReader", None)
+    """Fails a test that takes a file's compiled part."""
+    monkeypatch.setattr(twfile, "CompiledPart", None)
 
 
 @pytest.mark.parametrize("name", ["m.onnx", "m.ort", "m.onnx?download=true", "m", "m.tw.1", "m.TW", "m.tw/blob"])
@@ -197,9 +203,9 @@ def test_the_code_in_a_files_bytes_is_not_used(plain, path, no_foreign_code):
 def test_the_name_of_a_link_decides_and_not_that_of_its_target(path, tmp_path):
     (tmp_path / "model.onnx").symlink_to(path)
     (tmp_path / "model.tw").symlink_to(shutil.copy(path, tmp_path / "blob"))
-    assert source_of(tw.load(tmp_path / "model.onnx")).kernels is None
+    assert source_of(tw.load(tmp_path / "model.onnx")).compiled is None
     for model in (tw.load(tmp_path / "model.tw"), pickle.loads(pickle.dumps(tw.load(tmp_path / "model.tw")))):
-        assert source_of(model).kernels is not None
+        assert source_of(model).compiled is not None
 
 
 def test_an_old_pickle_that_names_another_kind_of_file_runs_none_of_its_code(plain, path, tmp_path, request):
@@ -221,7 +227,8 @@ def test_check_runs_no_code_and_bench_takes_a_renamed_file(path, tmp_path, no_fo
 
 @pytest.mark.parametrize("contents", [[], {}, {"blocks": [["", "0", 7]]}, {"blocks": [], "graph": 0, "options": 1}])
 def test_a_forged_index_is_refused(tmp_path, contents):
-    container.write(tmp_path / "model.onnx", contents, [b"graph"])
+    with (tmp_path / "model.onnx").open("wb") as file:
+        container.write(file, contents, [b"graph"])
     with pytest.raises(tw.InvalidArgumentError, match="index is malformed"):
         tw.load(tmp_path / "model.onnx")
 

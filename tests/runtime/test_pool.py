@@ -5,6 +5,7 @@ import sys
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +58,8 @@ def output_of(script):
 @pytest.fixture
 def fresh_pool(monkeypatch):
     """The next run makes a pool of its own, from newly traced code."""
-    monkeypatch.setattr(pool, "_pool", None)
+    monkeypatch.setattr(pool, "_pools", {})
+    monkeypatch.setattr(pool, "_own_pool", cache(pool._own_pool.__wrapped__))
     monkeypatch.setattr(pool, "compile_kernel", lambda *key: compilation_of.__wrapped__(*key).kernel())
 
 

@@ -12,8 +12,7 @@ from tilewright.compiler.loops import Iterating, NoIterations
 from tilewright.compiler.program import Node, Program
 from tilewright.errors import blame
 from tilewright.op import onnx_types
-from tilewright.ops.containers import Interpreted
-from tilewright.ops.operator import Spec, as_list
+from tilewright.ops.operator import as_list
 from tilewright.runtime.step import Step
 
 _REASONS = {"numpy": "its shape depends on the data", "loop": "its body has plans of its own"}
@@ -44,6 +43,7 @@ class DynamicStep:
         self.constants = {tensor: constants[tensor] for tensor in node.reads if tensor in constants}
         self.reads = [tensor for tensor in dict.fromkeys(node.reads) if tensor not in constants]
         """The tensors that `run` takes."""
+        self.host_op = node.host_op(self.reads, self.constants)
         self.step = step_of(node, constants, "loop" if isinstance(node.operator, Iterating) else "numpy")
         self.step.is_host = True
         self._compile_body = compile_body
@@ -51,14 +51,12 @@ class DynamicStep:
 
     def run(self, given: Sequence[np.ndarray]) -> list[np.ndarray]:
         operator = self.node.operator
+        if not isinstance(operator, Iterating):
+            return self.host_op.results(given)
         values = self.constants | dict(zip(self.reads, given))
-        inputs = [None if tensor is None else values[tensor] for tensor in self.node.inputs]
         # The schedule already blames a loop for the step that ends it.
         with nullcontext() if isinstance(operator, NoIterations) else blame(self.node), np.errstate(all="ignore"):
-            if isinstance(operator, Iterating):
-                return self._iterate(operator, inputs, values)
-            operator.infer(*(None if x is None else Spec.of(x) for x in inputs))
-            return as_list((operator.execute if isinstance(operator, Interpreted) else operator.evaluate)(*inputs))
+            return self._iterate(operator, self.host_op.operands(given), values)
 
     def release(self) -> None:
         if self._body is not None:

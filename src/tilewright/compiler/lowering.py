@@ -3,9 +3,6 @@
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-
-import numpy as np
 
 from tilewright.compiler.fusion import Fusion, Group
 from tilewright.compiler.placement import Placement
@@ -181,10 +178,10 @@ class Lowering:
         is_known = not node.operator.is_random and all(x.buffer.base in (ABSOLUTE, WORDS) for x in given)
         if is_known and sum(math.prod(typical(spec.shape)) for spec in site.specs) <= _MOST_TABLE_ELEMENTS:
             outputs = [self._planner.table(spec.shape, spec.dtype) for spec in site.specs]
-            self._planner.fill_tables(partial(_evaluate, node), *given, *outputs)
+            self._planner.fill_tables(node.host_op(node.reads), *given, *outputs)
         else:
             outputs = [site.output(number=number) for number in range(len(node.outputs))]
-            self._planner.host(partial(_evaluate, node), *given, *outputs)
+            self._planner.host(node.host_op(node.reads), *given, *outputs)
         return outputs
 
     def _begin(self, nodes: Sequence[Node], may_flush: bool) -> None:
@@ -238,12 +235,3 @@ def _lower_formula(site: NodeSite) -> Array:
     out = site.output(order_like(largest, shape) if largest.shape == shape else None, gaps=True)
     apply(site.planner, formula, inputs, out)
     return out
-
-
-def _evaluate(node: Node, *arrays: np.ndarray) -> None:
-    """A host step: the node's inputs come first in `arrays`, and then its outputs."""
-    given = iter(arrays)
-    with blame(node):
-        results = node.operator.evaluate(*[None if tensor is None else next(given) for tensor in node.inputs])
-    for out, result in zip(given, as_list(results)):
-        out[...] = result

@@ -12,6 +12,7 @@ import numpy as np
 
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.op import Op
+from tilewright.ops.host import HostOp
 from tilewright.ops.operator import Operator, Spec, operator_for
 from tilewright.sizes.classes import StatedShape
 
@@ -50,6 +51,12 @@ class Node(NamedTuple):
     def value_reads(self) -> list[int]:
         """The inputs whose values must be known before the node can be planned."""
         return [x for number, x in enumerate(self.inputs) if x is not None and number in self.operator.value_inputs]
+
+    def host_op(self, given: Sequence[int], constants: Mapping[int, np.ndarray] | None = None) -> HostOp:
+        """The node as NumPy runs it, on arrays for the tensors `given`. Its other inputs are `constants`."""
+        sources: dict[int, int | np.ndarray] = dict(constants or {})
+        sources.update((tensor, position) for position, tensor in enumerate(given))
+        return HostOp(self.operator, str(self), tuple(None if x is None else sources[x] for x in self.inputs))
 
     def __str__(self) -> str:
         return str(self.ops[0])

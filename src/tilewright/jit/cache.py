@@ -8,9 +8,9 @@ import contextlib
 import hashlib
 import os
 import stat
-import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from tilewright.support.forking import imported
 
@@ -19,17 +19,6 @@ MAGIC = b"tilewright kernel 1\n"
 CAPACITY_BYTES = 128 << 20
 # Each trace takes one block of the disk, and each build of Tilewright has its own.
 MOST_TRACES = 8192
-
-
-class Supply:
-    """Entries that came with a compiled model. `read` finds them without the disk, for as long as this object lives."""
-
-    def __init__(self, entries: Mapping[str, bytes]) -> None:
-        self.entries = entries
-        _supplies.update(dict.fromkeys(entries, self))
-
-
-_supplies: weakref.WeakValueDictionary[str, Supply] = weakref.WeakValueDictionary()
 
 
 def cache_folder() -> Path:
@@ -43,12 +32,10 @@ def cache_folder() -> Path:
 
 def read(name: str) -> bytes | None:
     """The content stored under `name`, if it is whole and nobody else could have written it."""
-    if supply := _supplies.get(name):
-        return supply.entries[name]
     try:
-        with open(cache_folder() / name, "rb", opener=_open_at_once) as file:
+        with open(cache_folder() / name, "rb", opener=open_at_once) as file:
             status = os.fstat(file.fileno())
-            if status.st_size > CAPACITY_BYTES or not _is_trusted(status):
+            if status.st_size > CAPACITY_BYTES or not is_trusted(status):
                 return None
             data = file.read()
     except OSError:
@@ -83,10 +70,10 @@ def write_fault() -> str | None:
 
 def kernels() -> dict[Path, os.stat_result]:
     """The stored kernels, newest first."""
-    return _newest_first("*.kernel")
+    return newest_first("*.kernel")
 
 
-def _newest_first(pattern: str) -> dict[Path, os.stat_result]:
+def newest_first(pattern: str) -> dict[Path, os.stat_result]:
     found = {}
     with contextlib.suppress(OSError):
         for path in cache_folder().glob(pattern):
@@ -99,32 +86,44 @@ def _newest_first(pattern: str) -> dict[Path, os.stat_result]:
 def trim_traces() -> None:
     """If there are too many traces, delete the older half, so that their ages need seldom be read."""
     if sum(name.endswith(".trace") for name in os.listdir(cache_folder())) > MOST_TRACES:
-        for path in list(_newest_first("*.trace"))[MOST_TRACES // 2 :]:
+        for path in list(newest_first("*.trace"))[MOST_TRACES // 2 :]:
             with contextlib.suppress(OSError):
                 path.unlink()
 
 
 def trim() -> None:
     """Delete the oldest kernels until the rest fit the capacity."""
+    trim_to(CAPACITY_BYTES, kernels())
+
+
+def trim_to(capacity: int, files: dict[Path, os.stat_result]) -> None:
+    """Delete the last of `files` until the rest fit `capacity` bytes."""
     total = 0
-    for path, status in kernels().items():
+    for path, status in files.items():
         total += status.st_size
-        if total > CAPACITY_BYTES:
+        if total > capacity:
             with contextlib.suppress(OSError):
                 path.unlink()
 
 
 def _store(name: str, content: bytes) -> None:
-    folder = cache_folder()
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # With a kernel's suffix, what a killed process leaves behind is trimmed like the rest.
+    with replacing(cache_folder() / name) as file:
+        file.write(_seal(name, content))
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file of this user's alone, which takes the place of `path`, in the cache, once it is whole."""
+    for folder in (cache_folder(), path.parent):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # With the same suffix, what a killed process leaves behind is trimmed like the rest.
     # Not tempfile: on Windows it tries billions of names in a folder that the user may not write.
-    partial = folder / f"{os.urandom(8).hex()}.kernel"
+    partial = path.with_stem(os.urandom(8).hex())
     try:
         with open(partial, "xb", opener=_open_privately) as file:
-            file.write(_seal(name, content))
+            yield file
         # Windows refuses this while another process reads the old file, which then stays.
-        os.replace(partial, folder / name)
+        os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -133,7 +132,7 @@ def _open_privately(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def _open_at_once(path: str, flags: int) -> int:
+def open_at_once(path: str, flags: int) -> int:
     """Open without blocking, because a named pipe would wait for a writer."""
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
 
@@ -142,7 +141,7 @@ def _seal(name: str, content: bytes) -> bytes:
     return MAGIC + hashlib.sha256(name.encode() + content).digest() + content
 
 
-def _is_trusted(status: os.stat_result) -> bool:
+def is_trusted(status: os.stat_result) -> bool:
     if not hasattr(os, "geteuid"):
         return True
     return stat.S_ISREG(status.st_mode) and status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022

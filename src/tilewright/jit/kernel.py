@@ -101,19 +101,10 @@ class Kernel:
 
     @property
     def code(self) -> engine.Code:
-        if (used := _used.get()) is not None:
-            used.add(self)
         if self._code is None:
             load_together([self])
         assert self._code is not None
         return self._code
-
-    def cache_entries(self) -> dict[str, bytes]:
-        """What a cache must hold for `compile_kernel` to find this kernel."""
-        entries = {self.signature.code_entry: self.image.encoded()}
-        if trace_entry := self.compilation.trace_entry:
-            entries[trace_entry] = self.signature.encoded()
-        return entries
 
 
 def load_together(kernels: Iterable[Kernel]) -> None:
@@ -196,7 +187,6 @@ class _Batch:
 
 
 _batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
-_used: ContextVar[set[Kernel] | None] = ContextVar("used", default=None)
 
 
 @contextmanager
@@ -217,14 +207,3 @@ def compiling_together(count_helpers: Callable[[], int]) -> Iterator[None]:
         _batch.reset(token)
         if batch.queue:
             batch.queue.close()
-
-
-@contextmanager
-def recording_kernels() -> Iterator[set[Kernel]]:
-    """Gives a set that collects each kernel whose code this thread asks for."""
-    used: set[Kernel] = set()
-    token = _used.set(used)
-    try:
-        yield used
-    finally:
-        _used.reset(token)

@@ -1,104 +1,223 @@
-"""Turns objects that hold kernels and constants, such as templates, into sections of a container, and back.
+"""Turns schedules and templates into plain data in the sections of a container, and back.
 
-The objects are pickled, so only the build that wrote them reads them. Each constant becomes a section of its own,
-which is used where it lies.
+A document is a section of JSON, in which a list stands for a tuple. Every object has one key, which says what it is:
+
+| Key | Value, in which a section is given by its number |
+|---|---|
+| The name of one of `RECORDS` | Its fields, in order |
+| `same step` | The position of a `Step` among those earlier in the document |
+| `array` | The section, the first element's offset, the shape, the strides in bytes, and the type |
+| `packed` | The shape, the type, and the document of a template that writes the array to its one port |
+| `kernel` | The name, the signature, and the section of the image |
+| `host op` | A number that tells equal ops apart, the kind, the attributes by name, and the rest of a `HostOp` |
+| `dtype`, `bytes`, `box` | A type's name; hexadecimal digits; the items of a sequence, or null for an empty optional |
+
+Equal sections are stored once. Arrays are used where they lie.
 """
 
 import ctypes
-import io
-import pickle
-from collections.abc import Iterable
-from dataclasses import fields
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
-from tilewright.jit import Kernel, Target
-from tilewright.jit.cache import Supply
+from tilewright.dtypes import named_dtype
+from tilewright.frontends.onnx.tensors import TensorInfo
+from tilewright.jit import Kernel, load_together
 from tilewright.jit.image import Image
+from tilewright.jit.instruction_sets import InstructionSet
+from tilewright.jit.traces import Signature
 from tilewright.loading.container import Container
-from tilewright.support import forking
+from tilewright.runtime.memory import allocate_lasting
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.schedule import HostStep, Schedule, Scope, Unit
+from tilewright.runtime.step import Step
+from tilewright.runtime.template import HostPart, Place, Segment, Template
+from tilewright.runtime.workspace import Workspaces
+from tilewright.sizes.classes import Around, Classifier, PortClass, SizeClass, Span
+from tilewright.sizes.program import SizeProgram
+from tilewright.support import boxes
+from tilewright.support.forking import imported
 from tilewright.support.internals import address_of
+
+RECORDS: dict[str, Any] = {
+    record.__name__: record
+    for record in (
+        *(TensorInfo, Schedule, Unit, HostStep, Scope, Step),
+        *(Template, Segment, HostPart, Place, SizeProgram),
+        *(Classifier, SizeClass, PortClass, Span, Around),
+    )
+}
+
+
+class NotStoredError(Exception):
+    """A file cannot hold something, or does not. The message names it."""
+
+
+def field_names(record: Any) -> tuple[str, ...]:
+    names: tuple[str, ...] = getattr(record, "_fields", ())
+    return names or tuple(field.name for field in dataclasses.fields(record))
 
 
 class ArchiveWriter:
-    """Collects sections. Memory that is added twice becomes one section."""
-
     def __init__(self) -> None:
         self.sections: list[memoryview] = []
-        self.cache_entries: dict[str, int] = {}
-        """The section of each entry of the kernel cache."""
-        self._numbers: dict[tuple[int, int], int] = {}
-        self._owners: list[np.ndarray] = []
-        self._random_ops: dict[int, int] = {}
-        """A number for each random op, by its id. Templates that share an op must share its sequence of draws."""
+        self._sections_by_hash: dict[int, int] = {}
+        self._written: dict[int, tuple[object, Any]] = {}
+        """Each array and kernel that has been added, with its JSON, by its `id`."""
+        self._operators: dict[int, tuple[object, int]] = {}
+        """Each host operator and its number, by its `id`. Templates that share a random op share its draws."""
 
     def add_bytes(self, data: bytes | memoryview) -> int:
-        """Add a section, and give its number."""
-        return self._add_memory(np.frombuffer(data, np.uint8))[0]
+        """Add a section, whose memory must stay as it is, and give its number."""
+        number = self._sections_by_hash.setdefault(imported("xxhash").xxh3_128_intdigest(data), len(self.sections))
+        if number == len(self.sections):
+            self.sections.append(memoryview(data))
+        return number
 
-    def add_kernel(self, kernel: Kernel) -> None:
-        for name, content in kernel.cache_entries().items():
-            if name not in self.cache_entries:
-                self.cache_entries[name] = self.add_bytes(content)
+    def add_document(self, value: object, packings: Mapping[int, tuple[np.ndarray, Template]] | None = None) -> int:
+        """Add a document, and give its section. A new array among `packings` is stored as the calls that pack it."""
+        steps: dict[int, int] = {}
 
-    def add_object(self, value: object, constants: Iterable[np.ndarray] = ()) -> int:
-        """Pickle `value` into a section, and give its number. Each of `constants` gets a section of its own."""
-        apart = set(map(id, constants))
+        def encoded(part: Any) -> Any:
+            kind = type(part)
+            if part is None or isinstance(part, int | float | str):
+                return part
+            if kind in (tuple, list):
+                return list(map(encoded, part))
+            if kind is Step:
+                if id(part) in steps:
+                    return {"same step": steps[id(part)]}
+                steps[id(part)] = len(steps)
+            if RECORDS.get(kind.__name__) is kind:
+                return {kind.__name__: [encoded(getattr(part, name)) for name in field_names(kind)]}
+            return self._special(part, encoded, packings or {})
 
-        def reference(part: Any) -> tuple | None:
-            if isinstance(part, Kernel):
-                self.add_kernel(part)
-                return "kernel", part.name, part.signature
-            if isinstance(part, np.ndarray) and id(part) in apart and part.size:
-                return "constant", *self._add_memory(part), part.shape, part.strides, part.dtype
-            if getattr(type(part), "is_random", False):
-                # An op's generator is left out, or else every process that loads the file would draw the same noise.
-                attributes = {field.name: getattr(part, field.name) for field in fields(part)}
-                number = self._random_ops.setdefault(id(part), len(self._random_ops))
-                return "random op", number, type(part), attributes
-            return None
+        return self.add_bytes(json.dumps(encoded(value), separators=(",", ":")).encode())
 
-        pickler = pickle.Pickler(stream := io.BytesIO(), 5)
-        pickler.persistent_id = reference  # type: ignore[method-assign]
-        pickler.dump(value)
-        return self.add_bytes(stream.getvalue())
+    def _special(
+        self, part: Any, encoded: Callable[[Any], Any], packings: Mapping[int, tuple[np.ndarray, Template]]
+    ) -> Any:
+        if isinstance(part, np.dtype):
+            return {"dtype": part.name}
+        if isinstance(part, bytes):
+            return {"bytes": part.hex()}
+        if isinstance(part, np.generic):
+            return part.item()
+        if isinstance(part, imported("tilewright.ops.host").HostOp):
+            return {"host op": [*self._operator(part.operator, encoded), part.subject, encoded(part.inputs)]}
+        if not isinstance(part, np.ndarray | Kernel):
+            raise NotStoredError(f"a {type(part).__name__}")
+        if isinstance(part, np.ndarray) and boxes.is_box(part):
+            return {"box": encoded(tuple(boxes.items_of(part))) if boxes.has_element(part) else None}
+        if id(part) not in self._written:
+            self._written[id(part)] = part, self._add_data(part, packings)
+        return self._written[id(part)][1]
 
-    def _add_memory(self, array: np.ndarray) -> tuple[int, int]:
-        """Add all the memory that `array` spans, gaps included. Give the section, and the first element's offset."""
-        low, high = byte_bounds(array) if array.size else (address_of(array),) * 2
-        if (low, high) not in self._numbers:
-            self._numbers[low, high] = len(self.sections)
-            self.sections.append(memoryview((ctypes.c_ubyte * (high - low)).from_address(low)).cast("B"))
-            self._owners.append(array)
-        return self._numbers[low, high], address_of(array) - low
+    def _operator(self, operator: Any, encoded: Callable[[Any], Any]) -> list[Any]:
+        kinds = [name for name, kind in imported("tilewright.ops").KINDS.items() if kind is type(operator)]
+        if not kinds:
+            raise NotStoredError(type(operator).__name__)
+        _, number = self._operators.setdefault(id(operator), (operator, len(self._operators)))
+        attributes = [(field.name, getattr(operator, field.name)) for field in operator.attribute_fields()]
+        return [number, kinds[0], encoded(attributes)]
+
+    def _add_data(self, part: np.ndarray | Kernel, packings: Mapping[int, tuple[np.ndarray, Template]]) -> Any:
+        if isinstance(part, Kernel):
+            return {"kernel": [part.name, part.signature.encoded().decode(), self.add_bytes(part.image.encoded())]}
+        if id(part) in packings:
+            return {"packed": [part.shape, part.dtype.name, self.add_document(packings[id(part)][1], packings)]}
+        # Templates hold the array's strides, so its gaps are stored too.
+        low, high = np.lib.array_utils.byte_bounds(part) if part.size else (address_of(part),) * 2
+        section = self.add_bytes(memoryview((ctypes.c_ubyte * (high - low)).from_address(low)).cast("B"))
+        return {"array": [section, address_of(part) - low, part.shape, part.strides, part.dtype.name]}
 
 
 class ArchiveReader:
-    def __init__(self, container: Container, supply: Supply, target: Target) -> None:
+    """Reads documents whose kernels have these `instructions`. It packs weights in `workspaces`, on `threads`."""
+
+    def __init__(
+        self, container: Container, instructions: InstructionSet, workspaces: Workspaces, threads: int
+    ) -> None:
         self._container = container
-        self._supply = supply
-        self._target = target
-        self._kernels: dict[str, Kernel] = {}
-        self._random_ops: dict[int, object] = {}
+        self._instructions = instructions
+        self._workspaces = workspaces
+        self._threads = threads
+        self._kernels: dict[int, Kernel] = {}
+        self._packed_arrays: dict[int, np.ndarray] = {}
+        self._operators: dict[int, object] = {}
 
-    def object_at(self, section: int) -> Any:
-        unpickler = pickle.Unpickler(io.BytesIO(self._container.section(section)))
-        unpickler.persistent_load = self._resolve  # type: ignore[method-assign]
-        # A host step imports the module of its op.
-        with forking.lock:
-            return unpickler.load()
+    def document(self, section: int) -> Any:
+        steps: list[Step] = []
 
-    def _resolve(self, reference: tuple) -> object:
-        kind, *facts = reference
-        if kind == "constant":
-            section, offset, shape, strides, dtype = facts
-            return np.ndarray(shape, dtype, self._container.section(section), offset, strides)
-        if kind == "random op":
-            number, operator_class, attributes = facts
-            return self._random_ops.setdefault(number, operator_class(**attributes))
-        name, signature = facts
-        image = Image.decoded(self._supply.entries[signature.code_entry])
-        kernel = Kernel.from_image(name, self._target.instructions, signature, image)
-        return self._kernels.setdefault(signature.digest, kernel)
+        def decoded(tagged: dict[str, Any]) -> Any:
+            ((tag, facts),) = tagged.items()
+            if tag == "same step":
+                return steps[facts]
+            if tag not in RECORDS:
+                return _SPECIAL_READERS[tag](self, _as_tuples(facts))
+            record = RECORDS[tag](*_as_tuples(facts))
+            if tag == "Step":
+                steps.append(record)
+            return record
+
+        return _as_tuples(json.loads(bytes(self._container.section(section)), object_hook=decoded))
+
+    def template(self, section: int) -> Template:
+        """A template, with its code loaded. Any number of threads can share its tasks."""
+        template: Template = self.document(section)
+        load_together(template.kernels)
+        return dataclasses.replace(template, threads=self._threads)
+
+    def _array(self, facts: tuple) -> np.ndarray:
+        section, offset, shape, strides, dtype = facts
+        if 0 in shape:
+            return np.empty(shape, named_dtype(dtype))
+        return np.ndarray(shape, named_dtype(dtype), self._container.section(section), offset, strides)
+
+    def _packed(self, facts: tuple) -> np.ndarray:
+        shape, dtype_name, section = facts
+        if section not in self._packed_arrays:
+            dtype = named_dtype(dtype_name)
+            data = allocate_lasting(dtype.itemsize * int(np.prod(shape))).view(dtype).reshape(shape)
+            with self._workspaces.borrowed() as workspace:
+                Plan(self.template(section), 1).run([data], workspace)
+            self._packed_arrays.setdefault(section, data)
+        return self._packed_arrays[section]
+
+    def _kernel(self, facts: tuple) -> Kernel:
+        name, signature, section = facts
+        if section not in self._kernels:
+            image = Image.decoded(self._container.section(section))
+            kernel = Kernel.from_image(name, self._instructions, Signature.decoded(signature), image)
+            self._kernels.setdefault(section, kernel)
+        return self._kernels[section]
+
+    def _host_op(self, facts: tuple) -> object:
+        number, kind, attributes, *rest = facts
+        host_op = imported("tilewright.ops.host").HostOp
+        try:
+            # An op is made anew, so a random one draws new noise in each process.
+            operator = imported("tilewright.ops").KINDS[kind](**dict(attributes))
+        except (KeyError, TypeError):
+            raise NotStoredError(f"the op {kind} in this release's form") from None
+        return host_op(self._operators.setdefault(number, operator), *rest)
+
+
+_SPECIAL_READERS: dict[str, Callable[[ArchiveReader, Any], object]] = {
+    "array": ArchiveReader._array,
+    "packed": ArchiveReader._packed,
+    "kernel": ArchiveReader._kernel,
+    "host op": ArchiveReader._host_op,
+    "dtype": lambda _, name: named_dtype(name),
+    "bytes": lambda _, digits: bytes.fromhex(digits),
+    "box": lambda _, items: boxes.empty_optional() if items is None else boxes.as_sequence(items),
+}
+
+
+def _as_tuples(value: Any) -> Any:
+    if type(value) is not list:
+        return value
+    return tuple([_as_tuples(item) if type(item) is list else item for item in value])

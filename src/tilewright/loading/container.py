@@ -20,13 +20,11 @@ import mmap
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tilewright.errors import Error, InvalidArgumentError, UnsupportedError
 from tilewright.loading import format_1
 from tilewright.sizes.rounding import round_up
-from tilewright.support.atomic import open_atomically
 from tilewright.support.forking import imported
 
 # As in PNG, a transfer that takes the file for text spoils these bytes first.
@@ -45,7 +43,7 @@ def is_container(start: bytes) -> bool:
     return bool(start) and MAGIC.startswith(start[: len(MAGIC)])
 
 
-def write(path: Path, contents: dict[str, Any], sections: Sequence[bytes | memoryview]) -> None:
+def write(file: BinaryIO, contents: dict[str, Any], sections: Sequence[bytes | memoryview]) -> None:
     """Write a container. `contents` is any JSON. A section of a page or more starts on a page."""
     places = []
     end = 0
@@ -56,13 +54,12 @@ def write(path: Path, contents: dict[str, Any], sections: Sequence[bytes | memor
     index = json.dumps({"contents": contents, "sections": places}).encode()
     start = round_up(_HEADER_BYTES + len(index), PAGE)
     fields = _FIELDS.pack(MAGIC, FORMAT, zlib.crc32(index), len(index), start + end)
-    with open_atomically(path) as file:
-        file.write((fields + _HEADER_CRC.pack(zlib.crc32(fields)) + index).ljust(start, b"\0"))
-        written = 0
-        for section, (offset, size, _) in zip(sections, places):
-            file.write(bytes(offset - written))
-            file.write(section)
-            written = offset + size
+    file.write((fields + _HEADER_CRC.pack(zlib.crc32(fields)) + index).ljust(start, b"\0"))
+    written = 0
+    for section, (offset, size, _) in zip(sections, places):
+        file.write(bytes(offset - written))
+        file.write(section)
+        written = offset + size
 
 
 class Container:
@@ -71,8 +68,8 @@ class Container:
     def __init__(self, data: mmap.mmap | memoryview | bytes) -> None:
         self._data = data
         self._view = memoryview(data)
-        version, index_bytes = _format_and_index(self._view)
-        checksum_of = _CHECKSUM_BY_FORMAT[version]
+        self.format, index_bytes = _format_and_index(self._view)
+        checksum_of = _CHECKSUM_BY_FORMAT[self.format]
         self.index_checksum = zlib.crc32(index_bytes)
         end = _HEADER_BYTES + len(index_bytes)
         start = round_up(end, PAGE)

@@ -1,4 +1,4 @@
-"""The checksum of the sections of a `.tw` file of format 1, which differs from format 2 in nothing else."""
+"""The checksum of the sections of a `.tw` file of format 1. Its header and index are those of format 2."""
 
 import zlib
 

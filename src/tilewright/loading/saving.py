@@ -1,33 +1,96 @@
-"""Compiles a model for some sizes, and writes it to a `.tw` file."""
+"""Compiles a model for some sizes and targets, and writes it to a `.tw` file."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from tilewright.compiler.program import Program
 from tilewright.compiler.runner import Runner, Units
-from tilewright.compiler.template_builder import TemplateBuilder
 from tilewright.errors import InvalidArgumentError
-from tilewright.jit.kernel import recording_kernels
-from tilewright.loading import twfile
+from tilewright.jit import Target, host
+from tilewright.jit.target import TARGETS, host_targets
+from tilewright.loading import compiled_part, twfile
 from tilewright.loading.archive import ArchiveWriter
+from tilewright.loading.compiled_part import Entry, TargetTemplates
 from tilewright.loading.shapes import Coverage, Trial, cover_trials
 from tilewright.loading.source import Source
-from tilewright.loading.stored_plans import Catalogue
-from tilewright.runtime.planner import Settings
-from tilewright.runtime.pool import pool_kernels
+from tilewright.runtime.machine import Machine
+from tilewright.runtime.planner import Packings, Settings
+from tilewright.runtime.requests import RunLog
 from tilewright.runtime.template import Template
-from tilewright.sizes.classes import SizeClass
+from tilewright.runtime.walker.words import Mode
+from tilewright.sizes.classes import Into, SizeClass
 from tilewright.support import progress
+from tilewright.support.atomic import open_atomically
 
 # A template cuts its work into tasks for a number of threads. The file has one for each of these, and for the model's.
 _THREAD_COUNTS = (1, 2, 4, 16, 64)
 
 
+def save(source: Source, path: Path, trials: Sequence[Trial], targets: Iterable[str] | None = None) -> Coverage:
+    """Write a file for the targets with these names, or else for the model's own."""
+    if _is_named_onnx(path):
+        raise InvalidArgumentError(f"{path}: a .tw file holds machine code, so it may not be named .onnx.")
+    chosen = [source.settings.target] if targets is None else _named_targets(targets, source.settings)
+    translation = source.translation()
+    compiled = []
+    coverages = []
+    # The best target that runs here gets packed weights. The others share the weights that those are packed from.
+    packed_target = next(filter(_runs_here, chosen), None)
+    for target in chosen:
+        packings = Packings(_runs_here(target), {})
+        recorder = _Recorder(translation.program, replace(source.settings, target=target, packings=packings))
+        runner = Runner(recorder) if packings.can_run else _ForeignRunner(recorder, translation.runner)
+        coverages.append(cover_trials(runner, trials))
+        compiled.append(TargetTemplates(target, recorder.entries(), packings, target is packed_target))
+    names = [info.name for info in translation.inputs]
+    shapes = [
+        ", ".join(f"{name} [{', '.join(map(str, x.shape))}]" for name, x in zip(names, trial))
+        for trial in coverages[0].accepted
+    ]
+    with progress.activity(f"writing {path.name}"):
+        archive = ArchiveWriter()
+        description = compiled_part.write(archive, translation, compiled, shapes)
+        with open_atomically(path) as file:
+            twfile.write(file, source, archive, description)
+    return coverages[0]._replace(is_certain=all(coverage.is_certain for coverage in coverages))
+
+
+def _is_named_onnx(path: Path) -> bool:
+    """Whether the name or its link's target ends in .onnx. Saving there might overwrite the model itself."""
+    return any(name.rstrip(". ").lower().endswith(".onnx") for name in (path.name, os.path.realpath(path)))
+
+
+def _named_targets(names: Iterable[str], settings: Settings) -> list[Target]:
+    """The targets for this operating system, best first. Those that run here get this CPU's cache sizes and rates."""
+    known = [target.name for target in TARGETS]
+    wanted = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else []
+    if not wanted or any(name not in known for name in wanted):
+        raise InvalidArgumentError(f"The targets are {names!r}, but must be a list of some of {', '.join(known)}.")
+    own = {target.name: target for target in host_targets()}
+    if settings.tune and (foreign := [name for name in wanted if name not in own]):
+        raise InvalidArgumentError(f"tune=True times the algorithms, but this CPU cannot run {foreign[0]}.")
+    targets = [own.get(target.name) or _for_this_system(target) for target in TARGETS if target.name in wanted]
+    return [replace(target, checked=settings.target.checked) for target in targets]
+
+
+def _for_this_system(target: Target) -> Target:
+    architecture = target.instructions.triple.partition("-")[0]
+    return replace(target, instructions=target.instructions.on(architecture, host.system()))
+
+
+def _runs_here(target: Target) -> bool:
+    return any(target.instructions == own.instructions for own in host_targets())
+
+
 class _Lowering(NamedTuple):
     """A template that a unit has asked for."""
 
+    unit: int
     size_class: SizeClass
     values: Sequence[int]
     template: Template
@@ -38,53 +101,43 @@ class _Recorder(Units):
 
     def __init__(self, program: Program, settings: Settings) -> None:
         super().__init__(program, settings)
-        self.lowerings: dict[int, list[_Lowering]] = {}
+        self._lowerings: list[_Lowering] = []
 
     def lower(self, unit: int, size_class: SizeClass, values: Sequence[int], reports: bool) -> Template:
         template = super().lower(unit, size_class, values, reports)
-        # Plans that sum directly would add a second form of many weights. Only their kernels are stored.
-        if size_class.optimistic:
-            self.lowerings.setdefault(unit, []).append(_Lowering(size_class, values, template))
-        return template
+        self._lowerings.append(_Lowering(unit, size_class, values, template))
+        if _runs_here(self.settings.target):
+            return template
+        # The runner needs only the guards, and must not load code for another CPU.
+        return replace(template, kernels=(), calls=template.calls[:0], call_flushes=template.call_flushes[:0], parts=())
+
+    def entries(self) -> list[Entry]:
+        """The templates so far, each lowered again for other thread counts."""
+        entries = []
+        other_counts = [count for count in _THREAD_COUNTS if count != self.settings.threads]
+        for unit, size_class, values, template in self._lowerings:
+            forms = [template]
+            # Timed choices hold for the threads that they were timed on, and a repeat by direct sums is rare.
+            if size_class.optimistic and not self.settings.tune:
+                forms += [self.builder(unit).for_threads(count).build(size_class, values) for count in other_counts]
+            entries.append(Entry(unit, size_class, forms))
+        return entries
 
 
-def save(source: Source, path: Path, trials: Sequence[Trial]) -> Coverage:
-    if _is_named_onnx(path):
-        raise InvalidArgumentError(f"{path}: a .tw file holds machine code, so it may not be named .onnx.")
-    translation = source.translation()
-    recorder = _Recorder(translation.program, source.settings)
-    archive = ArchiveWriter()
-    with recording_kernels() as kernels:
-        runner = Runner(recorder)
-        coverage = cover_trials(runner, trials)
-        templates = {
-            unit: _store_templates(archive, recorder.builder(unit), lowerings, source.settings)
-            for unit, lowerings in recorder.lowerings.items()
-        }
-    for kernel in sorted({*kernels, *pool_kernels()}, key=lambda kernel: kernel.signature.digest):
-        archive.add_kernel(kernel)
-    catalogue = Catalogue(translation.inputs, translation.outputs, translation.defaults, runner.schedule, templates)
-    with progress.activity(f"writing {path.name}"):
-        twfile.write(path, source, archive, archive.add_object(catalogue))
-    return coverage
+class _ForeignRunner(Runner):
+    """Makes the templates of a target that this CPU cannot run. A run on `host` shows which ones the data reaches."""
 
+    def __init__(self, units: Units, host: Runner) -> None:
+        super().__init__(units)
+        self._host = host
 
-def _is_named_onnx(path: Path) -> bool:
-    """Whether the name or its link's target ends in .onnx. Saving there might overwrite the model itself."""
-    return any(name.rstrip(". ").lower().endswith(".onnx") for name in (path.name, os.path.realpath(path)))
+    def run(
+        self, inputs: Sequence[np.ndarray], into: Into | None = None, log: RunLog | None = None
+    ) -> list[np.ndarray]:
+        # A new machine has no templates, so it asks for each one that the run needs.
+        return Machine(self.schedule, self._lower_for_both, self._host.run_host_step).run(inputs, into, log)
 
-
-def _store_templates(
-    archive: ArchiveWriter, builder: TemplateBuilder, lowerings: Sequence[_Lowering], settings: Settings
-) -> dict[int, int]:
-    """Add a unit's templates to the archive for several thread counts, and give each count's section."""
-    sections = {}
-    # Timed choices hold for the threads that they were timed on.
-    for threads in sorted({settings.threads, *(() if settings.tune else _THREAD_COUNTS)}):
-        own_builder = builder.for_threads(threads)
-        pairs = [
-            (size_class, template if threads == settings.threads else own_builder.build(size_class, values))
-            for size_class, values, template in lowerings
-        ]
-        sections[threads] = archive.add_object(pairs, (x for _, template in pairs for x in template.constants))
-    return sections
+    def _lower_for_both(self, unit: int, size_class: SizeClass, values: Sequence[int], reports: bool) -> Template:
+        mode = 0 if size_class.optimistic else Mode.DIRECT_SUMS
+        self.templates.provide(unit, size_class, values, mode)
+        return self._host.templates.provide(unit, size_class, values, mode).template

@@ -48,8 +48,9 @@ def snapshot(file: BinaryIO) -> Container:
 
 def _shared_copy(file: BinaryIO, path: Path) -> Container:
     try:
-        with contextlib.suppress(FileExistsError):
-            _write_copy(file, path)
+        if not path.exists() and not _rename_equal_copy(file, path):
+            with contextlib.suppress(FileExistsError):
+                _write_copy(file, path)
         with path.open("rb") as copy:
             # This waits for a process that is still writing the copy. The lock lasts as long as the map.
             fcntl.flock(copy, fcntl.LOCK_SH)
@@ -57,6 +58,18 @@ def _shared_copy(file: BinaryIO, path: Path) -> Container:
     except BaseException:
         path.unlink(missing_ok=True)
         raise
+
+
+def _rename_equal_copy(file: BinaryIO, path: Path) -> bool:
+    """Give `path` to the copy that the same bytes got under another name or time, and say whether there is one."""
+    for other in path.parent.glob(f"{path.name.partition('-')[0]}-*.copy"):
+        with contextlib.suppress(OSError), other.open("rb") as copy:
+            fcntl.flock(copy, fcntl.LOCK_SH)
+            file.seek(0)
+            if all(chunk == copy.read(_CHUNK_BYTES) for chunk in iter(lambda: file.read(_CHUNK_BYTES), b"")):
+                other.rename(path)
+                return True
+    return False
 
 
 def _write_copy(file: BinaryIO, path: Path) -> None:
@@ -79,10 +92,11 @@ def _private_folder() -> Path:
 
 
 def _name_of_version(file: BinaryIO, status: os.stat_result) -> str:
-    """A name for the file's present content. Times may be coarse, so the first page, with its checksums, counts."""
+    """A name for the file's present content: a hash of its first page, with its checksums, and one of its times."""
     file.seek(0)
-    facts = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return hashlib.sha256(repr(facts).encode() + file.read(mmap.PAGESIZE)).hexdigest() + ".copy"
+    start = f"{status.st_size} ".encode() + file.read(mmap.PAGESIZE)
+    version = repr((status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)).encode()
+    return "-".join(hashlib.sha256(part).hexdigest()[:32] for part in (start, version)) + ".copy"
 
 
 def _trim(folder: Path) -> None:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.frontends.onnx.files import Message, parse_model
 from tilewright.frontends.onnx.storage import Storage, external_tensors
 from tilewright.frontends.onnx.tensors import decode
-from tilewright.jit.cache import Supply
 from tilewright.loading.options import Options
 from tilewright.support import forking
 from tilewright.support.internals import onnx_messages
 
 if TYPE_CHECKING:
-    from tilewright.loading.stored_plans import StoredTemplates
+    from tilewright.loading.compiled_part import CompiledPart
     from tilewright.loading.translation import Translation
 
 
@@ -30,10 +31,13 @@ class Source:
         self.settings = options.settings()
         self.file: tuple[str, int] | None = None
         """The path of the `.tw` file whose code it runs, and the checksum of that file's index."""
-        self.kernels: Supply | None = None
-        """The kernels of that file."""
-        self.stored: StoredTemplates | None = None
-        """That file's schedule and templates, if this process can use them."""
+        self.jit = True
+        """Whether it may be planned and compiled."""
+        self.cache_entry: Path | None = None
+        """Where the cache keeps its compiled form."""
+        self.compiled: CompiledPart | None = None
+        """What it runs of that `.tw` file or that entry."""
+        self._has_warned = False
         self._translation: Translation | None = None
 
     @classmethod
@@ -43,13 +47,27 @@ class Source:
 
     def edited(self, message: Message) -> Source:
         """The source of a changed copy of `self.message()`."""
-        source = Source.of(message, self.storage, self.options)
-        source.kernels = self.kernels
-        return source
+        self.plan_again("the session's options change the model")
+        return Source.of(message, self.storage, self.options)
+
+    def plan_again(self, reason: str) -> None:
+        """Allow a `.tw` file to be planned from the model inside it, with one warning, or else refuse."""
+        if not self.jit:
+            raise UnsupportedError(f"This .tw file cannot serve with jit=False, because {reason}.")
+        if self.file is not None and not self._has_warned:
+            self._has_warned = True
+            message = f"{self.file[0]} is planned again from the ONNX model inside it, because {reason}."
+            warnings.warn(f"{message} Compile it again to start at once.", stacklevel=1)
+
+    @property
+    def is_translated(self) -> bool:
+        return self._translation is not None
 
     def translation(self) -> Translation:
         """The model as a program. The first call imports the compiler, which a `.tw` file may never need."""
         if self._translation is None:
+            if not self.jit:
+                raise UnsupportedError("This needs the compiler, but the model was loaded with jit=False.")
             module = forking.imported("tilewright.loading.translation")
             # A translation counts what it reads in the storage, so each has its own.
             storage = Storage(self.storage.path, self.storage.blocks)

@@ -3,34 +3,31 @@
 | Key | Value |
 |---|---|
 | `release` | The version of Tilewright that wrote it |
-| `options` | The keywords of `tw.load`, without `threads` |
+| `options` | The keywords of `tw.load`, without `threads` and `jit` |
 | `graph` | The ONNX model, with its large tensors as external data |
 | `blocks` | That data, as `[location, offset, number]` |
-| `kernels` | Entries of the kernel cache, as `{name: number}`. A name is a hash of all that its entry depends on. |
-| `compiled` | The `build`, `target` and `threads` that wrote it, and the `catalogue` that only that build reads |
+| `compiled` | The schedule, templates, kernels and weights, as `compiled_part.py` defines them |
 
-The first four are all that a later release or another CPU needs.
+The first four are all that is read of format 1, and all that is needed to plan the model again.
 """
 
 import contextlib
 import io
 import logging
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tilewright.errors import Error, UnsupportedError
 from tilewright.frontends.onnx.storage import Storage
-from tilewright.jit.cache import Supply
-from tilewright.jit.traces import spelled
+from tilewright.jit import Target
+from tilewright.jit.target import host_targets
 from tilewright.loading import container
-from tilewright.loading.archive import ArchiveReader, ArchiveWriter
+from tilewright.loading.archive import ArchiveWriter
+from tilewright.loading.compiled_part import CompiledPart, layout
 from tilewright.loading.container import Container
 from tilewright.loading.options import Options
 from tilewright.loading.snapshots import snapshot
 from tilewright.loading.source import Source
-from tilewright.loading.stored_plans import StoredTemplates
-from tilewright.runtime.pool import thread_pool
-from tilewright.support.sources import source_digest
 from tilewright.support.version import VERSION
 
 _log = logging.getLogger(__name__)
@@ -41,79 +38,59 @@ def is_program(path: Path) -> bool:
     return path.name.endswith(".tw")
 
 
-def write(path: Path, source: Source, archive: ArchiveWriter, catalogue: int) -> None:
+def write(file: BinaryIO, source: Source, archive: ArchiveWriter, compiled: dict[str, Any]) -> None:
+    """Write a model, whose compiled part is in `archive` already."""
     options = source.options._asdict()
     del options["threads"]
     contents = {
         "release": VERSION,
         "options": options,
-        "compiled": {
-            "build": source_digest(),
-            "target": spelled(source.settings.target),
-            "threads": source.settings.threads,
-            "catalogue": catalogue,
-        },
-        "kernels": archive.cache_entries,
+        "compiled": compiled,
         # The source comes last, so that all that a run does not read can be unmapped together.
         "graph": archive.add_bytes(source.graph),
         "blocks": [[*place, archive.add_bytes(block)] for place, block in source.whole_storage().blocks.items()],
     }
-    container.write(path, contents, archive.sections)
+    container.write(file, contents, archive.sections)
 
 
-def read(file: BinaryIO, path: Path | None, asked: Options) -> Source:
+def read(file: BinaryIO, path: Path | None, asked: Options, jit: bool) -> Source:
     """The model in a file. The compiled part is used only if `path` names a program, and is not that of a pipe."""
-    if path is None or not is_program(path) or isinstance(file, io.BytesIO):
-        _log.info("Only the ONNX model in this compiled file is used. Its code runs only from a file named *.tw.")
-        file.seek(0)
-        return _source_in(Container(file.read()), asked)
-    return _compiled_source(snapshot(file), path, asked)
+    if path is not None and is_program(path) and not isinstance(file, io.BytesIO):
+        return _program_source(snapshot(file), path, asked, jit)
+    if not jit:
+        raise UnsupportedError("jit=False needs its code, which runs only from a file whose name ends in .tw.")
+    _log.info("Only the ONNX model in this compiled file is used. Its code runs only from a file named *.tw.")
+    file.seek(0)
+    return source_in(Container(file.read()), asked)
 
 
-def read_again(origin: tuple[str, int], options: Options) -> Source | None:
+def read_again(origin: tuple[str, int], options: Options, jit: bool) -> Source | None:
     """The model that a pickle was made of, from its `Source.file`, if that is still there and still the same."""
     name, index_checksum = origin
     path = Path(name)
+    stored = None
     with contextlib.suppress(OSError, ValueError, Error):
         if is_program(path) and path.is_file():
             with path.open("rb") as file:
                 stored = snapshot(file)
-            if stored.index_checksum == index_checksum:
-                return _compiled_source(stored, path, options)
+    if stored is not None and stored.index_checksum == index_checksum:
+        return _program_source(stored, path, options, jit)
+    if not jit:
+        raise UnsupportedError(f"{path}: a model with jit=False was pickled from this file, which is gone or changed.")
     return None
 
 
-def _compiled_source(stored: Container, path: Path, asked: Options) -> Source:
-    source = _source_in(stored, asked)
-    source.file = str(path.absolute()), stored.index_checksum
-    _add_compiled_part(source, stored, path)
-    return source
-
-
-def _add_compiled_part(source: Source, stored: Container, path: Path) -> None:
-    contents = stored.contents
-    settings = source.settings
-    source.kernels = Supply({name: bytes(stored.section(number)) for name, number in contents["kernels"].items()})
-    if objection := _objection(stored, source):
-        _log.info("%s is planned again from the model in it, because %s.", path, objection)
-        return
-    stored.unmap_from(contents["graph"])
-    reader = ArchiveReader(stored, source.kernels, settings.target)
-    source.stored = StoredTemplates(reader, reader.object_at(contents["compiled"]["catalogue"]), settings.threads)
-    # The pool is made now, while its kernels are sure to be supplied.
-    thread_pool(1)
-
-
-def _source_in(stored: Container, asked: Options) -> Source:
+def source_in(stored: Container, asked: Options) -> Source:
+    """The ONNX model in a file, with the file's options as the defaults."""
     contents = stored.contents
     with container.reading_index():
         blocks = {(location, offset): stored.section(number) for location, offset, number in contents["blocks"]}
         graph = bytes(stored.section(contents["graph"]))
-        recorded = _recorded(stored)
+        recorded = recorded_options(stored)
     return Source(graph, Storage(None, {**blocks}), asked.with_defaults_from(recorded))
 
 
-def _recorded(stored: Container) -> Options:
+def recorded_options(stored: Container) -> Options:
     options = stored.contents["options"]
     if unknown := sorted(options.keys() - Options._fields):
         raise UnsupportedError(
@@ -123,15 +100,63 @@ def _recorded(stored: Container) -> Options:
     return Options.checked(None, **options)
 
 
+def add_compiled_part(source: Source, stored: Container) -> None:
+    """Let a source run on its file's code, or else say why it is planned again."""
+    with container.reading_index():
+        objection = _objection(stored, source)
+        if objection is None:
+            description, target = _runnable_targets(stored, source.settings.target)[0]
+            stored.unmap_from(stored.contents["graph"])
+            source.compiled = CompiledPart(stored, description, target, source.settings.threads)
+    if objection is not None:
+        source.plan_again(objection)
+
+
+def layout_objection(stored: Container) -> str | None:
+    """Why this release cannot read the file's compiled part, or None if it can."""
+    if stored.format == container.FORMAT and stored.contents["compiled"].get("layout") == layout():
+        return None
+    return f"Tilewright {stored.contents['release']} compiled it in a layout that this build does not read"
+
+
+def _program_source(stored: Container, path: Path, asked: Options, jit: bool) -> Source:
+    source = source_in(stored, asked)
+    source.file = str(path.absolute()), stored.index_checksum
+    source.jit = jit
+    add_compiled_part(source, stored)
+    return source
+
+
+def _runnable_targets(stored: Container, best: Target) -> list[tuple[dict[str, Any], Target]]:
+    """Each of the file's targets that this CPU runs, with the CPU's own record of it. They start at `best`."""
+    names = [target.name for target in host_targets()]
+    return [
+        (description, target)
+        for target in host_targets()[names.index(best.name) :]
+        for description in stored.contents["compiled"]["targets"]
+        if (description["name"], description["triple"]) == (target.name, target.instructions.triple)
+        and target.instructions.features.issuperset(description["features"])
+    ]
+
+
 def _objection(stored: Container, source: Source) -> str | None:
-    """Why the file's compiled part cannot be used, or None if it can."""
-    compiled = stored.contents["compiled"]
-    if compiled["build"] is None or compiled["build"] != source_digest():
-        return f"another build of Tilewright ({stored.contents['release']}) compiled it"
-    if compiled["target"] != spelled(source.settings.target):
-        return "it was compiled for another CPU"
-    if source.options.deciding_results() != _recorded(stored).deciding_results():
-        return "it was compiled with other options"
-    if source.options.tune and compiled["threads"] != source.settings.threads:
-        return f"it was tuned on {compiled['threads']} threads"
+    """Why the file's compiled part is not used, or None if it is."""
+    if objection := layout_objection(stored):
+        return objection
+    recorded = recorded_options(stored).deciding_results()
+    if changed := [name for name, value in source.options.deciding_results().items() if value != recorded[name]]:
+        return "it was compiled with " + ", ".join(f"{name}={recorded[name]!r}" for name in changed)
+    best = source.settings.target
+    runnable = _runnable_targets(stored, best)
+    # Narrower vectors would make every run far slower, so they are taken only where nothing may be compiled.
+    if not runnable or source.jit and _level(runnable[0][1]) != _level(best):
+        held = ", ".join(f"{each['name']} on {each['triple']}" for each in stored.contents["compiled"]["targets"])
+        return f"it lacks the target {best.name} on {best.instructions.triple}, and holds only {held}"
+    if source.jit and best.checked and not runnable[0][0]["checked"]:
+        return "it lacks the checks that TILEWRIGHT_CHECK asks for"
     return None
+
+
+def _level(target: Target) -> str:
+    """A target's name without its extension for integer products."""
+    return target.name.partition("-")[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from operator import eq, mul
 from typing import Any, NamedTuple
@@ -29,7 +29,8 @@ class Buffer:
     """A block of bytes: a constant, a port, or a piece of the arena, of a thread's scratch or of a plan itself."""
 
     __slots__ = (
-        "base", "data", "facts", "first", "is_transient", "last", "numbers", "offset", "prepared", "replaces", "size",
+        "base", "data", "facts", "first", "is_transient", "last", "numbers", "offset", "pending_fill", "prepared",
+        "replaces", "size",
     )  # fmt: skip
 
     def __init__(self, size: int, base: int = ARENA, offset: int = 0, data: np.ndarray | None = None) -> None:
@@ -49,6 +50,14 @@ class Buffer:
         """Whether the buffer is a constant for some sizes only. Nothing is then packed from it in advance."""
         self.numbers: Sequence[int] = ()
         """The sizes in the buffer, if it lies among the plan's argument words."""
+        self.pending_fill: Callable[[], object] | None = None
+        """Writes `data`, for weights that are left unpacked because this CPU cannot run their target."""
+
+    def complete(self) -> None:
+        """Make sure that a constant's `data` has been written."""
+        if self.pending_fill is not None:
+            self.pending_fill()
+            self.pending_fill = None
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
@@ -181,6 +190,7 @@ class Array(NamedTuple):
             return np.array([int(size) for size in self.tolist()], self.dtype).reshape(self.shape)
         if not self.size:
             return np.empty(self.shape, self.dtype)
+        self.buffer.complete()
         return np.asarray(_Window(self, start + self.buffer.offset + self.offset * self.dtype.itemsize))
 
 

@@ -14,7 +14,7 @@ from tilewright.runtime.linking import LinkedSchedule
 from tilewright.runtime.requests import Requests, RunLog
 from tilewright.runtime.schedule import Schedule
 from tilewright.runtime.step import Step
-from tilewright.runtime.template_table import Lower, Stored, TemplateTable
+from tilewright.runtime.template_table import Lower, TemplateTable
 from tilewright.runtime.walker.words import Mode, Opcode, Phase, Request, StateWord
 from tilewright.runtime.workspace import Workspace, Workspaces
 from tilewright.sizes.classes import Into
@@ -44,14 +44,13 @@ class Machine:
         lower: Lower,
         run_host_step: RunHostStep = _has_no_host_steps,
         *,
-        stored: Stored | None = None,
         workspaces: Workspaces | None = None,
         mode: int = 0,
     ) -> None:
         """With the `mode` of direct sums, no unit is repeated."""
         self._mode = mode
         self.schedule = schedule
-        self.templates = TemplateTable(len(schedule.units), lower, stored)
+        self.templates = TemplateTable(len(schedule.units), lower)
         self.run_host_step = run_host_step
         self.workspaces = workspaces or Workspaces()
         self._linked = LinkedSchedule(schedule, self.templates.address)

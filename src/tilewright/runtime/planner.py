@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,6 +52,15 @@ _MIN_TASK_CYCLES = 10_000
 _MAX_TASK_CYCLES = 100_000_000
 
 
+class Packings(NamedTuple):
+    """Collects the calls that pack weights, for a file that makes those calls when it is loaded."""
+
+    can_run: bool
+    """Whether this CPU runs the target. If not, the packed arrays are left unwritten."""
+    by_array: dict[int, tuple[np.ndarray, Template]]
+    """Each packed array and the template that writes it to its one port, by the array's `id`."""
+
+
 @dataclass(frozen=True)
 class Settings:
     """What all the plans of one model or layer share."""
@@ -60,6 +70,7 @@ class Settings:
     tune: bool = False
     target: Target = field(default_factory=current_target)
     precision: Precision = "float32"
+    packings: Packings | None = field(default=None, compare=False)
 
 
 class Planner:
@@ -178,15 +189,30 @@ class Planner:
             shape = tuple(map(int, shape))
             data = allocate_lasting(_size_in_bytes(shape, dtype)).view(dtype).reshape(shape)
             with progress.activity("packing weights"):
-                planner = Planner(self.settings)
-                planner.begin(may_flush=self._flushes)
-                fill(planner, planner.port(shape, dtype))
-                planner.finish().run([data], self._packing_workspace)
+                packed = self._pack(self.settings, fill, data)
             # Another thread may have done the same meanwhile.
-            prepared.setdefault(key, Array.of(data))
+            prepared.setdefault(key, packed)
             milliseconds = 1e3 * (time.perf_counter() - started)
             _log.debug("Packed %s weights as %s for %s in %.1f ms.", source.shape, form, self.step.title, milliseconds)
         return prepared[key]
+
+    def _pack(self, settings: Settings, fill: Callable[[Planner, Array], None], data: np.ndarray) -> Array:
+        """`data` as a constant, which the calls of `fill` write."""
+        planner = Planner(settings)
+        planner.begin(may_flush=self._flushes)
+        fill(planner, planner.port(data.shape, data.dtype))
+        template = planner.template()
+        packed = Array.of(data)
+        if settings.packings is not None:
+            settings.packings.by_array[id(data)] = data, template
+        if settings.packings is None or settings.packings.can_run:
+            for buffer in planner._constants:
+                buffer.complete()
+            Plan(template, 1).run([data], self._packing_workspace)
+        else:
+            # Planning reads only plain copies of weights, which this CPU's own kernels make alike.
+            packed.buffer.pending_fill = partial(self._pack, Settings(self.threads), fill, data)
+        return packed
 
     @cached_property
     def _packing_workspace(self) -> Workspace:
@@ -241,7 +267,7 @@ class Planner:
     def host(self, function: Callable[..., object], *arrays: Array) -> None:
         """Call `function` with the NumPy form of each array, between two native segments.
 
-        The function must be picklable, and may hold no open size. Pass open sizes through `numbers`.
+        The function may hold no open size: pass those through `numbers`. A file can store it only if it is a `HostOp`.
         """
         self._parts.append(HostPart(function, tuple(map(self._place, arrays)), self.step))
         self.step.is_host = True

@@ -1,13 +1,19 @@
-"""The process's one pool of native worker threads, which never take the GIL."""
+"""The pool of native worker threads, which never take the GIL.
+
+All models share one pool. Only a `.tw` file whose walker or workers have other code gets a pool of its own.
+"""
 
 import ctypes
 import os
 import sys
 from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import Kernel, compile_kernel, engine
+from tilewright.jit import Target, compile_kernel, engine
+from tilewright.jit.image import Image
 from tilewright.jit.target import host_targets
 from tilewright.runtime import dispatch
 from tilewright.runtime.dispatch import LINE, MAX_THREADS, PoolWord, WorkerWord
@@ -21,22 +27,29 @@ _new_lock = ctypes.PYFUNCTYPE(_POINTER)(("PyThread_allocate_lock", ctypes.python
 _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _POINTER, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
 
 
-def pool_kernels() -> list[Kernel]:
-    target = replace(host_targets()[-1], checked=False)
-    return [compile_kernel(target, entry) for entry in (dispatch.run_job, dispatch.serve, walk_schedule)]
+class PoolImages(NamedTuple):
+    """The code that runs a schedule, apart from the kernels of its templates."""
+
+    run_job: Image
+    serve: Image
+    walk: Image
+
+    @classmethod
+    def of(cls, baseline: Target) -> "PoolImages":
+        """The images for the architecture and system of a baseline target."""
+        entries = (dispatch.run_job, dispatch.serve, walk_schedule)
+        return cls(*(compile_kernel(baseline, entry).image for entry in entries))
 
 
 class ThreadPool:
     """The worker threads. They are started on first need, and live as long as the process."""
 
-    def __init__(self) -> None:
-        run_job, serve, walk = (kernel.code for kernel in pool_kernels())
+    def __init__(self, images: PoolImages) -> None:
+        run_job, serve, walk = engine.load(images)
         self._words = allocate(8 * (PoolWord.FIRST_WORKER + MAX_THREADS * LINE), 8 * LINE).view(np.int64)
         self._words[:] = 0
         # Workers outlive the interpreter, so their code and their words are never freed.
-        run_job.keep_for_ever()
         serve.keep_for_ever()
-        walk.keep_for_ever()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))
         self.address = address_of(self._words)
         self.run = ctypes.CFUNCTYPE(None, _POINTER)(run_job.address)
@@ -59,7 +72,13 @@ class ThreadPool:
         ):
             self._words[word] = ctypes.cast(function, _POINTER).value or 0
 
-    def grow(self, workers: int) -> None:
+    def start_workers(self, threads: int) -> None:
+        """Have enough workers for a run on `threads` threads."""
+        if self._words[PoolWord.WORKERS] < threads - 1:
+            with engine.lock:
+                self._grow(threads - 1)
+
+    def _grow(self, workers: int) -> None:
         while self.workers < workers:
             words = self._words[PoolWord.FIRST_WORKER + self.workers * LINE :][:LINE]
             words[:] = 0
@@ -71,29 +90,36 @@ class ThreadPool:
             _start_thread(self._serve, address_of(words))
         self._words[PoolWord.WORKERS] = self.workers
 
-    def has_workers(self, workers: int) -> bool:
-        return bool(self._words[PoolWord.WORKERS] >= workers)
-
     def forget_workers(self) -> None:
         self.workers = self._words[PoolWord.WORKERS] = 0
 
 
-_pool: ThreadPool | None = None
+_pools: dict[PoolImages, ThreadPool] = {}
+
+
+def pool_with(images: PoolImages) -> ThreadPool:
+    """The pool that runs exactly this code."""
+    with engine.lock:
+        if images not in _pools:
+            _pools[images] = ThreadPool(images)
+        return _pools[images]
+
+
+@cache
+def _own_pool() -> ThreadPool:
+    return pool_with(PoolImages.of(replace(host_targets()[-1], checked=False)))
 
 
 def thread_pool(threads: int) -> ThreadPool:
-    """The pool, with enough workers for a run on `threads` threads."""
-    global _pool
-    if _pool is None or not _pool.has_workers(threads - 1):
-        with engine.lock:
-            _pool = _pool or ThreadPool()
-            _pool.grow(threads - 1)
-    return _pool
+    """The pool that this build's own code runs, with enough workers for a run on `threads` threads."""
+    pool = _own_pool()
+    pool.start_workers(threads)
+    return pool
 
 
 def _after_fork() -> None:
-    if _pool is not None:
-        _pool.forget_workers()
+    for pool in _pools.values():
+        pool.forget_workers()
 
 
 if hasattr(os, "register_at_fork"):

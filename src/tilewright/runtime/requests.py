@@ -16,7 +16,6 @@ from tilewright.runtime.dispatch import CallWord, JobWord
 from tilewright.runtime.interruption import check_interruption
 from tilewright.runtime.linking import LinkedTemplate
 from tilewright.runtime.memory import address_of
-from tilewright.runtime.pool import thread_pool
 from tilewright.runtime.step import Step
 from tilewright.runtime.template import HostPart, Place, Segment, Template
 from tilewright.runtime.walker.types import TYPES
@@ -132,7 +131,7 @@ class Requests:
         self._workspace.grow(self._state[StateWord.WANTED_BUFFER], size)
 
     def _start_workers(self, pc: int, threads: int) -> None:
-        thread_pool(threads)
+        self._workspace.pool.start_workers(threads)
 
     def _go_on(self, pc: int, wanted: int) -> None:
         """Python has had its turn to handle signals."""

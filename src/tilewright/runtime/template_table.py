@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -23,8 +23,6 @@ _MOST_WORDS = 1 << 19
 
 Lower = Callable[[int, SizeClass, Sequence[int], bool], Template]
 """Makes a template of a unit that admits these variables. The flag asks for the figures that `explain` shows."""
-Stored = Callable[[int], Iterable[tuple[SizeClass, Template]]]
-"""Gives the templates of a unit that were made earlier."""
 
 
 class _Listing(NamedTuple):
@@ -54,9 +52,8 @@ class Epoch:
 class TemplateTable:
     """A thread waits only for one that is lowering the same class of the same unit."""
 
-    def __init__(self, units: int, lower: Lower, stored: Stored | None = None) -> None:
+    def __init__(self, units: int, lower: Lower) -> None:
         self._lower = lower
-        self._stored = stored
         self._listings = [_EMPTY] * units
         self._addresses = np.full(units, address_of(_EMPTY.words), np.int64)
         self.address = address_of(self._addresses)
@@ -71,7 +68,7 @@ class TemplateTable:
         return int(self._addresses[unit])
 
     def provide(self, unit: int, size_class: SizeClass, variables: Sequence[int], mode: int) -> LinkedTemplate:
-        """A template that admits these variables. If none is listed, it is a stored one, or else a new one."""
+        """A template that admits these variables. If none is listed, `lower` gives one."""
         key = (unit, size_class)
         with self._lock(key):
             try:
@@ -107,9 +104,7 @@ class TemplateTable:
 
     def _new(self, unit: int, size_class: SizeClass, variables: Sequence[int], mode: int) -> LinkedTemplate:
         reports = bool(mode & Mode.REPORTS)
-        stored = () if reports or self._stored is None else self._stored(unit)
-        fitting = (each for own, each in stored if own == size_class and each.sizes.evaluate(variables) is not None)
-        template = next(fitting, None) or self._lower(unit, size_class, variables, reports)
+        template = self._lower(unit, size_class, variables, reports)
         # The figures of a report hold only for the sizes that it was made at.
         linked = LinkedTemplate(template, size_class, mode, variables if reports else None)
         unmap_compiler()

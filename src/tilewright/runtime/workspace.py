@@ -12,7 +12,7 @@ from tilewright.logical_tensor import MAX_RANK
 from tilewright.runtime.array import FIRST_PORT, Array, Buffer, Shape
 from tilewright.runtime.dispatch import LINE, MAX_THREADS, JobWord
 from tilewright.runtime.memory import address_of, allocate, allocate_lasting, fresh_array
-from tilewright.runtime.pool import thread_pool
+from tilewright.runtime.pool import ThreadPool, thread_pool
 from tilewright.runtime.walker.types import TYPE_WORDS, TYPES
 from tilewright.runtime.walker.words import PLANS_KEPT, BufferWord, PlanWord, RegisterWord, StateWord
 
@@ -36,9 +36,10 @@ def words_at(address: int, count: int) -> ctypes.Array[ctypes.c_int64]:
 class Workspace:
     """The walker's `state`, and the owner of all that it points to."""
 
-    def __init__(self, team: Team | None = None) -> None:
+    def __init__(self, team: Team | None = None, pool: ThreadPool | None = None) -> None:
         self.team = team
-        self.walk = thread_pool(1).walk
+        self.pool = pool or thread_pool(1)
+        self.walk = self.pool.walk
         self.state = (ctypes.c_int64 * StateWord.WORDS)()
         self.address = ctypes.addressof(self.state)
         self._job_memory = allocate(8 * (JobWord.CURSORS + MAX_THREADS * LINE), MAX_THREADS)
@@ -46,7 +47,7 @@ class Workspace:
         self._plans = np.zeros((PLANS_KEPT, PlanWord.WORDS), np.int64)
         self.state[StateWord.JOB] = ctypes.addressof(self.job)
         self.state[StateWord.PLANS] = address_of(self._plans)
-        self.state[StateWord.POOL] = thread_pool(1).address
+        self.state[StateWord.POOL] = self.pool.address
         self._buffers: dict[int, np.ndarray] = {}
         """The memory of each buffer, by the address of its `BufferWord`s."""
         self.register_count = 0
@@ -133,8 +134,9 @@ def array_at(address: int, dtype: np.dtype, shape: Shape, strides: Shape) -> np.
 class Workspaces:
     """Idle workspaces. Each concurrent caller takes its own, so there are as many as the busiest moment needed."""
 
-    def __init__(self, team: Team | None = None) -> None:
+    def __init__(self, team: Team | None = None, pool: ThreadPool | None = None) -> None:
         self._team = team
+        self._pool = pool
         self._idle: list[Workspace] = []
         self.give_back = self._idle.append
 
@@ -142,7 +144,7 @@ class Workspaces:
         try:
             return self._idle.pop()
         except IndexError:
-            return Workspace(self._team)
+            return Workspace(self._team, self._pool)
 
     @contextmanager
     def borrowed(self) -> Iterator[Workspace]:

@@ -22,6 +22,14 @@ def compile_model(
         typer.Option("--output", "-o", metavar="OUT", help="The file to write.  [default: MODEL, ending in .tw]"),
     ] = None,
     shapes: Shapes = None,
+    targets: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--target",
+            metavar="NAME",
+            help="An instruction set, such as avx2. Repeat it for several.  [default: this CPU's]",
+        ),
+    ] = None,
     threads: Threads = None,
     exact: Exact = False,
     precision: Precision = None,
@@ -32,7 +40,7 @@ def compile_model(
     """
     model = tw.load(model_path, threads=threads, exact=exact, precision=precision)
     output = output or model_path.with_suffix(".tw")
-    show_coverage(output, model, save(source_of(model), output, trials_for(model, paths, shapes)))
+    show_coverage(output, model, save(source_of(model), output, trials_for(model, paths, shapes), targets or None))
     show(f"{output}: {output.stat().st_size / 1e6:.1f} MB")
     if not is_program(output):
         warn(f"{output}: its compiled code will be used only under a name that ends in .tw.")

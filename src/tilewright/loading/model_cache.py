@@ -1,0 +1,112 @@
+"""Keeps the compiled form of ONNX files in the cache, so that a second start needs no compiler.
+
+An entry is a `.tw` file with the templates that earlier processes have used. It is named by the ONNX file's content
+and by all else that those templates depend on, so it gives the bits that planning would. Any fault costs only time.
+"""
+
+import contextlib
+import hashlib
+import logging
+import mmap
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.jit import cache
+from tilewright.jit.traces import spelled
+from tilewright.loading import compiled_part, twfile
+from tilewright.loading.archive import ArchiveWriter
+from tilewright.loading.compiled_part import Entry, TargetTemplates
+from tilewright.loading.container import Container
+from tilewright.loading.options import Options
+from tilewright.loading.source import Source
+from tilewright.runtime.walker.words import Mode
+from tilewright.support import dump
+from tilewright.support.sources import is_edited, source_digest
+
+CAPACITY_BYTES = 4 << 30
+# A smaller file is seldom a trained model. Programs that generate many such files would only churn the cache.
+LEAST_FILE_BYTES = 256 << 10
+# An entry is two to five times as large as its ONNX file, and no entry may push out most of the others.
+_MOST_FILE_BYTES = CAPACITY_BYTES // 8
+_MOST_TEMPLATES = 4096
+_log = logging.getLogger(__name__)
+
+
+def entry_for(file: BinaryIO, options: Options) -> Path | None:
+    """Where the compiled form of a regular ONNX file belongs, or None if it is not kept."""
+    is_off = os.environ.get("TILEWRIGHT_MODEL_CACHE") == "0" or options.tune or dump.is_on()
+    if is_off or not LEAST_FILE_BYTES <= os.fstat(file.fileno()).st_size <= _MOST_FILE_BYTES:
+        return None
+    if (build := source_digest()) is None:
+        return None
+    settings = options.settings()
+    facts = build, np.__version__, spelled(settings.target), settings.threads, options.deciding_results()
+    file.seek(0)
+    # A faster hash would let a crafted file take another model's entry.
+    digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
+    digest.update(repr(facts).encode())
+    with contextlib.suppress(OSError):
+        return cache.cache_folder() / f"models/{digest.hexdigest()[:40]}.model"
+    return None
+
+
+def read(entry: Path, options: Options) -> Source | None:
+    """The model in an entry, if that is whole and nobody else could have written it."""
+    with contextlib.suppress(OSError, ValueError, Error):
+        with open(entry, "rb", opener=cache.open_at_once) as file:
+            if not cache.is_trusted(os.fstat(file.fileno())):
+                return None
+            # An entry is only ever replaced by renaming, so it can be mapped where it is.
+            stored = Container(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        if stored.contents["compiled"]["entry"] != entry.name:
+            return None
+        source = twfile.source_in(stored, options)
+        source.options = options
+        twfile.add_compiled_part(source, stored)
+        with contextlib.suppress(OSError):
+            os.utime(entry)
+        return source
+    return None
+
+
+def update(entry: Path, source: Source, process: int) -> None:
+    """Add the templates that a model has made to its entry. Only the `process` that loaded it does so."""
+    if process != os.getpid() or not source.is_translated:
+        return
+    try:
+        _update(entry, source)
+    except (OSError, MemoryError, Error) as error:
+        _log.info("The compiled model is not kept in the cache: %s", error)
+
+
+def entries() -> dict[Path, os.stat_result]:
+    """The stored models, with the most recently used first."""
+    return cache.newest_first("models/*.model")
+
+
+def _update(entry: Path, source: Source) -> None:
+    translation = source.translation()
+    runner = translation.runner
+    made = [
+        Entry(unit, linked.size_class, [linked.template])
+        for unit in range(len(runner.schedule.units))
+        for linked in runner.templates.templates(unit)
+        if linked.size_class is not None and not linked.mode & Mode.REPORTS
+    ]
+    # The name of an entry does not cover external data.
+    if not made or any(location for location, _ in source.whole_storage().blocks) or is_edited():
+        return
+    known = list(source.compiled.entries()) if source.compiled else []
+    merged = {(each.unit, each.size_class, each.guards): each for each in (*known, *made)}
+    if len(merged) == len(known):
+        return
+    archive = ArchiveWriter()
+    templates = TargetTemplates(source.settings.target, list(merged.values())[-_MOST_TEMPLATES:])
+    compiled = compiled_part.write(archive, translation, [templates], [])
+    with cache.replacing(entry) as file:
+        twfile.write(file, source, archive, compiled | {"entry": entry.name})
+    cache.trim_to(CAPACITY_BYTES, entries())

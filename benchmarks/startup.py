@@ -20,17 +20,18 @@ from benchmarks.report import Report, refuse_unknown, run
 from tilewright.cli.measuring.accuracy import TOLERANCE, largest_difference
 from tilewright.cli.measuring.comparison import time_in_turns
 from zoo.detector import build_detector
+from zoo.shipped import model_path
 from zoo.suite import MODELS, build
 from zoo.tables import Table
 
-NAMES = [*MODELS, "detector"]
+NAMES = [*MODELS, "detector", "silero"]
 WORKERS = 4
 # A child says when it has its result, so that saving the result and shutting down stay out of the time.
 CHILD = """
-import sys
+import os, sys
 import numpy as np
 folder, path, threads = sys.argv[1], sys.argv[1] + "/" + sys.argv[2], int(sys.argv[3])
-x = np.load(folder + "/input.npy")
+inputs = {{name[:-4]: np.load(f"{{folder}}/inputs/{{name}}") for name in os.listdir(folder + "/inputs")}}
 {}
 print("ready", flush=True)
 sys.stdin.read()
@@ -41,12 +42,12 @@ import onnxruntime
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = threads
 session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-(y,) = session.run(None, {"x": x})
+y = session.run(None, inputs)[0]
 """)
 TILEWRIGHT = CHILD.format("""
 import tilewright as tw
 model = tw.load(path, threads=threads)
-y = model(x)
+y = model.run(inputs)[model.outputs[0].name]
 """)
 
 
@@ -62,18 +63,20 @@ def main(
     starts = dict[str, list[str]]()
     served = dict[str, list[str]]()
     for name in (names := names or ["resnet50"]):
-        source, x = build_detector() if name == "detector" else build(name)
+        source, inputs = model_and_inputs(name)
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             (folder / "model.onnx").write_bytes(source)
-            np.save(folder / "input.npy", x)
-            tw.load(source, threads=threads).save(folder / "model.tw")
+            (folder / "inputs").mkdir()
+            for input_name, x in inputs.items():
+                np.save(folder / "inputs" / input_name, x)
+            tw.load(source, threads=threads).save(folder / "model.tw", inputs)
             medians = time_starts(folder, threads, rounds)
             header += [f"{name} (s)", "Multiple"]
             for title, seconds in medians.items():
                 starts.setdefault(title, [title]).extend([f"{seconds:.2f}", f"{seconds / medians['ONNX Runtime']:.2f}"])
             if serving:
-                for title, figure in serving_figures(folder, threads).items():
+                for title, figure in serving_figures(folder, inputs, threads).items():
                     served.setdefault(title, [title]).append(figure)
     yield f"Threads: {threads}"
     yield Table(header, list(starts.values()), "startup")
@@ -81,32 +84,42 @@ def main(
         yield Table(["From a .tw file", *names], list(served.values()), "serving")
 
 
-def serving_figures(folder: Path, threads: int) -> dict[str, str]:
+def model_and_inputs(name: str) -> tuple[bytes, dict[str, np.ndarray]]:
+    if name == "silero":
+        sound = np.random.default_rng(0).uniform(-0.1, 0.1, (1, 576)).astype(np.float32)
+        inputs = {"input": sound, "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
+        return model_path(name).read_bytes(), inputs
+    source, x = build_detector() if name == "detector" else build(name)
+    return source, {"x": x}
+
+
+def serving_figures(folder: Path, inputs: dict[str, np.ndarray], threads: int) -> dict[str, str]:
     compiled, plain = ((folder / name).stat().st_size / 1e6 for name in ("model.tw", "model.onnx"))
     ours = workers_megabytes(TILEWRIGHT, folder, "model.tw")
     theirs = workers_megabytes(ONNX_RUNTIME, folder, "model.onnx")
     return {
         "Its size (MB)": f"{compiled:.0f}",
         "The ONNX file's size (MB)": f"{plain:.0f}",
-        "A steady run, as a multiple of one from the ONNX file": f"{steady_ratio(folder, threads):.2f}",
+        "A steady run, as a multiple of one from the ONNX file": f"{steady_ratio(folder, inputs, threads):.2f}",
         f"Memory of {WORKERS} workers (MB)": f"{ours:.0f}",
         f"Memory of {WORKERS} workers on ONNX Runtime (MB)": f"{theirs:.0f}",
     }
 
 
 def time_starts(folder: Path, threads: int, rounds: int) -> dict[str, float]:
-    # Not timed: these bring both engines' files into memory, and fill the warm cache.
+    # Not timed: these bring both engines' files into memory, fill the warm cache, and make the .tw file's shared copy.
     _, reference = first_result(ONNX_RUNTIME, folder, "model.onnx", threads, "warm")
     _, from_onnx = first_result(TILEWRIGHT, folder, "model.onnx", threads, "warm")
+    first_result(TILEWRIGHT, folder, "model.tw", threads, "warm")
     if largest_difference([from_onnx], [reference]).relative > TOLERANCE:
         raise SystemExit(f"The result differs from ONNX Runtime's by over {TOLERANCE:.0e}.")
     times: dict[str, list[float]] = {}
     for number in range(rounds):
         for title, program, file, cache in (
-            ("Tilewright, .tw file, empty kernel cache", TILEWRIGHT, "model.tw", f"unused{number}"),
+            ("Tilewright, .tw file, empty cache", TILEWRIGHT, "model.tw", f"unused{number}"),
             ("ONNX Runtime", ONNX_RUNTIME, "model.onnx", "warm"),
-            ("Tilewright, warm kernel cache", TILEWRIGHT, "model.onnx", "warm"),
-            ("Tilewright, empty kernel cache", TILEWRIGHT, "model.onnx", f"empty{number}"),
+            ("Tilewright, ONNX file, second start", TILEWRIGHT, "model.onnx", "warm"),
+            ("Tilewright, ONNX file, empty cache", TILEWRIGHT, "model.onnx", f"empty{number}"),
         ):
             seconds, output = first_result(program, folder, file, threads, cache)
             if program is TILEWRIGHT and output.tobytes() != from_onnx.tobytes():
@@ -122,10 +135,9 @@ def first_result(program: str, folder: Path, file: str, threads: int, cache: str
     return seconds, np.load(folder / "output.npy")
 
 
-def steady_ratio(folder: Path, threads: int) -> float:
-    x = np.load(folder / "input.npy")
+def steady_ratio(folder: Path, inputs: dict[str, np.ndarray], threads: int) -> float:
     models = [tw.load(folder / name, threads=threads) for name in ("model.tw", "model.onnx")]
-    compiled, plain = time_in_turns([partial(model, x) for model in models], 2)
+    compiled, plain = time_in_turns([partial(model.run, inputs) for model in models], 2)
     return compiled / plain
 
 

@@ -36,6 +36,16 @@ def test_a_node_and_its_constant_go_with_their_last_use():
     assert not editor.program().constants
 
 
+@pytest.mark.parametrize("shaped", [False, True])
+def test_arithmetic_on_a_constant_of_rank_0_gives_a_new_constant(shaped):
+    editor = editor_of(CHAIN, shaped=shaped)
+    for product in editor.visit(KINDS["Multiply"]):
+        x, two = product.reads
+        editor.replace(product, KINDS["Divide"](), [x, 1 / editor.constants[two]])
+    editor.program().check()
+    assert [value.tolist() for value in editor.program().constants.values()] == [0.5]
+
+
 def test_each_input_and_each_output_is_a_use():
     editor = editor_of([node("Exp", "x", "e"), node("Mul", "e e")], "y e")
     e = editor.outputs[1]

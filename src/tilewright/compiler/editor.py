@@ -26,7 +26,7 @@ from tilewright.runtime.array import Array, Shape
 from tilewright.support import dump
 
 Pass = Callable[["Editor"], None]
-Input = int | np.ndarray | None
+Input = int | np.ndarray | np.generic | None
 """A tensor's id, the value of a new constant, or None for an input that is left out."""
 Kinds = type | UnionType | tuple[type, ...]
 """Classes of operators, as `isinstance` takes them."""
@@ -249,8 +249,8 @@ class Editor:
         return tensor
 
     def tensors(self, inputs: Sequence[Input]) -> tuple[int | None, ...]:
-        """The ids of these inputs. Each array becomes a new constant."""
-        return tuple(self._new_constant(x) if isinstance(x, np.ndarray) else x for x in inputs)
+        """The ids of these inputs. Each array becomes a new constant, as does each NumPy scalar."""
+        return tuple(x if x is None or isinstance(x, int) else self._new_constant(np.asarray(x)) for x in inputs)
 
     # Bookkeeping
 

@@ -232,7 +232,7 @@ class Editor:
         key = (function, tuple(self._constant_keys[tensor] for tensor in constants), options)
         if key not in self._derived:
             with np.errstate(all="ignore"):
-                value = function(*(self.constants[tensor] for tensor in constants), *options)
+                value = function(*(np.asarray(self.constants[tensor]) for tensor in constants), *options)
             self._derived.setdefault(key, Array.of(value))  # Another thread may have done the same meanwhile.
         array = self._derived[key]
         assert array.buffer.data is not None

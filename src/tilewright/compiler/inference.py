@@ -151,7 +151,7 @@ def _infer(operator: Operator, inputs: Sequence[Spec | None], most_elements: int
     if any(math.prod(size or 1 for size in result.shape) > most_elements for result in results):
         return results
     with np.errstate(all="ignore"):
-        values = as_list(operator.evaluate(*(x and x.value for x in inputs)))
+        values = as_list(operator.evaluate(*(x and np.asarray(x.value) for x in inputs)))
     return [Spec.of(np.asarray(value)) for value in values]
 
 

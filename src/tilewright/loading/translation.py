@@ -5,7 +5,8 @@ from functools import lru_cache, partial
 
 from tilewright.compiler.passes import optimise
 from tilewright.compiler.program import Program
-from tilewright.compiler.runner import Runner
+from tilewright.compiler.runner import Runner, Units
+from tilewright.compiler.single_copy import ShelvedProgram, make_recoverable
 from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.importer import import_model
 from tilewright.frontends.onnx.storage import Storage
@@ -19,19 +20,29 @@ class Translation:
         self.inputs = imported.inputs
         self.outputs = imported.outputs
         self.defaults = imported.defaults
-        self.program = optimise(imported.program, settings.exact)
-        self.runner = Runner.of(self.program, settings)
+        program = optimise(imported.program, settings.exact)
+        units = Units(program, settings)
+        weights = make_recoverable(units)
+        storage.make_recoverable(weights.block_of)
+        self.runner = Runner(units)
+        self._program = ShelvedProgram(program, weights)
         # The weights as they were before folding are kept only if a caller could replace some.
-        original = imported.program if self.defaults else self.program
+        original = ShelvedProgram(imported.program, weights) if self.defaults else self._program
         self.overriding = lru_cache(4)(partial(_with_inputs, original, settings))
         """Gives the runner that takes the constants with these ids as further inputs."""
+
+    @property
+    def program(self) -> Program:
+        """The program after the passes. While the caller keeps it, packed weights are in memory twice."""
+        return self._program.recovered()
 
     def release(self) -> None:
         self.runner.release()
         self.overriding.cache_clear()
 
 
-def _with_inputs(program: Program, settings: Settings, tensors: tuple[int, ...]) -> Runner:
+def _with_inputs(original: ShelvedProgram, settings: Settings, tensors: tuple[int, ...]) -> Runner:
+    program = original.recovered()
     constants = {tensor: value for tensor, value in program.constants.items() if tensor not in tensors}
     program = replace(program, inputs=program.inputs + tensors, constants=constants)
     return Runner.of(optimise(program, settings.exact), settings)

@@ -6,7 +6,7 @@ from tilewright.routines.elementwise import fill
 from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.formats.base import NumberFormat
 from tilewright.routines.formats.plain import plain
-from tilewright.routines.packing import PanelLayout
+from tilewright.routines.packing import PanelLayout, drop_source
 from tilewright.routines.tiling import choose_tiling, rows_in_cache, split_into_tasks, streams_input
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
@@ -92,4 +92,6 @@ def _pack_blocks(planner: Planner, number_format: NumberFormat, layout: PanelLay
     form = (layout.form, layout.depth_block, number_format.packing)
     shape = (batch, len(blocks), panels, *panel_shape)
     packed = planner.prepare(layout.weights, form, shape, write, number_format.types.weights)
+    if number_format.is_plain:
+        drop_source(layout.weights, packed)
     return packed.view((batch * len(blocks), panels, *panel_shape))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from tilewright.kernels.products.pack import pack, pack_filters
 from tilewright.routines.elementwise import apply, copy, fill
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
+from tilewright.runtime.recoverable import RecoverableArray
 from tilewright.sizes.rounding import ceil_div
 from tilewright.sizes.size import is_open
 
@@ -33,6 +35,8 @@ class PanelLayout(NamedTuple):
     """`fill(planner, out)` adds the calls that write the plain panels."""
     depth_block: int = 0
     """The terms of each depth block, if each is packed by itself. Only a stack of matrices can have such blocks."""
+    is_permutation: bool = False
+    """Whether the panels hold the weights themselves, only in another order."""
 
     @classmethod
     def of(cls, weights: Array, width: int, depth_block: int = 0) -> PanelLayout:
@@ -43,7 +47,7 @@ class PanelLayout(NamedTuple):
         def fill(planner: Planner, out: Array) -> None:
             pack_panels(planner, weights, out)
 
-        return cls(weights, ("panels", width), outer, tuple(middle), width, weights.dtype, fill, depth_block)
+        return cls(weights, ("panels", width), outer, tuple(middle), width, weights.dtype, fill, depth_block, True)
 
     @property
     def depth(self) -> int:
@@ -116,7 +120,32 @@ def _pack_open_width(planner: Planner, weights: Array, out: Array) -> None:
 def plain_panels(planner: Planner, layout: PanelLayout) -> Array:
     """The panels in the layout's own type, as [*outer, depth, column]."""
     panels = planner.prepare(layout.weights, layout.form, layout.shape, layout.fill, layout.dtype)
-    return panels.view((*layout.outer, layout.depth, layout.width))
+    panels = panels.view((*layout.outer, layout.depth, layout.width))
+    if layout.is_permutation:
+        drop_source(layout.weights, panels.view((panels.shape[0], 1, *panels.shape[1:])))
+    return panels
+
+
+def drop_source(weights: Array, panels: Array) -> None:
+    """Let plain panels[group, depth block, panel, depth, column] replace their source, if they hold all of it."""
+    source = weights.buffer.value
+    if not isinstance(source, RecoverableArray) or not panels.is_constant:
+        return
+    if weights.size == source.size and weights.is_dense(weights.order):
+        # The function must not hold `weights`, which would be a cycle of references.
+        strides = tuple(int(stride) * weights.dtype.itemsize for stride in weights.strides)
+        source.block.drop(partial(_unpack, panels.numpy(), tuple(map(int, weights.shape)), strides))
+
+
+def _unpack(panels: np.ndarray, shape: Shape, strides: Shape, memory: np.ndarray) -> None:
+    """Undo `pack_panels`, for weights of this shape that lie in `memory` with these strides in bytes."""
+    weights: np.ndarray = np.ndarray(shape, panels.dtype, memory, 0, strides)
+    groups, _, count, _, width = panels.shape
+    depth = math.prod(shape[1:-1])
+    for number in range(count):
+        columns = weights[..., number * width : (number + 1) * width]
+        panel = panels[:, :, number].reshape(groups, -1, width)
+        columns[...] = panel[:, :depth, : columns.shape[-1]].reshape(columns.shape)
 
 
 def packed(planner: Planner, weights: Array, width: int) -> Array:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.runtime.recoverable import RecoverableArray
 from tilewright.sizes.rounding import ceil_div
 from tilewright.sizes.size import always_equal, is_open, key_of, maximum, minimum, typical
 from tilewright.support.internals import address_of
@@ -29,15 +30,18 @@ class Buffer:
     """A block of bytes: a constant, a port, or a piece of the arena, of a thread's scratch or of a plan itself."""
 
     __slots__ = (
-        "base", "data", "facts", "first", "is_transient", "last", "numbers", "offset", "pending_fill", "prepared",
-        "replaces", "size",
+        "base", "facts", "first", "is_transient", "last", "numbers", "offset", "pending_fill", "prepared", "replaces",
+        "size", "value",
     )  # fmt: skip
 
-    def __init__(self, size: int, base: int = ARENA, offset: int = 0, data: np.ndarray | None = None) -> None:
+    def __init__(
+        self, size: int, base: int = ARENA, offset: int = 0, value: np.ndarray | RecoverableArray | None = None
+    ) -> None:
         self.size = size
         self.base = base
         self.offset = offset
-        self.data = data
+        self.value = value
+        """What a constant was made of."""
         self.first = self.last = -1
         """The first and last moments at which a plan uses a buffer of the arena."""
         self.replaces: Buffer | None = None
@@ -58,6 +62,11 @@ class Buffer:
         if self.pending_fill is not None:
             self.pending_fill()
             self.pending_fill = None
+
+    @property
+    def data(self) -> np.ndarray | None:
+        """A constant's elements. Weights that have been dropped are unpacked for this."""
+        return None if self.value is None else np.asarray(self.value)
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
@@ -86,11 +95,12 @@ class Array(NamedTuple):
     offset: int = 0
 
     @classmethod
-    def of(cls, data: np.ndarray) -> Array:
+    def of(cls, data: np.ndarray | RecoverableArray) -> Array:
         """A constant that shares the memory of `data` if it can."""
-        data = addressable(data)
-        strides = tuple([stride // data.itemsize for stride in data.strides])
-        return cls(Buffer(data.nbytes, ABSOLUTE, address_of(data), data), data.dtype, data.shape, strides)
+        if isinstance(data, np.ndarray):
+            data = addressable(data)
+        strides = tuple([stride // data.dtype.itemsize for stride in data.strides])
+        return cls(Buffer(data.nbytes, ABSOLUTE, value=data), data.dtype, data.shape, strides)
 
     @property
     def rank(self) -> int:
@@ -103,7 +113,7 @@ class Array(NamedTuple):
     @property
     def is_constant(self) -> bool:
         """Whether the elements are known while planning. A slice of weights at an open size is not."""
-        return self.buffer.data is not None and not is_open(self.offset, *self.shape, *self.strides)
+        return self.buffer.value is not None and not is_open(self.offset, *self.shape, *self.strides)
 
     @property
     def key(self) -> Hashable:
@@ -191,14 +201,16 @@ class Array(NamedTuple):
         if not self.size:
             return np.empty(self.shape, self.dtype)
         self.buffer.complete()
-        return np.asarray(_Window(self, start + self.buffer.offset + self.offset * self.dtype.itemsize))
+        owner = self.buffer.data
+        start = start + self.buffer.offset if owner is None else address_of(owner)
+        return np.asarray(_Window(self, start + self.offset * self.dtype.itemsize, owner))
 
 
 class _Window:
     """Shows memory to NumPy, and keeps a constant's owner alive meanwhile."""
 
-    def __init__(self, array: Array, address: int) -> None:
-        self._owner = array.buffer.data
+    def __init__(self, array: Array, address: int, owner: np.ndarray | None) -> None:
+        self._owner = owner
         self.__array_interface__ = {
             "version": 3,
             "data": (int(address), self._owner is not None),

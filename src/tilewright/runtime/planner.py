@@ -107,6 +107,8 @@ class Planner:
         self._arena_buffers: list[Buffer] = []
         self._arena_words: list[tuple[int, Buffer]] = []
         self._unplaced_scratch: list[Buffer] = []
+        self._packed_sources: list[np.ndarray | None] = []
+        """Keeps what this step has packed from in memory until the step ends, since it may pack a second form."""
         self._ports = self._moment = 0
 
     def begin(self, *ops: str, name: str = "", may_flush: bool = False) -> Step:
@@ -117,6 +119,7 @@ class Planner:
         if self.report and not self.step.kernels:
             self.report.add_view(self.step)
         self.step = Step(ops, name=name)
+        self._packed_sources.clear()
         self._flushes = may_flush and not self.settings.exact
         return self.step
 
@@ -186,6 +189,7 @@ class Planner:
         prepared = source.buffer.prepared
         if key not in prepared:
             started = time.perf_counter()
+            self._packed_sources.append(source.buffer.data)
             shape = tuple(map(int, shape))
             data = allocate_lasting(_size_in_bytes(shape, dtype)).view(dtype).reshape(shape)
             with progress.activity("packing weights"):
@@ -293,7 +297,7 @@ class Planner:
             words=np.array(words, np.int64),
             sizes=sizes,
             open_words=_pairs(list(zip(open_sizes, slots))),
-            constants=tuple(buffer.data for buffer in self._constants if buffer.data is not None),
+            constants=tuple(np.asarray(buffer.value) for buffer in self._constants),
             constant_words=_pairs(self._constant_words),
             kernels=tuple(kernel for _, kernel in self._kernels.values()),
             calls=_pairs(self._calls),

@@ -41,7 +41,8 @@ def sparsity_of(weights: Array, always: bool = False) -> Sparsity | None:
     facts = weights.buffer.facts
     if key not in facts:
         values = weights.numpy()
-        facts[key] = _count(values) if always or (values.size and not values[_sample(values.shape)].all()) else None
+        is_counted = always or (values.size and (values[_sample(values.shape)] == 0).any())
+        facts[key] = _count(values) if is_counted else None
     return facts[key]
 
 

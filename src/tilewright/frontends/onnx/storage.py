@@ -1,11 +1,16 @@
 """Holds the bytes of a model's large tensors apart from its graph, so that keeping the source costs no second copy."""
 
 import os
+from collections import UserDict
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.onnx.files import Message, all_parts
+from tilewright.runtime.recoverable import RecoverableBytes
 
 EXTERNAL = 1
 """ONNX's `data_location` for a tensor whose values are outside its message."""
@@ -16,17 +21,36 @@ _MOST_READINGS = 4
 _SPARE_BYTES = 256 << 20
 
 
+class Blocks(UserDict):
+    """Bytes by location and offset. A block that is stored as `RecoverableBytes` is read like any other."""
+
+    def __getitem__(self, place: tuple[str, str]) -> bytes | memoryview:
+        block: bytes | memoryview | RecoverableBytes = self.data[place]
+        return block.read().data if isinstance(block, RecoverableBytes) else block
+
+
 @dataclass
 class Storage:
     """The external data of one model. What is not yet among the `blocks` is read from beside `path`, and added."""
 
     path: Path | None = None
-    blocks: dict[tuple[str, str], bytes | memoryview] = field(default_factory=dict)
+    blocks: MutableMapping[tuple[str, str], bytes | memoryview] = field(default_factory=Blocks)
     """The bytes that have been read, by location and offset. The program's constants are views of them."""
     sparse_elements: int = field(default=0, init=False)
     """The number of elements in all the sparse tensors so far, counting their zeros."""
     _ends: dict[object, int] = field(default_factory=dict, init=False)
     _excess: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.blocks, Blocks):
+            self.blocks = Blocks(self.blocks)
+
+    def make_recoverable(self, block_of: Callable[[np.ndarray], RecoverableBytes | None]) -> None:
+        """Let go of each block for which `block_of` gives a recoverable one. A mapped file's blocks cost nothing."""
+        assert isinstance(self.blocks, Blocks)
+        for place, data in list(self.blocks.data.items()):
+            if isinstance(data, bytes) and (block := block_of(np.frombuffer(data, np.uint8))):
+                self.blocks[place] = block
 
     def count_reading(self, location: str, offset: str, size: int) -> None:
         """Refuse a model whose tensors add up to far more than their data. A pickle has no files to measure."""

@@ -257,6 +257,22 @@ def test_a_signal_too_long_for_float32_positions_keeps_its_length():
     assert result[0, 0, -5:].compute(scheduler="sync").tolist() == [862, 863, 863, 864, 864]
 
 
+@pytest.mark.parametrize(
+    ("nodes", "length"),
+    [
+        ([node("Mul", "size half", "scaled"), node("Round", "scaled", "wanted")], 24),
+        ([node("Mul", "size half", "scaled"), node("Add", "scaled half", "wanted")], 24),
+        ([node("Div", "size half", "wanted")], 96),
+    ],
+)
+def test_a_resize_may_work_out_its_size_in_floats(nodes, length):
+    before = [node("Shape", "x", "shape", start=2), node("Cast", "shape", "size", to=1)]
+    after = [node("Cast", "wanted", "sizes", to=7), node("Resize", "x _ _ sizes", axes=[2])]
+    x = normal(1, 1, 48)
+    model = load([*before, *nodes, *after], {"x": x}, {"half": floats(0.5)})
+    assert map_tiles(model, da.from_array(x), tile=16).shape == (1, 1, length)
+
+
 def test_a_long_signal_may_be_enlarged_many_times():
     model = load([node("Resize", "x _ scales")], {"x": normal(1, 1, 1)}, {"scales": floats(1, 1, 16)})
     assert map_tiles(model, da.zeros((1, 1, 2**21), dtype=np.float32)).shape == (1, 1, 2**25)

@@ -39,6 +39,7 @@ _ON_WHOLE_NUMBERS: dict[str, Callable[..., Any]] = {
     "minimum": minimum,
     "floor": lambda x: x,
     "ceil": lambda x: x,
+    "round": lambda x: x,
     "cast": lambda x: x,
     "clamp": lambda x, low, high: minimum(maximum(x, low), high),
     "equal": python.eq,
@@ -165,18 +166,28 @@ def _apply(function: str, operands: Sequence[Any], dtype: np.dtype) -> Any:
         if function == "cast" and (dtype.kind == "f" or first.numerator < 0):
             raise _NoExpression
         return (first.numerator + (first.denominator - 1 if function == "ceil" else 0)) // first.denominator
-    if function == "multiply" and dtype.kind == "f":
-        (a, a_under), (b, b_under) = (_as_ratio(operand) for operand in operands)
-        return _quotient(a * b, a_under * b_under)
+    if function in ("add", "subtract", "multiply", "divide") and dtype.kind == "f":
+        return _apply_to_floats(function, *operands)
     wholes = [_whole(operand) for operand in operands]
     if function in _ON_WHOLE_NUMBERS:
         return _ON_WHOLE_NUMBERS[function](*wholes)
     # On these operands, every type's division and both kinds of remainder agree with Python's.
     if function not in ("divide", "modulo", "remainder") or wholes[0] < 0 or wholes[1] <= 0:
         raise _NoExpression
+    return wholes[0] // wholes[1] if function == "divide" else wholes[0] % wholes[1]
+
+
+def _apply_to_floats(function: str, left: Any, right: Any) -> int | _Fraction:
+    """The exact result of one arithmetic function, on sizes or on constants such as 0.5."""
+    a, a_under = _as_ratio(left)
+    b, b_under = _as_ratio(right)
+    if function == "multiply":
+        return _quotient(a * b, a_under * b_under)
     if function != "divide":
-        return wholes[0] % wholes[1]
-    return _quotient(wholes[0], wholes[1]) if dtype.kind == "f" else wholes[0] // wholes[1]
+        return _quotient(_ON_WHOLE_NUMBERS[function](a * b_under, b * a_under), a_under * b_under)
+    if a < 0 or b <= 0:
+        raise _NoExpression
+    return _quotient(a * b_under, b * a_under)
 
 
 def _quotient(numerator: int, denominator: int) -> int | _Fraction:

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 from tilewright.dtypes import DataType, bits_of
 from tilewright.errors import InvalidArgumentError
+from tilewright.support.arrays import MAX_RANK
 
 Dims = tuple[int | None, ...]
 _Choice = TypeVar("_Choice", bound=StrEnum)
 
 UNKNOWN = -(2**63)
 """How oneDNN writes a dim or a stride that is not known."""
-MAX_RANK = 32
 
 
 class LayoutType(StrEnum):

@@ -121,17 +121,17 @@ def test_unknown_targets_are_refused(plain, tmp_path, targets):
 
 
 def test_ops_that_run_in_numpy_are_stored_by_kind_and_attributes(tmp_path):
-    x = np.array([[3, 1, 3], [2, 2, 5]], np.float32)
+    x = np.array([[[[3, 1, 7, 0], [2, 2, 5, 4]]]], np.float32)
+    regions = np.array([[0, 2, 0, 3, 1], [0, 0, 0, 1, 1], [0, 0, 0, 3, 1]], np.float32)
     nodes = [
-        node("EyeLike", "x", "ones", k=1),
-        node("Add", "x ones", "sums"),
+        node("MaxRoiPool", "x regions", "largest", pooled_shape=[1, 1]),
         node("SequenceEmpty", "", "nothing"),
-        node("SequenceInsert", "nothing sums", "items"),
+        node("SequenceInsert", "nothing largest", "items"),
         node("ConcatFromSequence", "items", "joined", axis=0),
         node("Unique", "joined", sorted=0),
     ]
-    model = without_jit(build(nodes, {"x": x}, {}), tmp_path, {"x": x})
-    assert model(x).tolist() == [3, 2, 6]
+    model = without_jit(build(nodes, {"x": x}, {"regions": regions}), tmp_path, {"x": x})
+    assert model(x).tolist() == [7, 3]
 
 
 def test_a_files_walker_serves_only_its_own_model(plain, path, tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ CONTENT = b"12345678" * (snapshots.LEAST_SHARED_BYTES // 8)
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     return tmp_path / f"tilewright-{os.geteuid()}"
 
 
@@ -93,9 +93,9 @@ def test_a_folder_that_others_may_write_is_not_used(path, folder):
 
 
 def test_a_full_disk_costs_only_the_sharing(path, folder, monkeypatch):
-    def fill(source, copy, length):
-        copy.write(b"part")
+    def fill(file):
+        yield b"part"
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("shutil.copyfileobj", fill)
+    monkeypatch.setattr(snapshots, "_chunks", fill)
     assert taken(path) == CONTENT and not list(folder.iterdir())

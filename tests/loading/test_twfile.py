@@ -235,7 +235,7 @@ def test_a_forged_index_is_refused(tmp_path, contents):
 
 @pytest.mark.parametrize("least_shared", [0, 1 << 40], ids=["shared", "private"])
 def test_a_loaded_file_may_be_overwritten_or_truncated(plain, path, tmp_path, monkeypatch, least_shared):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(snapshots, "LEAST_SHARED_BYTES", least_shared)
     copy = shutil.copy(path, tmp_path / "copy.tw")
     model = tw.load(copy)

@@ -8,9 +8,9 @@ import numpy as np
 from tilewright.compiler.program import Node, Program
 from tilewright.compiler.shape_arithmetic import fold_sizes, holds_sizes, pinned, unless_settled, with_whole_numbers
 from tilewright.errors import Error, OutOfMemoryError, UnsupportedError, out_of_memory
-from tilewright.logical_tensor import MAX_RANK
 from tilewright.ops.operator import Operator, Spec, as_list
 from tilewright.sizes.size import key_of, settled
+from tilewright.support.arrays import MAX_RANK
 
 # Views and empty tensors take no memory, so nothing else would keep their sizes inside 64 bits.
 _MAX_EXTENT = 1 << 40

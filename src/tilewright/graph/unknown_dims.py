@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.logical_tensor import MAX_RANK, Dims, known
+from tilewright.logical_tensor import Dims, known
 from tilewright.ops.operator import Operator, Spec, as_list
 from tilewright.sizes.size import is_open, settled
 from tilewright.sizes.unknown import NeedsValueError, UnknownTrace
+from tilewright.support.arrays import MAX_RANK
 
 
 class PartialSpec(NamedTuple):

@@ -5,7 +5,6 @@ A file holds `MAGIC`, then a SHA-256 over its name and its content, then that co
 """
 
 import contextlib
-import hashlib
 import os
 import stat
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tilewright.support.forking import imported
+from tilewright.support.hashing import sha256
 
 MAGIC = b"tilewright kernel 1\n"
 # A kernel is 2 to 30 kB, so this holds thousands: every kernel of dozens of models.
@@ -40,7 +40,7 @@ def read(name: str) -> bytes | None:
             data = file.read()
     except OSError:
         return None
-    content = data[len(MAGIC) + hashlib.sha256().digest_size :]
+    content = data[len(MAGIC) + sha256().digest_size :]
     return content if data == _seal(name, content) else None
 
 
@@ -138,7 +138,7 @@ def open_at_once(path: str, flags: int) -> int:
 
 
 def _seal(name: str, content: bytes) -> bytes:
-    return MAGIC + hashlib.sha256(name.encode() + content).digest() + content
+    return MAGIC + sha256(name.encode() + content).digest() + content
 
 
 def is_trusted(status: os.stat_result) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import time
 import weakref
@@ -20,6 +19,7 @@ from tilewright.jit.target import Target
 from tilewright.jit.traces import Signature
 from tilewright.support import dump, internals, progress, sources
 from tilewright.support.forking import imported
+from tilewright.support.hashing import sha256
 
 if TYPE_CHECKING:
     from tilewright.jit.parallel import CompileQueue
@@ -161,7 +161,7 @@ def _traced(target: Target, function: Callable[..., None], options: tuple[Hashab
     text = k.module()
     instructions = target.instructions
     key = f"{_CODE_VERSION} {internals.llvmlite_release()} {instructions.triple} {instructions.cpu}\n{text}"
-    signature = Signature(hashlib.sha256(key.encode()).hexdigest()[:40], tuple(k.parameters))
+    signature = Signature(sha256(key.encode()).hexdigest()[:40], tuple(k.parameters))
     if dump.is_on():
         assembly = imported("tilewright.jit.codegen").assembly
         dump.write(f"{name}-{signature.digest[:8]}.s", lambda: f"# {options}\n{assembly(text, instructions)}")

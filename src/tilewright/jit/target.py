@@ -116,17 +116,17 @@ NEON = Target(
 AVX2_VNNI = replace(
     AVX2,
     instructions=AVX2.instructions.extended("avx2-vnni", instruction_sets.AVX_VNNI),
-    timings=replace(AVX2.timings, int16_cycles=0.5, byte_cycles=0.5),
+    timings=AVX2.timings._replace(int16_cycles=0.5, byte_cycles=0.5),
 )
 AVX512_VNNI = replace(
     AVX512,
     instructions=AVX512.instructions.extended("avx512-vnni", instruction_sets.AVX512_VNNI),
-    timings=replace(AVX512.timings, int16_cycles=0.5, byte_cycles=0.5),
+    timings=AVX512.timings._replace(int16_cycles=0.5, byte_cycles=0.5),
 )
 NEON_DOT = replace(
     NEON,
     instructions=NEON.instructions.extended("neon-dot", instruction_sets.DOT_PRODUCT),
-    timings=replace(NEON.timings, byte_cycles=0.25),
+    timings=NEON.timings._replace(byte_cycles=0.25),
 )
 
 TARGETS = (AVX512_VNNI, AVX512, AVX2_VNNI, AVX2, NEON_DOT, NEON, BASELINE)

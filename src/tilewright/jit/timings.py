@@ -1,10 +1,9 @@
 """The speeds that were fitted to CPUs. Cost estimates and block sizes read them from a `Target`."""
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Timings:
+class Timings(NamedTuple):
     """Times are in cycles. The defaults were fitted on Zen 3 and Zen 5."""
 
     # The core
@@ -158,8 +157,7 @@ XEONS = frozenset(
 
 def on_xeon(timings: Timings) -> Timings:
     """Rough fits to Skylake alone, where one core streams 9 GB/s from memory and 18 from the last cache."""
-    return replace(
-        timings,
+    return timings._replace(
         instructions_per_cycle=3.3,
         memory_bytes_per_cycle=4.5,
         last_cache_bytes_per_cycle=9,

@@ -7,11 +7,9 @@ An entry holds JSON: the hash of the kernel's IR, and its parameters.
 
 import dataclasses
 import enum
-import hashlib
 import json
 import sys
 from collections.abc import Callable, Hashable
-from fractions import Fraction
 from functools import lru_cache
 from types import FunctionType
 from typing import NamedTuple
@@ -21,9 +19,11 @@ import numpy as np
 from tilewright.jit.builder import Parameter
 from tilewright.jit.target import Target
 from tilewright.support import internals
+from tilewright.support.forking import imported
+from tilewright.support.hashing import sha256
 from tilewright.support.sources import source_digest
 
-_SCALARS = (type(None), bool, int, float, str, bytes, Fraction)
+_SCALARS = (type(None), bool, int, float, str, bytes)
 
 
 class Signature(NamedTuple):
@@ -62,7 +62,7 @@ def entry_name(target: Target, function: Callable[..., None], options: tuple[Has
     # An experiment may set a constant beside the kernel without editing the file.
     constants = [(name, value) for name, value in function.__globals__.items() if type(value) in (bool, int, float)]
     key = f"{sources} {np.__version__} {internals.llvmlite_release()} {kernel} {constants}"
-    return hashlib.sha256(key.encode()).hexdigest()[:40] + ".trace"
+    return sha256(key.encode()).hexdigest()[:40] + ".trace"
 
 
 def spelled(value: object) -> str:
@@ -83,6 +83,8 @@ def spelled(value: object) -> str:
     if dataclasses.is_dataclass(value):
         fields = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
         return _own_name(type(value)) + spelled(fields)
+    if type(value) is imported("fractions").Fraction:
+        return repr(value)
     raise _ForeignError
 
 

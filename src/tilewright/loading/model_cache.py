@@ -5,7 +5,6 @@ and by all else that those templates depend on, so it gives the bits that planni
 """
 
 import contextlib
-import hashlib
 import logging
 import mmap
 import os
@@ -18,14 +17,16 @@ from tilewright.errors import Error
 from tilewright.jit import cache
 from tilewright.jit.traces import spelled
 from tilewright.loading import compiled_part, twfile
-from tilewright.loading.archive import ArchiveWriter
+from tilewright.loading.archive import ArchiveWriter, NotStoredError
 from tilewright.loading.compiled_part import Entry, TargetTemplates
 from tilewright.loading.container import Container
 from tilewright.loading.options import Options
 from tilewright.loading.source import Source
 from tilewright.runtime.walker.words import Mode
 from tilewright.support import dump
-from tilewright.support.sources import is_edited, source_digest
+from tilewright.support.forking import imported
+from tilewright.support.sources import is_edited, source_stamp
+from tilewright.support.version import VERSION
 
 CAPACITY_BYTES = 4 << 30
 # A smaller file is seldom a trained model. Programs that generate many such files would only churn the cache.
@@ -41,13 +42,13 @@ def entry_for(file: BinaryIO, options: Options) -> Path | None:
     is_off = os.environ.get("TILEWRIGHT_MODEL_CACHE") == "0" or options.tune or dump.is_on()
     if is_off or not LEAST_FILE_BYTES <= os.fstat(file.fileno()).st_size <= _MOST_FILE_BYTES:
         return None
-    if (build := source_digest()) is None:
+    if (build := source_stamp()) is None:
         return None
     settings = options.settings()
-    facts = build, np.__version__, spelled(settings.target), settings.threads, options.deciding_results()
+    facts = VERSION, build, np.__version__, spelled(settings.target), settings.threads, options.deciding_results()
     file.seek(0)
     # A faster hash would let a crafted file take another model's entry.
-    digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
+    digest = imported("hashlib").file_digest(file, "sha256")
     digest.update(repr(facts).encode())
     with contextlib.suppress(OSError):
         return cache.cache_folder() / f"models/{digest.hexdigest()[:40]}.model"
@@ -79,7 +80,7 @@ def update(entry: Path, source: Source, process: int) -> None:
         return
     try:
         _update(entry, source)
-    except (OSError, MemoryError, Error) as error:
+    except (OSError, MemoryError, Error, NotStoredError) as error:
         _log.info("The compiled model is not kept in the cache: %s", error)
 
 

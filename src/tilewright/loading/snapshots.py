@@ -6,17 +6,16 @@ A process holds an exclusive lock on a copy while it writes it, and a shared loc
 """
 
 import contextlib
-import hashlib
 import logging
 import mmap
 import os
-import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from tilewright.errors import Error
-from tilewright.loading.container import Container
+from tilewright.loading.container import Container, checksum
 from tilewright.runtime.memory import allocate_lasting
 from tilewright.support import forking
 
@@ -65,8 +64,7 @@ def _rename_equal_copy(file: BinaryIO, path: Path) -> bool:
     for other in path.parent.glob(f"{path.name.partition('-')[0]}-*.copy"):
         with contextlib.suppress(OSError), other.open("rb") as copy:
             fcntl.flock(copy, fcntl.LOCK_SH)
-            file.seek(0)
-            if all(chunk == copy.read(_CHUNK_BYTES) for chunk in iter(lambda: file.read(_CHUNK_BYTES), b"")):
+            if all(chunk == copy.read(_CHUNK_BYTES) for chunk in _chunks(file)):
                 other.rename(path)
                 return True
     return False
@@ -77,13 +75,19 @@ def _write_copy(file: BinaryIO, path: Path) -> None:
     with forking.lock, path.open("xb") as copy:
         fcntl.flock(copy, fcntl.LOCK_EX)
         _trim(path.parent)
-        file.seek(0)
-        shutil.copyfileobj(file, copy, _CHUNK_BYTES)
+        copy.writelines(_chunks(file))
+
+
+def _chunks(file: BinaryIO) -> Iterator[bytes]:
+    file.seek(0)
+    while chunk := file.read(_CHUNK_BYTES):
+        yield chunk
 
 
 def _private_folder() -> Path:
     """The folder of the copies. They hold machine code, so no other user may be able to write there."""
-    folder = Path(forking.imported("tempfile").gettempdir(), f"tilewright-{os.geteuid()}")
+    # Not tempfile: it is slow to import, and falls back to the working folder.
+    folder = Path(os.environ.get("TMPDIR") or "/tmp", f"tilewright-{os.geteuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.lstat()
     if folder.is_symlink() or status.st_uid != os.geteuid() or status.st_mode & 0o077:
@@ -96,7 +100,7 @@ def _name_of_version(file: BinaryIO, status: os.stat_result) -> str:
     file.seek(0)
     start = f"{status.st_size} ".encode() + file.read(mmap.PAGESIZE)
     version = repr((status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)).encode()
-    return "-".join(hashlib.sha256(part).hexdigest()[:32] for part in (start, version)) + ".copy"
+    return "-".join(f"{checksum(part):016x}" for part in (start, version)) + ".copy"
 
 
 def _trim(folder: Path) -> None:

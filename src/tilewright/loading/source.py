@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +13,7 @@ from tilewright.frontends.onnx.storage import Storage, external_tensors
 from tilewright.frontends.onnx.tensors import decode
 from tilewright.loading.options import Options
 from tilewright.support import forking
+from tilewright.support.hashing import sha256
 from tilewright.support.internals import onnx_messages
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ class Source:
 
     def digest(self, prefix: str = "") -> str:
         """The SHA-256 of `prefix`, the graph and the weights. Folder jobs store it, so it must not change."""
-        digest = hashlib.sha256(prefix.encode() + self.graph)
+        digest = sha256(prefix.encode() + self.graph)
         for _, block in sorted(self.storage.blocks.items()):
             digest.update(block)
         return digest.hexdigest()

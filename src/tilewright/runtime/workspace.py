@@ -8,13 +8,13 @@ from typing import Protocol
 
 import numpy as np
 
-from tilewright.logical_tensor import MAX_RANK
 from tilewright.runtime.array import FIRST_PORT, Array, Buffer, Shape
 from tilewright.runtime.dispatch import LINE, MAX_THREADS, JobWord
 from tilewright.runtime.memory import address_of, allocate, allocate_lasting, fresh_array
 from tilewright.runtime.pool import ThreadPool, thread_pool
 from tilewright.runtime.walker.types import TYPE_WORDS, TYPES
 from tilewright.runtime.walker.words import PLANS_KEPT, BufferWord, PlanWord, RegisterWord, StateWord
+from tilewright.support.arrays import MAX_RANK
 
 _REGISTER_WORDS = int(RegisterWord.WORDS)
 _TYPE, _RANK, _ADDRESS, _BLOCK, _SHAPE = map(int, list(RegisterWord)[:5])

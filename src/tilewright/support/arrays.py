@@ -9,6 +9,8 @@ import numpy as np
 from tilewright.dtypes import named_dtype
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 
+MAX_RANK = 32
+
 
 def as_array(value: Any, subject: str, literal_type: np.dtype | None = None) -> np.ndarray:
     """`value` as a NumPy array. Python numbers and lists take `literal_type`, unless that would change an integer."""

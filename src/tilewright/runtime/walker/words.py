@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from tilewright.logical_tensor import MAX_RANK
+from tilewright.support.arrays import MAX_RANK
 
 
 class Opcode(IntEnum):

@@ -31,7 +31,7 @@ from tilewright.support.version import VERSION
 CAPACITY_BYTES = 4 << 30
 # A smaller file is seldom a trained model. Programs that generate many such files would only churn the cache.
 LEAST_FILE_BYTES = 256 << 10
-# An entry is two to five times as large as its ONNX file, and no entry may push out most of the others.
+# An entry is two to six times as large as its ONNX file, and no entry may push out most of the others.
 _MOST_FILE_BYTES = CAPACITY_BYTES // 8
 _MOST_TEMPLATES = 4096
 _log = logging.getLogger(__name__)

@@ -35,6 +35,7 @@ def _read(file: BinaryIO, path: Path | None, options: Options, runs_code: bool, 
     version = _version(file)
     entry = model_cache.entry_for(file, options)
     source = (model_cache.read(entry, options) if entry else None) or _parsed(file, path, options)
+    source.storage.path = path
     # A file that is written to meanwhile may not be what its entry is named after.
     source.cache_entry = entry if _version(file) == version else None
     return source

@@ -2,8 +2,8 @@
 
 import re
 
-from tilewright.jit import FLOAT32, UINT8, RegisterTile, Target, codegen
-from tilewright.jit.kernel import trace
+from tilewright.jit import FLOAT32, UINT8, RegisterTile, Target
+from tilewright.jit.kernel import assembly, trace
 from tilewright.jit.products import SIGNED_BYTE_PRODUCTS
 from tilewright.jit.target import NEON_DOT
 from tilewright.kernels.convolution.direct import direct
@@ -23,6 +23,6 @@ def inner_loop(target: Target, kernel, tile: RegisterTile) -> str:
     """The assembly of the register tile's loop, which is known by its number of multiply-adds."""
     number_format = Bytes(UINT8, SIGNED_BYTE_PRODUCTS) if target is NEON_DOT else plain(FLOAT32)
     k = trace(target, kernel, Gemm(number_format, tile, False, EpilogueOptions()), *KERNELS[kernel])
-    loops = [f"{label}:\n{body}\n" for label, body in _LOOP.findall(codegen.assembly(k.module(), target.instructions))]
+    loops = [f"{label}:\n{body}\n" for label, body in _LOOP.findall(assembly(k))]
     count = tile.rows * tile.vectors * (target.lanes(number_format.types.sums) if target.multiplies_by_lane else 1)
     return next(loop for loop in loops if len(MULTIPLY_ADD.findall(loop)) == count)

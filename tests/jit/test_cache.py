@@ -20,8 +20,8 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def compiles(folder, monkeypatch):
     """A function that runs a kernel as a new process would, and says whether that took a compile."""
-    texts, image = [], codegen.image
-    monkeypatch.setattr(codegen, "image", lambda text, target: texts.append(text) or image(text, target))
+    texts, object_code = [], codegen.object_code
+    monkeypatch.setattr(codegen, "object_code", lambda text, target: texts.append(text) or object_code(text, target))
 
     def run(number=7):
         texts.clear()

@@ -8,6 +8,7 @@ import pytest
 
 from tilewright.jit import INT64, codegen, compile_kernel, current_target, helper, kernel, parallel
 from tilewright.jit.kernel import compiling_together
+from tilewright.jit.linker import link
 from tilewright.runtime.immediate import call_now
 
 
@@ -53,20 +54,20 @@ def have_ended(helpers):
 
 
 def test_a_helper_gives_the_same_code_fills_the_cache_and_ends_with_the_block(helpers, tmp_path, monkeypatch):
-    compile_here = codegen.image
-    monkeypatch.setattr(codegen, "image", None)
+    compile_here = codegen.object_code
+    monkeypatch.setattr(codegen, "object_code", None)
     with compiling_together(lambda: 1):
         kernels = queue_kernels()
-        texts = [each.compilation.text for each in kernels]
+        texts = [each.compilation.modules[0].text for each in kernels]
         wait_until_all_are_taken()
     instructions = current_target().instructions
-    assert [each.image for each in kernels] == [compile_here(text, instructions) for text in texts]
+    assert [each.image for each in kernels] == [link([compile_here(text, instructions)]) for text in texts]
     assert results_of(kernels) == [0, 1, 2] and len(list(tmp_path.glob("*.kernel"))) == 3
     assert len(helpers) == 1 and have_ended(helpers)
 
 
 def test_a_helper_that_dies_at_work_leaves_its_kernel_to_this_process(helpers, monkeypatch):
-    program = helper._PROGRAM.replace("serve()", "import tilewright.jit.codegen as c; c.image = None; serve()")
+    program = helper._PROGRAM.replace("serve()", "import tilewright.jit.codegen as c; c.object_code = None; serve()")
     monkeypatch.setattr(helper, "_PROGRAM", program)
     with compiling_together(lambda: 1):
         kernels = queue_kernels()

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from tilewright import InvalidArgumentError
-from tilewright.jit import FLOAT32, FLOAT64, codegen, current_target, host, instruction_sets, products
-from tilewright.jit.kernel import trace
+from tilewright.jit import FLOAT32, FLOAT64, current_target, host, instruction_sets, products
+from tilewright.jit.kernel import assembly, trace
 from tilewright.jit.target import AVX2, AVX512, BASELINE, NEON, NEON_DOT, TARGETS, host_targets
 from tilewright.kernels.convolution.direct import direct
 from tilewright.kernels.convolution.winograd import WinogradOptions, winograd
@@ -37,17 +37,17 @@ BIAS_AND_RELU = Formula.of("add", 2).then(Formula.of("relu"))
 every_target = pytest.mark.parametrize("cpu", MULTIPLY_ADD, ids=lambda cpu: cpu.name)
 
 
-def called_functions(assembly):
+def called_functions(text):
     """The symbols outside the kernel that an assembly listing refers to."""
-    return set(re.findall(r"(?:movabsq\s+\$|callq[ \t]+|\tbl\t|abs_g0_nc:)([A-Za-z_]\w*)", assembly))
+    return set(re.findall(r"(?:movabsq\s+\$|callq[ \t]+|\tbl\t|abs_g0_nc:)([A-Za-z_]\w*)", text))
 
 
 def listing(cpu, function, *options):
-    return codegen.assembly(trace(cpu, function, *options).module(), cpu.instructions)
+    return assembly(trace(cpu, function, *options))
 
 
-def innermost_loops(assembly):
-    return re.findall(r"^(\.LBB\w+):.*\n((?:\t.*\n)*?)\t(?:j\w+|b\.\w+|cbnz)\t.*\1$", assembly, re.MULTILINE)
+def innermost_loops(text):
+    return re.findall(r"^(\.LBB\w+):.*\n((?:\t.*\n)*?)\t(?:j\w+|b\.\w+|cbnz)\t.*\1$", text, re.MULTILINE)
 
 
 @every_target
@@ -56,15 +56,15 @@ def innermost_loops(assembly):
 def test_the_register_tile_is_a_loop_of_vector_multiply_adds(cpu, dtype, function):
     tile = cpu.gemm_tiles[0]
     epilogue = EpilogueOptions(BIAS_AND_RELU, (EpilogueOperand(dtype, by_row=False, by_channel=True),))
-    assembly = listing(
+    text = listing(
         cpu,
         function,
         Gemm(plain(dtype), tile, dtype == FLOAT32, epilogue),
         *KERNELS[function](dtype),
     )
-    counts = [len(re.findall(MULTIPLY_ADD[cpu][dtype.itemsize], body)) for _, body in innermost_loops(assembly)]
+    counts = [len(re.findall(MULTIPLY_ADD[cpu][dtype.itemsize], body)) for _, body in innermost_loops(text)]
     assert tile.rows * tile.vectors * (cpu.lanes(dtype) if cpu.multiplies_by_lane else 1) in counts
-    assert called_functions(assembly) == set()
+    assert called_functions(text) == set()
 
 
 @every_target
@@ -82,8 +82,8 @@ def test_the_thread_pool_calls_no_library_by_name(cpu):
 
 @every_target
 def test_a_call_to_the_c_library_is_found_in_the_listing(cpu):
-    assembly = listing(cpu, elementwise, Formula.of("sin"), ((FLOAT32, Access.CONTIGUOUS),), 1)
-    assert called_functions(assembly) == {"sin"}
+    text = listing(cpu, elementwise, Formula.of("sin"), ((FLOAT32, Access.CONTIGUOUS),), 1)
+    assert called_functions(text) == {"sin"}
 
 
 @every_target

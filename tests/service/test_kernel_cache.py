@@ -18,8 +18,8 @@ SERVE = """
         import hashlib
         from tilewright.jit import codegen
 
-        compiles, compile_image = [], codegen.image
-        codegen.image = lambda *arguments: compiles.append(1) or compile_image(*arguments)
+        compiles, object_code = [], codegen.object_code
+        codegen.object_code = lambda *arguments: compiles.append(1) or object_code(*arguments)
         print(hashlib.sha256(tw.Conv(image(1, 8).repeat(8, 0))(image(4, 8))).hexdigest(), len(compiles), sep="\\n")
 """
 

@@ -13,7 +13,7 @@ from functools import partial
 from tests import models
 from tilewright.jit import codegen, engine
 
-DELEGATED = {"image": codegen, "onnx_runtime": models}
+DELEGATED = {"object_code": codegen, "onnx_runtime": models}
 
 
 def pytest_configure(config):

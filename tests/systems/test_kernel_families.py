@@ -10,8 +10,8 @@ import pytest
 from tests.systems.tour import TOUR
 from tests.systems.triples import LINUX_ARM, MACOS_ARM, WINDOWS, on_system
 from tilewright import kernels
-from tilewright.jit import codegen, traces
-from tilewright.jit.kernel import compilation_of, trace
+from tilewright.jit import traces
+from tilewright.jit.kernel import compilation_of, compile_kernel
 from tilewright.jit.target import BASELINE, NEON
 from tilewright.runtime import dispatch, openmp
 from tilewright.runtime.walker.instructions import walk_schedule
@@ -66,7 +66,7 @@ def test_every_family_links_on_other_systems(monkeypatch):
         work()
     missing = family_names() - {function.__name__ for function in variants}
     assert not missing, f"Add work to tests/systems/tour.py that runs {', '.join(missing)}."
-    for function, options in variants.items():
+    for function, options in list(variants.items()):
         for target, extras in SYSTEMS.items():
-            image = codegen.image(trace(target, function, *options).module(), target.instructions)
+            image = compile_kernel(target, function, *options).image
             assert set(image.imports) <= C_FUNCTIONS | extras, (function.__name__, target.instructions.triple)

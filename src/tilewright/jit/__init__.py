@@ -1,7 +1,7 @@
 """The kernel language, CPU targets, LLVM and the disk cache. Nothing else imports llvmlite."""
 
 from tilewright.jit.builder import Builder as Builder
-from tilewright.jit.builder import Status as Status
+from tilewright.jit.function import Status as Status
 from tilewright.jit.kernel import Kernel as Kernel
 from tilewright.jit.kernel import compile_kernel as compile_kernel
 from tilewright.jit.kernel import load_together as load_together

@@ -7,11 +7,11 @@ the base addresses that tensors are relative to, so one table of arguments serve
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from enum import IntEnum
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
+from tilewright.jit.function import KERNEL_PARAMETERS, Function, Status, listed
 from tilewright.jit.target import Target
 from tilewright.jit.value import (
     BOOL,
@@ -29,16 +29,6 @@ from tilewright.jit.view import View
 
 _Options = ParamSpec("_Options")
 _Record = TypeVar("_Record")
-
-
-class Status(IntEnum):
-    """Why a run stopped early. When several apply, the largest wins."""
-
-    OK = 0
-    PAUSED = 1
-    BAD_INDEX = 2
-    NEEDS_DIRECT_SUMS = 3
-    STRAY_ACCESS = 4
 
 
 class Parameter(NamedTuple):
@@ -59,11 +49,12 @@ class Builder:
         self.parameters: list[Parameter] = []
         self.features: set[str] = set()
         """LLVM's names for the features beyond the target's level that the kernel uses."""
-        self._declarations: dict[str, str] = {}
-        self._slots: list[str] = []
-        self._metadata: list[str] = []
-        self._lines: list[str] = []
-        self._count = 0
+        self.subroutines: list[str] = []
+        """The text of each subroutine's LLVM module."""
+        self._function = Function()
+        self._types = dict(KERNEL_PARAMETERS)
+        """The type of each value by its name. Those that are not listed are pointers."""
+        self._variable_types: dict[str, str] = {}
         self._words = 0
         self._prefix = ""
         self.arguments = View(self, "%arguments", INT64, (0,), (1,))
@@ -113,7 +104,7 @@ class Builder:
         """A small tensor of fixed shape on the stack."""
         strides = [int(np.prod(shape[axis + 1 :])) for axis in range(len(shape))]
         size = shape[0] * strides[0] * dtype.itemsize
-        view = View(self, self.stack_slot(f"[{size} x i8], align 64"), dtype, shape, tuple(strides))
+        view = View(self, self._stack_slot(f"[{size} x i8], align 64"), dtype, shape, tuple(strides))
         if not self.target.checked:
             return view
         return View(self, view.pointer, dtype, shape, view.strides, (view.address, view.address + size))
@@ -252,23 +243,43 @@ class Builder:
         The code of a loop that `is_hot` starts on a cache line, so that its speed does not depend on what precedes it.
         Its values also get registers first. Without that, LLVM favours the most deeply nested loop, and may spill sums.
         """
-        head = self._label()
-        done = self._label()
-        self._lines += [f"br label %{head}", f"{head}:"]
+        head = self._function.new_label()
+        done = self._function.new_label()
+        self._function.lines += [f"br label %{head}", f"{head}:"]
         yield lambda condition: self._jump_if(condition, done, is_rare=is_hot)
         hint = ""
         if is_hot:
-            node = f"!{len(self._metadata)}"
-            self._metadata.append(f'{node} = distinct !{{{node}, !{{!"llvm.loop.align", i32 64}}}}')
+            node = f"!{len(self._function.metadata)}"
+            self._function.metadata.append(f'{node} = distinct !{{{node}, !{{!"llvm.loop.align", i32 64}}}}')
             hint = f", !llvm.loop {node}"
-        self._lines += [f"br label %{head}{hint}", f"{done}:"]
+        self._function.lines += [f"br label %{head}{hint}", f"{done}:"]
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
-        done = self._label()
+        done = self._function.new_label()
         self._jump_if(~condition, done)
         yield
-        self._lines += [f"br label %{done}", f"{done}:"]
+        self._function.lines += [f"br label %{done}", f"{done}:"]
+
+    @contextmanager
+    def subroutine(self) -> Iterator[None]:
+        """Compile the code inside as a function of its own, and only once for all the kernels that trace the same code.
+
+        It may use any value and change any variable from outside. What it makes itself cannot be used afterwards.
+        Subroutines do not nest.
+        """
+        caller = self._function
+        callee = self._function = Function(prefix=f"%s{caller.count}.")
+        yield
+        self._function = caller
+        parameters = {name: self._types.get(name, "ptr") for name in ("%context", *callee.outer_names())}
+        variables = {name: self._variable_types[name] for name in parameters if name in self._variable_types}
+        name, module = callee.as_subroutine(parameters, variables, self._attributes())
+        if module not in self.subroutines:
+            self.subroutines.append(module)
+        caller.declarations[name] = f"declare hidden i1 @{name}({', '.join(parameters.values())})"
+        # A subroutine that fails has set the status already.
+        self.fail_if(self.emit(f"call i1 @{name}({listed(parameters)})", BOOL), Status.OK)
 
     def fail_if(self, condition: Value, status: Status = Status.STRAY_ACCESS) -> None:
         """End the task, and stop the run with `status`."""
@@ -276,30 +287,33 @@ class Builder:
 
     def _jump_if(self, condition: Value, label: str, is_rare: bool = False) -> None:
         hint = ', !prof !{!"branch_weights", i32 1, i32 100000}' if is_rare else ""
-        onward = self._label()
-        self._lines += [f"br {condition}, label %{label}, label %{onward}{hint}", f"{onward}:"]
-
-    def _label(self) -> str:
-        self._count += 1
-        return f"block{self._count}"
+        onward = self._function.new_label()
+        self._function.lines += [f"br {condition}, label %{label}, label %{onward}{hint}", f"{onward}:"]
 
     # Instructions
 
     def line(self, text: str) -> None:
-        self._lines.append(text)
+        self._function.lines.append(text)
 
     def name(self, instruction: str) -> str:
-        self._count += 1
-        ref = f"%v{self._count}"
-        self._lines.append(f"{ref} = {instruction}")
+        ref = self._function.new_name()
+        self._function.lines.append(f"{ref} = {instruction}")
         return ref
 
     def emit(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> Value:
-        return Value(self, self.name(instruction), dtype, lanes)
+        value = Value(self, self.name(instruction), dtype, lanes)
+        self._types[value.ref] = value.type
+        return value
 
-    def stack_slot(self, type_name: str) -> str:
-        self._slots.append(f"%slot{len(self._slots)} = alloca {type_name}")
-        return f"%slot{len(self._slots) - 1}"
+    def variable_slot(self, type_name: str) -> str:
+        slot = self._stack_slot(type_name)
+        self._variable_types[slot] = type_name
+        return slot
+
+    def _stack_slot(self, type_name: str) -> str:
+        slot = self._function.new_name()
+        self._function.slots.append(f"{slot} = alloca {type_name}")
+        return slot
 
     def call(self, function: str | Value, arguments: Sequence[Value | str], dtype: np.dtype, lanes: int = 1) -> Value:
         """Call an intrinsic or a function of the C library by name, or any function by address."""
@@ -314,23 +328,18 @@ class Builder:
         else:
             callee = f"@{function}"
             types = [value.type if isinstance(value, Value) else value.split()[0] for value in arguments]
-            self._declarations[function] = f"declare {result} {callee}({', '.join(types)})"
+            self._function.declarations[function] = f"declare {result} {callee}({', '.join(types)})"
         return f"call {result} {callee}({', '.join(map(str, arguments))})"
 
     def module(self) -> str:
-        """The finished kernel as the text of an LLVM module."""
-        failures = [
-            f"{status.name}:\natomicrmw max ptr %context, i64 {status.value} seq_cst\nret void" for status in Status
-        ]
+        """The finished kernel as the text of an LLVM module. It calls those of `subroutines`."""
+        return self._function.as_kernel(self._attributes())
+
+    def _attributes(self) -> str:
         # A large frame touches its pages in order, so that it cannot jump over the stack's guard page. On Windows,
         # LLVM calls __chkstk for that, and would take "inline-asm" as the name of another function to call.
         probe = "" if "windows" in self.target.instructions.triple else ' "probe-stack"="inline-asm"'
         features = ",".join(f"+{name}" for name in sorted(self.features))
         features = features and f' "target-features"="{features}"'
         # No builtins: LLVM must not turn a loop into a call to memcpy.
-        head = (
-            "define void @kernel(ptr %arguments, ptr %context, i64 %task, ptr %scratch)"
-            f' nounwind{probe}{features} "no-builtins" {{'
-        )
-        body = [head, *self._slots, *self._lines, "ret void", *failures, "}", *self._declarations.values()]
-        return "\n".join(body + self._metadata)
+        return f'nounwind{probe}{features} "no-builtins"'

@@ -1,4 +1,4 @@
-"""LLVM: from the text of a module to an image, for any target. A process imports this only to compile."""
+"""LLVM: from the text of a module to object code, for any target. A process imports this only to compile."""
 
 import atexit
 import mmap
@@ -10,9 +10,7 @@ import llvmlite.binding as llvm
 
 from tilewright.errors import OutOfMemoryError
 from tilewright.jit import host
-from tilewright.jit.image import Image
 from tilewright.jit.instruction_sets import InstructionSet
-from tilewright.jit.linker import link
 from tilewright.jit.signals import signals_deferred
 from tilewright.support import forking, internals
 
@@ -48,8 +46,8 @@ class _ExitGate:
 atexit.register(_ExitGate().arm)
 
 
-def image(text: str, instructions: InstructionSet) -> Image:
-    return link(_emitted(text, instructions, llvm.TargetMachine.emit_object))
+def object_code(text: str, instructions: InstructionSet) -> bytes:
+    return bytes(_emitted(text, instructions, llvm.TargetMachine.emit_object))
 
 
 def assembly(text: str, instructions: InstructionSet) -> str:
@@ -64,14 +62,13 @@ def take_resident_ranges() -> list[tuple[int, int]]:
     return ranges
 
 
+@cache
 def _machine(instructions: InstructionSet) -> llvm.TargetMachine:
     _initialise()
     # The system decides how functions are called. Its own object format would only need another linker.
     triple = instructions.triple if "linux" in instructions.triple else f"{instructions.triple}-elf"
     target = llvm.Target.from_triple(triple)
-    return target.create_target_machine(
-        instructions.cpu, opt=2, reloc="pic", codemodel="small"
-    )
+    return target.create_target_machine(instructions.cpu, opt=2, reloc="pic", codemodel="small")
 
 
 @cache
@@ -97,11 +94,11 @@ def _emitted(text: str, instructions: InstructionSet, emit: Callable[[llvm.Targe
     # llvmlite frees an object and then marks it as freed. Ctrl-C between the two would have it freed again.
     with forking.lock, signals_deferred():
         try:
-            with _machine(instructions) as machine, llvm.create_context() as context:
-                with llvm.parse_assembly(text, context) as module:
-                    _is_resident = True
-                    _optimise(module, machine)
-                    return emit(machine, module)
+            machine = _machine(instructions)
+            with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+                _is_resident = True
+                _optimise(module, machine)
+                return emit(machine, module)
         finally:
             # Ctrl-C in a destructor can leave llvmlite's lock held, which would hang every other thread.
             internals.release_wholly(_call_lock)
@@ -115,9 +112,11 @@ def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     with llvm.create_pass_builder(machine, options) as builder:
-        passes = builder.getModulePassManager()
+        # The pipeline for modules simplifies each function twice over. That took 1.7 times as long, for the same code.
+        passes = builder.getFunctionPassManager()
         try:
-            passes.run(module, builder)
+            (function,) = (each for each in module.functions if not each.is_declaration)
+            passes.run(function, builder)
             internals.free_pass_manager(llvm, passes)
         finally:
             passes.detach()

@@ -11,11 +11,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tilewright.jit.image import Image
 from tilewright.jit.instruction_sets import InstructionSet
 from tilewright.support import forking, internals
 
-_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from tilewright.jit.helper import serve; serve()"
+# The package's `__init__` is not run: it imports NumPy, which would double the time that a helper takes to start.
+_PROGRAM = """
+import importlib.util, sys
+sys.path[:] = sys.argv[1:]
+sys.modules["tilewright.jit"] = importlib.util.module_from_spec(importlib.util.find_spec("tilewright.jit"))
+from tilewright.jit.helper import serve
+serve()
+"""
 
 
 def can_start() -> bool:
@@ -39,7 +45,6 @@ class Helper:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
                 # Ctrl-C is for the parent, and Windows must open no console.
                 start_new_session=True,
                 creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
@@ -52,10 +57,10 @@ class Helper:
         if pickle.load(self._replies) != _identity():
             raise OSError("the helper has found another Tilewright or LLVM")
 
-    def image(self, text: str, instructions: InstructionSet) -> Image:
+    def object_code(self, text: str, instructions: InstructionSet) -> bytes:
         pickle.dump((text, instructions), self._requests)
         self._requests.flush()
-        return Image(*pickle.load(self._replies))
+        return bytes(pickle.load(self._replies))
 
     def kill(self) -> None:
         self._process.kill()
@@ -75,7 +80,7 @@ def serve() -> None:
     while True:
         pickle.dump(reply, sys.stdout.buffer)
         sys.stdout.buffer.flush()
-        reply = codegen.image(*pickle.load(sys.stdin.buffer))
+        reply = codegen.object_code(*pickle.load(sys.stdin.buffer))
 
 
 def _identity() -> tuple[str, str]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -15,30 +15,26 @@ from tilewright.jit import cache, engine, traces
 from tilewright.jit.builder import Builder
 from tilewright.jit.image import Image
 from tilewright.jit.instruction_sets import InstructionSet
+from tilewright.jit.linker import link
+from tilewright.jit.modules import Module, shared
 from tilewright.jit.target import Target
 from tilewright.jit.traces import Signature
-from tilewright.support import dump, internals, progress, sources
+from tilewright.support import dump, sources
 from tilewright.support.forking import imported
-from tilewright.support.hashing import sha256
 
 if TYPE_CHECKING:
     from tilewright.jit.parallel import CompileQueue
 
 _log = logging.getLogger("tilewright")
-# Raise this when `codegen` or `linker` makes another image of the same IR.
-_CODE_VERSION = 1
 
 
 class Compilation:
-    """A traced kernel, which has either its IR's `text` or its image. It holds no executable memory."""
+    """A traced kernel, which has either its `modules` or its image. It holds no executable memory."""
 
-    def __init__(
-        self, name: str, instructions: InstructionSet, signature: Signature, image: Image | None, text: str = ""
-    ) -> None:
+    def __init__(self, name: str, signature: Signature, image: Image | None, modules: Sequence[Module] = ()) -> None:
         self.name = name
-        self.instructions = instructions
         self.signature = signature
-        self.text = text
+        self.modules = modules
         self.trace_entry: str | None = None
         """The name under which the cache holds its signature."""
         self._image = image
@@ -53,32 +49,29 @@ class Compilation:
 
     @property
     def image(self) -> Image:
-        if self._image is None and (batch := _batch.get()) and batch.queue:
-            batch.queue.complete(self)
         return self._image or self.compile()
 
-    def compile(self, from_helper: Image | None = None) -> Image:
-        """Make its image, unless a helper has, and store that in the cache."""
+    def compile(self) -> Image:
+        """Compile what no helper has, link its image, and store that in the cache."""
+        started = time.perf_counter()
+        if (batch := _batch.get()) and batch.queue:
+            for module in self.modules:
+                batch.queue.complete(module)
         with engine.lock:
             if self._image is None:
-                started = time.perf_counter()
-                with self.compiling():
-                    image = from_helper or imported("tilewright.jit.codegen").image(self.text, self.instructions)
+                image = link([module.compile() for module in self.modules])
                 if cache.write(self.signature.code_entry, image.encoded()):
                     self.store_trace()
                 self._image = image
-                self.text = ""
-                how = "in a helper process" if from_helper else f"in {1e3 * (time.perf_counter() - started):.0f} ms"
-                _log.debug("Compiled the kernel %s %s: the cache lacked it.", self.name, how)
+                self.modules = ()
+                waited = 1e3 * (time.perf_counter() - started)
+                _log.debug("Compiled the kernel %s, with a wait of %.0f ms: the cache lacked it.", self.name, waited)
             return self._image
 
     def store_trace(self) -> None:
         """Call this once the cache holds its image, to which the trace leads."""
         if self.trace_entry and not sources.is_edited():
             cache.write(self.trace_entry, self.signature.encoded())
-
-    def compiling(self) -> AbstractContextManager[None]:
-        return progress.activity(f"compiling {self.name}")
 
 
 class Kernel:
@@ -93,7 +86,7 @@ class Kernel:
 
     @classmethod
     def from_image(cls, name: str, instructions: InstructionSet, signature: Signature, image: Image) -> Kernel:
-        return cls(Compilation(name, instructions, signature, image))
+        return cls(Compilation(name, signature, image))
 
     @property
     def image(self) -> Image:
@@ -122,6 +115,12 @@ def trace(target: Target, function: Callable[..., None], *options: Hashable) -> 
     return k
 
 
+def assembly(k: Builder) -> str:
+    """The listing of a traced kernel and its subroutines."""
+    codegen = imported("tilewright.jit.codegen")
+    return "\n".join(codegen.assembly(text, k.target.instructions) for text in (k.module(), *k.subroutines))
+
+
 def compile_kernel(target: Target, function: Callable[..., None], *options: Hashable) -> Kernel:
     """The native form of `function(k, *options)`. Options shape the code; sizes belong in run-time arguments.
 
@@ -138,11 +137,11 @@ def compilation_of(target: Target, function: Callable[..., None], *options: Hash
     is_remembered = compilation is not None
     compilation = compilation or _traced(target, function, options)
     compilation.trace_entry = entry
-    if not is_remembered and not compilation.text:
+    if not is_remembered and not compilation.modules:
         compilation.store_trace()
-    if compilation.text and (batch := _batch.get()):
+    if compilation.modules and (batch := _batch.get()):
         batch.add(compilation)
-    elif compilation.text:
+    elif compilation.modules:
         compilation.compile()
     return compilation
 
@@ -152,21 +151,21 @@ def _remembered(entry: str, target: Target, function: Callable[..., None]) -> Co
         return None
     signature = Signature.decoded(content)
     image = _cached_image(signature)
-    return None if image is None else Compilation(function.__name__, target.instructions, signature, image)
+    return None if image is None else Compilation(function.__name__, signature, image)
 
 
 def _traced(target: Target, function: Callable[..., None], options: tuple[Hashable, ...]) -> Compilation:
     k = trace(target, function, *options)
     name = function.__name__
-    text = k.module()
-    instructions = target.instructions
-    key = f"{_CODE_VERSION} {internals.llvmlite_release()} {instructions.triple} {instructions.cpu}\n{text}"
-    signature = Signature(sha256(key.encode()).hexdigest()[:40], tuple(k.parameters))
+    main = Module(name, k.module(), target.instructions)
+    # It names its subroutines by their hashes, so its digest covers them.
+    signature = Signature(main.digest, tuple(k.parameters))
     if dump.is_on():
-        assembly = imported("tilewright.jit.codegen").assembly
-        dump.write(f"{name}-{signature.digest[:8]}.s", lambda: f"# {options}\n{assembly(text, instructions)}")
-    image = _cached_image(signature)
-    return Compilation(name, instructions, signature, image, "" if image else text)
+        dump.write(f"{name}-{main.digest[:8]}.s", lambda: f"# {options}\n{assembly(k)}")
+    if image := _cached_image(signature):
+        return Compilation(name, signature, image)
+    subroutines = [shared(Module(name, text, target.instructions)) for text in k.subroutines]
+    return Compilation(name, signature, None, [main, *subroutines])
 
 
 def _cached_image(signature: Signature) -> Image | None:
@@ -180,10 +179,13 @@ class _Batch:
     def __init__(self, count_helpers: Callable[[], int]) -> None:
         self._count_helpers = count_helpers
         self.queue: CompileQueue | None = None
+        self.compilations: list[Compilation] = []
 
     def add(self, compilation: Compilation) -> None:
         self.queue = self.queue or imported("tilewright.jit.parallel").CompileQueue(self._count_helpers())
-        self.queue.add(compilation)
+        self.compilations.append(compilation)
+        for module in compilation.modules:
+            self.queue.add(module)
 
 
 _batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
@@ -201,8 +203,8 @@ def compiling_together(count_helpers: Callable[[], int]) -> Iterator[None]:
     token = _batch.set(batch := _Batch(count_helpers))
     try:
         yield
-        if batch.queue:
-            batch.queue.complete_all()
+        for compilation in batch.compilations:
+            compilation.compile()
     finally:
         _batch.reset(token)
         if batch.queue:

@@ -1,11 +1,11 @@
-"""Links the object that LLVM emits for a kernel into an `Image`. llvmlite has no linker but its in-process loader.
+"""Links the objects that LLVM emits for a kernel and its subroutines into an `Image`. llvmlite has no such linker.
 
 An object is ELF for every system, with position-independent code in the small code model. Each relocation in it
 is the distance between two places, so it is worked out here once and holds at any address.
 """
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -17,11 +17,11 @@ _HEADER = struct.Struct("<18xH20xQ12xH")  # e_machine, e_shoff, e_shnum
 _SECTION = struct.Struct("<4xIQ8xQQIIQ8x")
 _SYMBOL = struct.Struct("<I2xHQ8x")  # st_name, st_shndx, st_value
 _RELOCATION = struct.Struct("<QIIq")  # r_offset, the type and the symbol in r_info, r_addend
+_WORD = struct.Struct("<I")
 _SHT_SYMTAB = 2
 _SHT_RELA = 4
 _SHF_WRITE = 1
 _SHF_ALLOC = 2
-_SHN_UNDEF = 0
 
 
 class _Section(NamedTuple):
@@ -41,59 +41,66 @@ class _Section(NamedTuple):
 
 class _Symbol(NamedTuple):
     name: str
-    section: int
-    offset: int
+    offset: int | None
+    """Its place in the image, or None if its object does not define it."""
 
 
-def link(elf: bytes) -> Image:
-    machine_number, table, count = _HEADER.unpack_from(elf)
-    machine = _MACHINES[machine_number]
-    sections = [_Section(*_SECTION.unpack_from(elf, table + _SECTION.size * number)) for number in range(count)]
-    symbols = _symbols(elf, sections)
-    code, starts = _laid_out(elf, sections)
-    stubs: dict[str, int] = {}
+class _Object:
+    """An object file whose sections have been added to the end of `code`."""
+
+    def __init__(self, elf: bytes, code: bytearray) -> None:
+        machine, table, count = _HEADER.unpack_from(elf)
+        self.machine = _MACHINES[machine]
+        self._elf = elf
+        self._sections = [_Section(*_SECTION.unpack_from(elf, table + _SECTION.size * n)) for n in range(count)]
+        self._starts: dict[int, int] = {}
+        """The offset in the image of each section that a run needs, by its number."""
+        for number, section in enumerate(self._sections):
+            if section.flags & _SHF_ALLOC:
+                if section.flags & _SHF_WRITE or section.alignment > ALIGNMENT:
+                    raise UnsupportedError(f"A kernel's data must be constant, and aligned to at most {ALIGNMENT}.")
+                self._starts[number] = pad(code, max(section.alignment, 1))
+                code += section.content(elf)
+        self.symbols = list(self._read_symbols())
+
+    def relocations(self) -> Iterator[tuple[int, int, _Symbol, int]]:
+        """The type of each, the offset in the image that it patches, its symbol and its addend."""
+        for section in self._sections:
+            if section.kind == _SHT_RELA and section.info in self._starts:
+                for offset, kind, number, addend in _RELOCATION.iter_unpack(section.content(self._elf)):
+                    yield kind, self._starts[section.info] + offset, self.symbols[number], addend
+
+    def _read_symbols(self) -> Iterator[_Symbol]:
+        table = next(section for section in self._sections if section.kind == _SHT_SYMTAB)
+        names = self._sections[table.link].content(self._elf)
+        for start, section, offset in _SYMBOL.iter_unpack(table.content(self._elf)):
+            name = names[start : names.index(0, start)].decode()
+            yield _Symbol(name, self._starts[section] + offset if section in self._starts else None)
+
+
+def link(object_codes: Sequence[bytes]) -> Image:
+    code = bytearray()
+    objects = [_Object(elf, code) for elf in object_codes]
+    machine = objects[0].machine
+    defined = {name: offset for each in objects for name, offset in each.symbols if offset is not None}
+    imports = []
 
     def offset_of(symbol: _Symbol) -> int:
-        if symbol.section != _SHN_UNDEF:
-            return starts[symbol.section] + symbol.offset
-        if symbol.name not in stubs:
-            stubs[symbol.name] = pad(code, STUB_BYTES)
+        if symbol.offset is not None:
+            return symbol.offset
+        if symbol.name not in defined:
+            imports.append(symbol.name)
+            defined[symbol.name] = pad(code, STUB_BYTES)
             code.extend(machine.stub.ljust(STUB_BYTES, b"\0"))
-        return stubs[symbol.name]
+        return defined[symbol.name]
 
-    for section in sections:
-        if section.kind == _SHT_RELA and section.info in starts:
-            for offset, kind, number, addend in _RELOCATION.iter_unpack(section.content(elf)):
-                if kind not in machine.relocations:
-                    raise UnsupportedError(f"A kernel cannot be linked: it has an ELF relocation of type {kind}.")
-                place = starts[section.info] + offset
-                (word,) = struct.unpack_from("<I", code, place)
-                patched = machine.relocations[kind](word, place, offset_of(symbols[number]) + addend)
-                struct.pack_into("<I", code, place, patched)
-    entry = offset_of(next(symbol for symbol in symbols if symbol.name == _ENTRY))
-    return Image(bytes(code), entry, tuple(stubs))
-
-
-def _symbols(elf: bytes, sections: list[_Section]) -> list[_Symbol]:
-    table = next(section for section in sections if section.kind == _SHT_SYMTAB)
-    names = sections[table.link].content(elf)
-    return [
-        _Symbol(names[name : names.index(0, name)].decode(), section, offset)
-        for name, section, offset in _SYMBOL.iter_unpack(table.content(elf))
-    ]
-
-
-def _laid_out(elf: bytes, sections: list[_Section]) -> tuple[bytearray, dict[int, int]]:
-    """The sections that a run needs, end to end, and the offset of each by its number."""
-    code = bytearray()
-    starts = {}
-    for number, section in enumerate(sections):
-        if section.flags & _SHF_ALLOC:
-            if section.flags & _SHF_WRITE or section.alignment > ALIGNMENT:
-                raise UnsupportedError(f"A kernel's data must be constant, and aligned to at most {ALIGNMENT} bytes.")
-            starts[number] = pad(code, max(section.alignment, 1))
-            code += section.content(elf)
-    return code, starts
+    for each in objects:
+        for kind, place, symbol, addend in each.relocations():
+            if kind not in machine.relocations:
+                raise UnsupportedError(f"A kernel cannot be linked: it has an ELF relocation of type {kind}.")
+            (word,) = _WORD.unpack_from(code, place)
+            _WORD.pack_into(code, place, machine.relocations[kind](word, place, offset_of(symbol) + addend))
+    return Image(bytes(code), defined[_ENTRY], tuple(imports))
 
 
 # Each relocation takes the 32-bit word at the offset `place`, and makes it refer to the offset `target`.

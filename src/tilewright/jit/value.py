@@ -209,7 +209,7 @@ class Variable:
 
     def __init__(self, initial: Value) -> None:
         self._initial = initial
-        self._slot = initial.k.stack_slot(initial.type)
+        self._slot = initial.k.variable_slot(initial.type)
         self.value = initial
 
     @property

@@ -5,6 +5,7 @@ from itertools import count
 
 import numpy as np
 
+from tilewright.jit import load_together
 from tilewright.runtime.memory import address_of
 from tilewright.runtime.schedule import Schedule
 from tilewright.runtime.template import HostPart, Segment, Template
@@ -82,6 +83,7 @@ def _arguments(template: Template) -> np.ndarray:
 
 def _calls(template: Template) -> np.ndarray:
     """A row (function, position, whether it flushes) for each call."""
+    load_together(template.kernels)
     calls = np.empty((len(template.calls), 3), np.int64)
     calls[:, 0] = _words([kernel.code.address for kernel in template.kernels])[template.calls[:, 0]]
     calls[:, 1] = template.calls[:, 1]

@@ -62,7 +62,8 @@ def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
         check = k.record("check", PatchCheck, gemm.dtype, options.scheme, gemm.tile.vectors, patches.window)
 
     redone_patches = k.variable(0)
-    with walk(k, task.start, task.stop, patches.grid) as ((image, layer, down, across), number):
+    # Each stage is a subroutine, so kernels that differ only in their tile or their epilogue share most of their code.
+    with k.subroutine(), walk(k, task.start, task.stop, patches.grid) as ((image, layer, down, across), number):
         slot = number - task.start
         corner = patches.first_output(down, across)
         table.store(slot, _OUT_ROW, value=out_rows.row((image, layer, *corner)))
@@ -83,11 +84,11 @@ def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
     zero_if_finite = k.variable(k.zeros(gemm.result_type))
     with k.loop(*task.panels, sweep) as first:
         panels = k.minimum(task.panels[1] - first, sweep)
-        with k.when(redone_patches.value < task.count):
+        with k.when(redone_patches.value < task.count), k.subroutine():
             points.multiply(Sweep(task.group, first, panels, task.count, patches.phase_depth), products)
         total = k.minimum(out_channels - first * width, panels * width)
         channels = _Channels(task.group, first * width, task.group * out_channels + first * width, total, gemm.ragged)
-        with k.loop(task.count) as slot:
+        with k.subroutine(), k.loop(task.count) as slot:
             _transform_output(k, patches, products, slot, table[slot], channels, out, out_rows, check or zero_if_finite)
     if check:
         check.margin.finish()

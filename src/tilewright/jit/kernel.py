@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 from tilewright.jit import cache, engine, traces
 from tilewright.jit.builder import Builder
 from tilewright.jit.image import Image
-from tilewright.jit.instruction_sets import InstructionSet
 from tilewright.jit.linker import link
 from tilewright.jit.modules import Module, shared
 from tilewright.jit.target import Target
@@ -85,7 +84,7 @@ class Kernel:
         self._code: engine.Code | None = None
 
     @classmethod
-    def from_image(cls, name: str, instructions: InstructionSet, signature: Signature, image: Image) -> Kernel:
+    def from_image(cls, name: str, signature: Signature, image: Image) -> Kernel:
         return cls(Compilation(name, signature, image))
 
     @property

@@ -27,7 +27,6 @@ from tilewright.dtypes import named_dtype
 from tilewright.frontends.onnx.tensors import TensorInfo
 from tilewright.jit import Kernel, load_together
 from tilewright.jit.image import Image
-from tilewright.jit.instruction_sets import InstructionSet
 from tilewright.jit.traces import Signature
 from tilewright.loading.container import Container
 from tilewright.runtime.memory import allocate_lasting
@@ -136,13 +135,10 @@ class ArchiveWriter:
 
 
 class ArchiveReader:
-    """Reads documents whose kernels have these `instructions`. It packs weights in `workspaces`, on `threads`."""
+    """Reads the documents of one target. It packs weights in `workspaces`, on `threads`."""
 
-    def __init__(
-        self, container: Container, instructions: InstructionSet, workspaces: Workspaces, threads: int
-    ) -> None:
+    def __init__(self, container: Container, workspaces: Workspaces, threads: int) -> None:
         self._container = container
-        self._instructions = instructions
         self._workspaces = workspaces
         self._threads = threads
         self._kernels: dict[int, Kernel] = {}
@@ -191,7 +187,7 @@ class ArchiveReader:
         name, signature, section = facts
         if section not in self._kernels:
             image = Image.decoded(self._container.section(section))
-            kernel = Kernel.from_image(name, self._instructions, Signature.decoded(signature), image)
+            kernel = Kernel.from_image(name, Signature.decoded(signature), image)
             self._kernels.setdefault(section, kernel)
         return self._kernels[section]
 

@@ -141,7 +141,7 @@ class CompiledPart:
         self._threads = threads
         images = PoolImages(*(Image.decoded(container.section(section)) for section in stored["pool"]))
         self.workspaces = Workspaces(pool=pool_with(images))
-        self._reader = ArchiveReader(container, target.instructions, self.workspaces, threads)
+        self._reader = ArchiveReader(container, self.workspaces, threads)
         self.catalogue = Catalogue(*self._reader.document(container.contents["compiled"]["catalogue"]))
         self._documents: dict[int, Any] = {}
         self._listing: dict[tuple[int, SizeClass], list[tuple[int, dict[int, int]]]] = {}

@@ -12,6 +12,8 @@ from tilewright.frontends.onnx.files import Message, parse_model
 from tilewright.frontends.onnx.storage import Storage, external_tensors
 from tilewright.frontends.onnx.tensors import decode
 from tilewright.loading.options import Options
+from tilewright.runtime.compiling import compiling_in_parallel
+from tilewright.runtime.pool import queue_pool_kernels
 from tilewright.support import forking
 from tilewright.support.hashing import sha256
 from tilewright.support.internals import onnx_messages
@@ -68,10 +70,13 @@ class Source:
         if self._translation is None:
             if not self.jit:
                 raise UnsupportedError("This needs the compiler, but the model was loaded with jit=False.")
-            module = forking.imported("tilewright.loading.translation")
-            # A translation counts what it reads in the storage, so each has its own.
-            storage = Storage(self.storage.path, self.storage.blocks)
-            self._translation = module.Translation(parse_model(self.graph), storage, self.options, self.settings)
+            # Every run needs the pool. A cold start compiles it on another core, while this one is busy here.
+            with compiling_in_parallel(self.settings.threads):
+                queue_pool_kernels()
+                module = forking.imported("tilewright.loading.translation")
+                # A translation counts what it reads in the storage, so each has its own.
+                storage = Storage(self.storage.path, self.storage.blocks)
+                self._translation = module.Translation(parse_model(self.graph), storage, self.options, self.settings)
         return self._translation
 
     def message(self) -> Message:

@@ -25,6 +25,7 @@ _POINTER = ctypes.c_void_p
 _start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, _POINTER, _POINTER)(("PyThread_start_new_thread", ctypes.pythonapi))
 _new_lock = ctypes.PYFUNCTYPE(_POINTER)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _POINTER, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
+_KERNELS = (dispatch.run_job, dispatch.serve, walk_schedule)
 
 
 class PoolImages(NamedTuple):
@@ -37,8 +38,7 @@ class PoolImages(NamedTuple):
     @classmethod
     def of(cls, baseline: Target) -> "PoolImages":
         """The images for the architecture and system of a baseline target."""
-        entries = (dispatch.run_job, dispatch.serve, walk_schedule)
-        return cls(*(compile_kernel(baseline, entry).image for entry in entries))
+        return cls(*(compile_kernel(baseline, entry).image for entry in _KERNELS))
 
 
 class ThreadPool:
@@ -106,8 +106,19 @@ def pool_with(images: PoolImages) -> ThreadPool:
 
 
 @cache
+def _baseline() -> Target:
+    return replace(host_targets()[-1], checked=False)
+
+
+@cache
 def _own_pool() -> ThreadPool:
-    return pool_with(PoolImages.of(replace(host_targets()[-1], checked=False)))
+    return pool_with(PoolImages.of(_baseline()))
+
+
+def queue_pool_kernels() -> None:
+    """Inside `compiling_in_parallel`, have helper processes start on those that the kernel cache lacks."""
+    for entry in _KERNELS:
+        compile_kernel(_baseline(), entry)
 
 
 def thread_pool(threads: int) -> ThreadPool:

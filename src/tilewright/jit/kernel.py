@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 from tilewright.jit import cache, engine, traces
 from tilewright.jit.builder import Builder
 from tilewright.jit.image import Image
-from tilewright.jit.linker import link
 from tilewright.jit.modules import Module, shared
 from tilewright.jit.target import Target
 from tilewright.jit.traces import Signature
@@ -58,7 +57,7 @@ class Compilation:
                 batch.queue.complete(module)
         with engine.lock:
             if self._image is None:
-                image = link([module.compile() for module in self.modules])
+                image = imported("tilewright.jit.linker").link([module.compile() for module in self.modules])
                 if cache.write(self.signature.code_entry, image.encoded()):
                     self.store_trace()
                 self._image = image

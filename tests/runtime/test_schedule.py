@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import tilewright as tw
 from tests.compiler.test_loops import KEEP_GOING, body, loop
-from tests.models import check_each, either, load, node, plans_of
+from tests.models import check_each, either, load, node, plans_of, steps
 from tests.reference import assert_close, conv, random
 from tilewright.compiler.template_builder import TemplateBuilder
 from tilewright.runtime import template_table
@@ -165,3 +166,32 @@ def test_a_dropped_model_is_freed_without_the_cycle_collector():
         assert template() is None
     finally:
         gc.enable()
+
+
+def test_a_sequence_may_pass_through_a_branch_that_shapes_decide():
+    nodes = [node("SequenceConstruct", "x", "once"), node("SequenceConstruct", "x x", "twice")]
+    nodes += [node("Size", "x", "n"), node("Greater", "n two", "c")]
+    nodes += [either("c", node("Identity", "once", "t"), node("Identity", "twice", "e"), "s")]
+    model = load([*nodes, node("ConcatFromSequence", "s", axis=0)], {"x": random(3)}, {"two": 2})
+    assert [len(model(random(length))) for length in (3, 2)] == [3, 4]
+
+
+def test_shape_arithmetic_on_both_sides_of_a_branch_shares_its_templates(lowerings):
+    nodes = [node("Shape", "x", "n"), node("Neg", "n", "start"), node("Concat", "x x", "long", axis=0)]
+    nodes += [either("c", node("Slice", "long start end", "t"), node("Neg", "long", "e"), "chosen")]
+    model = load([*nodes, node("Slice", "chosen start end")], {"x": random(9), "c": np.array(True)}, {"end": [999]})
+    for length in range(9, 16):
+        assert np.array_equal(model(random(length), np.array(True)), random(length))
+    assert len(lowerings) <= 3
+
+
+def test_a_branch_hands_on_its_kernels_layout():
+    layer = either("c", node("Conv", "a w", "t", pads=[1] * 4), node("Identity", "a", "e"), "b")
+    nodes = [node("Conv", "x w", "a", pads=[1] * 4), layer, node("Conv", "b w", pads=[1] * 4)]
+    model = check_each(nodes, [{"x": random(1, 32, 12, 12), "c": np.array(True)}], {"w": random(32, 32, 3, 3)})
+    assert steps(model, random(1, 32, 12, 12), np.array(True), reorders=True).count("Reorder") == 2
+
+
+def test_an_input_of_too_many_axes_is_refused():
+    with pytest.raises(tw.UnsupportedError, match="33 axes"):
+        flagged_model(1)._runner.run([np.zeros((1,) * 33), np.array(True)])

@@ -34,18 +34,27 @@ class If(Operator, kind="If"):
         return min(len(self.then_branch.outputs), len(self.else_branch.outputs))
 
 
-def can_be_folded(node: Node, known: Collection[int]) -> bool:
-    """Whether a node can be part of a unit. An If can if its condition is `known`, and neither branch needs a cut."""
+def can_be_folded(node: Node, known: Collection[int], tensors: Collection[int]) -> bool:
+    """Whether a node can be part of a unit. An If can if its condition is `known`, and neither branch needs a cut.
+
+    Its branches must also give only `tensors`, or what they compute. Anything else may be a sequence.
+    """
     if not isinstance(node.operator, If):
         return not node.operator.is_dynamic
     if node.reads[0] not in known:
         return False
     for branch in node.operator.branches:
-        inner = known_values(branch, [own for own, outer in zip(branch.inputs, node.reads[1:]) if outer in known])
+        captured = list(zip(branch.inputs, node.reads[1:]))
+        inner_known = known_values(branch, [own for own, outer in captured if outer in known])
+        inner_tensors = inner_known.union(own for own, outer in captured if outer in tensors)
         for each in branch.nodes:
-            is_planned = inner.issuperset(each.outputs) or can_be_folded(each, inner)
-            if not is_planned or not inner.issuperset(each.value_reads):
+            is_planned = inner_known.issuperset(each.outputs) or can_be_folded(each, inner_known, inner_tensors)
+            if not is_planned or not inner_known.issuperset(each.value_reads):
                 return False
+            if not isinstance(each.operator, Identity) or inner_tensors.issuperset(each.reads):
+                inner_tensors.update(each.outputs)
+        if not inner_tensors.issuperset(branch.outputs):
+            return False
     return True
 
 
@@ -136,13 +145,7 @@ def bound(body: Program, captured: Sequence[int], constants: Mapping[int, np.nda
     own_inputs = body.inputs[: len(body.inputs) - len(captured)]
     ids = dict(zip([*own_inputs, *body.constants, *body.writers()], fresh))
     ids.update(zip(body.inputs[len(own_inputs) :], captured))
-    nodes = tuple(
-        node._replace(
-            inputs=tuple(None if tensor is None else ids[tensor] for tensor in node.inputs),
-            outputs=tuple(ids[tensor] for tensor in node.outputs),
-        )
-        for node in body.nodes
-    )
+    nodes = tuple(node.renamed(ids) for node in body.nodes)
     inputs = (*(ids[tensor] for tensor in own_inputs), *dict.fromkeys(x for x in captured if x not in constants))
     values = {ids[tensor]: value for tensor, value in body.constants.items()}
     values.update((tensor, constants[tensor]) for tensor in captured if tensor in constants)

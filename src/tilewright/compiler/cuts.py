@@ -1,12 +1,16 @@
 """Cuts a program into units, each of which can be planned from its inputs, and the nodes that run between them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
 from typing import NamedTuple
 
 from tilewright.compiler.control_flow import can_be_folded, value_reads
 from tilewright.compiler.known_values import known_values
 from tilewright.compiler.program import Node, Program
+from tilewright.ops.movement.shapes import ShapeOf, SizeOf
+
+# A unit repeats this many nodes, and one more for each of its own. That keeps the schedule linear in the model.
+_MOST_REPEATED_NODES = 64
 
 Piece = list[Node] | Node
 """The nodes of a unit, or one node that runs between units: a branch, a loop or a host step."""
@@ -19,13 +23,14 @@ class Cuts(NamedTuple):
     """The tensors whose values are known while their unit is planned."""
 
 
-def cut(program: Program, given: Collection[int] = ()) -> Cuts:
+def cut(program: Program, fresh_ids: Iterator[int], given: Collection[int] = ()) -> Cuts:
     """Put each node in the earliest round that it can run in. The values of the inputs in `given` count as known.
 
     A round is some units, and then the nodes that run between. A unit can be planned for the value of any tensor that
     an earlier round has made, so a node that needs a value waits one round for it, unless that value is known.
     """
     known = known_values(program, given)
+    tensors = {*known, *(tensor for tensor, shape in program.stated_shapes.items() if shape)}
     data_round: dict[int, int] = {}
     value_round: dict[int, int] = {}
     planned = defaultdict[int, list[Node]](list)
@@ -33,9 +38,10 @@ def cut(program: Program, given: Collection[int] = ()) -> Cuts:
     for node in program.nodes:
         number = max((data_round.get(tensor, 0) for tensor in node.reads), default=0)
         is_known = known.issuperset(node.outputs)
-        if is_known or can_be_folded(node, known):
+        if is_known or can_be_folded(node, known, tensors):
             number = max([number, *(value_round.get(tensor, 0) for tensor in value_reads(node))])
             planned[number].append(node)
+            tensors.update(node.outputs)
             data_round.update(dict.fromkeys(node.outputs, number))
             value_round.update(dict.fromkeys(node.outputs, number if is_known else number + 1))
         else:
@@ -44,12 +50,46 @@ def cut(program: Program, given: Collection[int] = ()) -> Cuts:
             value_round.update(dict.fromkeys(node.outputs, number + 1))
 
     origins = _Origins(known.union(program.inputs))
+    repeater = _Repeater(program, known, fresh_ids)
     pieces: list[Piece] = []
     for number in sorted({*planned, *between}):
-        pieces += origins.divided(planned[number])
+        pieces += map(repeater.completed, origins.divided(planned[number]))
         pieces += between[number]
         origins.add_host_steps(between[number])
     return Cuts(pieces, known)
+
+
+class _Repeater:
+    """Repeats shape arithmetic in each unit that uses it, so that only shapes cross a cut, and stay related."""
+
+    def __init__(self, program: Program, known: set[int], fresh_ids: Iterator[int]) -> None:
+        self._known = known
+        self._fresh_ids = fresh_ids
+        self._writers = {
+            tensor: (position, node)
+            for position, node in enumerate(program.nodes)
+            for tensor in node.outputs
+            if tensor in known and not isinstance(node.operator, ShapeOf | SizeOf)
+        }
+
+    def completed(self, nodes: list[Node]) -> list[Node]:
+        """A unit's nodes, after copies of the earlier units' arithmetic that they read."""
+        made = {tensor for node in nodes for tensor in node.outputs}
+        pending = [tensor for node in nodes for tensor in node.reads]
+        repeated: dict[int, Node] = {}
+        while pending:
+            tensor = pending.pop()
+            if tensor in self._writers and tensor not in made:
+                position, node = self._writers[tensor]
+                repeated[position] = node
+                made.update(node.outputs)
+                pending += node.reads
+                if len(repeated) > _MOST_REPEATED_NODES + len(nodes):
+                    return nodes
+        copies = [repeated[position] for position in sorted(repeated)]
+        ids = dict(zip([tensor for node in copies for tensor in node.outputs], self._fresh_ids))
+        self._known.update(ids.values())
+        return [node.renamed(ids) for node in (*copies, *nodes)] if ids else nodes
 
 
 class _Origins:

@@ -58,6 +58,11 @@ class Node(NamedTuple):
         sources.update((tensor, position) for position, tensor in enumerate(given))
         return HostOp(self.operator, str(self), tuple(None if x is None else sources[x] for x in self.inputs))
 
+    def renamed(self, ids: Mapping[int, int]) -> Node:
+        """The node with new ids for those of its tensors that are in `ids`."""
+        inputs = tuple(None if tensor is None else ids.get(tensor, tensor) for tensor in self.inputs)
+        return self._replace(inputs=inputs, outputs=tuple(ids.get(tensor, tensor) for tensor in self.outputs))
+
     def __str__(self) -> str:
         return str(self.ops[0])
 

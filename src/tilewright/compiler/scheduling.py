@@ -33,6 +33,8 @@ class _Context(NamedTuple):
     """What all the blocks of one schedule share."""
 
     code: Assembler
+    results: set[int]
+    """The registers of the model's results, which are row-major."""
     fresh_ids: Iterator[int]
     exact: bool
     compile_body: Callable[[Program], BodyRunner]
@@ -43,7 +45,8 @@ def make_schedule(program: Program, exact: bool, compile_body: Callable[[Program
     code = Assembler()
     inputs = code.new_registers(len(program.inputs))
     results = code.new_registers(len(program.outputs))
-    _Block(_Context(code, count(program.unused_id()), exact, compile_body), program, inputs, results).emit()
+    context = _Context(code, set(results), count(program.unused_id()), exact, compile_body)
+    _Block(context, program, inputs, results).emit()
     return Scheduled(code.schedule(len(inputs), results), code.programs, code.dynamic_steps)
 
 
@@ -65,7 +68,7 @@ class _Block:
         self._code = context.code
         self._program = program
         self._outputs = outputs
-        self._pieces, self._known = cut(program, given)
+        self._pieces, self._known = cut(program, count(program.unused_id()), given)
         self._registers = dict(zip(program.inputs, inputs))
         self._destinations = dict(reversed(list(zip(program.outputs, outputs))))
         self._shapes = dict(program.stated_shapes)
@@ -109,10 +112,11 @@ class _Block:
     def _emit_unit(self, nodes: list[Node], number: int) -> tuple[int, ...]:
         """Returns the tensors that it hands on."""
         made = dict.fromkeys(tensor for node in nodes for tensor in node.outputs)
+        outputs = tuple(x for x in made if x in self._destinations or self._last_readers.get(x, number) > number)
+        nodes = list(Program(tuple(nodes), (), outputs).pruned().nodes)
         reads = [tensor for tensor in dict.fromkeys(_reads(nodes)) if tensor not in made]
         constants = {tensor: self._program.constants[tensor] for tensor in reads if tensor in self._program.constants}
         inputs = tuple(sorted((tensor for tensor in reads if tensor not in constants), key=self._registers.__getitem__))
-        outputs = tuple(x for x in made if x in self._destinations or self._last_readers.get(x, number) > number)
         needed = needed_values(nodes)
         pinned = [tensor for tensor in inputs if tensor in needed]
         # The value of a tensor is the same in every run only if it is known, as well as fixed.
@@ -122,8 +126,9 @@ class _Block:
                 self._shapes.update(dict.fromkeys(node.outputs, "fixed"))
         if outputs:
             program = Program(tuple(nodes), inputs, outputs, constants, shapes)
-            unit = UnitProgram(program, any_layout=self._destinations.keys().isdisjoint(outputs))
-            self._code.run(unit, pinned, [self._registers[x] for x in inputs], self._registers_for(outputs))
+            registers = self._registers_for(outputs)
+            unit = UnitProgram(program, any_layout=self._context.results.isdisjoint(registers))
+            self._code.run(unit, pinned, [self._registers[x] for x in inputs], registers)
         return outputs
 
     def _emit_between(self, node: Node) -> None:

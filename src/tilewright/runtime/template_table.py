@@ -42,10 +42,10 @@ _EMPTY = _Listing.of(())
 class Epoch:
     """A run holds the epoch in which it starts, and so keeps alive every listing that is replaced after that."""
 
-    __slots__ = ("next", "replaced")
+    __slots__ = ("listings", "next")
 
     def __init__(self) -> None:
-        self.replaced: _Listing | None = None
+        self.listings: list[_Listing] = []
         self.next: Epoch | None = None
 
 
@@ -84,12 +84,13 @@ class TemplateTable:
                 templates.pop()
             new = _Listing.of(templates)
             self.by_address[linked.address] = linked
+            address = address_of(new.words)
             # In this order, whenever Ctrl-C comes, the listing at the address is alive.
-            ended = self.epoch
-            ended.replaced = old
+            self.epoch.listings += (old, new)
+            self.epoch.next = Epoch()
             self._listings[unit] = new
-            self._addresses[unit] = address_of(new.words)
-            self.epoch = ended.next = Epoch()
+            self._addresses[unit] = address
+            self.epoch = self.epoch.next
 
     def _lock(self, key: Hashable) -> threading.RLock:
         # A forked child must not wait for a thread that it has not inherited, so each process has its own locks.

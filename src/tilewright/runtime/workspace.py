@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
+from tilewright.errors import UnsupportedError
 from tilewright.runtime.array import FIRST_PORT, Array, Buffer, Shape
 from tilewright.runtime.dispatch import LINE, MAX_THREADS, JobWord
 from tilewright.runtime.memory import address_of, allocate, allocate_lasting, fresh_array
@@ -18,7 +19,7 @@ from tilewright.support.arrays import MAX_RANK
 
 _REGISTER_WORDS = int(RegisterWord.WORDS)
 _TYPE, _RANK, _ADDRESS, _BLOCK, _SHAPE = map(int, list(RegisterWord)[:5])
-_PACK_REGISTER = [struct.Struct(f"{_SHAPE + 2 * rank}q").pack_into for rank in range(2 * MAX_RANK + 1)]
+_PACK_REGISTER = [struct.Struct(f"{_SHAPE + 2 * rank}q").pack_into for rank in range(MAX_RANK + 1)]
 _UNPACK_SIZES = [struct.Struct(f"{2 * rank}q").unpack_from for rank in range(MAX_RANK + 1)]
 
 
@@ -88,6 +89,8 @@ class Workspace:
     def put(self, register: int, x: np.ndarray, block: int = 0) -> None:
         """Describe an array, which the caller keeps alive, in a register that uses no block."""
         rank = x.ndim
+        if rank > MAX_RANK:
+            raise UnsupportedError(f"A tensor has {rank} axes, but the most is {MAX_RANK}.")
         offset = 8 * _REGISTER_WORDS * register
         _PACK_REGISTER[rank](
             self.registers, offset, TYPE_WORDS[x.dtype], rank, address_of(x), block, *x.shape, *x.strides

@@ -29,7 +29,13 @@ class Span(NamedTuple):
 
     def representative(self, attempt: int) -> int:
         """The size to try at each attempt: the typical one, a power of two for its divisors, and the largest."""
+        if self.high < 0:
+            return -self.negated().representative(attempt)
         return (self.typical, 1 << (self.typical - 1).bit_length(), self.high)[attempt]
+
+    def negated(self) -> Span:
+        """The span of negative values, such as the start of x[-n:]."""
+        return Span(-self.high, -self.low, -self.typical)
 
     def __repr__(self) -> str:
         return f"{self.low}:{self.high}"
@@ -60,6 +66,9 @@ def span_of(size: int, ratio: int) -> int | Span:
 
     The typical sizes are 14, 56, 224 and so on, which a network can halve often, and which many are trained on.
     """
+    if size < 0:
+        span = span_of(-size, ratio)
+        return span.negated() if isinstance(span, Span) else size
     if ratio == EXACT or not 2 <= size <= _LARGEST:
         return size
     if ratio == WIDE and size <= 32:

@@ -38,7 +38,8 @@ def walk_schedule(k: Builder) -> None:
         with k.when(pc >= state[StateWord.TRACE_FROM]):
             state.request(Request.TRACE, pc)
         # A job pauses itself, but many short ones would not, nor would a loop with no kernel.
-        with k.when(instruction.load(0).equals(int(Opcode.REPEAT)) | (pc > 0) & instruction.load(0).equals(0)):
+        is_later_unit = (pc > 0) & instruction.load(0).equals(int(Opcode.RUN))
+        with k.when(is_later_unit | instruction.load(0).equals(int(Opcode.REPEAT))):
             time = now(k, state.table(StateWord.POOL))
             started.value = k.select(started.value > 0, started.value, time)
             with k.when(~(time - started.value).within(PAUSE_NANOSECONDS)):

@@ -37,8 +37,8 @@ def page() -> str:
         "## Host steps",
         "A host step runs in NumPy, on one thread, between native kernels. These ops are host steps, unless their "
         "inputs are known in advance:",
-        _listing(name for name in hosted if name not in {"Random", *_ALWAYS_FOLDED}),
-        "So are the random ops, and the ops on sequences and optionals.",
+        _listing(name for name in hosted if name not in {"SeededRandom", *_ALWAYS_FOLDED}),
+        "So are the random ops that have a seed, and the ops on sequences and optionals.",
     ]
     written = PATH.read_text("utf-8").partition(_MARK)[0]
     return written + "\n\n".join(textwrap.fill(text, 120, break_on_hyphens=False) for text in paragraphs) + "\n"

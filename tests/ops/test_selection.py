@@ -149,6 +149,24 @@ def test_noise_is_new_in_each_run_and_repeats_with_its_seed(kind, attributes, me
     np.testing.assert_array_equal(run([source], inputs), first)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_noise_without_a_seed_is_a_kernel_that_never_repeats(target, dtype):
+    nodes = [node("RandomNormalLike", "x", "a", mean=3.0, scale=2.0), node("RandomNormalLike", "x", "b")]
+    nodes.append(node("RandomUniformLike", "x", "u", low=-1.0, high=5.0))
+    x = np.zeros(100_003, dtype)
+    model, other = (load(nodes, {"x": x}, outputs="a b u", threads=2) for _ in range(2))
+    draws = [*model(x), *model(x), *other(x)]
+    assert not host_steps(model, x[:9])
+    # Chance alone breaks each limit here less than once in a billion runs.
+    series = [y[1:] for y in draws] + [draws[0][:-1]]
+    assert np.abs(np.corrcoef(series) - np.eye(len(series))).max() < 0.025
+    normal, _, uniform = draws[:3]
+    assert normal.dtype == dtype and -1 <= uniform.min() and uniform.max() <= 5
+    shares = [(normal < 3 + 2 * deviations).mean() for deviations in (-2, -1, 0, 1, 2)]
+    assert shares == pytest.approx([0.0228, 0.1587, 0.5, 0.8413, 0.9772], abs=0.012)
+    assert [(uniform < edge).mean() for edge in (0, 2, 4)] == pytest.approx([1 / 6, 1 / 2, 5 / 6], abs=0.012)
+
+
 def test_the_mean_of_scattered_integers_does_not_overflow():
     inputs = {"x": np.array([2**63 - 1, -1]), "at": np.array([0, 1, 0]), "new": np.array([2**63 - 1, -2, 2**63 - 4])}
     assert run([node("ScatterElements", "x at new", reduction="mean")], inputs).tolist() == [2**63 - 2, -2]

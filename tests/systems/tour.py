@@ -129,6 +129,11 @@ def selections_and_transforms():
     )
 
 
+def noise():
+    draws = run([node("RandomNormalLike", "x")], {"x": np.zeros(9999, np.float32)})
+    assert abs(draws.mean()) < 0.1 and abs(draws.std() - 1) < 0.1
+
+
 def reductions():
     along = [{"axes": np.array([axis])} for axis in (0, 1)]
     each_alone(
@@ -196,6 +201,7 @@ TOUR = (
     scatters,
     images,
     selections_and_transforms,
+    noise,
     reductions,
     attention,
     recurrent_layers,

@@ -1,4 +1,4 @@
-"""Ops that generate a range, a triangle, a diagonal, one-hot rows or noise. Noise is a host step."""
+"""Ops that generate a range, a triangle, a diagonal, one-hot rows or noise. Noise with a seed is a host step."""
 
 import math
 from typing import Any, ClassVar, Literal
@@ -9,6 +9,7 @@ from tilewright.errors import InvalidArgumentError
 from tilewright.jit import INT64
 from tilewright.kernels.elementwise.arange import arange
 from tilewright.kernels.elementwise.formula import Formula, FormulaBuilder
+from tilewright.kernels.elementwise.noise import advance_generator, noise
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import FLOATS, INTEGERS, NUMBERS, axis_of, common_type, integers, scalar
 from tilewright.ops.operator import Operator, Site, Spec
@@ -143,25 +144,16 @@ class OneHot(Operator, kind="OneHot"):
         return np.moveaxis(np.where(marked[..., None] == np.arange(classes), values[1], values[0]), -1, self.axis)
 
 
-class Random(Operator, kind="Random"):
-    """Draws `offset + scale * d`, with d standard normal, or uniform from 0 to 1. An input sets the shape and type.
-
-    With a seed, every model that is loaded gives the same sequence of draws.
-    """
+class Drawing(Operator):
+    """Draws `offset + scale * d`, with d standard normal, or uniform from 0 to 1. An input sets the shape and type."""
 
     distribution: Literal["normal", "uniform"]
     offset: float = 0.0
     scale: float = 1.0
     shape: Ints = ()
     dtype: np.dtype | None = None
-    seed: float | None = None
 
     is_random = True
-    _generator: ClassVar["np.random.Generator"]
-
-    def __post_init__(self) -> None:
-        seed = None if self.seed is None else int(np.float64(self.seed).view(np.uint64))
-        object.__setattr__(self, "_generator", np.random.default_rng(seed))
 
     def infer(self, like: Spec | None = None) -> Spec:
         if min(self.shape, default=0) < 0:
@@ -170,6 +162,38 @@ class Random(Operator, kind="Random"):
         result = Spec(dtype if self.dtype is None else self.dtype, shape)
         common_type(FLOATS, result)
         return result
+
+
+class Random(Drawing, kind="Random"):
+    """Draws from the workspace's generator."""
+
+    def lower(self, site: Site, like: Array | None = None) -> Array:
+        planner = site.planner
+        out = site.output()
+        generator = planner.generator()
+        each = planner.share(out.size, 10)
+        planner.call(
+            planner.kernel(noise, out.dtype, self.distribution),
+            ceil_div(out.size, each),
+            generator=generator,
+            out=out.view((out.size,)),
+            offset=_constant(self.offset, out.dtype),
+            scale=_constant(self.scale, out.dtype),
+            each=each,
+        )
+        planner.call(planner.kernel(advance_generator), 1, generator=generator, draws=out.size)
+        return out
+
+
+class SeededRandom(Drawing, kind="SeededRandom"):
+    """Has a generator of its own, so that every model that is loaded gives the same sequence of draws."""
+
+    seed: float
+
+    _generator: ClassVar["np.random.Generator"]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_generator", np.random.default_rng(int(np.float64(self.seed).view(np.uint64))))
 
     def evaluate(self, like: np.ndarray | None = None) -> np.ndarray:
         dtype, shape, _ = self.infer(None if like is None else Spec.of(like))
@@ -185,7 +209,7 @@ def _fill_range(planner: Planner, start: Array, step: Array, out: Array) -> Arra
     return out
 
 
-def _constant(number: int, dtype: np.dtype = INT64) -> Array:
+def _constant(number: float, dtype: np.dtype = INT64) -> Array:
     return Array.of(np.array(number, dtype))
 
 

@@ -21,7 +21,8 @@ ABSOLUTE = 1
 ARENA = 2
 WORDS = 3
 TABLES = 4
-FIRST_PORT = 5
+GENERATOR = 5
+FIRST_PORT = 6
 SCRATCH = -1
 """What a buffer's offset is relative to, as an index into a run's context. Each input and output is a port."""
 

@@ -20,6 +20,7 @@ from tilewright.runtime.array import (
     ABSOLUTE,
     ARENA,
     FIRST_PORT,
+    GENERATOR,
     SCRATCH,
     TABLES,
     WORDS,
@@ -159,6 +160,10 @@ class Planner:
         self._words += sizes
         # Words are little-endian, so a narrower integer is the first bytes of its word.
         return Array(buffer, dtype, shape, tuple(stride * 8 // dtype.itemsize for stride in dense_strides(shape)))
+
+    def generator(self) -> Array:
+        """The state of the workspace's random generator, which lasts from run to run."""
+        return Array(Buffer(8, GENERATOR), np.dtype(np.uint64), (), ())
 
     def table(self, shape: Shape, dtype: np.dtype) -> Array:
         """A tensor that each plan keeps to itself, for `fill_tables` to write."""

@@ -1,6 +1,7 @@
 """The memory that one run changes. It serves any schedule, and grows to fit."""
 
 import ctypes
+import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -49,6 +50,7 @@ class Workspace:
         self.state[StateWord.JOB] = ctypes.addressof(self.job)
         self.state[StateWord.PLANS] = address_of(self._plans)
         self.state[StateWord.POOL] = self.pool.address
+        self.state[StateWord.GENERATOR] = int.from_bytes(os.urandom(8), signed=True)
         self._buffers: dict[int, np.ndarray] = {}
         """The memory of each buffer, by the address of its `BufferWord`s."""
         self.register_count = 0

@@ -1,7 +1,7 @@
 """The instruction `RUN`: it chooses a unit's template, places its outputs, and runs its parts."""
 
 from tilewright.jit import INT32, INT64, Status, Value, View
-from tilewright.runtime.array import ARENA, FIRST_PORT, TABLES, WORDS
+from tilewright.runtime.array import ARENA, FIRST_PORT, GENERATOR, TABLES, WORDS
 from tilewright.runtime.dispatch import LINE, CallWord, JobWord, PoolWord
 from tilewright.runtime.walker.memory import State, Tensor, copy_words
 from tilewright.runtime.walker.planning import NativePlan, choose_template, rows_of, table_of
@@ -118,6 +118,7 @@ class UnitRun:
         context.store(ARENA, value=state.buffer(StateWord.ARENA).load(BufferWord.ADDRESS))
         context.store(WORDS, value=plan.arguments.address)
         context.store(TABLES, value=plan.tables.load(BufferWord.ADDRESS))
+        context.store(GENERATOR, value=state.words.moved(int(StateWord.GENERATOR)).address)
         with k.loop(self._ports) as port:
             context.store(FIRST_PORT + port, value=self._operand(port).address)
         context.store(0, value=int(Status.OK))

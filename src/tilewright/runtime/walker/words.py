@@ -133,7 +133,9 @@ class StateWord(IntEnum):
     ARENA = 21
     SLOTS = ARENA + BufferWord.WORDS
     TIMES = SLOTS + BufferWord.WORDS
-    WORDS = TIMES + BufferWord.WORDS
+    GENERATOR = TIMES + BufferWord.WORDS
+    """The state of the random ops' generator. The host seeds it once."""
+    WORDS = GENERATOR + 1
 
 
 class TemplateWord(IntEnum):

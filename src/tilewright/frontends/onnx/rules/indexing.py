@@ -40,15 +40,16 @@ def _eye_like(node: OnnxNode) -> LogicalTensor:
 
 
 def _random(node: OnnxNode, distribution: str, offset: float, scale: float) -> LogicalTensor:
+    seed = {"seed": node.get("seed", float)} if node.has("seed") else {}
     return node.op(
-        "Random",
+        "SeededRandom" if seed else "Random",
         *node.inputs,
         distribution=distribution,
         offset=offset,
         scale=scale,
         shape=() if node.input(0) else node.get("shape", tuple),
         dtype=computed_type(element_type(node.get("dtype", int))) if node.has("dtype") else None,
-        seed=node.get("seed", float, None),
+        **seed,
     )
 
 

@@ -30,7 +30,8 @@ C_FUNCTIONS = {"sin", "cos", "exp", "floor", "floorf", "ceil", "ceilf", "rint", 
 def family_names():
     """The functions in `kernels` that take a builder and return nothing, less those that others call as a stage."""
     modules = [ast.parse(path.read_bytes()) for path in Path(kernels.__file__).parent.rglob("*.py")]
-    calls = [node for module in modules for node in ast.walk(module) if isinstance(node, ast.Call) and node.args]
+    callers = [ast.parse(path.read_bytes()) for path in Path(kernels.__file__).parents[1].rglob("*.py")]
+    calls = [node for module in callers for node in ast.walk(module) if isinstance(node, ast.Call) and node.args]
     stages = {last_name(call.func) for call in calls if last_name(call.args[0]) in ("k", "_k")}
     functions = [node for module in modules for node in module.body if isinstance(node, ast.FunctionDef)]
     takes_builder = [each for each in functions if ast.unparse(each.args).startswith("k: Builder")]

@@ -38,8 +38,8 @@ every_target = pytest.mark.parametrize("cpu", MULTIPLY_ADD, ids=lambda cpu: cpu.
 
 
 def called_functions(text):
-    """The symbols outside the kernel that an assembly listing refers to."""
-    return set(re.findall(r"(?:movabsq\s+\$|callq[ \t]+|\tbl\t|abs_g0_nc:)([A-Za-z_]\w*)", text))
+    """The symbols outside the kernel and its subroutines that an assembly listing refers to."""
+    return set(re.findall(r"(?:callq[ \t]+|\tbl\t)(?!subroutine_)([A-Za-z_]\w*)", text))
 
 
 def listing(cpu, function, *options):

@@ -56,8 +56,8 @@ def test_the_source_is_freed_once_packed_and_comes_back_with_every_bit(name, tra
     nodes, x, weights = LAYERS[name]
     check(nodes, {"x": x}, {"w": weights})
     odd = weights.copy()
-    # A signalling NaN, a subnormal number and -0.
-    odd.reshape(-1).view(np.uint32)[[0, 700, -1]] = 0x7F800123, 5, 1 << 31
+    # -0, a subnormal number and a signalling NaN.
+    odd.reshape(-1).view(np.uint32)[[0, 700, -1]] = 1 << 31, 5, 0x7F800123
     for values in (weights, odd):
         traced()
         model = load(nodes, {"x": x}, {"w": values})

@@ -23,5 +23,6 @@ class DryRun(Planner):
         shape: Shape,
         fill: Callable[[Planner, Array], None],
         dtype: np.dtype | None = None,
+        is_permutation: bool = False,
     ) -> Array:
         return self.empty(shape, source.dtype if dtype is None else dtype)

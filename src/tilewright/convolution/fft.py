@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
 from tilewright.convolution.geometry import Window
 from tilewright.convolution.problem import Problem
-from tilewright.convolution.transform_check import check_layer, margin_record, weight_sizes
+from tilewright.convolution.transform_check import check_layer, margin_record, repair_panels, weight_sizes
 from tilewright.convolution.windows import windows_record
 from tilewright.jit import INT64, Target
 from tilewright.kernels.convolution.fft import MIXING_TILE, FftOptions, fft, fft_weights
 from tilewright.kernels.convolution.fft_butterflies import mirror_count, radices, tables
-from tilewright.routines.packing import packed
+from tilewright.routines.packing import pack_panels, packed
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
@@ -231,10 +231,11 @@ class Fft(Algorithm):
         return ceil_div(pairs, ceil_div(pairs, block)), min(self.panels, each)
 
     def _plain_panels(self, planner: Planner, weights: Array) -> Array:
-        """[group, panel, depth, lane]"""
+        """[group, panel, depth, column]"""
+        if not self.depthwise:
+            return repair_panels(planner, weights, self.lanes)
         last = weights.rank - 1
-        by_lane = weights.transposed((last, *range(1, last), 0)) if self.depthwise else weights
-        return packed(planner, by_lane, self.lanes)
+        return packed(planner, weights.transposed((last, *range(1, last), 0)), self.lanes)
 
     def _spectrum(self, planner: Planner, weights: Array, plain_panels: Array) -> Array:
         """[group, panel, pair of frequencies, channel, real and then imaginary lanes]"""
@@ -246,11 +247,15 @@ class Fft(Algorithm):
         channels = self._typical.channels
 
         def transform(planner: Planner, out: Array) -> None:
+            filters = plain_panels
+            if filters.shape[-1] != lanes:
+                filters = planner.empty((self.groups, self.panels, *taps, channels, lanes), dtype)
+                pack_panels(planner, weights, filters)
             each = planner.share(panels * channels, tiling.points * tiling.passes * self.target.timings.fft_pass_cycles)
             planner.call(
                 planner.kernel(fft_weights, dtype, len(taps)),
                 ceil_div(panels * channels, each),
-                x=plain_panels.view((panels, *taps, channels, lanes)),
+                x=filters.view((panels, *taps, channels, lanes)),
                 out=out.view((panels, tiling.mirrors, channels, 2, lanes)),
                 each=each,
                 transform=self._transform_record(),

@@ -8,9 +8,23 @@ import numpy as np
 from tilewright.convolution.algorithm import Operands
 from tilewright.kernels.convolution.transform_check import MARGIN_COLUMNS, MEANS, check_margins, measure_weights
 from tilewright.routines.elementwise import with_rows
+from tilewright.routines.formats.plain import plain
+from tilewright.routines.packing import packed
+from tilewright.routines.tiling import MANY_ROWS, choose_tiling
+from tilewright.routines.weight_facts import is_known
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
+
+
+def repair_panels(planner: Planner, weights: Array, width: int) -> Array:
+    """The plain panels of `DirectSums`, for a kernel whose own panels have this width.
+
+    Known weights get the panels of `direct`, so that a layer keeps only one set for all its algorithms.
+    """
+    if is_known(weights):
+        width = choose_tiling(planner.target, plain(weights.dtype), MANY_ROWS, weights.shape[-1]).width
+    return packed(planner, weights, width)
 
 
 def weight_sizes(planner: Planner, weights: Array, panels: Array) -> Array:

@@ -112,7 +112,6 @@ def measure(
         weights *= example_of(problem.sparsity, weights.shape)
     out = _image(problem, window.out_size, problem.out_channels, on_planes)
     ports = [x, weights, out]
-    constants = Array.of(weights)
     workspace = Workspace()
     runs: dict[str, Callable[[], None]] = {}
     with progress.bar(_title(problem), (1 + _ROUNDS) * len(algorithms)) as advance:
@@ -120,7 +119,9 @@ def measure(
             planner = Planner(settings)
             source, given, result = (planner.port(array.shape, array.dtype) for array in ports)
             steps = dense_strides((problem.batch, *window.out_size))
-            operands = Operands(source, constants if constant else given, result, epilogue, 0, steps, zero_point)
+            # Each algorithm has a constant of its own, since one constant keeps only a few packed forms.
+            own_weights = Array.of(weights) if constant else given
+            operands = Operands(source, own_weights, result, epilogue, 0, steps, zero_point)
             with engine.lock:
                 if on_planes:
                     _lower_on_planes(planner, algorithm, operands)

@@ -8,7 +8,7 @@ from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Ope
 from tilewright.convolution.geometry import Window
 from tilewright.convolution.phases import phases_of
 from tilewright.convolution.problem import Problem
-from tilewright.convolution.transform_check import check_layer, margin_record, weight_sizes
+from tilewright.convolution.transform_check import check_layer, margin_record, repair_panels, weight_sizes
 from tilewright.convolution.windows import windows_record
 from tilewright.jit import FLOAT32, INT64, Target
 from tilewright.kernels.convolution.winograd import (
@@ -20,8 +20,9 @@ from tilewright.kernels.convolution.winograd import (
 )
 from tilewright.kernels.convolution.winograd_scheme import Scheme
 from tilewright.routines.elementwise import fill
-from tilewright.routines.packing import PanelLayout, converted, pack_panels, packed
+from tilewright.routines.packing import PanelLayout, converted, pack_panels
 from tilewright.routines.tiling import Tiling, choose_tiling, split_into_tasks
+from tilewright.routines.weight_facts import first_choice
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
@@ -77,10 +78,12 @@ class Winograd(Algorithm):
         axes = zip(window.out_size[1:], self.scheme.outputs, window.dilations[1:])
         self.patches = tuple(ceil_div(size, m * dilation) * dilation for size, m, dilation in axes)
         count = problem.batch * window.out_size[0] * math.prod(self.patches)
-        self.tiling = tiling = self._tiling(count)
-        self.sweep = max(1, min(tiling.panels, target.timings.winograd_sweep_channels // tiling.width))
+        self._set_tiling(self._tiling(count))
 
-        operand_bytes = number_format.types.weights.itemsize
+    def _set_tiling(self, tiling: Tiling) -> None:
+        self.tiling = tiling
+        self.sweep = max(1, min(tiling.panels, self.target.timings.winograd_sweep_channels // tiling.width))
+        operand_bytes = self.number_format.types.weights.itemsize
         self.weight_bytes = math.prod(self._stored_taps()) * self.depth * tiling.panels * tiling.width * operand_bytes
         point_bytes = self.depth * operand_bytes + self.sweep * tiling.width * self.dtype.itemsize
         self.patch_bytes = self.scheme.points * point_bytes
@@ -88,6 +91,14 @@ class Winograd(Algorithm):
 
     def _tiling(self, patches: int) -> Tiling:
         return choose_tiling(self.target, self.number_format, patches, self.problem.out_channels, may_narrow=True)
+
+    def _share_width(self, weights: Array) -> None:
+        """Take the panel width that other sizes have given this form of the weights. A width changes no bit."""
+        form = ("width", self.scheme, self.on_the_fly, self.number_format.packing)
+        width = first_choice(weights, form, self.tiling.width)
+        if width != self.tiling.width:
+            rows = self.tiling.rows
+            self._set_tiling(choose_tiling(self.target, self.number_format, rows, self.tiling.columns, True, width))
 
     def _stored_taps(self) -> tuple[int, int]:
         """The size of one kernel, as the weights are kept."""
@@ -149,6 +160,7 @@ class Winograd(Algorithm):
         return points * self.parts * self.tiling.cycles(mean_depth // self.parts)
 
     def lower(self, planner: Planner, operands: Operands) -> None:
+        self._share_width(operands.weights)
         problem = self.problem
         tiling = self.tiling
         scheme = self.scheme
@@ -156,7 +168,7 @@ class Winograd(Algorithm):
         # Tasks that share patches each transform them, so there are no more tasks than it takes to occupy the threads.
         tasks = split_into_tasks(planner, tiling, problem.groups, scheme.points * self.depth, self.block, each_thread=1)
         checks_accuracy = self.number_format.is_plain and problem.quantisation is None
-        plain_panels = packed(planner, operands.weights, tiling.width) if checks_accuracy else None
+        plain_panels = repair_panels(planner, operands.weights, tiling.width) if checks_accuracy else None
         points = self._points_record(planner, operands.weights, plain_panels, tasks.block)
         epilogue, arguments = operands._replace(row_steps=row_steps).bind(planner)
         is_ragged = problem.channels % self.input_lanes != 0
@@ -246,7 +258,7 @@ class Winograd(Algorithm):
         scheme = self.scheme
         width = self.tiling.width
         shape = (problem.groups, self.tiling.panels, self.slots, *scheme.taps, problem.channels, width)
-        if plain_panels is not None and self.window.strides[1:] == (1, 1):
+        if plain_panels is not None and plain_panels.shape[-1] == width and self.window.strides[1:] == (1, 1):
             by_phase = plain_panels.view(shape)
         else:
             by_phase = planner.empty(shape, self.dtype)

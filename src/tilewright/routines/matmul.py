@@ -91,7 +91,7 @@ def _pack_blocks(planner: Planner, number_format: NumberFormat, layout: PanelLay
 
     form = (layout.form, layout.depth_block, number_format.packing)
     shape = (batch, len(blocks), panels, *panel_shape)
-    packed = planner.prepare(layout.weights, form, shape, write, number_format.types.weights)
+    packed = planner.prepare(layout.weights, form, shape, write, number_format.types.weights, number_format.is_plain)
     if number_format.is_plain:
         drop_source(layout.weights, packed)
     return packed.view((batch * len(blocks), panels, *panel_shape))

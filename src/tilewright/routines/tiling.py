@@ -80,16 +80,16 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(
-    target: Target, number_format: NumberFormat, rows: int, columns: int, may_narrow: bool = False
+    target: Target, number_format: NumberFormat, rows: int, columns: int, may_narrow: bool = False, width: int = 0
 ) -> Tiling:
     """The fastest tile. Its width depends on the columns alone, so weights are packed once for all sizes of input.
 
-    With `may_narrow`, few rows may get half that width, which costs a second packing. Such a tile can be taller, and
-    then asks less of L2.
+    With `may_narrow`, few rows may get half that width. Such a tile can be taller, and then asks less of L2.
+    A given `width` is that of weights which are packed already, and leaves only the height to choose.
     """
     # Few rows get a tile that fits their number, which an open size does not have.
     usual_rows = MANY_ROWS if is_open(rows) and typical(rows) > 1 and not may_narrow else typical(rows)
-    tile = _fastest_tile(target, number_format, usual_rows, typical(columns), may_narrow)
+    tile = _fastest_tile(target, number_format, usual_rows, typical(columns), may_narrow, width)
     width = tile.vectors * target.lanes(number_format.types.sums)
     step_cycles = _step_cycles(target, number_format, tile)
     return Tiling(number_format, tile, rows, columns, width, step_cycles, number_format.finishing_cycles(target))
@@ -97,10 +97,10 @@ def choose_tiling(
 
 @lru_cache(maxsize=4096)
 def _fastest_tile(
-    target: Target, number_format: NumberFormat, rows: int, columns: int, may_narrow: bool
+    target: Target, number_format: NumberFormat, rows: int, columns: int, may_narrow: bool, width: int
 ) -> RegisterTile:
     lanes = target.lanes(number_format.types.sums)
-    tallest = number_format.tiles(target)
+    tallest = [tile for tile in number_format.tiles(target) if width in (0, tile.vectors * lanes)]
 
     def tile_count(tile: RegisterTile, rows: int) -> int:
         return ceil_div(rows, tile.rows) * ceil_div(columns, tile.vectors * lanes)

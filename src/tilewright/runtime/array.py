@@ -26,6 +26,19 @@ FIRST_PORT = 6
 SCRATCH = -1
 """What a buffer's offset is relative to, as an index into a run's context. Each input and output is a port."""
 
+# Enough for the usual forms of a 3x3 layer: winograd4, winograd2, and one for the smallest maps.
+_MOST_FORMS = 3
+
+
+class FormKey(NamedTuple):
+    """Names one packed form of a constant."""
+
+    view: Hashable
+    """The type, shape, strides and offset with which a layer sees the constant."""
+    form: Hashable
+    is_permutation: bool
+    """Whether the form holds the constant's own elements, so that it can be their only copy."""
+
 
 class Buffer:
     """A block of bytes: a constant, a port, or a piece of the arena, of a thread's scratch or of a plan itself."""
@@ -57,6 +70,13 @@ class Buffer:
         """The sizes in the buffer, if it lies among the plan's argument words."""
         self.pending_fill: Callable[[], object] | None = None
         """Writes `data`, for weights that are left unpacked because this CPU cannot run their target."""
+
+    def has_room_for(self, key: FormKey) -> bool:
+        """Whether a constant may keep this form. Each view keeps only a few that are not permutations."""
+        if key.is_permutation or key in self.prepared:
+            return True
+        forms = [each for each in list(self.prepared) if isinstance(each, FormKey) and not each.is_permutation]
+        return sum(each.view == key.view for each in forms) < _MOST_FORMS
 
     def complete(self) -> None:
         """Make sure that a constant's `data` has been written."""

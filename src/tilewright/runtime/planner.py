@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from tilewright.runtime.array import (
     WORDS,
     Array,
     Buffer,
+    FormKey,
     Shape,
     dense_strides,
 )
@@ -183,18 +184,24 @@ class Planner:
         shape: Shape,
         fill: Callable[[Planner, Array], None],
         dtype: np.dtype | None = None,
+        is_permutation: bool = False,
     ) -> Array:
-        """An array that `fill(planner, out)` derives from `source`: once if that is constant, or else in every run."""
+        """An array that `fill(planner, out)` derives from `source`: once if that is constant, or else in every run.
+
+        A form that the constant has no room for is derived in every run too, with the same bits.
+        """
         dtype = source.dtype if dtype is None else dtype
-        if not source.is_constant or source.buffer.is_transient or is_open(*shape):
+        key = FormKey(source[1:], form, is_permutation)
+        is_lasting = source.is_constant and not source.buffer.is_transient and not is_open(*shape)
+        if not is_lasting or not source.buffer.has_room_for(key):
             out = self.empty(shape, dtype)
             fill(self, out)
             return out
-        key = (source.dtype, source.shape, source.strides, source.offset, form)
         prepared = source.buffer.prepared
         if key not in prepared:
             started = time.perf_counter()
-            self._packed_sources.append(source.buffer.data)
+            if is_permutation:
+                self._packed_sources.append(source.buffer.data)
             shape = tuple(map(int, shape))
             data = allocate_lasting(_size_in_bytes(shape, dtype)).view(dtype).reshape(shape)
             with progress.activity("packing weights"):

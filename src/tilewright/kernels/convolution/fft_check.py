@@ -90,8 +90,9 @@ class TileCheck:
         squares = squares * (1 / k.index(product(self._tiles.lengths)).astype(self._dtype)) + least_square(self._dtype)
         if self._sizes is None:
             squared_norms = k.variable(squares.like(least_square(self._dtype)))
+            panel = self._direct.panel(group, vector)
             with k.loop(self._direct.windows.taps) as tap:
-                weights = self._direct.weights.vector(group, vector, tap, 0)
+                weights = panel.vector(tap, 0)
                 squared_norms.value = k.fma(weights, weights, squared_norms.value)
             self._squares.store(slot, 0, value=squares * squared_norms.value)
         else:
@@ -165,7 +166,7 @@ class TileCheck:
     def _has_large_terms(self, pixel: list[Value], panel: Panel, is_right: Value, least_terms: Value) -> Value:
         k = self._k
         direct = self._direct
-        weights = direct.weights[panel.group, panel.number]
+        weights = direct.panel(panel.group, panel.number)
 
         def add_own_terms(terms: Value, line: View, tap: Value) -> Value:
             return terms + magnitude(line.vector(0, count=panel.channels.used_lanes) * weights.vector(tap, 0))
@@ -216,6 +217,6 @@ class TileCheck:
             else:
                 sums = Sums(k, OperandTypes.plain(self._dtype), _DIRECT_TILE)
             pixels = [self._tiles.pixel_at(tile, point) for point in points]
-            direct.add_windows(sums, pixels, self._input_group(panel), direct.weights[panel.group, panel.number])
+            direct.add_windows(sums, pixels, self._input_group(panel), direct.panel(panel.group, panel.number))
             for point, (total,) in zip(points, sums.values()):
                 results.store(point, 0, value=total)

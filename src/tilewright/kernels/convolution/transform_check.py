@@ -73,15 +73,23 @@ def measure_weights(k: Builder, dtype: np.dtype) -> None:
 
 
 class DirectSums:
-    """A record: the `windows` of the input, and the plain `weights[group, panel, depth, column]` that sum them."""
+    """A record: the `windows` of the input, and the plain `weights[group, panel, depth, column]` that sum them.
+
+    The caller's own panels have `width` columns. The width of `weights` is any multiple of that.
+    """
 
     def __init__(self, k: Builder, dtype: np.dtype, rank: int, width: int) -> None:
         self.windows = k.record("windows", Windows, dtype, rank)
-        weights = k.tensor("weights", dtype, 4)
+        self._weights = k.tensor("weights", dtype, 4)
 
-        self.weights = weights.restrided((*weights.shape[:-1], width), (*weights.strides[:-2], width, 1))
         self._k = k
         self._rank = rank
+        self._width = width
+
+    def panel(self, group: Value, number: Value) -> View:
+        """The weights[depth, column] of one of the caller's panels."""
+        stored, column = self._k.unravel(number * self._width, (0, self._weights.shape[-1]))
+        return self._weights[group, stored].shifted(0, column)
 
     def add_windows(self, sums: Sums, pixels: Sequence[Sequence[Value]], group: Value, panel: View) -> None:
         """Add the window of one output pixel, (image, *position), to each row of `sums`."""
@@ -111,7 +119,7 @@ class DirectSums:
         k = self._k
         windows = self.windows
         offset, _, corner = windows.locate(pixel, group)
-        terms = k.variable(k.zeros(self.weights.dtype))
+        terms = k.variable(k.zeros(self._weights.dtype))
         taps = k.index(windows.taps)
         spacing = taps // samples
         # A filter's largest weights are usually in its middle.

@@ -203,7 +203,7 @@ class PatchCheck:
             sums = Sums(k, OperandTypes.plain(self._sizes.dtype), tile)
             with k.when(is_redone):
                 pixels = [self._numbered_pixel(patch, first + row) for row in range(tile.rows)]
-                self._direct.add_windows(sums, pixels, patch.group, self._direct.weights[patch.group, panel])
+                self._direct.add_windows(sums, pixels, patch.group, self._direct.panel(patch.group, panel))
             for row, vectors in enumerate(sums.values()):
                 for number, vector in enumerate(vectors):
                     self._replacements.store(first + row, number * sums.lanes, value=vector)

@@ -19,7 +19,7 @@ import ctypes
 import dataclasses
 import json
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,6 +49,7 @@ RECORDS: dict[str, Any] = {
         *(Classifier, SizeClass, PortClass, Span, Around),
     )
 }
+PackingsByArray = Mapping[int, tuple[np.ndarray, Template]]
 
 
 class NotStoredError(Exception):
@@ -58,6 +59,14 @@ class NotStoredError(Exception):
 def field_names(record: Any) -> tuple[str, ...]:
     names: tuple[str, ...] = getattr(record, "_fields", ())
     return names or tuple(field.name for field in dataclasses.fields(record))
+
+
+class _Document(NamedTuple):
+    """A document that is being written."""
+
+    packings: PackingsByArray
+    steps: dict[int, int]
+    """The position of each step so far, by its `id`."""
 
 
 class ArchiveWriter:
@@ -76,29 +85,26 @@ class ArchiveWriter:
             self.sections.append(memoryview(data))
         return number
 
-    def add_document(self, value: object, packings: Mapping[int, tuple[np.ndarray, Template]] | None = None) -> int:
+    def add_document(self, value: object, packings: PackingsByArray | None = None) -> int:
         """Add a document, and give its section. A new array among `packings` is stored as the calls that pack it."""
-        steps: dict[int, int] = {}
+        encoded = self._encoded(value, _Document(packings or {}, {}))
+        return self.add_bytes(json.dumps(encoded, separators=(",", ":")).encode())
 
-        def encoded(part: Any) -> Any:
-            kind = type(part)
-            if part is None or isinstance(part, int | float | str):
-                return part
-            if kind in (tuple, list):
-                return list(map(encoded, part))
-            if kind is Step:
-                if id(part) in steps:
-                    return {"same step": steps[id(part)]}
-                steps[id(part)] = len(steps)
-            if RECORDS.get(kind.__name__) is kind:
-                return {kind.__name__: [encoded(getattr(part, name)) for name in field_names(kind)]}
-            return self._special(part, encoded, packings or {})
+    def _encoded(self, part: Any, document: _Document) -> Any:
+        kind = type(part)
+        if part is None or isinstance(part, int | float | str):
+            return part
+        if kind in (tuple, list):
+            return [self._encoded(item, document) for item in part]
+        if kind is Step:
+            if id(part) in document.steps:
+                return {"same step": document.steps[id(part)]}
+            document.steps[id(part)] = len(document.steps)
+        if RECORDS.get(kind.__name__) is kind:
+            return {kind.__name__: [self._encoded(getattr(part, name), document) for name in field_names(kind)]}
+        return self._special(part, document)
 
-        return self.add_bytes(json.dumps(encoded(value), separators=(",", ":")).encode())
-
-    def _special(
-        self, part: Any, encoded: Callable[[Any], Any], packings: Mapping[int, tuple[np.ndarray, Template]]
-    ) -> Any:
+    def _special(self, part: Any, document: _Document) -> Any:
         if isinstance(part, np.dtype):
             return {"dtype": part.name}
         if isinstance(part, bytes):
@@ -106,24 +112,24 @@ class ArchiveWriter:
         if isinstance(part, np.generic):
             return part.item()
         if isinstance(part, imported("tilewright.ops.host").HostOp):
-            return {"host op": [*self._operator(part.operator, encoded), part.subject, encoded(part.inputs)]}
+            return {"host op": self._encoded((*self._operator(part.operator), part.subject, part.inputs), document)}
         if not isinstance(part, np.ndarray | Kernel):
             raise NotStoredError(f"a {type(part).__name__}")
         if isinstance(part, np.ndarray) and boxes.is_box(part):
-            return {"box": encoded(tuple(boxes.items_of(part))) if boxes.has_element(part) else None}
+            return {"box": self._encoded(tuple(boxes.items_of(part)), document) if boxes.has_element(part) else None}
         if id(part) not in self._written:
-            self._written[id(part)] = part, self._add_data(part, packings)
+            self._written[id(part)] = part, self._add_data(part, document.packings)
         return self._written[id(part)][1]
 
-    def _operator(self, operator: Any, encoded: Callable[[Any], Any]) -> list[Any]:
+    def _operator(self, operator: Any) -> tuple[int, str, list[tuple[str, Any]]]:
         kinds = [name for name, kind in imported("tilewright.ops").KINDS.items() if kind is type(operator)]
         if not kinds:
             raise NotStoredError(type(operator).__name__)
         _, number = self._operators.setdefault(id(operator), (operator, len(self._operators)))
         attributes = [(field.name, getattr(operator, field.name)) for field in operator.attribute_fields()]
-        return [number, kinds[0], encoded(attributes)]
+        return number, kinds[0], attributes
 
-    def _add_data(self, part: np.ndarray | Kernel, packings: Mapping[int, tuple[np.ndarray, Template]]) -> Any:
+    def _add_data(self, part: np.ndarray | Kernel, packings: PackingsByArray) -> Any:
         if isinstance(part, Kernel):
             return {"kernel": [part.name, part.signature.encoded().decode(), self.add_bytes(part.image.encoded())]}
         if id(part) in packings:

@@ -95,7 +95,7 @@ def place(request, tmp_path, monkeypatch):
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr(headroom, "MEMINFO", tmp_path / "meminfo")
     monkeypatch.setattr(headroom, "_own_groups", lambda: cgroups.groups("memory", tmp_path, tmp_path / "membership"))
-    monkeypatch.setattr(memory, "_promises", memory._Promises())
+    monkeypatch.setattr(memory, "_granted", memory._GrantedBlocks())
     return "on this machine" if request.param == "machine" else "under the control group's limit of 500 MiB"
 
 

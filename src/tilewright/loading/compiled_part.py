@@ -29,7 +29,7 @@ from tilewright.jit.image import Image
 from tilewright.jit.target import BASELINE
 from tilewright.loading.archive import RECORDS, ArchiveReader, ArchiveWriter, NotStoredError, field_names
 from tilewright.loading.container import Container
-from tilewright.runtime import dispatch
+from tilewright.runtime import array, dispatch
 from tilewright.runtime.planner import Packings
 from tilewright.runtime.pool import PoolImages, pool_with
 from tilewright.runtime.schedule import Schedule
@@ -55,8 +55,10 @@ def layout() -> str:
     numbers = {enum.__name__: [*enum.__members__.items()] for enum in (*enums, Status)}  # type: ignore[var-annotated]
     fields = {name: field_names(record) for name, record in RECORDS.items()}
     sizes = words.INSTRUCTION_WORDS, words.ITEM_BYTES_SHIFT, words.PLANS_KEPT, dispatch.LINE, dispatch.MAX_THREADS
+    bases = array.ABSOLUTE, array.ARENA, array.WORDS, array.TABLES, array.FIRST_PORT, array.SCRATCH
     members = sorted((name, member, int(number)) for name, rows in numbers.items() for member, number in rows)
-    return f"{_LAYOUT_VERSION}.{zlib.crc32(repr((members, fields, sizes, words.SIZE_OPERATIONS)).encode()):08x}"
+    facts = members, fields, sizes, bases, words.SIZE_OPERATIONS
+    return f"{_LAYOUT_VERSION}.{zlib.crc32(repr(facts).encode()):08x}"
 
 
 class Catalogue(NamedTuple):

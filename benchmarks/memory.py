@@ -1,4 +1,4 @@
-"""Measure a process's steady resident memory as it serves each of the suite's models, against ONNX Runtime's."""
+"""Measure a process's steady resident memory as it serves each of ten models, against ONNX Runtime's."""
 
 import os
 import subprocess
@@ -11,9 +11,10 @@ import numpy as np
 import typer
 
 from benchmarks.report import Report, refuse_unknown, run
-from zoo.suite import MODELS, build
+from zoo import deployed, suite
 from zoo.tables import Table
 
+MODELS = [*suite.MODELS, "whisper_tiny_encoder", "dinov2_small"]
 CHILD = """
 import sys
 import numpy as np
@@ -48,7 +49,7 @@ def main(
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         for name in names or MODELS:
-            source, x = build(name)
+            source, x = suite.build(name) if name in suite.MODELS else deployed.build(name)
             (folder / "model.onnx").write_bytes(source)
             np.save(folder / "input.npy", x)
             theirs, their_peak = megabytes(ONNX_RUNTIME, folder, threads)
@@ -71,7 +72,9 @@ def main(
 
 def megabytes(program: str, folder: Path, threads: int) -> list[float]:
     command = [sys.executable, "-c", program, str(folder), str(threads)]
-    output = subprocess.check_output(command, env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"})
+    # With the cache of compiled models off, the process plans the model as in a first start, which takes more memory.
+    environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "TILEWRIGHT_MODEL_CACHE": "0"}
+    output = subprocess.check_output(command, env=environment)
     return [int(kibibytes) * 1024 / 1e6 for kibibytes in output.split()]
 
 

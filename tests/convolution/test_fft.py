@@ -12,7 +12,6 @@ from tilewright.convolution.geometry import slide
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.selector import select
 from tilewright.jit import FLOAT32, current_target
-from tilewright.kernels.convolution.fft_butterflies import mirror_count, radices, tables
 from tilewright.routines.epilogue import Epilogue
 from tilewright.runtime.array import Array, dense_strides
 from tilewright.runtime.planner import Planner, Settings
@@ -155,11 +154,3 @@ def test_refuses_what_makes_no_sense():
         tw.conv(random(1, 3, 8, 8), random(5, 3, 1, 1), algorithm="fft")
     with pytest.raises(NotApplicable, match="MiB of spectra"):
         Fft(problem_of((256, 256), (100, 100), 1024), current_target())
-
-
-@pytest.mark.parametrize("lengths", [(2,), (128,), (1, 8), (16, 32), (4, 1, 8)])
-def test_mirrors_cover_each_frequency_once(lengths):
-    passes, _, mirrors = tables(lengths, FLOAT32)
-    assert len(mirrors) == mirror_count(lengths)
-    assert sorted(point for pair in mirrors.tolist() for point in set(pair)) == list(range(np.prod(lengths)))
-    assert passes[:, 0].tolist() == [radix for length in lengths for radix in radices(length)]

@@ -1,7 +1,7 @@
 """The attributes that each op has. Any other is refused, since to ignore it could give a wrong result.
 
 The tables repeat ONNX's and ONNX Runtime's schemas, which take most of a second to import or are not installed.
-tests/frontends/test_attributes.py compares them with both, and checks that the rules read what they list.
+tests/frontends/onnx/test_attributes.py compares them with both, and checks that the rules read what they list.
 """
 
 from collections.abc import Collection

@@ -10,8 +10,8 @@ import pytest
 from onnx import AttributeProto, TensorProto, defs, helper
 
 import tilewright as tw
-from tests.frontends.test_functions import call, function, referring
-from tests.frontends.test_functions import load as load_with_functions
+from tests.frontends.onnx.test_functions import call, function, referring
+from tests.frontends.onnx.test_functions import load as load_with_functions
 from tests.models import branch, check, either, load, node
 from tests.reference import random
 from tilewright.frontends.onnx.attributes import UNCHECKED_OPS, attributes_of

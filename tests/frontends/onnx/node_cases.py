@@ -9,7 +9,7 @@ from onnx.backend.test.case.node import collect_testcases
 import tilewright as tw
 
 REFUSED_LIST = Path(__file__).with_name("refused_cases.txt")
-REWRITE = "python -m tests.frontends.node_cases"
+REWRITE = "python -m tests.frontends.onnx.node_cases"
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")

@@ -4,8 +4,8 @@ import pytest
 from onnx import helper
 
 import tilewright as tw
-from tests.frontends.test_functions import call, function
-from tests.frontends.test_functions import load as load_with_functions
+from tests.frontends.onnx.test_functions import call, function
+from tests.frontends.onnx.test_functions import load as load_with_functions
 from tests.models import build, load, node, onnx_runtime
 from tests.reference import assert_close, random
 from tilewright.frontends.onnx.opsets import NEWEST_OPSETS

@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto
 
 import tilewright as tw
-from tests.frontends.node_cases import CASES, REWRITE, is_refused, listed_as_refused
+from tests.frontends.onnx.node_cases import CASES, REWRITE, is_refused, listed_as_refused
 from tests.reference import average_pool
 
 REFUSED = listed_as_refused()

@@ -119,7 +119,9 @@ def _pack_open_width(planner: Planner, weights: Array, out: Array) -> None:
 
 def plain_panels(planner: Planner, layout: PanelLayout) -> Array:
     """The panels in the layout's own type, as [*outer, depth, column]."""
-    panels = planner.prepare(layout.weights, layout.form, layout.shape, layout.fill, layout.dtype, layout.is_permutation)
+    panels = planner.prepare(
+        layout.weights, layout.form, layout.shape, layout.fill, layout.dtype, layout.is_permutation
+    )
     panels = panels.view((*layout.outer, layout.depth, layout.width))
     if layout.is_permutation:
         drop_source(layout.weights, panels.view((panels.shape[0], 1, *panels.shape[1:])))

@@ -42,7 +42,7 @@ class _Section(NamedTuple):
 class _Symbol(NamedTuple):
     name: str
     offset: int | None
-    """Its place in the image, or None if its object does not define it."""
+    """The symbol's place in the image, or None if another object or the system defines it."""
 
 
 class _Object:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from tilewright.jit import helper
 from tilewright.jit.modules import Module
 
-# LLVM takes about as long over this much IR as two helpers take to start. So a small model starts none.
+# LLVM takes about as long over this much IR as a helper takes to start. So a small plan starts none.
 BACKLOG_PER_HELPER = 60_000
 # No module takes so long. A helper that does has been stopped, and its module is compiled here.
 _PATIENCE_SECONDS = 60

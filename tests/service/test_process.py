@@ -193,6 +193,24 @@ def test_ctrl_c_at_each_call_inside_llvmlite_arrives_and_frees_nothing_twice():
     assert lines_of(COMPILE_ANEW + script) == ["True True"]
 
 
+def test_ctrl_c_waits_for_the_import_of_the_compiler():
+    script = """
+        import signal
+
+        def interrupt(event, arguments):
+            if event == "import" and arguments[0] == "llvmlite.binding":
+                signal.raise_signal(signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.addaudithook(interrupt)
+        try:
+            compile_anew()
+        except KeyboardInterrupt:
+            print("tilewright.jit.codegen" in sys.modules)
+    """
+    assert lines_of(COMPILE_ANEW + script) == ["True"]
+
+
 @posix
 def test_a_c_handler_that_is_chained_before_pythons_survives_a_compile():
     script = """

@@ -11,8 +11,8 @@ import llvmlite.binding as llvm
 from tilewright.errors import OutOfMemoryError
 from tilewright.jit import host
 from tilewright.jit.instruction_sets import InstructionSet
-from tilewright.jit.signals import signals_deferred
 from tilewright.support import forking, internals
+from tilewright.support.signals import signals_deferred
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
 

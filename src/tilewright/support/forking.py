@@ -12,6 +12,8 @@ from functools import cache
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
+from tilewright.support.signals import signals_deferred
+
 _Value = TypeVar("_Value")
 
 lock = threading.RLock()
@@ -45,8 +47,11 @@ if hasattr(os, "register_at_fork"):
 
 @cache
 def imported(name: str) -> ModuleType:
-    """Import a module on first need, and keep forks out meanwhile: a child would inherit Python's import lock."""
-    with lock:
+    """Import a module on first need, and keep forks out meanwhile: a child would inherit Python's import lock.
+
+    Ctrl-C waits too, because inside an import it can leave that lock held, which would hang every other thread.
+    """
+    with lock, signals_deferred():
         return importlib.import_module(name)
 
 

@@ -23,6 +23,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from tilewright.support import forking
+from tilewright.support.signals import signals_deferred
 
 if TYPE_CHECKING:
     import numpy as np
@@ -58,7 +59,9 @@ def onnx_messages() -> ModuleType:
 def llvmlite_release() -> str:
     """A text that differs between releases of llvmlite. `importlib.metadata` takes 30 ms to find its version."""
     try:
-        package = importlib.util.find_spec("llvmlite")
+        # This takes the import lock, as `forking.imported` does.
+        with forking.lock, signals_deferred():
+            package = importlib.util.find_spec("llvmlite")
         return Path(package.origin).with_name("_version.py").read_text("utf-8") if package and package.origin else ""
     except OSError:
         return ""

@@ -143,7 +143,7 @@ def test_an_x86_feature_counts_only_if_the_system_saves_its_registers(monkeypatc
     }
 
     def execute(instruction, *leaf):
-        return sapphire_rapids[leaf] if instruction == x86._CPUID else x86.Registers(saved_state)
+        return sapphire_rapids[leaf] if instruction == x86.CPUID else x86.Registers(saved_state)
 
     monkeypatch.setattr(x86, "execute", execute)
     assert next(target.name for target in TARGETS if target.instructions.features <= x86.features()) == best

@@ -35,29 +35,38 @@ def save(source: Source, path: Path, trials: Sequence[Trial], targets: Iterable[
     """Write a file for the targets with these names, or else for the model's own."""
     if _is_named_onnx(path):
         raise InvalidArgumentError(f"{path}: a .tw file holds machine code, so it may not be named .onnx.")
-    chosen = [source.settings.target] if targets is None else _named_targets(targets, source.settings)
+    chosen = [source.settings.target] if targets is None else named_targets(targets, source.settings)
     translation = source.translation()
-    compiled = []
-    coverages = []
-    # The best target that runs here gets packed weights. The others share the weights that those are packed from.
-    packed_target = next(filter(_runs_here, chosen), None)
-    for target in chosen:
-        packings = Packings(_runs_here(target), {})
-        recorder = _Recorder(translation.program, replace(source.settings, target=target, packings=packings))
-        runner = Runner(recorder) if packings.can_run else _ForeignRunner(recorder, translation.runner)
-        coverages.append(cover_trials(runner, trials))
-        compiled.append(TargetTemplates(target, recorder.entries(), packings, target is packed_target))
+    compiled, coverage = compile_targets(source, chosen, trials)
     names = [info.name for info in translation.inputs]
     shapes = [
         ", ".join(f"{name} [{', '.join(map(str, x.shape))}]" for name, x in zip(names, trial))
-        for trial in coverages[0].accepted
+        for trial in coverage.accepted
     ]
     with progress.activity(f"writing {path.name}"):
         archive = ArchiveWriter()
         description = compiled_part.write(archive, translation, compiled, shapes)
         with open_atomically(path) as file:
             twfile.write(file, source, archive, description)
-    return coverages[0]._replace(is_certain=all(coverage.is_certain for coverage in coverages))
+    return coverage
+
+
+def compile_targets(
+    source: Source, targets: Sequence[Target], trials: Sequence[Trial]
+) -> tuple[list[TargetTemplates], Coverage]:
+    """Each target's templates for the trials, with the calls that pack their weights."""
+    translation = source.translation()
+    compiled = []
+    coverages = []
+    # The best target that runs here gets packed weights. The others share the weights that those are packed from.
+    packed_target = next(filter(_runs_here, targets), None)
+    for target in targets:
+        packings = Packings(_runs_here(target), {})
+        recorder = _Recorder(translation.program, replace(source.settings, target=target, packings=packings))
+        runner = Runner(recorder) if packings.can_run else _ForeignRunner(recorder, translation.runner)
+        coverages.append(cover_trials(runner, trials))
+        compiled.append(TargetTemplates(target, recorder.entries(), packings, target is packed_target))
+    return compiled, coverages[0]._replace(is_certain=all(coverage.is_certain for coverage in coverages))
 
 
 def _is_named_onnx(path: Path) -> bool:
@@ -65,7 +74,7 @@ def _is_named_onnx(path: Path) -> bool:
     return any(name.rstrip(". ").lower().endswith(".onnx") for name in (path.name, os.path.realpath(path)))
 
 
-def _named_targets(names: Iterable[str], settings: Settings) -> list[Target]:
+def named_targets(names: Iterable[str], settings: Settings) -> list[Target]:
     """The targets for this operating system, best first. Those that run here get this CPU's cache sizes and rates."""
     known = [target.name for target in TARGETS]
     wanted = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else []

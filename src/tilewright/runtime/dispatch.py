@@ -41,13 +41,14 @@ class PoolWord(IntEnum):
 
 
 class WorkerWord(IntEnum):
-    """A worker's words. `MAILBOX` holds `FREE`, `BUSY`, or a job's address plus the worker's place in that job."""
+    """A worker's words. `MAILBOX` holds `FREE`, `BUSY`, `STOP`, or a job's address plus the worker's place in it."""
 
     MAILBOX, ASLEEP, LOCK, POOL = range(4)
 
 
 FREE = 0
 BUSY = 1
+STOP = 2
 MAX_THREADS = 256
 """A job's address is a multiple of this, which leaves its low bits for a thread's place."""
 
@@ -92,13 +93,14 @@ def serve(k: Builder) -> None:
     """The whole life of the worker whose words are at `arguments`."""
     worker = k.arguments
     pool = k.memory(worker.load(WorkerWord.POOL))
-    with k.repeat():
+    with k.repeat() as stop_if:
         with _waiting(k, pool) as (leave_if, tries):
             leave_if(worker.atomic_load(WorkerWord.MAILBOX) > BUSY)
             with k.when(tries > _SPINS + _YIELDS):
                 _sleep(k, worker, pool)
                 leave_if(tries > 0)
         offer = worker.atomic_load(WorkerWord.MAILBOX)
+        stop_if(offer.equals(STOP))
         with k.when(offer > BUSY), k.when(worker.compare_exchange(WorkerWord.MAILBOX, expected=offer, value=BUSY)):
             job = k.memory(offer & -MAX_THREADS)
             work(k, job, pool, offer & (MAX_THREADS - 1), is_caller=False)

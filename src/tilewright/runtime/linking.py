@@ -17,7 +17,6 @@ from tilewright.runtime.walker.words import (
     Opcode,
     PartKind,
     RegisterWord,
-    ScheduleWord,
     TemplateWord,
 )
 from tilewright.sizes.classes import Around, PortClass, SizeClass, Span, Strides
@@ -44,26 +43,41 @@ class LinkedTemplate:
         self.only = only
         self.serial = next(_serials)
         self.parts = (*template.fills, *template.parts)
-        facts = _fact_rows(size_class, only) if size_class else []
-        sizes = template.sizes
-        self._tables = {
-            TemplateWord.FACTS: _words(facts),
-            TemplateWord.CONSTANTS: _words(sizes.constants),
-            TemplateWord.SIZE_PROGRAM: _words(
-                [(_OPERATION_NUMBERS[name], left, right) for name, left, right in (*sizes.checks, *sizes.body)]
-            ),
-            TemplateWord.ARGUMENTS: _arguments(template),
-            TemplateWord.OPEN_WORDS: np.ascontiguousarray(template.open_words),
-            TemplateWord.CALLS: _calls(template),
-            TemplateWord.PARTS: _words([*[(PartKind.FILL, 0, 0)] * len(template.fills), *map(_part, template.parts)]),
-            TemplateWord.OUTPUTS: _words([(TYPE_WORDS[dtype], *rest) for dtype, *rest in template.outputs]),
-        }
-        variables = sum(fact[FactWord.SLOT] >= 0 for fact in facts)
-        head = [self.serial, mode, template.threads, template.checked, variables]
+        constants = [address_of(data) for data in template.constants]
+        kernels = [kernel.code.address for kernel in template.kernels]
+        self._tables = template_tables(template, size_class, constants, kernels, only)
+        head = [self.serial, mode, template.threads, template.checked, count_variables(self._tables)]
         for table in self._tables.values():
             head += (address_of(table), len(table))
         self._head = _words(head)
         self.address = address_of(self._head)
+
+
+def template_tables(
+    template: Template,
+    size_class: SizeClass | None,
+    constants: Sequence[int],
+    kernels: Sequence[int],
+    only: Sequence[int] | None = None,
+) -> dict[TemplateWord, np.ndarray]:
+    """A template's tables, in the order of its head, with its `constants` and `kernels` at these addresses."""
+    sizes = template.sizes
+    return {
+        TemplateWord.FACTS: _words(_fact_rows(size_class, only) if size_class else []).reshape(-1, FactWord.WORDS),
+        TemplateWord.CONSTANTS: _words(sizes.constants),
+        TemplateWord.SIZE_PROGRAM: _words(
+            [(_OPERATION_NUMBERS[name], left, right) for name, left, right in (*sizes.checks, *sizes.body)]
+        ),
+        TemplateWord.ARGUMENTS: _arguments(template, constants),
+        TemplateWord.OPEN_WORDS: np.ascontiguousarray(template.open_words),
+        TemplateWord.CALLS: _calls(template, kernels),
+        TemplateWord.PARTS: _words([*[(PartKind.FILL, 0, 0)] * len(template.fills), *map(_part, template.parts)]),
+        TemplateWord.OUTPUTS: _words([(TYPE_WORDS[dtype], *rest) for dtype, *rest in template.outputs]),
+    }
+
+
+def count_variables(tables: dict[TemplateWord, np.ndarray]) -> int:
+    return int(np.count_nonzero(tables[TemplateWord.FACTS][:, FactWord.SLOT] >= 0))
 
 
 def _words(rows: Sequence) -> np.ndarray:
@@ -74,18 +88,18 @@ def _part(part: Segment | HostPart) -> tuple[int, ...]:
     return (PartKind.SEGMENT, *part) if isinstance(part, Segment) else (PartKind.HOST, 0, 0)
 
 
-def _arguments(template: Template) -> np.ndarray:
+def _arguments(template: Template, constants: Sequence[int]) -> np.ndarray:
     words = template.words.copy()
     positions, numbers = template.constant_words.T
-    words[positions] += _words([address_of(data) for data in template.constants])[numbers]
+    words[positions] += _words(constants)[numbers]
     return words
 
 
-def _calls(template: Template) -> np.ndarray:
+def _calls(template: Template, kernels: Sequence[int]) -> np.ndarray:
     """A row (function, position, whether it flushes) for each call."""
     load_together(template.kernels)
     calls = np.empty((len(template.calls), 3), np.int64)
-    calls[:, 0] = _words([kernel.code.address for kernel in template.kernels])[template.calls[:, 0]]
+    calls[:, 0] = _words(kernels)[template.calls[:, 0]]
     calls[:, 1] = template.calls[:, 1]
     calls[:, 2] = template.call_flushes
     return calls
@@ -133,26 +147,23 @@ class LinkedSchedule:
     """`templates` is the address of the table `ScheduleWord.TEMPLATES`."""
 
     def __init__(self, schedule: Schedule, templates: int) -> None:
-        results = set(schedule.results)
-        operands: list[tuple[int, bool]] = []
-        self._instructions = schedule.instructions.copy()
-        for row in self._instructions:
-            if row[0] == Opcode.RUN:
-                unit = schedule.units[row[1]]
-                row[2:5] = len(operands), len(unit.inputs), len(unit.outputs)
-                operands += [(register, register in results) for register in (*unit.inputs, *unit.outputs)]
-        self._operands = _words(operands)
-        self._constants = np.zeros((len(schedule.constants), RegisterWord.WORDS), np.int64)
-        for row, x in zip(self._constants, schedule.constants):
-            words = (TYPE_WORDS[x.dtype], x.ndim, address_of(x), 0, *x.shape, *x.strides)
-            row[: len(words)] = words
-        head = {
-            ScheduleWord.INSTRUCTIONS: address_of(self._instructions),
-            ScheduleWord.OPERANDS: address_of(self._operands),
-            ScheduleWord.CONSTANTS: address_of(self._constants),
-            ScheduleWord.TEMPLATES: templates,
-            ScheduleWord.INPUTS: schedule.inputs,
-            ScheduleWord.REGISTERS: schedule.registers,
-        }
-        self._head = _words(list(head.values()))
+        self._tables = schedule_tables(schedule, [address_of(x) for x in schedule.constants])
+        self._head = _words([*map(address_of, self._tables), templates, schedule.inputs, schedule.registers])
         self.address = address_of(self._head)
+
+
+def schedule_tables(schedule: Schedule, addresses: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The first three of a schedule's `ScheduleWord` tables, with its constants at these `addresses`."""
+    results = set(schedule.results)
+    operands: list[tuple[int, bool]] = []
+    instructions = schedule.instructions.copy()
+    for row in instructions:
+        if row[0] == Opcode.RUN:
+            unit = schedule.units[row[1]]
+            row[2:5] = len(operands), len(unit.inputs), len(unit.outputs)
+            operands += [(register, register in results) for register in (*unit.inputs, *unit.outputs)]
+    constants = np.zeros((len(schedule.constants), RegisterWord.WORDS), np.int64)
+    for row, x, address in zip(constants, schedule.constants, addresses):
+        words = (TYPE_WORDS[x.dtype], x.ndim, address, 0, *x.shape, *x.strides)
+        row[: len(words)] = words
+    return instructions, _words(operands), constants

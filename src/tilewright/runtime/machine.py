@@ -15,7 +15,7 @@ from tilewright.runtime.requests import Requests, RunLog
 from tilewright.runtime.schedule import Schedule
 from tilewright.runtime.step import Step
 from tilewright.runtime.template_table import Lower, TemplateTable
-from tilewright.runtime.walker.words import Mode, Opcode, Phase, Request, StateWord
+from tilewright.runtime.walker.words import NEVER_TRACED, Mode, Opcode, Phase, Request, StateWord
 from tilewright.runtime.workspace import Workspace, Workspaces
 from tilewright.sizes.classes import Into
 
@@ -27,7 +27,6 @@ _REQUEST = int(StateWord.REQUEST)
 _PC = int(StateWord.PC)
 _RESULTS = int(Request.RESULTS)
 _START = int(Phase.START)
-_NEVER_TRACED = 1 << 62
 _start_run = struct.Struct(f"{_REQUEST}q").pack_into
 
 
@@ -99,7 +98,7 @@ class Machine:
             workspace.put(register, x)
         state = workspace.state
         if log is None:
-            _start_run(state, 0, self._linked.address, _START, mode, _NEVER_TRACED)
+            _start_run(state, 0, self._linked.address, _START, mode, NEVER_TRACED)
         else:
             _start_run(state, 0, self._linked.address, _START, mode | Mode.REPORTS * log.reports, 0)
 

@@ -18,7 +18,7 @@ from tilewright.support.internals import address_of
 
 CACHE_LINE: int = max(host.cache_sizes().get("line_bytes", 0), 64)
 """The bytes of a cache line: 128 on Apple's chips, and never less than the widest vector."""
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 # Asking the system how much memory is left takes about 0.1 ms, which is little beside the time to fill this much.
 _WORTH_ASKING = 16 << 20
 
@@ -87,18 +87,18 @@ def allocate(size: int, alignment: int = CACHE_LINE) -> np.ndarray:
 
 def allocate_lasting(size: int) -> np.ndarray:
     """Bytes for weights or an arena: on huge pages if they are many, and given back to the system when dropped."""
-    if size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if size < HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return allocate(size)
     try:
-        pages = mmap.mmap(-1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        pages = mmap.mmap(-1, round_up(size, HUGE_PAGE) + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError):
         raise _out_of_memory(size) from None
     raw = np.frombuffer(pages, np.uint8)
-    skip = -address_of(raw) % _HUGE_PAGE
+    skip = -address_of(raw) % HUGE_PAGE
     _granted.add(pages, address_of(raw) + skip, size)
     with contextlib.suppress(OSError):
         # A last page that would be less than half used stays small.
-        pages.madvise(mmap.MADV_HUGEPAGE, skip, (size + _HUGE_PAGE // 2) // _HUGE_PAGE * _HUGE_PAGE)
+        pages.madvise(mmap.MADV_HUGEPAGE, skip, (size + HUGE_PAGE // 2) // HUGE_PAGE * HUGE_PAGE)
     return raw[skip : skip + size]
 
 

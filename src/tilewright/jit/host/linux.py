@@ -9,8 +9,8 @@ from pathlib import Path
 from tilewright.jit.host.caches import Cache
 
 CPUS = Path("/sys/devices/system/cpu")
-_AT_HWCAP = 16
-_HWCAP_ASIMDDP = 1 << 20
+AT_HWCAP = 16
+HWCAP_ASIMDDP = 1 << 20
 
 
 def physical_cores() -> int | None:
@@ -27,7 +27,7 @@ def data_caches() -> Iterator[Cache]:
 
 def arm_features() -> set[str]:
     getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
-    return {"dotprod"} if getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP else set()
+    return {"dotprod"} if getauxval(AT_HWCAP) & HWCAP_ASIMDDP else set()
 
 
 def arm_name() -> str:

@@ -6,6 +6,8 @@ from functools import cache
 
 from tilewright.jit.host.caches import Cache
 
+DOT_PRODUCT_SYSCTL = "hw.optional.arm.FEAT_DotProd"
+
 
 def physical_cores() -> int | None:
     """The performance cores. A task on an efficiency core is so slow that every other thread would wait for it."""
@@ -20,7 +22,7 @@ def data_caches() -> Iterator[Cache]:
 
 
 def arm_features() -> set[str]:
-    return {"dotprod"} if sysctl("hw.optional.arm.FEAT_DotProd") else set()
+    return {"dotprod"} if sysctl(DOT_PRODUCT_SYSCTL) else set()
 
 
 def arm_name() -> str:

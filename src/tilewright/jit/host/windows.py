@@ -11,14 +11,14 @@ from functools import cache
 
 from tilewright.jit.host.caches import Cache
 
-_RELATION_CORE = 0
-_RELATION_CACHE = 2
+RELATION_CORE = 0
+RELATION_CACHE = 2
 _HEADER = struct.Struct("<II")  # Relationship, Size
 _CORE = struct.Struct("<32xQH")  # The first GroupMask: Mask, Group
 _CACHE = struct.Struct("<8xBxHII20xQH")  # Level, LineSize, CacheSize, Type, and the first GroupMask
 _UNIFIED_CACHE = 0
 _DATA_CACHE = 2
-_PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE = 43
+PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE = 43
 _THIS_PROCESS = ctypes.c_void_p(-1)
 
 
@@ -28,13 +28,13 @@ def physical_cores() -> int | None:
 
 
 def data_caches() -> Iterator[Cache]:
-    for level, line_bytes, size, kind, mask, group in _unpack(_CACHE, records(_RELATION_CACHE)):
+    for level, line_bytes, size, kind, mask, group in _unpack(_CACHE, records(RELATION_CACHE)):
         if kind in (_UNIFIED_CACHE, _DATA_CACHE) and group == 0 and mask & 1:
             yield Cache(level, size, line_bytes, _count_cores(mask))
 
 
 def arm_features() -> set[str]:
-    return {"dotprod"} if _kernel32().IsProcessorFeaturePresent(_PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE) else set()
+    return {"dotprod"} if _kernel32().IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE) else set()
 
 
 def arm_name() -> str:
@@ -65,7 +65,7 @@ def _count_cores(mask: int) -> int:
 
 @cache
 def _cores() -> list[tuple[int, ...]]:
-    return list(_unpack(_CORE, records(_RELATION_CORE)))
+    return list(_unpack(_CORE, records(RELATION_CORE)))
 
 
 def _unpack(layout: struct.Struct, data: bytes) -> Iterator[tuple[int, ...]]:

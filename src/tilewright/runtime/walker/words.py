@@ -138,6 +138,10 @@ class StateWord(IntEnum):
     WORDS = GENERATOR + 1
 
 
+NEVER_TRACED = 1 << 62
+"""The value of `TRACE_FROM` in an ordinary run."""
+
+
 class TemplateWord(IntEnum):
     """A linked template. Each table takes two words: its address, and then its number of rows."""
 

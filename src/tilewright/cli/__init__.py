@@ -13,6 +13,7 @@ from tilewright.support import progress
 _COMMANDS = {
     "run": "run",
     "compile": "compile_model",
+    "export": "export",
     "check": "check",
     "bench": "bench",
     "explain": "explain",

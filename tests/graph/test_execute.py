@@ -148,8 +148,8 @@ def packings(monkeypatch):
     """Grows by one whenever constant weights are packed."""
     calls, prepare = [], Planner.prepare
 
-    def counting(planner, source, form, shape, fill):
-        return prepare(planner, source, form, shape, lambda *arguments: (calls.append(form), fill(*arguments)))
+    def counting(planner, source, form, shape, fill, *more):
+        return prepare(planner, source, form, shape, lambda *arguments: (calls.append(form), fill(*arguments)), *more)
 
     monkeypatch.setattr(Planner, "prepare", counting)
     return calls

@@ -85,7 +85,7 @@ def main(
 
 
 def model_and_inputs(name: str) -> tuple[bytes, dict[str, np.ndarray]]:
-    if name == "silero":
+    if name == "silero":  # Its package is in the extra `apps`.
         sound = np.random.default_rng(0).uniform(-0.1, 0.1, (1, 576)).astype(np.float32)
         inputs = {"input": sound, "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
         return model_path(name).read_bytes(), inputs

@@ -33,6 +33,8 @@ LARGEST_SAFE_LEFT_PAIR = 256
 LARGEST_SAFE_WEIGHT_PAIR = 128
 """The products are also exact if two neighbouring weights of one sign add up to at most this: 255 * 128 < 2**15."""
 
+# By the type of the left operand.
+_VNNI = {INT16: "vpdpwssd", UINT8: "vpdpbusd"}
 # By the bytes in a vector.
 _PMADDWD = {16: "llvm.x86.sse2.pmadd.wd", 32: "llvm.x86.avx2.pmadd.wd", 64: "llvm.x86.avx512.pmaddw.d.512"}
 _PMADDUBSW = {32: "llvm.x86.avx2.pmadd.ub.sw", 64: "llvm.x86.avx512.pmaddubs.w.512"}
@@ -55,17 +57,16 @@ def may_saturate(target: KernelTarget) -> bool:
 
 def add_products(k: Builder, sums: Value, left: Value, weights: Value) -> Value:
     """sums[i] + the sum over t of left[i * terms + t] * weights[i * terms + t]. Integer products are exact."""
-    terms = weights.lanes // sums.lanes
-    if terms == 1:
+    if weights.dtype == sums.dtype:
         return k.fma(left, weights, sums)
-    if (vnni := k.target.instructions.vnni) and left.dtype != INT8:
+    if (vnni := k.target.instructions.vnni) and left.dtype in _VNNI:
         k.features.add(vnni)
-        return _vnni(k, "vpdpwssd" if terms == 2 else "vpdpbusd", sums, left, weights)
+        return _vnni(k, sums, left, weights)
     if DOT_PRODUCT in k.target.instructions.features and left.dtype == INT8:
         k.features.add(DOT_PRODUCT)
         # Only its last operand can be one lane of a register.
         return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", [sums, weights, left], INT32, sums.lanes)
-    if k.target.instructions.is_x86 and terms == 2:
+    if k.target.instructions.is_x86 and left.dtype == INT16:
         return sums + k.call(_PMADDWD[k.target.vector_bytes], [left, weights], INT32, sums.lanes)
     # The plain form, which any CPU runs: the even terms and then the odd ones, in integers of twice the size.
     for left_half, weight_half in zip(_even_and_odd(left), _even_and_odd(weights)):
@@ -84,10 +85,10 @@ def saturated_pairs(k: Builder, unsigned: Value, signed: Value) -> Value:
     return k.call(_PMADDUBSW[k.target.vector_bytes], [unsigned, signed], INT16, unsigned.lanes // 2)
 
 
-def _vnni(k: Builder, instruction: str, sums: Value, left: Value, weights: Value) -> Value:
+def _vnni(k: Builder, sums: Value, left: Value, weights: Value) -> Value:
     size = k.target.vector_bytes
     operands = [sums, left.reinterpret(INT32), weights.reinterpret(INT32)]
-    return k.call(f"llvm.x86.avx512.{instruction}.{8 * size}", operands, INT32, sums.lanes)
+    return k.call(f"llvm.x86.avx512.{_VNNI[left.dtype]}.{8 * size}", operands, INT32, sums.lanes)
 
 
 def _even_and_odd(vector: Value) -> tuple[Value, Value]:

@@ -46,7 +46,7 @@ class Sums:
 
     def load_left(self, line: View, c: Value) -> Value:
         """One step's terms of a row of the left operand, repeated for every lane of the sums."""
-        if self.types.terms == 1:
+        if self.types.left == self.types.sums:
             return line.broadcast(c)
         word = line.vector(c, lanes=self.types.terms).reinterpret(INT32)
         return self._as_left_type(word.splat(self.lanes).reinterpret(line.dtype))

@@ -72,6 +72,12 @@ def test_deduced_dims_agree_with_the_real_ones(kind, shapes, attributes):
         ("StaticReshape", [None], {"shape": [0, 1, -1], "special_zero": True}, (N, 1, N)),
         ("BiasAdd", [(2, N, N), None], {}, (2, N, N)),
         ("Concat", [(N, 3), (1, 4)], {"axis": 1}, (1, 7)),
+        ("Concat", [(2, 3), None], {"axis": 1}, (2, N)),
+        ("Concat", [None, (2, 3, 4), None], {"axis": -1}, (2, 3, N)),
+        ("Convolution", [None, (3, 3, 1, 8), None], {}, (N, N, N, 8)),
+        ("Convolution", [(2, 9, 9, 1), None, None], {}, (2, N, N, N)),
+        ("ConvTranspose", [None, (3, 3, 8, 1), None], {}, (N, N, N, 8)),
+        ("ConvTranspose", [(2, 9, 9, 1), None, None], {}, (2, N, N, N)),
         ("Interpolate", [(2, N, 8, 3)], {"mode": "linear", "scales": [2**0.5, 0.5]}, (2, N, 4, 3)),
     ],
 )

@@ -28,6 +28,8 @@ class PartialSpec(NamedTuple):
 
 def output_dims(operator: Operator, inputs: Sequence[PartialSpec | None]) -> list[Dims] | None:
     """The dims of each output, or None if not even their ranks are certain. An input that is left out is None."""
+    ranks = operator.implied_ranks([None if x is None or x.dims is None else len(x.dims) for x in inputs])
+    inputs = [x and _ranked(x, rank) for x, rank in zip(inputs, ranks, strict=True)]
     unranked = [number for number, x in enumerate(inputs) if x is not None and x.dims is None]
     if not unranked:
         return _infer(operator, inputs)
@@ -54,8 +56,8 @@ def _common_dims(outcomes: Sequence[list[Dims] | None]) -> list[Dims] | None:
     return [tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes)) for shapes in zip(*ranked)]
 
 
-def _ranked(x: PartialSpec, rank: int) -> PartialSpec:
-    return x._replace(dims=(None,) * rank) if x.dims is None else x
+def _ranked(x: PartialSpec, rank: int | None) -> PartialSpec:
+    return x._replace(dims=(None,) * rank) if x.dims is None and rank is not None else x
 
 
 def _infer(operator: Operator, inputs: Sequence[PartialSpec | None]) -> list[Dims] | None:

@@ -1,6 +1,6 @@
 """Checks that the shape rules of many ops share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Literal
 
@@ -49,6 +49,11 @@ def broadcast(*shapes: Shape) -> Shape:
 
 def _is_one(size: int) -> bool:
     return not is_unknown(size) and size == 1
+
+
+def common_rank(ranks: Sequence[int | None]) -> int | None:
+    """The rank of tensors that must all have the same one, or None if none of their ranks is known."""
+    return next((rank for rank in ranks if rank is not None), None)
 
 
 def axis_of(axis: int, rank: int) -> int:

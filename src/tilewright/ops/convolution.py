@@ -18,7 +18,7 @@ from tilewright.convolution.tuning import choose, choose_among, choose_layout
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.kernels.elementwise.formula import Formula
 from tilewright.ops.attributes import Ints
-from tilewright.ops.checks import FLOATS, AutoPad, DataFormat, common_type, image_order, inverse, permuted
+from tilewright.ops.checks import FLOATS, AutoPad, DataFormat, common_rank, common_type, image_order, inverse, permuted
 from tilewright.ops.operator import Link, Operator, Site, Spec, internal
 from tilewright.routines.elementwise import with_rows
 from tilewright.routines.epilogue import Epilogue
@@ -87,6 +87,10 @@ class Convolving(Operator):
             )
         shape = (problem.batch, *problem.window.out_size, out_channels)
         return Spec(dtype, permuted(shape, inverse(image_order(self.data_format, x.shape))))
+
+    def implied_ranks(self, ranks: Sequence[int | None]) -> Sequence[int | None]:
+        rank = common_rank(ranks[:2])
+        return [rank, rank, 1][: len(ranks)]
 
     def channels_last_epilogue(self, epilogue: Epilogue, shape: Shape, bias: Array | None) -> Epilogue:
         return epilogue.transposed(shape, image_order(self.data_format, shape)).after_adding(bias)

@@ -156,6 +156,10 @@ class Operator:
         """The greatest number of outputs. An op may leave out the last ones."""
         return 1
 
+    def implied_ranks(self, ranks: Sequence[int | None]) -> Sequence[int | None]:
+        """The rank that each input must have beside the `ranks` that are known, or None where it may have several."""
+        return ranks
+
     def chain_length(self, planner: Planner, links: Sequence[Link]) -> int:
         """How many of `links`, of which this op is the first, are best run as one step."""
         return 1

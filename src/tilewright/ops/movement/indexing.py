@@ -1,12 +1,13 @@
 """Ops that pick or join parts of tensors."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.sampling.gather import gather, gather_elements, reverse_sequences
-from tilewright.ops.checks import ANY, INTEGERS, axis_of, common_type
+from tilewright.ops.checks import ANY, INTEGERS, axis_of, common_rank, common_type
 from tilewright.ops.movement.views import Span, Split
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import as_rows, copy, order_like, reshaped
@@ -34,6 +35,9 @@ class Concat(Operator, kind="Concat", public=True):
                     f"the shapes {model.shape} and {x.shape} differ on an axis other than {axis}."
                 )
         return Spec(common_type(ANY, *inputs), (*before, sum(x.shape[axis] for x in inputs), *after))
+
+    def implied_ranks(self, ranks: Sequence[int | None]) -> Sequence[int | None]:
+        return [common_rank(ranks)] * len(ranks)
 
     def lower(self, site: Site, *inputs: Array) -> Array:
         largest = max(inputs, key=lambda x: (not x.is_constant, typical(x.size)))

@@ -229,6 +229,18 @@ def test_selections_are_kernels_and_those_of_constants_are_folded():
     assert len(steps(folded, inputs["z"])) == 1
 
 
+@pytest.mark.parametrize("upper", [0, 1])
+@pytest.mark.parametrize("dtype", [np.float32, np.bool_])
+def test_triangles_on_every_target(target, dtype, upper):
+    x = rng.integers(0, 3, (2, 5, 70)).astype(dtype)
+    model = load([node("Trilu", "x k", upper=upper)], {"x": x, "k": np.array(0)})
+    for matrices in (x, x.swapaxes(1, 2), x[:, :0]):
+        rows, columns = np.indices(matrices.shape[1:])
+        for k in (-(2**63), -5, -1, 0, 3, 69, 2**63 - 1):
+            is_kept = columns - rows >= k if upper else columns - rows <= k
+            np.testing.assert_array_equal(model(matrices, np.array(k)), matrices * is_kept)
+
+
 SIZE = [node("Shape", "x", "shape"), node("Gather", "shape one", "n")]
 PATTERNS = {
     "range": [node("Range", "n minus_nine minus_two")],

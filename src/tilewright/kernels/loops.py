@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-from tilewright.jit import Builder, Index, Value
+from tilewright.jit import Builder, Index, Value, View
 
 StripLoop = AbstractContextManager[tuple[Value, Value | None]]
 
@@ -26,6 +26,13 @@ def whole_and_ragged(k: Builder, size: Value, width: int) -> tuple[StripLoop, St
             yield whole, size - whole
 
     return whole_strips(), ragged_strip()
+
+
+def copy_row(k: Builder, source: View, out: View, length: Index) -> None:
+    """out[:length] = source[:length]."""
+    for strip_loop in whole_and_ragged(k, k.index(length), k.target.lanes(source.dtype)):
+        with strip_loop as (start, count):
+            out.store(start, value=source.vector(start, count=count), count=count)
 
 
 def lanes_left(count: Value | None, skipped: Index) -> Value | None:

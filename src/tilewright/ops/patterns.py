@@ -10,18 +10,16 @@ from tilewright.jit import INT64
 from tilewright.kernels.elementwise.arange import arange
 from tilewright.kernels.elementwise.formula import Formula, FormulaBuilder
 from tilewright.kernels.elementwise.noise import advance_generator, noise
+from tilewright.kernels.elementwise.triangle import triangle
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import FLOATS, INTEGERS, NUMBERS, axis_of, common_type, integers, scalar
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.routines.elementwise import apply
+from tilewright.routines.elementwise import apply, as_rows
 from tilewright.routines.reduce import converted
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
-from tilewright.sizes.size import is_open, maximum
-
-# From a column and a row to the number of their diagonal. The main one is 0.
-_DIAGONAL = Formula.of("subtract", 2)
+from tilewright.sizes.size import is_open, maximum, typical
 
 
 class Range(Operator, kind="Range"):
@@ -63,10 +61,17 @@ class Trilu(Operator, kind="Trilu"):
     def lower(self, site: Site, x: Array, diagonal: Array | None = None) -> Array:
         planner = site.planner
         out = site.output()
-        offset = _constant(0) if diagonal is None else converted(planner, diagonal.view(()), INT64)
-        is_kept = _DIAGONAL.then(Formula.of("greater_equal" if self.upper else "less_equal", 2))
-        inputs = [*_columns_and_rows(planner, out), offset, x, _constant(0, x.dtype)]
-        apply(planner, is_kept.then(Formula.of("where", 3)), inputs, out)
+        shape = (math.prod(x.shape[:-2]), *x.shape[-2:])
+        rows = math.prod(shape[:2])
+        each = planner.share(rows, 8 + 2 * typical(shape[2]) / planner.target.lanes(x.dtype))
+        planner.call(
+            planner.kernel(triangle, x.dtype, self.upper),
+            ceil_div(rows, each),
+            x=as_rows(planner, x, shape),
+            out=out.view(shape),
+            diagonal=_constant(0) if diagonal is None else converted(planner, diagonal.view(()), INT64),
+            each=each,
+        )
         return out
 
     def evaluate(self, x: np.ndarray, diagonal: np.ndarray | None = None) -> np.ndarray:
@@ -91,8 +96,12 @@ class EyeLike(Operator, kind="EyeLike"):
 
     def lower(self, site: Site, shape: Array, like: Array) -> Array:
         out = site.output()
-        formula = _DIAGONAL.then(Formula.of("equal", 2)).then(Formula.of("cast", 1, out.dtype))
-        apply(site.planner, formula, [*_columns_and_rows(site.planner, out), _constant(self.column)], out)
+        rows, columns = out.shape
+        column = _positions(site.planner, columns)
+        row = _positions(site.planner, rows).view((rows, 1))
+        is_on_diagonal = Formula.of("subtract", 2).then(Formula.of("equal", 2))
+        formula = is_on_diagonal.then(Formula.of("cast", 1, out.dtype))
+        apply(site.planner, formula, [column, row, _constant(self.column)], out)
         return out
 
     def evaluate(self, shape: np.ndarray, like: np.ndarray) -> np.ndarray:
@@ -216,12 +225,6 @@ def _constant(number: float, dtype: np.dtype = INT64) -> Array:
 def _positions(planner: Planner, size: int) -> Array:
     """The vector 0, 1, 2, ..."""
     return _fill_range(planner, _constant(0), _constant(1), planner.empty((size,), INT64))
-
-
-def _columns_and_rows(planner: Planner, matrices: Array) -> tuple[Array, Array]:
-    """Each element's column and row, as arrays that broadcast to the matrices."""
-    rows, columns = matrices.shape[-2:]
-    return _positions(planner, columns), _positions(planner, rows).view((rows, 1))
 
 
 def _one_hot_formula() -> Formula:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tilewright.jit import INT64, Builder, Index, Status, Value, View
-from tilewright.kernels.loops import product, share, walk, whole_and_ragged
+from tilewright.jit import INT64, Builder, Index, Status, Value
+from tilewright.kernels.loops import copy_row, product, share, walk
 
 
 def checked_position(k: Builder, index: Value, size: Index) -> Value:
@@ -32,7 +32,7 @@ def gather(k: Builder, dtype: np.dtype, index_type: np.dtype, depth: int, scalar
         if scalars:
             destination.store(0, value=source.load(0))
         else:
-            _copy_row(k, source, destination)
+            copy_row(k, source, destination, out.shape[2])
 
 
 def gather_elements(k: Builder, dtype: np.dtype, index_type: np.dtype, rank: int, axis: int) -> None:
@@ -56,10 +56,4 @@ def reverse_sequences(k: Builder, dtype: np.dtype, index_type: np.dtype) -> None
     with walk(k, *share(k, k.task, each, product(grid)), grid) as ((item, time), _):
         length = lengths.load(item).astype(INT64)
         k.fail_if(~length.within(grid[1] + 1), Status.BAD_INDEX)
-        _copy_row(k, x[item, k.select(time < length, length - 1 - time, time)], out[item, time])
-
-
-def _copy_row(k: Builder, source: View, destination: View) -> None:
-    for strip_loop in whole_and_ragged(k, k.index(destination.shape[0]), k.target.lanes(source.dtype)):
-        with strip_loop as (start, count):
-            destination.store(start, value=source.vector(start, count=count), count=count)
+        copy_row(k, x[item, k.select(time < length, length - 1 - time, time)], out[item, time], out.shape[2])

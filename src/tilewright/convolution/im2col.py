@@ -19,7 +19,7 @@ class Im2col(Algorithm):
 
     def __init__(self, problem: Problem, target: Target) -> None:
         super().__init__(problem, target)
-        if problem.quantisation and problem.number_format.is_plain:
+        if problem.quantisation and problem.number_format.has_float_sums:
             raise NotApplicable("it multiplies quantised pixels as integers")
         if not problem.number_format.is_plain and not problem.depth:
             raise NotApplicable("the kernel is empty")

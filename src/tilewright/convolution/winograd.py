@@ -110,7 +110,7 @@ class Winograd(Algorithm):
         points = self.scheme.points
         if objection := self.number_format.objection(self.scheme, self.depth):
             raise NotApplicable(objection)
-        if self.number_format.is_plain and problem.float_type == FLOAT32:
+        if self.number_format.has_float_sums and problem.float_type == FLOAT32:
             is_large = points > _MOST_ACCURATE_POINTS
             if self.depth > (_MOST_CHANNELS_OF_LARGE_PATCHES if is_large and outputs != 6 else _MOST_CHANNELS):
                 raise NotApplicable(f"its rounding error over {self.depth} channels would pass what is promised")

@@ -91,7 +91,8 @@ def _pack_blocks(planner: Planner, number_format: NumberFormat, layout: PanelLay
 
     form = (layout.form, layout.depth_block, number_format.packing)
     shape = (batch, len(blocks), panels, *panel_shape)
-    packed = planner.prepare(layout.weights, form, shape, write, number_format.types.weights, number_format.is_plain)
-    if number_format.is_plain:
+    is_permutation = number_format.packs_by_permutation
+    packed = planner.prepare(layout.weights, form, shape, write, number_format.types.weights, is_permutation)
+    if is_permutation:
         drop_source(layout.weights, packed)
     return packed.view((batch * len(blocks), panels, *panel_shape))

@@ -49,6 +49,8 @@ class NumberFormat(TileFormat):
 
     is_plain: ClassVar[bool] = False
     """Whether this is `Plain`, the only format that the algorithms with loops of their own take."""
+    packs_by_permutation: ClassVar[bool] = False
+    """Whether packing only moves the weights, so that the packed ones can replace their source."""
     rounds: ClassVar[bool] = False
     """Whether the format loses digits. `exact` then rules it out, and it must be clearly faster to be chosen."""
 
@@ -61,6 +63,10 @@ class NumberFormat(TileFormat):
     def name(self) -> str:
         """The name that `explain` shows."""
         return self.types.weights.name
+
+    @property
+    def has_float_sums(self) -> bool:
+        return self.types.sums.kind == "f"
 
     def for_kernels(self) -> NumberFormat:
         """The format with its default in each field that shapes no code, so that kernels are shared."""

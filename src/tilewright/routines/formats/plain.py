@@ -18,6 +18,7 @@ class Plain(WinogradFormat):
     """Floats, or the integers of an integer MatMul that is not quantised."""
 
     is_plain = True
+    packs_by_permutation = True
 
     def pack(self, planner: Planner, layout: PanelLayout) -> Array:
         return plain_panels(planner, layout)

@@ -19,10 +19,12 @@ class UnitProgram(NamedTuple):
 
     program: Program
     any_layout: bool
-    """Whether its outputs stay as the kernels write them."""
+    """Whether the outputs may keep the layout that the kernels write. If not, they are row-major."""
 
 
 class Assembler:
+    """A schedule under construction. Each instruction that is emitted follows the one before."""
+
     def __init__(self) -> None:
         self.programs: list[UnitProgram] = []
         self.dynamic_steps: list[DynamicStep] = []
@@ -50,7 +52,7 @@ class Assembler:
         self._instructions.append([opcode, *operands])
 
     def jump_ahead(self, opcode: Opcode, *operands: int) -> int:
-        """A jump whose target `land` gives later."""
+        """Emit a forward jump, and return its number. `land` sets its target later."""
         self.emit(opcode, -1, *operands)
         return self.position - 1
 
@@ -72,7 +74,7 @@ class Assembler:
         self._constants.append(np.require(value, requirements=["C", "A"]))
 
     def run(self, unit: UnitProgram, pinned: Sequence[int], inputs: Sequence[int], outputs: Sequence[int]) -> None:
-        """The values of the unit's `pinned` input tensors set shapes."""
+        """Emit the run of a unit between registers. `pinned` are its input tensors whose values set shapes."""
         self.emit(Opcode.RUN, len(self._units))
         self._units.append(Unit(classifier_of(unit.program, pinned), tuple(inputs), tuple(outputs)))
         self.programs.append(unit)
@@ -84,14 +86,14 @@ class Assembler:
 
     @contextmanager
     def scope(self, subject: object, counter: int | None = None) -> Iterator[None]:
-        """Blame the errors of the instructions inside on a subject."""
+        """An error in the instructions emitted inside will name `subject`, and the count of `counter` if given."""
         start = self.position
         yield
         self._scopes.append(Scope(start, self.position, str(subject), counter))
 
     @contextmanager
     def loop(self, step: Step) -> Iterator[int]:
-        """The instructions inside are reported as one step. It gives their counter."""
+        """Start a loop, and yield its counter's register. The instructions emitted inside are reported as `step`."""
         counter = self.new_register()
         first = self.position
         self.emit(Opcode.START_LOOP, counter)

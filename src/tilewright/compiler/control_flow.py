@@ -1,4 +1,4 @@
-"""If. It is a jump in the schedule, unless shapes alone decide it: each template then has only the chosen branch."""
+"""The op If: a jump in the schedule, unless shapes alone decide it. Each template then has only the chosen branch."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -37,7 +37,8 @@ class If(Operator, kind="If"):
 def can_be_folded(node: Node, known: Collection[int], tensors: Collection[int]) -> bool:
     """Whether a node can be part of a unit. An If can if its condition is `known`, and neither branch needs a cut.
 
-    Its branches must also give only `tensors`, or what they compute. Anything else may be a sequence.
+    `tensors` are the values that are certainly not sequences, which a unit cannot hold. Each output of a branch must be
+    one of those, or be computed in that branch.
     """
     if not isinstance(node.operator, If):
         return not node.operator.is_dynamic
@@ -92,9 +93,10 @@ def decisions(program: Program, inputs: Sequence[Spec]) -> tuple[bool, ...]:
 def _infer_through_branches(
     program: Program, nodes: Sequence[Node], inputs: Sequence[Spec], choices: list[bool]
 ) -> dict[int, Spec]:
+    """The specs of the tensors of `nodes`, following only the chosen branches. Each choice is added to `choices`."""
     specs = {tensor: Spec.of(value) for tensor, value in program.constants.items()} | dict(zip(program.inputs, inputs))
     needed = needed_values(program.nodes)
-    room = ValueBudget()
+    budget = ValueBudget()
     for node in nodes:
         if isinstance(node.operator, If):
             choices.append(_is_met(node, pinned(specs[node.reads[0]])))
@@ -104,7 +106,7 @@ def _infer_through_branches(
         else:
             sets_shape = node.operator.is_dynamic or not needed.isdisjoint(node.outputs)
             results = infer_node(node, specs, MOST_ELEMENTS if sets_shape else FEW_ELEMENTS, sets_shape)
-            room.spend(node, results)
+            budget.spend(node, results)
         specs.update(zip(node.outputs, results))
     return specs
 
@@ -140,7 +142,7 @@ def inline(program: Program, choices: Sequence[bool]) -> Program:
 def bound(body: Program, captured: Sequence[int], constants: Mapping[int, np.ndarray], fresh: Iterator[int]) -> Program:
     """A branch or a loop's body, whose last inputs become the outer tensors `captured`. All others get fresh ids.
 
-    The captured tensors that are among the `constants` become its own, so that its weights are folded and packed once.
+    The captured tensors among the `constants` become the body's constants, so that weights are folded and packed once.
     """
     own_inputs = body.inputs[: len(body.inputs) - len(captured)]
     ids = dict(zip([*own_inputs, *body.constants, *body.writers()], fresh))

@@ -9,7 +9,8 @@ from tilewright.compiler.known_values import known_values
 from tilewright.compiler.program import Node, Program
 from tilewright.ops.movement.shapes import ShapeOf, SizeOf
 
-# A unit repeats this many nodes, and one more for each of its own. That keeps the schedule linear in the model.
+# A unit may repeat this many nodes of shape arithmetic, and one more for each node of its own. The limit keeps the
+# schedule's size linear in the model's.
 _MOST_REPEATED_NODES = 64
 
 Piece = list[Node] | Node
@@ -18,7 +19,7 @@ Piece = list[Node] | Node
 
 class Cuts(NamedTuple):
     pieces: list[Piece]
-    """In running order."""
+    """The units and the nodes between them, in running order."""
     known: set[int]
     """The tensors whose values are known while their unit is planned."""
 
@@ -26,11 +27,13 @@ class Cuts(NamedTuple):
 def cut(program: Program, fresh_ids: Iterator[int], given: Collection[int] = ()) -> Cuts:
     """Put each node in the earliest round that it can run in. The values of the inputs in `given` count as known.
 
-    A round is some units, and then the nodes that run between. A unit can be planned for the value of any tensor that
-    an earlier round has made, so a node that needs a value waits one round for it, unless that value is known.
+    A round is some units, and then the nodes that no unit can hold. A unit can be planned for the value of any
+    tensor that an earlier round has made, so a node that needs a value waits one round for it, unless it is known.
     """
     known = known_values(program, given)
+    # The values that are certainly tensors, and not sequences.
     tensors = {*known, *(tensor for tensor, shape in program.stated_shapes.items() if shape)}
+    # For each tensor, the first round whose kernels can read it, and the first that can be planned from its value.
     data_round: dict[int, int] = {}
     value_round: dict[int, int] = {}
     planned = defaultdict[int, list[Node]](list)
@@ -60,7 +63,10 @@ def cut(program: Program, fresh_ids: Iterator[int], given: Collection[int] = ())
 
 
 class _Repeater:
-    """Repeats shape arithmetic in each unit that uses it, so that only shapes cross a cut, and stay related."""
+    """Repeats shape arithmetic in each unit that uses it.
+
+    Then only the shapes themselves cross a cut, and the unit still knows how the sizes computed from them are related.
+    """
 
     def __init__(self, program: Program, known: set[int], fresh_ids: Iterator[int]) -> None:
         self._known = known
@@ -95,13 +101,13 @@ class _Repeater:
 class _Origins:
     """Follows the sizes that the data sets, such as the count of a NonZero. Each such size is an origin.
 
-    A unit has templates for every combination of its sizes' classes. So that those add up and do not multiply, nodes of
-    different origins go into different units.
+    A unit has templates for every combination of its sizes' classes. Nodes of different origins go into different
+    units, so that the numbers of templates add up and do not multiply.
     """
 
     def __init__(self, settled: set[int]) -> None:
         self._settled = settled
-        """The tensors whose values are no origin."""
+        """The tensors whose values are known before a run computes anything, and so are not origins."""
         self._of_tensor: dict[int, Hashable] = {}
 
     def add_host_steps(self, nodes: list[Node]) -> None:
@@ -133,7 +139,7 @@ class _Origins:
         return units
 
     def _follow(self, node: Node) -> Hashable:
-        """A node's origin, or None. One that joins several origins is a new origin."""
+        """Pass a node's origin on to its outputs, and return it, or None. A node that joins several is a new origin."""
         found = {self._of_tensor[tensor] for tensor in node.reads if tensor in self._of_tensor}
         found.update(tensor for tensor in node.value_reads if tensor not in self._settled)
         origin = node.outputs if len(found) > 1 else next(iter(found), None)

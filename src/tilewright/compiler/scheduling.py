@@ -24,9 +24,9 @@ from tilewright.sizes.classes import StatedShape, is_fixed
 class Scheduled(NamedTuple):
     schedule: Schedule
     programs: Sequence[UnitProgram]
-    """One for each of the schedule's units."""
+    """The program of each of the schedule's units."""
     dynamic_steps: Sequence[DynamicStep]
-    """One for each of its host steps."""
+    """The op behind each of the schedule's host steps."""
 
 
 class _Context(NamedTuple):
@@ -41,7 +41,7 @@ class _Context(NamedTuple):
 
 
 def make_schedule(program: Program, exact: bool, compile_body: Callable[[Program], BodyRunner]) -> Scheduled:
-    """`compile_body` prepares the body of a host step to run."""
+    """Schedule a model. `compile_body` compiles the subgraph of an op that runs as a host step."""
     code = Assembler()
     inputs = code.new_registers(len(program.inputs))
     results = code.new_registers(len(program.outputs))
@@ -103,14 +103,14 @@ class _Block:
         return register
 
     def _registers_for(self, results: Sequence[int]) -> list[int]:
-        """A tensor that is an output of the block is written where the block's reader expects it."""
+        """Assign registers to new tensors. An output of the block gets the register that the block has to write."""
         for tensor in results:
             is_output = tensor in self._destinations
             self._registers[tensor] = self._destinations[tensor] if is_output else self._code.new_register()
         return [self._registers[tensor] for tensor in results]
 
     def _emit_unit(self, nodes: list[Node], number: int) -> tuple[int, ...]:
-        """Returns the tensors that it hands on."""
+        """Emit the unit that is piece `number`. Returns its tensors that later pieces read, or that leave the block."""
         made = dict.fromkeys(tensor for node in nodes for tensor in node.outputs)
         outputs = tuple(x for x in made if x in self._destinations or self._last_readers.get(x, number) > number)
         nodes = list(Program(tuple(nodes), (), outputs).pruned().nodes)
@@ -119,7 +119,7 @@ class _Block:
         inputs = tuple(sorted((tensor for tensor in reads if tensor not in constants), key=self._registers.__getitem__))
         needed = needed_values(nodes)
         pinned = [tensor for tensor in inputs if tensor in needed]
-        # The value of a tensor is the same in every run only if it is known, as well as fixed.
+        # An input whose value sets a shape counts as fixed only if that value is known too. Else it may vary by run.
         shapes = {x: self._shapes[x] for x in inputs if x in self._shapes and (x not in needed or x in self._known)}
         for node in nodes:
             if all(map(self._is_fixed, node.reads)) and self._known.issuperset(value_reads(node)):
@@ -151,7 +151,11 @@ class _Block:
         outputs: Sequence[int],
         fixed_inputs: Collection[int] = (),
     ) -> _Block:
-        """A branch or a body. `own_inputs` are registers, of which `fixed_inputs` keep their shape."""
+        """The block of a branch or a loop's body.
+
+        `own_inputs` and `outputs` are registers, and `captured` are tensors of this block. The `fixed_inputs`, among
+        the `own_inputs`, have the same shape in every run.
+        """
         program = bound(body, captured, self._program.constants, self._context.fresh_ids)
         outer = program.inputs[len(own_inputs) :]
         shapes: dict[int, StatedShape] = {tensor: self._shapes[tensor] for tensor in outer if tensor in self._shapes}
@@ -174,7 +178,7 @@ class _Block:
         code.land(to_else)
         else_fixed = self._inner_block(operator.else_branch, (), captured, outputs).emit()
         code.land(to_end)
-        # Such a tensor has one shape for each branch, which are few enough to be planned exactly.
+        # An output that is fixed in both branches has at most two shapes, so each can have a template of its own.
         self._shapes.update((x, "fixed") for x, *fixed in zip(node.outputs, then_fixed, else_fixed) if all(fixed))
 
     def _emit_loop(self, node: Node, operator: Loop) -> None:
@@ -238,7 +242,7 @@ class _Block:
         captured: Sequence[int],
         fixed_inputs: Collection[int],
     ) -> list[int]:
-        """Run the body, whose first outputs are `carried` to the next iteration. Returns the stacks of the others."""
+        """Emit the body, whose first outputs are `carried` to the next iteration. Returns the scan outputs' stacks."""
         code = self._code
         outputs = code.new_registers(len(operator.body.outputs))
         stacks = code.new_registers(len(operator.scan_outputs))
@@ -259,7 +263,10 @@ class _Block:
         scanned: int,
         stacks: Sequence[int],
     ) -> None:
-        """Make the scan outputs of a loop that has had no iteration. The last `scanned` of its inputs are whole."""
+        """Make the scan outputs of a loop that has had no iteration.
+
+        The last `scanned` of the `inputs` are the tensors that a Scan steps through, and not their items.
+        """
         code = self._code
         to_end = code.jump_ahead(Opcode.JUMP_IF_STARTED, counter)
         if all(map(is_complete, operator.scan_outputs)):

@@ -31,7 +31,7 @@ class Items:
         return self._shared[range(self._length)[position]]
 
     def inserted(self, position: int, item: np.ndarray) -> Items:
-        """These items and one more. Appending at the end of the shared list copies nothing."""
+        """This sequence with one more item. Appending at the end of the shared list copies nothing."""
         is_at_end = position == len(self._shared)
         shared = self._shared if is_at_end else list(self)
         shared.insert(position, item)

@@ -239,7 +239,8 @@ def _as_span(indices: np.ndarray, size: int) -> Span | None:
     positions = indices.reshape(-1).astype(np.int64)
     if positions.min() < 0 <= positions.max():
         positions %= int(size)
-    first, last = int(positions[0]), int(positions[-1])
+    first = int(positions[0])
+    last = int(positions[-1])
     step = int(positions[1]) - first if positions.size > 1 else 1
     if not step or (np.diff(positions) != step).any():
         return None

@@ -37,7 +37,7 @@ def walk_schedule(k: Builder) -> None:
         state[StateWord.PC] = instructions.next_pc.value
         with k.when(pc >= state[StateWord.TRACE_FROM]):
             state.request(Request.TRACE, pc)
-        # A job pauses itself, but many short ones would not, nor would a loop with no kernel.
+        # The host needs pauses to see Ctrl-C. A long job pauses itself, but not many short jobs, nor an empty loop.
         is_later_unit = (pc > 0) & instruction.load(0).equals(int(Opcode.RUN))
         with k.when(is_later_unit | instruction.load(0).equals(int(Opcode.REPEAT))):
             time = now(k, state.table(StateWord.POOL))
@@ -60,7 +60,7 @@ def _start(state: State) -> None:
 
 
 class _Instructions:
-    """A method for each `Opcode`, which takes its operands. A counter keeps its count in the word `ADDRESS`."""
+    """A method for each `Opcode`, which documents its operands. A counter's register has its count at `ADDRESS`."""
 
     def __init__(self, state: State, pc: Value) -> None:
         self._k = state.k
@@ -132,7 +132,8 @@ class _Instructions:
         copy_words(self._k, whole.strides.moved(1), item.strides, item.rank)
 
     def append(self, register: Value, source: Value, counter: Value) -> None:
-        k, state = self._k, self._state
+        k = self._k
+        state = self._state
         stack = state.register(register)
         item = state.register(source)
         count = self._count(counter)
@@ -145,6 +146,7 @@ class _Instructions:
                 state.require(stack.shape.load(axis + 1).equals(item.shape.load(axis)))
             room.value = k.memory(stack.words.load(RegisterWord.BLOCK)).load(BufferWord.BYTES)
         with k.when(room.value < (count + 1) * item_bytes):
+            # The stack's room doubles, so that copying it costs a constant time for each item.
             block = state.free_block((2 * count + 1) * item_bytes)
             with k.when(count > 0):
                 stack.copy_to(block.load(BufferWord.ADDRESS))

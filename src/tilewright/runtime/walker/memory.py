@@ -78,7 +78,7 @@ class Tensor:
         return count.value
 
     def is_row_major(self) -> Value:
-        """As in NumPy, an empty tensor is, and the stride of an axis of size 1 does not count."""
+        """As in NumPy, an empty tensor counts as row-major, and the stride of an axis of size 1 is ignored."""
         k = self._k
         spanned = k.variable(self.item_bytes)
         misfits = k.variable(0)
@@ -89,7 +89,7 @@ class Tensor:
         return misfits.value.equals(0) | spanned.value.equals(0)
 
     def make_row_major(self) -> Value:
-        """Set the strides, and give the size in bytes."""
+        """Set row-major strides, and return the tensor's size in bytes."""
         spanned = self._k.variable(self.item_bytes)
         with self._axes_backwards() as axis:
             self.strides.store(axis, value=spanned.value)
@@ -107,7 +107,7 @@ class Tensor:
         return result.value
 
     def as_count(self) -> Value:
-        """The value of a tensor of one integer. One that int64 cannot hold becomes the largest that it can."""
+        """The value of a tensor of one integer. A uint64 beyond the range of int64 becomes the largest int64."""
         k = self._k
         value = self.element(0)
         largest = np.iinfo(np.int64).max
@@ -118,6 +118,7 @@ class Tensor:
         """Write the elements in row-major order."""
         k = self._k
         elements = self.elements()
+        # A row-major tensor is copied in one run, and any other an element at a time.
         run = k.select(self.is_row_major(), k.maximum(elements, 1), 1)
         with k.loop(0, elements, run) as first:
             _copy_bytes(k, self._address_of(first), address + first * self.item_bytes, run * self.item_bytes)
@@ -142,8 +143,8 @@ class Tensor:
 class State:
     """The workspace at the kernel's `arguments`. `leave_if` returns from the kernel.
 
-    After a request for memory or a template, the instruction starts again. So it makes those before it changes anything
-    that it also reads.
+    After a request for memory or a template, the instruction starts again. So an instruction makes these requests
+    before it changes anything that it also reads.
     """
 
     def __init__(self, k: Builder, leave_if: Callable[[Value], None]) -> None:
@@ -173,7 +174,7 @@ class State:
             self.request(Request.BAD_OPERAND)
 
     def reserve(self, buffer: View, size: Index) -> Value:
-        """The address of a buffer, once it has so many bytes."""
+        """The address of a buffer of at least `size` bytes. If it is smaller, the host is asked to replace it."""
         with self.k.when(buffer.load(BufferWord.BYTES) < size):
             self[StateWord.WANTED_BUFFER] = buffer.address
             self.request(Request.MEMORY, size)
@@ -189,12 +190,13 @@ class State:
         return self.table(StateWord.BLOCKS).moved(number * int(BufferWord.WORDS))
 
     def free_block(self, size: Value) -> View:
-        """The smallest unused block that holds so many bytes. Failing that, the largest unused one grows."""
+        """The smallest unused block that holds `size` bytes. Failing that, the largest unused one grows."""
         k = self.k
         best = k.variable(self[StateWord.BLOCK_COUNT])
         best_misfit = k.variable(np.iinfo(np.int64).max)
         with k.loop(self[StateWord.BLOCK_COUNT]) as number, k.when(self.block(number).load(BufferWord.USERS) < 1):
             spare = self.block(number).load(BufferWord.BYTES) - size
+            # Any block that is too small ranks behind all those that fit.
             misfit = k.select(spare < 0, (1 << 62) - spare, spare)
             best.value = k.select(misfit < best_misfit.value, number, best.value)
             best_misfit.value = k.minimum(misfit, best_misfit.value)

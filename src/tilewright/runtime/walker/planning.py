@@ -48,8 +48,8 @@ class NativePlan:
         self._template = template
 
     @property
-    def is_whole(self) -> Value:
-        """Whether it is this template's, and has run to its end, so that its tables are filled."""
+    def has_finished(self) -> Value:
+        """Whether the kept plan is this template's, and has run to its end, so that its tables are filled."""
         return self.words.load(PlanWord.SERIAL).equals(self._template.load(TemplateWord.SERIAL))
 
     @property
@@ -70,7 +70,7 @@ class NativePlan:
 
 
 def choose_template(state: State, templates: View, mode: Value, operand: Operand) -> View:
-    """The first of `templates` that admits the operands. Its plan is then ready. Without one, the host is asked."""
+    """Find the first of `templates` that admits the operands, and make its plan. If none does, ask the host."""
     k = state.k
     tried = k.variable(0)
     with k.repeat() as leave_if:
@@ -85,11 +85,11 @@ def choose_template(state: State, templates: View, mode: Value, operand: Operand
             slots = k.memory(state.reserve(state.buffer(StateWord.SLOTS), 8 * slot_count))
             with k.when(_facts_hold(template, operand, slots)):
                 plan = NativePlan(state, template)
-                with k.when(plan.is_whole):
+                with k.when(plan.has_finished):
                     leave_if(_are_equal(k, plan.variables, slots, variables))
                 with k.when(_run_size_program(template, slots)):
                     _fill_plan(state, template, plan, slots)
-                    leave_if(tried.value > 0)
+                    leave_if(tried.value > 0)  # Always true: the template is found.
     return k.memory(templates.load(tried.value))
 
 
@@ -104,7 +104,7 @@ def _are_equal(k: Builder, first: View, second: View, count: Value) -> Value:
 
 
 def _facts_hold(template: View, operand: Operand, slots: View) -> Value:
-    """Whether the operands are of the template's class. This also reads its variables into the first slots."""
+    """Whether the operands are of the template's class. This also stores the open sizes in the first slots."""
     k = template.k
     facts, count = table_of(template, TemplateWord.FACTS)
     held = k.variable(0)
@@ -120,6 +120,7 @@ def _facts_hold(template: View, operand: Operand, slots: View) -> Value:
 
 
 def _measure(k: Builder, fact: View, tensor: Tensor) -> Value:
+    """The number that a fact bounds, such as one of the tensor's sizes or strides."""
     index = fact.load(FactWord.INDEX)
     other = fact.load(FactWord.OTHER)
     measures: dict[FactKind, Callable[[], Value]] = {
@@ -137,7 +138,7 @@ def _measure(k: Builder, fact: View, tensor: Tensor) -> Value:
 
 
 def _run_size_program(template: View, slots: View) -> Value:
-    """Fill the slots after the variables. It is false if a guard fails, or a result has no value in int64."""
+    """Fill the slots after the variables. Returns false if a guard fails, or a result has no value in int64."""
     k = template.k
     constants, constant_count = table_of(template, TemplateWord.CONSTANTS)
     variables = template.load(TemplateWord.VARIABLES)
@@ -174,6 +175,7 @@ def _apply(k: Builder, name: str, left: Value, right: Value, fail_if: Callable[[
 
 
 def _fill_plan(state: State, template: View, plan: NativePlan, slots: View) -> None:
+    """Copy the template's arguments, add the slots' values to the open words, and write the table of calls."""
     k = state.k
     plan.words.store(PlanWord.SERIAL, value=0)
     state.reserve(plan.memory, plan.size_in_bytes)

@@ -5,7 +5,7 @@ import numpy as np
 from tilewright.dtypes import named_dtype
 from tilewright.runtime.walker.words import ITEM_BYTES_SHIFT
 
-# In the order of ONNX's numbers, from 1. A box of a sequence takes the place of a string.
+# In the order of ONNX's numbers, from 1. "object" is a boxed sequence, under the number of a string.
 _NAMES = (
     *("float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "object", "bool", "float16", "float64"),
     *("uint32", "uint64", "complex64", "complex128", "bfloat16"),

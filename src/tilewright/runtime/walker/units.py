@@ -21,7 +21,7 @@ from tilewright.runtime.walker.words import (
 
 
 class UnitRun:
-    """One run of a unit, whose `operands` are so many `inputs` and then so many `outputs`."""
+    """One run of a unit. `inputs` and `outputs` count its operands, which start at `first_operand` in that order."""
 
     def __init__(self, state: State, unit: Value, first_operand: Value, inputs: Value, outputs: Value) -> None:
         k = self._k = state.k
@@ -34,8 +34,9 @@ class UnitRun:
         self._is_traced = state[StateWord.PC] >= state[StateWord.TRACE_FROM]
 
     def run(self) -> None:
-        """If a transform's check fails, the unit is repeated with a template that sums directly."""
-        k, state = self._k, self._state
+        """Run the unit. If a transform's check fails, it is repeated with a template that sums directly."""
+        k = self._k
+        state = self._state
         with k.repeat() as leave_if:
             with k.when(state[StateWord.PHASE].equals(int(Phase.CHOOSING))):
                 self._prepare()
@@ -56,7 +57,9 @@ class UnitRun:
         return self._state.register(self._operands.load(2 * number))
 
     def _prepare(self) -> None:
-        k, state = self._k, self._state
+        """Choose the template, make its plan, and get all the memory that the run needs."""
+        k = self._k
+        state = self._state
         mode = state[StateWord.MODE] & k.select(self._is_traced, -1, ~int(Mode.REPORTS))
         mode |= state[StateWord.IS_REPEATED] * int(Mode.DIRECT_SUMS)
         template = choose_template(state, k.memory(self._templates.atomic_load(0)), mode, self._operand)
@@ -74,7 +77,8 @@ class UnitRun:
 
     def _reserve(self, template: View, plan: NativePlan) -> None:
         """Get the threads, the arena and its scratch, and the times of a traced run."""
-        k, state = self._k, self._state
+        k = self._k
+        state = self._state
         threads = plan.words.load(PlanWord.THREADS)
         workers = state.table(StateWord.POOL).atomic_load(PoolWord.WORKERS)
         with k.when((workers < threads - 1) & state[StateWord.START_TEAM].equals(0)):
@@ -91,8 +95,9 @@ class UnitRun:
                 times.store(call, value=0)
 
     def _place_outputs(self, template: View, plan: NativePlan) -> Value:
-        """Describe each output, and give it a block unless it is a result of the run. Returns how many are."""
-        k, state = self._k, self._state
+        """Describe each output, and give it a block unless it is a model's result. Returns the count of results."""
+        k = self._k
+        state = self._state
         results = k.variable(0)
         with rows_of(template, TemplateWord.OUTPUTS, 3) as (number, row):
             type_word, rank, position = (row.load(word) for word in range(3))
@@ -113,7 +118,8 @@ class UnitRun:
 
     def _run_parts(self, template: View, plan: NativePlan) -> Value:
         """Go on from the part `PART`, and give the `Status` of the first segment that fails."""
-        k, state = self._k, self._state
+        k = self._k
+        state = self._state
         context = state.table(StateWord.CONTEXT)
         context.store(ARENA, value=state.buffer(StateWord.ARENA).load(BufferWord.ADDRESS))
         context.store(WORDS, value=plan.arguments.address)
@@ -121,6 +127,7 @@ class UnitRun:
         context.store(GENERATOR, value=state.words.moved(int(StateWord.GENERATOR)).address)
         with k.loop(self._ports) as port:
             context.store(FIRST_PORT + port, value=self._operand(port).address)
+        # The context's first word is where a kernel reports its status.
         context.store(0, value=int(Status.OK))
 
         parts, count = table_of(template, TemplateWord.PARTS)
@@ -132,12 +139,14 @@ class UnitRun:
                 self._run_segment(plan, start, stop)
                 leave_if(context.load(0) > int(Status.OK))
             state[StateWord.PART] = number + 1
-            with k.when(kind.equals(int(PartKind.HOST)) | (kind.equals(int(PartKind.FILL)) & ~plan.is_whole)):
+            with k.when(kind.equals(int(PartKind.HOST)) | (kind.equals(int(PartKind.FILL)) & ~plan.has_finished)):
                 state.request(Request.HOST_PART, number)
         return context.load(0)
 
     def _run_segment(self, plan: NativePlan, start: Value, stop: Value) -> None:
-        k, state = self._k, self._state
+        """Run the plan's kernel calls from `start` to `stop` as one job, on the pool or on an OpenMP team."""
+        k = self._k
+        state = self._state
         job = state.table(StateWord.JOB)
         threads = plan.words.load(PlanWord.THREADS)
         with k.when(~state[StateWord.PHASE].equals(int(Phase.PAUSED_IN_JOB))):
@@ -154,7 +163,8 @@ class UnitRun:
             state.request(Request.PAUSE)
 
     def _start_job(self, job: View, plan: NativePlan, start: Value, stop: Value) -> None:
-        k, state = self._k, self._state
+        k = self._k
+        state = self._state
         threads = plan.words.load(PlanWord.THREADS)
         arena = state.buffer(StateWord.ARENA).load(BufferWord.ADDRESS)
         times = state.buffer(StateWord.TIMES).load(BufferWord.ADDRESS) + 8 * start

@@ -25,10 +25,10 @@ SOURCE = build(
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
 
 
-def write_project(folder, *options, targets=None):
+def write_project(folder, *options, source=SOURCE, targets=None):
     for language, name in FILES.items():
         (folder / name).write_text(re.search(f"```{language}\n(.*?)```", PAGE, re.DOTALL)[1])
-    export(SOURCE, folder / "net", *options, targets=targets)
+    export(source, folder / "net", *options, targets=targets)
 
 
 def command_in_manual(start):
@@ -88,8 +88,13 @@ def test_an_old_cpu_gets_a_status(project):
 
 @on_x86
 @needs("x86_64-w64-mingw32-gcc", "wine")
-def test_windows_under_wine(tmp_path, expected):
-    write_project(tmp_path, "--system=windows")
+def test_windows_under_wine(tmp_path):
+    """Winograd's kernels have frames so large that they call the stack probe."""
+    nodes = [node("Conv", "image v", "small", strides=[4, 4]), node("Conv", "small w", "maps"), *SOURCE.graph.node[1:]]
+    weights = {"v": RANDOM.standard_normal((64, 3, 1, 1), "f"), "w": RANDOM.standard_normal((64, 64, 3, 3), "f")}
+    source = build(nodes, {"image": IMAGE}, weights, fixed=True)
+    expected = tw.load(source.SerializeToString())(IMAGE)[0]
+    write_project(tmp_path, "--system=windows", source=source)
     shell("x86_64-w64-mingw32-gcc -Inet main.c net/net.obj -o example.exe", tmp_path)
     # Wine's services would hold a pipe open.
     settings = f"WINEPREFIX={tmp_path}/wine WINEDEBUG=-all WINEDLLOVERRIDES=mscoree,mshtml,winedbg.exe= DISPLAY="

@@ -14,6 +14,15 @@ _X86_RETURN = b"\xc3"
 _ARM_JUMP = 0x14000000
 _ARM_LOAD_ADDRESS = 0x10000000  # adr x0, distance
 _ARM_RETURN = 0xD65F03C0
+# On Windows a frame of 4 KiB calls this to touch its rax bytes page by page. MinGW has no function of that name.
+_X86_STACK_PROBE = Image(
+    bytes.fromhex(
+        "4989e2 4989e3 4929c3"  # mov r10, rsp; mov r11, rsp; sub r11, rax
+        "4981ea00100000 4d39da 4d0f42d3"  # again: sub r10, 4096; cmp r10, r11; cmovb r10, r11
+        "418402 4d39da 77ea c3"  # test [r10], al; cmp r10, r11; ja again; ret
+    ),
+    entry=0,
+)
 
 
 class Section:
@@ -33,10 +42,13 @@ class Section:
 
     def add_image(self, image: Image, own_functions: Mapping[str, int] | None = None) -> int:
         """The offset of its entry. It may call `own_functions`, whose offsets are given by name."""
+        own_functions = dict(own_functions or {})
+        if self.is_x86 and "__chkstk" in image.imports:
+            own_functions["__chkstk"] = self.add_kernel(_X86_STACK_PROBE)
         start = pad(self.content, ALIGNMENT)
         self.content += image.code
         for name, stub in image.stubs().items():
-            code = self._stub(start + stub, name, own_functions or {})
+            code = self._stub(start + stub, name, own_functions)
             self.content[start + stub : start + stub + STUB_BYTES] = code.ljust(STUB_BYTES, b"\0")
         return start + image.entry
 

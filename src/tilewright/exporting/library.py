@@ -1,7 +1,6 @@
 """Lays out a model's library: the host, the walker and the pool, and then each target's kernels and records."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +11,11 @@ from tilewright.exporting.host import opening, running, workers
 from tilewright.exporting.host.features import X86_FUNCTIONS, feature_bits
 from tilewright.exporting.records import Records
 from tilewright.exporting.weights import Weights
-from tilewright.exporting.words import TENSOR_RANK, CallWord, LibraryWord
+from tilewright.exporting.words import TENSOR_RANK, ArgumentWord, LibraryWord
 from tilewright.jit import Builder, Target, codegen, compile_kernel
 from tilewright.jit.host import x86
 from tilewright.jit.linker import link
-from tilewright.jit.target import BASELINE
+from tilewright.jit.target import baseline_beside
 from tilewright.loading.compiled_part import TargetTemplates
 from tilewright.loading.shapes import Trial
 from tilewright.runtime.dispatch import MAX_THREADS
@@ -35,20 +34,20 @@ class _CFunction(NamedTuple):
     parameters: tuple[str, ...]
 
     def module(self) -> str:
-        """A function that has this C signature, and hands its `CallWord`s to the kernel."""
+        """A function that has this C signature, and hands its `ArgumentWord`s to the kernel."""
         parameters = ", ".join(f"{kind} %argument{number}" for number, kind in enumerate(self.parameters))
         lines = [
             f"declare hidden i64 @{SECTION_ADDRESS}()",
             f"declare hidden void @{_BODY}(ptr)",
             f"define {self.result} @kernel({parameters}) nounwind {{",
-            f"%words = alloca [{CallWord.WORDS} x i64]",
+            f"%words = alloca [{ArgumentWord.WORDS} x i64]",
             f"%library = call i64 @{SECTION_ADDRESS}()",
             "store i64 %library, ptr %words",
         ]
         for number, kind in enumerate(self.parameters):
             lines += [
                 f"%word{number} = {'ptrtoint' if kind == 'ptr' else 'sext'} {kind} %argument{number} to i64",
-                f"%place{number} = getelementptr i64, ptr %words, i64 {CallWord.FIRST_ARGUMENT + number}",
+                f"%place{number} = getelementptr i64, ptr %words, i64 {ArgumentWord.FIRST_ARGUMENT + number}",
                 f"store i64 %word{number}, ptr %place{number}",
             ]
         lines.append(f"call void @{_BODY}(ptr %words)")
@@ -78,15 +77,14 @@ class Library:
     def __init__(
         self, schedule: Schedule, compiled: Sequence[TargetTemplates], trials: Sequence[Trial], messages: Sequence[str]
     ) -> None:
-        instructions = compiled[0].target.instructions
-        self.section = Section(instructions.is_x86)
+        self.section = Section(compiled[0].target.instructions.is_x86)
         self.weights = Weights()
         self.functions: dict[str, int] = {}
         """The offset of each C function, by its name without the prefix."""
         self._head = np.zeros(LibraryWord.WORDS, np.int64)
         self.section.add_data(self._head.tobytes())
         # The host must run on any CPU, to be able to refuse an old one.
-        self._add_host(replace(BASELINE, instructions=replace(BASELINE.instructions, triple=instructions.triple)))
+        self._add_host(baseline_beside(compiled[0].target))
         variants = [row for templates in compiled for row in self._add_variants(schedule, templates)]
         texts = [self.section.add_data(f"{message}\0".encode()) for message in messages]
         for word, value in {

@@ -11,6 +11,7 @@ from tilewright.exporting.words import WEIGHTS_MAGIC
 from tilewright.jit import compile_kernel
 from tilewright.jit.image import ALIGNMENT, pad
 from tilewright.jit.target import host_targets
+from tilewright.loading.archive import spanned_bytes
 from tilewright.support.internals import address_of
 
 
@@ -22,15 +23,14 @@ class Weights:
         """Each array that has been added, and its offset, by its `id`."""
 
     def offset_of(self, x: np.ndarray) -> int:
-        """Where an array's first element lies. Templates hold its strides, so its gaps are stored too."""
+        """Where an array's first element lies."""
         if id(x) not in self._offsets:
-            low, high = np.lib.array_utils.byte_bounds(x) if x.size else (address_of(x),) * 2
-            data = ctypes.string_at(low, high - low)
+            data, offset = spanned_bytes(x)
             start = self._starts_by_hash.setdefault(xxhash.xxh3_128_intdigest(data), len(self.content))
             if start == len(self.content):
                 self.content += data
                 pad(self.content, ALIGNMENT)
-            self._offsets[id(x)] = x, start + address_of(x) - low
+            self._offsets[id(x)] = x, start + offset
         return self._offsets[id(x)][1]
 
     def checksum(self) -> int:

@@ -36,7 +36,7 @@ class TensorWord(IntEnum):
     WORDS = SHAPE + TENSOR_RANK
 
 
-class CallWord(IntEnum):
+class ArgumentWord(IntEnum):
     """What a C function hands to its kernel. The kernel leaves its result in the place of `LIBRARY`."""
 
     LIBRARY, FIRST_ARGUMENT = range(2)

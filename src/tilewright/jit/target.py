@@ -133,6 +133,11 @@ TARGETS = (AVX512_VNNI, AVX512, AVX2_VNNI, AVX2, NEON_DOT, NEON, BASELINE)
 """Every target, best first."""
 
 
+def baseline_beside(target: Target) -> Target:
+    """The baseline for the same architecture and system."""
+    return replace(BASELINE, instructions=replace(BASELINE.instructions, triple=target.instructions.triple))
+
+
 @cache
 def host_targets() -> tuple[Target, ...]:
     """The targets that this machine can run, best first, with its cache sizes and rates."""

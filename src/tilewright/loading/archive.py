@@ -69,6 +69,12 @@ class _Document(NamedTuple):
     """The position of each step so far, by its `id`."""
 
 
+def spanned_bytes(x: np.ndarray) -> tuple[memoryview, int]:
+    """The memory of an array, and its first element's offset there. Templates hold its strides, so its gaps count."""
+    low, high = np.lib.array_utils.byte_bounds(x) if x.size else (address_of(x),) * 2
+    return memoryview((ctypes.c_ubyte * (high - low)).from_address(low)).cast("B"), address_of(x) - low
+
+
 class ArchiveWriter:
     def __init__(self) -> None:
         self.sections: list[memoryview] = []
@@ -134,10 +140,8 @@ class ArchiveWriter:
             return {"kernel": [part.name, part.signature.encoded().decode(), self.add_bytes(part.image.encoded())]}
         if id(part) in packings:
             return {"packed": [part.shape, part.dtype.name, self.add_document(packings[id(part)][1], packings)]}
-        # Templates hold the array's strides, so its gaps are stored too.
-        low, high = np.lib.array_utils.byte_bounds(part) if part.size else (address_of(part),) * 2
-        section = self.add_bytes(memoryview((ctypes.c_ubyte * (high - low)).from_address(low)).cast("B"))
-        return {"array": [section, address_of(part) - low, part.shape, part.strides, part.dtype.name]}
+        data, offset = spanned_bytes(part)
+        return {"array": [self.add_bytes(data), offset, part.shape, part.strides, part.dtype.name]}
 
 
 class ArchiveReader:

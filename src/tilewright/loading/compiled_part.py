@@ -16,7 +16,6 @@ from __future__ import annotations
 import contextlib
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from enum import EnumType
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -26,7 +25,7 @@ import numpy as np
 from tilewright.frontends.onnx.tensors import TensorInfo
 from tilewright.jit import Status, Target
 from tilewright.jit.image import Image
-from tilewright.jit.target import BASELINE
+from tilewright.jit.target import baseline_beside
 from tilewright.loading.archive import RECORDS, ArchiveReader, ArchiveWriter, NotStoredError, field_names
 from tilewright.loading.container import Container
 from tilewright.runtime import array, dispatch
@@ -124,13 +123,12 @@ def _add_target(archive: ArchiveWriter, templates: TargetTemplates) -> dict[str,
         forms = [(form.threads, archive.add_document(form, packings)) for form in entry.forms]
         listing.append((entry.unit, entry.size_class, archive.add_document(entry.guards), forms))
     instructions = templates.target.instructions
-    baseline = replace(BASELINE, instructions=replace(BASELINE.instructions, triple=instructions.triple))
     return {
         "name": instructions.name,
         "triple": instructions.triple,
         "features": sorted(instructions.features),
         "checked": templates.target.checked,
-        "pool": [archive.add_bytes(image.encoded()) for image in PoolImages.of(baseline)],
+        "pool": [archive.add_bytes(image.encoded()) for image in PoolImages.of(baseline_beside(templates.target))],
         "listing": archive.add_document(listing),
     }
 

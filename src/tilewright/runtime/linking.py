@@ -44,6 +44,7 @@ class LinkedTemplate:
         self.serial = next(_serials)
         self.parts = (*template.fills, *template.parts)
         constants = [address_of(data) for data in template.constants]
+        load_together(template.kernels)
         kernels = [kernel.code.address for kernel in template.kernels]
         self._tables = template_tables(template, size_class, constants, kernels, only)
         head = [self.serial, mode, template.threads, template.checked, count_variables(self._tables)]
@@ -97,7 +98,6 @@ def _arguments(template: Template, constants: Sequence[int]) -> np.ndarray:
 
 def _calls(template: Template, kernels: Sequence[int]) -> np.ndarray:
     """A row (function, position, whether it flushes) for each call."""
-    load_together(template.kernels)
     calls = np.empty((len(template.calls), 3), np.int64)
     calls[:, 0] = _words(kernels)[template.calls[:, 0]]
     calls[:, 1] = template.calls[:, 1]

@@ -12,6 +12,10 @@ from tilewright.cli.terminal import show, warn
 from tilewright.exporting import export as exporting
 from tilewright.model import source_of
 
+# Packing and repeats by direct sums are cut into tasks for this many threads, whatever this machine has. Ordinary runs
+# get a form for each of several counts.
+_THREADS = 4
+
 
 def export(
     model_path: ModelPath,
@@ -44,8 +48,7 @@ def export(
 
     A size in --shape may be a range, as in 1,3,32:1280,32:1280.
     """
-    # With one thread, the files do not depend on this machine's cores. A program chooses its own number.
-    model = tw.load(model_path, threads=1, exact=exact, precision=precision)
+    model = tw.load(model_path, threads=_THREADS, exact=exact, precision=precision)
     exported = exporting.export(source_of(model), folder, name, trials_for(model, paths, shapes), targets, system)
     show_coverage(folder / name, model, exported.coverage)
     for caveat in exported.caveats:

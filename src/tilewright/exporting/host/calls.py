@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tilewright.exporting.words import CallWord, LibraryWord, Result
+from tilewright.exporting.words import ArgumentWord, LibraryWord, Result
 from tilewright.jit import INT32, INT64, Builder, Index, Value, Variable, View
 from tilewright.runtime.dispatch import MAX_THREADS
 from tilewright.runtime.memory import HUGE_PAGE
@@ -18,16 +18,16 @@ FailIf = Callable[[Value, Index], None]
 
 
 def c_arguments(k: Builder, count: int) -> list[Value]:
-    return [k.arguments.load(CallWord.FIRST_ARGUMENT + number) for number in range(count)]
+    return [k.arguments.load(ArgumentWord.FIRST_ARGUMENT + number) for number in range(count)]
 
 
 def c_library(k: Builder) -> View:
     """The `LibraryWord`s of the object that the C function is in."""
-    return k.memory(k.arguments.load(CallWord.LIBRARY))
+    return k.memory(k.arguments.load(ArgumentWord.LIBRARY))
 
 
 def c_return(k: Builder, value: Value) -> None:
-    k.arguments.store(CallWord.LIBRARY, value=value)
+    k.arguments.store(ArgumentWord.LIBRARY, value=value)
 
 
 def part_of(library: View, word: LibraryWord) -> View:

@@ -1,14 +1,12 @@
 """LLVM: from the text of a module to object code, for any target. A process imports this only to compile."""
 
 import atexit
-import mmap
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from tilewright.errors import OutOfMemoryError
 from tilewright.jit import host
 from tilewright.jit.instruction_sets import InstructionSet
 from tilewright.support import forking, internals
@@ -16,8 +14,6 @@ from tilewright.support.signals import signals_deferred
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
 
-# A compile takes under 20 MB. If LLVM is refused any of it, it aborts the process.
-_COMPILE_BYTES = 48 << 20
 # Intel's JCC erratum: these CPUs decode a loop anew in every turn if one of its jumps touches a 32-byte boundary, which
 # made some scalar loops half as fast. LLVM can pad such jumps, but only by an option for the whole process.
 _SLOW_ON_CROSSING_JUMPS = ("skylake", "skylake-avx512")
@@ -79,18 +75,8 @@ def _initialise() -> None:
         llvm.set_option("tilewright", "--x86-branches-within-32B-boundaries")
 
 
-def _check_address_space() -> None:
-    try:
-        mmap.mmap(-1, _COMPILE_BYTES).close()
-    except OSError:
-        raise OutOfMemoryError(
-            f"Compiling a kernel needs {_COMPILE_BYTES >> 20} MiB, which the system refused."
-        ) from None
-
-
 def _emitted(text: str, instructions: InstructionSet, emit: Callable[[llvm.TargetMachine, llvm.ModuleRef], Any]) -> Any:
     global _is_resident
-    _check_address_space()
     # llvmlite frees an object and then marks it as freed. Ctrl-C between the two would have it freed again.
     with forking.lock, signals_deferred():
         try:

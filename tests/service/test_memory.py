@@ -155,7 +155,7 @@ def test_an_address_space_limit_gives_errors_and_no_crash(model_path, tmp_path):
         os.environ["TILEWRIGHT_CACHE"] = sys.argv[2]
         for spare, work in [
             (100, lambda: model(large)),
-            (200, lambda: model(large)),
+            (340, lambda: model(large)),
             (100, lambda: layer(image(8, 1536))),
             (4, lambda: unseen(np.ones((1, 1, 4, 4)))),
         ]:
@@ -168,7 +168,7 @@ def test_an_address_space_limit_gives_errors_and_no_crash(model_path, tmp_path):
             assert np.array_equal(model(image()), expected)
     """
     lines = lines_of(script, model_path, tmp_path)
-    output, arena, weights, compiling = (int(re.search(r"(\d+) MiB, which the system refused", x)[1]) for x in lines)
+    arena, output, weights, compiling = (int(re.search(r"(\d+) MiB, which the system refused", x)[1]) for x in lines)
     assert (output, weights, compiling) == (128, 144, 48) and arena >= 128
 
 

@@ -35,7 +35,10 @@ def _has_no_host_steps(number: int, inputs: list[np.ndarray]) -> Sequence[np.nda
 
 
 class Machine:
-    """It may be called from many threads at once. Machines that are given one `workspaces` share their arenas."""
+    """A schedule with its templates, which many threads may run at once.
+
+    Machines that are given one `workspaces` share their arenas.
+    """
 
     def __init__(
         self,

@@ -54,7 +54,7 @@ class ThreadPool:
         self.address = address_of(self._words)
         self.run = ctypes.CFUNCTYPE(None, _POINTER)(run_job.address)
         self.walk = ctypes.CFUNCTYPE(None)(walk.address)
-        """It takes a workspace's state. With no argument declared, ctypes passes that array's address sooner."""
+        """The walker, which takes a workspace's state. With no argument declared, ctypes passes that array sooner."""
         self._words[PoolWord.RUN_JOB] = run_job.address
         self.workers = 0
         self._serve = serve.address

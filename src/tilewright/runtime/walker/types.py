@@ -14,6 +14,7 @@ _NAMES = (
 
 class _TypeWords(dict[np.dtype, int]):
     def __missing__(self, dtype: np.dtype) -> int:
+        # Only a plan's port can have another type. Its word is never read back, and tells only the size.
         number = _NAMES.index(dtype.name) + 1 if dtype.name in _NAMES else 0
         self[dtype] = number + (dtype.itemsize << ITEM_BYTES_SHIFT)
         return self[dtype]
@@ -21,7 +22,9 @@ class _TypeWords(dict[np.dtype, int]):
 
 class _Types(dict[int, np.dtype]):
     def __missing__(self, word: int) -> np.dtype:
-        self[word] = named_dtype(_NAMES[word % (1 << ITEM_BYTES_SHIFT) - 1])
+        number = word % (1 << ITEM_BYTES_SHIFT)
+        assert number, "a register holds a type that has no number"
+        self[word] = named_dtype(_NAMES[number - 1])
         return self[word]
 
 

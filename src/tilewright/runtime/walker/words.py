@@ -167,7 +167,7 @@ class FactKind(IntEnum):
     STRIDE = 1
     """The stride of the axis at the index, in elements."""
     GAP = 2
-    """That stride, less what the other axis spans."""
+    """The same stride in bytes, less what the other axis spans."""
     IS_ROW_MAJOR = 3
     ELEMENT = 4
     """The element at the index, in row-major order, as a signed integer."""

@@ -163,18 +163,44 @@ def _elementwise(operator: Elementwise, inputs: Sequence[Spec], result: Spec) ->
 def _apply(function: str, operands: Sequence[Any], dtype: np.dtype) -> Any:
     first = operands[0]
     if isinstance(first, _Fraction) and function in ("floor", "ceil", "cast"):
-        if function == "cast" and (dtype.kind == "f" or first.numerator < 0):
+        if function == "cast" and dtype.kind == "f":
             raise _NoExpression
+        if function == "cast":
+            return _truncated(*first)
         return (first.numerator + (first.denominator - 1 if function == "ceil" else 0)) // first.denominator
     if function in ("add", "subtract", "multiply", "divide") and dtype.kind == "f":
         return _apply_to_floats(function, *operands)
     wholes = [_whole(operand) for operand in operands]
     if function in _ON_WHOLE_NUMBERS:
         return _ON_WHOLE_NUMBERS[function](*wholes)
-    # On these operands, every type's division and both kinds of remainder agree with Python's.
-    if function not in ("divide", "modulo", "remainder") or wholes[0] < 0 or wholes[1] <= 0:
+    if function == "and" and dtype.kind == "i":
+        return _masked(*(wholes[::-1] if is_open(wholes[1]) else wholes))
+    if function not in ("divide", "modulo", "remainder") or wholes[1] == 0:
         raise _NoExpression
-    return wholes[0] // wholes[1] if function == "divide" else wholes[0] % wholes[1]
+    dividend, divisor = wholes
+    if function == "modulo":
+        return dividend % divisor
+    if divisor < 0:
+        raise _NoExpression
+    if function == "remainder":
+        return dividend - _truncated(dividend, divisor) * divisor
+    return _truncated(dividend, divisor)
+
+
+def _truncated(dividend: int, divisor: int) -> int:
+    """The quotient by a positive divisor, rounded towards 0."""
+    return -(-dividend // divisor) if dividend < 0 else dividend // divisor
+
+
+def _masked(size: int, mask: int) -> int:
+    """`size & mask`, for a mask that keeps only the lowest bits, or drops only those, as in (n + 7) & ~7."""
+    if is_open(mask):
+        raise _NoExpression
+    low_bits = int(mask) if mask >= 0 else ~int(mask)
+    if low_bits & (low_bits + 1):
+        raise _NoExpression
+    rest = size % (low_bits + 1)
+    return rest if mask >= 0 else size - rest
 
 
 def _apply_to_floats(function: str, left: Any, right: Any) -> int | _Fraction:
@@ -185,7 +211,7 @@ def _apply_to_floats(function: str, left: Any, right: Any) -> int | _Fraction:
         return _quotient(a * b, a_under * b_under)
     if function != "divide":
         return _quotient(_ON_WHOLE_NUMBERS[function](a * b_under, b * a_under), a_under * b_under)
-    if a < 0 or b <= 0:
+    if b <= 0:
         raise _NoExpression
     return _quotient(a * b_under, b * a_under)
 

@@ -133,14 +133,20 @@ class Model:
         """Compile the model to one `.tw` file, which `load` opens without compiling anything.
 
         `shapes` gives inputs' shapes by name, in which a pair is a range of sizes: `{"x": (1, 3, (32, 1280), 640)}`.
-        An array in place of a shape is a sample, for an input whose values pick a branch or set shapes.
+        An array in place of a shape is a sample, for an input whose values set shapes.
+        A list of such dicts gives several samples. Sizes that were guessed or only sampled give a warning.
         `targets` names instruction sets, such as "avx2", which this CPU need not have. The default is its own.
         The file runs at other sizes and on other CPUs too, by compiling.
         """
         if not isinstance(path, str | os.PathLike):
             raise InvalidArgumentError(f"A model is saved to a path, not to a {type(path).__name__}.")
         trials = imported("tilewright.loading.shapes").trials_of(self._inputs, shapes)
-        imported("tilewright.loading.saving").save(self._source, Path(path), trials, targets)
+        imported("tilewright.loading.saving").save(self._source, Path(path), trials, targets).warn()
+
+    def warm(self, shapes: Shapes | None = None) -> None:
+        """Plan and compile for `shapes`, which are as in `save`, so that no later run at those sizes has to."""
+        planning = imported("tilewright.loading.shapes")
+        planning.cover_trials(runner_of(self), planning.trials_of(self._inputs, shapes), self._runner).warn()
 
     def release(self) -> None:
         """Free the memory that runs work in. The next run takes it again."""

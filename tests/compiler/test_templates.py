@@ -276,15 +276,10 @@ def test_a_long_series_of_cuts_visits_each_node_a_few_times(monkeypatch):
 def test_ranges_are_covered_with_a_few_templates_and_refused_sizes_are_passed_over(lowered):
     nodes = [node("MaxPool", "x", "p", kernel_shape=[2, 2], strides=[2, 2]), node("Resize", "p _ scales", "up")]
     model = load([*nodes, node("Add", "up x")], {"x": random(1, 4, 8, 8)}, {"scales": np.float32([1, 1, 2, 2])})
-    assert cover(model._runner, [RangedInput(FLOAT32, (1, 4, Range(2, 140), Range(20, 40)))])
+    assert not cover(model._runner, [RangedInput(FLOAT32, (1, 4, Range(2, 140), Range(20, 40)))])
     count = len(lowered)
     for height, width in [(2, 20), (4, 40), (8, 32), (34, 34), (140, 22)]:
         model(random(1, 4, height, width))
     assert len(lowered) == count <= 24
     with pytest.raises(tw.InvalidArgumentError, match="do not broadcast"):
         cover(model._runner, [RangedInput(FLOAT32, (1, 4, 7, Range(20, 40)))])
-
-
-def test_ranges_whose_shapes_depend_on_the_data_are_only_sampled():
-    model = load([node("NonZero", "x", "n"), node("Neg", "n")], {"x": random(9)})
-    assert not cover(model._runner, [RangedInput(FLOAT32, (Range(1, 100),))])

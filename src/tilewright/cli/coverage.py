@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tilewright as tw
-from tilewright.cli.files.inputs import sample_inputs
+from tilewright.cli.files.images import ImageOptions
+from tilewright.cli.files.inputs import read_inputs, sample_inputs
 from tilewright.cli.terminal import show, warn
 from tilewright.compiler.ranges import Range, RangedInput
 from tilewright.errors import InvalidArgumentError
@@ -19,7 +20,40 @@ _RANGE = re.compile(r"(\d+):(\d+)(?![^=]*=)")
 def trials_for(model: tw.Model, paths: Sequence[Path] | None, shapes: Sequence[str] | None) -> list[Trial]:
     if not paths and not shapes:
         return trials_of(model.inputs, None)
-    return [list(map(checked_input, model.inputs, _ranged_inputs(model.inputs, paths or [], shapes or [])))]
+    return [
+        list(map(checked_input, model.inputs, _ranged_inputs(model.inputs, own_paths, own_shapes)))
+        for own_paths, given in _file_samples(model.inputs, paths or [])
+        for own_shapes in _shape_samples(shapes or [], len(model.inputs) - given)
+    ]
+
+
+def _file_samples(ports: Sequence[TensorInfo], paths: Sequence[Path]) -> list[tuple[list[Path], int]]:
+    """The files of each sample, and how many inputs they give. A file that no longer fits starts the next sample."""
+    samples: list[tuple[list[Path], int]] = [([], 0)]
+    named = set[str]()
+    for path in paths:
+        names = read_inputs(ports, [path], ImageOptions()).keys() if path.suffix.lower() == ".npz" else set[str]()
+        count = len(names) or 1
+        files, given = samples[-1]
+        if files and (given + count > len(ports) or not named.isdisjoint(names)):
+            samples.append(([path], count))
+            named = set(names)
+        else:
+            samples[-1] = [*files, path], given + count
+            named.update(names)
+    return samples
+
+
+def _shape_samples(shapes: Sequence[str], free_inputs: int) -> list[list[str]]:
+    """The shapes of each sample. A shape for an input that has one already starts the next sample."""
+    samples: list[list[str]] = [[]]
+    for text in shapes:
+        name = text.rpartition("=")[0]
+        names = [each.rpartition("=")[0] for each in samples[-1]]
+        if names and (len(names) >= free_inputs or name and name in names):
+            samples.append([])
+        samples[-1].append(text)
+    return samples
 
 
 def _ranged_inputs(ports: Sequence[TensorInfo], paths: Sequence[Path], shapes: Sequence[str]) -> list[RangedInput]:
@@ -47,5 +81,5 @@ def _described(port: TensorInfo, x: RangedInput) -> str:
 def show_coverage(path: Path, model: tw.Model, coverage: Coverage) -> None:
     for trial in coverage.accepted:
         show(f"{path}: ready for {', '.join(map(_described, model.inputs, trial))}")
-    if not coverage.is_certain:
-        warn("Some of this model's shapes depend on its data. They were only sampled, so a kernel may be missing.")
+    for caveat in coverage.caveats:
+        warn(caveat)

@@ -69,9 +69,9 @@ def value_reads(node: Node) -> list[int]:
     return reads
 
 
-def needed_values(nodes: Sequence[Node]) -> set[int]:
-    """The tensors whose values have to be known while these nodes are planned as one unit."""
-    needed: set[int] = set()
+def needed_values(nodes: Sequence[Node], results: Collection[int] = ()) -> set[int]:
+    """The tensors whose values have to be known to plan these nodes as one unit, and to fold the `results`."""
+    needed = set(results)
     for node in reversed(nodes):
         operator = node.operator
         is_folded = operator.is_dynamic or is_foldable(operator) and not needed.isdisjoint(node.outputs)

@@ -24,9 +24,9 @@ MOST_BYTES = 1 << 30
 """The most bytes that one plan computes in advance. Constant folding may use this, and more for larger weights."""
 
 
-def shaping_tensors(program: Program) -> set[int]:
-    """The tensors whose values some shape depends on."""
-    tensors: set[int] = set()
+def shaping_tensors(program: Program, outputs: Iterable[int] = ()) -> set[int]:
+    """The tensors whose values some shape depends on. The values of `outputs` set shapes elsewhere."""
+    tensors = set(outputs)
     for node in reversed(program.nodes):
         if is_foldable(node.operator) and not tensors.isdisjoint(node.outputs) or node.operator.is_dynamic:
             tensors.update(node.reads)

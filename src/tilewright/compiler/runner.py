@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,22 +11,11 @@ from tilewright.compiler.passes import optimise
 from tilewright.compiler.program import Program
 from tilewright.compiler.scheduling import Scheduled, make_schedule
 from tilewright.compiler.template_builder import Ports, SharedConstants, TemplateBuilder
-from tilewright.compiler.variables import Guards
-from tilewright.errors import Error, OutOfMemoryError
 from tilewright.runtime.machine import Machine
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.template import Template
-from tilewright.runtime.walker.words import Mode, Opcode
 from tilewright.sizes.classes import SizeClass
 from tilewright.support import dump
-
-
-class Prepared(NamedTuple):
-    guards: list[Guards]
-    """Other inputs that meet all these guards need no other templates, or are refused for the same reason."""
-    is_complete: bool
-    """If not, there are later units, whose shapes only a run shows."""
-    refusal: Error | None = None
 
 
 class Units:
@@ -66,27 +54,6 @@ class Runner(Machine):
     @classmethod
     def of(cls, program: Program, settings: Settings) -> Runner:
         return cls(Units(program, settings))
-
-    def prepare(self, inputs: Sequence[np.ndarray]) -> Prepared:
-        """Make the first unit's templates, with and without transforms, and run nothing."""
-        schedule = self.schedule
-        opcodes = schedule.instructions[:, 0].tolist()
-        is_complete = set(opcodes[opcodes[0] == Opcode.RUN :]) <= {Opcode.MOVE, Opcode.CONSTANT, Opcode.END}
-        if opcodes[0] != Opcode.RUN:
-            return Prepared([], is_complete)
-        classifier, registers, _ = schedule.units[0]
-        operands = [inputs[register] for register in registers]
-        guards = []
-        try:
-            for mode in (0, Mode.DIRECT_SUMS):
-                linked = self.templates.provide(0, *classifier.classify(operands, None, not mode), mode)
-                guards.append(Guards(classifier, operands, linked.template.sizes))
-        except OutOfMemoryError:
-            raise
-        except Error as error:
-            sizes = self.units.builder(0).refusal_guards(*classifier.classify(operands))
-            return Prepared([Guards(classifier, operands, sizes)], True, error)
-        return Prepared(guards, is_complete)
 
     def release(self) -> None:
         super().release()

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Collection, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from copy import copy as copy_object
 from dataclasses import replace
 from functools import partial
@@ -107,12 +107,14 @@ class TemplateBuilder:
         """The inputs as a lowering sees them. Their open sizes can be used as long as the result is kept."""
         return with_exact_fallback(lambda variables: variables.inferred(self._infer), size_class, values)[0]
 
-    def refusal_guards(self, size_class: SizeClass, values: Sequence[int]) -> SizeProgram:
-        """The guards that other sizes meet if they are refused for the same reason as these."""
+    def refusal_guards(self, size_class: SizeClass, values: Sequence[int]) -> SizeProgram | None:
+        """The guards that other sizes meet if a shape rule refuses them as it does these. None if no rule does."""
         variables = Variables(size_class, values)
-        with suppress(Error):
+        try:
             self._infer(variables.specs)
-        return extract_program(variables.trace, [])[0]
+        except Error:
+            return extract_program(variables.trace, [])[0]
+        return None
 
     def constant_bytes(self) -> int:
         """The size of the constants, with all that has been packed from them so far."""

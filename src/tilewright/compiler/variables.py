@@ -4,13 +4,21 @@ import logging
 import os
 import traceback
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from tilewright.compiler.control_flow import If
 from tilewright.compiler.program import Program
 from tilewright.errors import OutOfMemoryError
+from tilewright.ops.attention import Attention
+from tilewright.ops.convolution import Convolving
+from tilewright.ops.einsum import Einsum
+from tilewright.ops.integer_products import IntegerProduct
+from tilewright.ops.matmul import MatMul
 from tilewright.ops.operator import Spec
+from tilewright.ops.recurrent import Recurrent
+from tilewright.ops.sampling.blocks import DeformConv
 from tilewright.runtime.array import Shape
 from tilewright.sizes.classes import (
     REPRESENTATIVES,
@@ -22,11 +30,11 @@ from tilewright.sizes.classes import (
     Span,
     Strides,
 )
-from tilewright.sizes.program import SizeProgram
 from tilewright.sizes.size import Trace, is_open
 
 _log = logging.getLogger("tilewright")
 _Result = TypeVar("_Result")
+_PRODUCTS = (Attention, Convolving, DeformConv, Einsum, IntegerProduct, MatMul, Recurrent)
 
 
 def classifier_of(program: Program, pinned: Collection[int], ratio: int = WIDE) -> Classifier:
@@ -35,12 +43,12 @@ def classifier_of(program: Program, pinned: Collection[int], ratio: int = WIDE) 
     return Classifier(stated, tuple(number for number, x in enumerate(program.inputs) if x in pinned), ratio)
 
 
-class Guards(NamedTuple):
-    """What other arrays must share with these `inputs` to be treated alike: their class, and the guards of `sizes`."""
-
-    classifier: Classifier
-    inputs: Sequence[np.ndarray]
-    sizes: SizeProgram
+def has_products(program: Program) -> bool:
+    """Whether a unit, or a branch that is folded into it, has a convolution or a matrix product."""
+    return any(
+        isinstance(operator, _PRODUCTS) or isinstance(operator, If) and any(map(has_products, operator.branches))
+        for operator in (node.operator for node in program.nodes)
+    )
 
 
 class Variables:

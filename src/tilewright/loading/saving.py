@@ -66,7 +66,7 @@ def compile_targets(
         runner = Runner(recorder) if packings.can_run else _ForeignRunner(recorder, translation.runner)
         coverages.append(cover_trials(runner, trials))
         compiled.append(TargetTemplates(target, recorder.entries(), packings, target is packed_target))
-    return compiled, coverages[0]._replace(is_certain=all(coverage.is_certain for coverage in coverages))
+    return compiled, coverages[0]._replace(doubts={doubt for coverage in coverages for doubt in coverage.doubts})
 
 
 def _is_named_onnx(path: Path) -> bool:

@@ -1,20 +1,25 @@
 """The sizes that a model is compiled for in advance: checks those that are given, guesses the rest, and covers them."""
 
 import operator
+import warnings
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.compiler.coverage.walk import Doubt
 from tilewright.compiler.ranges import Range, RangedInput, cover
 from tilewright.compiler.runner import Runner
 from tilewright.dtypes import computed_type, widened
 from tilewright.errors import Error, InvalidArgumentError, blame
 from tilewright.frontends.onnx.tensors import TensorInfo
+from tilewright.runtime.machine import Machine
 
 Extent = int | tuple[int, int]
 """A size, or a range of sizes with both ends included."""
-Shapes = Mapping[str, Sequence[Extent] | np.ndarray]
+Sample = Mapping[str, Sequence[Extent] | np.ndarray]
+Shapes = Sample | Sequence[Sample]
 Trial = Sequence[RangedInput]
 """One set of inputs to compile for, with an entry for each of the model's inputs."""
 
@@ -25,25 +30,48 @@ _VOLUME_SIDES = (32, 64)
 
 class Coverage(NamedTuple):
     accepted: list[Trial]
-    is_certain: bool
-    """Whether every size of the accepted trials has a plan. Shapes that depend on the data are only sampled."""
+    doubts: set[Doubt]
+    """Why some shapes of the accepted trials were only sampled."""
+
+    @property
+    def caveats(self) -> list[str]:
+        """What the user has to know: which sizes were guessed, and why some shapes were only sampled."""
+        caveats = [] if self.accepted else ["Nothing was planned, since the model takes a sequence."]
+        if guesses := _guesses(self.accepted):
+            caveats.append(guesses)
+        if reasons := "; ".join(doubt.value for doubt in Doubt if doubt in self.doubts):
+            caveats.append(f"Some shapes were only sampled, so a plan or a kernel may be missing: {reasons}.")
+        return caveats
+
+    def warn(self) -> None:
+        """Give each caveat as a warning to the caller of the calling function."""
+        for caveat in self.caveats:
+            warnings.warn(caveat, stacklevel=3)
 
 
-def cover_trials(runner: Runner, trials: Sequence[Trial]) -> Coverage:
-    """Plan the model for each trial. It may refuse some trials, which may be guesses, but not all."""
-    accepted = []
-    is_certain = bool(trials)
-    refusal = None
-    for trial in trials:
-        try:
-            is_certain &= cover(runner, trial)
-            accepted.append(trial)
-        except Error as error:
-            refusal = error
-    if refusal is not None and not accepted:
-        hint = " These sizes were guessed: give the inputs' shapes, or --shape." if len(trials) > 1 else ""
-        raise type(refusal)(f"{refusal}{hint}")
-    return Coverage(accepted, is_certain)
+def cover_trials(runner: Runner, trials: Sequence[Trial], machine: Machine | None = None) -> Coverage:
+    """Plan the model for each trial. It must accept every sample: of the guesses for one sample, at least one."""
+    accepted: list[Trial] = []
+    doubts = set[Doubt]()
+    for _, group in groupby(trials, key=lambda trial: [None if x.guess else x.shape for x in trial]):
+        alternatives = list(group)
+        refusals = []
+        for trial in alternatives:
+            try:
+                doubts |= cover(runner, trial, machine)
+                accepted.append(trial)
+            except Error as error:
+                refusals.append(error)
+        guesses = _guesses(alternatives)
+        if len(refusals) == len(alternatives) or refusals and not guesses:
+            raise type(refusals[-1])(f"{refusals[-1]} {guesses}".strip())
+    return Coverage(accepted, doubts)
+
+
+def _guesses(trials: Sequence[Trial]) -> str:
+    """A sentence on the sizes that were guessed, or none."""
+    guessed = dict.fromkeys(f"{x.guess} [{', '.join(map(str, x.shape))}]" for trial in trials for x in trial if x.guess)
+    return f"These sizes were guessed: {', '.join(guessed)}. Give the inputs' shapes, or --shape." if guessed else ""
 
 
 def checked_input(info: TensorInfo, x: RangedInput) -> RangedInput:
@@ -56,8 +84,20 @@ def checked_input(info: TensorInfo, x: RangedInput) -> RangedInput:
 
 
 def trials_of(inputs: Sequence[TensorInfo], shapes: Shapes | None) -> list[Trial]:
-    """The trials for the `shapes` of `Model.save`. There are several if some open sizes have to be guessed."""
-    given = _checked_shapes(inputs, {} if shapes is None else shapes)
+    """The trials for the `shapes` of `Model.save` and `Model.warm`."""
+    samples: Sequence[Any] = (
+        shapes if isinstance(shapes, list | tuple) and shapes else [{} if shapes is None else shapes]
+    )
+    if not all(isinstance(sample, Mapping) for sample in samples):
+        raise InvalidArgumentError(
+            f"shapes is {shapes!r}, but must be a dict of shapes by the inputs' names, or a list of such dicts."
+        )
+    return [trial for sample in samples for trial in _sample_trials(inputs, sample)]
+
+
+def _sample_trials(inputs: Sequence[TensorInfo], sample: Sample) -> list[Trial]:
+    """There are several if some open sizes have to be guessed."""
+    given = _checked_shapes(inputs, sample)
     if any(info.is_sequence for info in inputs):
         # What such a model plans depends on its sequences' items.
         return []
@@ -74,8 +114,13 @@ def trials_of(inputs: Sequence[TensorInfo], shapes: Shapes | None) -> list[Trial
         trial = [given[info.name] if info.name in given else _guessed(info, symbols, side) for info in inputs]
         if trial not in trials:
             trials.append(trial)
-    samples = {name: value for name, value in (shapes or {}).items() if isinstance(value, np.ndarray)}
-    return [[_ranged(info, shape, samples.get(info.name)) for info, shape in zip(inputs, trial)] for trial in trials]
+    arrays = {name: value for name, value in sample.items() if isinstance(value, np.ndarray)}
+    # A shape that is the same at every side has had no size guessed, except a batch size of 1.
+    guesses = [info.name if len(set(shapes)) > 1 else None for info, shapes in zip(inputs, zip(*trials))]
+    return [
+        [_ranged(x, shape, arrays.get(x.name))._replace(guess=guess) for x, shape, guess in zip(inputs, trial, guesses)]
+        for trial in trials
+    ]
 
 
 def _ranged(info: TensorInfo, shape: tuple[Extent, ...], sample: np.ndarray | None) -> RangedInput:
@@ -86,10 +131,8 @@ def _ranged(info: TensorInfo, shape: tuple[Extent, ...], sample: np.ndarray | No
     return RangedInput(computed_type(np.dtype(np.float32) if info.dtype is None else info.dtype), sizes)
 
 
-def _checked_shapes(inputs: Sequence[TensorInfo], shapes: Shapes) -> dict[str, tuple[Extent, ...]]:
+def _checked_shapes(inputs: Sequence[TensorInfo], shapes: Sample) -> dict[str, tuple[Extent, ...]]:
     by_name = {info.name: info for info in inputs}
-    if not isinstance(shapes, Mapping):
-        raise InvalidArgumentError(f"shapes is {shapes!r}, but must be a dict of shapes by the inputs' names.")
     checked = {}
     for name, value in shapes.items():
         shape = value.shape if isinstance(value, np.ndarray) else value
@@ -132,6 +175,8 @@ def _guessed(info: TensorInfo, symbols: Mapping[str, Extent], side: int) -> tupl
             f"The model does not state the shape of the input {info.name!r}. Give it in shapes, or by --shape."
         )
     guesses = (1, 3, side, side) if len(info.shape) == 4 else (1, *[side] * len(info.shape))
+    if _is_recurrent_state(info.shape):
+        guesses = (1, 1, 1)
     extents: list[Extent] = []
     for size, guess in zip(info.shape, guesses):
         if isinstance(size, str):
@@ -139,3 +184,8 @@ def _guessed(info: TensorInfo, symbols: Mapping[str, Extent], side: int) -> tupl
         else:
             extents.append(guess if size is None else size)
     return tuple(extents)
+
+
+def _is_recurrent_state(shape: Sequence[int | str | None]) -> bool:
+    """Whether a shape reads as [layers, batch, width]. A first size of 1 is more likely a batch."""
+    return [type(size) is int for size in shape] == [True, False, True] and shape[0] != 1

@@ -119,6 +119,8 @@ class Operator:
     """Gives the output arrays, which may be views, from a `Site` and the inputs. An op without it is a host step."""
     evaluate: ClassVar[Callable[..., Any]]
     """Computes the op in NumPy, for folding constants and for host steps."""
+    largest_count: ClassVar[Callable[..., int]]
+    """For an op whose last output is a count that the data sets: its bound, from the inputs' specs."""
 
     def __init_subclass__(cls, kind: str | None = None, public: bool = False) -> None:
         if inspect.get_annotations(cls) or Operator in cls.__bases__:

@@ -27,6 +27,10 @@ from tilewright.sizes.size import minimum, typical
 class Counting(Operator):
     """An op whose one result says how many elements a later op selects."""
 
+    def largest_count(self, *inputs: Spec) -> int:
+        """The last input is the one whose elements are counted."""
+        return math.prod(inputs[-1].shape)
+
 
 class CountNonZero(Counting, kind="CountNonZero"):
     def infer(self, x: Spec) -> Spec:

@@ -58,6 +58,10 @@ class NonMaxSuppression(Operator, kind="NonMaxSuppression"):
             room = room if most.value is None else minimum(room, maximum(most.value.item(), 0))
         return [Spec(INT64, (*scores.shape[:2], room)), Spec(INT64, scores.shape[:2]), Spec(INT64, (1,))]
 
+    def largest_count(self, boxes: Spec, scores: Spec, *limits: Spec | None) -> int:
+        selected, _, _ = self.infer(boxes, scores, *limits)
+        return math.prod(selected.shape)
+
     def lower(
         self,
         site: Site,

@@ -51,6 +51,19 @@ class SizeProgram(NamedTuple):
             _interpret(self.checks, slots, _ON_ARRAYS)
         return [slots[guard] for guard in self.guards]
 
+    def computed(self, variables: Sequence[np.ndarray | int], wanted: Iterable[int]) -> dict[int, Any]:
+        """The `wanted` slots, and those that they follow from, for many sets of variables that the guards admit."""
+        slots: dict[int, Any] = dict(enumerate((*variables, *self.constants)))
+        instructions = list(enumerate((*self.checks, *self.body), len(slots)))
+        needed = set(wanted)
+        for slot, (_, left, right) in reversed(instructions):
+            if slot in needed:
+                needed.update((left, right))
+        for slot, (name, left, right) in instructions:
+            if slot in needed:
+                slots[slot] = _ON_ARRAYS[name](slots[left], slots[right])
+        return slots
+
 
 def _interpret(instructions: Iterable[Instruction], slots: list[Any], functions: dict[str, Any]) -> None:
     for name, left, right in instructions:

@@ -21,7 +21,7 @@ def warm(
 ) -> None:
     """Compile a model's kernels into the cache, so that later processes start fast.
 
-    A size in --shape may be a range, as in 1,3,48,16:2000.
+    A size in --shape may be a range, as in 1,3,48,16:2000. An input that is given again starts another sample.
     """
     _check_cache()
     model = tw.load(model_path, threads=threads, exact=exact, precision=precision)

@@ -89,10 +89,10 @@ def test_an_old_cpu_gets_a_status(project):
 @on_x86
 @needs("x86_64-w64-mingw32-gcc", "wine")
 def test_windows_under_wine(tmp_path):
-    """Winograd's kernels have frames so large that they call the stack probe."""
-    nodes = [node("Conv", "image v", "small", strides=[4, 4]), node("Conv", "small w", "maps"), *SOURCE.graph.node[1:]]
-    weights = {"v": RANDOM.standard_normal((64, 3, 1, 1), "f"), "w": RANDOM.standard_normal((64, 64, 3, 3), "f")}
-    source = build(nodes, {"image": IMAGE}, weights, fixed=True)
+    """The kernel that transposes the Gemm's weights has so large a frame that it calls the stack probe."""
+    nodes = [node("Conv", "image w", "maps"), node("GlobalAveragePool", "maps", "means"), node("Flatten", "means", "z")]
+    weights = {"w": RANDOM.standard_normal((128, 3, 1, 1), "f"), "v": RANDOM.standard_normal((100, 128), "f")}
+    source = build([*nodes, node("Gemm", "z v", transB=1)], {"image": IMAGE}, weights, fixed=True)
     expected = tw.load(source.SerializeToString())(IMAGE)[0]
     write_project(tmp_path, "--system=windows", source=source)
     shell("x86_64-w64-mingw32-gcc -Inet main.c net/net.obj -o example.exe", tmp_path)

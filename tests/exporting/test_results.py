@@ -9,7 +9,7 @@ from onnx import helper
 import tilewright as tw
 from tests.compiler.test_loops import LAYERS
 from tests.exporting.harness import export, needs
-from tests.models import build, node
+from tests.models import build, either, node
 from tests.quantised import levels
 from tests.service.harness import image, network
 from tilewright.jit import current_target
@@ -78,6 +78,29 @@ def test_a_quantised_convolution(tmp_path):
     constants = {"s": np.float32(0.02), "z": np.uint8(120), "w": levels(16, 16, 3, 3, dtype=np.int8), "o": np.int8(0)}
     source = build([node("QLinearConv", "x s z w s o t z")], {"x": x}, {**constants, "t": np.float32(1)}, fixed=True)
     check(source, tmp_path, [[x], [levels(1, 16, 12, 12, seed=1)]])
+
+
+def test_both_branches_of_an_if(tmp_path):
+    x = normal(4, 8)
+    nodes = [either("c", node("MatMul", "x w", "a"), node("Transpose", "x", "b"))]
+    source = build(nodes, {"x": x, "c": np.array(True)}, {"w": normal(8, 8)}, fixed=True)
+    check(source, tmp_path, [[x, np.array(True)], [x, np.array(False)]])
+
+
+@pytest.mark.parametrize("is_foreign", [False, True])
+def test_a_detectors_own_suppression(is_foreign, tmp_path, monkeypatch):
+    """The exporter need not be able to run the target."""
+    monkeypatch.setattr(saving, "_runs_here", lambda target: not is_foreign)
+    boxes = np.abs(normal(1, 40, 4))
+    scores = RANDOM.random((1, 1, 40), np.float32)
+    nodes = [
+        node("NonMaxSuppression", "boxes scores most overlap least", "kept"),
+        node("Gather", "kept two", "numbers", axis=1),
+        node("Gather", "boxes numbers", axis=1),
+    ]
+    constants = {"most": [40], "overlap": np.float32([0.5]), "least": np.float32([0.5]), "two": 2}
+    source = build(nodes, {"boxes": boxes, "scores": scores}, constants, "y kept", fixed=True)
+    check(source, tmp_path, [[boxes, scores * np.float32(scale)] for scale in (1, 0, 0.55, 100)])
 
 
 def test_a_loop_with_a_scan_output_of_unstated_shape(tmp_path, capsys):

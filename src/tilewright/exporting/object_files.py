@@ -107,7 +107,8 @@ def mach_o(section: Section, exports: Exports) -> bytes:
     symbol_table = struct.Struct("<6I")
     symbol_ranges = struct.Struct("<8I48x")
     symbol = struct.Struct("<IBBHQ")
-    defined, undefined = 0x0F, 0x01
+    defined = 0x0F
+    undefined = 0x01
     macos_11 = (1, 11 << 16)
     instructions = 0x80000400
     # X86_64_RELOC_BRANCH and ARM64_RELOC_BRANCH26 are both 2: here external, of 4 bytes, and relative.

@@ -98,7 +98,8 @@ def test_the_cache_stays_near_its_capacity(tmp_path, monkeypatch):
 
 def test_after_warm_a_process_needs_no_llvm_even_for_nan(model_path, tmp_path):
     warm = "from tilewright.cli import main; main(sys.argv[1:])"
-    *ready, summary = lines_of(warm, "warm", model_path, TILEWRIGHT_CACHE=tmp_path)
+    shapes = [f"--shape=1,32,{side},{side}" for side in (64, 224, 640)]
+    *ready, summary = lines_of(warm, "warm", model_path, *shapes, TILEWRIGHT_CACHE=tmp_path)
     assert [line.split(", ")[-1] for line in ready] == ["64]", "224]", "640]"]
     assert f"{tmp_path} ({len(kernels_in(tmp_path))} kernels" in summary
     script = """

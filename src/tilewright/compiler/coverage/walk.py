@@ -124,7 +124,7 @@ class Walk:
             steps = np.tile(_SAMPLED_COUNTS, states.rows)
             states = states.taken(np.repeat(np.arange(states.rows), len(_SAMPLED_COUNTS)))
         count = states.registers[register]
-        assert count.values is not None
+        assert count.values is not None and count.most is not None
         most = np.where(count.most >= _UNBOUNDED, _MOST_ITERATIONS, count.most)
         values = np.minimum(count.values[0] + steps, most)
         return states.updated({register: count._replace(values=(values,), most=None)})

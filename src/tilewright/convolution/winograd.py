@@ -172,7 +172,10 @@ class Winograd(Algorithm):
         points = self._points_record(planner, operands.weights, plain_panels, tasks.block)
         epilogue, arguments = operands._replace(row_steps=row_steps).bind(planner)
         is_ragged = problem.channels % self.input_lanes != 0
-        options = WinogradOptions(scheme, problem.dtype, self.input_lanes, is_ragged, self.on_the_fly, checks_accuracy)
+        is_narrow = problem.channels < self.input_lanes
+        options = WinogradOptions(
+            scheme, problem.dtype, self.input_lanes, is_ragged, self.on_the_fly, checks_accuracy, is_narrow
+        )
         if plain_panels is not None:
             arguments["check"] = self._check_record(planner, operands, plain_panels, tasks.total)
         patch = products_stride(scheme, tiling.width, self.lanes)

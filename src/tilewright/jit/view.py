@@ -91,22 +91,28 @@ class View:
         plain = f"load {llvm_type(stored, width)}, ptr {place}, align {stored.itemsize}"
         if count is None:
             return k.emit(plain, stored, width).astype(self.dtype)
-
-        def masked() -> Value:
-            name = f"llvm.masked.load.{llvm_suffix(stored, width)}.p0"
-            zeros = k.constant(0, stored, width)
-            mask = k.first_lanes(count, width)
-            return k.call(name, [f"ptr {place}", f"i32 {stored.itemsize}", mask, zeros], stored, width)
-
         if k.target.cheap_masks:
-            return masked().astype(self.dtype)
+            return self._masked(place, count, width).astype(self.dtype)
         result = k.variable(k.constant(0, stored, width))
         with k.when(count >= width):
             result.value = k.emit(plain, stored, width)
         with k.when(count < width):
-            is_word = stored.itemsize < 4 and width * stored.itemsize in (4, 8)
-            result.value = self._short_vector(place, count, width) if is_word else masked()
+            result.value = self._masked(place, count, width)
         return result.value.astype(self.dtype)
+
+    def partial_vector(self, *index: Index, count: Value, lanes: int) -> Value:
+        """`vector`, for a `count` that is always below `lanes`. It has no branch, so it compiles sooner."""
+        return self._masked(self._place(index, lanes, count), count, lanes).astype(self.dtype)
+
+    def _masked(self, place: str, count: Value, lanes: int) -> Value:
+        k = self.k
+        stored = self._stored
+        if not k.target.cheap_masks and stored.itemsize < 4 and lanes * stored.itemsize in (4, 8):
+            return self._short_vector(place, count, lanes)
+        name = f"llvm.masked.load.{llvm_suffix(stored, lanes)}.p0"
+        zeros = k.constant(0, stored, lanes)
+        mask = k.first_lanes(count, lanes)
+        return k.call(name, [f"ptr {place}", f"i32 {stored.itemsize}", mask, zeros], stored, lanes)
 
     def _short_vector(self, place: str, count: Value, lanes: int) -> Value:
         """The first lanes of a vector that fits an integer. Only AVX-512 has masked loads of bytes and int16."""

@@ -9,12 +9,13 @@ stride: with stride 2, the even and the odd pixels of an axis are two inputs, ea
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import INT64, UINT8, Builder, Status, Value, Variable, View
+from tilewright.jit import INT64, UINT8, Builder, Index, Status, Value, Variable, View
 from tilewright.kernels.convolution.linear_map import apply_both_ways
 from tilewright.kernels.convolution.winograd_check import Patch, PatchCheck, PatchSize, Verdict
 from tilewright.kernels.convolution.winograd_products import Sweep, points_record
@@ -39,6 +40,8 @@ class WinogradOptions(NamedTuple):
     """Whether the weights are transformed across only as they are multiplied."""
     checks_accuracy: bool = False
     """Whether the pixels and their products are floats. A rounded or quantised layer has a coarser error anyway."""
+    narrow_input: bool = False
+    """Whether the input channels do not even fill one vector, as in a network's first layer."""
 
 
 def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
@@ -113,6 +116,7 @@ class _Patches:
         self.scheme = options.scheme
         self.lanes = options.input_lanes
         self.is_ragged = options.ragged_input
+        self.is_narrow = options.narrow_input
         self.grid = (self.x.shape[0], self.window.out_size[0], *self.counts)
         self.phase_depth = self.window.taps[0] * self.channels
         """The terms that each phase adds to a sum."""
@@ -163,11 +167,14 @@ def _transform_input(k: Builder, patches: _Patches, patch: Patch, out: View, siz
     lead = steps[1] * (k.target.winograd_input_lead * scheme.outputs[1] + scheme.taps[1] - 1)
 
     def read(pixel: View, count: Value | None) -> Value:
-        vector = pixel.vector(0, count=count, lanes=lanes).astype(out.dtype)
+        if patches.is_narrow:
+            vector = pixel.partial_vector(0, count=channels, lanes=lanes).astype(out.dtype)
+        else:
+            vector = pixel.vector(0, count=count, lanes=lanes).astype(out.dtype)
         return vector - patches.padding_pixel.load(0).astype(out.dtype) if x.dtype == UINT8 else vector
 
     def transform(pixels_at: Callable[[Value], list[list[View]]], corner_pixel: View, start: Value) -> None:
-        with k.loop(0, channels, lanes) as c:
+        with nullcontext(k.index(0)) if patches.is_narrow else k.loop(0, channels, lanes) as c:
             # A large map comes from beyond L2, in more streams than the CPU follows by itself.
             ahead = corner_pixel.shifted(0, lead, c).in_register()
             for pixel in chain.from_iterable(_grid(ahead, steps, (scheme.patch[0], scheme.outputs[1]))):
@@ -180,6 +187,9 @@ def _transform_input(k: Builder, patches: _Patches, patch: Patch, out: View, siz
                 for j, value in enumerate(values):
                     out.store(i, j, start + c, value=value)
 
+    def pixel_or_padding(row: Value, column: Value) -> View:
+        return plane[row, column].where(inside((depth, row, column), x.shape[1:]), patches.padding_pixel)
+
     with nest(k, (patches.phases.shape[0], window.taps[0])) as (phase, tap):
         rows, columns = patches.input_positions(corner, phase)
         has_every_tap = (patches.phases.load(phase, 0) + patches.phases.load(phase, 1)).equals(0)
@@ -188,17 +198,25 @@ def _transform_input(k: Builder, patches: _Patches, patch: Patch, out: View, siz
         first = plane.shifted(rows[0], columns[0])
         start = phase * patches.phase_depth + tap * channels
         is_interior = inside((depth, rows[0], columns[0]), x.shape[1:]) & inside((rows[-1], columns[-1]), x.shape[2:])
-        with k.when(is_interior):
-            transform(lambda c: _grid(first.shifted(0, 0, c).in_register(), steps, scheme.patch), first, start)
-        with k.when(~is_interior):
-            pixels = [
-                [plane[i, j].where(inside((depth, i, j), x.shape[1:]), patches.padding_pixel) for j in columns]
-                for i in rows
-            ]
-            transform(lambda c: [[pixel.shifted(c) for pixel in row] for row in pixels], first, start)
+        if patches.is_narrow:
+            # A patch on the border is copied with its padding. Then one transform serves both kinds: half the code.
+            padded = k.local(x.dtype, *scheme.patch, lanes)
+            with k.when(~is_interior), nest(k, scheme.patch) as (i, j):
+                pixel = pixel_or_padding(rows[0] + i * steps[0], columns[0] + j * steps[1])
+                padded.store(i, j, 0, value=pixel.partial_vector(0, count=channels, lanes=lanes))
+            axes = zip(steps, first.strides, padded.strides)
+            strides = [k.select(is_interior, step * stride, packed) for step, stride, packed in axes]
+            source = first.where(is_interior, padded).restrided(padded.shape, (*strides, 1))
+            transform(lambda _: _grid(source.in_register(), (1, 1), scheme.patch), first, start)
+        else:
+            with k.when(is_interior):
+                transform(lambda c: _grid(first.shifted(0, 0, c).in_register(), steps, scheme.patch), first, start)
+            with k.when(~is_interior):
+                pixels = [[pixel_or_padding(row, column) for column in columns] for row in rows]
+                transform(lambda c: [[pixel.shifted(c) for pixel in row] for row in pixels], first, start)
 
 
-def _grid(plane: View, steps: Sequence[Value], counts: tuple[int, int]) -> list[list[View]]:
+def _grid(plane: View, steps: Sequence[Index], counts: tuple[int, int]) -> list[list[View]]:
     """So many rows and columns of pixels, `steps` apart. A register for each row and each column addresses all."""
     lines = [plane]
     for _ in range(1, counts[0]):

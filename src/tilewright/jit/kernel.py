@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
@@ -68,8 +68,19 @@ class Compilation:
 
     def store_trace(self) -> None:
         """Call this once the cache holds its image, to which the trace leads."""
-        if self.trace_entry and not sources.is_edited():
-            cache.write(self.trace_entry, self.signature.encoded())
+        if self.trace_entry is None:
+            return
+        if batch := _batch.get():
+            batch.traces[self.trace_entry] = self.signature
+        else:
+            _store_traces({self.trace_entry: self.signature})
+
+
+def _store_traces(signatures: Mapping[str, Signature]) -> None:
+    """Store signatures under the names of their entries. The look for edits takes milliseconds, so they share one."""
+    if signatures and not sources.is_edited():
+        for entry, signature in signatures.items():
+            cache.write(entry, signature.encoded())
 
 
 class Kernel:
@@ -178,6 +189,8 @@ class _Batch:
         self._count_helpers = count_helpers
         self.queue: CompileQueue | None = None
         self.compilations: list[Compilation] = []
+        self.traces: dict[str, Signature] = {}
+        """What is stored when the batch ends, by the name of its entry."""
 
     def add(self, compilation: Compilation) -> None:
         self.queue = self.queue or imported("tilewright.jit.parallel").CompileQueue(self._count_helpers())
@@ -207,3 +220,4 @@ def compiling_together(count_helpers: Callable[[], int]) -> Iterator[None]:
         _batch.reset(token)
         if batch.queue:
             batch.queue.close()
+        _store_traces(batch.traces)

@@ -2,25 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from functools import cache
 from itertools import combinations
 
 from tilewright.jit import Builder, Value
 from tilewright.kernels.convolution.cook_toom import Matrix
 
 _Terms = list[tuple[Fraction, Value]]
+_Pairs = list[tuple[int, int]]
 
 
 def apply_matrix(k: Builder, matrix: Matrix, values: Sequence[Value]) -> list[Value]:
     """matrix @ values. Two columns, or two rows, that differ only in some signs share their arithmetic."""
-    rows = [list(row) for row in matrix]
+    column_pairs, rows, row_pairs = _folded(matrix)
     values = list(values)
-    for i, j in _mirrored_pairs(list(zip(*matrix))):
+    for i, j in column_pairs:
         values[i], values[j] = values[i] + values[j], values[i] - values[j]
-        for row in rows:
-            row[i], row[j] = (row[i] + row[j]) / 2, (row[i] - row[j]) / 2
 
     results: dict[int, Value] = {}
-    for i, j in _mirrored_pairs(rows):
+    for i, j in row_pairs:
         same = _combine(k, [(a, value) for a, b, value in zip(rows[i], rows[j], values) if a == b])
         opposite = [(a, value) for a, b, value in zip(rows[i], rows[j], values) if a != b]
         scale = opposite[-1][0]
@@ -37,8 +37,19 @@ def apply_both_ways(
     return (apply_matrix(k, across, row) for row in zip(*columns))
 
 
-def _mirrored_pairs(lines: Sequence[Sequence[Fraction]]) -> list[tuple[int, int]]:
-    pairs: list[tuple[int, int]] = []
+@cache
+def _folded(matrix: Matrix) -> tuple[_Pairs, Matrix, _Pairs]:
+    """The mirrored columns, the matrix for the sum and the difference of each such pair, and its mirrored rows."""
+    rows = [list(row) for row in matrix]
+    column_pairs = _mirrored_pairs(list(zip(*matrix)))
+    for i, j in column_pairs:
+        for row in rows:
+            row[i], row[j] = (row[i] + row[j]) / 2, (row[i] - row[j]) / 2
+    return column_pairs, tuple(map(tuple, rows)), _mirrored_pairs(rows)
+
+
+def _mirrored_pairs(lines: Sequence[Sequence[Fraction]]) -> _Pairs:
+    pairs: _Pairs = []
     for i, j in combinations(range(len(lines)), 2):
         entries = [(a, b) for a, b in zip(lines[i], lines[j]) if a or b]
         is_mirrored = all(abs(a) == abs(b) for a, b in entries) and len({a == b for a, b in entries}) == 2

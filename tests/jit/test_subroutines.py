@@ -34,12 +34,31 @@ def test_it_uses_the_values_variables_and_local_tensors_of_its_kernel(target):
     assert_array_equal(out, [x[0] + 2 * ((x * x[0] + task).sum(0) + x[-1]) for task in range(2)])
 
 
+def test_one_inside_another_uses_what_both_of_its_callers_have(target):
+    def kernel(k):
+        out = k.tensor("out", INT64, 1)
+        total = k.variable(k.task + 1)
+        with k.subroutine(), k.loop(1, 4) as factor:
+            calls = k.variable(10)
+            with k.subroutine():
+                total.value *= factor
+                calls.value += factor
+            out.store(factor, value=calls.value)
+        out.store(0, value=total.value)
+
+    out = np.zeros(4, np.int64)
+    launch(kernel, out=out)
+    assert out.tolist() == [6, 11, 12, 13]
+
+
 def test_a_failure_inside_ends_the_whole_task():
     def kernel(k):
         out = k.tensor("out", INT64, 1)
         with k.subroutine():
             out.store(0, value=1)
-            k.fail_if(k.task.equals(0), Status.BAD_INDEX)
+            with k.subroutine():
+                k.fail_if(k.task.equals(0), Status.BAD_INDEX)
+            out.store(0, value=2)
         out.store(1, value=1)
 
     out = np.zeros(2, np.int64)
@@ -82,4 +101,13 @@ def test_winograd_kernels_of_two_tiles_share_both_transforms():
     options = WinogradOptions(Scheme((4, 4), (3, 3)), FLOAT32, target.lanes(FLOAT32), False, checks_accuracy=True)
     gemms = [Gemm(plain(FLOAT32), RegisterTile(rows, 2), False, EpilogueOptions()) for rows in (4, 5)]
     first, second = (trace(target, winograd, gemm, options).subroutines for gemm in gemms)
-    assert [one == other for one, other in zip(first, second)] == [True, False, True]
+    assert len(set(first) - set(second)) == 1
+
+
+def test_winograd_kernels_of_two_filter_sizes_share_both_rare_paths_of_the_check():
+    target = current_target()
+    gemm = Gemm(plain(FLOAT32), RegisterTile(4, 2), False, EpilogueOptions())
+    schemes = [Scheme((4, 4), (taps, taps)) for taps in (2, 3)]
+    options = [WinogradOptions(each, FLOAT32, target.lanes(FLOAT32), False, checks_accuracy=True) for each in schemes]
+    first, second = (trace(target, winograd, gemm, each).subroutines for each in options)
+    assert len(set(first) & set(second)) == 2

@@ -5,13 +5,14 @@ int64 words in the order that the kernel declared them. `context[0]` is the run'
 the base addresses that tensors are relative to, so one table of arguments serves every run.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
-from tilewright.jit.function import KERNEL_PARAMETERS, Function, Status, listed
+from tilewright.jit.function import KERNEL_PARAMETERS, LIGHT_PASSES, Function, Status, listed
 from tilewright.jit.target import Target
 from tilewright.jit.value import (
     BOOL,
@@ -51,6 +52,9 @@ class Builder:
         """LLVM's names for the features beyond the target's level that the kernel uses."""
         self.subroutines: list[str] = []
         """The text of each subroutine's LLVM module."""
+        self.has_hot_loops = True
+        """A long scalar kernel with no hot loop may clear this. LLVM then takes about half as long over it."""
+        self._subroutine_numbers = itertools.count()
         self._function = Function()
         self._types = dict(KERNEL_PARAMETERS)
         """The type of each value by its name. Those that are not listed are pointers."""
@@ -266,10 +270,10 @@ class Builder:
         """Compile the code inside as a function of its own, and only once for all the kernels that trace the same code.
 
         It may use any value and change any variable from outside. What it makes itself cannot be used afterwards.
-        Subroutines do not nest.
         """
         caller = self._function
-        callee = self._function = Function(prefix=f"%s{caller.count}.")
+        callee = Function(f"%s{next(self._subroutine_numbers)}.", (*caller.outer_prefixes, caller.prefix))
+        self._function = callee
         yield
         self._function = caller
         parameters = {name: self._types.get(name, "ptr") for name in ("%context", *callee.outer_names())}
@@ -341,5 +345,6 @@ class Builder:
         probe = "" if "windows" in self.target.instructions.triple else ' "probe-stack"="inline-asm"'
         features = ",".join(f"+{name}" for name in sorted(self.features))
         features = features and f' "target-features"="{features}"'
+        passes = "" if self.has_hot_loops else f" {LIGHT_PASSES}"
         # No builtins: LLVM must not turn a loop into a call to memcpy.
-        return f'nounwind{probe}{features} "no-builtins"'
+        return f'nounwind{probe}{features}{passes} "no-builtins"'

@@ -8,6 +8,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tilewright.jit import host
+from tilewright.jit.function import LIGHT_PASSES
 from tilewright.jit.instruction_sets import InstructionSet
 from tilewright.support import forking, internals
 from tilewright.support.signals import signals_deferred
@@ -83,14 +84,14 @@ def _emitted(text: str, instructions: InstructionSet, emit: Callable[[llvm.Targe
             machine = _machine(instructions)
             with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
                 _is_resident = True
-                _optimise(module, machine)
+                _optimise(module, machine, is_light=LIGHT_PASSES in text)
                 return emit(machine, module)
         finally:
             # Ctrl-C in a destructor can leave llvmlite's lock held, which would hang every other thread.
             internals.release_wholly(_call_lock)
 
 
-def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine, is_light: bool) -> None:
     module.triple = machine.triple
     module.data_layout = str(machine.target_data)
     module.verify()
@@ -99,10 +100,19 @@ def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     with llvm.create_pass_builder(machine, options) as builder:
         # The pipeline for modules simplifies each function twice over. That took 1.7 times as long, for the same code.
-        passes = builder.getFunctionPassManager()
+        passes = _light_passes() if is_light else builder.getFunctionPassManager()
         try:
             (function,) = (each for each in module.functions if not each.is_declaration)
             passes.run(function, builder)
             internals.free_pass_manager(llvm, passes)
         finally:
             passes.detach()
+
+
+def _light_passes() -> llvm.FunctionPassManager:
+    """Passes that put variables in registers and fold the plainest waste, but leave loops as they are."""
+    passes = llvm.create_new_function_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    return passes

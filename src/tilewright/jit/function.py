@@ -8,7 +8,8 @@ from enum import IntEnum
 from tilewright.support.hashing import sha256
 
 KERNEL_PARAMETERS = {"%arguments": "ptr", "%context": "ptr", "%task": "i64", "%scratch": "ptr"}
-_KERNEL_NAME = re.compile(r"%(?:v\d+|arguments|task|scratch)\b")
+LIGHT_PASSES = '"tilewright-light-passes"'
+"""The attribute of a function that gets only the cheapest of LLVM's passes."""
 
 
 class Status(IntEnum):
@@ -27,6 +28,8 @@ class Function:
 
     prefix: str = "%v"
     """What the names of its values start with. No two functions of a kernel share one."""
+    outer_prefixes: tuple[str, ...] = ()
+    """The prefixes of the functions that it was traced inside."""
     count: int = 0
     lines: list[str] = field(default_factory=list)
     slots: list[str] = field(default_factory=list)
@@ -47,8 +50,8 @@ class Function:
         return self._module(head, [*self.lines, "ret void"], "ret void")
 
     def outer_names(self) -> list[str]:
-        """The kernel's values and slots that this subroutine uses, in the order of their first use."""
-        return list(dict.fromkeys(_KERNEL_NAME.findall("\n".join(self.lines))))
+        """The callers' values and slots that this subroutine uses, in the order of their first use."""
+        return list(dict.fromkeys(self._outer_name().findall("\n".join(self.lines))))
 
     def as_subroutine(
         self, parameters: Mapping[str, str], variables: Mapping[str, str], attributes: str
@@ -70,9 +73,13 @@ class Function:
         text = self._module(head, [*entry, *self.lines, *leaving, "ret i1 0"], "ret i1 1")
         # Names must not tell where in which kernel it was traced.
         places = {name: f"%parameter{place}" for place, name in enumerate(parameters)}
-        text = _KERNEL_NAME.sub(lambda found: places[found[0]], text).replace(self.prefix, "%own")
+        text = self._outer_name().sub(lambda found: places[found[0]], text).replace(self.prefix, "%own")
         name = f"subroutine_{sha256(text.encode()).hexdigest()[:32]}"
         return name, text.replace("@subroutine(", f"@{name}(", 1)
+
+    def _outer_name(self) -> re.Pattern[str]:
+        prefixes = "|".join(map(re.escape, self.outer_prefixes))
+        return re.compile(rf"(?:(?:{prefixes})\d+|%arguments|%task|%scratch)\b")
 
     def _module(self, head: str, body: Sequence[str], on_failure: str) -> str:
         failures = [

@@ -1,6 +1,7 @@
 """How Winograd finds the outputs of a patch that its rounding would harm, and replaces their sums.
 
-The verdict depends on the input alone, so tasks that share a patch agree on it.
+The verdict depends on the input alone, so tasks that share a patch agree on it. The rare paths are subroutines, which
+all schemes with the same number of outputs share.
 """
 
 import math
@@ -157,7 +158,7 @@ class PatchCheck:
         """The verdict's `replaced` and `is_redone`, and 1 if any output keeps the transform's sum."""
         k = self._k
         replaced, is_redone, keeps_a_sum = (k.variable(0) for _ in range(3))
-        with k.loop(self._outputs) as number, k.when(is_redone.value.equals(0)):
+        with k.subroutine(), k.loop(self._outputs) as number, k.when(is_redone.value.equals(0)):
             pixel = self._numbered_pixel(patch, number)
             with k.when(self._exists(pixel)):
                 terms = self._terms(pixel, patch.group, least_terms)
@@ -199,7 +200,7 @@ class PatchCheck:
         """Fill the replacements for one panel: with direct sums, or else with zeros."""
         k = self._k
         tile = self._tile
-        with k.loop(0, self._outputs, tile.rows) as first:
+        with k.subroutine(), k.loop(0, self._outputs, tile.rows) as first:
             sums = Sums(k, OperandTypes.plain(self._sizes.dtype), tile)
             with k.when(is_redone):
                 pixels = [self._numbered_pixel(patch, first + row) for row in range(tile.rows)]

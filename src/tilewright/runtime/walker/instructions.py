@@ -21,6 +21,7 @@ from tilewright.runtime.walker.words import (
 
 def walk_schedule(k: Builder) -> None:
     """Run the schedule of the workspace at `arguments`, from where it stopped, up to its next `Request`."""
+    k.has_hot_loops = False
     started = k.variable(0)
     with k.repeat() as leave_if:
         state = State(k, leave_if)

@@ -43,14 +43,16 @@ def test_pointwise_with_stride_padding_or_groups(target):
 
 @pytest.mark.parametrize("algorithm", WINOGRAD)
 def test_winograd_with_dilation_groups_wide_padding_and_depth(target, algorithm):
-    case = replace(RAGGED, size=(7, 8), batch=120, channels=3)
+    case = replace(RAGGED, size=(7, 8), batch=120)
     for change in (
         {"dilation": (2, 3)},
         {"groups": 2},
         {"padding": ((0, 9), (4, 0))},
         {"size": (5, 7, 8), "taps": (2, 3, 3), "stride": (2, 1, 1), "dilation": (3, 1, 1)},
     ):
-        replace(case, **change).check(algorithm)
+        # Fewer channels than one vector take a path of their own.
+        for channels in (3, 17):
+            replace(case, channels=channels, **change).check(algorithm)
 
 
 @pytest.mark.parametrize(

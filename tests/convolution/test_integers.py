@@ -137,9 +137,10 @@ def test_depthwise_sums_are_exact(target, channels, out_channels):
     check("depthwise", "floats", np.full_like(x, 255), np.full_like(weights, -128), 0, target, padding=2)
 
 
+@pytest.mark.parametrize("channels", [6, 38])
 @pytest.mark.parametrize("types", ["floats", "int16"])
-def test_winograd_is_well_within_a_step_of_a_requantised_result(target, types):
-    x, weights = levels(2, 9, 14, 38), levels(1, 3, 3, 38, 29, dtype=np.int8)
+def test_winograd_is_well_within_a_step_of_a_requantised_result(target, types, channels):
+    x, weights = levels(2, 9, 14, channels), levels(1, 3, 3, channels, 29, dtype=np.int8)
     result = convolve("winograd4", types, x, weights, 113, target, sums=FLOAT32, padding=1)
     reference.assert_close(result, exact_sums(x, weights, 113, padding=1), 2e-5)
 

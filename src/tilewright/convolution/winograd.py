@@ -172,7 +172,7 @@ class Winograd(Algorithm):
         points = self._points_record(planner, operands.weights, plain_panels, tasks.block)
         epilogue, arguments = operands._replace(row_steps=row_steps).bind(planner)
         is_ragged = problem.channels % self.input_lanes != 0
-        is_narrow = problem.channels < self.input_lanes
+        is_narrow = is_ragged and problem.channels < self.input_lanes
         options = WinogradOptions(
             scheme, problem.dtype, self.input_lanes, is_ragged, self.on_the_fly, checks_accuracy, is_narrow
         )

@@ -55,6 +55,7 @@ NEEDS_apps = apps
 NEEDS_attention = demo
 NEEDS_conformance = demo torch
 NEEDS_crowding = demo
+NEEDS_export = test apps
 NEEDS_fast = test openvino apps
 NEEDS_kokoro = demo
 NEEDS_layers = demo torch

@@ -74,6 +74,7 @@ def moving_data():
             (node("GatherElements", "x i"), {"x": ROWS} | places, {}),
             (node("ReverseSequence", "x lengths"), {"x": ROWS}, {"lengths": np.arange(37) % 7}),
             (node("Sin", "x"), {"x": ROWS}, {}),
+            (node("OneHot", "i depth values"), places, {"depth": np.array(7), "values": np.float32([0, 1])}),
             (node("MatMul", "x w"), {"x": ROWS, "w": random(37, 21)}, {}),
             (node("MatMul", "x w"), {"x": ROWS}, {"w": random(37, 21)}),
         ]

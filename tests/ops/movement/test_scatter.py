@@ -106,3 +106,10 @@ def test_the_counts_of_scatters_in_series_do_not_multiply_their_lowerings(caplog
             masks = [np.arange(9) < count for count in counts]
             np.testing.assert_array_equal(model(x, *masks), 1 + sum(masks))
     assert caplog.text.count("Lowered") <= 1 + 3 * 3
+
+
+@pytest.mark.parametrize(("kind", "shape"), [("ScatterElements", (1, 1)), ("ScatterND", (1, 4))])
+def test_no_index_fits_an_empty_axis(kind, shape):
+    inputs = {"x": np.zeros((0, 4), np.float32), "at": np.zeros((1, 1), np.int64), "new": np.ones(shape, np.float32)}
+    with pytest.raises(tw.InvalidArgumentError, match="out of range"):
+        run([node(kind, "x at new")], inputs)

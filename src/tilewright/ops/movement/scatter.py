@@ -27,6 +27,8 @@ class Scattering(Operator):
     keeps_first_shape = True
 
     def result_type(self, x: Spec, updates: Spec) -> np.dtype:
+        if 0 in x.shape and 0 not in updates.shape:
+            raise InvalidArgumentError(f"every index is out of range for the empty shape {x.shape}.")
         return common_type(NUMBERS if self.reduction == "mean" else ANY, x, updates)
 
     def lower_with(self, site: Site, scatter: Scatter, x: Array, updates: Array) -> Array:

@@ -277,3 +277,22 @@ def test_the_callers_floating_point_mode_survives_runs_and_errors(tmp_path):
                     print(is_kept, state[7] & ~63 == mode)
     """
     assert lines_of(script, tmp_path / "m.onnx") == ["False True", "True True"] * 3
+
+
+@posix
+def test_forked_children_draw_their_own_noise():
+    script = """
+        import os
+        import numpy as np
+        from tests.models import load, node
+
+        x = np.zeros(4, np.float32)
+        model = load([node("RandomUniformLike", "x")], {"x": x})
+        model(x)
+        for _ in range(2):
+            if os.fork() == 0:
+                print(model(x), flush=True)
+                os._exit(0)
+            os.wait()
+    """
+    assert len(set(lines_of(script))) == 2

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import struct
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
@@ -50,12 +51,16 @@ class Workspace:
         self.state[StateWord.JOB] = ctypes.addressof(self.job)
         self.state[StateWord.PLANS] = address_of(self._plans)
         self.state[StateWord.POOL] = self.pool.address
-        self.state[StateWord.GENERATOR] = int.from_bytes(os.urandom(8), signed=True)
+        self.reseed()
+        _workspaces.add(self)
         self._buffers: dict[int, np.ndarray] = {}
         """The memory of each buffer, by the address of its `BufferWord`s."""
         self.register_count = 0
         self._blocks = np.zeros((0, BufferWord.WORDS), np.int64)
         self.fit(16)
+
+    def reseed(self) -> None:
+        self.state[StateWord.GENERATOR] = int.from_bytes(os.urandom(8), signed=True)
 
     def fit(self, registers: int) -> None:
         """Have so many registers. Each may use a block, and one more is needed while a stack grows."""
@@ -129,6 +134,19 @@ class Workspace:
         sizes = _UNPACK_SIZES[rank](self.registers, 8 * (_REGISTER_WORDS * register + _SHAPE))
         strides = tuple([stride // dtype.itemsize for stride in sizes[rank:]])
         return array_at(self.word(register, RegisterWord.ADDRESS), dtype, sizes[:rank], strides)
+
+
+_workspaces = weakref.WeakSet[Workspace]()
+
+
+def _reseed_all() -> None:
+    """Keep forked workers from all drawing the same noise."""
+    for workspace in _workspaces:
+        workspace.reseed()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reseed_all)
 
 
 def array_at(address: int, dtype: np.dtype, shape: Shape, strides: Shape) -> np.ndarray:

@@ -17,6 +17,7 @@ from tilewright.frontends.onnx.inputs import InputCheck
 from tilewright.frontends.onnx.storage import Storage
 from tilewright.frontends.onnx.tensors import TensorInfo
 from tilewright.loading import model_cache, twfile
+from tilewright.loading.archive import NotStoredError
 from tilewright.loading.options import Options
 from tilewright.loading.reading import read_source
 from tilewright.loading.source import Source
@@ -93,9 +94,10 @@ class Model:
         self._input_names = {info.name for info in self._inputs}
         self.inputs = list(self._inputs)
         self.outputs = list(self._outputs)
-        if source.cache_entry is not None:
+        if source.cache_entry is not None and source.storage.path is not None:
             # By the model's end, or the process's, all its templates are known, and no run waits for the disk.
-            weakref.finalize(self, model_cache.update, source.cache_entry, source, os.getpid())
+            origin = source.storage.path.absolute()
+            weakref.finalize(self, model_cache.update, source.cache_entry, source, origin, os.getpid())
 
     def __call__(self, *inputs: Any) -> Any:
         """Run on arrays in the order of `inputs`. The result is an array, or a tuple if there are several outputs."""
@@ -146,7 +148,13 @@ class Model:
     def warm(self, shapes: Shapes | None = None) -> None:
         """Plan and compile for `shapes`, which are as in `save`, so that no later run at those sizes has to."""
         planning = imported("tilewright.loading.shapes")
-        planning.cover_trials(runner_of(self), planning.trials_of(self._inputs, shapes), self._runner).warn()
+        trials = planning.trials_of(self._inputs, shapes)
+        try:
+            coverage = planning.cover_trials(runner_of(self), trials, self._runner)
+        except NotStoredError as missing:
+            self._source.plan_again(f"it lacks {missing}")
+            coverage = planning.cover_trials(runner_of(self), trials)
+        coverage.warn()
 
     def release(self) -> None:
         """Free the memory that runs work in. The next run takes it again."""

@@ -2,12 +2,16 @@
 
 import hashlib
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 from onnx import save_model
 
 import tilewright as tw
+from tests.models import build, node
 from tests.service.harness import image, lines_of, network, posix
 from tilewright.loading import container, model_cache
 from tilewright.model import source_of
@@ -109,3 +113,63 @@ def test_a_full_disk_costs_only_time(path, plain, monkeypatch):
 
     monkeypatch.setattr(container, "write", fill)
     assert is_planned(path, plain) and not model_cache.entries()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_second_start_warms_sizes_that_its_entry_lacks(path, plain):
+    is_planned(path, plain)
+    model = tw.load(path)
+    model.warm({model.inputs[0].name: image(40).shape})
+    np.testing.assert_array_equal(model(image(40)), plain(image(40)))
+
+
+def test_a_deleted_file_leaves_no_copy_of_its_weights(path):
+    model = tw.load(path)
+    path.unlink()
+    model(image())
+    del model
+    assert not model_cache.entries()
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
+def test_a_file_in_memory_stays_off_the_disk(path, plain):
+    with open(os.memfd_create("model"), "wb", buffering=0) as file:
+        file.write(path.read_bytes())
+        is_planned(f"/proc/self/fd/{file.fileno()}", plain)
+    assert not model_cache.entries()
+
+
+def test_seeded_draws_do_not_depend_on_earlier_starts(path):
+    def draws(*sizes):
+        model = tw.load(path)
+        return [float(model(np.zeros(size, np.float32))[0]) for size in sizes]
+
+    save_model(build([node("RandomUniformLike", "x", seed=1.0)], {"x": np.zeros(1, np.float32)}), path)
+    draws(1)
+    second = draws(1, 1, 5000, 1)
+    assert len(set(second)) == 4 and second == draws(1, 1, 5000, 1)
+
+
+def test_callers_that_meet_a_gap_together_share_one_translation(path, plain):
+    is_planned(path, plain)
+    source = source_of(tw.load(path))
+    with ThreadPoolExecutor(8) as callers:
+        translations = list(callers.map(lambda _: source.translation(), range(8)))
+    assert len(set(map(id, translations))) == 1
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs Linux")
+def test_small_models_hold_no_file_descriptors(path, plain):
+    is_planned(path, plain)
+    before = len(os.listdir("/proc/self/fd"))
+    models = [tw.load(path) for _ in range(10)]
+    assert len(os.listdir("/proc/self/fd")) <= before and all(source_of(model).compiled for model in models)
+
+
+def test_ctrl_c_while_an_entry_is_written_reaches_the_program(path, plain, monkeypatch):
+    monkeypatch.setattr(container, "write", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        is_planned(path, plain)
+        for _ in range(3000):
+            time.sleep(0.01)
+    assert not model_cache.entries()

@@ -83,6 +83,7 @@ class ArchiveWriter:
         """Each array and kernel that has been added, with its JSON, by its `id`."""
         self._operators: dict[int, tuple[object, int]] = {}
         """Each host operator and its number, by its `id`. Templates that share a random op share its draws."""
+        self.host_kinds: set[str] = set()
 
     def add_bytes(self, data: bytes | memoryview) -> int:
         """Add a section, whose memory must stay as it is, and give its number."""
@@ -132,6 +133,7 @@ class ArchiveWriter:
         if not kinds:
             raise NotStoredError(type(operator).__name__)
         _, number = self._operators.setdefault(id(operator), (operator, len(self._operators)))
+        self.host_kinds.add(kinds[0])
         attributes = [(field.name, getattr(operator, field.name)) for field in operator.attribute_fields()]
         return number, kinds[0], attributes
 

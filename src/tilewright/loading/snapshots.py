@@ -40,7 +40,12 @@ def snapshot(file: BinaryIO) -> Container:
         # The copy may be unfinished or damaged. If the fault is the file's, it shows again below.
         except (OSError, ValueError, Error) as error:
             _log.info("%s is read into this process's own memory, because its copy failed: %s", file.name, error)
-    memory = allocate_lasting(status.st_size).data
+    return private_copy(file)
+
+
+def private_copy(file: BinaryIO) -> Container:
+    """The content of a regular file, in this process's own memory."""
+    memory = allocate_lasting(os.fstat(file.fileno()).st_size).data
     file.seek(0)
     return Container(memory[: file.readinto(memory)].toreadonly())  # type: ignore[attr-defined]
 

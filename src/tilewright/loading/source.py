@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import threading
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -41,6 +43,8 @@ class Source:
         """What it runs of that `.tw` file or that entry."""
         self._has_warned = False
         self._translation: Translation | None = None
+        self._locks: dict[int, threading.RLock] = {}
+        """By process, since a forked child must not wait for a thread that it has not inherited."""
 
     @classmethod
     def of(cls, message: Message, storage: Storage, options: Options) -> Source:
@@ -70,14 +74,19 @@ class Source:
         if self._translation is None:
             if not self.jit:
                 raise UnsupportedError("This needs the compiler, but the model was loaded with jit=False.")
-            # Every run needs the pool. A cold start compiles it on another core, while this one is busy here.
-            with compiling_in_parallel(self.settings.threads):
-                queue_pool_kernels()
-                module = forking.imported("tilewright.loading.translation")
-                # A translation counts what it reads in the storage, so each has its own.
-                storage = Storage(self.storage.path, self.storage.blocks)
-                self._translation = module.Translation(parse_model(self.graph), storage, self.options, self.settings)
+            with self._locks.setdefault(os.getpid(), threading.RLock()):
+                self._translation = self._translation or self._translate()
         return self._translation
+
+    def _translate(self) -> Translation:
+        # Every run needs the pool. A cold start compiles it on another core, while this one is busy here.
+        with compiling_in_parallel(self.settings.threads):
+            queue_pool_kernels()
+            module = forking.imported("tilewright.loading.translation")
+            # A translation counts what it reads in the storage, so each has its own.
+            storage = Storage(self.storage.path, self.storage.blocks)
+            translation: Translation = module.Translation(parse_model(self.graph), storage, self.options, self.settings)
+        return translation
 
     def message(self) -> Message:
         """The graph as protobuf's message, with the outputs that the options name."""

@@ -5,8 +5,10 @@ import multiprocessing
 import os
 import random
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -89,16 +91,15 @@ def _timed(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> tu
     return function(*arguments, **keywords), time.perf_counter() - started
 
 
-def time_new_sizes(name: str, seed: int, threads: int) -> Round:
+def time_new_sizes(name: str, path: Path, seed: int, threads: int) -> Round:
     """One round, for a process that has run nothing yet. The engines take turns on each size."""
     import onnxruntime
 
-    source = WORKLOADS[name].source()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
-    model, our_loading = _timed(tw.load, source, threads=threads)
-    session, their_loading = _timed(onnxruntime.InferenceSession, source, options, ["CPUExecutionProvider"])
+    model, our_loading = _timed(tw.load, path, threads=threads)
+    session, their_loading = _timed(onnxruntime.InferenceSession, path, options, ["CPUExecutionProvider"])
     calls = [_feeds(model, shape) for shape in random.Random(seed).sample(WORKLOADS[name].shapes, 2 * SIZES)]
     ours = list[float]()
     theirs = list[float]()
@@ -140,6 +141,18 @@ def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.apply(function, arguments)
 
 
+def _second_processes(name: str, rounds: int, threads: int) -> list[Round]:
+    """Rounds that find the cache as earlier processes have left it. Those met other sizes."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        path.write_bytes(WORKLOADS[name].source())
+        warn(f"Filling the cache for {name}")
+        for seed in range(rounds, 2 * rounds):
+            _in_new_process(time_new_sizes, name, path, seed, threads)
+        warn(f"Timing {name}")
+        return [_in_new_process(time_new_sizes, name, path, seed, threads) for seed in range(rounds)]
+
+
 def _row(name: str, rounds: Sequence[Round]) -> list[str]:
     def median_of(figure: Callable[[Round], float]) -> str:
         return f"{statistics.median(map(figure, rounds)):.2f}"
@@ -172,11 +185,7 @@ def main(
         except (MissingModelError, DownloadError) as error:
             problems.append(f"{name}: {error}")
             continue
-        warn(f"Filling the kernel cache for {name}")
-        for seed in range(rounds):
-            _in_new_process(time_new_sizes, name, seed, threads)
-        warn(f"Timing {name}")
-        timed = [_in_new_process(time_new_sizes, name, seed, threads) for seed in range(rounds)]
+        timed = _second_processes(name, rounds, threads)
         rows.append(_row(name, timed))
         if max(each.difference for each in timed) > TOLERANCE:
             problems.append(f"{name}'s results differ from ONNX Runtime's by over {TOLERANCE:.0e}.")

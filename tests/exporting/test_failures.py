@@ -1,7 +1,9 @@
 """The command refuses what it cannot export, and a library gives a status for whatever goes wrong."""
 
 import ctypes
+import os
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -133,14 +135,54 @@ def test_two_models_link_into_one_program_and_their_names_stay_text(library, tmp
         (build([node("RandomUniformLike", "x", seed=1.0)], {"x": X}, fixed=True), ["--target=baseline"], "Random"),
         (build([node("Neg", "x")], {"x": X.astype(np.float16)}, fixed=True), [], "'x' is float16"),
         (build([node("Neg", "x")], {"x": np.ones((1,) * 9)}, fixed=True), [], "over 8 axes"),
+        (build([node("Reshape", "x s")], {"x": X}, {"s": [48] + [1] * 8}, fixed=True), ["--target=baseline"], "8 axes"),
+        (gathering(), [*SHAPES, "--name=sem"], "functions of the C library"),
         (gathering(), [*SHAPES, "--name=my-net"], "The name is 'my-net'"),
         (gathering(), [*SHAPES, "--system=linux-mips"], "The system is 'linux-mips'"),
         (gathering(), [*SHAPES, "--system=macos-arm64", "--target=avx2"], "avx2 is not for macos-arm64"),
     ],
-    ids=["host step", "host part", "type", "rank", "name", "system", "target"],
+    ids=["host step", "host part", "type", "rank", "unstated rank", "taken name", "name", "system", "target"],
 )
 def test_a_refusal_names_its_cause_and_writes_nothing(source, options, message, tmp_path, capsys):
     (tmp_path / "model.onnx").write_bytes(source.SerializeToString())
     with pytest.raises(SystemExit) as stop:
         main(["export", str(tmp_path / "model.onnx"), "-o", str(tmp_path / "out"), *options])
     assert stop.value.code and message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["net.weights", "net.h"])
+def test_a_file_that_no_export_wrote_is_kept(name, tmp_path, capsys):
+    (tmp_path / name).write_bytes(b"the user's own")
+    (tmp_path / "model.onnx").write_bytes(gathering().SerializeToString())
+    with pytest.raises(SystemExit):
+        main(["export", str(tmp_path / "model.onnx"), "-o", str(tmp_path), *SHAPES])
+    assert "no export wrote it" in capsys.readouterr().err and (tmp_path / name).read_bytes() == b"the user's own"
+
+
+def test_an_earlier_export_is_replaced_whole_or_not_at_all(tmp_path):
+    def contents():
+        return {path.name: path.read_bytes() for path in tmp_path.glob("net.*")}
+
+    export(gathering(), tmp_path, *SHAPES)
+    before = contents()
+    with mock.patch.object(os, "fsync", side_effect=[None, OSError("No space left on device")]):
+        with pytest.raises((SystemExit, AssertionError)):
+            export(gathering(2), tmp_path, *SHAPES)
+    assert contents() == before
+    export(gathering(2), tmp_path, *SHAPES)
+    assert contents()["net.weights"] != before["net.weights"]
+
+
+def test_the_header_names_the_sizes_that_inputs_share(tmp_path):
+    source = build([node("Add", "a b")], {"a": X[0], "b": X[0]})
+    for port in source.graph.input:
+        port.type.tensor_type.shape.dim[0].dim_param = "n"
+    export(source, tmp_path, "--shape=a=2:6", "--shape=b=2:6")
+    assert (tmp_path / "net.h").read_text().count('float32["n"=2:6]') == 2
+
+
+@needs("cc")
+def test_workers_count_the_allowed_cores_and_take_no_signals(library):
+    wraps = ",".join(f"--wrap={name}" for name in ("fopen", "sched_getaffinity", "pthread_create"))
+    shell(f"cc {HERE / 'workers.c'} net.o -I. -Wl,{wraps} -pthread -lm -o workers", library.folder)
+    assert shell("./workers", library.folder).stdout.split() == ["4", "3", "1", "2"]

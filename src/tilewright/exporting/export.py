@@ -1,6 +1,8 @@
 """Checks that a model can be exported, compiles it, and writes the three files."""
 
+import os
 import re
+import stat
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,23 +12,27 @@ from typing import NamedTuple
 from tilewright.compiler.loops import NoIterations
 from tilewright.compiler.scheduling import Scheduled
 from tilewright.errors import InvalidArgumentError, UnsupportedError
-from tilewright.exporting.header import ELEMENT_TYPES, Interface
+from tilewright.exporting.header import ELEMENT_TYPES, HEADER_START, Interface
 from tilewright.exporting.library import Library
 from tilewright.exporting.object_files import WRITERS
 from tilewright.exporting.records import refuse_host_steps
-from tilewright.exporting.words import TENSOR_RANK
+from tilewright.exporting.words import TENSOR_RANK, WEIGHTS_MAGIC
 from tilewright.frontends.onnx.tensors import TensorInfo
 from tilewright.jit import Target, host
 from tilewright.jit.instruction_sets import SYSTEMS
 from tilewright.jit.target import BASELINE, TARGETS
+from tilewright.loading.compiled_part import TargetTemplates
 from tilewright.loading.saving import compile_targets, named_targets
 from tilewright.loading.shapes import Coverage, Trial
 from tilewright.loading.source import Source
+from tilewright.runtime.schedule import Schedule
 from tilewright.support import progress
 from tilewright.support.atomic import open_atomically
 
 # LLVM's name for each architecture, by the user's.
 _ARCHITECTURES = {"x86-64": "x86_64", "arm64": "aarch64"}
+# The C library has an `_open` and a `_close` with these prefixes, which a model's would displace.
+_SYSTEM_PREFIXES = ("sem", "shm", "mq", "iconv", "posix")
 
 
 class Platform(NamedTuple):
@@ -70,6 +76,12 @@ def export(
         raise InvalidArgumentError(
             f"The name is {name!r}, but starts the C functions' names: use a letter, and then letters, digits and _."
         )
+    if name in _SYSTEM_PREFIXES:
+        raise InvalidArgumentError(f"The name is {name!r}, which starts functions of the C library. Choose another.")
+    header_path = folder / f"{name}.h"
+    weights_path = folder / f"{name}.weights"
+    _check_replaceable(header_path, HEADER_START.encode())
+    _check_replaceable(weights_path, WEIGHTS_MAGIC)
     platform = Platform.named(system)
     chosen = _targets_for(platform, targets, source)
     translation = source.translation()
@@ -81,18 +93,19 @@ def export(
     schedule = translation.runner.schedule
     caveats = _check_host_steps(translation.runner.units.scheduled)
     compiled, coverage = compile_targets(source, chosen, trials)
+    _check_result_ranks(schedule, compiled[0], translation.outputs)
 
     with progress.activity(f"writing {name}"):
         target_names = [target.name for target in chosen]
         ports = translation.inputs, translation.outputs
-        interface = Interface(name, str(platform), target_names, *ports, coverage.accepted)
+        interface = Interface(name, str(platform), target_names, *ports, coverage.accepted, coverage.caveats + caveats)
         library = Library(schedule, compiled, coverage.accepted, interface.messages())
         exports = {f"{name}_{function}": offset for function, offset in library.functions.items()}
         object_suffix = "obj" if platform.system == "windows" else "o"
         files: dict[Path, list[bytes | bytearray]] = {
-            folder / f"{name}.h": [interface.header().encode()],
+            header_path: [interface.header().encode()],
             folder / f"{name}.{object_suffix}": [WRITERS[platform.system](library.section, exports)],
-            folder / f"{name}.weights": [library.weights.header(), library.weights.content],
+            weights_path: [library.weights.header(), library.weights.content],
         }
         _write_together(folder, files)
     return Exported(list(files), coverage, caveats)
@@ -109,6 +122,28 @@ def _targets_for(platform: Platform, names: Sequence[str] | None, source: Source
     return [
         replace(each, instructions=each.instructions.on(platform.architecture, platform.system)) for each in targets
     ]
+
+
+def _check_replaceable(path: Path, start: bytes) -> None:
+    """Only an earlier export may be replaced. Another file of that name may be the model's own external data."""
+    if not os.path.isfile(path):
+        return
+    try:
+        with path.open("rb") as file:
+            found = file.read(len(start))
+    except OSError as error:
+        raise InvalidArgumentError(f"{path}: cannot read the file: {error.strerror or error}") from None
+    if not start.startswith(found):
+        raise InvalidArgumentError(f"{path} exists, and no export wrote it. Give another --output or --name.")
+
+
+def _check_result_ranks(schedule: Schedule, templates: TargetTemplates, outputs: Sequence[TensorInfo]) -> None:
+    """A model need not state its outputs' shapes, but its templates know their ranks."""
+    names = {register: info.name for register, info in zip(schedule.results, outputs)}
+    for entry in templates.entries:
+        for register, place in zip(schedule.units[entry.unit].outputs, entry.forms[0].outputs):
+            if register in names:
+                _check_port(TensorInfo(names[register], (None,) * place.rank, None))
 
 
 def _check_port(info: TensorInfo) -> None:
@@ -147,4 +182,9 @@ def _write_together(folder: Path, files: dict[Path, list[bytes | bytearray]]) ->
         raise InvalidArgumentError(f"{folder}: cannot make the folder: {error.strerror or error}") from None
     with ExitStack() as stack:
         for path, parts in files.items():
-            stack.enter_context(open_atomically(path)).writelines(parts)
+            file = stack.enter_context(open_atomically(path))
+            file.writelines(parts)
+            # A full disk may show only here, and must show before the first file is renamed.
+            file.flush()
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                os.fsync(file.fileno())

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.compiler.ranges import Range
 from tilewright.exporting.words import TENSOR_RANK, Result
 from tilewright.frontends.onnx.tensors import TensorInfo
 from tilewright.loading.shapes import Trial
@@ -35,12 +36,14 @@ _MESSAGES = {
     Result.BAD_VALUE: "A branch, a loop or an output has a tensor of a type or a shape that it does not allow.",
 }
 
+HEADER_START = "/* A model that Tilewright exported"
 _HEADER = Template("""\
-/* A model that Tilewright exported for $system, with code for $targets.
+$start for $system, with code for $targets.
  *
 $ports
  *
- * A size such as 32:640 is a range, with both ends included. An output's other sizes follow from the run.
+ * A size such as 32:640 is a range, with both ends included. Equal ranges with the same name must take the same size.
+ * An output's other sizes follow from the run.
  */
 #ifndef ${name}_TILEWRIGHT_H
 #define ${name}_TILEWRIGHT_H
@@ -83,7 +86,7 @@ typedef struct ${name}_model ${name}_model;
 int ${name}_open(const char *weights_path, int threads, ${name}_model **model);
 
 /* Runs the model, and allocates the outputs. Any number of threads may call it at once.
- * After a failure, every output's data is null. */
+ * The two arrays must not overlap. After a failure, every output's data is null. */
 int ${name}_run(${name}_model *model, const tw_tensor *inputs, tw_tensor *outputs);
 
 /* Frees the data of all the outputs of one run, before or after their model is closed. */
@@ -112,15 +115,18 @@ class Interface(NamedTuple):
     inputs: Sequence[TensorInfo]
     outputs: Sequence[TensorInfo]
     trials: Sequence[Trial]
+    caveats: Sequence[str]
 
     def header(self) -> str:
         ports = []
-        for number, trial in enumerate(self.trials):
-            ports += ["Or these inputs:" if number else "Inputs:", *_numbered(self._described(trial))]
+        for number, signature in enumerate(self._signatures()):
+            ports += ["Or these inputs:" if number else "Inputs:", *_numbered(signature)]
         outputs = [_described(info.name, info.dtype, info.shape) for info in self.outputs]
         ports += ["Outputs:", *_numbered(outputs)]
+        ports += [f"Caution: {_escaped(caveat)}" for caveat in self.caveats]
         numbers = {name: TYPE_WORDS[np.dtype(name)] % (1 << ITEM_BYTES_SHIFT) for name in ELEMENT_TYPES}
         return _HEADER.substitute(
+            start=HEADER_START,
             name=self.name,
             system=self.system,
             targets=", ".join(self.targets),
@@ -134,13 +140,18 @@ class Interface(NamedTuple):
 
     def messages(self) -> list[str]:
         """The text of each status, and last one for any other number."""
-        takes = f" The model takes {'; or '.join(', '.join(self._described(trial)) for trial in self.trials)}."
+        takes = f" The model takes {'; or '.join(map(', '.join, self._signatures()))}."
         details = dict.fromkeys((Result.WRONG_TYPE, Result.WRONG_RANK, Result.WRONG_SIZE), takes)
         details[Result.UNSUPPORTED_CPU] = f" They are {', '.join(self.targets)}."
         return [*(_MESSAGES[each] + details.get(each, "") for each in Result), "The status is unknown."]
 
-    def _described(self, trial: Trial) -> list[str]:
-        return [_described(info.name, x.dtype, x.shape) for info, x in zip(self.inputs, trial)]
+    def _signatures(self) -> list[tuple[str, ...]]:
+        """The inputs of each trial. Trials that differ only in their values are listed once."""
+        described = (
+            tuple(_described(info.name, x.dtype, x.shape) for info, x in zip(self.inputs, trial))
+            for trial in self.trials
+        )
+        return list(dict.fromkeys(described))
 
 
 def _numbered(lines: Sequence[str]) -> list[str]:
@@ -148,12 +159,20 @@ def _numbered(lines: Sequence[str]) -> list[str]:
 
 
 def _described(name: str, dtype: np.dtype | None, shape: Sequence[object] | None) -> str:
-    sizes = ["..."] if shape is None else [_quoted(size) if isinstance(size, str) else size for size in shape]
-    listed = ", ".join("?" if size is None else str(size) for size in sizes)
+    listed = "..." if shape is None else ", ".join(map(_described_size, shape))
     return f"{_quoted(name)} {'' if dtype is None else dtype}[{listed}]"
 
 
+def _described_size(size: object) -> str:
+    if isinstance(size, Range) and size.name:
+        return f"{_quoted(size.name)}={size}"
+    return _quoted(size) if isinstance(size, str) else "?" if size is None else str(size)
+
+
 def _quoted(name: str) -> str:
-    """A name from the model, with an escape for whatever could end a comment or a line, or start a trigraph."""
-    escaped = re.sub(r'[^ -~]|[*?\\"]', lambda found: "".join(f"\\x{byte:02x}" for byte in found[0].encode()), name)
-    return f'"{escaped}"'
+    return f'"{_escaped(name)}"'
+
+
+def _escaped(text: str) -> str:
+    """Text from the model, with an escape for whatever could end a comment or a line, or start a trigraph."""
+    return re.sub(r'[^ -~]|[*?\\"]', lambda found: "".join(f"\\x{byte:02x}" for byte in found[0].encode()), text)

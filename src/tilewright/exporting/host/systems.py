@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 
 from tilewright.exporting.host.calls import allocate, c_string, call_c, call_c_int, release
-from tilewright.jit import INT32, INT64, Builder, Value
+from tilewright.jit import INT32, INT64, Builder, Index, Value
 from tilewright.jit.host import linux, macos, windows
 
 _FOR_EVER = -1
@@ -12,13 +12,23 @@ _FOR_EVER = -1
 class System(ABC):
     """A thread, a semaphore or a file is one word, which is 0 if the system has refused it."""
 
+    _SIGNAL_SET_WORDS = 16
+    _SIG_SETMASK = 2
+
     def __init__(self, k: Builder) -> None:
         self.k = k
 
     def start_thread(self, function: Value, argument: Value) -> Value:
-        thread = self.k.local(INT64, 1)
-        error = call_c_int(self.k, "pthread_create", thread.address, 0, function, argument)
-        return self.k.select(error.equals(0), thread.load(0), 0)
+        """The thread starts with all signals blocked, so that they go to the program's own threads."""
+        k = self.k
+        thread = k.local(INT64, 1)
+        all_signals = k.local(INT64, self._SIGNAL_SET_WORDS)
+        callers_signals = k.local(INT64, self._SIGNAL_SET_WORDS)
+        call_c(k, "sigfillset", all_signals.address)
+        call_c(k, "pthread_sigmask", self._SIG_SETMASK, all_signals.address, callers_signals.address)
+        error = call_c_int(k, "pthread_create", thread.address, 0, function, argument)
+        call_c(k, "pthread_sigmask", self._SIG_SETMASK, callers_signals.address, 0)
+        return k.select(error.equals(0), thread.load(0), 0)
 
     def join(self, thread: Value) -> None:
         call_c(self.k, "pthread_join", thread, 0)
@@ -59,6 +69,7 @@ class Linux(System):
     _SEMAPHORE_BYTES = 128
     _AFFINITY_WORDS = 128
     _LINE_BYTES = 64
+    _PATH_BYTES = 96
 
     def new_semaphore(self) -> Value:
         semaphore = allocate(self.k, self._SEMAPHORE_BYTES)
@@ -79,37 +90,58 @@ class Linux(System):
         release(self.k, semaphore)
 
     def usable_cores(self) -> Value:
-        """The CPUs that the process may use, halved if cores have two each, and within its container's quota."""
+        """The cores that the process may use, within its container's quota."""
         k = self.k
-        mask = k.local(INT64, self._AFFINITY_WORDS)
-        cpus = k.variable(0)
-        with k.when(call_c_int(k, "sched_getaffinity", 0, 8 * self._AFFINITY_WORDS, mask.address).equals(0)):
-            with k.loop(self._AFFINITY_WORDS) as word:
-                cpus.value += k.intrinsic("ctpop", mask.load(word))
-        has_siblings, _ = self._two_numbers("/sys/devices/system/cpu/smt/active")
-        cores = k.select(has_siblings > 0, (cpus.value + 1) // 2, cpus.value)
-        quota, period = self._two_numbers("/sys/fs/cgroup/cpu.max")
-        allowed = (quota + period - 1) // k.maximum(period, 1)
-        return k.select(quota > 0, k.minimum(cores, allowed), cores)
+        cores = self._cores_in_affinity()
+        version_2 = self._two_numbers(c_string(k, "/sys/fs/cgroup/cpu.max"))
+        version_1 = [
+            self._two_numbers(c_string(k, f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us"))[0] for name in ("quota", "period")
+        ]
+        for quota, period in (version_2, version_1):
+            allowed = (quota + period - 1) // k.maximum(period, 1)
+            cores = k.select(quota > 0, k.minimum(cores, allowed), cores)
+        return cores
 
     def has_dot_product(self) -> Value:
         return (call_c(self.k, "getauxval", linux.AT_HWCAP) & linux.HWCAP_ASIMDDP) > 0
 
-    def _two_numbers(self, path: str) -> tuple[Value, Value]:
-        """The numbers that a file starts with. Each is 0 if it is missing."""
+    def _cores_in_affinity(self) -> Value:
+        """A core is known by its first CPU. A CPU that /sys does not describe is a core of its own."""
+        k = self.k
+        most_cpus = 64 * self._AFFINITY_WORDS
+        mask = k.local(INT64, self._AFFINITY_WORDS)
+        seen = k.local(INT64, self._AFFINITY_WORDS)
+        call_c(k, "memset", seen.address, 0, 8 * self._AFFINITY_WORDS)
+        path = k.local(INT64, self._PATH_BYTES // 8)
+        pattern = c_string(k, "/sys/devices/system/cpu/cpu%ld/topology/thread_siblings_list")
+        has_mask = call_c_int(k, "sched_getaffinity", 0, 8 * self._AFFINITY_WORDS, mask.address).equals(0)
+        with k.when(has_mask), k.loop(most_cpus) as cpu, k.when((mask.load(cpu // 64) >> cpu % 64 & 1) > 0):
+            call_c(k, "snprintf", path.address, self._PATH_BYTES, pattern, cpu)
+            first, _ = self._two_numbers(path.address, missing=cpu)
+            core = k.select(first.within(most_cpus), first, cpu)
+            seen.store(core // 64, value=seen.load(core // 64) | k.index(1) << core % 64)
+        cores = k.variable(0)
+        with k.loop(self._AFFINITY_WORDS) as word:
+            cores.value += k.intrinsic("ctpop", seen.load(word))
+        return cores.value
+
+    def _two_numbers(self, path: Value, missing: Index = 0) -> tuple[Value, Value]:
+        """The numbers that a file starts with. If it lacks them, they are `missing` and 0."""
         k = self.k
         line = k.local(INT64, self._LINE_BYTES // 8)
         line.store(0, value=0)
-        file = self.open_file(c_string(k, path))
+        file = self.open_file(path)
         with k.when(~file.equals(0)):
             call_c(k, "fgets", line.address, self._LINE_BYTES, file)
             call_c(k, "fclose", file)
         rest = k.local(INT64, 1)
         first = call_c(k, "strtol", line.address, rest.address, 10)
-        return first, call_c(k, "strtol", rest.load(0), 0, 10)
+        return k.select(rest.load(0).equals(line.address), missing, first), call_c(k, "strtol", rest.load(0), 0, 10)
 
 
 class MacOS(System):
+    _SIG_SETMASK = 3
+
     def new_semaphore(self) -> Value:
         return call_c(self.k, "dispatch_semaphore_create", 0)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -166,7 +167,10 @@ def test_small_models_hold_no_file_descriptors(path, plain):
     assert len(os.listdir("/proc/self/fd")) <= before and all(source_of(model).compiled for model in models)
 
 
-def test_ctrl_c_while_an_entry_is_written_reaches_the_program(path, plain, monkeypatch):
+def test_ctrl_c_while_an_entry_is_written_reaches_the_program(path, plain, monkeypatch, request):
+    # A background job starts with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     monkeypatch.setattr(container, "write", mock.Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         is_planned(path, plain)

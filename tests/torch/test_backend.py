@@ -58,6 +58,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
 @pytest.mark.parametrize("lack", ["no OpenMP", "no symbols"])
 def test_our_own_pool_serves_where_torchs_cannot(lack, monkeypatch):
     from tilewright.runtime.pool import thread_pool
+    from tilewright.runtime.walker.words import StateWord
     from tilewright.torch import team
 
     monkeypatch.setattr(team, "_team", team._team.__wrapped__)
@@ -65,13 +66,14 @@ def test_our_own_pool_serves_where_torchs_cannot(lack, monkeypatch):
         monkeypatch.setattr(torch.backends.openmp, "is_available", lambda: False)
     else:
         monkeypatch.setattr(torch._C, "__file__", ctypes.util.find_library("m") or "no such library")
-    pool, jobs = thread_pool(1), []
-    run = pool.run
-    monkeypatch.setattr(pool, "run", lambda job: jobs.append(job) or run(job))
+    pool = thread_pool(1)
+    walk = pool.walk
+    teams = []
+    monkeypatch.setattr(pool, "walk", lambda state: teams.append(state[StateWord.START_TEAM]) or walk(state))
     torch.set_num_threads(2)
     model, x = small_network(), torch.randn(1, 8, 64, 64)
     assert_same(compiled(model)(x), model(x))
-    assert jobs and pool.workers >= 1
+    assert teams and not any(teams) and pool.workers >= 1
 
 
 @pytest.fixture

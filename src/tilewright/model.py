@@ -23,8 +23,8 @@ from tilewright.loading.reading import read_source
 from tilewright.loading.source import Source
 from tilewright.loading.stored_runner import StoredRunner
 from tilewright.runtime.machine import Machine
-from tilewright.runtime.planner import Settings
 from tilewright.runtime.requests import RunLog
+from tilewright.runtime.settings import Settings
 from tilewright.runtime.step import Step
 from tilewright.support import progress
 from tilewright.support.forking import imported

@@ -63,7 +63,8 @@ def test_a_new_process_traces_and_compiles_nothing_and_imports_only_the_runtime(
         assert np.isnan(model(image(20) * np.nan)).all()
         from tilewright.cli.commands import run
         print(*{name.split(".")[1] for name in sys.modules if name.startswith("tilewright.")})
-        print(any(name in sys.modules for name in ("google.protobuf", "onnx", "llvmlite")))
+        unused = "google.protobuf", "onnx", "llvmlite", "tilewright.jit.builder", "tilewright.runtime.planner"
+        print(any(name in sys.modules for name in unused))
     """
     digests, packages, has_libraries = lines_of(script, path, TILEWRIGHT_CACHE=tmp_path)
     assert digests.split() == [hashlib.sha256(plain(image(size))).hexdigest() for size in (20, 27)]

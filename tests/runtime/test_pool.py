@@ -19,9 +19,9 @@ from tests.service.harness import posix
 from tilewright.jit import FLOAT32, INT64, Status
 from tilewright.jit.kernel import compilation_of
 from tilewright.runtime import dispatch, pool
-from tilewright.runtime.dispatch import LINE, PoolWord, WorkerWord
 from tilewright.runtime.planner import Planner, Settings
 from tilewright.runtime.requests import DirectSumsNeeded
+from tilewright.runtime.walker.pool_words import LINE, PoolWord, WorkerWord
 from tilewright.runtime.workspace import Workspace
 
 CALLS = [5, 1, 40, 2, 0, 17]

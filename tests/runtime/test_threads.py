@@ -6,8 +6,8 @@ import pytest
 from tests.service.harness import linux
 from tilewright import InvalidArgumentError
 from tilewright.runtime import threads
-from tilewright.runtime.dispatch import MAX_THREADS
 from tilewright.runtime.threads import cgroup_quotas, resolve_threads, usable_cores
+from tilewright.runtime.walker.pool_words import MAX_THREADS
 
 
 @pytest.mark.parametrize(

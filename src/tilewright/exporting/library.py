@@ -18,9 +18,9 @@ from tilewright.jit.linker import link
 from tilewright.jit.target import baseline_beside
 from tilewright.loading.compiled_part import TargetTemplates
 from tilewright.loading.shapes import Trial
-from tilewright.runtime.dispatch import MAX_THREADS
 from tilewright.runtime.pool import PoolImages
 from tilewright.runtime.schedule import Schedule
+from tilewright.runtime.walker.pool_words import MAX_THREADS
 from tilewright.runtime.walker.types import TYPE_WORDS
 
 _BODY = "tw_body"

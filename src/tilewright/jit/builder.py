@@ -8,11 +8,12 @@ the base addresses that tensors are relative to, so one table of arguments serve
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from tilewright.jit.function import KERNEL_PARAMETERS, LIGHT_PASSES, Function, Status, listed
+from tilewright.jit.function import KERNEL_PARAMETERS, LIGHT_PASSES, Function, listed
+from tilewright.jit.signature import Parameter, Status
 from tilewright.jit.target import Target
 from tilewright.jit.value import (
     BOOL,
@@ -30,15 +31,6 @@ from tilewright.jit.view import View
 
 _Options = ParamSpec("_Options")
 _Record = TypeVar("_Record")
-
-
-class Parameter(NamedTuple):
-    """One declared argument: a number (`length` is None), a tuple of `length` numbers, or a tensor of that rank."""
-
-    name: str
-    length: int | None = None
-    dtype: np.dtype | None = None
-    contiguous: bool = False
 
 
 class Builder:

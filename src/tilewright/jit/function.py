@@ -3,23 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
 
+from tilewright.jit.signature import Status
 from tilewright.support.hashing import sha256
 
 KERNEL_PARAMETERS = {"%arguments": "ptr", "%context": "ptr", "%task": "i64", "%scratch": "ptr"}
 LIGHT_PASSES = '"tilewright-light-passes"'
 """The attribute of a function that gets only the cheapest of LLVM's passes."""
-
-
-class Status(IntEnum):
-    """Why a run stopped early. When several apply, the largest wins."""
-
-    OK = 0
-    PAUSED = 1
-    BAD_INDEX = 2
-    NEEDS_DIRECT_SUMS = 3
-    STRAY_ACCESS = 4
 
 
 @dataclass

@@ -12,15 +12,15 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from tilewright.jit import cache, engine, traces
-from tilewright.jit.builder import Builder
 from tilewright.jit.image import Image
 from tilewright.jit.modules import Module, shared
+from tilewright.jit.signature import Signature
 from tilewright.jit.target import Target
-from tilewright.jit.traces import Signature
 from tilewright.support import dump, sources
 from tilewright.support.forking import imported
 
 if TYPE_CHECKING:
+    from tilewright.jit.builder import Builder
     from tilewright.jit.parallel import CompileQueue
 
 _log = logging.getLogger("tilewright")
@@ -119,7 +119,7 @@ def load_together(kernels: Iterable[Kernel]) -> None:
 
 
 def trace(target: Target, function: Callable[..., None], *options: Hashable) -> Builder:
-    k = Builder(target)
+    k: Builder = imported("tilewright.jit.builder").Builder(target)
     function(k, *options)
     return k
 

@@ -7,16 +7,13 @@ An entry holds JSON: the hash of the kernel's IR, and its parameters.
 
 import dataclasses
 import enum
-import json
 import sys
 from collections.abc import Callable, Hashable
 from functools import lru_cache
 from types import FunctionType
-from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit.builder import Parameter
 from tilewright.jit.target import Target
 from tilewright.support import internals
 from tilewright.support.forking import imported
@@ -24,27 +21,6 @@ from tilewright.support.hashing import sha256
 from tilewright.support.sources import source_digest
 
 _SCALARS = (type(None), bool, int, float, str, bytes)
-
-
-class Signature(NamedTuple):
-    """What a caller needs to know about a traced kernel."""
-
-    digest: str
-    """The hash of its IR, target and LLVM version, which names its image."""
-    parameters: tuple[Parameter, ...]
-
-    @property
-    def code_entry(self) -> str:
-        return f"{self.digest}.kernel"
-
-    def encoded(self) -> bytes:
-        return json.dumps([self.digest, self.parameters], default=lambda dtype: dtype.str).encode()
-
-    @classmethod
-    def decoded(cls, content: bytes) -> "Signature":
-        digest, rows = json.loads(content)
-        parameters = [Parameter(*row) for row in rows]
-        return cls(digest, tuple(x if x.dtype is None else x._replace(dtype=np.dtype(x.dtype)) for x in parameters))
 
 
 class _ForeignError(Exception):

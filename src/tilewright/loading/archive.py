@@ -27,7 +27,7 @@ from tilewright.dtypes import named_dtype
 from tilewright.frontends.onnx.tensors import TensorInfo
 from tilewright.jit import Kernel, load_together
 from tilewright.jit.image import Image
-from tilewright.jit.traces import Signature
+from tilewright.jit.signature import Signature
 from tilewright.loading.container import Container
 from tilewright.runtime.memory import allocate_lasting
 from tilewright.runtime.plan import Plan

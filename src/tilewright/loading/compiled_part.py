@@ -28,12 +28,12 @@ from tilewright.jit.image import Image
 from tilewright.jit.target import baseline_beside
 from tilewright.loading.archive import RECORDS, ArchiveReader, ArchiveWriter, NotStoredError, field_names
 from tilewright.loading.container import Container
-from tilewright.runtime import array, dispatch
-from tilewright.runtime.planner import Packings
+from tilewright.runtime import array
 from tilewright.runtime.pool import PoolImages, pool_with
 from tilewright.runtime.schedule import Schedule
+from tilewright.runtime.settings import Packings
 from tilewright.runtime.template import Template
-from tilewright.runtime.walker import words
+from tilewright.runtime.walker import pool_words, words
 from tilewright.runtime.workspace import Workspaces
 from tilewright.sizes.classes import SizeClass
 from tilewright.sizes.program import SizeProgram
@@ -50,10 +50,10 @@ _LAYOUT_VERSION = 1
 @cache
 def layout() -> str:
     """Names the records of a file, and the words that its walker shares with Python. No other edit changes it."""
-    enums = [value for module in (words, dispatch) for value in vars(module).values() if isinstance(value, EnumType)]
+    enums = [value for module in (words, pool_words) for value in vars(module).values() if isinstance(value, EnumType)]
     numbers = {enum.__name__: [*enum.__members__.items()] for enum in (*enums, Status)}  # type: ignore[var-annotated]
     fields = {name: field_names(record) for name, record in RECORDS.items()}
-    sizes = words.INSTRUCTION_WORDS, words.ITEM_BYTES_SHIFT, words.PLANS_KEPT, dispatch.LINE, dispatch.MAX_THREADS
+    sizes = words.INSTRUCTION_WORDS, words.ITEM_BYTES_SHIFT, words.PLANS_KEPT, pool_words.LINE, pool_words.MAX_THREADS
     bases = array.ABSOLUTE, array.ARENA, array.WORDS, array.TABLES, array.FIRST_PORT, array.SCRATCH
     members = sorted((name, member, int(number)) for name, rows in numbers.items() for member, number in rows)
     facts = members, fields, sizes, bases, words.SIZE_OPERATIONS

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.runtime.planner import Settings
 from tilewright.runtime.precision import Precision, checked_precision
+from tilewright.runtime.settings import Settings
 from tilewright.runtime.threads import resolve_threads
 
 

@@ -19,8 +19,8 @@ from tilewright.loading.compiled_part import Entry, TargetTemplates
 from tilewright.loading.shapes import Coverage, Trial, cover_trials
 from tilewright.loading.source import Source
 from tilewright.runtime.machine import Machine
-from tilewright.runtime.planner import Packings, Settings
 from tilewright.runtime.requests import RunLog
+from tilewright.runtime.settings import Packings, Settings
 from tilewright.runtime.template import Template
 from tilewright.runtime.walker.words import Mode
 from tilewright.sizes.classes import Into, SizeClass

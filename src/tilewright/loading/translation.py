@@ -11,7 +11,7 @@ from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.importer import import_model
 from tilewright.frontends.onnx.storage import Storage
 from tilewright.loading.options import Options
-from tilewright.runtime.planner import Settings
+from tilewright.runtime.settings import Settings
 
 
 class Translation:

@@ -11,8 +11,8 @@ import numpy as np
 
 from tilewright.jit import Kernel, Status, Target
 from tilewright.runtime.array import ABSOLUTE
-from tilewright.runtime.dispatch import LINE, JobWord
 from tilewright.runtime.pool import thread_pool
+from tilewright.runtime.walker.pool_words import LINE, JobWord
 from tilewright.runtime.workspace import Workspace, Workspaces
 from tilewright.support.internals import address_of
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from tilewright.jit import INT32, INT64, Builder, compile_kernel
 from tilewright.jit.target import host_targets
-from tilewright.runtime.dispatch import JobWord, work
+from tilewright.runtime.dispatch import work
+from tilewright.runtime.walker.pool_words import JobWord
 
 _POINTER = ctypes.c_void_p
 

@@ -7,14 +7,13 @@ import math
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tilewright.errors import OutOfMemoryError
-from tilewright.jit import INT64, Kernel, Target, compile_kernel, current_target
+from tilewright.jit import INT64, Kernel, compile_kernel
 from tilewright.runtime.arena import lay_out
 from tilewright.runtime.array import (
     ABSOLUTE,
@@ -32,8 +31,8 @@ from tilewright.runtime.array import (
 )
 from tilewright.runtime.memory import CACHE_LINE, allocate_lasting
 from tilewright.runtime.plan import Plan
-from tilewright.runtime.precision import Precision
 from tilewright.runtime.report import Report
+from tilewright.runtime.settings import Settings
 from tilewright.runtime.step import Step
 from tilewright.runtime.template import HostPart, Place, Segment, Template
 from tilewright.runtime.walker.words import HeadWord
@@ -52,27 +51,6 @@ _MAX_BYTES = 1 << 46
 _MIN_TASK_CYCLES = 10_000
 # Ctrl-C is seen only between tasks.
 _MAX_TASK_CYCLES = 100_000_000
-
-
-class Packings(NamedTuple):
-    """Collects the calls that pack weights, for a file that makes those calls when it is loaded."""
-
-    can_run: bool
-    """Whether this CPU runs the target. If not, the packed arrays are left unwritten."""
-    by_array: dict[int, tuple[np.ndarray, Template]]
-    """Each packed array and the template that writes it to its one port, by the array's `id`."""
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What all the plans of one model or layer share."""
-
-    threads: int
-    exact: bool = False
-    tune: bool = False
-    target: Target = field(default_factory=current_target)
-    precision: Precision = "float32"
-    packings: Packings | None = field(default=None, compare=False)
 
 
 class Planner:

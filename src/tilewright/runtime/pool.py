@@ -6,6 +6,7 @@ All models share one pool. Only a `.tw` file whose walker or workers have other 
 import ctypes
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -15,17 +16,21 @@ import numpy as np
 from tilewright.jit import Target, compile_kernel, engine
 from tilewright.jit.image import Image
 from tilewright.jit.target import host_targets
-from tilewright.runtime import dispatch
-from tilewright.runtime.dispatch import LINE, MAX_THREADS, PoolWord, WorkerWord
 from tilewright.runtime.memory import allocate
-from tilewright.runtime.walker.instructions import walk_schedule
+from tilewright.runtime.walker.pool_words import LINE, MAX_THREADS, PoolWord, WorkerWord
+from tilewright.support.forking import imported
 from tilewright.support.internals import address_of
 
 _POINTER = ctypes.c_void_p
 _start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, _POINTER, _POINTER)(("PyThread_start_new_thread", ctypes.pythonapi))
 _new_lock = ctypes.PYFUNCTYPE(_POINTER)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _POINTER, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
-_KERNELS = (dispatch.run_job, dispatch.serve, walk_schedule)
+
+
+def _kernel_functions() -> tuple[Callable[..., None], ...]:
+    """The sources of `PoolImages`. A compiled model brings those images, so it never imports them."""
+    dispatch = imported("tilewright.runtime.dispatch")
+    return dispatch.run_job, dispatch.serve, imported("tilewright.runtime.walker.instructions").walk_schedule
 
 
 class PoolImages(NamedTuple):
@@ -38,7 +43,7 @@ class PoolImages(NamedTuple):
     @classmethod
     def of(cls, baseline: Target) -> "PoolImages":
         """The images for the architecture and system of a baseline target."""
-        return cls(*(compile_kernel(baseline, entry).image for entry in _KERNELS))
+        return cls(*(compile_kernel(baseline, entry).image for entry in _kernel_functions()))
 
 
 class ThreadPool:
@@ -117,7 +122,7 @@ def _own_pool() -> ThreadPool:
 
 def queue_pool_kernels() -> None:
     """Inside `compiling_in_parallel`, have helper processes start on those that the kernel cache lacks."""
-    for entry in _KERNELS:
+    for entry in _kernel_functions():
         compile_kernel(_baseline(), entry)
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from tilewright.errors import Error, InvalidArgumentError
 from tilewright.jit import Status
 from tilewright.runtime.array import WORDS
-from tilewright.runtime.dispatch import CallWord, JobWord
 from tilewright.runtime.interruption import check_interruption
 from tilewright.runtime.linking import LinkedTemplate
 from tilewright.runtime.memory import address_of
 from tilewright.runtime.step import Step
 from tilewright.runtime.template import HostPart, Place, Segment, Template
+from tilewright.runtime.walker.pool_words import CallWord, JobWord
 from tilewright.runtime.walker.types import TYPES
 from tilewright.runtime.walker.words import HeadWord, Mode, Opcode, RegisterWord, Request, StateWord
 from tilewright.runtime.workspace import Workspace, array_at, words_at

@@ -9,7 +9,7 @@ from pathlib import Path
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import host
 from tilewright.runtime import cgroups
-from tilewright.runtime.dispatch import MAX_THREADS
+from tilewright.runtime.walker.pool_words import MAX_THREADS
 
 
 def resolve_threads(threads: int | None) -> int:

@@ -12,9 +12,9 @@ import numpy as np
 
 from tilewright.errors import UnsupportedError
 from tilewright.runtime.array import FIRST_PORT, Array, Buffer, Shape
-from tilewright.runtime.dispatch import LINE, MAX_THREADS, JobWord
 from tilewright.runtime.memory import address_of, allocate, allocate_lasting, fresh_array
 from tilewright.runtime.pool import ThreadPool, thread_pool
+from tilewright.runtime.walker.pool_words import LINE, MAX_THREADS, JobWord
 from tilewright.runtime.walker.types import TYPE_WORDS, TYPES
 from tilewright.runtime.walker.words import PLANS_KEPT, BufferWord, PlanWord, RegisterWord, StateWord
 from tilewright.support.arrays import MAX_RANK

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from tilewright.exporting.words import ArgumentWord, LibraryWord, Result
 from tilewright.jit import INT32, INT64, Builder, Index, Value, Variable, View
-from tilewright.runtime.dispatch import MAX_THREADS
 from tilewright.runtime.memory import HUGE_PAGE
+from tilewright.runtime.walker.pool_words import MAX_THREADS
 
 # A job needs this alignment, which is also enough for any vector and cache line.
 _ALIGNMENT = MAX_THREADS

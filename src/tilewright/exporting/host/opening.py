@@ -30,8 +30,8 @@ from tilewright.exporting.words import (
     WorkspaceWord,
 )
 from tilewright.jit import INT64, Builder, Value, View
-from tilewright.runtime.dispatch import MAX_THREADS
 from tilewright.runtime.walker.memory import bytes_at
+from tilewright.runtime.walker.pool_words import MAX_THREADS
 
 # Odd constants with well mixed bits, from SplitMix64, as signed words.
 _STEP = 0x9E3779B97F4A7C15 - (1 << 64)

@@ -4,7 +4,7 @@ from tilewright.exporting.host.calls import FailIf, allocate_words, part_of, rel
 from tilewright.exporting.host.systems import system_of
 from tilewright.exporting.words import LibraryWord, ModelWord, Result
 from tilewright.jit import Builder, Value, View
-from tilewright.runtime.dispatch import LINE, STOP, PoolWord, WorkerWord
+from tilewright.runtime.walker.pool_words import LINE, STOP, PoolWord, WorkerWord
 
 _THREAD = len(WorkerWord)
 """The word after a worker's own, which holds its thread."""

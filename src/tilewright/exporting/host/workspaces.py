@@ -5,7 +5,7 @@ from tilewright.exporting.host.systems import system_of
 from tilewright.exporting.words import ModelWord, Result, WorkspaceWord
 from tilewright.jit import Value, View
 from tilewright.runtime.array import FIRST_PORT
-from tilewright.runtime.dispatch import LINE, MAX_THREADS, JobWord
+from tilewright.runtime.walker.pool_words import LINE, MAX_THREADS, JobWord
 from tilewright.runtime.walker.words import PLANS_KEPT, BufferWord, PlanWord, RegisterWord, StateWord
 
 # The job comes first after the state, and its address must be a multiple of MAX_THREADS.

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tilewright.jit import INT64, Builder, Index, Value, View
-from tilewright.runtime.dispatch import CallWord
 from tilewright.runtime.walker.memory import State, Tensor, copy_words
+from tilewright.runtime.walker.pool_words import CallWord
 from tilewright.runtime.walker.words import (
     PLANS_KEPT,
     SIZE_OPERATIONS,

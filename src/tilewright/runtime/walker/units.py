@@ -2,9 +2,9 @@
 
 from tilewright.jit import INT32, INT64, Status, Value, View
 from tilewright.runtime.array import ARENA, FIRST_PORT, GENERATOR, TABLES, WORDS
-from tilewright.runtime.dispatch import LINE, CallWord, JobWord, PoolWord
 from tilewright.runtime.walker.memory import State, Tensor, copy_words
 from tilewright.runtime.walker.planning import NativePlan, choose_template, rows_of, table_of
+from tilewright.runtime.walker.pool_words import LINE, CallWord, JobWord, PoolWord
 from tilewright.runtime.walker.words import (
     BufferWord,
     HeadWord,

@@ -113,6 +113,8 @@ class InferenceSession:
         except Error as error:
             failure = translated(error, Fail)
         else:
+            if not output_names and len(results) == len(self._output_names):
+                return [*results.values()]
             try:
                 return [results[name] for name in output_names or self._output_names]
             except KeyError as error:

@@ -56,6 +56,8 @@ class Machine:
         self.run_host_step = run_host_step
         self.workspaces = workspaces or Workspaces()
         self._linked = LinkedSchedule(schedule, self.templates.address)
+        self._register_count = schedule.registers
+        self._results = list(schedule.results)
         results = set(schedule.results)
         self._results_of = {
             pc: [register for register in schedule.units[unit].outputs if register in results]
@@ -91,9 +93,8 @@ class Machine:
     ) -> list[np.ndarray]:
         """As `run`, on inputs that kernels can read where they lie."""
         check_interruption()
-        schedule = self.schedule
-        if workspace.register_count < schedule.registers:
-            workspace.fit(schedule.registers)
+        if workspace.register_count < self._register_count:
+            workspace.fit(self._register_count)
         if workspace.team is not None:
             workspace.join_team()
         mode = self._mode if into is None else self._mode_of(into)
@@ -125,11 +126,11 @@ class Machine:
 
         if into is not None:
             return into.arrays
-        if len(results) == len(schedule.results):
-            return list(map(results.__getitem__, schedule.results))
+        if len(results) == len(self._results):
+            return [*results.values()] if len(results) == 1 else list(map(results.__getitem__, self._results))
         # The others are inputs, constants, the results of host steps and loops, or a result that is given twice.
         requests = requests or Requests(self, workspace, inputs, into, log)
-        return [results.pop(each) if each in results else requests.copy_of(each) for each in schedule.results]
+        return [results.pop(each) if each in results else requests.copy_of(each) for each in self._results]
 
     def _mode_of(self, into: Into) -> int:
         """Templates differ in which outputs they write last, so each such choice gets a mode."""

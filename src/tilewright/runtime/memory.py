@@ -5,7 +5,8 @@ import math
 import mmap
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ CACHE_LINE: int = max(host.cache_sizes().get("line_bytes", 0), 64)
 HUGE_PAGE = 2 << 20
 # Asking the system how much memory is left takes about 0.1 ms, which is little beside the time to fill this much.
 _WORTH_ASKING = 16 << 20
+# Aligning takes a microsecond, which is more than the vectors that span two lines cost a smaller array.
+_MOST_UNALIGNED_BYTES = 16384
 
 
 def odd_lines(length: int, dtype: np.dtype) -> int:
@@ -102,12 +105,18 @@ def allocate_lasting(size: int) -> np.ndarray:
     return raw[skip : skip + size]
 
 
-def fresh_array(shape: Sequence[int], dtype: np.dtype, strides: Sequence[int]) -> np.ndarray:
-    """A new array with dense `strides`, in bytes. Unless it is tiny it is aligned, so no vector spans two lines."""
+def array_allocator(shape: Sequence[int], dtype: np.dtype, strides: Sequence[int]) -> Callable[[], np.ndarray]:
+    """What makes new arrays with dense `strides`, in bytes. All but tiny ones are aligned to a cache line."""
     size = math.prod(shape) * dtype.itemsize
     if size == 0:
-        return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, allocate(size) if size > 16384 else None, 0, strides)
+        return partial(np.empty, shape, dtype)
+    if size <= _MOST_UNALIGNED_BYTES:
+        return partial(np.ndarray, shape, dtype, None, 0, strides)
+    return lambda: np.ndarray(shape, dtype, allocate(size), 0, strides)
+
+
+def fresh_array(shape: Sequence[int], dtype: np.dtype, strides: Sequence[int]) -> np.ndarray:
+    return array_allocator(shape, dtype, strides)()
 
 
 def _out_of_memory(size: int) -> OutOfMemoryError:

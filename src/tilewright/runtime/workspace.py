@@ -4,15 +4,16 @@ import ctypes
 import os
 import struct
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
 
 from tilewright.errors import UnsupportedError
 from tilewright.runtime.array import FIRST_PORT, Array, Buffer, Shape
-from tilewright.runtime.memory import address_of, allocate, allocate_lasting, fresh_array
+from tilewright.runtime.memory import address_of, allocate, allocate_lasting, array_allocator
 from tilewright.runtime.pool import ThreadPool, thread_pool
 from tilewright.runtime.walker.pool_words import LINE, MAX_THREADS, JobWord
 from tilewright.runtime.walker.types import TYPE_WORDS, TYPES
@@ -20,9 +21,19 @@ from tilewright.runtime.walker.words import PLANS_KEPT, BufferWord, PlanWord, Re
 from tilewright.support.arrays import MAX_RANK
 
 _REGISTER_WORDS = int(RegisterWord.WORDS)
-_TYPE, _RANK, _ADDRESS, _BLOCK, _SHAPE = map(int, list(RegisterWord)[:5])
+_RANK = int(RegisterWord.RANK)
+_ADDRESS = int(RegisterWord.ADDRESS)
+_BLOCK = int(RegisterWord.BLOCK)
+_SHAPE = int(RegisterWord.SHAPE)
 _PACK_REGISTER = [struct.Struct(f"{_SHAPE + 2 * rank}q").pack_into for rank in range(MAX_RANK + 1)]
-_UNPACK_SIZES = [struct.Struct(f"{2 * rank}q").unpack_from for rank in range(MAX_RANK + 1)]
+_UNPACK_TYPE_AND_SIZES = [struct.Struct(f"q{8 * (_SHAPE - 1)}x{2 * rank}q").unpack_from for rank in range(MAX_RANK + 1)]
+
+
+@lru_cache(maxsize=256)
+def _allocator(type_word: int, *sizes: int) -> Callable[[], np.ndarray]:
+    """What makes arrays of a register's type, shape and strides. Working it out is a tenth of a tiny model's call."""
+    rank = len(sizes) // 2
+    return array_allocator(sizes[:rank], TYPES[type_word], sizes[rank:])
 
 
 class Team(Protocol):
@@ -111,11 +122,9 @@ class Workspace:
 
     def new_result(self, register: int) -> np.ndarray:
         """A new array as a register describes it, which the register then points to."""
-        registers = self.registers
         start = _REGISTER_WORDS * register
-        rank = registers[start + _RANK]
-        sizes = _UNPACK_SIZES[rank](registers, 8 * (start + _SHAPE))
-        result = fresh_array(sizes[:rank], TYPES[registers[start + _TYPE]], sizes[rank:])
+        registers = self.registers
+        result = _allocator(*_UNPACK_TYPE_AND_SIZES[registers[start + _RANK]](registers, 8 * start))()
         registers[start + _ADDRESS] = address_of(result)
         return result
 
@@ -129,11 +138,11 @@ class Workspace:
 
     def view(self, register: int) -> np.ndarray:
         """A register's tensor where it lies. It is valid only until the walker goes on."""
-        dtype = TYPES[self.word(register, RegisterWord.TYPE)]
         rank = self.word(register, RegisterWord.RANK)
-        sizes = _UNPACK_SIZES[rank](self.registers, 8 * (_REGISTER_WORDS * register + _SHAPE))
+        type_word, *sizes = _UNPACK_TYPE_AND_SIZES[rank](self.registers, 8 * _REGISTER_WORDS * register)
+        dtype = TYPES[type_word]
         strides = tuple([stride // dtype.itemsize for stride in sizes[rank:]])
-        return array_at(self.word(register, RegisterWord.ADDRESS), dtype, sizes[:rank], strides)
+        return array_at(self.word(register, RegisterWord.ADDRESS), dtype, tuple(sizes[:rank]), strides)
 
 
 _workspaces = weakref.WeakSet[Workspace]()

@@ -38,7 +38,7 @@ def refuses(function, arguments, message):
         ({"padding": -1}, "padding is -1, but must be at least 0"),
         ({"padding": None}, "padding is None"),
         ({"padding": b"ab"}, "padding is b'ab'"),
-        ({"padding": "full"}, "padding is 'full', but must be one of same, same_lower, valid"),
+        ({"padding": "causal"}, "padding is 'causal', but must be one of same, same_lower, valid, full"),
         ({"padding": [1, 1, 1, 1]}, "a (begin, end) pair for each of 2 spatial axes"),
         ({"padding": [(1, 2, 3), 1]}, "a (begin, end) pair for each of 2 spatial axes"),
         ({"activation": "elu"}, "activation is 'elu', but must be one of relu, relu6"),

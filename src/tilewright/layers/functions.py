@@ -1,21 +1,30 @@
 """The convolutions that take their weights in each call."""
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from tilewright.convolution.selector import AlgorithmName
-from tilewright.dtypes import widened
 from tilewright.errors import InvalidArgumentError
-from tilewright.jit import current_target
-from tilewright.layers.options import ACTIVATIONS, Padding, Sizes, one_of, per_axis, remembered, window_attributes
-from tilewright.layers.stack import Stack, StackLayer, float_array, shared_stack, spatial_rank, weight_array
+from tilewright.layers.options import (
+    ACTIVATIONS,
+    Padding,
+    Sizes,
+    kernel_size,
+    layer_settings,
+    one_of,
+    per_axis,
+    remembered,
+    surroundings,
+    window_attributes,
+)
+from tilewright.layers.stack import Recipe, StackLayer, float_array, recipe_of, weight_array
 from tilewright.ops.attributes import checked
 from tilewright.ops.checks import DataFormat
-from tilewright.runtime.planner import Settings
-from tilewright.runtime.precision import checked_precision
-from tilewright.runtime.threads import resolve_threads
+from tilewright.runtime.array import Shape
+
+Keywords = tuple[Any, ...]
+"""Some of the caller's keywords, not yet checked, in the order of the function that checks them."""
 
 
 def conv(
@@ -25,6 +34,7 @@ def conv(
     *,
     stride: Sizes = 1,
     padding: Padding = 0,
+    padding_mode: str = "zeros",
     dilation: Sizes = 1,
     groups: int = 1,
     activation: str | None = None,
@@ -34,18 +44,40 @@ def conv(
     exact: bool = False,
     precision: str = "float32",
     threads: int | None = None,
+    out: np.ndarray | None = None,
 ) -> np.ndarray:
     """activation(x convolved with weight + bias), in 1-D, 2-D or 3-D. `Conv` packs the weights once for many calls."""
-    weight = weight_array("weight", weight)
-    window = (spatial_rank("weight", weight), stride, padding, dilation)
-    layer = _conv_layer(window, (groups, data_format, weights_format, algorithm), activation, bias is not None)
-    return _run((layer,), layer_settings(threads, exact, precision), weight.dtype, x=x, weight=weight, bias=bias)
+    arrays = _arrays(x, weight, bias)
+    x, weight = arrays[:2]
+    recipe = _conv_recipe(
+        weight.shape,
+        bias is not None,
+        (stride, padding, dilation),
+        padding_mode,
+        activation,
+        (groups, data_format, weights_format, algorithm),
+        (threads, exact, precision),
+        surroundings(x.size * weight.size),
+    )
+    return recipe.run(arrays, out)
 
 
 @remembered
-def _conv_layer(window: tuple[Any, ...], common: tuple[Any, ...], activation: str | None, has_bias: bool) -> StackLayer:
-    attributes = window_attributes(*window) | common_attributes(*common)
-    return StackLayer.of("Convolution", "conv", has_bias, activation, **attributes)
+def _conv_recipe(
+    weight: Shape,
+    has_bias: bool,
+    window: Keywords,
+    padding_mode: str,
+    activation: str | None,
+    common: Keywords,
+    settings: Keywords,
+    _surroundings: object,
+) -> Recipe:
+    attributes = common_attributes(*common)
+    taps = kernel_size("weight", weight, attributes["weights_format"])
+    attributes |= window_attributes(taps, *window)
+    layer = StackLayer.of("Convolution", "conv", has_bias, activation, **attributes).padded_by(padding_mode, taps)
+    return recipe_of((layer,), layer_settings(*settings))
 
 
 def conv_transpose(
@@ -65,15 +97,41 @@ def conv_transpose(
     exact: bool = False,
     precision: str = "float32",
     threads: int | None = None,
+    out: np.ndarray | None = None,
 ) -> np.ndarray:
     """The transpose of `conv`, as torch defines it. Padding crops the result; `output_padding` lengthens its end."""
-    weight = weight_array("weight", weight)
-    rank = spatial_rank("weight", weight)
-    attributes = window_attributes(rank, stride, padding, dilation)
-    attributes["output_padding"] = per_axis("output_padding", output_padding, rank, 0)
-    attributes |= common_attributes(groups, data_format, weights_format, algorithm)
-    layer = StackLayer.of("ConvTranspose", "conv_transpose", bias is not None, activation, **attributes)
-    return _run((layer,), layer_settings(threads, exact, precision), weight.dtype, x=x, weight=weight, bias=bias)
+    arrays = _arrays(x, weight, bias)
+    x, weight = arrays[:2]
+    recipe = _transposed_recipe(
+        weight.shape,
+        bias is not None,
+        (stride, padding, dilation),
+        output_padding,
+        activation,
+        (groups, data_format, weights_format, algorithm),
+        (threads, exact, precision),
+        surroundings(x.size * weight.size),
+    )
+    return recipe.run(arrays, out)
+
+
+@remembered
+def _transposed_recipe(
+    weight: Shape,
+    has_bias: bool,
+    window: Keywords,
+    output_padding: Sizes,
+    activation: str | None,
+    common: Keywords,
+    settings: Keywords,
+    _surroundings: object,
+) -> Recipe:
+    attributes = common_attributes(*common)
+    taps = kernel_size("weight", weight, attributes["weights_format"])
+    attributes |= window_attributes(taps, *window)
+    attributes["output_padding"] = per_axis("output_padding", output_padding, len(taps), 0)
+    layer = StackLayer.of("ConvTranspose", "conv_transpose", has_bias, activation, **attributes)
+    return recipe_of((layer,), layer_settings(*settings))
 
 
 def separable_conv(
@@ -86,6 +144,7 @@ def separable_conv(
     depthwise_activation: str | None = None,
     stride: Sizes = 1,
     padding: Padding = 0,
+    padding_mode: str = "zeros",
     dilation: Sizes = 1,
     activation: str | None = None,
     data_format: str = "NCX",
@@ -93,43 +152,82 @@ def separable_conv(
     exact: bool = False,
     precision: str = "float32",
     threads: int | None = None,
+    out: np.ndarray | None = None,
 ) -> np.ndarray:
     """A depthwise convolution and then a pointwise one, band by band: the tensor between them never exists whole.
 
-    Both weights are as `conv` takes them. `stride`, `padding` and `dilation` are the depthwise one's.
+    Both weights are as `conv` takes them. The keywords of stride, padding and dilation are the depthwise one's.
     """
     depthwise = weight_array("depthwise", depthwise)
-    x = float_array("x", x, depthwise.dtype)
-    pointwise = weight_array("pointwise", pointwise, depthwise.dtype)
-    rank = spatial_rank("depthwise", depthwise)
-    is_oix = one_of("weights_format", ("OIX", "XIO"), weights_format) == "OIX"
-    if x.ndim != depthwise.ndim or depthwise.shape[1 if is_oix else -2] != 1:
-        raise InvalidArgumentError(
-            f"depthwise has shape {depthwise.shape}, but needs the rank of x {x.shape} and 1 input channel in a group."
-        )
-    if (pointwise.shape[2:] if is_oix else pointwise.shape[:-2]) != (1,) * rank:
-        raise InvalidArgumentError(f"pointwise has shape {pointwise.shape}, but its kernel must be {(1,) * rank}.")
-    channels = x.shape[1 if checked("data_format", DataFormat, data_format) == "NCX" else -1]
-    # The ops would speak of `groups` and `activation`, which are not what this caller wrote.
-    if not channels or (filters := depthwise.shape[0 if is_oix else -1]) % channels:
-        raise InvalidArgumentError(
-            f"x has {channels} channels, but depthwise {depthwise.shape} needs the same number of filters for each."
-        )
-    if (needed := pointwise.shape[1 if is_oix else -2]) != filters:
-        raise InvalidArgumentError(
-            f"depthwise {depthwise.shape} gives {filters} channels, but pointwise {pointwise.shape} needs {needed}."
-        )
-    if depthwise_activation is not None:
-        one_of("depthwise_activation", ACTIVATIONS, depthwise_activation)
-    first = window_attributes(rank, stride, padding, dilation) | {"banded": True}
+    dtype = depthwise.dtype
+    x = float_array("x", x, dtype)
+    pointwise = weight_array("pointwise", pointwise, dtype)
+    arrays = [x, depthwise]
+    if depthwise_bias is not None:
+        arrays.append(weight_array("depthwise_bias", depthwise_bias, dtype))
+    arrays.append(pointwise)
+    if bias is not None:
+        arrays.append(weight_array("bias", bias, dtype))
+    recipe = _separable_recipe(
+        (x.shape, depthwise.shape, pointwise.shape),
+        (depthwise_bias is not None, bias is not None),
+        (stride, padding, dilation),
+        padding_mode,
+        (depthwise_activation, activation),
+        (data_format, weights_format),
+        (threads, exact, precision),
+        surroundings(x.size * (depthwise.size + pointwise.size)),
+    )
+    return recipe.run(arrays, out)
+
+
+@remembered
+def _separable_recipe(
+    shapes: tuple[Shape, Shape, Shape],
+    has_bias: tuple[bool, bool],
+    window: Keywords,
+    padding_mode: str,
+    activations: Keywords,
+    formats: tuple[str, str],
+    settings: Keywords,
+    _surroundings: object,
+) -> Recipe:
+    x, depthwise, pointwise = shapes
+    data_format, weights_format = formats
+    taps = kernel_size("depthwise", depthwise, weights_format)
+    channels = _separable_channels(x, depthwise, pointwise, data_format, weights_format)
+    if activations[0] is not None:
+        one_of("depthwise_activation", ACTIVATIONS, activations[0])
+    first = window_attributes(taps, *window) | {"banded": True}
     first |= common_attributes(channels, data_format, weights_format, "auto")
     second = common_attributes(1, data_format, weights_format, "auto")
     layers = (
-        StackLayer.of("Convolution", "depthwise", depthwise_bias is not None, depthwise_activation, **first),
-        StackLayer.of("Convolution", "pointwise", bias is not None, activation, **second),
+        StackLayer.of("Convolution", "depthwise", has_bias[0], activations[0], **first).padded_by(padding_mode, taps),
+        StackLayer.of("Convolution", "pointwise", has_bias[1], activations[1], **second),
     )
-    arrays = {"depthwise": depthwise, "depthwise_bias": depthwise_bias, "pointwise": pointwise, "bias": bias}
-    return _run(layers, layer_settings(threads, exact, precision), depthwise.dtype, x=x, **arrays)
+    return recipe_of(layers, layer_settings(*settings))
+
+
+def _separable_channels(x: Shape, depthwise: Shape, pointwise: Shape, data_format: str, weights_format: str) -> int:
+    """The input's channels, once the shapes are checked. The ops would speak of `groups`, which no caller wrote."""
+    rank = len(depthwise) - 2
+    is_oix = one_of("weights_format", ("OIX", "XIO"), weights_format) == "OIX"
+    if len(x) != len(depthwise) or depthwise[1 if is_oix else -2] != 1:
+        raise InvalidArgumentError(
+            f"depthwise has shape {depthwise}, but needs the rank of x {x} and 1 input channel in a group."
+        )
+    if (pointwise[2:] if is_oix else pointwise[:-2]) != (1,) * rank:
+        raise InvalidArgumentError(f"pointwise has shape {pointwise}, but its kernel must be {(1,) * rank}.")
+    channels = x[1 if checked("data_format", DataFormat, data_format) == "NCX" else -1]
+    if not channels or (filters := depthwise[0 if is_oix else -1]) % channels:
+        raise InvalidArgumentError(
+            f"x has {channels} channels, but depthwise {depthwise} needs the same number of filters for each."
+        )
+    if (needed := pointwise[1 if is_oix else -2]) != filters:
+        raise InvalidArgumentError(
+            f"depthwise {depthwise} gives {filters} channels, but pointwise {pointwise} needs {needed}."
+        )
+    return channels
 
 
 def common_attributes(groups: int, data_format: str, weights_format: str, algorithm: str) -> dict[str, Any]:
@@ -141,18 +239,8 @@ def common_attributes(groups: int, data_format: str, weights_format: str, algori
     }
 
 
-def layer_settings(threads: int | None, exact: bool, precision: str, tune: bool = False) -> Settings:
-    precision = checked_precision(precision, exact)
-    return _settings(resolve_threads(threads), bool(exact), bool(tune), current_target(), precision)
-
-
-# Making a frozen dataclass, and comparing two of them, would take as long as a small convolution.
-_settings = lru_cache(maxsize=16)(Settings)
-
-
-def _run(layers: tuple[StackLayer, ...], settings: Settings, dtype: np.dtype, **arrays: Any) -> np.ndarray:
-    given = [float_array(name, value, dtype) for name, value in arrays.items() if value is not None or name == "x"]
-    if ("algorithm", "pruned") in layers[0].attributes:
-        # Its plan depends on the weights' values, so none can be kept for the next call.
-        return Stack(layers, settings, [widened(array) for array in given[1:]])(given[0])
-    return shared_stack(layers, settings)(*given)
+def _arrays(x: Any, weight: Any, bias: Any) -> tuple[np.ndarray, ...]:
+    """The arguments as arrays of the weight's type, less a bias that is None."""
+    weight = weight_array("weight", weight)
+    x = float_array("x", x, weight.dtype)
+    return (x, weight) if bias is None else (x, weight, weight_array("bias", bias, weight.dtype))

@@ -1,5 +1,6 @@
 """Turns the keywords of `tw.conv` and its family into the attributes of ops."""
 
+import os
 import pickle
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
@@ -8,7 +9,11 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
+from tilewright.jit import current_target
 from tilewright.ops.attributes import Ints, checked
+from tilewright.runtime.planner import Settings
+from tilewright.runtime.precision import checked_precision
+from tilewright.runtime.threads import resolve_threads, usable_cores
 
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
@@ -27,6 +32,9 @@ ACTIVATIONS = {
 """The kind of op for each activation's name."""
 _AUTO_PADS = {"same": "same_upper", "same_lower": "same_lower", "valid": "valid"}
 _MOST_REMEMBERED = 256
+_VARIABLES = ("TILEWRIGHT_ISA", "TILEWRIGHT_CHECK", "TILEWRIGHT_THREADS", "OMP_NUM_THREADS")
+# Counting the cores takes about a microsecond. A call with fewer products is too short to share between them.
+_WORTH_COUNTING_CORES = 1 << 18
 
 
 def remembered(check: Callable[..., _Checked]) -> Callable[..., _Checked]:
@@ -49,6 +57,19 @@ def remembered(check: Callable[..., _Checked]) -> Callable[..., _Checked]:
     return checked_once
 
 
+def surroundings(products: int) -> tuple[Any, ...]:
+    """What `layer_settings` reads beside its arguments, for a call of at most so many products.
+
+    A `remembered` function that makes settings takes this as an argument, so that it sees any change.
+    """
+    return tuple(map(os.environ.get, _VARIABLES)), products > _WORTH_COUNTING_CORES and usable_cores()
+
+
+def layer_settings(threads: int | None, exact: bool, precision: str, tune: bool = False) -> Settings:
+    precision = checked_precision(precision, exact)
+    return Settings(resolve_threads(threads), bool(exact), bool(tune), current_target(), precision)
+
+
 def one_of(name: str, choices: Iterable[str], value: Any) -> str:
     return str(checked(name, Literal[tuple(choices)], value))
 
@@ -63,11 +84,22 @@ def per_axis(name: str, value: Any, rank: int, least: int) -> Ints:
     return values
 
 
-def window_attributes(rank: int, stride: Sizes, padding: Padding, dilation: Sizes) -> dict[str, Any]:
-    """The keywords of `geometry.slide`, which are also a Convolution's attributes."""
+def kernel_size(name: str, shape: Ints, weights_format: Any) -> Ints:
+    """The spatial axes among the `shape` of the weights called `name`, in any of the formats."""
+    if not 3 <= len(shape) <= 5:
+        raise InvalidArgumentError(f"{name} has shape {shape}, but needs 2 channel axes and 1 to 3 spatial ones.")
+    return shape[:-2] if checked("weights_format", str, weights_format).upper().startswith("X") else shape[2:]
+
+
+def window_attributes(taps: Ints, stride: Sizes, padding: Padding, dilation: Sizes) -> dict[str, Any]:
+    """The keywords of `geometry.slide` for a kernel of the size `taps`, which are also a Convolution's attributes."""
+    rank = len(taps)
     attributes = {"strides": per_axis("stride", stride, rank, 1), "dilations": per_axis("dilation", dilation, rank, 1)}
     if isinstance(padding, str):
-        return {**attributes, "auto_pad": _AUTO_PADS[one_of("padding", _AUTO_PADS, padding)]}
+        name = one_of("padding", (*_AUTO_PADS, "full"), padding)
+        if name != "full":
+            return {**attributes, "auto_pad": _AUTO_PADS[name]}
+        padding = [max(count - 1, 0) * gap for count, gap in zip(taps, attributes["dilations"])]
     axes: Any = padding if _is_sequence(padding) else [padding] * rank
     if len(axes) != rank or any(_is_sequence(axis) and len(axis) != 2 for axis in axes):
         raise InvalidArgumentError(

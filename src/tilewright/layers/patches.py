@@ -12,7 +12,7 @@ from tilewright.dtypes import widened
 from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.elementwise.formula import Formula
 from tilewright.layers.options import Padding, Sizes, per_axis, window_attributes
-from tilewright.layers.stack import float_array
+from tilewright.layers.stack import checked_out, float_array
 from tilewright.routines.elementwise import apply, copy, fill
 from tilewright.runtime.array import Array, Shape, addressable, dense_strides
 from tilewright.runtime.memory import fresh_array
@@ -97,20 +97,12 @@ def _stated_rank(*arguments: Any) -> int:
 
 def _window(size: Shape, kernel_size: Sizes, stride: Sizes, padding: Padding, dilation: Sizes) -> Window:
     taps = per_axis("kernel_size", kernel_size, len(size), 1)
-    return slide(size, taps, **window_attributes(len(size), stride, padding, dilation))
+    return slide(size, taps, **window_attributes(taps, stride, padding, dilation))
 
 
 def _output(out: Any, shape: Shape, dtype: np.dtype) -> np.ndarray:
     """The caller's array, checked, or else a new one."""
-    if out is None:
-        return _fresh(shape, dtype)
-    if not isinstance(out, np.ndarray):
-        raise InvalidArgumentError(f"out is a {type(out).__name__}, but must be a NumPy array.")
-    if out.shape != shape or out.dtype != dtype:
-        raise InvalidArgumentError(f"out is {out.dtype} of shape {out.shape}, but the result is {dtype} of {shape}.")
-    if not out.flags.writeable:
-        raise InvalidArgumentError("out is read-only, but the result must be written to it.")
-    return out
+    return _fresh(shape, dtype) if out is None else checked_out(out, shape, dtype)
 
 
 def _fresh(shape: Shape, dtype: np.dtype) -> np.ndarray:

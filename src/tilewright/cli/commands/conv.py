@@ -21,7 +21,7 @@ def conv(
     weight: Annotated[str, typer.Option(metavar="DIMS", help="Out channels, channels of a group, kernel: 64,64,3,3.")],
     stride: Annotated[str, typer.Option(metavar="N[,N...]", help="For all axes, or for each.")] = "1",
     padding: Annotated[
-        str, typer.Option(metavar="N[,N...]", help="Likewise, where N may be BEGIN:END. Or same, same_lower, valid.")
+        str, typer.Option(metavar="N[,N...]", help="Likewise; N may be BEGIN:END. Or same, same_lower, valid, full.")
     ] = "0",
     dilation: Annotated[str, typer.Option(metavar="N[,N...]", help="For all axes, or for each.")] = "1",
     groups: Annotated[int, typer.Option(metavar="N", help="Groups of channels.")] = 1,

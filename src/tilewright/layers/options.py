@@ -1,6 +1,5 @@
 """Turns the keywords of `tw.conv` and its family into the attributes of ops."""
 
-import os
 import pickle
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
@@ -14,6 +13,7 @@ from tilewright.ops.attributes import Ints, checked
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.precision import checked_precision
 from tilewright.runtime.threads import resolve_threads, usable_cores
+from tilewright.support.internals import environment_watcher
 
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
@@ -32,7 +32,7 @@ ACTIVATIONS = {
 """The kind of op for each activation's name."""
 _AUTO_PADS = {"same": "same_upper", "same_lower": "same_lower", "valid": "valid"}
 _MOST_REMEMBERED = 256
-_VARIABLES = ("TILEWRIGHT_ISA", "TILEWRIGHT_CHECK", "TILEWRIGHT_THREADS", "OMP_NUM_THREADS")
+_environment = environment_watcher("TILEWRIGHT_ISA", "TILEWRIGHT_CHECK", "TILEWRIGHT_THREADS", "OMP_NUM_THREADS")
 # Counting the cores takes about a microsecond. A call with fewer products is too short to share between them.
 _WORTH_COUNTING_CORES = 1 << 18
 
@@ -62,7 +62,7 @@ def surroundings(products: int) -> tuple[Any, ...]:
 
     A `remembered` function that makes settings takes this as an argument, so that it sees any change.
     """
-    return tuple(map(os.environ.get, _VARIABLES)), products > _WORTH_COUNTING_CORES and usable_cores()
+    return _environment(), products > _WORTH_COUNTING_CORES and usable_cores()
 
 
 def layer_settings(threads: int | None, exact: bool, precision: str, tune: bool = False) -> Settings:

@@ -1,7 +1,8 @@
-"""What relies on the private parts of NumPy, onnx and llvmlite. Check this file when one of them has a new release.
+"""What relies on the private parts of Python, NumPy, onnx and llvmlite. Check this file at their new releases.
 
 | Library | What is assumed | If that stops being true |
 |---|---|---|
+| Python | `os.environ` keeps its variables in the dict `_data`. | A small `tw.conv` takes 2 µs longer. |
 | NumPy | An array's data pointer follows its object header. | Nothing runs. Its C interface fixes this. |
 | onnx | `onnx_ml_pb2.py` can be loaded by itself. | Without that file, all of onnx is imported. |
 | llvmlite | `_version.py` names its release. | Cached kernels outlive an upgrade of LLVM. |
@@ -14,9 +15,11 @@ This module imports none of them: every start imports it.
 
 import ctypes
 import importlib.util
+import os
 import re
 import sys
 import threading
+from collections.abc import Callable
 from functools import cache, reduce
 from pathlib import Path
 from types import ModuleType
@@ -39,6 +42,17 @@ _FIRST_FIELDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_uint64
 def address_of(array: "np.ndarray") -> int:
     """`array.ctypes.data`, in a tenth of the time."""
     return _FIRST_FIELDS[id(array) >> 3]
+
+
+def environment_watcher(*names: str) -> Callable[[], tuple[object, ...]]:
+    """A function whose result changes with these environment variables, in a tenth of `os.environ.get`'s time."""
+    keys = [name if os.name == "nt" else os.fsencode(name) for name in names]
+
+    def watch() -> tuple[object, ...]:
+        variables = getattr(os.environ, "_data", None)
+        return tuple(map(os.environ.get, names) if variables is None else map(variables.get, keys))
+
+    return watch
 
 
 @cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -202,6 +203,21 @@ class Value:
 
 Operand: TypeAlias = Value | int | float
 Index: TypeAlias = Value | int
+
+
+def joined(vectors: Sequence[Value]) -> Value:
+    """The vectors end to end, as one. Their number must be a power of two."""
+    while len(vectors) > 1:
+        order = list(range(2 * vectors[0].lanes))
+        vectors = [first.shuffle(order, second) for first, second in zip(vectors[::2], vectors[1::2])]
+    return vectors[0]
+
+
+def split(vector: Value, lanes: int) -> list[Value]:
+    """The vector in parts of so many lanes."""
+    if vector.lanes == lanes:
+        return [vector]
+    return [vector.shuffle(list(range(first, first + lanes))) for first in range(0, vector.lanes, lanes)]
 
 
 class Variable:

@@ -5,10 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import FLOAT32, Builder, Index, Value, View
+from tilewright.jit import FLOAT32, INT8, INT32, TABLE, UINT8, Builder, Index, KernelTarget, Value, View
+from tilewright.jit.value import joined, split
 from tilewright.kernels.elementwise.formula import IDENTITY, Formula, result_type
 from tilewright.kernels.elementwise.vector_math import VectorMath
 from tilewright.kernels.loops import lanes_left
+
+_BYTES = (UINT8, INT8)
 
 
 class EpilogueOperand(NamedTuple):
@@ -46,6 +49,7 @@ class _Place(NamedTuple):
     operands: list[View]
     destination: View
     used_lanes: Value | None
+    starts_row: bool
 
 
 class Output:
@@ -65,9 +69,8 @@ class Output:
         self._formula = epilogue.formula
         self._destination = self.values
         self._in_scratch = in_scratch
-        dtypes = {sums_type, self.values.dtype, *(operand.dtype for operand in epilogue.operands)}
-        self._joined = k.target.epilogue_vectors if dtypes == {FLOAT32} else 1
-        """How many vectors go through the formula together."""
+        self._joined = joined_vectors(k.target, sums_type, self.values.dtype, [x.dtype for x in epilogue.operands])
+        self._stores_bytes = self.values.dtype in _BYTES
 
     @property
     def channels(self) -> Index:
@@ -88,20 +91,30 @@ class Output:
         """Finish a tile, and store `count` channels of each row, from `channel` on.
 
         An activation is a long chain of instructions, each of which waits for the last. A few vectors go through it
-        together, which keeps the core busy. A row past the edge is stored on the stack, which needs no branch.
+        together, which keeps the core busy. Four vectors of levels fill one of bytes, so they are narrowed and looked
+        up as one. A row past the edge is stored on the stack, which needs no branch.
         """
         lanes = rows[0].sums[0].lanes
         has_dump = any(row.exists is not None for row in rows)
         dump = self._k.local(self.values.dtype, len(rows[0].sums) * lanes) if has_dump else None
+        # A store of bytes might change any operand, for all that LLVM knows, so it would prepare them again and again.
+        numbers = {
+            number: view.load(0, 0)
+            for number, (view, operand) in enumerate(self._operands)
+            if operand.dtype == TABLE or (self._stores_bytes and not operand.by_row and not operand.by_channel)
+        }
         waiting: list[tuple[Value, _Place]] = []
         for row in rows:
             for each in zip(row.sums, self._places(row, channel, count, dump)):
                 waiting.append(each)
                 if len(waiting) == self._joined and lanes > 1:
-                    self._finish(waiting)
+                    self._finish(waiting, numbers)
                     waiting = []
-        for each in waiting:
-            self._finish([each])
+        if waiting and self._stores_bytes and lanes > 1:
+            self._finish(waiting, numbers)
+        else:
+            for each in waiting:
+                self._finish([each], numbers)
 
     def _places(self, row: TileRow, channel: Index, count: Value | None, dump: View | None) -> list[_Place]:
         destination = self._destination[row.row].shifted(channel)
@@ -117,24 +130,32 @@ class Output:
                 line.shifted(channel).shifted(skipped) if operand.by_channel else line
                 for line, (_, operand) in zip(lines, self._operands)
             ]
-            places.append(_Place(operands, destination.shifted(skipped), lanes_left(count, skipped)))
+            places.append(_Place(operands, destination.shifted(skipped), lanes_left(count, skipped), skipped == 0))
         return places
 
-    def _finish(self, vectors: list[tuple[Value, _Place]]) -> None:
-        """Evaluate the formula once, on all the vectors end to end."""
+    def _finish(self, vectors: list[tuple[Value, _Place]], numbers: dict[int, Value]) -> None:
+        """Evaluate the formula once, on all the vectors end to end. `numbers` are the operands that are loaded."""
         lanes = vectors[0][0].lanes
         inputs = [_end_to_end([sums for sums, _ in vectors])]
         for number, (_, operand) in enumerate(self._operands):
             lines = [(place.operands[number], place.used_lanes) for _, place in vectors]
-            if operand.by_channel:
+            if number in numbers:
+                inputs.append(numbers[number].splat(inputs[0].lanes))
+            elif operand.by_channel:
                 inputs.append(_end_to_end([line.vector(0, count=count, lanes=lanes) for line, count in lines]))
             else:
                 inputs.append(_end_to_end([line.broadcast(0, lanes=lanes) for line, _ in lines]))
-        results = self._formula.evaluate(VectorMath(self._k), inputs)
-        for number, (_, place) in enumerate(vectors):
-            own_lanes = list(range(number * lanes, (number + 1) * lanes))
-            result = results if len(vectors) == 1 else results.shuffle(own_lanes)
-            place.destination.store(0, value=result, count=place.used_lanes)
+        self._store(self._formula.evaluate(VectorMath(self._k), inputs), [place for _, place in vectors], lanes)
+
+    def _store(self, results: Value, places: list[_Place], lanes: int) -> None:
+        """Store the first vectors of `results`. Bytes that are neighbours in a row take one store."""
+        is_one_run = self._stores_bytes and not any(place.starts_row for place in places[1:])
+        if results.lanes == len(places) * lanes and (len(places) == 1 or is_one_run):
+            places[0].destination.store(0, value=results, count=places[0].used_lanes)
+            return
+        step = results.lanes // lanes // 2 if self._stores_bytes else 1
+        for first, part in zip(range(0, len(places), step), split(results, step * lanes)):
+            self._store(part, places[first : first + step], lanes)
 
     def prefetch(self, row: Index, channel: Index, channels: int) -> None:
         """Start to fetch the lines that `write` will need, so that they arrive while the sums are made."""
@@ -145,9 +166,14 @@ class Output:
                 view.shifted(row, channel).prefetch(0, skip, level=1)
 
 
+def joined_vectors(target: KernelTarget, source: np.dtype, result: np.dtype, operands: Sequence[np.dtype]) -> int:
+    """How many vectors of the type `source` go through a formula together."""
+    if source.itemsize != FLOAT32.itemsize or not {source, result, *operands} <= {FLOAT32, INT32, TABLE, *_BYTES}:
+        return 1
+    return source.itemsize if result in _BYTES else target.epilogue_vectors
+
+
 def _end_to_end(vectors: list[Value]) -> Value:
-    """The vectors joined into one. Their number must be a power of two."""
-    while len(vectors) > 1:
-        order = list(range(2 * vectors[0].lanes))
-        vectors = [first.shuffle(order, second) for first, second in zip(vectors[::2], vectors[1::2])]
-    return vectors[0]
+    """The vectors joined into one. The last is repeated until their number is a power of two."""
+    missing = (1 << (len(vectors) - 1).bit_length()) - len(vectors)
+    return joined(vectors + vectors[-1:] * missing)

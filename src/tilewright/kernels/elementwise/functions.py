@@ -26,6 +26,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda m, x: 1.0 / x,
     "multiply_add": lambda m, x, y, z: m.fma(x, y, z),
     "scale_and_add": lambda m, x, y, z: m.fma(x.astype(FLOAT32), y, z),
+    "nearest_level": lambda m, steps, dtype: m.nearest_level(steps, dtype),
+    "nearest_level_between": lambda m, steps, low, high, zero, to: m.nearest_level_between(steps, low, high, zero, to),
     "look_up": lambda m, levels, table: m.look_up(table, levels),
     "squared_difference": lambda m, x, y: (x - y) * (x - y),
     "divide_or_zero": lambda m, x, y: m.where(m.equal(y, 0), y, x / y),
@@ -183,34 +185,14 @@ def shift_right(m: Any, x: Any, y: Any) -> Any:
     return m.where(_shifts_all_out(y), x >> (8 * x.dtype.itemsize - 1) >> 1, x >> y)
 
 
-def _rounded_between(m: Any, steps: Any, low: Any, high: Any) -> Any:
-    """`steps`, clipped and rounded half to even, as a float whose lowest bits hold that integer. NaN gives `low`.
-
-    The sum with 1.5 x 2^23 has no bits left for a fraction in float32, and likewise with 1.5 x 2^52 in float64.
-    """
-    clipped = m.at_most(m.where(steps > low, steps, low), high)
-    return clipped + 1.5 * 2.0 ** np.finfo(steps.dtype).nmant
-
-
-@_function
-def nearest_level(m: Any, steps: Any, dtype: np.dtype) -> Any:
-    return m.low_bits(_rounded_between(m, steps, lowest(dtype), highest(dtype)), dtype)
-
-
-@_function
-def nearest_level_between(m: Any, steps: Any, low: Any, high: Any, zero: Any, dtype: np.dtype) -> Any:
-    """round(clip(steps, low, high)) + zero. The limits must keep the result inside the range of `dtype`."""
-    return m.low_bits(_rounded_between(m, steps, low, high) + zero, dtype)
-
-
 @_function
 def quantise(m: Any, x: Any, scale: Any, zero: Any, dtype: np.dtype, rounds_last: bool) -> Any:
     """x / scale + zero, rounded half to even. The zero point is added before rounding only with `rounds_last`."""
     steps = x.astype(scale.dtype) / scale
     zero = zero.astype(scale.dtype)
     if rounds_last:
-        return nearest_level(m, steps + zero, dtype)
-    return nearest_level_between(m, steps, lowest(dtype) - zero, highest(dtype) - zero, zero, dtype)
+        return m.nearest_level(steps + zero, dtype)
+    return m.nearest_level_between(steps, lowest(dtype) - zero, highest(dtype) - zero, zero, dtype)
 
 
 @_function

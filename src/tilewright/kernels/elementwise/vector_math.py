@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.dtypes import named_dtype
-from tilewright.jit import FLOAT32, FLOAT64, INT32, INT64, Builder, Value, powers
+from tilewright.jit import FLOAT32, FLOAT64, INT32, INT64, Builder, Value, levels, powers
 from tilewright.jit.tables import look_up
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # The high part has 9 bits, so n * high is exact.
@@ -61,6 +61,8 @@ class VectorMath:
         self.at_least = k.maximum
         self.at_most = k.minimum
         self.fma = k.fma
+        self.nearest_level = levels.nearest_level
+        self.nearest_level_between = levels.nearest_level_between
 
     def full_like(self, x: Value, number: float) -> Value:
         return x.like(number)
@@ -83,12 +85,8 @@ class VectorMath:
         size = self.abs(x)
         return self.where(size < big, self.copysign(size + big - big, x), x)
 
-    def low_bits(self, x: Value, dtype: np.dtype) -> Value:
-        """As many of a float's lowest bits as the integer type `dtype` holds."""
-        return x.reinterpret(np.dtype(f"i{x.dtype.itemsize}")).astype(dtype)
-
-    def look_up(self, table: Value, levels: Value) -> Value:
-        return look_up(self.k, table, levels)
+    def look_up(self, table: Value, index: Value) -> Value:
+        return look_up(self.k, table, index)
 
     def quotient(self, x: Value, y: Value) -> Value:
         """Integer division toward zero. It gives 0 for a divisor of 0, and never traps."""
@@ -326,11 +324,15 @@ class NumpyMath:
     def fma(self, x: np.ndarray, y: Any, z: Any) -> np.ndarray:
         return x * y + z
 
-    def low_bits(self, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        return np.asarray(x).view(f"i{x.dtype.itemsize}").astype(dtype)
+    def nearest_level(self, steps: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        return self.nearest_level_between(steps, np.iinfo(dtype).min, np.iinfo(dtype).max, 0, dtype)
 
-    def look_up(self, table: np.ndarray, levels: np.ndarray) -> np.ndarray:
-        return np.frombuffer(table.tobytes(), np.uint8, 256)[levels]
+    def nearest_level_between(self, steps: np.ndarray, low: Any, high: Any, zero: Any, dtype: np.dtype) -> np.ndarray:
+        return np.asarray(np.rint(np.minimum(np.fmax(steps, low), high)) + zero).astype(dtype)
+
+    def look_up(self, table: np.ndarray, index: np.ndarray) -> np.ndarray:
+        entries = np.frombuffer(table.tobytes(), np.uint8, 256)
+        return entries[np.broadcast_to(index, np.broadcast_shapes(index.shape, table.shape))]
 
     def quotient(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return (x - np.fmod(x, y)) // y

@@ -31,12 +31,14 @@ def join_quantised(editor: Editor) -> None:
         # Weights may have been transposed or reshaped on their way to a product.
         fold_all_but_weights,
         join_products,
+        # The 8-bit constants that are left are no weights, but the scales and shifts of chains.
+        fold_constants,
         # Before the requantising is folded, which would take the last factor out of a spelled-out GELU or hard-swish.
         join_activations,
         allow_transforms,
+        tabulate,
         fold_requantising,
         remove_identities,
-        tabulate,
     )
 
 

@@ -9,15 +9,15 @@ from tilewright.compiler.program import Node
 from tilewright.jit import FLOAT32, UINT8
 from tilewright.op import Op
 from tilewright.ops.movement.indexing import Concat
-from tilewright.ops.movement.shapes import Reshaping
+from tilewright.ops.movement.shapes import Identity, Reshaping
 from tilewright.ops.movement.views import Slice, Split, StaticTranspose
 from tilewright.ops.pooling import MaxPool
-from tilewright.ops.quantisation import INT8, DequantizeLinear, FlipSign, Quantiser, QuantizeLinear
+from tilewright.ops.quantisation import INT8, DequantizeLinear, FlipSign, LookUp, Quantiser, QuantizeLinear
 
 SIGN_OFFSET = 128
 """What restating an int8 level as a uint8 one adds to it."""
 
-_KEEPING_TYPE = (Concat, MaxPool, Reshaping, Slice, Split, StaticTranspose)
+_KEEPING_TYPE = (Concat, Identity, MaxPool, Reshaping, Slice, Split, StaticTranspose)
 # A type is traced back through at most this many such ops, so that a long chain does not take quadratic time.
 _MOST_STEPS = 32
 
@@ -87,6 +87,8 @@ def type_of(editor: Editor, tensor: int) -> np.dtype | None:
     if tensor in editor.constants:
         return editor.constants[tensor].dtype
     node = editor.writer(tensor)
+    if node is not None and isinstance(node.operator, LookUp):
+        return UINT8
     if node is not None and isinstance(node.operator, FlipSign):
         return node.operator.output_type
     return levels_type(editor, node) if node is not None and isinstance(node.operator, QuantizeLinear) else None

@@ -30,10 +30,10 @@ _MOST_FACTOR = 2**13
 
 
 class LinearForm(NamedTuple):
-    """shift + the sum of factor * tensor over the terms. A factor is one number, or one for each channel."""
+    """shift + the sum of factor * tensor over the terms. A factor or the shift is one number, or one a channel."""
 
     terms: tuple[tuple[int, np.ndarray], ...]
-    shift: float = 0.0
+    shift: float | np.ndarray = 0.0
     ops: tuple[Op, ...] = ()
 
     @classmethod
@@ -43,7 +43,7 @@ class LinearForm(NamedTuple):
     def plus(self, other: "LinearForm") -> "LinearForm":
         return LinearForm(self.terms + other.terms, self.shift + other.shift, self.ops + other.ops)
 
-    def times(self, number: float) -> "LinearForm":
+    def times(self, number: float | np.ndarray) -> "LinearForm":
         return LinearForm(tuple((x, factor * number) for x, factor in self.terms), self.shift * number, self.ops)
 
     def over(self, number: float) -> "LinearForm":
@@ -167,6 +167,20 @@ def _expanded(editor: Editor, node: Node, depth: int) -> LinearForm | None:
         return left.plus(right if kind is KINDS["Add"] else right.times(-1))
     if kind is KINDS["Multiply"]:
         for x, other in (node.reads, node.reads[::-1]):
-            if (number := _number(editor, other)) is not None and math.isfinite(number):
-                return _linear_form(editor, x, depth).times(number)
+            if (factors := _finite_vector(editor, other)) is not None:
+                form = _linear_form(editor, x, depth)
+                return form.times(factors) if _lie_alike(factors, form) else None
     return None
+
+
+def _finite_vector(editor: Editor, tensor: int) -> np.ndarray | None:
+    """The value of a finite constant that changes along one axis at most."""
+    value = editor.constants.get(tensor)
+    is_vector = value is not None and value.size == max(value.shape, default=1)
+    return value.astype(FLOAT64) if value is not None and is_vector and np.isfinite(value).all() else None
+
+
+def _lie_alike(factors: np.ndarray, form: LinearForm) -> bool:
+    """Whether the factors and the form's own change along the same axis, so that their products are vectors too."""
+    others = [np.asarray(form.shift), *(factor for _, factor in form.terms)]
+    return factors.size == 1 or all(other.size == 1 or other.shape == factors.shape for other in others)

@@ -81,7 +81,7 @@ def test_end_keeps_an_inner_tensor_as_an_output():
     ("middle", "reason"),
     [
         (op(2, "Wildcard", 1, anything="goes"), "for the caller"),
-        (op(2, "ReLUBackward", 1, 0), "kind of op"),
+        (op(2, "InterpolateBackward", 1, 0), "kind of op"),
         (op(2, "ReLU6", 1), "kind of op"),
         (Op(2, "Add", [f32(1), LogicalTensor(8, "u4")], [f32(2)]), "tensor 8 has the type u4"),
         (Op(2, "Add", [f32(1), f32(8, [], property="host_scalar")], [f32(2)]), "host_scalar"),

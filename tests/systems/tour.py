@@ -8,6 +8,9 @@ import tilewright as tw
 from tests.convolution.cases import Case
 from tests.convolution.test_bands import run_chain
 from tests.models import check, node, run
+from tests.ops.gradients.test_normalisation import check_both_ways as check_batch_norm
+from tests.ops.gradients.test_pooling import CASES as POOLS
+from tests.ops.gradients.test_pooling import check as check_pool_gradients
 from tests.reference import assert_close, conv, random
 from tests.sparse.naive import assert_is_transpose, in_format, random_coo
 from tilewright import profiling, sparse
@@ -153,6 +156,11 @@ def reductions():
     check(short, {"x": random(5, 7)}, {"scale": random(7)}, fixed=True)
 
 
+def norm_and_pool_gradients():
+    check_batch_norm(IMAGE)
+    check_pool_gradients(*POOLS[0])
+
+
 def attention():
     heads = {name: random(1, 2, 9, 8, seed=seed) for seed, name in enumerate("qkv")}
     check([node("Attention", "q k v")], heads, opset=23)
@@ -204,6 +212,7 @@ TOUR = (
     selections_and_transforms,
     noise,
     reductions,
+    norm_and_pool_gradients,
     attention,
     recurrent_layers,
     sparse_tensors,

@@ -11,6 +11,7 @@ import numpy as np
 from tilewright.compiler.program import Node
 from tilewright.compiler.shape_arithmetic import without_sizes
 from tilewright.jit import FLOAT32, FLOAT64
+from tilewright.kernels.elementwise.derivatives import DERIVATIVES
 from tilewright.kernels.elementwise.formula import Term
 from tilewright.ops.attention import Attention
 from tilewright.ops.convolution import Convolving
@@ -35,6 +36,8 @@ _GENTLE = frozenset(
     "quantise dequantise nearest_level nearest_level_between flip_sign look_up".split()
 )
 """Functions that flushing changes by no more than it changes a sum: a bias, a residual, an activation, a quantiser."""
+_GRADIENTS = frozenset(name for name in DERIVATIVES if not name.startswith("sqrt"))
+"""These scale a sum by a bounded slope, and find the sign of the activation's input from its bits."""
 _SCALING = frozenset({"multiply", "divide", "affine", "multiply_add", "scale_and_add"})
 _COMPARING = frozenset({"equal", "less", "less_equal", "greater", "greater_equal"})
 _EXPONENTIAL = frozenset({"exp", "sigmoid"})
@@ -102,7 +105,7 @@ def _tells_subnormals_from_zero(term: Term, inputs: Sequence[Spec]) -> bool:
         return divisor is None or bool((np.abs(divisor) < 1 / _LARGEST_FACTOR).any())
     if term.function in _SCALING:
         return any((np.abs(constant) > _LARGEST_FACTOR).any() for constant in constants)
-    return not (term.function in _GENTLE or term.function in _EXPONENTIAL or _is_integer_power(term))
+    return not (term.function in _GENTLE | _GRADIENTS | _EXPONENTIAL or _is_integer_power(term))
 
 
 def _makes_subnormals(

@@ -128,19 +128,6 @@ class WithMoments(Normalisation):
         return self.results(x, scale, shift)
 
 
-class BatchNormTraining(WithMoments, kind="BatchNormTraining"):
-    """A batch norm of an NCX tensor by the batch's own statistics."""
-
-    def view(self, shape: Shape) -> tuple[Shape, Shape]:
-        channels = _channels(shape, "NCX")
-        return shape, tuple(axis for axis in range(len(shape)) if axis != channels)
-
-    def aligned(self, parameter: Shape, x: Shape) -> Shape:
-        if parameter != (x[1],):
-            raise InvalidArgumentError(f"a parameter has shape {parameter}, but the input {x} has {x[1]} channels.")
-        return (x[1], *(1,) * (len(x) - 2))
-
-
 class OverLastAxes(Normalisation):
     begin_norm_axis: int = -1
 

@@ -29,6 +29,7 @@ from tilewright.routines.elementwise import fill, with_rows
 from tilewright.routines.reduce import converted
 from tilewright.routines.scatter import scatter_rows
 from tilewright.runtime.array import Array, Shape, dense_strides
+from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
 from tilewright.sizes.size import maximum, typical
 
@@ -67,7 +68,8 @@ class Windowed(Operator):
             )
         return window
 
-    def infer(self, x: Spec) -> Spec:
+    def pooled(self, x: Spec) -> Spec:
+        """The spec of the pool of `x`."""
         order = image_order(self.data_format, x.shape)
         shape = (x.shape[0], *self.window(x.shape).out_size, x.shape[order[-1]])
         return Spec(self.result_type(x.dtype), permuted(shape, inverse(order)))
@@ -75,13 +77,37 @@ class Windowed(Operator):
     def result_type(self, dtype: np.dtype) -> np.dtype:
         return common_type(self.kinds, Spec(dtype, ()))
 
+    def counted(self, window: Window) -> tuple[Shape, Shape]:
+        """The input positions, from and to, that count toward a mean's divisor."""
+        return (0,) * window.rank, window.size
+
+
+class Averaging(Windowed):
+    exclude_pad: bool
+    counts_overhang: bool = internal(False)
+    """Whether a mean that counts the padding also counts the taps that overhang the padding."""
+
+    def counted(self, window: Window) -> tuple[Shape, Shape]:
+        if self.exclude_pad:
+            return super().counted(window)
+        start = tuple(-before for before in window.padding)
+        stop = tuple(size + after for size, after in zip(window.size, window.end_padding))
+        if self.counts_overhang:
+            # A window overhangs by less than a stride.
+            stop = tuple(end + stride for end, stride in zip(stop, window.strides))
+        return start, stop
+
+
+def vectors_at_once(channels: int, lanes: int) -> int:
+    """How many vectors of channels share each tap's address."""
+    return next(count for count in (4, 3, 2, 1) if ceil_div(channels, lanes) % count == 0)
+
 
 class Pooling(Windowed):
     mode: ClassVar[str]
 
-    def counted(self, window: Window) -> tuple[Shape, Shape]:
-        """The input positions, from and to, that count toward a mean's divisor."""
-        return (0,) * window.rank, window.size
+    def infer(self, x: Spec) -> Spec:
+        return self.pooled(x)
 
     def lower(self, site: Site, x: Array) -> Array:
         planner = site.planner
@@ -92,8 +118,7 @@ class Pooling(Windowed):
         dtype = self.result_type(x.dtype)
         channels = x.shape[-1]
         lanes = planner.target.lanes(dtype)
-        # Each tap's address is shared by up to four vectors.
-        vectors = next(count for count in (4, 3, 2, 1) if ceil_div(channels, lanes) % count == 0)
+        vectors = vectors_at_once(channels, lanes)
         pixels = out.size // channels
         count_from, count_to = self.counted(window)
         taps_on_data = math.prod(map(min, window.taps, typical(window.size)))
@@ -128,10 +153,7 @@ class SumPool(Pooling, kind="SumPool"):
     mode = "sum"
 
 
-class AvgPool(Pooling, kind="AvgPool", public=True):
-    exclude_pad: bool
-    counts_overhang: bool = internal(False)
-    """Whether a mean that counts the padding also counts the taps that overhang the padding."""
+class AvgPool(Averaging, Pooling, kind="AvgPool", public=True):
     reads_levels: bool = internal(False)
     """Whether the input is 8-bit levels. Their means are float32, and the epilogue requantises them."""
 
@@ -144,16 +166,6 @@ class AvgPool(Pooling, kind="AvgPool", public=True):
     def result_type(self, dtype: np.dtype) -> np.dtype:
         return FLOAT32 if self.reads_levels else super().result_type(dtype)
 
-    def counted(self, window: Window) -> tuple[Shape, Shape]:
-        if self.exclude_pad:
-            return super().counted(window)
-        start = tuple(-before for before in window.padding)
-        stop = tuple(size + after for size, after in zip(window.size, window.end_padding))
-        if self.counts_overhang:
-            # A window overhangs by less than a stride.
-            stop = tuple(end + stride for end, stride in zip(stop, window.strides))
-        return start, stop
-
 
 class MaxPoolIndices(Windowed, kind="MaxPoolIndices"):
     """Where each window's first maximum lies in the flattened NCX input. A window of nothing but padding gives -1."""
@@ -164,27 +176,15 @@ class MaxPoolIndices(Windowed, kind="MaxPoolIndices"):
     kinds = NUMBERS
 
     def infer(self, x: Spec) -> Spec:
-        return Spec(np.dtype(np.int64), super().infer(x).shape)
+        return Spec(np.dtype(np.int64), self.pooled(x).shape)
 
     def lower(self, site: Site, x: Array) -> Array:
-        planner = site.planner
-        window = self.window(x.shape)
         order = image_order(self.data_format, x.shape)
         space = order[1:-1]
         numbering = (0, order[-1], *(reversed(space) if self.column_major else space))
         out = site.output(order)
-        channels = x.shape[order[-1]]
-        pixels = x.shape[0] * math.prod(window.out_size)
-        each = planner.share(pixels, math.prod(map(min, window.taps, typical(window.size))) * typical(channels))
-        planner.call(
-            planner.kernel(pool_indices, x.dtype, window.rank),
-            ceil_div(pixels, each),
-            x=with_rows(planner, x.transposed(order)),
-            out=out.transposed(order),
-            window=window.arguments(),
-            steps=permuted(dense_strides(x.shape, numbering), order),
-            each=each,
-        )
+        steps = permuted(dense_strides(x.shape, numbering), order)
+        locate_maxima(site.planner, x.transposed(order), self.window(x.shape), steps, out.transposed(order))
         return out
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
@@ -204,6 +204,25 @@ class MaxPoolIndices(Windowed, kind="MaxPoolIndices"):
             np.copyto(found, numbers[sources], where=is_better)
         maps = np.arange(math.prod(shape[:2])).reshape(*shape[:2], *(1,) * window.rank)
         return np.where(where < 0, -1, where + maps * area)
+
+
+def locate_maxima(planner: Planner, x: Array, window: Window, steps: Shape, out: Array) -> None:
+    """Give each window of the channels-last `x` the dot product of `steps` with its first maximum's index."""
+    channels = x.shape[-1]
+    lanes = planner.target.lanes(out.dtype)
+    pixels = math.prod(out.shape[:-1])
+    taps_on_data = math.prod(map(min, window.taps, typical(window.size)))
+    each = planner.share(pixels, taps_on_data * (2 + 2 * typical(channels) / lanes))
+    vectors = vectors_at_once(channels, lanes)
+    planner.call(
+        planner.kernel(pool_indices, x.dtype, out.dtype, window.rank, vectors, channels % lanes != 0),
+        ceil_div(pixels, each),
+        x=with_rows(planner, x),
+        out=out,
+        window=window.arguments(),
+        steps=steps,
+        each=each,
+    )
 
 
 def _taps_on_data(window: Window, axis: int) -> list[int]:

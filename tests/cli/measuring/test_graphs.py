@@ -35,5 +35,5 @@ def test_bench_times_tilewright_alone(command, graph_file):
 
 
 def test_a_graph_with_nothing_to_run_is_refused(refusal):
-    graph_of(Op(0, "ReLUBackward", [f32(0), f32(1)], [f32(2)])).to_json("graph.json")
-    assert "no op that Tilewright can run. ReLUBackward" in refusal("explain", "graph.json")
+    graph_of(Op(0, "InterpolateBackward", [f32(0), f32(1)], [f32(2)])).to_json("graph.json")
+    assert "no op that Tilewright can run. InterpolateBackward" in refusal("explain", "graph.json")

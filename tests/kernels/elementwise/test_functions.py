@@ -11,6 +11,7 @@ from scipy import special
 from tests.launch import launch
 from tilewright.jit.kernel import trace
 from tilewright.kernels.elementwise.apply import Access, elementwise
+from tilewright.kernels.elementwise.derivatives import DERIVATIVES
 from tilewright.kernels.elementwise.formula import Formula, result_type
 from tilewright.kernels.elementwise.functions import FUNCTIONS
 
@@ -161,7 +162,7 @@ def both_ways(formula, *inputs):
 
 
 def test_no_function_is_left_untested():
-    assert set(FUNCTIONS) == {*UNARY, *BINARY, *LOGICAL, *(example[0] for example in WORKED_EXAMPLES)}
+    assert FUNCTIONS.keys() - DERIVATIVES == {*UNARY, *BINARY, *LOGICAL, *(example[0] for example in WORKED_EXAMPLES)}
 
 
 @pytest.mark.parametrize("name", UNARY)

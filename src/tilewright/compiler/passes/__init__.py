@@ -17,6 +17,7 @@ from tilewright.compiler.passes.remove_zero_channels import remove_zero_channels
 from tilewright.compiler.passes.resolve_sequences import resolve_sequences
 from tilewright.compiler.passes.skip_half_casts import skip_half_casts
 from tilewright.compiler.passes.skip_splits import skip_splits
+from tilewright.compiler.passes.split_batch_norms import split_batch_norms
 from tilewright.compiler.passes.split_einsums import split_einsums
 from tilewright.compiler.passes.split_resizes import split_resizes
 from tilewright.compiler.program import Program
@@ -35,6 +36,7 @@ PASSES = (
     join_layer_norm,
     join_softmax,
     join_atan2,
+    split_batch_norms,
     split_einsums,
     split_resizes,
     skip_splits,

@@ -13,6 +13,7 @@ import numpy as np
 
 from tilewright.dtypes import computed_type
 from tilewright.jit import FLOAT32, FLOAT64, INT32, UINT8
+from tilewright.kernels.elementwise.derivatives import DERIVATIVES
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "identity": lambda m, x: x,
@@ -75,6 +76,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "xor": lambda m, x, y: x ^ y,
     "not": lambda m, x: ~x,
     "where": lambda m, condition, x, y: m.where(condition, x, y),
+    **DERIVATIVES,
 }
 
 

@@ -85,6 +85,10 @@ class VectorMath:
         size = self.abs(x)
         return self.where(size < big, self.copysign(size + big - big, x), x)
 
+    def bits(self, x: Value) -> Value:
+        """A float's bits, as a signed integer."""
+        return x.reinterpret(np.dtype(f"i{x.dtype.itemsize}"))
+
     def look_up(self, table: Value, index: Value) -> Value:
         return look_up(self.k, table, index)
 
@@ -329,6 +333,9 @@ class NumpyMath:
 
     def nearest_level_between(self, steps: np.ndarray, low: Any, high: Any, zero: Any, dtype: np.dtype) -> np.ndarray:
         return np.asarray(np.rint(np.minimum(np.fmax(steps, low), high)) + zero).astype(dtype)
+
+    def bits(self, x: np.ndarray) -> np.ndarray:
+        return np.asarray(x).view(f"i{x.dtype.itemsize}")
 
     def look_up(self, table: np.ndarray, index: np.ndarray) -> np.ndarray:
         entries = np.frombuffer(table.tobytes(), np.uint8, 256)

@@ -1,11 +1,13 @@
 """Pooling over channels-last tensors."""
 
 from contextlib import ExitStack
+from functools import reduce
+from operator import and_
 from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import INT64, Builder, Value
+from tilewright.jit import Builder, Value
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output
 from tilewright.kernels.elementwise.functions import lowest, maximum
 from tilewright.kernels.elementwise.vector_math import VectorMath
@@ -74,32 +76,45 @@ def pool(k: Builder, options: PoolOptions) -> None:
                 out.write(row, c + j * lanes, value.astype(result_type), lanes_left(count, j * lanes))
 
 
-def pool_indices(k: Builder, dtype: np.dtype, rank: int) -> None:
+def pool_indices(k: Builder, dtype: np.dtype, index_type: np.dtype, rank: int, vectors: int, ragged: bool) -> None:
     """The number of each window's first maximum, or -1 if it meets no data. A task takes `each` pixels.
 
     An element's number is the dot product of its index (image, *position, channel) with `steps`. NaN is the largest.
     """
     x = k.tensor("x", dtype, rank + 2)
-    out = k.tensor("out", INT64, rank + 2)
+    out = k.tensor("out", index_type, rank + 2)
     window = k.record("window", Sliding, rank)
     steps = k.sizes("steps", rank + 2)
     each = k.size("each")
-    lanes = k.target.lanes(INT64)
+    lanes = k.target.lanes(index_type)
     channels = x.shape[-1]
     grid = out.shape[:-1]
+    lead = pieces(k.target.pool_lead_bytes // dtype.itemsize, k.maximum(channels, 1))
+
+    def number_of(image: Value, corner: list[Value], tap: list[Value]) -> Value:
+        position = [first + reach for first, reach in zip(corner, window.reach(tap))]
+        return k.index(dot([image, *position], steps)).astype(index_type).splat(lanes)
+
     with walk(k, *share(k, k.task, each, product(grid)), grid) as (pixel, _):
         corner = window.corner(pixel[1:])
         on_data = [window.taps_between(axis, corner[axis], 0, x.shape[1 + axis]) for axis in range(rank)]
-        with k.loop(0, channels, lanes) as c:
-            channel_numbers = (k.lane_numbers(lanes).astype(INT64) + c) * steps[-1]
-            best = k.variable(k.constant(0, dtype, lanes))
-            found = k.variable(k.constant(-1, INT64, lanes))
+        meets_data = reduce(and_, (start < stop for start, stop in on_data))
+        first_number = number_of(pixel[0], corner, [start for start, _ in on_data])
+        with k.loop(0, channels, vectors * lanes) as c:
+            counts = [lanes_left(channels - c if ragged else None, j * lanes) for j in range(vectors)]
+            bests = [k.variable(k.constant(lowest(dtype), dtype, lanes)) for _ in counts]
+            winners = [k.variable(first_number) for _ in counts]
             with ExitStack() as loops:
-                source = [pixel[0]]
-                for first, taps, dilation in zip(corner, on_data, window.dilations):
-                    source.append(first + loops.enter_context(k.loop(*taps)) * dilation)
-                value = x.vector(*source, c, count=channels - c, lanes=lanes)
-                is_better = (found.value < 0) | (~(value <= best.value) & best.value.equals(best.value))
-                best.value = k.select(is_better, value, best.value)
-                found.value = k.select(is_better, channel_numbers + dot(source, steps), found.value)
-            out.store(*pixel, c, value=found.value, count=channels - c)
+                tap = [loops.enter_context(k.loop(*taps)) for taps in on_data]
+                number = number_of(pixel[0], corner, tap)
+                line = x[pixel[0]].shifted(*corner)[tuple(window.reach(tap))]
+                for j, (best, winner, count) in enumerate(zip(bests, winners, counts)):
+                    line.prefetch(c + j * lanes + lead * x.strides[-2] * window.strides[-1])
+                    value = line.vector(c + j * lanes, count=count, lanes=lanes)
+                    is_better = ~(value <= best.value) & best.value.equals(best.value)
+                    best.value = k.select(is_better, value, best.value)
+                    winner.value = k.select(is_better, number, winner.value)
+            for j, (winner, count) in enumerate(zip(winners, counts)):
+                channel = k.lane_numbers(lanes).astype(index_type) + (c + j * lanes).astype(index_type)
+                found = winner.value + channel * steps[-1].astype(index_type)
+                out.store(*pixel, c + j * lanes, value=k.select(meets_data, found, -1), count=count)

@@ -53,7 +53,10 @@ def _batch_norm(node: OnnxNode) -> list[LogicalTensor]:
         return [node.op("BatchNormInference", *inputs, epsilon=_epsilon(node), data_format="NCX", spatial=spatial)]
     if not spatial:
         raise UnsupportedError("training mode is not supported with spatial=0. Export the model in eval mode.")
-    y, mean, variance = node.op_with_outputs("BatchNormTraining", inputs[:3], 3, epsilon=_epsilon(node))
+    # The running statistics may be wider than the input, so they are updated here.
+    reads = [inputs[0], *inputs[3:], *inputs[1:3]]
+    attributes = {"epsilon": _epsilon(node), "data_format": "NCX"}
+    y, _, _, mean, variance = node.op_with_outputs("BatchNormForwardTraining", reads, 5, **attributes)
     momentum = node.get("momentum", float, 0.9)
 
     def running(old: LogicalTensor | None, new: LogicalTensor) -> LogicalTensor:

@@ -5,9 +5,12 @@ Cauchy-Schwarz no sum of their products then passes 2**31, whatever the data. A 
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from tilewright.jit import FLOAT32, INT16, INT32, Builder, Index, Status, Value, View
-from tilewright.kernels.loops import whole_and_ragged
+from tilewright.kernels.loops import pieces, whole_and_ragged
 
 ROW_LENGTH = 32_700
 FILTER_LENGTH = 65_400
@@ -21,6 +24,11 @@ _LEAST_SQUARE = 1e-30
 _MOST_SQUARE = 1e36
 # Adding this leaves a float32 with no fraction, and with its integer in the low bits.
 _ROUNDER = 1.5 * 2**23
+# So many rows are measured together. Their sums hide each other's latency, and share the shuffles that add up lanes.
+_GROUP = 4
+# Rows are read twice, so they go in chunks of about 12 KiB, which stay in L1. A chunk fills a vector with its scales.
+_CHUNK_TERMS = 3072
+_LEAST_CHUNK = 16
 
 
 def rounding_error(terms: int) -> float:
@@ -43,36 +51,124 @@ def widen_rows(k: Builder, rows: View, count: Index, zero_point: Value, out: Vie
                 out.store(row, c, value=levels.astype(INT16) - zero_point.astype(INT16))
 
 
-def scale_rows(k: Builder, rows: View, count: Index, balance: View, out: View, scales: View) -> None:
-    """out[row, c] * scales[row] = rows[row, c] * balance[c], to the nearest unit.
+def scale_rows(k: Builder, rows: View, count: Index, balance: View | None, out: View, scales: View) -> None:
+    """out[row, c] * scales[row] = rows[row, c] * balance[c], to the nearest unit. `out` has room for whole vectors.
 
     A row that holds NaN or infinity, or whose length float32 cannot hold, stops the run. It is repeated in float32.
     """
     depth = k.index(rows.shape[1])
-    lanes = k.target.lanes(FLOAT32)
-    with k.loop(count) as row:
-        square = _squared_length(k, rows[row], balance, depth)
-        k.fail_if(~(square <= _MOST_SQUARE), Status.NEEDS_DIRECT_SUMS)
-        with k.when(square < _LEAST_SQUARE):
-            k.fail_if(~_is_zero(k, rows[row], depth), Status.NEEDS_DIRECT_SUMS)
-        scales.store(row, value=k.intrinsic("sqrt", k.maximum(square, _LEAST_SQUARE)) * (1 / ROW_LENGTH))
-    # In a loop of their own, the roundings do not wait for each row's square root.
-    with k.loop(count) as row:
-        factor = (1.0 / scales.load(row)).splat(lanes)
-        for strip_loop in whole_and_ragged(k, depth, lanes):
-            with strip_loop as (c, valid):
-                balanced = rows.vector(row, c, count=valid) * balance.vector(c, count=valid)
-                out.store(row, c, value=rounded_product(k, balanced, factor).astype(INT16))
+    chunk = pieces(_CHUNK_TERMS, k.maximum(depth, 1) * _LEAST_CHUNK) * _LEAST_CHUNK
+    with k.subroutine(), k.loop(0, count, chunk) as first:
+        own_count = k.minimum(count - first, chunk)
+        own_rows, own_out, own_scales = (view.shifted(first) for view in (rows, out, scales))
+        measure_rows(k, own_rows, own_count, balance, own_scales, unit=ROW_LENGTH)
+        with _groups(k, own_count) as group:
+            factors = 1.0 / group.load(own_scales)
+            _round_group(k, group.of(own_rows), depth, balance, factors, group.of(own_out))
 
 
-def _squared_length(k: Builder, line: View, balance: View, depth: Value) -> Value:
+def measure_rows(k: Builder, rows: View, count: Index, balance: View | None, lengths: View, unit: float = 1) -> None:
+    """Store each balanced row's Euclidean length over `unit`, which is never 0. It stops as `scale_rows` does."""
+    depth = k.index(rows.shape[1])
+    with _groups(k, count) as group:
+        group.store(lengths, _squared_lengths(k, group.of(rows), depth, balance))
+    # In a loop of their own, the square roots fill whole vectors, and nothing waits for them.
     lanes = k.target.lanes(FLOAT32)
-    squares = k.variable(k.zeros(FLOAT32))
+    with k.loop(0, count, lanes) as first:
+        left = count - first
+        squares = k.select(k.first_lanes(left, lanes), lengths.vector(first, count=left), 1.0)
+        with k.when(~k.all((squares >= _LEAST_SQUARE) & (squares <= _MOST_SQUARE))):
+            k.fail_if(~k.all(squares <= _MOST_SQUARE), Status.NEEDS_DIRECT_SUMS)
+            with k.loop(first, k.minimum(first + lanes, count)) as row, k.when(lengths.load(row) < _LEAST_SQUARE):
+                k.fail_if(~_is_zero(k, rows[row], depth), Status.NEEDS_DIRECT_SUMS)
+        lengths.store(first, value=k.intrinsic("sqrt", k.maximum(squares, _LEAST_SQUARE)) * (1 / unit), count=left)
+
+
+class _Group(NamedTuple):
+    """Four neighbouring rows if it `is_whole`, and else one row four times."""
+
+    first: Value
+    is_whole: Value
+
+    def load(self, numbers: View) -> Value:
+        """Each row's number, in a lane of its own."""
+        k = self.first.k
+        vector = k.variable(numbers.broadcast(self.first, lanes=_GROUP))
+        with k.when(self.is_whole):
+            vector.value = numbers.vector(self.first, lanes=_GROUP)
+        return vector.value
+
+    def store(self, numbers: View, vector: Value) -> None:
+        k = self.first.k
+        with k.when(self.is_whole):
+            numbers.store(self.first, value=vector)
+        with k.when(~self.is_whole):
+            numbers.store(self.first, value=vector.lane(0))
+
+    def of(self, rows: View) -> list[View]:
+        step = self.first.k.select(self.is_whole, rows.strides[0], 0)
+        line = rows[self.first]
+        return [line.moved(step * number).in_register() for number in range(_GROUP)]
+
+
+@contextmanager
+def _groups(k: Builder, count: Index) -> Iterator[_Group]:
+    """Cover the rows with groups. The last overlaps the one before it, so that every group has the same strides."""
+    is_whole = k.index(count) >= _GROUP
+    size = k.select(is_whole, _GROUP, 1)
+    with k.loop(0, count, size) as first:
+        yield _Group(k.minimum(first, count - size), is_whole)
+
+
+def _squared_lengths(k: Builder, lines: list[View], depth: Value, balance: View | None) -> Value:
+    """The squared lengths of a group's rows, one in each lane."""
+    sums = [k.variable(k.zeros(FLOAT32)) for _ in lines]
+    for strip_loop in whole_and_ragged(k, depth, k.target.lanes(FLOAT32)):
+        with strip_loop as (c, valid):
+            for total, vector in zip(sums, _balanced(lines, balance, c, valid)):
+                total.value = k.fma(vector, vector, total.value)
+    return _sum_of_each([total.value for total in sums])
+
+
+def _round_group(
+    k: Builder, lines: list[View], depth: Value, balance: View | None, factors: Value, outs: list[View]
+) -> None:
+    lanes = k.target.lanes(FLOAT32)
+    row_factors = [factors.shuffle([number] * lanes) for number in range(_GROUP)]
     for strip_loop in whole_and_ragged(k, depth, lanes):
         with strip_loop as (c, valid):
-            balanced = line.vector(c, count=valid) * balance.vector(c, count=valid)
-            squares.value = k.fma(balanced, balanced, squares.value)
-    return k.sum_of_lanes(squares.value)
+            for out, vector, factor in zip(outs, _balanced(lines, balance, c, valid), row_factors):
+                out.store(c, value=rounded_product(k, vector, factor).astype(INT16))
+
+
+def _balanced(lines: list[View], balance: View | None, c: Value, valid: Value | None) -> list[Value]:
+    """One vector of each line, times the balance."""
+
+    def read(line: View) -> Value:
+        lanes = c.k.target.lanes(FLOAT32)
+        return line.vector(c) if valid is None else line.partial_vector(c, count=valid, lanes=lanes)
+
+    if balance is None:
+        return [read(line) for line in lines]
+    factors = read(balance)
+    return [read(line) * factors for line in lines]
+
+
+def _sum_of_each(vectors: list[Value]) -> Value:
+    """The sums of the lanes of four vectors, as one vector. Each sum is made in the same order."""
+    lanes = vectors[0].lanes
+
+    def folded(first: Value, second: Value, picks: list[int], distance: int) -> Value:
+        # Shuffles that stay within 128 bits are the cheapest.
+        order = [start + pick for start in range(0, lanes, _GROUP) for pick in picks]
+        return first.shuffle(order, second) + first.shuffle([lane + distance for lane in order], second)
+
+    pairs = [folded(*vectors[start : start + 2], [0, lanes, 1, lanes + 1], 2) for start in (0, 2)]
+    total = folded(pairs[0], pairs[1], [0, 1, lanes, lanes + 1], 2)
+    while total.lanes > _GROUP:
+        half = total.lanes // 2
+        total = total.shuffle(list(range(half))) + total.shuffle(list(range(half, 2 * half)))
+    return total
 
 
 def _is_zero(k: Builder, line: View, depth: Value) -> Value:

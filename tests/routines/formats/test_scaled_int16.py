@@ -49,12 +49,26 @@ def test_ragged_channels_keep_the_promise(target, algorithm):
         ("pointwise", 16384, 1, {}),
         ("winograd4", 512, 3, {"padding": 1}),
         ("winograd2", 1820, 3, {"padding": 1}),
-        ("winograd4", 26, 3, {"stride": 2}),
+        ("winograd4", 366, 3, {"stride": 2}),
+        ("winograd4", 1470, 2, {}),
         ("winograd2", 64, 5, {"dilation": 2, "padding": 3}),
     ],
 )
 def test_the_deepest_sums_that_are_rounded_keep_the_promise(algorithm, channels, taps, window):
     check(random(1, channels, 17, 18), random(29, channels, taps, taps), algorithm, **window)
+
+
+def test_any_count_of_rows_is_scaled_each_by_itself(target):
+    weights = random(21, 29)
+    x = random(200, 21) * np.logspace(-8, 8, 200, dtype=np.float32)[:, None]
+    x[[2, 17, 150]] = 0
+    model = load([node("MatMul", "x w")], {"x": x}, {"w": weights}, precision="fast")
+    whole = model(x)
+    assert "int16" in {step.precision for step in model._runner.traced([x], {})[1]}
+    for result, expected in zip(whole, x.astype(np.float64) @ weights):
+        assert_close(result, expected, PROMISE)
+    for count in (2, 3, 4, 5, 17, 161, 163):
+        np.testing.assert_array_equal(model(x[:count]), whole[:count])
 
 
 def test_a_layer_too_deep_for_the_promise_stays_in_float32():

@@ -9,8 +9,11 @@ from itertools import count, islice
 Matrix = tuple[tuple[Fraction, ...], ...]
 
 # Points in pairs +p, -p share arithmetic, and points with their reciprocals keep the entries near 1. For five points,
-# 2/3 and 3/2 give a third of the error that 1 and 2 do.
-_MAGNITUDES = {5: (Fraction(2, 3), Fraction(3, 2))}
+# 2/3 and 3/2 give a third of the error that 1 and 2 do. Four points gain as much by leaving out 0, to form two pairs.
+_BEST_POINTS = {
+    4: (Fraction(2, 5), Fraction(-2, 5), Fraction(5, 4), Fraction(-5, 4)),
+    5: (Fraction(0), Fraction(2, 3), Fraction(-2, 3), Fraction(3, 2), Fraction(-3, 2)),
+}
 
 
 def _points(number: int) -> list[Fraction]:
@@ -21,8 +24,9 @@ def _points(number: int) -> list[Fraction]:
                 if math.gcd(top, bottom) == 1:
                     yield from (Fraction(top, bottom), Fraction(bottom, top))
 
-    magnitudes = _MAGNITUDES.get(number) or islice(simplest(), number)
-    return [Fraction(0), *(sign * size for size in magnitudes for sign in (1, -1))][:number]
+    if number in _BEST_POINTS:
+        return list(_BEST_POINTS[number])
+    return [Fraction(0), *(sign * size for size in islice(simplest(), number) for sign in (1, -1))][:number]
 
 
 def _from_roots(roots: Sequence[Fraction]) -> list[Fraction]:

@@ -15,6 +15,7 @@ from tests.reference import assert_close, conv, random
 from tests.sparse.naive import assert_is_transpose, in_format, random_coo
 from tilewright import profiling, sparse
 from tilewright.convolution import band_choice
+from tilewright.routines import rounded_attention
 from tilewright.routines.fingerprint import Fingerprinter
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.workspace import Workspaces
@@ -164,6 +165,8 @@ def norm_and_pool_gradients():
 def attention():
     heads = {name: random(1, 2, 9, 8, seed=seed) for seed, name in enumerate("qkv")}
     check([node("Attention", "q k v")], heads, opset=23)
+    with mock.patch.object(rounded_attention, "_WORTH_ROUNDING", 0):
+        check([node("Attention", "q k v")], heads, opset=23, tolerance=2e-3, precision="fast")
 
 
 def recurrent_layers():

@@ -7,8 +7,10 @@ from typing import Any
 from tilewright.jit import FLOAT32, RegisterTile, Target
 from tilewright.kernels.elementwise.epilogue import EpilogueOperand, EpilogueOptions
 from tilewright.kernels.products.attention import AttentionOptions, attention
+from tilewright.kernels.products.attention_products import ROUNDED_BLOCK
 from tilewright.routines.elementwise import copy, reordered
 from tilewright.routines.epilogue import Epilogue
+from tilewright.routines.rounded_attention import NUMBER_FORMAT, gains_by_rounding, rounded_operands
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div, round_up
@@ -46,15 +48,17 @@ def attend(
     from one array to the next, but hold equally many matrices.
     """
     query_count, depth = queries.shape[-2:]
-    if typical(query_count) >= _COPYING_QUERIES:
-        keys = _with_contiguous(planner, keys, 2)
-        values = _with_contiguous(planner, values, 2)
+    rounds = gains_by_rounding(planner, queries, values)
+    if rounds or typical(query_count) >= _COPYING_QUERIES:
+        keys = _with_contiguous(planner, keys, 1 if rounds else 2)
+        values = _with_contiguous(planner, values, 1 if rounds else 2)
     queries = _with_contiguous(planner, queries, 1)
     queries, keys, values, out = map(_with_batch_axes, (queries, keys, values, out))
-    for start, stop, tile in _split_queries(planner.target, query_count, depth, values.shape[-1]):
+    rounded = rounded_operands(planner, keys, values) if rounds else None
+    for start, stop, tile in _split_queries(planner.target, query_count, depth, values.shape[-1], rounds):
         own_queries, own_out = (x.sliced(x.rank - 2, start, stop) for x in (queries, out))
         bound = [_bind(planner, epilogue, start, stop) for epilogue in (on_queries, on_scores, on_weights)]
-        _call(planner, tile, own_queries, keys, values, own_out, bound, masked_rows_are_zero)
+        _call(planner, tile, own_queries, keys, values, own_out, bound, masked_rows_are_zero, rounded)
 
 
 def _call(
@@ -66,6 +70,7 @@ def _call(
     out: Array,
     bound: Sequence[tuple[EpilogueOptions, dict[str, Any]]],
     masked_rows_are_zero: bool,
+    rounded: dict[str, Array] | None,
 ) -> None:
     target = planner.target
     lanes = planner.target.lanes(FLOAT32)
@@ -80,6 +85,9 @@ def _call(
 
     # The scores take half of L1, and are read once for each tile of the values' channels.
     block = target.l1_bytes // (2 * width * FLOAT32.itemsize) // tile.rows * tile.rows
+    if rounded:
+        options = options._replace(rounds=True)
+        block = ROUNDED_BLOCK
     rows = {"queries": round_up(depth, lanes), "scores": block, "sums": round_up(channels, tile.rows)}
     panels = math.prod(out.shape[:-2]) * ceil_div(query_count, width)
     vector_cycles = typical(depth + channels) / target.timings.multiply_adds + target.timings.softmax_cycles
@@ -88,8 +96,7 @@ def _call(
         planner.kernel(attention, options),
         ceil_div(panels, each),
         queries=queries,
-        keys=keys,
-        values=values,
+        **({"rounded": rounded} if rounded else {"keys": keys, "values": values}),
         out=out,
         on_queries=query_operands,
         on_scores=score_operands,
@@ -101,13 +108,16 @@ def _call(
     )
 
 
-def _split_queries(target: Target, queries: int, depth: int, channels: int) -> list[tuple[int, int, RegisterTile]]:
+def _split_queries(
+    target: Target, queries: int, depth: int, channels: int, rounds: bool
+) -> list[tuple[int, int, RegisterTile]]:
     """The start and stop of each call's queries, and its tile.
 
     A wide tile loads less for each multiply-add, and a narrow one wastes fewer lanes on the last panel. So the last
     panel may get a tile of its own.
     """
-    tiles = [tile for tile in target.gemm_tiles if tile.vectors <= _MOST_VECTORS]
+    fitting = NUMBER_FORMAT.tiles(target) if rounds else target.gemm_tiles
+    tiles = [tile for tile in fitting if tile.vectors <= _MOST_VECTORS]
 
     def cycles(tile: RegisterTile, count: int) -> float:
         width = tile.vectors * target.lanes(FLOAT32)

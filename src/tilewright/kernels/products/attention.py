@@ -13,13 +13,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.jit import FLOAT32, Builder, Index, RegisterTile, Value, View
-from tilewright.jit.products import OperandTypes
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.kernels.elementwise.reorder import transpose_registers
 from tilewright.kernels.elementwise.vector_math import VectorMath
 from tilewright.kernels.loops import pieces, share
+from tilewright.kernels.products.attention_products import FloatProducts, RoundedProducts, matrix_of
 from tilewright.kernels.products.gemm import tiles
-from tilewright.kernels.products.sums import Sums
 
 
 class AttentionOptions(NamedTuple):
@@ -32,6 +31,8 @@ class AttentionOptions(NamedTuple):
     """Meets the weights before their final total is known, so it may only scale them or set them to 0."""
     masked_rows_are_zero: bool
     """Whether a query whose scores are all minus infinity gets weights of 0, and not NaN."""
+    rounds: bool = False
+    """Whether both products multiply int16. The keys and values then come from `round_keys_and_values`."""
 
 
 class PanelEpilogue:
@@ -51,7 +52,7 @@ class PanelEpilogue:
 
     def move_to(self, matrix: Value, first_query: Value, queries: Value) -> None:
         """Read the operands of this panel from now on."""
-        self._matrices = [_matrix(self._k, tensor, matrix) for tensor in self._tensors]
+        self._matrices = [matrix_of(self._k, tensor, matrix) for tensor in self._tensors]
         self._first_query = first_query
         self._queries = queries
 
@@ -76,8 +77,9 @@ def attention(k: Builder, options: AttentionOptions) -> None:
     query_rank, key_rank, value_rank, out_rank = options.ranks
     queries = k.tensor("queries", FLOAT32, query_rank)
     out = k.tensor("out", FLOAT32, out_rank)
-    keys = k.tensor("keys", FLOAT32, key_rank, contiguous=False)
-    values = k.tensor("values", FLOAT32, value_rank, contiguous=False)
+    products = (
+        RoundedProducts(k, options.tile) if options.rounds else FloatProducts(k, options.tile, key_rank, value_rank)
+    )
     on_queries = k.record("on_queries", PanelEpilogue, options.on_queries)
     on_scores = k.record("on_scores", PanelEpilogue, options.on_scores)
     on_weights = k.record("on_weights", PanelEpilogue, options.on_weights)
@@ -88,26 +90,25 @@ def attention(k: Builder, options: AttentionOptions) -> None:
 
     width = scratch.width
     query_count = queries.shape[-2]
-    key_count = keys.shape[-2]
+    key_count = products.key_count
     with k.loop(*share(k, k.task, each, panels)) as number:
         matrix, position = k.unravel(number, (0, pieces(query_count, width)))
         first_query = position * width
         count = k.minimum(query_count - first_query, width)
         for epilogue in (on_queries, on_scores, on_weights):
             epilogue.move_to(matrix, first_query, count)
-        own_keys = _matrix(k, keys, matrix)
-        own_values = _matrix(k, values, matrix)
+        products.move_to(matrix)
 
-        panel = _Panel(k, options.tile, scratch, count)
-        panel.pack_queries(_matrix(k, queries, matrix).shifted(first_query), on_queries)
+        panel = _Panel(k, options.tile, scratch, products, count, out.shape[-1])
+        panel.pack_queries(matrix_of(k, queries, matrix).shifted(first_query), on_queries)
         with k.loop(0, key_count, block) as first_key:
             length = k.minimum(key_count - first_key, block)
-            largest = panel.score(own_keys, first_key, length, on_scores)
+            largest = panel.score(first_key, length, on_scores)
             shrinking, factors = panel.exponentiate(largest, length)
             panel.normalise(factors, first_key, length, on_weights)
-            panel.mix(own_values.shifted(first_key), length, shrinking, is_first=first_key.equals(0))
+            panel.mix(first_key, length, shrinking)
         offsets = panel.nan_offsets(key_count, on_weights, options.masked_rows_are_zero)
-        panel.write(_matrix(k, out, matrix).shifted(first_query), offsets)
+        panel.write(matrix_of(k, out, matrix).shifted(first_query), offsets)
 
 
 class Scratch:
@@ -124,11 +125,21 @@ class Scratch:
 class _Panel:
     """The stages of one panel of `count` queries. A list of values has one for each vector of the tile."""
 
-    def __init__(self, k: Builder, tile: RegisterTile, scratch: Scratch, count: Value) -> None:
+    def __init__(
+        self,
+        k: Builder,
+        tile: RegisterTile,
+        scratch: Scratch,
+        products: FloatProducts | RoundedProducts,
+        count: Value,
+        channels: Index,
+    ) -> None:
         self._k = k
         self._tile = tile
         self._scratch = scratch
+        self._products = products
         self._count = count
+        self._channels = k.index(channels)
         self._lanes = k.target.lanes(FLOAT32)
         self._math = VectorMath(k)
         self._largest = [k.variable(k.constant(-math.inf, FLOAT32, self._lanes)) for _ in range(tile.vectors)]
@@ -144,17 +155,17 @@ class _Panel:
             square = [queries.vector(row, channel, count=depth - channel) for row in rows]
             for step, line in enumerate(transpose_registers(square)):
                 self._scratch.queries.store(channel + step, query, value=epilogue.apply(line, 0, 0))
+        self._products.take_queries(self._scratch.queries, depth)
 
-    def score(self, keys: View, first_key: Value, length: Value, epilogue: PanelEpilogue) -> list[Value]:
+    def score(self, first_key: Value, length: Value, epilogue: PanelEpilogue) -> list[Value]:
         """Store the scores of a block of keys, and give each query's largest so far, leaving out NaN."""
         k = self._k
         largest = [self._k.variable(each.value) for each in self._largest]
         with tiles(k, self._tile, length) as (first, rows):
-            sums = Sums(k, OperandTypes.plain(FLOAT32), self._tile)
-            sums.add_products([keys[first_key + row] for row in rows], self._scratch.queries, keys.shape[1])
-            for step, (row, products) in enumerate(zip(rows, sums.rows)):
+            scores = self._products.scores([first_key + row for row in rows])
+            for step, (row, products) in enumerate(zip(rows, scores)):
                 for j, product in enumerate(products):
-                    score = epilogue.apply(product.value, first_key + row, j)
+                    score = epilogue.apply(product, first_key + row, j)
                     self._scratch.scores.store(first + step, j * self._lanes, value=score)
                     largest[j].value = k.maximum(largest[j].value, score)
         return [each.value for each in largest]
@@ -188,27 +199,25 @@ class _Panel:
     def normalise(self, factors: Sequence[Value], first_key: Value, length: Value, epilogue: PanelEpilogue) -> None:
         """Turn a block's exponentials into weights."""
         scores = self._scratch.scores
-        with self._k.loop(length) as row:
-            for j, factor in enumerate(factors):
-                weight = scores.vector(row, j * self._lanes) * factor
-                if not epilogue.is_identity:
-                    # The epilogue may remove a NaN row. Its total remembers the NaN, for `nan_offsets`.
-                    weight = epilogue.apply(_without_nan(weight), first_key + row, j)
-                scores.store(row, j * self._lanes, value=weight)
 
-    def mix(self, values: View, length: Value, shrinking: Sequence[Value], is_first: Value) -> None:
+        def weight(row: Value, j: int) -> Value:
+            value = scores.vector(row, j * self._lanes) * factors[j]
+            # The epilogue may remove a NaN row. Its total remembers the NaN, for `nan_offsets`.
+            return value if epilogue.is_identity else epilogue.apply(_without_nan(value), first_key + row, j)
+
+        self._products.store_weights(weight, first_key, length, scores)
+
+    def mix(self, first_key: Value, length: Value, shrinking: Sequence[Value]) -> None:
         """Add a block's weighted values to the sums, which have one row for each channel of the values."""
         k = self._k
         totals = self._scratch.sums
-        channels = values.restrided(values.shape[::-1], values.strides[::-1])
-        with tiles(k, self._tile, k.index(values.shape[1])) as (first, rows):
-            sums = Sums(k, OperandTypes.plain(FLOAT32), self._tile)
-            sums.add_products([channels[row] for row in rows], self._scratch.scores, length)
-            with k.when(~is_first):
-                for step, products in enumerate(sums.rows):
+        with tiles(k, self._tile, self._channels) as (first, rows):
+            sums = [list(map(k.variable, row)) for row in self._products.mixed(first_key, length, rows)]
+            with k.when(first_key > 0):
+                for step, products in enumerate(sums):
                     for j, product in enumerate(products):
                         product.value = k.fma(totals.vector(first + step, j * self._lanes), shrinking[j], product.value)
-            for step, products in enumerate(sums.rows):
+            for step, products in enumerate(sums):
                 for j, product in enumerate(products):
                     totals.store(first + step, j * self._lanes, value=product.value)
 
@@ -241,11 +250,6 @@ class _Panel:
             for step, line in enumerate(transpose_registers(square)):
                 with k.when(query + step < self._count):
                     out.store(query + step, channel, value=line, count=channels - channel)
-
-
-def _matrix(k: Builder, tensor: View, number: Value) -> View:
-    """One of a tensor's matrices, by its row-major position among the batch axes."""
-    return tensor[tuple(k.unravel(number, tensor.shape[:-2]))]
 
 
 def _without_nan(weight: Value) -> Value:

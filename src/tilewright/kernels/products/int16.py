@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tilewright.jit import FLOAT32, INT16, INT32, Builder, Index, Status, Value, View
 from tilewright.kernels.loops import pieces, whole_and_ragged
+from tilewright.kernels.products.sums import Sums
 
 ROW_LENGTH = 32_700
 FILTER_LENGTH = 65_400
@@ -39,6 +40,14 @@ def rounding_error(terms: int) -> float:
 def rounded_product(k: Builder, values: Value, factor: Value | float) -> Value:
     """values * factor, rounded to the nearest integer. It is in the low 16 bits of each int32."""
     return k.fma(values, factor, _ROUNDER).reinterpret(INT32)
+
+
+def scaled_sums(sums: Sums, row_scales: list[Value], column_scales: list[Value]) -> list[list[Value]]:
+    """Each sum of a tile as a float, times its column's scale and its row's."""
+    return [
+        [total.value.astype(FLOAT32) * scale * row_scale for total, scale in zip(totals, column_scales)]
+        for totals, row_scale in zip(sums.rows, row_scales)
+    ]
 
 
 def widen_rows(k: Builder, rows: View, count: Index, zero_point: Value, out: View) -> None:
@@ -163,7 +172,7 @@ def _sum_of_each(vectors: list[Value]) -> Value:
         order = [start + pick for start in range(0, lanes, _GROUP) for pick in picks]
         return first.shuffle(order, second) + first.shuffle([lane + distance for lane in order], second)
 
-    pairs = [folded(*vectors[start : start + 2], [0, lanes, 1, lanes + 1], 2) for start in (0, 2)]
+    pairs = [folded(vectors[start], vectors[start + 1], [0, lanes, 1, lanes + 1], 2) for start in (0, 2)]
     total = folded(pairs[0], pairs[1], [0, 1, lanes, lanes + 1], 2)
     while total.lanes > _GROUP:
         half = total.lanes // 2

@@ -66,17 +66,27 @@ def pack_scaled(k: Builder) -> None:
             def weight(row: Value) -> Value:
                 return source.vector(row, column) * (1.0 / balance.load(group, row))
 
-            length, largest = _length_and_largest(k, weight, source.shape[0])
-            is_tiny = length < LEAST_FILTER_LENGTH
-            k.fail_if(~k.all(length <= MOST_FILTER_LENGTH), Status.NEEDS_DIRECT_SUMS)
-            k.fail_if(insists_on_digits & ~k.all(~is_tiny | largest.equals(0)), Status.NEEDS_DIRECT_SUMS)
-            scale = k.maximum(length * (1 / FILTER_LENGTH), largest * (1 / ROW_LENGTH))
-            factor = k.select(is_tiny, 0.0, 1.0 / scale)
+            scale_columns(k, weight, source.shape[0], out[group, panel], column, insists_on_digits)
 
-            def level(row: Value) -> Value:
-                return rounded_product(k, weight(row), factor)
 
-            _write_words(k, INT16_PRODUCTS, level, source.shape[0], scale.reinterpret(INT32), out[group, panel], column)
+def scale_columns(
+    k: Builder, weight: Callable[[Value], Value], depth: Index, panel: View, column: Value, insists_on_digits: Value
+) -> None:
+    """Write one vector of a panel's columns and their scales, as `pack_scaled` does. `weight(row)` gives the floats.
+
+    The panel may take the place of the floats, since no word is written before its rows are read.
+    """
+    length, largest = _length_and_largest(k, weight, depth)
+    is_tiny = length < LEAST_FILTER_LENGTH
+    k.fail_if(~k.all(length <= MOST_FILTER_LENGTH), Status.NEEDS_DIRECT_SUMS)
+    k.fail_if(insists_on_digits & ~k.all(~is_tiny | largest.equals(0)), Status.NEEDS_DIRECT_SUMS)
+    scale = k.maximum(length * (1 / FILTER_LENGTH), largest * (1 / ROW_LENGTH))
+    factor = k.select(is_tiny, 0.0, 1.0 / scale)
+
+    def level(row: Value) -> Value:
+        return rounded_product(k, weight(row), factor)
+
+    _write_words(k, INT16_PRODUCTS, level, depth, scale.reinterpret(INT32), panel, column)
 
 
 def _length_and_largest(k: Builder, weight: Callable[[Value], Value], depth: Index) -> tuple[Value, Value]:

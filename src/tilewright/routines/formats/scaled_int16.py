@@ -11,7 +11,13 @@ import numpy as np
 
 from tilewright.jit import FLOAT32, INT32, Builder, Index, Target, Value, View
 from tilewright.kernels.convolution.winograd_scheme import Scheme
-from tilewright.kernels.products.int16 import MOST_ROUNDING_ERROR, MOST_SCALED_TERMS, rounding_error, scale_rows
+from tilewright.kernels.products.int16 import (
+    MOST_ROUNDING_ERROR,
+    MOST_SCALED_TERMS,
+    rounding_error,
+    scale_rows,
+    scaled_sums,
+)
 from tilewright.kernels.products.pack_integers import pack_scaled, trailer
 from tilewright.kernels.products.sums import Sums
 from tilewright.kernels.products.tile_format import Conversion
@@ -73,13 +79,8 @@ class ScaledInt16(Int16Format, WinogradFormat):
         scale_rows(conversion.k, source, count, balance, out, scales)
 
     def finish_sums(self, conversion: Conversion, sums: Sums, panel: View, rows: list[Value]) -> list[list[Value]]:
-        """Each sum as a float, times its filter's scale and its row's."""
         row_scales = [conversion.fields["scales"].load(row) for row in rows]
-        filter_scales = trailer(sums, panel, FLOAT32)
-        return [
-            [total.value.astype(FLOAT32) * scale * row_scale for total, scale in zip(totals, filter_scales)]
-            for totals, row_scale in zip(sums.rows, row_scales)
-        ]
+        return scaled_sums(sums, row_scales, trailer(sums, panel, FLOAT32))
 
     def finishing_cycles(self, target: Target) -> float:
         return target.timings.scaled_finishing_cycles

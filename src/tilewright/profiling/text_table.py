@@ -2,11 +2,14 @@
 
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 _GAP = "  "
 _ELLIPSIS = "..."
+# A word with the separators before it and the numbers after it, such as "/layer.3".
+_NAME_PART = re.compile(r"[/.]*[^/.]+(?:[/.]\d+)*")
 
 
 class Column(NamedTuple):
@@ -15,7 +18,7 @@ class Column(NamedTuple):
     least_width: int | None = None
     """The width that the column may shrink to before any column is left out. With None, it does not shrink."""
     keeps_end: bool = False
-    """Whether a cell that is too long loses its beginning. Otherwise it goes on in the next line."""
+    """Whether the cells are names, which lose their commonest parts if too long. Others go on in the next line."""
 
 
 Row = Mapping[str, str]
@@ -37,7 +40,24 @@ def table_lines(columns: Sequence[Column], rows: Sequence[Row], width: int, spar
     while _total(widths) > width and max(widths.values()) > 1:
         shrinkable = [title for title in widths if widths[title] > least[title]] or list(widths)
         widths[max(shrinkable, key=widths.__getitem__)] -= 1
+    for column in shown:
+        if column.keeps_end and column.title in widths:
+            names = _shortened([row.get(column.title, "") for row in rows], widths[column.title])
+            rows = [{**row, column.title: name} for row, name in zip(rows, names)]
     return [_row_lines([column for column in shown if column.title in widths], row, widths) for row in rows]
+
+
+def _shortened(names: Sequence[str], width: int) -> list[str]:
+    """Names such as /encoder/layer.3/attention/query/MatMul, without the parts that least tell them apart."""
+    parts_of = [_NAME_PART.findall(name) for name in names]
+    counts = Counter(part for parts in parts_of for part in {each.strip("/.") for each in parts})
+    shortened = []
+    for name, parts in zip(names, parts_of):
+        while len(name) > width and len(parts) > 1:
+            parts.remove(max(parts, key=lambda part: counts[part.strip("/.")]))
+            name = "".join(parts).lstrip("/.")
+        shortened.append(name if len(name) <= width else (_ELLIPSIS + name[len(_ELLIPSIS) - width :])[-width:])
+    return shortened
 
 
 def _total(widths: Mapping[str, int]) -> int:
@@ -45,7 +65,7 @@ def _total(widths: Mapping[str, int]) -> int:
 
 
 def _row_lines(columns: Sequence[Column], row: Row, widths: Mapping[str, int]) -> list[str]:
-    cells = [_fitted(row.get(column.title, ""), widths[column.title], column.keeps_end) for column in columns]
+    cells = [_fitted(row.get(column.title, ""), widths[column.title]) for column in columns]
     lines = []
     for number in range(max(map(len, cells), default=0)):
         parts = (
@@ -56,12 +76,10 @@ def _row_lines(columns: Sequence[Column], row: Row, widths: Mapping[str, int]) -
     return lines
 
 
-def _fitted(text: str, width: int, keeps_end: bool) -> list[str]:
+def _fitted(text: str, width: int) -> list[str]:
     """A cell's lines. It breaks at a space or before a plus sign where it can."""
     if len(text) <= width:
         return [text]
-    if keeps_end and width > len(_ELLIPSIS):
-        return [_ELLIPSIS + text[len(_ELLIPSIS) - width :]]
     lines = [""]
     for word in re.split(r"(?=[+ ])", text):
         if len(lines[-1] + word) <= width:

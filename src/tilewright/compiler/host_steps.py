@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 
 from tilewright.compiler.known_values import known_values
 from tilewright.compiler.program import Node, Program
+from tilewright.compiler.scheduling import is_scheduled
 from tilewright.ops.elementwise import Elementwise
 
 
@@ -13,8 +14,8 @@ def host_nodes(program: Program, known_inputs: Collection[int] = ()) -> Iterator
     for node in program.nodes:
         operator = node.operator
         bodies = [value for value in vars(operator).values() if isinstance(value, Program)]
-        has_kernel = isinstance(operator, Elementwise) or hasattr(operator, "lower")
-        if not bodies and not has_kernel and not known.issuperset(node.outputs):
+        is_native = isinstance(operator, Elementwise) or hasattr(operator, "lower") or is_scheduled(operator)
+        if not is_native and not known.issuperset(node.outputs):
             yield node
         for body in bodies:
             # A body's last inputs are the outer tensors that it reads, and they keep their ids.

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from tilewright.compiler.assembler import Assembler, UnitProgram
 from tilewright.compiler.control_flow import If, bound, needed_values, value_reads
@@ -27,6 +27,11 @@ class Scheduled(NamedTuple):
     """The program of each of the schedule's units."""
     dynamic_steps: Sequence[DynamicStep]
     """The op behind each of the schedule's host steps."""
+
+
+def is_scheduled(operator: object) -> TypeGuard[If | Loop | Scan]:
+    """Whether an op becomes jumps in the schedule. Any other that no unit can hold is a host step."""
+    return isinstance(operator, If | Loop | Scan) and not isinstance(operator, BatchedScan)
 
 
 class _Context(NamedTuple):
@@ -133,15 +138,15 @@ class _Block:
 
     def _emit_between(self, node: Node) -> None:
         operator = node.operator
-        if isinstance(operator, If):
+        if not is_scheduled(operator):
+            dynamic = DynamicStep(node, self._program.constants, self._context.compile_body)
+            self._code.host(dynamic, [self._registers[x] for x in dynamic.reads], self._registers_for(node.outputs))
+        elif isinstance(operator, If):
             self._emit_if(node, operator)
         elif isinstance(operator, Loop):
             self._emit_loop(node, operator)
-        elif isinstance(operator, Scan) and not isinstance(operator, BatchedScan):
-            self._emit_scan(node, operator)
         else:
-            dynamic = DynamicStep(node, self._program.constants, self._context.compile_body)
-            self._code.host(dynamic, [self._registers[x] for x in dynamic.reads], self._registers_for(node.outputs))
+            self._emit_scan(node, operator)
 
     def _inner_block(
         self,

@@ -3,7 +3,10 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
+from onnx import TensorProto, helper
 
+import tilewright as tw
 from tests.models import build, either, node
 
 X = {"x": np.ones((2, 3), np.float32)}
@@ -44,3 +47,30 @@ def test_a_folder_is_searched_and_any_failure_sets_the_status(command):
 def test_a_folder_without_models_does_not_pass(refusal):
     Path("empty").mkdir()
     assert "holds no .onnx" in refusal("check", "empty")
+
+
+def body(*nodes):
+    ports = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in ("item", "result")]
+    return helper.make_graph(nodes, "body", ports[:1], ports[1:])
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        [node("Trilu", "x")],
+        [node("NonZero", "x")],
+        [node("Unique", "x")],
+        [node("RandomUniformLike", "x", seed=1.0)],
+        [node("Scan", "x", body=body(node("Neg", "item", "result")), num_scan_inputs=1)],
+        [
+            node("SplitToSequence", "x", "rows"),
+            node("SequenceMap", "rows", "mapped", body=body(node("Neg", "item", "result"))),
+            node("ConcatFromSequence", "mapped", axis=0),
+        ],
+    ],
+)
+def test_the_host_steps_are_those_that_explain_shows(command, nodes):
+    verdict = command("check", save("a.onnx", nodes)).stdout.splitlines()[0]
+    named = verdict.partition("would run in NumPy: ")[2].rstrip(".").split(", ")
+    steps = tw.load("a.onnx").explain(X["x"]).steps
+    assert set(filter(None, named)) == {name for step in steps if step.is_host for name in step.onnx_types}

@@ -64,6 +64,7 @@ NEEDS_operators = demo
 NEEDS_pipelines = demo
 NEEDS_pruning = demo openvino
 NEEDS_quantised = test openvino
+NEEDS_quantize = demo ocr-models
 NEEDS_sizes = demo ocr-models
 NEEDS_speed = test torch openvino ocr-models
 NEEDS_startup = demo

@@ -86,7 +86,7 @@ def write_files(folder, text):
         np.save(folder / name, pair)
     picture = Image.new("RGB", (160, 64), "white")
     ImageDraw.Draw(picture).text((10, 16), "Tilewright", "black", font_size=28)
-    for name in ("my.jpg", "photo.jpg", "page.png", "photos/one.jpg"):
+    for name in ("my.jpg", "photo.jpg", "page.png", "photos/one.jpg", "photos/two.jpg"):
         picture.save(folder / name)
     if "slide.zarr" in text:
         pytest.importorskip("zarr").create_array(folder / "slide.zarr", data=np.ones((3, 64, 64), np.uint8))

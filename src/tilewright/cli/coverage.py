@@ -1,12 +1,13 @@
 """The sizes that `warm` and `compile` prepare a model for."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 import tilewright as tw
 from tilewright.cli.files.images import ImageOptions
-from tilewright.cli.files.inputs import read_inputs, sample_inputs
+from tilewright.cli.files.inputs import Feeds, completed_inputs
+from tilewright.cli.files.samples import Samples, ports_of
 from tilewright.cli.terminal import show, warn
 from tilewright.compiler.ranges import Range, RangedInput
 from tilewright.errors import InvalidArgumentError
@@ -15,33 +16,31 @@ from tilewright.loading.shapes import Coverage, Trial, checked_input, trials_of
 
 # An input's name may look like a range too, but an equals sign follows it.
 _RANGE = re.compile(r"(\d+):(\d+)(?![^=]*=)")
+# An input whose values set a shape or choose a branch has no more elements.
+_MOST_SIZES = 8
 
 
-def trials_for(model: tw.Model, paths: Sequence[Path] | None, shapes: Sequence[str] | None) -> list[Trial]:
+def trials_for(model: tw.Model, paths: Sequence[Path], shapes: Sequence[str], images: ImageOptions) -> list[Trial]:
+    ports = ports_of(model, shapes)
     if not paths and not shapes:
-        return trials_of(model.inputs, None)
+        return trials_of(ports, None)
     return [
-        list(map(checked_input, model.inputs, _ranged_inputs(model.inputs, own_paths, own_shapes)))
-        for own_paths, given in _file_samples(model.inputs, paths or [])
-        for own_shapes in _shape_samples(shapes or [], len(model.inputs) - given)
+        list(map(checked_input, model.inputs, _ranged_inputs(ports, given, own_shapes)))
+        for given in (_distinct_samples(ports, paths, images) if paths else [{}])
+        for own_shapes in _shape_samples(shapes, len(ports) - len(given))
     ]
 
 
-def _file_samples(ports: Sequence[TensorInfo], paths: Sequence[Path]) -> list[tuple[list[Path], int]]:
-    """The files of each sample, and how many inputs they give. A file that no longer fits starts the next sample."""
-    samples: list[tuple[list[Path], int]] = [([], 0)]
-    named = set[str]()
-    for path in paths:
-        names = read_inputs(ports, [path], ImageOptions()).keys() if path.suffix.lower() == ".npz" else set[str]()
-        count = len(names) or 1
-        files, given = samples[-1]
-        if files and (given + count > len(ports) or not named.isdisjoint(names)):
-            samples.append(([path], count))
-            named = set(names)
-        else:
-            samples[-1] = [*files, path], given + count
-            named.update(names)
-    return samples
+def _distinct_samples(ports: Sequence[TensorInfo], paths: Sequence[Path], images: ImageOptions) -> list[Feeds]:
+    """The samples. A folder may hold thousands, so of those that would be planned alike only the first is kept."""
+    samples = Samples(ports, paths, images)
+    if not any(path.is_dir() for path in paths):
+        return [feeds for _, feeds in samples]
+    distinct: dict[Hashable, Feeds] = {}
+    for _, feeds in samples:
+        key = tuple((name, x.shape, x.tobytes() if x.size <= _MOST_SIZES else b"") for name, x in feeds.items())
+        distinct.setdefault(key, feeds)
+    return list(distinct.values())
 
 
 def _shape_samples(shapes: Sequence[str], free_inputs: int) -> list[list[str]]:
@@ -56,11 +55,11 @@ def _shape_samples(shapes: Sequence[str], free_inputs: int) -> list[list[str]]:
     return samples
 
 
-def _ranged_inputs(ports: Sequence[TensorInfo], paths: Sequence[Path], shapes: Sequence[str]) -> list[RangedInput]:
-    """The inputs as `sample_inputs` finds them, except that a size in `shapes` may be a range, such as 16:2000."""
+def _ranged_inputs(ports: Sequence[TensorInfo], given: Feeds, shapes: Sequence[str]) -> list[RangedInput]:
+    """The inputs as `completed_inputs` gives them, except that a size in `shapes` may be a range, such as 16:2000."""
     lowest, highest = ([_RANGE.sub(end, text) for text in shapes] for end in (r"\1", r"\2"))
-    samples = sample_inputs(ports, paths, lowest)
-    largest = sample_inputs(ports, paths, highest)
+    samples = completed_inputs(ports, given, lowest)
+    largest = completed_inputs(ports, given, highest)
     inputs = []
     for port in ports:
         sample = samples[port.name]

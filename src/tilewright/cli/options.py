@@ -15,8 +15,12 @@ ModelOrGraphPath = Annotated[
 ]
 SamplePaths = Annotated[
     list[Path] | None,
-    typer.Argument(metavar="INPUT", help=".npy, .npz or image files. Inputs that get none are filled for you."),
+    typer.Argument(metavar="INPUT", help=".npy, .npz or image files, or folders. Inputs that get none are filled."),
 ]
+SampleSet = Annotated[
+    list[Path], typer.Argument(metavar="SAMPLES...", help=".npy, .npz or image files, or folders of them.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Shapes = Annotated[
     list[str] | None,
     typer.Option(

@@ -1,6 +1,7 @@
 """Printing. Names from a model or a file stay text: no markup is read, and no control character gets through."""
 
 import io
+import math
 import shutil
 import sys
 import textwrap
@@ -47,6 +48,16 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, text_col
 
 def format_shape(shape: Iterable[int | str | None]) -> str:
     return "[" + ", ".join("?" if size is None else str(size) for size in shape) + "]"
+
+
+def describe_speed(ratio: float) -> str:
+    """The words that stand between "A is" and "B", where `ratio` is B's time over A's."""
+    return f"{ratio:.2f} times as fast as" if ratio >= 1 else f"slower: it takes {1 / ratio:.2f} times as long as"
+
+
+def finite(number: float) -> float | None:
+    """The number, or None in place of an infinity or NaN, which JSON lacks."""
+    return number if math.isfinite(number) else None
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 | Key of `compiled` | Value, in which a section or a document is given by its number |
 |---|---|
 | `layout` | What `layout()` gave. Nothing below can be read under another value. |
-| `shapes` | For people: the inputs that it was compiled for |
+| `shapes` | For each sample that it was compiled for, the inputs' shapes by name. A range is a text, as in "32:640".  |
 | `catalogue` | A document with the fields of `Catalogue` |
 | `targets` | For each: its `name`, `triple`, `features` and `checked`, the `pool`'s images, and a `listing` |
 
@@ -45,6 +45,8 @@ if TYPE_CHECKING:
 # Raise this when stored data gets another meaning in a way that `layout` does not see: the encoding of a document or
 # an image, the classes of sizes, the order of a tensor's words, or what the walker expects of an answer.
 _LAYOUT_VERSION = 1
+
+ShapesByName = dict[str, list[int | str]]
 
 
 @cache
@@ -93,7 +95,7 @@ class TargetTemplates(NamedTuple):
 
 
 def write(
-    archive: ArchiveWriter, translation: Translation, targets: Sequence[TargetTemplates], shapes: Sequence[str]
+    archive: ArchiveWriter, translation: Translation, targets: Sequence[TargetTemplates], shapes: Sequence[ShapesByName]
 ) -> dict[str, Any]:
     """Add the compiled part to an archive, and give the value of `compiled`."""
     scheduled = translation.runner.units.scheduled

@@ -40,7 +40,7 @@ def save(source: Source, path: Path, trials: Sequence[Trial], targets: Iterable[
     compiled, coverage = compile_targets(source, chosen, trials)
     names = [info.name for info in translation.inputs]
     shapes = [
-        ", ".join(f"{name} [{', '.join(map(str, x.shape))}]" for name, x in zip(names, trial))
+        {name: [size if isinstance(size, int) else str(size) for size in x.shape] for name, x in zip(names, trial)}
         for trial in coverage.accepted
     ]
     with progress.activity(f"writing {path.name}"):

@@ -21,7 +21,7 @@ from tilewright.support.hashing import sha256
 from tilewright.support.internals import onnx_messages
 
 if TYPE_CHECKING:
-    from tilewright.loading.compiled_part import CompiledPart
+    from tilewright.loading.compiled_part import CompiledPart, ShapesByName
     from tilewright.loading.translation import Translation
 
 
@@ -41,6 +41,8 @@ class Source:
         """Where the cache keeps its compiled form."""
         self.compiled: CompiledPart | None = None
         """What it runs of that `.tw` file or that entry."""
+        self.compiled_shapes: list[ShapesByName] = []
+        """The samples that its `.tw` file was compiled for."""
         self._has_warned = False
         self._translation: Translation | None = None
         self._locks: dict[int, threading.RLock] = {}

@@ -104,6 +104,8 @@ def add_compiled_part(source: Source, stored: Container) -> None:
     """Let a source run on its file's code, or else say why it is planned again."""
     with container.reading_index():
         objection = _objection(stored, source)
+        if layout_objection(stored) is None:
+            source.compiled_shapes = stored.contents["compiled"]["shapes"]
         if objection is None:
             description, target = _runnable_targets(stored, source.settings.target)[0]
             stored.unmap_from(stored.contents["graph"])

@@ -105,9 +105,10 @@ def test_an_array_of_the_wrong_size_or_type_is_named(refusal, colour_model, arra
     assert word in message
 
 
-def test_too_few_and_too_many_files_are_refused(refusal, pair_model):
+def test_a_sample_with_too_few_files_is_refused(command, refusal, pair_model):
     assert "'right'" in refusal("run", pair_model, "left.npy")
-    assert "no input is left" in refusal("run", pair_model, "left.npy", "right.npy", "left.npy")
+    status, stdout, stderr = command("run", pair_model, "left.npy", "right.npy", "left.npy")
+    assert status == 1 and stdout.count("sum") == 1 and "left.npy: The input 'right' is missing" in stderr
 
 
 @pytest.mark.parametrize("name", ["absent.onnx", "cut.onnx", "red.png"])

@@ -7,7 +7,12 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.cli.files.inputs import sample_inputs
+from tilewright.cli.files.images import ImageOptions
+from tilewright.cli.files.samples import first_sample
+
+
+def sample_inputs(ports, paths, shapes):
+    return first_sample(ports, paths, shapes, ImageOptions())
 
 
 def port(name, shape, dtype=np.float32):

@@ -8,21 +8,26 @@ from typing import Annotated, Any
 import typer
 
 import tilewright as tw
-from tilewright.cli.files.inputs import describe_inputs, sample_inputs
+from tilewright.cli.files.images import ImageOptions
+from tilewright.cli.files.inputs import describe_inputs
+from tilewright.cli.files.samples import first_sample, ports_of
+from tilewright.cli.image_options import DEFAULT_IMAGES, takes_images
 from tilewright.cli.measuring.comparison import Comparison, Timing, compare, time_alone
 from tilewright.cli.measuring.engines import FAST_PRECISION, FULL_PRECISION, as_onnx, is_fast, quantises_activations
 from tilewright.cli.measuring.graphs import GraphRun, is_graph_file
 from tilewright.cli.measuring.pruning import CAVEAT, compare_pruned, parse_shares, show_pruned
-from tilewright.cli.options import Exact, ModelOrGraphPath, Precision, SamplePaths, Shapes, Threads
-from tilewright.cli.terminal import show, show_table, warn
+from tilewright.cli.options import AsJson, Exact, ModelOrGraphPath, Precision, SamplePaths, Shapes, Threads
+from tilewright.cli.terminal import describe_speed, finite, show, show_table, warn
 from tilewright.errors import InvalidArgumentError
 from tilewright.model import source_of
 
 
+@takes_images
 def bench(
     model_path: ModelOrGraphPath,
     paths: SamplePaths = None,
     shapes: Shapes = None,
+    images: ImageOptions = DEFAULT_IMAGES,
     threads: Threads = None,
     exact: Exact = False,
     precision: Precision = None,
@@ -30,7 +35,7 @@ def bench(
     sparsity: Annotated[
         str | None, typer.Option(metavar="0.5,0.9", help="Also time copies with these shares of the weights zeroed.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time a model here and on ONNX Runtime and OpenVINO, and compare the outputs."""
     if not 0 <= seconds < math.inf:
@@ -42,14 +47,14 @@ def bench(
     if shares and precision == "fast":
         raise InvalidArgumentError("--sparsity times its copies in float32, so it takes no --precision fast.")
     if is_graph_file(model_path):
-        graph = GraphRun(model_path, paths or [], shapes or [], threads, exact, precision)
+        graph = GraphRun(model_path, paths or [], shapes or [], images, threads, exact, precision)
         feeds = graph.feeds
         threads = graph.threads
         label = FAST_PRECISION if graph.precision == "fast" else FULL_PRECISION
         comparison = time_alone(graph.run, seconds, "it does not read oneDNN's graph format", label)
     else:
         model = tw.load(model_path, threads=threads, exact=exact, precision=precision)
-        feeds = sample_inputs(model.inputs, paths or [], shapes or [])
+        feeds = first_sample(ports_of(model, shapes or []), paths or [], shapes or [], images)
         threads = model.threads
         onnx = as_onnx(model, model_path)
         pruned = compare_pruned(onnx, shares, feeds, threads, seconds)
@@ -108,25 +113,17 @@ def show_comparison(comparison: Comparison) -> None:
     show_table(titles, rows, text_columns=2)
     show()
     if rival := comparison.fastest_rival:
-        show(f"Tilewright is {_speed(comparison.ratio(rival))} {rival.engine}.")
+        show(f"Tilewright is {describe_speed(comparison.ratio(rival))} {rival.engine}.")
     if other:
         is_other_fast = other.precision == FAST_PRECISION
         gain = 1 / comparison.ratio(other) if is_other_fast else comparison.ratio(other)
         change = f"Its outputs differ by {other.difference.relative:.1e} of their largest value."
-        show(f"--precision fast is {_speed(gain)} float32. {change}")
+        show(f"--precision fast is {describe_speed(gain)} float32. {change}")
     for name, reason in comparison.skipped.items():
         show(f"{name} was left out: {reason}")
 
 
-def _speed(ratio: float) -> str:
-    return f"{ratio:.2f} times as fast as" if ratio >= 1 else f"slower: it takes {1 / ratio:.2f} times as long as"
-
-
 def _as_record(comparison: Comparison) -> dict[str, Any]:
-    def finite(number: float) -> float | None:
-        """The number, or None in place of an infinity or NaN, which JSON lacks."""
-        return number if math.isfinite(number) else None
-
     def record(result: Timing, distance: float = math.nan) -> dict[str, Any]:
         return {
             "name": result.engine,

@@ -7,6 +7,8 @@ import typer
 
 import tilewright as tw
 from tilewright.cli.coverage import show_coverage, trials_for
+from tilewright.cli.files.images import ImageOptions
+from tilewright.cli.image_options import DEFAULT_IMAGES, takes_images
 from tilewright.cli.options import Exact, ModelPath, Precision, SamplePaths, Shapes, Threads
 from tilewright.cli.terminal import show, warn
 from tilewright.loading.saving import save
@@ -14,6 +16,7 @@ from tilewright.loading.twfile import is_program
 from tilewright.model import source_of
 
 
+@takes_images
 def compile_model(
     model_path: ModelPath,
     paths: SamplePaths = None,
@@ -22,6 +25,7 @@ def compile_model(
         typer.Option("--output", "-o", metavar="OUT", help="The file to write.  [default: MODEL, ending in .tw]"),
     ] = None,
     shapes: Shapes = None,
+    images: ImageOptions = DEFAULT_IMAGES,
     targets: Annotated[
         list[str] | None,
         typer.Option(
@@ -40,7 +44,11 @@ def compile_model(
     """
     model = tw.load(model_path, threads=threads, exact=exact, precision=precision)
     output = output or model_path.with_suffix(".tw")
-    show_coverage(output, model, save(source_of(model), output, trials_for(model, paths, shapes), targets or None))
+    show_coverage(
+        output,
+        model,
+        save(source_of(model), output, trials_for(model, paths or [], shapes or [], images), targets or None),
+    )
     show(f"{output}: {output.stat().st_size / 1e6:.1f} MB")
     if not is_program(output):
         warn(f"{output}: its compiled code will be used only under a name that ends in .tw.")

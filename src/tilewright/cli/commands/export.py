@@ -7,6 +7,8 @@ import typer
 
 import tilewright as tw
 from tilewright.cli.coverage import show_coverage, trials_for
+from tilewright.cli.files.images import ImageOptions
+from tilewright.cli.image_options import DEFAULT_IMAGES, takes_images
 from tilewright.cli.options import Exact, ModelPath, Precision, SamplePaths, Shapes
 from tilewright.cli.terminal import show, warn
 from tilewright.exporting import export as exporting
@@ -17,6 +19,7 @@ from tilewright.model import source_of
 _THREADS = 4
 
 
+@takes_images
 def export(
     model_path: ModelPath,
     paths: SamplePaths = None,
@@ -25,6 +28,7 @@ def export(
         str, typer.Option("--name", metavar="NAME", help="The start of the files' and the functions' names.")
     ] = "net",
     shapes: Shapes = None,
+    images: ImageOptions = DEFAULT_IMAGES,
     targets: Annotated[
         list[str] | None,
         typer.Option(
@@ -49,7 +53,9 @@ def export(
     A size in --shape may be a range, as in 1,3,32:1280,32:1280.
     """
     model = tw.load(model_path, threads=_THREADS, exact=exact, precision=precision)
-    exported = exporting.export(source_of(model), folder, name, trials_for(model, paths, shapes), targets, system)
+    exported = exporting.export(
+        source_of(model), folder, name, trials_for(model, paths or [], shapes or [], images), targets, system
+    )
     show_coverage(folder / name, model, exported.coverage)
     for caveat in exported.caveats:
         warn(caveat)

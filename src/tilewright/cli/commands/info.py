@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import tilewright as tw
-from tilewright.cli.terminal import show
+from tilewright.cli.terminal import format_shape, show
 from tilewright.errors import InvalidArgumentError, blame
 from tilewright.frontends.onnx.files import read_file
 from tilewright.jit import cache
@@ -70,7 +70,9 @@ def _file_facts(data: bytes) -> list[tuple[str, object]]:
         if objection := twfile.layout_objection(stored):
             return [*facts, ("Targets", f"none, because {objection}")]
         facts.append(("Targets", ", ".join(f"{each['name']} ({each['triple']})" for each in compiled["targets"])))
-        return facts + [("Shapes", shapes) for shapes in compiled["shapes"]]
+        for shapes in compiled["shapes"]:
+            facts.append(("Shapes", ", ".join(f"{name} {format_shape(shape)}" for name, shape in shapes.items())))
+        return facts
 
 
 def describe_cache() -> str:

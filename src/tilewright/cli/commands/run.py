@@ -8,19 +8,21 @@ import numpy as np
 import typer
 
 import tilewright as tw
-from tilewright.cli.files.images import MEAN_AND_STD, Fit, ImageOptions, Normalization
-from tilewright.cli.files.inputs import read_inputs
+from tilewright.cli.files.images import ImageOptions
 from tilewright.cli.files.labels import read_labels, show_classes, top_classes
 from tilewright.cli.files.outputs import tensors_of, write_arrays
+from tilewright.cli.files.samples import Samples, ports_of
 from tilewright.cli.folders.running import run_folder
-from tilewright.cli.options import Exact, ModelPath, Precision, Threads, parse_floats, parse_sizes
+from tilewright.cli.image_options import DEFAULT_IMAGES, takes_images
+from tilewright.cli.options import Exact, ModelPath, Precision, Threads
 from tilewright.cli.terminal import format_shape, show, show_table
-from tilewright.errors import InvalidArgumentError, blame
+from tilewright.errors import InvalidArgumentError
 
 
+@takes_images
 def run(
     model_path: ModelPath,
-    paths: Annotated[list[Path], typer.Argument(metavar="INPUT", help=".npy, .npz or image files, or one folder.")],
+    paths: Annotated[list[Path], typer.Argument(metavar="INPUT", help=".npy, .npz or image files, or folders.")],
     output: Annotated[
         Path | None,
         typer.Option(
@@ -31,16 +33,7 @@ def run(
         Path | None, typer.Option("--labels", metavar="FILE", help="Print the top classes, named by this file.")
     ] = None,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="How many classes to print.")] = 5,
-    size: Annotated[
-        str | None, typer.Option(metavar="N|HxW", help="Resize images.  [default: the model's size, or the image's]")
-    ] = None,
-    fit: Annotated[Fit, typer.Option(help="Reach the size by a central crop, or by stretching.")] = Fit.CROP,
-    normalize: Annotated[
-        Normalization, typer.Option(help="Pixel values: 0 to 1, ImageNet's mean and std, -1 to 1, or 0 to 255.")
-    ] = Normalization.UNIT,
-    mean: Annotated[str | None, typer.Option(metavar="R,G,B", help="Subtract this from pixels of 0 to 1.")] = None,
-    std: Annotated[str | None, typer.Option(metavar="R,G,B", help="Then divide by this.")] = None,
-    bgr: Annotated[bool, typer.Option("--bgr", help="Put blue first, after normalising.")] = False,
+    images: ImageOptions = DEFAULT_IMAGES,
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run a folder on the Dask cluster at this address.")
     ] = None,
@@ -50,32 +43,27 @@ def run(
 ) -> None:
     """Run a model on arrays or images.
 
-    Files fill the model's inputs in order, and the arrays of a .npz file go by name. A model with one input runs
-    once for each file. Each file in a folder gets a result in the folder OUT, and the same command resumes the job.
+    Files fill the model's inputs in order, and the arrays of a .npz file go by name. Further files, and each file in a
+    folder, are further runs. With -o, a folder's results go to the folder OUT, and the same command resumes the job.
     """
-    options = _image_options(size, fit, normalize, mean, std, bgr)
-    if any(path.is_dir() for path in paths):
-        if len(paths) > 1 or output is None or labels_path:
-            raise InvalidArgumentError("A folder must be the only input. It needs -o OUT/, and takes no --labels.")
+    if output and any(path.is_dir() for path in paths):
+        if len(paths) > 1 or labels_path:
+            raise InvalidArgumentError("With -o OUT/, a folder must be the only input, and takes no --labels.")
         model = tw.load(model_path, threads=threads, exact=exact, precision=precision)
-        run_folder(model, paths[0], output, options, scheduler)
+        run_folder(model, paths[0], output, images, scheduler)
         return
     if scheduler is not None:
-        raise InvalidArgumentError(f"--scheduler runs a folder, but {paths[0]} is not one.")
+        raise InvalidArgumentError("--scheduler runs a folder, and needs -o OUT/.")
     labels = read_labels(labels_path) if labels_path else None
     if output and output.suffix.lower() != ".npz":
         raise InvalidArgumentError(
             f"--output is {str(output)!r}, but must name a .npz file, as {paths[0]} is not a folder."
         )
     model = tw.load(model_path, threads=threads, exact=exact, precision=precision)
-    runs = [[path] for path in paths] if len(model.inputs) == 1 else [paths]
-    if output and len(runs) > 1:
-        raise InvalidArgumentError(f"--output holds one run, but the model has one input and got {len(runs)} files.")
-    for files in runs:
-        title = ", ".join(map(str, files))
-        feeds = read_inputs(model.inputs, files, options)
-        with blame(title):
-            results = tensors_of(model.run(feeds))
+    samples = Samples(ports_of(model), paths, images)
+    if output and len(samples) > 1:
+        raise InvalidArgumentError(f"--output holds one run, but the {len(paths)} files make {len(samples)}.")
+    for title, results in samples.map(lambda feeds: tensors_of(model.run(feeds))):
         if output:
             write_arrays(output, results)
         if labels is not None:
@@ -86,25 +74,8 @@ def run(
         elif not output:
             show(title)
             _summarize(results)
-
-
-def _image_options(
-    size: str | None, fit: Fit, normalization: Normalization, mean: str | None, std: str | None, bgr: bool
-) -> ImageOptions:
-    sides = None if size is None else parse_sizes("--size", size)
-    if sides is not None and (len(sides) not in (1, 2) or 0 in sides):
-        raise InvalidArgumentError(f"--size is {size!r}, but must be one positive side or two, as in 224 or 480x640.")
-    preset_mean, preset_std = MEAN_AND_STD[normalization]
-    options = ImageOptions(
-        size=(sides[0], sides[-1]) if sides else None,
-        fit=fit,
-        mean=preset_mean if mean is None else parse_floats("--mean", mean),
-        std=preset_std if std is None else parse_floats("--std", std),
-        bgr=bgr,
-    )
-    if 0 in options.std:
-        raise InvalidArgumentError(f"--std is {std!r}, but pixels cannot be divided by 0.")
-    return options
+    if samples.failures:
+        raise typer.Exit(1)
 
 
 def _summarize(results: Mapping[str, np.ndarray]) -> None:

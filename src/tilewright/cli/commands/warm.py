@@ -3,6 +3,8 @@
 import tilewright as tw
 from tilewright.cli.commands.info import describe_cache
 from tilewright.cli.coverage import show_coverage, trials_for
+from tilewright.cli.files.images import ImageOptions
+from tilewright.cli.image_options import DEFAULT_IMAGES, takes_images
 from tilewright.cli.options import Exact, ModelPath, Precision, SamplePaths, Shapes, Threads
 from tilewright.cli.terminal import show
 from tilewright.jit import cache
@@ -11,10 +13,12 @@ from tilewright.model import runner_of
 from tilewright.runtime.pool import thread_pool
 
 
+@takes_images
 def warm(
     model_path: ModelPath,
     paths: SamplePaths = None,
     shapes: Shapes = None,
+    images: ImageOptions = DEFAULT_IMAGES,
     threads: Threads = None,
     exact: Exact = False,
     precision: Precision = None,
@@ -25,7 +29,7 @@ def warm(
     """
     _check_cache()
     model = tw.load(model_path, threads=threads, exact=exact, precision=precision)
-    coverage = cover_trials(runner_of(model), trials_for(model, paths, shapes))
+    coverage = cover_trials(runner_of(model), trials_for(model, paths or [], shapes or [], images))
     # A model with no weights to pack has not needed the pool's kernels yet.
     thread_pool(1)
     show_coverage(model_path, model, coverage)

@@ -22,6 +22,7 @@ Shape = tuple[int | str | None, ...]
 class Fit(StrEnum):
     CROP = "crop"
     STRETCH = "stretch"
+    LETTERBOX = "letterbox"
 
 
 class Normalization(StrEnum):
@@ -39,6 +40,8 @@ MEAN_AND_STD: dict[Normalization, tuple[tuple[float, ...], tuple[float, ...]]] =
 }
 # 4 GB for each channel: far above any photo, and within the sizes that Pillow can index.
 _MAX_PIXELS = 1 << 30
+# The colour of a letterbox's bars, as RGBA. YOLO detectors are trained with this grey.
+_BARS = np.array([114, 114, 114, 255], np.float32) / np.float32(255)
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,10 @@ def load_image(path: Path, shape: Shape | None, dtype: np.dtype, options: ImageO
     size = options.size or _default_size(photo.image, layout)
     if not 0 < size[0] * size[1] <= _MAX_PIXELS:
         raise InvalidArgumentError(f"the size {size[0]}x{size[1]} must hold between 1 and {_MAX_PIXELS:,} pixels.")
-    pixels = np.stack([_resize(plane, size, options.fit) for plane in photo.planes(layout.channels)], axis=-1)
+    planes = photo.planes(layout.channels)
+    if options.fit is Fit.LETTERBOX:
+        planes = [_letterboxed(plane, size, colour) for plane, colour in zip(planes, _BARS)]
+    pixels = np.stack([_resize(plane, size, options.fit) for plane in planes], axis=-1)
     pixels = _normalize(pixels, dtype, options)
     if options.bgr and layout.channels >= 3:
         pixels[..., :3] = pixels[..., [2, 1, 0]]
@@ -103,6 +109,17 @@ def _default_size(image: Image, layout: _Layout) -> tuple[int, int]:
     if layout.width:
         return max(1, round(image.height * (layout.width / image.width))), layout.width
     return image.height, image.width
+
+
+def _letterboxed(plane: np.ndarray, size: tuple[int, int], colour: float) -> np.ndarray:
+    """The whole plane, as large as fits, in the middle of a plane of `size` and `colour`."""
+    scale = min(wanted / given for wanted, given in zip(size, plane.shape))
+    height, width = (max(1, round(side * scale)) for side in plane.shape)
+    top = (size[0] - height) // 2
+    left = (size[1] - width) // 2
+    result = np.full(size, colour, np.float32)
+    result[top : top + height, left : left + width] = _resize(plane, (height, width), Fit.STRETCH)
+    return result
 
 
 def _resize(plane: np.ndarray, size: tuple[int, int], fit: Fit) -> np.ndarray:

@@ -32,9 +32,9 @@ def read_inputs(ports: Sequence[TensorInfo], paths: Sequence[Path], options: Ima
     return feeds
 
 
-def sample_inputs(ports: Sequence[TensorInfo], paths: Sequence[Path], shapes: Sequence[str]) -> Feeds:
-    """Every input, in the model's order: from `paths` where they give it, and otherwise seeded random data."""
-    feeds = read_inputs(ports, paths, ImageOptions())
+def completed_inputs(ports: Sequence[TensorInfo], given: Feeds, shapes: Sequence[str]) -> Feeds:
+    """Every input, in the model's order: as `given`, and otherwise seeded random data."""
+    feeds = dict(given)
     chosen = {name: array.shape for name, array in feeds.items()}
     for text in shapes:
         with blame(f"--shape {text}"):

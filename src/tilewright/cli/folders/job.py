@@ -2,10 +2,7 @@
 
 import os
 import re
-import stat
-import sys
 import unicodedata
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +10,7 @@ from typing import NamedTuple
 
 from tilewright.cli.files.images import ImageOptions
 from tilewright.cli.files.inputs import read_inputs
+from tilewright.cli.files.listing import files_in
 from tilewright.cli.files.outputs import tensors_of, write_arrays
 from tilewright.cli.folders import record
 from tilewright.errors import Error, InvalidArgumentError, blame
@@ -63,7 +61,7 @@ class Job:
         failures = list[str]()
         taken = dict[str, str]()
         ignores_case = (self.out / record.NAME.upper()).exists()
-        for path in self._files(self.folder, (self.out,), failures):
+        for path in files_in(self.folder, failures, (self.out,)):
             name = str(path.relative_to(self.folder))
             if ignores_case and (twin := taken.setdefault(unicodedata.normalize("NFC", name).casefold(), name)) != name:
                 failures.append(f"{path}: its result would have the name of {twin}'s, as {self.out} ignores case.")
@@ -112,31 +110,6 @@ class Job:
                     file.seek(-len(stamp), os.SEEK_END)
                     return file.read() == stamp
         return False
-
-    def _files(self, folder: Path, avoided: tuple[Path, ...], failures: list[str]) -> Iterator[Path]:
-        """The files that are not hidden, in order. Links are followed, except back into a folder being listed."""
-        if (real := folder.resolve()) in avoided:
-            return
-        try:
-            with os.scandir(folder) as scan:
-                paths = sorted(Path(entry) for entry in scan if not _is_hidden(entry))
-        except OSError as error:
-            failures.append(f"{folder}: cannot list the folder: {error.strerror}")
-            return
-        for path in paths:
-            if os.path.isdir(path):
-                yield from self._files(path, (*avoided, real), failures)
-            elif os.path.isfile(path):
-                yield path
-            else:
-                failures.append(f"{path}: it is not a regular file, or is a link that leads nowhere.")
-
-
-def _is_hidden(entry: os.DirEntry[str]) -> bool:
-    """Windows hides files by an attribute, and leaves such files among photos: Thumbs.db and desktop.ini."""
-    if sys.platform == "win32" and entry.stat(follow_symlinks=False).st_file_attributes & stat.FILE_ATTRIBUTE_HIDDEN:
-        return True
-    return entry.name.startswith(".")
 
 
 def _stamp(path: Path) -> bytes:

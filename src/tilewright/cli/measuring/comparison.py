@@ -161,19 +161,19 @@ def time_alone(call: Callable[[], object], seconds: float, why: str, precision: 
     return Comparison(ours, [], dict.fromkeys(PEERS, why))
 
 
-def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float, *, has_peers: bool = True) -> list[float]:
     """The median time of each call, from about `seconds` of it, spread over several rounds."""
     samples: list[list[float]] = [[] for _ in calls]
     rounds = max(LEAST_ROUNDS, round(min(seconds / _TURN_SECONDS, MOST_ROUNDS)))
     for number in range(1, rounds + 1):
         with progress.activity(f"timing, round {number} of {rounds}"):
             for call, times in zip(calls, samples):
+                time.sleep(PAUSE_SECONDS if has_peers else 0)
                 times += _time_turn(call, seconds / rounds)
     return [statistics.median(times) for times in samples]
 
 
 def _time_turn(call: Callable[[], object], seconds: float) -> list[float]:
-    time.sleep(PAUSE_SECONDS)
     call()  # Not timed: it wakes the engine's threads and brings its weights back into the caches.
     deadline = time.perf_counter() + seconds
     times = []

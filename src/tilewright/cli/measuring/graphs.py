@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tilewright.cli.files.inputs import Feeds, sample_inputs
+from tilewright.cli.files.images import ImageOptions
+from tilewright.cli.files.inputs import Feeds
+from tilewright.cli.files.samples import first_sample
 from tilewright.cli.terminal import warn
 from tilewright.dtypes import DataType, numpy_type
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
@@ -30,6 +32,7 @@ class GraphRun:
         path: Path,
         paths: Sequence[Path],
         shapes: Sequence[str],
+        images: ImageOptions,
         threads: int | None,
         exact: bool,
         precision: str | None = None,
@@ -39,7 +42,7 @@ class GraphRun:
         partitions = _supported_partitions(path)
         made = {x.id for partition in partitions for x in partition.output_ports}
         ports = {x.id: x for partition in partitions for x in partition.input_ports if x.id not in made}
-        self.feeds = _feeds(list(ports.values()), partitions, paths, shapes)
+        self.feeds = _feeds(list(ports.values()), partitions, paths, shapes, images)
         self._stages: list[tuple[CompiledPartition, list[Tensor], list[Tensor]]] = []
         with blame(path):
             tensors = {id: _filled(port, self.feeds[str(id)]) for id, port in ports.items()}
@@ -74,12 +77,16 @@ def _supported_partitions(path: Path) -> list[Partition]:
 
 
 def _feeds(
-    ports: Sequence[LogicalTensor], partitions: Sequence[Partition], paths: Sequence[Path], shapes: Sequence[str]
+    ports: Sequence[LogicalTensor],
+    partitions: Sequence[Partition],
+    paths: Sequence[Path],
+    shapes: Sequence[str],
+    images: ImageOptions,
 ) -> Feeds:
     infos = [
         TensorInfo(str(x.id), x.dims, None if x.data_type == DataType.UNDEF else numpy_type(x.data_type)) for x in ports
     ]
-    feeds = sample_inputs(infos, paths, shapes)
+    feeds = first_sample(infos, paths, shapes, images)
     # A made-up variance that is negative would give NaN, and then the timing of another algorithm.
     for op in (op for partition in partitions for op in partition.ops if op.kind == "BatchNormInference"):
         if (name := str(op.reads[4].id)) in feeds:

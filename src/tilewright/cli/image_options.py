@@ -17,7 +17,7 @@ DEFAULT_IMAGES = ImageOptions()
 def takes_images(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the options of `_image_options`, in place of its parameter `images`, which gets their result."""
     options = inspect.signature(_image_options).parameters
-    parameters = []
+    parameters = list[inspect.Parameter]()
     for parameter in inspect.signature(command).parameters.values():
         parameters += options.values() if parameter.name == "images" else [parameter]
 

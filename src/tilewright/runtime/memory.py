@@ -111,7 +111,7 @@ def array_allocator(shape: Sequence[int], dtype: np.dtype, strides: Sequence[int
     if size == 0:
         return partial(np.empty, shape, dtype)
     if size <= _MOST_UNALIGNED_BYTES:
-        return partial(np.ndarray, shape, dtype, None, 0, strides)
+        return lambda: np.ndarray(shape, dtype, None, 0, strides)
     return lambda: np.ndarray(shape, dtype, allocate(size), 0, strides)
 
 

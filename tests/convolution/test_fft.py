@@ -37,6 +37,12 @@ CASES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def plain_form(take_form):
+    """The form for few channels has tests of its own."""
+    take_form("fft", "")
+
+
 def problem_of(size, taps, channels=16, batch=1, **options):
     return Problem(FLOAT32, batch, 1, channels, channels, slide(size, taps, **options))
 

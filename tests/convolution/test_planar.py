@@ -9,10 +9,10 @@ import tilewright as tw
 from tests.convolution.cases import Case
 from tests.models import check, node
 from tests.reference import assert_close, conv, random
-from tilewright.convolution import planar_forms, selector
 from tilewright.convolution.algorithm import Cost, NotApplicable
 from tilewright.convolution.geometry import slide
-from tilewright.convolution.planar import Planar, PlanarProduct
+from tilewright.convolution.planar import OnPlanes, Planar, PlanarProduct
+from tilewright.convolution.planes.direct import DirectByPixels
 from tilewright.convolution.problem import Problem
 from tilewright.jit import FLOAT32
 from tilewright.jit.target import BASELINE
@@ -20,21 +20,20 @@ from tilewright.layers.stack import shared_stack
 
 
 @pytest.fixture
-def forms(monkeypatch):
+def forms(monkeypatch, take_form):
     """Makes an NCX layer take its planar form wherever it has one, and lists those that are lowered."""
-    lowered, lower = [], planar_forms.OnPlanes.lower
+    lowered, lower = [], OnPlanes.lower
 
     def record(self, planner, operands):
         lowered.append(type(self))
         lower(self, planner, operands)
 
-    monkeypatch.setattr(planar_forms.OnPlanes, "lower", record)
-    for kind in (PlanarProduct, planar_forms.PlanarDepthwise):
-        monkeypatch.setattr(kind, "cost", lambda self: Cost(self.target, 1e-3, 0, 0))
-    shared_stack.cache_clear()
-    yield lowered
-    shared_stack.cache_clear()
-    selector.select.cache_clear()
+    monkeypatch.setattr(OnPlanes, "lower", record)
+    # Patches are taken for many filters, and blocks of pixels for few.
+    monkeypatch.setattr(PlanarProduct, "cost", lambda self: Cost(self.target, 1e-3, 0, 0))
+    monkeypatch.setattr(DirectByPixels, "cost", lambda self: Cost(self.target, 1e-4 * self.filters, 0, 0))
+    take_form("direct", "")
+    return lowered
 
 
 def check_form(case, algorithm, forms, kind):
@@ -56,7 +55,7 @@ def test_planar_on_ragged_sizes(target):
 def test_a_depthwise_layer_on_planes(target, forms):
     for size in ((1, 1), (7, 7), (9, 17), (70, 35)):
         case = Case(size, (3, 4), 1, 2, groups=3, batch=2, dilation=(2, 1), padding=[(4, 1), (2, 19)])
-        check_form(case, "depthwise", forms, planar_forms.PlanarDepthwise)
+        check_form(case, "depthwise", forms, DirectByPixels)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +78,6 @@ def test_planar_with_any_window(case):
         (Case((19, 41), (3, 3), 3, 20, stride=2, padding=1, activation="silu", batch=2), "direct"),
         (Case((9, 11), (1, 1), 2500, 7), "pointwise"),
         (Case((9, 11), (1, 1), 5, 7, groups=2, stride=2), "pointwise"),
-        (Case((9, 11), (3, 3), 1, 16), "depthwise"),
     ],
     ids=str,
 )
@@ -87,11 +85,16 @@ def test_a_product_on_planes_gives_the_bits_of_channels_last(forms, case, algori
     check_form(case, algorithm, forms, PlanarProduct)
 
 
+def test_blocks_of_pixels_give_the_bits_of_channels_last(forms):
+    check_form(Case((19, 41), (3, 3), 3, 9, stride=2, padding=1, batch=2), "direct", forms, DirectByPixels)
+    check_form(Case((9, 11), (3, 3), 1, 16), "depthwise", forms, DirectByPixels)
+
+
 @pytest.mark.parametrize(
     "case", [Case((2500,), (9,), 1, 1, groups=3, padding=4), Case((21, 40), (3, 3), 1, 1, groups=5, stride=2)], ids=str
 )
 def test_long_and_strided_depthwise_layers_on_planes(forms, case):
-    check_form(case, "depthwise", forms, planar_forms.PlanarDepthwise)
+    check_form(case, "depthwise", forms, DirectByPixels)
 
 
 @pytest.mark.parametrize(("shape", "groups"), [((20, 3, 3, 3), 1), ((20, 3, 1, 1), 1), ((3, 1, 3, 3), 3)], ids=str)

@@ -19,6 +19,8 @@ LAYERS = {
     "blur": ("fft", Case((70, 75), (15, 15), 1, 1, padding=7)),
     "depthwise": ("fft", Case((40, 40), (9, 9), 1, 1, groups=11, dilation=(1, 2))),
     "filter bank": ("fft", Case((1500,), (129,), 3, 11, stride=2, groups=2)),
+    "colours": ("fft", Case((60, 70), (12, 11), 3, 2, stride=(1, 2), padding=4)),
+    "echo": ("fft", Case((9000,), (600,), 1, 1, batch=2)),
     "wide": ("fft", Case((30, 30), (7, 7), 19, 13, padding=3)),
 }
 
@@ -160,7 +162,7 @@ def test_a_pattern_that_the_filters_cancel_is_found_wherever_it_lies(bright, has
     assert_close(tw.Conv(weight)(x)[0], conv(x[:1], weight)[0], 1e-4)
 
 
-@pytest.mark.parametrize("layer", ["3x3", "wide", "depthwise"])
+@pytest.mark.parametrize("layer", ["3x3", "wide", "depthwise", "colours"])
 def test_a_weight_that_is_not_finite_reaches_the_windows_of_zeros(layer):
     algorithm, case = LAYERS[layer]
     x, weight, _ = case.arrays()

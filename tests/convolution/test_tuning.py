@@ -112,7 +112,7 @@ def test_either_layout_can_win_and_gives_the_same_bits(race, layout):
     race.order = ["direct", layout]
     layer = tuned()
     assert layer.explain(X).form == layout
-    assert race.layout_heats == [{"direct (on planes)", "direct (with reorders)"}]
+    assert race.layout_heats == [{"direct (on planes)", "direct (on planes, as patches)", "direct (with reorders)"}]
     np.testing.assert_array_equal(layer(X), layer(X.transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2)))
 
 

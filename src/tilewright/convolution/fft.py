@@ -6,6 +6,8 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
 from tilewright.convolution.geometry import Window
 from tilewright.convolution.problem import Problem
@@ -24,8 +26,8 @@ from tilewright.sizes.size import maximum, minimum
 # Kernels this short are common and Winograd is usually faster on them, so little time goes on choosing a tile.
 _SHORT_KERNEL = 3
 # The weights' spectrum, and one pair of tiles in each thread. No gain in time is worth more memory than this.
-_MOST_SPECTRUM_BYTES = 512 << 20
-_MOST_SCRATCH_BYTES = 128 << 20
+MOST_SPECTRUM_BYTES = 512 << 20
+MOST_SCRATCH_BYTES = 128 << 20
 
 
 class _Axis(NamedTuple):
@@ -115,14 +117,14 @@ class Fft(Algorithm):
         data_bytes = self._typical.data_bytes
         for tiling in _tilings(self._typical.window):
             cost = self._estimate(tiling, data_bytes)
-            if cost.weight_bytes > _MOST_SPECTRUM_BYTES or cost.scratch_bytes > _MOST_SCRATCH_BYTES:
+            if cost.weight_bytes > MOST_SPECTRUM_BYTES or cost.scratch_bytes > MOST_SCRATCH_BYTES:
                 break
             if best is None or cost.cycles < best[1].cycles:
                 best = tiling, cost
         if best is None:
             raise NotApplicable(
                 f"it would need {cost.weight_bytes >> 20} MiB of spectra and {cost.scratch_bytes >> 20} of scratch, "
-                f"and its limits are {_MOST_SPECTRUM_BYTES >> 20} and {_MOST_SCRATCH_BYTES >> 20}"
+                f"and its limits are {MOST_SPECTRUM_BYTES >> 20} and {MOST_SCRATCH_BYTES >> 20}"
             )
         return best
 
@@ -188,7 +190,7 @@ class Fft(Algorithm):
             x=operands.x,
             padding_pixel=operands.padding_pixel(planner, lanes),
             weights=weights,
-            transform=self._transform_record(),
+            **self._transform_arguments(),
             tiles={"window": window.arguments(), "grid": grid, "outputs": outputs, "phases": phases, "skips": skips},
             channels=self.channels,
             out_channels=self.out_channels,
@@ -258,7 +260,7 @@ class Fft(Algorithm):
                 x=filters.view((panels, *taps, channels, lanes)),
                 out=out.view((panels, tiling.mirrors, channels, 2, lanes)),
                 each=each,
-                transform=self._transform_record(),
+                **self._transform_arguments(),
                 plane=self._planes(planner, 1),
             )
 
@@ -270,11 +272,21 @@ class Fft(Algorithm):
         dtype = self.problem.dtype
         return planner.scratch((count, numbers), dtype, (odd_lines(numbers, dtype), 1))
 
-    def _transform_record(self) -> dict[str, Any]:
-        """The fields of a kernel's `Transform`."""
-        constants = tables(self.tiling.lengths, self.problem.dtype)._asdict()
-        arrays = {name: Array.of(table) for name, table in constants.items()}
-        return {"lengths": self.tiling.lengths, "points": self.tiling.points, **arrays}
+    def _transform_arguments(self) -> dict[str, Any]:
+        lengths = self.tiling.lengths
+        dtype = self.problem.dtype
+        return {"transform": transform_record(lengths, dtype), "mirrors": Array.of(tables(lengths, dtype).mirrors)}
+
+
+def transform_record(lengths: Shape, dtype: np.dtype) -> dict[str, Any]:
+    """The fields of a kernel's `Transform`."""
+    passes, twiddles, _ = tables(lengths, dtype)
+    return {
+        "lengths": lengths,
+        "points": math.prod(lengths),
+        "passes": Array.of(passes),
+        "twiddles": Array.of(twiddles),
+    }
 
 
 @lru_cache(maxsize=1024)

@@ -19,7 +19,7 @@ from tilewright.sizes.rounding import ceil_div, round_up
 from tilewright.sizes.size import typical
 
 # A vector of pixels is picked from as many vectors of the input as the stride is long.
-_MOST_STRIDE = 4
+MOST_STRIDE = 4
 # Short sums get a block of several tiles' width, whose rows are then written in longer runs.
 _MOST_TILES_IN_L1 = 8
 _MOST_TILES_IN_L2 = 3
@@ -34,8 +34,6 @@ class OnPlanes(Algorithm):
         super().__init__(problem, target)
         if not problem.depth:
             raise NotApplicable("the kernel is empty")
-        if problem.window.strides[-1] > _MOST_STRIDE:
-            raise NotApplicable(f"its stride on the last axis may be at most {_MOST_STRIDE}")
         self.lanes = target.lanes(problem.dtype)
 
     def preparing_cycles(self) -> float:
@@ -51,14 +49,14 @@ class OnPlanes(Algorithm):
         epilogue = operands.epilogue.transposed(operands.out.shape, order)
         epilogue_options, arguments = _bind(planner, epilogue, planes, x, operands.weights)
         if planes.size:
-            self.call(planner, x, operands.weights, epilogue_options, arguments)
+            self.call(planner, x, operands, epilogue_options, arguments)
         copy(planner, planes, out)
 
     @abstractmethod
     def call(
-        self, planner: Planner, x: Array, weights: Array, epilogue_options: EpilogueOptions, out: dict[str, Any]
+        self, planner: Planner, x: Array, operands: Operands, epilogue_options: EpilogueOptions, out: dict[str, Any]
     ) -> None:
-        """`x` is [batch, channel, *space], and `weights` are as in `Operands`."""
+        """`x` is [batch, channel, *space], and `out` is the argument of that name. Both replace those of `operands`."""
 
 
 def _bind(planner: Planner, epilogue: Epilogue, out: Array, *sources: Array) -> tuple[EpilogueOptions, dict[str, Any]]:
@@ -85,6 +83,8 @@ class PlanarProduct(OnPlanes):
 
     def __init__(self, problem: Problem, target: Target, block_channels: int, taps_first: bool = False) -> None:
         super().__init__(problem, target)
+        if problem.window.strides[-1] > MOST_STRIDE:
+            raise NotApplicable(f"its stride on the last axis may be at most {MOST_STRIDE}")
         # The blocks follow from the shape of the weights, so `int` pins it if it is open.
         self.tile = target.gemm_tiles[0]
         self.taps = int(math.prod(problem.window.taps))
@@ -106,7 +106,7 @@ class PlanarProduct(OnPlanes):
         problem = self.problem.typical()
         timings = self.target.timings
         pixels = math.prod(problem.window.out_size)
-        line = max(_flattened(problem.window).out_size[-1], 1)
+        line = max(flattened(problem.window).out_size[-1], 1)
         blocks = ceil_div(pixels, self.block_pixels)
         copies = pixels // line * ceil_div(line, self.lanes) + blocks
         gathering = copies * (self.taps * timings.planar_line_cycles + problem.depth * timings.planar_copy_cycles)
@@ -117,13 +117,15 @@ class PlanarProduct(OnPlanes):
         return Cost(self.target, cycles, problem.weight_bytes, problem.data_bytes, self.patch_bytes)
 
     def call(
-        self, planner: Planner, x: Array, weights: Array, epilogue_options: EpilogueOptions, out: dict[str, Any]
+        self, planner: Planner, x: Array, operands: Operands, epilogue_options: EpilogueOptions, out: dict[str, Any]
     ) -> None:
         problem = self.problem
         rank = self.problem.window.rank
-        window = _flattened(problem.window)
+        window = flattened(problem.window)
         taps = range(1, rank + 1)
-        weights = weights.transposed((0, rank + 2, *((*taps, rank + 1) if self.taps_first else (rank + 1, *taps))))
+        weights = operands.weights.transposed(
+            (0, rank + 2, *((*taps, rank + 1) if self.taps_first else (rank + 1, *taps)))
+        )
         pixel_blocks = problem.batch * problem.groups * ceil_div(math.prod(window.out_size), self.block_pixels)
         block_filters = self._block_filters(planner, typical(pixel_blocks))
         blocks = pixel_blocks * ceil_div(problem.out_channels, block_filters)
@@ -164,7 +166,7 @@ def _filters(planner: Planner, weights: Array) -> Array:
     return dense.view(shape)
 
 
-def _flattened(window: Window) -> Window:
+def flattened(window: Window) -> Window:
     """A pointwise window on one axis, so that a vector's pixels run on from line to line."""
     if not window.is_pointwise:
         return window

@@ -16,7 +16,13 @@ from tilewright.convolution.dot import Dot
 from tilewright.convolution.fft import Fft
 from tilewright.convolution.im2col import Im2col
 from tilewright.convolution.planar import OnPlanes, Planar
-from tilewright.convolution.planar_forms import depthwise_on_planes, direct_on_planes, pointwise_on_planes
+from tilewright.convolution.planar_forms import (
+    depthwise_by_pixels,
+    direct_by_patches,
+    direct_by_pixels,
+    pointwise_by_patches,
+)
+from tilewright.convolution.planes.direct import DirectByPixels
 from tilewright.convolution.pointwise import Pointwise
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.algorithm import Pruned
@@ -44,17 +50,18 @@ ALGORITHMS: dict[str, Build] = {
 }
 """The plain form of each algorithm."""
 OTHER_FORMS: dict[str, dict[str, Build]] = {
+    "direct": {"by pixels": DirectByPixels},
     "winograd4": {
         "on the fly": partial(OnTheFly, outputs_down=4),
         # Patches of two rows keep the weights smaller still, and waste less on the smallest maps.
         "on the fly, 2 rows": partial(OnTheFly, outputs_down=2),
     },
 }
-"""An algorithm's further forms, which are tried wherever its plain form applies."""
-FORMS_ON_PLANES: dict[str, Build] = {
-    "pointwise": pointwise_on_planes,
-    "depthwise": depthwise_on_planes,
-    "direct": direct_on_planes,
+"""An algorithm's further forms."""
+FORMS_ON_PLANES: dict[str, dict[str, Build]] = {
+    "pointwise": {"on planes": pointwise_by_patches},
+    "depthwise": {"on planes": depthwise_by_pixels},
+    "direct": {"on planes": direct_by_pixels, "on planes, as patches": direct_by_patches},
 }
 """The forms that give the bits of an algorithm's plain form, but read and write NCX arrays where they lie."""
 _MATMUL_ALGORITHMS = ("pointwise", "pruned")
@@ -135,11 +142,10 @@ def candidates(problem: Problem, target: Target, exact: bool = False, optimistic
     listed = []
     for name in _MATMUL_ALGORITHMS if problem.is_matmul else ALGORITHMS:
         for variant in variants:
-            plain = _tried(Candidate(name, "", ALGORITHMS[name]), variant, target, exact, optimistic)
-            listed.append(plain)
-            if plain.algorithm:
-                for form, build in OTHER_FORMS.get(name, {}).items():
-                    listed.append(_tried(Candidate(name, form, build), variant, target, exact, optimistic))
+            for form, build in {"": ALGORITHMS[name], **OTHER_FORMS.get(name, {})}.items():
+                candidate = _tried(Candidate(name, form, build), variant, target, exact, optimistic)
+                if candidate.algorithm or not form:
+                    listed.append(candidate)
     return listed
 
 
@@ -154,10 +160,8 @@ def layout_candidates(choice: Choice) -> list[Candidate]:
         return [chosen]
     reordering = algorithm.problem.data_bytes * algorithm.target.timings.reorder_cycles_per_byte
     reordered = chosen._replace(form="with reorders", cycles=chosen.cycles + reordering)
-    if chosen.name not in FORMS_ON_PLANES:
-        return [reordered]
-    on_planes = Candidate(chosen.name, "on planes", FORMS_ON_PLANES[chosen.name])
-    return [reordered, _tried(on_planes, algorithm.problem, algorithm.target)]
+    on_planes = [Candidate(chosen.name, *form) for form in FORMS_ON_PLANES.get(chosen.name, {}).items()]
+    return [reordered, *(_tried(each, algorithm.problem, algorithm.target) for each in on_planes)]
 
 
 def _in_each_format(problem: Problem, may_round: bool) -> list[Problem]:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import Builder, RegisterTile, Value, View
+from tilewright.jit import INT64, Builder, RegisterTile, Value, View
 from tilewright.jit.products import OperandTypes
-from tilewright.kernels.convolution.fft_butterflies import IMAGINARY, REAL, Complex, Transform
+from tilewright.kernels.convolution.fft_butterflies import IMAGINARY, REAL, Complex, Transform, as_tiles
 from tilewright.kernels.convolution.fft_check import Panel, TileCheck
 from tilewright.kernels.convolution.fft_tiles import Channels, Tile, Tiles, flat_point
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output
@@ -45,7 +45,8 @@ def fft_weights(k: Builder, dtype: np.dtype, rank: int) -> None:
     out = k.tensor("out", dtype, 5)
     each = k.size("each")
     transform = k.record("transform", Transform, dtype, rank)
-    plane = _planes(k, "plane", dtype)[0]
+    mirrors = k.tensor("mirrors", INT64, 2)
+    plane = as_tiles(k.scratch("plane", dtype, 2))[0]
 
     scale = 1 / transform.points.astype(dtype)
     channels = x.shape[-2]
@@ -57,7 +58,7 @@ def fft_weights(k: Builder, dtype: np.dtype, rank: int) -> None:
             plane.store(flat_point(tap, transform.lengths), REAL, 0, value=x.vector(panel, *tap, channel, 0) * scale)
         transform.forward(plane)
         with k.loop(out.shape[1]) as pair:
-            Complex.load(plane, transform.mirrors.load(pair, 0)).conjugate().store(out[panel, pair], channel)
+            Complex.load(plane, mirrors.load(pair, 0)).conjugate().store(out[panel, pair], channel)
 
 
 def fft(k: Builder, options: FftOptions) -> None:
@@ -71,12 +72,13 @@ def fft(k: Builder, options: FftOptions) -> None:
     out = k.record("out", Output, dtype, options.epilogue)
     out_rows = k.record("out_rows", RowMap, rank)
     transform = k.record("transform", Transform, dtype, rank)
+    mirrors = k.tensor("mirrors", INT64, 2)
     tiles = k.record("tiles", Tiles, x, padding_pixel, transform.lengths)
     channels = k.size("channels")
     out_channels = k.size("out_channels")
     check = k.record("check", TileCheck, dtype, rank, options.lanewise, tiles)
-    spectra = _planes(k, "spectra", dtype)
-    products = _planes(k, "products", dtype)
+    spectra = as_tiles(k.scratch("spectra", dtype, 2))
+    products = as_tiles(k.scratch("products", dtype, 2))
     task = k.record("task", TaskShare, x.shape[0] * tiles.pairs, weights)
 
     weights = weights.restrided((*weights.shape[:-1], 2 * lanes), (*weights.strides[:-2], 2 * lanes, 1))
@@ -100,14 +102,14 @@ def fft(k: Builder, options: FftOptions) -> None:
     if options.depthwise:
         with k.loop(*task.panels) as panel, k.loop(task.start, task.stop) as pair:
             read(k.index(0), pair, panel, products[0])
-            _multiply_lanes(k, transform.mirrors, products[0], weights[0, panel])
+            _multiply_lanes(k, mirrors, products[0], weights[0, panel])
             write(k.index(0), pair, panel, products[0])
     else:
         vectors = pieces(channels, lanes)
         with nest(k, (task.count, vectors)) as (slot, vector):
             read(slot, task.start + slot, vector, spectra[slot * vectors + vector])
         with k.loop(*task.panels) as panel:
-            _multiply_channels(k, transform.mirrors, spectra, weights[task.group, panel], products, task.count)
+            _multiply_channels(k, mirrors, spectra, weights[task.group, panel], products, task.count)
             with k.loop(task.count) as slot:
                 write(slot, task.start + slot, panel, products[slot])
     check.margin.finish()
@@ -163,10 +165,3 @@ def _multiply_lanes(k: Builder, mirrors: View, plane: View, weights: View) -> No
         positive, negative = (Complex.load(plane, point) for point in points)
         positive.times(weight).store(plane, points[0])
         negative.times(weight.conjugate()).store(plane, points[1])
-
-
-def _planes(k: Builder, name: str, dtype: np.dtype) -> View:
-    """Declare scratch tiles, and give them as [tile, point, part, lane]."""
-    view = k.scratch(name, dtype, 2)
-    lanes = k.target.lanes(dtype)
-    return view.restrided((view.shape[0], 0, 2, lanes), (view.strides[0], 2 * lanes, lanes, 1))

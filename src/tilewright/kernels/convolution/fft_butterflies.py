@@ -64,6 +64,14 @@ def radices(length: int) -> list[int]:
     return [4] * fours + [2] * twos
 
 
+def frequencies(length: int) -> np.ndarray:
+    """The frequency that each position of an axis holds after its forward passes."""
+    held = np.zeros(1, INT64)
+    for radix in radices(length):
+        held = np.add.outer(held, np.arange(radix) * len(held)).ravel()
+    return held
+
+
 def mirror_count(lengths: Sequence[int]) -> int:
     """The rows of `Tables.mirrors`. On each axis, the frequencies 0 and length / 2 are their own negatives."""
     return (math.prod(lengths) + 2 ** sum(length > 1 for length in lengths)) // 2
@@ -78,15 +86,13 @@ def tables(lengths: tuple[int, ...], dtype: np.dtype) -> Tables:
     distance = math.prod(lengths)
     for length in lengths:
         stride = distance // length
-        # The frequency that each position of this axis holds after the passes so far.
-        frequencies = np.zeros(1, INT64)
         for radix in radices(length):
             distance //= radix
             span = distance // stride
             passes.append((radix, distance, stride.bit_length() - 1, sum(map(len, angles))))
             angles.append(np.outer(np.arange(span), (1, 2, 3)) * (-2 * np.pi / (span * radix)))
-            frequencies = np.add.outer(frequencies, np.arange(radix) * len(frequencies)).ravel()
-        negated = np.add.outer(negated * length, np.argsort(frequencies)[-frequencies % length]).ravel()
+        held = frequencies(length)
+        negated = np.add.outer(negated * length, np.argsort(held)[-held % length]).ravel()
     angle = np.concatenate(angles)
     pairs = np.stack([np.arange(len(negated)), negated], axis=1)
     twiddles = np.stack([np.cos(angle), np.sin(angle)], axis=2).astype(dtype)
@@ -94,7 +100,7 @@ def tables(lengths: tuple[int, ...], dtype: np.dtype) -> Tables:
 
 
 class Transform:
-    """A record: the `lengths` of a tile, and its `Tables`. It transforms tiles of that shape."""
+    """A record: the `lengths` of a tile, and the passes and twiddles of its `Tables`. It transforms such tiles."""
 
     def __init__(self, k: Builder, dtype: np.dtype, rank: int) -> None:
         self.k = k
@@ -102,7 +108,6 @@ class Transform:
         self.points = k.size("points")
         self._passes = k.tensor("passes", INT64, 2)
         self._twiddles = k.tensor("twiddles", dtype, 3).restrided((0, 3, 2), (6, 2, 1))
-        self.mirrors = k.tensor("mirrors", INT64, 2)
 
     def forward(self, plane: View) -> None:
         """By decimation in frequency."""
@@ -132,6 +137,12 @@ class Transform:
                     values = _times_twiddles(values, twiddles, inverse)
                 for step, value in enumerate(values):
                     value.store(start, distance * step)
+
+
+def as_tiles(rows: View) -> View:
+    """A matrix with a tile in each row, as [tile, point, part, lane]."""
+    lanes = rows.k.target.lanes(rows.dtype)
+    return rows.restrided((rows.shape[0], 0, 2, lanes), (rows.strides[0], 2 * lanes, lanes, 1))
 
 
 def _times_twiddles(values: list[Complex], twiddles: View, inverse: bool) -> list[Complex]:

@@ -41,6 +41,32 @@ _COUNTING_COST = 8
 _DIRECT_TILE = RegisterTile(rows=8, vectors=1)
 
 
+def peak_of(plane: View, points: Index) -> Value:
+    """The largest magnitude in each lane of a pair's results."""
+    k = plane.k
+    peaks = [k.variable(k.zeros(plane.dtype)) for _ in range(2)]
+    with k.loop(points) as point:
+        for part, largest in enumerate(peaks):
+            largest.value = k.maximum(largest.value, magnitude(plane.vector(point, part, 0)))
+    return k.maximum(peaks[0].value, peaks[1].value)
+
+
+def least_safe_terms(margin: LayerMargin, mean_square: Value, channels: Value, peak: Value) -> Value:
+    """Estimate a pair's error in each lane, note it in `margin`, and give the terms that an output needs to be safe.
+
+    `mean_square` is the input's, times the sum of w², over all the `channels`.
+    """
+    k = peak.k
+    least = least_square(peak.dtype)
+    growth = (channels + _CHANNELS_OF_THE_TRANSFORMS).astype(peak.dtype)
+    input_size = k.intrinsic("sqrt", mean_square * growth + least)
+    error = input_size * _ERROR_OVER_INPUT + peak * _ERROR_OVER_PEAK
+    # Results this small are redone, or are zeros. Their estimate comes from `least_square`, and says nothing.
+    counts = peak > math.sqrt(least)
+    margin.note_error(k.largest_lane(k.select(counts, error, 0.0)))
+    return error * (1 / WINDOW_TOLERANCE)
+
+
 class _LaneSums(Sums):
     """Sums in which each lane is a group of its own, with one channel."""
 
@@ -104,22 +130,12 @@ class TileCheck:
     def least_terms(self, slot: Value, plane: View) -> Value:
         """For each lane of a pair's results, the terms that an output needs to be safe from the error."""
         k = self._k
-        peaks = [k.variable(k.zeros(self._dtype)) for _ in range(2)]
-        with k.loop(product(self._tiles.lengths)) as point:
-            for part, largest in enumerate(peaks):
-                largest.value = k.maximum(largest.value, magnitude(plane.vector(point, part, 0)))
-        peak = k.maximum(peaks[0].value, peaks[1].value)
+        peak = peak_of(plane, product(self._tiles.lengths))
         mean_square = self._squares.vector(slot, 0)
         if self._sizes is not None:
             peak = k.largest_lane(peak).splat(peak.lanes)
             mean_square = k.sum_of_lanes(mean_square).splat(peak.lanes)
-        growth = (self._direct.windows.channels + _CHANNELS_OF_THE_TRANSFORMS).astype(self._dtype)
-        input_size = k.intrinsic("sqrt", mean_square * growth + least_square(self._dtype))
-        error = input_size * _ERROR_OVER_INPUT + peak * _ERROR_OVER_PEAK
-        # Results this small are redone, or are zeros. Their estimate comes from `least_square`, and says nothing.
-        counts = peak > math.sqrt(least_square(self._dtype))
-        self.margin.note_error(k.largest_lane(k.select(counts, error, 0.0)))
-        return error * (1 / WINDOW_TOLERANCE)
+        return least_safe_terms(self.margin, mean_square, self._direct.windows.channels, peak)
 
     def repair(self, tile: Tile, results: View, panel: Panel, least_terms: Value) -> None:
         """Replace the sums of one tile, `results[point, lane]`, that cannot be trusted."""

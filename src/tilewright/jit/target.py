@@ -37,6 +37,9 @@ class KernelTarget:
     """How many vectors go through an epilogue together. It is a power of two. Four cut SiLU's time by a quarter."""
     line_bytes: int = 64
     """The size of a cache line, which is the step between prefetches."""
+    farthest_prefetch_level: int = 2
+    """The farthest cache that a prefetch may name. It is 1 on AMD: on Zen 5, loads still waited for lines that had been
+    asked into L2, and asking them into L1 made float32 networks of 3x3 layers 5% faster."""
     winograd_input_lead: int = 2
     winograd_output_lead: int = 1
     """Fetching pixels this many patches ahead made layers whose maps outgrow L2 20 to 30% faster."""
@@ -141,8 +144,9 @@ def baseline_beside(target: Target) -> Target:
 @cache
 def host_targets() -> tuple[Target, ...]:
     """The targets that this machine can run, best first, with its cache sizes and rates."""
+    caches = host.cache_sizes() | ({"farthest_prefetch_level": 1} if host.is_amd() else {})
     return tuple(
-        replace(target, instructions=instructions, timings=_host_timings(target), **host.cache_sizes())
+        replace(target, instructions=instructions, timings=_host_timings(target), **caches)
         for target in TARGETS
         if (instructions := instruction_sets.on_host(target.instructions))
     )

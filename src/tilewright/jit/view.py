@@ -173,6 +173,7 @@ class View:
     def prefetch(self, *index: Index, level: int = 2, write: bool = False) -> None:
         """Ask for a line in the cache of this level. Any address is safe."""
         place = self.shifted(*index).pointer
+        level = min(level, self.k.target.farthest_prefetch_level)
         self.k.call_void("llvm.prefetch.p0", [f"ptr {place}", f"i32 {int(write)}", f"i32 {4 - level}", "i32 1"])
 
     def atomic_load(self, *index: Index) -> Value:

@@ -71,3 +71,7 @@ def cpu_name() -> str:
 def intel_model() -> str | None:
     """LLVM's name for this CPU, if it is one of those few of Intel's that get their own rates or code."""
     return x86.intel_model() if architecture() == "x86_64" else None
+
+
+def is_amd() -> bool:
+    return architecture() == "x86_64" and x86.is_amd()

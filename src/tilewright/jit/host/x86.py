@@ -40,6 +40,7 @@ FEATURES = {
     "lzcnt": (EXTENDED + 1, 0, "ecx", 5, 0),
 }
 _INTEL = int.from_bytes(b"Genu", "little")
+_AMD = int.from_bytes(b"Auth", "little")
 # The models of Intel's family 6 that some choice depends on. Cascade Lake and Cooper Lake have Skylake's number.
 _INTEL_MODELS = {
     "skylake": (0x4E, 0x5E, 0x8E, 0x9E, 0xA5, 0xA6),
@@ -78,6 +79,10 @@ def intel_model() -> str | None:
     if _cpuid(0).ebx != _INTEL or family != 6:
         return None
     return next((name for name, models in _INTEL_MODELS.items() if model in models), None)
+
+
+def is_amd() -> bool:
+    return _cpuid(0).ebx == _AMD
 
 
 def cpu_name() -> str:

@@ -9,6 +9,7 @@ from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.attention import attend
 from tilewright.routines.elementwise import reshaped
 from tilewright.routines.epilogue import Epilogue
+from tilewright.routines.few_rows import swapped
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 
@@ -93,12 +94,7 @@ class Attention(Operator):
         return result
 
 
-def swapped(x: Array) -> Array:
-    """`x` with each of its matrices transposed."""
-    return x.transposed((*range(x.rank - 2), x.rank - 1, x.rank - 2))
-
-
 def _by_token(x: Array, is_transposed: bool, batch: Shape) -> Array:
-    """`x` as [*batch, token, channel]."""
+    """`x` as [*batch, token, channel]. With more batch axes, as `share_keys` gives them, it needs no broadcast."""
     x = swapped(x) if is_transposed else x
-    return x.broadcast((*batch, *x.shape[-2:]))
+    return x if x.rank - 2 > len(batch) else x.broadcast((*batch, *x.shape[-2:]))

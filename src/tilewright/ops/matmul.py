@@ -16,6 +16,7 @@ from tilewright.ops.convolution import Parameters
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import as_rows, reshaped
 from tilewright.routines.epilogue import Epilogue
+from tilewright.routines.few_rows import multiply_few_rows, suits_few_rows
 from tilewright.routines.matmul import multiply
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
@@ -66,15 +67,20 @@ class MatMul(Operator, kind="MatMul", public=True):
         else:
             b = b.transposed(_swapped(tuple(range(b.rank)), self.transpose_b))
 
+        planner.step.algorithm = "gemm"
+        planner.step.flops = 2 * out.size * a.shape[-1]
         if math.prod(b.shape[:-2]) == 1:
             a = as_rows(planner, a, (1, math.prod(a.shape[:-1]), a.shape[-1]))
             b = b.view((1, *b.shape[-2:]))
         else:
             batch = broadcast(a.shape[:-2], b.shape[:-2])
-            a = as_rows(planner, a.broadcast((*batch, *a.shape[-2:])), (math.prod(batch), *a.shape[-2:]))
-            b = reshaped(planner, b.broadcast((*batch, *b.shape[-2:])), (math.prod(batch), *b.shape[-2:]))
-        planner.step.algorithm = "gemm"
-        planner.step.flops = 2 * out.size * a.shape[-1]
+            a, b = (x.broadcast((*batch, *x.shape[-2:])) for x in (a, b))
+            if out.rank == a.rank and suits_few_rows(planner.target, a, b):
+                planner.step.precision = a.dtype.name
+                multiply_few_rows(planner, a, b, out, epilogue)
+                return result
+            a = as_rows(planner, a, (math.prod(batch), *a.shape[-2:]))
+            b = reshaped(planner, b, (math.prod(batch), *b.shape[-2:]))
         _multiply(planner, a, b, out, epilogue, integers)
         return result
 

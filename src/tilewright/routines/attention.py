@@ -10,6 +10,7 @@ from tilewright.kernels.products.attention import AttentionOptions, attention
 from tilewright.kernels.products.attention_products import ROUNDED_BLOCK
 from tilewright.routines.elementwise import copy, reordered
 from tilewright.routines.epilogue import Epilogue
+from tilewright.routines.few_rows import are_few, attend_with_few_queries, swapped
 from tilewright.routines.rounded_attention import NUMBER_FORMAT, gains_by_rounding, rounded_operands
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
@@ -48,6 +49,13 @@ def attend(
     from one array to the next, but hold equally many matrices.
     """
     query_count, depth = queries.shape[-2:]
+    if are_few(planner.target, query_count):
+        # The keys lie along the lanes here, so they take the place of the queries in the epilogues.
+        by_query = [x._replace(operands=tuple(map(swapped, x.operands))) for x in (on_scores, on_weights)]
+        epilogues = [_bind(planner, epilogue, 0, keys.shape[-2]) for epilogue in (on_queries, *by_query)]
+        arrays = (_with_contiguous(planner, queries, 1), keys, _with_contiguous(planner, values, 1), out)
+        queries, keys, values, out = map(_with_batch_axes, arrays)
+        return attend_with_few_queries(planner, queries, keys, values, out, epilogues, masked_rows_are_zero)
     rounds = gains_by_rounding(planner, queries, values)
     if rounds or typical(query_count) >= _COPYING_QUERIES:
         keys = _with_contiguous(planner, keys, 1 if rounds else 2)

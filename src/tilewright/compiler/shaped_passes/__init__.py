@@ -13,6 +13,7 @@ from tilewright.compiler.shaped_passes.pointwise import (
     merge_products,
     project_before_resizing,
 )
+from tilewright.compiler.shaped_passes.share_keys import share_keys
 from tilewright.compiler.shaped_passes.views import hoist_above_views, skip_identities
 from tilewright.ops.operator import Spec
 from tilewright.runtime.array import Array
@@ -28,6 +29,7 @@ PASSES = (
     hoist_above_views,
     compose_views,
     join_attention,
+    share_keys,
 )
 # `exact` leaves these out, so that each sum keeps the terms that the model gives it.
 INEXACT = {project_before_resizing, merge_products, gate_weights}

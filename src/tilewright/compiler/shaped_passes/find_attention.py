@@ -12,7 +12,6 @@ from typing import NamedTuple
 from tilewright.compiler.editor import Editor
 from tilewright.compiler.program import Node
 from tilewright.jit import FLOAT32
-from tilewright.ops.attention import swapped
 from tilewright.ops.casts import CastLike, TypeCast
 from tilewright.ops.einsum import EinsumProduct
 from tilewright.ops.elementwise import Elementwise
@@ -22,6 +21,7 @@ from tilewright.ops.movement.views import Expand, StaticTranspose
 from tilewright.ops.operator import KINDS
 from tilewright.ops.softmax import SoftMax
 from tilewright.routines.attention import MOST_CHANNELS
+from tilewright.routines.few_rows import swapped
 from tilewright.runtime.array import Array, Buffer, Shape, dense_strides
 
 # A formula is repeated for each vector of a register tile, so its length multiplies the time to compile.

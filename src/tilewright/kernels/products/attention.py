@@ -56,7 +56,7 @@ class PanelEpilogue:
         self._first_query = first_query
         self._queries = queries
 
-    def apply(self, value: Value, key: Index, vector: int) -> Value:
+    def apply(self, value: Value, key: Index, vector: Index) -> Value:
         inputs = [value]
         skipped = vector * value.lanes
         for matrix, operand in zip(self._matrices, self._options.operands):

@@ -87,3 +87,12 @@ def unpack_bits(data: np.ndarray, bits: int) -> np.ndarray:
     """Split each byte along the last axis into numbers of `bits` bits, from the byte's low end."""
     numbers = (data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
     return numbers.reshape(*data.shape[:-1], data.shape[-1] * (8 // bits))
+
+
+def pack_bits(numbers: np.ndarray, bits: int) -> np.ndarray:
+    """Undo `unpack_bits`, for uint8 numbers whose last axis fills whole bytes. The result is row-major."""
+    count = 8 // bits
+    packed = numbers[..., ::count]
+    for position in range(1, count):
+        packed = packed | numbers[..., position::count] << position * bits
+    return np.ascontiguousarray(packed)

@@ -116,11 +116,7 @@ class Model:
         runner = self._runner
         checks = self._checks
         if inputs.keys() != self._input_names:
-            fed = self._fed_defaults(inputs)
-            if fed:
-                self._source.plan_again("a run replaces an initializer")
-                runner = self._source.translation().overriding(fed)
-                checks = [*checks, *(InputCheck(self._defaults[tensor]) for tensor in fed)]
+            runner, checks = self._runner_for(inputs)
         # Each comprehension would add 3% to a tiny model's call.
         arrays = []
         for check in checks:
@@ -131,9 +127,16 @@ class Model:
         return outputs
 
     def explain(self, *inputs: Any) -> Explanation:
-        """Run several times, and report each step's ops, algorithm and time."""
-        arrays = self._checked(inputs)
-        runner = self._runner
+        """Run several times, and report each step's ops, algorithm and time.
+
+        The inputs are arrays in order, as for a call, or one dict of them by name, as for `run`.
+        """
+        if len(inputs) == 1 and isinstance(by_name := inputs[0], Mapping):
+            runner, checks = self._runner_for(by_name)
+            arrays = [check.take(by_name.get(check.name)) for check in checks]
+        else:
+            runner = self._runner
+            arrays = self._checked(inputs)
         explain = imported("tilewright.profiling").explain
         return explain(lambda seconds: runner.traced(arrays, seconds)[1], self._source.settings)
 
@@ -191,6 +194,15 @@ class Model:
             names = [info.name for info in self._inputs]
             raise InvalidArgumentError(f"The model has the inputs {names}, but {len(inputs)} arrays were given.")
         return list(map(InputCheck.take, self._checks, inputs))
+
+    def _runner_for(self, inputs: Mapping[str, Any]) -> tuple[Machine, list[InputCheck]]:
+        """The runner that takes these names, which may replace initializers, and the checks of its inputs."""
+        fed = self._fed_defaults(inputs)
+        if not fed:
+            return self._runner, self._checks
+        self._source.plan_again("a run replaces an initializer")
+        checks = [*self._checks, *(InputCheck(self._defaults[tensor]) for tensor in fed)]
+        return self._source.translation().overriding(fed), checks
 
     def _fed_defaults(self, inputs: Mapping[str, Any]) -> tuple[int, ...]:
         names = [info.name for info in self._inputs]

@@ -1,6 +1,7 @@
 """Finds the tensors whose layout would show in the last bits of a result."""
 
 from tilewright.compiler.program import Program
+from tilewright.ops.blocked_weights import NarrowMatMul
 from tilewright.ops.convolution import Convolving
 from tilewright.ops.einsum import Einsum
 from tilewright.ops.matmul import MatMul
@@ -11,7 +12,7 @@ from tilewright.ops.reduction import Reduction
 from tilewright.ops.sampling.resize import Resizing
 
 # Whatever the layout of their inputs, these sum in one order and write one layout.
-_SETS_ITS_LAYOUT = (Convolving, MatMul, Pooling, Recurrent)
+_SETS_ITS_LAYOUT = (Convolving, MatMul, NarrowMatMul, Pooling, Recurrent)
 
 
 def layout_sensitive(program: Program) -> set[int]:

@@ -14,6 +14,7 @@ from tilewright.jit import FLOAT32, FLOAT64
 from tilewright.kernels.elementwise.derivatives import DERIVATIVES
 from tilewright.kernels.elementwise.formula import Term
 from tilewright.ops.attention import Attention
+from tilewright.ops.blocked_weights import NarrowMatMul
 from tilewright.ops.convolution import Convolving
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.integer_products import IntegerProduct
@@ -46,7 +47,7 @@ _EXPONENTIAL = frozenset({"exp", "sigmoid"})
 
 def is_float_product(node: Node) -> bool:
     """Whether the node's operands and sums may count as 0 where they are subnormal."""
-    is_product = isinstance(node.operator, Attention | Convolving | MatMul | DeformConv | Recurrent)
+    is_product = isinstance(node.operator, Attention | Convolving | MatMul | NarrowMatMul | DeformConv | Recurrent)
     return is_product and not isinstance(node.operator, IntegerProduct)
 
 

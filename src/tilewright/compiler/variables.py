@@ -12,6 +12,7 @@ from tilewright.compiler.control_flow import If
 from tilewright.compiler.program import Program
 from tilewright.errors import OutOfMemoryError
 from tilewright.ops.attention import Attention
+from tilewright.ops.blocked_weights import NarrowMatMul
 from tilewright.ops.convolution import Convolving
 from tilewright.ops.einsum import Einsum
 from tilewright.ops.integer_products import IntegerProduct
@@ -34,7 +35,7 @@ from tilewright.sizes.size import Trace, is_open
 
 _log = logging.getLogger("tilewright")
 _Result = TypeVar("_Result")
-_PRODUCTS = (Attention, Convolving, DeformConv, Einsum, IntegerProduct, MatMul, Recurrent)
+_PRODUCTS = (Attention, Convolving, DeformConv, Einsum, IntegerProduct, MatMul, NarrowMatMul, Recurrent)
 
 
 def classifier_of(program: Program, pinned: Collection[int], ratio: int = WIDE) -> Classifier:

@@ -10,6 +10,7 @@ from tilewright.dask.reach import AxisMap, ResizeMap, TransposedWindowMap, Windo
 from tilewright.errors import UnsupportedError
 from tilewright.jit import FLOAT32
 from tilewright.ops import casts, convolution, normalisation, pooling, reduction
+from tilewright.ops.blocked_weights import NarrowMatMul
 from tilewright.ops.checks import axis_of, integers, inverse
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.integer_products import IntegerProduct
@@ -201,6 +202,11 @@ def _matmul(operator: MatMul, use: Use) -> Effect:
     return _along([use.x.rank - 1], use)
 
 
+def _narrow_matmul(operator: NarrowMatMul, use: Use) -> Effect:
+    _refuse_per_pixel_parameters([spec.shape for spec in use.inputs[4:] if spec], use)
+    return _along([use.x.rank - 1], use)
+
+
 def _integer_product(operator: IntegerProduct, use: Use) -> Effect:
     floats = [Spec(FLOAT32, spec.shape) for spec in use.inputs[:2]]
     return effect_of(operator.twin, use._replace(inputs=floats))
@@ -228,6 +234,7 @@ _RULES: dict[type, Callable[[Any, Use], Effect]] = {
     reduction.CumSum: lambda operator, use: _along([axis_of(integers(use.inputs[1], "axis")[0], use.x.rank)], use),
     RowWise: lambda operator, use: _along(operator.inner(use.x.rank), use),
     MatMul: _matmul,
+    NarrowMatMul: _narrow_matmul,
     IntegerProduct: _integer_product,
     reduction.ValueRange: lambda operator, use: _along(range(use.x.rank), use),
 }

@@ -23,7 +23,7 @@ class Translation:
         program = optimise(imported.program, settings.exact)
         units = Units(program, settings)
         weights = make_recoverable(units)
-        storage.make_recoverable(weights.block_of)
+        storage.make_recoverable(weights.block_of, program.constants.values())
         self.runner = Runner(units)
         self._program = ShelvedProgram(program, weights)
         # The weights as they were before folding are kept only if a caller could replace some.

@@ -17,6 +17,7 @@ from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import as_rows, reshaped
 from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.few_rows import multiply_few_rows, suits_few_rows
+from tilewright.routines.formats.narrow import HalfWeights
 from tilewright.routines.matmul import multiply
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
@@ -100,6 +101,8 @@ def _multiply(
         problem = replace(problem, sparsity=None)
     choice = choose(problem, planner.settings, "auto", planner.optimistic, b.is_constant)
     number_format = choice.algorithm.problem.number_format
+    if number_format.is_plain and integers is None and not choice.algorithm.skips_zeros:
+        number_format = HalfWeights.holding(planner.target, b, rows) or number_format
     planner.step.precision = number_format.name
     note_zeros(planner, choice)
     if choice.algorithm.skips_zeros:

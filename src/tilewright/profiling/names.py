@@ -52,10 +52,11 @@ def op_names(step: Step) -> list[str]:
 
 
 def algorithm_name(step: Step) -> str:
-    """The step's algorithm, with a mark if the step runs outside the kernels, or in integers."""
+    """The step's algorithm, with a mark if the step runs outside the kernels, in integers, or on narrow weights."""
     if step.is_host:
         return f"{step.algorithm} (host)"
-    return f"{step.algorithm} ({step.precision})" if "int" in step.precision else step.algorithm
+    is_marked = "int" in step.precision or "weights" in step.precision
+    return f"{step.algorithm} ({step.precision})" if is_marked else step.algorithm
 
 
 def reason_for(step: Step) -> str:

@@ -94,5 +94,5 @@ def _pack_blocks(planner: Planner, number_format: NumberFormat, layout: PanelLay
     is_permutation = number_format.packs_by_permutation
     packed = planner.prepare(layout.weights, form, shape, write, number_format.types.weights, is_permutation)
     if is_permutation:
-        drop_source(layout.weights, packed)
+        drop_source(layout.weights, packed, number_format.stored_type)
     return packed.view((batch * len(blocks), panels, *panel_shape))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.dtypes import named_dtype
 from tilewright.kernels.elementwise.formula import Formula
 from tilewright.kernels.products.pack import pack, pack_filters
 from tilewright.routines.elementwise import apply, copy, fill
@@ -128,20 +129,27 @@ def plain_panels(planner: Planner, layout: PanelLayout) -> Array:
     return panels
 
 
-def drop_source(weights: Array, panels: Array) -> None:
-    """Let plain panels[group, depth block, panel, depth, column] replace their source, if they hold all of it."""
+def drop_source(weights: Array, panels: Array, stored_type: str = "") -> None:
+    """Let plain panels[group, depth block, panel, depth, column] replace their source, if they hold all of it.
+
+    `stored_type` names the type whose bits the panels hold, if that is not their own type.
+    """
     source = weights.buffer.value
     if not isinstance(source, RecoverableArray) or not panels.is_constant:
         return
     if weights.size == source.size and weights.is_dense(weights.order):
         # The function must not hold `weights`, which would be a cycle of references.
         strides = tuple(int(stride) * weights.dtype.itemsize for stride in weights.strides)
-        source.block.drop(partial(_unpack, panels.numpy(), tuple(map(int, weights.shape)), strides))
+        shape = tuple(map(int, weights.shape))
+        source.block.drop(partial(_unpack, panels.numpy(), stored_type, weights.dtype, shape, strides))
 
 
-def _unpack(panels: np.ndarray, shape: Shape, strides: Shape, memory: np.ndarray) -> None:
-    """Undo `pack_panels`, for weights of this shape that lie in `memory` with these strides in bytes."""
-    weights: np.ndarray = np.ndarray(shape, panels.dtype, memory, 0, strides)
+def _unpack(
+    panels: np.ndarray, stored_type: str, dtype: np.dtype, shape: Shape, strides: Shape, memory: np.ndarray
+) -> None:
+    """Undo `pack_panels`, for weights of this type and shape that lie in `memory` with these strides in bytes."""
+    weights: np.ndarray = np.ndarray(shape, dtype, memory, 0, strides)
+    panels = panels.view(named_dtype(stored_type)) if stored_type else panels
     groups, _, count, _, width = panels.shape
     depth = math.prod(shape[1:-1])
     for number in range(count):

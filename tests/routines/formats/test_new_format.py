@@ -61,4 +61,4 @@ def test_a_new_format_is_chosen_where_it_gains_and_gives_the_plain_sums(monkeypa
     precision, result = precision_and_result(weights)
     assert precision == "int8"
     np.testing.assert_array_equal(result, expected)
-    assert precision_and_result(weights + 0.5)[0] == "float32"
+    assert precision_and_result(weights + np.float32(0.3))[0] == "float32"

@@ -9,6 +9,7 @@ from tilewright.compiler.passes.join_atan2 import join_atan2
 from tilewright.compiler.passes.join_layer_norm import join_layer_norm
 from tilewright.compiler.passes.join_quantised import join_quantised
 from tilewright.compiler.passes.join_softmax import join_softmax
+from tilewright.compiler.passes.keep_narrow_weights import keep_blocked_weights
 from tilewright.compiler.passes.merge_branches import merge_branches
 from tilewright.compiler.passes.merge_duplicates import merge_duplicates
 from tilewright.compiler.passes.nest_concats import nest_concats
@@ -24,6 +25,7 @@ from tilewright.compiler.program import Program
 
 PASSES = (
     remove_identities,
+    keep_blocked_weights,
     join_quantised,
     fold_constants,
     skip_half_casts,

@@ -1,16 +1,19 @@
 """Holds the bytes of a model's large tensors apart from its graph, so that keeping the source costs no second copy."""
 
 import os
+import weakref
 from collections import UserDict
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.onnx.files import Message, all_parts
-from tilewright.runtime.recoverable import RecoverableBytes
+from tilewright.runtime.recoverable import RecoverableArray, RecoverableBytes
+from tilewright.support.internals import address_of
 
 EXTERNAL = 1
 """ONNX's `data_location` for a tensor whose values are outside its message."""
@@ -38,6 +41,8 @@ class Storage:
     """The bytes that have been read, by location and offset. The program's constants are views of them."""
     sparse_elements: int = field(default=0, init=False)
     """The number of elements in all the sparse tensors so far, counting their zeros."""
+    widened: dict[tuple[str, str], tuple[np.dtype, weakref.ref]] = field(default_factory=dict, init=False)
+    """For each block of 16-bit floats, their type and the float32 array that was made of them."""
     _ends: dict[object, int] = field(default_factory=dict, init=False)
     _excess: int = field(default=0, init=False)
 
@@ -45,11 +50,27 @@ class Storage:
         if not isinstance(self.blocks, Blocks):
             self.blocks = Blocks(self.blocks)
 
-    def make_recoverable(self, block_of: Callable[[np.ndarray], RecoverableBytes | None]) -> None:
-        """Let go of each block for which `block_of` gives a recoverable one. A mapped file's blocks cost nothing."""
+    def make_recoverable(
+        self, block_of: Callable[[np.ndarray], RecoverableBytes | None], constants: Iterable[np.ndarray]
+    ) -> None:
+        """Let go of each block for which `block_of` gives a recoverable one. A mapped file's blocks cost nothing.
+
+        A block of 16-bit floats goes too if one of the program's `constants` holds them widened.
+        """
         assert isinstance(self.blocks, Blocks)
+        kept = {(address_of(value), value.size) for value in constants}
         for place, data in list(self.blocks.data.items()):
-            if isinstance(data, bytes) and (block := block_of(np.frombuffer(data, np.uint8))):
+            if not isinstance(data, bytes):
+                continue
+            block = block_of(np.frombuffer(data, np.uint8))
+            if place in self.widened:
+                dtype, reference = self.widened.pop(place)
+                wide = reference()
+                if wide is not None and (address_of(wide), len(data) // dtype.itemsize) in kept:
+                    wide_block = block_of(wide)
+                    block = RecoverableBytes(np.frombuffer(data, np.uint8))
+                    block.drop(partial(_narrow, RecoverableArray(wide_block, wide) if wide_block else wide, dtype))
+            if block is not None:
                 self.blocks[place] = block
 
     def count_reading(self, location: str, offset: str, size: int) -> None:
@@ -80,6 +101,10 @@ class Storage:
         tensor.ClearField("external_data")
         tensor.data_location = EXTERNAL
         tensor.external_data.add(key="offset", value=str(number))
+
+
+def _narrow(wide: np.ndarray | RecoverableArray, dtype: np.dtype, memory: np.ndarray) -> None:
+    memory.view(dtype)[...] = np.asarray(wide).reshape(-1)
 
 
 def external_tensors(model: Message) -> list[Message]:

@@ -1,6 +1,7 @@
 """ONNX's tensors and tensor types as NumPy's."""
 
 import math
+import weakref
 from dataclasses import dataclass
 from enum import Flag
 from pathlib import Path
@@ -122,7 +123,10 @@ def decode(tensor: Message, storage: Storage) -> np.ndarray:
         data = np.frombuffer(raw_bytes(tensor, storage), np.uint8)
         if packed is None:
             dtype = element_type(tensor.data_type)
-            return widened((data != 0 if dtype.kind == "b" else data.view(dtype)).reshape(shape))
+            values = widened((data != 0 if dtype.kind == "b" else data.view(dtype)).reshape(shape))
+            if values.dtype != dtype and tensor.data_location == EXTERNAL:
+                storage.widened[_place(tensor)] = dtype, weakref.ref(values)
+            return values
         count = math.prod(shape)
         # Shifting to the top of the byte and back extends the sign.
         spare_bits = 8 - packed.bits
@@ -144,7 +148,7 @@ def raw_bytes(tensor: Message, storage: Storage) -> bytes | memoryview:
     dtype = element_type(data_type)
     if tensor.data_location == EXTERNAL:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        place = (entries.get("location", ""), entries.get("offset", "0"))
+        place = _place(tensor)
         if place not in storage.blocks or (place[0] and len(storage.blocks[place]) < size):
             storage.blocks[place] = _external_data(entries, storage.path, size)
         storage.count_reading(*place, size)
@@ -160,6 +164,12 @@ def raw_bytes(tensor: Message, storage: Storage) -> bytes | memoryview:
     if len(data) != size:
         raise InvalidArgumentError(f"it holds {len(data)} bytes, but {dtype} of shape {_shape(tensor)} takes {size}.")
     return data
+
+
+def _place(tensor: Message) -> tuple[str, str]:
+    """The location and the offset of a tensor's external data."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    return entries.get("location", ""), entries.get("offset", "0")
 
 
 def _shape(tensor: Message) -> tuple[int, ...]:

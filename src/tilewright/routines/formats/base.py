@@ -100,6 +100,11 @@ class NumberFormat(TileFormat):
         """What tells this format's packed weights from another's. Add any field that `encode` depends on."""
         return type(self).__name__, self.types
 
+    @property
+    def stored_type(self) -> str:
+        """For a format that `packs_by_permutation`: the type whose bits the panels hold, if it is not their own."""
+        return ""
+
     def panel_shape(self, depth: int, width: int) -> tuple[int, int]:
         """The rows and columns of one packed panel, whose elements are `types.weights`."""
         return round_up(depth, self.types.terms) + self.trailer_rows, width

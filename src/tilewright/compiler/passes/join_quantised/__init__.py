@@ -15,6 +15,7 @@ from tilewright.compiler.passes.join_quantised.requantising import fold_requanti
 from tilewright.compiler.passes.join_quantised.tables import tabulate
 from tilewright.compiler.passes.join_quantised.transforms import allow_transforms
 from tilewright.compiler.passes.join_quantised.unsigned import restate_unsigned
+from tilewright.compiler.passes.keep_narrow_weights import keep_dequantised_weights
 from tilewright.compiler.passes.remove_identities import remove_identities
 from tilewright.compiler.program import Node
 from tilewright.ops.operator import Spec
@@ -31,6 +32,7 @@ def join_quantised(editor: Editor) -> None:
         # Weights may have been transposed or reshaped on their way to a product.
         fold_all_but_weights,
         join_products,
+        keep_dequantised_weights,
         # The 8-bit constants that are left are no weights, but the scales and shifts of chains.
         fold_constants,
         # Before the requantising is folded, which would take the last factor out of a spelled-out GELU or hard-swish.

@@ -1,4 +1,4 @@
-"""The rules for weights of a few bits with a scale for each block. They are widened to float32 once, at load."""
+"""The rules for weights of a few bits with a scale for each block."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from tilewright.frontends.onnx.rules.quantisation import Given, check_scale
 from tilewright.frontends.onnx.rules.rule import Rule
 from tilewright.jit import UINT8
 from tilewright.logical_tensor import LogicalTensor
-from tilewright.ops.blocked_weights import DequantizeBnb4, DequantizeNBits, UnpackBits
+from tilewright.ops.blocked_weights import DequantizeBnb4, UnpackBits
 from tilewright.ops.operator import Operator, Spec
 
 # What the 16 codes of bitsandbytes stand for, by `quant_type`: its 4-bit float, and the quantiles of a normal.
@@ -20,6 +20,8 @@ _CODE_BOOKS = {
     0: (*_FP4_MAGNITUDES, *(-x for x in _FP4_MAGNITUDES)),
     1: (*_NF4_NEGATIVE, 0, *_NF4_POSITIVE),
 }
+# The `accuracy_level` at which ONNX Runtime rounds the input of a MatMulNBits to int8.
+_INT8_ACCURACY = 4
 
 
 def _positive(node: OnnxNode, name: str, *default: int) -> int:
@@ -73,7 +75,8 @@ def _matmul_n_bits(node: OnnxNode) -> LogicalTensor:
         node.input(3) and _initializer(node, 3, "zero_points"),
         node.input(4) and _initializer(node, 4, "g_idx"),
     ]
-    weights = _widened(node, DequantizeNBits, inputs, bits=bits, **sizes)
+    allows_rounding = node.get("accuracy_level", int, 0) == _INT8_ACCURACY
+    weights = node.op("DequantizeNBits", *inputs, bits=bits, allows_rounding=allows_rounding, **sizes)
     return node.op("MatMul", node.input(0), weights, node.input(5), transpose_b=True)
 
 
@@ -92,12 +95,33 @@ def _gather_block_quantized(node: OnnxNode) -> LogicalTensor:
     check_scale(node, "scales", scales)
     if node.draft.types.packed(levels) is None:
         levels, zeros = _unpacked_table(node)
-    blocks = {"axis": node.get("quantize_axis", int, 1), "block_size": _positive(node, "block_size", 128)}
-    parameters = [x and node.op("RepeatBlocks", x, levels, **blocks) for x in (scales, zeros)]
-    table = node.op("DequantizeLinear", levels, *parameters)
-    result = node.op("Gather", table, indices, axis=node.get("gather_axis", int, 0))
+    block_size = _positive(node, "block_size", 128)
+    block_axis = node.get("quantize_axis", int, 1)
+    gather_axis = node.get("gather_axis", int, 0)
+
+    def dequantised(axis: int, levels: Given, *parameters: Given) -> LogicalTensor:
+        repeated = [x and node.op("RepeatBlocks", x, levels, axis=axis, block_size=block_size) for x in parameters]
+        return node.op("DequantizeLinear", levels, *repeated)
+
+    def gathered(x: Given) -> LogicalTensor:
+        return node.op("Gather", x, indices, axis=gather_axis)
+
+    shapes = [x and getattr(node.draft.constants.get(x.id), "shape", None) for x in (levels, scales, zeros)]
+    if gather_axis == 0 and block_axis in (1, -1) and _are_rows_of_one_table(*shapes[:2]):
+        # An embedding: only the rows that a run picks are widened.
+        has_common_zero = shapes[2] == (1,)
+        result = dequantised(
+            -1, gathered(levels), gathered(scales), zeros and (zeros if has_common_zero else gathered(zeros))
+        )
+    else:
+        result = gathered(dequantised(block_axis, levels, scales, zeros))
     node.draft.types.state(result, scales or 0)
     return result
+
+
+def _are_rows_of_one_table(levels: Any, scales: Any) -> bool:
+    """Whether these are the known shapes of two matrices with equally many rows."""
+    return bool(levels and scales and len(levels) == len(scales) == 2 and levels[0] == scales[0])
 
 
 def _unpacked_table(node: OnnxNode) -> tuple[LogicalTensor, LogicalTensor]:

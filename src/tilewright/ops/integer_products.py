@@ -23,7 +23,7 @@ from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 
 # No sum of this many products of two levels, each at most 255 from its zero point, passes 32 bits.
-_MOST_TERMS = (1 << 31) // (255 * 255)
+MOST_TERMS = (1 << 31) // (255 * 255)
 _CENTRED = Formula(2, (Term("cast", (0,), (FLOAT64,)), Term("cast", (1,), (FLOAT64,)), Term("subtract", (2, 3))))
 
 
@@ -66,7 +66,7 @@ class IntegerProduct(Operator):
 
     def could_overflow(self, x: Spec | Array, weights: Spec | Array) -> bool:
         """Whether a sum might not fit int32, though the result is a float. An int32 result wraps, as ONNX says."""
-        return self.output_type != INT32 and self.twin.terms(x, weights) > _MOST_TERMS
+        return self.output_type != INT32 and self.twin.terms(x, weights) > MOST_TERMS
 
 
 def _in_float64(planner: Planner, x: Array, weights: Array, zero_point: Array) -> tuple[Array, Array]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import accumulate, pairwise, product
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,10 +18,11 @@ from tilewright.ops.checks import FLOATS, INTEGERS, common_type
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import apply, as_rows, copy, fill, reshaped, with_rows
 from tilewright.routines.epilogue import Epilogue
+from tilewright.routines.formats.base import NumberFormat
 from tilewright.routines.formats.plain import plain
 from tilewright.routines.matmul import multiply
-from tilewright.routines.packing import packed
-from tilewright.routines.tiling import choose_tiling
+from tilewright.routines.packing import PanelLayout
+from tilewright.routines.tiling import Tiling, choose_tiling
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div, round_up
@@ -31,6 +32,16 @@ from tilewright.sizes.size import typical
 _SUMS_IN_FLIGHT = 8
 # Ctrl-C is seen only between tasks, so a long sequence takes several calls.
 _MOST_CALL_CYCLES = 50_000_000
+_MULTIPLY = Formula.of("multiply", 2)
+
+
+class GateWeights(NamedTuple):
+    """W or R as [direction, gate, input], and the format that multiplies them."""
+
+    values: Array
+    number_format: NumberFormat
+    scales: Array | None = None
+    """For integer weights, the scale of each [direction, gate]."""
 
 
 class Recurrent(Operator):
@@ -112,8 +123,12 @@ class Recurrent(Operator):
         return self.results(x, w, r, lengths, B=b, initial_h=h)
 
     def lower(self, site: Site, x: Array, w: Array, r: Array, *optional: Array | None) -> list[Array]:
+        return self.lower_with(site, x, GateWeights(w, plain(x.dtype)), GateWeights(r, plain(x.dtype)), *optional)
+
+    def lower_with(self, site: Site, x: Array, w: GateWeights, r: GateWeights, *optional: Array | None) -> list[Array]:
         planner = site.planner
-        directions, gates, size = r.shape
+        number_format = r.number_format
+        directions, gates, size = r.values.shape
         bias, lengths, *initial, peepholes = (*optional, *(None,) * 5)[:5]
         inputs = _projected(planner, x if self.batch_first else x.transposed((1, 0, 2)), w)
         _, batch, times, _ = inputs.shape
@@ -133,27 +148,32 @@ class Recurrent(Operator):
         arrays["bias"] = zeros if bias is None else as_rows(planner, bias, zeros.shape)
         if peepholes is not None:
             arrays["peepholes"] = with_rows(planner, peepholes)
-        tile = _tile(planner.target, x.dtype, batch, self.products[0] * size)
-        width = tile.vectors * planner.target.lanes(x.dtype)
+        if r.scales is not None:
+            arrays["scales"] = r.scales
+        tiling = _tiling(planner.target, number_format, batch, self.products[0] * size)
+        tile = tiling.tile
         for number, (start, stop) in enumerate(pairwise(accumulate(self.products, initial=0))):
-            columns = r.sliced(1, start * size, stop * size).transposed((0, 2, 1))
-            arrays[f"weights{number}"] = packed(planner, columns, width)
+            layout = PanelLayout.of(r.values.sliced(1, start * size, stop * size).transposed((0, 2, 1)), tiling.width)
+            arrays[f"weights{number}"] = number_format.pack(planner, layout)
 
-        gemm = Gemm(plain(x.dtype), tile, size % planner.target.lanes(x.dtype) != 0, EpilogueOptions())
-        cells = [cell._replace(peepholes=peepholes is not None) for cell in self.cells()]
+        gemm = Gemm(number_format, tile, size % planner.target.lanes(x.dtype) != 0, EpilogueOptions())
+        cells = [
+            cell._replace(peepholes=peepholes is not None, has_scales=r.scales is not None) for cell in self.cells()
+        ]
         forwards = int(self.direction != "reverse")
         lengths = _lengths(planner, lengths, batch, times)
-        read_cycles = x.dtype.itemsize / planner.target.timings.recurrent_bytes_per_cycle
+        read_cycles = number_format.weight_bytes(1) / planner.target.timings.recurrent_bytes_per_cycle
         step_cycles = gates * size * max(read_cycles, tile.rows / planner.target.lanes(x.dtype))
         pieces = max(1, ceil_div(typical(times), max(1, int(_MOST_CALL_CYCLES / step_cycles))))
         spans = [(0, directions)] if cells[0] == cells[-1] else [(0, 1), (1, 2)]
         for (start, stop), piece in product(spans, range(pieces)):
-            scratch = {"sums": planner.scratch((tile.rows, round_up(gates, width)), x.dtype)}
+            scratch = {"sums": planner.scratch((tile.rows, round_up(gates, tiling.width)), x.dtype)}
             scratch |= {name: planner.scratch((tile.rows, size), x.dtype) for name in self.scratch_names}
             planner.call(
                 planner.kernel(type(self).kernel, gemm, cells[start]),
                 (stop - start) * ceil_div(batch, tile.rows),
                 lengths=lengths,
+                conversion=tiling.conversion(planner, layout, None, tile.rows),
                 forwards=forwards - start,
                 piece=piece,
                 steps_each=ceil_div(times, pieces),
@@ -161,6 +181,8 @@ class Recurrent(Operator):
                 **scratch,
             )
         planner.step.algorithm = "recurrent"
+        if r.scales is not None:
+            planner.step.precision = number_format.name
         planner.step.flops = 2 * inputs.size * (x.shape[2] + size)
         return [result, *states][: len(site.specs)]
 
@@ -199,6 +221,8 @@ class GRU(Recurrent, kind="GRU"):
 
 class LSTM(Recurrent, kind="LSTM"):
     input_forget: bool = False
+    may_quantise: bool = False
+    """Whether the model lets the input and the state be quantised to 8 bits for the products."""
 
     kernel = recurrent.lstm
     products = (4,)
@@ -224,22 +248,26 @@ class LSTM(Recurrent, kind="LSTM"):
         return self.results(x, w, r, lengths, B=b, initial_h=h, initial_c=c, P=p)
 
 
-def _tile(target: Target, dtype: np.dtype, batch: int, columns: int) -> RegisterTile:
+def _tiling(target: Target, number_format: NumberFormat, batch: int, columns: int) -> Tiling:
     """The register tile. With only one or two sequences, it fills the registers with columns instead of rows."""
+    tiling = choose_tiling(target, number_format, batch, columns)
     if batch > 2:
-        return choose_tiling(target, plain(dtype), batch, columns).tile
-    return RegisterTile(batch, min(_SUMS_IN_FLIGHT // batch, ceil_div(columns, target.lanes(dtype))))
+        return tiling
+    lanes = target.lanes(number_format.types.sums)
+    vectors = min(_SUMS_IN_FLIGHT // batch, ceil_div(columns, lanes))
+    return tiling._replace(tile=RegisterTile(batch, vectors), width=vectors * lanes)
 
 
-def _projected(planner: Planner, x: Array, w: Array) -> Array:
+def _projected(planner: Planner, x: Array, w: GateWeights) -> Array:
     """What x[sequence, time, :] adds to the gates, as [direction, sequence, time, gate]."""
-    directions, gates, depth = w.shape
+    directions, gates, depth = w.values.shape
     order = (0, 1, 2) if x.strides[0] >= x.strides[1] else (1, 0, 2)
     x = x.transposed(order)
     out = planner.empty((*x.shape[:2], directions * gates), x.dtype)
     if out.size and depth:
-        weights = reshaped(planner, w, (1, directions * gates, depth)).transposed((0, 2, 1))
-        multiply(planner, as_rows(planner, x, (1, x.size // depth, depth)), weights, out, Epilogue())
+        weights = reshaped(planner, w.values, (1, directions * gates, depth)).transposed((0, 2, 1))
+        scaling = Epilogue() if w.scales is None else Epilogue(_MULTIPLY, (w.scales.view((directions * gates,)),))
+        multiply(planner, as_rows(planner, x, (1, x.size // depth, depth)), weights, out, scaling, w.number_format)
     else:
         fill(planner, out)
     return out.view((*x.shape[:2], directions, gates)).transposed((2, *order[:2], 3))

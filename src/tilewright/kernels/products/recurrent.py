@@ -8,8 +8,7 @@ from tilewright.jit import INT64, Builder, Status, Value, View
 from tilewright.kernels.elementwise.functions import FUNCTIONS
 from tilewright.kernels.elementwise.vector_math import VectorMath
 from tilewright.kernels.loops import pieces, share
-from tilewright.kernels.products.gemm import Gemm, panels_argument
-from tilewright.kernels.products.sums import Sums
+from tilewright.kernels.products.gemm import Gemm, conversion_record, panels_argument
 
 
 class Activation(NamedTuple):
@@ -42,6 +41,8 @@ class Cell(NamedTuple):
     peepholes: bool = False
     input_forget: bool = False
     linear_before_reset: bool = False
+    has_scales: bool = False
+    """Whether the state's weights are integers, with a scale for each gate."""
 
 
 class Units(NamedTuple):
@@ -90,6 +91,8 @@ class Recurrence:
         self._out = self.own(out)
         self.hidden = self.own(hidden)
         self._bias = bias[self.direction]
+        self._scales = k.tensor("scales", gemm.dtype, 2)[self.direction] if cell.has_scales else None
+        self._conversion = k.record("conversion", conversion_record, gemm)
         self._lengths = lengths.shifted(self._first)
         self.sums = k.scratch("sums", gemm.dtype, 2)
 
@@ -115,17 +118,23 @@ class Recurrence:
         with k.loop(*share(k, self._piece, self._steps_each, longest.value)) as step:
             yield step
 
-    def multiply(self, state: View, weights: View) -> None:
-        """sums = state @ weights."""
+    def multiply(self, state: View, weights: View, step: Value) -> None:
+        """sums = state @ weights. Every other step takes the panels backwards, from those that the cache still has."""
         k = self.k
-        rows = [state[k.minimum(self._rows - 1, row)] for row in range(self.gemm.tile.rows)]
-        with k.loop(weights.shape[0]) as number:
-            sums = Sums(k, self.gemm.number_format.types, self.gemm.tile)
+        number_format = self.gemm.number_format
+        conversion = self._conversion
+        if conversion.rows is not None:
+            number_format.convert_rows(conversion, state, self._rows, conversion.rows)
+            state = conversion.rows
+        rows = [k.minimum(self._rows - 1, row) for row in range(self.gemm.tile.rows)]
+        with k.loop(weights.shape[0]) as turn:
+            number = k.select((step & 1).equals(0), turn, weights.shape[0] - 1 - turn)
             panel = weights[number]
-            sums.add_products(rows, panel, self.size)
-            for row, totals in enumerate(sums.rows):
+            sums = number_format.start_sums(conversion, panel, number)
+            sums.add_products([state[row] for row in rows], panel, self.size)
+            for row, totals in enumerate(number_format.finish_sums(conversion, sums, panel, rows)):
                 for j, total in enumerate(totals):
-                    self.sums.store(row, number * panel.shape[1] + j * sums.lanes, value=total.value)
+                    self.sums.store(row, number * panel.shape[1] + j * sums.lanes, value=total)
 
     @contextmanager
     def units(self, step: Value) -> Iterator[Units]:
@@ -142,7 +151,10 @@ class Recurrence:
 
     def from_state(self, at: Units, gate: int, place: int) -> Value:
         """What the state adds to a gate, which is the one at `place` in the latest product."""
-        return at.read(self.sums[at.row], self.size * place) + at.read(self._bias[1], self.size * gate)
+        sums = at.read(self.sums[at.row], self.size * place)
+        if self._scales is not None:
+            sums = sums * at.read(self._scales, self.size * gate)
+        return sums + at.read(self._bias[1], self.size * gate)
 
     def gate(self, at: Units, gate: int) -> Value:
         return self.from_input(at, gate) + self.from_state(at, gate, gate)
@@ -165,7 +177,7 @@ def rnn(k: Builder, gemm: Gemm, cell: Cell) -> None:
     layer = Recurrence(k, gemm, cell)
     weights = layer.weights("weights0")
     with layer.steps() as step:
-        layer.multiply(layer.hidden, weights)
+        layer.multiply(layer.hidden, weights, step)
         with layer.units(step) as at:
             layer.finish(at, layer.activate(0, layer.gate(at, 0)))
 
@@ -184,7 +196,7 @@ def lstm(k: Builder, gemm: Gemm, cell: Cell) -> None:
         return layer.activate(0, total)
 
     with layer.steps(memory) as step:
-        layer.multiply(layer.hidden, weights)
+        layer.multiply(layer.hidden, weights, step)
         with layer.units(step) as at:
             old = at.read(memory[at.row])
             admit = gate(at, 0, old)
@@ -202,12 +214,12 @@ def gru(k: Builder, gemm: Gemm, cell: Cell) -> None:
     updates = k.scratch("updates", gemm.dtype, 2)
     resets = k.scratch("resets", gemm.dtype, 2)
     with layer.steps() as step:
-        layer.multiply(layer.hidden, gate_weights)
+        layer.multiply(layer.hidden, gate_weights, step)
         with layer.units(step) as at:
             at.write(updates[at.row], layer.activate(0, layer.gate(at, 0)))
             reset = layer.activate(0, layer.gate(at, 1))
             at.write(resets[at.row], reset if cell.linear_before_reset else reset * at.read(layer.hidden[at.row]))
-        layer.multiply(layer.hidden if cell.linear_before_reset else resets, candidate_weights)
+        layer.multiply(layer.hidden if cell.linear_before_reset else resets, candidate_weights, step)
         with layer.units(step) as at:
             recalled = layer.from_state(at, 2, 0)
             if cell.linear_before_reset:

@@ -11,6 +11,7 @@ from tilewright.compiler.passes.fold_constants import fold_constants
 from tilewright.compiler.passes.join_activations import join_activations
 from tilewright.compiler.passes.join_quantised.movement import move_levels
 from tilewright.compiler.passes.join_quantised.products import join_products
+from tilewright.compiler.passes.join_quantised.recurrent import join_recurrent
 from tilewright.compiler.passes.join_quantised.requantising import fold_requantising
 from tilewright.compiler.passes.join_quantised.tables import tabulate
 from tilewright.compiler.passes.join_quantised.transforms import allow_transforms
@@ -27,6 +28,7 @@ def join_quantised(editor: Editor) -> None:
         return
     editor.run(
         fold_all_but_weights,
+        join_recurrent,
         restate_unsigned,
         move_levels,
         # Weights may have been transposed or reshaped on their way to a product.

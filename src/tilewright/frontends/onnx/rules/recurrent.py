@@ -5,7 +5,7 @@ from tilewright.frontends.onnx.rules.rule import Rule
 from tilewright.logical_tensor import LogicalTensor
 
 
-def _recurrent(kind: str, outputs: int, *flags: str) -> Rule:
+def _recurrent(kind: str, outputs: int, *flags: str, **fixed: bool) -> Rule:
     def translate(node: OnnxNode) -> list[LogicalTensor]:
         return node.op_with_outputs(
             kind,
@@ -17,10 +17,13 @@ def _recurrent(kind: str, outputs: int, *flags: str) -> Rule:
             clip=node.get("clip", float, None),
             **{name: node.get(name, tuple, ()) for name in ("activations", "activation_alpha", "activation_beta")},
             **{name: node.get(name, int, 0) != 0 for name in flags},
+            **fixed,
         )
 
     return translate
 
+
+dynamic_lstm = _recurrent("LSTM", 3, "input_forget", may_quantise=True)
 
 RULES: dict[str, Rule] = {
     "GRU": _recurrent("GRU", 2, "linear_before_reset"),

@@ -116,10 +116,10 @@ def _dynamic_quantize_matmul(node: OnnxNode) -> LogicalTensor:
 
 
 def _dynamic_quantize_lstm(node: OnnxNode) -> LogicalTensor | list[LogicalTensor]:
-    """The weights are widened, and the activations stay in floats."""
+    """An LSTM of dequantised weights, which `join_quantised` lets multiply integers."""
     x, w, r, *others, w_scale, w_zero, r_scale, r_zero = map(node.input, range(12))
     weights = _lstm_weights(node, "W", w, w_scale, w_zero), _lstm_weights(node, "R", r, r_scale, r_zero)
-    return recurrent.RULES["LSTM"](node.with_inputs(x, *weights, *others))
+    return recurrent.dynamic_lstm(node.with_inputs(x, *weights, *others))
 
 
 def _lstm_weights(node: OnnxNode, name: str, levels: Given, scale: Given, zero: Given) -> LogicalTensor:

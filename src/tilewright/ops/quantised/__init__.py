@@ -1,0 +1,1 @@
+"""Layers that run whole in integers, though a file spells them in floats."""

@@ -42,12 +42,13 @@ def _by_pairs(k: Builder, entries: View, levels: Value) -> Value:
     lane_numbers = k.lane_numbers(levels.lanes).astype(UINT8)
     place = (levels & 1) | (lane_numbers & 14)
 
-    def half(low: Value, high: Value, index: Value) -> Value:
+    def half(own: list[Value], index: Value) -> Value:
+        low, high = own
         found = k.call("llvm.x86.avx512.vpermi2var.hi.512", [low, index, high], UINT16, words.lanes)
         return k.call("llvm.x86.avx512.pshuf.b.512", [found.reinterpret(UINT8), place], UINT8, levels.lanes)
 
     is_even = (lane_numbers & 1).equals(0)
-    lower, upper = (k.select(is_even, half(*own, words >> 1), half(*own, words >> 9)) for own in (pairs[:2], pairs[2:]))
+    lower, upper = (k.select(is_even, half(own, words >> 1), half(own, words >> 9)) for own in (pairs[:2], pairs[2:]))
     return _by_top_bit(k, levels, lower, upper)
 
 

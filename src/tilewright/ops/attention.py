@@ -71,9 +71,9 @@ class Attention(Operator):
 
     def lower(self, site: Site, queries: Array, keys: Array, values: Array, *operands: Array) -> Array:
         planner = site.planner
-        queries = _by_token(queries, self.transpose_queries, self.scores_batch)
-        keys = _by_token(keys, self.transpose_keys, self.scores_batch)
-        values = _by_token(values, self.transpose_values, self.result_batch)
+        queries = by_token(queries, self.transpose_queries, self.scores_batch)
+        keys = by_token(keys, self.transpose_keys, self.scores_batch)
+        values = by_token(values, self.transpose_values, self.result_batch)
         result = site.output(self.result_order)
 
         planner.step.algorithm = "attention"
@@ -94,7 +94,7 @@ class Attention(Operator):
         return result
 
 
-def _by_token(x: Array, is_transposed: bool, batch: Shape) -> Array:
+def by_token(x: Array, is_transposed: bool, batch: Shape) -> Array:
     """`x` as [*batch, token, channel]. With more batch axes, as `share_keys` gives them, it needs no broadcast."""
     x = swapped(x) if is_transposed else x
     return x if x.rank - 2 > len(batch) else x.broadcast((*batch, *x.shape[-2:]))

@@ -52,20 +52,22 @@ def attend(
     if are_few(planner.target, query_count):
         # The keys lie along the lanes here, so they take the place of the queries in the epilogues.
         by_query = [x._replace(operands=tuple(map(swapped, x.operands))) for x in (on_scores, on_weights)]
-        epilogues = [_bind(planner, epilogue, 0, keys.shape[-2]) for epilogue in (on_queries, *by_query)]
+        epilogues = [bind_panel_epilogue(planner, epilogue, 0, keys.shape[-2]) for epilogue in (on_queries, *by_query)]
         arrays = (_with_contiguous(planner, queries, 1), keys, _with_contiguous(planner, values, 1), out)
-        queries, keys, values, out = map(_with_batch_axes, arrays)
+        queries, keys, values, out = map(with_batch_axes, arrays)
         return attend_with_few_queries(planner, queries, keys, values, out, epilogues, masked_rows_are_zero)
     rounds = gains_by_rounding(planner, queries, values)
     if rounds or typical(query_count) >= _COPYING_QUERIES:
         keys = _with_contiguous(planner, keys, 1 if rounds else 2)
         values = _with_contiguous(planner, values, 1 if rounds else 2)
     queries = _with_contiguous(planner, queries, 1)
-    queries, keys, values, out = map(_with_batch_axes, (queries, keys, values, out))
+    queries, keys, values, out = map(with_batch_axes, (queries, keys, values, out))
     rounded = rounded_operands(planner, keys, values) if rounds else None
     for start, stop, tile in _split_queries(planner.target, query_count, depth, values.shape[-1], rounds):
         own_queries, own_out = (x.sliced(x.rank - 2, start, stop) for x in (queries, out))
-        bound = [_bind(planner, epilogue, start, stop) for epilogue in (on_queries, on_scores, on_weights)]
+        bound = [
+            bind_panel_epilogue(planner, epilogue, start, stop) for epilogue in (on_queries, on_scores, on_weights)
+        ]
         _call(planner, tile, own_queries, keys, values, own_out, bound, masked_rows_are_zero, rounded)
 
 
@@ -150,7 +152,9 @@ def _split_queries(
     return [(0, queries, tile)]
 
 
-def _bind(planner: Planner, epilogue: Epilogue, start: int, stop: int) -> tuple[EpilogueOptions, dict[str, Any]]:
+def bind_panel_epilogue(
+    planner: Planner, epilogue: Epilogue, start: int, stop: int
+) -> tuple[EpilogueOptions, dict[str, Any]]:
     """An epilogue's options, and the record of its operands for the queries from `start` to `stop`."""
     operands = []
     record = {}
@@ -160,7 +164,7 @@ def _bind(planner: Planner, epilogue: Epilogue, start: int, stop: int) -> tuple[
         if is_one_number:
             operand = operand.restrided((1, 1), (0, 0))
         else:
-            operand = _with_batch_axes(_with_contiguous(planner, operand, 1) if by_query else operand)
+            operand = with_batch_axes(_with_contiguous(planner, operand, 1) if by_query else operand)
         if by_query:
             operand = operand.sliced(operand.rank - 1, start, stop)
         operands.append(
@@ -182,6 +186,6 @@ def _with_contiguous(planner: Planner, x: Array, axes: int) -> Array:
     return dense.broadcast(x.shape)
 
 
-def _with_batch_axes(x: Array) -> Array:
+def with_batch_axes(x: Array) -> Array:
     missing = max(_BATCH_AXES + 2 - x.rank, 0)
     return x.restrided((1,) * missing + x.shape, (0,) * missing + x.strides)

@@ -25,7 +25,7 @@ from tilewright.routines.few_rows import swapped
 from tilewright.runtime.array import Array, Buffer, Shape, dense_strides
 
 # A formula is repeated for each vector of a register tile, so its length multiplies the time to compile.
-_LONGEST_PATH = 10
+LONGEST_PATH = 10
 _MOST_INLINED = 4
 
 
@@ -92,7 +92,7 @@ class AttentionNodes(NamedTuple):
 
 def find_attentions(editor: Editor) -> list[AttentionNodes]:
     """Each attention in the program. No two of them share a node."""
-    finder = _Finder(editor)
+    finder = Finder(editor)
     attentions = []
     taken = set[int]()
     for softmax in editor.nodes(SoftMax):
@@ -103,7 +103,7 @@ def find_attentions(editor: Editor) -> list[AttentionNodes]:
     return attentions
 
 
-class _Finder:
+class Finder:
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
         self._specs = editor.specs
@@ -116,7 +116,7 @@ class _Finder:
         if scores.dtype != FLOAT32 or scores.rank < 2 or len(axes) > 1 or axes[0] < scores.rank - 2:
             return None
         keys_last = axes[0] == scores.rank - 1
-        before = self._path_from_scoring(softmax.reads[0], keys_last, _LONGEST_PATH)
+        before = self._path_from_scoring(softmax.reads[0], keys_last, LONGEST_PATH)
         after = self._path_to_mixing(softmax.outputs[0], keys_last)
         if before is None or after is None:
             return None
@@ -159,7 +159,7 @@ class _Finder:
     def _path_to_mixing(self, tensor: int, keys_last: bool) -> tuple[Node, ProductInput, tuple[PathNode, ...]] | None:
         """The product that these weights go to, the values that it takes, and the path to it."""
         path: list[PathNode] = []
-        for _ in range(_LONGEST_PATH):
+        for _ in range(LONGEST_PATH):
             views: list[Node] = []
             while (node := self._last_reader(tensor)) is not None and self._is_view(node) and node.reads[0] == tensor:
                 views.append(node)

@@ -205,7 +205,9 @@ def flip_sign(m: Any, x: Any, dtype: np.dtype) -> Any:
 
 @_function
 def dequantise(m: Any, x: Any, scale: Any, zero: Any) -> Any:
-    return (x.astype(INT32) - zero.astype(INT32)).astype(FLOAT32) * scale.astype(FLOAT32)
+    # Float32 holds the difference of narrow levels exactly, and those that were just rounded are floats already.
+    exact = FLOAT32 if max(x.dtype.itemsize, zero.dtype.itemsize) <= 2 else INT32
+    return (x.astype(exact) - zero.astype(exact)).astype(FLOAT32) * scale.astype(FLOAT32)
 
 
 @_function

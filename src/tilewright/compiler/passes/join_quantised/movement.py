@@ -21,6 +21,8 @@ from tilewright.ops.sampling.resize import Resizing
 
 # A maximum picks the same element from the levels as from their floats, because the scale is positive.
 _MOVING = (Blocks, Expand, Gather, GatherElements, MaxPool, Pad, Reshaping, Slice, Split, StaticTranspose, Tile)
+# A quantiser moves ahead of at most this many views, so that a long chain does not take quadratic time.
+_MOST_VIEWS = 8
 
 
 def move_levels(editor: Editor) -> None:
@@ -62,6 +64,7 @@ def add_moving(editor: Editor, node: Node, levels: Sequence[int], padding: np.ge
 def _move(editor: Editor, node: Node) -> None:
     if isinstance(node.operator, QuantizeLinear):
         _quantise_before_concat(editor, node)
+        _quantise_before_views(editor, node)
     elif isinstance(node.operator, ShapeOf | SizeOf):
         if dequantiser := editor.writer(node.reads[0], DequantizeLinear):
             editor.insert(node._replace(inputs=dequantiser.inputs[:1]))
@@ -113,6 +116,22 @@ def _quantise_before_concat(editor: Editor, quantiser: Node) -> None:
     if concat is not None and editor.only_reader(x) and parameters_of(editor, quantiser):
         parts = tuple(editor.add(quantiser.operator, [part, *parameters], quantiser.ops) for part in concat.reads)
         editor.insert(concat._replace(inputs=parts, outputs=quantiser.outputs))
+
+
+def _quantise_before_views(editor: Editor, quantiser: Node) -> None:
+    """Quantise before reshapes and transposes, so that the quantiser joins the op that makes the floats."""
+    x, *parameters = quantiser.reads
+    views: list[Node] = []
+    while len(views) < _MOST_VIEWS and (view := editor.sole_writer(x, Reshaping | StaticTranspose)) is not None:
+        views.insert(0, view)
+        x = view.reads[0]
+    wanted = parameters_of(editor, quantiser)
+    if not views or wanted is None or editor.is_constant(x):
+        return
+    levels = editor.add(quantiser.operator, [x, *parameters], quantiser.ops)
+    for view in views:
+        output = quantiser.outputs[0] if view is views[-1] else None
+        levels = editor.add(view.operator, [levels, *view.inputs[1:]], view.ops, output)
 
 
 def _transposes_weights(editor: Editor, node: Node) -> bool:

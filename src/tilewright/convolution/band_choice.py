@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tilewright.convolution.algorithm import Algorithm, Cost
 from tilewright.convolution.depthwise import Depthwise
+from tilewright.convolution.integer_depthwise import IntegerDepthwise
 from tilewright.convolution.pointwise import Pointwise
 from tilewright.jit import Target
 
@@ -30,7 +31,7 @@ def band_length(layers: Sequence[Algorithm]) -> int:
 
 
 def form_of(layers: Sequence[Algorithm]) -> tuple[type[Algorithm], ...]:
-    return tuple(type(layer) for layer in layers)
+    return tuple(Depthwise if isinstance(layer, IntegerDepthwise) else type(layer) for layer in layers)
 
 
 def can_be_band(layers: Sequence[Algorithm], length: int) -> bool:

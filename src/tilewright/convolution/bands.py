@@ -7,10 +7,10 @@ import numpy as np
 
 from tilewright.convolution.algorithm import Algorithm
 from tilewright.convolution.band_choice import POINTWISE_PAIR, SEPARABLE, form_of
-from tilewright.convolution.depthwise import Depthwise
+from tilewright.convolution.depthwise import SlidingTiles
 from tilewright.jit import Target
 from tilewright.kernels.convolution import bands
-from tilewright.kernels.convolution.depthwise import DepthwiseOptions
+from tilewright.kernels.convolution.sliding_tiles import LayerOptions
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.kernels.products.gemm import Gemm
 from tilewright.routines.elementwise import as_rows
@@ -73,10 +73,10 @@ class _Records:
         }
         return tiling.gemm(epilogue_options), record
 
-    def depthwise(self, layer: Layer, rows: int | None) -> tuple[DepthwiseOptions, dict[str, Any]]:
+    def depthwise(self, layer: Layer, rows: int | None) -> tuple[LayerOptions, dict[str, Any]]:
         """The arguments `depthwise` and `middle`. The result is a scratch of `rows` pixels, or else the band's."""
         algorithm = layer.algorithm
-        assert isinstance(algorithm, Depthwise)
+        assert isinstance(algorithm, SlidingTiles)
         record = algorithm.record(self._planner, layer.weights, layer.zero_point)
         epilogue_options, out = self._output(layer, rows)
         return algorithm.options(epilogue_options), {"depthwise": record, "middle": out}
@@ -121,11 +121,16 @@ def _pointwise_pair(planner: Planner, layers: Sequence[Layer], x: Array, out: Ar
 def _separable(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
     depthwise = layers[0].algorithm
     last = layers[1].algorithm.problem
-    assert isinstance(depthwise, Depthwise)
-    pixels = depthwise.tile_pixels
-    # A multiple of three tiles is a whole number of register tiles too.
-    most = max(1, rows_in_cache(planner.target, 4 * last.channels * last.dtype.itemsize) // (3 * pixels)) * 3
-    each = minimum(most, planner.share(depthwise.tiles, _cycles(layers, planner.target) / typical(depthwise.tiles)))
+    assert isinstance(depthwise, SlidingTiles)
+    pixels = depthwise.tile_lines * depthwise.tile_pixels
+    most_pixels = rows_in_cache(planner.target, 4 * last.channels * last.dtype.itemsize)
+    share = planner.share(depthwise.tiles, _cycles(layers, planner.target) / typical(depthwise.tiles))
+    if depthwise.tile_lines == 1:
+        # A multiple of three tiles is a whole number of register tiles too.
+        each = minimum(max(1, most_pixels // (3 * pixels)) * 3, share)
+    else:
+        # A task's tiles must cover a run of pixels, so they go from edge to edge.
+        each = round_up(minimum(max(1, most_pixels // pixels), share), depthwise.tiles_in_line)
 
     records = _Records(planner, x, out)
     options, arguments = records.depthwise(layers[0], each * pixels)
@@ -137,12 +142,16 @@ def _separable(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) 
 def _expanding(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
     depthwise = layers[1].algorithm
     target = planner.target
-    assert isinstance(depthwise, Depthwise)
+    assert isinstance(depthwise, SlidingTiles)
     problem = depthwise.problem
     window = problem.window
     height, width = problem.window.out_size
     spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(window.taps, window.dilations)]
-    column_bytes = (spans[0] * window.strides[1] + 1) * problem.groups * problem.channels * problem.dtype.itemsize
+    tile_lines = depthwise.tile_lines
+    ring_lines = (tile_lines - 1) * window.strides[0] + spans[0]
+    column_bytes = (
+        (ring_lines * window.strides[1] + tile_lines) * problem.groups * problem.channels * problem.dtype.itemsize
+    )
     most_columns = max(_LEAST_COLUMNS, target.l2_bytes // 3 // column_bytes)
     columns = round_up(ceil_div(width, ceil_div(width, most_columns)), depthwise.tile_pixels)
     strips = ceil_div(width, columns)
@@ -150,12 +159,14 @@ def _expanding(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) 
     # Each task computes its first lines' inputs anew, so there are only as many as it takes to occupy the threads.
     units = problem.batch * strips * height
     most_lines = minimum(height, planner.share(units, _cycles(layers, target) / typical(units), each_thread=2))
-    lines = ceil_div(height, ceil_div(height, most_lines))
+    lines = round_up(ceil_div(height, ceil_div(height, most_lines)), tile_lines)
 
     records = _Records(planner, x, out)
     has_projection = len(layers) == 3
-    first_gemm, expand = records.pointwise(layers[0], spans[0] * ring_columns, is_last=False)
-    options, arguments = records.depthwise(layers[1], columns if has_projection else None)
+    first_gemm, expand = records.pointwise(layers[0], ring_lines * ring_columns, is_last=False)
+    # A tile's lines lie as far apart in the scratch as in the map.
+    middle_rows = (tile_lines - 1) * width + columns
+    options, arguments = records.depthwise(layers[1], middle_rows if has_projection else None)
     last_gemm, project = records.pointwise(layers[2], columns, is_last=True) if has_projection else (None, {})
     planner.call(
         planner.kernel(bands.expanding, first_gemm, options, last_gemm),

@@ -7,7 +7,8 @@ from typing import Any
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
 from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
-from tilewright.kernels.convolution.depthwise import DepthwiseOptions, depthwise
+from tilewright.kernels.convolution.depthwise import DepthwiseOptions
+from tilewright.kernels.convolution.sliding_tiles import LayerOptions, depthwise
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.routines.elementwise import reshaped
 from tilewright.routines.packing import converted, pack_panels
@@ -23,7 +24,49 @@ _MOST_EXACT_TERMS = (1 << 24) // (255 * 255)
 
 
 class SlidingTiles(Algorithm):
-    """An algorithm on the depthwise kernel, whose tile is a few neighbouring pixels of one line."""
+    """An algorithm on the depthwise kernel, whose tile is a few neighbouring pixels with all their channels."""
+
+    tile_lines: int = 1
+    tile_pixels: int
+    """The lines of a tile, and its pixels on each. Only a 2-D layer may have several lines."""
+
+    @property
+    def tiles_in_line(self) -> int:
+        return ceil_div(self.problem.window.out_size[-1], self.tile_pixels)
+
+    @property
+    def tiles(self) -> int:
+        lines = math.prod(self.problem.window.out_size[:-1])
+        return self.problem.batch * ceil_div(lines, self.tile_lines) * self.tiles_in_line
+
+    @abstractmethod
+    def tile_cycles(self) -> float: ...
+
+    @abstractmethod
+    def options(self, epilogue: EpilogueOptions) -> LayerOptions: ...
+
+    @abstractmethod
+    def record(self, planner: Planner, weights: Array, zero_point: Array | None) -> dict[str, Any]:
+        """The fields of a kernel's `TiledLayer`."""
+
+    def cost(self) -> Cost:
+        return Cost(self.target, self.tiles * self.tile_cycles(), self.problem.weight_bytes, self.problem.data_bytes)
+
+    def lower(self, planner: Planner, operands: Operands) -> None:
+        layer = self.record(planner, operands.weights, operands.zero_point)
+        epilogue, arguments = operands.bind(planner)
+        each = planner.share(self.tiles, self.tile_cycles())
+        kernel = planner.kernel(depthwise, self.options(epilogue))
+        arguments |= {"x": operands.x, "layer": layer, "each": each, "streamed": self._streamed_lines(operands.x)}
+        planner.call(kernel, ceil_div(self.tiles, each), **arguments)
+
+    def _streamed_lines(self, x: Array) -> int:
+        """The cache lines to fetch with each of a tile's passes over channels."""
+        return 0
+
+
+class FloatTiles(SlidingTiles):
+    """Sliding tiles that multiply floats."""
 
     vectors: int
     """The vectors of sums that each pixel has."""
@@ -47,8 +90,6 @@ class SlidingTiles(Algorithm):
             ragged=False,
             has_zero_point=problem.quantisation is not None and problem.quantisation.zero_point != 0,
         )
-        lines = problem.batch * math.prod(window.out_size[:-1])
-        self.tiles = lines * ceil_div(window.out_size[-1], self.tile_pixels)
 
     def tile_cycles(self) -> float:
         problem = self.problem
@@ -65,17 +106,6 @@ class SlidingTiles(Algorithm):
         line = timings.depthwise_line_cycles + slowest
         lines = math.prod(problem.window.taps[:-1]) * self.steps
         return self.vectors * (timings.depthwise_tile_cycles + lines * line)
-
-    def cost(self) -> Cost:
-        return Cost(self.target, self.tiles * self.tile_cycles(), self.problem.weight_bytes, self.problem.data_bytes)
-
-    def lower(self, planner: Planner, operands: Operands) -> None:
-        layer = self.record(planner, operands.weights, operands.zero_point)
-        epilogue, arguments = operands.bind(planner)
-        each = planner.share(self.tiles, self.tile_cycles())
-        kernel = planner.kernel(depthwise, self.options(epilogue))
-        arguments |= {"x": operands.x, "layer": layer, "each": each, "streamed": self._streamed_lines(operands.x)}
-        planner.call(kernel, ceil_div(self.tiles, each), **arguments)
 
     def _streamed_lines(self, x: Array) -> int:
         """The cache lines to fetch with each vector of a tile. That saved about 15% on maps that outgrow L2."""
@@ -94,7 +124,6 @@ class SlidingTiles(Algorithm):
         return self._options._replace(epilogue=epilogue)
 
     def record(self, planner: Planner, weights: Array, zero_point: Array | None) -> dict[str, Any]:
-        """The fields of a kernel's `DepthwiseLayer`."""
         problem = self.problem
         fields = {
             "window": problem.window.arguments(),
@@ -112,7 +141,7 @@ class SlidingTiles(Algorithm):
         """[vector, line of taps, step, tap, lane]"""
 
 
-class Depthwise(SlidingTiles):
+class Depthwise(FloatTiles):
     takes_integers = True
 
     def __init__(self, problem: Problem, target: Target) -> None:
@@ -121,8 +150,6 @@ class Depthwise(SlidingTiles):
                 f"it needs 1 input channel in each group, or several groups of up to {_MOST_CHANNELS}, "
                 f"and this has groups={problem.groups} of {problem.channels}"
             )
-        if not problem.number_format.is_plain:
-            raise NotApplicable("it multiplies floats")
         if problem.quantisation and problem.depth > _MOST_EXACT_TERMS:
             raise NotApplicable(f"its sums of bytes are exact only up to {_MOST_EXACT_TERMS} terms")
         super().__init__(problem, target)

@@ -6,7 +6,7 @@ Such a layer ends most networks that make an image or a mask. Here a vector hold
 import math
 
 from tilewright.convolution.algorithm import NotApplicable
-from tilewright.convolution.depthwise import SlidingTiles
+from tilewright.convolution.depthwise import FloatTiles
 from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
 from tilewright.routines.packing import pack_panels
@@ -19,7 +19,7 @@ from tilewright.sizes.rounding import ceil_div
 _MOST_OUT_CHANNELS = 8
 
 
-class Dot(SlidingTiles):
+class Dot(FloatTiles):
     def __init__(self, problem: Problem, target: Target) -> None:
         if problem.out_channels > _MOST_OUT_CHANNELS:
             raise NotApplicable(

@@ -15,6 +15,7 @@ from tilewright.convolution.direct import Direct
 from tilewright.convolution.dot import Dot
 from tilewright.convolution.fft import Fft
 from tilewright.convolution.im2col import Im2col
+from tilewright.convolution.integer_depthwise import IntegerDepthwise
 from tilewright.convolution.planar import OnPlanes, Planar
 from tilewright.convolution.planar_forms import (
     depthwise_by_pixels,
@@ -35,9 +36,14 @@ from tilewright.runtime.planner import Planner
 Build = Callable[[Problem, Target], Algorithm]
 """Makes one form of an algorithm for a problem, or raises `NotApplicable`."""
 
+
+def _depthwise(problem: Problem, target: Target) -> Algorithm:
+    return Depthwise(problem, target) if problem.number_format.is_plain else IntegerDepthwise(problem, target)
+
+
 ALGORITHMS: dict[str, Build] = {
     "pointwise": Pointwise,
-    "depthwise": Depthwise,
+    "depthwise": _depthwise,
     "dot": Dot,
     "direct": Direct,
     "im2col": Im2col,

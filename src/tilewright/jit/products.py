@@ -1,5 +1,6 @@
 """The primitive under the register tile: multiply a group of terms, and add them to each lane of a vector of sums."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ LARGEST_SAFE_LEFT_PAIR = 256
 LARGEST_SAFE_WEIGHT_PAIR = 128
 """The products are also exact if two neighbouring weights of one sign add up to at most this: 255 * 128 < 2**15."""
 
+_PIECE_BYTES = 16
 # By the type of the left operand.
 _VNNI = {INT16: "vpdpwssd", UINT8: "vpdpbusd"}
 # By the bytes in a vector.
@@ -83,6 +85,39 @@ def add_small_byte_products(k: Builder, sums: Value, left: Value, weights: Value
 def saturated_pairs(k: Builder, unsigned: Value, signed: Value) -> Value:
     """unsigned[2i] * signed[2i] + unsigned[2i + 1] * signed[2i + 1], clamped to int16. Only where `may_saturate`."""
     return k.call(_PMADDUBSW[k.target.vector_bytes], [unsigned, signed], INT16, unsigned.lanes // 2)
+
+
+def left_value(level: Value, types: OperandTypes) -> Value:
+    """What a uint8 counts for as a left term, in int32. ARM multiplies the int8 that is 128 less."""
+    return level.astype(INT32) - (128 if types.left == INT8 else 0)
+
+
+def interleaved_words(terms: list[Value], types: OperandTypes) -> list[Value]:
+    """Four int32 vectors of left operands, whose word i holds lane i of each of the uint8 vectors `terms`."""
+    if types.left == INT8:
+        terms = [term ^ 0x80 for term in terms]
+    # x86 interleaves within each 16 bytes. Dealing out the lanes first, in fours, leaves the words in their order.
+    pieces = max(terms[0].lanes // _PIECE_BYTES, 1)
+    if pieces > 1:
+        dealt = [place % 4 * pieces + place // 4 for place in range(4 * pieces)]
+        terms = [term.reinterpret(INT32).shuffle(dealt).reinterpret(UINT8) for term in terms]
+    if types.terms == 2:
+        zeros = terms[0].like(0)
+        quarters = [quarter for half in _zipped(terms, pieces) for quarter in _zipped([half, zeros], pieces)]
+    else:
+        upper = [half.reinterpret(INT16) for half in _zipped(terms[:2], pieces)]
+        lower = [half.reinterpret(INT16) for half in _zipped(terms[2:], pieces)]
+        quarters = [quarter for halves in zip(upper, lower) for quarter in _zipped(halves, pieces)]
+    return [quarter.reinterpret(INT32) for quarter in quarters]
+
+
+def _zipped(pair: Sequence[Value], pieces: int) -> list[Value]:
+    """The lanes of two vectors in turn: those from the lower half of each piece, and those from the upper."""
+    first, second = pair
+    lanes = first.lanes
+    half = lanes // pieces // 2
+    lower = [lane + side for lane in range(lanes) if lane // half % 2 == 0 for side in (0, lanes)]
+    return [first.shuffle(lower, second), first.shuffle([lane + half for lane in lower], second)]
 
 
 def _vnni(k: Builder, sums: Value, left: Value, weights: Value) -> Value:

@@ -66,6 +66,11 @@ def dot(index: Sequence[Index], strides: Sequence[Index]) -> Index:
     return result
 
 
+def flat_index(index: Sequence[Index], shape: Sequence[Index]) -> Index:
+    """The row-major position of `index` in `shape`."""
+    return dot(index, [product(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
 @contextmanager
 def nest(k: Builder, shape: Sequence[Index]) -> Iterator[list[Value]]:
     """One loop for each axis of `shape`."""

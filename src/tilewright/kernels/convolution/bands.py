@@ -4,13 +4,14 @@ A layer inside a band writes its result to a scratch, which holds only the pixel
 Pixels keep their numbers in the whole map, because an epilogue's operands are read by those.
 """
 
+from collections.abc import Sequence
+
 from tilewright.jit import Builder, Value, View
-from tilewright.kernels.convolution.depthwise import DepthwiseLayer, DepthwiseOptions, TileInput, whole_input
+from tilewright.kernels.convolution.sliding_tiles import LayerOptions, TiledLayer, TileInput, whole_input
 from tilewright.kernels.elementwise.epilogue import Output
-from tilewright.kernels.loops import pieces, product, share, walk
+from tilewright.kernels.loops import flat_index, pieces, product, share, walk
 from tilewright.kernels.products.gemm import Block, BlockProduct, Gemm, conversion_record, from_matrix, panels_argument
 from tilewright.kernels.products.prefetch import NextInput
-from tilewright.kernels.window import Sliding
 
 
 class _PointwiseLayer:
@@ -42,47 +43,48 @@ def pointwise_pair(k: Builder, first: Gemm, last: Gemm) -> None:
     project.multiply(expand.out.values, stop - start, start, NextInput(x[stop], each * x.strides[0]))
 
 
-def separable(k: Builder, options: DepthwiseOptions, gemm: Gemm) -> None:
-    """Depthwise and then pointwise, in any rank. A task takes `each` tiles of the depthwise layer."""
+def separable(k: Builder, options: LayerOptions, gemm: Gemm) -> None:
+    """Depthwise and then pointwise, in any rank. A task takes `each` tiles, which must cover a run of pixels."""
     x = k.tensor("x", options.input_type, options.rank + 2)
-    depthwise = k.record("depthwise", DepthwiseLayer, options)
+    depthwise = k.record("depthwise", options.layer)
     middle = k.record("middle", Output, options.sums_type, options.epilogue, in_scratch=True)
     project = k.record("project", _PointwiseLayer, gemm, in_scratch=False)
     each = k.size("each")
 
     window = depthwise.window
-    tiles_in_line = depthwise.tiles_in_line
-    grid = (x.shape[0], *window.out_size[:-1], tiles_in_line)
+    grid = depthwise.grid(x.shape[0])
+    steps = [product(window.out_size[axis + 1 :]) for axis in range(options.rank)]
 
-    def first_pixel(tile: Value) -> Value:
-        return tile // tiles_in_line * window.out_size[-1] + tile % tiles_in_line * depthwise.tile_pixels
+    def first_pixel(image: Value, tile: Sequence[Value]) -> Value:
+        return k.index(flat_index([image, *depthwise.position(tile)], [0, *window.out_size]))
 
     start, stop = share(k, k.task, each, product(grid))
-    first = first_pixel(start)
+    image, *tile = k.unravel(start, grid)
+    first = first_pixel(image, tile)
     middle.redirect(first, to=0)
-    with walk(k, start, stop, grid) as ((image, *outer, tile), number):
-        depthwise.tile(whole_input(x, image), [*outer, tile * depthwise.tile_pixels], middle, first_pixel(number))
+    with walk(k, start, stop, grid) as ((image, *tile), _):
+        depthwise.tile(whole_input(x, image), depthwise.position(tile), middle, first_pixel(image, tile), steps)
 
     # The next task's first window ends where the input that has not been read begins.
-    image, *outer, tile = k.unravel(stop, grid)
-    unread = x[(image, *window.far_corner([*outer, tile * depthwise.tile_pixels]))]
-    count = first_pixel(stop) - first
+    image, *tile = k.unravel(stop, grid)
+    unread = x[(image, *window.far_corner(depthwise.position(tile)))]
+    count = first_pixel(image, tile) - first
     project.multiply(middle.values, count, first, NextInput(unread, count * x.strides[-2] * product(window.strides)))
 
 
 class _Ring:
-    """The expanded map under one strip of output columns. It holds as many lines as a window spans, and reuses them."""
+    """The expanded map under one strip of output columns. It holds the lines under one tile, and reuses them."""
 
     def __init__(
-        self, k: Builder, x: View, expand: _PointwiseLayer, window: Sliding, strip: tuple[Value, Value], pitch: Value
+        self, k: Builder, x: View, expand: _PointwiseLayer, layer: TiledLayer, strip: tuple[Value, Value], pitch: Value
     ) -> None:
         """`strip` is the first output column and the one past the last. A line of the ring is `pitch` pixels long."""
         self._k = k
         self._x = x
         self._expand = expand
-        self._window = window
+        self._window = window = layer.window
         self._pitch = pitch
-        self._lines = window.reach([taps - 1 for taps in window.taps])[0] + 1
+        self._lines = window.far_corner((layer.tile_shape[0] - 1, 0))[0] - window.corner((0, 0))[0] + 1
         self._left = k.maximum(window.corner((0, strip[0]))[1], 0)
         self._right = k.minimum(window.far_corner((0, strip[1] - 1))[1] + 1, x.shape[2])
         self._next_row = k.variable(0)
@@ -114,14 +116,14 @@ class _Ring:
         return (row + self._window.padding[0]) % self._lines
 
 
-def expanding(k: Builder, first: Gemm, options: DepthwiseOptions, last: Gemm | None) -> None:
-    """Pointwise, depthwise and perhaps pointwise again, in 2-D. A task makes `lines` by `columns` pixels, line by line.
+def expanding(k: Builder, first: Gemm, options: LayerOptions, last: Gemm | None) -> None:
+    """Pointwise, depthwise and perhaps pointwise again, in 2-D. A task makes `lines` by `columns` pixels, from the top.
 
     The first layer's result lives in a ring, whose lines are `ring_columns` long.
     """
     x = k.tensor("x", first.dtype, 4)
     expand = k.record("expand", _PointwiseLayer, first, in_scratch=True)
-    depthwise = k.record("depthwise", DepthwiseLayer, options)
+    depthwise = k.record("depthwise", options.layer)
     middle = k.record("middle", Output, options.sums_type, options.epilogue, in_scratch=last is not None)
     project = k.record("project", _PointwiseLayer, last, in_scratch=False) if last else None
     lines = k.size("lines")
@@ -132,13 +134,15 @@ def expanding(k: Builder, first: Gemm, options: DepthwiseOptions, last: Gemm | N
     image, down, across = k.unravel(k.task, (0, pieces(height, lines), pieces(width, columns)))
     left, right = share(k, across, columns, width)
     # Whole tiles are computed, so the ring holds their inputs even where the last tile passes the edge.
-    ring = _Ring(k, x, expand, depthwise.window, (left, left + columns), ring_columns)
-    with k.loop(*share(k, down, lines, height)) as line:
+    ring = _Ring(k, x, expand, depthwise, (left, left + columns), ring_columns)
+    tile_lines, tile_pixels = depthwise.tile_shape
+    with k.loop(*share(k, down, lines, height), tile_lines) as line:
         expanded = ring.fill(image, top=depthwise.window.corner((line, 0))[0])
         line_start = (image * height + line) * width
         if project:
             middle.redirect(line_start + left, to=0)
-        with k.loop(left, right, depthwise.tile_pixels) as column:
-            depthwise.tile(expanded, [line, column], middle, line_start + column)
+        with k.loop(left, right, tile_pixels) as column:
+            depthwise.tile(expanded, [line, column], middle, line_start + column, (width, 1))
         if project:
-            project.multiply(middle.values, right - left, line_start + left)
+            with k.loop(k.minimum(height - line, tile_lines)) as lower:
+                project.multiply(middle.values.shifted(lower * width), right - left, line_start + lower * width + left)

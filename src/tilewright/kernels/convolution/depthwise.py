@@ -1,7 +1,7 @@
 """Depthwise convolution, and groups of few channels: a vector holds the channels of one or more groups.
 
 A tile is a few neighbouring pixels of one line. Their windows overlap, so each input vector is loaded once and meets
-several weights. Quantised pixels are multiplied as floats: one lane has one term, so integers would be no faster.
+several weights. The quantised layers that `integer_depthwise.py` does not take are multiplied as floats here.
 
 The same tile serves a layer of very few output channels, as a depthwise layer whose lanes are then added up.
 """
@@ -14,9 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.jit import UINT8, Builder, Index, Value, Variable, View
+from tilewright.kernels.convolution.sliding_tiles import TiledLayer, TileInput
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output, TileRow
-from tilewright.kernels.loops import dot, nest, pieces, product, share, walk
-from tilewright.kernels.window import RowMap, Sliding, inside
+from tilewright.kernels.loops import flat_index, nest, pieces
+from tilewright.kernels.window import Sliding, inside
 
 
 class DepthwiseOptions(NamedTuple):
@@ -43,15 +44,8 @@ class DepthwiseOptions(NamedTuple):
     sums_lanes: bool = False
     """Whether a vector holds input channels, whose lanes are added up in the end to give one output channel."""
 
-
-class TileInput(NamedTuple):
-    """Where a tile reads."""
-
-    line: Callable[[list[Value]], View]
-    """Gives the pixels of the input's line at a position on the other spatial axes."""
-    size: Sequence[Index]
-    prefetch: Callable[[Value], None] | None = None
-    """Is called with the number of each of the tile's vectors, to fetch a share of a later tile's input."""
+    def layer(self, k: Builder) -> "DepthwiseLayer":
+        return DepthwiseLayer(k, self)
 
 
 class _Channels(NamedTuple):
@@ -72,9 +66,7 @@ class _Line(NamedTuple):
     """Gives a pixel's value for each lane of the sums."""
 
 
-class DepthwiseLayer:
-    """A record: a depthwise layer's window and weights, without its input and output. It computes tiles."""
-
+class DepthwiseLayer(TiledLayer):
     def __init__(self, k: Builder, options: DepthwiseOptions) -> None:
         self.window = k.record("window", Sliding, options.rank)
         self._groups = k.size("groups")
@@ -89,28 +81,28 @@ class DepthwiseLayer:
         self._width = self._lanes // max(options.group) * options.group[1] if options.group else self._lanes
         self._weights = weights.restrided(weights.shape, (*weights.strides[:3], self._width, 1))
         """[vector, line of taps, channel, tap, lane]"""
-        self.tile_pixels = options.pixels
-        self.tiles_in_line = pieces(self.window.out_size[-1], self.tile_pixels)
+        self.tile_shape = (*(1,) * (options.rank - 1), options.pixels)
 
-    def tile(self, x: TileInput, position: Sequence[Value], out: Output, first_row: Index, row_step: Index = 1) -> None:
-        """Compute the pixels from `position` on. They go to the output's rows from `first_row` on, `row_step` apart."""
+    def tile(
+        self, x: TileInput, position: Sequence[Value], out: Output, first_row: Index, steps: Sequence[Index]
+    ) -> None:
         k = self._k
         window = self.window
         *corner, left = window.corner(position)
-        exists = [None, *(position[-1] + step < window.out_size[-1] for step in range(1, self.tile_pixels))]
+        exists = [None, *(position[-1] + step < window.out_size[-1] for step in range(1, self._options.pixels))]
         with k.loop(self._weights.shape[0]) as vector:
             if x.prefetch:
                 x.prefetch(vector)
             channels = self._channels_of(vector)
-            sums = [k.variable(k.zeros(self._options.sums_type)) for _ in range(self.tile_pixels)]
+            sums = [k.variable(k.zeros(self._options.sums_type)) for _ in range(self._options.pixels)]
             with nest(k, window.taps[:-1]) as taps:
                 place = [first + reach for first, reach in zip(corner, window.reach(taps))]
-                weights = self._weights[vector, _flat(taps, window.taps[:-1])]
+                weights = self._weights[vector, flat_index(taps, window.taps[:-1])]
                 with k.when(inside([*place, k.index(0)], [*x.size[:-1], 1])):
                     pixels = x.line(place).shifted(0, channels.first_in)
                     self._add_channels(sums, pixels, x.size[-1], channels.count_in, weights, left)
             totals = [k.sum_of_lanes(total.value) if self._options.sums_lanes else total.value for total in sums]
-            rows = [TileRow(first_row + step * row_step, [totals[step]], exists[step]) for step in range(len(sums))]
+            rows = [TileRow(first_row + step * steps[-1], [totals[step]], exists[step]) for step in range(len(sums))]
             out.write_tile(rows, channels.first_out, channels.count_out)
 
     def _add_channels(
@@ -198,54 +190,3 @@ class DepthwiseLayer:
         if self._zero_point is None:
             return stored.astype(self._options.sums_type)
         return stored.astype(self._options.sums_type) - self._zero_point.astype(self._options.sums_type)
-
-
-def whole_input(x: View, image: Value) -> TileInput:
-    return TileInput(lambda position: x[(image, *position)], x.shape[1:-1])
-
-
-def depthwise(k: Builder, options: DepthwiseOptions) -> None:
-    """out = epilogue(the convolution of the channels-last `x`). A task takes `each` tiles.
-
-    With each vector of a tile, `streamed` cache lines are fetched ahead in each of the input's newest lines.
-    """
-    x = k.tensor("x", options.input_type, options.rank + 2)
-    layer = k.record("layer", DepthwiseLayer, options)
-    out = k.record("out", Output, options.sums_type, options.epilogue)
-    out_rows = k.record("out_rows", RowMap, options.rank)
-    each = k.size("each")
-    streamed = k.size("streamed")
-
-    grid = (x.shape[0], *layer.window.out_size[:-1], layer.tiles_in_line)
-    with walk(k, *share(k, k.task, each, product(grid)), grid) as ((image, *outer, tile), _):
-        position = [*outer, tile * layer.tile_pixels]
-        prefetch = _input_prefetcher(k, x[image], layer, position, streamed)
-        layer.tile(
-            whole_input(x, image)._replace(prefetch=prefetch),
-            position,
-            out,
-            out_rows.row([image, *position]),
-            out_rows.steps[-1],
-        )
-
-
-def _input_prefetcher(
-    k: Builder, image: View, layer: DepthwiseLayer, position: Sequence[Value], streamed: Value
-) -> Callable[[Value], None]:
-    """A function that, for each vector, fetches a share of the pixels that are new to the tile after the next."""
-    window = layer.window
-    line_elements = k.target.line_bytes // image.dtype.itemsize
-
-    def prefetch(vector: Value) -> None:
-        with k.when(streamed > 0):
-            unread = image[tuple(window.far_corner([*position[:-1], position[-1] + 2 * layer.tile_pixels]))]
-            # With a stride down, several lines are new.
-            new_lines, line_stride = (window.strides[-2], image.strides[-3]) if len(position) > 1 else (1, 0)
-            with k.loop(new_lines) as back, k.loop(vector * streamed, (vector + 1) * streamed) as cache_line:
-                unread.moved(-back * line_stride).prefetch(cache_line * line_elements)
-
-    return prefetch
-
-
-def _flat(index: Sequence[Value], shape: Sequence[Index]) -> Index:
-    return dot(index, [product(shape[axis + 1 :]) for axis in range(len(shape))])

@@ -6,6 +6,7 @@ from tilewright.convolution.algorithm import Algorithm, Cost
 from tilewright.convolution.depthwise import Depthwise
 from tilewright.convolution.integer_depthwise import IntegerDepthwise
 from tilewright.convolution.pointwise import Pointwise
+from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
 
 POINTWISE_PAIR = (Pointwise, Pointwise)
@@ -52,7 +53,7 @@ def saved_cycles(layers: Sequence[Algorithm]) -> float:
     arithmetic = sum(cost.arithmetic_cycles for cost in costs)
     weight_bytes = sum(cost.weight_bytes for cost in costs)
     ends = layers[0].problem.input_bytes + layers[-1].problem.output_bytes
-    spilled = sum(2 * _beyond_l2(layer.problem.output_bytes, target) for layer in layers[:-1])
+    spilled = sum(2 * _spilled_bytes(layer.problem, target) for layer in layers[:-1])
     apart = Cost(target, arithmetic, weight_bytes, ends + spilled)
 
     passes = layers[-1].problem.pixels // _PIXELS_IN_PASS
@@ -61,5 +62,11 @@ def saved_cycles(layers: Sequence[Algorithm]) -> float:
     return apart.cycles - together.cycles
 
 
-def _beyond_l2(size: int, target: Target) -> int:
-    return max(size - target.l2_bytes, 0)
+def _spilled_bytes(problem: Problem, target: Target) -> int:
+    """The part of a layer's result that leaves L2 before the next layer reads it.
+
+    The maps on either side push out a result of well under L2 too. Floats take long enough to hide that, but bytes do
+    not: banding their maps from 400 KB on made MobileNetV2 4% faster, with 1 MiB of L2.
+    """
+    room = target.l2_bytes // 4 if problem.quantisation else target.l2_bytes
+    return max(problem.output_bytes - room, 0)

@@ -21,6 +21,8 @@ from tilewright.sizes.size import is_open, typical
 _MOST_CHANNELS = 32
 # float32 holds every whole number up to 2**24, and so every sum of this many products of two bytes.
 _MOST_EXACT_TERMS = (1 << 24) // (255 * 255)
+# Taller tiles were no faster, and would leave a small map too few of them for its threads.
+_MOST_LINES = 4
 
 
 class SlidingTiles(Algorithm):
@@ -50,7 +52,10 @@ class SlidingTiles(Algorithm):
         """The fields of a kernel's `TiledLayer`."""
 
     def cost(self) -> Cost:
-        return Cost(self.target, self.tiles * self.tile_cycles(), self.problem.weight_bytes, self.problem.data_bytes)
+        problem = self.problem
+        lines = problem.batch * math.prod(problem.window.out_size[:-1])
+        cycles = lines * self.tiles_in_line * self.tile_cycles() / self.tile_lines
+        return Cost(self.target, cycles, problem.weight_bytes, problem.data_bytes)
 
     def lower(self, planner: Planner, operands: Operands) -> None:
         layer = self.record(planner, operands.weights, operands.zero_point)
@@ -105,7 +110,7 @@ class FloatTiles(SlidingTiles):
         slowest = max(products / timings.multiply_adds, loads * timings.depthwise_load_cycles, issuing)
         line = timings.depthwise_line_cycles + slowest
         lines = math.prod(problem.window.taps[:-1]) * self.steps
-        return self.vectors * (timings.depthwise_tile_cycles + lines * line)
+        return self.tile_lines * self.vectors * (timings.depthwise_tile_cycles + lines * line)
 
     def _streamed_lines(self, x: Array) -> int:
         """The cache lines to fetch with each vector of a tile. That saved about 15% on maps that outgrow L2."""
@@ -127,6 +132,7 @@ class FloatTiles(SlidingTiles):
         problem = self.problem
         fields = {
             "window": problem.window.arguments(),
+            "tile_lines": self.tile_lines,
             "groups": problem.groups,
             "channels": problem.channels,
             "out_channels": problem.out_channels,
@@ -163,6 +169,7 @@ class Depthwise(FloatTiles):
             self.vectors = problem.groups * ceil_div(problem.out_channels, lanes)
             is_ragged = problem.out_channels % lanes != 0
         self.steps = problem.channels
+        self.tile_lines = _tile_lines(problem, target)
         self._options = self._options._replace(
             group=group if self.groups_in_vector else None,
             ragged=is_ragged,
@@ -187,6 +194,19 @@ class Depthwise(FloatTiles):
 
         shape = (self.vectors, math.prod(problem.window.taps[:-1]), problem.channels, self._options.taps, width)
         return planner.prepare(weights, ("depthwise", width), shape, pack, dtype)
+
+
+def _tile_lines(problem: Problem, target: Target) -> int:
+    """Each vector of channels goes down a few lines while their input is in L1, which saved a fifth of the time.
+
+    A band keeps those lines whole, so they must fit in a quarter of L2.
+    """
+    if problem.window.rank != 2:
+        return 1
+    usual = problem.typical()
+    height, width = usual.window.out_size
+    line_bytes = width * usual.groups * usual.out_channels * usual.dtype.itemsize
+    return max(min(_MOST_LINES, height, target.l2_bytes // 4 // max(line_bytes, 1)), 1)
 
 
 def _tile_pixels(width: int, target: Target) -> int:

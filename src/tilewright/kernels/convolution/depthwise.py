@@ -1,7 +1,9 @@
 """Depthwise convolution, and groups of few channels: a vector holds the channels of one or more groups.
 
-A tile is a few neighbouring pixels of one line. Their windows overlap, so each input vector is loaded once and meets
-several weights. The quantised layers that `integer_depthwise.py` does not take are multiplied as floats here.
+The sums in registers are a few neighbouring pixels of one line. Their windows overlap, so each input vector is loaded
+once and meets several weights. A 2-D tile has a few such lines.
+
+The quantised layers that `integer_depthwise.py` does not take are multiplied as floats here.
 
 The same tile serves a layer of very few output channels, as a depthwise layer whose lanes are then added up.
 """
@@ -31,7 +33,7 @@ class DepthwiseOptions(NamedTuple):
     stride: int
     dilation: int
     pixels: int
-    """The output pixels of one tile."""
+    """The output pixels on each line of a tile."""
     group: tuple[int, int] | None
     """The input and output channels of a group, if whole groups fit in a vector."""
     ragged: bool
@@ -69,6 +71,7 @@ class _Line(NamedTuple):
 class DepthwiseLayer(TiledLayer):
     def __init__(self, k: Builder, options: DepthwiseOptions) -> None:
         self.window = k.record("window", Sliding, options.rank)
+        self._tile_lines = k.size("tile_lines")
         self._groups = k.size("groups")
         self._channels = k.size("channels")
         self._out_channels = k.size("out_channels")
@@ -81,29 +84,43 @@ class DepthwiseLayer(TiledLayer):
         self._width = self._lanes // max(options.group) * options.group[1] if options.group else self._lanes
         self._weights = weights.restrided(weights.shape, (*weights.strides[:3], self._width, 1))
         """[vector, line of taps, channel, tap, lane]"""
-        self.tile_shape = (*(1,) * (options.rank - 1), options.pixels)
+        lines: list[Index] = [self._tile_lines] if options.rank == 2 else [1] * (options.rank - 1)
+        self.tile_shape = [*lines, options.pixels]
 
     def tile(
         self, x: TileInput, position: Sequence[Value], out: Output, first_row: Index, steps: Sequence[Index]
     ) -> None:
         k = self._k
-        window = self.window
-        *corner, left = window.corner(position)
-        exists = [None, *(position[-1] + step < window.out_size[-1] for step in range(1, self._options.pixels))]
         with k.loop(self._weights.shape[0]) as vector:
             if x.prefetch:
                 x.prefetch(vector)
-            channels = self._channels_of(vector)
-            sums = [k.variable(k.zeros(self._options.sums_type)) for _ in range(self._options.pixels)]
-            with nest(k, window.taps[:-1]) as taps:
-                place = [first + reach for first, reach in zip(corner, window.reach(taps))]
-                weights = self._weights[vector, flat_index(taps, window.taps[:-1])]
-                with k.when(inside([*place, k.index(0)], [*x.size[:-1], 1])):
-                    pixels = x.line(place).shifted(0, channels.first_in)
-                    self._add_channels(sums, pixels, x.size[-1], channels.count_in, weights, left)
-            totals = [k.sum_of_lanes(total.value) if self._options.sums_lanes else total.value for total in sums]
-            rows = [TileRow(first_row + step * steps[-1], [totals[step]], exists[step]) for step in range(len(sums))]
-            out.write_tile(rows, channels.first_out, channels.count_out)
+            if len(position) == 2:
+                top, left = position
+                with k.loop(k.minimum(self.window.out_size[0] - top, self._tile_lines)) as down:
+                    self._line(x, [top + down, left], vector, out, first_row + down * steps[0], steps[1])
+            else:
+                self._line(x, position, vector, out, first_row, steps[-1])
+
+    def _line(
+        self, x: TileInput, position: Sequence[Value], vector: Value, out: Output, first_row: Index, row_step: Index
+    ) -> None:
+        """Compute one vector of channels on one line of a tile."""
+        k = self._k
+        window = self.window
+        pixels = self._options.pixels
+        *corner, left = window.corner(position)
+        exists = [None, *(position[-1] + step < window.out_size[-1] for step in range(1, pixels))]
+        channels = self._channels_of(vector)
+        sums = [k.variable(k.zeros(self._options.sums_type)) for _ in range(pixels)]
+        with nest(k, window.taps[:-1]) as taps:
+            place = [first + reach for first, reach in zip(corner, window.reach(taps))]
+            weights = self._weights[vector, flat_index(taps, window.taps[:-1])]
+            with k.when(inside([*place, k.index(0)], [*x.size[:-1], 1])):
+                line = x.line(place).shifted(0, channels.first_in)
+                self._add_channels(sums, line, x.size[-1], channels.count_in, weights, left)
+        totals = [k.sum_of_lanes(total.value) if self._options.sums_lanes else total.value for total in sums]
+        rows = [TileRow(first_row + step * row_step, [totals[step]], exists[step]) for step in range(pixels)]
+        out.write_tile(rows, channels.first_out, channels.count_out)
 
     def _add_channels(
         self, sums: list[Variable], pixels: View, length: Index, count: Value | None, weights: View, left: Value

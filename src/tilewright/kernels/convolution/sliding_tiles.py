@@ -98,9 +98,11 @@ def _input_prefetcher(
 
     def prefetch(number: Value) -> None:
         with k.when(streamed > 0):
-            unread = image[tuple(window.far_corner([*position[:-1], position[-1] + 2 * layer.tile_shape[-1]]))]
-            # With a stride down, several lines are new.
-            new_lines, line_stride = (window.strides[-2], image.strides[-3]) if len(position) > 1 else (1, 0)
+            corner = [first + lines - 1 for first, lines in zip(position[:-1], layer.tile_shape)]
+            unread = image[tuple(window.far_corner([*corner, position[-1] + 2 * layer.tile_shape[-1]]))]
+            # With a stride down or a tall tile, several lines are new.
+            new_lines = window.strides[-2] * layer.tile_shape[-2] if corner else 1
+            line_stride = image.strides[-3] if corner else 0
             with k.loop(new_lines) as back, k.loop(number * streamed, (number + 1) * streamed) as cache_line:
                 unread.moved(-back * line_stride).prefetch(cache_line * line_elements)
 

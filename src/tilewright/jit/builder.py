@@ -19,6 +19,7 @@ from tilewright.jit.value import (
     BOOL,
     INT32,
     INT64,
+    UINT8,
     Index,
     Operand,
     Value,
@@ -143,7 +144,10 @@ class Builder:
 
     def first_lanes(self, count: Value, lanes: int) -> Value:
         """A mask of the lanes below `count`."""
-        return self.lane_numbers(lanes) < self.maximum(self.minimum(count, lanes), 0).astype(INT32)
+        # With mask registers, one comparison of bytes serves as many lanes as four of int32.
+        is_wide = self.target.cheap_masks and self.target.lanes(INT32) < lanes <= self.target.lanes(UINT8)
+        dtype = UINT8 if is_wide else INT32
+        return self.lane_numbers(lanes).astype(dtype) < self.maximum(self.minimum(count, lanes), 0).astype(dtype)
 
     def select(self, condition: Value, chosen: Operand, otherwise: Operand) -> Value:
         values = [value for value in (chosen, otherwise) if isinstance(value, Value)] or [self.task]

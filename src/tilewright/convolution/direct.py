@@ -17,7 +17,7 @@ from tilewright.routines.tiling import (
 )
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
-from tilewright.sizes.size import is_open
+from tilewright.sizes.size import is_open, typical
 
 # Each block reads all the weights. With this many rows, using a weight takes longer than fetching it from memory.
 _LEAST_ROWS_WITH_DEPTH_BLOCKS = 96
@@ -31,7 +31,9 @@ class Direct(Algorithm):
     def __init__(self, problem: Problem, target: Target) -> None:
         super().__init__(problem, target)
         self.check_format()
-        self.tiling = choose_tiling(target, problem.number_format, problem.pixels, problem.out_channels)
+        tiling = choose_tiling(target, problem.number_format, problem.pixels, problem.out_channels)
+        taps = math.prod(problem.window.taps)
+        self.tiling = tiling.with_skipping(target, taps, problem.channels, None)
         # Neighbouring windows overlap, so a pixel brings about one stride's worth of new input.
         fresh = math.prod(map(min, problem.window.strides, problem.window.taps))
         self.block = rows_in_cache(target, fresh * problem.channels * problem.number_format.types.left.itemsize)
@@ -60,13 +62,21 @@ class Direct(Algorithm):
         if number_format.dtype != problem.dtype or not number_format.reads_in_place(run):
             raise NotApplicable("it multiplies pixels as they lie in memory, and bytes in groups of 4 channels")
 
+    def skipped_cycles(self) -> float:
+        """The time that one group is expected to save by skipping zero inputs."""
+        skipping = self.tiling.skipping
+        if skipping is None:
+            return 0
+        blocks = ceil_div(typical(self.problem.pixels), self.block)
+        return blocks * skipping.saved_cycles(typical(self.problem.pixels) // blocks, typical(self.tiling.panels))
+
     def cost(self) -> Cost:
         problem = self.problem
         tiling = self.tiling
         window = self.problem.window
         runs = math.prod(window.taps[:-1] if problem.groups == 1 and window.dilations[-1] == 1 else window.taps)
         addressing = tiling.tiles * tiling.panels * tiling.tile.rows * runs * self.target.timings.tap_cycles
-        arithmetic = problem.groups * (tiling.cycles(problem.depth) + addressing)
+        arithmetic = problem.groups * (tiling.cycles(problem.depth) + addressing - self.skipped_cycles())
         table_bytes = self.block * (CORNER + window.rank) * INT64.itemsize
         return self.blocked_cost(arithmetic, problem.weight_bytes, ceil_div(problem.pixels, self.block), table_bytes)
 
@@ -81,12 +91,13 @@ class Direct(Algorithm):
         tasks = split_into_tasks(planner, tiling, problem.groups, problem.depth, self.block)
         streams = problem.groups == 1 and streams_input(self.target, tiling, problem.depth)
         windows = windows_record(planner, problem, operands)
+        gemm = tiling.gemm(epilogue, problem.depth)
         if self.depth_block_taps:
             windows["run"] = 1
-            waiting = planner.scratch((tasks.block, tiling.width), problem.dtype)
+            waiting = planner.scratch((tasks.block + gemm.spare_rows, tiling.width), problem.dtype)
             arguments["depth_blocks"] = {"length": self.depth_block_taps, "waiting": waiting}
         planner.call(
-            planner.kernel(direct, tiling.gemm(epilogue, problem.depth), window.rank, self.depth_block_taps > 0),
+            planner.kernel(direct, gemm, window.rank, self.depth_block_taps > 0),
             tasks.total,
             windows=windows,
             weights=panels,

@@ -24,7 +24,7 @@ class Pointwise(Direct):
     def cost(self) -> Cost:
         problem = self.problem
         number_format = problem.number_format
-        cycles = self.tiling.cycles(problem.depth)
+        cycles = self.tiling.cycles(problem.depth) - self.skipped_cycles()
         cycles += problem.pixels * number_format.conversion_cycles(self.target, problem.depth)
         if not problem.has_constant_weights:
             cycles += number_format.encoding_cycles(self.target, problem.depth * problem.out_channels)
@@ -37,4 +37,4 @@ class Pointwise(Direct):
             return super().lower(planner, operands)
         matrix = as_rows(planner, x, (1, problem.pixels, problem.channels))
         weights = weights.view((1, problem.channels, problem.out_channels))
-        multiply(planner, matrix, weights, out, epilogue, problem.number_format, operands.zero_point)
+        multiply(planner, matrix, weights, out, epilogue, problem.number_format, operands.zero_point, None)

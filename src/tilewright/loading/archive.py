@@ -58,7 +58,7 @@ class NotStoredError(Exception):
 
 def field_names(record: Any) -> tuple[str, ...]:
     names: tuple[str, ...] = getattr(record, "_fields", ())
-    return names or tuple(field.name for field in dataclasses.fields(record))
+    return names or tuple(field.name for field in dataclasses.fields(record) if field.metadata.get("is_stored", True))
 
 
 class _Document(NamedTuple):

@@ -110,7 +110,7 @@ def _multiply(
         planner.step.reason = choice.reason
         choice.lower(planner, problem, Operands(a, filters, out, epilogue, 0, (rows, 1)))
     else:
-        multiply(planner, a, b, out, epilogue, number_format, integers.zero_point if integers else None)
+        multiply(planner, a, b, out, epilogue, number_format, integers.zero_point if integers else None, None)
 
 
 def _swapped(items: Shape, swap: bool) -> Shape:

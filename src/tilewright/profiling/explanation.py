@@ -15,7 +15,7 @@ _OPS = Column("ops", least_width=20)
 _ALGORITHM = Column("algorithm")
 _NAME = Column("name", least_width=14, keeps_end=True)
 _OUTPUT = Column("output")
-_NUMBERS = [Column(title, ">") for title in ("ms", "time", "of peak", "zeros", "gain")]
+_NUMBERS = [Column(title, ">") for title in ("ms", "time", "of peak", "skipped", "zeros", "gain")]
 _REASON = Column("reason", least_width=48)
 
 
@@ -67,14 +67,15 @@ class _Text:
     def _algorithms(self) -> list[str]:
         groups = by_algorithm(self._steps) | {"total": self._steps}
         rows = [{"algorithm": name, "steps": str(len(steps)), **self._timing(steps)} for name, steps in groups.items()]
-        table = table_lines([_ALGORITHM, Column("steps", ">"), *_NUMBERS], rows, self._width, ("steps", "of peak"))
+        spare = ("steps", "skipped", "of peak")
+        table = table_lines([_ALGORITHM, Column("steps", ">"), *_NUMBERS], rows, self._width, spare)
         return [line for lines in table for line in lines]
 
     def _slowest(self) -> list[str]:
         """The table of the slowest steps. A step's name and reason stand below it, so they show at any width."""
         steps = sorted(self._steps, key=lambda step: -step.seconds)[:_SLOWEST]
         rows = list(map(self._row, steps))
-        spare = ("output", "gain", "zeros", "of peak", "time")
+        spare = ("output", "gain", "zeros", "skipped", "of peak", "time")
         lines, *row_lines = table_lines([_OPS, _OUTPUT, _ALGORITHM, *_NUMBERS], rows, self._width, spare)
         for row, own_lines in zip(rows, row_lines):
             note = ": ".join(filter(None, (row["name"], row["reason"])))
@@ -92,7 +93,7 @@ class _Text:
     def _every_step(self) -> list[str]:
         columns = [_OPS, _NAME, _OUTPUT, _ALGORITHM, *_NUMBERS, _REASON]
         rows = list(map(self._row, self._steps))
-        spare = ("reason", "time", "of peak", "output", "gain", "zeros", "name")
+        spare = ("reason", "time", "of peak", "output", "gain", "zeros", "skipped", "name")
         return [line for lines in table_lines(columns, rows, self._width, spare) for line in lines]
 
     def _footer(self) -> list[str]:
@@ -103,8 +104,10 @@ class _Text:
         )
         if any("int" in step.precision for step in self._steps):
             text += " So can integers."
+        if any(step.skipped for step in self._steps):
+            text += " So can steps that have skipped a share of their products, whose inputs were zero."
         if any(step.zeros for step in self._steps):
-            text += " So can skipping zeros, whose gain is an estimate against the best dense algorithm."
+            text += " So can skipping zero weights, whose gain is an estimate against the best dense algorithm."
         return self._wrapped(text)
 
     def _row(self, step: Step) -> Row:
@@ -122,7 +125,9 @@ class _Text:
     def _timing(self, steps: Sequence[Step]) -> Row:
         seconds = sum(step.seconds for step in steps)
         flops = sum(step.flops for step in steps)
+        skipped_flops = sum(step.skipped * step.flops for step in steps)
         return {
+            "skipped": f"{skipped_flops / flops:.0%}" if skipped_flops else "",
             "ms": f"{seconds * 1e3:.3f}",
             "time": f"{seconds / (self._seconds or 1):.1%}",
             "of peak": f"{flops / seconds / self._explanation.peak_flops:.0%}" if flops and seconds else "",

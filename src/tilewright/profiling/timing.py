@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -31,9 +32,21 @@ def explain(run: Callable[[dict[int, float]], Sequence[Step]], settings: Setting
     started = time.perf_counter()
     while len(times) < _LEAST_RUNS or (len(times) < _MOST_RUNS and time.perf_counter() - started < _ENOUGH_SECONDS):
         seconds: dict[int, float] = {}
+        for step in steps:
+            if step.tally is not None:
+                step.tally[0] = 0
         times.append([seconds.get(id(step), 0.0) for step in run(seconds)])
-    timed = [replace(step, seconds=statistics.median(each)) for step, each in zip(steps, zip(*times))]
+    # A step that runs several times is listed as often, with one tally for all.
+    repeats = Counter(id(step.tally) for step in steps)
+    timed = [
+        replace(step, seconds=statistics.median(each), skipped=_skipped_share(step) / repeats[id(step.tally)])
+        for step, each in zip(steps, zip(*times))
+    ]
     return Explanation(timed, measure_peak(settings), settings.target.name, settings.threads)
+
+
+def _skipped_share(step: Step) -> float:
+    return 2 * int(step.tally[0]) / step.flops if step.tally is not None and step.flops else 0.0
 
 
 def measure_peak(settings: Settings) -> float:

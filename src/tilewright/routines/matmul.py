@@ -29,28 +29,31 @@ def multiply(
     epilogue: Epilogue,
     number_format: NumberFormat | None = None,
     zero_point: Array | None = None,
+    input_zeros: float | None = 0,
 ) -> None:
     """out = epilogue(x @ weights), for x[batch, row, :] with contiguous rows, and weights[batch, :, column].
 
     `out` has any shape whose last axis is the columns. Without a `number_format`, all is in the type of `x`.
+    `input_zeros` is the share of zeros to expect in `x`, or None if that is unknown. Unless it is 0, they are skipped.
     """
     target = planner.target
     number_format = number_format or plain(x.dtype)
     batch, rows, depth = x.shape
     length = depth if is_open(depth) else depth_block(target, number_format, depth)
     has_depth_blocks = not is_open(depth) and length < depth
-    tiling = choose_tiling(target, number_format, rows, weights.shape[2])
+    tiling = choose_tiling(target, number_format, rows, weights.shape[2]).with_skipping(target, 1, length, input_zeros)
     layout = PanelLayout.of(weights, tiling.width, length if has_depth_blocks else 0)
     panels = _pack_blocks(planner, number_format, layout) if has_depth_blocks else number_format.pack(planner, layout)
     epilogue_options, arguments = epilogue.bind(planner, out, x)
     most_rows = rows_in_cache(target, length * number_format.types.left.itemsize)
-    # Tasks that share rows each convert them, so then there are fewer tasks.
-    tasks = split_into_tasks(planner, tiling, batch, depth, most_rows, 2 if number_format.converts_rows else 4)
+    tasks = split_into_tasks(planner, tiling, batch, depth, most_rows)
+    options = tiling.gemm(epilogue_options, length)
     if has_depth_blocks:
-        waiting = planner.scratch((tasks.panels * tasks.block, tiling.width), number_format.result_type)
+        waiting_rows = tasks.panels * (tasks.block + options.spare_rows)
+        waiting = planner.scratch((waiting_rows, tiling.width), number_format.result_type)
         arguments["depth_blocks"] = {"length": length, "waiting": waiting}
     planner.call(
-        planner.kernel(gemm.matmul, tiling.gemm(epilogue_options, length), has_depth_blocks),
+        planner.kernel(gemm.matmul, options, has_depth_blocks),
         tasks.total,
         x=x,
         weights=panels,

@@ -1,13 +1,14 @@
 """How a matrix product is cut up: into register tiles, into blocks that the cache holds, and into tasks."""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tilewright.jit import RegisterTile, Target
+from tilewright.jit import FLOAT32, RegisterTile, Target
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.kernels.products.gemm import Gemm
 from tilewright.routines.formats.base import NumberFormat
 from tilewright.routines.packing import PanelLayout
+from tilewright.routines.skipping import Dense, Skipping, plan_skipping
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
@@ -41,6 +42,15 @@ class Tiling(NamedTuple):
     """The time that one tile takes for one step of the sum."""
     finishing_cycles: float
     """The time to finish and store one vector of sums."""
+    skipping: Skipping | None = None
+
+    def with_skipping(self, target: Target, lines: int, length: int, input_zeros: float | None) -> "Tiling":
+        """This tiling, able to skip zeros if that may gain. A row has `lines` lines of `length` neighbouring terms."""
+        is_float32 = self.number_format.is_plain and self.number_format.dtype == FLOAT32
+        if not is_float32 or lines * length > MOST_UNBROKEN_TERMS:
+            return self
+        dense = Dense(self.tile, self.step_cycles, typical(self.panels))
+        return self._replace(skipping=plan_skipping(target, dense, self.rows, lines, length, input_zeros))
 
     @property
     def panels(self) -> int:
@@ -63,19 +73,21 @@ class Tiling(NamedTuple):
         """A kernel's options, for sums of `depth` terms."""
         is_long = self.number_format.types.sums.kind == "f" and depth > MOST_UNBROKEN_TERMS
         is_ragged = is_open(self.columns) or self.columns % self.width != 0
-        return Gemm(self.number_format.for_kernels(), self.tile, is_ragged, epilogue, _TERMS_IN_PART if is_long else 0)
+        part = _TERMS_IN_PART if is_long else 0
+        skipping = self.skipping.tiles if self.skipping else ()
+        return Gemm(self.number_format.for_kernels(), self.tile, is_ragged, epilogue, part, skipping)
 
-    def conversion(
-        self, planner: Planner, layout: PanelLayout, zero_point: Array | None, rows: int
-    ) -> dict[str, Array]:
+    def conversion(self, planner: Planner, layout: PanelLayout, zero_point: Array | None, rows: int) -> dict[str, Any]:
         """The fields of a kernel's `conversion_record`, for tasks of up to `rows` rows."""
         types = self.number_format.types
-        fields = self.number_format.arguments(planner, layout, zero_point, rows)
+        fields: dict[str, Any] = self.number_format.arguments(planner, layout, zero_point, rows)
         if self.number_format.converts_rows:
             length = round_up(layout.depth_block or layout.depth, planner.target.lanes(types.sums))
             # Rows that lie an odd number of cache lines apart share no sets of the cache.
             stride = length if is_open(length) else odd_lines(length, types.left)
             fields["rows"] = planner.scratch((rows, stride), types.left)
+        if self.skipping:
+            fields["skipping"] = self.skipping.arguments(planner, rows, self.width)
         return fields
 
 
@@ -148,6 +160,9 @@ def split_into_tasks(
     """Cut `groups` products into blocks of up to `most_rows`, and then further until each thread has `each_thread`."""
     if not (groups and tiling.tiles and tiling.panels):
         return Tasks(0, 1, 1)
+    if tiling.number_format.converts_rows or tiling.skipping:
+        # Tasks that share rows each convert them, or list their zeros, so then there are fewer tasks.
+        each_thread = min(each_thread, 2)
     usual = tiling._replace(rows=typical(tiling.rows), columns=typical(tiling.columns))
     most_tiles = max(1, most_rows // tiling.tile.rows)
     blocks, parts = _blocks_and_parts(planner, usual, typical(groups), depth, most_tiles, each_thread)
@@ -157,7 +172,7 @@ def split_into_tasks(
         multiple = planner.threads if blocks % planner.threads == 0 else 1
         blocks = round_up(maximum(ceil_div(tiling.tiles, most_tiles), for_threads), multiple)
     block = ceil_div(tiling.tiles, blocks)
-    panels = ceil_div(tiling.panels, parts)
+    panels = round_up(ceil_div(tiling.panels, parts), tiling.skipping.panels if tiling.skipping else 1)
     total = groups * ceil_div(tiling.tiles, block) * ceil_div(tiling.panels, panels)
     return Tasks(total, block * tiling.tile.rows, panels)
 

@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
+# What only `explain` measures is no part of a compiled file.
+_NOT_STORED = {"is_stored": False}
+
 
 @dataclass(slots=True)
 class Step:
@@ -33,6 +38,10 @@ class Step:
     kernels: list[str] = field(default_factory=list)
     onnx_types: tuple[str, ...] = ()
     """In an ONNX model, the types of the nodes that its ops came from."""
+    skipped: float = field(default=0.0, metadata=_NOT_STORED)
+    """The share of its products that were skipped, because their inputs were zero."""
+    tally: np.ndarray | None = field(default=None, compare=False, repr=False, metadata=_NOT_STORED)
+    """The one element to which its kernels add those products."""
 
     @property
     def title(self) -> str:

@@ -12,10 +12,12 @@ from tilewright.kernels.products.gemm import (
     Block,
     BlockProduct,
     Gemm,
+    LeftOperand,
     TaskShare,
     conversion_record,
     panels_argument,
 )
+from tilewright.kernels.products.nonzeros import Lines
 from tilewright.kernels.products.prefetch import Lookahead, NextInput, next_panel
 from tilewright.kernels.products.sums import Sums
 from tilewright.kernels.window import RowMap, Windows
@@ -46,19 +48,20 @@ def direct(k: Builder, gemm: Gemm, rank: int, has_depth_blocks: bool = False) ->
     first_channel = task.group * out_channels
     block = Block(task.count, table[OUT_ROW].load, task.panels, first_channel, out_channels, next_input)
     conversion = conversion._replace(group=task.group)
+    panels = weights[task.group]
+    whole = BlockProduct(gemm, block, conversion, from_windows(k, windows, table, rank, (0, windows.taps)), out)
     if depth_blocks is None:
-        accumulate = from_windows(k, windows, table, rank, (0, windows.taps))
-        BlockProduct(gemm, block, conversion, accumulate, out).multiply(weights[task.group])
+        whole.multiply(panels)
         return
 
     # A panel's depth blocks follow each other, so only one panel's sums wait, and the weights are read in order.
-    with k.loop(*task.panels) as number, depth_blocks.loop(windows.taps) as taps:
-        panel = weights[task.group, number]
+    with whole.dense_panels(panels) as (number, first_row), depth_blocks.loop(windows.taps) as taps:
+        panel = panels[number]
         terms = (taps.stop - taps.start) * windows.channels
         in_use = panel.shifted(taps.start * windows.channels).restrided((terms, panel.shape[1]), panel.strides)
         ahead = Lookahead(k, next_panel(in_use, pieces(task.count, gemm.tile.rows)))
         accumulate = from_windows(k, windows, table, rank, (taps.start, taps.stop))
-        BlockProduct(gemm, block, conversion, accumulate, out).multiply_panel(panel, number, ahead, taps)
+        whole._replace(accumulate=accumulate).multiply_panel(panel, number, ahead, taps, first_row)
 
 
 def locate_pixels(
@@ -89,4 +92,8 @@ def from_windows(k: Builder, windows: Windows, table: View, rank: int, taps: tup
             sources = [windows.under_or_padding(offset, corner, tap) for offset, corner in zip(offsets, corners)]
             sums.add_products(sources, panel.shifted(tap * channels), channels, ahead)
 
-    return accumulate
+    def line(row: Value, tap: Value) -> View:
+        corner = [table.load(CORNER + axis, row) for axis in range(rank)]
+        return windows.under_or_padding(table.load(OFFSET, row), corner, tap)
+
+    return LeftOperand(accumulate, Lines(windows.taps, channels, line))

@@ -6,6 +6,7 @@ operand, which in a convolution are pixels, are read where they lie, unless the 
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,10 @@ from tilewright.jit import Builder, Index, RegisterTile, Value, View
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output, TileRow
 from tilewright.kernels.loops import pieces, share
 from tilewright.kernels.products.depth_blocks import DepthBlock, DepthBlocks
+from tilewright.kernels.products.nonzeros import Lines
 from tilewright.kernels.products.prefetch import Lookahead, NextInput, next_panel
+from tilewright.kernels.products.skipping import SPARE_ROWS, SkippingArguments, SkippingBlock
+from tilewright.kernels.products.skipping_tile import SkippingTile
 from tilewright.kernels.products.sums import LongSums, Sums
 from tilewright.kernels.products.tile_format import Conversion, TileFormat
 
@@ -29,6 +33,8 @@ class Gemm(NamedTuple):
     epilogue: EpilogueOptions
     part: int = 0
     """If not 0, sums are made this many terms at a time, as `LongSums`."""
+    skipping: tuple[SkippingTile, ...] = ()
+    """The tiles that a block may take in place of `tile`, to skip its zeros. They need plain float32."""
 
     @property
     def dtype(self) -> np.dtype:
@@ -39,6 +45,11 @@ class Gemm(NamedTuple):
     def result_type(self) -> np.dtype:
         """The type that the epilogue is given."""
         return self.number_format.result_type
+
+    @property
+    def spare_rows(self) -> int:
+        """The rows after a block's whole tiles that a panel's waiting sums take."""
+        return SPARE_ROWS if self.skipping else 0
 
     def width(self, k: Builder) -> int:
         """The columns of a tile, and of a panel."""
@@ -52,11 +63,12 @@ def panels_argument(k: Builder, name: str, gemm: Gemm, rank: int) -> View:
 
 
 def conversion_record(k: Builder, gemm: Gemm) -> Conversion:
-    """A record: the number format's own arguments, and the scratch `rows` if it converts the left operand."""
+    """A record: the number format's own arguments, the scratch `rows` if it converts, and `skipping` if any."""
     number_format = gemm.number_format
     fields = number_format.declare(k)
     rows = k.scratch("rows", number_format.types.left, 2) if number_format.converts_rows else None
-    return Conversion(k, gemm.tile, fields, rows)
+    skipping = k.record("skipping", SkippingArguments, gemm.skipping) if gemm.skipping else None
+    return Conversion(k, gemm.tile, fields, rows, skipping=skipping)
 
 
 class TaskShare:
@@ -77,6 +89,17 @@ Accumulate = Callable[[Sums, list[Value], View, Lookahead | None], None]
 """`accumulate(sums, rows, panel, lookahead)` adds the products of some rows of a block with a panel."""
 
 
+@dataclass(frozen=True)
+class LeftOperand:
+    """An `Accumulate` that also says where its terms lie, so that zeros among them can be skipped."""
+
+    accumulate: Accumulate
+    lines: Lines
+
+    def __call__(self, sums: Sums, rows: list[Value], panel: View, ahead: Lookahead | None) -> None:
+        self.accumulate(sums, rows, panel, ahead)
+
+
 def from_matrix(gemm: Gemm, conversion: Conversion, left: View, count: Value) -> Accumulate:
     """Sums whose left operand is the first `count` rows of a matrix. The format converts those rows here, once."""
     if conversion.rows is not None:
@@ -86,7 +109,7 @@ def from_matrix(gemm: Gemm, conversion: Conversion, left: View, count: Value) ->
     def accumulate(sums: Sums, rows: list[Value], panel: View, ahead: Lookahead | None) -> None:
         sums.add_products([left[row] for row in rows], panel, panel.shape[0], ahead)
 
-    return accumulate
+    return LeftOperand(accumulate, Lines(1, left.shape[-1], lambda row, _: left[row]))
 
 
 class Block(NamedTuple):
@@ -113,33 +136,52 @@ class BlockProduct(NamedTuple):
 
     def multiply(self, weights: View, depth_block: DepthBlock | None = None) -> None:
         """Multiply by each of the block's panels of weights[panel, depth, column]."""
-        k = self.conversion.k
-        height = self.gemm.tile.rows
-        with k.loop(*self.block.panels) as number:
-            own_block = None
-            if depth_block is not None:
-                # Each panel's sums wait below those of the panel before it.
-                own_block = depth_block.at((number - self.block.panels[0]) * pieces(self.block.rows, height) * height)
+        destination = _Destination(self.gemm, self.block, self.out, depth_block, waits_by_panel=True)
+        with self.dense_panels(weights, depth_block) as (number, first_row):
             panel = weights[number]
-            self.multiply_panel(panel, number, self._lookahead(panel, number), own_block)
+            self._multiply_rows(panel, number, first_row, self._lookahead(panel, number), destination)
 
-    def multiply_panel(self, panel: View, number: Value, ahead: Lookahead, depth_block: DepthBlock | None) -> None:
-        """Multiply by the panel of this number. Before the last depth block, the sums wait and nothing is written."""
+    @contextmanager
+    def dense_panels(self, weights: View, depth_block: DepthBlock | None = None) -> Iterator[tuple[Value, Index]]:
+        """Skip zeros where the kernel can and it gains. Then give each panel that is left, and its first row left."""
         k = self.conversion.k
-        with tiles(k, self.gemm.tile, self.block.rows) as (first, rows):
-            with nullcontext() if depth_block is None else k.when(depth_block.is_last):
-                self._prefetch_output(number, rows)
+        block = self.block
+        if self.conversion.skipping is None:
+            with k.loop(*block.panels) as number:
+                yield number, 0
+            return
+        assert isinstance(self.accumulate, LeftOperand)
+        progress = SkippingBlock(
+            self.conversion.skipping,
+            self.accumulate.lines,
+            block.rows,
+            weights,
+            block.panels,
+            block.channels,
+            block.next_input,
+        ).multiply(_Destination(self.gemm, block, self.out, depth_block, waits_by_panel=True).finish_tile)
+        with k.loop(progress.panel.value, block.panels[1]) as number:
+            yield number, progress.finished_rows(number)
+
+    def multiply_panel(
+        self, panel: View, number: Value, ahead: Lookahead, depth_block: DepthBlock | None, first_row: Index = 0
+    ) -> None:
+        """Multiply by the panel of this number, whose sums are the only ones that wait for the next depth block."""
+        destination = _Destination(self.gemm, self.block, self.out, depth_block, waits_by_panel=False)
+        self._multiply_rows(panel, number, first_row, ahead, destination)
+
+    def _multiply_rows(
+        self, panel: View, number: Value, first_row: Index, ahead: Lookahead, destination: "_Destination"
+    ) -> None:
+        with tiles(self.conversion.k, self.gemm.tile, self.block.rows, first_row) as (first, rows):
+            destination.prefetch_output(number, rows)
             sums = self._start_sums(panel, number)
-            if depth_block is None:
-                self._write_tile(number, rows, self._results(sums, rows, panel, ahead))
-            else:
-                own_block = depth_block.at(first)
-                own_block.begin(sums.rows)
-                totals = own_block.totals(self._results(sums, rows, panel, ahead))
-                with k.when(~depth_block.is_last):
-                    own_block.keep(totals)
-                with k.when(depth_block.is_last):
-                    self._write_tile(number, rows, totals)
+            if destination.depth_block is not None:
+                destination.waiting_at(number, first).begin(sums.rows)
+            self.accumulate(sums, rows, panel, ahead)
+            sums.finish()
+            results = self.gemm.number_format.finish_sums(self.conversion, sums, panel, rows)
+            destination.finish_tile(number, rows, results)
 
     def _lookahead(self, panel: View, number: Value) -> Lookahead:
         """What to fetch while a panel is in use: a share of the next block's input, or else the next panel."""
@@ -153,34 +195,61 @@ class BlockProduct(NamedTuple):
             stream = self.block.next_input.share(k, number - first, stop - first, steps, otherwise=stream)
         return Lookahead(k, stream)
 
-    def _prefetch_output(self, number: Value, rows: list[Value]) -> None:
-        """A short sum is over before its lines arrive, so the lines that are fetched lie one tile further on."""
-        width = self.gemm.width(self.conversion.k)
-        channel = self.block.first_channel + number * width
-        for row in rows:
-            self.out.prefetch(self.block.output_row(row) + self.gemm.tile.rows, channel, width)
-
     def _start_sums(self, panel: View, number: Value) -> Sums:
         sums = self.gemm.number_format.start_sums(self.conversion, panel, number)
         return LongSums(sums, self.gemm.part) if self.gemm.part else sums
 
-    def _results(self, sums: Sums, rows: list[Value], panel: View, ahead: Lookahead) -> list[list[Value]]:
-        self.accumulate(sums, rows, panel, ahead)
-        sums.finish()
-        return self.gemm.number_format.finish_sums(self.conversion, sums, panel, rows)
+
+class _Destination(NamedTuple):
+    """Where a tile's results go: through the epilogue, or before the last depth block, to the sums that wait."""
+
+    gemm: Gemm
+    block: Block
+    out: Output
+    depth_block: DepthBlock | None
+    waits_by_panel: bool
+    """Whether each panel's sums wait below those of the panel before it."""
+
+    def waiting_at(self, number: Value, row: Value) -> DepthBlock:
+        assert self.depth_block is not None
+        if not self.waits_by_panel:
+            return self.depth_block.at(row)
+        height = self.gemm.tile.rows
+        panel_rows = pieces(self.block.rows, height) * height + self.gemm.spare_rows
+        return self.depth_block.at((number - self.block.panels[0]) * panel_rows + row)
+
+    def prefetch_output(self, number: Value, rows: list[Value]) -> None:
+        """A short sum is over before its lines arrive, so the lines that are fetched lie one tile further on."""
+        k = number.k
+        width = self.gemm.width(k)
+        channel = self.block.first_channel + number * width
+        with nullcontext() if self.depth_block is None else k.when(self.depth_block.is_last):
+            for row in rows:
+                self.out.prefetch(self.block.output_row(row) + self.gemm.tile.rows, channel, width)
+
+    def finish_tile(self, number: Value, rows: list[Value], results: list[list[Value]]) -> None:
+        if self.depth_block is None:
+            return self._write_tile(number, rows, results)
+        k = number.k
+        own_block = self.waiting_at(number, rows[0])
+        totals = own_block.totals(results)
+        with k.when(~own_block.is_last):
+            own_block.keep(totals)
+        with k.when(own_block.is_last):
+            self._write_tile(number, rows, totals)
 
     def _write_tile(self, number: Value, rows: list[Value], results: list[list[Value]]) -> None:
         block = self.block
-        skipped = number * self.gemm.width(self.conversion.k)
+        before = number * self.gemm.width(number.k)
         exists = [None, *(rows[0] + step < block.rows for step in range(1, len(rows)))]
         tile = [TileRow(block.output_row(row), vectors, there) for row, vectors, there in zip(rows, results, exists)]
-        self.out.write_tile(tile, block.first_channel + skipped, block.channels - skipped if self.gemm.ragged else None)
+        self.out.write_tile(tile, block.first_channel + before, block.channels - before if self.gemm.ragged else None)
 
 
 @contextmanager
-def tiles(k: Builder, tile: RegisterTile, count: Value) -> Iterator[tuple[Value, list[Value]]]:
+def tiles(k: Builder, tile: RegisterTile, count: Value, start: Index = 0) -> Iterator[tuple[Value, list[Value]]]:
     """Cover `count` rows with tiles, giving each one's first row and its rows. Rows past the end repeat the last."""
-    with k.loop(0, count, tile.rows) as first:
+    with k.loop(start, count, tile.rows) as first:
         yield first, [first, *(k.minimum(first + row, count - 1) for row in range(1, tile.rows))]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilewright.jit import Builder, Index, RegisterTile, Value, View
 from tilewright.jit.products import OperandTypes
+from tilewright.kernels.products.skipping import SkippingArguments
 from tilewright.kernels.products.sums import Sums
 
 
@@ -27,6 +28,8 @@ class Conversion(NamedTuple):
     """Where the current depth block starts."""
     first_row: Index = 0
     """The number by which `finish_sums` will know the first of `rows`."""
+    skipping: SkippingArguments | None = None
+    """What the kernel needs to skip zeros, if it can."""
 
 
 @dataclass(frozen=True)

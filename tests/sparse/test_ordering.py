@@ -9,7 +9,6 @@ import pytest
 from tests.sparse.naive import as_csr, assert_is_transpose, in_format, random_coo
 from tilewright import InvalidArgumentError, sparse
 from tilewright.errors import OutOfMemoryError
-from tilewright.runtime.immediate import call_on_threads
 from tilewright.sparse import native, rows, schedule
 from zoo.sparse_tensors import cube, matrix, peak_memory
 
@@ -25,19 +24,15 @@ def calls(monkeypatch):
         seen[function.__name__] = arguments
         add(self, function, options, tasks, **arguments)
 
-    def record_stages(target, stages, *arguments):
-        seen.update({kernel.name: {} for kernel, _ in stages})
-        return call_on_threads(target, stages, *arguments)
-
     monkeypatch.setattr(native.Calls, "add", record)
-    monkeypatch.setattr("tilewright.sparse.matrix.call_on_threads", record_stages)
     return seen
 
 
-@pytest.fixture(params=["one task", "planned"])
+@pytest.fixture(params=["one task", "in stages"])
 def either_way(request, monkeypatch):
-    if request.param == "planned":
+    if request.param == "in stages":
         monkeypatch.setattr(schedule, "ONE_TASK_SIZE", 0)
+        monkeypatch.setattr(schedule, "FEW_ENTRIES", 0)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +55,7 @@ def test_each_path_on_each_target(target, calls, monkeypatch, format, shape, per
 
 
 @pytest.mark.parametrize(("index", "dtype"), [(np.int32, np.float32), (np.int64, np.int8), (np.int32, np.complex64)])
-def test_a_small_matrix_needs_no_plan(target, calls, index, dtype):
+def test_a_small_matrix_takes_one_call(target, calls, index, dtype):
     for shape, entries in itertools.product(
         [(0, 3), (3, 0), (1, 1), *((5, size) for size in range(2, 35))], [0, 1, 60]
     ):
@@ -111,6 +106,37 @@ def test_one_entry_out_of_order_is_found_wherever_it_is(target, index):
     assert native.ordered_axes(np.ones((3, 36), index), threads=2) == 3
 
 
+def test_one_repeat_is_found_wherever_it_is(target):
+    indices = np.stack(np.divmod(np.arange(36), 5))
+    assert native.is_coalesced(indices, threads=2)
+    for place in range(36):
+        assert not native.is_coalesced(np.insert(indices, place, indices[:, place], axis=1).copy(), threads=2)
+
+
+@pytest.mark.parametrize(("index", "dtype"), [(np.int32, np.complex128), (np.int64, np.float32)])
+def test_few_entries_take_one_call(target, calls, index, dtype):
+    for entries, is_sorted in itertools.product([*range(1, 20), 300, 9000], [False, True]):
+        x = random_coo((5, 70_000, 300), entries, index=index, dtype=dtype, is_sorted=is_sorted)
+        for perm in itertools.permutations(range(3)):
+            assert_is_transpose(sparse.transpose(x, perm), x, perm)
+    assert set(calls) <= {"move_rows"}
+
+
+@pytest.mark.parametrize("entries", [8, 9])
+def test_keys_that_leave_three_bits_for_the_positions(entries):
+    x = random_coo((2**30, 2**30), entries)
+    assert_is_transpose(x.T, x, (1, 0))
+
+
+def test_a_merge_finds_each_key_that_is_wanted(target):
+    rng = np.random.default_rng(0)
+    for wanted_count, key_count in itertools.product([0, 1, 40], [0, 1, 90]):
+        wanted = np.sort(rng.choice(60, wanted_count, replace=False))
+        keys = np.sort(rng.integers(0, 60, key_count))
+        expected = [wanted.tolist().index(key) if key in wanted else len(wanted) for key in keys]
+        assert native.merged_places(wanted, keys, threads=3).tolist() == expected
+
+
 @pytest.mark.parametrize("perm", list(itertools.permutations(range(3))), ids=str)
 @pytest.mark.parametrize("format", ["coo", "csr"])
 def test_large_sorted_tensors_on_any_number_of_threads(format, perm):
@@ -143,7 +169,7 @@ def test_all_entries_in_one_bucket():
 
 
 def test_axes_that_are_in_order_are_not_sorted(calls):
-    x = random_coo((64, 32, 16), 5000, is_sorted=True)
+    x = random_coo((64, 32, 16), ENTRIES, is_sorted=True)
     sparse.transpose(x, (0, 1, 2))
     assert set(calls) == {"ordered_axes"}
     sparse.transpose(x, (2, 0, 1))

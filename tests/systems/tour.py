@@ -19,7 +19,7 @@ from tilewright.routines import rounded_attention
 from tilewright.routines.fingerprint import Fingerprinter
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.workspace import Workspaces
-from tilewright.sparse import schedule
+from tilewright.sparse import native, schedule
 
 IMAGE = random(1, 19, 9, 11)
 ROWS = random(6, 37)
@@ -183,7 +183,9 @@ def sparse_tensors():
         assert_is_transpose(sparse.transpose(x, perm, threads=2), x, perm)
 
     transpose("csr", (9, 7), (1, 0))
-    with mock.patch.object(schedule, "ONE_TASK_SIZE", 0):
+    transpose("coo", (9, 7), (1, 0))
+    assert native.merged_places(np.int64([1, 3]), np.int64([0, 3, 4]), threads=1).tolist() == [2, 1, 2]
+    with mock.patch.multiple(schedule, ONE_TASK_SIZE=0, FEW_ENTRIES=0):
         transpose("csr", (900, 700), (1, 0), entries=70_000)
         transpose("coo", (90, 70), (1, 0), is_sorted=True)
         transpose("csr", (7, 30, 500), (2, 0, 1))

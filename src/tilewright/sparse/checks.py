@@ -1,6 +1,7 @@
 """Turns what a caller gives into the arrays, shapes and permutations of sparse tensors, or names what is wrong."""
 
 import operator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,16 @@ def as_shape(shape: Any) -> tuple[int, ...]:
 
 def as_permutation(perm: Any, rank: int, sparse_dims: int | None = None) -> tuple[int, ...]:
     """`perm` without negative axes. None reverses the axes."""
-    given = tuple(reversed(range(rank))) if perm is None else _integers(perm, "perm")
+    if perm is None:
+        return _checked_permutation(None, rank, sparse_dims)
+    is_plain = type(perm) in (tuple, list) and set(map(type, perm)) == {int}
+    return _checked_permutation(tuple(perm) if is_plain else _integers(perm, "perm"), rank, sparse_dims)
+
+
+@lru_cache(maxsize=256)
+def _checked_permutation(perm: tuple[int, ...] | None, rank: int, sparse_dims: int | None) -> tuple[int, ...]:
+    """It is cached, because it takes as long as the sort of a few hundred entries."""
+    given = tuple(reversed(range(rank))) if perm is None else perm
     axes = tuple(axis + rank if axis < 0 else axis for axis in given)
     if sorted(axes) != list(range(rank)):
         raise InvalidArgumentError(f"perm is {given}, but must name each of the tensor's {rank} axes exactly once.")
@@ -33,6 +43,10 @@ def as_permutation(perm: Any, rank: int, sparse_dims: int | None = None) -> tupl
             f" axis sparse first: x.to_coo(sparse_dims={rank}), or sparse.convert(x).to_coo(sparse_dims={rank})."
         )
     return axes
+
+
+def inverse_of(perm: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(perm)), key=perm.__getitem__))
 
 
 def as_values(values: Any, name: str = "values") -> np.ndarray:
@@ -118,5 +132,6 @@ def _as_array(value: Any, name: str) -> np.ndarray:
 
 
 def _contiguous(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    is_ready = array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned
     # A view has a shape and a type of its own, whatever the caller does to those of the original.
-    return np.require(array, dtype, ("C", "A")).view()
+    return (array if is_ready else np.require(array, dtype, ("C", "A"))).view()

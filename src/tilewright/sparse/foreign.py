@@ -5,6 +5,8 @@ A bridge is a module with three functions: `convert(foreign)`, `export(ours)` an
 """
 
 import importlib
+import sys
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
@@ -22,14 +24,26 @@ def convert(foreign: Any) -> Any:
 
 
 def bridge_for(foreign: Any) -> ModuleType:
-    for base in type(foreign).__mro__:
+    module = _bridge_for_class(type(foreign))
+    if module is None or not hasattr(foreign, "shape"):
+        raise InvalidArgumentError(
+            f"A {type(foreign).__name__} is not a sparse tensor of Tilewright, SciPy, torch, Paddle or CuPy."
+            " sparse.from_dense makes one of an array."
+        )
+    return module
+
+
+def is_torch_tensor(x: object) -> bool:
+    return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
+
+
+@lru_cache(maxsize=64)
+def _bridge_for_class(kind: type) -> ModuleType | None:
+    for base in kind.__mro__:
         for package, library in _BRIDGES.items():
-            if f"{base.__module__}.".startswith(f"{package}.") and hasattr(foreign, "shape"):
+            if f"{base.__module__}.".startswith(f"{package}."):
                 return bridge(library)
-    raise InvalidArgumentError(
-        f"A {type(foreign).__name__} is not a sparse tensor of Tilewright, SciPy, torch, Paddle or CuPy."
-        " sparse.from_dense makes one of an array."
-    )
+    return None
 
 
 def bridge(library: str) -> ModuleType:

@@ -16,6 +16,8 @@ SMALL_BYTES = 8 << 20
 """Writes all over a result of this size stay in L3, beside the input: most CPUs have 16 MB or more."""
 ONE_TASK_SIZE = 400_000
 """On a matrix of fewer entries, a second thread gains nothing: it has to wake, and its cache is cold."""
+FEW_ENTRIES = 1 << 16
+"""One kernel sorts fewer COO entries than this. They are too few for two threads, and their keys fit L2."""
 
 # Each bucket is a stream of writes to every array. At 40 million entries on Zen 3, scattering to 128, 256, 512 and
 # 1024 buckets took 142, 160, 221 and 320 ms, while sorting the buckets took 103, 95, 90 and 80 ms.

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.sparse import foreign, native
-from tilewright.sparse.checks import as_permutation, as_values
+from tilewright.sparse.checks import as_permutation, as_values, inverse_of
 from tilewright.sparse.formats import entry_index
 from tilewright.sparse.ordering import permute, permute_dense_axes, positions
 from tilewright.sparse.tensors import CooTensor, SparseTensor
@@ -35,7 +35,7 @@ def transpose_grad(dy: AnyTensor, perm: Sequence[int] | None, *, threads: int | 
     tensor: Any = dy
     # An error must name the caller's perm, not its inverse.
     axes = as_permutation(perm, len(tensor.shape), dy.sparse_dims if isinstance(dy, SparseTensor) else None)
-    return transpose(dy, _inverse(axes), threads=threads)
+    return transpose(dy, inverse_of(axes), threads=threads)
 
 
 class TransposePlan:
@@ -55,33 +55,43 @@ class TransposePlan:
         """The transpose of `x`. For other values, the transpose is `result.with_values(plan.forward(values))`."""
         self._entries: CooTensor | None = None
 
-    def forward(self, values: ArrayLike) -> np.ndarray:
-        """The result's values, given values in the order in which `x` stores its own."""
-        array = as_values(values)
-        if array.shape != self._values_shape:
-            raise InvalidArgumentError(f"values has shape {array.shape}, but the plan is for {self._values_shape}.")
-        return self._move(permute_dense_axes(array, self.perm), inverse=False)
+    def forward(self, values: ArrayLike) -> Any:
+        """The result's values, given values in the order in which `x` stores its own.
 
-    def backward(self, gradient: ArrayLike) -> np.ndarray:
+        A torch tensor gives a torch tensor, under autograd.
+        """
+        array = _as_array_or_tensor(values, "values")
+        if (shape := tuple(array.shape)) != self._values_shape:
+            raise InvalidArgumentError(f"values has shape {shape}, but the plan is for {self._values_shape}.")
+        return self._move(array, inverse=False)
+
+    def backward(self, gradient: ArrayLike) -> Any:
         """The gradient of the values of `x`, from the gradient of either the result's values or the dense result.
 
         If the values and the dense result have one shape, `gradient` is taken to belong to the values.
         """
-        array = as_values(gradient, "gradient")
+        array = _as_array_or_tensor(gradient, "gradient")
         result = self.result
-        if array.shape != result.values.shape:
-            if array.shape != result.shape:
+        if (shape := tuple(array.shape)) != result.values.shape:
+            if shape != result.shape:
                 raise InvalidArgumentError(
-                    f"gradient has shape {array.shape}, but must have that of the result's values,"
+                    f"gradient has shape {shape}, but must have that of the result's values,"
                     f" {result.values.shape}, or that of the dense result, {result.shape}."
                 )
             entries = self._entries = self._entries or result.to_coo()
             array = array[np.newaxis][entry_index(entries)]
-        return self._move(permute_dense_axes(array, _inverse(self.perm)), inverse=True)
+        return self._move(array, inverse=True)
 
-    def _move(self, values: np.ndarray, inverse: bool) -> np.ndarray:
+    def _move(self, values: Any, inverse: bool) -> Any:
+        if foreign.is_torch_tensor(values):
+            return foreign.bridge("torch").move_values(values, self._order, self.perm, inverse, self._threads)
+        values = permute_dense_axes(values, inverse_of(self.perm) if inverse else self.perm)
         return native.move_rows(values, self._order, native.threads_for(len(values), self._threads), inverse=inverse)
 
 
-def _inverse(perm: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(sorted(range(len(perm)), key=perm.__getitem__))
+def _as_array_or_tensor(values: Any, name: str) -> Any:
+    if not foreign.is_torch_tensor(values):
+        return as_values(values, name)
+    if str(values.layout) != "torch.strided":
+        raise InvalidArgumentError(f"{name} is sparse, but must be a dense tensor, such as x.values().")
+    return values

@@ -39,14 +39,14 @@ def transpose(x: Any, perm: Any, sort: bool, threads: int | None) -> Any:
     axes = as_permutation(perm, x.ndim)
     if x.format in ("csr", "csc") and x.ndim == 2:
         result = permute(_compressed(x, is_for_transpose=axes == (1, 0)), axes, threads)
-        return type(x)((result.values, result.cols, result.crows), tuple(x.shape[axis] for axis in axes))
+        return type(x)((result.values, result.cols, result.crows), x.shape if axes == (0, 1) else x.shape[::-1])
     array = export(permute(convert(x), axes, threads, sort))
     return type(x)(array, blocksize=tuple(x.blocksize[axis] for axis in axes)) if x.format == "bsr" else type(x)(array)
 
 
 def _compressed(x: Any, is_for_transpose: bool = False) -> CsrTensor:
     """A CSR matrix as a `CsrTensor`, or a CSC matrix as that of its transpose. SciPy's arrays may have spare room."""
-    entries = x.indptr[-1]
+    entries = x.indptr.item(-1)
     shape = x.shape if x.format == "csr" else x.shape[::-1]
     crows = x.indptr
     cols = x.indices[:entries]
@@ -59,4 +59,5 @@ def _compressed(x: Any, is_for_transpose: bool = False) -> CsrTensor:
 
 
 def _is_contiguous(array: np.ndarray) -> bool:
-    return array.ndim == 1 and array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+    flags = array.flags
+    return array.ndim == 1 and flags.c_contiguous and flags.aligned and array.dtype.isnative

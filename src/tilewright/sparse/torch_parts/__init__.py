@@ -1,0 +1,1 @@
+"""The parts of the bridge to torch: patterns of entries, the forward sort, and autograd."""

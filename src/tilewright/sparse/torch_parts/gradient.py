@@ -1,0 +1,89 @@
+"""The transpose under torch's autograd.
+
+Its gradient is a linear map, whose own gradient is the same map the other way, so derivatives of any order work.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewright.sparse.torch_parts.patterns import Axes, Pattern, coo_tensor
+from tilewright.sparse.torch_parts.sampling import values_at
+from tilewright.sparse.torch_parts.sorting import Move, sorted_with_order
+
+
+class Carry(NamedTuple):
+    """Takes any tensor's elements at the entries of `source`, and moves them to those of `target`."""
+
+    source: Pattern
+    move: Move
+    target: Pattern
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.target.holding(self.move(values_at(tensor, self.source, self.move.threads)))
+
+    def adjoint(self) -> "Carry":
+        return Carry(self.target, self.move.adjoint(), self.source)
+
+
+def apply_linear(mapping: Move | Carry, tensor: torch.Tensor) -> torch.Tensor:
+    return _Linear.apply(mapping, tensor) if tensor.requires_grad and torch.is_grad_enabled() else mapping(tensor)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, mapping: Move | Carry, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.mapping = mapping
+        ctx.layout = tensor.layout
+        return mapping(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor | None) -> tuple[None, torch.Tensor | None]:
+        if upstream is None:
+            return None, None
+        if isinstance(ctx.mapping, Move):
+            upstream = upstream.to_dense()
+        gradient = apply_linear(ctx.mapping.adjoint(), upstream)
+        if gradient.layout != ctx.layout:
+            gradient = gradient.to_sparse_coo() if ctx.layout == torch.sparse_coo else gradient.to_dense()
+        return None, gradient
+
+
+class Transpose(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, perm: Axes, sort: bool, threads: int | None) -> torch.Tensor:
+        pattern, values, move, was_coalesced = sorted_with_order(x, perm, sort, threads)
+        result = pattern.holding(values)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x)
+        # These arrays count the result's edits. `result.t_()` would rewrite its indices where they lie.
+        ctx.pattern = Pattern.of(result, pattern.is_coalesced)
+        ctx.version = ctx.pattern.arrays[0]._version
+        ctx.move = move
+        ctx.was_coalesced = was_coalesced
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None, None]:
+        """The upstream gradient where `x` has entries. A sparse one may have any pattern."""
+        if upstream is None:
+            return None, None, None, None
+        (x,) = ctx.saved_tensors
+        may_repeat = x.is_sparse and not (ctx.pattern.is_coalesced or ctx.was_coalesced)
+        if may_repeat or ctx.pattern.arrays[0]._version != ctx.version:
+            carry = _sorted_again(x.detach(), ctx.move)
+        else:
+            carry = Carry(ctx.pattern, ctx.move.adjoint(), Pattern.of(x, ctx.was_coalesced))
+        return apply_linear(carry, upstream), None, None, None
+
+
+def _sorted_again(x: torch.Tensor, move: Move) -> Carry:
+    """The gradient's map, where the forward pass's order does not serve.
+
+    Each repeat of an index gets that index's whole gradient, so the index must appear only once in the gradient.
+    """
+    if x.is_sparse:
+        x = coo_tensor(x._indices(), x._values(), tuple(x.shape)).coalesce()
+    pattern, _, move, _ = sorted_with_order(x, move.perm, True, move.threads)
+    return Carry(pattern, move.adjoint(), Pattern.of(x, is_coalesced=True))

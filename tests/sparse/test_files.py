@@ -4,6 +4,7 @@ import bz2
 import gc
 import gzip
 import io
+import itertools
 import os
 import tracemalloc
 import zipfile
@@ -19,7 +20,7 @@ from hypothesis import strategies as st
 
 from tests.sparse.naive import as_csr, assert_is_transpose, assert_same, dense_of, random_coo
 from tilewright import Error, InvalidArgumentError, UnsupportedError, sparse
-from tilewright.sparse.files import text
+from tilewright.sparse.files import plain_text, text
 
 MATRICES = Path(__file__).parents[3] / "shared" / "matrices"
 needs_matrices = pytest.mark.skipif(not MATRICES.exists(), reason="needs LAGraph's matrices in ../shared/matrices")
@@ -43,8 +44,16 @@ SAVED_AS = {
 }
 
 
+@pytest.fixture(params=["numpy", "scipy"])
+def either_library(request, monkeypatch):
+    """Small tables go through SciPy too, or no table does."""
+    least = 0 if request.param == "scipy" else 1 << 60
+    monkeypatch.setattr(plain_text, "LEAST_CHARACTERS", least)
+    monkeypatch.setattr(plain_text, "LEAST_ROWS", least)
+
+
 @pytest.fixture
-def read(tmp_path):
+def read(tmp_path, either_library):
     def call(content, name="x.mtx"):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         return sparse.read(tmp_path / name)
@@ -123,6 +132,55 @@ def test_whole_numbers_spelt_as_reals_are_exact(read):
     assert_same(x, sparse.coo([[1], [0]], [2**53 + 1], (2, 2)))
 
 
+def words_near_numbers():
+    """Every word of up to four characters from those that numbers are made of, and some longer ones."""
+    short = ("".join(letters) for length in range(1, 5) for letters in itertools.product("1.-+e", repeat=length))
+    extremes = ["-0", "-0.0", "1e999", "-1e-999", "4.9e-324", "9007199254740993", "18446744073709551616", "007"]
+    return [*short, *extremes, "1.5-300", "1.5D+02", "1,5", "1.5e+3e2", "1.5f", "0x10", "1 2", "1\0", "-1.25E-07"]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "value_columns"),
+    [((9, 2**62), "f8", 1), ((9, 9), "i8", 1), ((9, 9), "u8", 1), ((9, 9), "f8", 2), ((2**62,) * 3, "f8", 1)],
+    ids=str,
+)
+def test_scipy_gets_only_what_it_reads_as_numpy_does(monkeypatch, sizes, dtype, value_columns):
+    monkeypatch.setattr(plain_text, "LEAST_CHARACTERS", 0)
+    row = np.dtype([("index", "i8", (len(sizes),)), ("value", dtype, (value_columns,))])
+    plain = ["1"] * (len(sizes) + value_columns)
+    taken = 0
+    for word, column in itertools.product(words_near_numbers(), range(len(plain))):
+        lines = [
+            " ".join(plain),
+            " " + "\t ".join([*plain[:column], word, *plain[column + 1 :]]),
+            " ".join(plain) + " ",
+        ]
+        if parsed := plain_text.parse("\n".join(lines) + "\n", sizes, np.dtype(dtype), value_columns):
+            taken += 1
+            expected = text._load(lines, row)
+            np.testing.assert_array_equal(parsed[0], expected["index"].T - 1, err_msg=word)
+            assert parsed[1].tobytes() == expected["value"].tobytes(), word
+    assert taken >= 8
+
+
+def test_the_grammar_holds_at_every_place_in_a_vector(target):
+    for shift in range(70):
+        lines = f"{'1' * (shift + 1)} 2 -3.5e+10\n" * 3
+        assert plain_text._count_plain_lines(lines.encode(), (False, False, True)) == 3
+        assert plain_text._count_plain_lines(lines.replace("e+", "+").encode(), (False, False, True)) == 0
+
+
+def test_a_large_file_may_have_odd_lines_among_plain_ones(read, monkeypatch):
+    monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 100)
+    lines = [f"{number} 2 {number}.5\n" for number in range(1, 200)]
+    lines[77] = "78 2 7.85D+1 % odd\n\n"
+    header = BANNER + "199 2 199\n"
+    assert read(header + "".join(lines)).values.tolist() == [number + 0.5 for number in range(1, 200)]
+    lines[150] = "151 2 1,5\n"
+    with pytest.raises(InvalidArgumentError, match="line 154: '1,5' is not a number"):
+        read(header + "".join(lines))
+
+
 def test_lines_are_counted_across_blocks(read, monkeypatch):
     monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 50)
     lines = ["1 2 3\n", "\n", "# comment\n"] * 30
@@ -170,7 +228,7 @@ def test_any_damage_gives_a_tensor_or_our_error(tmp_path_factory, name, place, n
 
 @pytest.mark.parametrize("dtype", [bool, "i1", "i8", "u8", "f2", ml_dtypes.bfloat16, "f4", "f8", "g", "c8", "c16"])
 @pytest.mark.parametrize("name", ["x.mtx", "x.mtx.gz", "x.tns", "x.tns.gz", "x.mtx.bz2", "x.npz"])
-def test_a_round_trip_is_exact(tmp_path, name, dtype):
+def test_a_round_trip_is_exact(tmp_path, either_library, name, dtype):
     bits = np.random.default_rng(0).integers(0, 2 if dtype is bool else 256, 99 * np.dtype(dtype).itemsize, np.uint8)
     values = np.arange(99, dtype=dtype) / 7 if dtype == "g" else bits.view(dtype)
     with np.errstate(invalid="ignore"):
@@ -243,7 +301,7 @@ def test_a_name_with_a_null_character_is_refused():
 
 
 @needs_matrices
-def test_real_matrices(tmp_path):
+def test_real_matrices(tmp_path, either_library):
     paths = sorted(MATRICES.glob("*.mtx"))
     assert paths
     for path in paths:

@@ -20,6 +20,7 @@ from tilewright.routines.fingerprint import Fingerprinter
 from tilewright.runtime.planner import Settings
 from tilewright.runtime.workspace import Workspaces
 from tilewright.sparse import native, schedule
+from tilewright.sparse.files import plain_text
 
 IMAGE = random(1, 19, 9, 11)
 ROWS = random(6, 37)
@@ -185,6 +186,7 @@ def sparse_tensors():
     transpose("csr", (9, 7), (1, 0))
     transpose("coo", (9, 7), (1, 0))
     assert native.merged_places(np.int64([1, 3]), np.int64([0, 3, 4]), threads=1).tolist() == [2, 1, 2]
+    assert plain_text._count_plain_lines(b"1 -2.5e3\n" * 9, (False, True)) == 9
     with mock.patch.multiple(schedule, ONE_TASK_SIZE=0, FEW_ENTRIES=0):
         transpose("csr", (900, 700), (1, 0), entries=70_000)
         transpose("coo", (90, 70), (1, 0), is_sorted=True)

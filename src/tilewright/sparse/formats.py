@@ -11,12 +11,19 @@ from tilewright.sparse.ordering import permute
 
 
 def to_dense(x: SparseArrays) -> np.ndarray:
-    entries = _summed(to_coo(x))
+    entries = to_coo(x)
     try:
         dense = np.zeros(x.shape, x.dtype)
     except (MemoryError, ValueError) as error:
         raise OutOfMemoryError(f"A dense {x.dtype} array of shape {x.shape} cannot be made: {error}") from None
-    dense[np.newaxis][entry_index(entries)] = entries.values
+    if entries.values.size:
+        sparse_dims = entries.sparse_dims
+        places = np.zeros(x.nnz, np.intp)
+        for index, size in zip(entries.indices, x.shape):
+            places *= size
+            places += index
+        with np.errstate(all="ignore"):
+            np.add.at(dense.reshape(-1, *x.shape[sparse_dims:]), places, entries.values)
     return dense
 
 

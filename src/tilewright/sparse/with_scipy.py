@@ -9,6 +9,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.sparse.checks import INT32, INT64, as_permutation
 from tilewright.sparse.ordering import permute
 from tilewright.sparse.tensors import CooTensor, CsrTensor, SparseTensor
+from tilewright.support.internals import scipy_compressed_like
 
 
 def convert(x: Any) -> SparseTensor:
@@ -39,7 +40,8 @@ def transpose(x: Any, perm: Any, sort: bool, threads: int | None) -> Any:
     axes = as_permutation(perm, x.ndim)
     if x.format in ("csr", "csc") and x.ndim == 2:
         result = permute(_compressed(x, is_for_transpose=axes == (1, 0)), axes, threads)
-        return type(x)((result.values, result.cols, result.crows), x.shape if axes == (0, 1) else x.shape[::-1])
+        shape = x.shape if axes == (0, 1) else x.shape[::-1]
+        return scipy_compressed_like(x, result.values, result.cols, result.crows, shape)
     array = export(permute(convert(x), axes, threads, sort))
     return type(x)(array, blocksize=tuple(x.blocksize[axis] for axis in axes)) if x.format == "bsr" else type(x)(array)
 

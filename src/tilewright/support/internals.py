@@ -1,9 +1,11 @@
-"""What relies on the private parts of Python, NumPy, onnx and llvmlite. Check this file at their new releases.
+"""What relies on the private parts of Python, NumPy, SciPy, onnx and llvmlite. Check this file at their new releases.
 
 | Library | What is assumed | If that stops being true |
 |---|---|---|
 | Python | `os.environ` keeps its variables in the dict `_data`. | A small `tw.conv` takes 2 µs longer. |
 | NumPy | An array's data pointer follows its object header. | Nothing runs. Its C interface fixes this. |
+| SciPy | A CSR or CSC array has only the fields in `_SCIPY_FIELDS`. | A sparse transpose takes 8 µs longer. |
+| SciPy | The two steps of `mmread` | A large Matrix Market file takes half as long again to read. |
 | onnx | `onnx_ml_pb2.py` can be loaded by itself. | Without that file, all of onnx is imported. |
 | llvmlite | `_version.py` names its release. | Cached kernels outlive an upgrade of LLVM. |
 | llvmlite | Where its lock is | A fork, an exit or Ctrl-C during a call to LLVM is less safe. |
@@ -37,6 +39,8 @@ _READ_ONLY_LLVM_MAPPING = r"(?m)^(\w+)-(\w+) r-[x-]p .*/libllvmlite[^/\n]*\n((?:
 _WRITTEN_KILOBYTES = r"(?m)^(?:Anonymous|Swap): +(\d+) kB"
 # Word `id(x) // 8` is the first field after the head of the object x, where an array has its data's address.
 _FIRST_FIELDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_uint64))
+_SCIPY_FIELDS = {"_shape", "maxprint", "data", "indices", "indptr"}
+_SCIPY_FIELDS_AND_FLAGS = {*_SCIPY_FIELDS, "_has_canonical_format", "_has_sorted_indices"}
 
 
 def address_of(array: "np.ndarray") -> int:
@@ -53,6 +57,31 @@ def environment_watcher(*names: str) -> Callable[[], tuple[object, ...]]:
         return tuple(map(os.environ.get, names) if variables is None else map(variables.get, keys))
 
     return watch
+
+
+def scipy_compressed_like(like: Any, data: Any, indices: Any, indptr: Any, shape: tuple[int, ...]) -> Any:
+    """`type(like)((data, indices, indptr), shape)` for valid arrays, without its slow checks."""
+    kind: Any = type(like)
+    is_known = kind.__module__.startswith("scipy.") and _SCIPY_FIELDS <= vars(like).keys() <= _SCIPY_FIELDS_AND_FLAGS
+    # The constructor widens indices that cannot hold the shape.
+    if not is_known or max(shape) >> 31:
+        return kind((data, indices, indptr), shape)
+    result = object.__new__(kind)
+    vars(result).update(_shape=shape, maxprint=like.maxprint, data=data, indices=indices, indptr=indptr)
+    return result
+
+
+def scipy_read_coordinates(stream: Any) -> tuple[Any, tuple[Any, Any]]:
+    """The values, rows and columns in a Matrix Market stream. `mmread` would start a pool of threads for each call."""
+    io = forking.imported("scipy.io")
+    open_cursor = _attribute_or_none(io, "_fast_matrix_market._get_read_cursor")
+    read_body = _attribute_or_none(io, "_fast_matrix_market._read_body_coo")
+    if open_cursor is None or read_body is None:
+        matrix = io.mmread(stream, spmatrix=False)
+        return matrix.data, matrix.coords
+    cursor, _ = open_cursor(stream, parallelism=1)
+    (values, coordinates), _ = read_body(cursor)
+    return values, coordinates
 
 
 @cache

@@ -6,6 +6,9 @@ chunk's counter for column c is `out_crows[c + 1]`, so that cursor stops where r
 No index is trusted, even on its second reading: another thread may have changed it since the first.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 
 from tilewright.jit import INT64, Builder, Status, Value, View
@@ -19,45 +22,13 @@ _COUNTED_AT_ONCE = 16
 # A stretch of entries is scattered in the way that suits a sample of its first ones.
 _STRETCH = 1 << 14
 _SAMPLE = 256
-# The rows of this many entries are marked at a time, in a few kilobytes of L1.
-_BLOCK = 1024
-_MOVED_AT_ONCE = 4
 # How many entries ahead to prefetch: the columns while counting, and the result while it is filled roughly in order.
 _INPUT_LEAD = 1024
 _OUTPUT_LEAD = 2048
 # Scattered writes are each fetched this many entries ahead, which halved the time of a uniform matrix.
 _LOOKAHEAD = 16
-# A result of this many entries stays in L2, where fetching ahead only costs.
-_CACHED_ENTRIES = 50_000
-
-
-class _RowMarks:
-    """Gives each entry its row. A loop over each row's few entries would end in a branch that cannot be predicted.
-
-    In a block of entries, each row marks its first entry with its number. An entry's row is the largest mark so far,
-    so the marks of earlier blocks need no clearing.
-    """
-
-    def __init__(self, k: Builder, index: np.dtype, start_row: Value) -> None:
-        self._k = k
-        self.marks = k.local(index, _BLOCK)
-        self._unmarked = k.variable(start_row)
-        self._row = k.variable(k.constant(0, index))
-
-    def mark(self, crows: View, stop_row: Value, first: Value, last: Value) -> None:
-        """Mark the rows that start from entry `first` to `last`. An empty row's mark gives way to the next row's."""
-        with self._k.repeat() as leave_if:
-            row = self._unmarked.value
-            leave_if(row >= stop_row)
-            offset = crows.load(row).astype(INT64) - first
-            leave_if(~offset.within(last - first))
-            self.marks.store(offset, value=row.astype(self.marks.dtype))
-            self._unmarked.value = row + 1
-
-    def advance(self, offset: Value) -> Value:
-        """The row of the next entry, which lies `offset` into the block."""
-        self._row.value = self._k.maximum(self._row.value, self.marks.load(offset))
-        return self._row.value
+# The result of this many entries stays in L2 or L3. On Zen 5, fetching it ahead took a fifth longer.
+_CACHED_ENTRIES = 1 << 18
 
 
 class _Transpose:
@@ -125,22 +96,19 @@ class _Transpose:
                 before.value += ends.shuffle([self._lanes - 1] * self._lanes)
 
     def scatter(self, start_row: Value, stop_row: Value, cursors: View) -> None:
+        """Move the entries. Each loop is a subroutine: inline, it would spill registers, and be a tenth slower."""
         k = self._k
-        stop = self._start_of(stop_row)
-        rows = _RowMarks(k, self._index, start_row)
-        self._fill(rows.marks, k.index(_BLOCK), 0)
-        with k.loop(self._start_of(start_row), stop, _STRETCH) as start:
-            end = k.minimum(start + _STRETCH, stop)
-            is_scattered = k.variable(self.entries > _CACHED_ENTRIES)
-            with k.when(is_scattered.value):
-                is_scattered.value = self._is_scattered(start, end, cursors)
-            with k.loop(start, end, _BLOCK) as first:
-                last = k.minimum(first + _BLOCK, end)
-                rows.mark(self._crows, stop_row, first, last)
-                with k.when(is_scattered.value):
-                    self._scatter_with_lookahead(first, last, rows, cursors)
-                with k.when(~is_scattered.value):
-                    self._scatter_locally(first, last, rows, cursors)
+        is_small = self.entries <= _CACHED_ENTRIES
+        with k.when(is_small), k.subroutine():
+            self._scatter_locally((start_row, stop_row), cursors, prefetches=False)
+        stretch_rows = k.maximum(_STRETCH * self.rows // k.maximum(self.entries, 1), 1)
+        with k.when(~is_small), k.loop(start_row, stop_row, stretch_rows) as row:
+            rows = (row, k.minimum(row + stretch_rows, stop_row))
+            is_scattered = self._is_scattered(self._start_of(row), self._start_of(rows[1]), cursors)
+            with k.when(is_scattered), k.subroutine():
+                self._scatter_with_lookahead(rows, cursors)
+            with k.when(~is_scattered), k.subroutine():
+                self._scatter_locally(rows, cursors, prefetches=True)
 
     def _is_scattered(self, start: Value, stop: Value, cursors: View) -> Value:
         """Whether few of the first entries go to a line that an earlier one went to, by a model of a small cache."""
@@ -156,34 +124,40 @@ class _Transpose:
             lines.store(slot, value=line)
         return misses.value > 2 * _SAMPLE // 3
 
-    def _scatter_with_lookahead(self, first: Value, last: Value, rows: _RowMarks, cursors: View) -> None:
+    def _scatter_with_lookahead(self, rows: tuple[Value, Value], cursors: View) -> None:
         k = self._k
-        with k.loop(first, last) as position:
+        with self._each_row(*rows) as (row, first, end), k.loop(first, end) as position:
             later = k.minimum(position + _LOOKAHEAD, self.entries - 1)
             later_place = cursors.load(self._column(later)).astype(INT64)
             for output in (self._out_cols, self._out_values):
                 output.prefetch(later_place, level=1, write=True)
-            self._move(position, rows.advance(position - first), cursors)
+            self._move(position, row, cursors)
 
-    def _scatter_locally(self, first: Value, last: Value, rows: _RowMarks, cursors: View) -> None:
+    def _scatter_locally(self, rows: tuple[Value, Value], cursors: View, prefetches: bool) -> None:
         k = self._k
-        whole = last - (last - first) % _MOVED_AT_ONCE
-        with k.loop(first, whole, _MOVED_AT_ONCE) as position:
-            for output in (self._out_cols, self._out_values):
-                output.prefetch(position + _OUTPUT_LEAD, level=1, write=True)
-            for step in range(_MOVED_AT_ONCE):
-                self._move(position + step, rows.advance(position - first + step), cursors)
-        with k.loop(whole, last) as position:
-            self._move(position, rows.advance(position - first), cursors)
+        with self._each_row(*rows) as (row, first, end):
+            for output in (self._out_cols, self._out_values) if prefetches else ():
+                output.prefetch(first + _OUTPUT_LEAD, level=1, write=True)
+            with k.loop(first, end) as position:
+                self._move(position, row, cursors)
 
     def _move(self, position: Value, row: Value, cursors: View) -> None:
         column = self._column(position)
-        value = self._values.load(position)
-        place = cursors.load(column).astype(INT64)
+        cursor = cursors.load(column)
+        cursors.store(column, value=cursor + 1)
+        place = cursor.astype(np.dtype(f"u{self._index.itemsize}")).astype(INT64)
         check_index(self._k, place, self.entries)
-        self._out_cols.store(place, value=row)
-        self._out_values.store(place, value=value)
-        cursors.store(column, value=(place + 1).astype(self._index))
+        self._out_cols.store(place, value=row.astype(self._index))
+        self._out_values.store(place, value=self._values.load(position))
+
+    @contextmanager
+    def _each_row(self, start_row: Value, stop_row: Value) -> Iterator[tuple[Value, Value, Value]]:
+        """A loop that gives each row, its first entry and its end."""
+        first = self._k.variable(self._start_of(start_row))
+        with self._k.loop(start_row, stop_row) as row:
+            end = self._start_of(row + 1)
+            yield row, first.value, end
+            first.value = end
 
     def _start_of(self, row: Value) -> Value:
         position = self._crows.load(row).astype(INT64)

@@ -1,4 +1,4 @@
-"""Tables of numbers in text files: NumPy parses them block by block, and a fault is traced to its line."""
+"""Tables of numbers in text files: they are parsed block by block, and a fault is traced to its line."""
 
 import contextlib
 import io
@@ -8,21 +8,28 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from decimal import Decimal, InvalidOperation
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from tilewright.dtypes import named_dtype
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.sparse.checks import INT32, INT32_MAX, INT64, INT64_MAX
+from tilewright.sparse.files import plain_text
 
 _BLOCK_CHARACTERS = 1 << 20
-_BLOCK_ROWS = 1 << 16
+_BLOCK_ROWS = 1 << 18
 # Header lines are read one by one, which is slow.
 _MOST_HEADER_LINES = 100_000
 _COMMENT = re.compile(r"[%#].*")
 _NOTE = re.compile(r"\s*[%#]\s*tilewright:((?:\s+\w+=\S*)+)\s*")
 _TYPE_NAMES = re.compile(r"bool|u?int(8|16|32|64)|bfloat16|float(16|32|64|128)|complex(64|128|256)")
+
+
+class _Entries(NamedTuple):
+    indices: list[np.ndarray]
+    """The indices on each axis, counted from 0."""
+    values: np.ndarray
 
 
 class Text:
@@ -75,35 +82,60 @@ class Text:
         Return the indices, counted from 0, and the values. `count` is how many lines the header claims, but memory
         is taken only for the lines that are really there.
         """
-        row = np.dtype([("index", INT64, (len(sizes),)), ("value", _parsed_type(dtype), (value_columns,))])
-        indices = [np.empty((len(sizes), 0), INT32)]
-        values = [np.empty(0, dtype)]
+        blocks: list[_Entries] = []
         total = 0
-        for first_number, lines in self._blocks(first_line):
-            rows = self._parse(lines, first_number, row)
-            converted = _as_values(rows["value"], dtype)
-            if fault := _first_fault(rows, converted, sizes, None if count is None else count - total):
-                numbers = (number for number, line in enumerate(lines, first_number) if line.strip())
-                raise self.error(fault[1], next(itertools.islice(numbers, fault[0], None)))
-            index = rows["index"].T - 1
-            indices.append(index.astype(INT32) if index.max(initial=0) <= INT32_MAX else index)
-            values.append(converted)
-            total += len(rows)
+        for block in self._blocks(first_line):
+            room = None if count is None else count - total
+            entries = self._plain_entries(block, sizes, dtype, value_columns, room)
+            blocks.append(entries or self._any_entries(block, sizes, dtype, value_columns, room))
+            total += len(blocks[-1].values)
         if count is not None and total < count:
             raise self.error(f"the file ends after {total} entries, but its header says {count}.")
-        return np.concatenate(indices, axis=1), np.concatenate(values)
+        rows = [index for block in blocks for index in block.indices]
+        is_narrow = max(sizes, default=0) <= INT32_MAX or all(index.max(initial=0) <= INT32_MAX for index in rows)
+        indices = np.empty((len(sizes), total), INT32 if is_narrow else INT64)
+        for axis, out in enumerate(indices if blocks else ()):
+            np.concatenate([block.indices[axis] for block in blocks], out=out)
+        return indices, np.concatenate([np.empty(0, dtype), *(block.values for block in blocks)])
 
-    def _blocks(self, first_line: str) -> Iterator[tuple[int, list[str]]]:
-        """Lists of lines without their comments, each with the number of its first line."""
+    def _blocks(self, first_line: str) -> Iterator[str]:
+        """Pieces of whole lines, each with its line feed. Whoever parses a piece adds its lines to `number`."""
         self.number -= bool(first_line)
         while block := first_line + self._stream.read(_BLOCK_CHARACTERS):
             first_line = ""
             rest = self._stream.readline(_BLOCK_CHARACTERS)
+            if len(rest) >= _BLOCK_CHARACTERS:
+                self._check_length(rest, self.number + block.count("\n") + 1)
             # DOS tools end a file with Ctrl-Z.
-            lines = _COMMENT.sub("", (block + rest).rstrip("\x1a").removesuffix("\n")).split("\n")
-            self.number += len(lines)
-            self._check_length(rest, self.number)
-            yield self.number - len(lines) + 1, lines
+            block = (block + rest).rstrip("\x1a")
+            yield block if block.endswith("\n") else block + "\n"
+
+    def _plain_entries(
+        self, block: str, sizes: Sequence[int], dtype: np.dtype, value_columns: int, room: int | None
+    ) -> _Entries | None:
+        """The entries of a block that is plainly spelt and has no fault, or else None."""
+        if (parsed := plain_text.parse(block, sizes, _parsed_type(dtype), value_columns)) is None:
+            return None
+        indices, columns = parsed
+        values = _as_values(columns, dtype)
+        if (room is not None and len(values) > room) or _changed_values(columns, values).size:
+            return None
+        self.number += len(values)
+        return _Entries(indices, values)
+
+    def _any_entries(
+        self, block: str, sizes: Sequence[int], dtype: np.dtype, value_columns: int, room: int | None
+    ) -> _Entries:
+        lines = _COMMENT.sub("", block.removesuffix("\n")).split("\n")
+        first_number = self.number + 1
+        self.number += len(lines)
+        row = np.dtype([("index", INT64, (len(sizes),)), ("value", _parsed_type(dtype), (value_columns,))])
+        rows = self._parse(lines, first_number, row)
+        values = _as_values(rows["value"], dtype)
+        if fault := _first_fault(rows, values, sizes, room):
+            numbers = (number for number, line in enumerate(lines, first_number) if line.strip())
+            raise self.error(fault[1], next(itertools.islice(numbers, fault[0], None)))
+        return _Entries(list(rows["index"].T - 1), values)
 
     def _check_length(self, line: str, number: int) -> None:
         if len(line) >= _BLOCK_CHARACTERS:
@@ -132,15 +164,20 @@ def write_note(file: BinaryIO, marker: str, dtype: np.dtype, **notes: object) ->
 
 
 def write_table(file: BinaryIO, indices: np.ndarray, values: np.ndarray) -> None:
+    # The shortest digits of the float64 form are exact for any reader, which those of a float32 are not.
+    wide_type = np.result_type(values.dtype, np.complex128) if values.dtype.kind == "c" else _parsed_type(values.dtype)
     for start in range(0, len(values), _BLOCK_ROWS):
-        block = values[start : start + _BLOCK_ROWS]
-        parts = (block.real, block.imag) if block.dtype.kind == "c" else (block,)
-        columns = (indices[:, start : start + _BLOCK_ROWS].astype(INT64) + 1).tolist()
-        # The shortest digits of the float64 form are exact for any reader, which those of a float32 are not.
+        block = slice(start, start + _BLOCK_ROWS)
         with np.errstate(invalid="ignore"):
-            columns += [part.astype(_parsed_type(values.dtype)).tolist() for part in parts]
-        line = " ".join(["%s"] * len(columns)) + "\n"
-        file.write("".join([line % numbers for numbers in zip(*columns)]).encode())
+            entries = indices[:, block], values[block].astype(wide_type, copy=False)
+        file.write(plain_text.spelt(*entries) or _spelt(*entries))
+
+
+def _spelt(indices: np.ndarray, values: np.ndarray) -> bytes:
+    parts = (values.real, values.imag) if values.dtype.kind == "c" else (values,)
+    columns = (indices.astype(INT64) + 1).tolist() + [part.tolist() for part in parts]
+    line = " ".join(["%s"] * len(columns)) + "\n"
+    return "".join([line % numbers for numbers in zip(*columns)]).encode()
 
 
 def _load(lines: list[str], row: np.dtype) -> np.ndarray:
@@ -174,6 +211,8 @@ def _parsed_type(dtype: np.dtype) -> np.dtype:
 
 
 def _as_values(columns: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if columns.shape[1] == 1 and columns.dtype == dtype:
+        return np.ascontiguousarray(columns[:, 0])
     values = np.ones(len(columns), dtype)
     with np.errstate(all="ignore"):
         if columns.shape[1] == 2:
@@ -181,6 +220,11 @@ def _as_values(columns: np.ndarray, dtype: np.dtype) -> np.ndarray:
         elif columns.shape[1] == 1:
             values[:] = columns[:, 0]
     return values
+
+
+def _changed_values(columns: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The positions of the integers that the type of `values` does not hold."""
+    return np.flatnonzero(values != columns[:, 0] if values.dtype.kind in "biu" and columns.size else [])
 
 
 def _first_fault(
@@ -193,9 +237,8 @@ def _first_fault(
     for row, axis in np.argwhere((index < 1) | (index > np.array(sizes, INT64)))[:1]:
         rule = "indices count from 1" if index[row, axis] < 1 else f"the size of that axis is {sizes[axis]}"
         faults.append((row, f"column {axis + 1} has the index {index[row, axis]}, but {rule}."))
-    if values.dtype.kind in "biu" and rows["value"].size:
-        for row in np.flatnonzero(values != rows["value"][:, 0])[:1]:
-            faults.append((row, f"the value {rows['value'][row, 0]} does not fit {values.dtype}."))
+    for row in _changed_values(rows["value"], values)[:1]:
+        faults.append((row, f"the value {rows['value'][row, 0]} does not fit {values.dtype}."))
     return min(faults, default=None)
 
 

@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
+import onnxruntime
+from onnx import version_converter
 from onnxruntime import quantization
 
 STATIC_FORMS: dict[str, dict[str, Any]] = {
@@ -19,6 +22,8 @@ STATIC_FORMS: dict[str, dict[str, Any]] = {
         "activation_type": quantization.QuantType.QUInt8,
     },
 }
+# The first opset whose quantisers take a scale for each filter.
+_LEAST_OPSET = 13
 
 
 class _Samples(quantization.CalibrationDataReader):
@@ -27,6 +32,22 @@ class _Samples(quantization.CalibrationDataReader):
 
     def get_next(self) -> dict[str, np.ndarray] | None:
         return next(self._samples, None)
+
+
+def prepared(source: bytes) -> bytes:
+    """The model as ONNX Runtime advises before quantising: with its constants and batch norms folded."""
+    model = onnx.load_from_string(source)
+    if any(opset.domain == "" and opset.version < _LEAST_OPSET for opset in model.opset_import):
+        source = version_converter.convert_version(model, _LEAST_OPSET).SerializeToString()
+
+    def fold(given: Path, result: Path) -> None:
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(result)
+        options.log_severity_level = 3
+        onnxruntime.InferenceSession(given, options, ["CPUExecutionProvider"])
+
+    return _converted(source, fold)
 
 
 def static(source: bytes, samples: Iterable[dict[str, np.ndarray]], **options: Any) -> bytes:

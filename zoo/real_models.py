@@ -2,7 +2,6 @@
 
 import io
 import statistics
-import tempfile
 from importlib.resources import files
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import onnxruntime
 from examples.demo import read_photo
 from examples.timm_resnet import download, fetch_resnet
 from tilewright.cli.files.inputs import Feeds
+from zoo import quantising
 from zoo.programs import page_pixels
 from zoo.shipped import SHIPPED, model_path
 
@@ -43,12 +43,7 @@ _PASSAGE = """
 
 def resnet(name: str) -> bytes:
     """timm's model, with each batch norm folded into its convolution, as ONNX Runtime advises before quantising."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    with tempfile.TemporaryDirectory() as folder:
-        options.optimized_model_filepath = str(path := Path(folder, "folded.onnx"))
-        onnxruntime.InferenceSession(fetch_resnet(f"timm/{name}.a1_in1k"), options, ["CPUExecutionProvider"])
-        return path.read_bytes()
+    return quantising.prepared(fetch_resnet(f"timm/{name}.a1_in1k"))
 
 
 def photos() -> tuple[np.ndarray, np.ndarray]:

@@ -1,11 +1,15 @@
 """Tiles of sums that are requantised and looked up several vectors at a time."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from tests.launch import launch
 from tilewright.jit import FLOAT32, INT8, TABLE, UINT8, current_target
+from tilewright.jit.kernel import assembly, trace
+from tilewright.jit.target import AVX2, AVX512, NEON
 from tilewright.kernels.elementwise.apply import Access, elementwise
 from tilewright.kernels.elementwise.epilogue import EpilogueOperand, EpilogueOptions, Output, TileRow
 from tilewright.kernels.elementwise.formula import Formula
@@ -62,6 +66,17 @@ def test_rounding_saturates_and_takes_nan_for_the_lowest_level(target, dtype):
     options = (Formula.of("nearest_level", 1, dtype), ((FLOAT32, Access.CONTIGUOUS),), 1)
     launch(elementwise, *options, x0=steps, out=out, rows=1, columns=out.size, total_rows=1)
     assert_array_equal(out, rounded(steps, np.iinfo(dtype).min, np.iinfo(dtype).max))
+
+
+@pytest.mark.parametrize(
+    ("cpu", "instructions"),
+    [(AVX512, {"vpackuswb": 1, "vperm[it]2w": 4}), (AVX2, {"vpackuswb": 1, "vpshufb": 16}), (NEON, {"tbx": 4})],
+    ids=["avx512", "avx2", "neon"],
+)
+def test_four_vectors_are_narrowed_and_looked_up_as_one(cpu, instructions):
+    formula = Formula.of("nearest_level", 1, UINT8).then(Formula.of("look_up", 2))
+    text = assembly(trace(cpu, one_tile, EpilogueOptions(formula, (EpilogueOperand(TABLE, False, False),)), 1, 4))
+    assert {name: len(re.findall(rf"\t{name}\s", text)) for name in instructions} == instructions
 
 
 def test_every_level_is_looked_up_in_every_lane(target):

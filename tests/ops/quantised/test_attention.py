@@ -52,6 +52,11 @@ def test_ragged_sizes(target):
         check_is_one_step(graph, attention(graph, sizes))
 
 
+def test_a_left_operand_of_signed_bytes(signed_bytes):
+    graph = Graph()
+    check_is_one_step(graph, attention(graph, (7, 45, 15, 21), U8([3, 250, 2, 77])))
+
+
 @pytest.mark.parametrize("zeros", [(0, 255, 3, 255), (255, 0, 1, 0), (128, 128, 0, 128)])
 @pytest.mark.parametrize("dtype", [U8, S8])
 def test_any_zero_points(dtype, zeros):

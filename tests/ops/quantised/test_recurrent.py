@@ -63,6 +63,12 @@ def test_symmetric_weights(target, batch):
     assert_matches(model(x), expected)
 
 
+def test_a_left_operand_of_signed_bytes(signed_bytes):
+    x = random(5, 2, INPUTS)
+    model, expected = layer(x, np.int8, by_gate=False)
+    assert_matches(model(x), expected)
+
+
 @pytest.mark.parametrize(("dtype", "by_gate"), [(np.int8, True), (np.uint8, False), (np.uint8, True)])
 def test_scales_and_zero_points_of_any_form(dtype, by_gate):
     x = random(5, 2, INPUTS)

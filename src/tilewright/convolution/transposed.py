@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import NamedTuple
 
-from tilewright.convolution.algorithm import Algorithm, Cost, Operands
+from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
 from tilewright.convolution.geometry import Window, slide
 from tilewright.convolution.pointwise import Pointwise
 from tilewright.convolution.problem import Problem
@@ -74,20 +75,24 @@ def has_separate_blocks(problem: Problem) -> bool:
 
 
 def block_candidates(problem: Problem, target: Target, phase_choices: Sequence[Choice]) -> list[Candidate]:
-    """The two ways to run a problem of typical sizes that `has_separate_blocks`."""
-    forms: list[tuple[str, str, Build]] = [
-        (phase_choices[0].name, "by phases", partial(ByPhases, choices=phase_choices)),
-        ("pointwise", "all phases at once", OneProduct),
+    """The ways to run a problem of typical sizes that `has_separate_blocks`. A quantised one has one in each format."""
+    forms: list[tuple[str, str, Build, Problem]] = [
+        (phase_choices[0].name, "by phases", partial(ByPhases, choices=phase_choices), problem)
     ]
+    for number_format in problem.offered_formats if problem.quantisation else [None]:
+        forms.append(("pointwise", "all phases at once", OneProduct, replace(problem, chosen_format=number_format)))
     listed = []
-    for name, form, build in forms:
-        algorithm = build(problem, target)
-        listed.append(Candidate(name, form, build, algorithm, algorithm.cost().cycles))
+    for name, form, build, variant in forms:
+        with suppress(NotApplicable):
+            algorithm = build(variant, target)
+            listed.append(Candidate(name, form, build, algorithm, algorithm.cost().cycles))
     return listed
 
 
 class ByPhases(Algorithm):
     """A transposed convolution as its phases in turn, each by the algorithm that was chosen for it."""
+
+    takes_integers = True
 
     def __init__(self, problem: Problem, target: Target, choices: Sequence[Choice]) -> None:
         super().__init__(problem, target)
@@ -108,6 +113,8 @@ class OneProduct(Algorithm):
     It wins where a phase has so few channels that most lanes would be idle.
     """
 
+    takes_integers = True
+
     def cost(self) -> Cost:
         problem = self.problem
         target = self.target
@@ -116,12 +123,14 @@ class OneProduct(Algorithm):
         columns = math.prod(window.taps) * problem.out_channels
         pixels = slide(window.size, (1,) * window.rank)
         multiplying = Pointwise(replace(problem, out_channels=columns, window=pixels, sparsity=None), target).cost()
-        vectors = ceil_div(window.taps[-1] * problem.out_channels, target.lanes(problem.dtype))
+        sums_type = problem.number_format.result_type
+        sums_bytes = problem.pixels * problem.out_channels * sums_type.itemsize
+        vectors = ceil_div(window.taps[-1] * problem.out_channels, target.lanes(sums_type))
         runs = problem.pixels // window.taps[-1]
         moving = runs * (timings.gather_run_cycles + 2 * vectors * timings.gather_vector_cycles)
         return multiplying._replace(
             arithmetic_cycles=multiplying.arithmetic_cycles + moving,
-            data_bytes=multiplying.data_bytes + 4 * problem.output_bytes,
+            data_bytes=multiplying.data_bytes + 4 * sums_bytes,
         )
 
     def lower(self, planner: Planner, operands: Operands) -> None:
@@ -132,12 +141,13 @@ class OneProduct(Algorithm):
         pixels = math.prod(x.shape[:-1])
         block = (*window.taps, problem.out_channels)
         columns = weights.transposed((0, rank + 1, *range(1, rank + 1), rank + 2))
-        blocks = planner.empty((*x.shape[:-1], math.prod(block)), x.dtype)
+        blocks = planner.empty((*x.shape[:-1], math.prod(block)), problem.number_format.result_type)
         factors = reshaped(planner, columns, (1, problem.channels, blocks.shape[-1]))
-        multiply(planner, as_rows(planner, x, (1, pixels, problem.channels)), factors, blocks, Epilogue())
+        rows = as_rows(planner, x, (1, pixels, problem.channels))
+        multiply(planner, rows, factors, blocks, Epilogue(), problem.number_format, operands.zero_point)
         order = [0, *(axis for first in range(1, rank + 1) for axis in (first, first + rank)), 2 * rank + 1]
         interleaved = blocks.view((*x.shape[:-1], *block)).transposed(order)
-        sums = out if out.dtype == x.dtype else planner.empty(out.shape, x.dtype)
+        sums = out if out.dtype == blocks.dtype else planner.empty(out.shape, blocks.dtype)
         copy(planner, interleaved, sums.view(interleaved.shape))
         if epilogue.formula.terms:
             apply(planner, epilogue.formula, [sums, *epilogue.operands], out)

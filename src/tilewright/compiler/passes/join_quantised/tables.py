@@ -112,7 +112,7 @@ def _composed(node: Node, functions: dict[int, _Function], editor: Editor) -> _F
     is_costly = type(operator).__name__ not in _CHEAP or (rounds and is_rounded)
     return _Function(
         sources[0].levels,
-        operator.evaluate(*inputs).reshape(_EVERY_LEVEL.shape),
+        np.broadcast_to(operator.evaluate(*inputs).ravel(), _EVERY_LEVEL.shape),
         ops=tuple(dict.fromkeys([*(op for source in sources for op in source.ops), *node.ops]))[:MOST_OPS],
         rank=max(number_ranks + [source.rank for source in sources]),
         is_rounded=rounds or is_rounded,

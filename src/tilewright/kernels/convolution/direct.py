@@ -46,7 +46,7 @@ def direct(k: Builder, gemm: Gemm, rank: int, has_depth_blocks: bool = False) ->
     locate_pixels(k, windows, out_rows, task.group, task.start, task.stop, table)
     next_input = NextInput(windows.last_under(k.unravel(task.stop, windows.grid)), task.count * streamed)
     first_channel = task.group * out_channels
-    block = Block(task.count, table[OUT_ROW].load, task.panels, first_channel, out_channels, next_input)
+    block = Block(task.count, table[OUT_ROW].load, task.panels, first_channel, out_channels, next_input, has_table=True)
     conversion = conversion._replace(group=task.group)
     panels = weights[task.group]
     whole = BlockProduct(gemm, block, conversion, from_windows(k, windows, table, rank, (0, windows.taps)), out)

@@ -35,7 +35,7 @@ def im2col(k: Builder, gemm: Gemm, rank: int) -> None:
             row_numbers.store(slot + step, value=out_rows.row(first_pixel) + step * out_rows.steps[-1])
         _gather_line(k, windows, first_pixel, length, task.group, patches.shifted(slot))
 
-    block = Block(task.count, row_numbers.load, task.panels, task.group * out_channels, out_channels)
+    block = Block(task.count, row_numbers.load, task.panels, task.group * out_channels, out_channels, has_table=True)
     patches = patches.restrided((task.count, windows.taps * windows.channels), patches.strides)
     conversion = conversion._replace(group=task.group)
     accumulate = from_matrix(gemm, conversion, patches, task.count)

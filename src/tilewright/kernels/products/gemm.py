@@ -107,7 +107,10 @@ def from_matrix(gemm: Gemm, conversion: Conversion, left: View, count: Value) ->
         left = conversion.rows
 
     def accumulate(sums: Sums, rows: list[Value], panel: View, ahead: Lookahead | None) -> None:
-        sums.add_products([left[row] for row in rows], panel, panel.shape[0], ahead)
+        # Choosing among addresses takes no product for each row. That shows in sums of a few steps.
+        first = left[rows[0]]
+        others = [left[rows[0] + step].where(rows[0] + step < count, first) for step in range(1, len(rows))]
+        sums.add_products([first, *others], panel, panel.shape[0], ahead)
 
     return LeftOperand(accumulate, Lines(1, left.shape[-1], lambda row, _: left[row]))
 
@@ -123,6 +126,12 @@ class Block(NamedTuple):
     channels: Index
     """The channels that all the panels make together, from `first_channel` on."""
     next_input: NextInput | None = None
+    has_table: bool = False
+    """Whether `output_row` reads a table, and so cannot be asked for a row past the block's end."""
+
+    def output_rows(self, rows: list[Value]) -> list[Index]:
+        """Where a tile's rows go. Rows that do not stop at the last lie at fixed distances, which saves arithmetic."""
+        return [self.output_row(row if self.has_table else rows[0] + step) for step, row in enumerate(rows)]
 
 
 class BlockProduct(NamedTuple):
@@ -224,8 +233,8 @@ class _Destination(NamedTuple):
         width = self.gemm.width(k)
         channel = self.block.first_channel + number * width
         with nullcontext() if self.depth_block is None else k.when(self.depth_block.is_last):
-            for row in rows:
-                self.out.prefetch(self.block.output_row(row) + self.gemm.tile.rows, channel, width)
+            for row in self.block.output_rows(rows):
+                self.out.prefetch(row + self.gemm.tile.rows, channel, width)
 
     def finish_tile(self, number: Value, rows: list[Value], results: list[list[Value]]) -> None:
         if self.depth_block is None:
@@ -242,7 +251,7 @@ class _Destination(NamedTuple):
         block = self.block
         before = number * self.gemm.width(number.k)
         exists = [None, *(rows[0] + step < block.rows for step in range(1, len(rows)))]
-        tile = [TileRow(block.output_row(row), vectors, there) for row, vectors, there in zip(rows, results, exists)]
+        tile = [TileRow(*each) for each in zip(block.output_rows(rows), results, exists)]
         self.out.write_tile(tile, block.first_channel + before, block.channels - before if self.gemm.ragged else None)
 
 

@@ -90,7 +90,57 @@ def plain(function):
     return lambda a, *inputs: function(*inputs)
 
 
+def gradients(function, inputs, dy):
+    """The gradients of a function of torch's tensors, by autograd."""
+    leaves = [torch.tensor(x, requires_grad=True) for x in inputs]
+    return tuple(x.numpy() for x in torch.autograd.grad(function(*leaves), leaves, torch.from_numpy(dy)))
+
+
+def activation_backward(function):
+    def backward(a, x, dy):
+        assert not a.get("use_dst")
+        return gradients(lambda x: function(a, x), [x], dy)
+
+    return backward
+
+
+def pool_backward(function, a, x, dy, value):
+    pads = [pad for pair in reversed(list(zip(a["pads_begin"], a["pads_end"]))) for pad in pair]
+    assert a["data_format"] == "NCX" and not a.get("exclude_pad")
+    return gradients(lambda x: function(functional.pad(x, pads, value=value), a["kernel"], a["strides"]), [x], dy)
+
+
+def batch_norm_training(a, x, old_mean, old_variance, gamma, beta):
+    mean, variance = x.mean((0, 2, 3)), x.var((0, 2, 3))
+    running = (old_mean + mean) / 2, (old_variance + variance) / 2
+    return batch_norm(a, x, gamma, beta, mean, variance), *running, mean, variance
+
+
+def batch_norm_backward(a, x, dy, mean, variance, gamma):
+    deviation = np.sqrt(variance + a["epsilon"])
+    normal = (x - per_channel(mean, x)) / per_channel(deviation, x)
+    dgamma, dbeta = (dy * normal).sum((0, 2, 3)), dy.sum((0, 2, 3))
+    centred = dy - (per_channel(dbeta, x) + normal * per_channel(dgamma, x)) / (x.size / len(gamma))
+    return centred * per_channel(gamma / deviation, x), dgamma, dbeta
+
+
+TRAINING_KINDS = {
+    "AbsBackward": activation_backward(lambda a, x: x.abs()),
+    "AvgPoolBackward": lambda a, dy: pool_backward(functional.avg_pool2d, a, np.zeros(a["src_shape"]), dy, 0.0),
+    "BatchNormForwardTraining": batch_norm_training,
+    "BatchNormTrainingBackward": batch_norm_backward,
+    "ClampBackward": activation_backward(lambda a, x: x.clamp(a["min"], a["max"])),
+    "EluBackward": activation_backward(lambda a, x: functional.elu(x, a["alpha"])),
+    "HardSigmoidBackward": activation_backward(lambda a, x: (x * a["alpha"] + a["beta"]).clamp(0, 1)),
+    "MaxPoolBackward": lambda a, x, dy: pool_backward(functional.max_pool2d, a, x, dy, -np.inf),
+    "PReLUBackward": lambda a, x, slope, dy: gradients(lambda x, w: torch.where(x > 0, x, x * w), [x, slope], dy),
+    "ReLUBackward": activation_backward(lambda a, x: x.relu()),
+    "SoftMaxBackward": lambda a, dy, y: y * (dy - (dy * y).sum(a["axis"], keepdims=True)),
+    "SoftPlusBackward": activation_backward(lambda a, x: functional.softplus(x, a["beta"])),
+}
+
 KINDS = {
+    **TRAINING_KINDS,
     "Abs": plain(np.abs),
     "Add": plain(np.add),
     "AvgPool": avg_pool,

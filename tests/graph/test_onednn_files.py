@@ -22,6 +22,7 @@ each_file = pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 MANY_ELEMENTS = 1 << 21
 # Inputs that must stay clear of zero, by kind and position.
 POSITIVE = {"Log": 0, "Reciprocal": 0, "Divide": 1, "BatchNormInference": 4, "DynamicQuantize": 1, "ReduceProd": 0}
+POSITIVE |= {"BatchNormTrainingBackward": 3}
 
 
 def erased(partition):

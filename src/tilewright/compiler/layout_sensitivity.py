@@ -4,6 +4,7 @@ from tilewright.compiler.program import Program
 from tilewright.ops.blocked_weights import NarrowMatMul
 from tilewright.ops.convolution import Convolving
 from tilewright.ops.einsum import Einsum
+from tilewright.ops.gradients.summing import SummingGradient
 from tilewright.ops.matmul import MatMul
 from tilewright.ops.normalisation import Normalisation
 from tilewright.ops.pooling import Pooling
@@ -24,6 +25,6 @@ def layout_sensitive(program: Program) -> set[int]:
     for node in reversed(program.nodes):
         hands_on = not isinstance(node.operator, _SETS_ITS_LAYOUT) and not tensors.isdisjoint(node.outputs)
         blends = isinstance(node.operator, Resizing) and node.operator.blends
-        if hands_on or blends or isinstance(node.operator, Reduction | Normalisation | Einsum):
+        if hands_on or blends or isinstance(node.operator, Reduction | Normalisation | Einsum | SummingGradient):
             tensors.update(node.reads)
     return tensors

@@ -32,6 +32,7 @@ _RULES: dict[str | tuple[str, str], _Rule] = {
     ("Interpolate", "scales"): (lambda scales: all(scale > 0 for scale in scales), "each must be positive"),
     ("Quantize", "scales"): (lambda scales: all(map(math.isfinite, scales)), "each must be finite"),
     ("SoftPlus", "beta"): (lambda beta: beta != 0, "must not be 0"),
+    ("SoftPlusBackward", "beta"): (lambda beta: beta != 0, "must not be 0"),
 }
 
 

@@ -2,7 +2,8 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,9 +43,16 @@ def call_now(target: Target, kernel: Kernel, *arguments: Any) -> int:
     """Run task 0 of a kernel on the caller's thread, and give its `Status`. The arguments are as in a `Call`."""
     words = _words(target, kernel, arguments)
     context = _Context()
-    _Function(kernel.code.address)(struct.pack(f"{len(words)}q", *words), context, 0, None)
+    function, pack = _entry(kernel.code.address, len(words))
+    function(pack(*words), context, 0, None)
     status: int = context[0]
     return status
+
+
+@lru_cache(maxsize=256)
+def _entry(address: int, words: int) -> tuple[Callable[..., None], Callable[..., bytes]]:
+    """The function at an address, and what packs its arguments. Making them is a tenth of a tiny transpose."""
+    return _Function(address), struct.Struct(f"{words}q").pack
 
 
 def call_on_threads(target: Target, calls: Sequence[Call], threads: int, scratch_bytes: int = 0) -> int:
@@ -66,7 +74,7 @@ def _run_job(workspace: Workspace, table: np.ndarray, threads: int, scratch: int
     job = workspace.job
     context = workspace.context
     ctypes.memset(job, 0, 8 * (JobWord.CURSORS + threads * LINE))
-    head = [address_of(table), len(table), threads, ctypes.addressof(context), scratch, scratch_bytes]
+    head: list[Any] = [address_of(table), len(table), threads, ctypes.addressof(context), scratch, scratch_bytes]
     job[: len(head)] = head
     job[JobWord.POOL] = pool.address
     context[0] = Status.PAUSED
@@ -87,8 +95,10 @@ def _words(target: Target, kernel: Kernel, arguments: Sequence[Any]) -> list[int
             continue
         if type(value) is tuple:
             address, size = value
-            layout: tuple[int, ...] = (size, 1)
-        elif type(value) is Scratch:
+            bounds = (0, size * dtype.itemsize) if is_checked else ()
+            words += (ABSOLUTE, address) + bounds + (size, 1)
+            continue
+        if type(value) is Scratch:
             address = value.offset
             layout = (*value.shape, *dense_strides(value.shape))
         else:

@@ -8,9 +8,10 @@ import numpy as np
 from tilewright.kernels.sparse.few import LEAST_DIGIT_BITS, transpose_few
 from tilewright.runtime.immediate import Line
 from tilewright.sparse import native, schedule
-from tilewright.sparse.checks import INT32, INT64
+from tilewright.sparse.checks import INT64
+from tilewright.support.internals import address_of
 
-NO_ORDER = np.empty(0, INT32)
+NO_ORDER: Line = (0, 0)
 
 
 class FewEntries(NamedTuple):
@@ -37,13 +38,13 @@ class FewEntries(NamedTuple):
         return 0 < entries <= self.most_entries and entries < schedule.FEW_ENTRIES
 
     def run(
-        self, value_bytes: int, entries: int, source: tuple[Line, Line], result: tuple[Line, Line], order: np.ndarray
+        self, value_bytes: int, entries: int, source: tuple[Line, Line], result: tuple[Line, Line], order: Line
     ) -> int:
         """Sort the indices and values of `source` into those of `result`, and give the kernel's `Facts`."""
         work = np.empty(3 * entries + (1 << LEAST_DIGIT_BITS), INT64)
         options = (self.index_type, native.WORDS[value_bytes], len(self.perm))
         position_bits = (entries - 1).bit_length()
         sizes = (self.perm, self.shape, self.widths, position_bits)
-        native.call(transpose_few, options, *source, *result, order, work, *sizes)
+        native.call(transpose_few, options, *source, *result, order, (address_of(work), len(work)), *sizes)
         facts: int = work.item(0)
         return facts

@@ -24,7 +24,7 @@ def convert(foreign: Any) -> Any:
 
 
 def bridge_for(foreign: Any) -> ModuleType:
-    module = _bridge_for_class(type(foreign))
+    module = _bridge_for_class(foreign.__class__)
     if module is None or not hasattr(foreign, "shape"):
         raise InvalidArgumentError(
             f"A {type(foreign).__name__} is not a sparse tensor of Tilewright, SciPy, torch, Paddle or CuPy."

@@ -58,7 +58,7 @@ def _sorted_keys(pattern: Pattern, threads: int) -> tuple[np.ndarray, np.ndarray
     """The entries' row-major positions, sorted. The second result is their order, or None if they were sorted."""
     arrays = [array.numpy() for array in pattern.arrays]
     if pattern.is_coo:
-        keys = np.ascontiguousarray(portable.flat_index(_NUMPY, arrays[0], pattern.shape))
+        keys = np.ascontiguousarray(portable.flat_index(_NUMPY, list(arrays[0]), pattern.shape))
     else:
         crows, cols = (array.ravel() for array in arrays)
         lengths = np.diff(rows.pointers_of(CsrArrays(crows, cols, cols, pattern.shape)))

@@ -1,6 +1,6 @@
 """The forward transpose of a torch tensor, with or without the order that its gradient needs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -88,7 +88,7 @@ def sorted_with_order(x: torch.Tensor, perm: Axes, sort: bool, threads: int | No
 
 def _sort_few(
     x: torch.Tensor, perm: Axes, threads: int | None, keeps_order: bool
-) -> tuple[torch.Tensor, torch.Tensor, Axes, int, np.ndarray] | None:
+) -> tuple[torch.Tensor, torch.Tensor, Axes, int, Any] | None:
     """The indices, values, shape, `Facts` and order of a small and plain COO tensor's transpose, or else None.
 
     The kernel gets the addresses of torch's own arrays. Views of them in NumPy would double a small call's time.

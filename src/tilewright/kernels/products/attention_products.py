@@ -16,7 +16,7 @@ from tilewright.kernels.products.pack_integers import scale_columns, trailer
 from tilewright.kernels.products.sums import Sums
 
 ROUNDED_BLOCK = 120
-"""The keys that share their scales. Every height of tile divides it."""
+"""The keys that share their scales. Their scores stay in L1, and 168 or 264 were no faster."""
 
 # More than all of a block's squares that underflow, and far less than that of the shortest value that is admitted.
 _LOST_SQUARES = 1e-35

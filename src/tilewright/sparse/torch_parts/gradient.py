@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.sparse.torch_parts.patterns import Axes, Pattern, coo_tensor
+from tilewright.sparse.torch_parts.patterns import Axes, Pattern
 from tilewright.sparse.torch_parts.sampling import values_at
 from tilewright.sparse.torch_parts.sorting import Move, sorted_with_order
 
@@ -61,6 +61,7 @@ class Transpose(torch.autograd.Function):
         ctx.pattern = Pattern.of(result, pattern.is_coalesced)
         ctx.version = ctx.pattern.arrays[0]._version
         ctx.move = move
+        ctx.is_sorted = sort
         ctx.was_coalesced = was_coalesced
         return result
 
@@ -70,20 +71,32 @@ class Transpose(torch.autograd.Function):
         if upstream is None:
             return None, None, None, None
         (x,) = ctx.saved_tensors
-        may_repeat = x.is_sparse and not (ctx.pattern.is_coalesced or ctx.was_coalesced)
-        if may_repeat or ctx.pattern.arrays[0]._version != ctx.version:
-            carry = _sorted_again(x.detach(), ctx.move)
+        pattern = ctx.pattern
+        move = ctx.move
+        is_distinct = not x.is_sparse or ctx.was_coalesced
+        if pattern.arrays[0]._version != ctx.version or not (ctx.is_sorted or is_distinct):
+            pattern, _, move, _ = sorted_with_order(x.detach(), move.perm, True, move.threads)
+        if is_distinct or pattern.is_coalesced:
+            carry = Carry(pattern, move.adjoint(), Pattern.of(x, ctx.was_coalesced))
         else:
-            carry = Carry(ctx.pattern, ctx.move.adjoint(), Pattern.of(x, ctx.was_coalesced))
+            carry = _without_repeats(pattern, move, tuple(x.shape))
         return apply_linear(carry, upstream), None, None, None
 
 
-def _sorted_again(x: torch.Tensor, move: Move) -> Carry:
-    """The gradient's map, where the forward pass's order does not serve.
+def _without_repeats(result: Pattern, move: Move, shape: Axes) -> Carry:
+    """The gradient's map for a sorted result that repeats indices. The gradient stays in the result's order.
 
     Each repeat of an index gets that index's whole gradient, so the index must appear only once in the gradient.
     """
-    if x.is_sparse:
-        x = coo_tensor(x._indices(), x._values(), tuple(x.shape)).coalesce()
-    pattern, _, move, _ = sorted_with_order(x, move.perm, True, move.threads)
-    return Carry(pattern, move.adjoint(), Pattern.of(x, is_coalesced=True))
+    (indices,) = result.arrays
+    is_first = indices.new_zeros(result.entries, dtype=torch.bool)
+    is_first[:1] = True
+    for row in indices:
+        is_first[1:] |= row[1:] != row[:-1]
+    (firsts,) = is_first.nonzero(as_tuple=True)
+    distinct = indices.new_empty((len(indices), len(firsts)))
+    unpermuted = torch.empty_like(distinct)
+    for row, out, axis in zip(indices, distinct, move.perm):
+        unpermuted[axis] = torch.index_select(row, 0, firsts, out=out)
+    in_place = move._replace(order=torch.arange(len(firsts), device=indices.device), is_inverse=True)
+    return Carry(Pattern((distinct,), result.shape, is_coalesced=True), in_place, Pattern((unpermuted,), shape))

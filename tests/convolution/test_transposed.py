@@ -4,6 +4,8 @@ import pytest
 import tilewright as tw
 from tests.convolution.cases import GENERAL, activate, conv_transpose
 from tests.reference import assert_close, random
+from tilewright.convolution.transposed import FoldedProduct
+from tilewright.layers.stack import shared_stack
 
 
 def check(algorithm, taps, groups=1, channels=19, out_channels=29, **window):
@@ -62,3 +64,29 @@ def test_blocks_of_few_channels_are_made_by_one_product(target, taps, out_channe
         for algorithm in ("auto", "direct")
     ]
     assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight_shape", "options"),
+    [
+        ((2, 40, 3, 5), (40, 19, 4, 3), {"stride": (2, 3), "padding": [(1, 0), (2, 1)], "output_padding": (1, 2)}),
+        ((1, 64, 50), (64, 1, 64), {"stride": (16,), "padding": [(24, 24)], "output_padding": (0,)}),
+        (
+            (1, 70, 2, 1, 3),
+            (70, 17, 2, 2, 3),
+            {"stride": (1, 1, 1), "padding": [(0, 1)] * 3, "output_padding": (0,) * 3},
+        ),
+    ],
+    ids=["cropped", "long stride", "no stride"],
+)
+def test_one_product_makes_blocks_that_overlap(monkeypatch, plans, shape, weight_shape, options):
+    monkeypatch.setattr(FoldedProduct, "cycles", lambda self: 0)
+    shared_stack.cache_clear()
+    x = random(*shape)
+    weight = random(*weight_shape)
+    bias = random(weight_shape[1])
+    options = {**options, "groups": 1, "dilation": (1,) * (x.ndim - 3) + (2,)}
+    expected = conv_transpose(x, weight, **options) + bias.reshape(-1, *[1] * (x.ndim - 2))
+    assert_close(tw.conv_transpose(x, weight, bias, activation="relu", **options), np.maximum(expected, 0))
+    assert any("col2im" in step.kernels for step in plans[-1].template.steps)
+    shared_stack.cache_clear()

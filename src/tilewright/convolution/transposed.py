@@ -16,10 +16,19 @@ from tilewright.convolution.selector import Build, Candidate, Choice
 from tilewright.jit import Target
 from tilewright.routines.elementwise import apply, as_rows, copy, reshaped
 from tilewright.routines.epilogue import Epilogue
+from tilewright.routines.folding import fold
 from tilewright.routines.matmul import multiply
-from tilewright.runtime.array import dense_strides
+from tilewright.runtime.array import Array, channels_last, dense_strides
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import maximum
+
+# A 4×4 kernel with stride 1 has this overlap.
+_MOST_OVERLAP = 16
+# To start a kernel call, which shows where the phases are many or tiny.
+_CALL_CYCLES = 300
+# Measured on Zen 5, on 2 million weights.
+_GATHERED_WEIGHT_CYCLES = 2.5
 
 
 class _Phase(NamedTuple):
@@ -74,18 +83,29 @@ def has_separate_blocks(problem: Problem) -> bool:
     return is_tiled and is_whole and not is_padded and problem.groups == 1 and problem.depth > 0
 
 
+def can_be_one_product(problem: Problem, weights: Array) -> bool:
+    """Whether one product may make each input pixel's block of the output, in place of the phases."""
+    window = problem.window
+    # The blocks exist whole, so their overlap multiplies the memory that the result takes.
+    has_little_overlap = math.prod(window.taps) <= _MOST_OVERLAP * math.prod(window.strides)
+    may_gain = not weights.is_constant or any(stride > 1 for stride in window.strides)
+    is_foldable = may_gain and has_little_overlap and all(before >= 0 for before in window.padding)
+    return has_separate_blocks(problem) or (is_foldable and problem.groups == 1 and problem.depth > 0)
+
+
 def block_candidates(problem: Problem, target: Target, phase_choices: Sequence[Choice]) -> list[Candidate]:
-    """The ways to run a problem of typical sizes that `has_separate_blocks`. A quantised one has one in each format."""
+    """The ways to run a problem of typical sizes that `can_be_one_product`. A quantised one has one in each format."""
     forms: list[tuple[str, str, Build, Problem]] = [
         (phase_choices[0].name, "by phases", partial(ByPhases, choices=phase_choices), problem)
     ]
+    at_once = OneProduct if has_separate_blocks(problem) else FoldedProduct
     for number_format in problem.offered_formats if problem.quantisation else [None]:
-        forms.append(("pointwise", "all phases at once", OneProduct, replace(problem, chosen_format=number_format)))
+        forms.append(("pointwise", "all phases at once", at_once, replace(problem, chosen_format=number_format)))
     listed = []
     for name, form, build, variant in forms:
         with suppress(NotApplicable):
             algorithm = build(variant, target)
-            listed.append(Candidate(name, form, build, algorithm, algorithm.cost().cycles))
+            listed.append(Candidate(name, form, build, algorithm, algorithm.cycles()))
     return listed
 
 
@@ -100,7 +120,15 @@ class ByPhases(Algorithm):
 
     def cost(self) -> Cost:
         """Each phase's estimate already counts its memory traffic."""
-        return Cost(self.target, sum(choice.algorithm.cost().cycles for choice in self.choices), 0, 0)
+        return Cost(self.target, sum(choice.algorithm.cost().cycles + _CALL_CYCLES for choice in self.choices), 0, 0)
+
+    def preparing_cycles(self) -> float:
+        """A phase's taps lie between those of the others, so its weights are packed one by one."""
+        problem = self.problem
+        if problem.has_constant_weights:
+            return 0
+        gathering = problem.depth * problem.out_channels * _GATHERED_WEIGHT_CYCLES
+        return gathering + sum(choice.algorithm.preparing_cycles() + _CALL_CYCLES for choice in self.choices)
 
     def lower(self, planner: Planner, operands: Operands) -> None:
         for (phase, own), choice in zip(phases(self.problem, operands), self.choices, strict=True):
@@ -115,14 +143,19 @@ class OneProduct(Algorithm):
 
     takes_integers = True
 
+    def product_cost(self) -> Cost:
+        problem = self.problem
+        window = problem.window
+        columns = math.prod(window.taps) * problem.out_channels
+        pixels = slide(window.size, (1,) * window.rank)
+        return Pointwise(replace(problem, out_channels=columns, window=pixels, sparsity=None), self.target).cost()
+
     def cost(self) -> Cost:
         problem = self.problem
         target = self.target
         window = problem.window
         timings = target.timings
-        columns = math.prod(window.taps) * problem.out_channels
-        pixels = slide(window.size, (1,) * window.rank)
-        multiplying = Pointwise(replace(problem, out_channels=columns, window=pixels, sparsity=None), target).cost()
+        multiplying = self.product_cost()
         sums_type = problem.number_format.result_type
         sums_bytes = problem.pixels * problem.out_channels * sums_type.itemsize
         vectors = ceil_div(window.taps[-1] * problem.out_channels, target.lanes(sums_type))
@@ -151,3 +184,53 @@ class OneProduct(Algorithm):
         copy(planner, interleaved, sums.view(interleaved.shape))
         if epilogue.formula.terms:
             apply(planner, epilogue.formula, [sums, *epilogue.operands], out)
+
+
+class FoldedProduct(OneProduct):
+    """`OneProduct` for blocks that overlap or are cropped, which are added up on planes.
+
+    Its product reads IOX weights as they lie, so it also wins where they are given in each call and outweigh the maps.
+    """
+
+    takes_integers = False
+
+    def cost(self) -> Cost:
+        problem = self.problem
+        window = problem.window
+        timings = self.target.timings
+        lines = math.prod(window.size[:-1])
+        vectors = ceil_div(window.size[-1], self.target.lanes(problem.dtype))
+        line_cycles = (1 + vectors) * timings.planar_sum_cycles
+        planes = problem.batch * problem.out_channels * math.prod(window.taps)
+        folding = planes * (timings.planar_line_cycles + lines * line_cycles)
+        # The blocks are turned into planes. The sums are sorted by phase, turned into pixels and finished.
+        moved_bytes = planes * math.prod(window.size) * problem.dtype.itemsize + 3 * problem.output_bytes
+        multiplying = self.product_cost()
+        cycles = multiplying.arithmetic_cycles + folding + moved_bytes * timings.reorder_cycles_per_byte
+        return multiplying._replace(arithmetic_cycles=cycles + 4 * _CALL_CYCLES)
+
+    def lower(self, planner: Planner, operands: Operands) -> None:
+        problem = self.problem
+        x, weights, out, epilogue, *_ = operands
+        window = problem.window
+        rank = window.rank
+        pixels = math.prod(window.size)
+        columns = problem.out_channels * math.prod(window.taps)
+        factors = reshaped(
+            planner, weights.transposed((0, rank + 1, rank + 2, *range(1, rank + 1))), (1, problem.channels, columns)
+        )
+        blocks = planner.empty((problem.batch, pixels, columns), x.dtype)
+        multiply(
+            planner, as_rows(planner, x, (1, problem.batch * pixels, problem.channels)), factors, blocks, Epilogue()
+        )
+        axes = zip(window.size, window.strides, window.taps, window.dilations, window.padding, window.out_size)
+        size = tuple(
+            maximum((n - 1) * stride + (taps - 1) * dilation + 1, before + kept)
+            for n, stride, taps, dilation, before, kept in axes
+        )
+        sums = fold(
+            planner, blocks.transposed((0, 2, 1)), window.size, window.taps, window.strides, window.dilations, size
+        )
+        for axis, (before, kept) in enumerate(zip(window.padding, window.out_size), 2):
+            sums = sums.sliced(axis, before, before + kept)
+        apply(planner, epilogue.formula, [sums.transposed(channels_last(rank + 2)), *epilogue.operands], out)

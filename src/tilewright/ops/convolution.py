@@ -13,7 +13,7 @@ from tilewright.convolution.planar import OnPlanes
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.choice import note_zeros
 from tilewright.convolution.selector import AlgorithmName, Choice
-from tilewright.convolution.transposed import OneProduct, block_candidates, has_separate_blocks, phases
+from tilewright.convolution.transposed import OneProduct, block_candidates, can_be_one_product, phases
 from tilewright.convolution.tuning import choose, choose_among, choose_layout
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.kernels.elementwise.formula import Formula
@@ -329,8 +329,8 @@ class ConvTranspose(Convolving, kind="ConvTranspose", public=True):
                 # A phase that no tap reaches has only its bias and epilogue to write.
                 asked = self.algorithm if phase.depth else "direct"
                 parts.append((_Chosen.of(planner, phase, own.weights, asked, integers), own))
-        if self.algorithm == "auto" and integers is None and has_separate_blocks(problem):
-            weights = operands.weights
+        weights = operands.weights
+        if self.algorithm == "auto" and integers is None and can_be_one_product(problem, weights):
             typical = described(problem, weights, planner.settings).typical()
             listed = block_candidates(typical, planner.target, [chosen.choice for chosen, _ in parts])
             choice = choose_among(typical, listed, planner.settings, self.algorithm, weights.is_constant)
@@ -338,7 +338,7 @@ class ConvTranspose(Convolving, kind="ConvTranspose", public=True):
                 step = planner.step
                 step.algorithm = choice.name
                 step.reason = f"one product makes every phase, {choice.reason}"
-                step.flops = 2 * operands.out.size * problem.channels
+                step.flops = 2 * operands.x.size * problem.out_channels * math.prod(problem.window.taps)
                 step.precision = problem.dtype.name
                 return choice.lower(planner, problem, operands)
         for chosen, own in parts:

@@ -4,16 +4,16 @@ import math
 from typing import NamedTuple
 
 from tilewright.errors import InvalidArgumentError
-from tilewright.kernels.convolution.col2im import col2im
 from tilewright.kernels.sampling.point_sampling import deformed_patches
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import FLOATS, NUMBERS, common_type, integers
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.ops.sampling.warping import check_image
-from tilewright.routines.elementwise import apply, as_rows, copy, reshaped, with_rows
+from tilewright.routines.elementwise import apply, copy, reshaped, with_rows
 from tilewright.routines.epilogue import Epilogue
+from tilewright.routines.folding import fold
 from tilewright.routines.matmul import multiply
-from tilewright.runtime.array import Array, Shape, channels_last, dense_strides
+from tilewright.runtime.array import Array, Shape, channels_last
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
 from tilewright.sizes.size import typical
@@ -209,29 +209,9 @@ class Col2Im(OverBlocks, kind="Col2Im"):
         return Spec(common_type(NUMBERS, x), (x.shape[0], x.shape[1] // taps, *image))
 
     def lower(self, site: Site, x: Array, image_shape: Array, block_shape: Array) -> Array:
-        planner = site.planner
-        batch, channels, *image = site.specs[0].shape
-        blocks = self.blocks(tuple(image), integers(Spec.of(block_shape.numpy()), "block_shape"))
-        planes = batch * channels
-        taps = math.prod(blocks.taps)
-        # With a single block in a row, the stride means nothing, and it could be huge.
-        phases = blocks.strides[-1] if blocks.grid[-1] > 1 else 1
-        width = ceil_div(blocks.padded[-1], phases)
-        sums = planner.empty((planes, *blocks.padded[:-1], phases, width), x.dtype)
-        rows = as_rows(planner, x, (planes, taps, x.shape[2]))
-        each = planner.share(planes, typical(taps * x.shape[2]) / 2)
-        planner.call(
-            planner.kernel(col2im, x.dtype, len(image)),
-            ceil_div(planes, each),
-            x=rows.restrided((planes, taps, *blocks.grid), (*rows.strides[:2], *dense_strides(blocks.grid))),
-            image=sums,
-            taps=blocks.taps,
-            strides=(*blocks.strides[:-1], phases),
-            dilations=blocks.dilations,
-            each=each,
-        )
-        interleaved = sums.transposed((*range(sums.rank - 2), sums.rank - 1, sums.rank - 2))
-        out = reshaped(planner, interleaved, (batch, channels, *blocks.padded[:-1], width * phases))
+        image = site.specs[0].shape[2:]
+        blocks = self.blocks(image, integers(Spec.of(block_shape.numpy()), "block_shape"))
+        out = fold(site.planner, x, blocks.grid, blocks.taps, blocks.strides, blocks.dilations, blocks.padded)
         for axis, (before, size) in enumerate(zip(blocks.pads, image), 2):
             out = out.sliced(axis, before, before + size)
         return out

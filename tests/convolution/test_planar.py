@@ -19,6 +19,12 @@ from tilewright.jit.target import BASELINE
 from tilewright.layers.stack import shared_stack
 
 
+@pytest.fixture(autouse=True)
+def plain_form(take_form):
+    """The form for few pixels has tests of its own."""
+    take_form("planar", "")
+
+
 @pytest.fixture
 def forms(monkeypatch, take_form):
     """Makes an NCX layer take its planar form wherever it has one, and lists those that are lowered."""

@@ -50,6 +50,8 @@ def other_convolutions():
     Case((24, 24), (3, 3), 1, 1, groups=3, padding=1).check("depthwise")
     Case((9, 21), (3, 3), 19, 3, padding=1, data_format="NXC").check("dot")
     Case((40,), (9,), 3, 3).check("fft")
+    Case((300,), (33,), 1, 1).check("fft")
+    Case((3, 3), (3, 3), 19, 64).check("planar")
     Case((9, 11), (1, 1), 19, 19).check("pruned")
 
 

@@ -19,7 +19,7 @@ from tilewright.sizes.rounding import ceil_div, round_up
 from tilewright.sizes.size import typical
 
 # A vector of pixels is picked from as many vectors of the input as the stride is long.
-MOST_STRIDE = 4
+_MOST_STRIDE = 4
 # Short sums get a block of several tiles' width, whose rows are then written in longer runs.
 _MOST_TILES_IN_L1 = 8
 _MOST_TILES_IN_L2 = 3
@@ -83,8 +83,8 @@ class PlanarProduct(OnPlanes):
 
     def __init__(self, problem: Problem, target: Target, block_channels: int, taps_first: bool = False) -> None:
         super().__init__(problem, target)
-        if problem.window.strides[-1] > MOST_STRIDE:
-            raise NotApplicable(f"its stride on the last axis may be at most {MOST_STRIDE}")
+        if shuffled_stride(problem.window) is None:
+            raise NotApplicable(f"its stride on the last axis may be at most {_MOST_STRIDE}")
         # The blocks follow from the shape of the weights, so `int` pins it if it is open.
         self.tile = target.gemm_tiles[0]
         self.taps = int(math.prod(problem.window.taps))
@@ -138,7 +138,7 @@ class PlanarProduct(OnPlanes):
             ceil_div(blocks, each),
             x=as_rows(planner, x, (*x.shape[:2], *window.size)),
             window=window.arguments(),
-            weights=_filters(planner, weights),
+            weights=filter_rows(planner, weights),
             channels=problem.channels,
             term_steps=(1, problem.channels) if self.taps_first else (self.taps, 1),
             each=each,
@@ -157,13 +157,18 @@ class PlanarProduct(OnPlanes):
         return round_up(ceil_div(filters, round_up(ceil_div(filters, most), parts)), self.tile.rows)
 
 
-def _filters(planner: Planner, weights: Array) -> Array:
+def filter_rows(planner: Planner, weights: Array) -> Array:
     """[group, filter, term], from the weights as they lie if they can be."""
     shape = (*weights.shape[:2], math.prod(weights.shape[2:]))
     if weights.is_dense():
         return weights.view(shape)
     dense = planner.prepare(weights, "filters", weights.shape, lambda planner, out: copy(planner, weights, out))
     return dense.view(shape)
+
+
+def shuffled_stride(window: Window) -> int | None:
+    """The stride on the last axis, unless it is too long for shuffles to pick a vector of pixels."""
+    return window.strides[-1] if window.strides[-1] <= _MOST_STRIDE else None
 
 
 def flattened(window: Window) -> Window:

@@ -24,6 +24,8 @@ from tilewright.convolution.planar_forms import (
     pointwise_by_patches,
 )
 from tilewright.convolution.planes.direct import DirectByPixels
+from tilewright.convolution.planes.dots import PlanarDots
+from tilewright.convolution.planes.fft import FftByPixels
 from tilewright.convolution.pointwise import Pointwise
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.algorithm import Pruned
@@ -57,6 +59,8 @@ ALGORITHMS: dict[str, Build] = {
 """The plain form of each algorithm."""
 OTHER_FORMS: dict[str, dict[str, Build]] = {
     "direct": {"by pixels": DirectByPixels},
+    "fft": {"by pixels": FftByPixels},
+    "planar": {"by dot products": PlanarDots},
     "winograd4": {
         "on the fly": partial(OnTheFly, outputs_down=4),
         # Patches of two rows keep the weights smaller still, and waste less on the smallest maps.

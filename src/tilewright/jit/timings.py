@@ -95,9 +95,8 @@ class Timings(NamedTuple):
     planar_copy_cycles: float = 3
     """To find what one tap of a vector of windows lies on, and to copy that vector for one channel."""
     planar_sum_cycles: float = 4
-    planar_tap_cycles: float = 1.2
     planar_plane_cycles: float = 100
-    """To store one vector of sums; in a depthwise layer, to add one tap to it, and to start a plane."""
+    """To store one vector of sums, and to start a block of pixels."""
 
     # Attention and recurrent layers
 

@@ -1,11 +1,14 @@
 """The convolutions that take their weights in each call."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tilewright.convolution.selector import AlgorithmName
 from tilewright.errors import InvalidArgumentError
+from tilewright.layers.calls import Keywords, call
 from tilewright.layers.options import (
     ACTIVATIONS,
     Padding,
@@ -22,9 +25,6 @@ from tilewright.layers.stack import Recipe, StackLayer, float_array, recipe_of, 
 from tilewright.ops.attributes import checked
 from tilewright.ops.checks import DataFormat
 from tilewright.runtime.array import Shape
-
-Keywords = tuple[Any, ...]
-"""Some of the caller's keywords, not yet checked, in the order of the function that checks them."""
 
 
 def conv(
@@ -47,23 +47,13 @@ def conv(
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """activation(x convolved with weight + bias), in 1-D, 2-D or 3-D. `Conv` packs the weights once for many calls."""
-    arrays = _arrays(x, weight, bias)
-    x, weight = arrays[:2]
-    recipe = _conv_recipe(
-        weight.shape,
-        bias is not None,
-        (stride, padding, dilation),
-        padding_mode,
-        activation,
-        (groups, data_format, weights_format, algorithm),
-        (threads, exact, precision),
-        surroundings(x.size * weight.size),
-    )
-    return recipe.run(arrays, out)
+    common = (groups, data_format, weights_format, algorithm)
+    keywords = ((stride, padding, dilation), padding_mode, activation, common, (threads, exact, precision))
+    return call(_prepare_conv, keywords, (x, weight) if bias is None else (x, weight, bias), out)
 
 
 @remembered
-def _conv_recipe(
+def conv_recipe(
     weight: Shape,
     has_bias: bool,
     window: Keywords,
@@ -100,23 +90,13 @@ def conv_transpose(
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """The transpose of `conv`, as torch defines it. Padding crops the result; `output_padding` lengthens its end."""
-    arrays = _arrays(x, weight, bias)
-    x, weight = arrays[:2]
-    recipe = _transposed_recipe(
-        weight.shape,
-        bias is not None,
-        (stride, padding, dilation),
-        output_padding,
-        activation,
-        (groups, data_format, weights_format, algorithm),
-        (threads, exact, precision),
-        surroundings(x.size * weight.size),
-    )
-    return recipe.run(arrays, out)
+    common = (groups, data_format, weights_format, algorithm)
+    keywords = ((stride, padding, dilation), output_padding, activation, common, (threads, exact, precision))
+    return call(_prepare_transposed, keywords, (x, weight) if bias is None else (x, weight, bias), out)
 
 
 @remembered
-def _transposed_recipe(
+def transposed_recipe(
     weight: Shape,
     has_bias: bool,
     window: Keywords,
@@ -239,8 +219,17 @@ def common_attributes(groups: int, data_format: str, weights_format: str, algori
     }
 
 
-def _arrays(x: Any, weight: Any, bias: Any) -> tuple[np.ndarray, ...]:
+def _arrays(x: Any, weight: Any, bias: Any = None) -> tuple[np.ndarray, ...]:
     """The arguments as arrays of the weight's type, less a bias that is None."""
     weight = weight_array("weight", weight)
     x = float_array("x", x, weight.dtype)
     return (x, weight) if bias is None else (x, weight, weight_array("bias", bias, weight.dtype))
+
+
+def _prepare(recipe: Callable[..., Recipe], keywords: Keywords, *given: Any) -> tuple[Recipe, tuple[np.ndarray, ...]]:
+    x, weight, *bias = arrays = _arrays(*given)
+    return recipe(weight.shape, bool(bias), *keywords, surroundings(x.size * weight.size)), arrays
+
+
+_prepare_conv = partial(_prepare, conv_recipe)
+_prepare_transposed = partial(_prepare, transposed_recipe)

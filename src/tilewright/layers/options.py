@@ -32,7 +32,8 @@ ACTIVATIONS = {
 """The kind of op for each activation's name."""
 _AUTO_PADS = {"same": "same_upper", "same_lower": "same_lower", "valid": "valid"}
 _MOST_REMEMBERED = 256
-_environment = environment_watcher("TILEWRIGHT_ISA", "TILEWRIGHT_CHECK", "TILEWRIGHT_THREADS", "OMP_NUM_THREADS")
+environment = environment_watcher("TILEWRIGHT_ISA", "TILEWRIGHT_CHECK", "TILEWRIGHT_THREADS", "OMP_NUM_THREADS")
+"""Gives a value that changes with each variable that `layer_settings` reads."""
 # Counting the cores takes about a microsecond. A call with fewer products is too short to share between them.
 _WORTH_COUNTING_CORES = 1 << 18
 
@@ -62,7 +63,7 @@ def surroundings(products: int) -> tuple[Any, ...]:
 
     A `remembered` function that makes settings takes this as an argument, so that it sees any change.
     """
-    return _environment(), products > _WORTH_COUNTING_CORES and usable_cores()
+    return environment(), products > _WORTH_COUNTING_CORES and usable_cores()
 
 
 def layer_settings(threads: int | None, exact: bool, precision: str, tune: bool = False) -> Settings:

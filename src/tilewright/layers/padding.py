@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from tilewright.convolution.geometry import slide
+from tilewright.convolution.geometry import Window, slide
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import INT64
 from tilewright.ops.attributes import Ints
@@ -15,17 +15,25 @@ PaddingMode = Literal["zeros", "reflect", "replicate", "circular"]
 _PADS = {"reflect": Pad(mode="reflect"), "replicate": Pad(mode="edge"), "circular": Pad(mode="wrap")}
 
 
-class WindowPad(Operator, kind="WindowPad"):
-    """A `Pad` whose widths are those of a sliding window. Under "same" with a stride, they follow the input's size."""
+class OverWindows(Operator):
+    """An op on the windows of a kernel of the size `taps`. Its other fields are those of `window_attributes`."""
 
-    mode: PaddingMode
     taps: Ints
-    data_format: DataFormat
     strides: Ints | None = None
     dilations: Ints | None = None
     pads_begin: Ints | None = None
     pads_end: Ints | None = None
     auto_pad: AutoPad = "none"
+
+    def window(self, size: Shape) -> Window:
+        return slide(size, self.taps, self.strides, self.dilations, self.pads_begin, self.pads_end, self.auto_pad)
+
+
+class WindowPad(OverWindows, kind="WindowPad"):
+    """A `Pad` whose widths are those of a sliding window. Under "same" with a stride, they follow the input's size."""
+
+    mode: PaddingMode
+    data_format: DataFormat
 
     def infer(self, x: Spec) -> Spec:
         pads = self._pads(x.shape)
@@ -43,7 +51,7 @@ class WindowPad(Operator, kind="WindowPad"):
             )
         is_ncx = self.data_format == "NCX"
         size = shape[2:] if is_ncx else shape[1:-1]
-        window = slide(size, self.taps, self.strides, self.dilations, self.pads_begin, self.pads_end, self.auto_pad)
+        window = self.window(size)
         if any(n == 0 and before + after > 0 for n, before, after in zip(size, window.padding, window.end_padding)):
             raise InvalidArgumentError(
                 f"the input has shape {shape}, so padding_mode={self.mode!r} has nothing to copy."

@@ -20,14 +20,19 @@ from tilewright.logical_tensor import LogicalTensor
 from tilewright.op import Op
 from tilewright.ops.attributes import checked
 from tilewright.ops.operator import Spec
-from tilewright.runtime.array import Shape
+from tilewright.runtime.array import Shape, addressable
+from tilewright.runtime.machine import Replay
 from tilewright.runtime.planner import Settings
+from tilewright.runtime.workspace import Workspaces
 from tilewright.sizes.classes import NARROW
 from tilewright.sparse.weights import expanded, is_sparse
 from tilewright.support.arrays import as_array
 
 Attributes = tuple[tuple[str, Any], ...]
 _PADDING_ATTRIBUTES = ("pads_begin", "pads_end", "auto_pad")
+# One-shot calls share one arena, which saves the next call its page faults. After a call on more data, it is freed.
+_MOST_KEPT_BYTES = 256 << 20
+_shared_workspaces = Workspaces()
 
 
 class StackLayer(NamedTuple):
@@ -40,6 +45,7 @@ class StackLayer(NamedTuple):
     activation: str | None
     padding: Attributes = ()
     """The attributes of a `WindowPad` that comes first. Empty where the convolution adds its own zeros."""
+    has_weights: bool = True
 
     @classmethod
     def of(cls, kind: str, name: str, has_bias: bool, activation: str | None, **attributes: Any) -> "StackLayer":
@@ -60,15 +66,21 @@ class StackLayer(NamedTuple):
 class Stack:
     """Layers in a row. Their weights and biases are the `constants`, or else follow the input in each run."""
 
-    def __init__(self, layers: Sequence[StackLayer], settings: Settings, constants: Sequence[np.ndarray] = ()) -> None:
+    def __init__(
+        self,
+        layers: Sequence[StackLayer],
+        settings: Settings,
+        constants: Sequence[np.ndarray] = (),
+        workspaces: Workspaces | None = None,
+    ) -> None:
         self._is_ncx = ("data_format", "NCX") in layers[0].attributes
         self.program = program = _program_of(layers, constants)
-        self._result_shape = lru_cache(maxsize=64)(partial(_result_shape, program))
-        self._any_layout = Executable(program, settings, any_layout=True, class_ratio=NARROW)
+        self.result_shape = lru_cache(maxsize=64)(partial(_result_shape, program))
+        self._any_layout = Executable(program, settings, any_layout=True, workspaces=workspaces, class_ratio=NARROW)
         if self._is_ncx and [layer.kind for layer in layers] == ["Convolution"]:
             on_planes = layers[0]._replace(attributes=(*layers[0].attributes, ("planes", True)))
             program = _program_of([on_planes], constants)
-        self._contiguous = Executable(program, settings, class_ratio=NARROW)
+        self._contiguous = Executable(program, settings, workspaces=workspaces, class_ratio=NARROW)
 
     def executable(self, x: np.ndarray) -> Executable:
         """The executable for the layout of `x`. A channels-last NCX input gives such a result; others, a dense one."""
@@ -79,7 +91,7 @@ class Stack:
         """Run on the input and any parameters, which all have one element type. `out` is the caller's keyword."""
         x = arrays[0]
         if out is not None:
-            out = checked_out(out, self._result_shape(*[array.shape for array in arrays]), x.dtype)
+            out = checked_out(out, self.result_shape(*[array.shape for array in arrays]), x.dtype)
             if is_written_directly(out, arrays):
                 return self.executable(x).run(arrays, Into([out]))[0]
             out[...] = self.run(arrays)
@@ -88,6 +100,12 @@ class Stack:
             return self.executable(x).run(arrays)[0]
         (result,) = self.executable(x).run([widened(array) for array in arrays])
         return narrowed(result, x.dtype)
+
+    def replay(self, arrays: Sequence[np.ndarray], result: np.ndarray) -> Replay | None:
+        """A replay of the run that gave `result`, unless that run converted an array or chose the result's layout."""
+        is_as_given = computed_type(result.dtype) == result.dtype and all(addressable(x) is x for x in arrays)
+        has_fixed_layout = self.executable(arrays[0]) is self._contiguous
+        return Replay(self._contiguous, arrays, result) if is_as_given and has_fixed_layout else None
 
 
 def _program_of(layers: Sequence[StackLayer], constants: Sequence[np.ndarray]) -> Program:
@@ -102,7 +120,7 @@ def _program_of(layers: Sequence[StackLayer], constants: Sequence[np.ndarray]) -
 
     parameter_ids = []
     for layer in layers:
-        parameters = [next(new_tensors) for _ in range(2 if layer.has_bias else 1)]
+        parameters = [next(new_tensors) for _ in range(layer.has_weights + layer.has_bias)]
         parameter_ids += [tensor.id for tensor in parameters]
         if layer.padding:
             latest = append("WindowPad", layer.name, [latest], layer.padding)
@@ -135,7 +153,10 @@ class Recipe:
             return Stack(self.layers, self.settings, [widened(array).copy() for array in arrays[1:]]).run(
                 arrays[:1], out
             )
-        return shared_stack(self).run(arrays, out)
+        result = shared_stack(self).run(arrays, out)
+        if arrays[0].nbytes + result.nbytes > _MOST_KEPT_BYTES:
+            _shared_workspaces.release()
+        return result
 
 
 @lru_cache(maxsize=256)
@@ -143,10 +164,10 @@ def recipe_of(layers: tuple[StackLayer, ...], settings: Settings) -> Recipe:
     return Recipe(layers, settings, ("algorithm", "pruned") in layers[0].attributes)
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=64)
 def shared_stack(recipe: Recipe) -> Stack:
-    """Plans and arenas are kept for one-shot calls too, but only for the latest few kinds of call."""
-    return Stack(recipe.layers, recipe.settings)
+    """Plans are kept for one-shot calls too: for as many kinds of call as a whole network has."""
+    return Stack(recipe.layers, recipe.settings, workspaces=_shared_workspaces)
 
 
 def float_array(name: str, value: Any, dtype: np.dtype | None = None) -> np.ndarray:

@@ -257,7 +257,7 @@ class Convolution(Banding, kind="Convolution", public=True):
                 result = site.output()
                 epilogue = self.channels_last_epilogue(site.epilogue, result.shape, bias)
                 chosen.describe(planner)
-                operands = Operands(x.transposed(order), grouped, result.transposed(order), epilogue, 0, ())
+                operands = Operands(x.transposed(order), grouped, result.transposed(order), epilogue, 0, (), bias=bias)
                 layout.lower(planner, chosen.problem, operands)
                 return result
         return super().lower(site, x, weights, bias)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import struct
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -11,12 +13,13 @@ import numpy as np
 from tilewright.runtime.array import addressable
 from tilewright.runtime.interruption import check_interruption
 from tilewright.runtime.linking import LinkedSchedule
+from tilewright.runtime.memory import address_of
 from tilewright.runtime.requests import Requests, RunLog
 from tilewright.runtime.schedule import Schedule
 from tilewright.runtime.step import Step
 from tilewright.runtime.template_table import Lower, TemplateTable
-from tilewright.runtime.walker.words import NEVER_TRACED, Mode, Opcode, Phase, Request, StateWord
-from tilewright.runtime.workspace import Workspace, Workspaces
+from tilewright.runtime.walker.words import NEVER_TRACED, Mode, Opcode, Phase, RegisterWord, Request, StateWord
+from tilewright.runtime.workspace import LEAST_REGISTERS, Workspace, Workspaces
 from tilewright.sizes.classes import Into
 
 RunHostStep = Callable[[int, list[np.ndarray]], Sequence[np.ndarray]]
@@ -137,3 +140,52 @@ class Machine:
         if into.last not in self._modes:
             self._modes.setdefault(into.last, next(self._unused_modes))
         return self._modes[into.last]
+
+
+class Replay:
+    """Runs a machine of one unit and one result again, on arrays that are laid out as those of an earlier run.
+
+    Their registers are copied and not worked out, which halves a tiny call.
+    """
+
+    def __init__(self, machine: Machine, inputs: Sequence[np.ndarray], result: np.ndarray) -> None:
+        """The `inputs` must be addressable and of one type, and each template must give a row-major `result`."""
+        with machine.workspaces.borrowed() as workspace:
+            assert workspace.team is None and machine.schedule.registers <= LEAST_REGISTERS
+            for register, x in enumerate(inputs):
+                workspace.put(register, x)
+            self._words = bytes(workspace.registers)[: 8 * RegisterWord.WORDS * len(inputs)]
+        self._put_words = struct.Struct(f"{len(self._words)}s").pack_into
+        self._input_addresses = [
+            register * RegisterWord.WORDS + RegisterWord.ADDRESS for register in range(len(inputs))
+        ]
+        self._result_address = machine.schedule.results[0] * RegisterWord.WORDS + RegisterWord.ADDRESS
+        self._alignment = inputs[0].itemsize
+        self._allocate = partial(np.empty, result.shape, result.dtype)
+        self._machine = weakref.ref(machine)
+
+    def run(self, inputs: Sequence[np.ndarray]) -> np.ndarray | None:
+        """The result, or None if the run needs anything of Python or the machine is gone. Use `Machine.run` then."""
+        if (machine := self._machine()) is None:
+            return None
+        workspace = machine.workspaces.take()
+        try:
+            registers = workspace.registers
+            self._put_words(registers, 0, self._words)
+            for word, x in zip(self._input_addresses, inputs):
+                registers[word] = address = address_of(x)
+                if address % self._alignment:
+                    return None
+            state = workspace.state
+            _start_run(state, 0, machine._linked.address, _START, machine._mode, NEVER_TRACED)
+            epoch = machine.templates.epoch
+            workspace.walk(state)
+            if state[_REQUEST] != _RESULTS:
+                return None
+            result = self._allocate()
+            registers[self._result_address] = address_of(result)
+            workspace.walk(state)
+            del epoch
+            return None if state[_REQUEST] else result
+        finally:
+            machine.workspaces.give_back(workspace)

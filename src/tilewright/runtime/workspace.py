@@ -20,6 +20,7 @@ from tilewright.runtime.walker.types import TYPE_WORDS, TYPES
 from tilewright.runtime.walker.words import PLANS_KEPT, BufferWord, PlanWord, RegisterWord, StateWord
 from tilewright.support.arrays import MAX_RANK
 
+LEAST_REGISTERS = 16
 _REGISTER_WORDS = int(RegisterWord.WORDS)
 _RANK = int(RegisterWord.RANK)
 _ADDRESS = int(RegisterWord.ADDRESS)
@@ -68,7 +69,7 @@ class Workspace:
         """The memory of each buffer, by the address of its `BufferWord`s."""
         self.register_count = 0
         self._blocks = np.zeros((0, BufferWord.WORDS), np.int64)
-        self.fit(16)
+        self.fit(LEAST_REGISTERS)
 
     def reseed(self) -> None:
         self.state[StateWord.GENERATOR] = int.from_bytes(os.urandom(8), signed=True)

@@ -21,7 +21,7 @@ WINDOWS = {
 }
 
 
-@pytest.fixture(params=["direct"])
+@pytest.fixture(params=["direct", "fft"])
 def algorithm(request, take_form):
     take_form(request.param, "by pixels")
     return request.param
@@ -73,7 +73,7 @@ def test_a_very_long_sum_is_made_in_parts(take_form):
     assert np.abs(result / 30_000 - 1).max() < 5e-4  # One unbroken sum is off by 3e-3.
 
 
-@pytest.mark.parametrize(("taps", "form"), [(3, "direct (by pixels)")])
+@pytest.mark.parametrize(("taps", "form"), [(3, "direct (by pixels)"), (31, "fft (by pixels)")])
 def test_auto_takes_them_for_one_channel_and_keeps_nan_in_its_window(taps, form):
     x = random(1, 1, 300, 300)
     layer = tw.Conv(random(1, 1, taps, taps))

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import fields
 from functools import lru_cache
 from typing import Any
@@ -10,10 +11,11 @@ import numpy as np
 
 from tilewright.convolution.algorithm import Cost, NotApplicable, Operands
 from tilewright.convolution.geometry import Window
-from tilewright.convolution.planar import MOST_STRIDE, OnPlanes, flattened
+from tilewright.convolution.planar import OnPlanes, flattened, shuffled_stride
 from tilewright.convolution.problem import Problem
 from tilewright.jit import INT64, Target
-from tilewright.kernels.convolution.planes.blocks import RANK, BlockOptions
+from tilewright.kernels.convolution.planes.blocks import BlockOptions
+from tilewright.kernels.convolution.planes.copying import RANK
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.routines.elementwise import as_rows
 from tilewright.routines.tiling import MOST_UNBROKEN_TERMS
@@ -46,7 +48,7 @@ class InBlocks(OnPlanes):
         self._is_layout = is_layout
         is_flat = problem.window.is_pointwise and not problem.interleaved
         self.window = (
-            _on_three_axes(flattened(problem.window), [0]) if is_flat else _on_three_axes(problem.window, self._axes)
+            on_three_axes(flattened(problem.window), [0]) if is_flat else on_three_axes(problem.window, self._axes)
         )
         self.typical = problem.typical()
         self.out_size = typical(self.window.out_size)
@@ -65,12 +67,11 @@ class InBlocks(OnPlanes):
     def copying_cycles(self, lengths: Shape) -> float:
         """The time to copy one block's input."""
         timings = self.target.timings
-        stride = self.window.strides[-1]
-        vector_cycles = (
-            timings.planar_copy_cycles * stride if stride <= MOST_STRIDE else self.lanes * timings.tap_cycles
-        )
+        stride = shuffled_stride(self.window)
+        # An element that moves by itself takes as long as a whole vector.
+        vector_cycles = stride * timings.planar_copy_cycles if stride else self.lanes * timings.gather_vector_cycles
         line_cycles = timings.planar_copy_cycles + ceil_div(lengths[2], self.lanes) * vector_cycles
-        return self.planes * lengths[0] * (timings.depthwise_tile_cycles + lengths[1] * line_cycles)
+        return self.planes * lengths[0] * (timings.planar_line_cycles + lengths[1] * line_cycles)
 
     def cost_of(self, image_cycles: float, weight_bytes: int, scratch_bytes: int) -> Cost:
         """The whole cost, given that of one group of one image."""
@@ -80,7 +81,7 @@ class InBlocks(OnPlanes):
         if problem.groups * problem.channels > 1 and not self._is_layout:
             cycles += problem.input_bytes * timings.reorder_cycles_per_byte
         if problem.interleaved:
-            cycles += problem.pixels * problem.groups * self.filters * timings.tap_cycles
+            cycles += problem.pixels * problem.groups * self.filters * timings.gather_vector_cycles
         elif problem.groups * self.filters > 1 and not self._is_layout:
             cycles += problem.output_bytes * timings.reorder_cycles_per_byte
         return Cost(self.target, cycles, weight_bytes, problem.data_bytes, scratch_bytes)
@@ -98,10 +99,8 @@ class InBlocks(OnPlanes):
     def call(
         self, planner: Planner, x: Array, operands: Operands, epilogue_options: EpilogueOptions, out: dict[str, Any]
     ) -> None:
-        stride = self.window.strides[-1]
-        problem = self.problem
         options = BlockOptions(
-            problem.dtype, stride if stride <= MOST_STRIDE else None, problem.interleaved, epilogue_options
+            self.problem.dtype, shuffled_stride(self.window), self.problem.interleaved, epilogue_options
         )
         x = as_rows(planner, x, (*x.shape[:2], *self.window.size))
         self.call_on_blocks(planner, x, operands, options, out)
@@ -151,7 +150,7 @@ def _busy_axes(window: Window) -> list[int]:
     return [axis for axis, own in enumerate(sizes) if not all(map(is_always_one, own)) or window.padding[axis] != 0]
 
 
-def _on_three_axes(window: Window, axes: list[int]) -> Window:
+def on_three_axes(window: Window, axes: Sequence[int]) -> Window:
     """The window on these axes alone, behind as many axes of one element as make three."""
     values = []
     for field in fields(Window):

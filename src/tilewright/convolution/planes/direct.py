@@ -52,7 +52,7 @@ class DirectByPixels(InBlocks):
 
     def _block(self) -> Shape:
         """Double one tile, each time on the axis that wastes most on its halo, while its input stays in L1."""
-        block = (1, self.tile.rows, self.tile.vectors * self.lanes)
+        block: Shape = (1, self.tile.rows, self.tile.vectors * self.lanes)
         most_bytes = max(self.target.l1_bytes * 2 // 3, 2 * self._scratch_bytes(block))
         waste = (*self.halo[:-1], self.halo[-1] + _LINE_START_VECTORS * self.lanes)
         # A class of sizes reaches past its typical one.

@@ -11,12 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.jit import INT64, Builder, Index, Value, View
-from tilewright.kernels.convolution.planar import copy_lines
+from tilewright.kernels.convolution.planes.copying import RANK, Boxes, copy_boxes
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output
-from tilewright.kernels.loops import dot, nest, pieces, product
+from tilewright.kernels.loops import dot, product
 from tilewright.kernels.window import RowMap, Sliding
 
-RANK = 3
 INPUT_OFFSET, WEIGHT_OFFSET, TERM_COLUMNS = range(3)
 """The columns of the table of terms."""
 
@@ -66,45 +65,10 @@ class Blocks:
 
     def copy(self, block: Block, lengths: Sequence[Index], padded: View) -> None:
         """padded[(channel, *phase), *i] = the input at corner + phase + i * stride, or 0 outside, for i < lengths."""
-        k = self._k
         x = self._x[block.image].shifted(block.group * self._channels)
-        depth, height, width = x.shape[1:]
-        strides = self.window.strides
-        slices, rows, columns = lengths
-        corner = self.window.corner(block.first)
-        with nest(k, self._phases) as phase:
-            front, top, left = (start + step for start, step in zip(corner, phase))
-            first = k.minimum(pieces(k.maximum(-top, 0), strides[1]), rows)
-            stop = k.minimum(pieces(k.maximum(height - top, 0), strides[1]), rows)
-            own_plane = dot(phase, [product(self._phases[axis + 1 :]) for axis in range(RANK)])
-            with k.loop(self._channels) as channel, k.loop(slices) as number:
-                position = front + number * strides[0]
-                count = k.select(position.within(depth), stop - first, 0)
-                lines = padded[channel * product(self._phases) + own_plane, number]
-                _clear(k, lines, first, columns)
-                _clear(k, lines.shifted(first + count), rows - first - count, columns)
-                source = x[channel, position].shifted(top + first * strides[1])
-                source = source.restrided((count, width), (source.strides[0] * strides[1], 1))
-                inside = lines.shifted(first).restrided((count, columns), lines.strides)
-                if self._stride is None:
-                    _gather_lines(k, source, left, strides[2], inside)
-                else:
-                    copy_lines(k, source, left, self._stride, inside)
-
-
-def _clear(k: Builder, lines: View, count: Value, columns: Index) -> None:
-    with k.loop(count) as line, k.loop(0, columns, k.target.lanes(lines.dtype)) as column:
-        lines.store(line, column, value=k.zeros(lines.dtype))
-
-
-def _gather_lines(k: Builder, source: View, left: Value, stride: Value, out: View) -> None:
-    """`copy_lines` for any stride, one element at a time."""
-    lines, length = out.shape
-    first = k.minimum(pieces(k.maximum(-left, 0), stride), length)
-    stop = k.minimum(pieces(k.maximum(source.shape[1] - left, 0), stride), length)
-    _clear(k, out, k.index(lines), length)
-    with k.loop(lines) as line, k.loop(first, stop) as place:
-        out.store(line, place, value=source.load(line, left + place * stride))
+        planes = x.restrided((self._channels, *x.shape[1:]), x.strides)
+        boxes = Boxes(self.window.corner(block.first), self._phases, (1,) * RANK, lengths, self.window.strides)
+        copy_boxes(self._k, planes, boxes, padded, self._stride, has_room=True)
 
 
 class Terms:

@@ -1,7 +1,8 @@
 """Direct convolution on planes. Its register tile is a few filters by a few vectors of pixels."""
 
 from tilewright.jit import Builder, RegisterTile
-from tilewright.kernels.convolution.planes.blocks import RANK, BlockOptions, BlockOutput, Blocks, Terms
+from tilewright.kernels.convolution.planes.blocks import BlockOptions, BlockOutput, Blocks, Terms
+from tilewright.kernels.convolution.planes.copying import RANK
 from tilewright.kernels.loops import pieces, product, share, walk
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilewright.jit import Kernel
+from tilewright.jit import FLOAT32, Kernel
 from tilewright.kernels.elementwise import interleave, reorder
 from tilewright.kernels.elementwise.apply import Access, elementwise
 from tilewright.kernels.elementwise.formula import IDENTITY, Formula
@@ -33,9 +33,12 @@ def apply(planner: Planner, formula: Formula, inputs: Sequence[Array], out: Arra
             inputs[number] = planner.empty(out.shape, x.dtype)
             copy(planner, x, inputs[number])
 
-    overwrite_spent_input(out, inputs)
     total_rows = math.prod(out.shape[:-1])
     length = out.shape[-1]
+    # In place, each short row of levels would wait for the masked store of the row before it: 2.5 times as slow.
+    is_ragged = typical(total_rows) > 1 and typical(length) % planner.target.lanes(FLOAT32) != 0
+    if out.dtype.itemsize > 1 or not is_ragged:
+        overwrite_spent_input(out, inputs)
     cycles = (1 + len(inputs) + len(formula.terms)) / planner.target.lanes(out.dtype)
     each = planner.share(out.size, cycles)
     rows, columns = maximum(1, each // length), minimum(length, round_up(each, 64))

@@ -98,7 +98,11 @@ def _call(
     if rounded:
         options = options._replace(rounds=True)
         block = ROUNDED_BLOCK
-    rows = {"queries": round_up(depth, lanes), "scores": round_up(block, tile.rows), "sums": round_up(channels, tile.rows)}
+    rows = {
+        "queries": round_up(depth, lanes),
+        "scores": round_up(block, tile.rows),
+        "sums": round_up(channels, tile.rows),
+    }
     panels = math.prod(out.shape[:-2]) * ceil_div(query_count, width)
     vector_cycles = typical(depth + channels) / target.timings.multiply_adds + target.timings.softmax_cycles
     each = planner.share(panels, typical(key_count) * tile.vectors * vector_cycles)

@@ -1,13 +1,17 @@
 """Cuts a program into units, each of which can be planned from its inputs, and the nodes that run between them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator
 from typing import NamedTuple
 
 from tilewright.compiler.control_flow import can_be_folded, value_reads
+from tilewright.compiler.inference import SMALL_ELEMENTS
 from tilewright.compiler.known_values import known_values
 from tilewright.compiler.program import Node, Program
-from tilewright.ops.movement.shapes import ShapeOf, SizeOf
+from tilewright.ops.movement.indexing import Concat, Gather
+from tilewright.ops.movement.shapes import Reshaping, ShapeOf, SizeOf
+from tilewright.ops.operator import KINDS
 
 # A unit may repeat this many nodes of shape arithmetic, and one more for each node of its own. The limit keeps the
 # schedule's size linear in the model's.
@@ -31,6 +35,7 @@ def cut(program: Program, fresh_ids: Iterator[int], given: Collection[int] = ())
     tensor that an earlier round has made, so a node that needs a value waits one round for it, unless it is known.
     """
     known = known_values(program, given)
+    offsets = _offsets_from_inputs(program, known)
     # The values that are certainly tensors, and not sequences.
     tensors = {*known, *(tensor for tensor, shape in program.stated_shapes.items() if shape)}
     # For each tensor, the first round whose kernels can read it, and the first that can be planned from its value.
@@ -46,13 +51,14 @@ def cut(program: Program, fresh_ids: Iterator[int], given: Collection[int] = ())
             planned[number].append(node)
             tensors.update(node.outputs)
             data_round.update(dict.fromkeys(node.outputs, number))
-            value_round.update(dict.fromkeys(node.outputs, number if is_known else number + 1))
+            is_planned = is_known or offsets.issuperset(node.outputs)
+            value_round.update(dict.fromkeys(node.outputs, number if is_planned else number + 1))
         else:
             between[number].append(node)
             data_round.update(dict.fromkeys(node.outputs, number + 1))
             value_round.update(dict.fromkeys(node.outputs, number + 1))
 
-    origins = _Origins(known.union(program.inputs))
+    origins = _Origins(known.union(program.inputs, offsets))
     repeater = _Repeater(program, known, fresh_ids)
     pieces: list[Piece] = []
     for number in sorted({*planned, *between}):
@@ -60,6 +66,27 @@ def cut(program: Program, fresh_ids: Iterator[int], given: Collection[int] = ())
         pieces += between[number]
         origins.add_host_steps(between[number])
     return Cuts(pieces, known)
+
+
+def _offsets_from_inputs(program: Program, known: set[int]) -> set[int]:
+    """The small inputs, and the sums of their elements and of known values, such as the end of a decoder's cache.
+
+    A unit that is planned from such an input's value has these as expressions, so they need no cut.
+    """
+    offsets = set[int]()
+    for tensor in program.inputs:
+        shape = program.stated_shapes.get(tensor)
+        if isinstance(shape, tuple) and None not in shape and math.prod(filter(None, shape)) <= SMALL_ELEMENTS:
+            offsets.add(tensor)
+    for node in program.nodes:
+        if isinstance(node.operator, Gather | Reshaping):
+            is_offset = node.reads[0] in offsets and known.issuperset(node.reads[1:])
+        else:
+            is_sum = isinstance(node.operator, (Concat, KINDS["Add"], KINDS["Subtract"]))
+            is_offset = is_sum and all(x in offsets or x in known for x in node.reads)
+        if is_offset:
+            offsets.update(node.outputs)
+    return offsets
 
 
 class _Repeater:

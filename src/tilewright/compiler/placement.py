@@ -9,6 +9,7 @@ import numpy as np
 from tilewright.compiler.program import Program
 from tilewright.ops.checks import inverse
 from tilewright.ops.movement.indexing import Concat
+from tilewright.ops.movement.scatter import Scattering
 from tilewright.ops.movement.shapes import Reshaping, nearest_order
 from tilewright.ops.movement.views import StaticTranspose
 from tilewright.ops.operator import Spec
@@ -20,6 +21,8 @@ from tilewright.sizes.size import is_open
 
 # Pixels that lie a multiple of this apart share so few of L1's sets that one window's pixels evict each other.
 _CROWDED_BYTES = 512
+# A scatter's input is followed through at most so many readers, so that planning takes linear time.
+_MOST_FOLLOWED = 16
 
 
 class Part(NamedTuple):
@@ -33,10 +36,10 @@ class Part(NamedTuple):
 
 
 class Viewed(NamedTuple):
-    """Says that a tensor's only reader is a view, or works in place, and has the result `whole`."""
+    """Says that a tensor's last reader is a view, or works in place, and has the result `whole`."""
 
     whole: int
-    view: Reshaping | StaticTranspose | SoftMax
+    view: Reshaping | StaticTranspose | SoftMax | Scattering
 
 
 class Placement:
@@ -69,6 +72,12 @@ class Placement:
             elif isinstance(node.operator, SoftMax) and len(node.outputs) == 1:
                 if node.outputs[0] in program.outputs and node.reads[0] not in shared:
                     self._holders[node.reads[0]] = Viewed(node.outputs[0], node.operator)
+        # A decoder's layers update one cache in turn.
+        scattered = {node.outputs[0] for node in program.nodes if isinstance(node.operator, Scattering)}
+        for position, node in enumerate(program.nodes):
+            if isinstance(node.operator, Scattering) and node.reads[0] in scattered:
+                if _is_spent_at(program, readers, position):
+                    self._holders.setdefault(node.reads[0], Viewed(node.outputs[0], node.operator))
 
     def add_output(self, tensor: int, port: Array, *, any_layout: bool) -> None:
         if tensor not in self._homes and tensor not in self._open_ports:
@@ -107,7 +116,7 @@ class Placement:
         if isinstance(holder, Part) and holder.is_plane and order[-1] == holder.axis:
             # Interleaved, each part would be written one element at a time.
             return (holder.axis, *order[:-1])
-        if isinstance(holder, Part) or isinstance(holder.view, SoftMax):
+        if isinstance(holder, Part) or isinstance(holder.view, SoftMax | Scattering):
             return order
         if isinstance(holder.view, StaticTranspose):
             return tuple(map(holder.view.axes(spec.rank).index, order))
@@ -143,6 +152,25 @@ def _shared_tensors(program: Program) -> set[int]:
             if not shared.isdisjoint(held):
                 shared.add(node.outputs[0])
     return shared
+
+
+def _is_spent_at(program: Program, readers: Mapping[int, Sequence[int | None]], position: int) -> bool:
+    """Whether the scatter at `position` may overwrite its first input, because all other readers have finished.
+
+    Any op may give a view of its input, or run later as part of a group, except a scatter.
+    """
+    x, *others = program.nodes[position].reads
+    pending = [reader for reader in readers[x] if reader != position]
+    for _ in range(_MOST_FOLLOWED):
+        if not pending:
+            return x not in others
+        reader = pending.pop()
+        if reader is None or reader >= position:
+            return False
+        node = program.nodes[reader]
+        if not isinstance(node.operator, Scattering):
+            pending += (each for tensor in node.outputs for each in readers[tensor])
+    return False
 
 
 def _is_crowded(length: int, dtype: np.dtype) -> bool:

@@ -16,11 +16,15 @@ from tilewright.ops.convolution import Parameters
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import as_rows, reshaped
 from tilewright.routines.epilogue import Epilogue
-from tilewright.routines.few_rows import multiply_few_rows, suits_few_rows
+from tilewright.routines.few_rows import are_few, multiply_few_rows, suits_few_rows, swapped
 from tilewright.routines.formats.narrow import HalfWeights
 from tilewright.routines.matmul import multiply
+from tilewright.routines.weight_facts import is_known
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
+
+# So many rows fill the lanes of the widest tile, once they are its columns.
+_LEAST_TRANSPOSED_ROWS = 64
 
 
 class MatMul(Operator, kind="MatMul", public=True):
@@ -57,6 +61,8 @@ class MatMul(Operator, kind="MatMul", public=True):
     def lower_with(self, site: Site, a: Array, parameters: Parameters) -> Array:
         b, bias, integers = parameters
         planner = site.planner
+        if integers is None and self._has_weights_on_the_left(planner, a, b):
+            return self._lower_transposed(site, a, b, bias)
         result = site.output(gaps=b.rank > 1)
         a = a.transposed(_swapped(tuple(range(a.rank)), self.transpose_a)) if a.rank > 1 else a.view((1, *a.shape))
         out = result
@@ -83,6 +89,28 @@ class MatMul(Operator, kind="MatMul", public=True):
             a = as_rows(planner, a, (math.prod(batch), *a.shape[-2:]))
             b = reshaped(planner, b, (math.prod(batch), *b.shape[-2:]))
         _multiply(planner, a, b, out, epilogue, integers)
+        return result
+
+    def _has_weights_on_the_left(self, planner: Planner, a: Array, b: Array) -> bool:
+        """Whether a constant matrix meets so few columns that most lanes would be idle."""
+        if a.rank != 2 or b.rank < 2 or not is_known(a) or b.is_constant:
+            return False
+        rows = _swapped(a.shape, self.transpose_a)[0]
+        return are_few(planner.target, _swapped(b.shape, self.transpose_b)[-1]) and rows >= _LEAST_TRANSPOSED_ROWS
+
+    def _lower_transposed(self, site: Site, a: Array, b: Array, bias: Array | None) -> Array:
+        """Compute the transposed product, in which `a` is the weights."""
+        planner = site.planner
+        shape = site.specs[0].shape
+        order = _swapped(tuple(range(len(shape))), True)
+        result = site.output(order, gaps=True)
+        x = b if self.transpose_b else swapped(b)
+        weights = a if self.transpose_a else swapped(a)
+        planner.step.algorithm = "gemm"
+        planner.step.flops = 2 * result.size * x.shape[-1]
+        x = as_rows(planner, x, (1, math.prod(x.shape[:-1]), x.shape[-1]))
+        epilogue = site.epilogue.after_adding(bias).transposed(shape, order)
+        _multiply(planner, x, weights.view((1, *weights.shape)), swapped(result), epilogue, None)
         return result
 
 

@@ -82,11 +82,12 @@ def unfold_depth(planner: Planner, x: Array, out: Array) -> None:
 def reordered(planner: Planner, x: Array, order: Sequence[int] | None = None) -> Array:
     """A dense copy of `x` with its axes in `order`. The copy is a step of its own, and later callers share it."""
     key = (x.key, None if order is None else tuple(order))
-    if key not in planner.copies:
-        planner.copies[key] = planner.empty(x.shape, x.dtype, order)
+    copies = planner.copies.setdefault(x.buffer, {})
+    if key not in copies:
+        copies[key] = planner.empty(x.shape, x.dtype, order)
         with planner.aside(Step(("Reorder",), "reorder", f"for {'+'.join(planner.step.ops)}", shape=x.shape)):
-            copy(planner, x, planner.copies[key])
-    return planner.copies[key]
+            copy(planner, x, copies[key])
+    return copies[key]
 
 
 def with_rows(planner: Planner, x: Array) -> Array:

@@ -69,8 +69,8 @@ class Planner:
         """Whether algorithms may transform or round. On data that this harms, they stop with `DirectSumsNeeded`."""
         self.report = Report() if reports else None
         self.step = Step(())
-        self.copies: dict[Hashable, Array] = {}
-        """The reordered copies that earlier calls have made, by source and layout."""
+        self.copies: dict[Buffer, dict[Hashable, Array]] = {}
+        """The reordered copies that earlier calls have made: by the source's buffer, and by its view and layout."""
         self._trace = trace
         self._steps: list[Step] = []
         self._words: list[Any] = [0] * HeadWord.WORDS
@@ -121,6 +121,10 @@ class Planner:
         """A tensor in the arena, with its axes in `order`."""
         shape = tuple(shape)
         return Array(Buffer(_size_in_bytes(shape, dtype)), dtype, shape, dense_strides(shape, order))
+
+    def forget_copies(self, changed: Array) -> None:
+        """Keep later calls from sharing the reordered copies of an array that is about to be changed in place."""
+        self.copies.pop(changed.buffer, None)
 
     def scratch(self, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> Array:
         """A tensor that each thread has to itself, during the call that it is given to."""

@@ -32,10 +32,11 @@ class Scattering(Operator):
         return common_type(NUMBERS if self.reduction == "mean" else ANY, x, updates)
 
     def lower_with(self, site: Site, scatter: Scatter, x: Array, updates: Array) -> Array:
-        if 0 in updates.shape:
-            return x
         out = site.output()
-        if self.reduction == "mean":
+        site.planner.forget_copies(out)
+        if 0 in updates.shape:
+            copy(site.planner, x, out)
+        elif self.reduction == "mean":
             scatter_mean(site.planner, scatter, x, updates, out)
         else:
             copy(site.planner, x, out)

@@ -32,13 +32,13 @@ def page() -> str:
         "`HannWindow`.",
         *(text for title, names in families.items() for text in (f"### {title}", _listing(names))),
         "### ONNX Runtime's own ops",
-        "ONNX Runtime's optimisers and quantisers write these. Nearly all are of the domain `com.microsoft`.",
+        "ONNX Runtime's tools write these, or ONNX has retired them. Most are of the domain `com.microsoft`.",
         _listing([*microsoft.RULES, *microsoft.IN_DEFAULT_DOMAIN]),
         "## Host steps",
         "A host step runs in NumPy, on one thread, between native kernels. These ops are host steps, unless their "
         "inputs are known in advance:",
-        _listing(name for name in hosted if name not in {"SeededRandom", *_ALWAYS_FOLDED}),
-        "So are the random ops that have a seed, and the ops on sequences and optionals.",
+        _listing(name for name in hosted if name not in {"HalfBitCast", "SeededRandom", *_ALWAYS_FOLDED}),
+        "So are the random ops that have a seed, a `BitCast` of 16-bit floats, and the ops on sequences and optionals.",
     ]
     written = PATH.read_text("utf-8").partition(_MARK)[0]
     return written + "\n\n".join(textwrap.fill(text, 120, break_on_hyphens=False) for text in paragraphs) + "\n"

@@ -1,14 +1,19 @@
-"""The parts of ONNX Runtime's transformer ops whose meaning depends on a rank, which no front end knows."""
+"""The parts of transformer ops whose meaning depends on a rank or a size, which no front end knows."""
+
+import math
 
 import numpy as np
 
-from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.elementwise.formula import Formula, Term
-from tilewright.ops.checks import INTEGERS, common_type
+from tilewright.kernels.sampling.cache import append_to_cache
+from tilewright.ops.checks import FLOATS, INTEGERS, axis_of, broadcast, common_type, integers
 from tilewright.ops.movement.views import StaticTranspose
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.routines.elementwise import apply, reshaped
+from tilewright.routines.elementwise import apply, copy, reshaped, with_rows
 from tilewright.runtime.array import Array, Shape
+from tilewright.sizes.rounding import ceil_div
+from tilewright.sizes.size import maximum, typical
 
 _OUTSIDE_THE_SPAN = Formula(3, (Term("greater_equal", (0, 1)), Term("less", (0, 2)), Term("or", (3, 4))))
 
@@ -22,6 +27,17 @@ class RowsBehindBatch(StaticTranspose, kind="RowsBehindBatch"):
         if rank < 3:
             raise InvalidArgumentError(f"transBatch needs at least 3 axes, but its input has {rank}.")
         return (*range(1, rank - 1), 0, rank - 1)
+
+
+class SwapWithLast(StaticTranspose, kind="SwapWithLast"):
+    """Exchanges one axis with the last."""
+
+    order: Shape = ()
+    axis: int
+
+    def axes(self, rank: int) -> Shape:
+        axis = axis_of(self.axis, rank)
+        return tuple(rank - 1 if each == axis else axis if each == rank - 1 else each for each in range(rank))
 
 
 class SplitHeads(Operator, kind="SplitHeads"):
@@ -38,10 +54,7 @@ class SplitHeads(Operator, kind="SplitHeads"):
         return Spec(x.dtype, (batch, self.heads, tokens, hidden // self.heads))
 
     def lower(self, site: Site, x: Array) -> Array:
-        if x.rank == 4:
-            return x
-        batch, heads, tokens, depth = site.specs[0].shape
-        return x.view((batch, tokens, heads, depth)).transposed((0, 2, 1, 3))
+        return _by_head(x, site.specs[0].shape[3])
 
 
 class ProjectionBias(Operator, kind="ProjectionBias"):
@@ -73,38 +86,145 @@ class ProjectionBias(Operator, kind="ProjectionBias"):
 class HiddenKeys(Operator, kind="HiddenKeys"):
     """Which keys a mask hides, as [batch, 1, query or 1, key]. `positions` numbers the keys.
 
-    A mask of rank 2 or 3 holds 0 for a hidden key. A mask of rank 1 holds each sequence's end, optionally followed by
-    each sequence's start.
+    A mask of rank 2 to 4 holds 0 for a hidden key. At rank 4 it is a square for the longest sequence, in which the
+    queries are the last tokens so far. A mask of rank 1 holds each sequence's end. Each sequence's start may follow, or
+    else offsets that only GPUs read.
     """
 
     def infer(self, mask: Spec, positions: Spec, queries: Spec) -> Spec:
         common_type(INTEGERS, mask, positions)
         (keys,) = positions.shape
         batch, _, tokens, _ = queries.shape
-        if mask.shape in ((batch,), (2 * batch,), (batch, keys)):
+        if mask.shape in ((batch,), (2 * batch,), (3 * batch + 2,), (batch, keys)):
             shape: Shape = (batch, 1, 1, keys)
         elif mask.shape in ((batch, tokens, keys), (batch, 1), (1, 1)):
             shape = (mask.shape[0], 1, *mask.shape[1:]) if mask.rank == 3 else (mask.shape[0], 1, 1, 1)
+        elif mask.rank == 4 and mask.shape[:2] == (batch, 1) and mask.shape[2] == mask.shape[3] >= keys >= tokens:
+            shape = (batch, 1, tokens, keys)
         else:
-            kind = UnsupportedError if mask.rank == 4 or mask.shape == (3 * batch + 2,) else InvalidArgumentError
-            raise kind(
-                f"the mask has shape {mask.shape}, but must have one of {(batch,)}, {(2 * batch,)}, {(batch, keys)} "
-                f"and {(batch, tokens, keys)}. Optimise the model for CPUs, or use the original."
+            raise InvalidArgumentError(
+                f"the mask has shape {mask.shape}, but must have one such as {(batch,)}, {(2 * batch,)}, "
+                f"{(batch, keys)} or {(batch, tokens, keys)}."
             )
         return Spec(np.dtype(bool), shape)
 
     def lower(self, site: Site, mask: Array, positions: Array, queries: Array) -> Array:
         planner = site.planner
         out = site.output()
+        if mask.rank == 4:
+            tokens, keys = out.shape[2:]
+            mask = mask.sliced(2, keys - tokens, keys).sliced(3, 0, keys)
         if mask.rank > 1:
             zero = Array.of(np.zeros((), mask.dtype))
             apply(planner, Formula.of("less_equal", 2), [reshaped(planner, mask, out.shape), zero], out)
             return out
         batch = out.shape[0]
         ends = mask.sliced(0, 0, batch).view((batch, 1, 1, 1))
-        if mask.shape[0] == batch:
+        if mask.shape[0] != 2 * batch:
             apply(planner, Formula.of("greater_equal", 2), [positions, ends], out)
         else:
             starts = mask.sliced(0, batch, 2 * batch).view((batch, 1, 1, 1))
             apply(planner, _OUTSIDE_THE_SPAN, [positions, ends, starts], out)
+        return out
+
+
+class Rotate(Operator, kind="Rotate"):
+    """A rotary embedding: it turns pairs of each head's channels by angles that depend on the token.
+
+    `x` is [batch, head, token, depth] or [batch, token, heads * depth], and the tables are [batch, token, pair]. They
+    may lack the batch, and have more pairs than are used.
+    """
+
+    heads: int = 0
+    """The heads of an `x` of rank 3. With 0, a head has a pair of channels for each angle."""
+    rotated: int | None = 0
+    """How many channels turn. With 0 all do, and with None there is a pair for each angle."""
+    interleaved: bool = False
+    """Whether a pair is two neighbours, and not one channel from each half."""
+
+    def infer(self, x: Spec, cosines: Spec, sines: Spec) -> Spec:
+        if x.rank not in (3, 4) or cosines.rank not in (2, 3) or cosines.shape != sines.shape:
+            raise InvalidArgumentError(
+                f"its input has shape {x.shape} and its angles {cosines.shape} and {sines.shape}, but they must have "
+                "3 or 4 axes, and equal shapes of 2 or 3."
+            )
+        depth, rotated = self._channels(x.shape, cosines.shape[-1])
+        if depth < 1 or x.shape[-1] % depth or rotated % 2 or not 0 < rotated <= min(depth, 2 * cosines.shape[-1]):
+            raise InvalidArgumentError(
+                f"an input of shape {x.shape} has no heads of {depth} channels, of which {rotated} turn in pairs "
+                f"by {cosines.shape[-1]} angles."
+            )
+        tokens = (x.shape[0], x.shape[-2])
+        if broadcast(tokens, cosines.shape[:-1]) != tokens:
+            raise InvalidArgumentError(f"angles of shape {cosines.shape} do not fit an input of shape {x.shape}.")
+        return Spec(common_type(FLOATS, x, cosines, sines), x.shape)
+
+    def lower(self, site: Site, x: Array, cosines: Array, sines: Array) -> Array:
+        planner = site.planner
+        result = site.output()
+        depth, rotated = self._channels(x.shape, cosines.shape[-1])
+        x, out = (_by_head(array, depth) for array in (x, result))
+        angles = [table.sliced(table.rank - 1, 0, rotated // 2) for table in (cosines, sines)]
+        cosines, sines = (table.view((*table.shape[:-2], 1, *table.shape[-2:])) for table in angles)
+        first, second = self._pairs(x, rotated)
+        first_out, second_out = self._pairs(out, rotated)
+        apply(planner, _two_products("subtract"), [first, cosines, second, sines], first_out)
+        apply(planner, _two_products("add"), [second, cosines, first, sines], second_out)
+        copy(planner, x.sliced(3, rotated, depth), out.sliced(3, rotated, depth))
+        return result
+
+    def _channels(self, shape: Shape, angles: int) -> tuple[int, int]:
+        """The channels of a head, and how many of them turn."""
+        depth = shape[-1]
+        if len(shape) == 3:
+            depth = depth // self.heads if self.heads > 0 else 2 * angles
+        return depth, 2 * angles if self.rotated is None else self.rotated or depth
+
+    def _pairs(self, x: Array, rotated: int) -> tuple[Array, Array]:
+        if self.interleaved:
+            return x.sliced(3, 0, rotated, 2), x.sliced(3, 1, rotated, 2)
+        return x.sliced(3, 0, rotated // 2), x.sliced(3, rotated // 2, rotated)
+
+
+def _two_products(function: str) -> Formula:
+    """function(a * b, c * d)"""
+    return Formula(4, (Term("multiply", (0, 1)), Term("multiply", (2, 3)), Term(function, (4, 5))))
+
+
+def _by_head(x: Array, depth: int) -> Array:
+    """`x` as [batch, head, token, depth]."""
+    if x.rank == 4:
+        return x
+    return x.view((*x.shape[:2], x.shape[2] // depth, depth)).transposed((0, 2, 1, 3))
+
+
+class AppendToCache(Operator, kind="AppendToCache"):
+    """A cache [batch, head, place, depth] with the `new` tokens from each item's start on, and zeros after them.
+
+    The result has the places of `past`, or `length` of them if that is more.
+    """
+
+    value_inputs = size_inputs = (3,)
+
+    def infer(self, new: Spec, past: Spec | None, starts: Spec, length: Spec) -> Spec:
+        batch, heads, _, depth = new.shape
+        if past is not None and (past.rank != 4 or (*past.shape[:2], past.shape[3]) != (batch, heads, depth)):
+            raise InvalidArgumentError(f"a past of shape {past.shape} does not fit new heads of shape {new.shape}.")
+        if starts.shape != (batch,):
+            raise InvalidArgumentError(f"it has {starts.shape[0]} lengths for a batch of {batch}.")
+        (total,) = integers(length, "total_sequence_length")
+        if total < max(new.shape[2], 1):
+            raise InvalidArgumentError(f"total_sequence_length is {total}, but there are {new.shape[2]} new tokens.")
+        places = total if past is None else maximum(total, past.shape[2])
+        return Spec(common_type(FLOATS, new, past), (batch, heads, places, depth))
+
+    def lower(self, site: Site, new: Array, past: Array | None, starts: Array, length: Array) -> Array:
+        planner = site.planner
+        out = site.output()
+        new = with_rows(planner, new)
+        past = new.sliced(2, 0, 0) if past is None else with_rows(planner, past)
+        rows = math.prod(out.shape[:3])
+        each = planner.share(rows, 4 + 2 * typical(out.shape[3]) / planner.target.lanes(out.dtype))
+        kernel = planner.kernel(append_to_cache, out.dtype)
+        planner.call(kernel, ceil_div(rows, each), past=past, new=new, starts=starts, out=out, each=each)
         return out

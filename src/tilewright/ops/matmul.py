@@ -1,8 +1,10 @@
-"""Matrix products, with NumPy's rules for batches and vectors."""
+"""Matrix products, with NumPy's rules for batches and vectors, and the determinant."""
 
 import math
 from dataclasses import replace
 from typing import Literal
+
+import numpy as np
 
 from tilewright.convolution.algorithm import Operands
 from tilewright.convolution.describing import IntegerParameters, described
@@ -11,7 +13,7 @@ from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.choice import note_zeros
 from tilewright.convolution.tuning import choose
 from tilewright.errors import InvalidArgumentError
-from tilewright.ops.checks import NUMBERS, broadcast, common_type
+from tilewright.ops.checks import FLOATS, NUMBERS, broadcast, common_type
 from tilewright.ops.convolution import Parameters
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import as_rows, reshaped
@@ -143,3 +145,15 @@ def _multiply(
 
 def _swapped(items: Shape, swap: bool) -> Shape:
     return (*items[:-2], items[-1], items[-2]) if swap and len(items) > 1 else items
+
+
+class Det(Operator, kind="Det"):
+    """The determinant of each matrix of a batch."""
+
+    def infer(self, x: Spec) -> Spec:
+        if x.rank < 2 or x.shape[-1] != x.shape[-2]:
+            raise InvalidArgumentError(f"its input has shape {x.shape}, but its last two axes must be a square.")
+        return Spec(common_type(FLOATS, x), x.shape[:-2])
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return np.asarray(np.linalg.det(x), x.dtype)

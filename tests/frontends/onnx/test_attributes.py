@@ -34,16 +34,20 @@ WITHOUT_EFFECT = {
     "only training uses it": "Dropout.ratio Dropout.seed MatMulBnb4.training_mode",
     "it allows 16-bit or 8-bit arithmetic, where ours is float32": (
         "GroupNormalization.stash_type RMSNormalization.stash_type SimplifiedLayerNormalization.stash_type"
-        " Range.stash_type QuantizeLinear.precision MatMulNBits.accuracy_level"
+        " Range.stash_type QuantizeLinear.precision"
     ),
     "the result is always sorted": "TopK.sorted",
-    "do_rotary is refused": "Attention.rotary_embedding_dim",
+    "it only lifts a limit on the number of tokens": "RotaryEmbedding.is_packed_batching",
     "it only says whether the lengths are an output": "EmbedLayerNormalization.mask_index_type",
 }
 # Values that lead a rule to its other attributes. The rest get any value of their type.
 LEADING_VALUES = {
     "activation": "Selu",
     "bits": 4,
+    "k_quant_type": "NONE",
+    "kv_cache_bit_width": 0,
+    "sliding_window_cache": 0,
+    "v_quant_type": "NONE",
     "direction": "LEFT",
     "equation": "i",
     "num_outputs": 2,

@@ -65,3 +65,14 @@ def assert_matches(actual, expected, case, is_random):
         # ONNX's own runner allows two units in the last place of a bfloat16.
         rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
         np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol=rtol, atol=case.atol)
+
+
+def test_no_op_that_the_standard_defines_as_a_function_is_refused():
+    functions = {
+        each.name for each in onnx.defs.get_all_schemas() if each.has_function or each.has_context_dependent_function
+    }
+    refused = {
+        case.model.graph.node[0].op_type for case in CASES if case.name in REFUSED and len(case.model.graph.node) == 1
+    }
+    # CastLike is refused only for types of under 8 bits, and for 8-bit floats.
+    assert functions & refused == {"CastLike"}

@@ -21,9 +21,11 @@ _STANDARD = {
     "ArgMax ArgMin": "axis keepdims select_last_index>=12",
     "AveragePool": f"{_WINDOW} ceil_mode>=10 count_include_pad dilations>=19",
     "BatchNormalization": "epsilon momentum spatial<9 training_mode>=14",
+    "BitCast": "to",
     "BitShift": "direction",
     "Cast": "round_mode>=24 saturate>=19 to",
     "CastLike": "round_mode>=24 saturate>=19",
+    "CausalConvWithState": "activation dilation>=29",
     "Celu Elu LeakyRelu Swish ThresholdedRelu": "alpha",
     "Clip": "max<11 min<11",
     "Col2Im": "dilations pads strides",
@@ -62,6 +64,7 @@ _STANDARD = {
     "MeanVarianceNormalization": "across_channels<9 axes>=9 epsilon>=29 normalize_variance<9",
     "MelWeightMatrix": "output_datatype",
     "Mod": "fmod",
+    "Multinomial": "dtype sample_size seed",
     "NonMaxSuppression": "center_point_box",
     "Optional": "type",
     "Pad": "mode pads<11 value<11",
@@ -84,6 +87,7 @@ _STANDARD = {
     "RMSNormalization": "axis epsilon stash_type",
     "RNN": f"{_RECURRENT} layout>=14",
     "RoiAlign": "coordinate_transformation_mode>=16 mode output_height output_width sampling_ratio spatial_scale",
+    "RotaryEmbedding": "interleaved num_heads rotary_embedding_dim",
     "Scan": (
         "body directions<9 num_scan_inputs scan_input_axes>=9 scan_input_directions>=9 scan_output_axes>=9"
         " scan_output_directions>=9"
@@ -107,6 +111,12 @@ _STANDARD = {
     "Unique": "axis sorted",
     "Upsample": "mode scales<9",
 }
+_RETIRED = {
+    "Affine ParametricSoftplus ScaledTanh": "alpha beta",
+    "Crop": "border scale",
+    "ImageScaler": "bias scale",
+    "Scale": "scale",
+}
 _MICROSOFT = {
     "Attention": f"{_ATTENTION} do_rotary past_present_share_buffer qkv_hidden_sizes rotary_embedding_dim",
     "DequantizeLinear QLinearConcat QuantizeLinear": "axis",
@@ -116,6 +126,11 @@ _MICROSOFT = {
     "FusedGemm": "activation activation_alpha activation_beta activation_gamma alpha beta transA transB",
     "FusedMatMul": "alpha transA transB transBatchA transBatchB",
     "GatherBlockQuantized": "bits block_size gather_axis quantize_axis",
+    "GroupQueryAttention": (
+        "causal do_rotary k_norm_epsilon k_quant_type kv_cache_bit_width kv_num_heads local_window_size num_heads"
+        " q_norm_epsilon qk_norm_epsilon qk_output rotary_interleaved scale sliding_window_cache smooth_softmax softcap"
+        " v_quant_type"
+    ),
     "MatMulBnb4": "K N block_size quant_type training_mode transB",
     "MatMulNBits": "K N accuracy_level bits block_size weight_prepacked",
     "MultiHeadAttention": _ATTENTION,
@@ -128,10 +143,11 @@ _MICROSOFT = {
     "QLinearLeakyRelu QuickGelu": "alpha",
     "QLinearReduceMean": "axes keepdims",
     "QLinearSoftmax": "axis opset",
+    "RotaryEmbedding": "interleaved is_packed_batching num_heads rotary_embedding_dim scale",
 }
 _ENTRIES = {
     (domain, op_type): entries.split()
-    for domain, table in (("", _STANDARD), ("com.microsoft", _MICROSOFT))
+    for domain, table in (("", _STANDARD | _RETIRED), ("com.microsoft", _MICROSOFT))
     for op_types, entries in table.items()
     for op_type in op_types.split()
 }

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.functions import STANDARD_DOMAINS, schema_of
-from tilewright.frontends.onnx.tensors import PACKED_TYPES, PackedType, element_type
+from tilewright.frontends.onnx.tensors import PACKED_TYPES, TINY_FLOATS, PackedType, element_type
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.support.internals import onnx_messages
 
@@ -72,6 +72,15 @@ class ElementTypes:
     def packed(self, tensor: LogicalTensor | None) -> PackedType | None:
         """The tensor's type, if that is known to be an integer of under 8 bits."""
         return None if self._mentioned.isdisjoint(PACKED_TYPES) else PACKED_TYPES.get(self.of(tensor))
+
+    def is_tiny_float(self, tensor: LogicalTensor | None) -> bool:
+        """Whether the tensor is known to hold floats of under 16 bits."""
+        return not self._mentioned.isdisjoint(TINY_FLOATS) and self.of(tensor) in TINY_FLOATS
+
+    def refuse_tiny_float(self, tensor: LogicalTensor | None) -> None:
+        """Refuse an op that needs the tensor's own type, if the tensor has been widened from under 16 bits."""
+        if self.is_tiny_float(tensor):
+            element_type(self.of(tensor))
 
     def width(self, tensor: LogicalTensor | None) -> int | None:
         """The bytes that a float is computed in. It is None if not known, and for all of a model without float64."""

@@ -11,6 +11,10 @@ from tilewright.support.forking import imported
 from tilewright.support.internals import onnx_messages
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+PREVIEW_DOMAIN = "ai.onnx.preview"
+"""The standard's domain for new ops. It has one version."""
+DEFINED_ON_LAST_AXIS = ("Pack", "Unpack")
+"""The ops whose functions for any other axis depend on their input's rank, which is not known."""
 
 
 class Functions:
@@ -48,8 +52,8 @@ class Functions:
             raise InvalidArgumentError(f"ONNX cannot expand its definition: {error}") from None
         if not body.node:
             raise UnsupportedError(
-                "ONNX gives no definition for it with these inputs and attributes."
-                " Export the model with an older opset, which spells the op out."
+                "ONNX defines it only for other attributes and types, or where its inputs' shapes are stated."
+                " Check those, or export the model with an older opset, which spells the op out."
             )
         defaults = (attribute.default_value for attribute in schema.attributes.values())
         for default in defaults:
@@ -90,6 +94,14 @@ def called(body: Message, call: Message) -> Sequence[Message]:
     return list(copy.node)
 
 
+def without_attribute(node: Message, name: str) -> Message:
+    copy = type(node)()
+    copy.CopyFrom(node)
+    del copy.attribute[:]
+    copy.attribute.extend(attribute for attribute in node.attribute if attribute.name != name)
+    return copy
+
+
 def _all_nodes(nodes: Iterable[Message]) -> Iterator[Message]:
     for node in nodes:
         yield node
@@ -103,11 +115,11 @@ def domain_of(message: Message) -> str:
 
 
 def schema_of(node: Message, opset: int) -> Any:
-    if domain_of(node) or not isinstance(node.op_type, str):
+    if domain_of(node) not in ("", PREVIEW_DOMAIN) or not isinstance(node.op_type, str):
         return None
     defs = imported("onnx.defs")
 
     try:
-        return defs.get_schema(node.op_type, min(max(opset, 0), defs.onnx_opset_version()))
+        return defs.get_schema(node.op_type, min(max(opset, 0), defs.onnx_opset_version()), domain_of(node))
     except defs.SchemaError:
         return None

@@ -11,7 +11,14 @@ from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.frontends.onnx.attributes import attributes_of, refuse_unknown_attributes
 from tilewright.frontends.onnx.expansion import MAX_DEPTH, MAX_NODES
 from tilewright.frontends.onnx.files import Message
-from tilewright.frontends.onnx.functions import STANDARD_DOMAINS, Functions, called, schema_of
+from tilewright.frontends.onnx.functions import (
+    DEFINED_ON_LAST_AXIS,
+    STANDARD_DOMAINS,
+    Functions,
+    called,
+    schema_of,
+    without_attribute,
+)
 from tilewright.frontends.onnx.missing_ops import missing_ops_error
 from tilewright.frontends.onnx.node import Draft, OnnxNode
 from tilewright.frontends.onnx.opsets import NEWEST_OPSETS, Opsets, check_opset, with_imports
@@ -156,12 +163,29 @@ class _Walker:
         if message.op_type not in sequences.RULES:
             node.require_tensors(inputs)
         if (rule := rule_for(message)) is None:
-            body = self._functions.standard(message, scope.opset, lambda number: scope.draft.types.of(inputs[number]))
-            return self._call(body, message, inputs, scope, used)
+            return self._call_standard(message, node, scope, used)
         result = rule(node)
         results = result if isinstance(result, list) else [result]
         scope.draft.types.record(message, inputs, scope.opset, results)
         return results
+
+    def _call_standard(
+        self, message: Message, node: OnnxNode, scope: _Scope, used: Collection[str]
+    ) -> list[LogicalTensor]:
+        """Inline the standard's function for an op."""
+        types = scope.draft.types
+        inputs = list(node.inputs)
+        axis = node.get("axis", int, -1) if message.op_type in DEFINED_ON_LAST_AXIS else -1
+        if axis != -1:
+            message = without_attribute(message, "axis")
+            inputs[0] = node.op("SwapWithLast", node.input(0), axis=axis)
+        body = self._functions.standard(message, scope.opset, lambda number: types.of(node.inputs[number]))
+        results = self._call(body, message, inputs, scope, used)
+        if axis == -1:
+            return results
+        swapped = node.op("SwapWithLast", results[0], axis=axis)
+        types.state(swapped, results[0])
+        return [swapped]
 
     def _check_definition(self, message: Message, scope: _Scope) -> None:
         """Refuse a node whose opset or attributes its rule, or the standard's function for it, does not know."""

@@ -136,6 +136,16 @@ class OnnxNode:
         except (ValueError, OverflowError):
             raise InvalidArgumentError(f"{value!r} is not a list of {np.dtype(dtype)}.") from None
 
+    def integer(self, value: int | Sequence[int]) -> LogicalTensor:
+        return self.constant(value, np.int64)
+
+    def size(self, x: LogicalTensor | None, axis: int) -> LogicalTensor:
+        """The size of one axis, as a scalar."""
+        return self.op("Gather", self.op("Shape", x), self.integer(axis))
+
+    def unsqueezed(self, x: LogicalTensor | None, *axes: int) -> LogicalTensor:
+        return self.op("Unsqueeze", x, self.integer(axes))
+
     def op(self, kind: str, *inputs: LogicalTensor | None, **attributes: Any) -> LogicalTensor:
         """Add an op with one output."""
         return self.op_with_outputs(kind, inputs, 1, **attributes)[0]

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.onnx.files import Message
-from tilewright.frontends.onnx.functions import domain_of, schema_of
+from tilewright.frontends.onnx.functions import PREVIEW_DOMAIN, domain_of, schema_of
 from tilewright.support.forking import imported
 
 Opsets = Mapping[str, int]
 """The version of each domain. ONNX's own domain is the empty string."""
 
 OLDEST_OPSET = 7
-NEWEST_OPSETS: Opsets = {"": 29, "com.microsoft": 1}
+NEWEST_OPSETS: Opsets = {"": 29, "com.microsoft": 1, PREVIEW_DOMAIN: 1}
 """The newest supported versions. As in ONNX Runtime, they also serve for a domain that a model does not import."""
 
 

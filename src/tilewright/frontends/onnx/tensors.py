@@ -13,6 +13,7 @@ from tilewright.dtypes import named_dtype, unpack_bits, widened
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.storage import EXTERNAL, Storage
+from tilewright.support.forking import imported
 from tilewright.support.internals import onnx_messages
 
 _UINT8 = 2
@@ -53,6 +54,30 @@ PACKED_TYPES = {
     25: PackedType(2, np.dtype(np.uint8)),
     26: PackedType(2, np.dtype(np.int8)),
 }
+
+
+class TinyFloat(NamedTuple):
+    """Floats of under 16 bits. Constants of such a type are widened to float32, and nothing else may have it."""
+
+    bits: int
+    name: str
+    """The type's name in ml_dtypes."""
+
+    def widened(self, codes: np.ndarray) -> np.ndarray:
+        dtype = getattr(imported("ml_dtypes"), self.name)
+        values: np.ndarray = np.arange(1 << self.bits, dtype=np.uint8).view(dtype).astype(np.float32)[codes]
+        return values
+
+
+TINY_FLOATS = {
+    17: TinyFloat(8, "float8_e4m3fn"),
+    18: TinyFloat(8, "float8_e4m3fnuz"),
+    19: TinyFloat(8, "float8_e5m2"),
+    20: TinyFloat(8, "float8_e5m2fnuz"),
+    23: TinyFloat(4, "float4_e2m1fn"),
+    24: TinyFloat(8, "float8_e8m0fnu"),
+}
+_STORED_AS_BYTES: dict[int, PackedType | TinyFloat] = {**PACKED_TYPES, **TINY_FLOATS}
 
 
 class Container(Flag):
@@ -119,7 +144,7 @@ def decode(tensor: Message, storage: Storage) -> np.ndarray:
     """The values, in the type that they are computed in."""
     with blame(f"tensor {tensor.name!r}"):
         shape = _shape(tensor)
-        packed = PACKED_TYPES.get(tensor.data_type)
+        packed = _STORED_AS_BYTES.get(tensor.data_type)
         data = np.frombuffer(raw_bytes(tensor, storage), np.uint8)
         if packed is None:
             dtype = element_type(tensor.data_type)
@@ -127,16 +152,18 @@ def decode(tensor: Message, storage: Storage) -> np.ndarray:
             if values.dtype != dtype and tensor.data_location == EXTERNAL:
                 storage.widened[_place(tensor)] = dtype, weakref.ref(values)
             return values
-        count = math.prod(shape)
+        codes = unpack_bits(data, packed.bits)[: math.prod(shape)]
+        if isinstance(packed, TinyFloat):
+            return packed.widened(codes).reshape(shape)
         # Shifting to the top of the byte and back extends the sign.
         spare_bits = 8 - packed.bits
-        return ((unpack_bits(data, packed.bits)[:count] << spare_bits).view(packed.dtype) >> spare_bits).reshape(shape)
+        return ((codes << spare_bits).view(packed.dtype) >> spare_bits).reshape(shape)
 
 
 def raw_size(tensor: Message) -> int:
     """The bytes that the values take in a file."""
     count = math.prod(_shape(tensor))
-    if packed := PACKED_TYPES.get(tensor.data_type):
+    if packed := _STORED_AS_BYTES.get(tensor.data_type):
         return (count * packed.bits + 7) // 8
     return count * element_type(tensor.data_type).itemsize
 
@@ -144,7 +171,7 @@ def raw_size(tensor: Message) -> int:
 def raw_bytes(tensor: Message, storage: Storage) -> bytes | memoryview:
     """The values as ONNX's `raw_data` would hold them, wherever they are."""
     size = raw_size(tensor)
-    data_type = _UINT8 if tensor.data_type in PACKED_TYPES else tensor.data_type
+    data_type = _UINT8 if tensor.data_type in _STORED_AS_BYTES else tensor.data_type
     dtype = element_type(data_type)
     if tensor.data_location == EXTERNAL:
         entries = {entry.key: entry.value for entry in tensor.external_data}

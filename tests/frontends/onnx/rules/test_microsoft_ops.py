@@ -130,8 +130,7 @@ def test_multi_head_attention(inputs, outputs, attributes):
 @pytest.mark.parametrize(
     ("nodes", "words"),
     [
-        (microsoft("Attention", "x g b", num_heads=3, do_rotary=1), "do_rotary .* Use the model from before"),
-        (microsoft("MultiHeadAttention", "x", num_heads=3), "packed .* Use the model from before"),
+        (microsoft("GroupQueryAttention", "x", k_quant_type="PER_TENSOR"), "quantised.* Build the model with a plain"),
         (microsoft("FusedGemm", "x g", activation="Odd"), "'Odd' .* Use the model from before"),
         (microsoft("nchwc.ReorderInput", "x"), "memory layout of one CPU. Use the original model"),
     ],

@@ -4,6 +4,7 @@ from tilewright.frontends.onnx.files import Message
 from tilewright.frontends.onnx.functions import STANDARD_DOMAINS
 from tilewright.frontends.onnx.rules import (
     arithmetic,
+    decoders,
     indexing,
     layers,
     microsoft,
@@ -21,6 +22,7 @@ FAMILIES = {
     "Convolutions, pools and products": layers.RULES,
     "Reductions, normalisations and softmaxes": statistics.RULES,
     "Recurrent layers": recurrent.RULES,
+    "Decoders": decoders.RULES,
     "Elementwise ops and casts": arithmetic.RULES,
     "Quantised ops": quantisation.RULES,
     "Constants, shapes and resizing": shapes.RULES,

@@ -6,6 +6,7 @@ from functools import partial, reduce
 
 import numpy as np
 
+from tilewright.dtypes import computed_type
 from tilewright.errors import InvalidArgumentError
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.rules.rule import Rule, same_as
@@ -52,7 +53,17 @@ def _cast(node: OnnxNode, inputs: Sequence[LogicalTensor | None], dtype: np.dtyp
     return node.op("TypeCast", *inputs, output_type=dtype)
 
 
+def _bit_cast(node: OnnxNode) -> LogicalTensor:
+    node.draft.types.refuse_tiny_float(node.input(0))
+    dtype = element_type(node.get("to", int))
+    half = node.draft.types.half(node.input(0))
+    if half is None and computed_type(dtype) == dtype:
+        return node.op("BitCast", *node.inputs, output_type=dtype)
+    return node.op("HalfBitCast", *node.inputs, input_type=half, output_type=dtype)
+
+
 def _cast_like(node: OnnxNode) -> LogicalTensor:
+    node.draft.types.refuse_tiny_float(node.input(1))
     half = node.draft.types.half(node.input(1))
     return node.op("CastLike", *node.inputs) if half is None else _cast(node, node.inputs[:1], half)
 
@@ -76,6 +87,7 @@ def _gelu(node: OnnxNode) -> LogicalTensor:
 RULES: dict[str, Rule] = {
     **{name: same_as(name) for name in _SAME_NAME},
     **{name: same_as(kind) for name, kind in _RENAMED.items()},
+    "BitCast": _bit_cast,
     "BitShift": lambda node: node.op(
         _choice(node, "direction", {"LEFT": "ShiftLeft", "RIGHT": "ShiftRight"}), *node.inputs
     ),

@@ -119,6 +119,7 @@ RULES: dict[str, Rule] = {
     "AveragePool": average_pool,
     "Conv": conv,
     "ConvTranspose": _conv_transpose,
+    "Det": same_as("Det"),
     "Dropout": _dropout,
     "Einsum": lambda node: node.op("Einsum", *node.inputs, equation=node.get("equation", str)),
     "Gemm": _gemm,

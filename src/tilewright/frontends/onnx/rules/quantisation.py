@@ -81,6 +81,7 @@ def _quantiser(node: OnnxNode, kind: str, output_type: np.dtype | None) -> Logic
 
 def _quantize_linear(node: OnnxNode) -> LogicalTensor:
     check_scale(node, "y_scale", node.input(1))
+    node.draft.types.refuse_tiny_float(node.input(2))
     stated = node.get("output_dtype", int, 0)
     packed = PACKED_TYPES.get(stated) if stated else node.draft.types.packed(node.input(2))
     if packed is None:
@@ -92,7 +93,16 @@ def _quantize_linear(node: OnnxNode) -> LogicalTensor:
 def _dequantize_linear(node: OnnxNode) -> LogicalTensor:
     check_scale(node, "x_scale", node.input(1))
     stated = node.get("output_dtype", int, 0)
-    return _quantiser(node, "DequantizeLinear", element_type(stated) if stated else None)
+    output_type = element_type(stated) if stated else None
+    x, scale, zero = map(node.input, range(3))
+    if not node.draft.types.is_tiny_float(x):
+        return _quantiser(node, "DequantizeLinear", output_type)
+    if zero and node.draft.constants.get(zero.id, np.ones(())).any():
+        raise InvalidArgumentError("its input is a float, so its zero point must be a constant 0.")
+    # The input has been widened already. Dequantised ones are the scale of each of its elements.
+    ones = node.op("Expand", node.constant(1, np.int8), node.op("Shape", x))
+    result = node.op("Multiply", x, _quantiser(node.with_inputs(ones, scale), "DequantizeLinear", None))
+    return result if output_type is None else node.op("TypeCast", result, output_type=output_type)
 
 
 def _qlinear_conv(node: OnnxNode) -> LogicalTensor:

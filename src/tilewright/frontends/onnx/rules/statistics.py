@@ -54,7 +54,7 @@ def _batch_norm(node: OnnxNode) -> list[LogicalTensor]:
     if not spatial:
         raise UnsupportedError("training mode is not supported with spatial=0. Export the model in eval mode.")
     # The running statistics may be wider than the input, so they are updated here.
-    reads = [inputs[0], *inputs[3:], *inputs[1:3]]
+    reads = [*inputs[:1], *inputs[3:], *inputs[1:3]]
     attributes = {"epsilon": _epsilon(node), "data_format": "NCX"}
     y, _, _, mean, variance = node.op_with_outputs("BatchNormForwardTraining", reads, 5, **attributes)
     momentum = node.get("momentum", float, 0.9)

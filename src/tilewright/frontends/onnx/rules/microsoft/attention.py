@@ -4,117 +4,144 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.errors import InvalidArgumentError, UnsupportedError
+from tilewright.errors import InvalidArgumentError
 from tilewright.frontends.onnx.node import OnnxNode
+from tilewright.frontends.onnx.rules.microsoft.heads import (
+    Heads,
+    first_tokens,
+    mixed,
+    positions,
+    scaled_scores,
+)
+from tilewright.frontends.onnx.rules.quantisation import Given
 from tilewright.frontends.onnx.rules.rule import Rule
 from tilewright.logical_tensor import LogicalTensor
 
-_ADVICE = "Use the model from before it was optimised."
+# The slowest pair of channels turns by about one over this for each token, as in GPT-NeoX.
+_ROTARY_BASE = 10000
 
 
-class _Heads(NamedTuple):
-    """The three inputs of attention, each as [batch, head, token, depth]."""
+class _Past(NamedTuple):
+    """The keys and values of earlier steps."""
 
-    queries: LogicalTensor
-    keys: LogicalTensor
-    values: LogicalTensor
+    keys: Given
+    values: Given
+    used: Given
+    """How many places are in use, if the cache is static. Otherwise all are, and the cache grows."""
+    beams: Given = None
+    """[item, beam, place]: the beam whose cache holds each of a beam's tokens."""
+
+    def length(self, node: OnnxNode) -> LogicalTensor:
+        if self.keys is None:
+            return node.integer(0)
+        if self.used is None:
+            return node.size(self.keys, 2)
+        used = node.op("StaticReshape", self.used, shape=(), special_zero=False)
+        return node.op("TypeCast", used, output_type=np.dtype(np.int64))
 
 
 def _attention(node: OnnxNode) -> list[LogicalTensor]:
     """Attention, where one product makes the queries, keys and values. `past` and `present` stack keys on values."""
-    x, weights, bias, mask, past, score_bias = map(node.input, range(6))
-    for name in ("do_rotary", "past_present_share_buffer"):
-        if node.get(name, int, 0):
-            raise UnsupportedError(f"{name} is not supported. {_ADVICE}")
+    x, weights, bias, mask, stacked_past, score_bias, used = map(node.input, range(7))
     widths = node.constant(node.get("qkv_hidden_sizes", tuple), np.int64) if node.has("qkv_hidden_sizes") else None
     parts = node.op_with_outputs("Split", [node.op("MatMul", x, weights, bias), widths], 3, axis=-1, parts=3)
-    past_keys, past_values = (past and node.op("Gather", past, _integer(node, part)) for part in range(2))
-    heads = _with_past(node, _split_heads(node, parts), past_keys, past_values)
-    result, _ = _attend(node, heads, mask, score_bias, past_keys)
+    heads = _split_heads(node, parts)
+    past_keys, past_values = (stacked_past and node.op("Gather", stacked_past, node.integer(part)) for part in range(2))
+    is_static = node.get("past_present_share_buffer", int, 0)
+    past = _Past(past_keys, past_values, used if is_static else None)
+    if node.get("do_rotary", int, 0):
+        heads = _rotated(node, heads, past.length(node))
+    if is_static and stacked_past and not used:
+        raise InvalidArgumentError("past_present_share_buffer needs the input past_sequence_length.")
+    result, *present, _ = _attend(node, heads, past, mask, score_bias)
     if not any(node.output_names[1:]):
         return [result]
-    stacked = [node.op("Unsqueeze", part, node.constant([0], np.int64)) for part in (heads.keys, heads.values)]
-    return [result, node.op("Concat", *stacked, axis=0)]
+    return [result, node.op("Concat", *(node.unsqueezed(part, 0) for part in present), axis=0)]
 
 
 def _multi_head_attention(node: OnnxNode) -> list[LogicalTensor]:
-    queries, keys, values, bias, mask, score_bias, past_keys, past_values = map(node.input, range(8))
-    if queries is None or keys is None or values is None:
-        raise UnsupportedError(f"its queries, keys and values are packed together, as only GPUs take them. {_ADVICE}")
-    if any(node.inputs[8:]):
-        raise UnsupportedError(f"a past that shares its memory with the present is not supported. {_ADVICE}")
-    parts = [queries, keys, values]
+    queries, keys, values, bias, mask, score_bias, *past = map(node.input, range(10))
+    if keys is None:
+        parts = _unpacked(node, queries, 3)
+    else:
+        parts = [queries, keys, values] if values else [queries, *_unpacked(node, keys, 2)]
     if bias:
         parts = [node.op("Add", x, node.op("ProjectionBias", bias, x, part=part)) for part, x in enumerate(parts)]
-    heads = _with_past(node, _split_heads(node, parts), past_keys, past_values)
-    result, scores = _attend(node, heads, mask, score_bias, past_keys)
-    return [result, heads.keys, heads.values, scores]
+    return _attend(node, _split_heads(node, parts), _Past(*past), mask, score_bias)
 
 
-def _split_heads(node: OnnxNode, parts: list[LogicalTensor]) -> _Heads:
-    return _Heads(*(node.op("SplitHeads", part, heads=node.get("num_heads", int)) for part in parts))
+def _unpacked(node: OnnxNode, packed: Given, count: int) -> list[Given]:
+    """The parts of [batch, token, head, part, depth], each as [batch, token, heads * depth]."""
+    parts = node.op_with_outputs("Split", [packed, node.integer([1] * count)], count, axis=3, parts=count)
+    return [node.op("StaticReshape", part, shape=(0, 0, -1), special_zero=True) for part in parts]
 
 
-def _with_past(node: OnnxNode, heads: _Heads, keys: LogicalTensor | None, values: LogicalTensor | None) -> _Heads:
-    if (keys is None) != (values is None):
+def _split_heads(node: OnnxNode, parts: list[LogicalTensor] | list[Given]) -> Heads:
+    return Heads(*(node.op("SplitHeads", part, heads=node.get("num_heads", int)) for part in parts))
+
+
+def _rotated(node: OnnxNode, heads: Heads, start: LogicalTensor) -> Heads:
+    """The heads with a rotary embedding of their queries and keys, whose first token has the position `start`."""
+    rotated = node.get("rotary_embedding_dim", int, 0)
+    channels = node.integer(rotated) if rotated else node.size(heads.queries, 3)
+    tokens = positions(node, start, node.op("Add", start, node.size(heads.queries, 2)))
+    pairs = node.op("Range", node.integer(0), channels, node.integer(2))
+    tokens, pairs, channels = (node.op("CastLike", x, heads.queries) for x in (tokens, pairs, channels))
+    periods = node.op("Power", node.constant(_ROTARY_BASE, np.float32), node.op("Divide", pairs, channels))
+    angles = node.op("Divide", node.unsqueezed(tokens, 1), periods)
+    tables = (node.op("Cos", angles), node.op("Sin", angles))
+    return Heads(*(node.op("Rotate", x, *tables, rotated=rotated) for x in heads[:2]), heads.values)
+
+
+def _with_past(node: OnnxNode, past: _Past, cache: Given, new: LogicalTensor) -> tuple[LogicalTensor, LogicalTensor]:
+    """The keys or values that the queries meet, and the cache that the node gives back."""
+    if cache is None:
+        return new, new
+    if past.used is None:
+        present = node.op("Concat", cache, new, axis=2)
+        return present, present
+    start = past.length(node)
+    present = node.op("TensorScatter", cache, new, node.op("Expand", start, node.op("Shape", new, end=1)), axis=2)
+    if past.beams is None:
+        return first_tokens(node, present, node.op("Add", start, node.size(new, 2))), present
+    return node.op("Concat", _of_each_beam(node, cache, past.beams, start), new, axis=2), present
+
+
+def _of_each_beam(node: OnnxNode, cache: LogicalTensor, beams: LogicalTensor, count: LogicalTensor) -> LogicalTensor:
+    """The first `count` tokens of each beam, from the rows of the cache that `beams` names."""
+    first_rows = node.op("Range", node.integer(0), node.size(cache, 0), node.size(beams, 1))
+    sources = node.op("CastLike", first_tokens(node, beams, count), first_rows)
+    rows = node.op("Flatten", node.op("Add", sources, node.unsqueezed(first_rows, 1, 2)), axis=2)
+    used = first_tokens(node, cache, count)
+    return node.op("GatherElements", used, node.op("Expand", node.unsqueezed(rows, 1, 3), node.op("Shape", used)))
+
+
+def _attend(node: OnnxNode, heads: Heads, past: _Past, mask: Given, score_bias: Given) -> list[LogicalTensor]:
+    """The result, the new caches of keys and of values, and the scores that the softmax took."""
+    if (past.keys is None) != (past.values is None):
         raise InvalidArgumentError("it needs both past_key and past_value, or neither.")
-    if keys is None:
-        return heads
-    return heads._replace(
-        keys=node.op("Concat", keys, heads.keys, axis=2), values=node.op("Concat", values, heads.values, axis=2)
-    )
-
-
-def _attend(
-    node: OnnxNode,
-    heads: _Heads,
-    mask: LogicalTensor | None,
-    score_bias: LogicalTensor | None,
-    past_keys: LogicalTensor | None,
-) -> tuple[LogicalTensor, LogicalTensor]:
-    """The result as [batch, token, heads * depth], and the scores that the softmax took."""
-    queries, keys, values = heads
-    scores = node.op("Multiply", node.op("MatMul", queries, keys, transpose_b=True), _scale(node, queries))
+    queries = heads.queries
+    keys, present_keys = _with_past(node, past, past.keys, heads.keys)
+    values, present_values = _with_past(node, past, past.values, heads.values)
+    scores = scaled_scores(node, queries, keys)
     if score_bias:
         scores = node.op("Add", scores, score_bias)
-    key_positions = _positions(node, _integer(node, 0), _size(node, keys, 2))
+    key_positions = positions(node, node.integer(0), node.size(keys, 2))
     if mask:
         filler, zero = (node.constant(x, np.float32) for x in (node.get("mask_filter_value", float, -10000.0), 0))
         hidden = node.op("HiddenKeys", mask, key_positions, queries)
         scores = node.op("Add", scores, node.op("Select", hidden, filler, zero))
     if node.get("unidirectional", int, 0):
-        column = node.op("Unsqueeze", _last_keys_seen(node, queries, past_keys), node.constant([1], np.int64))
+        column = node.unsqueezed(_last_keys_seen(node, queries, past.length(node)), 1)
         lowest = node.constant(np.finfo(np.float32).min, np.float32)
         scores = node.op("Select", node.op("Greater", key_positions, column), lowest, scores)
-    mixed = node.op("MatMul", node.op("SoftMax", scores, axis=-1), values)
-    by_token = node.op("StaticTranspose", mixed, order=(0, 2, 1, 3))
-    return node.op("StaticReshape", by_token, shape=(0, 0, -1), special_zero=True), scores
+    return [mixed(node, node.op("SoftMax", scores, axis=-1), values), present_keys, present_values, scores]
 
 
-def _last_keys_seen(node: OnnxNode, queries: LogicalTensor, past_keys: LogicalTensor | None) -> LogicalTensor:
+def _last_keys_seen(node: OnnxNode, queries: LogicalTensor, start: LogicalTensor) -> LogicalTensor:
     """The last key that each query sees: the one at its own position. In ONNX Runtime the last query sees all keys."""
-    start = _size(node, past_keys, 2) if past_keys else _integer(node, 0)
-    last = node.op("Add", start, node.op("Subtract", _size(node, queries, 2), _integer(node, 1)))
-    return node.op("Concat", _positions(node, start, last), node.constant([np.iinfo(np.int32).max], np.int32), axis=0)
-
-
-def _scale(node: OnnxNode, queries: LogicalTensor) -> LogicalTensor:
-    if scale := node.get("scale", float, 0.0):
-        return node.constant(scale, np.float32)
-    depth = node.op("TypeCast", _size(node, queries, 3), output_type=np.dtype(np.float32))
-    return node.op("Reciprocal", node.op("Sqrt", depth))
-
-
-def _positions(node: OnnxNode, start: LogicalTensor, stop: LogicalTensor) -> LogicalTensor:
-    return node.op("TypeCast", node.op("Range", start, stop, _integer(node, 1)), output_type=np.dtype(np.int32))
-
-
-def _size(node: OnnxNode, x: LogicalTensor, axis: int) -> LogicalTensor:
-    return node.op("Gather", node.op("Shape", x), _integer(node, axis))
-
-
-def _integer(node: OnnxNode, number: int) -> LogicalTensor:
-    return node.constant(number, np.int64)
+    last = node.op("Add", start, node.op("Subtract", node.size(queries, 2), node.integer(1)))
+    return node.op("Concat", positions(node, start, last), node.constant([np.iinfo(np.int32).max], np.int32), axis=0)
 
 
 RULES: dict[str, Rule] = {"Attention": _attention, "MultiHeadAttention": _multi_head_attention}

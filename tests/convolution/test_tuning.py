@@ -250,7 +250,7 @@ def test_a_model_is_tuned(constant):
 
 
 def test_the_phases_of_a_transposed_convolution_are_tuned():
-    stacked = StackLayer.of("ConvTranspose", "up", None, None, strides=(2, 2), data_format="NCX", weights_format="IOX")
+    stacked = StackLayer.of("ConvTranspose", "up", False, None, strides=(2, 2), data_format="NCX", weights_format="IOX")
     (y,), steps = Stack([stacked], planner.Settings(threads=1, tune=True), [WEIGHT]).executable(X).traced([X])
     assert_close(y, tw.conv_transpose(X, WEIGHT, stride=2))
     assert any(step.reason.startswith("measured") for step in steps)

@@ -330,8 +330,9 @@ class ConvTranspose(Convolving, kind="ConvTranspose", public=True):
                 asked = self.algorithm if phase.depth else "direct"
                 parts.append((_Chosen.of(planner, phase, own.weights, asked, integers), own))
         weights = operands.weights
-        if self.algorithm == "auto" and integers is None and can_be_one_product(problem, weights):
-            typical = described(problem, weights, planner.settings).typical()
+        if self.algorithm == "auto" and can_be_one_product(problem, weights):
+            problem = described(problem, weights, planner.settings, integers=integers)
+            typical = problem.typical()
             listed = block_candidates(typical, planner.target, [chosen.choice for chosen, _ in parts])
             choice = choose_among(typical, listed, planner.settings, self.algorithm, weights.is_constant)
             if isinstance(choice.algorithm, OneProduct):
@@ -339,7 +340,7 @@ class ConvTranspose(Convolving, kind="ConvTranspose", public=True):
                 step.algorithm = choice.name
                 step.reason = f"one product makes every phase, {choice.reason}"
                 step.flops = 2 * operands.x.size * problem.out_channels * math.prod(problem.window.taps)
-                step.precision = problem.dtype.name
+                step.precision = choice.algorithm.problem.number_format.name
                 return choice.lower(planner, problem, operands)
         for chosen, own in parts:
             chosen.lower(planner, own)

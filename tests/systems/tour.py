@@ -5,12 +5,16 @@ from unittest import mock
 import numpy as np
 
 import tilewright as tw
+from tests.compiler.passes.join_quantised.test_tables import every_level, spelled_out_hardswish
 from tests.convolution.cases import Case
 from tests.convolution.test_bands import run_chain
 from tests.models import check, node, run
 from tests.ops.gradients.test_normalisation import check_both_ways as check_batch_norm
 from tests.ops.gradients.test_pooling import CASES as POOLS
 from tests.ops.gradients.test_pooling import check as check_pool_gradients
+from tests.ops.quantised import test_attention as quantised_attention
+from tests.ops.quantised import test_recurrent as quantised_lstm
+from tests.quantised import Graph
 from tests.reference import assert_close, conv, random
 from tests.sparse.naive import assert_is_transpose, in_format, random_coo
 from tilewright import profiling, sparse
@@ -68,6 +72,17 @@ def integer_products():
     check([node("DynamicQuantizeLinear", "x", "y scale zero")], {"x": ROWS}, outputs="scale zero")
     x, weights = random(1, 128, 8, 8), random(128, 128, 1, 1)
     assert_close(tw.conv(x, weights, precision="fast"), conv(x, weights), 2e-3)
+
+
+def quantised_layers():
+    graph = Graph()
+    result = spelled_out_hardswish(graph, every_level(graph), ())
+    assert np.array_equal(graph.run(result), result.value)
+    graph = Graph()
+    quantised_attention.check_is_one_step(graph, quantised_attention.attention(graph, (19, 21, 15, 21)))
+    x = random(3, 2, quantised_lstm.INPUTS)
+    model, expected = quantised_lstm.layer(x, np.int8, by_gate=True)
+    quantised_lstm.assert_matches(model(x), expected)
 
 
 def moving_data():
@@ -215,6 +230,7 @@ TOUR = (
     other_convolutions,
     bands,
     integer_products,
+    quantised_layers,
     moving_data,
     scatters,
     images,

@@ -164,5 +164,5 @@ def test_the_vectors_and_registers_of_other_cpus(model, block):
     target = replace(model, instructions=host.instructions, checked=True)
     x, weight = random(1, 50, 9, 9), pruned(37, 50, 3, 3, zeros=0.8, block=block)
     attributes = {"pads_begin": (1, 1), "pads_end": (1, 1), "data_format": "NCX", "weights_format": "OIX"}
-    stacked = StackLayer.of("Convolution", "conv", None, None, algorithm="pruned", **attributes)
+    stacked = StackLayer.of("Convolution", "conv", False, None, algorithm="pruned", **attributes)
     assert_close(Stack([stacked], Settings(1, target=target), [weight]).run([x]), reference.conv(x, weight, padding=1))

@@ -61,6 +61,21 @@ class Timings(NamedTuple):
     gather_vector_cycles: float = 2
     """For im2col to set up one pixel, to start one run of taps, and to copy one vector."""
 
+    # Skipping zero inputs. These were fitted on Zen 5.
+
+    skipping_l1_share: float = 3 / 4
+    """A slab of weights leaves the rest of L1 to the inputs and sums that stream past."""
+    skipping_load_slowdown: float = 1.25
+    """Lines on their way into L1 take the turns of loads, which a tile of one row has none to spare for."""
+    skipping_slab_cycles: float = 20
+    skipping_sum_cycles: float = 0.5
+    """For a tile to start and leave a slab, mostly by a mispredicted branch, and to load and store one of its sums."""
+    skipping_line_cycles: float = 1.3
+    """What the first tiles of a slab wait for each line of its weights."""
+    listing_slab_cycles: float = 4
+    listing_vector_cycles: float = 2.5
+    """To list the zeros of one row in a slab, and for each vector of it."""
+
     # depthwise and bands
 
     depthwise_tile_cycles: float = 20

@@ -19,17 +19,10 @@ _MOST_PANELS = 4
 # One row skips nothing, and each slab of weights has to reach L1. On fewer rows, that takes most of the gain.
 _LEAST_BLOCK_ROWS = 12
 _USUAL_BLOCK_ROWS = 96
-# A tile is more code to compile, so it has to save this share of the time on one of the kinds of data below.
-_WORTH_A_TILE = 0.1
+# A tile is more code to compile, so it has to save this share of the dense time, beyond what an earlier one saves.
+_WORTH_A_TILE = 0.07
 # Beside its multiply-adds and loads, a step finds the next term, clears its bit, scales it and branches.
 _STEP_INSTRUCTIONS = 4
-# Fitted on Zen 5.
-_SKIPPING_L1_SHARE = 3 / 4
-_SKIPPING_LOAD_SLOWDOWN = 1.2
-_SKIPPING_SLAB_CYCLES = 32
-_SKIPPING_SUM_CYCLES = 0.5
-_LISTING_SLAB_CYCLES = 4
-_LISTING_VECTOR_CYCLES = 2.5
 _NO_TALLY = Array.of(np.zeros(1, INT64)).sliced(0, 0, 0)
 
 
@@ -45,7 +38,7 @@ class _Zeros(NamedTuple):
 
 # The mean of the pointwise layers in a trained ResNet-50, on photos.
 _AFTER_RELU = _Zeros(0.55, independence=0.38)
-_SCATTERED = _Zeros(0.7, independence=1)
+_SCATTERED = _Zeros(0.75, independence=1)
 
 
 class Skipping(NamedTuple):
@@ -61,8 +54,8 @@ class Skipping(NamedTuple):
 
     @property
     def panels(self) -> int:
-        """The panels of the widest tile."""
-        return max(tile.panels for tile in self.tiles)
+        """The panels of the tile that real data mostly takes. A task is best given a multiple of them."""
+        return self.tiles[0].panels
 
     def saved_cycles(self, rows: int, panels: int) -> float:
         """The time that skipping is expected to save on so many rows and panels."""
@@ -73,13 +66,14 @@ class Skipping(NamedTuple):
     def arguments(self, planner: Planner, rows: int, width: int) -> dict[str, Any]:
         """The fields of a kernel's `SkippingArguments`, for tasks of up to `rows` rows."""
         slabs = self.lines * ceil_div(self.length, self.slab_terms)
+        widest = max(tile.panels for tile in self.tiles)
         if planner.report and planner.step.tally is None:
             planner.step.tally = np.zeros(1, INT64)
         return {
             **{f"rates{number}": rates for number, rates in enumerate(self.rates)},
             "slab_terms": self.slab_terms,
             "entries": planner.scratch((slabs, rows, ENTRY_WORDS), INT64),
-            "waiting": planner.scratch((rows + SPARE_ROWS, self.panels * width), FLOAT32),
+            "waiting": planner.scratch((rows + SPARE_ROWS, widest * width), FLOAT32),
             "tally": _NO_TALLY if planner.step.tally is None else Array.of(planner.step.tally),
         }
 
@@ -133,7 +127,7 @@ def _fitting_tiles(target: Target, dense: Dense) -> list[SkippingTile]:
 def _slab_terms(target: Target, dense: Dense, tile: SkippingTile, length: int) -> int:
     """The terms of each slab, when a line is cut evenly into slabs whose weights stay in L1."""
     term_bytes = tile.panels * dense.tile.vectors * target.vector_bytes
-    fitting = int(target.l1_bytes * _SKIPPING_L1_SHARE) // term_bytes
+    fitting = int(target.l1_bytes * target.timings.skipping_l1_share) // term_bytes
     most = min(max(fitting // TERMS_AT_ONCE, 1) * TERMS_AT_ONCE, MOST_SLAB_TERMS)
     return round_up(ceil_div(length, ceil_div(length, most)), TERMS_AT_ONCE)
 
@@ -146,17 +140,17 @@ def _rates(target: Target, dense: Dense, tile: SkippingTile, length: int, slab_t
     instructions = sums + tile.rows + vectors * (tile.rows > 1) + tile.panels + _STEP_INSTRUCTIONS
     step = max(
         sums / timings.multiply_adds,
-        (tile.rows + vectors) / timings.loads_per_cycle * _SKIPPING_LOAD_SLOWDOWN,
+        (tile.rows + vectors) / timings.loads_per_cycle * timings.skipping_load_slowdown,
         instructions / timings.instructions_per_cycle,
         timings.multiply_add_latency,
     )
     slabs_per_term = ceil_div(length, slab_terms) / length
-    between_steps = (_SKIPPING_SLAB_CYCLES + _SKIPPING_SUM_CYCLES * sums) * slabs_per_term
+    between_steps = (timings.skipping_slab_cycles + timings.skipping_sum_cycles * sums) * slabs_per_term
     rates = Rates(
         dense=dense.step_cycles / dense.tile.rows - between_steps / (tile.rows * tile.panels),
         step=step / (tile.rows * tile.panels),
-        panel=dense.tile.vectors * target.vector_bytes / target.line_bytes * timings.l2_cycles_per_line,
-        row=_LISTING_SLAB_CYCLES * slabs_per_term + _LISTING_VECTOR_CYCLES / target.lanes(FLOAT32),
+        panel=dense.tile.vectors * target.vector_bytes / target.line_bytes * timings.skipping_line_cycles,
+        row=timings.listing_slab_cycles * slabs_per_term + timings.listing_vector_cycles / target.lanes(FLOAT32),
     )
     return Rates(*(round(WHOLE * cycles) for cycles in rates))
 

@@ -26,6 +26,8 @@ _WORTH_A_KERNEL = 0.04
 _FEW_ROWS = 56
 # A lower tile has too few sums to hide the latency of a multiply-add.
 _LEAST_HEIGHT = 4
+# A slab of weights has to reach L1 once for each block, which takes as long as skipping does on about five rows.
+_LEAST_SKIPPING_ROWS = 96
 # Each step of the inner loop also prefetches, moves three pointers and branches.
 _LOOP_INSTRUCTIONS = 5
 
@@ -192,6 +194,9 @@ def _blocks_and_parts(
         # Tasks that share rows each read those rows, and tasks that share panels each read those weights.
         if tiling.rows >= tiling.columns:
             blocks = min(tiles, ceil_div(wanted, groups))
+        elif tiling.skipping:
+            # A thread lists the zeros of its own rows far faster than those that another has just written.
+            blocks = max(blocks, min(threads, tiling.rows // _LEAST_SKIPPING_ROWS))
         parts = min(panels, ceil_div(wanted, groups * blocks))
         blocks = min(tiles, max(blocks, ceil_div(wanted, groups * parts)))
     if wanted > 1 and groups * blocks * parts % threads:
@@ -199,7 +204,19 @@ def _blocks_and_parts(
             parts = min(panels, round_up(parts, threads))
         else:
             blocks = round_up(blocks, threads)
+    if tiling.skipping:
+        parts = _even_parts(ceil_div(panels, tiling.skipping.panels), parts, groups * blocks, threads)
     return blocks, parts
+
+
+def _even_parts(runs: int, most_parts: int, blocks: int, threads: int) -> int:
+    """Into how many parts to cut each block's runs of panels, so that the busiest thread has the fewest runs."""
+
+    def busiest(parts: int) -> int:
+        each = ceil_div(runs, parts)
+        return ceil_div(blocks * ceil_div(runs, each), threads) * each
+
+    return min(range(most_parts, 0, -1), key=busiest)
 
 
 def rows_in_cache(target: Target, row_bytes: int) -> int:

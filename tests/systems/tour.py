@@ -18,7 +18,8 @@ from tests.quantised import Graph
 from tests.reference import assert_close, conv, random
 from tests.sparse.naive import assert_is_transpose, in_format, random_coo
 from tilewright import profiling, sparse
-from tilewright.convolution import band_choice
+from tilewright.convolution import band_choice, selector
+from tilewright.convolution.strips import Strips
 from tilewright.routines import rounded_attention
 from tilewright.routines.fingerprint import Fingerprinter
 from tilewright.runtime.planner import Settings
@@ -57,6 +58,21 @@ def other_convolutions():
     Case((300,), (33,), 1, 1).check("fft")
     Case((3, 3), (3, 3), 19, 64).check("planar")
     Case((9, 11), (1, 1), 19, 19).check("pruned")
+
+
+def zero_inputs():
+    x = np.maximum(random(1, 9, 11, 70) - 1, 0)
+    for taps in (1, 3):
+        weights = random(125, 70, taps, taps)
+        result = tw.conv(x, weights, padding=taps // 2, data_format="NXC", algorithm="direct")
+        assert_close(result.transpose(0, 3, 1, 2), conv(x.transpose(0, 3, 1, 2), weights, padding=taps // 2))
+
+
+def narrow_groups():
+    selector.select.cache_clear()
+    with mock.patch.object(Strips, "_line_cycles", return_value=1):
+        Case((5, 9), (3, 3), 8, 8, groups=3, padding=1, data_format="NXC").check("depthwise")
+    selector.select.cache_clear()
 
 
 def bands():
@@ -228,6 +244,8 @@ def machine_limits():
 TOUR = (
     dense_convolutions,
     other_convolutions,
+    zero_inputs,
+    narrow_groups,
     bands,
     integer_products,
     quantised_layers,

@@ -29,6 +29,7 @@ from tilewright.convolution.planes.fft import FftByPixels
 from tilewright.convolution.pointwise import Pointwise
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.algorithm import Pruned
+from tilewright.convolution.strips import Strips
 from tilewright.convolution.winograd import Winograd
 from tilewright.convolution.winograd_on_the_fly import OnTheFly
 from tilewright.errors import UnsupportedError
@@ -58,6 +59,7 @@ ALGORITHMS: dict[str, Build] = {
 }
 """The plain form of each algorithm."""
 OTHER_FORMS: dict[str, dict[str, Build]] = {
+    "depthwise": {"in strips": Strips},
     "direct": {"by pixels": DirectByPixels},
     "fft": {"by pixels": FftByPixels},
     "planar": {"by dot products": PlanarDots},

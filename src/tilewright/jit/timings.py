@@ -18,7 +18,7 @@ class Timings(NamedTuple):
     byte_cycles: float = 6
     """To add two int16 products, or four of bytes, to each lane of a vector. The defaults are for the plain form."""
     finishing_cycles: float = 2
-    scaled_finishing_cycles: float = 3.5
+    scaled_finishing_cycles: float = 2.7
     """To store one vector of a tile's sums, and the same for int16 sums that are multiplied by two scales first."""
     guarded_slowdown: float = 1.06
     """The cost of testing bytes for saturation, and of the few steps that fail the test even after a ReLU."""
@@ -44,8 +44,8 @@ class Timings(NamedTuple):
 
     # Turning an input into int16: to start a row, and for each vector of it.
 
-    scaling_row_cycles: float = 20
-    scaling_vector_cycles: float = 4.5
+    scaling_row_cycles: float = 4
+    scaling_vector_cycles: float = 2.5
     widening_row_cycles: float = 4
     widening_vector_cycles: float = 0.8
 
@@ -89,8 +89,8 @@ class Timings(NamedTuple):
 
     # Winograd
 
-    winograd_point_cycles: float = 1.2
-    winograd_spill_cycles: float = 0.1
+    winograd_point_cycles: float = 2.1
+    winograd_spill_cycles: float = 0.06
     """To transform one vector of one point: its load and store, and a part for each point of the patch."""
     winograd_set_up_vectors: float = 1.5
     """Finding a patch's pixels, and testing them against the padding, takes as long as this many more vectors."""
@@ -179,6 +179,7 @@ def on_xeon(timings: Timings) -> Timings:
         tap_cycles=3,
         depthwise_tile_cycles=70,
         winograd_point_cycles=3.5,
+        winograd_spill_cycles=0.1,
         fft_pass_cycles=7,
         fft_spilled_pass_cycles=12,
         fft_read_cycles=8,

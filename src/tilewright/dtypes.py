@@ -59,6 +59,9 @@ def named_dtype(name: str) -> np.dtype:
     if name == "bfloat16":
         # Importing ml_dtypes takes most of a second, so only models with bfloat16 pay for it.
         return np.dtype(imported("ml_dtypes").bfloat16)
+    if name.startswith("void"):
+        # NumPy names raw bytes, such as a table of levels, by their bits, but does not read that name back.
+        return np.dtype(f"V{int(name.removeprefix('void')) // 8}")
     return np.dtype(name)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import tilewright as tw
 from tests.models import steps
 from tests.quantised import Graph, assert_within_a_step, levels
 
@@ -38,6 +39,13 @@ def test_a_chain_is_one_table_that_keeps_each_rounding_and_the_rank(shape):
     result = spelled_out_hardswish(graph, every_level(graph), shape)
     assert_array_equal(graph.run(result), result.value, strict=True)
     assert graph.optimised(result) == ["LookUp"]
+
+
+def test_a_table_survives_in_a_compiled_file(tmp_path):
+    graph = Graph()
+    result = spelled_out_hardswish(graph, every_level(graph), (1,))
+    graph.load(result, fixed=True).save(tmp_path / "chain.tw")
+    assert_array_equal(tw.load(tmp_path / "chain.tw", jit=False)(*graph.inputs.values()), result.value)
 
 
 def test_a_chain_that_changes_no_level_is_dropped():

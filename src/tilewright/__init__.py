@@ -8,6 +8,7 @@ from tilewright.support.version import VERSION as _VERSION
 
 if TYPE_CHECKING:
     from tilewright.layers.functions import conv, conv_transpose, separable_conv
+    from tilewright.layers.gradients import conv_grad, conv_transpose_grad
     from tilewright.layers.layer import Conv
     from tilewright.layers.minimal_filtering import winograd_matrices
     from tilewright.layers.patches import col2im, im2col
@@ -23,7 +24,9 @@ __all__ = [
     "__version__",
     "col2im",
     "conv",
+    "conv_grad",
     "conv_transpose",
+    "conv_transpose_grad",
     "im2col",
     "load",
     "separable_conv",
@@ -32,6 +35,7 @@ __all__ = [
 
 _MODULES = {
     "tilewright.layers.functions": ["conv", "conv_transpose", "separable_conv"],
+    "tilewright.layers.gradients": ["conv_grad", "conv_transpose_grad"],
     "tilewright.layers.layer": ["Conv"],
     "tilewright.layers.minimal_filtering": ["winograd_matrices"],
     "tilewright.layers.patches": ["col2im", "im2col"],

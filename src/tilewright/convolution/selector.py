@@ -14,6 +14,7 @@ from tilewright.convolution.depthwise import Depthwise
 from tilewright.convolution.direct import Direct
 from tilewright.convolution.dot import Dot
 from tilewright.convolution.fft import Fft
+from tilewright.convolution.gradients.algorithms import GRADIENT_ALGORITHMS, OTHER_GRADIENT_FORMS
 from tilewright.convolution.im2col import Im2col
 from tilewright.convolution.integer_depthwise import IntegerDepthwise
 from tilewright.convolution.planar import OnPlanes, Planar
@@ -30,7 +31,7 @@ from tilewright.convolution.pointwise import Pointwise
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.algorithm import Pruned
 from tilewright.convolution.strips import Strips
-from tilewright.convolution.winograd import Winograd
+from tilewright.convolution.winograd_in_blocks import winograd_for
 from tilewright.convolution.winograd_on_the_fly import OnTheFly
 from tilewright.errors import UnsupportedError
 from tilewright.jit import Target
@@ -50,9 +51,9 @@ ALGORITHMS: dict[str, Build] = {
     "dot": Dot,
     "direct": Direct,
     "im2col": Im2col,
-    "winograd2": partial(Winograd, outputs=2),
-    "winograd4": partial(Winograd, outputs=4),
-    "winograd6": partial(Winograd, outputs=6),
+    "winograd2": partial(winograd_for, outputs=2),
+    "winograd4": partial(winograd_for, outputs=4),
+    "winograd6": partial(winograd_for, outputs=6),
     "fft": Fft,
     "pruned": Pruned,
     "planar": Planar,
@@ -152,9 +153,11 @@ def candidates(problem: Problem, target: Target, exact: bool = False, optimistic
     exact = exact or (problem.quantisation is not None and problem.quantisation.needs_exact_sums)
     variants = _in_each_format(problem, may_round=optimistic and not exact)
     listed = []
-    for name in _MATMUL_ALGORITHMS if problem.is_matmul else ALGORITHMS:
+    algorithms = GRADIENT_ALGORITHMS if problem.is_weights_gradient else ALGORITHMS
+    other_forms = OTHER_GRADIENT_FORMS if problem.is_weights_gradient else OTHER_FORMS
+    for name in _MATMUL_ALGORITHMS if problem.is_matmul else algorithms:
         for variant in variants:
-            for form, build in {"": ALGORITHMS[name], **OTHER_FORMS.get(name, {})}.items():
+            for form, build in {"": algorithms[name], **other_forms.get(name, {})}.items():
                 candidate = _tried(Candidate(name, form, build), variant, target, exact, optimistic)
                 if candidate.algorithm or not form:
                     listed.append(candidate)
@@ -217,7 +220,8 @@ def _best_candidate(listed: list[Candidate]) -> Candidate:
     number_format = _algorithm_of(best).problem.number_format
     forms = [each for each in usable if _algorithm_of(each).problem.number_format == number_format]
     # Forms are ranked without the packing of weights, so that `tw.conv` takes the form, and the bits, of `tw.Conv`.
-    return min(forms, key=_cycles_without_packing) if len(forms) > 1 else best
+    usual = min(forms, key=_cycles_without_packing) if len(forms) > 1 else best
+    return usual if usual.cycles <= _WORTH_OTHER_BITS * best.cycles else best
 
 
 def allowed(listed: Sequence[Candidate]) -> list[Candidate]:
@@ -236,6 +240,8 @@ def select(
         choice = fastest(usable)
         return choice if problem.has_constant_weights else _as_for_constant_weights(usable, choice)
     family = [each for each in listed if each.name.startswith(asked)]
+    if not family:
+        raise UnsupportedError(f"there is no algorithm {asked!r}, only {', '.join(each.name for each in listed)}.")
     applying = [each for each in family if each.algorithm]
     if not applying:
         raise UnsupportedError(f"the algorithm {asked!r} does not apply: {family[0].objection}.")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
 from tilewright.convolution.geometry import Window, slide
+from tilewright.convolution.planar import OnPlanes
 from tilewright.convolution.pointwise import Pointwise
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.selector import Build, Candidate, Choice
@@ -123,11 +124,15 @@ class ByPhases(Algorithm):
         return Cost(self.target, sum(choice.algorithm.cost().cycles + _CALL_CYCLES for choice in self.choices), 0, 0)
 
     def preparing_cycles(self) -> float:
-        """A phase's taps lie between those of the others, so its weights are packed one by one."""
+        """A phase's taps lie between those of the others, so its weights are packed one by one.
+
+        With no stride they are only reversed, which slows no packing into panels.
+        """
         problem = self.problem
         if problem.has_constant_weights:
             return 0
-        gathering = problem.depth * problem.out_channels * _GATHERED_WEIGHT_CYCLES
+        is_gathered = len(self.choices) > 1 or isinstance(self.choices[0].algorithm, OnPlanes)
+        gathering = problem.depth * problem.out_channels * _GATHERED_WEIGHT_CYCLES if is_gathered else 0
         return gathering + sum(choice.algorithm.preparing_cycles() + _CALL_CYCLES for choice in self.choices)
 
     def lower(self, planner: Planner, operands: Operands) -> None:

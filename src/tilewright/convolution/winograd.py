@@ -46,6 +46,7 @@ class Winograd(Algorithm):
     transforms = True
     takes_integers = True
     on_the_fly = False
+    in_blocks = False
 
     def __init__(self, problem: Problem, target: Target, outputs: int, outputs_down: int | None = None) -> None:
         """A patch has `outputs` on each axis, unless `outputs_down` is given."""
@@ -176,7 +177,14 @@ class Winograd(Algorithm):
         is_ragged = problem.channels % self.input_lanes != 0
         is_narrow = is_ragged and problem.channels < self.input_lanes
         options = WinogradOptions(
-            scheme, problem.dtype, self.input_lanes, is_ragged, self.on_the_fly, checks_accuracy, is_narrow
+            scheme,
+            problem.dtype,
+            self.input_lanes,
+            is_ragged,
+            self.on_the_fly,
+            checks_accuracy,
+            is_narrow,
+            self.in_blocks,
         )
         if plain_panels is not None:
             arguments["check"] = self._check_record(planner, operands, plain_panels, tasks.total)

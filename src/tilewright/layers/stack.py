@@ -32,7 +32,7 @@ Attributes = tuple[tuple[str, Any], ...]
 _PADDING_ATTRIBUTES = ("pads_begin", "pads_end", "auto_pad")
 # One-shot calls share one arena, which saves the next call its page faults. After a call on more data, it is freed.
 _MOST_KEPT_BYTES = 256 << 20
-_shared_workspaces = Workspaces()
+shared_workspaces = Workspaces()
 
 
 class StackLayer(NamedTuple):
@@ -154,9 +154,14 @@ class Recipe:
                 arrays[:1], out
             )
         result = shared_stack(self).run(arrays, out)
-        if arrays[0].nbytes + result.nbytes > _MOST_KEPT_BYTES:
-            _shared_workspaces.release()
+        release_if_large(arrays[0], result)
         return result
+
+
+def release_if_large(x: np.ndarray, y: np.ndarray) -> None:
+    """Free the shared arena after a call on a large input `x` and result `y`, or their gradients."""
+    if x.nbytes + y.nbytes > _MOST_KEPT_BYTES:
+        shared_workspaces.release()
 
 
 @lru_cache(maxsize=256)
@@ -167,7 +172,7 @@ def recipe_of(layers: tuple[StackLayer, ...], settings: Settings) -> Recipe:
 @lru_cache(maxsize=64)
 def shared_stack(recipe: Recipe) -> Stack:
     """Plans are kept for one-shot calls too: for as many kinds of call as a whole network has."""
-    return Stack(recipe.layers, recipe.settings, workspaces=_shared_workspaces)
+    return Stack(recipe.layers, recipe.settings, workspaces=shared_workspaces)
 
 
 def float_array(name: str, value: Any, dtype: np.dtype | None = None) -> np.ndarray:

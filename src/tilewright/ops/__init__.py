@@ -26,6 +26,7 @@ from tilewright.ops import (
     suppression,
 )
 from tilewright.ops.gradients import activations as activation_gradients
+from tilewright.ops.gradients import convolution as convolution_gradients
 from tilewright.ops.gradients import normalisation as normalisation_gradients
 from tilewright.ops.gradients import pooling as pooling_gradients
 from tilewright.ops.movement import arrangement, indexing, scatter, shapes, views

@@ -11,13 +11,17 @@ import numpy as np
 
 from tilewright.dtypes import named_dtype
 from tilewright.kernels.elementwise.formula import Formula
-from tilewright.kernels.products.pack import pack, pack_filters
+from tilewright.kernels.products.pack import pack, pack_by_channel, pack_filters
 from tilewright.routines.elementwise import apply, copy, fill
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
 from tilewright.runtime.recoverable import RecoverableArray
 from tilewright.sizes.rounding import ceil_div
 from tilewright.sizes.size import is_open
+
+# Each count of taps has a kernel of its own. It is worth compiling where a copy would take 30 microseconds.
+_MOST_UNROLLED_TAPS = 27
+_LEAST_WEIGHTS_FOR_A_KERNEL = 1 << 16
 
 
 class PanelLayout(NamedTuple):
@@ -72,7 +76,7 @@ def pack_panels(planner: Planner, weights: Array, out: Array) -> None:
     width = out.shape[-1]
     if is_open(columns):
         return _pack_open_width(planner, weights, out)
-    if _pack_filters(planner, weights, out):
+    if _pack_filters(planner, weights, out) or _pack_by_channel(planner, weights, out):
         return
     whole, left = divmod(columns, width)
     panels = weights.restrided((groups, whole + 1, *middle, width), (strides[0], width * strides[-1], *strides[1:]))
@@ -102,6 +106,29 @@ def _pack_filters(planner: Planner, weights: Array, out: Array) -> bool:
     vectors = groups * out.shape[1] * out.shape[-1] // lanes
     each = planner.share(vectors, planner.target.timings.packing_vector_cycles * filters.shape[-1])
     planner.call(planner.kernel(pack_filters, out.dtype), ceil_div(vectors, each), x=filters, out=panels, each=each)
+    return True
+
+
+def _pack_by_channel(planner: Planner, weights: Array, out: Array) -> bool:
+    """As `_pack_filters`, for IOX weights. A transposed convolution of stride 1 reads their taps in reverse."""
+    lanes = planner.target.lanes(weights.dtype)
+    if weights.rank < 4 or weights.dtype.kind != "f" or is_open(*weights.shape) or out.shape[-1] % lanes:
+        return False
+    groups, *kernel_size, channels, columns = weights.shape
+    taps = math.prod(kernel_size)
+    if not 1 < taps <= _MOST_UNROLLED_TAPS or weights.size < _LEAST_WEIGHTS_FOR_A_KERNEL:
+        return False
+    source = weights.reshaped((groups, taps, channels, columns))
+    panels = out.reshaped((*out.shape[:2], taps, *out.shape[-2:]))
+    if source is None or panels is None or abs(source.strides[1]) != 1 or source.strides[3] != taps:
+        return False
+    if source.strides[1] < 0:
+        source = source.sliced(1, taps - 1, -1, -1)
+        panels = panels.sliced(2, taps - 1, -1, -1)
+    rows = groups * out.shape[1] * channels
+    each = planner.share(rows, planner.target.timings.packing_vector_cycles * taps * out.shape[-1] / lanes)
+    kernel = planner.kernel(pack_by_channel, out.dtype, taps)
+    planner.call(kernel, ceil_div(rows, each), x=source.transposed((0, 2, 3, 1)), out=panels, each=each)
     return True
 
 

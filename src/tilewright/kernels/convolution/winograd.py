@@ -42,6 +42,8 @@ class WinogradOptions(NamedTuple):
     """Whether the pixels and their products are floats. A rounded or quantised layer has a coarser error anyway."""
     narrow_input: bool = False
     """Whether the input channels do not even fill one vector, as in a network's first layer."""
+    in_blocks: bool = False
+    """Whether each task transforms the plain weights, a few channels at a time."""
 
 
 def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
@@ -51,7 +53,7 @@ def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
     The products of `sweep` panels are transformed back together, so that whole lines of the output are written at once.
     """
     patches = k.record("patches", _Patches, options)
-    points = k.record("points", points_record, gemm, options.scheme, options.on_the_fly)
+    points = k.record("points", points_record, gemm, options.scheme, options.on_the_fly, options.in_blocks)
     out = k.record("out", Output, gemm.result_type, gemm.epilogue)
     out_rows = k.record("out_rows", RowMap, 3)
     out_channels = k.size("out_channels")

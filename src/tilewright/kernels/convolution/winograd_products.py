@@ -1,6 +1,6 @@
 """The middle stage of Winograd convolution: for each point of a patch, the product of its pixels and its weights.
 
-The stage has two forms, each a record with the weights and a scratch of transformed patches. In both, `spans[point]`
+The stage has three forms, each a record with the weights and a scratch of transformed patches. In all, `spans[point]`
 is the first phase that a point sums over, and how many: an odd kernel's last points skip some.
 """
 
@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from tilewright.jit import INT64, Builder, Index, Value, View
 from tilewright.kernels.convolution.cook_toom import Matrix
-from tilewright.kernels.convolution.linear_map import apply_matrix
+from tilewright.kernels.convolution.linear_map import apply_both_ways, apply_matrix
 from tilewright.kernels.convolution.winograd_scheme import WEIGHTS, Scheme
 from tilewright.kernels.loops import pieces
 from tilewright.kernels.products.gemm import Gemm, panels_argument
 from tilewright.kernels.products.prefetch import Lookahead, Stream, next_panel
+from tilewright.kernels.products.sums import Sums
 from tilewright.kernels.products.tile_format import Conversion
 
 
@@ -124,6 +125,76 @@ class StoredWeights:
                         store(first, totals, is_added=True)
 
 
+class WeightsInBlocks(StoredWeights):
+    """A record: plain float weights, as [group, panel, tap, channel, column].
+
+    They are transformed `part` channels at a time, into the scratch `transformed`. Each part goes on from the sums of
+    the one before, so the products have the bits of stored weights.
+    """
+
+    def __init__(self, k: Builder, gemm: Gemm, scheme: Scheme) -> None:
+        super().__init__(k, gemm, scheme)
+        transformed = k.scratch("transformed", gemm.dtype, 2)
+        width = gemm.width(k)
+        self._transformed = transformed.restrided(
+            (scheme.points, self._part, width), (transformed.strides[0], width, 1)
+        )
+
+    def multiply(self, sweep: Sweep, products: View) -> None:
+        k = self._k
+        with k.loop(sweep.panels) as number, k.loop(0, sweep.phase_depth, self._part) as first:
+            panel = self.weights[sweep.group, sweep.first_panel + number]
+            terms = k.minimum(sweep.phase_depth - first, self._part)
+            self._transform(panel.shifted(0, first), terms)
+            is_last = first + terms >= sweep.phase_depth
+            following = panel.moved(self.weights.strides[1]).where(is_last, panel.shifted(0, first + terms))
+            with k.loop(self._scheme.points) as point:
+                self._multiply_part(sweep.patches, point, (first, terms), following, products[number])
+
+    def _transform(self, taps: View, terms: Value) -> None:
+        """Transform taps[tap, :terms, :]."""
+        k = self._k
+        down, across = self._scheme.taps
+        width = self._gemm.width(k)
+        with k.loop(0, terms * width, k.target.lanes(taps.dtype)) as at:
+            square = [[taps.vector(i * across + j, 0, at) for j in range(across)] for i in range(down)]
+            points = self._transformed.moved(at)
+            for row in apply_both_ways(k, *self._scheme.matrices(WEIGHTS), square):
+                points = points.in_register()
+                for point, value in enumerate(row):
+                    points.store(point, 0, 0, value=value)
+                points = points.shifted(len(row))
+
+    def _multiply_part(
+        self, patches: Value, point: Value, part: tuple[Value, Value], following: View, products: View
+    ) -> None:
+        """Add one part's products of one point. Meanwhile it fetches its share of the `following` part's taps."""
+        k = self._k
+        first, terms = part
+        tile = self._gemm.tile
+        taps = self._scheme.taps[0] * self._scheme.taps[1]
+        shares = self._scheme.points // taps
+        share = self._part * self._gemm.width(k) // shares
+        start = following[k.minimum(point // shares, taps - 1)].moved(point % shares * share)
+        ahead = Lookahead(
+            k, Stream(start, pieces(share * following.dtype.itemsize, terms * pieces(patches, tile.rows)))
+        )
+        with k.loop(0, patches, tile.rows) as slot:
+            pixels = [self._values[point, slot + row].shifted(first) for row in range(tile.rows)]
+            with k.loop(0, terms, k.target.line_bytes // following.dtype.itemsize) as line:
+                for row in pixels:
+                    row.moved(self._values.strides[0]).prefetch(line)
+            sums = Sums(k, self._format.types, tile)
+            corner = products.shifted(slot, point).in_register()
+            places = [((i, 0, j * sums.lanes), total) for i, row in enumerate(sums.rows) for j, total in enumerate(row)]
+            with k.when(first > 0):
+                for place, total in places:
+                    total.value = corner.vector(*place)
+            sums.add_products(pixels, self._transformed[point], terms, ahead)
+            for place, total in places:
+                corner.store(*place, value=total.value)
+
+
 class WeightsOnTheFly:
     """A record: float weights that were transformed only down, as [group, panel, point down, depth, tap across, lane].
 
@@ -207,7 +278,11 @@ class WeightsOnTheFly:
         return weights[panel + 1, row].where(panel + 1 < sweep.panels, next_row)
 
 
-def points_record(k: Builder, gemm: Gemm, scheme: Scheme, on_the_fly: bool) -> StoredWeights | WeightsOnTheFly:
+def points_record(
+    k: Builder, gemm: Gemm, scheme: Scheme, on_the_fly: bool, in_blocks: bool
+) -> StoredWeights | WeightsOnTheFly:
+    if in_blocks:
+        return WeightsInBlocks(k, gemm, scheme)
     return WeightsOnTheFly(k, gemm, scheme) if on_the_fly else StoredWeights(k, gemm, scheme)
 
 

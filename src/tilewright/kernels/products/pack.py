@@ -1,10 +1,10 @@
-"""Packs weights into panels: a matrix of any width, and filters that lie as in OIX."""
+"""Packs weights into panels: a matrix of any width, and filters that lie as in OIX or IOX."""
 
 import numpy as np
 
 from tilewright.jit import Builder
 from tilewright.kernels.elementwise.reorder import transpose_registers
-from tilewright.kernels.loops import pieces, share, walk
+from tilewright.kernels.loops import pieces, product, share, walk
 
 # Each filter and each tap is a stream of its own, and together they are more than the hardware follows.
 _LINES_AHEAD = 4
@@ -61,3 +61,33 @@ def pack_filters(k: Builder, dtype: np.dtype) -> None:
                 is_last_tap = tap.value + 1 >= taps
                 channel.value += k.select(is_last_tap, 1, 0)
                 tap.value = k.select(is_last_tap, 0, tap.value + 1)
+
+
+def pack_by_channel(k: Builder, dtype: np.dtype, taps: int) -> None:
+    """out[group, panel, tap, channel, column] = x[group, channel, panel * width + column, tap], as IOX weights lie.
+
+    Columns past the last are 0. A task takes `each` rows of panels, and transposes a vector of columns at a time.
+    """
+    x = k.tensor("x", dtype, 4)
+    out = k.tensor("out", dtype, 5)
+    each = k.size("each")
+    groups, channels, columns, _ = x.shape
+    _, panels, _, _, width = out.shape
+    lanes = k.target.lanes(dtype)
+    x = x.restrided(x.shape, (*x.strides[:2], taps, 1))
+
+    grid = (groups, panels, channels)
+    with (
+        walk(k, *share(k, k.task, each, product(grid)), grid) as ((group, panel, channel), _),
+        k.loop(0, width, lanes) as column,
+    ):
+        first = panel * width + column
+        strip = out[group, panel].shifted(0, channel, column)
+        for tap in range(0, taps, lanes):
+            count = min(taps - tap, lanes)
+            counts = [k.select(first + step < columns, count, 0) for step in range(lanes)]
+            square = [x.vector(group, channel, first + step, tap, count=counts[step]) for step in range(lanes)]
+            for step, line in enumerate(transpose_registers(square)[:count]):
+                x.prefetch(group, channel + _CHANNELS_AHEAD, first, (tap + step) * lanes)
+                strip.prefetch(tap + step, _CHANNELS_AHEAD, 0, write=True)
+                strip.store(tap + step, 0, 0, value=line)

@@ -39,6 +39,32 @@ def resnet(depths: tuple[int, ...], is_bottleneck: bool) -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
 
 
+class InvertedResidual(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, expansion: int) -> None:
+        super().__init__()
+        wide = inputs * expansion
+        widening = [conv_norm(inputs, wide, 1), nn.ReLU6(inplace=True)] if expansion > 1 else []
+        depthwise = [conv_norm(wide, wide, 3, stride, wide), nn.ReLU6(inplace=True)]
+        self.body = nn.Sequential(*widening, *depthwise, conv_norm(wide, outputs, 1))
+        self.keeps_shape = stride == 1 and inputs == outputs
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.body(x) if self.keeps_shape else self.body(x)
+
+
+def mobilenet_v2() -> nn.Module:
+    # Each stage's channels, blocks and first stride.
+    stages = ((16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1))
+    layers = [conv_norm(3, 32, 3, 2), nn.ReLU6(inplace=True)]
+    channels = 32
+    for stage, (width, depth, stride) in enumerate(stages):
+        for number in range(depth):
+            layers.append(InvertedResidual(channels, width, 1 if number else stride, 6 if stage else 1))
+            channels = width
+    layers += [conv_norm(channels, 1280, 1), nn.ReLU6(inplace=True)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1280, 1000))
+
+
 class UNet(nn.Module):
     """Ronneberger's network, with padding and batch norms, in two or three dimensions."""
 
@@ -85,3 +111,9 @@ MODELS = {
     "resnet50": (lambda: resnet((3, 4, 6, 3), True), (1, 3, 224, 224)),
     "unet": (lambda: UNet(2, (32, 64, 128, 256, 512)), (1, 3, 256, 256)),
 }
+TRAINED_MODELS = {
+    "unet": (MODELS["unet"][0], (4, 3, 128, 128)),
+    "resnet18": (MODELS["resnet18"][0], (8, 3, 224, 224)),
+    "mobilenet_v2": (mobilenet_v2, (8, 3, 224, 224)),
+}
+"""The networks whose training steps are timed, each with the shape of a batch."""

@@ -146,7 +146,7 @@ def test_a_bad_option_is_named(keywords, message):
         compiled(small_network(), **keywords)(torch.randn(1, 8, 12, 12))
 
 
-def test_gradients_are_right_after_one_warning():
+def test_gradients_cross_a_graph_break():
     def loss(model, x):
         y = model(x)
         torch._dynamo.graph_break()
@@ -154,13 +154,11 @@ def test_gradients_are_right_after_one_warning():
 
     model, x = small_network(), torch.randn(1, 8, 12, 12)
     twin = copy.deepcopy(model)
-    with torch.enable_grad(), pytest.warns(UserWarning) as caught:
+    with torch.enable_grad():
         for _ in range(2):
             compiled(loss)(model, x).backward()
             loss(twin, x).backward()
-    (message,) = [str(each.message) for each in caught if "Tilewright" in str(each.message)]
-    assert "gradients" in message
-    assert_same([x.grad for x in model.parameters()], [x.grad for x in twin.parameters()], 0)
+    assert_same([x.grad for x in model.parameters()], [x.grad for x in twin.parameters()])
 
 
 def test_forward_mode_keeps_its_tangents():

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,11 +17,12 @@ from torch.autograd import forward_ad
 
 from tilewright.frontends.torch.formats import keep_formats
 from tilewright.frontends.torch.interpolation import keep_interpolations
+from tilewright.frontends.torch.saved_tensors import split_step
 from tilewright.torch.options import Options, checked_options
 from tilewright.torch.recording import pytorch_step, recorded_steps
 from tilewright.torch.stitching import StitchedGraph
+from tilewright.torch.team import workspaces
 
-_GRADIENTS = "gradients are needed. For the speed-up, call the model under torch.no_grad() or torch.inference_mode()"
 _TANGENTS = "forward-mode gradients are being computed"
 
 
@@ -42,7 +43,7 @@ class Backend:
         mode: Any = None,
     ) -> Callable[..., Any]:
         checked = checked_options(options or {}, mode)
-        if reason := _why_not(module, inputs):
+        if reason := _why_not(inputs):
             return partial(self._run_in_pytorch, module, reason)
         keep_formats(module)
         keep_interpolations(module)
@@ -61,26 +62,20 @@ class Backend:
         self._warned.clear()
 
     def _trace(self, module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
-        is_traced = False
-        parameters = {PlainAOTInput(number) for number, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)}
-
-        def compile_traced(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-            nonlocal is_traced
-            is_traced = True
-            return _compile(graph, parameters, options)
-
+        compilers = _Compilers(inputs, options)
         # Tracing removes in-place ops, and gives a wrapper that updates changed inputs and restores views of them.
         trace = aot_autograd(
-            inference_compiler=compile_traced,
-            fw_compiler=lambda graph, _: make_boxed_func(partial(self._run_in_pytorch, graph, _GRADIENTS)),
-            bw_compiler=lambda graph, _: make_boxed_func(graph),
+            inference_compiler=compilers.inference,
+            partition_fn=compilers.split,
+            fw_compiler=compilers.forward,
+            bw_compiler=compilers.backward,
             keep_inference_input_mutations=False,
         )
         try:
             return trace(module, inputs)
         except Exception as error:
             # Dynamo steers itself by its own exceptions, and a fault in our translation must not be hidden.
-            if is_traced or isinstance(error, TorchDynamoException):
+            if compilers.has_begun or isinstance(error, TorchDynamoException):
                 raise
             summary = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
             reason = f"torch cannot trace it without in-place ops ({type(error).__name__}: {summary})"
@@ -101,22 +96,43 @@ class Backend:
 backend = Backend()
 
 
-def _why_not(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
+def _why_not(inputs: Sequence[Any]) -> str:
     for x in inputs:
         if isinstance(x, torch.Tensor) and x.device.type != "cpu":
             return f"a tensor is on the device {x.device.type!r}, and not on the CPU"
-    values = {node: node.meta.get("example_value") for node in module.graph.nodes}
-    # An input may bring a history with it, even under no_grad.
-    given = {id(value) for node, value in values.items() if node.op == "placeholder"}
-    if any(getattr(value, "grad_fn", None) is not None and id(value) not in given for value in values.values()):
-        return _GRADIENTS
     return ""
 
 
-def _compile(module: fx.GraphModule, parameters: Collection[PlainAOTInput], options: Options) -> Callable[..., Any]:
-    """`parameters` describes the inputs of Dynamo's graph that are a module's parameters. Tracing forgets that."""
-    facts: Any = TracingContext.get().fw_metadata
-    lasting = set(facts.static_input_indices).difference(facts.mutated_inp_runtime_indices)
-    inputs = module.graph.find_nodes(op="placeholder")
-    parameter_nodes = {node for node in inputs if node.meta.get("desc") in parameters}
-    return make_boxed_func(StitchedGraph(module, lasting, parameter_nodes, options))
+class _Compilers:
+    """Compiles what tracing makes of one graph from Dynamo: a graph for inference, or the two of a training step."""
+
+    def __init__(self, inputs: Sequence[Any], options: Options) -> None:
+        self.has_begun = False
+        self._options = options
+        # Tracing forgets which inputs are a module's parameters.
+        self._parameters = {PlainAOTInput(n) for n, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)}
+        self._arenas = workspaces()
+        self._returned = 0
+
+    def inference(self, module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        self.has_begun = True
+        facts: Any = TracingContext.get().fw_metadata
+        lasting = set(facts.static_input_indices).difference(facts.mutated_inp_runtime_indices)
+        inputs = module.graph.find_nodes(op="placeholder")
+        parameters = {node for node in inputs if node.meta.get("desc") in self._parameters}
+        return make_boxed_func(StitchedGraph(module, self._options, self._arenas, lasting, parameters))
+
+    def split(self, joint: fx.GraphModule, inputs: Any, **keywords: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+        self.has_begun = True
+        self._returned = keywords["num_fwd_outputs"]
+        return split_step(joint, inputs, **keywords)
+
+    def forward(self, module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        """The weights are plain inputs here and in `backward`, so an optimiser's step plans nothing again."""
+        return make_boxed_func(StitchedGraph(module, self._options, self._arenas, returned=self._returned))
+
+    def backward(self, module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        (gradients,) = module.graph.output_node().args
+        assert isinstance(gradients, list | tuple)
+        saved = module.graph.find_nodes(op="placeholder")
+        return make_boxed_func(StitchedGraph(module, self._options, self._arenas, returned=len(gradients), saved=saved))

@@ -42,18 +42,23 @@ _TIMED_RUNS = 5
 
 
 class TorchPartition:
-    """A compiled partition. `run` takes the values of the FX nodes in `arguments`, and gives the `results`' values."""
+    """A compiled partition. `run` takes the values of the FX nodes in `arguments`, and gives the `results`' values.
+
+    In a training step, `channels_last` holds the results that need not have eager mode's strides. Otherwise it is None.
+    """
 
     def __init__(
         self,
         partition: Partition,
         imported: Imported,
         parameters: Collection[fx.Node],
+        channels_last: Collection[fx.Node] | None,
         options: Options,
         workspaces: Workspaces,
     ) -> None:
         ports = [x.id for x in partition.input_ports]
-        outputs = [x.id for x in partition.output_ports]
+        # An op's result that nothing reads has no node.
+        outputs = [x.id for x in partition.output_ports if x.id in imported.nodes]
         literals = {x: imported.constants[x] for x in ports if x in imported.constants}
         program = Program.of(partition.ops, (), outputs, literals)
         lasting = [x.id for x in partition.input_ports if x.property == Property.CONSTANT]
@@ -63,11 +68,12 @@ class TorchPartition:
         size_lists = {x: imported.size_lists[x] for x in ports if x in imported.size_lists}
         stated = {x: _stated_shape(imported.nodes[x].meta["val"]) for x in variables}
         self._program = replace(program, inputs=(*variables, *size_lists), stated_shapes=stated)
-        self._make = partial(Executable, pinned=list(size_lists), workspaces=workspaces)
+        laid_out = () if channels_last is None else variables
+        self._make = partial(Executable, pinned=list(size_lists), laid_out=laid_out, workspaces=workspaces)
         self._settings = options.settings
 
         self.results = [imported.nodes[x] for x in outputs]
-        layouts = [Layout.of(node.meta["val"]) for node in self.results]
+        layouts = [_result_layout(node, channels_last or ()) for node in self.results]
         used = symbols_in([size for sizes in (*size_lists.values(), *sum(layouts, ())) for size in sizes])
         symbols = [symbol for symbol in imported.symbols if symbol in used]
         self.arguments = [imported.nodes[x] for x in (*self._weights, *variables)]
@@ -121,6 +127,11 @@ class _Packed:
         self.program = replace(program, constants=own)
         self.executables: dict[int, Executable] = {}
         """An executable for each number of threads."""
+
+
+def _result_layout(node: fx.Node, channels_last: Collection[fx.Node]) -> Layout:
+    traced = Layout.of(node.meta["val"])
+    return traced.as_channels_last() if node in channels_last else traced
 
 
 def _stated_shape(example: torch.Tensor) -> tuple[int | None, ...]:

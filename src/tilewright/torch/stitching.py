@@ -10,28 +10,41 @@ from torch import fx
 from tilewright.frontends.torch.importer import import_graph
 from tilewright.graph.partitioning import partitions_of
 from tilewright.runtime.step import Step
+from tilewright.runtime.workspace import Workspaces
 from tilewright.torch.options import Options
 from tilewright.torch.partition import TorchPartition
 from tilewright.torch.recording import pytorch_step, recorded_steps
-from tilewright.torch.team import workspaces
+from tilewright.torch.saved_layouts import channels_last_results, is_read_by_pytorch, is_traced_as_planes
 
 
 class StitchedGraph:
     """A callable that takes and gives what the original graph does.
 
     `lasting` numbers the inputs that are a module's parameters and buffers. `parameters` leaves out the buffers.
+    For a graph of a training step, `returned` counts the outputs that the caller sees. The others are saved for
+    the backward graph, whose inputs they are as `saved`.
     """
 
     def __init__(
-        self, module: fx.GraphModule, lasting: Collection[int], parameters: Collection[fx.Node], options: Options
+        self,
+        module: fx.GraphModule,
+        options: Options,
+        arenas: Workspaces,
+        lasting: Collection[int] = (),
+        parameters: Collection[fx.Node] = (),
+        returned: int | None = None,
+        saved: Collection[fx.Node] = (),
     ) -> None:
         imported = import_graph(module.graph, lasting)
         graph = fx.Graph()
-        arenas = workspaces()
+        channels_last = None if returned is None else channels_last_results(module.graph, imported.ours, returned)
         copies = {node: graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")}
+        for node in saved:
+            if is_traced_as_planes(node) and is_read_by_pytorch(node, imported.ours):
+                copies[node] = graph.call_method("contiguous", (copies[node],))
         for partition in partitions_of(imported.entries, "fusion"):
             if partition.is_supported:
-                ours = TorchPartition(partition, imported, parameters, options, arenas)
+                ours = TorchPartition(partition, imported, parameters, channels_last, options, arenas)
                 call = graph.call_function(ours.run, tuple(copies[node] for node in ours.arguments))
                 for number, node in enumerate(ours.results):
                     copies[node] = graph.call_function(operator.getitem, (call, number))

@@ -8,7 +8,7 @@ import sympy
 import torch
 
 from tilewright.frontends.torch.call import TorchSize, evaluated, size_of
-from tilewright.runtime.array import dense_strides
+from tilewright.runtime.array import channels_last, dense_strides
 from tilewright.support.arrays import from_dlpack
 
 
@@ -24,6 +24,13 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, example: torch.Tensor) -> "Layout":
         return cls(tuple(map(size_of, example.shape)), tuple(map(size_of, example.stride())))
+
+    @property
+    def is_row_major(self) -> bool:
+        return self.strides == dense_strides(self.shape)
+
+    def as_channels_last(self) -> "Layout":
+        return Layout(self.shape, dense_strides(self.shape, channels_last(len(self.shape))))
 
     def bound(self, symbols: Mapping[sympy.Symbol, int]) -> "Layout":
         """The layout with numbers for its sizes. One with gaps or overlaps is made dense: only a partition reads it."""

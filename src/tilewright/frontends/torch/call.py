@@ -63,6 +63,8 @@ class Call:
     name: str
     shape: tuple[TorchSize, ...]
     """The shape of the first result."""
+    used_results: int
+    """The number of results up to the last one that is read."""
     ids: Iterator[int]
     ops: list[Op] = field(default_factory=list)
     constants: dict[int, np.ndarray] = field(default_factory=dict)
@@ -71,12 +73,18 @@ class Call:
 
     def op(self, kind: str, *inputs: Operand | LogicalTensor | float | None, **attributes: Any) -> LogicalTensor:
         """Add an op. A number among the inputs becomes a float32, as it does in torch."""
+        return self.results(kind, 1, *inputs, **attributes)[0]
+
+    def results(
+        self, kind: str, count: int, *inputs: Operand | LogicalTensor | float | None, **attributes: Any
+    ) -> list[LogicalTensor]:
+        """Add an op with so many results."""
         tensors = [self._tensor(x) for x in inputs]
-        output = LogicalTensor(next(self.ids), "f32")
+        outputs = [LogicalTensor(next(self.ids), "f32") for _ in range(count)]
         while tensors[-1] is None:
             tensors.pop()
-        self.ops.append(Op(next(self.ids), kind, tensors, [output], name=self.name, **attributes))
-        return output
+        self.ops.append(Op(next(self.ids), kind, tensors, outputs, name=self.name, **attributes))
+        return outputs
 
     def integers(self, sizes: Sequence[TorchSize]) -> LogicalTensor:
         if not symbols_in(sizes):

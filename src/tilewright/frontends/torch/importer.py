@@ -36,6 +36,8 @@ class Imported:
     size_lists: dict[int, tuple[TorchSize, ...]] = field(default_factory=dict)
     symbols: dict[sympy.Symbol, fx.Node] = field(default_factory=dict)
     """The graph's integer inputs."""
+    ours: set[fx.Node] = field(default_factory=set)
+    """The nodes that became ops."""
 
 
 def import_graph(graph: fx.Graph, lasting: Collection[int]) -> Imported:
@@ -63,7 +65,7 @@ class _Importer:
                     self._examples[symbol] = int(value.node.hint)
         self._calls: dict[fx.Node, Call] = {}
         self._reasons: dict[fx.Node, str] = {}
-        self._ours: set[fx.Node] = set()
+        self._ours = self.result.ours
         self._unused: set[fx.Node] = set()
         # From the end, because whether a view or a size is needed in PyTorch depends on its readers.
         for node in reversed(graph.nodes):
@@ -99,7 +101,8 @@ class _Importer:
         given = dict(zip([parameter.name for parameter in target._schema.arguments], node.args)) | dict(node.kwargs)
         arguments = [given.get(parameter.name, parameter.default_value) for parameter in target._schema.arguments]
         value = (_unflattening(node) or node).meta["val"]
-        call = Call(node.name, self._shape(value if isinstance(value, torch.Tensor) else value[0]), self._ids)
+        first = value if isinstance(value, torch.Tensor) else next(each for each in value if each is not None)
+        call = Call(node.name, self._shape(first), 1 + max(results.values(), default=0), self._ids)
         outputs = as_list(RULES[str(target)](call, *fx.node.map_arg(arguments, operands.__getitem__)))
         for result, number in results.items():
             require(number < len(outputs), f"its result {number} is used")
@@ -192,7 +195,7 @@ def _needed(ops: list[Op], named: Collection[int]) -> list[Op]:
     kept = []
     read = set[int]()
     for op in reversed(ops):
-        if op.outputs[0].id in named or op.outputs[0].id in read:
+        if any(x.id in named or x.id in read for x in op.outputs):
             kept.append(op)
             read.update(x.id for x in op.reads)
     return kept[::-1]

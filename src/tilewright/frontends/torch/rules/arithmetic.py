@@ -48,8 +48,12 @@ def _elu(call: Call, x: Operand, alpha: float, scale: float, input_scale: float)
     return call.op("Elu", x, alpha=alpha) if scale == 1 else call.op("Selu", x, alpha=alpha, gamma=scale)
 
 
-def _softplus(call: Call, x: Operand, beta: float, threshold: float) -> LogicalTensor:
+def check_softplus(threshold: float) -> None:
     require(isinstance(threshold, int | float) and threshold >= _SOFTPLUS_IS_LINEAR, "its threshold is low")
+
+
+def _softplus(call: Call, x: Operand, beta: float, threshold: float) -> LogicalTensor:
+    check_softplus(threshold)
     return call.op("SoftPlus", x, beta=beta)
 
 

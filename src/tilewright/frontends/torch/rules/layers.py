@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tilewright.frontends.torch.call import Call, Operand, Rule, require, same_as, symbols_in
+from tilewright.frontends.torch.call import Call, Operand, Rule, TorchSize, require, same_as, symbols_in
 from tilewright.logical_tensor import LogicalTensor
 
 Ints = Sequence[int]
 
 
-def _each(values: Ints, rank: int) -> list[int]:
+def each_axis(values: Ints, rank: int) -> list[int]:
     """A number for each axis. ATen lets one number stand for them all."""
     return list(values) * rank if len(values) == 1 else list(values)
 
 
-def _window(rank: int, strides: Ints, padding: Ints, dilations: Ints = (1,)) -> dict[str, Any]:
+def window_attributes(rank: int, strides: Ints, padding: Ints, dilations: Ints = (1,)) -> dict[str, Any]:
     lists = {"strides": strides, "pads_begin": padding, "pads_end": padding, "dilations": dilations}
-    return {name: _each(values, rank) for name, values in lists.items()} | {"data_format": "NCX"}
+    return {name: each_axis(values, rank) for name, values in lists.items()} | {"data_format": "NCX"}
 
 
 def _convolution(
@@ -32,10 +32,10 @@ def _convolution(
     output_padding: Ints,
     groups: int,
 ) -> LogicalTensor:
-    window = _window(x.rank - 2, strides, padding, dilations)
+    window = window_attributes(x.rank - 2, strides, padding, dilations)
     if not transposed:
         return call.op("Convolution", x, weights, bias, groups=groups, weights_format="OIX", **window)
-    window["output_padding"] = _each(output_padding, x.rank - 2)
+    window["output_padding"] = each_axis(output_padding, x.rank - 2)
     return call.op("ConvTranspose", x, weights, bias, groups=groups, weights_format="IOX", **window)
 
 
@@ -49,15 +49,21 @@ def _add_product(call: Call, bias: Operand, a: Operand, b: Operand, beta: float,
     return _product(call, a, b, bias)
 
 
-def _pool(kind: str, rank: int, call: Call, x: Operand, kernel: Ints, ceil: bool, **attributes: Any) -> LogicalTensor:
+def pool_attributes(rank: int, x: Operand, kernel: Ints, ceil: bool) -> dict[str, Any]:
     require(x.rank == rank + 2, "its input has no batch axis")
-    return call.op(kind, x, kernel=_each(kernel, rank), rounding_type="ceil" if ceil else "floor", **attributes)
+    return {"kernel": each_axis(kernel, rank), "rounding_type": "ceil" if ceil else "floor"}
+
+
+def _pool(kind: str, rank: int, call: Call, x: Operand, kernel: Ints, ceil: bool, **attributes: Any) -> LogicalTensor:
+    return call.op(kind, x, **pool_attributes(rank, x, kernel, ceil), **attributes)
 
 
 def _max_pool(
     rank: int, call: Call, x: Operand, kernel: Ints, strides: Ints, padding: Ints, dilations: Ints, ceil: bool
 ) -> LogicalTensor:
-    return _pool("MaxPool", rank, call, x, kernel, ceil, **_window(rank, strides or kernel, padding, dilations))
+    return _pool(
+        "MaxPool", rank, call, x, kernel, ceil, **window_attributes(rank, strides or kernel, padding, dilations)
+    )
 
 
 def _average_pool(
@@ -72,19 +78,24 @@ def _average_pool(
     divisor: int | None,
 ) -> LogicalTensor:
     require(divisor is None, "it has a divisor of its own")
-    window = _window(rank, strides or kernel, padding)
+    window = window_attributes(rank, strides or kernel, padding)
     return _pool("AvgPool", rank, call, x, kernel, ceil, exclude_pad=not counts_padding, **window)
+
+
+def even_kernel(x: Operand, sizes: Sequence[TorchSize]) -> Ints:
+    """The one size of the windows with which an adaptive pool gives these sizes."""
+    whole = x.shape[-len(sizes) :]
+    is_even = not symbols_in([*whole, *sizes]) and all(size % parts == 0 for size, parts in zip(whole, sizes))
+    require(is_even, "its windows may differ in size")
+    return [size // parts for size, parts in zip(whole, sizes)]
 
 
 def _adaptive_pool(kind: str, whole: str, call: Call, x: Operand, sizes: Ints, **attributes: Any) -> LogicalTensor:
     rank = len(sizes)
     if all(size == 1 for size in sizes):
         return call.op(whole, x, axes=range(-rank, 0), keep_dims=True)
-    pairs = list(zip(x.shape[-rank:], sizes))
-    is_even = not symbols_in([*x.shape[-rank:], *sizes]) and all(size % parts == 0 for size, parts in pairs)
-    require(is_even, "its windows may differ in size")
-    kernel = [size // parts for size, parts in pairs]
-    return _pool(kind, rank, call, x, kernel, False, **_window(rank, kernel, [0]), **attributes)
+    kernel = even_kernel(x, sizes)
+    return _pool(kind, rank, call, x, kernel, False, **window_attributes(rank, kernel, [0]), **attributes)
 
 
 def _affine(call: Call, shape: Sequence[Any], scale: Operand | None, shift: Operand | None) -> list[Any]:
@@ -114,7 +125,25 @@ def _own_norm(
     return call.op(kind, x, *parameters, use_affine=bool(given), keep_stats=False, **attributes)
 
 
-def _instance_norm(
+def _training_batch_norm(
+    call: Call,
+    x: Operand,
+    scale: Operand | None,
+    shift: Operand | None,
+    mean: Operand | LogicalTensor,
+    variance: Operand | LogicalTensor,
+    training: bool,
+    momentum: float,
+    epsilon: float,
+) -> list[LogicalTensor]:
+    """The result, the batch's mean and inverse deviation, and the new running mean and variance."""
+    require(training, "it is in eval mode, and was traced as an update")
+    attributes = {"momentum": 1 - momentum, "epsilon": epsilon, "data_format": "NCX", "like_torch": True}
+    y, *statistics = call.results("BatchNormForwardTraining", 5, x, mean, variance, scale, shift, **attributes)
+    return [y, *statistics[2:], *statistics[:2]]
+
+
+def _untracked_batch_norm(
     call: Call,
     x: Operand,
     scale: Operand | None,
@@ -122,10 +151,12 @@ def _instance_norm(
     training: bool,
     momentum: float,
     epsilon: float,
-) -> LogicalTensor:
+) -> LogicalTensor | list[LogicalTensor]:
     """torch writes an instance norm as a batch norm of one image, which has the channels of the whole batch."""
-    require(training and x.shape[0] == 1, "it takes its statistics from the batch")
-    return _own_norm("InstanceNorm", call, x, scale, shift, epsilon=epsilon, data_format="NCX")
+    if training and x.shape[0] == 1 and call.used_results == 1:
+        return _own_norm("InstanceNorm", call, x, scale, shift, epsilon=epsilon, data_format="NCX")
+    unused = call.filled(x.shape[1:2], 0)
+    return _training_batch_norm(call, x, scale, shift, unused, unused, training, momentum, epsilon)[:3]
 
 
 def _group_norm(call: Call, x: Operand, scale: Operand | None, shift: Operand | None, *numbers: Any) -> LogicalTensor:
@@ -171,7 +202,8 @@ RULES: dict[str, Rule] = {
     **{f"aten.adaptive_max_pool{rank}d.default": _adaptive_max for rank in (2, 3)},
     **{f"aten.avg_pool{rank}d.default": partial(_average_pool, rank) for rank in (2, 3)},
     **{f"aten.max_pool{rank}d_with_indices.default": partial(_max_pool, rank) for rank in (2, 3)},
-    "aten._native_batch_norm_legit.no_stats": _instance_norm,
+    "aten._native_batch_norm_legit.no_stats": _untracked_batch_norm,
+    "aten._native_batch_norm_legit_functional.default": _training_batch_norm,
     "aten._native_batch_norm_legit_no_training.default": _batch_norm,
     "aten._weight_norm_interface.default": _weight_norm,
     "aten.addmm.default": _add_product,

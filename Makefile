@@ -57,6 +57,7 @@ NEEDS_conformance = demo torch
 NEEDS_crowding = demo
 NEEDS_export = test apps
 NEEDS_fast = test openvino apps
+NEEDS_gradients = demo torch
 NEEDS_kokoro = demo
 NEEDS_layers = demo torch
 NEEDS_memory = demo
@@ -70,6 +71,7 @@ NEEDS_speed = test torch openvino ocr-models
 NEEDS_startup = demo
 NEEDS_tiles = dask
 NEEDS_torch = demo torch
+NEEDS_training = demo torch
 NEEDS_transpose = test torch
 BENCHMARKS = $(sort $(patsubst NEEDS_%,%,$(filter NEEDS_%,$(.VARIABLES))))
 

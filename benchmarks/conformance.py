@@ -46,6 +46,7 @@ def main(
     whole: Annotated[bool, typer.Option(help="Keep the sample's images whole: 4 TFLOP for each algorithm.")] = False,
     gigabytes: Annotated[float, typer.Option(min=0, help="Leave out, and list, problems with a larger input.")] = 1,
     threads: Annotated[int, typer.Option(min=1, help="For Tilewright and for torch.")] = 1,
+    gradients: Annotated[bool, typer.Option("--gradients", help="Check tw.conv_grad, and not tw.conv.")] = False,
     log: Annotated[Path | None, typer.Option(help="A file that collects the outcomes of the parts.")] = None,
     folder: Annotated[Path, typer.Option(exists=True, file_okay=False, help="Where the lists are.")] = FOLDER,
 ) -> Report:
@@ -56,7 +57,7 @@ def main(
     jobs = list_jobs(folder, sample, whole)
     too_large = {job: None for job in jobs if 4 * math.prod(job.shape.input_shape) > gigabytes * 1e9}
     jobs = [job for job in jobs if job not in too_large][part - 1 :: parts] if parts else []
-    outcomes = [outcome for job in jobs for outcome in run_job(job, threads)]
+    outcomes = [outcome for job in jobs for outcome in run_job(job, threads, gradients)]
     if log:
         with log.open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(outcome) + "\n" for outcome in outcomes)

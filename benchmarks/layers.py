@@ -182,7 +182,7 @@ def estimate(shape: ConvShape) -> tuple[str, dict[str, dict[str, Any]]]:
 def torch_call(shape: ConvShape, x: np.ndarray, weight: np.ndarray, planes: bool) -> Callable[[], Any]:
     """torch pads both ends alike. Where that cannot give this output, it gets a padded input, outside its time."""
     padding = shape.pads_begin
-    if not _pads_evenly(shape):
+    if not pads_evenly(shape):
         x = np.pad(x, [(0, 0), *zip(shape.pads_begin, shape.pads_end), (0, 0)])
         padding = (0,) * shape.rank
     kernel = np.ascontiguousarray(np.moveaxis(weight, 1, -1))
@@ -248,7 +248,7 @@ def _layers(title: str, timings: Sequence[Timing]) -> list[str | Table]:
     return [f"{title}:", Table(header, rows)] if rows else [f"{title}: none."]
 
 
-def _pads_evenly(shape: ConvShape) -> bool:
+def pads_evenly(shape: ConvShape) -> bool:
     """Whether the begin padding at both ends gives the same windows."""
     axes = zip(shape.pads_begin, shape.pads_end, shape.strides)
     return all(0 <= begin - end < stride for begin, end, stride in axes)

@@ -1,10 +1,11 @@
-"""Checks tw.conv against torch's float64 on oneDNN's lists of problems."""
+"""Checks tw.conv and its gradients against torch's float64 on oneDNN's lists of problems."""
 
 import math
 import os
 import random
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 import tilewright as tw
+from tilewright.convolution.gradients.algorithms import GRADIENT_ALGORITHMS
 from tilewright.convolution.selector import ALGORITHMS
 from zoo.conv_shapes import ConvShape, read_shapes
 
@@ -71,26 +73,50 @@ def shrunk(shape: ConvShape, most_flops: int) -> ConvShape:
     return shape
 
 
-def run_job(job: Job, threads: int = 1) -> Iterator[Outcome]:
+def run_job(job: Job, threads: int = 1, gradients: bool = False) -> Iterator[Outcome]:
+    """Check the convolution, or else its three gradients, of which the worst counts."""
     shape = job.shape
     generator = np.random.default_rng(0)
     sizes = (shape.input_shape, shape.weight_shape, (shape.out_channels,))
     x, weight, bias = (generator.standard_normal(size, np.float32) for size in sizes)
-    expected = oracle(shape, x, weight, bias)
-    scale = np.abs(expected).max()
+    if gradients:
+        dy = generator.standard_normal((shape.batch, shape.out_channels, *shape.out_size), np.float32)
+        expected = gradient_oracle(shape, dy, x, weight)
+        compute = partial(tw.conv_grad, dy, x, weight)
+    else:
+        expected = [oracle(shape, x, weight, bias)]
+        compute = partial(tw.conv, x, weight, bias)
+    forced = GRADIENT_ALGORITHMS if gradients else ALGORITHMS
     problem = f"{shape} padding {shape.pads_begin} {shape.pads_end}"
-    for algorithm in ("auto", *ALGORITHMS) if job.is_sampled else ("auto",):
+    for algorithm in ("auto", *forced) if job.is_sampled else ("auto",):
         for checked in (False, True) if job.is_sampled else (False,):
             error = None
             message = ""
             try:
                 with patch.dict(os.environ, TILEWRIGHT_CHECK=str(int(checked))):
-                    actual = tw.conv(x, weight, bias, algorithm=algorithm, threads=threads, **shape.keywords())
-                error = float(np.abs(actual - expected).max() / scale) if actual.shape == expected.shape else math.inf
+                    actual = compute(algorithm=algorithm, threads=threads, **shape.keywords())
+                error = float(np.max([*map(_error, actual if gradients else [actual], expected)]))
             except tw.Error as failure:
                 may_refuse = isinstance(failure, tw.UnsupportedError) and algorithm not in ("auto", "direct", "im2col")
                 error, message = (None, "") if may_refuse else (math.inf, str(failure))
             yield Outcome(job.source, problem, algorithm, checked, error, message)
+
+
+def _error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """The largest error over the largest expected value. Where all windows are padding, that value is 0."""
+    if actual.shape != expected.shape:
+        return math.inf
+    return float(np.abs(actual - expected).max() / (np.abs(expected).max() or 1))
+
+
+def gradient_oracle(shape: ConvShape, dy: np.ndarray, x: np.ndarray, weight: np.ndarray) -> list[np.ndarray]:
+    """The gradients of the input, the weight and the bias."""
+    padded = np.pad(x, [(0, 0), (0, 0), *zip(shape.pads_begin, shape.pads_end)])
+    tensors = [torch.from_numpy(array).double() for array in (dy, padded, weight)]
+    window = (shape.strides, [0] * shape.rank, shape.dilations, False, [0] * shape.rank, shape.groups)
+    dx, dweight, dbias = torch.ops.aten.convolution_backward(*tensors, [shape.out_channels], *window, [True] * 3)
+    unpadded = [slice(begin, begin + size) for begin, size in zip(shape.pads_begin, shape.size)]
+    return [dx[(..., *unpadded)].numpy(), dweight.numpy(), dbias.numpy()]
 
 
 def oracle(shape: ConvShape, x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:

@@ -8,10 +8,13 @@ import numpy as np
 from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions
-from tilewright.routines.elementwise import copy
+from tilewright.kernels.elementwise.formula import IDENTITY, result_type
+from tilewright.routines.elementwise import apply, copy, order_like, with_rows
 from tilewright.routines.epilogue import Epilogue
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
+
+NO_PROLOGUE = Epilogue()
 
 
 class Cost(NamedTuple):
@@ -35,7 +38,10 @@ class Cost(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """A convolution's arrays. `x` and `out` are [batch, *space, channel], with contiguous channels."""
+    """A convolution's arrays. `x` and `out` are [batch, *space, channel], with contiguous channels.
+
+    Only an algorithm that `takes_raw_input` is given an `x` of another layout, or a `prologue`.
+    """
 
     x: Array
     weights: Array
@@ -49,6 +55,18 @@ class Operands(NamedTuple):
     """The zero point of a quantised `x`."""
     bias: Array | None = None
     """The bias, which `epilogue` already adds. A transform reads it only to judge the size of its outputs."""
+    prologue: Epilogue = NO_PROLOGUE
+    """What turns `x` into the problem's input, such as a quantiser. Each of its operands is one number."""
+
+    def with_plain_input(self, planner: Planner) -> "Operands":
+        """The operands with the prologue applied to `x`, and with its channels contiguous."""
+        x = self.x
+        formula, numbers = self.prologue
+        if formula != IDENTITY:
+            dtype = result_type(formula, tuple(each.dtype for each in (x, *numbers)))
+            x = planner.empty(x.shape, dtype, order_like(x, x.shape))
+            apply(planner, formula, [self.x, *(number.view(()) for number in numbers)], x)
+        return self._replace(x=with_rows(planner, x), prologue=NO_PROLOGUE)
 
     def bind(self, planner: Planner) -> tuple[EpilogueOptions, dict[str, Any]]:
         """The epilogue, and a kernel's records `out` and `out_rows`."""
@@ -81,6 +99,8 @@ class Algorithm(ABC):
     """Whether the algorithm follows `Operands.row_steps`, and so can write one phase of a transposed convolution."""
     takes_integers: ClassVar[bool] = False
     """Whether the algorithm is offered quantised problems, and number formats beside the plain one."""
+    takes_raw_input: ClassVar[bool] = False
+    """Whether the algorithm reads `x` in any layout, and applies `Operands.prologue` to it."""
     is_accurate = True
     """Whether the rounding error on this problem stays within what `auto` promises."""
 

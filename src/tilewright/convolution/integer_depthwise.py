@@ -19,9 +19,6 @@ from tilewright.sizes.size import is_open
 _MOST_TAPS = 11
 # The words of the columns between a window's taps are made too, whether or not any window reads them.
 _MOST_SPACING = 8
-# On Zen 5: to start a tile's block of channels, and to interleave one term of a vector of words.
-_BLOCK_CYCLES = 40
-_TERM_CYCLES = 0.3
 
 
 class IntegerDepthwise(SlidingTiles):
@@ -84,9 +81,9 @@ class IntegerDepthwise(SlidingTiles):
         lanes = target.lanes(INT32)
         number_format = self.problem.number_format
         blocks = ceil_div(self._channels, options.block)
-        word_cycles = options.types.terms * _TERM_CYCLES
+        word_cycles = options.types.terms * target.timings.depthwise_term_cycles
         words = options.words * self._columns * target.vector_bytes // lanes
-        interleaving = blocks * (_BLOCK_CYCLES + words * word_cycles)
+        interleaving = blocks * (target.timings.depthwise_block_cycles + words * word_cycles)
         multiplying = options.words * options.taps * number_format.multiply_cycles(target)
         sums = self.tile_lines * self.tile_pixels * ceil_div(self._channels, lanes)
         return interleaving + sums * (multiplying + number_format.finishing_cycles(target))

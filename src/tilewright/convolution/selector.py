@@ -30,6 +30,7 @@ from tilewright.convolution.planes.fft import FftByPixels
 from tilewright.convolution.pointwise import Pointwise
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.algorithm import Pruned
+from tilewright.convolution.stem import Stem
 from tilewright.convolution.strips import Strips
 from tilewright.convolution.winograd_in_blocks import winograd_for
 from tilewright.convolution.winograd_on_the_fly import OnTheFly
@@ -50,6 +51,7 @@ ALGORITHMS: dict[str, Build] = {
     "depthwise": _depthwise,
     "dot": Dot,
     "direct": Direct,
+    "stem": Stem,
     "im2col": Im2col,
     "winograd2": partial(winograd_for, outputs=2),
     "winograd4": partial(winograd_for, outputs=4),
@@ -75,6 +77,7 @@ FORMS_ON_PLANES: dict[str, dict[str, Build]] = {
     "pointwise": {"on planes": pointwise_by_patches},
     "depthwise": {"on planes": depthwise_by_pixels},
     "direct": {"on planes": direct_by_pixels, "on planes, as patches": direct_by_patches},
+    "stem": {"on planes": direct_by_pixels, "on planes, as patches": direct_by_patches},
 }
 """The forms that give the bits of an algorithm's plain form, but read and write NCX arrays where they lie."""
 _MATMUL_ALGORITHMS = ("pointwise", "pruned")
@@ -85,6 +88,7 @@ AlgorithmName = Literal[
     "pointwise",
     "depthwise",
     "dot",
+    "stem",
     "winograd",
     "winograd2",
     "winograd4",

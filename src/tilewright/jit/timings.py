@@ -60,6 +60,8 @@ class Timings(NamedTuple):
     gather_run_cycles: float = 3
     gather_vector_cycles: float = 2
     """For im2col to set up one pixel, to start one run of taps, and to copy one vector."""
+    stem_line_cycles: float = 30
+    """For a stem to start one line of its padded copy."""
 
     # Skipping zero inputs. These were fitted on Zen 5.
 
@@ -82,6 +84,9 @@ class Timings(NamedTuple):
     depthwise_line_cycles: float = 3
     depthwise_load_cycles: float = 1
     """To start and store one tile, to start one line of taps, and to load one vector of input."""
+    depthwise_block_cycles: float = 40
+    depthwise_term_cycles: float = 0.3
+    """In integers, to start a tile's block of channels, and to interleave one term of a vector of words."""
     halving_cycles: float = 1.5
     """To add one half of a vector to the other, on the way to the sum of its lanes."""
     band_overhead: float = 0.01

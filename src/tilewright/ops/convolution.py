@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from tilewright.convolution.algorithm import Operands
+from tilewright.convolution.algorithm import NO_PROLOGUE, Operands
 from tilewright.convolution.band_choice import band_length, can_be_band
 from tilewright.convolution.bands import Layer, run_band
 from tilewright.convolution.describing import IntegerParameters, described
@@ -16,6 +16,7 @@ from tilewright.convolution.selector import AlgorithmName, Choice
 from tilewright.convolution.transposed import OneProduct, block_candidates, can_be_one_product, phases
 from tilewright.convolution.tuning import choose, choose_among, choose_layout
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
+from tilewright.jit import UINT8
 from tilewright.kernels.elementwise.formula import Formula
 from tilewright.ops.attributes import Ints
 from tilewright.ops.checks import FLOATS, AutoPad, DataFormat, common_rank, common_type, image_order, inverse, permuted
@@ -117,16 +118,17 @@ class Convolving(Operator):
     def lower(self, site: Site, x: Array, weights: Array, bias: Array | None = None) -> Array:
         return self.lower_with(site, x, Parameters(weights, bias))
 
-    def lower_with(self, site: Site, x: Array, parameters: Parameters) -> Array:
+    def lower_with(self, site: Site, x: Array, parameters: Parameters, prologue: Epilogue = NO_PROLOGUE) -> Array:
+        """`prologue` makes the levels of a quantised layer's input, if `x` does not hold them yet."""
         order = image_order(self.data_format, x.shape)
-        problem = self.problem(x, parameters.weights)
-        x = with_rows(site.planner, x.transposed(order))
+        problem = self.problem(Spec(UINT8, x.shape) if parameters.integers else x, parameters.weights)
+        x = x.transposed(order)
         result = site.output(order, gaps=True)
         out = result.transposed(order)
         epilogue = self.channels_last_epilogue(site.epilogue, result.shape, parameters.bias)
         weights = self.by_group(parameters.weights)
         row_steps = dense_strides(out.shape[:-1])
-        operands = Operands(x, weights, out, epilogue, 0, row_steps, parameters.zero_point, parameters.bias)
+        operands = Operands(x, weights, out, epilogue, 0, row_steps, parameters.zero_point, parameters.bias, prologue)
         self._convolve(site.planner, problem, operands, parameters.integers)
         return result
 
@@ -283,7 +285,10 @@ class Convolution(Banding, kind="Convolution", public=True):
     def _convolve(
         self, planner: Planner, problem: Problem, operands: Operands, integers: IntegerParameters | None
     ) -> None:
-        _Chosen.of(planner, problem, operands.weights, self.algorithm, integers).lower(planner, operands)
+        chosen = _Chosen.of(planner, problem, operands.weights, self.algorithm, integers)
+        if not chosen.choice.algorithm.takes_raw_input:
+            operands = operands.with_plain_input(planner)
+        chosen.lower(planner, operands)
 
     def band_operator(self, x: Spec, weights: Spec) -> "Convolution":
         return self
@@ -323,6 +328,7 @@ class ConvTranspose(Convolving, kind="ConvTranspose", public=True):
     def _convolve(
         self, planner: Planner, problem: Problem, operands: Operands, integers: IntegerParameters | None
     ) -> None:
+        operands = operands.with_plain_input(planner)
         parts = []
         with blame(f"for one phase of the stride {problem.window.strides}"):
             for phase, own in phases(problem, operands):

@@ -11,13 +11,14 @@ import numpy as np
 
 from tilewright.convolution.describing import IntegerParameters
 from tilewright.errors import InvalidArgumentError
-from tilewright.jit import FLOAT32, FLOAT64, INT32
+from tilewright.jit import FLOAT32, FLOAT64, INT32, UINT8
 from tilewright.kernels.elementwise.formula import Formula, Term
 from tilewright.ops.attributes import Ints
 from tilewright.ops.convolution import Banding, Convolution, Convolving, ConvTranspose, Parameters
 from tilewright.ops.matmul import MatMul
 from tilewright.ops.operator import Operator, Site, Spec
 from tilewright.routines.elementwise import apply
+from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.packing import converted
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
@@ -84,6 +85,23 @@ class IntegerConvolution(IntegerProduct, Banding, kind="IntegerConvolution"):  #
     def band_operator(self, x: Spec, weights: Spec) -> Convolution | None:
         twin: Convolution = self.twin
         return None if self.output_type == INT32 or self.could_overflow(x, weights) else twin
+
+
+class QuantisingConvolution(IntegerConvolution, kind="QuantisingConvolution"):
+    """An integer convolution of quantiser(x, *numbers)."""
+
+    quantiser: Formula
+
+    longest_chain = 1
+
+    def infer(self, x: Spec, weights: Spec, zero_point: Spec, *numbers: Spec) -> Spec:  # type: ignore[override]
+        return super().infer(Spec(UINT8, x.shape), weights, zero_point)
+
+    def lower(self, site: Site, x: Array, weights: Array, zero_point: Array, *numbers: Array) -> Array:  # type: ignore[override]
+        site.epilogue = site.epilogue.after(Formula.of("cast", 1, self.output_type))
+        prologue = Epilogue(self.quantiser, numbers)
+        result: Array = self.twin.lower_with(site, x, self.parameters(weights, zero_point), prologue)
+        return result
 
 
 class IntegerConvTranspose(IntegerProduct, Convolving, kind="IntegerConvTranspose"):  # type: ignore[misc]

@@ -13,6 +13,7 @@ from tilewright.compiler.shaped_passes.pointwise import (
     merge_products,
     project_before_resizing,
 )
+from tilewright.compiler.shaped_passes.quantise_in_stems import quantise_in_stems
 from tilewright.compiler.shaped_passes.share_keys import share_keys
 from tilewright.compiler.shaped_passes.views import hoist_above_views, skip_identities
 from tilewright.ops.operator import Spec
@@ -30,6 +31,7 @@ PASSES = (
     compose_views,
     join_attention,
     share_keys,
+    quantise_in_stems,
 )
 # `exact` leaves these out, so that each sum keeps the terms that the model gives it.
 INEXACT = {project_before_resizing, merge_products, gate_weights}

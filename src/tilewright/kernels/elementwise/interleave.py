@@ -23,8 +23,7 @@ def interleave(k: Builder, dtype: np.dtype, rank: int, channels: int) -> None:
         for strip_loop in whole_and_ragged(k, length, lanes):
             with strip_loop as (at, count):
                 vectors = [planes.vector(channel, first + at, count=count, lanes=lanes) for channel in range(channels)]
-                order = [place % channels * lanes + place // channels for place in range(channels * lanes)]
-                for j, vector in enumerate(_permute(vectors, order)):
+                for j, vector in enumerate(interleaved(vectors)):
                     left = lanes_left(None if count is None else count * channels, j * lanes)
                     pixels.store(first + at, j * lanes, value=vector, count=left)
 
@@ -51,6 +50,13 @@ def deinterleave_blocks(k: Builder, dtype: np.dtype, rank: int, side: int) -> No
             with strip_loop as (at, count):
                 for place, vector in enumerate(_planes(deep[first + at], side * side, lanes, count)):
                     block.store(*divmod(place, side), first + at, value=vector, count=count)
+
+
+def interleaved(planes: list[Value]) -> list[Value]:
+    """The pixels that one vector of each plane holds, with their channels side by side."""
+    channels = len(planes)
+    lanes = planes[0].lanes
+    return _permute(planes, [place % channels * lanes + place // channels for place in range(channels * lanes)])
 
 
 def _planes(pixels: View, channels: int, lanes: int, count: Value | None) -> list[Value]:

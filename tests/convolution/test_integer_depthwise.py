@@ -1,5 +1,6 @@
 """Depthwise layers with several taps in a lane, against exact sums."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -10,8 +11,12 @@ from tests.models import check_each, node
 from tests.quantised import Graph
 from tilewright.convolution import band_choice
 from tilewright.convolution.selector import select
-from tilewright.jit import current_target, products
+from tilewright.jit import RegisterTile, current_target, products
+from tilewright.jit.kernel import assembly, trace
+from tilewright.jit.products import BYTE_PRODUCTS, INT16_PRODUCTS, SIGNED_BYTE_PRODUCTS
 from tilewright.jit.target import AVX2, AVX512_VNNI, NEON, NEON_DOT
+from tilewright.kernels.convolution.integer_depthwise import IntegerDepthwiseOptions
+from tilewright.kernels.convolution.sliding_tiles import depthwise
 
 
 def filters(channels, *taps):
@@ -82,3 +87,19 @@ def test_a_band_gives_the_bits_of_its_layers(monkeypatch, form, stride):
     (band,) = (step for step in model._runner.traced(list(graph.inputs.values()))[1] if step.flops)
     assert band.algorithm == "bands" and apart.std() > 10
     np.testing.assert_array_equal(model(*graph.inputs.values()), apart)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "types", "product", "words"),
+    [
+        (NEON_DOT, SIGNED_BYTE_PRODUCTS, "sdot", 1),
+        (AVX512_VNNI, BYTE_PRODUCTS, "vpdpbusd", 1),
+        (AVX2, INT16_PRODUCTS, "vpmaddwd", 2),
+    ],
+    ids=["neon-dot", "avx512-vnni", "avx2"],
+)
+def test_a_word_takes_one_product_for_each_tap_and_whole_vectors_make_it(cpu, types, product, words):
+    options = IntegerDepthwiseOptions(types, 3, 1, 1, words, RegisterTile(4, 2), cpu.vector_bytes, ragged=False)
+    text = assembly(trace(cpu, depthwise, options))
+    assert len(re.findall(rf"\t{product}\t", text)) == 4 * 2 * 3
+    assert not re.search(r"\tvpinsrb\t|\.b\[\d+\]", text)

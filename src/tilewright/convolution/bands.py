@@ -63,6 +63,7 @@ class _Records:
         planner = self._planner
         problem = layer.algorithm.problem
         tiling = choose_tiling(planner.target, problem.number_format, MANY_ROWS, problem.out_channels)
+        tiling = tiling.with_skipping(planner.target, 1, problem.channels, problem.input_zeros)
         layout = PanelLayout.of(layer.weights, tiling.width)
         panels = problem.number_format.pack(planner, layout)
         epilogue_options, out = self._output(layer, None if is_last else rows)

@@ -33,7 +33,7 @@ class Direct(Algorithm):
         self.check_format()
         tiling = choose_tiling(target, problem.number_format, problem.pixels, problem.out_channels)
         taps = math.prod(problem.window.taps)
-        self.tiling = tiling.with_skipping(target, taps, problem.channels, None)
+        self.tiling = tiling.with_skipping(target, taps, problem.channels, problem.input_zeros)
         # Neighbouring windows overlap, so a pixel brings about one stride's worth of new input.
         fresh = math.prod(map(min, problem.window.strides, problem.window.taps))
         self.block = rows_in_cache(target, fresh * problem.channels * problem.number_format.types.left.itemsize)

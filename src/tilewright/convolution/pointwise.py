@@ -37,4 +37,6 @@ class Pointwise(Direct):
             return super().lower(planner, operands)
         matrix = as_rows(planner, x, (1, problem.pixels, problem.channels))
         weights = weights.view((1, problem.channels, problem.out_channels))
-        multiply(planner, matrix, weights, out, epilogue, problem.number_format, operands.zero_point, None)
+        multiply(
+            planner, matrix, weights, out, epilogue, problem.number_format, operands.zero_point, problem.input_zeros
+        )

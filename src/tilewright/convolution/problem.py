@@ -42,6 +42,8 @@ class Problem:
     """Whether this is one phase of a transposed convolution, whose pixels lie between those of the others."""
     sparsity: Sparsity | None = None
     """The counts of non-zero weights. Known only for constant weights that have zeros."""
+    input_zeros: float | None = None
+    """The share of zeros to expect in the input, from the op that made it. None if nothing is known."""
     quantisation: InputQuantisation | None = None
     has_constant_weights: bool = True
     """Whether the weights are packed once, and not in every run."""

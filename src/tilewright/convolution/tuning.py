@@ -104,6 +104,8 @@ def measure(
     window = problem.window
     groups = problem.groups
     x = _image(problem, window.size, problem.channels, on_planes)
+    if problem.input_zeros and not problem.quantisation:
+        _add_zeros(np.moveaxis(x, 1, -1) if on_planes else x, problem.input_zeros)
     weight_type = INT8 if problem.quantisation else problem.dtype
     weights = _ones((groups, *window.taps, problem.channels, problem.out_channels), weight_type)
     zero_point = Array.of(np.zeros(1, problem.dtype)) if problem.quantisation else None
@@ -155,6 +157,13 @@ def _lower_on_planes(planner: Planner, algorithm: Algorithm, operands: Operands)
 def _image(problem: Problem, size: Shape, group_channels: int, on_planes: bool) -> np.ndarray:
     channels = problem.groups * group_channels
     return _ones((problem.batch, channels, *size) if on_planes else (problem.batch, *size, channels), problem.dtype)
+
+
+def _add_zeros(image: np.ndarray, share: float) -> None:
+    """Give a channels-last image about this share of zeros. As after a ReLU, some channels have many and some few."""
+    generator = np.random.default_rng(0)
+    by_channel = generator.beta(share, 1 - share, image.shape[-1])
+    image *= generator.random(image.shape[-2:]) >= by_channel
 
 
 def _ones(shape: Shape, dtype: np.dtype) -> np.ndarray:

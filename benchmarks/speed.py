@@ -9,10 +9,11 @@ import typer
 
 import tilewright as tw
 from benchmarks.report import Report, run
+from examples.timm_resnet import DownloadError
 from tilewright.cli.measuring.comparison import Comparison, Timing, compare
 from tilewright.cli.measuring.engines import FAITHFUL_PRECISIONS
 from tilewright.cli.terminal import warn
-from zoo import deployed
+from zoo import deployed, real_models
 from zoo.detectors import in_order_of
 from zoo.programs import page_pixels
 from zoo.shipped import SHIPPED, MissingModelError, model_path
@@ -24,7 +25,14 @@ Comparisons = dict[tuple[str, int], Comparison]
 
 # EDSR with channels that fill no whole register tile, each as a share of the suite's 64.
 NARROW_EDSR = {"edsr_40": 40 / 64, "edsr_48": 48 / 64}
-TABLES = {"suite": (*MODELS, *SHIPPED), "deployed": tuple(deployed.SHAPES), "narrow": tuple(NARROW_EDSR)}
+# Trained weights and a photo leave more zeros to skip than seeded weights and noise do.
+TRAINED = {f"real_{name}": name for name in real_models.RESNETS}
+TABLES = {
+    "suite": (*MODELS, *SHIPPED),
+    "deployed": tuple(deployed.SHAPES),
+    "narrow": tuple(NARROW_EDSR),
+    "trained": tuple(TRAINED),
+}
 NAMES = tuple(name for table in TABLES.values() for name in table)
 _CHOICES = f"{', '.join(NAMES)}, or a whole table: {', '.join(TABLES)}"
 
@@ -56,7 +64,7 @@ def main(
                 feeds = {model.inputs[0].name: x}
                 align = in_order_of if name == "rt_detr" else None
                 comparisons[name, count] = compare(model, source, feeds, seconds, align=align)
-        except (tw.UnsupportedError, MissingModelError) as error:
+        except (tw.UnsupportedError, MissingModelError, DownloadError) as error:
             unsupported.append(f"{name} does not run: {error}")
     yield from report(comparisons)
     yield from unsupported
@@ -68,6 +76,8 @@ def case(name: str) -> tuple[bytes, np.ndarray]:
     """The bytes of any model in `NAMES`, and an input for it."""
     if name in SHIPPED:
         return model_path(name).read_bytes(), page_pixels(SHIPPED[name])
+    if name in TRAINED:
+        return real_models.resnet(TRAINED[name]), real_models.photos()[1][:1]
     if name in NARROW_EDSR:
         return build("edsr", width=NARROW_EDSR[name])
     return build(name) if name in MODELS else deployed.build(name)

@@ -74,4 +74,9 @@ def _algorithm(row: Row, note: str = "") -> Markup:
 
 def _why(row: Row) -> str:
     step = row.step
-    return reason_for(step) + (f"\n{step.zeros:.1%} of its weights are zero: {step.gain:.2f}x" if step.zeros else "")
+    lines = [reason_for(step)]
+    if step.skipped:
+        lines.append(f"{step.skipped:.0%} of its products were skipped: their inputs were zero")
+    if step.zeros:
+        lines.append(f"{step.zeros:.1%} of its weights are zero: {step.gain:.2f}x")
+    return "\n".join(lines)

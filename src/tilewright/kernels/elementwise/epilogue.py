@@ -12,6 +12,8 @@ from tilewright.kernels.elementwise.vector_math import VectorMath
 from tilewright.kernels.loops import lanes_left
 
 _BYTES = (UINT8, INT8)
+# So many vectors of float32 narrow into one vector of bytes.
+_VECTORS_OF_LEVELS = 4
 
 
 class EpilogueOperand(NamedTuple):
@@ -69,7 +71,7 @@ class Output:
         self._formula = epilogue.formula
         self._destination = self.values
         self._in_scratch = in_scratch
-        self._joined = joined_vectors(k.target, sums_type, self.values.dtype, [x.dtype for x in epilogue.operands])
+        self._joined = _joined_vectors(k.target, sums_type, self.values.dtype, [x.dtype for x in epilogue.operands])
         self._stores_bytes = self.values.dtype in _BYTES
 
     @property
@@ -166,11 +168,11 @@ class Output:
                 view.shifted(row, channel).prefetch(0, skip, level=1)
 
 
-def joined_vectors(target: KernelTarget, source: np.dtype, result: np.dtype, operands: Sequence[np.dtype]) -> int:
+def _joined_vectors(target: KernelTarget, source: np.dtype, result: np.dtype, operands: Sequence[np.dtype]) -> int:
     """How many vectors of the type `source` go through a formula together."""
     if source.itemsize != FLOAT32.itemsize or not {source, result, *operands} <= {FLOAT32, INT32, TABLE, *_BYTES}:
         return 1
-    return source.itemsize if result in _BYTES else target.epilogue_vectors
+    return _VECTORS_OF_LEVELS if result in _BYTES else target.epilogue_vectors
 
 
 def _end_to_end(vectors: list[Value]) -> Value:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from tilewright.convolution.algorithm import NO_PROLOGUE, Operands
@@ -57,6 +58,8 @@ class Convolving(Operator):
     algorithm: AlgorithmName = internal("auto")
     planes: bool = internal(False)
     """Whether the input and the result are NCX arrays of the caller, which channels-last kernels have to reorder."""
+    input_zeros: float | None = internal(None)
+    """As in `Problem`."""
 
     takes_epilogue = True
 
@@ -65,7 +68,7 @@ class Convolving(Operator):
         if math.prod(problem.window.taps) > _MOST_TAPS:
             taps = problem.window.taps
             raise UnsupportedError(f"its kernel has the size {taps}, but the most is {_MOST_TAPS:,} taps.")
-        return problem
+        return replace(problem, input_zeros=self.input_zeros)
 
     def terms(self, x: Spec | Array, weights: Spec | Array) -> int:
         """The most products in one sum."""

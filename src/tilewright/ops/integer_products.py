@@ -116,5 +116,6 @@ class IntegerMatMul(IntegerProduct, kind="IntegerMatMul"):
     transpose_a: bool = False
     transpose_b: bool = False
     accumulation_mode: str = "strict"
+    input_zeros: float | None = None
 
     float_twin = MatMul

@@ -15,7 +15,7 @@ from tilewright.convolution.tuning import choose
 from tilewright.errors import InvalidArgumentError
 from tilewright.ops.checks import FLOATS, NUMBERS, broadcast, common_type
 from tilewright.ops.convolution import Parameters
-from tilewright.ops.operator import Operator, Site, Spec
+from tilewright.ops.operator import Operator, Site, Spec, internal
 from tilewright.routines.elementwise import as_rows, reshaped
 from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.few_rows import are_few, multiply_few_rows, suits_few_rows, swapped
@@ -34,6 +34,8 @@ class MatMul(Operator, kind="MatMul", public=True):
     transpose_b: bool = False
     accumulation_mode: Literal["strict", "relaxed", "any", "f32", "f16", "s32"] = "strict"
     """The least precision that the caller accepts for sums. It is ignored: sums always get the highest."""
+    input_zeros: float | None = internal(None)
+    """As in `Problem`."""
 
     takes_epilogue = True
 
@@ -90,7 +92,7 @@ class MatMul(Operator, kind="MatMul", public=True):
                 return result
             a = as_rows(planner, a, (math.prod(batch), *a.shape[-2:]))
             b = reshaped(planner, b, (math.prod(batch), *b.shape[-2:]))
-        _multiply(planner, a, b, out, epilogue, integers)
+        _multiply(planner, a, b, out, epilogue, integers, self.input_zeros)
         return result
 
     def _has_weights_on_the_left(self, planner: Planner, a: Array, b: Array) -> bool:
@@ -112,19 +114,25 @@ class MatMul(Operator, kind="MatMul", public=True):
         planner.step.flops = 2 * result.size * x.shape[-1]
         x = as_rows(planner, x, (1, math.prod(x.shape[:-1]), x.shape[-1]))
         epilogue = site.epilogue.after_adding(bias).transposed(shape, order)
-        _multiply(planner, x, weights.view((1, *weights.shape)), swapped(result), epilogue, None)
+        _multiply(planner, x, weights.view((1, *weights.shape)), swapped(result), epilogue, None, input_zeros=0)
         return result
 
 
 def _multiply(
-    planner: Planner, a: Array, b: Array, out: Array, epilogue: Epilogue, integers: IntegerParameters | None
+    planner: Planner,
+    a: Array,
+    b: Array,
+    out: Array,
+    epilogue: Epilogue,
+    integers: IntegerParameters | None,
+    input_zeros: float | None,
 ) -> None:
     """Lower a batch of products. The selector sees each as a convolution of one tap, whose pixels are the rows."""
     batch, rows, depth = a.shape
     filters = b.view((b.shape[0], 1, *b.shape[1:]))
     if a.dtype.kind != "f" and integers is None:
         return multiply(planner, a, b, out, epilogue)
-    bare = Problem(a.dtype, 1, 1, depth, b.shape[2], slide((rows,), (1,)), is_matmul=True)
+    bare = Problem(a.dtype, 1, 1, depth, b.shape[2], slide((rows,), (1,)), input_zeros=input_zeros, is_matmul=True)
     problem = described(bare, filters, planner.settings, "auto", integers)
     if problem.sparsity is not None and batch != 1:
         # `pruned` lists the weights of one matrix only.
@@ -140,7 +148,7 @@ def _multiply(
         planner.step.reason = choice.reason
         choice.lower(planner, problem, Operands(a, filters, out, epilogue, 0, (rows, 1)))
     else:
-        multiply(planner, a, b, out, epilogue, number_format, integers.zero_point if integers else None, None)
+        multiply(planner, a, b, out, epilogue, number_format, integers.zero_point if integers else None, input_zeros)
 
 
 def _swapped(items: Shape, swap: bool) -> Shape:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tilewright.compiler.editor import Derived, Editor
 from tilewright.compiler.program import Program
 from tilewright.compiler.shaped_passes.compose_views import compose_views
+from tilewright.compiler.shaped_passes.expect_zeros import expect_zeros
 from tilewright.compiler.shaped_passes.join_attention import join_attention
 from tilewright.compiler.shaped_passes.pointwise import (
     convolve_before_depthwise,
@@ -32,6 +33,7 @@ PASSES = (
     join_attention,
     share_keys,
     quantise_in_stems,
+    expect_zeros,
 )
 # `exact` leaves these out, so that each sum keeps the terms that the model gives it.
 INEXACT = {project_before_resizing, merge_products, gate_weights}

@@ -14,19 +14,27 @@ _Pairs = list[tuple[int, int]]
 
 def apply_matrix(k: Builder, matrix: Matrix, values: Sequence[Value]) -> list[Value]:
     """matrix @ values. Two columns, or two rows, that differ only in some signs share their arithmetic."""
+    results = dict(results_in_turn(k, matrix, values))
+    return [results[i] for i in range(len(matrix))]
+
+
+def results_in_turn(k: Builder, matrix: Matrix, values: Sequence[Value]) -> Iterator[tuple[int, Value]]:
+    """Each result of `apply_matrix`, with its row. A caller that uses each as it comes needs the fewest registers."""
     column_pairs, rows, row_pairs = _folded(matrix)
     values = list(values)
     for i, j in column_pairs:
         values[i], values[j] = values[i] + values[j], values[i] - values[j]
 
-    results: dict[int, Value] = {}
     for i, j in row_pairs:
         same = _combine(k, [(a, value) for a, b, value in zip(rows[i], rows[j], values) if a == b])
         opposite = [(a, value) for a, b, value in zip(rows[i], rows[j], values) if a != b]
         scale = opposite[-1][0]
         part = _combine(k, [(a / scale, value) for a, value in opposite])
-        results[i], results[j] = (_combine(k, [(Fraction(1), same), (sign * scale, part)]) for sign in (1, -1))
-    return [results[i] if i in results else _combine(k, list(zip(row, values))) for i, row in enumerate(rows)]
+        for row, sign in ((i, 1), (j, -1)):
+            yield row, _combine(k, [(Fraction(1), same), (sign * scale, part)])
+    for i, entries in enumerate(rows):
+        if not any(i in pair for pair in row_pairs):
+            yield i, _combine(k, list(zip(entries, values)))
 
 
 def apply_both_ways(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tilewright.jit import INT64, Builder, Index, Value, View
 from tilewright.kernels.convolution.cook_toom import Matrix
-from tilewright.kernels.convolution.linear_map import apply_both_ways, apply_matrix
+from tilewright.kernels.convolution.linear_map import apply_both_ways, results_in_turn
 from tilewright.kernels.convolution.winograd_scheme import WEIGHTS, Scheme
 from tilewright.kernels.loops import pieces
 from tilewright.kernels.products.gemm import Gemm, panels_argument
@@ -266,7 +266,7 @@ class WeightsOnTheFly:
             for line in range(lines_in_step):
                 pixels[vector + 1].moved(lane * tile_pixels + line * tile_pixels // lines_in_step).prefetch(level=1)
             step = pixels[vector].shifted(0, 0, lane).in_register()
-            for point, weight in enumerate(apply_matrix(k, matrix, taps)):
+            for point, weight in results_in_turn(k, matrix, taps):
                 for patch, total in enumerate(sums[point]):
                     total.value = k.fma(step.broadcast(point, patch, 0), weight, total.value)
         return [[total.value * float(factor) for total in totals] for totals, factor in zip(sums, factors)]

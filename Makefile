@@ -53,6 +53,7 @@ NAME = speed
 NEEDS_algorithms = demo
 NEEDS_apps = apps
 NEEDS_attention = demo
+NEEDS_calls = test torch
 NEEDS_conformance = demo torch
 NEEDS_crowding = demo
 NEEDS_export = test apps

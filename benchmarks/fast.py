@@ -18,6 +18,7 @@ from tilewright.cli.measuring.comparison import compare
 from tilewright.cli.terminal import warn
 from tilewright.model import run_timed
 from zoo import real_models
+from zoo.detectors import in_order_of
 from zoo.programs import run_program
 from zoo.shipped import MissingModelError
 from zoo.tables import Table
@@ -30,7 +31,7 @@ TRAINED: dict[str, Callable[[], tuple[bytes, Feeds]]] = {
     "minilm": real_models.minilm,
     "whisper_encoder": real_models.whisper_encoder,
 }
-_TIMED = (*speed.TABLES["suite"], "minilm", "whisper_tiny_encoder")
+_TIMED = (*speed.TABLES["suite"], *speed.TABLES["deployed"])
 _PARTS = ("speed", "error", "text")
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 PROMISED_SHARE = 0.25
@@ -75,7 +76,7 @@ def speed_table(names: list[str], thread_counts: list[int], seconds: float, only
             continue
         for count in thread_counts:
             warn(f"Timing {name}, threads: {count}")
-            milliseconds, row_ratios = time_fast(*found, count, seconds, only_peer)
+            milliseconds, row_ratios = time_fast(name, *found, count, seconds, only_peer)
             ratios[count].append(row_ratios)
             rows.append(([name, str(count), f"{milliseconds:.2f}"], row_ratios))
     titles = list(dict.fromkeys(title for _, row_ratios in rows for title in row_ratios))
@@ -89,12 +90,13 @@ def speed_table(names: list[str], thread_counts: list[int], seconds: float, only
 
 
 def time_fast(
-    source: bytes, feeds: Feeds, threads: int, seconds: float, only_peer: str | None
+    name: str, source: bytes, feeds: Feeds, threads: int, seconds: float, only_peer: str | None
 ) -> tuple[float, dict[str, float]]:
     """The milliseconds of a run with fast, and ratios of times by their column's title."""
     plain, fast = (tw.load(source, threads=threads, precision=precision) for precision in ("float32", "fast"))
     peer_names = [only_peer] if only_peer else None
-    comparison = compare(fast, source, feeds, seconds, other_precision=plain, peer_names=peer_names)
+    align = in_order_of if name == "rt_detr" else None
+    comparison = compare(fast, source, feeds, seconds, other_precision=plain, align=align, peer_names=peer_names)
     ratios = {"Over float32": comparison.ratio(comparison.other_precision)}
     if rival := comparison.fastest_rival:
         peer = only_peer or "the faster peer"

@@ -19,10 +19,10 @@ CHILD = """
 import sys
 import numpy as np
 folder, threads = sys.argv[1], int(sys.argv[2])
-path, x = folder + "/model.onnx", np.load(folder + "/input.npy")
+path, feeds = folder + "/model.onnx", dict(np.load(folder + "/inputs.npz"))
 {}
 for _ in range(4):
-    run(x)
+    run(feeds)
 status = dict(line.split(":", 1) for line in open("/proc/self/status"))
 print(status["VmRSS"].split()[0], status["VmHWM"].split()[0])
 """
@@ -31,11 +31,11 @@ import onnxruntime
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = threads
 session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-run = lambda x: session.run(None, {"x": x})
+run = lambda feeds: session.run(None, feeds)
 """)
 TILEWRIGHT = CHILD.format("""
 import tilewright as tw
-run = tw.load(path, threads=threads)
+run = tw.load(path, threads=threads).run
 """)
 
 
@@ -50,11 +50,7 @@ def main(
         folder = Path(temporary)
         for name in names or MODELS:
             source, x = suite.build(name) if name in suite.MODELS else deployed.build(name)
-            (folder / "model.onnx").write_bytes(source)
-            np.save(folder / "input.npy", x)
-            theirs, their_peak = megabytes(ONNX_RUNTIME, folder, threads)
-            megabytes(TILEWRIGHT, folder, threads)  # This fills the kernel cache.
-            ours, our_peak = megabytes(TILEWRIGHT, folder, threads)
+            (theirs, their_peak), (ours, our_peak) = measure(source, {"x": x}, folder, threads)
             sizes = [f"{size:.0f}" for size in (len(source) / 1e6, theirs, ours, their_peak, our_peak)]
             rows.append([name, *sizes[:3], f"{ours / theirs:.2f}", *sizes[3:]])
     yield f"Threads: {threads}"
@@ -68,6 +64,14 @@ def main(
         "Our peak",
     ]
     yield Table(header, rows, "memory")
+
+
+def measure(source: bytes, feeds: dict[str, np.ndarray], folder: Path, threads: int) -> list[list[float]]:
+    """The steady and the peak megabytes of ONNX Runtime, and then ours."""
+    (folder / "model.onnx").write_bytes(source)
+    np.savez(folder / "inputs.npz", **feeds)
+    megabytes(TILEWRIGHT, folder, threads)  # This fills the kernel cache.
+    return [megabytes(program, folder, threads) for program in (ONNX_RUNTIME, TILEWRIGHT)]
 
 
 def megabytes(program: str, folder: Path, threads: int) -> list[float]:

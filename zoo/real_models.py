@@ -69,21 +69,27 @@ def ocr(name: str) -> tuple[bytes, Feeds]:
     return model_path(name).read_bytes(), {"x": page_pixels(SHIPPED[name])}
 
 
+def speech(sample_rate: int) -> np.ndarray:
+    """A passage that piper's voice speaks."""
+    from piper import PiperVoice, SynthesisConfig
+    from scipy.signal import resample_poly
+
+    voice = PiperVoice.load(model_path("piper"))
+    chunks = voice.synthesize(" ".join(_PASSAGE.split()[:60]), SynthesisConfig(noise_scale=0, noise_w_scale=0))
+    samples = np.concatenate([chunk.audio_float_array for chunk in chunks])
+    return resample_poly(samples, sample_rate, voice.config.sample_rate)
+
+
 def whisper_encoder() -> tuple[bytes, Feeds]:
     """The encoder of whisper-tiny, and the spectrogram of a passage that piper's voice speaks."""
     import torch
-    from piper import PiperVoice, SynthesisConfig
-    from scipy.signal import resample_poly
     from transformers import WhisperFeatureExtractor, WhisperModel
 
     for file in ("config.json", "preprocessor_config.json", "model.safetensors"):
         folder = download(_WHISPER, file).parent
-    voice = PiperVoice.load(model_path("piper"))
     extractor = WhisperFeatureExtractor.from_pretrained(folder)
-    chunks = voice.synthesize(" ".join(_PASSAGE.split()[:60]), SynthesisConfig(noise_scale=0, noise_w_scale=0))
-    speech = np.concatenate([chunk.audio_float_array for chunk in chunks])
-    speech = resample_poly(speech, extractor.sampling_rate, voice.config.sample_rate)
-    features = extractor(speech, sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features
+    rate = extractor.sampling_rate
+    features = extractor(speech(rate), sampling_rate=rate, return_tensors="pt").input_features
     encoder = WhisperModel.from_pretrained(folder, attn_implementation="eager").encoder
     file = io.BytesIO()
     with torch.no_grad():

@@ -88,7 +88,11 @@ def narrowed(result: np.ndarray, dtype: np.dtype | None) -> np.ndarray:
 
 def unpack_bits(data: np.ndarray, bits: int) -> np.ndarray:
     """Split each byte along the last axis into numbers of `bits` bits, from the byte's low end."""
-    numbers = (data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
+    numbers = np.empty((*data.shape, 8 // bits), np.uint8)
+    # In place, because the heap would keep the memory of large temporaries.
+    for position in range(8 // bits):
+        np.right_shift(data, position * bits, out=numbers[..., position])
+    numbers &= (1 << bits) - 1
     return numbers.reshape(*data.shape[:-1], data.shape[-1] * (8 // bits))
 
 

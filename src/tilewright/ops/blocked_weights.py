@@ -1,6 +1,6 @@
 """Weights of a few bits, with a scale for each block.
 
-`NarrowMatMul` multiplies by them as they are. The other ops widen them in NumPy, normally once, at load.
+`NarrowMatMul` multiplies by them as they are. The other ops widen them, normally once, at load.
 """
 
 import math
@@ -10,16 +10,17 @@ import numpy as np
 from tilewright.dtypes import unpack_bits
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import FLOAT32, UINT8
+from tilewright.kernels.elementwise.formula import Formula, FormulaBuilder
 from tilewright.kernels.products.narrow_weights import DEPTH_MULTIPLE, LARGEST_BLOCK
 from tilewright.ops.attributes import Floats
 from tilewright.ops.matmul import MatMul
 from tilewright.ops.operator import Operator, Site, Spec
-from tilewright.routines.elementwise import as_rows
+from tilewright.routines.elementwise import apply, as_rows
 from tilewright.routines.formats.narrow import LEAST_NARROW_WEIGHTS, BlockedWeights, LevelWeights
 from tilewright.routines.matmul import multiply
 from tilewright.routines.tiling import MOST_UNBROKEN_TERMS
 from tilewright.routines.weight_facts import remembered
-from tilewright.runtime.array import Array
+from tilewright.runtime.array import Array, dense_strides
 from tilewright.sizes.rounding import ceil_div
 
 
@@ -36,6 +37,25 @@ class UnpackBits(Operator, kind="UnpackBits"):
 
     def evaluate(self, packed: np.ndarray) -> np.ndarray:
         return unpack_bits(packed, self.bits)[..., : self.length]
+
+    def lower(self, site: Site, packed: Array) -> Array:
+        """Each byte is spread over an integer that has a byte for each of its numbers."""
+        count = 8 // self.bits
+        wide = np.dtype(f"u{count}")
+        builder = FormulaBuilder(3)
+        byte, shift, mask = range(builder.arity)
+        spread = shifted = builder.apply(Formula.of("cast", 1, wide), [byte])
+        for _ in range(count - 1):
+            shifted = builder.apply(Formula.of("shift_left", 2), [shifted, shift])
+            spread = builder.apply(Formula.of("or", 2), [spread, shifted])
+        builder.apply(Formula.of("and", 2), [spread, mask])
+        masks = np.full(count, (1 << self.bits) - 1, UINT8).view(wide)
+        words = site.planner.empty(packed.shape, wide)
+        apply(
+            site.planner, builder.formula(), [packed, Array.of(np.array(8 - self.bits, wide)), Array.of(masks)], words
+        )
+        shape = (*packed.shape[:-1], packed.shape[-1] * count)
+        return Array(words.buffer, UINT8, site.specs[0].shape, dense_strides(shape))
 
 
 class NBitWeights(Operator):

@@ -11,6 +11,7 @@ import pytest
 import tilewright as tw
 from tests.models import build, check, load, node
 from tests.reference import assert_close, random
+from tilewright.model import program_of
 
 COLUMNS = 70
 
@@ -136,3 +137,15 @@ def test_levels_run_from_a_compiled_file_for_several_targets(tmp_path):
     model = load(nodes, {"x": x}, constants, fixed=True)
     model.save(tmp_path / "model.tw", targets=["baseline"])
     assert_close(tw.load(tmp_path / "model.tw", jit=False)(x), model(x))
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [(ml_dtypes.int4, 4), (ml_dtypes.uint4, 4), (np.uint8, 4), (np.uint8, 2)])
+def test_an_embedding_table_stays_packed(dtype, bits):
+    generator = np.random.default_rng(0)
+    in_bytes = dtype == np.uint8
+    width = 128 * bits // 8 if in_bytes else 128
+    constants = {"table": generator.integers(0, 256, (50, width)).astype(dtype), "s": random(50, 4)}
+    constants["z"] = generator.integers(0, 256, (50, bits // 2 if in_bytes else 4)).astype(dtype)
+    nodes = [node("com.microsoft.GatherBlockQuantized", "table ids s z", block_size=32, bits=bits)]
+    model = check(nodes, {"ids": np.array([[3, 49, 0], [-1, 7, 7]])}, constants, opset=21)
+    assert max(value.nbytes for value in program_of(model)[0].constants.values()) == 50 * 128 * bits // 8

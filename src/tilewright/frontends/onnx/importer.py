@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import NamedTuple
 
+import numpy as np
+
 from tilewright.compiler.program import Program
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.frontends.onnx.attributes import attributes_of, refuse_unknown_attributes
@@ -26,7 +28,15 @@ from tilewright.frontends.onnx.ordering import names_captured, names_read, neede
 from tilewright.frontends.onnx.rules import control_flow, rule_for, sequences
 from tilewright.frontends.onnx.sparse_tensors import decode_sparse
 from tilewright.frontends.onnx.storage import Storage
-from tilewright.frontends.onnx.tensors import Container, TensorInfo, decode, describe, unwrapped
+from tilewright.frontends.onnx.tensors import (
+    PACKED_TYPES,
+    Container,
+    TensorInfo,
+    decode,
+    describe,
+    raw_bytes,
+    unwrapped,
+)
 from tilewright.logical_tensor import LogicalTensor
 from tilewright.sizes.classes import StatedShape
 
@@ -260,6 +270,9 @@ def _add_initializers(scope: _Scope, graph: Message, nodes: Sequence[Message], n
         if tensor.name in used:
             scope.tensors[tensor.name] = scope.draft.constant(decode(tensor, scope.draft.storage))
             scope.draft.types.state(scope.tensors[tensor.name], tensor.data_type)
+            if tensor.data_type in PACKED_TYPES:
+                stored = np.frombuffer(raw_bytes(tensor, scope.draft.storage), np.uint8)
+                scope.draft.packed_bytes[scope.tensors[tensor.name].id] = stored
 
 
 def _check_outputs(graph: Message, wanted: Sequence[str]) -> None:

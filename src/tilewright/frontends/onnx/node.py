@@ -42,6 +42,8 @@ class Draft:
         """The constants of this graph, and of the graphs around it."""
         self.overridable: set[int] = set()
         """The ids of the constants that a caller may feed. A rule may check their values, but not build on them."""
+        self.packed_bytes: dict[int, np.ndarray] = {}
+        """The file's own bytes of each initializer that holds integers of under 8 bits, by id."""
         self.types = ElementTypes()
         self.containers: dict[int, Container] = {}
         """The container of each value that may be a sequence or an optional, by id."""
@@ -52,6 +54,7 @@ class Draft:
         inner = Draft(self.storage)
         inner.constants = self.constants.new_child(inner.own_constants)
         inner.overridable = self.overridable
+        inner.packed_bytes = self.packed_bytes
         inner._ids = self._ids
         inner.types = self.types
         inner.containers = self.containers

@@ -157,7 +157,10 @@ def decode(tensor: Message, storage: Storage) -> np.ndarray:
             return packed.widened(codes).reshape(shape)
         # Shifting to the top of the byte and back extends the sign.
         spare_bits = 8 - packed.bits
-        return ((codes << spare_bits).view(packed.dtype) >> spare_bits).reshape(shape)
+        codes <<= spare_bits
+        levels = codes.view(packed.dtype)
+        levels >>= spare_bits
+        return levels.reshape(shape)
 
 
 def raw_size(tensor: Message) -> int:

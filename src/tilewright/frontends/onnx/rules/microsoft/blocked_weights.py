@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.rules.quantisation import Given, check_scale
@@ -93,39 +95,55 @@ def _matmul_bnb4(node: OnnxNode) -> LogicalTensor:
 def _gather_block_quantized(node: OnnxNode) -> LogicalTensor:
     levels, indices, scales, zeros = map(node.input, range(4))
     check_scale(node, "scales", scales)
-    if node.draft.types.packed(levels) is None:
-        levels, zeros = _unpacked_table(node)
     block_size = _positive(node, "block_size", 128)
     block_axis = node.get("quantize_axis", int, 1)
     gather_axis = node.get("gather_axis", int, 0)
+    is_in_bytes = node.draft.types.packed(levels) is None
+    if is_in_bytes:
+        zeros = _unpacked_zero_points(node)
 
     def dequantised(axis: int, levels: Given, *parameters: Given) -> LogicalTensor:
         repeated = [x and node.op("RepeatBlocks", x, levels, axis=axis, block_size=block_size) for x in parameters]
         return node.op("DequantizeLinear", levels, *repeated)
 
-    def gathered(x: Given) -> LogicalTensor:
-        return node.op("Gather", x, indices, axis=gather_axis)
-
-    shapes = [x and getattr(node.draft.constants.get(x.id), "shape", None) for x in (levels, scales, zeros)]
-    if gather_axis == 0 and block_axis in (1, -1) and _are_rows_of_one_table(*shapes[:2]):
-        # An embedding: only the rows that a run picks are widened.
-        has_common_zero = shapes[2] == (1,)
-        result = dequantised(
-            -1, gathered(levels), gathered(scales), zeros and (zeros if has_common_zero else gathered(zeros))
-        )
+    if gather_axis == 0 and block_axis in (1, -1) and _is_embedding(node, levels, scales):
+        # The table stays packed, and only the rows that a run picks are widened.
+        has_one_zero = zeros is None or node.draft.constants.get(zeros.id, np.empty(0)).shape == (1,)
+        zeros = zeros if has_one_zero else node.op("Gather", zeros, indices)
+        result = dequantised(-1, _gathered_levels(node), node.op("Gather", scales, indices), zeros)
     else:
-        result = gathered(dequantised(block_axis, levels, scales, zeros))
+        levels = _widened(node, UnpackBits, [levels], bits=_bits(node)) if is_in_bytes else levels
+        result = node.op("Gather", dequantised(block_axis, levels, scales, zeros), indices, axis=gather_axis)
     node.draft.types.state(result, scales or 0)
     return result
 
 
-def _are_rows_of_one_table(levels: Any, scales: Any) -> bool:
-    """Whether these are the known shapes of two matrices with equally many rows."""
-    return bool(levels and scales and len(levels) == len(scales) == 2 and levels[0] == scales[0])
+def _is_embedding(node: OnnxNode, *inputs: Given) -> bool:
+    """Whether the levels and the scales are constant matrices with equally many rows."""
+    levels, scales = (x and node.draft.constants.get(x.id) for x in inputs)
+    return levels is not None and scales is not None and levels.ndim == scales.ndim == 2 and len(levels) == len(scales)
 
 
-def _unpacked_table(node: OnnxNode) -> tuple[LogicalTensor, LogicalTensor]:
-    """The levels and zero points of a table that is packed into uint8 along its last axis."""
+def _gathered_levels(node: OnnxNode) -> LogicalTensor:
+    """The picked rows of the table, with a byte for each level."""
+    table = _initializer(node, 0, "data")
+    indices = node.input(1)
+    packed_type = node.draft.types.packed(table)
+    if packed_type is None:
+        return node.op("UnpackBits", node.op("Gather", table, indices), bits=_bits(node))
+    count, length = node.draft.constants[table.id].shape
+    stored = node.draft.packed_bytes.get(table.id)
+    if stored is None or node.is_overridable(table) or length * packed_type.bits % 8:
+        return node.op("Gather", table, indices)
+    rows = node.op("Gather", node.constant(stored.reshape(count, length * packed_type.bits // 8)), indices)
+    levels = node.op("TypeCast", node.op("UnpackBits", rows, bits=packed_type.bits), output_type=packed_type.dtype)
+    # This extends the sign of a signed level.
+    sign = node.constant(-packed_type.limits[0], packed_type.dtype)
+    return node.op("Subtract", node.op("BitwiseXor", levels, sign), sign)
+
+
+def _unpacked_zero_points(node: OnnxNode) -> LogicalTensor:
+    """The zero points of a table that is packed into uint8 along its last axis."""
     bits = _bits(node)
     table = _initializer(node, 0, "data")
     scales_shape = node.draft.constants[_initializer(node, 2, "scales").id].shape
@@ -133,10 +151,9 @@ def _unpacked_table(node: OnnxNode) -> tuple[LogicalTensor, LogicalTensor]:
     packed = [node.draft.constants[x.id] for x in (table, zeros) if x is not None]
     if any(x.dtype != UINT8 or x.ndim == 0 for x in packed) or not scales_shape:
         raise InvalidArgumentError("data and zero_points must be arrays of int4, uint4 or uint8, and scales an array.")
-    levels = _widened(node, UnpackBits, [table], bits=bits)
     if zeros is None:
-        return levels, node.constant([1 << (bits - 1)], UINT8)
-    return levels, _widened(node, UnpackBits, [zeros], bits=bits, length=scales_shape[-1])
+        return node.constant([1 << (bits - 1)], UINT8)
+    return _widened(node, UnpackBits, [zeros], bits=bits, length=scales_shape[-1])
 
 
 RULES: dict[str, Rule] = {

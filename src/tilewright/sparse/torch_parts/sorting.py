@@ -7,6 +7,7 @@ import torch
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.sparse.few import Facts
+from tilewright.runtime.threads import resolve_threads
 from tilewright.sparse import native, portable
 from tilewright.sparse.checks import INT32, INT32_MAX, INT64, inverse_of
 from tilewright.sparse.few import NO_ORDER, FewEntries
@@ -101,10 +102,11 @@ def _sort_few(
     value_bytes = values.element_size()
     sorter = FewEntries.of(x.shape, perm, INT64)
     is_plain = rank == len(perm) and value_bytes in native.WORDS and not (values.is_conj() or values.is_neg())
-    if not is_plain or not sorter.suits(entries):
+    # A fake tensor has no memory.
+    if not is_plain or not sorter.suits(entries) or not values.data_ptr():
         return None
     if threads is not None:
-        native.threads_for(entries, threads)
+        resolve_threads(threads)  # It refuses a bad count, though one thread does the work.
     indices = indices.contiguous()
     values = values.contiguous()
     out_indices = torch.empty_like(indices)

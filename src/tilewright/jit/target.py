@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -144,7 +144,7 @@ def baseline_beside(target: Target) -> Target:
 @cache
 def host_targets() -> tuple[Target, ...]:
     """The targets that this machine can run, best first, with its cache sizes and rates."""
-    caches = host.cache_sizes() | ({"farthest_prefetch_level": 1} if host.is_amd() else {})
+    caches: dict[str, Any] = host.cache_sizes() | ({"farthest_prefetch_level": 1} if host.is_amd() else {})
     return tuple(
         replace(target, instructions=instructions, timings=_host_timings(target), **caches)
         for target in TARGETS

@@ -20,6 +20,8 @@ from tilewright.sizes.size import typical
 _VECTORS_FOR_SEVERAL_FILTERS = 4
 # Starting a line in memory costs about as much as copying this many more vectors of it.
 _LINE_START_VECTORS = 8
+# Beside this many products a block's copy does not show, and a long filter still makes tasks for every thread.
+_MOST_BLOCK_PRODUCTS = 1 << 24
 
 
 class DirectByPixels(InBlocks):
@@ -59,7 +61,8 @@ class DirectByPixels(InBlocks):
         while axes := [axis for axis, size in enumerate(self.out_size) if block[axis] < size + size // 4]:
             chosen = max(axes, key=lambda axis: waste[axis] / block[axis])
             larger = (*block[:chosen], 2 * block[chosen], *block[chosen + 1 :])
-            if self._scratch_bytes(larger) > most_bytes:
+            products = math.prod(larger) * self.typical.depth * self.tile_filters
+            if self._scratch_bytes(larger) > most_bytes or products > _MOST_BLOCK_PRODUCTS:
                 break
             block = larger
         return block

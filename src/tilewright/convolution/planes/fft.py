@@ -45,7 +45,7 @@ class FftByPixels(InBlocks):
         ]
         if not fitting:
             raise NotApplicable("its spectra would take too much memory")
-        self.lengths = min(fitting, key=lambda lengths: costs[lengths].cycles)
+        self.lengths = min(fitting, key=lambda lengths: costs[lengths].cycles + self._preparing_cycles(lengths))
         self._cost = costs[self.lengths]
 
     def _axis_lengths(self, axis: int) -> list[int]:
@@ -89,7 +89,8 @@ class FftByPixels(InBlocks):
         pair_cycles = (self.planes + self.filters) * self._transform_cycles(lengths) + multiplying
         block_cycles = timings.planar_plane_cycles + self.copying_cycles(lengths)
         vectors = math.prod(self.out_size[:-1]) * ceil_div(self.out_size[-1], self.lanes)
-        writing = self.filters * vectors * (timings.fft_write_cycles + timings.planar_sum_cycles)
+        # Each vector is checked, and then written.
+        writing = self.filters * vectors * 2 * timings.planar_sum_cycles
         image_cycles = ceil_div(blocks, 2) * pair_cycles + blocks * block_cycles + writing
         weight_bytes = self.typical.groups * self.filters * self.planes * spectrum_bytes
         return self.cost_of(image_cycles, weight_bytes, 2 * (self.planes + 1) * spectrum_bytes)
@@ -98,9 +99,12 @@ class FftByPixels(InBlocks):
         return self._cost
 
     def preparing_cycles(self) -> float:
+        return self._preparing_cycles(self.lengths)
+
+    def _preparing_cycles(self, lengths: Shape) -> float:
         if self.problem.has_constant_weights:
             return 0
-        plane_cycles = self._transform_cycles(self.lengths) + self.copying_cycles(self.lengths) / self.planes
+        plane_cycles = self._transform_cycles(lengths) + self.copying_cycles(lengths) / self.planes
         scattering = self.typical.depth * self.target.timings.gather_vector_cycles
         return self.typical.groups * self.filters * (self.planes * plane_cycles + scattering)
 

@@ -61,6 +61,10 @@ def other_convolutions():
     Case((9, 11), (1, 1), 19, 19).check("pruned")
 
 
+def half_vectors():
+    Case((9, 11), (3, 3), 19, 24, padding=1, data_format="NXC").check("direct")
+
+
 def zero_inputs():
     x = np.maximum(random(1, 9, 11, 70) - 1, 0)
     for taps in (1, 3):
@@ -247,6 +251,7 @@ def machine_limits():
 TOUR = (
     dense_convolutions,
     other_convolutions,
+    half_vectors,
     zero_inputs,
     narrow_groups,
     bands,

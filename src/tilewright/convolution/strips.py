@@ -81,7 +81,9 @@ class Strips(Algorithm):
         finishing = options.pixels * len(firsts) * timings.finishing_cycles
         tile = window.taps[0] * (timings.depthwise_line_cycles + options.channels * step) + finishing
         copied = min(window.strides[0], self._spans[0]) * options.input_pixels(width) * options.pitch(self._lanes)
-        return ceil_div(width, options.pixels) * tile + copied // self._lanes * timings.gather_vector_cycles
+        # Each vector is first fetched, which takes about as long as its copy.
+        copying = 2 * (copied // self._lanes) * timings.gather_vector_cycles
+        return ceil_div(width, options.pixels) * tile + copying
 
     def cost(self) -> Cost:
         problem = self.problem

@@ -14,6 +14,8 @@ class Timings(NamedTuple):
     loads_per_cycle: float = 2
     instructions_per_cycle: float = 6
     """The rate of issue limits only narrow tiles, which have few multiply-adds for each load."""
+    blend_cycles: float = 0.1
+    """What a blend of two vectors takes from the multiply-adds. Zen has other pipes for it, and Intel has not."""
     int16_cycles: float = 2.5
     byte_cycles: float = 6
     """To add two int16 products, or four of bytes, to each lane of a vector. The defaults are for the plain form."""
@@ -178,6 +180,7 @@ def on_xeon(timings: Timings) -> Timings:
     """Rough fits to Skylake alone, where one core streams 9 GB/s from memory and 18 from the last cache."""
     return timings._replace(
         instructions_per_cycle=3.3,
+        blend_cycles=0.5,
         memory_bytes_per_cycle=4.5,
         last_cache_bytes_per_cycle=9,
         cached_weight_bytes=0,

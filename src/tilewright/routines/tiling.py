@@ -7,6 +7,7 @@ from tilewright.jit import FLOAT32, RegisterTile, Target
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.kernels.products.gemm import Gemm
 from tilewright.routines.formats.base import NumberFormat
+from tilewright.routines.formats.plain import PairedPlain
 from tilewright.routines.packing import PanelLayout
 from tilewright.routines.skipping import Dense, Skipping, plan_skipping
 from tilewright.runtime.array import Array
@@ -28,6 +29,8 @@ _FEW_ROWS = 56
 _LEAST_HEIGHT = 4
 # A slab of weights has to reach L1 once for each block, which takes as long as skipping does on about five rows.
 _LEAST_SKIPPING_ROWS = 96
+# Networks have their channels in multiples of 8, which fill any shorter vector.
+_LEAST_PAIRED_LANES = 16
 # Each step of the inner loop also prefetches, moves three pointers and branches.
 _LOOP_INSTRUCTIONS = 5
 
@@ -44,6 +47,8 @@ class Tiling(NamedTuple):
     """The time that one tile takes for one step of the sum."""
     finishing_cycles: float
     """The time to finish and store one vector of sums."""
+    pairs_rows: bool = False
+    """Whether two rows share their last vector, as in `PairedSums`."""
     skipping: Skipping | None = None
 
     def with_skipping(self, target: Target, lines: int, length: int, input_zeros: float | None) -> "Tiling":
@@ -77,7 +82,10 @@ class Tiling(NamedTuple):
         is_ragged = is_open(self.columns) or self.columns % self.width != 0
         part = _TERMS_IN_PART if is_long else 0
         skipping = self.skipping.tiles if self.skipping else ()
-        return Gemm(self.number_format.for_kernels(), self.tile, is_ragged, epilogue, part, skipping)
+        number_format = self.number_format.for_kernels()
+        if self.pairs_rows:
+            number_format = PairedPlain(number_format.dtype, number_format.types)
+        return Gemm(number_format, self.tile, is_ragged, epilogue, part, skipping)
 
     def conversion(self, planner: Planner, layout: PanelLayout, zero_point: Array | None, rows: int) -> dict[str, Any]:
         """The fields of a kernel's `conversion_record`, for tasks of up to `rows` rows."""
@@ -104,9 +112,16 @@ def choose_tiling(
     # Few rows get a tile that fits their number, which an open size does not have.
     usual_rows = MANY_ROWS if is_open(rows) and typical(rows) > 1 and not may_narrow else typical(rows)
     tile = _fastest_tile(target, number_format, usual_rows, typical(columns), may_narrow, width)
-    width = tile.vectors * target.lanes(number_format.types.sums)
+    lanes = target.lanes(number_format.types.sums)
+    width = tile.vectors * lanes
     step_cycles = _step_cycles(target, number_format, tile)
-    return Tiling(number_format, tile, rows, columns, width, step_cycles, number_format.finishing_cycles(target))
+    tiling = Tiling(number_format, tile, rows, columns, width, step_cycles, number_format.finishing_cycles(target))
+    ends_in_half = lanes >= _LEAST_PAIRED_LANES and not is_open(columns) and 0 < columns <= width - lanes // 2
+    if ends_in_half and number_format.is_plain and number_format.has_float_sums:
+        paired_cycles = _step_cycles(target, number_format, tile, pairs=tile.rows // 2)
+        if paired_cycles < (1 - _WORTH_A_KERNEL) * step_cycles:
+            return tiling._replace(step_cycles=paired_cycles, pairs_rows=True)
+    return tiling
 
 
 @lru_cache(maxsize=4096)
@@ -136,8 +151,10 @@ def _fastest_tile(
     return best
 
 
-def _step_cycles(target: Target, number_format: NumberFormat, tile: RegisterTile) -> float:
-    multiplying = tile.rows * tile.vectors * number_format.multiply_cycles(target)
+def _step_cycles(target: Target, number_format: NumberFormat, tile: RegisterTile, pairs: int = 0) -> float:
+    """The time of one step. Each of the `pairs` of rows that share a vector trades a multiply-add for a blend."""
+    products = tile.rows * tile.vectors - pairs
+    multiplying = products * number_format.multiply_cycles(target) + pairs * target.timings.blend_cycles
     loading = (tile.rows + tile.vectors) / target.timings.loads_per_cycle
     instructions = tile.rows * tile.vectors + tile.rows + tile.vectors + _LOOP_INSTRUCTIONS
     issuing = instructions / target.timings.instructions_per_cycle

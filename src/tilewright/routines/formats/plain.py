@@ -5,8 +5,11 @@ from functools import cache
 
 import numpy as np
 
-from tilewright.jit import Target
+from tilewright.jit import Target, Value, View
 from tilewright.jit.products import OperandTypes
+from tilewright.kernels.products.paired_sums import PairedSums
+from tilewright.kernels.products.sums import Sums
+from tilewright.kernels.products.tile_format import Conversion
 from tilewright.routines.formats.base import WinogradFormat
 from tilewright.routines.packing import PanelLayout, plain_panels
 from tilewright.runtime.array import Array
@@ -28,6 +31,14 @@ class Plain(WinogradFormat):
 
     def encoding_cycles(self, target: Target, count: int) -> float:
         return 0
+
+
+@dataclass(frozen=True)
+class PairedPlain(Plain):
+    """What a kernel is given in place of `Plain`, if the last vector of its one panel is at most half used."""
+
+    def start_sums(self, conversion: Conversion, panel: View, number: Value) -> Sums:
+        return PairedSums(conversion.k, self.types, conversion.tile)
 
 
 @cache

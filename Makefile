@@ -7,10 +7,13 @@ export ORT_DISABLE_TELEMETRY = 1
 # What is tested and timed must run on Tilewright itself.
 export TILEWRIGHT_FALLBACK = 0
 
-.PHONY: demo test test-libraries test-oldest test-windows test-arm lint fuzz bench
+.PHONY: demo transcribe test test-libraries test-oldest test-windows test-arm lint fuzz bench
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python -m examples.demo $(if $(PHOTO),"$(PHOTO)") $(ARGS)
+
+transcribe: $(VENV)/has-speech
+	@$(BIN)/python -m examples.transcribe $(if $(RECORDING),"$(RECORDING)") $(ARGS)
 
 test: $(VENV)/has-test $(VENV)/has-openvino $(VENV)/has-torch $(VENV)/has-apps
 	$(BIN)/python -m pytest -n 2 $(ARGS)
@@ -56,6 +59,7 @@ NEEDS_attention = demo
 NEEDS_calls = test torch
 NEEDS_conformance = demo torch
 NEEDS_crowding = demo
+NEEDS_decoders = test apps
 NEEDS_export = test apps
 NEEDS_fast = test openvino apps
 NEEDS_gradients = demo torch
@@ -88,7 +92,7 @@ $(VENV)/created:
 	$(PYTHON) -m venv $(VENV)
 	@touch $@
 
-$(VENV)/has-dask $(VENV)/has-demo $(VENV)/has-emulation $(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: pyproject.toml $(VENV)/created
+$(VENV)/has-dask $(VENV)/has-demo $(VENV)/has-emulation $(VENV)/has-speech $(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: pyproject.toml $(VENV)/created
 	$(INSTALL) --editable ".[$*]"
 	@touch $@
 

@@ -188,3 +188,11 @@ def test_importing_loads_only_numpy():
     assert {name for name in names if name.startswith("tilewright.sparse.")} <= {"tilewright.sparse.weights"}
     packages = {name.partition(".")[0] for name in names if not name.startswith("_")} - sys.stdlib_module_names
     assert packages - {"cython_runtime"} <= {"numpy", "tilewright"}
+
+
+def test_explain_takes_inputs_by_name():
+    feeds = {"b": random(4, 3), "a": random(2, 4)}
+    model = load([node("MatMul", "a b")], dict(sorted(feeds.items())))
+    assert [step.shape for step in model.explain(feeds).steps] == [(2, 3)]
+    with pytest.raises(tw.InvalidArgumentError, match="The input 'a' is missing"):
+        model.explain({"b": feeds["b"]})

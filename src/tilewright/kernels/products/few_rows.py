@@ -15,8 +15,10 @@ from tilewright.kernels.products.attention_products import matrix_of
 Form = Literal["shallow", "shallow, transposed", "deep"]
 """Whether `shallow_product` or `deep_product` multiplies, and whether the first finds the columns contiguous."""
 
-# Sixteen keys of 64 channels are 4 KiB. Fetching two such blocks ahead covers the latency of main memory.
-_KEYS_AHEAD = 32
+# Each channel of transposed keys is a stream, and they are more than the hardware follows. On a Zen 5, fetching ahead
+# made them 1.4 times as fast from main memory. It gained nothing for keys that lie in rows, and 4% for values.
+_KEYS_AHEAD = 64
+_VALUES_AHEAD = 16
 # The terms that are summed in float32, before their sum joins a float64 total. 64 values of 64 channels are 16 KiB.
 _DEEP_BLOCK = 64
 # With even and odd terms apart, four vectors make the eight sums that hide the latency of a multiply-add.
@@ -59,20 +61,7 @@ def shallow_product(
     for strip_loop in whole_and_ragged(k, k.index(keys.shape[0]), lanes):
         with strip_loop as (first, count), k.loop(rows.shape[0]) as row:
             with nullcontext() if is_needed is None else k.when(is_needed(row, first)):
-                if count is None:
-                    with k.when(row.equals(0)):
-                        _prefetch_keys(k, keys.shifted(first + _KEYS_AHEAD), is_transposed)
                 out.store(row, first, value=multiply(k, rows[row], keys.shifted(first), count), count=count)
-
-
-def _prefetch_keys(k: Builder, keys: View, is_transposed: bool) -> None:
-    """Ask for one vector of keys."""
-    step = 1 if is_transposed else k.target.line_bytes // FLOAT32.itemsize
-    with k.loop(0, keys.shape[1], step) as channel:
-        line = keys.shifted(0, channel)
-        for _ in range(1 if is_transposed else k.target.lanes(FLOAT32)):
-            line.prefetch(0, 0)
-            line = line.shifted(1).in_register()
 
 
 def _products_along_channels(k: Builder, row: View, keys: View, key_count: Value | None) -> Value:
@@ -112,6 +101,7 @@ def _products_across_keys(k: Builder, row: View, keys: View, key_count: Value | 
         for step, total in enumerate(sums):
             channel = first + step
             with k.when(channel < depth):
+                channels.prefetch(channel, _KEYS_AHEAD)
                 total.value = k.fma(row.broadcast(channel), channels.vector(channel, 0, count=key_count), total.value)
     parts = [total.value for total in sums]
     while len(parts) > 1:
@@ -175,7 +165,7 @@ def _weighted_sums(
         with k.when(fetches):
             for step in range(2):
                 for channel in range(0, _STRIP_VECTORS * lanes, line):
-                    strip.prefetch(first + step + _KEYS_AHEAD, channel)
+                    strip.prefetch(first + step + _VALUES_AHEAD, channel)
         for step, sums in enumerate((even, odd)):
             key = first + step
             with k.when(key < length) if step else nullcontext():

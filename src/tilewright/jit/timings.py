@@ -69,7 +69,7 @@ class Timings(NamedTuple):
 
     skipping_l1_share: float = 3 / 4
     """A slab of weights leaves the rest of L1 to the inputs and sums that stream past."""
-    skipping_load_slowdown: float = 1.25
+    skipping_load_slowdown: float = 1.15
     """Lines on their way into L1 take the turns of loads, which a tile of one row has none to spare for."""
     skipping_slab_cycles: float = 20
     skipping_sum_cycles: float = 0.5

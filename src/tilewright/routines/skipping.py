@@ -38,6 +38,7 @@ class _Zeros(NamedTuple):
 
 # The mean of the pointwise layers in a trained ResNet-50, on photos.
 _AFTER_RELU = _Zeros(0.55, independence=0.38)
+# Zeros that fall at random. Only a tile of one row finds many of them.
 _SCATTERED = _Zeros(0.75, independence=1)
 
 
@@ -100,9 +101,8 @@ def plan_skipping(
 def _best_tiles(target: Target, dense: Dense, length: int) -> tuple[tuple[SkippingTile, ...], tuple[Rates, ...], int]:
     """The best tile for each kind of data, their rates, and the terms of a slab."""
     fitting = _fitting_tiles(target, dense)
-    own_rates = {
-        tile: _rates(target, dense, tile, length, _slab_terms(target, dense, tile, length)) for tile in fitting
-    }
+    slabs = {tile: _slab_terms(target, dense, tile, length) for tile in fitting}
+    own_rates = {tile: _rates(target, dense, tile, length, slabs[tile]) for tile in fitting}
     least = _WORTH_A_TILE * WHOLE * _USUAL_BLOCK_ROWS * dense.panels * dense.step_cycles / dense.tile.rows
     tiles: list[SkippingTile] = []
     for zeros in (_AFTER_RELU, _SCATTERED):
@@ -110,7 +110,7 @@ def _best_tiles(target: Target, dense: Dense, length: int) -> tuple[tuple[Skippi
         best = max(savings, key=savings.__getitem__)
         if savings[best] > least + max([0, *(savings[tile] for tile in tiles)]):
             tiles.append(best)
-    slab_terms = min((_slab_terms(target, dense, tile, length) for tile in tiles), default=0)
+    slab_terms = min((slabs[tile] for tile in tiles), default=0)
     return tuple(tiles), tuple(_rates(target, dense, tile, length, slab_terms) for tile in tiles), slab_terms
 
 

@@ -73,6 +73,20 @@ def test_a_band_skips_the_zeros_between_its_layers(target, monkeypatch):
     assert step.algorithm == "bands" and step.skipped > 0.6
 
 
+def test_both_products_of_an_inverted_residual_skip(target, monkeypatch):
+    monkeypatch.setattr(band_choice, "saved_cycles", len)
+    nodes = [
+        node("Conv", "x w", "wide"),
+        node("Conv", "wide d b", "c", group=128, pads=[1] * 4),
+        node("Relu", "c", "t"),
+        node("Conv", "t w"),
+    ]
+    constants = {"d": random(128, 1, 3, 3) / 3, "b": np.full(128, -5, np.float32), "w": random(128, 128, 1, 1)}
+    x = np.maximum(random(1, 128, 7, 61) - 1, 0)
+    step = last_product(check(nodes, {"x": x}, constants, threads=2), x)
+    assert step.algorithm == "bands" and step.skipped > 0.55
+
+
 @pytest.mark.parametrize(("input_zeros", "transforms"), [(None, True), (0, True), (0.8, False)])
 def test_enough_zeros_let_direct_sums_beat_a_transform(input_zeros, transforms):
     window = slide((56, 56), (3, 3), (2, 2), None, (1, 1), (1, 1))

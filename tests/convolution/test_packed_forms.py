@@ -60,7 +60,9 @@ def test_panel_widths_add_no_forms(monkeypatch):
     assert [forms_of(model) for model in models] == [(1, len(transforms))] * 2
 
 
-def test_a_fourth_form_is_made_in_each_run():
+def test_a_fourth_form_is_made_in_each_run(monkeypatch):
+    # This target runs anywhere, and takes four sizes of tile here.
+    monkeypatch.setenv("TILEWRIGHT_ISA", "baseline")
     weights = random(24, 16, 13, 13, seed=1)
     sizes = [(8, 8), (8, 40), (40, 8), (40, 40), (20, 130), (130, 20)]
     models = assert_right_in_either_order(weights, [with_outlier(2, 16, *size) for size in sizes])

@@ -57,7 +57,7 @@ def other_convolutions():
     Case((9, 21), (3, 3), 3, 19, padding=1, data_format="NXC").check("stem")
     Case((40,), (9,), 3, 3).check("fft")
     Case((300,), (33,), 1, 1).check("fft")
-    Case((3, 3), (3, 3), 19, 64).check("planar")
+    Case((1, 1), (3, 3), 19, 64, padding=1).check("planar")
     Case((9, 11), (1, 1), 19, 19).check("pruned")
 
 

@@ -103,8 +103,8 @@ class Timings(NamedTuple):
     """Finding a patch's pixels, and testing them against the padding, takes as long as this many more vectors."""
     winograd_sweep_channels: int = 64
     """Transforming back 64 channels at a time, and not 16, was 5% faster. More gained nothing."""
-    winograd_on_the_fly_slowdown: float = 1.1
-    """An inner loop that transforms its weights waits for them. On Skylake it was this much further from the peak."""
+    winograd_on_the_fly_slowdown: float = 1
+    """How much further from the peak an inner loop is that transforms its weights, and waits for them."""
     winograd_least_patches: int = 12
     winograd_most_patches: int = 48
     """The range of a block whose weights stay in the cache."""
@@ -153,9 +153,9 @@ class Timings(NamedTuple):
     fft_spilled_pass_cycles: float = 6
     """One point of one pass of butterflies, in a tile that L2 holds and in a larger one."""
     fft_read_cycles: float = 4
-    fft_write_cycles: float = 4
+    fft_write_cycles: float = 22
     fft_tile_cycles: float = 100
-    """To read one vector of input into a tile, to write one of output, and to find where a tile lies."""
+    """To read one vector of input into a tile, to check and write one of output, and to find where a tile lies."""
     fft_mirror_cycles: float = 10
     fft_vector_cycles: float = 7
     """To start and store the sums of f and -f, and to go on to their next vector of channels, which lies far away."""
@@ -188,8 +188,9 @@ def on_xeon(timings: Timings) -> Timings:
         depthwise_tile_cycles=70,
         winograd_point_cycles=3.5,
         winograd_spill_cycles=0.1,
+        winograd_on_the_fly_slowdown=1.1,
         fft_pass_cycles=7,
         fft_spilled_pass_cycles=12,
         fft_read_cycles=8,
-        fft_write_cycles=8,
+        fft_write_cycles=26,
     )

@@ -283,5 +283,9 @@ def _cycles_without_packing(candidate: Candidate) -> float:
 
 
 def _handicapped_cycles(candidate: Candidate) -> float:
-    is_rounded = _algorithm_of(candidate).problem.number_format.rounds
-    return candidate.cycles * _WORTH_ROUNDING if is_rounded else candidate.cycles
+    algorithm = _algorithm_of(candidate)
+    if not algorithm.problem.number_format.rounds:
+        return candidate.cycles
+    # Where zeros are expected, the float sums' estimate counts on skipping them. That is a guess, and margin enough.
+    rivals_a_guess = algorithm.problem.input_zeros and not algorithm.transforms
+    return candidate.cycles * (min(_WORTH_ROUNDING, 1) if rivals_a_guess else _WORTH_ROUNDING)

@@ -27,6 +27,7 @@ from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div, round_up
+from tilewright.sizes.size import typical
 
 # The rounding error grows about threefold with each further pair of points on an axis.
 _MOST_POINTS = 8
@@ -40,6 +41,8 @@ _FEW_CHANNELS = 16
 _MOST_BYTES_WITHOUT_MASK = 8
 # A transform's error on a sum up to this deep is no more than a deep direct sum has anyway.
 _SHALLOW_SUM = 128
+# A patch on the border tests each of its pixels, which adds this share to its set-up. It shows on small, narrow maps.
+_BORDER_SET_UP = 0.7
 
 
 class Winograd(Algorithm):
@@ -146,7 +149,8 @@ class Winograd(Algorithm):
         tiling = self.tiling
         points = self.scheme.points
         timings = self.target.timings
-        vectors_in = self.slots * (ceil_div(problem.channels, self.input_lanes) + timings.winograd_set_up_vectors)
+        set_up = timings.winograd_set_up_vectors * (1 + _BORDER_SET_UP * self._border_share())
+        vectors_in = self.slots * (ceil_div(problem.channels, self.input_lanes) + set_up)
         vectors_out = ceil_div(problem.out_channels, self.lanes)
         vector_cycles = timings.winograd_point_cycles + timings.winograd_spill_cycles * points
         converting = self.number_format.conversion_cycles(self.target, self.depth)
@@ -156,6 +160,15 @@ class Winograd(Algorithm):
         arithmetic = problem.groups * (self._multiplying_cycles() + points * transforms)
         blocks = ceil_div(tiling.rows, self.block)
         return self.blocked_cost(arithmetic, problem.groups * self.weight_bytes, blocks, self.block * self.patch_bytes)
+
+    def _border_share(self) -> float:
+        """Roughly the share of the patches that reach into the padding. With stride 2, those at the end seldom do."""
+        window = self.window
+        inner_share = 1.0
+        for count, padding, stride in zip(typical(self.patches), window.padding[1:], window.strides[1:]):
+            if typical(padding) > 0 and count:
+                inner_share *= max(1 - 2 / stride / count, 0)
+        return 1 - inner_share
 
     def _multiplying_cycles(self) -> float:
         points = self.scheme.points

@@ -1,5 +1,7 @@
 """oneDNN's ops in float64, from its documentation, for the formats and attributes that its sample graphs use."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import torch
@@ -124,12 +126,26 @@ def batch_norm_backward(a, x, dy, mean, variance, gamma):
     return centred * per_channel(gamma / deviation, x), dgamma, dbeta
 
 
+def convolution_backward(a, x, weights, dy):
+    assert (a["data_format"], a["weights_format"], any(a["pads_begin"] + a["pads_end"])) == ("NCX", "OIX", False)
+    geometry = {"stride": a["strides"], "dilation": a["dilations"], "groups": a["groups"]}
+    return gradients(partial(functional.conv2d, **geometry), [x, weights], dy)
+
+
+def conv_transpose_backward_data(a, dy, weights):
+    """The convolution that a transposed one is the transpose of."""
+    return convolution(a | {"weights_format": {"IOX": "OIX"}[a["weights_format"]]}, dy, weights)
+
+
 TRAINING_KINDS = {
     "AbsBackward": activation_backward(lambda a, x: x.abs()),
     "AvgPoolBackward": lambda a, dy: pool_backward(functional.avg_pool2d, a, np.zeros(a["src_shape"]), dy, 0.0),
     "BatchNormForwardTraining": batch_norm_training,
     "BatchNormTrainingBackward": batch_norm_backward,
     "ClampBackward": activation_backward(lambda a, x: x.clamp(a["min"], a["max"])),
+    "ConvTransposeBackwardData": conv_transpose_backward_data,
+    "ConvolutionBackwardData": lambda a, dy, weights: convolution_backward(a, np.zeros(a["dst_shape"]), weights, dy)[0],
+    "ConvolutionBackwardWeights": lambda a, x, dy: convolution_backward(a, x, np.zeros(a["weights_shape"]), dy)[1],
     "EluBackward": activation_backward(lambda a, x: functional.elu(x, a["alpha"])),
     "HardSigmoidBackward": activation_backward(lambda a, x: (x * a["alpha"] + a["beta"]).clamp(0, 1)),
     "MaxPoolBackward": lambda a, x, dy: pool_backward(functional.max_pool2d, a, x, dy, -np.inf),

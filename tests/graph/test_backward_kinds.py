@@ -74,6 +74,27 @@ def test_prelu(shape, aligned):
         assert_close(found, wanted.numpy())
 
 
+@pytest.mark.parametrize("is_channels_last", [False, True])
+@pytest.mark.parametrize("kind", ["Convolution", "ConvTranspose"])
+def test_both_gradients_of_a_grouped_convolution_with_a_stride(kind, is_channels_last):
+    is_plain = kind == "Convolution"
+    arrays = [normal(2, 4, 9, 11), normal(6, 2, 3, 3) if is_plain else normal(4, 3, 3, 3)]
+    given = leaves(*arrays)
+    y = (functional.conv2d if is_plain else functional.conv_transpose2d)(*given, stride=2, padding=1, groups=2)
+    dy = normal(*y.shape)
+    dx, dweights = (each.numpy() for each in torch.autograd.grad(y, given, torch.tensor(dy)))
+    x, weights = arrays
+    attributes = {"strides": [2, 2], "pads_begin": [1, 1], "pads_end": [1, 1], "groups": 2}
+    if is_channels_last:
+        x, dy, dx = (each.transpose(0, 2, 3, 1).copy() for each in (x, dy, dx))
+        weights, dweights = (each.transpose(2, 3, 1, 0).copy() for each in (weights, dweights))
+    else:
+        attributes |= {"data_format": "NCX", "weights_format": "OIX" if is_plain else "IOX"}
+    shape = {"dst_shape": x.shape} if is_plain else {}
+    assert_close(*results(f"{kind}BackwardData", [dy, weights], **attributes, **shape), dx)
+    assert_close(*results(f"{kind}BackwardWeights", [x, dy], **attributes, weights_shape=weights.shape), dweights)
+
+
 def test_a_pools_shape_may_be_an_input():
     compiled = one_op(
         "AvgPoolBackward", [f32(0, (1, 2, 2, 1)), LogicalTensor(1, "s32", (4,))], **WINDOW, exclude_pad=True
@@ -94,6 +115,9 @@ WRONG_DY = [
     ("MaxPoolBackward", [X, WRONG], WINDOW),
     ("AvgPoolBackward", [WRONG], WINDOW | {"exclude_pad": True, "src_shape": X}),
     ("BatchNormTrainingBackward", [X, WRONG, (3,), (3,)], {"epsilon": 1e-5}),
+    ("ConvolutionBackwardData", [WRONG, (1, 1, 3, 3)], {"dst_shape": X}),
+    ("ConvolutionBackwardWeights", [X, WRONG], {"weights_shape": (1, 1, 3, 3)}),
+    ("ConvTransposeBackwardWeights", [X, WRONG], {"weights_shape": (1, 1, 3, 3)}),
 ]
 
 

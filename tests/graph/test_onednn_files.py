@@ -115,12 +115,12 @@ def test_a_graph_survives_being_written_and_read(path, tmp_path):
     assert [vars(op) for op in copy.ops] == [vars(op) for op in graph.ops]
 
 
-def test_only_training_ops_and_narrow_types_are_left_to_the_caller():
+def test_only_a_few_kinds_and_narrow_types_are_left_to_the_caller():
     whole = 0
     for path in FILES:
         left = [partition.ops[0] for partition in Graph.from_json(path).get_partitions() if not partition.is_supported]
         whole += not left
         for op in left:
             is_narrow = any(x.data_type in ("s4", "u4", "f8_e4m3", "f8_e5m2") for x in (*op.inputs, *op.outputs))
-            assert is_narrow or any(word in op.kind for word in ("Backward", "Training", "Dropout", "GenIndex")), op
-    assert len(FILES) == 109 and whole >= 83
+            assert is_narrow or op.kind in ("InterpolateBackward", "LayerNormBackward", "Dropout", "GenIndex"), op
+    assert len(FILES) == 109 and whole >= 99

@@ -11,6 +11,7 @@ from tilewright.ops import (
     einsum,
     elementwise,
     fourier,
+    gradients,
     heads,
     integer_products,
     matmul,
@@ -25,10 +26,6 @@ from tilewright.ops import (
     softmax,
     suppression,
 )
-from tilewright.ops.gradients import activations as activation_gradients
-from tilewright.ops.gradients import convolution as convolution_gradients
-from tilewright.ops.gradients import normalisation as normalisation_gradients
-from tilewright.ops.gradients import pooling as pooling_gradients
 from tilewright.ops.movement import arrangement, indexing, scatter, shapes, views
 from tilewright.ops.operator import KINDS as KINDS
 from tilewright.ops.sampling import blocks, resize, warping

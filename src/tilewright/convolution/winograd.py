@@ -151,6 +151,7 @@ class Winograd(Algorithm):
         timings = self.target.timings
         set_up = timings.winograd_set_up_vectors * (1 + _BORDER_SET_UP * self._border_share())
         vectors_in = self.slots * (ceil_div(problem.channels, self.input_lanes) + set_up)
+        vectors_in -= timings.winograd_hidden_vectors
         vectors_out = ceil_div(problem.out_channels, self.lanes)
         vector_cycles = timings.winograd_point_cycles + timings.winograd_spill_cycles * points
         converting = self.number_format.conversion_cycles(self.target, self.depth)

@@ -18,7 +18,8 @@ from tilewright.sizes.rounding import ceil_div
 from tilewright.sizes.size import typical
 
 _OUTPUTS = 4
-# Beside its sums, the inner loop holds the taps, two partial results and two constants.
+# Beside its sums, the inner loop holds the taps, two partial results and two constants. Each tap past three
+# brings a constant too.
 _SPARE_REGISTERS = 7
 
 
@@ -37,7 +38,8 @@ class OnTheFly(Winograd):
         timings = self.target.timings
         side = self.scheme.patch[1]
         taps = self.scheme.taps[1]
-        tallest = max((self.target.registers - _SPARE_REGISTERS) // side, 1)
+        spare = _SPARE_REGISTERS + 2 * max(taps - 3, 0)
+        tallest = max((self.target.registers - spare) // side, 1)
         usual = max(typical(patches), 1)
         height = ceil_div(usual, ceil_div(usual, tallest))
         # Each point takes about one instruction to transform, and each multiply-add loads its own pixel.

@@ -146,6 +146,18 @@ def test_a_result_may_be_edited_before_the_backward_pass():
     assert_same(*(step(lambda x, each=each: each(x).mul_(3), x) for each in (compiled(model), model)))
 
 
+def test_a_graph_may_be_kept_for_a_second_backward_pass():
+    def model(x):
+        return functional.silu(2 * x).tanh()
+
+    x, fast = torch.randn(4, 16, requires_grad=True), compiled(model)
+    expected = torch.autograd.grad(model(x).sum(), x)
+    for retain_graph in (False, True):
+        loss = fast(x).sum()
+        assert_same(torch.autograd.grad(loss, x, retain_graph=retain_graph), expected)
+    assert_same(torch.autograd.grad(loss, x), expected)
+
+
 def test_checkpointed_layers():
     class Checkpointed(nn.Sequential):
         def forward(self, x):

@@ -43,8 +43,8 @@ class InBlocks(Winograd):
         if self.slots != 1 or self.weight_bytes <= target.l2_bytes:
             raise NotApplicable("it is for large 2-D kernels with no stride")
 
-    def cycles(self) -> float:
-        """The estimated time of one run. `cost` stays the plain form's, by which `tw.conv` follows `tw.Conv`."""
+    def preparing_cycles(self) -> float:
+        """What a run takes beyond `cost`. That stays the plain form's, by which `tw.conv` follows `tw.Conv`."""
         problem = self.problem
         timings = self.target.timings
         cost = self.cost()
@@ -52,7 +52,11 @@ class InBlocks(Winograd):
         vectors = cost.weight_bytes // self.target.vector_bytes
         arithmetic = cost.arithmetic_cycles + blocks * vectors * timings.l2_cycles_per_line
         packing = problem.weight_bytes * timings.packing_cycles_per_byte
-        return self.blocked_cost(arithmetic, problem.weight_bytes, blocks, cost.scratch_bytes).cycles + packing
+        return (
+            self.blocked_cost(arithmetic, problem.weight_bytes, blocks, cost.scratch_bytes).cycles
+            + packing
+            - cost.cycles
+        )
 
     def _points_record(
         self, planner: Planner, weights: Array, plain_panels: Array | None, block: int

@@ -56,6 +56,7 @@ def conv_grad(
     weights_format: str = "OIX",
     algorithm: str = "auto",
     exact: bool = False,
+    precision: str = "float32",
     threads: int | None = None,
 ) -> Gradients:
     """The gradients of `conv(x, weight, bias, ...)`, given `dy`, that of its result. `only` names those to compute."""
@@ -67,7 +68,7 @@ def conv_grad(
         padding_mode,
         None,
         (groups, data_format, weights_format, algorithm),
-        (threads, exact, "float32"),
+        (threads, exact, precision),
         surroundings(x.size * weight.size),
     )
     return _gradients(recipe, _names(only), dy, x, weight)
@@ -88,6 +89,7 @@ def conv_transpose_grad(
     weights_format: str = "IOX",
     algorithm: str = "auto",
     exact: bool = False,
+    precision: str = "float32",
     threads: int | None = None,
 ) -> Gradients:
     """As `conv_grad`, for `conv_transpose`."""
@@ -99,7 +101,7 @@ def conv_transpose_grad(
         output_padding,
         None,
         (groups, data_format, weights_format, algorithm),
-        (threads, exact, "float32"),
+        (threads, exact, precision),
         surroundings(x.size * weight.size),
     )
     return _gradients(recipe, _names(only), dy, x, weight)

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TorchDynamoException
+from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
@@ -20,6 +21,7 @@ from tilewright.frontends.torch.interpolation import keep_interpolations
 from tilewright.frontends.torch.saved_tensors import split_step
 from tilewright.torch.options import Options, checked_options
 from tilewright.torch.recording import pytorch_step, recorded_steps
+from tilewright.torch.recycling import recycler
 from tilewright.torch.stitching import StitchedGraph
 from tilewright.torch.team import workspaces
 
@@ -60,6 +62,7 @@ class Backend:
     def reset(self) -> None:
         """`torch.compiler.reset` calls this."""
         self._warned.clear()
+        recycler.release()
 
     def _trace(self, module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
         compilers = _Compilers(inputs, options)
@@ -72,7 +75,9 @@ class Backend:
             keep_inference_input_mutations=False,
         )
         try:
-            return trace(module, inputs)
+            # The kernels overwrite no saved tensor, so a graph may be kept for a second backward pass.
+            with functorch_config.patch(donated_buffer=False):
+                return trace(module, inputs)
         except Exception as error:
             # Dynamo steers itself by its own exceptions, and a fault in our translation must not be hidden.
             if compilers.has_begun or isinstance(error, TorchDynamoException):

@@ -37,6 +37,8 @@ def conv(
     weights_format: str = "OIX",
     algorithm: str = "auto",
     exact: bool = False,
+    precision: str = "float32",
+    threads: int | None = None,
 ) -> torch.Tensor:
     """`tw.conv` on CPU tensors and on torch's threads. It has derivatives of every order."""
     tensors = {"x": x, "weight": weight} | ({} if bias is None else {"bias": bias})
@@ -50,7 +52,7 @@ def conv(
         padding_mode,
         None if is_recorded else activation,
         (groups, data_format, weights_format, algorithm),
-        (torch.get_num_threads(), exact, "float32"),
+        (torch.get_num_threads() if threads is None else threads, exact, precision),
         surroundings(x.numel() * weight.numel()),
     )
     y = _Convolution.apply(recipe, *(each.float() if x.dtype in _WIDENED else each for each in tensors.values()))

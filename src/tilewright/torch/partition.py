@@ -31,6 +31,7 @@ from tilewright.runtime.threads import resolve_threads
 from tilewright.runtime.workspace import Workspaces
 from tilewright.torch.options import Options
 from tilewright.torch.recording import recorded_steps
+from tilewright.torch.recycling import recycler
 from tilewright.torch.tensors import Layout, shared_array
 from tilewright.torch.weights import WatchedWeights, module_store
 
@@ -44,7 +45,7 @@ _TIMED_RUNS = 5
 class TorchPartition:
     """A compiled partition. `run` takes the values of the FX nodes in `arguments`, and gives the `results`' values.
 
-    In a training step, `channels_last` holds the results that need not have eager mode's strides. Otherwise it is None.
+    In a training step, `private` has the layouts of the results that only kernels read. Otherwise it is None.
     """
 
     def __init__(
@@ -52,7 +53,7 @@ class TorchPartition:
         partition: Partition,
         imported: Imported,
         parameters: Collection[fx.Node],
-        channels_last: Collection[fx.Node] | None,
+        private: Mapping[fx.Node, Layout] | None,
         options: Options,
         workspaces: Workspaces,
     ) -> None:
@@ -68,12 +69,14 @@ class TorchPartition:
         size_lists = {x: imported.size_lists[x] for x in ports if x in imported.size_lists}
         stated = {x: _stated_shape(imported.nodes[x].meta["val"]) for x in variables}
         self._program = replace(program, inputs=(*variables, *size_lists), stated_shapes=stated)
-        laid_out = () if channels_last is None else variables
+        laid_out = () if private is None else variables
         self._make = partial(Executable, pinned=list(size_lists), laid_out=laid_out, workspaces=workspaces)
         self._settings = options.settings
 
         self.results = [imported.nodes[x] for x in outputs]
-        layouts = [_result_layout(node, channels_last or ()) for node in self.results]
+        private = private or {}
+        layouts = [private.get(node) or Layout.of(node.meta["val"]) for node in self.results]
+        self._allocators = [recycler.empty if node in private else Layout.empty for node in self.results]
         used = symbols_in([size for sizes in (*size_lists.values(), *sum(layouts, ())) for size in sizes])
         symbols = [symbol for symbol in imported.symbols if symbol in used]
         self.arguments = [imported.nodes[x] for x in (*self._weights, *variables)]
@@ -90,7 +93,7 @@ class TorchPartition:
         variables = arguments[len(self._weights) : self._first_symbol]
         packed = self._weightless or self._store.find(weights, self._new_entry).packed
         size_lists, layouts = self._sizes(*arguments[self._first_symbol :])
-        results = {number: layouts[number].empty() for number in packed.computed}
+        results = {number: self._allocators[number](layouts[number]) for number in packed.computed}
         if results:
             inputs = [*map(shared_array, variables), *size_lists]
             into = Into([shared_array(x) for x in results.values()])
@@ -127,11 +130,6 @@ class _Packed:
         self.program = replace(program, constants=own)
         self.executables: dict[int, Executable] = {}
         """An executable for each number of threads."""
-
-
-def _result_layout(node: fx.Node, channels_last: Collection[fx.Node]) -> Layout:
-    traced = Layout.of(node.meta["val"])
-    return traced.as_channels_last() if node in channels_last else traced
 
 
 def _stated_shape(example: torch.Tensor) -> tuple[int | None, ...]:

@@ -13,8 +13,8 @@ from tilewright.runtime.step import Step
 from tilewright.runtime.workspace import Workspaces
 from tilewright.torch.options import Options
 from tilewright.torch.partition import TorchPartition
+from tilewright.torch.private_tensors import is_read_by_pytorch, is_traced_as_planes, private_layouts
 from tilewright.torch.recording import pytorch_step, recorded_steps
-from tilewright.torch.saved_layouts import channels_last_results, is_read_by_pytorch, is_traced_as_planes
 
 
 class StitchedGraph:
@@ -37,14 +37,14 @@ class StitchedGraph:
     ) -> None:
         imported = import_graph(module.graph, lasting)
         graph = fx.Graph()
-        channels_last = None if returned is None else channels_last_results(module.graph, imported.ours, returned)
+        private = None if returned is None else private_layouts(module.graph, imported.ours, returned)
         copies = {node: graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")}
         for node in saved:
             if is_traced_as_planes(node) and is_read_by_pytorch(node, imported.ours):
                 copies[node] = graph.call_method("contiguous", (copies[node],))
         for partition in partitions_of(imported.entries, "fusion"):
             if partition.is_supported:
-                ours = TorchPartition(partition, imported, parameters, channels_last, options, arenas)
+                ours = TorchPartition(partition, imported, parameters, private, options, arenas)
                 call = graph.call_function(ours.run, tuple(copies[node] for node in ours.arguments))
                 for number, node in enumerate(ours.results):
                     copies[node] = graph.call_function(operator.getitem, (call, number))

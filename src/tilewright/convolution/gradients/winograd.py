@@ -17,7 +17,7 @@ from tilewright.kernels.convolution.gradients.winograd import (
 )
 from tilewright.kernels.convolution.gradients.winograd_check import finish_gradient
 from tilewright.routines.elementwise import as_rows, copy
-from tilewright.routines.tiling import MANY_ROWS, choose_tiling
+from tilewright.routines.tiling import choose_tiling
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
@@ -54,13 +54,13 @@ class WinogradGradient(Algorithm):
         self.patches = problem.batch * self.window.out_size[0] * math.prod(self.counts)
         self.is_accurate = self.scheme.points <= _MOST_ACCURATE_POINTS
         self.lanes = target.lanes(problem.dtype)
-        tiling = choose_tiling(target, problem.number_format, MANY_ROWS, problem.channels)
-        self.tiling = tiling._replace(rows=problem.out_channels)
+        filters = typical(problem.out_channels)
+        self.tiling = choose_tiling(target, problem.number_format, filters, problem.channels, may_narrow=True)
         self.matrices = problem.groups * self.window.taps[0]
         self.parts = count_parts(problem, self.patches, _LEAST_PATCHES_IN_PART)
         self.block = _BLOCK_PATCHES
         self.filters = Side(problem.out_channels, self.lanes, _MOST_SIDE)
-        self.channels = Side(problem.channels, tiling.width, _MOST_SIDE)
+        self.channels = Side(problem.channels, self.tiling.width, _MOST_SIDE)
 
     def cost(self) -> Cost:
         problem = self.problem.typical()

@@ -10,7 +10,6 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TorchDynamoException
-from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
@@ -75,9 +74,7 @@ class Backend:
             keep_inference_input_mutations=False,
         )
         try:
-            # The kernels overwrite no saved tensor, so a graph may be kept for a second backward pass.
-            with functorch_config.patch(donated_buffer=False):
-                return trace(module, inputs)
+            return trace(module, inputs)
         except Exception as error:
             # Dynamo steers itself by its own exceptions, and a fault in our translation must not be hidden.
             if compilers.has_begun or isinstance(error, TorchDynamoException):
@@ -134,6 +131,9 @@ class _Compilers:
 
     def forward(self, module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         """The weights are plain inputs here and in `backward`, so an optimiser's step plans nothing again."""
+        facts: Any = TracingContext.get().fw_metadata
+        # The kernels overwrite no saved tensor, so a graph may be kept for a second backward pass.
+        facts.bw_donated_idxs = []
         return make_boxed_func(StitchedGraph(module, self._options, self._arenas, returned=self._returned))
 
     def backward(self, module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:

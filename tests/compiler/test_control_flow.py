@@ -97,7 +97,7 @@ def test_a_condition_must_be_one_bool(condition, cause):
         (node("If", "c", then_branch=branch([], "x")), "a then_branch and an else_branch"),
         (either("c", branch([], "x x"), branch([], "x"), "y z"), "it has 2 outputs, but gives 1"),
         (either("c", node("Neg", "lost", "t"), branch([], "x")), "If 'y': Neg 't': it reads 'lost'"),
-        (either("c", node("Det", "x", "t"), branch([], "x")), "not supported: Det"),
+        (either("c", node("StringNormalizer", "x", "t"), branch([], "x")), "not supported: StringNormalizer"),
     ],
 )
 def test_a_broken_if_is_refused_at_load(broken, cause):

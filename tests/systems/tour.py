@@ -210,6 +210,21 @@ def attention():
         check([node("Attention", "q k v")], heads, opset=23, tolerance=2e-3, precision="fast")
 
 
+def decoders():
+    heads = {name: random(1, 2, 9, 8, seed=seed) for seed, name in enumerate("kv")} | {"q": random(1, 2, 1, 8)}
+    check([node("MatMul", "q k")], heads | {"k": heads["k"].swapaxes(2, 3)})
+    step = {name: random(1, 1, 16, seed=seed) for seed, name in enumerate("xab")}
+    step |= {"last": np.int32([4]), "total": np.array(5, np.int32)}
+    grouped = node(
+        "com.microsoft.GroupQueryAttention", "x a b k v last total", "y keys values", num_heads=2, kv_num_heads=2
+    )
+    check([grouped], heads | step, outputs="y keys")
+    # Every target widens bfloat16, and these integers are too large for float16.
+    check([node("MatMul", "x w")], {"x": random(1, 512)}, {"w": np.rint(random(512, 64)) * 2**17})
+    levels = {"w": np.uint8(abs(random(64, 16, 16)) * 50), "s": random(64, 16)}
+    check([node("com.microsoft.MatMulNBits", "x w s", K=512, N=64, block_size=32)], {"x": random(1, 512)}, levels)
+
+
 def recurrent_layers():
     def layer(kind, gates):
         weights = {"w": random(1, 4 * gates, 3), "r": random(1, 4 * gates, 4)}
@@ -265,6 +280,7 @@ TOUR = (
     reductions,
     norm_and_pool_gradients,
     attention,
+    decoders,
     recurrent_layers,
     sparse_tensors,
     fingerprints,

@@ -65,7 +65,7 @@ class MatMul(Operator, kind="MatMul", public=True):
     def lower_with(self, site: Site, a: Array, parameters: Parameters) -> Array:
         b, bias, integers = parameters
         planner = site.planner
-        if integers is None and self._has_weights_on_the_left(planner, a, b):
+        if integers is None and self._has_weights_on_the_left(a, b):
             return self._lower_transposed(site, a, b, bias)
         result = site.output(gaps=b.rank > 1)
         a = a.transposed(_swapped(tuple(range(a.rank)), self.transpose_a)) if a.rank > 1 else a.view((1, *a.shape))
@@ -86,7 +86,7 @@ class MatMul(Operator, kind="MatMul", public=True):
         else:
             batch = broadcast(a.shape[:-2], b.shape[:-2])
             a, b = (x.broadcast((*batch, *x.shape[-2:])) for x in (a, b))
-            if out.rank == a.rank and suits_few_rows(planner.target, a, b):
+            if out.rank == a.rank and suits_few_rows(a, b):
                 planner.step.precision = a.dtype.name
                 multiply_few_rows(planner, a, b, out, epilogue)
                 return result
@@ -95,12 +95,12 @@ class MatMul(Operator, kind="MatMul", public=True):
         _multiply(planner, a, b, out, epilogue, integers, self.input_zeros)
         return result
 
-    def _has_weights_on_the_left(self, planner: Planner, a: Array, b: Array) -> bool:
+    def _has_weights_on_the_left(self, a: Array, b: Array) -> bool:
         """Whether a constant matrix meets so few columns that most lanes would be idle."""
         if a.rank != 2 or b.rank < 2 or not is_known(a) or b.is_constant:
             return False
         rows = _swapped(a.shape, self.transpose_a)[0]
-        return are_few(planner.target, _swapped(b.shape, self.transpose_b)[-1]) and rows >= _LEAST_TRANSPOSED_ROWS
+        return are_few(_swapped(b.shape, self.transpose_b)[-1]) and rows >= _LEAST_TRANSPOSED_ROWS
 
     def _lower_transposed(self, site: Site, a: Array, b: Array, bias: Array | None) -> Array:
         """Compute the transposed product, in which `a` is the weights."""

@@ -49,7 +49,7 @@ def attend(
     from one array to the next, but hold equally many matrices.
     """
     query_count, depth = queries.shape[-2:]
-    if are_few(planner.target, query_count):
+    if are_few(query_count):
         # The keys lie along the lanes here, so they take the place of the queries in the epilogues.
         by_query = [x._replace(operands=tuple(map(swapped, x.operands))) for x in (on_scores, on_weights)]
         epilogues = [bind_panel_epilogue(planner, epilogue, 0, keys.shape[-2]) for epilogue in (on_queries, *by_query)]

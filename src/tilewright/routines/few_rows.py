@@ -19,6 +19,8 @@ from tilewright.sizes.size import always_equal, minimum, typical
 BoundEpilogue = tuple[EpilogueOptions, dict[str, Any]]
 """An epilogue's options, and the record of its operands."""
 
+# On a Zen 5, four queries over 1,500 keys ran 1.5 times as fast as with one in each lane, and eight ran 0.9 times.
+_MOST_ROWS = 4
 # A head of attention has at most so many channels. The kernels walk that axis whole for each row, within L1.
 _MOST_SHORT_AXIS = 256
 # More rows in a unit would save few readings of the keys, and their scores would push those out of the cache.
@@ -31,15 +33,15 @@ _MONOTONIC_INPUTS = {
 }
 
 
-def are_few(target: Target, rows: int) -> bool:
-    """Whether so many rows would leave half of a vector's lanes idle, if each took one."""
-    return typical(rows) <= max(target.lanes(FLOAT32) // 2, 4)
+def are_few(rows: int) -> bool:
+    """Whether so many rows would leave most lanes idle, if each took one."""
+    return typical(rows) <= _MOST_ROWS
 
 
-def suits_few_rows(target: Target, x: Array, matrices: Array) -> bool:
+def suits_few_rows(x: Array, matrices: Array) -> bool:
     """Whether x @ matrices is like a product of attention: a few rows by a narrow matrix that changes in each run."""
     is_narrow = 0 < min(typical(matrices.shape[-2:])) <= _MOST_SHORT_AXIS
-    return x.dtype == FLOAT32 and not matrices.is_constant and is_narrow and are_few(target, x.shape[-2])
+    return x.dtype == FLOAT32 and not matrices.is_constant and is_narrow and are_few(x.shape[-2])
 
 
 def multiply_few_rows(planner: Planner, x: Array, matrices: Array, out: Array, epilogue: Epilogue) -> None:

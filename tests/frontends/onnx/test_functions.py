@@ -98,7 +98,7 @@ def test_overloads_are_told_apart():
         ({"F": call("G", "a", "b"), "G": call("F", "a", "b")}, "x", "the function 'F' calls itself"),
         ({"F": node("Neg", "a", "b")}, "x x", "it has 2 inputs, but its function takes 1"),
         ({"F": node("Add", "a x", "b")}, "x", "it reads 'x'"),
-        ({"F": node("Det", "a", "b")}, "x", "not supported: Det"),
+        ({"F": node("StringNormalizer", "a", "b")}, "x", "not supported: StringNormalizer"),
         ({"F": call("G", "a", "b")}, "x", "not supported: local.G"),
     ],
 )

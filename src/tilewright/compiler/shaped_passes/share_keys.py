@@ -13,7 +13,6 @@ from tilewright.ops.movement.arrangement import Tile
 from tilewright.ops.movement.shapes import Reshaping
 from tilewright.ops.movement.views import Expand, StaticTranspose
 from tilewright.runtime.array import Shape
-from tilewright.sizes.size import always_equal
 
 
 def share_keys(editor: Editor) -> None:
@@ -42,8 +41,9 @@ def _unmerged(editor: Editor, tensor: int, batch: Shape) -> int | None:
         source = merging.reads[0]
     shape = editor.specs[source].shape
     keeps_matrices = is_same_shape(shape[-2:], editor.specs[tensor].shape[-2:])
-    fills_batch = len(shape) - 2 > len(batch) and always_equal(math.prod(shape[:-2]), math.prod(batch))
-    if editor.writer(source, Expand | Tile) is None or not keeps_matrices or not fills_batch:
+    if editor.writer(source, Expand | Tile) is None or not keeps_matrices or len(shape) - 2 <= len(batch):
+        return None
+    if math.prod(shape[:-2]) != math.prod(batch):
         return None
     return source if transpose is None else transposed(editor, source, _swapping_order(len(shape)), transpose)
 

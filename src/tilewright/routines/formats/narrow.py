@@ -31,8 +31,10 @@ from tilewright.sizes.size import typical
 
 LEAST_NARROW_WEIGHTS = 1 << 15
 """A smaller matrix is not worth another kernel: it is little of any model's bytes."""
-# Up to two tiles widen the weights for themselves. For more, a trip through the scratch costs less.
-_MOST_ROWS_IN_REGISTERS = 12
+# The tiles of so many rows widen the weights for themselves. For more, a trip through the scratch costs less. On a
+# Zen 5, 20 rows of float16 weights took 1.04 times the time of float32 in registers, and 1.15 through the scratch.
+_MOST_ROWS_FOR_HALVES = 24
+_MOST_ROWS_FOR_LEVELS = 12
 _LARGEST_FLOAT16 = 65504
 # Weights are tested in pieces of this many, which stay in the cache. Most that do not fit fail in the first.
 _TESTED_TOGETHER = 1 << 16
@@ -82,7 +84,7 @@ class HalfWeights(NarrowFormat):
         if half_type is None or not halves.converts(target, half_type):
             return None
         types = OperandTypes(FLOAT32, UINT16, FLOAT32, terms=1)
-        return cls(FLOAT32, types, typical(rows) > _MOST_ROWS_IN_REGISTERS, half_type)
+        return cls(FLOAT32, types, typical(rows) > _MOST_ROWS_FOR_HALVES, half_type)
 
     @property
     def name(self) -> str:
@@ -157,7 +159,7 @@ class LevelWeights(NarrowFormat):
         layout = LevelLayout(bits, block_size, source.zero_points is not None)
         if may_round:
             return RoundedLevels(FLOAT32, OperandTypes(INT32, INT32, FLOAT32, terms=1), False, layout, source)
-        widens_once = typical(rows) > _MOST_ROWS_IN_REGISTERS
+        widens_once = typical(rows) > _MOST_ROWS_FOR_LEVELS
         return LevelWeights(FLOAT32, OperandTypes(FLOAT32, INT32, FLOAT32, terms=1), widens_once, layout, source)
 
     @property

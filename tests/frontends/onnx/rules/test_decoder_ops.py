@@ -43,6 +43,14 @@ def test_grouped_attention_is_one_step_after_one_copy_of_each_cache(sizes):
     assert sum(name.count("MatMul") == 2 for name in names) == 1
 
 
+def test_grouped_attention_is_one_step_where_the_data_sets_its_length():
+    feeds = step([9, 4], 1, 8)
+    del feeds["total"]
+    nodes = [node("ReduceMax", "last", "most", keepdims=0), node("Add", "most one", "total"), *grouped()]
+    names = steps(check(nodes, feeds, {"one": np.int32(1)}, CACHES), *feeds.values())
+    assert sum(name.count("MatMul") == 2 for name in names) == 1
+
+
 @pytest.mark.parametrize(
     ("inputs", "attributes"),
     [

@@ -15,6 +15,7 @@ from tilewright.frontends.onnx.rules.microsoft.heads import (
 )
 from tilewright.frontends.onnx.rules.quantisation import Given
 from tilewright.frontends.onnx.rules.rule import Rule
+from tilewright.jit import INT32
 from tilewright.logical_tensor import LogicalTensor
 
 # The slowest pair of channels turns by about one over this for each token, as in GPT-NeoX.
@@ -31,13 +32,13 @@ class _Past(NamedTuple):
     beams: Given = None
     """[item, beam, place]: the beam whose cache holds each of a beam's tokens."""
 
-    def length(self, node: OnnxNode) -> LogicalTensor:
-        if self.keys is None:
-            return node.integer(0)
-        if self.used is None:
-            return node.size(self.keys, 2)
-        used = node.op("StaticReshape", self.used, shape=(), special_zero=False)
-        return node.op("TypeCast", used, output_type=np.dtype(np.int64))
+    def following(self, node: OnnxNode, count: LogicalTensor) -> LogicalTensor:
+        """The positions of the next `count` tokens, as int32."""
+        if self.keys and self.used:
+            used = node.op("StaticReshape", self.used, shape=(1,), special_zero=False)
+            return node.op("Add", positions(node, node.integer(0), count), used)
+        start = node.size(self.keys, 2) if self.keys else node.integer(0)
+        return positions(node, start, node.op("Add", start, count))
 
 
 def _attention(node: OnnxNode) -> list[LogicalTensor]:
@@ -50,7 +51,7 @@ def _attention(node: OnnxNode) -> list[LogicalTensor]:
     is_static = node.get("past_present_share_buffer", int, 0)
     past = _Past(past_keys, past_values, used if is_static else None)
     if node.get("do_rotary", int, 0):
-        heads = _rotated(node, heads, past.length(node))
+        heads = _rotated(node, heads, past)
     if is_static and stacked_past and not used:
         raise InvalidArgumentError("past_present_share_buffer needs the input past_sequence_length.")
     result, *present, _ = _attend(node, heads, past, mask, score_bias)
@@ -80,31 +81,40 @@ def _split_heads(node: OnnxNode, parts: list[LogicalTensor] | list[Given]) -> He
     return Heads(*(node.op("SplitHeads", part, heads=node.get("num_heads", int)) for part in parts))
 
 
-def _rotated(node: OnnxNode, heads: Heads, start: LogicalTensor) -> Heads:
-    """The heads with a rotary embedding of their queries and keys, whose first token has the position `start`."""
+def _rotated(node: OnnxNode, heads: Heads, past: _Past) -> Heads:
+    """The heads with a rotary embedding of their queries and keys."""
     rotated = node.get("rotary_embedding_dim", int, 0)
     channels = node.integer(rotated) if rotated else node.size(heads.queries, 3)
-    tokens = positions(node, start, node.op("Add", start, node.size(heads.queries, 2)))
+    tokens = past.following(node, node.size(heads.queries, 2))
     pairs = node.op("Range", node.integer(0), channels, node.integer(2))
     tokens, pairs, channels = (node.op("CastLike", x, heads.queries) for x in (tokens, pairs, channels))
     periods = node.op("Power", node.constant(_ROTARY_BASE, np.float32), node.op("Divide", pairs, channels))
     angles = node.op("Divide", node.unsqueezed(tokens, 1), periods)
     tables = (node.op("Cos", angles), node.op("Sin", angles))
-    return Heads(*(node.op("Rotate", x, *tables, rotated=rotated) for x in heads[:2]), heads.values)
+    queries, keys = (node.op("Rotate", x, *tables, rotated=rotated) for x in heads[:2])
+    return Heads(queries, keys, heads.values)
 
 
-def _with_past(node: OnnxNode, past: _Past, cache: Given, new: LogicalTensor) -> tuple[LogicalTensor, LogicalTensor]:
-    """The keys or values that the queries meet, and the cache that the node gives back."""
-    if cache is None:
-        return new, new
+def _with_past(node: OnnxNode, heads: Heads, past: _Past) -> tuple[list[LogicalTensor], list[LogicalTensor]]:
+    """The keys and values that the queries meet, and the two caches that the node gives back."""
+    if (past.keys is None) != (past.values is None):
+        raise InvalidArgumentError("it needs both past_key and past_value, or neither.")
+    if past.keys is None or past.values is None:
+        return [heads.keys, heads.values], [heads.keys, heads.values]
+    pairs = ((past.keys, heads.keys), (past.values, heads.values))
     if past.used is None:
-        present = node.op("Concat", cache, new, axis=2)
+        present = [node.op("Concat", cache, new, axis=2) for cache, new in pairs]
         return present, present
-    start = past.length(node)
-    present = node.op("TensorScatter", cache, new, node.op("Expand", start, node.op("Shape", new, end=1)), axis=2)
+    # One tensor sets the shapes of both, and no cast leads to it, so that the attention lies in one unit.
+    used = node.op("StaticReshape", past.used, shape=(1,), special_zero=False)
+    starts = node.op("Expand", used, node.op("Shape", heads.keys, end=1))
+    present = [node.op("TensorScatter", cache, new, starts, axis=2) for cache, new in pairs]
     if past.beams is None:
-        return first_tokens(node, present, node.op("Add", start, node.size(new, 2))), present
-    return node.op("Concat", _of_each_beam(node, cache, past.beams, start), new, axis=2), present
+        stop = node.op("Add", used, node.op("TypeCast", node.size(heads.keys, 2), output_type=INT32))
+        return [first_tokens(node, cache, stop) for cache in present], present
+    return [
+        node.op("Concat", _of_each_beam(node, cache, past.beams, used), new, axis=2) for cache, new in pairs
+    ], present
 
 
 def _of_each_beam(node: OnnxNode, cache: LogicalTensor, beams: LogicalTensor, count: LogicalTensor) -> LogicalTensor:
@@ -118,11 +128,8 @@ def _of_each_beam(node: OnnxNode, cache: LogicalTensor, beams: LogicalTensor, co
 
 def _attend(node: OnnxNode, heads: Heads, past: _Past, mask: Given, score_bias: Given) -> list[LogicalTensor]:
     """The result, the new caches of keys and of values, and the scores that the softmax took."""
-    if (past.keys is None) != (past.values is None):
-        raise InvalidArgumentError("it needs both past_key and past_value, or neither.")
     queries = heads.queries
-    keys, present_keys = _with_past(node, past, past.keys, heads.keys)
-    values, present_values = _with_past(node, past, past.values, heads.values)
+    (keys, values), present = _with_past(node, heads, past)
     scores = scaled_scores(node, queries, keys)
     if score_bias:
         scores = node.op("Add", scores, score_bias)
@@ -132,16 +139,16 @@ def _attend(node: OnnxNode, heads: Heads, past: _Past, mask: Given, score_bias: 
         hidden = node.op("HiddenKeys", mask, key_positions, queries)
         scores = node.op("Add", scores, node.op("Select", hidden, filler, zero))
     if node.get("unidirectional", int, 0):
-        column = node.unsqueezed(_last_keys_seen(node, queries, past.length(node)), 1)
+        column = node.unsqueezed(_last_keys_seen(node, queries, past), 1)
         lowest = node.constant(np.finfo(np.float32).min, np.float32)
         scores = node.op("Select", node.op("Greater", key_positions, column), lowest, scores)
-    return [mixed(node, node.op("SoftMax", scores, axis=-1), values), present_keys, present_values, scores]
+    return [mixed(node, node.op("SoftMax", scores, axis=-1), values), *present, scores]
 
 
-def _last_keys_seen(node: OnnxNode, queries: LogicalTensor, start: LogicalTensor) -> LogicalTensor:
+def _last_keys_seen(node: OnnxNode, queries: LogicalTensor, past: _Past) -> LogicalTensor:
     """The last key that each query sees: the one at its own position. In ONNX Runtime the last query sees all keys."""
-    last = node.op("Add", start, node.op("Subtract", node.size(queries, 2), node.integer(1)))
-    return node.op("Concat", positions(node, start, last), node.constant([np.iinfo(np.int32).max], np.int32), axis=0)
+    all_but_last = past.following(node, node.op("Subtract", node.size(queries, 2), node.integer(1)))
+    return node.op("Concat", all_but_last, node.constant([np.iinfo(np.int32).max], np.int32), axis=0)
 
 
 RULES: dict[str, Rule] = {"Attention": _attention, "MultiHeadAttention": _multi_head_attention}

@@ -120,7 +120,7 @@ def _gather_block_quantized(node: OnnxNode) -> LogicalTensor:
 
 def _is_embedding(node: OnnxNode, *inputs: Given) -> bool:
     """Whether the levels and the scales are constant matrices with equally many rows."""
-    levels, scales = (x and node.draft.constants.get(x.id) for x in inputs)
+    levels, scales = (node.draft.constants.get(x.id) if x else None for x in inputs)
     return levels is not None and scales is not None and levels.ndim == scales.ndim == 2 and len(levels) == len(scales)
 
 

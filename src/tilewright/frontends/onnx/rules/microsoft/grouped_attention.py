@@ -44,7 +44,8 @@ def _grouped_attention(node: OnnxNode) -> list[LogicalTensor]:
     past_keys, past_values, last_places, total, cosines, sines, places, score_bias = map(node.input, range(3, 11))
     _refuse_special_caches(node)
     heads = _normalised(node, _split_heads(node))
-    longest = node.op("StaticReshape", total, shape=(), special_zero=False)
+    # Every shape follows from this one tensor. If the data sets it, the attention then still lies in one unit.
+    longest = node.op("StaticReshape", total, shape=(1,), special_zero=False)
     last_place = node.op(
         "StaticReshape", node.op("TypeCast", last_places, output_type=INT64), shape=(-1, 1), special_zero=False
     )
@@ -55,8 +56,8 @@ def _grouped_attention(node: OnnxNode) -> list[LogicalTensor]:
         # Padding may lie past the tables' end.
         places = places or node.op("Minimum", query_places, last_place)
         tables = [node.op("Gather", table, places) for table in (cosines, sines)]
-        turned = (node.op("Rotate", x, *tables, rotated=None, interleaved=interleaved) for x in heads[:2])
-        heads = Heads(*turned, heads.values)
+        queries, keys = (node.op("Rotate", x, *tables, rotated=None, interleaved=interleaved) for x in heads[:2])
+        heads = Heads(queries, keys, heads.values)
 
     starts = node.op("Squeeze", _first_place(node, last_place, heads.keys), node.integer([1]))
     present = [

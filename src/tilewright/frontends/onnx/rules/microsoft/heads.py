@@ -37,4 +37,5 @@ def positions(node: OnnxNode, start: LogicalTensor, stop: LogicalTensor) -> Logi
 
 
 def first_tokens(node: OnnxNode, x: LogicalTensor, count: LogicalTensor, axis: int = 2) -> LogicalTensor:
-    return node.op("Slice", x, node.integer([0]), node.unsqueezed(count, 0), node.integer([axis]))
+    """The start of `x`, for a `count` of shape [1]."""
+    return node.op("Slice", x, node.integer([0]), count, node.integer([axis]))

@@ -148,6 +148,8 @@ class Rotate(Operator, kind="Rotate"):
                 f"its input has shape {x.shape} and its angles {cosines.shape} and {sines.shape}, but they must have "
                 "3 or 4 axes, and equal shapes of 2 or 3."
             )
+        if x.rank == 3 and self.heads > 0 and x.shape[2] % self.heads:
+            raise InvalidArgumentError(f"a tensor of shape {x.shape} cannot be split into {self.heads} heads.")
         depth, rotated = self._channels(x.shape, cosines.shape[-1])
         if depth < 1 or x.shape[-1] % depth or rotated % 2 or not 0 < rotated <= min(depth, 2 * cosines.shape[-1]):
             raise InvalidArgumentError(
@@ -204,9 +206,9 @@ class AppendToCache(Operator, kind="AppendToCache"):
     The result has the places of `past`, or `length` of them if that is more.
     """
 
-    value_inputs = size_inputs = (3,)
+    value_inputs = size_inputs = (2,)
 
-    def infer(self, new: Spec, past: Spec | None, starts: Spec, length: Spec) -> Spec:
+    def infer(self, new: Spec, starts: Spec, length: Spec, past: Spec | None = None) -> Spec:
         batch, heads, _, depth = new.shape
         if past is not None and (past.rank != 4 or (*past.shape[:2], past.shape[3]) != (batch, heads, depth)):
             raise InvalidArgumentError(f"a past of shape {past.shape} does not fit new heads of shape {new.shape}.")
@@ -218,7 +220,7 @@ class AppendToCache(Operator, kind="AppendToCache"):
         places = total if past is None else maximum(total, past.shape[2])
         return Spec(common_type(FLOATS, new, past), (batch, heads, places, depth))
 
-    def lower(self, site: Site, new: Array, past: Array | None, starts: Array, length: Array) -> Array:
+    def lower(self, site: Site, new: Array, starts: Array, length: Array, past: Array | None = None) -> Array:
         planner = site.planner
         out = site.output()
         new = with_rows(planner, new)

@@ -43,6 +43,20 @@ def test_grouped_attention_is_one_step_after_one_copy_of_each_cache(sizes):
     assert sum(name.count("MatMul") == 2 for name in names) == 1
 
 
+def test_grouped_attention_needs_no_past():
+    check(grouped("q k v _ _ last total"), step([5, 5], 5, 0), outputs=CACHES)
+
+
+@pytest.mark.parametrize(
+    ("shape", "attributes", "words"),
+    [((1, 3, 48), {"num_heads": 5}, "5 heads"), ((1, 2, 3, 32), {}, "by 8 angles"), ((1, 2, 4, 16), {}, "do not")],
+)
+def test_a_rotary_embedding_that_does_not_fit_is_refused(shape, attributes, words):
+    feeds = {"x": random(*shape), "places": np.array([[0, 1, 2]])}
+    with pytest.raises(tw.InvalidArgumentError, match=words):
+        run([node("RotaryEmbedding", "x cos sin places", **attributes)], feeds, TABLES, opset=23)
+
+
 def test_grouped_attention_is_one_step_where_the_data_sets_its_length():
     feeds = step([9, 4], 1, 8)
     del feeds["total"]

@@ -61,8 +61,8 @@ def _grouped_attention(node: OnnxNode) -> list[LogicalTensor]:
 
     starts = node.op("Squeeze", _first_place(node, last_place, heads.keys), node.integer([1]))
     present = [
-        node.op("AppendToCache", *pair, starts, longest)
-        for pair in ((heads.keys, past_keys), (heads.values, past_values))
+        node.op("AppendToCache", new, starts, longest, past)
+        for new, past in ((heads.keys, past_keys), (heads.values, past_values))
     ]
     keys, values = (_for_each_query_head(node, first_tokens(node, cache, longest)) for cache in present)
     scores = scaled_scores(node, heads.queries, keys)

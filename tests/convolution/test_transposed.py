@@ -29,6 +29,13 @@ def test_the_other_algorithms_write_phases_too():
     check("winograd4", (6, 6), padding=[(2, 2)] * 2, output_padding=(1, 0))
 
 
+def test_a_depthwise_layer_makes_its_phases_in_one_pass(target, plans):
+    depthwise = {"channels": 1, "out_channels": 1}
+    check("auto", (3, 3), groups=67, padding=[(1, 1), (0, 2)], output_padding=(1, 0), **depthwise)
+    check("auto", (2, 5), groups=67, stride=(4, 3), dilation=(2, 2), padding=[(5, 0), (1, 6)], **depthwise)
+    assert all(plan.template.steps[1].reason == "one pass makes every phase" for plan in plans)
+
+
 def test_it_agrees_with_torch():
     torch = pytest.importorskip("torch")
     arrays = random(2, 6, 5, 7), random(6, 4, 3, 2), random(8)

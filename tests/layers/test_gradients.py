@@ -16,6 +16,7 @@ from tests.reference import assert_close, conv, random
         Case((11, 12), (3, 2), 8, 8, groups=2, stride=(3, 2), dilation=(2, 1), padding=((0, 6), (2, 1))),
         Case((10, 11), (3, 3), 8, 8, stride=2, padding="same_lower", data_format="NXC", weights_format="XIO"),
         Case((11, 12), (1, 1), 8, 8, stride=3, dtype="float16"),
+        Case((21,), (4,), 1, 1, groups=32, batch=2, stride=2, padding="same"),
     ],
 )
 def test_all_three_gradients(case):

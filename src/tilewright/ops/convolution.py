@@ -10,6 +10,7 @@ from tilewright.convolution.band_choice import band_length, can_be_band
 from tilewright.convolution.bands import Layer, run_band
 from tilewright.convolution.describing import IntegerParameters, described
 from tilewright.convolution.geometry import slide, spread
+from tilewright.convolution.gradients.transposed_depthwise import DepthwiseInOnePass, suits_one_pass
 from tilewright.convolution.planar import OnPlanes
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.choice import note_zeros
@@ -332,6 +333,13 @@ class ConvTranspose(Convolving, kind="ConvTranspose", public=True):
         self, planner: Planner, problem: Problem, operands: Operands, integers: IntegerParameters | None
     ) -> None:
         operands = operands.with_plain_input(planner)
+        if self.algorithm == "auto" and integers is None and suits_one_pass(problem, planner.target):
+            step = planner.step
+            step.algorithm = "depthwise"
+            step.reason = "one pass makes every phase"
+            step.flops = 2 * operands.x.size * problem.depth
+            step.precision = problem.dtype.name
+            return DepthwiseInOnePass(problem, planner.target).lower(planner, operands)
         parts = []
         with blame(f"for one phase of the stride {problem.window.strides}"):
             for phase, own in phases(problem, operands):

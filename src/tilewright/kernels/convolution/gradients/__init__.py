@@ -1,1 +1,1 @@
-"""The kernels of the gradient of a convolution's weights. They sum over pixels, in parts that the shape alone sets."""
+"""The kernels of a convolution's gradients. The weights' sums over pixels, in parts that the shape alone sets."""

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import tilewright as tw
+from tests.models import node
 from tilewright.cli.files.images import Fit, ImageOptions, load_image
 
 
@@ -49,3 +50,14 @@ def test_a_compiled_file_of_one_shape_needs_no_shape(command, colour_model, phot
             status, stdout, _ = command(*arguments, "model.tw")
         assert status == 0 and "[1, 3, 5, 7]" in stdout
     assert command("run", "model.tw", "photos/b.png").status == 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_folder_job_resizes_to_the_shape_of_a_compiled_file(command, refusal, write_model, photos):
+    model = tw.load(write_model([node("Relu", "x")], {"x": [1, 3, "height", "width"]}, ["y"]))
+    model.save("small.tw", {"x": (1, 3, 5, 7)})
+    model.save("large.tw", {"x": (1, 3, 6, 7)})
+    command("run", "small.tw", photos, "-o", "out")
+    assert np.load("out/b.png.npz")["y"].shape == (1, 3, 5, 7)
+    assert "2 already done" in command("run", "small.tw", photos, "-o", "out").stdout
+    assert "differs in its compiled shapes" in refusal("run", "large.tw", photos, "-o", "out")

@@ -14,6 +14,7 @@ from tilewright.cli.files.listing import files_in
 from tilewright.cli.files.outputs import tensors_of, write_arrays
 from tilewright.cli.folders import record
 from tilewright.errors import Error, InvalidArgumentError, blame
+from tilewright.frontends.onnx.tensors import TensorInfo
 from tilewright.model import Model, source_of
 
 _PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")
@@ -33,6 +34,7 @@ class Job:
 
     folder: Path
     out: Path
+    ports: list[TensorInfo]
     options: ImageOptions
 
     def result(self, name: str) -> Path:
@@ -45,15 +47,16 @@ class Job:
             raise InvalidArgumentError(f"--output is the input folder {self.out}, but must be another one.")
         if self.folder.is_relative_to(self.out) and (twin := self.folder / self.folder.relative_to(self.out)).is_dir():
             raise InvalidArgumentError(f"In {self.out}, the results of {twin} would land among the inputs.")
+        shapes = None if self.ports == model.inputs else [port.shape for port in self.ports]
         if (self.out / record.NAME).exists():
-            record.check(self.out, self.folder, source_of(model), self.options)
+            record.check(self.out, self.folder, source_of(model), self.options, shapes)
         elif other := next(self.out.rglob("*.npz"), None):
             raise InvalidArgumentError(f"{self.out} holds {other.name}, which is not this job's. Name another folder.")
         elif self.out.exists() and not self.out.is_dir():
             raise InvalidArgumentError(f"--output is the file {self.out}, but the results of a folder need a folder.")
         else:
             self.out.mkdir(parents=True, exist_ok=True)
-            record.write(self.out, self.folder, source_of(model), self.options)
+            record.write(self.out, self.folder, source_of(model), self.options, shapes)
 
     def listing(self) -> Listing:
         to_do = []
@@ -82,7 +85,7 @@ class Job:
             result.unlink(missing_ok=True)
             # The stamp is taken first: a file that changes while it is read or run is then done again.
             stamp = _stamp(path)
-            feeds = read_inputs(model.inputs, [path], self.options)
+            feeds = read_inputs(self.ports, [path], self.options)
             with blame(path):
                 outputs = tensors_of(model.run(feeds))
                 result.parent.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tilewright.cli.files.images import ImageOptions
+from tilewright.cli.files.images import ImageOptions, Shape
 from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.loading.source import Source
 from tilewright.support.atomic import open_atomically
@@ -14,17 +14,19 @@ NAME = ".tilewright-job.json"
 VERSION = 2
 
 Record = dict[str, Any]
+CompiledShapes = list[Shape | None] | None
+"""The inputs' shapes, if a `.tw` file fixes sizes that its model leaves open. Images are resized to them."""
 
 
-def write(out: Path, folder: Path, source: Source, options: ImageOptions) -> None:
+def write(out: Path, folder: Path, source: Source, options: ImageOptions, shapes: CompiledShapes) -> None:
     with open_atomically(out / NAME) as file:
-        file.write(_record_text(folder, source, options).encode())
+        file.write(_record_text(folder, source, options, shapes).encode())
 
 
-def check(out: Path, folder: Path, source: Source, options: ImageOptions) -> None:
+def check(out: Path, folder: Path, source: Source, options: ImageOptions, shapes: CompiledShapes) -> None:
     """Raise unless the record in `out` is of the job that the other arguments describe."""
     stored = _read(out / NAME, source)
-    wanted = json.loads(_record_text(folder, source, options))
+    wanted = json.loads(_record_text(folder, source, options, shapes))
     if changes := [key for key, value in wanted.items() if stored.get(key) != value]:
         raise InvalidArgumentError(
             f"{out} holds the results of a job that differs in its {' and '.join(changes)}. "
@@ -32,13 +34,14 @@ def check(out: Path, folder: Path, source: Source, options: ImageOptions) -> Non
         )
 
 
-def _record_text(folder: Path, source: Source, options: ImageOptions) -> str:
+def _record_text(folder: Path, source: Source, options: ImageOptions, shapes: CompiledShapes) -> str:
     record = {
         "version": VERSION,
         "input folder": str(folder),
         "model": source.digest(),
         "model options": source.options.deciding_results(),
         "image options": asdict(options),
+        "compiled shapes": shapes,
     }
     return json.dumps(record, indent=2)
 

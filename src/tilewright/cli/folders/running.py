@@ -6,6 +6,7 @@ from pathlib import Path
 import typer
 
 from tilewright.cli.files.images import ImageOptions
+from tilewright.cli.files.samples import ports_of
 from tilewright.cli.folders.job import Job
 from tilewright.cli.terminal import show, warn
 from tilewright.errors import InvalidArgumentError, UnsupportedError
@@ -14,7 +15,7 @@ from tilewright.support import progress
 
 
 def run_folder(model: Model, folder: Path, out: Path, options: ImageOptions, scheduler: str | None) -> None:
-    job = Job(folder.resolve(), out.resolve(), options)
+    job = Job(folder.resolve(), out.resolve(), ports_of(model), options)
     job.begin(model)
     names, done, failures = job.listing()
     if not (names or done or failures):

@@ -18,7 +18,7 @@ SamplePaths = Annotated[
     typer.Argument(metavar="INPUT", help=".npy, .npz or image files, or folders. Inputs that get none are filled."),
 ]
 SampleSet = Annotated[
-    list[Path], typer.Argument(metavar="SAMPLES...", help=".npy, .npz or image files, or folders of them.")
+    list[Path], typer.Argument(metavar="SAMPLE", help=".npy, .npz or image files, or folders of them.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Shapes = Annotated[

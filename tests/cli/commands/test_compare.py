@@ -130,3 +130,11 @@ def test_models_and_samples_that_do_not_fit_are_refused(refusal, command):
     assert "holds no files" in refusal("compare", one, one, "empty")
     status, _, stderr = command("compare", one, one, "absent.npy", "missing.npy")
     assert status == 1 and "None of the 2 samples" in stderr
+
+
+def test_outputs_of_the_same_name_are_matched_before_the_others(report):
+    x = random(2, 3)
+    np.save("x.npy", x)
+    first = save("a.onnx", [node("Neg", "x", "boxes"), node("Abs", "x", "scores")], x, outputs="boxes scores")
+    second = save("b.onnx", [node("Neg", "x", "other"), node("Abs", "x", "scores")], x, outputs="scores other")
+    assert [output["rms_error"] for output in report(first, second, "x.npy")["outputs"]] == [0, 0]

@@ -22,7 +22,7 @@ _SUFFIXES = (".onnx", ".ort", ".tw")
 
 def check(
     paths: Annotated[
-        list[Path], typer.Argument(metavar="MODEL_OR_FOLDER...", help="Model files, or folders to search for them.")
+        list[Path], typer.Argument(metavar="MODEL_OR_FOLDER", help="Model files, or folders to search for them.")
     ],
 ) -> None:
     """Tell whether each model loads, what is missing, and what would run in NumPy. No file's code is run."""

@@ -19,7 +19,7 @@ _TIMED_SECONDS = 0.5
 
 
 class Candidate:
-    """A model that takes and gives tensors under the reference's names. Where the names differ, they go by order."""
+    """A model that takes and gives tensors under the reference's names. Those whose names differ go by order."""
 
     def __init__(self, model: tw.Model, reference: tw.Model) -> None:
         self._model = model
@@ -42,11 +42,12 @@ def _matched(kind: str, reference: Sequence[TensorInfo], candidate: Sequence[Ten
     """The candidate's name for each of the reference's inputs or outputs."""
     wanted = [info.name for info in reference]
     offered = [info.name for info in candidate]
-    if set(wanted) == set(offered) or kind == "outputs" and set(wanted) < set(offered):
+    if kind == "outputs" and set(wanted) < set(offered):
         return dict(zip(wanted, wanted))
     if len(wanted) != len(offered):
         raise InvalidArgumentError(f"The reference has the {kind} {wanted}, but the candidate has {offered}.")
-    return dict(zip(wanted, offered))
+    others = (name for name in offered if name not in wanted)
+    return {name: name if name in offered else next(others) for name in wanted}
 
 
 class Times(NamedTuple):

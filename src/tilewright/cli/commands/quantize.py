@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
 
 import tilewright as tw
 from tilewright.cli.files.images import ImageOptions
+from tilewright.cli.files.inputs import Feeds
 from tilewright.cli.files.outputs import tensors_of
 from tilewright.cli.files.samples import Sample, Samples, ports_of
 from tilewright.cli.image_options import DEFAULT_IMAGES, takes_images
-from tilewright.cli.measuring.engines import as_onnx, quantises_activations
+from tilewright.cli.measuring.agreement import Outputs
+from tilewright.cli.measuring.engines import as_onnx, is_fast, quantises_activations
 from tilewright.cli.measuring.two_models import Candidate, show_report
 from tilewright.cli.options import ModelPath, SampleSet, Threads
 from tilewright.cli.terminal import show, show_paragraph, warn
@@ -63,18 +67,23 @@ def quantize(
     _check_output(output, [model_path, *paths])
     if quantises_activations(model):
         raise InvalidArgumentError(f"{model_path} is quantised already. Give the float model that it came from.")
+    ports = ports_of(model)
     with progress.activity("preparing the model"):
-        graph = prepared(as_onnx(model, model_path))
+        source = as_onnx(model, model_path)
+        graph = prepared(source)
+    if is_fast(model):
+        # A .tw file runs as it was compiled, but the bound is on the distance from float32.
+        model = tw.load(source, threads=threads)
     if not (sites := find_sites(graph)):
         raise UnsupportedError(
-            f"Nothing is gained: {model_path} has no Conv, Gemm or MatMul with constant float32 weights, "
-            "outside of branches and loops."
+            f"Nothing is gained: {model_path} has no Conv, Gemm or MatMul with constant float32 weights and "
+            "at most one bias for each filter, outside of branches and loops."
         )
 
-    samples = Samples(ports_of(model), paths, images)
+    samples = Samples(ports, paths, images)
     samples.thin_out(_MOST_SAMPLES)
     with progress.bar("Reading samples", len(samples)) as advance:
-        runs = samples.map(lambda feeds: (feeds, tensors_of(model.run(feeds))), advance)
+        runs = samples.map(partial(_with_outputs, model), advance)
         references = [Reference(Sample(title, feeds), outputs) for title, (feeds, outputs) in runs]
     _check_count(len(references))
     # Neighbours in a folder are often nearly the same picture, so alternating would judge by what was calibrated on.
@@ -99,7 +108,21 @@ def quantize(
     times = Candidate(tw.load(best.file, threads=threads), model).times_beside(model, judging[0].sample.feeds)
     show_report(best.agreement, times)
     if times.gain < _LEAST_GAIN:
-        show("Nothing is gained in speed on this CPU. Keep the float model, or allow a larger --max-error.")
+        remedy = ", or allow a larger --max-error" if kept else ""
+        show(f"Nothing is gained in speed on this CPU. Keep the float model{remedy}.")
+
+
+def _with_outputs(model: tw.Model, feeds: Feeds) -> tuple[Feeds, Outputs]:
+    """A sample and its outputs. One damaged sample is refused, since it would spoil every range and every error."""
+
+    def is_finite(arrays: Outputs) -> bool:
+        return all(np.isfinite(x).all() for x in arrays.values())
+
+    outputs = tensors_of(model.run(feeds))
+    # A mask of infinities is a fair input, and leaves the outputs finite.
+    if not is_finite(feeds) and not is_finite(outputs):
+        raise InvalidArgumentError("it holds NaN or infinity, and so do the float model's outputs.")
+    return feeds, outputs
 
 
 def _check_output(output: Path, inputs: Sequence[Path]) -> None:

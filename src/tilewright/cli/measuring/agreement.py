@@ -1,18 +1,19 @@
 """Measures how far a candidate's outputs are from a reference's, over many samples."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.cli.measuring.parts import Part, find_parts
+from tilewright.cli.measuring.parts import NEAR_ONE, Part, find_parts, probability_axis
 
-# An output's parts and its axis of classes are found from so many samples. The others are not kept in memory.
-_FIRST_SAMPLES = 8
-# How near 1 a sum of probabilities or an embedding's length is, even in 16-bit floats.
-_NEAR_ONE = 1e-2
+# An output's meaning is found from the first samples, since only those stay in memory. Where the outputs are small,
+# as a list of detections is, there is room for more of them, and the first few may be empty.
+_LEAST_FIRST_SAMPLES = 8
+_MOST_FIRST_SAMPLES = 200
+_ENOUGH_VALUES = 1 << 20
 # Two standard errors of the difference between two sets of samples, in standard errors of one set.
 _MARGIN = 2 * math.sqrt(2)
 _NOTHING = np.empty(0)
@@ -26,6 +27,30 @@ class Pair(NamedTuple):
     title: str
     reference: Outputs
     candidate: Outputs
+
+
+class Meaning(NamedTuple):
+    """What an output's values say of how to measure it."""
+
+    parts: Sequence[Part] = ()
+    class_axis: int | None = None
+
+
+def meanings_of(references: Iterable[Outputs]) -> dict[str, Meaning]:
+    """Each output's meaning. It takes no more of the `references` than it needs."""
+    seen: dict[str, list[np.ndarray]] = {}
+    values = 0
+    for count, outputs in enumerate(references, 1):
+        for name, x in outputs.items():
+            seen.setdefault(name, []).append(x)
+            values += x.size
+        if count >= (_LEAST_FIRST_SAMPLES if values >= _ENOUGH_VALUES else _MOST_FIRST_SAMPLES):
+            break
+    meanings = {}
+    for name, arrays in seen.items():
+        parts = find_parts(arrays)
+        meanings[name] = Meaning(parts, None if parts else _class_axis(arrays))
+    return meanings
 
 
 class Errors:
@@ -70,14 +95,14 @@ class Errors:
 
 
 class OutputErrors:
-    """All that is measured of one output. `first` holds the reference's values on the first samples."""
+    """All that is measured of one output."""
 
-    def __init__(self, name: str, first: Sequence[np.ndarray]) -> None:
+    def __init__(self, name: str, meaning: Meaning) -> None:
         self.whole = Errors(name)
-        self.parts: list[tuple[Part, Errors]] = [(part, Errors(f"{name}{part}")) for part in find_parts(first)]
+        self.parts: list[tuple[Part, Errors]] = [(part, Errors(f"{name}{part}")) for part in meaning.parts]
         self.other_shapes = 0
         """On how many samples the two shapes differ. The elements that one lacks count as 0."""
-        self._class_axis = None if self.parts else _class_axis(first)
+        self._class_axis = meaning.class_axis
         self._same_choices = 0
         self._choices = 0
 
@@ -107,39 +132,45 @@ class WorstSample(NamedTuple):
 
 
 class Agreement:
-    """The errors of every output over all the `pairs`."""
+    """The errors of every output over all the `pairs`. The `meanings` are by default found from the first pairs."""
 
-    def __init__(self, pairs: Iterable[Pair]) -> None:
+    def __init__(self, pairs: Iterable[Pair], meanings: Mapping[str, Meaning] | None = None) -> None:
         self.outputs: dict[str, OutputErrors] = {}
         self.samples = 0
         pairs = iter(pairs)
-        first = list(islice(pairs, _FIRST_SAMPLES))
+        first: list[Pair] = []
+        if meanings is None:
+            meanings = meanings_of(_references(pairs, first))
         for pair in chain(first, pairs):
             self.samples += 1
             # The items of a sequence are outputs of their own, so samples may differ in their names.
             for name in {**pair.reference, **pair.candidate}:
                 if name not in self.outputs:
-                    known = [each.reference[name] for each in first if name in each.reference]
-                    self.outputs[name] = OutputErrors(name, known or [_NOTHING])
+                    self.outputs[name] = OutputErrors(name, meanings.get(name, Meaning()))
                 self.outputs[name].add(
                     pair.title, pair.reference.get(name, _NOTHING), pair.candidate.get(name, _NOTHING)
                 )
 
-    def finest(self) -> list[Errors]:
-        """The errors of each part, and of each output that has no parts. No whole has a larger error than these."""
-        return [
-            errors
-            for output in self.outputs.values()
-            for errors in [each for _, each in output.parts] or [output.whole]
-        ]
+    def all_errors(self) -> Iterator[Errors]:
+        """The errors of each output and each part. A sample of another shape counts only for the whole."""
+        for output in self.outputs.values():
+            yield from (errors for _, errors in output.parts)
+            yield output.whole
 
     def worst_samples(self, count: int) -> list[WorstSample]:
         """The samples with the largest errors, each with its worst output."""
-        rows = [WorstSample(error, title, each.name) for each in self.finest() for title, error in each.by_sample()]
+        rows = [WorstSample(error, title, each.name) for each in self.all_errors() for title, error in each.by_sample()]
         worst: dict[str, WorstSample] = {}
         for row in sorted(rows, key=lambda row: -row.rms_error):
             worst.setdefault(row.title, row)
         return [row for row in worst.values() if row.rms_error][:count]
+
+
+def _references(pairs: Iterator[Pair], taken: list[Pair]) -> Iterator[Outputs]:
+    """The reference's outputs of each pair. The pairs that are taken for them are put in `taken`."""
+    for pair in pairs:
+        taken.append(pair)
+        yield pair.reference
 
 
 def _share(amount: float, whole: float) -> float:
@@ -176,9 +207,8 @@ def _class_axis(references: Sequence[np.ndarray]) -> int | None:
         return None
     x = x.astype(np.float64)
     with np.errstate(all="ignore"):
-        for axis in reversed(range(x.ndim)):
-            if x.shape[axis] > 1 and x.min() >= 0 and np.allclose(x.sum(axis), 1, atol=_NEAR_ONE):
-                return axis
+        if (axis := probability_axis(x)) is not None:
+            return axis
         is_batch_of_rows = x.ndim >= 2 and x.shape[1] > 1 and x.size == x.shape[0] * x.shape[1]
         # Rows of length 1 are embeddings.
-        return 1 if is_batch_of_rows and not np.allclose(np.linalg.norm(x, axis=1), 1, atol=_NEAR_ONE) else None
+        return 1 if is_batch_of_rows and not np.allclose(np.linalg.norm(x, axis=1), 1, atol=NEAR_ONE) else None

@@ -1,4 +1,4 @@
-"""Tilewright and its peers, each set up to run one model on one input. No other module imports a peer."""
+"""Tilewright and its peers, each set up to run one model on one input."""
 
 import os
 import sys

@@ -1,6 +1,7 @@
 """Finds the fewest layers that must stay in float32 for a quantised model to keep within a bound."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import onnx
@@ -8,7 +9,7 @@ import onnx
 import tilewright as tw
 from tilewright.cli.files.inputs import Feeds
 from tilewright.cli.files.samples import Sample
-from tilewright.cli.measuring.agreement import Agreement, Outputs, Pair
+from tilewright.cli.measuring.agreement import Agreement, Outputs, Pair, meanings_of
 from tilewright.cli.measuring.two_models import Candidate
 from tilewright.cli.quantising.balancing import balanced
 from tilewright.cli.quantising.calibration import Calibrated, calibrate
@@ -52,6 +53,7 @@ class Search:
         self._original = original
         self._calibrating = calibrating
         self._judging = judging
+        self._meanings = meanings_of(each.outputs for each in (*calibrating, *judging))
 
     def best_within(self, prepared: onnx.ModelProto, sites: Sequence[Site], max_error: float) -> Trial:
         """The trial that keeps the fewest sites and meets the bound, or else one that quantises only the mildest."""
@@ -95,9 +97,9 @@ class Search:
             file = quantised(calibrated, rounded)
         candidate = Candidate(tw.load(file, threads=self._original.threads), self._original)
         with progress.bar("Judging", len(self._judging) + len(self._calibrating)) as advance:
-            agreement = _agreement(self._judging, candidate.run, advance)
+            agreement = self._agreement(self._judging, candidate.run, advance)
             # Some kinds of input suffer far more from rounding than others, and may be in either set.
-            on_calibrated = _agreement(self._calibrating, candidate.run, advance)
+            on_calibrated = self._agreement(self._calibrating, candidate.run, advance)
         error = max(_largest_error(agreement), _largest_error(on_calibrated))
         trial = Trial(file, calibrated.sites[:kept], count_layers(rounded), agreement, error)
         warn(f"Layers in int8: {trial.int8_layers}{remark}. The error is up to {trial.error:.3g}.")
@@ -111,25 +113,25 @@ class Search:
         with progress.bar("Ranking layers", len(calibrated.sites) * count) as advance:
 
             def error_of(site: Site) -> float:
-                return _largest_error(_agreement(references, lambda feeds: model.run(feeds, [site.tensor]), advance))
+                run = partial(model.run, rounded=[site.tensor])
+                return _largest_error(self._agreement(references, run, advance))
 
             return sorted(calibrated.sites, key=error_of, reverse=True)
+
+    def _agreement(
+        self, references: Sequence[Reference], run: Callable[[Feeds], Outputs], advance: Callable[[], None]
+    ) -> Agreement:
+        def pair(reference: Reference) -> Pair:
+            outputs = run(reference.sample.feeds)
+            advance()
+            return Pair(reference.sample.title, reference.outputs, outputs)
+
+        return Agreement(map(pair, references), self._meanings)
 
 
 def count_layers(sites: Sequence[Site]) -> int:
     return sum(len(site.layers) for site in sites)
 
 
-def _agreement(
-    references: Sequence[Reference], run: Callable[[Feeds], Outputs], advance: Callable[[], None]
-) -> Agreement:
-    def pair(reference: Reference) -> Pair:
-        outputs = run(reference.sample.feeds)
-        advance()
-        return Pair(reference.sample.title, reference.outputs, outputs)
-
-    return Agreement(map(pair, references))
-
-
 def _largest_error(agreement: Agreement) -> float:
-    return max((errors.cautious_rms_error for errors in agreement.finest()), default=0.0)
+    return max((errors.cautious_rms_error for errors in agreement.all_errors()), default=0.0)

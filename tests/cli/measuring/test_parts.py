@@ -29,6 +29,7 @@ HEADS = {
     "one class": ([uniform(4, 640), scores(1)], ["0:4", "4"]),
     "80 classes": ([uniform(4, 640), scores(80)], ["0:4", "4:84"]),
     "undecoded boxes": ([uniform(4, 3, -1), scores(81)], ["0:4", "4:85"]),
+    "undecoded boxes, one class": ([uniform(4, 2, -1), scores(1), uniform(1, 1)], ["0:4", "4:6"]),
     "boxes as shares of the image": ([uniform(4, 1), scores(80)], ["0:4", "4:84"]),
     "masks": ([uniform(4, 640), scores(3), uniform(32, 3, -3)], ["0:4", "7:39", "4:7"]),
     "pose": ([uniform(4, 640), scores(1), *KEYPOINT * 2], ["0:4 5:7 8:10", "4 7 10"]),

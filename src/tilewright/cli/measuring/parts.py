@@ -80,7 +80,9 @@ def _kinds(rows: np.ndarray) -> list[np.ndarray]:
     falling = np.sort(peaks[is_active])[::-1]
     (gaps,) = np.nonzero(falling[:-1] >= _LEAST_GAP * falling[1:])
     if not gaps.size:
-        return [~is_score, is_score] if _are_faint(rows, is_score) else []
+        # Boxes that are not yet decoded are as small as scores, so only the order tells them apart.
+        follow_a_box = _runs(is_score)[:, 0].tolist() == [_BOX_VALUES]
+        return [~is_score, is_score] if follow_a_box or _are_faint(rows, is_score) else []
     is_small = is_active & ~is_score & (peaks < falling[gaps[0]])
     return [kind for kind in (~is_small & ~is_score, is_small, is_score) if kind.any()]
 

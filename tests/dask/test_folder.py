@@ -195,4 +195,4 @@ def test_bad_command_lines_are_named(run, tmp_path, model_path, capsys):
     assert "--scheduler runs a folder" in run("--scheduler", "127.0.0.1:1", folder=model_path)[2]
     with pytest.raises(SystemExit):
         main(["run", str(model_path), str(tmp_path / "in")])
-    assert "needs -o OUT/" in capsys.readouterr().err
+    assert "holds no files" in capsys.readouterr().err

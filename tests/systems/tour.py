@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 
 import tilewright as tw
+from tests.compiler.passes.join_quantised.test_join_quantised import check_few_filters
 from tests.compiler.passes.join_quantised.test_tables import every_level, spelled_out_hardswish
 from tests.convolution.cases import Case
 from tests.convolution.test_bands import run_chain
@@ -14,6 +15,7 @@ from tests.ops.gradients.test_pooling import CASES as POOLS
 from tests.ops.gradients.test_pooling import check as check_pool_gradients
 from tests.ops.quantised import test_attention as quantised_attention
 from tests.ops.quantised import test_recurrent as quantised_lstm
+from tests.ops.quantised.test_network import quantised_network
 from tests.quantised import Graph
 from tests.reference import assert_close, conv, random
 from tests.sparse.naive import assert_is_transpose, in_format, random_coo
@@ -106,6 +108,15 @@ def quantised_layers():
     x = random(3, 2, quantised_lstm.INPUTS)
     model, expected = quantised_lstm.layer(x, np.int8, by_gate=True)
     quantised_lstm.assert_matches(model(x), expected)
+
+
+def quantised_convolutions():
+    """A stem that quantises, two depthwise layers with a table, and a narrow 1x1 layer, alone and in a band."""
+    for band_gain in (lambda layers: 0, len):
+        graph, result = quantised_network(random(1, 3, 21, 39))
+        with mock.patch.object(band_choice, "saved_cycles", band_gain):
+            assert np.array_equal(graph.run(result), result.value)
+    check_few_filters(22, 2)
 
 
 def moving_data():
@@ -272,6 +283,7 @@ TOUR = (
     bands,
     integer_products,
     quantised_layers,
+    quantised_convolutions,
     moving_data,
     scatters,
     images,

@@ -188,13 +188,18 @@ def test_a_transposed_convolutions_groups_share_its_scales():
 
 @pytest.mark.parametrize(("channels", "filters"), [(24, 1), (22, 2)])
 def test_a_transposed_convolution_of_few_filters_is_one_product(channels, filters):
+    assert any("one product" in step.reason for step in check_few_filters(channels, filters))
+
+
+def check_few_filters(channels, filters):
+    """Check a transposed convolution whose blocks lie side by side, and give its steps."""
     graph, x = started(U8(131), shape=(2, channels, 30, 31))
     weights = graph.dequantise(levels(channels, filters, 2, 2, dtype=S8), 1 / 64, S8(0))
     blocks = np.einsum("nchw,coij->nohiwj", x.value, weights.value).reshape(2, filters, 60, 62)
     result = graph.quantise(graph.op("ConvTranspose", [x, weights], blocks, strides=[2, 2]), 8.0, U8(101))
     model = graph.load(result)
     assert_array_equal(model(*graph.inputs.values()), result.value)
-    assert any("one product" in step.reason for step in model.explain(*graph.inputs.values()).steps)
+    return model._runner.traced(list(graph.inputs.values()))[1]
 
 
 def test_weights_are_transposed_before_they_are_dequantised():

@@ -28,13 +28,16 @@ class Levels(Value):
         return self._floats.astype(dtype) if dtype == INT32 or dtype.kind == "f" else super().astype(dtype)
 
 
-def nearest_level(steps: Value, dtype: np.dtype) -> Levels:
-    """The integer of `dtype` that is nearest to `steps`. A tie goes to the even one, and NaN to the lowest."""
+def nearest_level(steps: Value, dtype: np.dtype, fits_int32: bool = False) -> Levels:
+    """The integer of `dtype` that is nearest to `steps`. A tie goes to the even one, and NaN to the lowest.
+
+    `fits_int32` promises that `steps` is never too large for int32, so that the packs alone can clip it.
+    """
     limits = np.iinfo(dtype)
     rounded = _with_rounder(_clipped(steps, limits.min, limits.max))
     if _has_packs(steps, dtype):
         # NaN, and all that lies below int32, converts to the lowest int32. So only the high limit is needed.
-        narrow = _packed(_converted(steps.k.minimum(steps, limits.max)), dtype)
+        narrow = _packed(_converted(steps if fits_int32 else steps.k.minimum(steps, limits.max)), dtype)
     else:
         narrow = _low_bits(rounded, dtype)
     return Levels(narrow, rounded - _rounder(steps))

@@ -156,11 +156,16 @@ class MultiplyAdd(Elementwise, kind="MultiplyAdd"):
 class RoundToLevels(Elementwise, kind="RoundToLevels"):
     """The uint8 nearest to `steps`. Given limits and a zero point, it is round(clip(steps, low, high)) + zero."""
 
+    fits_int32: bool = False
+    """Whether `steps` is known to lie in the range of int32, which saves an instruction."""
+
     def infer(self, steps: Spec, low: Spec | None = None, high: Spec | None = None, zero: Spec | None = None) -> Spec:
         return self.result(*(x for x in (steps, low, high, zero) if x is not None))
 
     def formula(self, *inputs: Spec) -> Formula:
-        return Formula.of("nearest_level" if len(inputs) == 1 else "nearest_level_between", len(inputs), UINT8)
+        if len(inputs) == 1:
+            return Formula.of("nearest_level", 1, UINT8, self.fits_int32)
+        return Formula.of("nearest_level_between", len(inputs), UINT8)
 
 
 class LookUp(Elementwise, kind="LookUp"):

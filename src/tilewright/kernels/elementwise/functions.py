@@ -27,7 +27,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda m, x: 1.0 / x,
     "multiply_add": lambda m, x, y, z: m.fma(x, y, z),
     "scale_and_add": lambda m, x, y, z: m.fma(x.astype(FLOAT32), y, z),
-    "nearest_level": lambda m, steps, dtype: m.nearest_level(steps, dtype),
+    "nearest_level": lambda m, steps, dtype, fits_int32=False: m.nearest_level(steps, dtype, fits_int32),
     "nearest_level_between": lambda m, steps, low, high, zero, to: m.nearest_level_between(steps, low, high, zero, to),
     "look_up": lambda m, levels, table: m.look_up(table, levels),
     "squared_difference": lambda m, x, y: (x - y) * (x - y),

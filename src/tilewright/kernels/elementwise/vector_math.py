@@ -328,7 +328,7 @@ class NumpyMath:
     def fma(self, x: np.ndarray, y: Any, z: Any) -> np.ndarray:
         return x * y + z
 
-    def nearest_level(self, steps: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    def nearest_level(self, steps: np.ndarray, dtype: np.dtype, fits_int32: bool = False) -> np.ndarray:
         return self.nearest_level_between(steps, np.iinfo(dtype).min, np.iinfo(dtype).max, 0, dtype)
 
     def nearest_level_between(self, steps: np.ndarray, low: Any, high: Any, zero: Any, dtype: np.dtype) -> np.ndarray:

@@ -6,6 +6,7 @@ quantiser of floats that come from no levels, such as a model's input, keeps its
 """
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from tilewright.op import Op
 from tilewright.ops.arithmetic import Select
 from tilewright.ops.casts import TypeCast
 from tilewright.ops.elementwise import Binary, Elementwise
+from tilewright.ops.integer_products import IntegerProduct
 from tilewright.ops.movement.shapes import Identity
 from tilewright.ops.operator import KINDS
 from tilewright.ops.quantisation import DequantizeLinear, MultiplyAdd, QuantizeLinear, RoundToLevels
@@ -27,6 +29,8 @@ _TOP_LEVEL = 255
 _MOST_DEPTH = 4
 # A level's term and its zero point's cancel. Up to this factor, float32 holds each to a sixteenth of a step.
 _MOST_FACTOR = 2**13
+# Half of int32's range, which leaves ample room for the rounding of floats and for a zero point.
+_MOST_INT32_STEPS = 2**30
 
 
 class LinearForm(NamedTuple):
@@ -52,9 +56,10 @@ class LinearForm(NamedTuple):
 
 def fold_requantising(editor: Editor) -> None:
     from_levels = _computed_from_levels(editor)
+    bounds = _integer_bounds(editor)
     for node in editor.visit(QuantizeLinear):
         if node.reads[0] in from_levels:
-            _fold(editor, node)
+            _fold(editor, node, bounds)
 
 
 def _computed_from_levels(editor: Editor) -> set[int]:
@@ -74,7 +79,7 @@ def _computed_from_levels(editor: Editor) -> set[int]:
     return tensors
 
 
-def _fold(editor: Editor, node: Node) -> None:
+def _fold(editor: Editor, node: Node, bounds: Mapping[int, float]) -> None:
     wanted = parameters_of(editor, node)
     if wanted is None or wanted.dtype != UINT8:
         return
@@ -85,20 +90,53 @@ def _fold(editor: Editor, node: Node) -> None:
         return
     form = _linear_form(editor, x, _MOST_DEPTH).over(wanted.scale)
     if all(np.abs(factor).max(initial=0) <= _MOST_FACTOR for _, factor in form.terms):
-        _round(editor, node, form._replace(ops=form.ops + clipping_ops + node.ops), wanted, low, high)
+        steps = form._replace(ops=form.ops + clipping_ops + node.ops)
+        _round(editor, node, steps, wanted, (low, high), _fits_int32(editor, steps, bounds))
 
 
-def _round(editor: Editor, node: Node, steps: LinearForm, wanted: QuantiserParameters, low: float, high: float) -> None:
+def _round(
+    editor: Editor,
+    node: Node,
+    steps: LinearForm,
+    wanted: QuantiserParameters,
+    clipping: tuple[float, float],
+    fits_int32: bool,
+) -> None:
     """Add the nodes that quantise `steps`, which counts steps of the scale, within the float limits given."""
     assert isinstance(node.operator, QuantizeLinear)
     # An even zero point may be added before rounding, where it costs nothing. An odd one would move the ties.
     zero_before = wanted.zero if node.operator.rounds_last or wanted.zero % 2 == 0 else 0
     zero_after = wanted.zero - zero_before
-    limits = np.clip(np.rint(np.array([low, high]) / wanted.scale + zero_before) + zero_after, 0, _TOP_LEVEL)
+    limits = np.clip(np.rint(np.array(clipping) / wanted.scale + zero_before) + zero_after, 0, _TOP_LEVEL)
     inputs: list[Input] = [_add_form(editor, steps._replace(shift=steps.shift + zero_before))]
     if zero_after or limits.tolist() != [0, _TOP_LEVEL]:
         inputs += [np.array(number, FLOAT32) for number in (*(limits - zero_after), zero_after)]
-    editor.add(RoundToLevels(), inputs, node.ops, node.outputs[0])
+    editor.add(RoundToLevels(fits_int32=fits_int32), inputs, node.ops, node.outputs[0])
+
+
+def _integer_bounds(editor: Editor) -> dict[int, float]:
+    """A bound on the magnitude of each tensor of levels, and of each integer product with constant weights."""
+    bounds: dict[int, float] = {}
+    for node in editor.nodes():
+        if isinstance(node.operator, DequantizeLinear) and parameters_of(editor, node):
+            bounds[node.reads[0]] = _TOP_LEVEL
+        elif isinstance(node.operator, IntegerProduct) and node.reads[1] in editor.constants:
+            # No sum has more terms than there are weights.
+            bounds[node.outputs[0]] = editor.constants[node.reads[1]].size * _TOP_LEVEL**2
+    return bounds
+
+
+def _fits_int32(editor: Editor, form: LinearForm, bounds: Mapping[int, float]) -> bool:
+    """Whether int32 holds the form's value, whatever the model's input."""
+    largest = _magnitude(form.shift)
+    for x, factor in form.terms:
+        bound = _magnitude(editor.constants[x]) if x in editor.constants else bounds.get(x, math.inf)
+        largest += _magnitude(factor) * bound
+    return largest < _MOST_INT32_STEPS
+
+
+def _magnitude(values: float | np.ndarray) -> float:
+    return float(np.abs(values, dtype=FLOAT64).max(initial=0))
 
 
 def _add_form(editor: Editor, form: LinearForm) -> Input:

@@ -49,6 +49,13 @@ def test_other_windows_on_lines_of_several_tiles(four_terms, types, taps, stride
     check("depthwise", types, levels(1, 9, 75, 144), filters(144, *taps), 77, target, stride=stride, padding=2)
 
 
+@pytest.mark.parametrize("types", ["bytes", "signed bytes", "int16"])
+def test_words_of_nothing_but_padding_are_left_out_of_the_zero_points_share(four_terms, types):
+    target = replace(current_target(), checked=True)
+    for height, padding in [(1, 3), (2, 3), (5, 3), (3, 12)]:
+        check("depthwise", types, levels(2, height, 5, 40), filters(40, 7, 7), 201, target, padding=padding)
+
+
 def test_weights_that_outgrow_int8():
     weights = filters(24, 3, 3).astype(np.int16) * 2 + 1
     check("depthwise", "int16", levels(1, 6, 9, 24), weights, 200, current_target(), padding=1)

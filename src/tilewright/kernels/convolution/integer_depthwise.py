@@ -6,6 +6,7 @@ give it. So the terms come from the lines of the window: a *word* holds one chan
 A tile first interleaves its input into words, one block of channels at a time. The padding becomes words of the zero
 point there, so the loop that multiplies tests no edge. An odd number of lines leaves a term spare, and with a stride
 of 1 the same words then serve two lines of output: one by the weights (w0, w1, w2, 0), and one by (0, w0, w1, w2).
+Words that hold nothing but padding, as most do on a map of a few lines, are left out.
 """
 
 from collections.abc import Sequence
@@ -17,9 +18,13 @@ from tilewright.jit import INT32, UINT8, Builder, Index, RegisterTile, Value, Vi
 from tilewright.jit.products import OperandTypes
 from tilewright.kernels.convolution.sliding_tiles import TiledLayer, TileInput
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output, TileRow
+from tilewright.kernels.loops import pieces
 from tilewright.kernels.products.pack_integers import trailer
 from tilewright.kernels.products.sums import Sums
 from tilewright.kernels.window import Sliding
+
+# A window of up to so many lines seldom has a word of nothing but padding.
+_FEW_LINES = 4
 
 
 class IntegerDepthwiseOptions(NamedTuple):
@@ -51,6 +56,10 @@ class IntegerDepthwiseOptions(NamedTuple):
     def rank(self) -> int:
         return 2
 
+    @property
+    def skips_padding(self) -> bool:
+        return self.words * self.types.terms > _FEW_LINES
+
     def layer(self, k: Builder) -> "IntegerDepthwiseLayer":
         return IntegerDepthwiseLayer(k, self)
 
@@ -61,6 +70,7 @@ class _Line(NamedTuple):
     first_row: Index
     row_step: Index
     pixels: Value
+    used_words: tuple[Index, Index]
 
 
 class IntegerDepthwiseLayer(TiledLayer):
@@ -92,15 +102,29 @@ class IntegerDepthwiseLayer(TiledLayer):
         lines = k.minimum(window.out_size[0] - position[0], self.tile_shape[0])
         pixels = k.minimum(window.out_size[1] - position[1], self.tile_shape[1])
         columns = (pixels - 1) * options.stride + (options.taps - 1) * options.dilation + 1
+        corner = window.corner(position)
+        used_words = self._used_words(corner[0], x.size[0])
         with k.loop(0, self._channels, options.block) as start:
             # The last block overlaps the one before it, and so needs no masks.
             first = k.minimum(start, self._channels - options.block)
-            with k.loop(options.words) as word:
-                self._interleave(x, window.corner(position), (window.taps[0] + lines - 1, columns), first, word)
+            with k.loop(*used_words) as word:
+                self._interleave(x, corner, (window.taps[0] + lines - 1, columns), first, word)
             with k.loop(lines) as down, k.loop(start, first + options.block, self._width) as channel:
                 words = self._words.shifted(0, 0, channel - first)
-                line = _Line(first_row + down * steps[0], steps[1], pixels)
+                line = _Line(first_row + down * steps[0], steps[1], pixels, used_words)
                 self._multiply_line(words, self._weights[down, channel // self._width], out, line, channel)
+
+    def _used_words(self, top: Value, height: Index) -> tuple[Index, Index]:
+        """The range of the words that reach the input, for windows that start at its line `top`."""
+        k = self._k
+        options = self._options
+        if not options.skips_padding:
+            return 0, options.words
+        dilation = self.window.dilations[0]
+        lines_above = pieces(k.maximum(-top, 0), dilation)
+        lines_to_end = pieces(k.maximum(height - top, 0), dilation)
+        stop = k.minimum(pieces(lines_to_end, options.types.terms), options.words)
+        return k.minimum(lines_above // options.types.terms, stop), stop
 
     def _interleave(
         self, x: TileInput, corner: Sequence[Value], size: tuple[Value, Value], channel: Value, word: Value
@@ -139,14 +163,13 @@ class IntegerDepthwiseLayer(TiledLayer):
         options = self._options
         types = options.types
         count = self._channels - channel if options.ragged else None
-        zero_point = products.left_value(self._zero_point, types)
-        offsets = [-zero_point * total for total in trailer(Sums(k, types, options.tile), panel, INT32)]
+        offsets = self._offsets(panel, line.used_words)
         with k.loop(0, line.pixels, options.tile.rows) as first:
             sums = Sums(k, types, options.tile)
             for row in sums.rows:
                 for total, offset in zip(row, offsets):
                     total.value = offset
-            with k.loop(options.words) as word:
+            with k.loop(*line.used_words) as word:
                 weights = panel.shifted(word * (options.taps * types.terms))
                 self._add_taps(sums, words[word].shifted(first * options.stride), weights)
             exists = [None, *(first + step < line.pixels for step in range(1, options.tile.rows))]
@@ -155,6 +178,23 @@ class IntegerDepthwiseLayer(TiledLayer):
                 for step, totals in enumerate(sums.values())
             ]
             out.write_tile(rows, channel, count)
+
+    def _offsets(self, panel: View, used_words: tuple[Index, Index]) -> list[Value]:
+        """What each vector of sums starts from: the zero point times the weights of the used words, negated."""
+        k = self._k
+        options = self._options
+        types = options.types
+        unused = Sums(k, types, RegisterTile(1, options.tile.vectors))
+        if options.skips_padding:
+            first, stop = used_words
+            ones = k.constant(1, types.left, unused.lanes * types.terms)
+            for start, end in ((0, first), (stop, options.words)):
+                with k.loop(start * options.taps, end * options.taps) as tap:
+                    for j, total in enumerate(unused.rows[0]):
+                        weights = unused.load_weights(panel, tap * types.terms, j)
+                        total.value = products.add_products(k, total.value, ones, weights)
+        zero_point = products.left_value(self._zero_point, types)
+        return [(part.value - total) * zero_point for part, total in zip(unused.rows[0], trailer(unused, panel, INT32))]
 
     def _add_taps(self, sums: Sums, words: View, weights: View) -> None:
         """Add the products of one word of each column. A column is loaded once, for all the windows that it lies in."""

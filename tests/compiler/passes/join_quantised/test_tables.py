@@ -78,3 +78,16 @@ def test_a_scale_for_each_channel_is_one_multiply_add_before_the_table():
     result = graph.quantise(graph.op("Tanh", [x], np.tanh(x.value)), 1 / 64, U8(128))
     assert_within_a_step(graph.run(result), result.value)
     assert graph.optimised(result) == ["MultiplyAdd", "RoundToLevels", "LookUp"]
+
+
+@pytest.mark.parametrize(("kind", "function", "is_table"), [("Abs", np.abs, True), ("Sqrt", np.sqrt, False)])
+def test_a_chain_takes_in_the_quantiser_after_a_max_pool_unless_it_gives_nan(kind, function, is_table):
+    graph = Graph()
+    x = graph.dequantise(graph.input(levels(2, 19, 6)), 1 / 16, U8(40))
+    with np.errstate(invalid="ignore"):
+        y = graph.op(kind, [x], function(x.value))
+    # NaN passes the pool, and quantises to the lowest level.
+    largest = np.nan_to_num(y.value.reshape(2, 19, 3, 2).max(-1), nan=-9)
+    result = graph.quantise(graph.op("MaxPool", [y], largest, kernel_shape=[2], strides=[2]), 1 / 8, U8(3))
+    assert_array_equal(graph.run(result), result.value)
+    assert (graph.optimised(result) == ["LookUp", "MaxPool"]) == is_table

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.compiler.editor import MOST_OPS, Editor
-from tilewright.compiler.passes.join_quantised.levels import levels_type
+from tilewright.compiler.passes.join_quantised.levels import levels_type, parameters_of
 from tilewright.compiler.program import Node
 from tilewright.errors import Error
 from tilewright.jit import TABLE, UINT8
@@ -17,6 +17,7 @@ from tilewright.op import Op
 from tilewright.ops.elementwise import Broadcasting, Elementwise
 from tilewright.ops.movement.shapes import Identity
 from tilewright.ops.operator import Spec
+from tilewright.ops.pooling import MaxPool
 from tilewright.ops.quantisation import DequantizeLinear, LookUp, Quantiser, QuantizeLinear
 
 _EVERY_LEVEL = np.arange(256, dtype=UINT8)
@@ -43,15 +44,39 @@ def tabulate(editor: Editor) -> None:
     for node in editor.visit(Elementwise):
         if _dequantises_bytes(editor, node):
             functions.setdefault(node.reads[0], _Function(node.reads[0]))
-        function = _composed(node, functions, editor)
-        if function is None:
+        if (pool := _pool_after_chain(editor, node, functions)) is None:
+            _extend_chain(editor, node, functions, stored)
             continue
-        result = node.outputs[0]
-        if function.values.dtype == UINT8:
-            function = _replace_chain(editor, function, result)
-        # A later chain starts from levels that are stored anyway. Else its source would have to be stored as well.
-        if function.values.dtype != UINT8 or result not in stored:
-            functions[result] = function
+        # The quantiser moves ahead of the pool, and so into the chain.
+        levels = editor.new_tensor()
+        quantiser = node._replace(inputs=(pool.reads[0], *node.inputs[1:]), outputs=(levels,))
+        editor.insert(quantiser)
+        _extend_chain(editor, quantiser, functions, stored)
+        editor.add(pool.operator, [levels], pool.ops, node.outputs[0])
+
+
+def _pool_after_chain(editor: Editor, node: Node, functions: dict[int, _Function]) -> Node | None:
+    """The max pool between a chain and this node, if the node is a quantiser that may as well come first.
+
+    Quantising keeps the order of all floats but NaN, which a pool passes on.
+    """
+    if not isinstance(node.operator, QuantizeLinear) or parameters_of(editor, node) is None:
+        return None
+    pool = editor.sole_writer(node.reads[0], MaxPool)
+    function = None if pool is None else functions.get(pool.reads[0])
+    return pool if function is not None and not np.isnan(function.values).any() else None
+
+
+def _extend_chain(editor: Editor, node: Node, functions: dict[int, _Function], stored: set[int]) -> None:
+    function = _composed(node, functions, editor)
+    if function is None:
+        return
+    result = node.outputs[0]
+    if function.values.dtype == UINT8:
+        function = _replace_chain(editor, function, result)
+    # A later chain starts from levels that are stored anyway. Else its source would have to be stored as well.
+    if function.values.dtype != UINT8 or result not in stored:
+        functions[result] = function
 
 
 def _replace_chain(editor: Editor, function: _Function, result: int) -> _Function:

@@ -14,7 +14,8 @@ import typer
 from benchmarks.report import Report, run
 from tilewright.errors import UnsupportedError
 from tilewright.jit import Target
-from tilewright.jit.target import AVX2, AVX512, NEON, NEON_DOT
+from tilewright.jit.products import has_dot_products
+from tilewright.jit.target import AVX2, AVX2_VNNI, AVX512, AVX512_VNNI, NEON, NEON_DOT
 from tilewright.kernels.convolution.direct import direct
 from tilewright.kernels.peak import chains
 from tilewright.kernels.products.gemm import matmul
@@ -40,7 +41,13 @@ CORES = (
     Core("sapphirerapids", AVX512, "vfmadd231ps %zmm30, %zmm31, %zmm{}"),
     Core("alderlake", AVX2, "vfmadd231ps %ymm14, %ymm15, %ymm{}"),
 )
-DOT_CORES = tuple(Core(core.name, NEON_DOT, "sdot v{}.4s, v30.16b, v31.16b") for core in CORES[:2])
+DOT_CORES = (
+    Core("neoverse-n1", NEON_DOT, "sdot v{}.4s, v30.16b, v31.16b"),
+    Core("neoverse-v2", NEON_DOT, "sdot v{}.4s, v30.16b, v31.16b"),
+    Core("icelake-server", AVX512_VNNI, "vpdpbusd %zmm30, %zmm31, %zmm{}"),
+    Core("sapphirerapids", AVX512_VNNI, "vpdpbusd %zmm30, %zmm31, %zmm{}"),
+    Core("alderlake", AVX2_VNNI, "{{vex}} vpdpbusd %ymm14, %ymm15, %ymm{}"),
+)
 
 
 def multiply_adds_per_cycle(program: str, core: Core, assembly: str) -> float:
@@ -78,7 +85,7 @@ def main(
         for tile in target.gemm_tiles if every_tile else target.gemm_tiles[:1]:
             cells = dict.fromkeys(KERNELS, "")
             # Winograd has no form for bytes.
-            for kernel in (matmul, direct) if target is NEON_DOT else KERNELS:
+            for kernel in (matmul, direct) if has_dot_products(target) else KERNELS:
                 key = (target.name, kernel, tile)
                 if key not in loops:
                     loops[key] = inner_loop(target, kernel, tile)
@@ -86,7 +93,7 @@ def main(
                 cells[kernel] = f"{share:.0%}"
                 if tile == target.gemm_tiles[0]:
                     main_shares.append(share)
-            title = core.name + (", int8" if target is NEON_DOT else "")
+            title = core.name + (", int8" if has_dot_products(target) else "")
             rows.append([title, f"{tile.rows}x{tile.vectors}", f"{most:.1f}", *cells.values()])
     header = ["Core", "Tile", "Peak in a cycle", *(kernel.__name__ for kernel in KERNELS)]
     yield Table(header, rows, "pipelines")

@@ -9,6 +9,7 @@ from tests.compiler.passes.join_quantised.test_join_quantised import check_few_f
 from tests.compiler.passes.join_quantised.test_tables import every_level, spelled_out_hardswish
 from tests.convolution.cases import Case
 from tests.convolution.test_bands import run_chain
+from tests.kernels.products.test_skipping import check_band as check_skipping_band
 from tests.models import check, node, run
 from tests.ops.gradients.test_normalisation import check_both_ways as check_batch_norm
 from tests.ops.gradients.test_pooling import CASES as POOLS
@@ -69,10 +70,12 @@ def half_vectors():
 
 def zero_inputs():
     x = np.maximum(random(1, 9, 11, 70) - 1, 0)
-    for taps in (1, 3):
+    for taps, algorithm in [(1, "pointwise"), (3, "direct")]:
         weights = random(125, 70, taps, taps)
-        result = tw.conv(x, weights, padding=taps // 2, data_format="NXC", algorithm="direct")
+        result = tw.conv(x, weights, padding=taps // 2, data_format="NXC", algorithm=algorithm)
         assert_close(result.transpose(0, 3, 1, 2), conv(x.transpose(0, 3, 1, 2), weights, padding=taps // 2))
+    for form in ("dp", "pdp"):
+        check_skipping_band(form)
 
 
 def narrow_groups():

@@ -9,15 +9,19 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tests.models import load, node, steps
 from tests.reference import assert_close, conv, random
+from tilewright.convolution import band_choice
 from tilewright.convolution.algorithm import Operands
 from tilewright.convolution.direct import Direct
 from tilewright.convolution.geometry import slide
 from tilewright.convolution.pointwise import Pointwise
 from tilewright.convolution.problem import Problem
 from tilewright.jit import FLOAT32
+from tilewright.kernels.products.skipping import Rates
 from tilewright.routines import tiling
 from tilewright.routines.epilogue import Epilogue
+from tilewright.routines.skipping import Skipping
 from tilewright.runtime.array import dense_strides
 from tilewright.runtime.planner import Planner, Settings
 from tilewright.runtime.workspace import Workspace
@@ -140,3 +144,59 @@ def test_a_sum_that_underflows_has_the_sign_that_the_skipped_products_give_it(ta
     weights[..., 3, :] = -1e-30
     result, _ = Layer(x, weights, may_flush=may_flush).run(target)
     assert not result.view(np.uint32).any()
+
+
+def run_with_tile(number, nodes, inputs, constants, threads):
+    """The model and its result, if every block takes the skipping tile of this number, or with None the dense tile."""
+    arguments = Skipping.arguments
+
+    def rigged(self, *given):
+        chosen = None if number is None else number % len(self.tiles)
+        rates = {f"rates{each}": Rates(1 if each == chosen else -1, 0, 0, 0) for each in range(len(self.tiles))}
+        return arguments(self, *given) | rates
+
+    with mock.patch.object(Skipping, "arguments", autospec=True, side_effect=rigged) as planned:
+        model = load(nodes, inputs, constants, threads=threads)
+        result = model(*inputs.values())
+    assert planned.called
+    return model, result
+
+
+def check_model(nodes, inputs, constants):
+    """Assert that each tile gives the dense tile's bits, also on other counts of threads. Returns the dense model."""
+    model, expected = run_with_tile(None, nodes, inputs, constants, threads=1)
+    assert np.isnan(expected).any() and np.isfinite(expected).mean() > 0.9
+    for number, threads in [(0, 1), (1, 3)]:
+        _, result = run_with_tile(number, nodes, inputs, constants, threads)
+        np.testing.assert_array_equal(result.view(np.uint32), expected.view(np.uint32))
+    return model
+
+
+def check_band(form):
+    """A band of `p` pointwise and `d` depthwise layers, in which a NaN hands the rest of a block to the dense tile."""
+    nodes, constants = [], {"bias": -np.zeros(125, np.float32)}
+    for number, letter in enumerate(form):
+        constants[f"w{number}"] = random(125, 125, 1, 1) if letter == "p" else random(125, 1, 3, 3)
+        attributes = {} if letter == "p" else {"group": 125, "pads": [1] * 4}
+        nodes.append(node("Conv", f"t{number} w{number} bias", f"sums{number}", **attributes))
+        nodes.append(node("Relu", f"sums{number}", f"t{number + 1}"))
+    nodes[-1] = node("Identity", f"sums{len(form) - 1}")
+    inputs = {"t0": with_zeros(0.7, 2, 125, 7, 19)}
+    inputs["t0"][0, 3, 4, 5] = np.nan
+    with mock.patch.object(band_choice, "saved_cycles", len):
+        model = check_model(nodes, inputs, constants)
+        assert len(steps(model, *inputs.values())) == 1
+
+
+@pytest.mark.parametrize("form", ["pp", "dp", "pdp"])
+def test_bands_give_equal_bits(form):
+    check_band(form)
+
+
+@pytest.mark.parametrize("depth", [130, 4200])
+def test_a_result_in_the_place_of_its_residual_is_written_once(target, depth):
+    # The rows lie far apart, as in a slice of a wider matrix.
+    x = with_zeros(0.7, 53, 5 * depth)[:, :depth]
+    x[31, -5] = np.nan
+    nodes = [node("Softmax", "other", "residual"), node("MatMul", "x w", "sums"), node("Add", "sums residual")]
+    check_model(nodes, {"x": x, "other": random(53, 253)}, {"w": random(depth, 253)})

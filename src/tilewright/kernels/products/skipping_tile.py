@@ -14,6 +14,8 @@ from tilewright.kernels.products.nonzeros import MOST_SLAB_TERMS, Nonzeros
 from tilewright.kernels.products.prefetch import NextInput
 
 _BITS_OF_NEGATIVE_ZERO = -(1 << 31)
+# A stride of 2 on two axes passes over four elements for each that it reads. Wider gaps are not worth fetching.
+_MOST_FETCHED_FOR_A_TERM = 4
 
 
 class SkippingTile(NamedTuple):
@@ -161,7 +163,8 @@ class _Fetcher:
     ) -> None:
         k = weights.k
         tiles = pieces(nonzeros.rows, tile.rows)
-        input_bytes = next_input.length * next_input.start.dtype.itemsize
+        input_length = k.minimum(next_input.length, _MOST_FETCHED_FOR_A_TERM * nonzeros.rows * nonzeros.depth)
+        input_bytes = input_length * next_input.start.dtype.itemsize
         slab_bytes = nonzeros.slab_terms * weights.shape[2] * FLOAT32.itemsize
         self._streams = tile.panels
         self._weights = weights

@@ -5,6 +5,8 @@ import pytest
 
 from tests.models import load, node
 from tests.reference import assert_close, conv, random
+from tilewright.convolution import fft, tuning
+from tilewright.convolution.selector import select
 from tilewright.convolution.winograd import Winograd
 from tilewright.model import runner_of
 
@@ -61,8 +63,10 @@ def test_panel_widths_add_no_forms(monkeypatch):
 
 
 def test_a_fourth_form_is_made_in_each_run(monkeypatch):
-    # This target runs anywhere, and takes four sizes of tile here.
-    monkeypatch.setenv("TILEWRIGHT_ISA", "baseline")
+    # How many sizes of tile the estimates choose depends on the CPU, so each size is given its largest tile.
+    tilings = fft._tilings
+    monkeypatch.setattr(fft, "_tilings", lambda window: tilings(window)[-1:])
+    monkeypatch.setattr(tuning, "select", lambda problem, target, *_: select.__wrapped__(problem, target, "fft"))
     weights = random(24, 16, 13, 13, seed=1)
     sizes = [(8, 8), (8, 40), (40, 8), (40, 40), (20, 130), (130, 20)]
     models = assert_right_in_either_order(weights, [with_outlier(2, 16, *size) for size in sizes])

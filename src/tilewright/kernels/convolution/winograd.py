@@ -279,7 +279,7 @@ def _transform_output(
             with k.when((row < window.out_size[1]) & (columns[0] < window.out_size[2])):
                 pixels = [first_row + i * down + j * across for j in range(len(columns))]
                 for pixel in pixels:
-                    out.prefetch(pixel + lead, channels.first + c, lanes)
+                    out.prefetch(pixel + lead, channels.first + c, lanes, channels.is_ragged)
                 line = [TileRow(pixel, [total], there) for pixel, total, there in zip(pixels, totals[i], exists)]
                 out.write_tile(line, channels.first + c, count)
 

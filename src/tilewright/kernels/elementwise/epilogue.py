@@ -159,12 +159,17 @@ class Output:
         for first, part in zip(range(0, len(places), step), split(results, step * lanes)):
             self._store(part, places[first : first + step], lanes)
 
-    def prefetch(self, row: Index, channel: Index, channels: int) -> None:
-        """Start to fetch the lines that `write` will need, so that they arrive while the sums are made."""
+    def prefetch(self, row: Index, channel: Index, channels: int, is_ragged: bool = False) -> None:
+        """Start to fetch the lines that `write` will need, so that they arrive while the sums are made.
+
+        Ragged rows seldom start on a line, and a masked store waits even for a line that only its unused lanes reach.
+        """
         residuals = [view for view, operand in self._operands if operand.by_row and operand.by_channel]
         # A result usually takes the place of its residual, so the same lines serve both. A scratch is in the cache.
         for view in residuals or ([] if self._in_scratch else [self._destination]):
-            for skip in range(0, channels, self._k.target.line_bytes // view.dtype.itemsize):
+            in_line = self._k.target.line_bytes // view.dtype.itemsize
+            last = [channels - 1] if is_ragged and channels >= in_line else []
+            for skip in [*range(0, channels, in_line), *last]:
                 view.shifted(row, channel).prefetch(0, skip, level=1)
 
 

@@ -234,7 +234,7 @@ class _Destination(NamedTuple):
         channel = self.block.first_channel + number * width
         with nullcontext() if self.depth_block is None else k.when(self.depth_block.is_last):
             for row in self.block.output_rows(rows):
-                self.out.prefetch(row + self.gemm.tile.rows, channel, width)
+                self.out.prefetch(row + self.gemm.tile.rows, channel, width, self.gemm.ragged)
 
     def finish_tile(self, number: Value, rows: list[Value], results: list[list[Value]]) -> None:
         if self.depth_block is None:

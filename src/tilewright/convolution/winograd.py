@@ -21,7 +21,7 @@ from tilewright.kernels.convolution.winograd import (
 from tilewright.kernels.convolution.winograd_scheme import Scheme
 from tilewright.routines.elementwise import fill
 from tilewright.routines.packing import PanelLayout, converted, pack_panels
-from tilewright.routines.tiling import Tiling, choose_tiling, split_into_tasks
+from tilewright.routines.tiling import Tasks, Tiling, choose_tiling, split_into_tasks
 from tilewright.routines.weight_facts import first_choice
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import odd_lines
@@ -43,6 +43,9 @@ _MOST_BYTES_WITHOUT_MASK = 8
 _SHALLOW_SUM = 128
 # A patch on the border tests each of its pixels, which adds this share to its set-up. It shows on small, narrow maps.
 _BORDER_SET_UP = 0.7
+# For a thread to transform one more patch costs as much as to read the weights of so many more output channels.
+# Two threads were a quarter faster with their own halves of 49 patches by 128 channels, and slower with 16 by 256.
+_COLUMNS_FOR_A_PATCH = 6
 
 
 class Winograd(Algorithm):
@@ -159,6 +162,8 @@ class Winograd(Algorithm):
             converting += vectors_in * timings.byte_to_float_cycles
         transforms = tiling.rows * ((vectors_in + vectors_out) * vector_cycles + converting)
         arithmetic = problem.groups * (self._multiplying_cycles() + points * transforms)
+        # Only the transforms fetch pixels, so the products do not hide their way from main memory.
+        arithmetic += max(problem.data_bytes - timings.cached_map_bytes, 0) / timings.memory_bytes_per_cycle
         blocks = ceil_div(tiling.rows, self.block)
         return self.blocked_cost(arithmetic, problem.groups * self.weight_bytes, blocks, self.block * self.patch_bytes)
 
@@ -182,8 +187,7 @@ class Winograd(Algorithm):
         tiling = self.tiling
         scheme = self.scheme
         row_steps = (operands.row_steps[0], *self._arranged(operands.row_steps[1:], 0))
-        # Tasks that share patches each transform them, so there are no more tasks than it takes to occupy the threads.
-        tasks = split_into_tasks(planner, tiling, problem.groups, scheme.points * self.depth, self.block, each_thread=1)
+        tasks = self._tasks(planner)
         checks_accuracy = self.number_format.is_plain and problem.quantisation is None
         plain_panels = repair_panels(planner, operands.weights, tiling.width) if checks_accuracy else None
         points = self._points_record(planner, operands.weights, plain_panels, tasks.block)
@@ -219,6 +223,15 @@ class Winograd(Algorithm):
         )
         if checks_accuracy:
             check_layer(planner, arguments["check"]["margin"])
+
+    def _tasks(self, planner: Planner) -> Tasks:
+        """Tasks that share patches each transform them, so there are no more than it takes to occupy the threads."""
+        depth = self.scheme.points * self.depth
+        least_patches = ceil_div(typical(self.tiling.columns), _COLUMNS_FOR_A_PATCH)
+        groups = self.problem.groups
+        return split_into_tasks(
+            planner, self.tiling, groups, depth, self.block, each_thread=1, least_own_rows=least_patches
+        )
 
     def _check_record(self, planner: Planner, operands: Operands, plain_panels: Array, tasks: int) -> dict[str, Any]:
         """The fields of the kernel's `PatchCheck`."""

@@ -35,6 +35,8 @@ class Timings(NamedTuple):
     """The maps between layers, and weights that are read again, mostly come from the last cache."""
     cached_weight_bytes: int = 16 << 20
     """Weights up to this size stay in the last cache when a layer runs alone, but seldom inside a network."""
+    cached_map_bytes: int = 16 << 20
+    """So much of a layer's two maps stays in the last cache. On maps of 29 to 77 MB, Winograd waited for the rest."""
     l2_cycles_per_line: float = 2.5
     """A deep panel outgrows L1, so each tile reads it from L2. On 16 rows, 8x2 tiles were 22% faster than 4x4."""
 

@@ -29,6 +29,9 @@ _FEW_ROWS = 56
 _LEAST_HEIGHT = 4
 # A slab of weights has to reach L1 once for each block, which takes as long as skipping does on about five rows.
 _LEAST_SKIPPING_ROWS = 96
+# A thread with rows of its own reads all the weights, but takes no pixels from another thread's cache. That pays from
+# one row for so many terms of the sum: 14x14 maps made MobileNetV2 3% faster on two threads.
+_TERMS_FOR_A_ROW = 2
 # Networks have their channels in multiples of 8, which fill any shorter vector.
 _LEAST_PAIRED_LANES = 16
 # Each step of the inner loop also prefetches, moves three pointers and branches.
@@ -174,9 +177,19 @@ class Tasks(NamedTuple):
 
 
 def split_into_tasks(
-    planner: Planner, tiling: Tiling, groups: int, depth: int, most_rows: int, each_thread: int = 4
+    planner: Planner,
+    tiling: Tiling,
+    groups: int,
+    depth: int,
+    most_rows: int,
+    each_thread: int = 4,
+    least_own_rows: int = 0,
 ) -> Tasks:
-    """Cut `groups` products into blocks of up to `most_rows`, and then further until each thread has `each_thread`."""
+    """Cut `groups` products into blocks of up to `most_rows`, and then further until each thread has `each_thread`.
+
+    Threads share the rows of a wide product and split its panels, unless each can have `least_own_rows`.
+    By default that follows from the depth.
+    """
     if not (groups and tiling.tiles and tiling.panels):
         return Tasks(0, 1, 1)
     if tiling.number_format.converts_rows or tiling.skipping:
@@ -184,7 +197,8 @@ def split_into_tasks(
         each_thread = min(each_thread, 2)
     usual = tiling._replace(rows=typical(tiling.rows), columns=typical(tiling.columns))
     most_tiles = max(1, most_rows // tiling.tile.rows)
-    blocks, parts = _blocks_and_parts(planner, usual, typical(groups), depth, most_tiles, each_thread)
+    own_blocks = usual.rows // (least_own_rows or _least_own_rows(tiling, depth))
+    blocks, parts = _blocks_and_parts(planner, usual, typical(groups), depth, most_tiles, each_thread, own_blocks)
     if is_open(tiling.tiles):
         # A larger input of the same class needs more blocks, and a smaller one only those that occupy the threads.
         for_threads = blocks if blocks > ceil_div(usual.tiles, most_tiles) + planner.threads - 1 else 1
@@ -196,10 +210,19 @@ def split_into_tasks(
     return Tasks(total, block * tiling.tile.rows, panels)
 
 
+def _least_own_rows(tiling: Tiling, depth: int) -> int:
+    """The rows for which it pays a thread to read all the weights."""
+    # A thread lists the zeros of its own rows far faster than those that another has just written.
+    return _LEAST_SKIPPING_ROWS if tiling.skipping else max(typical(depth) // _TERMS_FOR_A_ROW, 1)
+
+
 def _blocks_and_parts(
-    planner: Planner, tiling: Tiling, groups: int, depth: int, most_tiles: int, each_thread: int
+    planner: Planner, tiling: Tiling, groups: int, depth: int, most_tiles: int, each_thread: int, own_blocks: int
 ) -> tuple[int, int]:
-    """Into how many blocks to cut the rows, and into how many parts the panels."""
+    """Into how many blocks to cut the rows, and into how many parts the panels.
+
+    The rows suffice for `own_blocks` blocks that are worth reading all the weights for.
+    """
     tiles = tiling.tiles
     panels = tiling.panels
     threads = planner.threads
@@ -211,13 +234,12 @@ def _blocks_and_parts(
         # Tasks that share rows each read those rows, and tasks that share panels each read those weights.
         if tiling.rows >= tiling.columns:
             blocks = min(tiles, ceil_div(wanted, groups))
-        elif tiling.skipping:
-            # A thread lists the zeros of its own rows far faster than those that another has just written.
-            blocks = max(blocks, min(threads, tiling.rows // _LEAST_SKIPPING_ROWS))
+        else:
+            blocks = max(blocks, min(threads, own_blocks))
         parts = min(panels, ceil_div(wanted, groups * blocks))
         blocks = min(tiles, max(blocks, ceil_div(wanted, groups * parts)))
     if wanted > 1 and groups * blocks * parts % threads:
-        if parts > 1 or tiling.rows < tiling.columns:
+        if parts > 1 or (tiling.rows < tiling.columns and round_up(blocks, threads) > own_blocks):
             parts = min(panels, round_up(parts, threads))
         else:
             blocks = round_up(blocks, threads)

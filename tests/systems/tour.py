@@ -23,6 +23,7 @@ from tests.sparse.naive import assert_is_transpose, in_format, random_coo
 from tilewright import profiling, sparse
 from tilewright.convolution import band_choice, selector
 from tilewright.convolution.strips import Strips
+from tilewright.jit import FLOAT32, current_target
 from tilewright.routines import rounded_attention
 from tilewright.routines.fingerprint import Fingerprinter
 from tilewright.runtime.planner import Settings
@@ -80,8 +81,9 @@ def zero_inputs():
 
 def narrow_groups():
     selector.select.cache_clear()
+    lanes = current_target().lanes(FLOAT32)
     with mock.patch.object(Strips, "_line_cycles", return_value=1):
-        Case((5, 9), (3, 3), 8, 8, groups=3, padding=1, data_format="NXC").check("depthwise")
+        Case((5, 9), (3, 3), lanes, lanes, groups=3, padding=1, data_format="NXC").check("depthwise")
     selector.select.cache_clear()
 
 

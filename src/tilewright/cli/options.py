@@ -29,7 +29,7 @@ Shapes = Annotated[
 ]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="Threads to use.  [default: every usable core]")]
 Exact = Annotated[
-    bool, typer.Option("--exact", help="Rule out Winograd, FFT, skipping zeros and flushing in products.")
+    bool, typer.Option("--exact", help="Rule out Winograd, FFT, skipping zero weights and flushing in products.")
 ]
 Precision = Annotated[
     str | None,

@@ -8,6 +8,7 @@ import tilewright as tw
 from tests.compiler.passes.join_quantised.test_join_quantised import check_few_filters
 from tests.compiler.passes.join_quantised.test_tables import every_level, spelled_out_hardswish
 from tests.convolution.cases import Case
+from tests.convolution.gradients.cases import check as check_gradients
 from tests.convolution.test_bands import run_chain
 from tests.kernels.products.test_skipping import check_band as check_skipping_band
 from tests.models import check, node, run
@@ -214,6 +215,13 @@ def reductions():
     check(short, {"x": random(5, 7)}, {"scale": random(7)}, fixed=True)
 
 
+def convolution_gradients():
+    check_gradients(Case((9, 11), (3, 3), 88, 88, padding=1), "winograd2", "direct")
+    check_gradients(Case((9, 11), (3, 3), 1, 1, groups=19, padding=1), "depthwise", only=("weight",))
+    check_gradients(Case((9, 11), (3, 3), 1, 1, groups=19, stride=2), "auto", only=("x",))
+    check_gradients(Case((9, 130), (3, 3), 3, 64, padding=1), "direct", only=("weight",))
+
+
 def norm_and_pool_gradients():
     check_batch_norm(IMAGE)
     check_pool_gradients(*POOLS[0])
@@ -295,6 +303,7 @@ TOUR = (
     selections_and_transforms,
     noise,
     reductions,
+    convolution_gradients,
     norm_and_pool_gradients,
     attention,
     decoders,

@@ -180,6 +180,11 @@ def test_the_selector_follows_the_cpu_and_the_data():
     assert chosen(AVX512_VNNI, taps=1, zero_point=128) == ("pointwise", "int8")
 
 
+def test_a_sum_of_a_few_steps_is_not_worth_testing_for_saturation():
+    problem = problem_of(levels(1, 56, 56, 16), levels(1, 1, 1, 16, 96, dtype=np.int8), 0, AVX2)
+    assert select(problem, AVX2).algorithm.problem.number_format.name == "int16"
+
+
 def test_sums_that_must_be_exact_are_never_transformed():
     assert chosen(AVX2, sums=INT32) == chosen(AVX2, exact=True) == ("direct", "int8")
 

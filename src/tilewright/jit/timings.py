@@ -24,6 +24,8 @@ class Timings(NamedTuple):
     """To store one vector of a tile's sums, and the same for int16 sums that are multiplied by two scales first."""
     guarded_slowdown: float = 1.06
     """The cost of testing bytes for saturation, and of the few steps that fail the test even after a ReLU."""
+    guarded_finishing_cycles: float = 5
+    """`finishing_cycles` with each vector's share of starting that test, which rules it out for sums of a few steps."""
     widened_slowdown: float = 1.8
     """Where most steps fail that test, a 6x4 tile takes 116 operations and not 72."""
 
@@ -150,6 +152,8 @@ class Timings(NamedTuple):
     pruned_pack_cycles: float = 2
     pruned_write_cycles: float = 3
     """To transpose one vector on its way in, and on its way out through the epilogue."""
+    pruned_tap_cycles: float = 4
+    """To find and load one tap of one pixel, however few its channels. It was fitted to layers of 3 to 16."""
 
     # fft. These were fitted to twenty 1-D, 2-D and 3-D layers, over all their tile sizes.
 

@@ -122,6 +122,12 @@ def test_the_selector_weighs_it_against_the_dense_algorithms(taps, zeros, is_pru
     assert (layer.explain(random(1, 128, 28, 28)).algorithm == "pruned") == is_pruned
 
 
+@pytest.mark.parametrize("zeros", [0.01, 0.8])
+def test_the_selector_leaves_an_image_of_three_channels_to_the_dense_algorithms(zeros):
+    layer = tw.Conv(pruned(8, 3, 3, 3, zeros=zeros), padding=1)
+    assert layer.explain(random(1, 3, 128, 128)).algorithm != "pruned"
+
+
 def test_tuning_times_it_on_weights_like_the_layers():
     x, weight = random(1, 30, 64), pruned(19, 30, 1)
     layer = tw.Conv(weight, tune=True)

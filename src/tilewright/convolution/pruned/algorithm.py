@@ -89,7 +89,9 @@ class Pruned(Algorithm):
         return packings * self._packing_cycles(cut, vectors) + multiplying + writing
 
     def _packing_cycles(self, cut: Blocking, vectors: int) -> float:
-        return cut.blocks * cut.block * vectors * self._timings.pruned_pack_cycles
+        transposing = cut.blocks * cut.block * self._timings.pruned_pack_cycles
+        loading = math.prod(self._typical.window.taps) * self.lanes * self._timings.pruned_tap_cycles
+        return vectors * max(transposing, loading)
 
     def _parts_in_cache(self, cut: Blocking) -> int:
         """Every block passes over a task's sums, so they take a quarter of L2 at most."""

@@ -107,6 +107,10 @@ class Bytes(WordFormat):
             return timings.byte_cycles
         return timings.byte_cycles * (timings.widened_slowdown if self.is_often_widened else timings.guarded_slowdown)
 
+    def finishing_cycles(self, target: Target) -> float:
+        tests_left = products.may_saturate(target) and self.guard is Guard.LEFT
+        return target.timings.guarded_finishing_cycles if tests_left else super().finishing_cycles(target)
+
 
 def _best_guard(product: Product, has_large_inputs: bool) -> Guard:
     weights = product.weights

@@ -3,6 +3,7 @@
 The parts depend on the shape alone, and are added in order. The blocks change no bit, so they follow the threads.
 """
 
+import math
 from typing import NamedTuple
 
 from tilewright.convolution.problem import Problem
@@ -23,17 +24,15 @@ _ENOUGH_TASKS_A_THREAD = 8
 def count_parts(problem: Problem, terms: int, least_terms: int) -> int:
     """Into how many parts to cut so many terms: a power of two, which threads are the most likely to share evenly."""
     most = min(typical(terms) // least_terms, _MOST_BYTES_OF_PARTS // typical(problem.weight_bytes), _MOST_PARTS)
-    return 1 << max(most, 1).bit_length() - 1
+    return 1 << (max(most, 1).bit_length() - 1)
 
 
 def sum_of_parts(planner: Planner, parts: Array) -> Array:
     """The sum over the first axis."""
-    total = (
-        parts
-        if parts.shape[0] == 1
-        else reduce(planner, parts.view((parts.shape[0], parts.size // parts.shape[0])), [0], "add")
-    )
-    return total.view(parts.shape[1:])
+    count, *shape = parts.shape
+    if count > 1:
+        parts = reduce(planner, parts.view((count, math.prod(shape))), [0], "add")
+    return parts.view(shape)
 
 
 class Side(NamedTuple):

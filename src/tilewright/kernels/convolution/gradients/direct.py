@@ -14,6 +14,7 @@ from tilewright.kernels.products.prefetch import Lookahead, NextInput, Stream
 from tilewright.kernels.products.sums import Sums
 from tilewright.kernels.window import Windows
 
+# Up to here, starting a loop along a row takes longer than copying it.
 _MOST_VECTORS_OF_A_SHORT_ROW = 4
 
 

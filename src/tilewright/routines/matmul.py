@@ -73,7 +73,7 @@ def depth_block(target: Target, number_format: NumberFormat, depth: int) -> int:
     row_bytes = max(target.l2_bytes // 4 // _BLOCK_ROWS, _LEAST_ROW_BYTES)
     most_terms = row_bytes // number_format.types.left.itemsize
     blocks = ceil_div(depth, most_terms)
-    if depth < 2 * most_terms or blocks > _MOST_DEPTH_BLOCKS:
+    if depth < 2 * most_terms or blocks > _MOST_DEPTH_BLOCKS or number_format.needs_whole_rows:
         return depth
     return round_up(ceil_div(depth, blocks), number_format.depth_block_multiple(target))
 

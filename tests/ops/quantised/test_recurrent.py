@@ -34,7 +34,7 @@ def layer(x, dtype, by_gate, **options):
     shape = (2, 4 * SIZE) if by_gate else (2,)
     constants = {"bias": random(2, 8 * SIZE)}
     weights = []
-    for name, depth in (("w", INPUTS), ("r", SIZE)):
+    for name, depth in (("w", x.shape[-1]), ("r", SIZE)):
         values = levels(2, depth, 4 * SIZE, dtype=dtype)
         scale = np.float32((levels(*shape, seed=depth) + 100.0) / 2**16)
         zero = np.zeros(shape, dtype) if dtype is np.int8 else levels(*shape) // 4 + np.uint8(96)
@@ -59,6 +59,14 @@ def test_symmetric_weights(target, batch):
     x = random(5, batch, INPUTS)
     x[1] = 0
     x[2] = np.abs(x[2])
+    model, expected = layer(x, np.int8, by_gate=False)
+    assert_matches(model(x), expected)
+
+
+def test_a_wide_frame_has_one_range_on_every_cpu(target):
+    # The first element sets a step of 1/1024, under which all the others round to 0.
+    x = np.float32(levels(2, 3, 17_000) / 2**20)
+    x[..., 0] = 255 / 1024
     model, expected = layer(x, np.int8, by_gate=False)
     assert_matches(model(x), expected)
 

@@ -53,6 +53,8 @@ class NumberFormat(TileFormat):
     """Whether packing only moves the weights, so that the packed ones can replace their source."""
     rounds: ClassVar[bool] = False
     """Whether the format loses digits. `exact` then rules it out, and it must be clearly faster to be chosen."""
+    needs_whole_rows: ClassVar[bool] = False
+    """Whether a sum must not be cut into depth blocks, because converting a row in parts would change its meaning."""
 
     @classmethod
     def offer(cls, product: Product) -> NumberFormat | None:

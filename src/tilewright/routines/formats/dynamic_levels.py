@@ -32,6 +32,7 @@ class DynamicLevels(WordFormat):
     """
 
     converts_rows = True
+    needs_whole_rows = True
 
     @classmethod
     def for_weights(cls, target: Target, dtype: np.dtype) -> DynamicLevels:

@@ -67,6 +67,15 @@ def test_hidden_places_of_a_cache_are_not_read_unless_exact(hiding):
     assert np.isnan(load(SCORES + MIXED, feeds, exact=True)(*feeds.values())).all()
 
 
+@pytest.mark.parametrize("faint", [-200, -1e4])
+def test_a_value_that_no_mask_hides_is_read_even_if_its_weight_is_0(target, faint):
+    feeds = heads(2, 150)
+    feeds["mask"][..., 64:] = faint
+    feeds["v"][0, 0, 70, 1] = np.nan
+    feeds["v"][1, 2, 149, 6] = np.nan
+    assert_close(load(SCORES + MIXED, feeds)(*feeds.values()), naive(**feeds))
+
+
 def test_a_score_that_falls_on_both_sides_hides_no_key():
     nodes = [*SCORES[:2], node("Add", "s mask", "u"), node("Abs", "u", "size"), node("Neg", "size", "t"), *MIXED]
     check(nodes, heads())

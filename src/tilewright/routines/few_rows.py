@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tilewright.jit import FLOAT32, FLOAT64, Target
+from tilewright.jit import FLOAT32, FLOAT64, INT32, Target
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.kernels.elementwise.formula import Formula
 from tilewright.kernels.products.few_queries import FewQueriesOptions, few_queries
@@ -103,6 +103,7 @@ def attend_with_few_queries(
 
     lanes = planner.target.lanes(FLOAT32)
     scores_shape = (unit_rows, round_up(key_count, lanes))
+    skipping_shape = scores_shape if skips_hidden_keys else (1, 1)
     planner.call(
         planner.kernel(few_queries, options),
         ceil_div(units, each),
@@ -114,7 +115,8 @@ def attend_with_few_queries(
         scratch={
             "queries": planner.scratch((unit_rows, round_up(depth, lanes)), FLOAT32),
             "scores": planner.scratch(scores_shape, FLOAT32),
-            "hidden": planner.scratch(scores_shape if skips_hidden_keys else (1, 1), FLOAT32),
+            "hidden": planner.scratch(skipping_shape, FLOAT32),
+            "needed": planner.scratch(skipping_shape, INT32),
             "totals": _totals(planner, unit_rows, channels),
         },
         group=group,

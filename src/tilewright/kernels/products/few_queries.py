@@ -7,7 +7,7 @@ each row's scores whole, so the softmax and both epilogues run just as the model
 import math
 from typing import NamedTuple
 
-from tilewright.jit import FLOAT32, FLOAT64, Builder, Value, View
+from tilewright.jit import FLOAT32, FLOAT64, INT32, Builder, Value, View
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.kernels.elementwise.vector_math import VectorMath
 from tilewright.kernels.loops import pieces, share
@@ -77,6 +77,8 @@ class _Scratch:
         """The products, which become the scores and then the weights."""
         self.hidden = k.scratch("hidden", FLOAT32, 2)
         """The score of each hidden key, which is negative, and 0 for the other keys."""
+        self.needed = k.scratch("needed", INT32, 2)
+        """0 for a hidden key whose weight is 0, and else 1. Any other value is read, since a NaN in it counts."""
         self.totals = k.scratch("totals", FLOAT64, 2)
 
 
@@ -154,7 +156,8 @@ class _Rows:
             return matrix_of(self._k, out, matrix)[query]
 
         weights = self._used(self._scratch.scores)
-        deep_product(self._k, weights, values, self._scratch.totals, out_row, self._options.skips_hidden_keys)
+        needed = self._scratch.needed if self._options.skips_hidden_keys else None
+        deep_product(self._k, weights, values, self._scratch.totals, out_row, needed)
 
     def _score(self, row: Value, epilogue: PanelEpilogue) -> Value:
         """Turn a row's products into scores, and give the largest that is not NaN."""
@@ -193,7 +196,11 @@ class _Rows:
         factor = k.select(total.equals(0), 0, 1.0 / total) if self._options.masked_rows_are_zero else 1.0 / total
         with k.loop(self._vectors) as vector:
             key = vector * self._lanes
-            scores.store(key, value=epilogue.apply(scores.vector(key) * factor, query, vector))
+            weight = epilogue.apply(scores.vector(key) * factor, query, vector)
+            scores.store(key, value=weight)
+            if self._options.skips_hidden_keys:
+                is_skipped = (self._scratch.hidden.vector(row, key) < 0) & weight.equals(0)
+                self._scratch.needed.store(row, key, value=(~is_skipped).astype(INT32))
 
     def _enter(self, row: Value, epilogue: PanelEpilogue) -> Value:
         """Let an epilogue read the operands of a row's matrix, with the keys along the lanes. Gives the row's query."""

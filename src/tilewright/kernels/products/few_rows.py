@@ -38,7 +38,7 @@ def few_rows(k: Builder, form: Form, ranks: tuple[int, int, int]) -> None:
     with k.loop(*share(k, k.task, each, product(out.shape[:-2]))) as number:
         rows, matrix, result = (matrix_of(k, tensor, number) for tensor in (x, matrices, out))
         if form == "deep":
-            deep_product(k, rows, matrix, totals, lambda row: result[row], skips_zeros=False)
+            deep_product(k, rows, matrix, totals, lambda row: result[row])
         else:
             shallow_product(k, rows, matrix, result, is_transposed=form != "shallow")
 
@@ -111,12 +111,12 @@ def _products_across_keys(k: Builder, row: View, keys: View, key_count: Value | 
 
 
 def deep_product(
-    k: Builder, weights: View, values: View, totals: View, out_row: Callable[[Value], View], skips_zeros: bool
+    k: Builder, weights: View, values: View, totals: View, out_row: Callable[[Value], View], needed: View | None = None
 ) -> None:
     """out_row(row)[c] = the sum over keys of weights[row, key] * values[key, c].
 
-    `totals` is a float64 scratch [row, c], whose rows are whole strips. With `skips_zeros`, a value whose weight is 0
-    is not read.
+    `totals` is a float64 scratch [row, c], whose rows are whole strips. `needed` is laid out like the weights. Where it
+    holds 0, the value is not read.
     """
     lanes = k.target.lanes(FLOAT32)
     row_count = weights.shape[0]
@@ -126,11 +126,12 @@ def deep_product(
     with k.loop(0, key_count, _DEEP_BLOCK) as first, k.loop(row_count) as row:
         length = k.minimum(key_count - first, _DEEP_BLOCK)
         own_weights = weights[row].shifted(first)
-        with k.when(_has_weight(k, own_weights, length)) if skips_zeros else nullcontext():
+        own_needed = None if needed is None else needed[row].shifted(first)
+        with nullcontext() if own_needed is None else k.when(_is_any_needed(k, own_needed, length)):
             for strip_loop in whole_and_ragged(k, k.index(channels), _STRIP_VECTORS * lanes):
                 with strip_loop as (channel, count):
                     strip = values.shifted(first, channel)
-                    sums = _weighted_sums(k, own_weights, strip, length, count, row.equals(0), skips_zeros)
+                    sums = _weighted_sums(k, own_weights, strip, length, count, row.equals(0), own_needed)
                     for j, vector in enumerate(sums):
                         place = totals[row].shifted(channel + j * lanes)
                         place.store(0, value=place.vector(0, lanes=lanes) + vector.astype(FLOAT64))
@@ -146,16 +147,16 @@ def strip_channels(lanes: int) -> int:
     return _STRIP_VECTORS * lanes
 
 
-def _has_weight(k: Builder, weights: View, length: Index) -> Value:
+def _is_any_needed(k: Builder, needed: View, length: Index) -> Value:
     lanes = k.target.lanes(FLOAT32)
-    are_zero = [weights.vector(key, count=k.index(length) - key).equals(0) for key in range(0, _DEEP_BLOCK, lanes)]
+    are_zero = [needed.vector(key, count=k.index(length) - key).equals(0) for key in range(0, _DEEP_BLOCK, lanes)]
     for each in are_zero[1:]:
         are_zero[0] &= each
     return ~k.all(are_zero[0])
 
 
 def _weighted_sums(
-    k: Builder, weights: View, strip: View, length: Value, count: Value | None, fetches: Value, skips_zeros: bool
+    k: Builder, weights: View, strip: View, length: Value, count: Value | None, fetches: Value, needed: View | None
 ) -> list[Value]:
     """The weighted sums of `length` rows of a strip, which has `count` channels."""
     lanes = k.target.lanes(FLOAT32)
@@ -170,7 +171,7 @@ def _weighted_sums(
             key = first + step
             with k.when(key < length) if step else nullcontext():
                 weight = weights.load(key)
-                with k.when(~weight.equals(0)) if skips_zeros else nullcontext():
+                with nullcontext() if needed is None else k.when(~needed.load(key).equals(0)):
                     for j, total in enumerate(sums):
                         value = strip.vector(key, j * lanes, count=lanes_left(count, j * lanes))
                         total.value = k.fma(weight, value, total.value)

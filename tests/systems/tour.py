@@ -237,6 +237,7 @@ def attention():
 def decoders():
     heads = {name: random(1, 2, 9, 8, seed=seed) for seed, name in enumerate("kv")} | {"q": random(1, 2, 1, 8)}
     check([node("MatMul", "q k")], heads | {"k": heads["k"].swapaxes(2, 3)})
+    check([node("MatMul", "q v")], heads | {"q": random(1, 2, 1, 9)})
     step = {name: random(1, 1, 16, seed=seed) for seed, name in enumerate("xab")}
     step |= {"last": np.int32([4]), "total": np.array(5, np.int32)}
     grouped = node(
@@ -244,9 +245,13 @@ def decoders():
     )
     check([grouped], heads | step, outputs="y keys")
     # Every target widens bfloat16, and these integers are too large for float16.
-    check([node("MatMul", "x w")], {"x": random(1, 512)}, {"w": np.rint(random(512, 64)) * 2**17})
+    for rows in (1, 40):
+        check([node("MatMul", "x w")], {"x": random(rows, 512)}, {"w": np.rint(random(512, 64)) * 2**17})
+    check([node("MatMul", "x w")], {"x": random(1, 512)}, {"w": np.float32(np.float16(random(512, 64)))})
     levels = {"w": np.uint8(abs(random(64, 16, 16)) * 50), "s": random(64, 16)}
-    check([node("com.microsoft.MatMulNBits", "x w s", K=512, N=64, block_size=32)], {"x": random(1, 512)}, levels)
+    product = [node("com.microsoft.MatMulNBits", "x w s", K=512, N=64, block_size=32)]
+    check(product, {"x": random(1, 512)}, levels)
+    check(product, {"x": random(1, 512)}, levels, tolerance=5e-5, precision="fast")
 
 
 def recurrent_layers():

@@ -128,6 +128,28 @@ class HiddenKeys(Operator, kind="HiddenKeys"):
         return out
 
 
+class TokenPositions(Operator, kind="TokenPositions"):
+    """The position of each of the numbered `tokens`. It is given as [batch, token], or as one number for the first."""
+
+    def infer(self, given: Spec, tokens: Spec) -> Spec:
+        dtype = common_type(INTEGERS, given, tokens)
+        if given.shape in ((), (1,)):
+            return Spec(dtype, tokens.shape)
+        if given.shape[1:] != tokens.shape:
+            raise InvalidArgumentError(
+                f"position_ids has shape {given.shape}, but must be one number, or have a column for each of the "
+                f"{tokens.shape[0]} tokens."
+            )
+        return Spec(dtype, given.shape)
+
+    def lower(self, site: Site, given: Array, tokens: Array) -> Array:
+        if given.rank == 2:
+            return given
+        out = site.output()
+        apply(site.planner, Formula.of("add", 2), [given, tokens], out)
+        return out
+
+
 class Rotate(Operator, kind="Rotate"):
     """A rotary embedding: it turns pairs of each head's channels by angles that depend on the token.
 
@@ -203,12 +225,13 @@ def _by_head(x: Array, depth: int) -> Array:
 class AppendToCache(Operator, kind="AppendToCache"):
     """A cache [batch, head, place, depth] with the `new` tokens from each item's start on, and zeros after them.
 
-    The result has the places of `past`, or `length` of them if that is more.
+    The result has the places of `past`, or `length` of them if that is more. `last_places` [batch, 1] says where each
+    item's tokens end, which must be within `length`.
     """
 
-    value_inputs = size_inputs = (2,)
+    value_inputs = size_inputs = (3,)
 
-    def infer(self, new: Spec, starts: Spec, length: Spec, past: Spec | None = None) -> Spec:
+    def infer(self, new: Spec, starts: Spec, last_places: Spec, length: Spec, past: Spec | None = None) -> Spec:
         batch, heads, _, depth = new.shape
         if past is not None and (past.rank != 4 or (*past.shape[:2], past.shape[3]) != (batch, heads, depth)):
             raise InvalidArgumentError(f"a past of shape {past.shape} does not fit new heads of shape {new.shape}.")
@@ -220,13 +243,25 @@ class AppendToCache(Operator, kind="AppendToCache"):
         places = total if past is None else maximum(total, past.shape[2])
         return Spec(common_type(FLOATS, new, past), (batch, heads, places, depth))
 
-    def lower(self, site: Site, new: Array, starts: Array, length: Array, past: Array | None = None) -> Array:
+    def lower(
+        self, site: Site, new: Array, starts: Array, last_places: Array, length: Array, past: Array | None = None
+    ) -> Array:
         planner = site.planner
         out = site.output()
         new = with_rows(planner, new)
         past = new.sliced(2, 0, 0) if past is None else with_rows(planner, past)
         rows = math.prod(out.shape[:3])
         each = planner.share(rows, 4 + 2 * typical(out.shape[3]) / planner.target.lanes(out.dtype))
-        kernel = planner.kernel(append_to_cache, out.dtype)
-        planner.call(kernel, ceil_div(rows, each), past=past, new=new, starts=starts, out=out, each=each)
+        (total,) = integers(Spec.of_array(length), "total_sequence_length")
+        planner.call(
+            planner.kernel(append_to_cache, out.dtype),
+            ceil_div(rows, each),
+            past=past,
+            new=new,
+            starts=starts,
+            last_places=last_places,
+            out=out,
+            total=total,
+            each=each,
+        )
         return out

@@ -97,6 +97,32 @@ def spans_of(shape: Shape, *lists: np.ndarray | None) -> dict[int, Span]:
     return spans
 
 
+class Crop(Operator, kind="Crop"):
+    """A rectangle of each image. Unlike a Slice, it must lie inside."""
+
+    border: Ints
+    """The pixels to drop on the left, top, right and bottom."""
+    size: Ints = ()
+    """The result's height and width. If they are given, the right and bottom borders follow from them."""
+
+    def infer(self, x: Spec) -> Spec:
+        if len(self.border) != 4 or len(self.size) not in (0, 2) or min(self.border + self.size) < 0:
+            raise InvalidArgumentError(f"border is {self.border} and scale {self.size}, not four sizes and two.")
+        if x.rank != 4:
+            raise InvalidArgumentError(f"its input has shape {x.shape}, but must have 4 axes.")
+        left, top, right, bottom = self.border
+        height, width = x.shape[2:]
+        rows, columns = self.size or (height - top - bottom, width - left - right)
+        if not (0 <= rows <= height - top and 0 <= columns <= width - left):
+            raise InvalidArgumentError(f"border {self.border} and scale {self.size} do not fit the shape {x.shape}.")
+        return Spec(x.dtype, (*x.shape[:2], rows, columns))
+
+    def lower(self, site: Site, x: Array) -> Array:
+        left, top = self.border[:2]
+        rows, columns = site.specs[0].shape[2:]
+        return x.sliced(2, top, top + rows).sliced(3, left, left + columns)
+
+
 class Split(Operator, kind="Split"):
     """Cuts an axis into parts. Without a list of sizes they are equal, but the last may be smaller if `uneven`."""
 

@@ -73,13 +73,26 @@ def test_grouped_attention_is_one_step_where_the_data_sets_its_length():
         ("q k v pk pv last total cos sin places bias", {"do_rotary": 1, "softcap": 2.0}),
         ("q k v pk pv last total _ _ _ _ sinks", {}),
         ("q k v pk pv last total", {"smooth_softmax": 1}),
-        ("q k v pk pv last total", {"causal": 0}),
+        ("q k v pk pv last total", {"causal": 0, "softcap": -2.0}),
     ],
 )
 def test_the_options_of_grouped_attention(inputs, attributes):
     feeds = step([12], 3, 9, depth=32)
     feeds |= {"packed": np.concatenate([feeds[name] for name in "qkv"], -1), "places": np.array([[30, 2, 7]])}
     check(grouped(inputs, **attributes), feeds | {"bias": random(1, 4, 3, 12)}, TABLES | {"sinks": random(4)}, CACHES)
+
+
+@pytest.mark.parametrize("inputs", ["", "places", "_ _ sinks"])
+def test_a_padded_prompt_has_the_positions_of_onnx_runtime(inputs):
+    feeds = step([6, 2], 6, 0) | {"places": np.array([[20, 3, 9, 1, 1, 0], [5, 6, 7, 8, 9, 10]])}
+    nodes = grouped(f"q k v pk pv last total cos sin {inputs}", do_rotary=1)
+    check(nodes, feeds, TABLES | {"sinks": random(4)}, CACHES)
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_layer_that_shares_a_cache_brings_no_keys(tokens):
+    feeds = step([9], tokens, 9) | dict.fromkeys("kv", random(1, 0, 32))
+    check(grouped("q k v pk pv last total cos sin", do_rotary=1), feeds, TABLES, CACHES)
 
 
 @pytest.mark.parametrize("which", [1, 2])
@@ -109,8 +122,9 @@ def test_padding_and_unused_places_reach_no_result(tokens):
     assert_close(model.run(feeds)["y"][1:, :1], expected)
 
 
-def test_a_length_beyond_the_cache_is_an_error():
-    feeds = step([9], 1, 4)
+@pytest.mark.parametrize(("places", "last"), [(4, 8), (30, 9), (30, -1)], ids=["cache", "total", "negative"])
+def test_a_length_outside_the_cache_or_the_total_is_an_error(places, last):
+    feeds = step([9], 1, places) | {"last": np.int32([last])}
     with pytest.raises(tw.InvalidArgumentError, match="GroupQueryAttention|out of range"):
         load(grouped(), feeds).run(feeds)
 
@@ -119,6 +133,7 @@ def test_a_length_beyond_the_cache_is_an_error():
     ("shape", "places", "attributes"),
     [
         ((2, 3, 48), [5], {}),
+        ((2, 3, 48), 5, {}),
         ((2, 4, 3, 16), [[1, 9, 4], [0, 1, 39]], {"interleaved": 1}),
         ((2, 1, 48), [[7], [3]], {"num_heads": 2, "rotary_embedding_dim": 16}),
     ],
@@ -126,6 +141,23 @@ def test_a_length_beyond_the_cache_is_an_error():
 def test_rotary_embedding(shape, places, attributes):
     feeds = {"x": random(*shape), "places": np.array(places)}
     check(microsoft("RotaryEmbedding", "x places cos sin", **attributes), feeds, TABLES)
+
+
+@pytest.mark.parametrize("places", [[5, 6, 7], [[5]]])
+def test_positions_that_are_neither_an_offset_nor_one_for_each_token_are_refused(places):
+    with pytest.raises(tw.InvalidArgumentError, match="position_ids has shape"):
+        run(
+            microsoft("RotaryEmbedding", "x places cos sin"),
+            {"x": random(1, 3, 16), "places": np.array(places)},
+            TABLES,
+        )
+
+
+@pytest.mark.parametrize("wrong", [{"state": random(1, 3, 1)}, {"w": random(1, 1, 3)}])
+def test_a_causal_convolution_broadcasts_neither_its_state_nor_its_weights(wrong):
+    feeds = {"x": random(1, 3, 4), "w": random(3, 1, 3), "state": random(1, 3, 2)} | wrong
+    with pytest.raises(tw.InvalidArgumentError, match="cannot take the shape"):
+        run([node("CausalConvWithState", "x w _ state", "y next")], feeds, opset=29)
 
 
 def test_packed_inputs_of_multi_head_attention():
@@ -196,6 +228,12 @@ def test_retired_ops(kind, inputs, attributes):
     check(
         [node(kind, inputs, **attributes)], {"x": random(2, 3, 4, 5)}, {"one": [1], "three": [3], "axis": [2]}, opset=8
     )
+
+
+@pytest.mark.parametrize("attributes", [{"border": [0, 0, 0, 5]}, {"border": [1, 1, 0, 0], "scale": [4, 2]}])
+def test_a_crop_must_lie_inside_the_image(attributes):
+    with pytest.raises(tw.InvalidArgumentError, match="do not fit"):
+        run([node("Crop", "x", **attributes)], {"x": random(2, 3, 4, 5)}, opset=8)
 
 
 @pytest.mark.parametrize(

@@ -39,13 +39,18 @@ def _causal_convolution(node: OnnxNode) -> list[LogicalTensor]:
     length = node.size(x, 2)
     history = node.op("Multiply", node.op("Subtract", node.size(weights, 2), node.integer(1)), node.integer(dilation))
     state_shape = node.op("Concat", node.op("Shape", x, end=2), node.unsqueezed(history, 0), axis=0)
-    # Expand also refuses a state of another length.
-    state = node.op("Expand", state or node.op("CastLike", node.integer(0), x), state_shape)
+    # Each Reshape refuses an input of another size, which would be broadcast.
+    if state:
+        state = node.op("Reshape", state, state_shape, special_zero=False)
+    else:
+        state = node.op("Expand", node.op("CastLike", node.integer(0), x), state_shape)
     samples = node.op("Concat", state, x, axis=2)
 
     taps = node.op("Range", node.integer(0), node.op("Add", history, node.integer(1)), node.integer(dilation))
     places = node.op("Add", node.unsqueezed(taps, 1), node.op("Range", node.integer(0), length, node.integer(1)))
-    by_tap = node.op("StaticTranspose", weights, order=(0, 2, 1))
+    channels = node.op("Shape", x, start=1, end=2)
+    by_tap_shape = node.op("Concat", channels, node.op("Shape", taps), node.integer([1]), axis=0)
+    by_tap = node.op("Reshape", weights, by_tap_shape, special_zero=False)
     terms = node.op("Multiply", node.op("Gather", samples, places, axis=2), by_tap)
     result = node.op("ReduceSum", terms, axes=[2], keep_dims=False)
     result = node.op("Add", result, node.unsqueezed(bias, 1)) if bias else result

@@ -29,10 +29,7 @@ def _rotary_embedding(node: OnnxNode) -> LogicalTensor:
         raise UnsupportedError(f"scale is {scale}, but only 1 is supported. Scale the tables of angles instead.")
     rotated = node.get("rotary_embedding_dim", int, 0)
     heads = node.get("num_heads", int, 0)
-    # Positions of rank 1 are one number: the position of the first token.
-    is_offset = node.op("Equal", node.op("Size", node.op("Shape", given)), node.integer(1))
-    tokens = node.op("Range", node.integer(0), node.size(x, -2), node.integer(1))
-    places = node.op("Add", given, node.op("Select", is_offset, tokens, node.integer(0)))
+    places = node.op("TokenPositions", given, _token_numbers(node, x))
     tables = [node.op("Gather", table, places) for table in (cosines, sines)]
     interleaved = node.get("interleaved", int, 0) != 0
     # Unless only a part of each head turns, ONNX Runtime takes the size of a head from the tables.
@@ -41,7 +38,8 @@ def _rotary_embedding(node: OnnxNode) -> LogicalTensor:
 
 def _grouped_attention(node: OnnxNode) -> list[LogicalTensor]:
     """Each item of the batch has its own length. Its new tokens are the last, except in a prompt that is padded."""
-    past_keys, past_values, last_places, total, cosines, sines, places, score_bias = map(node.input, range(3, 11))
+    past_keys, past_values, last_places, total = map(node.input, range(3, 7))
+    score_bias = node.input(10)
     _refuse_special_caches(node)
     heads = _normalised(node, _split_heads(node))
     # Every shape follows from this one tensor. If the data sets it, the attention then still lies in one unit.
@@ -49,24 +47,18 @@ def _grouped_attention(node: OnnxNode) -> list[LogicalTensor]:
     last_place = node.op(
         "StaticReshape", node.op("TypeCast", last_places, output_type=INT64), shape=(-1, 1), special_zero=False
     )
-    tokens = node.op("Range", node.integer(0), node.size(heads.queries, 2), node.integer(1))
-    query_places = node.op("Add", _first_place(node, last_place, heads.queries), tokens)
+    query_places = node.op("Add", _first_place(node, last_place, heads.queries), _token_numbers(node, heads.queries))
     if node.get("do_rotary", int, 0):
-        interleaved = node.get("rotary_interleaved", int, 0) != 0
-        # Padding may lie past the tables' end.
-        places = places or node.op("Minimum", query_places, last_place)
-        tables = [node.op("Gather", table, places) for table in (cosines, sines)]
-        queries, keys = (node.op("Rotate", x, *tables, rotated=None, interleaved=interleaved) for x in heads[:2])
-        heads = Heads(queries, keys, heads.values)
+        heads = _rotated(node, heads, _rotary_positions(node, heads.queries, query_places, longest))
 
     starts = node.op("Squeeze", _first_place(node, last_place, heads.keys), node.integer([1]))
     present = [
-        node.op("AppendToCache", new, starts, longest, past)
+        node.op("AppendToCache", new, starts, last_place, longest, past)
         for new, past in ((heads.keys, past_keys), (heads.values, past_values))
     ]
     keys, values = (_for_each_query_head(node, first_tokens(node, cache, longest)) for cache in present)
     scores = scaled_scores(node, heads.queries, keys)
-    if cap := node.get("softcap", float, 0.0):
+    if (cap := node.get("softcap", float, 0.0)) > 0:
         scores = node.op("Linear", node.op("Tanh", node.op("Linear", scores, alpha=1 / cap)), alpha=cap)
     if score_bias:
         scores = node.op("Add", scores, first_tokens(node, score_bias, longest, axis=3))
@@ -115,6 +107,38 @@ def _normalised(node: OnnxNode, heads: Heads) -> Heads:
 
     queries = normalised(heads.queries, node.input(14), "q_norm_epsilon")
     return Heads(queries, normalised(heads.keys, node.input(15), "k_norm_epsilon"), heads.values)
+
+
+def _token_numbers(node: OnnxNode, x: Given) -> LogicalTensor:
+    return node.op("Range", node.integer(0), node.size(x, -2), node.integer(1))
+
+
+def _rotary_positions(
+    node: OnnxNode, queries: LogicalTensor, query_places: LogicalTensor, longest: LogicalTensor
+) -> LogicalTensor:
+    """Each new token's row in the tables of angles, as [batch, token]."""
+    total = node.op("TypeCast", longest, output_type=INT64)
+    given = node.input(9)
+    if given is None:
+        # Padding may lie past the tables' end.
+        return node.op("Minimum", query_places, node.op("Subtract", total, node.integer(1)))
+    if node.input(16):
+        return given
+    # The op says that a first prompt counts up from the first of the given positions, and ignores the others.
+    first = node.op("Gather", node.op("Flatten", given, axis=0), node.integer(0), axis=1)
+    is_first_prompt = node.op("Equal", total, node.size(queries, 2))
+    return node.op("Select", is_first_prompt, node.op("Add", first, _token_numbers(node, queries)), given)
+
+
+def _rotated(node: OnnxNode, heads: Heads, places: LogicalTensor) -> Heads:
+    """The heads with a rotary embedding of their queries and keys. A layer that shares a cache brings no keys."""
+    interleaved = node.get("rotary_interleaved", int, 0) != 0
+    tables = [node.op("Gather", node.input(number), places) for number in (7, 8)]
+    key_count = node.unsqueezed(node.size(heads.keys, 2), 0)
+    key_tables = [first_tokens(node, table, key_count, axis=1) for table in tables]
+    queries = node.op("Rotate", heads.queries, *tables, rotated=None, interleaved=interleaved)
+    keys = node.op("Rotate", heads.keys, *key_tables, rotated=None, interleaved=interleaved)
+    return Heads(queries, keys, heads.values)
 
 
 def _first_place(node: OnnxNode, last_place: LogicalTensor, new: LogicalTensor) -> LogicalTensor:

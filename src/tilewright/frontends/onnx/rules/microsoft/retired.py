@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from tilewright.errors import InvalidArgumentError
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.rules.rule import Rule, same_as
 from tilewright.logical_tensor import LogicalTensor
@@ -27,22 +26,7 @@ def _image_scaler(node: OnnxNode) -> LogicalTensor:
 
 
 def _crop(node: OnnxNode) -> LogicalTensor:
-    """`border` is the left, top, right and bottom. `scale`, if it is given, is the result's height and width."""
-    size = node.get("scale", tuple, ())
-    border = node.get("border", tuple)
-    if len(border) != 4 or len(size) not in (0, 2) or not all(type(n) is int and n >= 0 for n in (*border, *size)):
-        raise InvalidArgumentError(f"border is {border} and scale {size}, but they must be four sizes and two.")
-    left, top, right, bottom = border
-    x = node.input(0)
-    starts = node.integer([top, left])
-    if size:
-        ends = node.op("Add", starts, node.integer(size))
-    else:
-        ends = node.op("Subtract", node.op("Shape", x, start=2), node.integer([bottom, right]))
-    cropped = node.op("Slice", x, starts, ends, node.integer([2, 3]))
-    # A Slice would only stop at the image's edge, so a Reshape refuses a crop that passes it.
-    shape = node.op("Concat", node.op("Shape", x, end=2), node.op("Subtract", ends, starts), axis=0)
-    return node.op("Reshape", cropped, shape, special_zero=False)
+    return node.op("Crop", *node.inputs, border=node.get("border", tuple), size=node.get("scale", tuple, ()))
 
 
 RULES: dict[str, Rule] = {

@@ -252,7 +252,7 @@ def main(
             calls = case()
             differences.append(difference(calls))
             with scipy.fft.set_workers(threads):
-                ours, *times = time_in_turns(list(calls.values()), seconds)
+                ours, *times = time_in_turns(list(calls.values()), seconds, pauses=threads > 1)
             theirs, peer = min(zip(times, list(calls)[1:]))
             figures = [f"{ours * 1e3:.3g}", f"{theirs * 1e3:.3g}", f"{theirs / ours:.2f}", f"{differences[-1]:.0e}"]
             rows.append([f"{family}: {title}", peer, *figures])

@@ -105,7 +105,7 @@ def main(
     rows: dict[str, list[str]] = {}
     for count in threads:
         for name, calls in (each for part in parts if part in makers for each in makers[part](count)):
-            ours, theirs = time_in_turns(calls, seconds)
+            ours, theirs = time_in_turns(calls, seconds, pauses=count > 1)
             rows.setdefault(name, [name]).extend([f"{ours * 1e3:.3g}", f"{theirs / ours:.2f}"])
     if rows:
         header = [title for count in threads for title in (f"Threads: {count} (ms)", f"Ratio at {count}")]

@@ -41,7 +41,7 @@ def main(
         for count in (threads or [1, 2]) if shapes and name in (family or FAMILIES) else ():
             ratios = []
             for shape in shapes:
-                times = time_in_turns(checked_calls(shape, count), seconds, has_peers=count > 1)
+                times = time_in_turns(checked_calls(shape, count), seconds, pauses=count > 1)
                 ours, theirs = np.reshape(times, (2, len(GRADIENTS)))
                 ratios.append([*theirs / ours, theirs.sum() / ours.sum()])
                 warn(f"{shape}, threads={count}: {', '.join(f'{each:.2f}' for each in ratios[-1])}")

@@ -95,7 +95,7 @@ def gain(quantised: tw.Model, original: tw.Model, feeds: Feeds, seconds: float) 
     calls = [partial(model.run, feeds) for model in (quantised, original)]
     for call in calls:
         call()
-    ours, floats = time_in_turns(calls, seconds, has_peers=False)
+    ours, floats = time_in_turns(calls, seconds, pauses=False)
     return [f"{ours * 1e3:.2f}", f"{floats * 1e3:.2f}", f"{floats / ours:.2f}"]
 
 

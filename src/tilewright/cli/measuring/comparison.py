@@ -129,7 +129,7 @@ def compare(
     engines = [ours, *peers]
     if other_precision is not None:
         engines.append(tilewright_engine(other_precision, feeds))
-    times = time_in_turns([engine.run for engine in engines], seconds)
+    times = time_in_turns([engine.run for engine in engines], seconds, pauses=model.threads > 1)
 
     def aligned(theirs: Iterable[Any]) -> list[np.ndarray]:
         return _tensors(theirs) if align is None else align(our_outputs, _tensors(theirs))
@@ -161,14 +161,17 @@ def time_alone(call: Callable[[], object], seconds: float, why: str, precision: 
     return Comparison(ours, [], dict.fromkeys(PEERS, why))
 
 
-def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float, *, has_peers: bool = True) -> list[float]:
-    """The median time of each call, from about `seconds` of it, spread over several rounds."""
+def time_in_turns(calls: Sequence[Callable[[], object]], seconds: float, *, pauses: bool = True) -> list[float]:
+    """The median time of each call, from about `seconds` of it, spread over several rounds.
+
+    `pauses` lets the last engine's workers stop spinning before each turn. On one thread there are none.
+    """
     samples: list[list[float]] = [[] for _ in calls]
     rounds = max(LEAST_ROUNDS, round(min(seconds / _TURN_SECONDS, MOST_ROUNDS)))
     for number in range(1, rounds + 1):
         with progress.activity(f"timing, round {number} of {rounds}"):
             for call, times in zip(calls, samples):
-                time.sleep(PAUSE_SECONDS if has_peers else 0)
+                time.sleep(PAUSE_SECONDS if pauses else 0)
                 times += _time_turn(call, seconds / rounds)
     return [statistics.median(times) for times in samples]
 

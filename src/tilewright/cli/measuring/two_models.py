@@ -32,7 +32,7 @@ class Candidate:
 
     def times_beside(self, reference: tw.Model, feeds: Feeds) -> "Times":
         calls = partial(reference.run, feeds), partial(self._model.run, self._own_feeds(feeds))
-        return Times(*time_in_turns(calls, _TIMED_SECONDS, has_peers=False))
+        return Times(*time_in_turns(calls, _TIMED_SECONDS, pauses=False))
 
     def _own_feeds(self, feeds: Feeds) -> Feeds:
         return {self._inputs[name]: x for name, x in feeds.items()}

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 
+import tilewright as tw
 from tests.torch.checks import assert_same, compiled, torch
 from tilewright.torch.recording import recording
 from zoo.torch_models import InvertedResidual, Residual, UNet, conv_norm, seeded
@@ -158,10 +159,52 @@ def test_a_graph_may_be_kept_for_a_second_backward_pass():
     assert_same(torch.autograd.grad(loss, x), expected)
 
 
-def test_checkpointed_layers():
-    class Checkpointed(nn.Sequential):
-        def forward(self, x):
-            return checkpoint(super().forward, x, use_reentrant=False)
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
 
+
+def test_checkpointed_layers():
     layers = nn.Conv2d(16, 16, 3), nn.ReLU6(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(144, 4)
     assert count(check(Checkpointed(*layers), torch.randn(2, 16, 8, 8)), "ConvolutionBackwardWeights") == 1
+
+
+def test_checkpointed_norms_update_their_statistics_once_and_dropout_repeats_its_mask():
+    instance_norm = nn.InstanceNorm2d(16, track_running_stats=True)
+    model = seeded(Checkpointed(conv_norm(16, 16, 3), nn.ReLU(), nn.Dropout(), instance_norm)).train()
+    twin = nn.Sequential(*copy.deepcopy(model))
+    x = torch.randn(2, 16, 8, 8, requires_grad=True)
+    results = []
+    for each, module in [(compiled(model), model), (twin, twin)]:
+        torch.manual_seed(1)
+        results.append([step(each, x), module[0][0].weight.grad, module.state_dict()])
+    assert_same(*results)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: (2 * x).tanh() + 1, lambda x: (2 * x).tanh().view(-1)[1:], lambda x: x.mul_(2).tanh_()],
+    ids=["plain", "view", "in place"],
+)
+def test_a_second_derivative_is_refused_even_where_no_input_is_saved(function):
+    x = torch.randn(4, 16, requires_grad=True)
+    fast = compiled(function)
+    with pytest.raises(tw.UnsupportedError, match="create_graph=True"):
+        torch.autograd.grad(fast(x * 1).sum(), x, create_graph=True)
+    with torch.compiler.set_stance("force_eager"):
+        hessians = [torch.autograd.functional.hessian(lambda x, f=f: f(x * 1).sum(), x) for f in (fast, function)]
+    assert_same(*hessians)
+
+
+def test_batched_upstream_gradients_and_their_tangents():
+    model = nn.Sequential(nn.Conv2d(16, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(144, 4))
+    x, upstream = torch.randn(2, 16, 8, 8, requires_grad=True), torch.randn(3, 2, 4)
+    forward_ad = torch.autograd.forward_ad
+
+    def gradients(y):
+        batched = torch.autograd.grad(y, x, upstream, is_grads_batched=True, retain_graph=True)
+        with forward_ad.dual_level():
+            (dual,) = torch.autograd.grad(y, x, forward_ad.make_dual(upstream[0], upstream[1]))
+            return batched, forward_ad.unpack_dual(dual).tangent
+
+    assert_same(gradients(compiled(model)(x)), gradients(model(x)))

@@ -18,6 +18,7 @@ from torch.autograd import forward_ad
 from tilewright.frontends.torch.formats import keep_formats
 from tilewright.frontends.torch.interpolation import keep_interpolations
 from tilewright.frontends.torch.saved_tensors import split_step
+from tilewright.torch.backward import call_once_differentiable, with_pytorch_fallback
 from tilewright.torch.options import Options, checked_options
 from tilewright.torch.recording import pytorch_step, recorded_steps
 from tilewright.torch.recycling import recycler
@@ -74,7 +75,7 @@ class Backend:
             keep_inference_input_mutations=False,
         )
         try:
-            return trace(module, inputs)
+            return partial(call_once_differentiable, trace(module, inputs))
         except Exception as error:
             # Dynamo steers itself by its own exceptions, and a fault in our translation must not be hidden.
             if compilers.has_begun or isinstance(error, TorchDynamoException):
@@ -140,4 +141,5 @@ class _Compilers:
         (gradients,) = module.graph.output_node().args
         assert isinstance(gradients, list | tuple)
         saved = module.graph.find_nodes(op="placeholder")
-        return make_boxed_func(StitchedGraph(module, self._options, self._arenas, returned=len(gradients), saved=saved))
+        stitched = StitchedGraph(module, self._options, self._arenas, returned=len(gradients), saved=saved)
+        return make_boxed_func(with_pytorch_fallback(stitched, module))

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch.partitioners import default_partition
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch._functorch.partitioners import default_partition, must_recompute
 
 aten = torch.ops.aten
 
@@ -32,6 +33,7 @@ def split_step(joint: fx.GraphModule, inputs: Any, **keywords: Any) -> tuple[fx.
         _drop_indices(node)
         _read_clamped_result(node)
         _repeat_views(graph, node)
+    _copy_changed_inputs(graph)
     joint.recompile()
     return default_partition(joint, inputs, **keywords)
 
@@ -102,6 +104,19 @@ def _repeat_views(graph: fx.Graph, node: fx.Node) -> None:
             _repeat_views(graph, repeated)
 
 
+def _copy_changed_inputs(graph: fx.Graph) -> None:
+    """Checkpointed layers run again after the forward pass has changed its inputs, such as running statistics."""
+    outputs = graph.output_node().meta["desc"]
+    changed = {output.mutated_input for output in outputs if isinstance(output, InputMutationAOTOutput)}
+    for given in graph.find_nodes(op="placeholder"):
+        if given.meta["desc"] in changed:
+            for user in list(filter(must_recompute, given.users)):
+                with graph.inserting_before(user):
+                    copied = graph.call_function(aten.clone.default, (given,))
+                copied.meta.update(val=given.meta["val"], partitioner_tag="is_forward")
+                user.replace_input_with(given, copied)
+
+
 def _max_pool_backward(
     dy: torch.Tensor,
     x: torch.Tensor,
@@ -119,6 +134,6 @@ def _max_pool_backward(
     return dx
 
 
-torch.library.custom_op("tilewright::max_pool_backward", _max_pool_backward, mutates_args=()).register_fake(
-    _max_pool_backward
-)
+# As a composite of torch's own ops, it passes batches and tangents on.
+torch.library.define("tilewright::max_pool_backward", torch.library.infer_schema(_max_pool_backward, mutates_args=()))
+torch.library.impl("tilewright::max_pool_backward", "CompositeImplicitAutograd", _max_pool_backward)

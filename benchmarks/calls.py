@@ -1,6 +1,7 @@
 """Time each public function on small and large inputs, against the faster of torch and SciPy."""
 
 import os
+import statistics
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -247,6 +248,7 @@ def main(
     use_threads(threads)
     rows = []
     differences = []
+    ratios: dict[str, dict[str, float]] = {}
     for family in families or FAMILIES:
         for title, case in FAMILIES[family].items():
             calls = case()
@@ -254,10 +256,22 @@ def main(
             with scipy.fft.set_workers(threads):
                 ours, *times = time_in_turns(list(calls.values()), seconds, pauses=threads > 1)
             theirs, peer = min(zip(times, list(calls)[1:]))
+            ratios.setdefault(family, {})[title] = theirs / ours
             figures = [f"{ours * 1e3:.3g}", f"{theirs * 1e3:.3g}", f"{theirs / ours:.2f}", f"{differences[-1]:.0e}"]
             rows.append([f"{family}: {title}", peer, *figures])
     yield f"Threads: {threads}"
-    yield Table(["Call", "Faster peer", "Tilewright (ms)", "Peer (ms)", "Ratio", "Difference"], rows, "calls")
+    yield Table(["Call", "Faster peer", "Tilewright (ms)", "Peer (ms)", "Ratio", "Difference"], rows)
+    summary = [
+        [
+            family,
+            str(len(each)),
+            f"{statistics.geometric_mean(each.values()):.2f}",
+            f"{min(each.values()):.2f}",
+            min(each, key=each.get),
+        ]
+        for family, each in ratios.items()
+    ]
+    yield Table(["Family", "Calls", "Geometric mean", "Worst", "The worst call"], summary, "calls")
     if not all(each <= TOLERANCE for each in differences):
         raise typer.Exit(1)
 

@@ -102,7 +102,9 @@ def measure(name: str, threads: int, seconds: float) -> tuple[float, float, floa
     outputs = list(model.run(feeds).values())
     expected = session.run(None, feeds)
     difference = largest_difference(outputs, expected)
-    ours, theirs = time_in_turns([partial(model.run, feeds), partial(session.run, None, feeds)], seconds, pauses=False)
+    ours, theirs = time_in_turns(
+        [partial(model.run, feeds), partial(session.run, None, feeds)], seconds, pauses=threads > 1
+    )
     return ours, theirs, difference.relative
 
 

@@ -23,6 +23,10 @@ CONSTANTS = {
     "bias": random(4),
     "dense": np.linalg.qr(random(4, 4))[0].reshape(4, 4, 1, 1),
     "one_zero_filter": random(4, 4, 1, 1) * np.float32([0, 1, 1, 1]).reshape(4, 1, 1, 1),
+    "columns": np.arange(4).reshape(4, 1),
+    "zeros": np.zeros((4, 1), np.int64),
+    "four": np.int64([4]),
+    "grid": np.int64([4, 1]),
 }
 # Each block reads `in` and writes `out`. Its own tensors start with "_".
 BLOCKS = {
@@ -41,6 +45,14 @@ BLOCKS = {
     "pointwise layers": [("Conv", "in dense", "out", {})],
     "branches of one input": [("Conv", "x dense", "_c", {}), ("Add", "_c in", "out", {})],
     "attention": [("MatMul", "in in", "_s", {}), ("Softmax", "_s", "_p", {}), ("MatMul", "_p x0", "out", {})],
+    "assignments to a row": [
+        ("ArgMax", "in", "_a", {}),
+        ("ReduceMax", "_a", "_m", {"keepdims": 0}),
+        ("Expand", "_m four", "_e", {}),
+        ("Reshape", "_e grid", "_p", {}),
+        ("Concat", "zeros _p zeros columns", "_i", {"axis": -1}),
+        ("ScatterND", "in _i bias", "out", {}),
+    ],
 }
 
 

@@ -15,6 +15,7 @@ from tilewright.compiler.shaped_passes.pointwise import (
     project_before_resizing,
 )
 from tilewright.compiler.shaped_passes.quantise_in_stems import quantise_in_stems
+from tilewright.compiler.shaped_passes.scatter_whole_rows import scatter_whole_rows
 from tilewright.compiler.shaped_passes.share_keys import share_keys
 from tilewright.compiler.shaped_passes.views import hoist_above_views, skip_identities
 from tilewright.ops.operator import Spec
@@ -24,6 +25,7 @@ __all__ = ["Derived", "specialise"]
 
 PASSES = (
     skip_identities,
+    scatter_whole_rows,
     project_before_resizing,
     merge_products,
     gate_weights,

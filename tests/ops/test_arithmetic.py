@@ -162,3 +162,11 @@ def test_shape_arithmetic_leaves_nothing_to_run():
 def test_a_refusal_names_the_cause(op, constant, cause):
     with pytest.raises(tw.Error, match=cause):
         run([op], {"x": random(2, 3)}, {"c": constant}, opset=21)
+
+
+@pytest.mark.parametrize("keepdims", [0, 1])
+@pytest.mark.parametrize("kind", ["Max", "Min", "Sum"])
+def test_a_reduction_of_a_broadcast_tensor(kind, keepdims):
+    feeds = {"x": np.broadcast_to(random(1, 5, 1, 3), (4, 5, 6, 3))}
+    for axes in ([0], [1], [2, 3], [0, 1, 2, 3]):
+        check([node(f"Reduce{kind}", "x axes", keepdims=keepdims)], feeds, {"axes": axes})

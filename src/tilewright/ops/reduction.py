@@ -16,12 +16,21 @@ from tilewright.ops.operator import Operator, Site, Spec, internal
 from tilewright.routines.reduce import computed, locate, log_sum_exp, reduce, scan, value_range
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
+from tilewright.sizes.size import always_equal
 
 _UFUNCS: dict[str, np.ufunc] = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
 
 
 def _without(shape: Shape, axes: Shape, keep_dims: bool) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keep_dims or axis not in axes)
+
+
+def _without_repeats(x: Array) -> Array:
+    """`x`, cut to one position on each axis that is broadcast, as in an attention's mask of zeros."""
+    for axis in range(x.rank):
+        if always_equal(x.strides[axis], 0) and x.shape[axis] > 1:
+            x = x.sliced(axis, 0, 1)
+    return x
 
 
 class Reduction(Operator):
@@ -58,6 +67,10 @@ class Reduction(Operator):
     def lower(self, site: Site, x: Array, axes: Array | None = None) -> Array:
         planner = site.planner
         reduced = self.reduced(x.shape, None if axes is None else Spec.of(axes.numpy()))
+        if self.function in ("maximum", "minimum"):
+            distinct = _without_repeats(x)
+            extremes = self.lower_total(planner, distinct, reduced)
+            return extremes.view(_without(distinct.shape, reduced, self.keep_dims)).broadcast(site.specs[0].shape)
         if self.needs_floats(x.dtype):
             total = self.lower_total(planner, computed(planner, Formula.of("cast", 1, FLOAT64), x), reduced)
             return computed(planner, Formula.of("cast", 1, x.dtype), total).view(site.specs[0].shape)

@@ -76,6 +76,13 @@ def test_the_scores_take_no_memory_and_the_bits_do_not_follow_the_threads():
     assert 0 < sum(step.bytes_moved for step in reported) < 600 * 500 * 4
 
 
+def test_onnx_s_own_op_writes_no_mask_where_it_is_given_none():
+    feeds = {name: random(1, 2, 600, 8, seed=seed) for seed, name in enumerate("qkv")}
+    model = check([node("Attention", "q k v")], feeds, opset=23)
+    reported = model._runner.traced(list(feeds.values()), {})[1]
+    assert 0 < sum(step.bytes_moved for step in reported) < 600 * 600
+
+
 SPELLINGS = {
     "scaled queries and keys": [
         SCORES[0],

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.graph.building import assert_close, call, compiled_from, f32
-from tests.models import check, check_each, node, run, steps
+from tests.models import check, check_each, load, node, run, steps
 from tests.reference import random
 from tilewright.convolution import band_choice
 from tilewright.graph import Op
@@ -223,3 +223,12 @@ def test_random_chains_of_views_between_elementwise_ops(seed):
     nodes.append(node("Concat", "other t7", axis=axis))
     y = run(nodes, {"x": x}, constants | {"other": -expected}, fixed=bool(seed % 2))
     np.testing.assert_array_equal(y, np.concatenate([-expected, expected], axis))
+
+
+def test_only_a_cast_that_changes_nothing_is_dropped():
+    nodes = [node("Cast", "x", "same", to=1), node("Softmax", "same", "p"), node("Cast", "p", "half", to=10)]
+    feeds = {"x": random(3, 19)}
+    model = load([*nodes, node("Cast", "half", to=1)], feeds)
+    y = model(feeds["x"])
+    np.testing.assert_array_equal(y, np.float16(y))
+    assert steps(model, feeds["x"])[0].startswith("SoftMax")

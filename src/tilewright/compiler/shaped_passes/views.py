@@ -7,6 +7,7 @@ from tilewright.compiler.editor import Editor
 from tilewright.compiler.inference import as_seen_by
 from tilewright.compiler.program import Node
 from tilewright.compiler.shape_arithmetic import unless_settled
+from tilewright.ops.casts import TypeCast
 from tilewright.ops.checks import inverse, permuted
 from tilewright.ops.elementwise import Binary, Elementwise, Unary
 from tilewright.ops.matmul import MatMul
@@ -23,15 +24,21 @@ _MOST_VIEWS = 8
 
 
 def skip_identities(editor: Editor) -> None:
-    """Drop each reshape or resize that changes nothing. Exporters write them, because they serve other shapes."""
+    """Drop each reshape, resize or cast that changes nothing. Models have them to serve other shapes and types."""
     outputs = set(editor.outputs)
-    for node in editor.visit(Reshaping | Resizing):
-        x = node.reads[0]
+    for node in editor.visit(Reshaping | Resizing | TypeCast):
         result = node.outputs[0]
-        if result in outputs or not is_same_shape(editor.specs[x].shape, editor.specs[result].shape):
-            continue
-        if isinstance(node.operator, Reshaping) or all(each.is_identity for each in stretches(editor, node).values()):
-            editor.replace_uses(result, x)
+        if result not in outputs and _is_identity(editor, node):
+            editor.replace_uses(result, node.reads[0])
+
+
+def _is_identity(editor: Editor, node: Node) -> bool:
+    x = editor.specs[node.reads[0]]
+    if isinstance(node.operator, TypeCast):
+        return bool(node.operator.output_type == x.dtype)
+    if not is_same_shape(x.shape, editor.specs[node.outputs[0]].shape):
+        return False
+    return isinstance(node.operator, Reshaping) or all(each.is_identity for each in stretches(editor, node).values())
 
 
 def hoist_above_views(editor: Editor) -> None:

@@ -58,6 +58,29 @@ def test_a_replay_outlives_its_plans():
     assert np.array_equal(tw.conv(x, WEIGHT), first)
 
 
+def test_a_replay_sees_edits_in_place(full_runs):
+    x = random(1, 4, 7, 9)
+    weight = WEIGHT.copy()
+    bias = random(4)
+    padding = [1, 2]
+    for _ in range(3):
+        assert_close(tw.conv(x, weight, bias, padding=padding), conv(x, weight, bias, padding=padding))
+        weight[1] *= -2
+        bias += 1
+    assert len(full_runs) == 1
+    padding[0] = 0
+    assert_close(tw.conv(x, weight, bias, padding=padding), conv(x, weight, bias, padding=padding))
+
+
+@pytest.mark.parametrize("variable", ["TILEWRIGHT_ISA", "TILEWRIGHT_THREADS"])
+def test_a_replay_sees_the_environment(monkeypatch, variable):
+    x = random(1, 4, 8, 8)
+    tw.conv(x, WEIGHT)
+    monkeypatch.setenv(variable, "nonsense")
+    with pytest.raises(tw.InvalidArgumentError, match=variable):
+        tw.conv(x, WEIGHT)
+
+
 def test_replays_on_several_threads():
     inputs = [random(1, 4, 8, 8 + seed % 2, seed=seed) for seed in range(8)]
     expected = [tw.conv(x, WEIGHT) for x in inputs]

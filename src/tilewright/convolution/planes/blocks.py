@@ -4,7 +4,6 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import fields
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from tilewright.convolution.algorithm import Cost, NotApplicable, Operands
 from tilewright.convolution.geometry import Window
 from tilewright.convolution.planar import OnPlanes, flattened, shuffled_stride
 from tilewright.convolution.problem import Problem
+from tilewright.convolution.shared_tables import shared_table
 from tilewright.jit import INT64, Target
 from tilewright.kernels.convolution.planes.blocks import BlockOptions
 from tilewright.kernels.convolution.planes.copying import RANK
@@ -129,11 +129,13 @@ class InBlocks(OnPlanes):
         window = self.window
         weight_strides = tuple(map(int, weights.strides[1:-1]))
         table = _table(self._taps, window.dilations, window.strides, self.phases, padded_shape, weight_strides)
-        return {"weights": weights, "table": table, "unbroken": MOST_UNBROKEN_TERMS}
+        return {"weights": weights, "table": Array.of(table), "unbroken": MOST_UNBROKEN_TERMS}
 
 
-@lru_cache(maxsize=64)
-def _table(taps: Shape, dilations: Shape, strides: Shape, phases: Shape, padded: Shape, weight_strides: Shape) -> Array:
+@shared_table
+def _table(
+    taps: Shape, dilations: Shape, strides: Shape, phases: Shape, padded: Shape, weight_strides: Shape
+) -> np.ndarray:
     """[term, (offset of its input, offset of its weight)], in the order of `direct`: by tap, and then by channel."""
     channels = padded[0] // math.prod(phases)
     *tap, channel = np.ogrid[tuple(map(slice, (*taps, channels)))]
@@ -141,7 +143,7 @@ def _table(taps: Shape, dilations: Shape, strides: Shape, phases: Shape, padded:
     input_strides = dense_strides((channels, *phases, *padded[1:]))
     inputs = sum(at * stride for at, stride in zip((channel, *phase, *position), input_strides))
     weights = sum(at * stride for at, stride in zip((*tap, channel), weight_strides))
-    return Array.of(np.stack([np.ravel(inputs), np.ravel(weights)], axis=1).astype(INT64))
+    return np.stack([np.ravel(inputs), np.ravel(weights)], axis=1).astype(INT64)
 
 
 def _busy_axes(window: Window) -> list[int]:

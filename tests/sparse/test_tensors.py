@@ -79,6 +79,16 @@ def test_conversions_keep_the_tensor(shape, format):
     np.testing.assert_array_equal(indices_of(x.coalesce()), np.unique(indices_of(x), axis=1))
 
 
+@pytest.mark.parametrize(("format", "index"), [("coo", np.int64), ("csr", np.int32)])
+@pytest.mark.parametrize("dtype", [np.float64, np.int16])
+def test_to_dense_adds_repeats_and_names_an_edited_index(target, format, index, dtype):
+    x = in_format(random_coo((3, 4, 5), 90, index=index, dtype=dtype), format)
+    np.testing.assert_array_equal(x.to_dense(), dense_of(x), strict=True)
+    (x.cols if format == "csr" else x.indices[2])[7] = 5
+    with pytest.raises(InvalidArgumentError, match="Entry 7 has the index 5 on axis 2"):
+        x.to_dense()
+
+
 def test_from_dense_keeps_nan_and_takes_a_scalar():
     assert_same(sparse.from_dense([0, np.nan, 2]), sparse.coo([[1, 2]], [np.nan, 2], (3,)))
     assert sparse.from_dense(3).to_dense() == 3

@@ -269,6 +269,8 @@ def sparse_tensors():
 
     transpose("csr", (9, 7), (1, 0))
     transpose("coo", (9, 7), (1, 0))
+    for dtype in (np.float32, np.int32):
+        assert sparse.coo([[2, 0, 2]], np.array([1, 2, 3], dtype), (3,)).to_dense().tolist() == [2, 0, 4]
     assert native.merged_places(np.int64([1, 3]), np.int64([0, 3, 4]), threads=1).tolist() == [2, 1, 2]
     assert plain_text._count_plain_lines(b"1 -2.5e3\n" * 9, (False, True)) == 9
     with mock.patch.multiple(schedule, ONE_TASK_SIZE=0, FEW_ENTRIES=0):

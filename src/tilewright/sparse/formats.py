@@ -1,30 +1,62 @@
 """Converts between COO and CSR, and to dense arrays, and adds up repeated entries."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError, OutOfMemoryError
-from tilewright.sparse import rows
+from tilewright.jit import FLOAT32, FLOAT64
+from tilewright.kernels.sparse.dense import add_entries, locate_entries
+from tilewright.kernels.sparse.entries import Source
+from tilewright.sparse import native, rows
 from tilewright.sparse.arrays import CooArrays, CsrArrays, SparseArrays
+from tilewright.sparse.checks import INT64
 from tilewright.sparse.ordering import permute
+
+_FIRST_ROW = np.zeros(1, INT64)
 
 
 def to_dense(x: SparseArrays) -> np.ndarray:
-    entries = to_coo(x)
+    x._check_lengths()
     try:
         dense = np.zeros(x.shape, x.dtype)
     except (MemoryError, ValueError) as error:
         raise OutOfMemoryError(f"A dense {x.dtype} array of shape {x.shape} cannot be made: {error}") from None
-    if entries.values.size:
-        sparse_dims = entries.sparse_dims
-        places = np.zeros(x.nnz, np.intp)
-        for index, size in zip(entries.indices, x.shape):
-            places *= size
-            places += index
+    if x.values.ndim == 1 and x.ndim and x.dtype in (FLOAT32, FLOAT64):
+        _visit_entries(x, add_entries, (x.dtype,), x.values, dense.reshape(-1))
+    elif x.values.size:
         with np.errstate(all="ignore"):
-            np.add.at(dense.reshape(-1, *x.shape[sparse_dims:]), places, entries.values)
+            np.add.at(dense.reshape(-1, *x.values.shape[1:]), flat_positions(x), x.values)
     return dense
+
+
+def flat_positions(x: SparseArrays) -> np.ndarray:
+    """Each entry's row-major position on the sparse axes, whose sizes must multiply to less than 2**63."""
+    if isinstance(x, CooArrays) and not len(x.indices):
+        return np.zeros(x.nnz, INT64)
+    places = native.empty((x.nnz,), INT64)
+    _visit_entries(x, locate_entries, (), places)
+    return places
+
+
+def _visit_entries(x: SparseArrays, kernel: native.KernelFunction, options: tuple[Any, ...], *arrays: Any) -> None:
+    """Run a kernel in one task. Its arguments are the `Entries` of `x`, and then `arrays`."""
+    indices: tuple[Any, ...]
+    if isinstance(x, CsrArrays):
+        pointers = rows.pointers_of(x)
+        source = Source(pointers.dtype, x.ndim, tuple(range(x.ndim - 1)))
+        indices = (x.cols.astype(pointers.dtype, copy=False), pointers, _FIRST_ROW, x.shape[-2])
+    else:
+        assert isinstance(x, CooArrays)
+        source = Source(x.indices.dtype, len(x.indices))
+        indices = tuple(x.indices)
+    try:
+        native.call(kernel, (source, *options), x.nnz, x.nnz, x.shape[: source.fields], *indices, *arrays)
+    except InvalidArgumentError:
+        # The full check names the index.
+        x._check()
+        raise
 
 
 def entry_index(x: CooArrays) -> tuple[np.ndarray, ...]:

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.errors import InvalidArgumentError
 from tilewright.jit import Kernel, Status, Target, compile_kernel, current_target
 from tilewright.kernels.sparse import order as sparse_order
-from tilewright.kernels.sparse.merge import merge_keys
+from tilewright.kernels.sparse.merge import CHUNKS_AT_ONCE, merge_keys
 from tilewright.runtime.array import dense_strides
 from tilewright.runtime.immediate import Call, Scratch, call_now, call_on_threads
 from tilewright.runtime.memory import CACHE_LINE, allocate, fresh_array
@@ -160,8 +160,10 @@ def merged_places(wanted: np.ndarray, keys: np.ndarray, threads: int) -> np.ndar
     places = empty(keys.shape, keys.dtype)
     if len(keys):
         calls = Calls(threads)
-        chunk = ceil_div(len(keys), chunks_for(len(keys), threads))
-        starts = wanted.searchsorted(keys[::chunk]).astype(keys.dtype)
-        calls.add(merge_keys, (), len(starts), wanted=wanted, keys=keys, starts=starts, places=places, chunk=chunk)
+        tasks = chunks_for(len(keys), threads)
+        chunk = ceil_div(len(keys), tasks * CHUNKS_AT_ONCE)
+        first_keys = keys.take(np.arange(tasks * CHUNKS_AT_ONCE) * chunk, mode="clip")
+        starts = wanted.searchsorted(first_keys).astype(keys.dtype)
+        calls.add(merge_keys, (), tasks, wanted=wanted, keys=keys, starts=starts, places=places, chunk=chunk)
         calls.run()
     return places

@@ -32,7 +32,7 @@ class Entries:
         self.source = source
         self.total = k.size("entries")
         self._chunk = k.size("chunk")
-        self._sizes = k.sizes("sizes", source.fields)
+        self.sizes = k.sizes("sizes", source.fields)
         stored = [field for field in range(source.fields) if field not in source.compressed]
         self._arrays = {field: k.tensor(f"field{field}", source.dtype, 1) for field in stored}
         if source.compressed:
@@ -48,7 +48,7 @@ class Entries:
         with self._rows(start, stop) as (first, last, fields), k.loop(first, last) as position:
             for field, array in self._arrays.items():
                 fields[field] = array.load(position).astype(INT64)
-                check_index(k, fields[field], self._sizes[field])
+                check_index(k, fields[field], self.sizes[field])
             yield position, [fields[field] for field in range(self.source.fields)]
 
     @contextmanager

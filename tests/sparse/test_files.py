@@ -163,6 +163,12 @@ def test_scipy_gets_only_what_it_reads_as_numpy_does(monkeypatch, sizes, dtype, 
     assert taken >= 8
 
 
+def test_a_file_reads_the_same_without_scipys_private_parts(read, monkeypatch):
+    monkeypatch.setattr("tilewright.support.internals._attribute_or_none", lambda *_: None)
+    x = read(BANNER + "2 3 3\n2 3 1.5\n1 1 0\n2 3 -2e1\n")
+    assert_same(x, sparse.coo([[1, 0, 1], [2, 0, 2]], [1.5, 0, -20], (2, 3)))
+
+
 def test_the_grammar_holds_at_every_place_in_a_vector(target):
     for shift in range(70):
         lines = f"{'1' * (shift + 1)} 2 -3.5e+10\n" * 3

@@ -130,6 +130,47 @@ def test_the_result_may_be_edited_in_place():
     assert gradient.coalesce().values().tolist() == [1, 2, 3]
 
 
+def wipe_indices(x):
+    return x.t_() if x.is_sparse else x.zero_()
+
+
+@pytest.mark.parametrize("format", ["coo", "csr"])
+def test_an_edit_of_a_gradient_reaches_no_other_tensor_or_derivative(format):
+    dense = np.triu(np.arange(1.0, 10).reshape(3, 3))
+    leaf = sparse.from_dense(dense, format).to_torch().requires_grad_()
+    result = sparse.transpose(leaf)
+    ones = torch.ones(3, 3, dtype=torch.float64, requires_grad=True)
+    wipe_indices(*torch.autograd.grad(result, leaf, ones, retain_graph=True))
+    np.testing.assert_array_equal(leaf.detach().to_dense(), dense)
+    (gradient,) = torch.autograd.grad(result, leaf, ones, create_graph=True)
+    with torch.no_grad():
+        wipe_indices(leaf)
+        wipe_indices(result)
+    (second,) = torch.autograd.grad(gradient, ones, torch.tensor(dense))
+    np.testing.assert_array_equal(second, dense.T)
+
+
+@pytest.mark.parametrize("form", ["dense", "same pattern", "csr"])
+def test_the_gradients_at_a_csr_tensors_repeats_add_up(device, form):
+    x = sparse.csr([0, 3, 3, 4], [1, 0, 1, 2], [1.0, 2.0, 3.0, 4.0], (3, 3))
+    leaf = x.to_torch().to(device).requires_grad_()
+    result = sparse.transpose(leaf)
+    dense = torch.arange(1.0, 10, dtype=torch.float64, device=device).reshape(3, 3)
+    upstream = {"dense": dense, "csr": dense.to_sparse_csr(), "same pattern": result.detach()}[form]
+    (gradient,) = torch.autograd.grad(result, leaf, upstream)
+    expected = dense_of(x) if form == "same pattern" else dense.cpu().numpy().T * mask_of(x)
+    np.testing.assert_allclose(dense_of(sparse.convert(gradient)), expected, atol=1e-14)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_plan_moves_the_tangent_in_forward_mode():
+    plan = sparse.TransposePlan(sparse.from_dense([[1, 2], [3, 0]]))
+    forward_ad = torch.autograd.forward_ad
+    with forward_ad.dual_level():
+        moved = plan.forward(forward_ad.make_dual(torch.ones(3), torch.arange(3.0)))
+        assert forward_ad.unpack_dual(moved).tangent.tolist() == [0, 2, 1]
+
+
 @pytest.mark.parametrize("case", [3, 7, 13])
 def test_a_plan_moves_torchs_values_under_autograd(case):
     x, perm = CASES[case]

@@ -10,7 +10,7 @@ from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.sparse import native
 from tilewright.sparse.checks import INT64_MAX, as_permutation
 from tilewright.sparse.tensors import CooTensor, SparseTensor
-from tilewright.sparse.torch_parts.gradient import Transpose, apply_linear
+from tilewright.sparse.torch_parts.gradient import Linear, Transpose
 from tilewright.sparse.torch_parts.patterns import Axes, Pattern, as_bits, as_ours, as_tensor, values_of
 from tilewright.sparse.torch_parts.sorting import Move, transposed
 
@@ -50,7 +50,7 @@ def transpose(x: torch.Tensor, perm: Any, sort: bool, threads: int | None) -> to
 
 def move_values(values: torch.Tensor, order: np.ndarray, perm: Axes, inverse: bool, threads: int | None) -> Any:
     """A `TransposePlan`'s move of values or of their gradient, under autograd."""
-    return apply_linear(Move(torch.from_numpy(order), perm, inverse, threads), values)
+    return Linear.apply(Move(torch.from_numpy(order), perm, inverse, threads), values)
 
 
 def _check_layout(x: torch.Tensor) -> None:

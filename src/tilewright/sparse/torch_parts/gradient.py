@@ -20,17 +20,17 @@ class Carry(NamedTuple):
     target: Pattern
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self.target.holding(self.move(values_at(tensor, self.source, self.move.threads)))
+        values = self.move(values_at(tensor, self.source, self.move.threads))
+        # torch edits indices in place, as in `t_()` and `zero_()`, so no two tensors may share them.
+        return self.target.copy().holding(values)
 
     def adjoint(self) -> "Carry":
         return Carry(self.target, self.move.adjoint(), self.source)
 
 
-def apply_linear(mapping: Move | Carry, tensor: torch.Tensor) -> torch.Tensor:
-    return _Linear.apply(mapping, tensor) if tensor.requires_grad and torch.is_grad_enabled() else mapping(tensor)
+class Linear(torch.autograd.Function):
+    """Applies a linear map to a tensor."""
 
-
-class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, mapping: Move | Carry, tensor: torch.Tensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
@@ -39,12 +39,16 @@ class _Linear(torch.autograd.Function):
         return mapping(tensor)
 
     @staticmethod
+    def jvp(ctx: Any, _: None, tangent: torch.Tensor) -> torch.Tensor:
+        return Linear.apply(ctx.mapping, tangent)
+
+    @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor | None) -> tuple[None, torch.Tensor | None]:
         if upstream is None:
             return None, None
         if isinstance(ctx.mapping, Move):
             upstream = upstream.to_dense()
-        gradient = apply_linear(ctx.mapping.adjoint(), upstream)
+        gradient = Linear.apply(ctx.mapping.adjoint(), upstream)
         if gradient.layout != ctx.layout:
             gradient = gradient.to_sparse_coo() if ctx.layout == torch.sparse_coo else gradient.to_dense()
         return None, gradient
@@ -80,7 +84,11 @@ class Transpose(torch.autograd.Function):
             carry = Carry(pattern, move.adjoint(), Pattern.of(x, ctx.was_coalesced))
         else:
             carry = _without_repeats(pattern, move, tuple(x.shape))
-        return apply_linear(carry, upstream), None, None, None
+        if not (upstream.requires_grad and torch.is_grad_enabled()):
+            return carry(upstream), None, None, None
+        # The second derivative must outlast any edit of `x` or of the result.
+        lasting = Carry(carry.source.copy(), carry.move, carry.target.copy())
+        return Linear.apply(lasting, upstream), None, None, None
 
 
 def _without_repeats(result: Pattern, move: Move, shape: Axes) -> Carry:

@@ -63,6 +63,9 @@ class Pattern(NamedTuple):
     def entries(self) -> int:
         return self.arrays[0].shape[1] if self.is_coo else self.arrays[1].numel()
 
+    def copy(self) -> "Pattern":
+        return Pattern(tuple([array.clone() for array in self.arrays]), self.shape, self.is_coalesced)
+
     def holding(self, values: torch.Tensor) -> torch.Tensor:
         """The tensor with this pattern, whose `values` have one row for each entry."""
         if self.is_coo:

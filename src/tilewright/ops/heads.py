@@ -1,12 +1,10 @@
 """The parts of transformer ops whose meaning depends on a rank or a size, which no front end knows."""
 
-import math
-
 import numpy as np
 
 from tilewright.errors import InvalidArgumentError
 from tilewright.kernels.elementwise.formula import Formula, Term
-from tilewright.kernels.sampling.cache import append_to_cache
+from tilewright.kernels.sampling.cache import PIECE_PLACES, append_to_cache
 from tilewright.ops.checks import FLOATS, INTEGERS, axis_of, broadcast, common_type, integers
 from tilewright.ops.movement.views import StaticTranspose
 from tilewright.ops.operator import Operator, Site, Spec
@@ -250,12 +248,14 @@ class AppendToCache(Operator, kind="AppendToCache"):
         out = site.output()
         new = with_rows(planner, new)
         past = new.sliced(2, 0, 0) if past is None else with_rows(planner, past)
-        rows = math.prod(out.shape[:3])
-        each = planner.share(rows, 4 + 2 * typical(out.shape[3]) / planner.target.lanes(out.dtype))
+        batch, heads, places, depth = out.shape
+        pieces = batch * heads * ceil_div(places, PIECE_PLACES)
+        row_cycles = 4 + 2 * typical(depth) / planner.target.lanes(out.dtype)
+        each = planner.share(pieces, min(typical(places), PIECE_PLACES) * row_cycles)
         (total,) = integers(Spec.of_array(length), "total_sequence_length")
         planner.call(
             planner.kernel(append_to_cache, out.dtype),
-            ceil_div(rows, each),
+            ceil_div(pieces, each),
             past=past,
             new=new,
             starts=starts,

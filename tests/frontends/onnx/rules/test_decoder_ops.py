@@ -43,6 +43,11 @@ def test_grouped_attention_is_one_step_after_one_copy_of_each_cache(sizes):
     assert sum(name.count("MatMul") == 2 for name in names) == 1
 
 
+def test_new_tokens_land_anywhere_in_a_long_cache(target):
+    for sizes in [([66], 5, 61), ([64, 65, 129, 1], 1, 130)]:
+        check(grouped(), step(*sizes, depth=24), outputs=CACHES, threads=3)
+
+
 def test_grouped_attention_needs_no_past():
     check(grouped("q k v _ _ last total"), step([5, 5], 5, 0), outputs=CACHES)
 

@@ -246,7 +246,7 @@ def decoders():
     check([grouped], heads | step, outputs="y keys")
     # Every target widens bfloat16, and these integers are too large for float16.
     for rows in (1, 40):
-        check([node("MatMul", "x w")], {"x": random(rows, 512)}, {"w": np.rint(random(512, 64)) * 2**17})
+        check([node("MatMul", "x w")], {"x": random(rows, 512)}, {"w": np.rint(random(512, 64) * 20) * 2**17})
     check([node("MatMul", "x w")], {"x": random(1, 512)}, {"w": np.float32(np.float16(random(512, 64)))})
     levels = {"w": np.uint8(abs(random(64, 16, 16)) * 50), "s": random(64, 16)}
     product = [node("com.microsoft.MatMulNBits", "x w s", K=512, N=64, block_size=32)]

@@ -82,6 +82,16 @@ def test_auto_takes_them_for_one_channel_and_keeps_nan_in_its_window(taps, form)
     assert np.isnan(layer(x)).sum() == taps * taps
 
 
+def test_auto_takes_the_fft_for_a_bank_of_long_filters():
+    x = random(1, 1, 9000)
+    x[..., 5000:] = 0
+    weight = random(20, 1, 200)
+    layer = tw.Conv(weight)
+    assert layer.explain(x).form == "fft (by pixels)"
+    assert_close(layer(x), conv(x, weight))
+    assert not layer(x)[..., 5000:].any()
+
+
 @pytest.mark.parametrize("taps", [3, 21])
 def test_a_model_keeps_its_residual(taps):
     nodes = [node("Relu", "x", "r"), node("Conv", "r w", "c", pads=[taps // 2] * 4), node("Add", "c r")]

@@ -40,8 +40,8 @@ class InBlocks(OnPlanes):
         super().__init__(problem, target)
         if problem.has_open_depth or problem.has_open_out_channels:
             raise NotApplicable("it needs weights of a fixed shape")
-        if problem.out_channels > _MOST_FILTERS and not is_layout:
-            raise NotApplicable(f"it needs up to {_MOST_FILTERS} output channels in each group")
+        if problem.out_channels > self.most_filters() and not is_layout:
+            raise NotApplicable(f"it needs up to {self.most_filters()} output channels in each group")
         self._axes = _busy_axes(problem.window)
         if len(self._axes) > RANK:
             raise NotApplicable(f"it needs up to {RANK} spatial axes")
@@ -59,6 +59,10 @@ class InBlocks(OnPlanes):
         self.phases = tuple(min(stride, reach + 1) for stride, reach in zip(self.window.strides, reaches))
         self.halo = tuple(reach // stride for stride, reach in zip(self.window.strides, reaches))
         self.planes = int(problem.channels) * math.prod(self.phases)
+
+    def most_filters(self) -> int:
+        """With more filters in a group, the forms that lay them along the vector are faster."""
+        return _MOST_FILTERS
 
     def padded_shape(self, lengths: Shape) -> Shape:
         """The scratch for an input of these `lengths`. Lines are copied and read in vectors, past their ends."""

@@ -23,6 +23,10 @@ from tilewright.sizes.size import typical
 
 # Direct sums are always faster on fewer taps than this, so no time goes on choosing a block for them.
 _LEAST_TAPS = 16
+# Under so many taps, up to so many pairs of a channel and a filter were 0.9 to 2.2 times as fast as by the plain FFT.
+# More pairs were mostly slower, and so were smaller kernels than by direct sums.
+_LARGE_KERNEL_TAPS = 128
+_MOST_CHANNEL_PAIRS = 48
 # A block this many windows long wastes a sixteenth. Doubling it saves less than its further pass costs.
 _MOST_WINDOWS = 16
 # A step between lanes does half of what a pass does, but in half of the lanes to no purpose.
@@ -47,6 +51,12 @@ class FftByPixels(InBlocks):
             raise NotApplicable("its spectra would take too much memory")
         self.lengths = min(fitting, key=lambda lengths: costs[lengths].cycles + self._preparing_cycles(lengths))
         self._cost = costs[self.lengths]
+
+    def most_filters(self) -> int:
+        problem = self.problem.typical()
+        if math.prod(problem.window.taps) < _LARGE_KERNEL_TAPS:
+            return super().most_filters()
+        return max(super().most_filters(), _MOST_CHANNEL_PAIRS // problem.channels)
 
     def _axis_lengths(self, axis: int) -> list[int]:
         """The lengths of a block that are worth trying on one axis."""

@@ -46,9 +46,8 @@ def expand(x: CsrArrays) -> CooArrays:
     indices = empty((x.ndim, x.nnz), index_type(x))
     if x.nnz:
         lengths = np.diff(x.crows.reshape(*x.shape[:-2], -1))
-        filled = np.nonzero(lengths)
-        for axis, positions in enumerate(filled):
-            indices[axis] = np.repeat(positions.astype(indices.dtype), lengths[filled])
+        for axis, numbers in enumerate(np.indices(lengths.shape, indices.dtype)):
+            indices[axis] = np.repeat(numbers, lengths.ravel())
         indices[-1] = x.cols
     return CooArrays._trusted(indices=indices, values=x.values, shape=x.shape)
 

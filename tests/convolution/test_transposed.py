@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests import models
 from tests.convolution.cases import GENERAL, activate, conv_transpose
 from tests.reference import assert_close, random
-from tilewright.convolution.transposed import FoldedProduct
+from tilewright.convolution.transposed import ByLines, FoldedProduct
 from tilewright.layers.stack import shared_stack
 
 
@@ -97,3 +98,47 @@ def test_one_product_makes_blocks_that_overlap(monkeypatch, plans, shape, weight
     assert_close(tw.conv_transpose(x, weight, bias, activation="relu", **options), np.maximum(expected, 0))
     assert any("col2im" in step.kernels for step in plans[-1].template.steps)
     shared_stack.cache_clear()
+
+
+@pytest.fixture
+def by_lines(monkeypatch):
+    monkeypatch.setattr(ByLines, "cycles", lambda self: 0)
+
+
+def is_by_lines(model, *inputs):
+    return any("a line of phases" in step.reason for step in model.explain(*inputs).steps)
+
+
+@pytest.mark.parametrize(("taps", "out_channels"), [((3,), 5), ((2, 2), 12), ((2, 1, 3), 7)])
+def test_one_product_makes_a_line_of_each_block(target, by_lines, taps, out_channels):
+    inputs = {"x": random(2, 5, *(7, 9, 3)[: len(taps)])}
+    constants = {"w": random(5, out_channels, *taps), "b": random(out_channels)}
+    nodes = [models.node("ConvTranspose", "x w b", "a", strides=taps), models.node("Relu", "a")]
+    assert is_by_lines(models.check(nodes, inputs, constants), inputs["x"])
+
+
+@pytest.mark.parametrize("shape", [(2, 6, 8, 10), (2, 6, 1, 1), (2, 1, 8, 10), (10,), (8, 1), (6, 1, 10), ()])
+def test_lines_of_blocks_take_any_operand_and_given_weights(by_lines, shape):
+    inputs = {"x": random(2, 5, 4, 5), "w": random(5, 6, 2, 2), "z": np.asarray(random(1, *shape)[0])}
+    nodes = [
+        models.node("Relu", "z", "r"),
+        models.node("ConvTranspose", "x w", "a", strides=[2, 2]),
+        models.node("Add", "a r"),
+    ]
+    assert is_by_lines(models.check(nodes, inputs, fixed=True), *inputs.values())
+
+
+def test_blocks_that_go_into_a_concat_are_right(by_lines):
+    nodes = [
+        models.node("ConvTranspose", "x w", "a", strides=[2, 2]),
+        models.node("ConvTranspose", "x v", "b", strides=[2, 2]),
+        models.node("Concat", "b a", axis=1),
+    ]
+    models.check(nodes, {"x": random(1, 5, 4, 5)}, {"w": random(5, 6, 2, 2), "v": random(5, 1, 2, 2)})
+
+
+def test_a_file_holds_the_weights_for_lines_of_blocks(by_lines, tmp_path):
+    x = random(1, 5, 4, 5)
+    model = models.check([models.node("ConvTranspose", "x w", strides=[2, 2])], {"x": x}, {"w": random(5, 6, 2, 2)})
+    model.save(tmp_path / "lines.tw", {"x": x.shape}, targets=["baseline"])
+    assert_close(tw.load(tmp_path / "lines.tw", jit=False)(x), model(x))

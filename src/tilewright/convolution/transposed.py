@@ -14,15 +14,15 @@ from tilewright.convolution.planar import OnPlanes
 from tilewright.convolution.pointwise import Pointwise
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.selector import Build, Candidate, Choice
-from tilewright.jit import Target
+from tilewright.jit import INT64, Target
 from tilewright.routines.elementwise import apply, as_rows, copy, reshaped
 from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.folding import fold
 from tilewright.routines.matmul import multiply
-from tilewright.runtime.array import Array, channels_last, dense_strides
+from tilewright.runtime.array import Array, Shape, channels_last, dense_strides
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
-from tilewright.sizes.size import maximum
+from tilewright.sizes.size import always_equal, maximum
 
 # A 4×4 kernel with stride 1 has this overlap.
 _MOST_OVERLAP = 16
@@ -94,14 +94,18 @@ def can_be_one_product(problem: Problem, weights: Array) -> bool:
     return has_separate_blocks(problem) or (is_foldable and problem.groups == 1 and problem.depth > 0)
 
 
-def block_candidates(problem: Problem, target: Target, phase_choices: Sequence[Choice]) -> list[Candidate]:
-    """The ways to run a problem of typical sizes that `can_be_one_product`. A quantised one has one in each format."""
+def block_candidates(problem: Problem, target: Target, phase_choices: Sequence[Choice], out: Array) -> list[Candidate]:
+    """The ways to run a problem that `can_be_one_product`, at its typical sizes. A quantised one has each format."""
+    is_separate = has_separate_blocks(problem)
+    problem = problem.typical()
     forms: list[tuple[str, str, Build, Problem]] = [
         (phase_choices[0].name, "by phases", partial(ByPhases, choices=phase_choices), problem)
     ]
-    at_once = OneProduct if has_separate_blocks(problem) else FoldedProduct
+    at_once = OneProduct if is_separate else FoldedProduct
     for number_format in problem.offered_formats if problem.quantisation else [None]:
         forms.append(("pointwise", "all phases at once", at_once, replace(problem, chosen_format=number_format)))
+    if is_separate and out.is_dense():
+        forms.append(("pointwise", "by lines", ByLines, problem))
     listed = []
     for name, form, build, variant in forms:
         with suppress(NotApplicable):
@@ -138,6 +142,68 @@ class ByPhases(Algorithm):
     def lower(self, planner: Planner, operands: Operands) -> None:
         for (phase, own), choice in zip(phases(self.problem, operands), self.choices, strict=True):
             choice.lower(planner, replace(phase, sparsity=choice.algorithm.problem.sparsity), own)
+
+
+class ByLines(Algorithm):
+    """Separate blocks, with one product for each of their lines. The output must have no gaps between its pixels.
+
+    The pixels of a block's line then lie end to end, so they are one pixel with more channels, which fill more lanes.
+    """
+
+    def __init__(self, problem: Problem, target: Target) -> None:
+        super().__init__(problem, target)
+        window = problem.window
+        self._pixels = window.taps[-1]
+        # Shorter lines leave most lanes of the epilogue idle: with two numbers, `OneProduct` was 1.6 times as fast.
+        if self._pixels == 1 or 2 * self._pixels * problem.out_channels < target.lanes(problem.dtype):
+            raise NotApplicable("a line of a block must have several pixels, which fill half a vector")
+        taps = (*window.taps[:-1], 1)
+        lines = replace(window, taps=taps, strides=taps, out_size=(*window.out_size[:-1], window.size[-1]))
+        self._lines = replace(problem, window=lines, out_channels=self._pixels * problem.out_channels, sparsity=None)
+
+    def cost(self) -> Cost:
+        window = self._lines.window
+        line = replace(self._lines, window=slide(window.size, (1,) * window.rank))
+        cycles = Pointwise(line, self.target).cost().cycles + _CALL_CYCLES
+        return Cost(self.target, math.prod(window.taps) * cycles, 0, 0)
+
+    def preparing_cycles(self) -> float:
+        problem = self.problem
+        return 0 if problem.has_constant_weights else problem.depth * problem.out_channels * _GATHERED_WEIGHT_CYCLES
+
+    def lower(self, planner: Planner, operands: Operands) -> None:
+        lines = self._lines
+        out = operands.out
+        shape = (out.shape[0], *lines.window.out_size, lines.out_channels)
+        formula, others = operands.epilogue
+        joined = operands._replace(
+            weights=self._joined_weights(planner, operands.weights),
+            out=out.view(shape),
+            epilogue=Epilogue(formula, tuple(self._joined(planner, x.broadcast(out.shape), shape) for x in others)),
+            bias=None,
+        )
+        for phase, own in phases(lines, joined):
+            Pointwise(phase, self.target).lower(planner, own)
+
+    def _joined_weights(self, planner: Planner, weights: Array) -> Array:
+        """The weights, with the last axis of the taps moved among the output channels."""
+        rank = self.problem.window.rank
+        columns = weights.transposed((*range(rank), rank + 1, rank, rank + 2))
+        dense = planner.prepare(weights, "by lines", columns.shape, lambda planner, out: copy(planner, columns, out))
+        return dense.view((1, *self._lines.window.taps, self.problem.channels, self._lines.out_channels))
+
+    def _joined(self, planner: Planner, operand: Array, shape: Shape) -> Array:
+        """An operand of the epilogue, for an output of `shape`. A bias is repeated for each pixel of a line."""
+        if view := operand.reshaped(shape):
+            return view
+        for axis in range(operand.rank - 2):
+            if operand.strides[axis] == 0:
+                operand = operand.sliced(axis, 0, 1)
+        if operand.strides[-2] == 0:
+            operand = operand.sliced(operand.rank - 2, 0, self._pixels)
+        dense = planner.empty(operand.shape, operand.dtype)
+        copy(planner, operand, dense)
+        return dense.view((*operand.shape[:-2], operand.shape[-2] // self._pixels, shape[-1]))
 
 
 class OneProduct(Algorithm):
@@ -186,9 +252,20 @@ class OneProduct(Algorithm):
         order = [0, *(axis for first in range(1, rank + 1) for axis in (first, first + rank)), 2 * rank + 1]
         interleaved = blocks.view((*x.shape[:-1], *block)).transposed(order)
         sums = out if out.dtype == blocks.dtype else planner.empty(out.shape, blocks.dtype)
-        copy(planner, interleaved, sums.view(interleaved.shape))
+        _copy_lines(planner, interleaved, sums.view(interleaved.shape))
         if epilogue.formula.terms:
             apply(planner, epilogue.formula, [sums, *epilogue.operands], out)
+
+
+def _copy_lines(planner: Planner, blocks: Array, out: Array) -> None:
+    """Copy blocks[..., tap, channel]. A line of just two numbers, as in a mask's last layer, moves as one element."""
+    is_pair = blocks.shape[-2:] == (2, 1) and blocks.dtype.itemsize * 2 == INT64.itemsize
+    if is_pair and out.is_dense() and always_equal(out.offset % 2, 0):
+        blocks, out = (
+            Array(x.buffer, INT64, x.shape[:-2], tuple(stride // 2 for stride in x.strides[:-2]), x.offset // 2)
+            for x in (blocks, out)
+        )
+    copy(planner, blocks, out)
 
 
 class FoldedProduct(OneProduct):

@@ -15,7 +15,7 @@ from tilewright.convolution.planar import OnPlanes
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.pruned.choice import note_zeros
 from tilewright.convolution.selector import AlgorithmName, Choice
-from tilewright.convolution.transposed import OneProduct, block_candidates, can_be_one_product, phases
+from tilewright.convolution.transposed import ByLines, ByPhases, block_candidates, can_be_one_product, phases
 from tilewright.convolution.tuning import choose, choose_among, choose_layout
 from tilewright.errors import InvalidArgumentError, UnsupportedError, blame
 from tilewright.jit import UINT8
@@ -349,13 +349,13 @@ class ConvTranspose(Convolving, kind="ConvTranspose", public=True):
         weights = operands.weights
         if self.algorithm == "auto" and can_be_one_product(problem, weights):
             problem = described(problem, weights, planner.settings, integers=integers)
-            typical = problem.typical()
-            listed = block_candidates(typical, planner.target, [chosen.choice for chosen, _ in parts])
-            choice = choose_among(typical, listed, planner.settings, self.algorithm, weights.is_constant)
-            if isinstance(choice.algorithm, OneProduct):
+            listed = block_candidates(problem, planner.target, [chosen.choice for chosen, _ in parts], operands.out)
+            choice = choose_among(problem.typical(), listed, planner.settings, self.algorithm, weights.is_constant)
+            if not isinstance(choice.algorithm, ByPhases):
                 step = planner.step
                 step.algorithm = choice.name
-                step.reason = f"one product makes every phase, {choice.reason}"
+                phases_made = "a line of phases" if isinstance(choice.algorithm, ByLines) else "every phase"
+                step.reason = f"one product makes {phases_made}, {choice.reason}"
                 step.flops = 2 * operands.x.size * problem.out_channels * math.prod(problem.window.taps)
                 step.precision = choice.algorithm.problem.number_format.name
                 return choice.lower(planner, problem, operands)

@@ -142,6 +142,10 @@ class Builder:
         """The int32 vector 0, 1, 2, ..."""
         return Value(self, f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>", INT32, lanes)
 
+    def opaque(self, number: int) -> Value:
+        """An int64 constant that LLVM cannot see through."""
+        return self.emit(f'call i64 asm "", "=r,0"(i64 {number}) nounwind memory(none)', INT64)
+
     def first_lanes(self, count: Value, lanes: int) -> Value:
         """A mask of the lanes below `count`."""
         # With mask registers, one comparison of bytes serves as many lanes as four of int32.

@@ -16,13 +16,16 @@ from tilewright.routines.tiling import choose_tiling
 
 
 def one_tile(k, kind, tile):
-    """The depth is added in two parts, as a window's taps are."""
+    """The depth is added in parts, as a window's taps are, and the sums are resumed, as in a depth block."""
     x = k.tensor("x", FLOAT32, 2)
     panel = k.tensor("panel", FLOAT32, 2)
     out = k.tensor("out", FLOAT32, 2)
     sums = kind(k, OperandTypes.plain(FLOAT32), tile)
-    for start, length in [(0, 5), (5, x.shape[1] - 5)]:
-        sums.add_products([x[row].shifted(start) for row in range(tile.rows)], panel.shifted(start), length)
+    for parts in [[(0, 5), (5, 3)], [(8, x.shape[1] - 8)]]:
+        sums.start()
+        for start, length in parts:
+            sums.add_products([x[row].shifted(start) for row in range(tile.rows)], panel.shifted(start), length)
+        sums.finish()
     for i, row in enumerate(sums.values()):
         for j, total in enumerate(row):
             out.store(i, j * sums.lanes, value=total)

@@ -102,6 +102,7 @@ class StoredWeights:
                     add_products(wide)
                 with k.when(~has_few_tiles):
                     add_products(narrow)
+            sums.finish()
             rows = [slot * self._scheme.points + point for slot in slots]
             return self._format.finish_sums(self._conversion, sums, panel, rows)
 

@@ -187,6 +187,7 @@ class BlockProduct(NamedTuple):
             sums = self._start_sums(panel, number)
             if destination.depth_block is not None:
                 destination.waiting_at(number, first).begin(sums.rows)
+                sums.start()
             self.accumulate(sums, rows, panel, ahead)
             sums.finish()
             results = self.gemm.number_format.finish_sums(self.conversion, sums, panel, rows)

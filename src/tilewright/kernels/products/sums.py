@@ -51,6 +51,9 @@ class Sums:
         word = line.vector(c, lanes=self.types.terms).reinterpret(INT32)
         return self._as_left_type(word.splat(self.lanes).reinterpret(line.dtype))
 
+    def start(self) -> None:
+        """Call this after `rows` has been written, before further products."""
+
     def finish(self) -> None:
         """Call this after the last products, before `rows` is read."""
 
@@ -104,7 +107,9 @@ class LongSums(Sums):
 
     def finish(self) -> None:
         self._terms_in_part.value = 0
+        self._part.finish()
         for totals, parts in zip(self.rows, self._part.rows):
             for total, part in zip(totals, parts):
                 total.value += part.value
                 part.value = 0
+        self._part.start()

@@ -118,3 +118,29 @@ def test_an_input_shorter_than_the_window_has_as_many_rows_as_in_onnx_runtime(ki
         check([pool], {"x": random(1, 3, height, 6)}, opset=opset)
     with pytest.raises(tw.InvalidArgumentError, match="does not fit"):
         run([node(kind, "x", kernel_shape=[3, 2])], {"x": random(1, 3, 1, 6)})
+
+
+@pytest.mark.parametrize("channels", [3, 24])
+def test_neighbours_that_are_pooled_together_are_each_finished_once(target, channels):
+    # The sum takes the place of the ReLU's result, so a pixel that was finished twice would be added twice.
+    window = {"kernel_shape": [2, 3], "pads": [0, 1, 1, 1]}
+    nodes = [
+        node("MaxPool", "x", "largest", **window),
+        node("Relu", "largest", "r"),
+        node("AveragePool", "x", "mean", **window),
+        node("Add", "mean r"),
+    ]
+    for width in (3, 45, 48, 63):
+        check(nodes, {"x": random(2, channels, 3, width)})
+
+
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 3), (3, 1), (2, 2)])
+def test_long_lines_of_few_channels_match_the_reference(stride, dilation):
+    x = random(2, 5, 203)
+    x[1, 2, 50] = np.nan
+    window = {"kernel_shape": [3], "strides": [stride], "dilations": [dilation], "pads": [2, 1], "ceil_mode": 1}
+    nodes = [node("MaxPool", "x", "largest", **window), node("AveragePool", "x", "mean", count_include_pad=1, **window)]
+    largest, mean = run(nodes, {"x": x}, outputs="largest mean")
+    same = {"stride": [stride], "dilation": [dilation], "padding": [(2, 1)], "ceil": 1}
+    assert_close(largest, reference.max_pool(x, [3], **same), 0)
+    assert_close(mean, reference.average_pool(x, [3], count_padding=1, **same))

@@ -36,6 +36,10 @@ from tilewright.sizes.size import maximum, typical
 # Limits on the output's size. Without them, a tiny file could ask for a huge output by its padding alone.
 _ALWAYS_PIXELS = 1 << 16
 _MOST_GROWTH = 64
+# Four pixels of up to two vectors take half of the 16 registers that every target has.
+_NEIGHBOURS = 4
+# A pixel at the edge takes as long as a whole tile, so on narrower maps tiles gain nothing.
+_LEAST_WIDTH = 32
 
 
 class Windowed(Operator):
@@ -103,6 +107,11 @@ def vectors_at_once(channels: int, lanes: int) -> int:
     return next(count for count in (4, 3, 2, 1) if ceil_div(channels, lanes) % count == 0)
 
 
+def _pixels_at_once(channels: int, lanes: int, width: int) -> int:
+    """How many neighbours share the loops over a window, which take longer than a pixel of one or two vectors."""
+    return _NEIGHBOURS if channels <= 2 * lanes and typical(width) >= _LEAST_WIDTH else 1
+
+
 class Pooling(Windowed):
     mode: ClassVar[str]
 
@@ -126,8 +135,10 @@ class Pooling(Windowed):
         is_long_sum = self.mode != "max" and math.prod(window.taps) > FLOAT32_TERMS
         total_type = sum_type(dtype) if is_long_sum else dtype
         epilogue_options, arguments = site.epilogue.transposed(out.shape, order).bind(planner, out.transposed(order), x)
+        is_ragged = channels % lanes != 0
+        neighbours = _pixels_at_once(channels, lanes, window.out_size[-1])
         options = PoolOptions(
-            x.dtype, total_type, dtype, self.mode, window.rank, vectors, channels % lanes != 0, epilogue_options
+            x.dtype, total_type, dtype, self.mode, window.rank, vectors, is_ragged, epilogue_options, neighbours
         )
         planner.call(
             planner.kernel(pool, options),

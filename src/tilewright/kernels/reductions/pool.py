@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.jit import Builder, Value
-from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output, TileRow
 from tilewright.kernels.elementwise.functions import lowest, maximum
 from tilewright.kernels.elementwise.vector_math import VectorMath
-from tilewright.kernels.loops import dot, lanes_left, pieces, product, share, walk
+from tilewright.kernels.loops import dot, lanes_left, pieces, product, runs, share, walk
 from tilewright.kernels.window import Sliding
 
 
@@ -25,6 +25,8 @@ class PoolOptions(NamedTuple):
     vectors: int
     ragged: bool
     epilogue: EpilogueOptions
+    pixels: int = 1
+    """The neighbours that share the loops over a window's taps."""
 
 
 def pool(k: Builder, options: PoolOptions) -> None:
@@ -33,7 +35,7 @@ def pool(k: Builder, options: PoolOptions) -> None:
     Only the taps that meet data are visited. A mean divides by the number of taps that fall between `count_from` and
     `count_to`, and is 0 if there are none.
     """
-    dtype, total_type, result_type, mode, rank, vectors, ragged, epilogue = options
+    dtype, total_type, result_type, mode, rank, vectors, ragged, epilogue, pixels = options
     x = k.tensor("x", dtype, rank + 2)
     out = k.record("out", Output, result_type, epilogue)
     window = k.record("window", Sliding, rank)
@@ -44,6 +46,7 @@ def pool(k: Builder, options: PoolOptions) -> None:
     channels = x.shape[-1]
     grid = (x.shape[0], *window.out_size)
     lead = pieces(k.target.pool_lead_bytes // dtype.itemsize, k.maximum(channels, 1))
+    spacing = window.strides[-1] * x.strides[-2]
 
     def divisor_of(corner: list[Value]) -> Value:
         divisor = k.constant(1, total_type)
@@ -52,28 +55,43 @@ def pool(k: Builder, options: PoolOptions) -> None:
             divisor = divisor * k.maximum(stop - start, 1).astype(total_type)
         return divisor
 
-    with walk(k, *share(k, k.task, each, product(grid)), grid) as (pixel, row):
+    def pool_tile(pixel: list[Value], row: Value, is_whole: Value) -> None:
+        """Pool `pixels` neighbours from `pixel` on. Unless the tile `is_whole`, only the first counts."""
         corner = window.corner(pixel[1:])
         on_data = [window.taps_between(axis, corner[axis], 0, x.shape[1 + axis]) for axis in range(rank)]
         divisor = divisor_of(corner) if mode == "mean" else None
+        apart = k.select(is_whole, spacing, 0)
         with k.loop(0, channels, vectors * lanes) as c:
             count = channels - c if ragged else None
             start = k.constant(lowest(dtype) if mode == "max" else 0, total_type, lanes)
-            totals = [k.variable(start) for _ in range(vectors)]
+            totals = {(i, j * lanes): k.variable(start) for i in range(pixels) for j in range(vectors)}
             with ExitStack() as loops:
                 line = x[pixel[0]]
                 for first, taps, dilation in zip(corner, on_data, window.dilations):
                     line = line[first + loops.enter_context(k.loop(*taps)) * dilation]
-                for j, total in enumerate(totals):
-                    line.prefetch(c + j * lanes + lead * x.strides[-2] * window.strides[-1])
-                    value = line.vector(c + j * lanes, count=lanes_left(count, j * lanes), lanes=lanes).astype(
-                        total_type
-                    )
+                for (i, skipped), total in totals.items():
+                    source = line.moved(i * apart + c + skipped)
+                    source.prefetch(lead * spacing)
+                    value = source.vector(0, count=lanes_left(count, skipped), lanes=lanes).astype(total_type)
                     total.value = maximum(VectorMath(k), total.value, value) if mode == "max" else total.value + value
-            for j, total in enumerate(totals):
+            for (i, skipped), total in totals.items():
                 value = total.value if divisor is None else total.value / divisor
-                out.values.prefetch(row + lead, c + j * lanes)
-                out.write(row, c + j * lanes, value.astype(result_type), lanes_left(count, j * lanes))
+                out.values.prefetch(row + i + lead, c + skipped, write=True)
+                results = TileRow(row + i, [value.astype(result_type)], is_whole if i else None)
+                out.write_tile([results], c + skipped, lanes_left(count, skipped))
+
+    with runs(k, *share(k, k.task, each, product(grid)), grid) as (index, first_row, length):
+        done = k.variable(0)
+        with k.repeat() as leave_if:
+            step = done.value
+            leave_if(step >= length)
+            pixel = [*index[:-1], index[-1] + step]
+            # Neighbours take the same taps if none of them reaches the padding of the last axis.
+            left = window.corner(pixel[1:])[-1]
+            right = window.far_corner([*pixel[1:-1], pixel[-1] + pixels - 1])[-1]
+            is_whole = (step + pixels <= length) & (left >= 0) & (right < x.shape[-2])
+            pool_tile(pixel, first_row + step, is_whole)
+            done.value = step + k.select(is_whole, pixels, 1)
 
 
 def pool_indices(k: Builder, dtype: np.dtype, index_type: np.dtype, rank: int, vectors: int, ragged: bool) -> None:

@@ -133,6 +133,8 @@ class FloatTiles(SlidingTiles):
         fields = {
             "window": problem.window.arguments(),
             "tile_lines": self.tile_lines,
+            # On maps that outgrow L2 that saved a quarter of the time. On small ones it gained nothing.
+            "fetches_output": int(problem.typical().output_bytes > self.target.l2_bytes),
             "groups": problem.groups,
             "channels": problem.channels,
             "out_channels": problem.out_channels,

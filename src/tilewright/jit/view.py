@@ -174,6 +174,9 @@ class View:
         """Ask for a line in the cache of this level. Any address is safe."""
         place = self.shifted(*index).pointer
         level = min(level, self.k.target.farthest_prefetch_level)
+        # Without this feature LLVM asks for a line only to read it. All CPUs with AVX2 accept the instruction.
+        if write and self.k.target.instructions.is_x86 and self.k.target.vector_bytes > 16:
+            self.k.features.add("prfchw")
         self.k.call_void("llvm.prefetch.p0", [f"ptr {place}", f"i32 {int(write)}", f"i32 {4 - level}", "i32 1"])
 
     def atomic_load(self, *index: Index) -> Value:

@@ -72,6 +72,7 @@ class DepthwiseLayer(TiledLayer):
     def __init__(self, k: Builder, options: DepthwiseOptions) -> None:
         self.window = k.record("window", Sliding, options.rank)
         self._tile_lines = k.size("tile_lines")
+        self._fetches_output = k.size("fetches_output") > 0
         self._groups = k.size("groups")
         self._channels = k.size("channels")
         self._out_channels = k.size("out_channels")
@@ -111,6 +112,9 @@ class DepthwiseLayer(TiledLayer):
         *corner, left = window.corner(position)
         exists = [None, *(position[-1] + step < window.out_size[-1] for step in range(1, pixels))]
         channels = self._channels_of(vector)
+        with k.when(self._fetches_output):
+            for step in range(pixels, 2 * pixels):
+                out.prefetch(first_row + step * row_step, channels.first_out, 1)
         sums = [k.variable(k.zeros(self._options.sums_type)) for _ in range(pixels)]
         with nest(k, window.taps[:-1]) as taps:
             place = [first + reach for first, reach in zip(corner, window.reach(taps))]
@@ -163,10 +167,13 @@ class DepthwiseLayer(TiledLayer):
             for tap, factor in enumerate(factors):
                 products_by_column[step * options.stride + tap * options.dilation].append((total, factor))
 
+        # Otherwise LLVM keeps an address for each column on the stack, and moves them all in each enclosing loop.
+        under_tile = line.pixels.shifted(left).in_register()
+
         def add_columns(known_inside: range) -> None:
             for column, products in sorted(products_by_column.items()):
                 with nullcontext() if column in known_inside else k.when((left + column).within(line.length)):
-                    value = line.read(line.pixels[left + column])
+                    value = line.read(under_tile[column])
                     for total, factor in products:
                         total.value = k.fma(value, factor, total.value)
 

@@ -22,6 +22,8 @@ from tilewright.kernels.window import RowMap, Sliding
 
 # The terms that several windows share wait in registers, and longer runs would spill them.
 _MOST_UNROLLED_STEPS = 9
+# A task reads short pieces of several planes, which the CPU does not fetch ahead by itself.
+_LINES_AHEAD = 2
 
 
 class ImageOptions(NamedTuple):
@@ -74,6 +76,8 @@ class _Image:
         numbers = [number.splat(lanes) for number in self._numbers]
         for strip_loop in whole_and_ragged(self._k, length, lanes):
             with strip_loop as (start, count):
+                for plane in planes:
+                    plane.moved(_LINES_AHEAD * self._x.strides[2]).prefetch(start)
                 vectors = interleaved([plane.vector(start, count=count, lanes=lanes) for plane in planes])
                 for j, vector in enumerate(vectors):
                     value = self._options.prologue.evaluate(VectorMath(self._k), [vector, *numbers])

@@ -170,7 +170,7 @@ class Output:
             in_line = self._k.target.line_bytes // view.dtype.itemsize
             last = [channels - 1] if is_ragged and channels >= in_line else []
             for skip in [*range(0, channels, in_line), *last]:
-                view.shifted(row, channel).prefetch(0, skip, level=1)
+                view.shifted(row, channel).prefetch(0, skip, level=1, write=True)
 
 
 def _joined_vectors(target: KernelTarget, source: np.dtype, result: np.dtype, operands: Sequence[np.dtype]) -> int:

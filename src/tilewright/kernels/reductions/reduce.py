@@ -16,6 +16,8 @@ FLOAT32_TERMS = 256
 """The most terms that are summed in float32. Equal terms all round the same way, and this many lose up to 4e-6."""
 # The vectors in a group of short rows. Half of the 16 registers that every target has are left for the arithmetic.
 _SHORT_ROW_VECTORS = 8
+# Columns of a large map are read in pieces with gaps. Fetching them ahead made a mean over its pixels twice as fast.
+_ROWS_AHEAD = 32
 _STARTS: dict[str, Callable[[np.dtype], float]] = {
     "add": lambda dtype: 0,
     "multiply": lambda dtype: 1,
@@ -148,11 +150,14 @@ def reduce_columns(
     lanes = k.target.lanes(dtype)
     reducer = Reducer.exact(k, function, dtype)
     grid = (x.shape[0], pieces(x.shape[2], vectors * lanes))
+    # In a short column, most of the rows that are fetched ahead would lie past the end.
+    lead = k.select(k.index(x.shape[1]) >= 2 * _ROWS_AHEAD, k.index(_ROWS_AHEAD), 0)
     with walk(k, *share(k, k.task, each, grid[0] * grid[1]), grid) as ((outer, strip), _):
         first = strip * (vectors * lanes)
         count = x.shape[2] - first
 
         def read(i: Value, j: int) -> Value:
+            x.prefetch(outer, i + lead, first + j * lanes)
             value = x.vector(outer, i, first + j * lanes, count=lanes_left(count, j * lanes), lanes=lanes)
             return FUNCTIONS[term](VectorMath(k), value.astype(dtype))
 

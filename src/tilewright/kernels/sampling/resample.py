@@ -62,7 +62,7 @@ def resample_rows(k: Builder, dtype: np.dtype, taps: tuple[int, ...], epilogue: 
                         total = total * weights[0]
                     for value, weight in zip(others, weights[1:]):
                         total = k.fma(value, weight, total)
-                    out.values.prefetch(first + step + lead, channel)
+                    out.values.prefetch(first + step + lead, channel, write=True)
                     out.write(first + step, channel, total, count)
 
 

@@ -55,6 +55,8 @@ class Problem:
     """Whether the problem is a MatMul, posed as a convolution of one tap whose pixels are the rows."""
     is_weights_gradient: bool = False
     """Whether what is wanted is the gradient of this convolution's weights, which has algorithms of its own."""
+    is_input_gradient: bool = False
+    """Whether this convolution computes the gradient of another's input."""
     offered_formats: tuple[NumberFormat, ...] = ()
     """The number formats that suit the problem, beside the plain one. The selector tries each."""
     chosen_format: NumberFormat | None = None

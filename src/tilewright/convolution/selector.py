@@ -267,8 +267,10 @@ def _as_for_constant_weights(usable: list[Candidate], choice: Choice) -> Choice:
     usual = min(usable, key=_cycles_without_packing)
     algorithm = _algorithm_of(usual)
     is_near = usual.cycles < _WORTH_OTHER_BITS * choice.candidate.cycles
+    # Packing takes as long on a class's smallest input, where it could make the transform several times slower.
+    is_mostly_packing = algorithm.preparing_cycles() > algorithm.cost().cycles
     keeps_digits = not algorithm.problem.number_format.rounds
-    if usual.name != choice.name and algorithm.transforms and is_near and keeps_digits:
+    if usual.name != choice.name and algorithm.transforms and is_near and not is_mostly_packing and keeps_digits:
         return Choice(usual, "as for constant weights")
     return choice
 

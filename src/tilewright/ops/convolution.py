@@ -60,7 +60,8 @@ class Convolving(Operator):
     planes: bool = internal(False)
     """Whether the input and the result are NCX arrays of the caller, which channels-last kernels have to reorder."""
     input_zeros: float | None = internal(None)
-    """As in `Problem`."""
+    is_input_gradient: bool = internal(False)
+    """Both are as in `Problem`."""
 
     takes_epilogue = True
 
@@ -69,7 +70,7 @@ class Convolving(Operator):
         if math.prod(problem.window.taps) > _MOST_TAPS:
             taps = problem.window.taps
             raise UnsupportedError(f"its kernel has the size {taps}, but the most is {_MOST_TAPS:,} taps.")
-        return replace(problem, input_zeros=self.input_zeros)
+        return replace(problem, input_zeros=self.input_zeros, is_input_gradient=self.is_input_gradient)
 
     def terms(self, x: Spec | Array, weights: Spec | Array) -> int:
         """The most products in one sum."""

@@ -7,6 +7,7 @@ import pytest
 import tilewright as tw
 from tests.convolution.cases import Case
 from tests.convolution.gradients.cases import check
+from tilewright.convolution.winograd import Winograd
 
 WEIGHT = ("weight",)
 
@@ -54,3 +55,10 @@ def test_an_algorithm_that_does_not_apply_says_why():
         check(replace(case, stride=2), "winograd", only=WEIGHT)
     with pytest.raises(tw.UnsupportedError, match="no algorithm 'fft', only direct, depthwise, winograd2"):
         check(case, "fft", only=WEIGHT)
+
+
+def test_the_inputs_gradient_takes_winograd_on_one_axis_over_many_channels(monkeypatch):
+    lowered, lower = [], Winograd.lower
+    monkeypatch.setattr(Winograd, "lower", lambda *given: lowered.append(lower(*given)))
+    check(Case((17, 17), (1, 7), 160, 192, batch=2, padding=(0, 3)), "auto", only=("x",))
+    assert lowered

@@ -129,7 +129,7 @@ class ConvolutionBackwardData(ConvolutionGradient, kind="ConvolutionBackwardData
                 transposed, output_padding=None, **_exact_padding(window, window.out_size, window.size)
             )
         with blame("for the input's gradient"):
-            return transposed.lower(site, dy, weights)
+            return replace(transposed, is_input_gradient=True).lower(site, dy, weights)
 
 
 class ConvolutionBackwardWeights(ConvolutionGradient, kind="ConvolutionBackwardWeights", public=True):
@@ -185,7 +185,7 @@ class ConvTransposeBackwardData(TransposedGradient, kind="ConvTransposeBackwardD
         if src_shape is not None:
             convolution = self._checked_convolution(Spec(dy.dtype, site.specs[0].shape), _spec(weights), _spec(dy))
         with blame("for the input's gradient"):
-            return convolution.lower(site, dy, weights)
+            return replace(convolution, is_input_gradient=True).lower(site, dy, weights)
 
 
 class ConvTransposeBackwardWeights(TransposedGradient, kind="ConvTransposeBackwardWeights", public=True):

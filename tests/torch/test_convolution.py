@@ -46,6 +46,19 @@ def test_only_the_gradients_that_are_needed_in_bfloat16():
     assert_same(weight.grad, expected, 2**-7)
 
 
+@torch.enable_grad()
+def test_a_forced_algorithm_need_not_apply_to_the_gradients():
+    given = tensors((2, 8, 12, 12), (8, 8, 3, 3))
+    assert_same(*(torch.autograd.grad(y.sum(), given) for y in (conv(*given, algorithm="fft"), torch.conv2d(*given))))
+
+
+@torch.enable_grad()
+def test_batched_gradients_are_refused_by_name():
+    x, weight = tensors((2, 8, 12, 12), (8, 8, 3, 3))
+    with pytest.raises(tw.UnsupportedError, match="batched gradients"):
+        torch.autograd.functional.jacobian(lambda x: conv(x, weight).sum((1, 2, 3)), x, vectorize=True)
+
+
 def test_bad_arguments_are_named():
     x, weight = torch.randn(1, 8, 6, 6), torch.randn(8, 8, 3, 3)
     for given, message in [

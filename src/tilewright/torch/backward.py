@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 from tilewright.errors import UnsupportedError
 from tilewright.torch.private_tensors import is_traced_as_planes
+from tilewright.torch.tensors import is_batched
 
 
 def with_pytorch_fallback(stitched: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
@@ -16,16 +17,12 @@ def with_pytorch_fallback(stitched: Callable[..., Any], module: fx.GraphModule) 
     are_planes = list(map(is_traced_as_planes, module.graph.find_nodes(op="placeholder")))
 
     def run(*inputs: Any) -> Any:
-        if forward_ad._current_level < 0 and not any(map(_is_batched, inputs)):
+        if forward_ad._current_level < 0 and not any(map(is_batched, inputs)):
             return stitched(*inputs)
         # The forward graph saved its images channels-last, but the views here need the strides that were traced.
         return module(*(x.contiguous() if is_planes else x for x, is_planes in zip(inputs, are_planes)))
 
     return run
-
-
-def _is_batched(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not torch._C._has_storage(value)
 
 
 def call_once_differentiable(traced: Callable[..., Any], *inputs: Any) -> Any:

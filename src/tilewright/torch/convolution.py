@@ -8,14 +8,14 @@ import torch
 from torch.nn import functional
 
 from tilewright.compiler.executable import Executable, Into
-from tilewright.errors import InvalidArgumentError
+from tilewright.errors import InvalidArgumentError, UnsupportedError
 from tilewright.layers.functions import conv_recipe
 from tilewright.layers.gradients import ALL_GRADIENTS, backward_pass, layout_like
 from tilewright.layers.options import ACTIVATIONS, Padding, Sizes, one_of, surroundings
 from tilewright.layers.stack import Recipe, recipe_of, shared_stack
 from tilewright.runtime.array import Shape, addressable
 from tilewright.torch.team import workspaces
-from tilewright.torch.tensors import shared_array
+from tilewright.torch.tensors import is_batched, shared_array
 
 _WIDENED = (torch.float16, torch.bfloat16)
 _arenas = workspaces()
@@ -40,7 +40,10 @@ def conv(
     precision: str = "float32",
     threads: int | None = None,
 ) -> torch.Tensor:
-    """`tw.conv` on CPU tensors and on torch's threads. It has derivatives of every order."""
+    """`tw.conv` on CPU tensors and on torch's threads. It has derivatives of every order.
+
+    `algorithm` forces only the forward pass.
+    """
     tensors = {"x": x, "weight": weight} | ({} if bias is None else {"bias": bias})
     _check(tensors)
     # An activation's gradient needs its input, so torch applies it.
@@ -86,8 +89,11 @@ def _run(
     return results
 
 
-def _without_bias(recipe: Recipe) -> Recipe:
-    return recipe_of((recipe.layers[0]._replace(has_bias=False),), recipe.settings)
+def _for_gradients(recipe: Recipe) -> Recipe:
+    """The gradients are other problems, to which the forward pass's algorithm may not apply. They have no bias."""
+    (layer,) = recipe.layers
+    attributes = tuple((name, "auto" if name == "algorithm" else value) for name, value in layer.attributes)
+    return recipe_of((layer._replace(attributes=attributes, has_bias=False),), recipe.settings)
 
 
 def _is_ncx(recipe: Recipe) -> bool:
@@ -107,9 +113,11 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if is_batched(dy):
+            raise UnsupportedError("tilewright.torch.conv takes no batched gradients, as from vectorize=True.")
         needed = ctx.needs_input_grad[1:]
         names = tuple(name for name, is_needed in zip(ALL_GRADIENTS, needed) if is_needed)
-        gradients = dict(zip(names, _Gradients.apply(_without_bias(ctx.recipe), names, dy, *ctx.saved_tensors)))
+        gradients = dict(zip(names, _Gradients.apply(_for_gradients(ctx.recipe), names, dy, *ctx.saved_tensors)))
         return None, *map(gradients.get, ALL_GRADIENTS[: len(needed)])
 
 

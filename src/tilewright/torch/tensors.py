@@ -17,6 +17,11 @@ def shared_array(x: torch.Tensor) -> np.ndarray:
     return from_dlpack((x.detach() if x.requires_grad else x).resolve_neg())
 
 
+def is_batched(value: object) -> bool:
+    """Whether the value stands for a batch of tensors under `vmap`, and so has no memory to share."""
+    return isinstance(value, torch.Tensor) and not torch._C._has_storage(value)
+
+
 class Layout(NamedTuple):
     shape: tuple[TorchSize, ...]
     strides: tuple[TorchSize, ...]

@@ -6,6 +6,7 @@ import pytest
 import tilewright as tw
 from tests.reference import random
 from tilewright.convolution.selector import ALGORITHMS
+from tilewright.jit import current_target
 
 X, WEIGHT = random(1, 16, 20, 20), random(16, 16, 3, 3)
 
@@ -99,3 +100,11 @@ def test_the_forms_on_planes_are_shown_and_measured():
     assert all(each.measured_seconds > 0 for each in forms.values())
     assert explanation.form == min(forms, key=lambda label: forms[label].estimated_seconds)
     assert f"* {explanation.form}" in str(explanation)
+
+
+def test_a_narrow_5x5_layer_takes_winograd():
+    target = current_target()
+    if target.vector_bytes != 64 or target.timings.winograd_narrow_output_share == 1:
+        pytest.skip("this was measured with AVX-512 on Zen")
+    layer = tw.Conv(random(32, 6, 5, 5), padding=2)
+    assert layer.explain(random(1, 6, 40, 40)).algorithm == "winograd4"

@@ -156,7 +156,7 @@ class Winograd(Algorithm):
         set_up = timings.winograd_set_up_vectors * (1 + _BORDER_SET_UP * self._border_share())
         vectors_in = self.slots * (ceil_div(problem.channels, self.input_lanes) + set_up)
         vectors_in -= timings.winograd_hidden_vectors
-        vectors_out = ceil_div(problem.out_channels, self.lanes)
+        vectors_out = ceil_div(problem.out_channels, self.lanes) * self._output_share()
         vector_cycles = timings.winograd_point_cycles + timings.winograd_spill_cycles * points
         converting = self.number_format.conversion_cycles(self.target, self.depth)
         if problem.quantisation and not self.scheme.is_integer:
@@ -167,6 +167,12 @@ class Winograd(Algorithm):
         arithmetic += max(problem.data_bytes - timings.cached_map_bytes, 0) / timings.memory_bytes_per_cycle
         blocks = ceil_div(tiling.rows, self.block)
         return self.blocked_cost(arithmetic, problem.groups * self.weight_bytes, blocks, self.block * self.patch_bytes)
+
+    def _output_share(self) -> float:
+        """The time to transform a vector of points back, as a share of the time to transform one of input."""
+        problem = self.problem
+        is_narrow = self.number_format.is_plain and not problem.quantisation and problem.channels < self.lanes
+        return self.target.timings.winograd_narrow_output_share if is_narrow and max(self.scheme.taps) > 3 else 1
 
     def _border_share(self) -> float:
         """Roughly the share of the patches that reach into the padding. With stride 2, those at the end seldom do."""

@@ -107,6 +107,8 @@ class Timings(NamedTuple):
     """Finding a patch's pixels, and testing them against the padding, takes as long as this many more vectors."""
     winograd_hidden_vectors: float = 1.25
     """The part of that which does not show for a patch's first phase. It was fitted to layers of 3 to 16 channels."""
+    winograd_narrow_output_share: float = 0.5
+    """Under 4 or more taps, few of a patch's points are outputs. It was fitted to layers of 3 to 8 channels."""
     winograd_sweep_channels: int = 64
     """Transforming back 64 channels at a time, and not 16, was 5% faster. More gained nothing."""
     winograd_on_the_fly_slowdown: float = 1
@@ -197,6 +199,7 @@ def on_xeon(timings: Timings) -> Timings:
         winograd_point_cycles=3.5,
         winograd_spill_cycles=0.1,
         winograd_hidden_vectors=0,
+        winograd_narrow_output_share=1,
         winograd_on_the_fly_slowdown=1.1,
         fft_pass_cycles=7,
         fft_spilled_pass_cycles=12,

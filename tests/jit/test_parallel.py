@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -64,6 +65,13 @@ def test_a_helper_gives_the_same_code_fills_the_cache_and_ends_with_the_block(he
     assert [each.image for each in kernels] == [link([compile_here(text, instructions)]) for text in texts]
     assert results_of(kernels) == [0, 1, 2] and len(list(tmp_path.glob("*.kernel"))) == 3
     assert len(helpers) == 1 and have_ended(helpers)
+
+
+def test_a_helper_starts_without_numpy(monkeypatch):
+    monkeypatch.setattr(helper, "_PROGRAM", 'import sys; sys.modules["numpy"] = None' + helper._PROGRAM)
+    with closing(helper.Helper()) as process:
+        process.wait_until_ready()
+        assert process.object_code("define void @kernel() { ret void }", current_target().instructions)
 
 
 def test_a_helper_that_dies_at_work_leaves_its_kernel_to_this_process(helpers, monkeypatch):

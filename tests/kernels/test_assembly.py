@@ -65,6 +65,14 @@ def test_the_register_tile_is_a_loop_of_vector_multiply_adds(cpu, dtype, functio
     assert called_functions(text) == set()
 
 
+@pytest.mark.parametrize("cpu", [AVX512, AVX2], ids=lambda cpu: cpu.name)
+def test_vectors_are_spilled_to_aligned_places(cpu):
+    gemm = Gemm(plain(FLOAT32), cpu.gemm_tiles[0], False, EpilogueOptions())
+    options = WinogradOptions(Scheme((4, 4), (3, 3)), FLOAT32, cpu.lanes(FLOAT32), False)
+    spills = re.findall(r"\t(vmov\w+)\t%[yz]mm\d+, -?\d*\(%r[sb]p\)", listing(cpu, winograd, gemm, options))
+    assert spills and set(spills) <= {"vmovaps", "vmovapd", "vmovdqa", "vmovdqa64"}
+
+
 @every_target
 def test_activations_call_no_library(cpu):
     formula = Formula()

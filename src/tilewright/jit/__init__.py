@@ -9,6 +9,7 @@ from tilewright.support.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from tilewright.jit.builder import Builder as Builder
+    from tilewright.jit.effort import Effort as Effort
     from tilewright.jit.kernel import Kernel as Kernel
     from tilewright.jit.kernel import compile_kernel as compile_kernel
     from tilewright.jit.kernel import load_together as load_together
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "tilewright.jit.builder": ["Builder"],
+    "tilewright.jit.effort": ["Effort"],
     "tilewright.jit.signature": ["Status"],
     "tilewright.jit.kernel": ["Kernel", "compile_kernel", "load_together"],
     "tilewright.jit.target": ["KernelTarget", "RegisterTile", "Target", "current_target"],

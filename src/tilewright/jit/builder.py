@@ -12,7 +12,8 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from tilewright.jit.function import KERNEL_PARAMETERS, LIGHT_PASSES, Function, listed
+from tilewright.jit.effort import Effort
+from tilewright.jit.function import KERNEL_PARAMETERS, Function, listed
 from tilewright.jit.signature import Parameter, Status
 from tilewright.jit.target import Target
 from tilewright.jit.value import (
@@ -45,8 +46,8 @@ class Builder:
         """LLVM's names for the features beyond the target's level that the kernel uses."""
         self.subroutines: list[str] = []
         """The text of each subroutine's LLVM module."""
-        self.has_hot_loops = True
-        """A long scalar kernel with no hot loop may clear this. LLVM then takes about half as long over it."""
+        self.effort = Effort.FULL
+        """How hard LLVM works on the kernel's own code. Each subroutine has an effort of its own."""
         self._subroutine_numbers = itertools.count()
         self._function = Function()
         self._types = dict(KERNEL_PARAMETERS)
@@ -250,7 +251,8 @@ class Builder:
         head = self._function.new_label()
         done = self._function.new_label()
         self._function.lines += [f"br label %{head}", f"{head}:"]
-        yield lambda condition: self._jump_if(condition, done, is_rare=is_hot)
+        with self._function.block():
+            yield lambda condition: self._jump_if(condition, done, is_rare=is_hot)
         hint = ""
         if is_hot:
             node = f"!{len(self._function.metadata)}"
@@ -262,11 +264,12 @@ class Builder:
     def when(self, condition: Value) -> Iterator[None]:
         done = self._function.new_label()
         self._jump_if(~condition, done)
-        yield
+        with self._function.block():
+            yield
         self._function.lines += [f"br label %{done}", f"{done}:"]
 
     @contextmanager
-    def subroutine(self) -> Iterator[None]:
+    def subroutine(self, effort: Effort = Effort.FULL) -> Iterator[None]:
         """Compile the code inside as a function of its own, and only once for all the kernels that trace the same code.
 
         It may use any value and change any variable from outside. What it makes itself cannot be used afterwards.
@@ -278,7 +281,7 @@ class Builder:
         self._function = caller
         parameters = {name: self._types.get(name, "ptr") for name in ("%context", *callee.outer_names())}
         variables = {name: self._variable_types[name] for name in parameters if name in self._variable_types}
-        name, module = callee.as_subroutine(parameters, variables, self._attributes())
+        name, module = callee.as_subroutine(parameters, variables, self._attributes(effort))
         if module not in self.subroutines:
             self.subroutines.append(module)
         caller.declarations[name] = f"declare hidden i1 @{name}({', '.join(parameters.values())})"
@@ -300,12 +303,10 @@ class Builder:
         self._function.lines.append(text)
 
     def name(self, instruction: str) -> str:
-        ref = self._function.new_name()
-        self._function.lines.append(f"{ref} = {instruction}")
-        return ref
+        return self._function.add(instruction)
 
     def emit(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> Value:
-        value = Value(self, self.name(instruction), dtype, lanes)
+        value = Value(self, self._function.add(instruction), dtype, lanes)
         self._types[value.ref] = value.type
         return value
 
@@ -337,14 +338,14 @@ class Builder:
 
     def module(self) -> str:
         """The finished kernel as the text of an LLVM module. It calls those of `subroutines`."""
-        return self._function.as_kernel(self._attributes())
+        return self._function.as_kernel(self._attributes(self.effort))
 
-    def _attributes(self) -> str:
+    def _attributes(self, effort: Effort) -> str:
         # A large frame touches its pages in order, so that it cannot jump over the stack's guard page. On Windows,
         # LLVM calls __chkstk for that, and would take "inline-asm" as the name of another function to call.
         probe = "" if "windows" in self.target.instructions.triple else ' "probe-stack"="inline-asm"'
         features = ",".join(f"+{name}" for name in sorted(self.features))
         features = features and f' "target-features"="{features}"'
-        passes = "" if self.has_hot_loops else f" {LIGHT_PASSES}"
+        # Unless the stack is realigned, LLVM spills vectors across cache lines, and now and then across pages.
         # No builtins: LLVM must not turn a loop into a call to memcpy.
-        return f'nounwind{probe}{features}{passes} "no-builtins"'
+        return f'nounwind{probe}{features} "stackrealign" "no-builtins" {effort.value}'

@@ -8,7 +8,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tilewright.jit import host
-from tilewright.jit.function import LIGHT_PASSES
+from tilewright.jit.effort import Effort
 from tilewright.jit.instruction_sets import InstructionSet
 from tilewright.support import forking, internals
 from tilewright.support.signals import signals_deferred
@@ -60,12 +60,12 @@ def take_resident_ranges() -> list[tuple[int, int]]:
 
 
 @cache
-def _machine(instructions: InstructionSet) -> llvm.TargetMachine:
+def _machine(instructions: InstructionSet, is_quick: bool = False) -> llvm.TargetMachine:
     _initialise()
     # The system decides how functions are called. Its own object format would only need another linker.
     triple = instructions.triple if "linux" in instructions.triple else f"{instructions.triple}-elf"
     target = llvm.Target.from_triple(triple)
-    return target.create_target_machine(instructions.cpu, opt=2, reloc="pic", codemodel="small")
+    return target.create_target_machine(instructions.cpu, opt=0 if is_quick else 2, reloc="pic", codemodel="small")
 
 
 @cache
@@ -81,10 +81,11 @@ def _emitted(text: str, instructions: InstructionSet, emit: Callable[[llvm.Targe
     # llvmlite frees an object and then marks it as freed. Ctrl-C between the two would have it freed again.
     with forking.lock, signals_deferred():
         try:
-            machine = _machine(instructions)
+            effort = Effort.of(text)
+            machine = _machine(instructions, is_quick=effort is Effort.LEAST)
             with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
                 _is_resident = True
-                _optimise(module, machine, is_light=LIGHT_PASSES in text)
+                _optimise(module, machine, is_light=effort is not Effort.FULL)
                 return emit(machine, module)
         finally:
             # Ctrl-C in a destructor can leave llvmlite's lock held, which would hang every other thread.

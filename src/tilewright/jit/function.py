@@ -1,15 +1,16 @@
 """The text of one LLVM function. Each is compiled as a module of its own: a kernel, or one of its subroutines."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tilewright.jit.signature import Status
 from tilewright.support.hashing import sha256
 
 KERNEL_PARAMETERS = {"%arguments": "ptr", "%context": "ptr", "%task": "i64", "%scratch": "ptr"}
-LIGHT_PASSES = '"tilewright-light-passes"'
-"""The attribute of a function that gets only the cheapest of LLVM's passes."""
+# These instructions read memory or have effects. Any other gives the same value whenever its operands are the same.
+_IMPURE = ("load", "call", "atomicrmw", "cmpxchg")
 
 
 @dataclass
@@ -26,6 +27,26 @@ class Function:
     """The instructions that allocate its stack."""
     declarations: dict[str, str] = field(default_factory=dict)
     metadata: list[str] = field(default_factory=list)
+    known: dict[str, str] = field(default_factory=dict)
+    """The names of the pure instructions that have run on every path to the next line, in their order."""
+
+    def add(self, instruction: str) -> str:
+        """The name of an instruction's value. A pure one is not repeated, which leaves LLVM less to read and fold."""
+        if name := self.known.get(instruction):
+            return name
+        name = self.new_name()
+        self.lines.append(f"{name} = {instruction}")
+        if not instruction.startswith(_IMPURE):
+            self.known[instruction] = name
+        return name
+
+    @contextmanager
+    def block(self) -> Iterator[None]:
+        """The instructions inside may be jumped over, so later code cannot reuse them."""
+        count = len(self.known)
+        yield
+        while len(self.known) > count:
+            self.known.popitem()
 
     def new_name(self) -> str:
         self.count += 1

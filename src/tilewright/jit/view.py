@@ -38,7 +38,8 @@ class View:
         """The same axes, starting at `index`."""
         view = self
         for position, stride in zip(index, self.strides):
-            view = view.moved(position * stride)
+            if not (isinstance(position, int) and position == 0):
+                view = view.moved(position * stride)
         return view
 
     def moved(self, elements: Index) -> View:

@@ -8,7 +8,7 @@ reaches the number of that call's first task. A worker can therefore join late, 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tilewright.jit import INT32, INT64, Builder, Status, Value, View
+from tilewright.jit import INT32, INT64, Builder, Effort, Status, Value, View
 from tilewright.jit.machine import pause, subnormals
 from tilewright.runtime.walker.pool_words import (
     BUSY,
@@ -32,6 +32,7 @@ PAUSE_NANOSECONDS = 100_000_000
 
 def run_job(k: Builder) -> None:
     """Run the job at `arguments` on this thread, with any workers that are free."""
+    k.effort = Effort.LIGHT
     job = k.arguments
     pool = k.memory(job.load(JobWord.POOL))
     helpers = k.local(INT64, MAX_THREADS)
@@ -61,6 +62,7 @@ def run_job(k: Builder) -> None:
 
 def serve(k: Builder) -> None:
     """The whole life of the worker whose words are at `arguments`."""
+    k.effort = Effort.LIGHT
     worker = k.arguments
     pool = k.memory(worker.load(WorkerWord.POOL))
     with k.repeat() as stop_if:

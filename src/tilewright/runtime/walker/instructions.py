@@ -2,7 +2,7 @@
 
 import inspect
 
-from tilewright.jit import BOOL, INT64, Builder, Value
+from tilewright.jit import BOOL, INT64, Builder, Effort, Value
 from tilewright.runtime.dispatch import PAUSE_NANOSECONDS, now
 from tilewright.runtime.walker.memory import State, Tensor, copy_words
 from tilewright.runtime.walker.types import TYPE_WORDS
@@ -21,7 +21,7 @@ from tilewright.runtime.walker.words import (
 
 def walk_schedule(k: Builder) -> None:
     """Run the schedule of the workspace at `arguments`, from where it stopped, up to its next `Request`."""
-    k.has_hot_loops = False
+    k.effort = Effort.LIGHT
     started = k.variable(0)
     with k.repeat() as leave_if:
         state = State(k, leave_if)

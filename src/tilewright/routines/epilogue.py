@@ -54,7 +54,7 @@ class Epilogue(NamedTuple):
             # An axis of size 1 may have any stride, though nothing changes along it.
             by_row, by_channel = (stride != 0 and not is_always_one(size) for size, stride in zip(matrix, rows.strides))
             kinds.append(EpilogueOperand(rows.dtype, by_row, by_channel))
-        return EpilogueOptions(self.formula, tuple(kinds)), arguments
+        return EpilogueOptions(self.formula.canonical(), tuple(kinds)), arguments
 
 
 def _as_matrix(shape: Shape) -> Shape:

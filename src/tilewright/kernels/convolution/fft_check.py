@@ -226,13 +226,17 @@ class TileCheck:
         """Redo the first `count` of the doubtful outputs, a register tile at a time."""
         k = self._k
         direct = self._direct
+
+        def point(row: Index) -> Value:
+            return self._doubtful.load(k.minimum(first + row, count - 1))
+
         with k.loop(0, count, _DIRECT_TILE.rows) as first:
-            points = [self._doubtful.load(k.minimum(first + row, count - 1)) for row in range(_DIRECT_TILE.rows)]
             if self._sizes is None:
                 sums: Sums = _LaneSums(k, self._dtype, panel.channels.used_lanes)
             else:
                 sums = Sums(k, OperandTypes.plain(self._dtype), _DIRECT_TILE)
-            pixels = [self._tiles.pixel_at(tile, point) for point in points]
-            direct.add_windows(sums, pixels, self._input_group(panel), direct.panel(panel.group, panel.number))
-            for point, (total,) in zip(points, sums.values()):
-                results.store(point, 0, value=total)
+            weights = direct.panel(panel.group, panel.number)
+            group = self._input_group(panel)
+            direct.add_windows(sums, lambda row: self._tiles.pixel_at(tile, point(row)), group, weights)
+            for row, (total,) in enumerate(sums.values()):
+                results.store(point(row), 0, value=total)

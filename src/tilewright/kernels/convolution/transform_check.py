@@ -91,17 +91,17 @@ class DirectSums:
         stored, column = self._k.unravel(number * self._width, (0, self._weights.shape[-1]))
         return self._weights[group, stored].shifted(0, column)
 
-    def add_windows(self, sums: Sums, pixels: Sequence[Sequence[Value]], group: Value, panel: View) -> None:
-        """Add the window of one output pixel, (image, *position), to each row of `sums`."""
+    def add_windows(self, sums: Sums, pixel: Callable[[Value], Sequence[Value]], group: Value, panel: View) -> None:
+        """Add to each row of `sums` the window of the output `pixel(row)`, which is (image, *position)."""
         k = self._k
-        table = k.local(INT64, CORNER + self._rank, len(pixels))
-        for row, pixel in enumerate(pixels):
-            offset, is_interior, corner = self.windows.locate(pixel, group)
+        table = k.local(INT64, CORNER + self._rank, sums.tile.rows)
+        with k.loop(sums.tile.rows) as row:
+            offset, is_interior, corner = self.windows.locate(pixel(row), group)
             table.store(OFFSET, row, value=offset)
             table.store(IS_INTERIOR, row, value=is_interior.astype(INT64))
             for axis, position in enumerate(corner):
                 table.store(CORNER + axis, row, value=position)
-        rows = [k.index(row) for row in range(len(pixels))]
+        rows = [k.index(number) for number in range(sums.tile.rows)]
         from_windows(k, self.windows, table, self._rank, (0, self.windows.taps))(sums, rows, panel, None)
 
     def terms(

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import INT64, UINT8, Builder, Index, Status, Value, Variable, View
+from tilewright.jit import INT64, UINT8, Builder, Effort, Index, Status, Value, Variable, View
 from tilewright.kernels.convolution.linear_map import apply_both_ways
 from tilewright.kernels.convolution.winograd_check import Patch, PatchCheck, PatchSize, Verdict
 from tilewright.kernels.convolution.winograd_products import Sweep, points_record
@@ -66,9 +66,14 @@ def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
     if options.checks_accuracy:
         check = k.record("check", PatchCheck, gemm.dtype, options.scheme, gemm.tile.vectors, patches.window)
 
-    redone_patches = k.variable(0)
     # Each stage is a subroutine, so kernels that differ only in their tile or their epilogue share most of their code.
-    with k.subroutine(), walk(k, task.start, task.stop, patches.grid) as ((image, layer, down, across), number):
+    # LLVM's loop passes gain nothing in the input's transform, and 1% in the output's.
+    k.effort = Effort.LEAST
+    redone_patches = k.variable(0)
+    with (
+        k.subroutine(Effort.LIGHT),
+        walk(k, task.start, task.stop, patches.grid) as ((image, layer, down, across), number),
+    ):
         slot = number - task.start
         corner = patches.first_output(down, across)
         table.store(slot, _OUT_ROW, value=out_rows.row((image, layer, *corner)))

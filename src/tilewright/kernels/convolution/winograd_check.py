@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import FLOAT64, INT64, Builder, Index, RegisterTile, Value, View
+from tilewright.jit import FLOAT64, INT64, Builder, Effort, Index, RegisterTile, Value, View
 from tilewright.jit.products import OperandTypes
 from tilewright.kernels.convolution.transform_check import (
     LEAST_MEAN,
@@ -158,7 +158,7 @@ class PatchCheck:
         """The verdict's `replaced` and `is_redone`, and 1 if any output keeps the transform's sum."""
         k = self._k
         replaced, is_redone, keeps_a_sum = (k.variable(0) for _ in range(3))
-        with k.subroutine(), k.loop(self._outputs) as number, k.when(is_redone.value.equals(0)):
+        with k.subroutine(Effort.LIGHT), k.loop(self._outputs) as number, k.when(is_redone.value.equals(0)):
             pixel = self._numbered_pixel(patch, number)
             with k.when(self._exists(pixel)):
                 terms = self._terms(pixel, patch.group, least_terms)
@@ -192,19 +192,22 @@ class PatchCheck:
         self.margin.note_outputs(first)
         needed = verdict.needed_bits.reinterpret(FLOAT64).astype(bias.dtype)
         with k.when(~k.any(magnitude(first) >= needed)):
-            for down, across in product(*map(range, self._scheme.outputs)):
-                exists = self._exists(self._pixel(patch, down, across))
-                self.margin.note_outputs(k.select(exists, totals[down][across] + bias, 0.0))
+            outputs = k.local(bias.dtype, self._outputs, bias.lanes)
+            for number, total in enumerate(total for row in totals for total in row):
+                outputs.store(number, 0, value=total)
+            with k.loop(self._outputs) as place, k.when(self._exists(self._numbered_pixel(patch, place))):
+                self.margin.note_outputs(outputs.vector(place, 0) + bias)
 
     def _sum_directly(self, patch: Patch, panel: Value, is_redone: Value) -> None:
         """Fill the replacements for one panel: with direct sums, or else with zeros."""
         k = self._k
         tile = self._tile
-        with k.subroutine(), k.loop(0, self._outputs, tile.rows) as first:
+        direct = self._direct
+        with k.subroutine(Effort.LIGHT), k.loop(0, self._outputs, tile.rows) as first:
             sums = Sums(k, OperandTypes.plain(self._sizes.dtype), tile)
             with k.when(is_redone):
-                pixels = [self._numbered_pixel(patch, first + row) for row in range(tile.rows)]
-                self._direct.add_windows(sums, pixels, patch.group, self._direct.panel(patch.group, panel))
+                weights = direct.panel(patch.group, panel)
+                direct.add_windows(sums, lambda row: self._numbered_pixel(patch, first + row), patch.group, weights)
             for row, vectors in enumerate(sums.values()):
                 for number, vector in enumerate(vectors):
                     self._replacements.store(first + row, number * sums.lanes, value=vector)

@@ -11,6 +11,8 @@ import numpy as np
 from tilewright.kernels.elementwise.functions import FUNCTIONS
 from tilewright.kernels.elementwise.vector_math import NumpyMath
 
+_COMMUTATIVE = ("add", "multiply")
+
 
 class Term(NamedTuple):
     function: str
@@ -31,6 +33,14 @@ class Formula(NamedTuple):
     def then(self, other: Formula) -> Formula:
         """Feed this formula's value to the first input of `other`, whose other inputs follow this one's."""
         return _then(self, other)
+
+    def canonical(self) -> Formula:
+        """The same formula with the operands of sums and products in order, so that x + y and y + x share a kernel."""
+        terms = (
+            term._replace(operands=tuple(sorted(term.operands))) if term.function in _COMMUTATIVE else term
+            for term in self.terms
+        )
+        return Formula(self.arity, tuple(terms))
 
     def evaluate(self, primitives: Any, inputs: Sequence[Any]) -> Any:
         values = list(inputs)

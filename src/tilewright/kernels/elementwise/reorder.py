@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilewright.jit import Builder, Value
+from tilewright.jit import Builder, Effort, Value
 from tilewright.kernels.loops import pieces, share, walk, whole_and_ragged
 
 BLOCK_ROWS = 256
@@ -22,6 +22,7 @@ def transpose_registers(rows: list[Value]) -> list[Value]:
 
 def reorder(k: Builder, dtype: np.dtype, rank: int) -> None:
     """out[..., column, row] = x[..., row, column]. A task takes `blocks` units."""
+    k.effort = Effort.LIGHT
     x = k.tensor("x", dtype, rank)
     out = k.tensor("out", dtype, rank)
     blocks = k.size("blocks")
@@ -38,7 +39,9 @@ def reorder(k: Builder, dtype: np.dtype, rank: int) -> None:
         source = x[tuple(index)].shifted(first)
         destination = out[tuple(index)]
         length = stop - first
-        with k.loop(*share(k, column_block, k.index(BLOCK_COLUMNS), columns), lanes) as column:
+        left, right = share(k, column_block, k.index(BLOCK_COLUMNS), columns)
+        # Every rank shares this subroutine.
+        with k.subroutine(), k.loop(left, right, lanes) as column:
             with k.loop(0, length, lanes) as row:
                 square = [
                     source.vector(k.minimum(row + step, length - 1), column, count=columns - column, lanes=lanes)

@@ -145,7 +145,7 @@ class BlockProduct(NamedTuple):
 
     def multiply(self, weights: View, depth_block: DepthBlock | None = None) -> None:
         """Multiply by each of the block's panels of weights[panel, depth, column]."""
-        destination = _Destination(self.gemm, self.block, self.out, depth_block, waits_by_panel=True)
+        destination = _Destination(self.gemm, self.block, self.out, depth_block, self._panel_rows())
         with self.dense_panels(weights, depth_block) as (number, first_row):
             panel = weights[number]
             self._multiply_rows(panel, number, first_row, self._lookahead(panel, number), destination)
@@ -168,7 +168,7 @@ class BlockProduct(NamedTuple):
             block.panels,
             block.channels,
             block.next_input,
-        ).multiply(_Destination(self.gemm, block, self.out, depth_block, waits_by_panel=True).finish_tile)
+        ).multiply(_Destination(self.gemm, block, self.out, depth_block, self._panel_rows()).finish_tile)
         with k.loop(progress.panel.value, block.panels[1]) as number:
             yield number, progress.finished_rows(number)
 
@@ -176,8 +176,13 @@ class BlockProduct(NamedTuple):
         self, panel: View, number: Value, ahead: Lookahead, depth_block: DepthBlock | None, first_row: Index = 0
     ) -> None:
         """Multiply by the panel of this number, whose sums are the only ones that wait for the next depth block."""
-        destination = _Destination(self.gemm, self.block, self.out, depth_block, waits_by_panel=False)
+        destination = _Destination(self.gemm, self.block, self.out, depth_block, panel_rows=0)
         self._multiply_rows(panel, number, first_row, ahead, destination)
+
+    def _panel_rows(self) -> Value:
+        """The rows that each panel's waiting sums take."""
+        height = self.gemm.tile.rows
+        return pieces(self.block.rows, height) * height + self.gemm.spare_rows
 
     def _multiply_rows(
         self, panel: View, number: Value, first_row: Index, ahead: Lookahead, destination: "_Destination"
@@ -217,16 +222,12 @@ class _Destination(NamedTuple):
     block: Block
     out: Output
     depth_block: DepthBlock | None
-    waits_by_panel: bool
-    """Whether each panel's sums wait below those of the panel before it."""
+    panel_rows: Index
+    """How far each panel's sums wait below those of the panel before it."""
 
     def waiting_at(self, number: Value, row: Value) -> DepthBlock:
         assert self.depth_block is not None
-        if not self.waits_by_panel:
-            return self.depth_block.at(row)
-        height = self.gemm.tile.rows
-        panel_rows = pieces(self.block.rows, height) * height + self.gemm.spare_rows
-        return self.depth_block.at((number - self.block.panels[0]) * panel_rows + row)
+        return self.depth_block.at((number - self.block.panels[0]) * self.panel_rows + row)
 
     def prefetch_output(self, number: Value, rows: list[Value]) -> None:
         """A short sum is over before its lines arrive, so the lines that are fetched lie one tile further on."""

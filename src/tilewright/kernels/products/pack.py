@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilewright.jit import Builder
+from tilewright.jit import Builder, Effort
 from tilewright.kernels.elementwise.reorder import transpose_registers
 from tilewright.kernels.loops import pieces, product, share, walk
 
@@ -35,29 +35,35 @@ def pack_filters(k: Builder, dtype: np.dtype) -> None:
 
     Columns past the last filter are 0. A task takes `each` vectors of columns, and transposes them a square at a time.
     """
+    k.effort = Effort.LIGHT
     x = k.tensor("x", dtype, 3)
     out = k.tensor("out", dtype, 5)
     each = k.size("each")
     groups, filters, depth = x.shape
     _, panels, taps, _, width = out.shape
     lanes = k.target.lanes(dtype)
+    # The square's lines wait here, so that the code that places them is a loop. Unrolled, it took as long to compile
+    # as all the rest.
+    lines = k.local(dtype, lanes, lanes)
 
     grid = (groups, panels, pieces(width, lanes))
     with walk(k, *share(k, k.task, each, groups * panels * grid[2]), grid) as ((group, panel, vector), _):
         first = panel * width + vector * lanes
         strip = out[group, panel].shifted(0, 0, vector * lanes)
+        is_filter = k.first_lanes(filters - first, lanes)
         tap = k.variable(0)
         channel = k.variable(0)
         with k.loop(0, depth, lanes) as term:
             square = []
             for row in range(lanes):
-                x.prefetch(group, first + row, term + _LINES_AHEAD * lanes, level=1)
-                count = k.select(first + row < filters, depth - term, 0)
-                square.append(x.vector(group, k.minimum(first + row, filters - 1), term, count=count))
+                source = x[group, k.minimum(first + row, filters - 1)].shifted(term)
+                source.prefetch(_LINES_AHEAD * lanes, level=1)
+                square.append(source.vector(0, count=depth - term))
             for step, line in enumerate(transpose_registers(square)):
-                with k.when(term + step < depth):
-                    strip.prefetch(tap.value, channel.value + _CHANNELS_AHEAD, 0, level=1, write=True)
-                    strip.store(tap.value, channel.value, 0, value=line)
+                lines.store(step, 0, value=line)
+            with k.loop(k.minimum(depth - term, lanes)) as number:
+                strip.prefetch(tap.value, channel.value + _CHANNELS_AHEAD, 0, level=1, write=True)
+                strip.store(tap.value, channel.value, 0, value=k.select(is_filter, lines.vector(number, 0), 0))
                 is_last_tap = tap.value + 1 >= taps
                 channel.value += k.select(is_last_tap, 1, 0)
                 tap.value = k.select(is_last_tap, 0, tap.value + 1)

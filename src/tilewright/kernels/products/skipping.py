@@ -6,7 +6,7 @@ the dense tile does whatever is left: everything, the last panels, or the rest a
 
 from typing import Any, NamedTuple
 
-from tilewright.jit import FLOAT32, INT64, Builder, Index, Value, View
+from tilewright.jit import FLOAT32, INT64, Builder, Effort, Index, Value, View
 from tilewright.kernels.loops import pieces
 from tilewright.kernels.products.nonzeros import Lines, Nonzeros, Rows
 from tilewright.kernels.products.prefetch import NextInput
@@ -109,6 +109,6 @@ class SkippingBlock(NamedTuple):
         k = self.rows.k
         width = self.weights.shape[2]
         columns = k.minimum(progress.panel.value * width, self.columns) - self.panels[0] * width
-        with k.subroutine():
+        with k.subroutine(Effort.LIGHT):
             taken = nonzeros.count_steps(0, tile.rows, tile.rows) * self.rows // pieces(self.rows, tile.rows)
             self.arguments.tally.atomic("add", 0, value=(self.rows * nonzeros.depth - taken) * columns)

@@ -19,7 +19,7 @@ ATTENTION = [*SOFTMAX, node("MatMul", "p v")]
 
 @pytest.fixture
 def rounding_always_wins(monkeypatch):
-    monkeypatch.setattr(rounded_attention, "_WORTH_ROUNDING", 0)
+    monkeypatch.setattr(rounded_attention, "WORTH_ROUNDING", 0)
 
 
 def heads(queries=90, keys=250, depth=17, channels=19):

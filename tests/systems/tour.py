@@ -230,7 +230,7 @@ def norm_and_pool_gradients():
 def attention():
     heads = {name: random(1, 2, 9, 8, seed=seed) for seed, name in enumerate("qkv")}
     check([node("Attention", "q k v")], heads, opset=23)
-    with mock.patch.object(rounded_attention, "_WORTH_ROUNDING", 0):
+    with mock.patch.object(rounded_attention, "WORTH_ROUNDING", 0):
         check([node("Attention", "q k v")], heads, opset=23, tolerance=2e-3, precision="fast")
 
 

@@ -36,6 +36,7 @@ from tilewright.convolution.winograd_in_blocks import winograd_for
 from tilewright.convolution.winograd_on_the_fly import OnTheFly
 from tilewright.errors import UnsupportedError
 from tilewright.jit import Target
+from tilewright.routines.formats.scaled_int16 import WORTH_ROUNDING
 from tilewright.runtime.planner import Planner
 
 Build = Callable[[Problem, Target], Algorithm]
@@ -98,8 +99,6 @@ AlgorithmName = Literal[
     "planar",
 ]
 
-# Rounding to int16 costs digits, so it has to be this many times as fast, which is more than the estimates' error.
-_WORTH_ROUNDING = 1.08
 # `tw.conv` keeps the transform that `tw.Conv` takes, and so its bits, unless another algorithm is this much faster.
 _WORTH_OTHER_BITS = 1.25
 
@@ -290,4 +289,4 @@ def _handicapped_cycles(candidate: Candidate) -> float:
         return candidate.cycles
     # Where zeros are expected, the float sums' estimate counts on skipping them. That is a guess, and margin enough.
     rivals_a_guess = algorithm.problem.input_zeros and not algorithm.transforms
-    return candidate.cycles * (min(_WORTH_ROUNDING, 1) if rivals_a_guess else _WORTH_ROUNDING)
+    return candidate.cycles * (min(WORTH_ROUNDING, 1) if rivals_a_guess else WORTH_ROUNDING)

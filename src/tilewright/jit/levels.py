@@ -40,7 +40,7 @@ def nearest_level(steps: Value, dtype: np.dtype, fits_int32: bool = False) -> Le
         narrow = _packed(_converted(steps if fits_int32 else steps.k.minimum(steps, limits.max)), dtype)
     else:
         narrow = _low_bits(rounded, dtype)
-    return Levels(narrow, rounded - _rounder(steps))
+    return Levels(narrow, rounded - rounder(steps.dtype))
 
 
 def nearest_level_between(steps: Value, low: Value, high: Value, zero: Value, dtype: np.dtype) -> Levels:
@@ -51,20 +51,20 @@ def nearest_level_between(steps: Value, low: Value, high: Value, zero: Value, dt
         narrow = _packed(_converted(clipped) + _converted(zero), dtype)
     else:
         narrow = _low_bits(rounded + zero, dtype)
-    return Levels(narrow, rounded - (_rounder(steps) - zero))
+    return Levels(narrow, rounded - (rounder(steps.dtype) - zero))
 
 
 def _clipped(steps: Value, low: Operand, high: Operand) -> Value:
     return steps.k.minimum(steps.k.select(steps > low, steps, low), high)
 
 
-def _rounder(x: Value) -> float:
+def rounder(dtype: np.dtype) -> float:
     """A sum with this number has no bits left for a fraction, and its lowest bits hold the other term's integer."""
-    return float(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
+    return float(1.5 * 2.0 ** np.finfo(dtype).nmant)
 
 
 def _with_rounder(x: Value) -> Value:
-    return x + _rounder(x)
+    return x + rounder(x.dtype)
 
 
 def _low_bits(x: Value, dtype: np.dtype) -> Value:

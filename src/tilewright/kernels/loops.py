@@ -35,6 +35,11 @@ def copy_row(k: Builder, source: View, out: View, length: Index) -> None:
             out.store(start, value=source.vector(start, count=count), count=count)
 
 
+def with_row_length(view: View, length: int) -> View:
+    """A view of dense rows with their length as a constant, which makes its addresses cheap."""
+    return view.restrided((*view.shape[:-1], length), (*view.strides[:-2], length, 1))
+
+
 def lanes_left(count: Value | None, skipped: Index) -> Value | None:
     return None if count is None else count - skipped
 

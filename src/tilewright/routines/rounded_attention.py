@@ -4,15 +4,13 @@ import math
 
 from tilewright.jit import FLOAT32, INT16
 from tilewright.kernels.products.attention_products import ROUNDED_BLOCK, round_keys_and_values
-from tilewright.routines.formats.scaled_int16 import ScaledInt16
+from tilewright.routines.formats.scaled_int16 import WORTH_ROUNDING, ScaledInt16
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div, round_up
 from tilewright.sizes.size import minimum, typical
 
 NUMBER_FORMAT = ScaledInt16(FLOAT32)
-# Rounding costs digits, so it has to be this many times as fast, as in the selector of convolutions.
-_WORTH_ROUNDING = 1.08
 
 
 def gains_by_rounding(planner: Planner, queries: Array, values: Array) -> bool:
@@ -31,10 +29,10 @@ def gains_by_rounding(planner: Planner, queries: Array, values: Array) -> bool:
     finished = 2 * score_vectors + vectors * channels * ceil_div(key_count, ROUNDED_BLOCK)
     integers = score_vectors * (steps * NUMBER_FORMAT.multiply_cycles(target) + timings.softmax_cycles)
     integers += finished * (NUMBER_FORMAT.finishing_cycles(target) - timings.finishing_cycles)
-    integers += NUMBER_FORMAT.encoding_cycles(target, query_count * depth) + key_count * _key_cycles(
-        planner, depth, channels
-    )
-    return integers * _WORTH_ROUNDING < floats
+    rounding_queries = NUMBER_FORMAT.encoding_cycles(target, query_count * depth)
+    rounding_keys = key_count * _key_cycles(planner, depth, channels)
+    integers += rounding_queries + rounding_keys
+    return integers * WORTH_ROUNDING < floats
 
 
 def rounded_operands(planner: Planner, keys: Array, values: Array) -> dict[str, Array]:

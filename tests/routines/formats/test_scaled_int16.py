@@ -17,7 +17,7 @@ PROMISE = 2e-3
 @pytest.fixture(autouse=True)
 def rounding_always_wins(monkeypatch):
     """Every CPU then takes int16 wherever it applies, even one that gains nothing by it."""
-    monkeypatch.setattr(selector, "_WORTH_ROUNDING", 1e-3)
+    monkeypatch.setattr(selector, "WORTH_ROUNDING", 1e-3)
     selector.select.cache_clear()
     yield
     selector.select.cache_clear()
@@ -145,7 +145,7 @@ def test_a_variable_operand_out_of_range_is_multiplied_in_float32(bad):
 @pytest.mark.parametrize("form", ["pp", "dp", "pdp"])
 def test_a_band_rounds_only_its_pointwise_layers(form, monkeypatch):
     # Not so much that even a depthwise layer would be gathered and rounded.
-    monkeypatch.setattr(selector, "_WORTH_ROUNDING", 0.25)
+    monkeypatch.setattr(selector, "WORTH_ROUNDING", 0.25)
     monkeypatch.setattr(band_choice, "saved_cycles", len)
     monkeypatch.setenv("TILEWRIGHT_CHECK", "1")
     x, nodes, weights = random(2, 19, 9, 31), [], {}

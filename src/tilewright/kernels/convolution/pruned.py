@@ -15,7 +15,7 @@ import numpy as np
 from tilewright.jit import INT64, UINT8, Builder, Index, Value, View
 from tilewright.kernels.convolution.direct import CORNER, OFFSET, OUT_ROW, locate_pixels
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output
-from tilewright.kernels.loops import pieces, product, runs, share, whole_and_ragged
+from tilewright.kernels.loops import pieces, product, runs, share, whole_and_ragged, with_row_length
 from tilewright.kernels.window import RowMap, Windows
 
 QUAD_BYTES = 16
@@ -44,7 +44,7 @@ class WeightLists:
         self.starts = k.tensor("starts", INT64, 3)
         self.heads = k.tensor("heads", UINT8, 4)
         self.rows = k.tensor("rows", UINT8, 1)
-        self.values = _with_row_length(k.tensor("values", options.dtype, 2), options.height)
+        self.values = with_row_length(k.tensor("values", options.dtype, 2), options.height)
 
 
 def pruned(k: Builder, options: PrunedOptions) -> None:
@@ -59,9 +59,9 @@ def pruned(k: Builder, options: PrunedOptions) -> None:
     out_rows = k.record("out_rows", RowMap, options.rank)
     out_channels = k.size("out_channels")
     each = k.size("each")
-    table = _with_row_length(k.scratch("table", INT64, 2), width + k.target.lanes(INT64))
-    block = _with_row_length(k.scratch("block", options.dtype, 2), width)
-    sums = _with_row_length(k.scratch("sums", options.dtype, 3), width)  # [part of this task, out channel, pixel]
+    table = with_row_length(k.scratch("table", INT64, 2), width + k.target.lanes(INT64))
+    block = with_row_length(k.scratch("block", options.dtype, 2), width)
+    sums = with_row_length(k.scratch("sums", options.dtype, 3), width)  # [part of this task, out channel, pixel]
 
     _, parts, blocks = weights.starts.shape
     pixels = product(windows.grid)
@@ -223,8 +223,3 @@ def _concatenated(parts: list[Value]) -> Value:
     while len(parts) > 1:
         parts = [left.shuffle(list(range(2 * left.lanes)), right) for left, right in zip(parts[::2], parts[1::2])]
     return parts[0]
-
-
-def _with_row_length(view: View, length: int) -> View:
-    """A view whose last two axes are dense, with their sizes as constants, which makes its addresses cheap."""
-    return view.restrided((*view.shape[:-1], length), (*view.strides[:-2], length, 1))

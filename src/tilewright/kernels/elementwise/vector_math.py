@@ -11,7 +11,8 @@ from tilewright.jit import FLOAT32, FLOAT64, INT32, INT64, Builder, Value, level
 from tilewright.jit.tables import look_up
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # The high part has 9 bits, so n * high is exact.
-_ROUNDER = 1.5 * 2**23  # Adding this leaves a float32 with no fraction, and its integer in the low bits.
+_ROUNDER = levels.rounder(FLOAT32)
+_WIDE_ROUNDER = levels.rounder(FLOAT64)
 _EXPONENT_BIAS = 127
 _SUBNORMAL_LIFT = 149  # The smallest subnormal is 2^-149.
 _TINY_BELOW = -86.9  # The exponential is below 2^-125, where floats are evenly spaced.
@@ -255,8 +256,8 @@ class VectorMath:
         if x.dtype != FLOAT32:
             return self.library(name, x)
         wide = x.astype(FLOAT64)
-        shifted = self.fma(wide, 1 / math.pi, lead) + _ROUNDER * 2**29
-        turns = shifted - _ROUNDER * 2**29 - lead
+        shifted = self.fma(wide, 1 / math.pi, lead) + _WIDE_ROUNDER
+        turns = shifted - _WIDE_ROUNDER - lead
         rest = self.fma(turns, -_PI_LOW, self.fma(turns, -_PI_HIGH, wide))
         rest = (rest.reinterpret(INT64) ^ (shifted.reinterpret(INT64) << 63)).reinterpret(FLOAT64)
         near = (rest * self._polynomial(_WIDE_SIN, rest * rest)).astype(FLOAT32)
@@ -275,8 +276,8 @@ class VectorMath:
         return self.fma(power.astype(INT32).astype(FLOAT64), math.log(2), s * self._polynomial(_WIDE_LOG, s * s))
 
     def _wide_exp(self, x: Value) -> Value:
-        shifted = self.fma(x, 1 / math.log(2), _ROUNDER * 2**29)
-        rest = self.fma(shifted - _ROUNDER * 2**29, -math.log(2), x)
+        shifted = self.fma(x, 1 / math.log(2), _WIDE_ROUNDER)
+        rest = self.fma(shifted - _WIDE_ROUNDER, -math.log(2), x)
         return self._polynomial(_WIDE_EXP, rest) * ((shifted.reinterpret(INT64) + 1023) << 52).reinterpret(FLOAT64)
 
     def _lowered_where(self, is_tiny: Value, x: Value) -> Value:

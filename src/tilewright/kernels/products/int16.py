@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tilewright.jit import FLOAT32, INT16, INT32, Builder, Index, Status, Value, View
+from tilewright.jit.levels import rounder
 from tilewright.kernels.loops import pieces, whole_and_ragged
 from tilewright.kernels.products.sums import Sums
 
@@ -23,8 +24,6 @@ MOST_ROUNDING_ERROR = 1.6e-3
 # A squared length outside this range has lost digits or overflowed.
 _LEAST_SQUARE = 1e-30
 _MOST_SQUARE = 1e36
-# Adding this leaves a float32 with no fraction, and with its integer in the low bits.
-_ROUNDER = 1.5 * 2**23
 # So many rows are measured together. Their sums hide each other's latency, and share the shuffles that add up lanes.
 _GROUP = 4
 # Rows are read twice, so they go in chunks of about 12 KiB, which stay in L1. A chunk fills a vector with its scales.
@@ -39,7 +38,7 @@ def rounding_error(terms: int) -> float:
 
 def rounded_product(k: Builder, values: Value, factor: Value | float) -> Value:
     """values * factor, rounded to the nearest integer. It is in the low 16 bits of each int32."""
-    return k.fma(values, factor, _ROUNDER).reinterpret(INT32)
+    return k.fma(values, factor, rounder(FLOAT32)).reinterpret(INT32)
 
 
 def scaled_sums(sums: Sums, row_scales: list[Value], column_scales: list[Value]) -> list[list[Value]]:

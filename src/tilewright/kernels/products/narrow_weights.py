@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 from tilewright.jit import FLOAT32, INT16, INT32, Builder, Index, RegisterTile, Value, Variable, View, halves, products
 from tilewright.jit.halves import HalfType
+from tilewright.jit.levels import rounder
 from tilewright.jit.products import OperandTypes
 from tilewright.jit.value import UINT16
 from tilewright.kernels.loops import pieces, share
@@ -28,8 +29,6 @@ _BYTES_AHEAD = 4096
 _LARGEST_INT16 = 32767
 # The reciprocal of a block's scale must be finite.
 _LEAST_MAGNITUDE = 1e-33
-# A sum with this has no bits left for a fraction, and has the rounded number in its lowest bits.
-_ROUNDER = 1.5 * 2.0**23
 # A rounded block of the left operand starts with its scale and its sum.
 _HEADER_WORDS = 2
 
@@ -235,8 +234,8 @@ def round_blocks(k: Builder, layout: LevelLayout, source: View, count: Index, ou
         factor = _LARGEST_INT16 / magnitude.reinterpret(FLOAT32)
         total = k.variable(k.constant(0, FLOAT32, DEPTH_MULTIPLE))
         with k.loop(0, length, DEPTH_MULTIPLE) as term:
-            shifted = k.fma(terms.vector(term, lanes=DEPTH_MULTIPLE), factor, _ROUNDER)
-            total.value += shifted - _ROUNDER
+            shifted = k.fma(terms.vector(term, lanes=DEPTH_MULTIPLE), factor, rounder(FLOAT32))
+            total.value += shifted - rounder(FLOAT32)
             pairs = shifted.reinterpret(INT32).astype(INT16).shuffle(paired).reinterpret(INT32)
             block.store(_HEADER_WORDS + term // 2, value=pairs)
         block.store(0, value=(1.0 / factor).reinterpret(INT32))

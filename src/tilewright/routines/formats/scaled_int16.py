@@ -29,6 +29,8 @@ from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
 
+WORTH_ROUNDING = 1.08
+"""Rounding costs digits, so int16 has to be this many times as fast, which is more than the estimates' error."""
 # The longest filter of a layer lies in this range, or the layer stays in float32. Filters that `pack_scaled` finds too
 # small to keep are then under 1e-8 of the longest.
 _LEAST_LENGTH = 1e-12

@@ -23,7 +23,7 @@ from tilewright.kernels.convolution.gradients.direct import columns_of
 from tilewright.kernels.convolution.linear_map import apply_both_ways
 from tilewright.kernels.convolution.transform_check import least_square
 from tilewright.kernels.convolution.winograd_scheme import INPUT, OUTPUT, WEIGHTS, Scheme
-from tilewright.kernels.loops import pieces, product, walk
+from tilewright.kernels.loops import pieces, product, walk, with_row_length
 from tilewright.kernels.products.prefetch import Lookahead, Stream
 from tilewright.kernels.products.sums import Sums
 from tilewright.kernels.window import Sliding, inside
@@ -73,11 +73,11 @@ def winograd_gradient(k: Builder, options: GradientOptions) -> None:
     window = k.record("window", Sliding, 3)
     counts = k.sizes("counts", 2)
     channels = k.size("channels")
-    out = _with_width(k.tensor("out", dtype, 6), width)
+    out = with_row_length(k.tensor("out", dtype, 6), width)
     parts, matrices, _, filters, _, _ = out.shape
     task = k.record("task", GradientShare, matrices, filters, channels)
-    pixels = _with_width(k.scratch("pixels", dtype, 4), width)
-    upstream = _with_width(k.scratch("upstream", dtype, 4), strip_width(tile, lanes))
+    pixels = with_row_length(k.scratch("pixels", dtype, 4), width)
+    upstream = with_row_length(k.scratch("upstream", dtype, 4), strip_width(tile, lanes))
     products = k.scratch("products", dtype, 2)
 
     group, depth_tap = k.unravel(task.matrix, (0, window.taps[0]))
@@ -97,11 +97,6 @@ def winograd_gradient(k: Builder, options: GradientOptions) -> None:
             _transform(k, outputs, window, scheme, corner, zeros, number - block.start)
         with k.subroutine():
             _multiply(k, options, block, inputs, outputs, products, own)
-
-
-def _with_width(view: View, width: int) -> View:
-    """The same dense last two axes, with the length of the last one known to the compiler."""
-    return view.restrided((*view.shape[:-1], width), (*view.strides[:-2], width, 1))
 
 
 def _transposed(scheme: Scheme, which: int) -> tuple[Matrix, Matrix]:

@@ -287,6 +287,6 @@ def _handicapped_cycles(candidate: Candidate) -> float:
     algorithm = _algorithm_of(candidate)
     if not algorithm.problem.number_format.rounds:
         return candidate.cycles
-    # Where zeros are expected, the float sums' estimate counts on skipping them. That is a guess, and margin enough.
+    # Where zeros are expected, the float estimate hopes to skip them. That favours floats, so int16 needs no margin.
     rivals_a_guess = algorithm.problem.input_zeros and not algorithm.transforms
     return candidate.cycles * (min(WORTH_ROUNDING, 1) if rivals_a_guess else WORTH_ROUNDING)

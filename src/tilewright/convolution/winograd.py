@@ -124,7 +124,7 @@ class Winograd(Algorithm):
             if is_large and self.depth > _FEW_CHANNELS:
                 self.is_accurate = False
             elif self.depth > _SHALLOW_SUM and not problem.quantisation:
-                # No model's output is made from a gradient, so only the layer's own promise binds it.
+                # No model's output is made from a gradient, so only the single layer's bound on error applies.
                 self.is_accurate = problem.is_input_gradient or _pays_for_its_error(self.scheme)
 
     def _arranged_window(self, window: Window) -> Window:

@@ -74,7 +74,7 @@ class Timings(NamedTuple):
     skipping_l1_share: float = 3 / 4
     """A slab of weights leaves the rest of L1 to the inputs and sums that stream past."""
     skipping_load_slowdown: float = 1.15
-    """Lines on their way into L1 take the turns of loads, which a tile of one row has none to spare for."""
+    """Lines on their way into L1 compete with loads, and a tile of one row already uses every load slot."""
     skipping_slab_cycles: float = 20
     skipping_sum_cycles: float = 0.5
     """For a tile to start and leave a slab, mostly by a mispredicted branch, and to load and store one of its sums."""

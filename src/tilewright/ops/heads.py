@@ -35,7 +35,10 @@ class SwapWithLast(StaticTranspose, kind="SwapWithLast"):
 
     def axes(self, rank: int) -> Shape:
         axis = axis_of(self.axis, rank)
-        return tuple(rank - 1 if each == axis else axis if each == rank - 1 else each for each in range(rank))
+        order = list(range(rank))
+        order[axis] = rank - 1
+        order[-1] = axis
+        return tuple(order)
 
 
 class SplitHeads(Operator, kind="SplitHeads"):

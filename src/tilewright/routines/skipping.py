@@ -16,7 +16,7 @@ from tilewright.sizes.size import typical
 
 _MOST_ROWS = 4
 _MOST_PANELS = 4
-# One row skips nothing, and each slab of weights has to reach L1. On fewer rows, that takes most of the gain.
+# A block's first row skips nothing, and each slab of weights has to reach L1. On fewer rows, that eats the gain.
 _LEAST_BLOCK_ROWS = 12
 _USUAL_BLOCK_ROWS = 96
 # A tile is more code to compile, so it has to save this share of the dense time, beyond what an earlier one saves.

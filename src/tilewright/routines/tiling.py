@@ -29,8 +29,8 @@ _FEW_ROWS = 56
 _LEAST_HEIGHT = 4
 # A slab of weights has to reach L1 once for each block, which takes as long as skipping does on about five rows.
 _LEAST_SKIPPING_ROWS = 96
-# A thread with rows of its own reads all the weights, but takes no pixels from another thread's cache. That pays from
-# one row for so many terms of the sum: 14x14 maps made MobileNetV2 3% faster on two threads.
+# A thread with rows of its own reads all the weights, but takes no pixels from another thread's cache. That pays once
+# it has one row for so many terms of the sum. Splitting 14x14 maps this way made MobileNetV2 3% faster on two threads.
 _TERMS_FOR_A_ROW = 2
 # Networks have their channels in multiples of 8, which fill any shorter vector.
 _LEAST_PAIRED_LANES = 16

@@ -28,7 +28,7 @@ def with_pytorch_fallback(stitched: Callable[..., Any], module: fx.GraphModule) 
 def call_once_differentiable(traced: Callable[..., Any], *inputs: Any) -> Any:
     """Call a traced graph, and make its backward pass refuse `create_graph=True`.
 
-    torch's own refusal hangs on the saved tensors alone. A second derivative by any other input would lack terms.
+    torch refuses only a second derivative through the saved tensors. One by any other input would lack terms.
     """
     if not torch.is_grad_enabled():
         return traced(*inputs)

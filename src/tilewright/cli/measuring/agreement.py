@@ -14,7 +14,7 @@ from tilewright.cli.measuring.parts import NEAR_ONE, Part, find_parts, probabili
 _LEAST_FIRST_SAMPLES = 8
 _MOST_FIRST_SAMPLES = 200
 _ENOUGH_VALUES = 1 << 20
-# Two standard errors of the difference between two sets of samples, in standard errors of one set.
+# The margin, in standard errors of one set of samples. It is two standard errors of the difference between two sets.
 _MARGIN = 2 * math.sqrt(2)
 _NOTHING = np.empty(0)
 

@@ -88,7 +88,7 @@ def _kinds(rows: np.ndarray) -> list[np.ndarray]:
 
 
 def _is_active(rows: np.ndarray) -> np.ndarray:
-    """Which rows can tell of a kind. A channel that a ReLU nearly always shuts is small, but of no other kind."""
+    """Which rows' sizes show their kind. A channel that a ReLU nearly always zeroes is small, but not another kind."""
     counts = np.count_nonzero(rows, axis=1)
     least = np.median(counts) / 2 if len(rows) >= _LEAST_CHANNELS else 0
     return np.asarray(counts > least)

@@ -66,7 +66,7 @@ class DirectGradient(Algorithm):
         tile = self.tiling.tile
         blocks = split_into_blocks(planner, self.parts * problem.groups, self.filters, self.columns, self.cost().cycles)
         dy = as_rows(planner, operands.out, (problem.pixels, operands.out.shape[-1]))
-        # A task that reads only a part of each pixel would fetch the rest in vain, and has more work to hide behind.
+        # A task that reads only a part of each pixel would prefetch the rest in vain, and its sums hide the wait.
         reads_whole_pixels = problem.groups == 1 and typical(blocks.tasks) == self.parts
         streamed = (operands.x.strides[-2] * math.prod(problem.window.strides), dy.strides[0])
         planner.call(

@@ -43,7 +43,7 @@ class WinogradGradient(Algorithm):
 
     def __init__(self, problem: Problem, target: Target, outputs: int) -> None:
         super().__init__(problem, target)
-        # The forward pass limits its channels, which are the terms of its sums. Here they are not.
+        # The forward pass limits the channels, because it sums over them. This gradient sums over patches instead.
         forward = Winograd(replace(problem, channels=1, is_weights_gradient=False), target, outputs)
         if forward.window.strides[1:] != (1, 1):
             raise NotApplicable(f"for the weights' gradient it needs a stride of 1, not {problem.window.strides}")

@@ -20,7 +20,7 @@ from tilewright.sizes.size import typical
 _VECTORS_FOR_SEVERAL_FILTERS = 4
 # Starting a line in memory costs about as much as copying this many more vectors of it.
 _LINE_START_VECTORS = 8
-# Beside this many products a block's copy does not show, and a long filter still makes tasks for every thread.
+# A block of this many products hides the time of its copy, and still leaves a long filter tasks for every thread.
 _MOST_BLOCK_PRODUCTS = 1 << 24
 
 
@@ -34,7 +34,8 @@ class DirectByPixels(InBlocks):
         self.tile_filters = ceil_div(self.filters, ceil_div(self.filters, most_filters)) if self.filters else 1
         vectors = target.depthwise_pixels if self.tile_filters == 1 else _VECTORS_FOR_SEVERAL_FILTERS
         # A tile along one row reads and writes memory in order, so it may waste a tenth more than one down a column.
-        along, down = RegisterTile(1, vectors), RegisterTile(vectors, 1)
+        along = RegisterTile(1, vectors)
+        down = RegisterTile(vectors, 1)
         self.tile = along if self._tiles(along) <= 1.1 * self._tiles(down) else down
         self.block = self._block()
         self.scratch_bytes = self._scratch_bytes(self.block)

@@ -23,13 +23,13 @@ from tilewright.sizes.size import typical
 
 # Direct sums are always faster on fewer taps than this, so no time goes on choosing a block for them.
 _LEAST_TAPS = 16
-# Under so many taps, up to so many pairs of a channel and a filter were 0.9 to 2.2 times as fast as by the plain FFT.
-# More pairs were mostly slower, and so were smaller kernels than by direct sums.
+# With at least this many taps, and at most this many channels x filters, this form was 0.9 to 2.2 times as fast as the
+# plain FFT. With more channels x filters it was mostly slower, and with fewer taps it lost to direct sums.
 _LARGE_KERNEL_TAPS = 128
 _MOST_CHANNEL_PAIRS = 48
 # A block this many windows long wastes a sixteenth. Doubling it saves less than its further pass costs.
 _MOST_WINDOWS = 16
-# A step between lanes does half of what a pass does, but in half of the lanes to no purpose.
+# A step between lanes does half the work of a pass, but wastes half of its lanes, so it costs nearly a whole one.
 _PASSES_IN_A_LANE_STEP = 0.85
 
 

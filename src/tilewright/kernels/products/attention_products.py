@@ -18,7 +18,7 @@ from tilewright.kernels.products.sums import Sums
 ROUNDED_BLOCK = 120
 """The keys that share their scales. Their scores stay in L1, and 168 or 264 were no faster."""
 
-# More than all of a block's squares that underflow, and far less than that of the shortest value that is admitted.
+# This is more than the sum of a block's squares that underflow, and far below the shortest allowed value's square.
 _LOST_SQUARES = 1e-35
 _MOST_SQUARES = 1e38
 

@@ -78,7 +78,7 @@ class _Scratch:
         self.hidden = k.scratch("hidden", FLOAT32, 2)
         """The score of each hidden key, which is negative, and 0 for the other keys."""
         self.needed = k.scratch("needed", INT32, 2)
-        """0 for a hidden key whose weight is 0, and else 1. Any other value is read, since a NaN in it counts."""
+        """0 for a hidden key whose weight is 0, and else 1. All other keys' values are read, since a NaN counts."""
         self.totals = k.scratch("totals", FLOAT64, 2)
 
 

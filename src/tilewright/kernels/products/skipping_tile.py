@@ -14,7 +14,7 @@ from tilewright.kernels.products.nonzeros import MOST_SLAB_TERMS, Nonzeros
 from tilewright.kernels.products.prefetch import NextInput
 
 _BITS_OF_NEGATIVE_ZERO = -(1 << 31)
-# A stride of 2 on two axes passes over four elements for each that it reads. Wider gaps are not worth fetching.
+# A stride of 2 on two axes spans four elements for each one that it reads. Wider gaps are not worth fetching.
 _MOST_FETCHED_FOR_A_TERM = 4
 
 

@@ -58,8 +58,13 @@ class ConvolutionGradient(Convolving):
 
 def _result_shape(name: str, attribute: Ints | None, given: Spec | None) -> Shape | None:
     """The shape that the third input gives, or else the attribute. oneDNN writes zeros for one that is not set."""
-    shape = integers(given, name) if given is not None else attribute if attribute and any(attribute) else None
-    if shape is not None and any(size < 0 for size in shape):
+    if given is not None:
+        shape = integers(given, name)
+    elif attribute and any(attribute):
+        shape = attribute
+    else:
+        return None
+    if any(size < 0 for size in shape):
         raise InvalidArgumentError(f"{name} is {shape}, but no size may be negative.")
     return shape
 

@@ -32,7 +32,10 @@ _ONE_WORD_A_LINE = bytes.maketrans(_BLANKS, b"\n\n")
 def parse(
     block: str, sizes: Sequence[int], parsed_type: np.dtype, value_columns: int
 ) -> tuple[list[np.ndarray], np.ndarray] | None:
-    """The indices of each axis, counted from 0 and in range, and the values as [line, column]. It may give None."""
+    """The indices of each axis, counted from 0 and in range, and the values as [line, column].
+
+    None leaves the text to NumPy.
+    """
     columns = len(sizes) + value_columns
     is_matrix = len(sizes) == 2
     has_parser = parsed_type in _FIELDS and (is_matrix or parsed_type.kind == "f") and columns <= _MOST_COLUMNS
@@ -49,7 +52,7 @@ def parse(
 
 
 def spelt(indices: np.ndarray, values: np.ndarray) -> memoryview | None:
-    """The lines of a matrix's entries, in the shortest digits that read back exactly. It may give None."""
+    """The lines of a matrix's entries, in the shortest digits that read back exactly. None leaves them to NumPy."""
     has_printer = len(indices) == 2 and (values.dtype in _FIELDS or values.dtype == np.complex128)
     if len(values) < LEAST_ROWS or not has_printer or not _has_scipy():
         return None
@@ -113,7 +116,10 @@ def _grammar(are_real: tuple[bool, ...]) -> np.ndarray:
     line_end = 5 * len(are_real)
     refused = line_end + 1
     steps = np.full((refused + 1, 2, 256), refused, np.uint16)
-    no_digits, digits, either = 0, 1, slice(None)
+    # The second axis says whether digits came just before the character.
+    no_digits = 0
+    digits = 1
+    either = slice(None)
 
     def allow(state: int, before: int | slice, characters: bytes, following: int) -> None:
         steps[state, before, list(characters)] = following

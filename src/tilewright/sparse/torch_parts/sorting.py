@@ -158,5 +158,5 @@ def _sorted_on_device(x: torch.Tensor, perm: Axes, sort: bool) -> Sorted:
         dtype = torch.int64 if max(len(cols), shape[-1]) > INT32_MAX else given.dtype
         pattern = Pattern.of_rows(crows.to(dtype), cols.to(dtype), shape)
     move = Move(order, perm)
-    # The tensor's own flag only goes back onto its own indices, in its gradient.
+    # The tensor's coalesced flag is safe to use here: it is only passed on to the gradient, of the same indices.
     return Sorted(pattern, move(values_of(x)), move, pattern.is_coalesced and x.is_coalesced())

@@ -35,7 +35,7 @@ def join_quantised(editor: Editor) -> None:
         fold_all_but_weights,
         join_products,
         keep_dequantised_weights,
-        # The 8-bit constants that are left are no weights, but the scales and shifts of chains.
+        # The 8-bit constants that are left are not weights, but the scales and shifts of chains.
         fold_constants,
         # Before the requantising is folded, which would take the last factor out of a spelled-out GELU or hard-swish.
         join_activations,

@@ -1,1 +1,1 @@
-"""The kernels of a convolution's gradients. The weights' sums over pixels, in parts that the shape alone sets."""
+"""The kernels of a convolution's gradients. That of the weights is summed in parts, which the shape alone sets."""

@@ -28,7 +28,7 @@ from tilewright.kernels.products.prefetch import Lookahead, Stream
 from tilewright.kernels.products.sums import Sums
 from tilewright.kernels.window import Sliding, inside
 
-# Fetching the pixels this many patches ahead hides their way from beyond L2.
+# Prefetching the pixels this many patches ahead hides the latency of memory beyond L2.
 _PATCHES_AHEAD = 2
 
 

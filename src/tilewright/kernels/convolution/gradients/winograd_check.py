@@ -17,8 +17,8 @@ from tilewright.kernels.elementwise.reorder import transpose_registers
 from tilewright.kernels.loops import walk
 from tilewright.kernels.window import Windows
 
-# The largest error that was seen, over the root of the noise, the scheme's gain and the root of a block's length: with
-# all the noise from one pixel, and with it spread evenly. The transforms round like 8 more terms.
+# The largest error that was seen, as a multiple of sqrt(noise) x the scheme's gain x sqrt(a block's length). The two
+# cases are noise from one pixel, and noise that is spread evenly. The transforms round as much as 8 more terms would.
 _ERROR_BESIDE_AN_OUTLIER = 5.6e-7
 _ERROR_ON_EVEN_DATA = 1.8e-7
 _TERMS_OF_THE_TRANSFORMS = 8

@@ -16,7 +16,7 @@ from tilewright.kernels.convolution.planes.spectra import BlockTransform
 from tilewright.kernels.convolution.transform_check import LayerMargin, magnitude
 from tilewright.kernels.loops import dot, pieces
 
-# A term of the sample costs about three of a direct sum, so the sample is this share of the terms, and a few more.
+# A sampled term costs as much as three terms of a direct sum, so only this share of them is sampled, and a few more.
 _TERMS_FOR_EACH_SAMPLE = 16
 _LEAST_SAMPLES = 4
 # Finding the windows of zeros costs about as much as this many terms of a direct sum, for each vector of the block.

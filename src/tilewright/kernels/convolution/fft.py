@@ -15,9 +15,9 @@ from tilewright.jit import INT64, Builder, RegisterTile, Value, View
 from tilewright.jit.products import OperandTypes
 from tilewright.kernels.convolution.fft_butterflies import IMAGINARY, REAL, Complex, Transform, as_tiles
 from tilewright.kernels.convolution.fft_check import Panel, TileCheck
-from tilewright.kernels.convolution.fft_tiles import Channels, Tile, Tiles, flat_point
+from tilewright.kernels.convolution.fft_tiles import Channels, Tile, Tiles
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output
-from tilewright.kernels.loops import nest, pieces, share
+from tilewright.kernels.loops import flat_index, nest, pieces, share
 from tilewright.kernels.products.gemm import TaskShare
 from tilewright.kernels.products.prefetch import Lookahead, next_panel
 from tilewright.kernels.products.sums import Sums
@@ -55,7 +55,7 @@ def fft_weights(k: Builder, dtype: np.dtype, rank: int) -> None:
         with k.loop(transform.points) as point:
             Complex(k.zeros(dtype), k.zeros(dtype)).store(plane, point)
         with nest(k, x.shape[1:-2]) as tap:
-            plane.store(flat_point(tap, transform.lengths), REAL, 0, value=x.vector(panel, *tap, channel, 0) * scale)
+            plane.store(flat_index(tap, transform.lengths), REAL, 0, value=x.vector(panel, *tap, channel, 0) * scale)
         transform.forward(plane)
         with k.loop(out.shape[1]) as pair:
             Complex.load(plane, mirrors.load(pair, 0)).conjugate().store(out[panel, pair], channel)

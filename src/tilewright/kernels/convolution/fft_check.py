@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.jit import INT64, Builder, Index, RegisterTile, Value, View
 from tilewright.jit.products import OperandTypes
-from tilewright.kernels.convolution.fft_tiles import Channels, Tile, Tiles, flat_point
+from tilewright.kernels.convolution.fft_tiles import Channels, Tile, Tiles
 from tilewright.kernels.convolution.transform_check import (
     SQUARED_NORM,
     WINDOW_TOLERANCE,
@@ -23,7 +23,7 @@ from tilewright.kernels.convolution.transform_check import (
     least_square,
     magnitude,
 )
-from tilewright.kernels.loops import nest, product
+from tilewright.kernels.loops import flat_index, nest, product
 from tilewright.kernels.products.prefetch import Lookahead
 from tilewright.kernels.products.sums import Sums
 
@@ -217,7 +217,7 @@ class TileCheck:
             with nest(k, (*tiles.lengths[:axis], 1, *tiles.lengths[axis + 1 :])) as start:
                 reach = k.variable(k.zeros(self._dtype))
                 with k.loop(length) as step:
-                    point = flat_point([*start[:axis], length - 1 - step, *start[axis + 1 :]], tiles.lengths)
+                    point = flat_index([*start[:axis], length - 1 - step, *start[axis + 1 :]], tiles.lengths)
                     is_occupied = self._occupied.vector(point, 0) > 0.0
                     reach.value = k.select(is_occupied, taps.astype(self._dtype), k.maximum(reach.value - 1.0, 0.0))
                     self._occupied.store(point, 0, value=reach.value)

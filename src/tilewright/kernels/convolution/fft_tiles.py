@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tilewright.jit import Builder, Index, Value, View
-from tilewright.kernels.loops import dot, nest, pieces, product
+from tilewright.kernels.loops import flat_index, nest, pieces, product
 from tilewright.kernels.window import Sliding, inside
 
 
@@ -73,7 +73,7 @@ class Tiles:
                 line.prefetch(self.spacing * window.strides[-1] * x.strides[-2])
                 return line.where(tile.exists & inside(position, x.shape[1:]), self._padding_pixel)
 
-            yield flat_point(point, self.lengths), line_from
+            yield flat_index(point, self.lengths), line_from
 
     @contextmanager
     def outputs_of(self, tile: Tile) -> Iterator[tuple[Value, list[Value]]]:
@@ -82,7 +82,7 @@ class Tiles:
         axes = zip(self.window.out_size, tile.first, self.phases, self.outputs)
         counts = [k.minimum(pieces(size - at, phases), most) for size, at, phases, most in axes]
         with nest(k, counts) as steps:
-            point = flat_point([step * skip for step, skip in zip(steps, self.skips)], self.lengths)
+            point = flat_index([step * skip for step, skip in zip(steps, self.skips)], self.lengths)
             yield k.index(point), self._pixel(tile, steps)
 
     def pixel_at(self, tile: Tile, point: Value) -> list[Value]:
@@ -91,7 +91,3 @@ class Tiles:
 
     def _pixel(self, tile: Tile, steps: Sequence[Value]) -> list[Value]:
         return [tile.image, *(at + step * phases for at, step, phases in zip(tile.first, steps, self.phases))]
-
-
-def flat_point(position: Sequence[Index], lengths: Sequence[Index]) -> Index:
-    return dot(position, [product(lengths[axis + 1 :]) for axis in range(len(lengths))])

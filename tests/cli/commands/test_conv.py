@@ -50,7 +50,7 @@ def test_measure_adds_a_column_and_tune_changes_the_reason(command, tmp_path, mo
         (["--weight", "16,16,99999999999,99999999999"], "larger than any memory"),
         (["--stride", "0"], "stride is 0"),
         (["--stride", "two"], "--stride is 'two'"),
-        (["--padding", "full"], "'full'"),
+        (["--padding", "half"], "'half'"),
         (["--padding", "1:2:3"], "(begin, end) pair"),
         (["--groups", "3"], "groups is 3"),
         (["--dtype", "int8"], "--dtype"),

@@ -36,12 +36,7 @@ FASTER_PEER = "over the faster of ONNX Runtime and OpenVINO"
 SOURCES = (
     Source("float32: the suite", FASTER_PEER, "suite"),
     Source("float32: deployed architectures", FASTER_PEER, "deployed"),
-    Source(
-        'precision="fast", with the CPU held to AVX2',
-        "over OpenVINO's float32. In AVX-512 here, it seldom helps",
-        "fast_speed",
-        "Over OpenVINO",
-    ),
+    Source('precision="fast"', "over OpenVINO's default, bfloat16", "fast_speed", "Over OpenVINO's bfloat16"),
     Source("int8 files", "over the faster of those two on the same file", "qdq"),
 )
 

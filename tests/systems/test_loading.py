@@ -41,7 +41,9 @@ def scale_or_count(k, factor):
     k.line(f"switch {choice}, label %done [{' '.join(f'i64 {case}, label %case{case}' for case in cases)}]")
     for case in cases:
         k.line(f"case{case}:")
-        x.store(case, value=x.load(case - 1 - case % 3) + case)
+        # The builder does not see these labels, and would reuse one case's addresses in the next.
+        with k._function.block():
+            x.store(case, value=x.load(case - 1 - case % 3) + case)
         k.line("br label %done")
     k.line("done:")
 

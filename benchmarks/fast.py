@@ -99,9 +99,7 @@ def time_fast(
     comparison = compare(fast, source, feeds, seconds, other_precision=plain, align=align, peer_names=peer_names)
     ratios = {"Over float32": comparison.ratio(comparison.other_precision)}
     if rival := comparison.fastest_rival:
-        peer = only_peer or "the faster peer"
-        ratios[f"Over {peer}"] = comparison.ratio(rival)
-        ratios[f"float32 over {peer}"] = rival.seconds / comparison.other_precision.seconds
+        ratios[f"Over {only_peer or 'the faster peer'}"] = comparison.ratio(rival)
     if bfloat16 := next((each for each in comparison.peers if each.precision == "bf16"), None):
         ratios["Over OpenVINO's bfloat16"] = comparison.ratio(bfloat16)
     return comparison.ours.seconds * 1e3, ratios

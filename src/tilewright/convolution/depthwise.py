@@ -7,7 +7,9 @@ from typing import Any
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
 from tilewright.convolution.problem import Problem
 from tilewright.jit import Target
+from tilewright.kernels.convolution import depthwise_columns
 from tilewright.kernels.convolution.depthwise import DepthwiseOptions
+from tilewright.kernels.convolution.depthwise_columns import ColumnOptions
 from tilewright.kernels.convolution.sliding_tiles import LayerOptions, depthwise
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions
 from tilewright.routines.elementwise import reshaped
@@ -23,6 +25,8 @@ _MOST_CHANNELS = 32
 _MOST_EXACT_TERMS = (1 << 24) // (255 * 255)
 # Taller tiles were no faster, and would leave a small map too few of them for its threads.
 _MOST_LINES = 4
+# A tile that is made by columns starts anew for each vector, which takes about as long as two columns.
+_MOST_COLUMNS = 64
 
 
 class SlidingTiles(Algorithm):
@@ -125,7 +129,7 @@ class FloatTiles(SlidingTiles):
         tile_bytes = self.tile_pixels * problem.window.strides[-1] * pixel_bytes
         return ceil_div(tile_bytes, target.line_bytes * max(typical(self.vectors), 1))
 
-    def options(self, epilogue: EpilogueOptions) -> DepthwiseOptions:
+    def options(self, epilogue: EpilogueOptions) -> LayerOptions:
         return self._options._replace(epilogue=epilogue)
 
     def record(self, planner: Planner, weights: Array, zero_point: Array | None) -> dict[str, Any]:
@@ -177,6 +181,41 @@ class Depthwise(FloatTiles):
             ragged=is_ragged,
             has_one_channel=bool(problem.channels == 1),
         )
+        self._goes_by_columns = self._suits_columns()
+        if self._goes_by_columns:
+            width = max(typical(problem.window.out_size[1]), 1)
+            self.tile_pixels = ceil_div(width, ceil_div(width, _MOST_COLUMNS))
+
+    def _suits_columns(self) -> bool:
+        """Whether the layer can take the tile of `depthwise_columns.py`, which is faster and gives the same bits."""
+        problem = self.problem
+        window = problem.window
+        is_small = window.taps == (depthwise_columns.TAPS,) * 2 and window.dilations == (1, 1)
+        is_plain = self._options.group == (1, 1) and not problem.quantisation
+        fits = self.target.registers >= depthwise_columns.REGISTERS and self.tile_lines == depthwise_columns.LINES
+        return is_small and is_plain and fits and window.strides in ((1, 1), (2, 2))
+
+    def tile_cycles(self) -> float:
+        if not self._goes_by_columns:
+            return super().tile_cycles()
+        timings = self.target.timings
+        column = self.tile_lines * self.problem.depth / timings.multiply_adds + timings.depthwise_line_cycles
+        return self.vectors * (timings.depthwise_tile_cycles + self.tile_pixels * column)
+
+    def options(self, epilogue: EpilogueOptions) -> LayerOptions:
+        if not self._goes_by_columns:
+            return super().options(epilogue)
+        return ColumnOptions(self.problem.dtype, self._options.stride, self._options.ragged, epilogue)
+
+    def record(self, planner: Planner, weights: Array, zero_point: Array | None) -> dict[str, Any]:
+        if not self._goes_by_columns:
+            return super().record(planner, weights, zero_point)
+        return {
+            "window": self.problem.window.arguments(),
+            "tile_pixels": self.tile_pixels,
+            "channels": self.problem.groups,
+            "weights": self._packed(planner, weights).view((self.vectors, self.problem.depth, self.lanes)),
+        }
 
     def _packed(self, planner: Planner, weights: Array) -> Array:
         """[vector, line of taps, channel, tap, lane]"""

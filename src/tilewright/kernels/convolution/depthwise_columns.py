@@ -1,0 +1,125 @@
+"""Depthwise convolution with a 3x3 window, whose weights all stay in registers.
+
+The sums are one column of a tile, for one vector of channels. That column moves along the tile's lines and keeps the
+inputs that the next one needs, so each input is loaded once. Taps are added in the order of `depthwise.py`.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.jit import Builder, Index, Value, View
+from tilewright.kernels.convolution.sliding_tiles import TiledLayer, TileInput
+from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output, TileRow
+from tilewright.kernels.window import Sliding
+
+TAPS = 3
+LINES = 4
+REGISTERS = 31
+"""9 weights, 4 sums, and the 18 inputs under them."""
+
+
+class ColumnOptions(NamedTuple):
+    input_type: np.dtype
+    stride: int
+    """The stride of both axes, which is 1 or 2."""
+    ragged: bool
+    """Whether the last vector is only partly used."""
+    epilogue: EpilogueOptions = EpilogueOptions()
+
+    @property
+    def sums_type(self) -> np.dtype:
+        return self.input_type
+
+    @property
+    def rank(self) -> int:
+        return 2
+
+    def layer(self, k: Builder) -> "ColumnLayer":
+        return ColumnLayer(k, self)
+
+
+class ColumnLayer(TiledLayer):
+    def __init__(self, k: Builder, options: ColumnOptions) -> None:
+        self.window = k.record("window", Sliding, 2)
+        self.tile_shape = [LINES, k.size("tile_pixels")]
+        self._channels = k.size("channels")
+        weights = k.tensor("weights", options.sums_type, 3)
+
+        self._k = k
+        self._options = options
+        self._lanes = lanes = k.target.lanes(options.sums_type)
+        self._weights = weights.restrided(weights.shape, (TAPS * TAPS * lanes, lanes, 1))
+        """[vector, tap, lane]"""
+        self._zeros = k.local(options.input_type, lanes)
+        self._zeros.store(0, value=k.zeros(options.input_type))
+
+    def tile(
+        self, x: TileInput, position: Sequence[Value], out: Output, first_row: Index, steps: Sequence[Index]
+    ) -> None:
+        k = self._k
+        stride = self._options.stride
+        height, width = self.window.out_size
+        top, left = self.window.corner(position)
+        columns = k.minimum(width - position[1], self.tile_shape[1])
+        exists = [None, *(position[0] + down < height for down in range(1, LINES))]
+        lines = [(x.line([top + down]), (top + down).within(x.size[0])) for down in range(_span(LINES, stride))]
+        with k.loop(self._weights.shape[0]) as vector:
+            channel = vector * self._lanes
+            count = self._channels - channel if self._options.ragged else None
+            weights = [self._weights.vector(vector, tap, 0) for tap in range(TAPS * TAPS)]
+            reader = _Reader([self._or_zeros(*line, left, channel) for line in lines], left, x.size[1], count)
+            kept = [[k.variable(value) for value in reader.next_column()] for _ in range(TAPS - stride)]
+            with k.loop(columns, is_hot=True) as column:
+                inputs = [[each.value for each in held] for held in kept]
+                inputs += [reader.next_column() for _ in range(stride)]
+                row = first_row + column * steps[1]
+                sums = _column_sums(inputs, weights, stride)
+                rows = [TileRow(row + down * steps[0], [sums[down]], exists[down]) for down in range(LINES)]
+                out.write_tile(rows, channel, count)
+                for held, values in zip(kept, inputs[stride:]):
+                    for each, value in zip(held, values):
+                        each.value = value
+
+    def _or_zeros(self, line: View, is_inside: Value, pixel: Value, channel: Value) -> View:
+        """A line from this pixel and channel on. In the padding, all its pixels lie on one vector of zeros."""
+        start = line.shifted(pixel, channel).where(is_inside, self._zeros)
+        return start.restrided(line.shape, (self._k.select(is_inside, line.strides[0], 0), 1))
+
+
+class _Reader:
+    """Reads one vector from each of some lines, column after column. The lines start at the column `first`."""
+
+    def __init__(self, lines: list[View], first: Value, width: Index, count: Value | None) -> None:
+        self._k = first.k
+        self._lines = lines
+        self._first = first
+        self._width = width
+        self._count = count
+        self._done = self._k.variable(0)
+
+    def next_column(self) -> list[Value]:
+        k = self._k
+        place = self._done.value
+        self._done.value = place + 1
+        vectors = [k.variable(k.zeros(line.dtype)) for line in self._lines]
+        with k.when((self._first + place).within(self._width)):
+            for vector, line in zip(vectors, self._lines):
+                vector.value = line.vector(place, 0, count=self._count)
+        return [vector.value for vector in vectors]
+
+
+def _span(lines: int, stride: int) -> int:
+    """The lines of input under so many lines of output."""
+    return (lines - 1) * stride + TAPS
+
+
+def _column_sums(inputs: list[list[Value]], weights: list[Value], stride: int) -> list[Value]:
+    """The sums of one column of windows, from inputs[column][line]."""
+    k = weights[0].k
+    sums = [k.zeros(weights[0].dtype)] * LINES
+    for tap, weight in enumerate(weights):
+        down, across = divmod(tap, TAPS)
+        sums = [k.fma(inputs[across][line * stride + down], weight, total) for line, total in enumerate(sums)]
+    return sums

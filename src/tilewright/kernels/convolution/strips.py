@@ -6,16 +6,25 @@ once and meets several weights. A strip's input is copied into a ring of padded 
 and every address is a constant.
 """
 
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from tilewright.jit import Builder, Index, Value, Variable, View
+from tilewright.jit import FLOAT32, INT16, INT32, Builder, Index, Value, Variable, View
+from tilewright.jit.products import INT16_PRODUCTS, add_products
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output, TileRow
-from tilewright.kernels.loops import lanes_left, pieces, product, runs, share
+from tilewright.kernels.loops import lanes_left, pieces, product, runs, share, with_row_length
+from tilewright.kernels.products.int16 import scale_few_rows
 from tilewright.kernels.window import RowMap, Sliding
 
 _Count = TypeVar("_Count", int, Value)
+_PAIR = INT16_PRODUCTS.terms
 
 
 class StripOptions(NamedTuple):
@@ -33,6 +42,8 @@ class StripOptions(NamedTuple):
     """The output pixels of a tile."""
     ragged: bool
     """Whether the last strip has fewer groups."""
+    is_scaled: bool = False
+    """Whether the products are made in int16."""
     epilogue: EpilogueOptions = EpilogueOptions()
 
     @property
@@ -44,6 +55,18 @@ class StripOptions(NamedTuple):
         """The elements of one pixel in the ring: a strip's input channels, in whole vectors."""
         return -(-self.groups * self.channels // lanes) * lanes
 
+    def group_pitch(self, lanes: int) -> int:
+        """The elements of one group of a pixel in a ring of int16: its channels, in whole vectors of floats."""
+        return -(-self.channels // lanes) * lanes
+
+    def users_by_column(self) -> list[tuple[int, list[tuple[int, int]]]]:
+        """Each input pixel under one line of a tile, with the output pixels and the taps that read it."""
+        users = defaultdict(list)
+        for step in range(self.pixels):
+            for tap in range(self.taps):
+                users[step * self.stride + tap * self.dilation].append((step, tap))
+        return sorted(users.items())
+
     def input_pixels(self, outputs: _Count) -> _Count:
         """The pixels of a line under so many neighbouring windows."""
         return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
@@ -54,25 +77,23 @@ class StripOptions(NamedTuple):
 
 
 def strips(k: Builder, options: StripOptions) -> None:
-    """out = epilogue(the convolution of the channels-last `x`), with weights[strip, line of taps, channel, tap, :].
+    """out = epilogue(the convolution of the channels-last `x`).
 
     A task takes `each` lines of output. A line is of one strip, and at most `columns` pixels long.
     """
     x = k.tensor("x", options.dtype, 4)
     window = k.record("window", Sliding, 2)
-    weights = k.tensor("weights", options.dtype, 5)
+    products = k.record("products", _ScaledProducts if options.is_scaled else _FloatProducts, options)
     out = k.record("out", Output, options.dtype, options.epilogue)
     out_rows = k.record("out_rows", RowMap, 2)
-    scratch = k.scratch("ring", options.dtype, 3)
     columns = k.size("columns")
     each = k.size("each")
 
-    weights = weights.restrided(weights.shape, (*weights.strides[:2], options.taps * options.width, options.width, 1))
     height, width = window.out_size
-    grid = (x.shape[0], pieces(width, columns), weights.shape[0], height)
+    grid = (x.shape[0], pieces(width, columns), products.strips, height)
     with runs(k, *share(k, k.task, each, product(grid)), grid) as ((image, across, strip, top), _, lines):
         left, right = share(k, across, columns, width)
-        ring = _Ring(options, scratch, x[image], strip, window.corner((top, left)), right - left)
+        ring = _Ring(options, products, x[image], strip, window.corner((top, left)), right - left)
         channel = strip * options.width
         is_whole = not options.ragged and options.width % k.target.lanes(options.dtype) == 0
         count = None if is_whole else k.minimum(out.channels - channel, options.width)
@@ -80,12 +101,11 @@ def strips(k: Builder, options: StripOptions) -> None:
             first_line = window.corner((line, 0))[0]
             ring.fill(first_line)
             with k.loop(left, right, options.pixels) as column:
-                start = (column - left) * options.stride
-                sums = _tile_sums(k, options, window, ring, weights[strip], first_line, start)
+                sums = products.tile_sums(_Tile(window, ring, strip, first_line, (column - left) * options.stride))
                 first_row = out_rows.row((image, line, column))
                 rows = [
                     TileRow(first_row + step * out_rows.steps[-1], totals, column + step < right if step else None)
-                    for step, totals in enumerate(sums)
+                    for step, totals in enumerate(zip(*sums))
                 ]
                 out.write_tile(rows, channel, count)
 
@@ -94,90 +114,231 @@ class _Ring:
     """One strip's input under some output columns, with its padding. It holds as many lines as a window spans."""
 
     def __init__(
-        self, options: StripOptions, scratch: View, image: View, strip: Value, corner: list[Value], outputs: Value
+        self, options: StripOptions, store: _Products, image: View, strip: Value, corner: list[Value], outputs: Value
     ) -> None:
         """`corner` is where the first window starts in image[line, pixel, channel]."""
-        k = self._k = scratch.k
+        k = self._k = image.k
         self._options = options
-        self._lanes = k.target.lanes(options.dtype)
-        self._pitch = options.pitch(self._lanes)
-        self._lines = scratch.restrided(scratch.shape, (scratch.strides[0], self._pitch, 1))
+        self._store = store
+        self._strip = strip
         self._top, left = corner
         channels = options.groups * options.channels
         self._source = image.shifted(0, left, strip * channels)
-        is_whole = not options.ragged and channels == self._pitch
-        self._count = None if is_whole else k.minimum(image.shape[2] - strip * channels, channels)
+        self._channels = k.minimum(image.shape[2] - strip * channels, channels) if options.ragged else channels
         # The last tile is computed whole.
         self._length = options.input_pixels(pieces(outputs, options.pixels) * options.pixels)
         self._start = k.minimum(k.maximum(-left, 0), self._length)
         self._stop = k.maximum(k.minimum(image.shape[1] - left, self._length), self._start)
         self._next_line = k.variable(self._top)
 
-    def line(self, number: Value) -> View:
-        """The pixels of the image's line with this number, which may lie in the padding."""
-        return self._lines[(number - self._top) % self._lines.shape[0]]
+    def slot(self, number: Value) -> Value:
+        """Where the ring holds the image's line with this number, which may lie in the padding."""
+        return (number - self._top) % self._store.slots
 
     def fill(self, top: Value) -> None:
         """Copy the lines from `top` on that the ring lacks."""
         k = self._k
-        bottom = top + self._lines.shape[0]
+        bottom = top + self._store.slots
         with k.loop(k.maximum(self._next_line.value, top), bottom) as number:
-            line = self.line(number)
+            slot = self.slot(number)
             stop = k.select(number.within(self._source.shape[0]), self._stop, self._start)
-            self._clear(line, 0, self._start)
-            with k.loop(self._start, stop) as pixel:
-                for c in range(0, self._pitch, self._lanes):
-                    line.store(pixel, c, value=self._source.vector(number, pixel, c, count=lanes_left(self._count, c)))
-            self._clear(line, stop, self._length)
+            pixels = self._source[number].shifted(self._start)
+            pixels = pixels.restrided((stop - self._start, self._channels), pixels.strides)
+            self._store.copy(pixels, self._strip, slot, self._start)
+            for padding in ((0, self._start), (stop, self._length)):
+                with k.loop(*padding) as pixel:
+                    self._store.clear(slot, pixel)
         self._next_line.value = bottom
 
     def prefetch(self, lines_ahead: Value, pixel: Value) -> None:
         """Fetch one tile's share of a line that the ring will need, from this pixel on."""
+        options = self._options
         source = self._source[self._next_line.value + lines_ahead].shifted(pixel)
-        with self._k.loop(self._options.pixels * self._options.stride) as step:
-            for c in range(0, self._pitch, self._k.target.line_bytes // source.dtype.itemsize):
+        with self._k.loop(options.pixels * options.stride) as step:
+            for c in range(0, options.groups * options.channels, self._k.target.line_bytes // source.dtype.itemsize):
                 source.prefetch(step, c, level=1)
 
-    def _clear(self, line: View, start: Index, stop: Value) -> None:
-        with self._k.loop(start, stop) as pixel:
-            for c in range(0, self._pitch, self._lanes):
-                line.store(pixel, c, value=self._k.zeros(line.dtype))
+
+class _Tile(NamedTuple):
+    """The windows of a tile. The first starts at `line` of the image, and at `pixel` of the ring."""
+
+    window: Sliding
+    ring: _Ring
+    strip: Value
+    line: Value
+    pixel: Value
+
+    @contextmanager
+    def lines(self, fetches: bool) -> Iterator[tuple[Value, Value]]:
+        """Visit the lines of taps, giving each one's number and its slot in the ring."""
+        k = self.line.k
+        with k.loop(self.window.taps[0]) as tap:
+            if fetches:
+                with k.when(tap < self.window.strides[0]):
+                    self.ring.prefetch(tap, self.pixel)
+            yield tap, self.ring.slot(self.line + tap * self.window.dilations[0])
 
 
-def _tile_sums(
-    k: Builder, options: StripOptions, window: Sliding, ring: _Ring, weights: View, first_line: Value, start: Value
-) -> list[list[Value]]:
-    """The sums [pixel][vector] of the tile whose first window starts at this line, and at this pixel of the ring."""
-    firsts = range(0, options.width, k.target.lanes(options.dtype))
-    sums = {first: [k.variable(k.zeros(options.dtype)) for _ in range(options.pixels)] for first in firsts}
-    with k.loop(window.taps[0]) as tap:
-        with k.when(tap < window.strides[0]):
-            ring.prefetch(tap, start)
-        pixels = ring.line(first_line + tap * window.dilations[0]).shifted(start)
-        with k.loop(options.channels, is_hot=True) as c:
-            for first, totals in sums.items():
-                _add_taps(options, totals, pixels.shifted(0, c), weights[tap, c], first)
-    return [[totals[step].value for totals in sums.values()] for step in range(options.pixels)]
+class _Products(ABC):
+    """A record: the weights and the ring's memory, in one number format."""
 
+    strips: Index
+    slots: Index
 
-def _add_taps(options: StripOptions, totals: list[Variable], pixels: View, weights: View, first: int) -> None:
-    """Add one line of taps, for one input channel of each group, to the vector of output channels from `first` on."""
-    k = pixels.k
-    lanes = k.target.lanes(options.dtype)
-    count = k.index(options.width - first) if options.width - first < lanes else None
-    factors = [weights.vector(tap, first, count=count) for tap in range(options.taps)]
-    products: dict[int, list[tuple[Variable, Value]]] = {}
-    for step, total in enumerate(totals):
-        for tap, factor in enumerate(factors):
-            products.setdefault(step * options.stride + tap * options.dilation, []).append((total, factor))
+    def __init__(self, k: Builder, options: StripOptions) -> None:
+        self._k = k
+        self._options = options
+        self._lanes = k.target.lanes(options.dtype)
 
-    lowest, *others = options.groups_under(first, lanes)
-    # Were it to see that two vectors read the same group, LLVM would keep the inputs for the second, and spill sums.
-    pixels = pixels.moved(first).in_register().moved(-first)
-    for column in sorted(products):
-        value = pixels.broadcast(column, lowest * options.channels)
+    @abstractmethod
+    def copy(self, pixels: View, strip: Value, slot: Value, first: Value) -> None:
+        """Put pixels[pixel, channel] of a strip into a line of the ring, from its pixel `first` on."""
+
+    @abstractmethod
+    def clear(self, slot: Value, pixel: Value) -> None:
+        """Let a pixel of the ring count as zeros."""
+
+    @abstractmethod
+    def tile_sums(self, tile: _Tile) -> list[list[Value]]:
+        """A tile's sums, as [vector][pixel]."""
+
+    def _used_lanes(self, first: int) -> Value | None:
+        left_over = self._options.width - first
+        return self._k.index(left_over) if left_over < self._lanes else None
+
+    def _by_group(self, first: int, read: Callable[[int], Value]) -> Value:
+        """The vector from the output channel `first` on, in which each lane has `read(its group)`."""
+        k = self._k
+        lowest, *others = self._options.groups_under(first, self._lanes)
+        value = read(lowest)
         for group in others:
-            is_in_group = k.lane_numbers(lanes) >= group * options.out_channels - first
-            value = k.select(is_in_group, pixels.broadcast(column, group * options.channels), value)
-        for total, factor in products[column]:
-            total.value = k.fma(value, factor, total.value)
+            is_in_group = k.lane_numbers(self._lanes) >= group * self._options.out_channels - first
+            value = k.select(is_in_group, read(group), value)
+        return value
+
+
+class _FloatProducts(_Products):
+    """The fields are weights[strip, line of taps, channel, tap, out channel] and ring[slot, pixel, channel]."""
+
+    def __init__(self, k: Builder, options: StripOptions) -> None:
+        super().__init__(k, options)
+        weights = k.tensor("weights", options.dtype, 5)
+        ring = k.scratch("ring", options.dtype, 3)
+
+        self._pitch = options.pitch(self._lanes)
+        strides = (*weights.strides[:2], options.taps * options.width, options.width, 1)
+        self._weights = weights.restrided(weights.shape, strides)
+        self._ring = ring.restrided(ring.shape, (ring.strides[0], self._pitch, 1))
+        self.strips = weights.shape[0]
+        self.slots = ring.shape[0]
+
+    def copy(self, pixels: View, strip: Value, slot: Value, first: Value) -> None:
+        length, channels = pixels.shape
+        count = None if isinstance(channels, int) and channels == self._pitch else self._k.index(channels)
+        with self._k.loop(length) as pixel:
+            for c in range(0, self._pitch, self._lanes):
+                self._ring.store(slot, first + pixel, c, value=pixels.vector(pixel, c, count=lanes_left(count, c)))
+
+    def clear(self, slot: Value, pixel: Value) -> None:
+        for c in range(0, self._pitch, self._lanes):
+            self._ring.store(slot, pixel, c, value=self._k.zeros(self._ring.dtype))
+
+    def tile_sums(self, tile: _Tile) -> list[list[Value]]:
+        k = self._k
+        options = self._options
+        firsts = range(0, options.width, self._lanes)
+        sums = [[k.variable(k.zeros(options.dtype)) for _ in range(options.pixels)] for _ in firsts]
+        with tile.lines(fetches=True) as (tap, slot), k.loop(options.channels, is_hot=True) as c:
+            for first, totals in zip(firsts, sums):
+                pixels = self._ring[slot].shifted(tile.pixel, c)
+                self._add_taps(totals, pixels, self._weights[tile.strip, tap, c], first)
+        return [[total.value for total in totals] for totals in sums]
+
+    def _add_taps(self, totals: list[Variable], pixels: View, weights: View, first: int) -> None:
+        """Add one line of taps, for one input channel of each group, to the vector of outputs from `first` on."""
+        options = self._options
+        factors = [weights.vector(tap, first, count=self._used_lanes(first)) for tap in range(options.taps)]
+        # Were it to see that two vectors read one group, LLVM would keep the inputs for the second, and spill sums.
+        pixels = pixels.moved(first).in_register().moved(-first)
+        for column, users in options.users_by_column():
+            value = self._by_group(first, lambda group, at=column: pixels.broadcast(at, group * options.channels))
+            for step, tap in users:
+                totals[step].value = self._k.fma(value, factors[tap], totals[step].value)
+
+
+class _ScaledProducts(_Products):
+    """In int16, as `products/int16.py` describes. A row is one group of one pixel, so each tap has a sum of its own.
+
+    The fields are weights[strip, pair of terms, out channel and term], whose last pair holds the filters' scales;
+    balance[group, channel]; ring[slot, pixel, group, channel]; and scales[slot, group, pixel].
+    """
+
+    def __init__(self, k: Builder, options: StripOptions) -> None:
+        super().__init__(k, options)
+        weights = k.tensor("weights", INT16, 3)
+        self._balance = k.tensor("balance", FLOAT32, 2)
+        ring = k.scratch("ring", INT16, 4)
+        self._scales = k.scratch("scales", FLOAT32, 3)
+
+        room = options.group_pitch(self._lanes)
+        self._weights = with_row_length(weights, _PAIR * options.width)
+        self._ring = ring.restrided(ring.shape, (ring.strides[0], options.groups * room, room, 1))
+        self.strips = weights.shape[0]
+        self.slots = ring.shape[0]
+
+    def copy(self, pixels: View, strip: Value, slot: Value, first: Value) -> None:
+        k = self._k
+        options = self._options
+        length, channels = pixels.shape
+        with k.loop(channels // options.channels) as group:
+            rows = pixels.shifted(0, group * options.channels).restrided((length, options.channels), pixels.strides)
+            out = self._ring[slot, first, group].restrided(rows.shape, (self._ring.strides[1], 1))
+            balance = self._balance[strip * options.groups + group]
+            scale_few_rows(k, rows, length, balance, out, self._scales[slot, group].shifted(first))
+
+    def clear(self, slot: Value, pixel: Value) -> None:
+        for group in range(self._options.groups):
+            self._scales.store(slot, group, pixel, value=0.0)
+
+    def tile_sums(self, tile: _Tile) -> list[list[Value]]:
+        return [self._vector_sums(tile, first) for first in range(0, self._options.width, self._lanes)]
+
+    def _vector_sums(self, tile: _Tile, first: int) -> list[Value]:
+        """Each pixel's sums for the vector of output channels from `first` on."""
+        k = self._k
+        options = self._options
+        weights = self._weights[tile.strip]
+        totals = [k.variable(k.zeros(FLOAT32)) for _ in range(options.pixels)]
+        with tile.lines(fetches=first == 0) as (line, slot):
+            own_weights = weights.shifted(line * (options.taps * options.channels // _PAIR))
+            sums = self._tap_sums(self._ring[slot].shifted(tile.pixel), own_weights, first)
+            scales = self._scales[slot].shifted(0, tile.pixel)
+            for column, users in options.users_by_column():
+                scale = self._by_group(first, lambda group, at=column: scales.broadcast(group, at))
+                for step, tap in users:
+                    totals[step].value = k.fma(sums[step][tap].value.astype(FLOAT32), scale, totals[step].value)
+        filter_scales = self._words(weights[weights.shape[0] - 1], first).reinterpret(FLOAT32)
+        return [total.value * filter_scales for total in totals]
+
+    def _tap_sums(self, pixels: View, weights: View, first: int) -> list[list[Variable]]:
+        """The sums over channels of one line of taps, as [pixel][tap]."""
+        k = self._k
+        options = self._options
+        pairs = options.channels // _PAIR
+        sums = [[k.variable(k.zeros(INT32)) for _ in range(options.taps)] for _ in range(options.pixels)]
+        with k.loop(pairs, is_hot=True) as pair:
+            factors = [self._words(weights[tap * pairs + pair], first) for tap in range(options.taps)]
+            for column, users in options.users_by_column():
+
+                def read(group: int, at: int = column) -> Value:
+                    return pixels.vector(at, group, _PAIR * pair, lanes=_PAIR).reinterpret(INT32).splat(self._lanes)
+
+                value = self._by_group(first, read).reinterpret(INT16)
+                for step, tap in users:
+                    sums[step][tap].value = add_products(k, sums[step][tap].value, value, factors[tap])
+        return sums
+
+    def _words(self, row: View, first: int) -> Value:
+        """One vector of a row of weights, from the output channel `first` on."""
+        used = self._used_lanes(first)
+        return row.vector(_PAIR * first, count=None if used is None else _PAIR * used)

@@ -68,11 +68,15 @@ def scale_rows(k: Builder, rows: View, count: Index, balance: View | None, out: 
     chunk = pieces(_CHUNK_TERMS, k.maximum(depth, 1) * _LEAST_CHUNK) * _LEAST_CHUNK
     with k.subroutine(), k.loop(0, count, chunk) as first:
         own_count = k.minimum(count - first, chunk)
-        own_rows, own_out, own_scales = (view.shifted(first) for view in (rows, out, scales))
-        measure_rows(k, own_rows, own_count, balance, own_scales, unit=ROW_LENGTH)
-        with _groups(k, own_count) as group:
-            factors = 1.0 / group.load(own_scales)
-            _round_group(k, group.of(own_rows), depth, balance, factors, group.of(own_out))
+        scale_few_rows(k, rows.shifted(first), own_count, balance, out.shifted(first), scales.shifted(first))
+
+
+def scale_few_rows(k: Builder, rows: View, count: Index, balance: View | None, out: View, scales: View) -> None:
+    """`scale_rows`, for rows that stay in L1 together."""
+    measure_rows(k, rows, count, balance, scales, unit=ROW_LENGTH)
+    with _groups(k, count) as group:
+        factors = 1.0 / group.load(scales)
+        _round_group(k, group.of(rows), k.index(rows.shape[1]), balance, factors, group.of(out))
 
 
 def measure_rows(k: Builder, rows: View, count: Index, balance: View | None, lengths: View, unit: float = 1) -> None:

@@ -66,11 +66,11 @@ class ScaledInt16(Int16Format, WinogradFormat):
 
     def encode(self, planner: Planner, layout: PanelLayout, plain: Array, out: Array) -> None:
         # `_can_be_scaled` has tested the range of known weights, and the kernel tests that of the others.
-        arguments = {"balance": _balance_table(layout), "insists_on_digits": not is_known(layout.weights)}
+        arguments = {"balance": balance_table(layout), "insists_on_digits": not is_known(layout.weights)}
         self._call_on_panels(planner, planner.kernel(pack_scaled), plain, out, **arguments)
 
     def arguments(self, planner: Planner, layout: PanelLayout, zero_point: Array | None, rows: int) -> dict[str, Array]:
-        return {"balance": _balance_table(layout), "scales": planner.scratch((rows,), FLOAT32)}
+        return {"balance": balance_table(layout), "scales": planner.scratch((rows,), FLOAT32)}
 
     def declare(self, k: Builder) -> dict[str, Any]:
         return {"balance": k.tensor("balance", FLOAT32, 2), "scales": k.scratch("scales", FLOAT32, 1)}
@@ -101,7 +101,7 @@ def _can_be_scaled(weights: Array) -> bool:
     return not is_known(weights) or remembered(weights, "can be scaled", find)
 
 
-def _balance_table(layout: PanelLayout) -> Array:
+def balance_table(layout: PanelLayout) -> Array:
     """Factors [group, depth] that even out the input channels of the weights, within each depth block.
 
     A row's channels share one scale, so a channel of small numbers and large weights would lose its digits. Dividing
@@ -116,7 +116,7 @@ def _balance_table(layout: PanelLayout) -> Array:
     def find(values: np.ndarray) -> Array:
         if not layout.depth_block:
             return Array.of(np.tile(_balance(values), repeats))
-        return Array.of(np.hstack([_balance_table(block).numpy() for block in layout.blocks()]))
+        return Array.of(np.hstack([balance_table(block).numpy() for block in layout.blocks()]))
 
     return remembered(weights, ("balance", repeats, layout.depth_block), find)
 

@@ -7,11 +7,11 @@ from tilewright.routines.epilogue import Epilogue
 from tilewright.routines.formats.base import NumberFormat
 from tilewright.routines.formats.plain import plain
 from tilewright.routines.packing import PanelLayout, drop_source
-from tilewright.routines.tiling import choose_tiling, rows_in_cache, split_into_tasks, streams_input
+from tilewright.routines.tiling import Tasks, Tiling, choose_tiling, rows_in_cache, split_into_tasks, streams_input
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div, round_up
-from tilewright.sizes.size import is_open
+from tilewright.sizes.size import is_open, typical
 
 # So many rows of a block share one reading of the weights, and take a quarter of L2.
 _BLOCK_ROWS = 128
@@ -19,6 +19,10 @@ _BLOCK_ROWS = 128
 _LEAST_ROW_BYTES = 2048
 # Each depth block is packed by calls of its own, so a product of a vast depth is left whole.
 _MOST_DEPTH_BLOCKS = 64
+# On so many rows, the last cache delivers weights of up to twice L2 as fast as they are used. On two threads of a
+# Zen 5, rows of their own made int16 layers on 7x7 and 14x14 maps 8 to 35% faster.
+_LEAST_OWN_ROWS = 24
+_MOST_SHARED_L2S = 2
 
 
 def multiply(
@@ -46,7 +50,7 @@ def multiply(
     panels = _pack_blocks(planner, number_format, layout) if has_depth_blocks else number_format.pack(planner, layout)
     epilogue_options, arguments = epilogue.bind(planner, out, x)
     most_rows = rows_in_cache(target, length * number_format.types.left.itemsize)
-    tasks = split_into_tasks(planner, tiling, batch, depth, most_rows)
+    tasks = _tasks(planner, tiling, batch, depth, most_rows)
     options = tiling.gemm(epilogue_options, length)
     if has_depth_blocks:
         waiting_rows = tasks.panels * (tasks.block + options.spare_rows)
@@ -62,6 +66,15 @@ def multiply(
         streamed=x.strides[1] if streams_input(target, tiling, depth) else 0,
         **arguments,
     )
+
+
+def _tasks(planner: Planner, tiling: Tiling, batch: int, depth: int, most_rows: int) -> Tasks:
+    """Tasks that share rows would each convert them, so threads take rows of their own unless the weights are large."""
+    number_format = tiling.number_format
+    weight_bytes = number_format.weight_bytes(typical(depth) * typical(tiling.columns))
+    if number_format.converts_rows and weight_bytes <= _MOST_SHARED_L2S * planner.target.l2_bytes:
+        return split_into_tasks(planner, tiling, batch, depth, most_rows, each_thread=1, least_own_rows=_LEAST_OWN_ROWS)
+    return split_into_tasks(planner, tiling, batch, depth, most_rows)
 
 
 def depth_block(target: Target, number_format: NumberFormat, depth: int) -> int:

@@ -84,6 +84,14 @@ def test_depthwise_with_every_tail_of_pixels_and_of_channels(target):
         Case((3, count), (3, 3), 1, 1, groups=count + 1, batch=2, padding=1, data_format="NXC").check("depthwise")
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_depthwise_by_columns_with_every_tail_of_lines_and_any_padding(target, stride):
+    case = Case((), (3, 3), 1, 1, groups=19, batch=2, stride=stride, data_format="NXC")
+    for size in [(7, 1), (9, 2), (11, 7), (13, 131)]:
+        for padding in [1, ((0, 1), (0, 2)), ((5, 4), (4, 3))]:
+            replace(case, size=size, padding=padding).check("depthwise", threads=3)
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -60,6 +60,47 @@ def test_two_groups_in_one_vector_keep_their_nan_apart(target, strips_win):
     assert_close(result[~is_reached], case.sums()[~is_reached])
 
 
+@pytest.fixture
+def int16_wins(monkeypatch, strips_win, target):
+    if target.registers < 32:
+        pytest.skip("a sum for each tap needs 32 registers")
+    monkeypatch.setattr(Strips, "cycles", lambda self: 1e9 if self.problem.number_format.is_plain else 0)
+    yield
+    assert {problem.number_format.name for problem in strips_win} == {"int16"}
+
+
+def in_int16(case, x, weight, bias, threads=3):
+    keywords = {"stride": case.stride, "dilation": case.dilation, "padding": case.padding, "groups": case.groups}
+    return tw.Conv(weight, bias, **keywords, algorithm="depthwise", precision="fast", threads=threads)(x)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"size": (9, 27), "stride": 2, "channels": 6},
+        {"size": (4, 3), "channels": 24, "out_channels": 10},
+        {"size": (11, 290), "taps": (4, 2), "stride": (4, 1), "dilation": (3, 2), "padding": ((7, 0), (11, 3))},
+    ],
+    ids=["plain", "strided", "shared vectors", "wide"],
+)
+def test_any_window_in_int16(target, int16_wins, changes):
+    case = one_vector_wide(target, **changes)
+    result = in_int16(case, *case.arrays())
+    assert np.abs(result - case.sums()).max() < 2e-4 * np.abs(case.sums()).max()
+    assert np.array_equal(result, in_int16(case, *case.arrays(), threads=1))
+
+
+def test_a_large_input_costs_other_pixels_and_groups_no_digits_in_int16(target, int16_wins):
+    case = one_vector_wide(target)
+    x, weight, bias = case.arrays()
+    x[0, case.channels, 2, 7] = 1e9
+    is_reached = np.zeros(case.sums().shape, bool)
+    is_reached[0, case.out_channels : 2 * case.out_channels, 1:4, 6:9] = True
+    errors = np.abs(in_int16(case, x, weight, bias) - case.sums())
+    assert errors[~is_reached].max() < 2e-4 * np.abs(case.sums()).max()
+
+
 def test_open_sizes(strips_win):
     weights = {"w": random(24, 8, 3, 3)}
     cases = [{"x": random(1, 24, *size)} for size in [(20, 23), (19, 21), (3, 140), (3, 150)]]

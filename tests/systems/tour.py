@@ -57,6 +57,7 @@ def dense_convolutions():
 
 def other_convolutions():
     Case((9, 21), (3, 3), 1, 1, groups=19, padding=1, data_format="NXC").check("depthwise")
+    Case((9, 21), (5, 5), 1, 1, groups=19, padding=2, data_format="NXC").check("depthwise")
     Case((24, 24), (3, 3), 1, 1, groups=3, padding=1).check("depthwise")
     Case((9, 21), (3, 3), 19, 3, padding=1, data_format="NXC").check("dot")
     Case((9, 21), (3, 3), 3, 19, padding=1, data_format="NXC").check("stem")
@@ -85,6 +86,10 @@ def narrow_groups():
     lanes = current_target().lanes(FLOAT32)
     with mock.patch.object(Strips, "_line_cycles", return_value=1):
         Case((5, 9), (3, 3), lanes, lanes, groups=3, padding=1, data_format="NXC").check("depthwise")
+    selector.select.cache_clear()
+    with mock.patch.object(Strips, "cycles", lambda self: self.problem.number_format.is_plain * 1e9):
+        case = Case((5, 9), (3, 3), lanes, lanes, groups=3, padding=1)
+        assert_close(case.run(algorithm="depthwise", precision="fast"), case.sums(), 2e-3)
     selector.select.cache_clear()
 
 

@@ -95,12 +95,17 @@ class Strips(Algorithm):
         # Each vector is first fetched, which takes about as long as its copy.
         fetching = options.pitch(self._lanes) // self._lanes * timings.gather_vector_cycles
         copying = fetching
+        starting = 0.0
         if self._is_scaled:
             line += products * timings.scaled_finishing_cycles / 2
             copying = options.groups * number_format.conversion_cycles(self.target, options.channels)
-        copied_pixels = min(window.strides[0], self._spans[0]) * options.input_pixels(width)
-        tile = window.taps[0] * line + finishing
-        return ceil_div(width, options.pixels) * tile + copied_pixels * (fetching + copying)
+            starting = options.groups * timings.scaling_line_cycles
+        filling = starting + options.input_pixels(width) * (fetching + copying)
+        # The first line of windows, and often the last, leaves out the taps that lie in the padding.
+        padded_lines = typical(window.padding[0]) * (2 if window.strides[0] == 1 else 1) / window.dilations[0]
+        lines = max(window.taps[0] - padded_lines / max(typical(window.out_size[0]), 1), 1)
+        tile = lines * line + finishing
+        return ceil_div(width, options.pixels) * tile + min(window.strides[0], self._spans[0]) * filling
 
     def cost(self) -> Cost:
         problem = self.problem

@@ -54,6 +54,8 @@ class Timings(NamedTuple):
     scaling_vector_cycles: float = 2.5
     widening_row_cycles: float = 4
     widening_vector_cycles: float = 0.8
+    scaling_line_cycles: float = 70
+    """A few rows that are scaled by themselves wait for their square roots. It was fitted to strips, on Zen 5."""
 
     byte_to_float_cycles: float = 1.5
     """To turn a vector of bytes into floats, less their zero point."""

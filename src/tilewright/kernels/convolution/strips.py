@@ -111,7 +111,7 @@ def strips(k: Builder, options: StripOptions) -> None:
 
 
 class _Ring:
-    """One strip's input under some output columns, with its padding. It holds as many lines as a window spans."""
+    """One strip's input under some output columns, padded at both ends. It holds as many lines as a window spans."""
 
     def __init__(
         self, options: StripOptions, store: _Products, image: View, strip: Value, corner: list[Value], outputs: Value
@@ -121,7 +121,7 @@ class _Ring:
         self._options = options
         self._store = store
         self._strip = strip
-        self._top, left = corner
+        top, left = corner
         channels = options.groups * options.channels
         self._source = image.shifted(0, left, strip * channels)
         self._channels = k.minimum(image.shape[2] - strip * channels, channels) if options.ragged else channels
@@ -129,23 +129,26 @@ class _Ring:
         self._length = options.input_pixels(pieces(outputs, options.pixels) * options.pixels)
         self._start = k.minimum(k.maximum(-left, 0), self._length)
         self._stop = k.maximum(k.minimum(image.shape[1] - left, self._length), self._start)
-        self._next_line = k.variable(self._top)
+        self._next_line = k.variable(top)
 
     def slot(self, number: Value) -> Value:
-        """Where the ring holds the image's line with this number, which may lie in the padding."""
-        return (number - self._top) % self._store.slots
+        """Where the ring holds the image's line with this number."""
+        return number % self._store.slots
+
+    def has(self, number: Value) -> Value:
+        """Whether the line with this number is in the image, and not in the padding."""
+        return number.within(self._source.shape[0])
 
     def fill(self, top: Value) -> None:
         """Copy the lines from `top` on that the ring lacks."""
         k = self._k
         bottom = top + self._store.slots
-        with k.loop(k.maximum(self._next_line.value, top), bottom) as number:
+        with k.loop(k.maximum(self._next_line.value, top), bottom) as number, k.when(self.has(number)):
             slot = self.slot(number)
-            stop = k.select(number.within(self._source.shape[0]), self._stop, self._start)
             pixels = self._source[number].shifted(self._start)
-            pixels = pixels.restrided((stop - self._start, self._channels), pixels.strides)
+            pixels = pixels.restrided((self._stop - self._start, self._channels), pixels.strides)
             self._store.copy(pixels, self._strip, slot, self._start)
-            for padding in ((0, self._start), (stop, self._length)):
+            for padding in ((0, self._start), (self._stop, self._length)):
                 with k.loop(*padding) as pixel:
                     self._store.clear(slot, pixel)
         self._next_line.value = bottom
@@ -170,13 +173,15 @@ class _Tile(NamedTuple):
 
     @contextmanager
     def lines(self, fetches: bool) -> Iterator[tuple[Value, Value]]:
-        """Visit the lines of taps, giving each one's number and its slot in the ring."""
+        """Visit the lines of taps that miss the padding, giving each one's number and its slot in the ring."""
         k = self.line.k
         with k.loop(self.window.taps[0]) as tap:
             if fetches:
                 with k.when(tap < self.window.strides[0]):
                     self.ring.prefetch(tap, self.pixel)
-            yield tap, self.ring.slot(self.line + tap * self.window.dilations[0])
+            number = self.line + tap * self.window.dilations[0]
+            with k.when(self.ring.has(number)):
+                yield tap, self.ring.slot(number)
 
 
 class _Products(ABC):
@@ -206,14 +211,14 @@ class _Products(ABC):
         left_over = self._options.width - first
         return self._k.index(left_over) if left_over < self._lanes else None
 
-    def _by_group(self, first: int, read: Callable[[int], Value]) -> Value:
-        """The vector from the output channel `first` on, in which each lane has `read(its group)`."""
+    def _by_group(self, first: int, groups: View, read: Callable[[View], Value]) -> Value:
+        """The vector from the output channel `first` on, in which each lane has `read(groups[its group])`."""
         k = self._k
         lowest, *others = self._options.groups_under(first, self._lanes)
-        value = read(lowest)
+        value = read(groups[lowest])
         for group in others:
             is_in_group = k.lane_numbers(self._lanes) >= group * self._options.out_channels - first
-            value = k.select(is_in_group, read(group), value)
+            value = k.select(is_in_group, read(groups[group]), value)
         return value
 
 
@@ -261,7 +266,8 @@ class _FloatProducts(_Products):
         # Were it to see that two vectors read one group, LLVM would keep the inputs for the second, and spill sums.
         pixels = pixels.moved(first).in_register().moved(-first)
         for column, users in options.users_by_column():
-            value = self._by_group(first, lambda group, at=column: pixels.broadcast(at, group * options.channels))
+            groups = pixels[column].restrided((options.groups,), (options.channels,))
+            value = self._by_group(first, groups, View.broadcast)
             for step, tap in users:
                 totals[step].value = self._k.fma(value, factors[tap], totals[step].value)
 
@@ -312,9 +318,10 @@ class _ScaledProducts(_Products):
         with tile.lines(fetches=first == 0) as (line, slot):
             own_weights = weights.shifted(line * (options.taps * options.channels // _PAIR))
             sums = self._tap_sums(self._ring[slot].shifted(tile.pixel), own_weights, first)
-            scales = self._scales[slot].shifted(0, tile.pixel)
+            scales = self._scales[slot]
             for column, users in options.users_by_column():
-                scale = self._by_group(first, lambda group, at=column: scales.broadcast(group, at))
+                groups = scales.shifted(0, tile.pixel + column).restrided(scales.shape[:1], scales.strides[:1])
+                scale = self._by_group(first, groups, View.broadcast)
                 for step, tap in users:
                     totals[step].value = k.fma(sums[step][tap].value.astype(FLOAT32), scale, totals[step].value)
         filter_scales = self._words(weights[weights.shape[0] - 1], first).reinterpret(FLOAT32)
@@ -329,14 +336,14 @@ class _ScaledProducts(_Products):
         with k.loop(pairs, is_hot=True) as pair:
             factors = [self._words(weights[tap * pairs + pair], first) for tap in range(options.taps)]
             for column, users in options.users_by_column():
-
-                def read(group: int, at: int = column) -> Value:
-                    return pixels.vector(at, group, _PAIR * pair, lanes=_PAIR).reinterpret(INT32).splat(self._lanes)
-
-                value = self._by_group(first, read).reinterpret(INT16)
+                groups = pixels[column].shifted(0, _PAIR * pair)
+                value = self._by_group(first, groups, self._repeated_pair).reinterpret(INT16)
                 for step, tap in users:
                     sums[step][tap].value = add_products(k, sums[step][tap].value, value, factors[tap])
         return sums
+
+    def _repeated_pair(self, channels: View) -> Value:
+        return channels.vector(0, lanes=_PAIR).reinterpret(INT32).splat(self._lanes)
 
     def _words(self, row: View, first: int) -> Value:
         """One vector of a row of weights, from the output channel `first` on."""

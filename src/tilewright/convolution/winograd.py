@@ -2,7 +2,10 @@
 
 import math
 from dataclasses import fields, replace
+from itertools import product
 from typing import Any
+
+import numpy as np
 
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
 from tilewright.convolution.geometry import Window
@@ -27,7 +30,7 @@ from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div, round_up
-from tilewright.sizes.size import typical
+from tilewright.sizes.size import is_open, typical
 
 # The rounding error grows about threefold with each further pair of points on an axis.
 _MOST_POINTS = 8
@@ -46,6 +49,8 @@ _BORDER_SET_UP = 0.7
 # For a thread to transform one more patch costs as much as to read the weights of so many more output channels.
 # Two threads were a quarter faster with their own halves of 49 patches by 128 channels, and slower with 16 by 256.
 _COLUMNS_FOR_A_PATCH = 6
+# Listing the patches that need a point takes a little time, and another kernel. It has to leave at most this share.
+_WORTH_SKIPPING = 0.95
 
 
 class Winograd(Algorithm):
@@ -86,6 +91,22 @@ class Winograd(Algorithm):
         self.patches = tuple(ceil_div(size, m * dilation) * dilation for size, m, dilation in axes)
         count = problem.batch * window.out_size[0] * math.prod(self.patches)
         self._set_tiling(self._tiling(count))
+
+    def _spare_outputs(self) -> list[int]:
+        """By how many outputs the patches are longer than the map, down and across, if the kernel can use that."""
+        window = self.window
+        if not self.scheme.is_integer or is_open(*window.out_size[1:]) or window.dilations[1:] != (1, 1):
+            return [0, 0]
+        return [-size % outputs for size, outputs in zip(window.out_size[1:], self.scheme.outputs)]
+
+    def _needed_shares(self) -> list[float]:
+        """For each point, the share of the patches whose products are made. See `spare_points`."""
+        axes = []
+        for spare, side, count in zip(self._spare_outputs(), self.scheme.patch, self.patches):
+            at_end = 1 - 1 / count if spare else 1
+            axes.append([at_end if spare > 1 else 1, *[1] * (side - 2), at_end][:side])
+        shares = [down * across for down, across in product(*axes)]
+        return shares if sum(shares) < _WORTH_SKIPPING * len(shares) else [1] * len(shares)
 
     def _set_tiling(self, tiling: Tiling) -> None:
         self.tiling = tiling
@@ -186,7 +207,8 @@ class Winograd(Algorithm):
     def _multiplying_cycles(self) -> float:
         points = self.scheme.points
         mean_depth = self.depth * self.phases.terms // (points * len(self.phases.starts))
-        return points * self.parts * self.tiling.cycles(mean_depth // self.parts)
+        cycles = {parts: parts * self.tiling.cycles(mean_depth // parts) for parts in set(self.parts)}
+        return sum(share * cycles[parts] for share, parts in zip(self._needed_shares(), self.parts))
 
     def lower(self, planner: Planner, operands: Operands) -> None:
         self._share_width(operands.weights)
@@ -197,7 +219,13 @@ class Winograd(Algorithm):
         tasks = self._tasks(planner)
         checks_accuracy = self.number_format.is_plain and problem.quantisation is None
         plain_panels = repair_panels(planner, operands.weights, tiling.width) if checks_accuracy else None
-        points = self._points_record(planner, operands.weights, plain_panels, tasks.block)
+        skips_points = min(self._needed_shares()) < 1
+        # The rows that fill up a tile of listed patches all go to one more patch.
+        block = tasks.block + skips_points
+        points = self._points_record(planner, operands.weights, plain_panels, block)
+        patches = self._patches_record(planner, operands)
+        if skips_points:
+            patches["overhang"] = tuple(int(spare > 1) for spare in self._spare_outputs())
         epilogue, arguments = operands._replace(row_steps=row_steps).bind(planner)
         is_ragged = problem.channels % self.input_lanes != 0
         is_narrow = is_ragged and problem.channels < self.input_lanes
@@ -210,19 +238,20 @@ class Winograd(Algorithm):
             checks_accuracy,
             is_narrow,
             self.in_blocks,
+            skips_points,
         )
         if plain_panels is not None:
             arguments["check"] = self._check_record(planner, operands, plain_panels, tasks.total)
         patch = products_stride(scheme, tiling.width, self.lanes)
-        products_shape = (self.sweep, tasks.block, scheme.points, tiling.width)
+        products_shape = (self.sweep, block, scheme.points, tiling.width)
         planner.call(
             planner.kernel(winograd, tiling.gemm(epilogue), options),
             tasks.total,
-            patches=self._patches_record(planner, operands),
+            patches=patches,
             points=points,
             out_channels=problem.out_channels,
             insists_on_finite=planner.optimistic,
-            products=planner.scratch(products_shape, self.dtype, (tasks.block * patch, patch, tiling.width, 1)),
+            products=planner.scratch(products_shape, self.dtype, (block * patch, patch, tiling.width, 1)),
             table=planner.scratch((tasks.block, TABLE_COLUMNS), INT64),
             task=tasks.share(),
             sweep=self.sweep,
@@ -279,11 +308,14 @@ class Winograd(Algorithm):
         record = {
             "weights": panels,
             "spans": self.phases.spans,
-            "part": round_up(ceil_div(self.depth, self.parts), 2),
             # Rows are an odd number of cache lines, so an odd number of them is too.
             "values": planner.scratch((points, block, row), dtype, ((block // 2 * 2 + 1) * row, row, 1)),
             "conversion": number_format.arguments(planner, layout, None, block * points),
         }
+        if self.scheme.is_integer:
+            lengths = [round_up(ceil_div(self.depth, parts), 2) for parts in self.parts]
+            record["parts"] = Array.of(np.array(lengths, np.int64))
+            record["order"] = planner.scratch((block + self.tiling.tile.rows,), INT64)
         if number_format.converts_rows:
             record["staged"] = planner.scratch((points, odd_lines(self.depth + spare, self.dtype)), self.dtype)
         return record

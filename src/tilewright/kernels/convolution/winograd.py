@@ -18,15 +18,15 @@ import numpy as np
 from tilewright.jit import INT64, UINT8, Builder, Effort, Index, Status, Value, Variable, View
 from tilewright.kernels.convolution.linear_map import apply_both_ways
 from tilewright.kernels.convolution.winograd_check import Patch, PatchCheck, PatchSize, Verdict
-from tilewright.kernels.convolution.winograd_products import Sweep, points_record
+from tilewright.kernels.convolution.winograd_products import Sweep, points_record, spare_points
 from tilewright.kernels.convolution.winograd_scheme import INPUT, OUTPUT, WEIGHTS, Scheme
 from tilewright.kernels.elementwise.epilogue import Output, TileRow
 from tilewright.kernels.loops import nest, pieces, product, share, walk
 from tilewright.kernels.products.gemm import Gemm, TaskShare
 from tilewright.kernels.window import RowMap, Sliding, inside
 
-_OUT_ROW, _IMAGE, _LAYER, _TOP, _LEFT, _REPLACED, _IS_REDONE, _NEEDED, TABLE_COLUMNS = range(9)
-"""A task notes each patch's first row in the output's matrix, its place as in `Patch`, and its `Verdict`."""
+_OUT_ROW, _IMAGE, _LAYER, _TOP, _LEFT, _REPLACED, _IS_REDONE, _NEEDED, _SPARE, TABLE_COLUMNS = range(10)
+"""A task notes each patch's first row in the output's matrix, its `Patch`, its `Verdict` and its `spare_points`."""
 
 
 class WinogradOptions(NamedTuple):
@@ -44,6 +44,8 @@ class WinogradOptions(NamedTuple):
     """Whether the input channels do not even fill one vector, as in a network's first layer."""
     in_blocks: bool = False
     """Whether each task transforms the plain weights, a few channels at a time."""
+    skips_points: bool = False
+    """Whether an integer scheme leaves out the products that reach only outputs beyond the map's edge."""
 
 
 def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
@@ -79,6 +81,8 @@ def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
         table.store(slot, _OUT_ROW, value=out_rows.row((image, layer, *corner)))
         for column, value in zip((_IMAGE, _LAYER, _TOP, _LEFT), (image, layer, *corner)):
             table.store(slot, column, value=value)
+        if options.skips_points:
+            table.store(slot, _SPARE, value=patches.spare_points(corner))
         patch = Patch(task.group, image, layer, *corner)
         size = check.start(task.group) if check else None
         _transform_input(k, patches, patch, points.destination(slot), size)
@@ -95,7 +99,8 @@ def winograd(k: Builder, gemm: Gemm, options: WinogradOptions) -> None:
     with k.loop(*task.panels, sweep) as first:
         panels = k.minimum(task.panels[1] - first, sweep)
         with k.when(redone_patches.value < task.count), k.subroutine():
-            points.multiply(Sweep(task.group, first, panels, task.count, patches.phase_depth), products)
+            spare = (lambda slot: table.load(slot, _SPARE)) if options.skips_points else None
+            points.multiply(Sweep(task.group, first, panels, task.count, patches.phase_depth, spare), products)
         total = k.minimum(out_channels - first * width, panels * width)
         channels = _Channels(task.group, first * width, task.group * out_channels + first * width, total, gemm.ragged)
         with k.subroutine(), k.loop(task.count) as slot:
@@ -110,6 +115,7 @@ class _Patches:
     """A record: the input `x`, and how it is cut into `counts` patches, down and across.
 
     `phases[n]` is the first row and column of phase n. `padding_pixel` is read in place of a pixel outside `x`.
+    If points are skipped, the first patches start `overhang` outputs before the map.
     """
 
     def __init__(self, k: Builder, options: WinogradOptions) -> None:
@@ -119,6 +125,7 @@ class _Patches:
         self.counts = k.sizes("counts", 2)
         self.phases = k.tensor("phases", INT64, 2)
         self.channels = k.size("channels")
+        self.overhang = k.sizes("overhang", 2) if options.skips_points else None
 
         self.scheme = options.scheme
         self.lanes = options.input_lanes
@@ -131,7 +138,17 @@ class _Patches:
     def first_output(self, down: Value, across: Value) -> list[Value]:
         """A patch's top left output. Under dilation d, d neighbouring patches interleave."""
         axes = zip((down, across), self.window.dilations[1:], self.scheme.outputs)
-        return [patch + patch // dilation * dilation * (outputs - 1) for patch, dilation, outputs in axes]
+        corner = [patch + patch // dilation * dilation * (outputs - 1) for patch, dilation, outputs in axes]
+        return [first - before for first, before in zip(corner, self.overhang)] if self.overhang else corner
+
+    def exists(self, axis: int, output: Value) -> Value:
+        """Whether an output's row, for axis 0, or its column lies on the map."""
+        return output.within(self.window.out_size[1 + axis])
+
+    def spare_points(self, corner: Sequence[Value]) -> Value:
+        """The `spare_points` of the patch whose top left output is `corner`."""
+        outputs = enumerate(self.spread(corner, self.scheme.outputs))
+        return spare_points([(~self.exists(axis, line[0]), ~self.exists(axis, line[-1])) for axis, line in outputs])
 
     def spread(self, corner: Sequence[Value], counts: tuple[int, int]) -> list[list[Value]]:
         """So many rows and columns from a corner on, a dilation apart."""
@@ -178,7 +195,11 @@ def _transform_input(k: Builder, patches: _Patches, patch: Patch, out: View, siz
             vector = pixel.partial_vector(0, count=channels, lanes=lanes).astype(out.dtype)
         else:
             vector = pixel.vector(0, count=count, lanes=lanes).astype(out.dtype)
-        return vector - patches.padding_pixel.load(0).astype(out.dtype) if x.dtype == UINT8 else vector
+        # In integers nothing is lost by taking the zero point off afterwards, and then only one point has any of it.
+        return vector - zero_point() if x.dtype == UINT8 and not scheme.is_integer else vector
+
+    def zero_point() -> Value:
+        return patches.padding_pixel.load(0).astype(out.dtype)
 
     def transform(pixels_at: Callable[[Value], list[list[View]]], corner_pixel: View, start: Value) -> None:
         with nullcontext(k.index(0)) if patches.is_narrow else k.loop(0, channels, lanes) as c:
@@ -190,9 +211,14 @@ def _transform_input(k: Builder, patches: _Patches, patch: Patch, out: View, siz
             square = [[read(pixel, count) for pixel in row] for row in pixels_at(c)]
             if size:
                 size.add(square, c, count, has_every_tap)
-            for i, values in enumerate(apply_both_ways(k, *scheme.matrices(INPUT), square)):
+            # LLVM would otherwise keep an address for each point, and update them all in each of the outer loops.
+            points = out.shifted(0, 0, start + c).in_register()
+            down, across = scheme.matrices(INPUT)
+            for i, values in enumerate(apply_both_ways(k, down, across, square)):
                 for j, value in enumerate(values):
-                    out.store(i, j, start + c, value=value)
+                    if scheme.is_integer and (gain := int(sum(down[i]) * sum(across[j]))):
+                        value -= zero_point() * gain
+                    points.store(i, j, 0, value=value)
 
     def pixel_or_padding(row: Value, column: Value) -> View:
         return plane[row, column].where(inside((depth, row, column), x.shape[1:]), patches.padding_pixel)
@@ -266,7 +292,9 @@ def _transform_output(
     rows, columns = patches.spread([patch.top, patch.left], scheme.outputs)
     down, across = (dilation * step for dilation, step in zip(window.dilations[1:], out_rows.steps[2:]))
     lead = k.target.winograd_output_lead * scheme.outputs[1] * across
-    exists = [None, *(column < window.out_size[2] for column in columns[1:])]
+    exists: list[Value | None] = [patches.exists(1, column) for column in columns]
+    if not patches.overhang:
+        exists[0] = None
     with k.loop(0, channels.total, lanes) as c:
         points = [products.vector(c // width, slot, point, c % width) for point in range(scheme.points)]
         square = [points[start : start + side] for start in range(0, scheme.points, side)]
@@ -276,12 +304,12 @@ def _transform_output(
             verdict = Verdict(*map(place.load, (_REPLACED, _IS_REDONE, _NEEDED)))
             totals = check.repaired(totals, verdict, patch, channels.first_in_group + c)
             check.note_outputs(totals, check.margin.bias(channels.first + c, count), verdict, patch)
-        else:
+        elif not scheme.is_integer:
             # Every point reaches a corner, and zero times anything finite is zero.
             corners = totals[0][0] + totals[0][-1] + (totals[-1][0] + totals[-1][-1])
             check.value = k.fma(corners, 0.0, check.value)
         for i, row in enumerate(rows):
-            with k.when((row < window.out_size[1]) & (columns[0] < window.out_size[2])):
+            with k.when(patches.exists(0, row) & (columns[0] < window.out_size[2])):
                 pixels = [first_row + i * down + j * across for j in range(len(columns))]
                 for pixel in pixels:
                     out.prefetch(pixel + lead, channels.first + c, lanes, channels.is_ragged)

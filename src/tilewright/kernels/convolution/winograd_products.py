@@ -4,9 +4,12 @@ The stage has three forms, each a record with the weights and a scratch of trans
 is the first phase that a point sums over, and how many: an odd kernel's last points skip some.
 """
 
+from collections.abc import Callable, Sequence
 from fractions import Fraction
-from functools import partial
+from functools import partial, reduce
+from itertools import chain
 from math import ceil
+from operator import or_
 from typing import NamedTuple
 
 from tilewright.jit import INT64, Builder, Index, Value, View
@@ -29,21 +32,35 @@ class Sweep(NamedTuple):
     patches: Value
     phase_depth: Value
     """The terms that each phase adds to a sum."""
+    spare_points: Callable[[Value], Value] | None = None
+    """Gives each patch's `spare_points`, if their products are to be left out."""
+
+
+def spare_points(ends: Sequence[tuple[Value, Value]]) -> Value:
+    """A bit for the first and one for the last line of points on each axis, from a pair of flags for each axis.
+
+    The first line reaches only a patch's first outputs, and the last line only its last. So a patch that hangs over the
+    map's edge does not need them, and a map of 14 by 14 takes the products of 22 by 22 points in place of 24 by 24.
+    """
+    flags = [flag.astype(INT64) << bit for bit, flag in enumerate(chain.from_iterable(ends))]
+    return reduce(or_, flags)
 
 
 class StoredWeights:
     """A record: weights that were transformed beforehand, as [group, panel, point, depth, column].
 
     The block's transformed patches are `values[point, patch, depth]`. If the number format converts rows, a patch is
-    first transformed into `staged[point, depth]`, and each of its points is a row. An integer scheme sums `part` terms
-    at a time, which int32 holds, and adds the parts as floats.
+    first transformed into `staged[point, depth]`, and each of its points is a row. An integer scheme sums
+    `parts[point]` terms at a time, which int32 holds, and adds the parts as floats.
     """
 
     def __init__(self, k: Builder, gemm: Gemm, scheme: Scheme) -> None:
         self._format = gemm.number_format
         self.weights = panels_argument(k, "weights", gemm, 5)
         self._spans = k.tensor("spans", INT64, 2)
-        self._part = k.size("part")
+        if scheme.is_integer:
+            self._parts = k.tensor("parts", INT64, 1)
+            self._order = k.scratch("order", INT64, 1)
         self._values = k.scratch("values", self._format.types.left, 3)
         self._staged = k.scratch("staged", gemm.dtype, 2) if self._format.converts_rows else None
         self._conversion = Conversion(k, gemm.tile, k.record("conversion", self._format.declare), None)
@@ -80,10 +97,11 @@ class StoredWeights:
         """Multiply one point of all the patches by the panel of this number."""
         k = self._k
         gemm = self._gemm
-        count = sweep.patches
+        height = gemm.tile.rows
+        count = sweep.patches if sweep.spare_points is None else self._put_in_order(sweep, point)
         skipped, depth = (self._spans.load(point, column) * sweep.phase_depth for column in range(2))
         panel = self.weights[sweep.group, number, point]
-        stream = next_panel(panel, pieces(count, gemm.tile.rows), self._format.types.terms)
+        stream = next_panel(panel, k.maximum(pieces(count, height), 1), self._format.types.terms)
         # A block's tiles fetch the next panel between them, so with few tiles each step has to ask for several lines.
         # Both forms of the inner loop are in one kernel, because a second kernel would repeat the transforms' code.
         step_lines = ceil(gemm.tile.vectors * k.target.vector_bytes / k.target.line_bytes)
@@ -92,7 +110,8 @@ class StoredWeights:
         has_few_tiles = stream.pace > k.target.line_bytes
 
         def multiply(slots: list[Value], start: Value, terms: Value) -> list[list[Value]]:
-            sums = self._format.start_sums(self._conversion, panel, number)
+            conversion = self._conversion._replace(tile=gemm.tile._replace(rows=len(slots)))
+            sums = self._format.start_sums(conversion, panel, number)
             pixels = [self._values[point, slot].shifted(start) for slot in slots]
             add_products = partial(sums.add_products, pixels, panel.shifted(start), terms)
             if step_lines == 1:
@@ -104,26 +123,48 @@ class StoredWeights:
                     add_products(narrow)
             sums.finish()
             rows = [slot * self._scheme.points + point for slot in slots]
-            return self._format.finish_sums(self._conversion, sums, panel, rows)
+            return self._format.finish_sums(conversion, sums, panel, rows)
 
-        def store(first: Value, totals: list[list[Value]], is_added: bool = False) -> None:
-            for i, row in enumerate(totals):
+        def store(slots: list[Value], totals: list[list[Value]], is_added: bool = False) -> None:
+            for slot, row in zip(slots, totals):
                 for j, total in enumerate(row):
-                    place = (first + i, point, j * total.lanes)
+                    place = (slot, point, j * total.lanes)
                     products.store(*place, value=products.vector(*place) + total if is_added else total)
 
-        # The last tile may have spare patches. They hold anything, and their products are never read.
-        with k.loop(0, count, gemm.tile.rows) as first:
-            slots = [first + row for row in range(gemm.tile.rows)]
+        def multiply_tile(slots: list[Value]) -> None:
             if not self._scheme.is_integer:
-                store(first, multiply(slots, skipped, depth))
+                return store(slots, multiply(slots, skipped, depth))
+            part = self._parts.load(point)
+            with k.loop(0, depth, part) as done:
+                totals = multiply(slots, skipped + done, k.minimum(depth - done, part))
+                with k.when(done.equals(0)):
+                    store(slots, totals)
+                with k.when(done > 0):
+                    store(slots, totals, is_added=True)
+
+        # The last tile may have spare patches. They hold anything, and their products are never read.
+        with k.loop(0, count, height) as first:
+            if sweep.spare_points is None:
+                multiply_tile([first + row for row in range(height)])
             else:
-                with k.loop(0, depth, self._part) as done:
-                    totals = multiply(slots, skipped + done, k.minimum(depth - done, self._part))
-                    with k.when(done.equals(0)):
-                        store(first, totals)
-                    with k.when(done > 0):
-                        store(first, totals, is_added=True)
+                half = ceil(height / 2)
+                for rows, fits in ((height, count - first > half), (half, count - first <= half)):
+                    with k.when(fits):
+                        multiply_tile([self._order.load(first + row) for row in range(rows)])
+
+    def _put_in_order(self, sweep: Sweep, point: Value) -> Value:
+        """Fill `order` with the patches that need a point, and then with one spare patch. Returns how many need it."""
+        k = self._k
+        assert sweep.spare_points is not None
+        places = zip(k.unravel(point, self._scheme.patch), self._scheme.patch)
+        lines = spare_points([(place.equals(0), place.equals(side - 1)) for place, side in places])
+        needed = k.variable(0)
+        with k.loop(sweep.patches) as slot:
+            self._order.store(needed.value, value=slot)
+            needed.value += (sweep.spare_points(slot) & lines).equals(0).astype(INT64)
+        for row in range(self._gemm.tile.rows - 1):
+            self._order.store(needed.value + row, value=sweep.patches)
+        return needed.value
 
 
 class WeightsInBlocks(StoredWeights):
@@ -135,6 +176,7 @@ class WeightsInBlocks(StoredWeights):
 
     def __init__(self, k: Builder, gemm: Gemm, scheme: Scheme) -> None:
         super().__init__(k, gemm, scheme)
+        self._part = k.size("part")
         transformed = k.scratch("transformed", gemm.dtype, 2)
         width = gemm.width(k)
         self._transformed = transformed.restrided(

@@ -177,6 +177,6 @@ class WinogradFormat(NumberFormat):
         """Why this format cannot sum `depth` products at each point of the scheme, or else an empty string."""
         return ""
 
-    def parts(self, scheme: Scheme, depth: int) -> int:
-        """Into how many parts the sum at each point has to be cut, so that none overflows."""
-        return 1
+    def parts(self, scheme: Scheme, depth: int) -> tuple[int, ...]:
+        """For each point, into how many parts its sum has to be cut, so that none overflows."""
+        return (1,) * scheme.points

@@ -1,5 +1,6 @@
 """Winograd's integer form: transforms with integer coefficients turn bytes into int16, which multiplies exactly."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -33,20 +34,18 @@ class WinogradIntegers(Int16Format, WinogradFormat):
         return FLOAT32
 
     def objection(self, scheme: Scheme, depth: int) -> str:
-        is_safe = _most_terms(scheme, self.largest_weight) >= _LEAST_TERMS
+        is_safe = min(_most_terms(scheme, self.largest_weight)) >= _LEAST_TERMS
         return "" if is_safe else "its transformed levels would outgrow int16"
 
-    def parts(self, scheme: Scheme, depth: int) -> int:
-        return ceil_div(depth, _most_terms(scheme, self.largest_weight))
+    def parts(self, scheme: Scheme, depth: int) -> tuple[int, ...]:
+        return tuple(ceil_div(depth, terms) for terms in _most_terms(scheme, self.largest_weight))
 
     def finish_sums(self, conversion: Conversion, sums: Sums, panel: View, rows: list[Value]) -> list[list[Value]]:
         return [[total.value.astype(FLOAT32) for total in row] for row in sums.rows]
 
 
 @lru_cache(maxsize=64)
-def _most_terms(scheme: Scheme, largest_weight: int) -> int:
-    """How many products int32 holds, whatever the data. It is an even number, and 0 if an operand outgrows int16."""
+def _most_terms(scheme: Scheme, largest_weight: int) -> tuple[int, ...]:
+    """How many products int32 holds at each point, whatever the data: an even number, or 0 if int16 is too narrow."""
     operands = [(_LARGEST_INPUT * inputs, largest_weight * weights) for inputs, weights in scheme.growth()]
-    if max(map(max, operands)) >= 2**15:
-        return 0
-    return min((2**31 - 1) // (left * weight) for left, weight in operands) // 2 * 2
+    return tuple((2**31 - 1) // math.prod(pair) // 2 * 2 if max(pair) < 2**15 else 0 for pair in operands)

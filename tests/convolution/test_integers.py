@@ -91,6 +91,25 @@ def test_sums_are_exact_with_extreme_levels_ragged_channels_and_padding(target, 
         check(name, types, np.full_like(x, 255), weights, zero_point, target, padding=padding)
 
 
+@pytest.mark.parametrize(
+    ("batch", "size", "taps", "window"),
+    [
+        (1, (7, 7), 3, {"padding": 1}),
+        (9, (6, 11), 3, {"padding": 1}),
+        (2, (9, 17), 5, {"padding": 2, "stride": 2}),
+        (2, (3, 9), 1, {"padding": 2}),
+    ],
+)
+def test_tiles_leave_out_padding_only_where_it_adds_nothing(target, batch, size, taps, window):
+    x, weights = levels(batch, *size, 40), levels(2, taps, taps, 20, 29, dtype=np.int8)
+    for zero_point in (0, 3):
+        problem = problem_of(x, weights, zero_point, target, len(weights), **window)
+        algorithm = ALGORITHMS["direct"](replace(problem, chosen_format=format_named(problem, "bytes")), target)
+        assert (algorithm._needed_share() < 1) == (zero_point == 0)
+        check("direct", "bytes", x, weights, zero_point, target, **window)
+    check("direct", "signed bytes", x, weights, 0, current_target(), **window)
+
+
 def test_one_large_pair_among_small_pixels_is_found_wherever_it_lies(target):
     depth, weights = 300, np.full((1, 1, 1, 300, 29), -128, np.int8)
     # Each image has it in another place, and each is several tiles long.
@@ -143,6 +162,26 @@ def test_winograd_is_well_within_a_step_of_a_requantised_result(target, types, c
     x, weights = levels(2, 9, 14, channels), levels(1, 3, 3, channels, 29, dtype=np.int8)
     result = convolve("winograd4", types, x, weights, 113, target, sums=FLOAT32, padding=1)
     reference.assert_close(result, exact_sums(x, weights, 113, padding=1), 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "stride"),
+    [
+        ("winograd4", (14, 14), 1),
+        ("winograd4", (7, 13), 1),
+        ("winograd4", (1, 2), 1),
+        ("winograd4", (12, 19), 2),
+        ("winograd2", (5, 7), 1),
+    ],
+)
+def test_integer_winograd_leaves_out_the_points_that_reach_no_output(target, name, size, stride):
+    x, weights = levels(3, *size, 166), levels(1, 3, 3, 166, 37, dtype=np.int8)
+    window = {"padding": 1, "stride": stride}
+    problem = problem_of(x, weights, 113, target, sums=FLOAT32, **window)
+    algorithm = ALGORITHMS[name](replace(problem, chosen_format=format_named(problem, "int16")), target)
+    assert min(algorithm._needed_shares()) < 1
+    result = convolve(name, "int16", x, weights, 113, target, sums=FLOAT32, **window)
+    reference.assert_close(result, exact_sums(x, weights, 113, **window), 2e-5)
 
 
 @pytest.mark.parametrize(("name", "stride", "wide"), [("winograd4", 1, 0), ("winograd4", 2, 1), ("winograd2", 1, 1)])

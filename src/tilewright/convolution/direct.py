@@ -3,9 +3,10 @@
 import math
 
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
+from tilewright.convolution.border_tiles import needed_share, pixel_order
 from tilewright.convolution.problem import Problem
 from tilewright.convolution.windows import windows_record
-from tilewright.jit import INT64, Target
+from tilewright.jit import INT64, UINT8, Target
 from tilewright.kernels.convolution.direct import CORNER, direct
 from tilewright.routines.packing import PanelLayout
 from tilewright.routines.tiling import (
@@ -15,6 +16,7 @@ from tilewright.routines.tiling import (
     split_into_tasks,
     streams_input,
 )
+from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div
 from tilewright.sizes.size import is_open, typical
@@ -23,6 +25,10 @@ from tilewright.sizes.size import is_open, typical
 _LEAST_ROWS_WITH_DEPTH_BLOCKS = 96
 # Depth blocks take the taps one at a time. With fewer channels, the inner loop would then be too short.
 _LEAST_CHANNELS = 32
+# Skipping the padding takes another kernel, and scatters a block's reads. It has to leave at most this share of taps.
+_WORTH_SKIPPING_PADDING = 0.97
+# The pixels times the taps of one image. Larger maps have too little border, and ordering them would slow planning.
+_MOST_ORDERED_TAPS = 1 << 14
 
 
 class Direct(Algorithm):
@@ -55,6 +61,20 @@ class Direct(Algorithm):
             return 0
         return ceil_div(taps, ceil_div(taps, max(l2_bytes // 8 // tap_bytes, 1)))
 
+    def _needed_share(self) -> float:
+        """The share of the taps that is multiplied. Padding adds nothing to integer sums if the zero point is 0."""
+        problem = self.problem
+        window = problem.window
+        quantisation = problem.quantisation
+        if quantisation is None or quantisation.zero_point != 0 or problem.number_format.types.left != UINT8:
+            return 1
+        if is_open(problem.batch, *window.size, *window.out_size, *window.taps, *window.padding):
+            return 1
+        if not 0 < math.prod(window.out_size) * math.prod(window.taps) <= _MOST_ORDERED_TAPS:
+            return 1
+        share = needed_share(window, self.tiling.tile.rows)
+        return share if share <= _WORTH_SKIPPING_PADDING else 1
+
     def check_format(self) -> None:
         problem = self.problem
         number_format = problem.number_format
@@ -76,7 +96,8 @@ class Direct(Algorithm):
         window = self.problem.window
         runs = math.prod(window.taps[:-1] if problem.groups == 1 and window.dilations[-1] == 1 else window.taps)
         addressing = tiling.tiles * tiling.panels * tiling.tile.rows * runs * self.target.timings.tap_cycles
-        arithmetic = problem.groups * (tiling.cycles(problem.depth) + addressing - self.skipped_cycles())
+        multiplying = tiling.cycles(problem.depth) * self._needed_share()
+        arithmetic = problem.groups * (multiplying + addressing - self.skipped_cycles())
         table_bytes = self.block * (CORNER + window.rank) * INT64.itemsize
         return self.blocked_cost(arithmetic, problem.weight_bytes, ceil_div(problem.pixels, self.block), table_bytes)
 
@@ -96,14 +117,22 @@ class Direct(Algorithm):
             windows["run"] = 1
             waiting = planner.scratch((tasks.block + gemm.spare_rows, tiling.width), problem.dtype)
             arguments["depth_blocks"] = {"length": self.depth_block_taps, "waiting": waiting}
+        table_shape = (CORNER + window.rank, tasks.block + self.target.lanes(INT64))
+        skips_padding = self._needed_share() < 1
+        if skips_padding:
+            arguments["order"] = {
+                "pixels": Array.of(pixel_order(window, problem.batch, tasks.block, tiling.tile.rows)),
+                "unordered": planner.scratch(table_shape, INT64),
+                "taken_percent": int(100 * self._needed_share()),
+            }
         planner.call(
-            planner.kernel(direct, gemm, window.rank, self.depth_block_taps > 0),
+            planner.kernel(direct, gemm, window.rank, self.depth_block_taps > 0, skips_padding),
             tasks.total,
             windows=windows,
             weights=panels,
             out_channels=problem.out_channels,
             conversion=tiling.conversion(planner, layout, operands.zero_point, tasks.block),
-            table=planner.scratch((CORNER + window.rank, tasks.block + self.target.lanes(INT64)), INT64),
+            table=planner.scratch(table_shape, INT64),
             task=tasks.share(),
             streamed=x.strides[-2] * math.prod(window.strides) if streams else 0,
             **arguments,

@@ -96,8 +96,11 @@ class Windows:
         return first_window.moved(offset).restrided((self.channels,), (1,))
 
     def under_or_padding(self, offset: Value, corner: Sequence[Value], tap: Value) -> View:
-        position = [first + reach for first, reach in zip(corner, self._reach(tap))]
-        return self.under(offset, tap).where(inside(position, self._x.shape[1:-1]), self._padding_pixel)
+        return self.under(offset, tap).where(self.is_inside(corner, tap), self._padding_pixel)
+
+    def is_inside(self, corner: Sequence[Value], tap: Value) -> Value:
+        """Whether a tap of the window at `corner` lies on the input, and not on its padding."""
+        return inside([first + reach for first, reach in zip(corner, self._reach(tap))], self._x.shape[1:-1])
 
     def _reach(self, tap: Value) -> list[Value]:
         return [self._reaches.load(tap, axis) for axis in range(len(self._sliding.taps))]

@@ -1,7 +1,8 @@
 """Direct convolution: the register tile reads each window where it lies in the input."""
 
+from contextlib import nullcontext
 from functools import reduce
-from operator import and_
+from operator import and_, or_
 
 from tilewright.jit import INT64, Builder, Index, Value, View
 from tilewright.kernels.elementwise.epilogue import Output
@@ -26,11 +27,14 @@ OUT_ROW, OFFSET, IS_INTERIOR, CORNER = range(4)
 """The facts in the table that a task keeps, [fact, pixel]. The corner takes one for each axis."""
 
 
-def direct(k: Builder, gemm: Gemm, rank: int, has_depth_blocks: bool = False) -> None:
+def direct(k: Builder, gemm: Gemm, rank: int, has_depth_blocks: bool = False, skips_padding: bool = False) -> None:
     """out[pixel, o] = epilogue(sum over taps t and channels c of x[pixel's window at t, c] * weights[t, c, o]).
 
     `streamed` is how many elements of input to fetch ahead for each pixel, as in `NextInput`. Depth blocks are counted
     in taps, and leave the bits of the result as they are.
+
+    Where the padding adds nothing to a sum, a kernel that `skips_padding` takes each block's pixels in the given
+    `order`, and a tile leaves out the taps that lie on the padding for all its rows.
     """
     windows = k.record("windows", Windows, gemm.dtype, rank)
     weights = panels_argument(k, "weights", gemm, 4)
@@ -42,14 +46,22 @@ def direct(k: Builder, gemm: Gemm, rank: int, has_depth_blocks: bool = False) ->
     task = k.record("task", TaskShare, product(windows.grid), weights)
     streamed = k.size("streamed")
     depth_blocks = k.record("depth_blocks", DepthBlocks, gemm.result_type, resumes=True) if has_depth_blocks else None
+    order = k.record("order", _PixelOrder) if skips_padding else None
 
-    locate_pixels(k, windows, out_rows, task.group, task.start, task.stop, table)
+    locate_pixels(k, windows, out_rows, task.group, task.start, task.stop, order.unordered if order else table)
+    if order:
+        with k.loop(task.count) as row:
+            for fact in range(CORNER + rank):
+                table.store(fact, row, value=order.unordered.load(fact, order.pixels.load(task.start + row)))
     next_input = NextInput(windows.last_under(k.unravel(task.stop, windows.grid)), task.count * streamed)
     first_channel = task.group * out_channels
     block = Block(task.count, table[OUT_ROW].load, task.panels, first_channel, out_channels, next_input, has_table=True)
+    if order:
+        block = block._replace(taken_percent=order.taken_percent)
     conversion = conversion._replace(group=task.group)
     panels = weights[task.group]
-    whole = BlockProduct(gemm, block, conversion, from_windows(k, windows, table, rank, (0, windows.taps)), out)
+    all_taps = from_windows(k, windows, table, rank, (0, windows.taps), skips_padding)
+    whole = BlockProduct(gemm, block, conversion, all_taps, out)
     if depth_blocks is None:
         whole.multiply(panels)
         return
@@ -62,6 +74,15 @@ def direct(k: Builder, gemm: Gemm, rank: int, has_depth_blocks: bool = False) ->
         ahead = Lookahead(k, next_panel(in_use, pieces(task.count, gemm.tile.rows)))
         accumulate = from_windows(k, windows, table, rank, (taps.start, taps.stop))
         whole._replace(accumulate=accumulate).multiply_panel(panel, number, ahead, taps, first_row)
+
+
+class _PixelOrder:
+    """A record: the `pixels` of its block that each row takes, and a scratch for the table in their natural order."""
+
+    def __init__(self, k: Builder) -> None:
+        self.pixels = k.tensor("pixels", INT64, 1)
+        self.unordered = k.scratch("unordered", INT64, 2)
+        self.taken_percent = k.size("taken_percent")
 
 
 def locate_pixels(
@@ -77,7 +98,9 @@ def locate_pixels(
             table.store(number, first - start + step, value=fact.splat(lanes))
 
 
-def from_windows(k: Builder, windows: Windows, table: View, rank: int, taps: tuple[Index, Index]) -> Accumulate:
+def from_windows(
+    k: Builder, windows: Windows, table: View, rank: int, taps: tuple[Index, Index], skips_padding: bool = False
+) -> Accumulate:
     """Sums whose rows are windows, over a range of taps. Only a tile that touches the padding tests each tap."""
     channels: Index = windows.channels
 
@@ -90,7 +113,9 @@ def from_windows(k: Builder, windows: Windows, table: View, rank: int, taps: tup
         with k.when(~is_interior), k.loop(*taps) as tap:
             corners = [[table.load(CORNER + axis, row) for axis in range(rank)] for row in rows]
             sources = [windows.under_or_padding(offset, corner, tap) for offset, corner in zip(offsets, corners)]
-            sums.add_products(sources, panel.shifted(tap * channels), channels, ahead)
+            are_inside = (windows.is_inside(corner, tap) for corner in corners)
+            with k.when(reduce(or_, are_inside)) if skips_padding else nullcontext():
+                sums.add_products(sources, panel.shifted(tap * channels), channels, ahead)
 
     def line(row: Value, tap: Value) -> View:
         corner = [table.load(CORNER + axis, row) for axis in range(rank)]

@@ -128,6 +128,8 @@ class Block(NamedTuple):
     next_input: NextInput | None = None
     has_table: bool = False
     """Whether `output_row` reads a table, and so cannot be asked for a row past the block's end."""
+    taken_percent: Value | None = None
+    """The share of their steps that the tiles take, if they leave some out. The next panel has to arrive as soon."""
 
     def output_rows(self, rows: list[Value]) -> list[Index]:
         """Where a tile's rows go. Rows that do not stop at the last lie at fixed distances, which saves arithmetic."""
@@ -203,6 +205,8 @@ class BlockProduct(NamedTuple):
         k = self.conversion.k
         terms = self.gemm.number_format.types.terms
         tile_count = pieces(self.block.rows, self.gemm.tile.rows)
+        if self.block.taken_percent is not None:
+            tile_count = k.maximum(tile_count * self.block.taken_percent // 100, 1)
         stream = next_panel(panel, tile_count, terms)
         if self.block.next_input is not None:
             first, stop = self.block.panels

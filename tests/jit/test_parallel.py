@@ -1,5 +1,7 @@
 """Helper processes give the code that this process would, and no fault in them costs more than time."""
 
+import itertools
+import os
 import sys
 import time
 from contextlib import closing
@@ -11,6 +13,8 @@ from tilewright.jit import INT64, codegen, compile_kernel, current_target, helpe
 from tilewright.jit.kernel import compiling_together
 from tilewright.jit.linker import link
 from tilewright.runtime.immediate import call_now
+
+_serials = itertools.count()
 
 
 @pytest.fixture
@@ -25,12 +29,17 @@ def helpers(tmp_path, monkeypatch):
 
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path))
     monkeypatch.setattr(parallel, "BACKLOG_PER_HELPER", 1)
+    monkeypatch.setattr(parallel, "IDLE_SECONDS", 120)
     monkeypatch.setattr(helper, "Helper", Watched)
-    return started
+    parallel.end_helpers()
+    yield started
+    parallel.end_helpers()
 
 
 def queue_kernels():
     def storing(k, number):
+        # Each kernel has other code, so that none is found in the cache.
+        k.opaque(next(_serials))
         k.tensor("out", INT64, 1).store(0, value=number)
 
     return [compile_kernel(current_target(), storing, number) for number in range(3)]
@@ -43,18 +52,22 @@ def results_of(kernels):
     return out.ravel().tolist()
 
 
-def wait_until_all_are_taken():
+def wait_until(condition):
     deadline = time.monotonic() + 120
-    while kernel._batch.get().queue._unstarted():
+    while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def wait_until_all_are_taken():
+    wait_until(lambda: not kernel._batch.get().queue._unstarted())
 
 
 def have_ended(helpers):
     return all(each._process.returncode is not None for each in helpers)
 
 
-def test_a_helper_gives_the_same_code_fills_the_cache_and_ends_with_the_block(helpers, tmp_path, monkeypatch):
+def test_a_helper_gives_the_same_code_and_fills_the_cache(helpers, tmp_path, monkeypatch):
     compile_here = codegen.object_code
     monkeypatch.setattr(codegen, "object_code", None)
     with compiling_together(lambda: 1):
@@ -64,7 +77,35 @@ def test_a_helper_gives_the_same_code_fills_the_cache_and_ends_with_the_block(he
     instructions = current_target().instructions
     assert [each.image for each in kernels] == [link([compile_here(text, instructions)]) for text in texts]
     assert results_of(kernels) == [0, 1, 2] and len(list(tmp_path.glob("*.kernel"))) == 3
-    assert len(helpers) == 1 and have_ended(helpers)
+
+
+def test_plans_in_a_row_share_a_helper(helpers):
+    for _ in range(2):
+        with compiling_together(lambda: 1):
+            kernels = queue_kernels()
+            wait_until_all_are_taken()
+        assert results_of(kernels) == [0, 1, 2]
+    assert len(helpers) == 1
+
+
+def test_an_idle_helper_ends(helpers, monkeypatch):
+    monkeypatch.setattr(parallel, "IDLE_SECONDS", 0.01)
+    with compiling_together(lambda: 1):
+        queue_kernels()
+    wait_until(lambda: have_ended(helpers) and not parallel._crew().helpers)
+    assert len(helpers) == 1
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_a_fork_ends_the_helpers_and_the_plan_goes_on(helpers):
+    with compiling_together(lambda: 1):
+        kernels = queue_kernels()
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(child, 0)
+        assert len(helpers) == 1 and have_ended(helpers)
+    assert results_of(kernels) == [0, 1, 2]
 
 
 def test_a_helper_starts_without_numpy(monkeypatch):

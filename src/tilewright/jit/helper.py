@@ -22,6 +22,8 @@ sys.modules["tilewright.jit"] = importlib.util.module_from_spec(importlib.util.f
 from tilewright.jit.helper import serve
 serve()
 """
+# A message should take one call to the system. After each, its thread may wait 5 ms for the planning thread's GIL.
+_BUFFER_BYTES = 1 << 20
 
 
 def can_start() -> bool:
@@ -42,9 +44,12 @@ class Helper:
         with forking.lock:
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-B", "-c", _PROGRAM, *folders],
+                bufsize=_BUFFER_BYTES,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
+                # Windows cannot delete a folder that an idle helper works in.
+                cwd=package_parent if os.path.isdir(package_parent) else None,
                 # Ctrl-C is for the parent, and Windows must open no console.
                 start_new_session=True,
                 creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
@@ -78,7 +83,7 @@ def serve() -> None:
     codegen = forking.imported("tilewright.jit.codegen")
     reply: object = _identity()
     while True:
-        pickle.dump(reply, sys.stdout.buffer)
+        sys.stdout.buffer.write(pickle.dumps(reply))
         sys.stdout.buffer.flush()
         reply = codegen.object_code(*pickle.load(sys.stdin.buffer))
 

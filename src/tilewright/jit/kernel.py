@@ -204,7 +204,7 @@ _batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
 
 @contextmanager
 def compiling_together(count_helpers: Callable[[], int]) -> Iterator[None]:
-    """Inside, `compile_kernel` only queues a kernel, and helper processes work on the queue. None outlives the block.
+    """Inside, `compile_kernel` only queues a kernel, and helper processes work on the queue.
 
     `count_helpers()` gives the most that may be started.
     """

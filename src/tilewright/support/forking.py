@@ -1,5 +1,6 @@
 """Keeps a forked child from inheriting a lock that some other thread held, and that nobody would ever release."""
 
+import gc
 import importlib
 
 # Handlers run before a fork in the reverse order of their registration. The handler of logging takes a lock which
@@ -7,7 +8,8 @@ import importlib
 import logging  # noqa: F401
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
 from typing import Any, Generic, TypeVar
@@ -15,6 +17,8 @@ from typing import Any, Generic, TypeVar
 from tilewright.support.signals import signals_deferred
 
 _Value = TypeVar("_Value")
+# The collector searches fewer in well under a millisecond.
+_MANY_OBJECTS = 2000
 
 lock = threading.RLock()
 """The lock that a fork waits for. Hold it for any work that a child must not inherit half done."""
@@ -51,8 +55,25 @@ def imported(name: str) -> ModuleType:
 
     Ctrl-C waits too, because inside an import it can leave that lock held, which would hang every other thread.
     """
-    with lock, signals_deferred():
+    with lock, signals_deferred(), _collector_paused():
         return importlib.import_module(name)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """An import makes many objects and next to no garbage. The collector's search for it took a sixth of the time."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        # This pair moves all objects to the oldest generation unsearched. It would thaw what the program has frozen.
+        if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()
+        gc.enable()
 
 
 class cached_property(Generic[_Value]):

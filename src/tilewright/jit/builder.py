@@ -25,6 +25,7 @@ from tilewright.jit.value import (
     Operand,
     Value,
     Variable,
+    llvm_lane_numbers,
     llvm_literal,
     llvm_suffix,
     llvm_type,
@@ -141,7 +142,7 @@ class Builder:
 
     def lane_numbers(self, lanes: int) -> Value:
         """The int32 vector 0, 1, 2, ..."""
-        return Value(self, f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>", INT32, lanes)
+        return Value(self, llvm_lane_numbers(*range(lanes)), INT32, lanes)
 
     def opaque(self, number: int) -> Value:
         """An int64 constant that LLVM cannot see through."""
@@ -332,8 +333,9 @@ class Builder:
             callee = self.memory(function).pointer
         else:
             callee = f"@{function}"
-            types = [value.type if isinstance(value, Value) else value.split()[0] for value in arguments]
-            self._function.declarations[function] = f"declare {result} {callee}({', '.join(types)})"
+            if function not in self._function.declarations:
+                types = [value.type if isinstance(value, Value) else value.split()[0] for value in arguments]
+                self._function.declarations[function] = f"declare {result} {callee}({', '.join(types)})"
         return f"call {result} {callee}({', '.join(map(str, arguments))})"
 
     def module(self) -> str:

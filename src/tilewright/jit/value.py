@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -28,10 +29,12 @@ _SCALAR_TYPES = {TABLE: "[256 x i8]", BOOL: "i1", FLOAT32: "float", FLOAT64: "do
 }
 
 
+@cache
 def llvm_type(dtype: np.dtype, lanes: int = 1) -> str:
     return _SCALAR_TYPES[dtype] if lanes == 1 else f"<{lanes} x {_SCALAR_TYPES[dtype]}>"
 
 
+@cache
 def llvm_suffix(dtype: np.dtype, lanes: int = 1) -> str:
     """How an intrinsic's name spells a type."""
     scalar = f"f{8 * dtype.itemsize}" if dtype.kind == "f" else llvm_type(dtype)
@@ -46,6 +49,11 @@ def llvm_literal(number: float, dtype: np.dtype, lanes: int = 1) -> str:
     else:
         text = str(int(number))
     return text if lanes == 1 else f"splat ({llvm_type(dtype)} {text})"
+
+
+@lru_cache(maxsize=1024)
+def llvm_lane_numbers(*lanes: int) -> str:
+    return f"<{', '.join(f'i32 {lane}' for lane in lanes)}>"
 
 
 class Value:
@@ -82,7 +90,7 @@ class Value:
 
     def shuffle(self, order: list[int], other: Value | None = None) -> Value:
         """Pick lanes from this vector followed by `other`."""
-        mask = f"<{len(order)} x i32> <{', '.join(f'i32 {lane}' for lane in order)}>"
+        mask = f"<{len(order)} x i32> {llvm_lane_numbers(*order)}"
         return self.k.emit(f"shufflevector {self}, {self if other is None else other}, {mask}", self.dtype, len(order))
 
     def lane(self, index: Index) -> Value:
@@ -94,7 +102,7 @@ class Value:
     def astype(self, dtype: np.dtype) -> Value:
         """Convert as C does. A float outside an integer type's range gives an arbitrary number."""
         source = self.dtype
-        if dtype == source:
+        if dtype is source or dtype == source:
             return self
         if dtype == BOOL:
             return ~self.equals(0)
@@ -122,10 +130,17 @@ class Value:
         return self.k.emit(f"{name} {self} to {llvm_type(dtype, self.lanes)}", dtype, self.lanes)
 
     def _binary(self, other: Operand, signed: str, unsigned: str, real: str, result: np.dtype | None = None) -> Value:
-        right = self.like(other)
-        left = self.splat(right.lanes)
-        name = {"f": real, "i": signed}.get(self.dtype.kind, unsigned)
-        return self.k.emit(f"{name} {left}, {right.ref}", self.dtype if result is None else result, left.lanes)
+        dtype = self.dtype
+        left = self
+        if isinstance(other, Value):
+            if other.dtype is not dtype or other.lanes != self.lanes:
+                other = self.like(other)
+                left = self.splat(other.lanes)
+            right = other.ref
+        else:
+            right = llvm_literal(other, dtype, self.lanes)
+        name = real if dtype.kind == "f" else signed if dtype.kind == "i" else unsigned
+        return self.k.emit(f"{name} {left.type} {left.ref}, {right}", dtype if result is None else result, left.lanes)
 
     def _is_integer(self, other: Operand, number: int) -> bool:
         return self.dtype.kind != "f" and type(other) is int and other == number

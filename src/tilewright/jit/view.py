@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from tilewright.jit.builder import Builder
 
 
-@dataclass(frozen=True)
+# It is never changed. A frozen dataclass takes four times as long to make, and a kernel makes thousands.
+@dataclass(slots=True, eq=False)
 class View:
     """A strided tensor. `view[i, j]` fixes leading axes; loads and stores take one index for each axis left.
 
@@ -32,22 +33,35 @@ class View:
 
     def __getitem__(self, index: Index | tuple[Index, ...]) -> View:
         index = index if isinstance(index, tuple) else (index,)
-        return self.shifted(*index).restrided(self.shape[len(index) :], self.strides[len(index) :])
+        fixed = len(index)
+        return View(self.k, self._pointer_to(index), self.dtype, self.shape[fixed:], self.strides[fixed:], self.bounds)
 
     def shifted(self, *index: Index) -> View:
         """The same axes, starting at `index`."""
-        view = self
-        for position, stride in zip(index, self.strides):
-            if not (isinstance(position, int) and position == 0):
-                view = view.moved(position * stride)
-        return view
+        return self._at(self._pointer_to(index))
 
     def moved(self, elements: Index) -> View:
         """The same axes, starting `elements` further on in memory."""
-        if isinstance(elements, int) and elements == 0:
-            return self
-        step = f"getelementptr {llvm_type(self._stored)}, ptr {self.pointer}, {self.k.index(elements)}"
-        return View(self.k, self.k.name(step), self.dtype, self.shape, self.strides, self.bounds)
+        return self._at(self._advanced(self.pointer, elements))
+
+    def _at(self, pointer: str) -> View:
+        return View(self.k, pointer, self.dtype, self.shape, self.strides, self.bounds)
+
+    def _pointer_to(self, index: Sequence[Index]) -> str:
+        pointer = self.pointer
+        for position, stride in zip(index, self.strides):
+            if not (isinstance(position, int) and position == 0):
+                pointer = self._advanced(pointer, position * stride)
+        return pointer
+
+    def _advanced(self, pointer: str, elements: Index) -> str:
+        if type(elements) is int:
+            if elements == 0:
+                return pointer
+            offset = f"i64 {elements}"
+        else:
+            offset = str(self.k.index(elements))
+        return self.k.name(f"getelementptr {llvm_type(self._stored)}, ptr {pointer}, {offset}")
 
     def restrided(self, shape: Sequence[Index], strides: Sequence[Index]) -> View:
         return View(self.k, self.pointer, self.dtype, tuple(shape), tuple(strides), self.bounds)
@@ -61,7 +75,7 @@ class View:
         k = self.k
         pointer = k.name(f"select {condition}, ptr {self.pointer}, ptr {other.pointer}")
         if self.bounds is None or other.bounds is None:
-            return replace(self, pointer=pointer)
+            return self._at(pointer)
         low, high = (k.select(condition, mine, theirs) for mine, theirs in zip(self.bounds, other.bounds))
         return replace(self, pointer=pointer, bounds=(low, high))
 
@@ -70,7 +84,7 @@ class View:
 
         LLVM would rather add two registers in each access. Intel's cores then split a multiply-add from its load.
         """
-        return replace(self, pointer=self.k.name(f'call ptr asm "", "=r,0"(ptr {self.pointer}) nounwind memory(none)'))
+        return self._at(self.k.name(f'call ptr asm "", "=r,0"(ptr {self.pointer}) nounwind memory(none)'))
 
     @property
     def address(self) -> Value:
@@ -173,7 +187,7 @@ class View:
 
     def prefetch(self, *index: Index, level: int = 2, write: bool = False) -> None:
         """Ask for a line in the cache of this level. Any address is safe."""
-        place = self.shifted(*index).pointer
+        place = self._pointer_to(index)
         level = min(level, self.k.target.farthest_prefetch_level)
         # Without this feature LLVM asks for a line only to read it. All CPUs with AVX2 accept the instruction.
         if write and self.k.target.instructions.is_x86 and self.k.target.vector_bytes > 16:
@@ -201,11 +215,11 @@ class View:
     def _place(self, index: Sequence[Index], lanes: int = 1, count: Value | None = None) -> str:
         if len(index) != len(self.strides):
             raise TypeError(f"A view of rank {len(self.strides)} was given {len(index)} indices.")
-        view = self.shifted(*index)
+        pointer = self._pointer_to(index)
         if self.bounds is not None:
             k = self.k
-            first = view.address
+            first = self._at(pointer).address
             touched = k.index(lanes) if count is None else k.minimum(count, lanes)
             stray = (first < self.bounds[0]) | (first + touched * self.dtype.itemsize > self.bounds[1])
             k.fail_if(stray & (touched > 0))
-        return view.pointer
+        return pointer

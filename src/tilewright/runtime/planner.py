@@ -89,6 +89,8 @@ class Planner:
         self._unplaced_scratch: list[Buffer] = []
         self._packed_sources: list[np.ndarray | None] = []
         """Keeps what this step has packed from in memory until the step ends, since it may pack a second form."""
+        self._packing_kernels: set[Kernel] = set()
+        """Keeps the kernels that have packed weights loaded, since the next layer needs the same ones."""
         self._ports = self._moment = 0
 
     def begin(self, *ops: str, name: str = "", may_flush: bool = False) -> Step:
@@ -200,6 +202,7 @@ class Planner:
         planner.begin(may_flush=self._flushes)
         fill(planner, planner.port(data.shape, data.dtype))
         template = planner.template()
+        self._packing_kernels.update(template.kernels)
         packed = Array.of(data)
         if settings.packings is not None:
             settings.packings.by_array[id(data)] = data, template

@@ -1,5 +1,6 @@
 """Identifies this build of Tilewright by its source files, for whatever is stored and is valid for one build only."""
 
+import contextlib
 import os
 import time
 from functools import cache
@@ -52,20 +53,28 @@ def _statuses() -> list[os.stat_result] | None:
 
 def _any_is_since_import(statuses: list[os.stat_result]) -> bool:
     # An installer may give a new file an old mtime, as conda and rsync do. It cannot set the ctime.
-    return any(_is_since_import(status.st_mtime) or _is_since_import(status.st_ctime) for status in statuses)
+    return _is_since_import(*[status.st_mtime for status in statuses], *[status.st_ctime for status in statuses])
 
 
-def _is_since_import(moment: float) -> bool:
-    """Whether a file's time lies between the import and now. A later one comes from another machine's clock."""
-    return IMPORT_TIME <= moment <= time.time()
+def _is_since_import(*moments: float) -> bool:
+    """Whether one of these times lies between the import and now. A later one comes from another machine's clock."""
+    now = time.time()
+    return any(IMPORT_TIME <= moment <= now for moment in moments)
 
 
 @cache
 def _source_files() -> list[str]:
     """The paths of the source files inside the package, spelled alike on every system."""
+    return sorted(_sources_under(""))
+
+
+def _sources_under(prefix: str) -> list[str]:
+    """Only a package's name has no dot, so no entry's type is looked up. `os.walk` takes twice as long."""
     found = []
-    for folder, subfolders, names in os.walk(_PACKAGE):
-        subfolders[:] = [name for name in subfolders if name != "__pycache__"]
-        prefix = folder[len(_PACKAGE) :].replace(os.sep, "/")
-        found += [f"{prefix}/{name}".lstrip("/") for name in names if name.endswith(".py")]
-    return sorted(found)
+    with contextlib.suppress(OSError):
+        for name in os.listdir(f"{_PACKAGE}/{prefix}"):
+            if name.endswith(".py"):
+                found.append(prefix + name)
+            elif "." not in name and name != "__pycache__":
+                found += _sources_under(f"{prefix}{name}/")
+    return found

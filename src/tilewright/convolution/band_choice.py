@@ -52,21 +52,24 @@ def saved_cycles(layers: Sequence[Algorithm]) -> float:
     costs = [layer.cost() for layer in layers]
     arithmetic = sum(cost.arithmetic_cycles for cost in costs)
     weight_bytes = sum(cost.weight_bytes for cost in costs)
-    ends = layers[0].problem.input_bytes + layers[-1].problem.output_bytes
-    spilled = sum(2 * _spilled_bytes(layer.problem, target) for layer in layers[:-1])
-    apart = Cost(target, arithmetic, weight_bytes, ends + spilled)
+    first = layers[0].problem
+    spills = [_spilled_bytes(first, first.input_bytes, target)]
+    spills += [_spilled_bytes(layer.problem, layer.problem.output_bytes, target) for layer in layers]
+    # Alone, a depthwise layer has too little arithmetic to hide the way of its own input and result.
+    apart = sum(cost._replace(data_bytes=sum(spills[n : n + 2])).cycles for n, cost in enumerate(costs))
+    ends = spills[0] + spills[-1]
 
     passes = layers[-1].problem.pixels // _PIXELS_IN_PASS
     read_again = passes * weight_bytes if weight_bytes > target.l2_bytes // 2 else 0
     together = Cost(target, arithmetic * (1 + target.timings.band_overhead), weight_bytes, ends + read_again)
-    return apart.cycles - together.cycles
+    return apart - together.cycles if any(spills) else 0
 
 
-def _spilled_bytes(problem: Problem, target: Target) -> int:
-    """The part of a layer's result that leaves L2 before the next layer reads it.
+def _spilled_bytes(problem: Problem, map_bytes: int, target: Target) -> int:
+    """The part of a layer's map that leaves L2 before the next layer reads it.
 
     The maps on either side push out a result of well under L2 too. Floats take long enough to hide that, but bytes do
     not: banding their maps from 400 KB on made MobileNetV2 4% faster, with 1 MiB of L2.
     """
     room = target.l2_bytes // 4 if problem.quantisation else target.l2_bytes
-    return max(problem.output_bytes - room, 0)
+    return max(map_bytes - room, 0)

@@ -123,9 +123,10 @@ def _separable(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) 
     depthwise = layers[0].algorithm
     last = layers[1].algorithm.problem
     assert isinstance(depthwise, SlidingTiles)
+    tiles = depthwise.tiles(planner.threads)
     pixels = depthwise.tile_lines * depthwise.tile_pixels
     most_pixels = rows_in_cache(planner.target, 4 * last.channels * last.dtype.itemsize)
-    share = planner.share(depthwise.tiles, _cycles(layers, planner.target) / typical(depthwise.tiles))
+    share = planner.share(tiles, _cycles(layers, planner.target) / typical(tiles))
     if depthwise.tile_lines == 1:
         # A multiple of three tiles is a whole number of register tiles too.
         each = minimum(max(1, most_pixels // (3 * pixels)) * 3, share)
@@ -137,7 +138,7 @@ def _separable(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) 
     options, arguments = records.depthwise(layers[0], each * pixels)
     gemm, project = records.pointwise(layers[1], each * pixels, is_last=True)
     kernel = planner.kernel(bands.separable, options, gemm)
-    planner.call(kernel, ceil_div(depthwise.tiles, each), x=x, project=project, each=each, **arguments)
+    planner.call(kernel, ceil_div(tiles, each), x=x, project=project, each=each, **arguments)
 
 
 def _expanding(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) -> None:
@@ -159,8 +160,8 @@ def _expanding(planner: Planner, layers: Sequence[Layer], x: Array, out: Array) 
     ring_columns = minimum((columns - 1) * window.strides[1] + spans[1], window.size[1])
     # Each task computes its first lines' inputs anew, so there are only as many as it takes to occupy the threads.
     units = problem.batch * strips * height
-    most_lines = minimum(height, planner.share(units, _cycles(layers, target) / typical(units), each_thread=2))
-    lines = round_up(ceil_div(height, ceil_div(height, most_lines)), tile_lines)
+    most_lines = minimum(height, planner.share(units, _cycles(layers, target) / typical(units), each_thread=1))
+    lines = ceil_div(height, ceil_div(height, most_lines))
 
     records = _Records(planner, x, out)
     has_projection = len(layers) == 3

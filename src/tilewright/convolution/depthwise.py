@@ -17,7 +17,7 @@ from tilewright.routines.packing import converted, pack_panels
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div, round_up
-from tilewright.sizes.size import is_open, typical
+from tilewright.sizes.size import is_open, minimum, typical
 
 # With more channels in a group, the register tile is always the better loop.
 _MOST_CHANNELS = 32
@@ -40,10 +40,12 @@ class SlidingTiles(Algorithm):
     def tiles_in_line(self) -> int:
         return ceil_div(self.problem.window.out_size[-1], self.tile_pixels)
 
-    @property
-    def tiles(self) -> int:
-        lines = math.prod(self.problem.window.out_size[:-1])
-        return self.problem.batch * ceil_div(lines, self.tile_lines) * self.tiles_in_line
+    def tiles_down(self, threads: int) -> int:
+        """The rows of tiles in one image."""
+        return ceil_div(math.prod(self.problem.window.out_size[:-1]), self.tile_lines)
+
+    def tiles(self, threads: int) -> int:
+        return self.problem.batch * self.tiles_down(threads) * self.tiles_in_line
 
     @abstractmethod
     def tile_cycles(self) -> float: ...
@@ -64,10 +66,11 @@ class SlidingTiles(Algorithm):
     def lower(self, planner: Planner, operands: Operands) -> None:
         layer = self.record(planner, operands.weights, operands.zero_point)
         epilogue, arguments = operands.bind(planner)
-        each = planner.share(self.tiles, self.tile_cycles())
+        tiles = self.tiles(planner.threads)
+        each = planner.share(tiles, self.tile_cycles())
         kernel = planner.kernel(depthwise, self.options(epilogue))
         arguments |= {"x": operands.x, "layer": layer, "each": each, "streamed": self._streamed_lines(operands.x)}
-        planner.call(kernel, ceil_div(self.tiles, each), **arguments)
+        planner.call(kernel, ceil_div(tiles, each), **arguments)
 
     def _streamed_lines(self, x: Array) -> int:
         """The cache lines to fetch with each of a tile's passes over channels."""
@@ -195,6 +198,13 @@ class Depthwise(FloatTiles):
         fits = self.target.registers >= depthwise_columns.REGISTERS and self.tile_lines == depthwise_columns.LINES
         return is_small and is_plain and fits and window.strides in ((1, 1), (2, 2))
 
+    def tiles_down(self, threads: int) -> int:
+        """Tiles that go by columns may be one line lower, which lets the threads have equally many."""
+        fewest = super().tiles_down(threads)
+        if not self._goes_by_columns:
+            return fewest
+        return minimum(round_up(fewest, threads), ceil_div(self.problem.window.out_size[0], self.tile_lines - 1))
+
     def tile_cycles(self) -> float:
         if not self._goes_by_columns:
             return super().tile_cycles()
@@ -213,6 +223,7 @@ class Depthwise(FloatTiles):
         return {
             "window": self.problem.window.arguments(),
             "tile_pixels": self.tile_pixels,
+            "tiles_down": self.tiles_down(planner.threads),
             "channels": self.problem.groups,
             "weights": self._packed(planner, weights).view((self.vectors, self.problem.depth, self.lanes)),
         }

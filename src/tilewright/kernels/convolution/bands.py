@@ -63,7 +63,8 @@ def separable(k: Builder, options: LayerOptions, gemm: Gemm) -> None:
     first = first_pixel(image, tile)
     middle.redirect(first, to=0)
     with walk(k, start, stop, grid) as ((image, *tile), _):
-        depthwise.tile(whole_input(x, image), depthwise.position(tile), middle, first_pixel(image, tile), steps)
+        position = depthwise.position(tile)
+        depthwise.for_tile(tile).tile(whole_input(x, image), position, middle, first_pixel(image, tile), steps)
 
     # The next task's first window ends where the input that has not been read begins.
     image, *tile = k.unravel(stop, grid)
@@ -89,20 +90,20 @@ class _Ring:
         self._right = k.minimum(window.far_corner((0, strip[1] - 1))[1] + 1, x.shape[2])
         self._next_row = k.variable(0)
 
-    def fill(self, image: Value, top: Value) -> TileInput:
-        """Compute the lines from `top` on that the ring lacks, and give them as a depthwise layer's input."""
+    def fill(self, image: Value, top: Value, last: Value) -> TileInput:
+        """Compute the lines from `top` to `last` that the ring lacks, and give them as a depthwise layer's input."""
         k = self._k
         x = self._x
         lines = self._lines
         left = self._left
         columns = self._right - self._left
         _, height, width, _ = x.shape
-        with k.loop(k.maximum(self._next_row.value, top), k.minimum(top + lines, height)) as row, k.when(columns > 0):
+        with k.loop(k.maximum(self._next_row.value, top), k.minimum(last + 1, height)) as row, k.when(columns > 0):
             pixel = (image * height + row) * width + left
             self._expand.out.redirect(pixel, to=self._slot(row) * self._pitch)
             row_below = NextInput(x[image, row + 1, left], columns * x.strides[2])
             self._expand.multiply(x[image, row].shifted(left), columns, pixel, row_below)
-        self._next_row.value = k.maximum(top + lines, 0)
+        self._next_row.value = k.maximum(last + 1, 0)
         top_slot = self._slot(top)
 
         def line(position: list[Value]) -> View:
@@ -130,19 +131,22 @@ def expanding(k: Builder, first: Gemm, options: LayerOptions, last: Gemm | None)
     columns = k.size("columns")
     ring_columns = k.size("ring_columns")
 
-    height, width = depthwise.window.out_size
+    window = depthwise.window
+    height, width = window.out_size
     image, down, across = k.unravel(k.task, (0, pieces(height, lines), pieces(width, columns)))
     left, right = share(k, across, columns, width)
     # Whole tiles are computed, so the ring holds their inputs even where the last tile passes the edge.
     ring = _Ring(k, x, expand, depthwise, (left, left + columns), ring_columns)
     tile_lines, tile_pixels = depthwise.tile_shape
-    with k.loop(*share(k, down, lines, height), tile_lines) as line:
-        expanded = ring.fill(image, top=depthwise.window.corner((line, 0))[0])
+    top, bottom = share(k, down, lines, height)
+    with k.loop(top, bottom, tile_lines) as line:
+        last_line = k.minimum(line + tile_lines, bottom) - 1
+        expanded = ring.fill(image, window.corner((line, 0))[0], window.far_corner((last_line, 0))[0])
         line_start = (image * height + line) * width
         if project:
             middle.redirect(line_start + left, to=0)
         with k.loop(left, right, tile_pixels) as column:
-            depthwise.tile(expanded, [line, column], middle, line_start + column, (width, 1))
+            depthwise.above(bottom).tile(expanded, [line, column], middle, line_start + column, (width, 1))
         if project:
-            with k.loop(k.minimum(height - line, tile_lines)) as lower:
+            with k.loop(last_line + 1 - line) as lower:
                 project.multiply(middle.values.shifted(lower * width), right - left, line_start + lower * width + left)

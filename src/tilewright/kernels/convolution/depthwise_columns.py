@@ -44,6 +44,7 @@ class ColumnLayer(TiledLayer):
     def __init__(self, k: Builder, options: ColumnOptions) -> None:
         self.window = k.record("window", Sliding, 2)
         self.tile_shape = [LINES, k.size("tile_pixels")]
+        self._tiles_down = k.size("tiles_down")
         self._channels = k.size("channels")
         weights = k.tensor("weights", options.sums_type, 3)
 
@@ -54,6 +55,16 @@ class ColumnLayer(TiledLayer):
         """[vector, tap, lane]"""
         self._zeros = k.local(options.input_type, lanes)
         self._zeros.store(0, value=k.zeros(options.input_type))
+
+    def grid(self, batch: Index) -> tuple[Index, ...]:
+        return batch, self._tiles_down, super().grid(batch)[2]
+
+    def position(self, tile: Sequence[Value]) -> list[Value]:
+        """The lines are spread evenly over the tiles, so that equal numbers of tiles are equal shares of the map."""
+        return [tile[0] * self.window.out_size[0] // self._tiles_down, tile[1] * self.tile_shape[1]]
+
+    def for_tile(self, tile: Sequence[Value]) -> TiledLayer:
+        return self.above(self.position([tile[0] + 1, tile[1]])[0])
 
     def tile(
         self, x: TileInput, position: Sequence[Value], out: Output, first_row: Index, steps: Sequence[Index]

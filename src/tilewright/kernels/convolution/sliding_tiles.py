@@ -5,6 +5,7 @@ The layers themselves are in `depthwise.py` and `integer_depthwise.py`. Bands pu
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -46,6 +47,17 @@ class TiledLayer(ABC):
         """The first pixel of the tile with this index on the spatial axes."""
         return [number * pixels for number, pixels in zip(tile, self.tile_shape)]
 
+    def for_tile(self, tile: Sequence[Value]) -> "TiledLayer":
+        """The layer that computes the tile with this index. If tiles differ in height, it ends below that tile."""
+        return self
+
+    def above(self, line: Value) -> "TiledLayer":
+        """The same 2-D layer, whose tiles leave out the lines from this one on."""
+        layer = copy(self)
+        layer.window = copy(self.window)
+        layer.window.out_size = (line, self.window.out_size[1])
+        return layer
+
 
 class LayerOptions(Hashable, Protocol):
     """The options of a kernel that has a `TiledLayer`."""
@@ -86,7 +98,7 @@ def depthwise(k: Builder, options: LayerOptions) -> None:
     with walk(k, *share(k, k.task, each, product(grid)), grid) as ((image, *tile), _):
         position = layer.position(tile)
         source = whole_input(x, image)._replace(prefetch=_input_prefetcher(k, x[image], layer, position, streamed))
-        layer.tile(source, position, out, out_rows.row([image, *position]), out_rows.steps[1:])
+        layer.for_tile(tile).tile(source, position, out, out_rows.row([image, *position]), out_rows.steps[1:])
 
 
 def _input_prefetcher(

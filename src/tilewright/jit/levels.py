@@ -34,13 +34,16 @@ def nearest_level(steps: Value, dtype: np.dtype, fits_int32: bool = False) -> Le
     `fits_int32` promises that `steps` is never too large for int32, so that the packs alone can clip it.
     """
     limits = np.iinfo(dtype)
-    rounded = _with_rounder(_clipped(steps, limits.min, limits.max))
+    clipped = _clipped(steps, limits.min, limits.max)
+    rounded = _with_rounder(clipped)
     if _has_packs(steps, dtype):
         # NaN, and all that lies below int32, converts to the lowest int32. So only the high limit is needed.
         narrow = _packed(_converted(steps if fits_int32 else steps.k.minimum(steps, limits.max)), dtype)
     else:
         narrow = _low_bits(rounded, dtype)
-    return Levels(narrow, rounded - rounder(steps.dtype))
+    # From AVX2 on, one instruction rounds a float in place. A signed level could then come out as -0.
+    rounds_at_once = dtype == UINT8 and _has_packs(steps, dtype) and steps.k.target.vector_bytes > 16
+    return Levels(narrow, steps.k.intrinsic("rint", clipped) if rounds_at_once else rounded - rounder(steps.dtype))
 
 
 def nearest_level_between(steps: Value, low: Value, high: Value, zero: Value, dtype: np.dtype) -> Levels:

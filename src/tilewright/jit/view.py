@@ -86,6 +86,13 @@ class View:
         """
         return self._at(self.k.name(f'call ptr asm "", "=r,0"(ptr {self.pointer}) nounwind memory(none)'))
 
+    def evenly_spaced(self, elements: Index, count: int) -> list[View]:
+        """So many views, `elements` apart. Each address takes one addition, where LLVM would multiply."""
+        views = [self.in_register()]
+        for _ in range(1, count):
+            views.append(views[-1].moved(elements).in_register())
+        return views
+
     @property
     def address(self) -> Value:
         return self.k.emit(f"ptrtoint ptr {self.pointer} to i64", INT64)

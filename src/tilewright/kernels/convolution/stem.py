@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import FLOAT32, Builder, Index, Value, View
-from tilewright.kernels.elementwise.epilogue import Output
+from tilewright.jit import FLOAT32, UINT8, Builder, Index, Value, View
+from tilewright.kernels.elementwise.epilogue import Output, end_to_end
 from tilewright.kernels.elementwise.formula import Formula
 from tilewright.kernels.elementwise.interleave import interleaved
 from tilewright.kernels.elementwise.vector_math import VectorMath
@@ -73,13 +73,14 @@ class _Image:
 
     def _copy(self, planes: list[View], length: Value, out: View) -> None:
         lanes = self._lanes
-        numbers = [number.splat(lanes) for number in self._numbers]
         for strip_loop in whole_and_ragged(self._k, length, lanes):
             with strip_loop as (start, count):
                 for plane in planes:
                     plane.moved(_LINES_AHEAD * self._x.strides[2]).prefetch(start)
                 vectors = interleaved([plane.vector(start, count=count, lanes=lanes) for plane in planes])
-                for j, vector in enumerate(vectors):
+                # Levels are narrowed and stored together, four vectors at a time.
+                for j, vector in enumerate([end_to_end(vectors)] if out.dtype == UINT8 else vectors):
+                    numbers = [number.splat(vector.lanes) for number in self._numbers]
                     value = self._options.prologue.evaluate(VectorMath(self._k), [vector, *numbers])
                     out.store(start * len(planes) + j * lanes, value=value)
 

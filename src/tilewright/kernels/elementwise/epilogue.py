@@ -138,15 +138,15 @@ class Output:
     def _finish(self, vectors: list[tuple[Value, _Place]], numbers: dict[int, Value]) -> None:
         """Evaluate the formula once, on all the vectors end to end. `numbers` are the operands that are loaded."""
         lanes = vectors[0][0].lanes
-        inputs = [_end_to_end([sums for sums, _ in vectors])]
+        inputs = [end_to_end([sums for sums, _ in vectors])]
         for number, (_, operand) in enumerate(self._operands):
             lines = [(place.operands[number], place.used_lanes) for _, place in vectors]
             if number in numbers:
                 inputs.append(numbers[number].splat(inputs[0].lanes))
             elif operand.by_channel:
-                inputs.append(_end_to_end([line.vector(0, count=count, lanes=lanes) for line, count in lines]))
+                inputs.append(end_to_end([line.vector(0, count=count, lanes=lanes) for line, count in lines]))
             else:
-                inputs.append(_end_to_end([line.broadcast(0, lanes=lanes) for line, _ in lines]))
+                inputs.append(end_to_end([line.broadcast(0, lanes=lanes) for line, _ in lines]))
         self._store(self._formula.evaluate(VectorMath(self._k), inputs), [place for _, place in vectors], lanes)
 
     def _store(self, results: Value, places: list[_Place], lanes: int) -> None:
@@ -159,18 +159,23 @@ class Output:
         for first, part in zip(range(0, len(places), step), split(results, step * lanes)):
             self._store(part, places[first : first + step], lanes)
 
-    def prefetch(self, row: Index, channel: Index, channels: int, is_ragged: bool = False) -> None:
+    def prefetch(
+        self, row: Index, channel: Index, channels: int, is_ragged: bool = False, rows: int = 1, step: Index = 1
+    ) -> None:
         """Start to fetch the lines that `write` will need, so that they arrive while the sums are made.
 
-        Ragged rows seldom start on a line, and a masked store waits even for a line that only its unused lanes reach.
+        It covers so many `rows`, `step` apart. Ragged rows seldom start on a line, and a masked store waits even for a
+        line that only its unused lanes reach.
         """
         residuals = [view for view, operand in self._operands if operand.by_row and operand.by_channel]
         # A result usually takes the place of its residual, so the same lines serve both. A scratch is in the cache.
         for view in residuals or ([] if self._in_scratch else [self._destination]):
             in_line = self._k.target.line_bytes // view.dtype.itemsize
             last = [channels - 1] if is_ragged and channels >= in_line else []
-            for skip in [*range(0, channels, in_line), *last]:
-                view.shifted(row, channel).prefetch(0, skip, level=1, write=True)
+            first = view.shifted(row, channel)
+            for line in first.evenly_spaced(view.strides[0] * step, rows) if rows > 1 else [first]:
+                for skip in [*range(0, channels, in_line), *last]:
+                    line.prefetch(0, skip, level=1, write=True)
 
 
 def _joined_vectors(target: KernelTarget, source: np.dtype, result: np.dtype, operands: Sequence[np.dtype]) -> int:
@@ -180,7 +185,7 @@ def _joined_vectors(target: KernelTarget, source: np.dtype, result: np.dtype, op
     return _VECTORS_OF_LEVELS if result in _BYTES else target.epilogue_vectors
 
 
-def _end_to_end(vectors: list[Value]) -> Value:
+def end_to_end(vectors: list[Value]) -> Value:
     """The vectors joined into one. The last is repeated until their number is a power of two."""
     missing = (1 << (len(vectors) - 1).bit_length()) - len(vectors)
     return joined(vectors + vectors[-1:] * missing)

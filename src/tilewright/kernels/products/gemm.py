@@ -108,8 +108,8 @@ def from_matrix(gemm: Gemm, conversion: Conversion, left: View, count: Value) ->
 
     def accumulate(sums: Sums, rows: list[Value], panel: View, ahead: Lookahead | None) -> None:
         # Choosing among addresses takes no product for each row. That shows in sums of a few steps.
-        first = left[rows[0]]
-        others = [left[rows[0] + step].where(rows[0] + step < count, first) for step in range(1, len(rows))]
+        first, *others = left[rows[0]].evenly_spaced(left.strides[0], len(rows))
+        others = [line.where(count - rows[0] > step, first) for step, line in enumerate(others, 1)]
         sums.add_products([first, *others], panel, panel.shape[0], ahead)
 
     return LeftOperand(accumulate, Lines(1, left.shape[-1], lambda row, _: left[row]))
@@ -239,8 +239,13 @@ class _Destination(NamedTuple):
         width = self.gemm.width(k)
         channel = self.block.first_channel + number * width
         with nullcontext() if self.depth_block is None else k.when(self.depth_block.is_last):
-            for row in self.block.output_rows(rows):
-                self.out.prefetch(row + self.gemm.tile.rows, channel, width, self.gemm.ragged)
+            first, *others = (row + self.gemm.tile.rows for row in self.block.output_rows(rows))
+            if self.block.has_table:
+                for row in (first, *others):
+                    self.out.prefetch(row, channel, width, self.gemm.ragged)
+            else:
+                step = self.block.output_row(k.index(1)) - self.block.output_row(k.index(0))
+                self.out.prefetch(first, channel, width, self.gemm.ragged, len(rows), step)
 
     def finish_tile(self, number: Value, rows: list[Value], results: list[list[Value]]) -> None:
         if self.depth_block is None:
@@ -256,7 +261,7 @@ class _Destination(NamedTuple):
     def _write_tile(self, number: Value, rows: list[Value], results: list[list[Value]]) -> None:
         block = self.block
         before = number * self.gemm.width(number.k)
-        exists = [None, *(rows[0] + step < block.rows for step in range(1, len(rows)))]
+        exists = [None, *(block.rows - rows[0] > step for step in range(1, len(rows)))]
         tile = [TileRow(*each) for each in zip(block.output_rows(rows), results, exists)]
         self.out.write_tile(tile, block.first_channel + before, block.channels - before if self.gemm.ragged else None)
 

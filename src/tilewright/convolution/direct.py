@@ -3,9 +3,8 @@
 import math
 
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
-from tilewright.convolution.border_tiles import needed_share, pixel_order
 from tilewright.convolution.problem import Problem
-from tilewright.convolution.windows import windows_record
+from tilewright.convolution.windows import needed_share, pixel_order, windows_record
 from tilewright.jit import INT64, UINT8, Target
 from tilewright.kernels.convolution.direct import CORNER, direct
 from tilewright.routines.packing import PanelLayout

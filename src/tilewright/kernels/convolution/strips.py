@@ -21,6 +21,7 @@ from tilewright.jit.products import INT16_PRODUCTS, add_products
 from tilewright.kernels.elementwise.epilogue import EpilogueOptions, Output, TileRow
 from tilewright.kernels.loops import lanes_left, pieces, product, runs, share, with_row_length
 from tilewright.kernels.products.int16 import scale_few_rows
+from tilewright.kernels.products.prefetch import Lookahead, Stream
 from tilewright.kernels.window import RowMap, Sliding
 
 _Count = TypeVar("_Count", int, Value)
@@ -97,11 +98,13 @@ def strips(k: Builder, options: StripOptions) -> None:
         channel = strip * options.width
         is_whole = not options.ragged and options.width % k.target.lanes(options.dtype) == 0
         count = None if is_whole else k.minimum(out.channels - channel, options.width)
+        ahead = Lookahead(k, products.next_weights(strip, lines * pieces(right - left, options.pixels)))
         with k.loop(top, top + lines) as line:
             first_line = window.corner((line, 0))[0]
             ring.fill(first_line)
             with k.loop(left, right, options.pixels) as column:
-                sums = products.tile_sums(_Tile(window, ring, strip, first_line, (column - left) * options.stride))
+                start = (column - left) * options.stride
+                sums = products.tile_sums(_Tile(window, ring, strip, first_line, start), ahead)
                 first_row = out_rows.row((image, line, column))
                 rows = [
                     TileRow(first_row + step * out_rows.steps[-1], totals, column + step < right if step else None)
@@ -187,13 +190,22 @@ class _Tile(NamedTuple):
 class _Products(ABC):
     """A record: the weights and the ring's memory, in one number format."""
 
-    strips: Index
     slots: Index
+    _weights: View
 
     def __init__(self, k: Builder, options: StripOptions) -> None:
         self._k = k
         self._options = options
         self._lanes = k.target.lanes(options.dtype)
+
+    @property
+    def strips(self) -> Index:
+        return self._weights.shape[0]
+
+    def next_weights(self, strip: Value, tiles: Value) -> Stream:
+        """The weights of the strip after this one. A tile has a step for each `taps` vectors of its own weights."""
+        options = self._options
+        return Stream(self._weights[strip + 1], pieces(options.taps * self._k.target.vector_bytes, tiles))
 
     @abstractmethod
     def copy(self, pixels: View, strip: Value, slot: Value, first: Value) -> None:
@@ -204,7 +216,7 @@ class _Products(ABC):
         """Let a pixel of the ring count as zeros."""
 
     @abstractmethod
-    def tile_sums(self, tile: _Tile) -> list[list[Value]]:
+    def tile_sums(self, tile: _Tile, ahead: Lookahead) -> list[list[Value]]:
         """A tile's sums, as [vector][pixel]."""
 
     def _used_lanes(self, first: int) -> Value | None:
@@ -234,7 +246,6 @@ class _FloatProducts(_Products):
         strides = (*weights.strides[:2], options.taps * options.width, options.width, 1)
         self._weights = weights.restrided(weights.shape, strides)
         self._ring = ring.restrided(ring.shape, (ring.strides[0], self._pitch, 1))
-        self.strips = weights.shape[0]
         self.slots = ring.shape[0]
 
     def copy(self, pixels: View, strip: Value, slot: Value, first: Value) -> None:
@@ -248,13 +259,14 @@ class _FloatProducts(_Products):
         for c in range(0, self._pitch, self._lanes):
             self._ring.store(slot, pixel, c, value=self._k.zeros(self._ring.dtype))
 
-    def tile_sums(self, tile: _Tile) -> list[list[Value]]:
+    def tile_sums(self, tile: _Tile, ahead: Lookahead) -> list[list[Value]]:
         k = self._k
         options = self._options
         firsts = range(0, options.width, self._lanes)
         sums = [[k.variable(k.zeros(options.dtype)) for _ in range(options.pixels)] for _ in firsts]
         with tile.lines(fetches=True) as (tap, slot), k.loop(options.channels, is_hot=True) as c:
             for first, totals in zip(firsts, sums):
+                ahead.advance()
                 pixels = self._ring[slot].shifted(tile.pixel, c)
                 self._add_taps(totals, pixels, self._weights[tile.strip, tap, c], first)
         return [[total.value for total in totals] for totals in sums]
@@ -289,7 +301,6 @@ class _ScaledProducts(_Products):
         room = options.group_pitch(self._lanes)
         self._weights = with_row_length(weights, _PAIR * options.width)
         self._ring = ring.restrided(ring.shape, (ring.strides[0], options.groups * room, room, 1))
-        self.strips = weights.shape[0]
         self.slots = ring.shape[0]
 
     def copy(self, pixels: View, strip: Value, slot: Value, first: Value) -> None:
@@ -306,10 +317,10 @@ class _ScaledProducts(_Products):
         for group in range(self._options.groups):
             self._scales.store(slot, group, pixel, value=0.0)
 
-    def tile_sums(self, tile: _Tile) -> list[list[Value]]:
-        return [self._vector_sums(tile, first) for first in range(0, self._options.width, self._lanes)]
+    def tile_sums(self, tile: _Tile, ahead: Lookahead) -> list[list[Value]]:
+        return [self._vector_sums(tile, first, ahead) for first in range(0, self._options.width, self._lanes)]
 
-    def _vector_sums(self, tile: _Tile, first: int) -> list[Value]:
+    def _vector_sums(self, tile: _Tile, first: int, ahead: Lookahead) -> list[Value]:
         """Each pixel's sums for the vector of output channels from `first` on."""
         k = self._k
         options = self._options
@@ -317,7 +328,7 @@ class _ScaledProducts(_Products):
         totals = [k.variable(k.zeros(FLOAT32)) for _ in range(options.pixels)]
         with tile.lines(fetches=first == 0) as (line, slot):
             own_weights = weights.shifted(line * (options.taps * options.channels // _PAIR))
-            sums = self._tap_sums(self._ring[slot].shifted(tile.pixel), own_weights, first)
+            sums = self._tap_sums(self._ring[slot].shifted(tile.pixel), own_weights, first, ahead)
             scales = self._scales[slot]
             for column, users in options.users_by_column():
                 groups = scales.shifted(0, tile.pixel + column).restrided(scales.shape[:1], scales.strides[:1])
@@ -327,13 +338,14 @@ class _ScaledProducts(_Products):
         filter_scales = self._words(weights[weights.shape[0] - 1], first).reinterpret(FLOAT32)
         return [total.value * filter_scales for total in totals]
 
-    def _tap_sums(self, pixels: View, weights: View, first: int) -> list[list[Variable]]:
+    def _tap_sums(self, pixels: View, weights: View, first: int, ahead: Lookahead) -> list[list[Variable]]:
         """The sums over channels of one line of taps, as [pixel][tap]."""
         k = self._k
         options = self._options
         pairs = options.channels // _PAIR
         sums = [[k.variable(k.zeros(INT32)) for _ in range(options.taps)] for _ in range(options.pixels)]
         with k.loop(pairs, is_hot=True) as pair:
+            ahead.advance()
             factors = [self._words(weights[tap * pairs + pair], first) for tap in range(options.taps)]
             for column, users in options.users_by_column():
                 groups = pixels[column].shifted(0, _PAIR * pair)

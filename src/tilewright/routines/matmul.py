@@ -69,11 +69,13 @@ def multiply(
 
 
 def _tasks(planner: Planner, tiling: Tiling, batch: int, depth: int, most_rows: int) -> Tasks:
-    """Tasks that share rows would each convert them, so threads take rows of their own unless the weights are large."""
+    """Tasks that share rows each convert them, or list their zeros, so such a product has one task for each thread."""
     number_format = tiling.number_format
     weight_bytes = number_format.weight_bytes(typical(depth) * typical(tiling.columns))
     if number_format.converts_rows and weight_bytes <= _MOST_SHARED_L2S * planner.target.l2_bytes:
         return split_into_tasks(planner, tiling, batch, depth, most_rows, each_thread=1, least_own_rows=_LEAST_OWN_ROWS)
+    if tiling.skipping and typical(tiling.rows) < typical(tiling.columns):
+        return split_into_tasks(planner, tiling, batch, depth, most_rows, each_thread=1)
     return split_into_tasks(planner, tiling, batch, depth, most_rows)
 
 

@@ -8,9 +8,12 @@ The last two axes are transformed. Taps along the depth axis count as more input
 stride: with stride 2, the even and the odd pixels of an axis are two inputs, each met by every other tap.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import reduce
 from itertools import chain
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +30,8 @@ from tilewright.kernels.window import RowMap, Sliding, inside
 
 _OUT_ROW, _IMAGE, _LAYER, _TOP, _LEFT, _REPLACED, _IS_REDONE, _NEEDED, _SPARE, TABLE_COLUMNS = range(10)
 """A task notes each patch's first row in the output's matrix, its `Patch`, its `Verdict` and its `spare_points`."""
+# So many vectors keep the core busy in an activation, and as levels they fill one vector of bytes.
+_VECTORS_IN_A_TURN = 4
 
 
 class WinogradOptions(NamedTuple):
@@ -266,6 +271,10 @@ class _Channels(NamedTuple):
     total: Value
     is_ragged: bool
 
+    def left_from(self, channel: Value) -> Value | None:
+        """The count of a load or a store that starts at this channel of the sweep."""
+        return self.total - channel if self.is_ragged else None
+
 
 def _transform_output(
     k: Builder,
@@ -282,39 +291,76 @@ def _transform_output(
 
     A `check` that is only a variable turns NaN if a sum is not finite.
     """
-    window = patches.window
     scheme = patches.scheme
     width = products.shape[-1]
+    assert isinstance(width, int)
     lanes = k.target.lanes(products.dtype)
     side = scheme.patch[1]
-    first_row = place.load(_OUT_ROW)
+    outputs = math.prod(scheme.outputs)
     patch = Patch(channels.group, *map(place.load, (_IMAGE, _LAYER, _TOP, _LEFT)))
-    rows, columns = patches.spread([patch.top, patch.left], scheme.outputs)
-    down, across = (dilation * step for dilation, step in zip(window.dilations[1:], out_rows.steps[2:]))
-    lead = k.target.winograd_output_lead * scheme.outputs[1] * across
-    exists: list[Value | None] = [patches.exists(1, column) for column in columns]
-    if not patches.overhang:
-        exists[0] = None
-    with k.loop(0, channels.total, lanes) as c:
-        points = [products.vector(c // width, slot, point, c % width) for point in range(scheme.points)]
-        square = [points[start : start + side] for start in range(0, scheme.points, side)]
-        totals = list(apply_both_ways(k, *scheme.matrices(OUTPUT), square))
-        count = channels.total - c if channels.is_ragged else None
-        if isinstance(check, PatchCheck):
-            verdict = Verdict(*map(place.load, (_REPLACED, _IS_REDONE, _NEEDED)))
-            totals = check.repaired(totals, verdict, patch, channels.first_in_group + c)
-            check.note_outputs(totals, check.margin.bias(channels.first + c, count), verdict, patch)
-        elif not scheme.is_integer:
-            # Every point reaches a corner, and zero times anything finite is zero.
-            corners = totals[0][0] + totals[0][-1] + (totals[-1][0] + totals[-1][-1])
-            check.value = k.fma(corners, 0.0, check.value)
-        for i, row in enumerate(rows):
-            with k.when(patches.exists(0, row) & (columns[0] < window.out_size[2])):
-                pixels = [first_row + i * down + j * across for j in range(len(columns))]
-                for pixel in pixels:
-                    out.prefetch(pixel + lead, channels.first + c, lanes, channels.is_ragged)
-                line = [TileRow(pixel, [total], there) for pixel, total, there in zip(pixels, totals[i], exists)]
-                out.write_tile(line, channels.first + c, count)
+    first_row = place.load(_OUT_ROW)
+    panel_totals = k.local(products.dtype, outputs, width)
+    with k.loop(0, channels.total, width) as first:
+        with k.loop(0, k.minimum(channels.total - first, width), lanes) if width > lanes else nullcontext(0) as column:
+            points = [products.vector(first // width, slot, point, column) for point in range(scheme.points)]
+            square = [points[start : start + side] for start in range(0, scheme.points, side)]
+            totals = panel_totals.shifted(0, column)
+            for number, total in enumerate(chain.from_iterable(apply_both_ways(k, *scheme.matrices(OUTPUT), square))):
+                totals.store(number, 0, value=total)
+            if isinstance(check, PatchCheck):
+                c = first + column
+                verdict = Verdict(*map(place.load, (_REPLACED, _IS_REDONE, _NEEDED)))
+                check.repair(totals, verdict, patch, channels.first_in_group + c)
+                check.note_outputs(totals, check.margin.bias(channels.first + c, channels.left_from(c)), verdict, patch)
+            elif not scheme.is_integer:
+                # Every point reaches a corner, and zero times anything finite is zero.
+                length = scheme.outputs[1]
+                top, bottom = (totals.vector(n, 0) + totals.vector(n + length - 1, 0) for n in (0, outputs - length))
+                check.value = k.fma(top + bottom, 0.0, check.value)
+        _write_panel(patches, patch, first_row, panel_totals, channels, first, out, out_rows)
+
+
+def _write_panel(
+    patches: _Patches,
+    patch: Patch,
+    first_row: Value,
+    totals: View,
+    channels: _Channels,
+    first: Value,
+    out: Output,
+    out_rows: RowMap,
+) -> None:
+    """Write a patch's totals[output, column], for the panel that starts at the sweep's channel `first`.
+
+    The outputs are a loop, which takes a few neighbours in each turn. Unrolled, they took twice as long to compile.
+    """
+    k = totals.k
+    height, length = patches.scheme.outputs
+    _, row_step, column_step = patches.window.dilations
+    width = totals.shape[1]
+    assert isinstance(width, int)
+    columns = range(0, width, k.target.lanes(totals.dtype))
+    divisors = (n for n in range(1, length) if length % n == 0)
+    neighbours = next((n for n in divisors if n * len(columns) >= _VECTORS_IN_A_TURN), length)
+    down = row_step * out_rows.steps[2]
+    across = column_step * out_rows.steps[3]
+    lead = k.target.winograd_output_lead * length * across
+    with (
+        k.loop(height) as i,
+        k.when(patches.exists(0, patch.top + i * row_step)),
+        k.loop(0, length, neighbours) if neighbours < length else nullcontext(0) as start,
+    ):
+        places = [start + step for step in range(neighbours)]
+        exists = [patches.exists(1, patch.left + j * column_step) for j in places]
+        # Without an overhang, the first of the neighbours is on the map if any is.
+        is_first_enough = neighbours == 1 or not patches.overhang
+        with k.when(exists[0] if is_first_enough else reduce(or_, exists)):
+            line = []
+            for j, there in zip(places, [None, *exists[1:]] if is_first_enough else exists):
+                pixel = first_row + i * down + j * across
+                out.prefetch(pixel + lead, channels.first + first, width, channels.is_ragged)
+                line.append(TileRow(pixel, [totals.vector(i * length + j, column) for column in columns], there))
+            out.write_tile(line, channels.first + first, channels.left_from(first))
 
 
 def winograd_weights(k: Builder, dtype: np.dtype, scheme: Scheme) -> None:

@@ -172,38 +172,38 @@ class PatchCheck:
                     keeps_a_sum.value = 0
         return replaced.value, is_redone.value, keeps_a_sum.value
 
-    def repaired(self, totals: list[list[Value]], verdict: Verdict, patch: Patch, channel: Value) -> list[list[Value]]:
-        """One vector of a patch's sums, with the verdict carried out. `channel` counts within the group, in order."""
+    def repair(self, totals: View, verdict: Verdict, patch: Patch, channel: Value) -> None:
+        """Carry out the verdict on one vector of a patch's sums, totals[output, lane].
+
+        `channel` counts within the group, in order.
+        """
         k = self._k
-        variables = [[k.variable(total) for total in row] for row in totals]
-        with k.when(verdict.replaced > 0):
+        with k.when(verdict.replaced > 0), k.subroutine(Effort.LIGHT):
             column = channel % self._width
             with k.when(column.equals(0)):
                 self._sum_directly(patch, channel // self._width, verdict.is_redone > 0)
-            for number, total in enumerate(total for row in variables for total in row):
-                is_replaced = (verdict.replaced & (1 << number)) > 0
-                total.value = k.select(is_replaced, self._replacements.vector(number, column), total.value)
-        return [[total.value for total in row] for row in variables]
+            with k.loop(self._outputs) as number, k.when(((verdict.replaced >> number) & 1) > 0):
+                totals.store(number, 0, value=self._replacements.vector(number, column))
 
-    def note_outputs(self, totals: list[list[Value]], bias: Value, verdict: Verdict, patch: Patch) -> None:
+    def note_outputs(self, totals: View, bias: Value, verdict: Verdict, patch: Patch) -> None:
         """Count one vector of a patch's outputs. The first is nearly always large enough to spare the others."""
         k = self._k
-        first = totals[0][0] + bias
+        first = totals.vector(0, 0) + bias
         self.margin.note_outputs(first)
         needed = verdict.needed_bits.reinterpret(FLOAT64).astype(bias.dtype)
-        with k.when(~k.any(magnitude(first) >= needed)):
-            outputs = k.local(bias.dtype, self._outputs, bias.lanes)
-            for number, total in enumerate(total for row in totals for total in row):
-                outputs.store(number, 0, value=total)
-            with k.loop(self._outputs) as place, k.when(self._exists(self._numbered_pixel(patch, place))):
-                self.margin.note_outputs(outputs.vector(place, 0) + bias)
+        with (
+            k.when(~k.any(magnitude(first) >= needed)),
+            k.loop(self._outputs) as number,
+            k.when(self._exists(self._numbered_pixel(patch, number))),
+        ):
+            self.margin.note_outputs(totals.vector(number, 0) + bias)
 
     def _sum_directly(self, patch: Patch, panel: Value, is_redone: Value) -> None:
         """Fill the replacements for one panel: with direct sums, or else with zeros."""
         k = self._k
         tile = self._tile
         direct = self._direct
-        with k.subroutine(Effort.LIGHT), k.loop(0, self._outputs, tile.rows) as first:
+        with k.loop(0, self._outputs, tile.rows) as first:
             sums = Sums(k, OperandTypes.plain(self._sizes.dtype), tile)
             with k.when(is_redone):
                 weights = direct.panel(patch.group, panel)

@@ -120,7 +120,7 @@ class Direct(Algorithm):
         skips_padding = self._needed_share() < 1
         if skips_padding:
             arguments["order"] = {
-                "pixels": Array.of(pixel_order(window, problem.batch, tasks.block, tiling.tile.rows)),
+                "pixels": Array.of(pixel_order(window, problem.batch, tasks.blocks, tasks.height)),
                 "unordered": planner.scratch(table_shape, INT64),
                 "taken_percent": int(100 * self._needed_share()),
             }

@@ -180,7 +180,8 @@ class Fft(Algorithm):
         block, panels = self._task(planner)
         ragged = bool(self.channels % lanes or self.out_channels % lanes)
         _, grid, outputs, phases, skips = zip(*tiling.axes)
-        tasks = self.groups * ceil_div(problem.batch * tiling.pairs, block) * ceil_div(self.panels, panels)
+        blocks = ceil_div(problem.batch * tiling.pairs, block)
+        tasks = self.groups * blocks * ceil_div(self.panels, panels)
         check = self._check_record(planner, operands, plain_panels, block, tasks)
         planner.call(
             planner.kernel(
@@ -197,7 +198,7 @@ class Fft(Algorithm):
             check=check,
             spectra=self._planes(planner, 0 if self.depthwise else block * self.vectors),
             products=self._planes(planner, 1 if self.depthwise else block),
-            task={"block": block, "panels": panels},
+            task={"blocks": blocks, "height": block, "panels": panels},
             **arguments,
         )
         check_layer(planner, check["margin"])

@@ -12,6 +12,7 @@ from tilewright.convolution.problem import Problem
 from tilewright.convolution.shared_tables import shared_table
 from tilewright.runtime.array import Array, Shape
 from tilewright.runtime.planner import Planner
+from tilewright.sizes.rounding import ceil_div
 
 
 def windows_record(planner: Planner, problem: Problem, operands: Operands) -> dict[str, Any]:
@@ -38,14 +39,17 @@ def _reaches(taps: Shape, dilations: Shape) -> np.ndarray:
 
 
 @shared_table
-def pixel_order(window: Window, batch: int, block: int, height: int) -> np.ndarray:
-    """For each row of each block, the pixel of that block that it takes. A tile has `height` rows.
+def pixel_order(window: Window, batch: int, block_count: int, height: int) -> np.ndarray:
+    """For each row of each block, the pixel of that block that it takes. The blocks are those of `TaskShare`.
 
     Pixels of one kind have the same taps on the padding. Each kind fills as many tiles as it can, and the rest follow.
     A tile can then leave those taps out: of a 3x3 kernel's products, 18% lie on the padding of a 7x7 map.
     """
     _, kinds = np.unique(_on_padding(window), axis=0, return_inverse=True)
-    blocks, places = np.divmod(np.arange(batch * kinds.size), block)
+    pixels = np.arange(batch * kinds.size)
+    first_pixels = np.arange(block_count) * ceil_div(pixels.size, height) // block_count * height
+    blocks = np.searchsorted(first_pixels, pixels, side="right") - 1
+    places = pixels - first_pixels[blocks]
     groups = blocks * kinds.size + np.tile(kinds.ravel(), batch)
     by_group = np.argsort(groups, kind="stable")
     _, starts, counts = np.unique(groups[by_group], return_index=True, return_counts=True)
@@ -57,7 +61,7 @@ def pixel_order(window: Window, batch: int, block: int, height: int) -> np.ndarr
 def needed_share(window: Window, height: int) -> float:
     """The share of the taps that the tiles of one image multiply, when its pixels are in that order."""
     pixels = math.prod(window.out_size)
-    on_padding = _on_padding(window)[pixel_order(window, 1, pixels, height)]
+    on_padding = _on_padding(window)[pixel_order(window, 1, 1, height)]
     return 1 - float(np.logical_and.reduceat(on_padding, range(0, pixels, height)).mean())
 
 

@@ -14,7 +14,7 @@ from tilewright.runtime.array import Array
 from tilewright.runtime.memory import odd_lines
 from tilewright.runtime.planner import Planner
 from tilewright.sizes.rounding import ceil_div, round_up
-from tilewright.sizes.size import is_open, maximum, typical
+from tilewright.sizes.size import is_open, maximum, minimum, typical
 
 MANY_ROWS = 840
 """A count of rows that every tile's height divides, so that it favours no tile."""
@@ -165,15 +165,18 @@ def _step_cycles(target: Target, number_format: NumberFormat, tile: RegisterTile
 
 
 class Tasks(NamedTuple):
-    """Each of `total` tasks takes `block` rows and `panels` panels."""
+    """Each of `total` tasks takes `panels` panels, and one of `blocks`, which has at most `block` rows."""
 
     total: int
     block: int
     panels: int
+    blocks: int
+    height: int
+    """The rows of a tile."""
 
     def share(self) -> dict[str, int]:
         """The fields of a kernel's `TaskShare`."""
-        return {"block": self.block, "panels": self.panels}
+        return {"blocks": self.blocks, "height": self.height, "panels": self.panels}
 
 
 def split_into_tasks(
@@ -185,18 +188,19 @@ def split_into_tasks(
     each_thread: int = 4,
     least_own_rows: int = 0,
 ) -> Tasks:
-    """Cut `groups` products into blocks of up to `most_rows`, and then further until each thread has `each_thread`.
+    """Cut `groups` products into blocks of about `most_rows`, and then further until each thread has `each_thread`.
 
     Threads share the rows of a wide product and split its panels, unless each can have `least_own_rows`.
     By default that follows from the depth.
     """
     if not (groups and tiling.tiles and tiling.panels):
-        return Tasks(0, 1, 1)
+        return Tasks(0, 1, 1, 1, 1)
     if tiling.number_format.converts_rows or tiling.skipping:
         # Tasks that share rows each convert them, or list their zeros, so then there are fewer tasks.
         each_thread = min(each_thread, 2)
     usual = tiling._replace(rows=typical(tiling.rows), columns=typical(tiling.columns))
-    most_tiles = max(1, most_rows // tiling.tile.rows)
+    height = tiling.tile.rows
+    most_tiles = max(1, round(most_rows / height))
     own_blocks = usual.rows // (least_own_rows or _least_own_rows(tiling, depth))
     blocks, parts = _blocks_and_parts(planner, usual, typical(groups), depth, most_tiles, each_thread, own_blocks)
     if is_open(tiling.tiles):
@@ -204,10 +208,10 @@ def split_into_tasks(
         for_threads = blocks if blocks > ceil_div(usual.tiles, most_tiles) + planner.threads - 1 else 1
         multiple = planner.threads if blocks % planner.threads == 0 else 1
         blocks = round_up(maximum(ceil_div(tiling.tiles, most_tiles), for_threads), multiple)
-    block = ceil_div(tiling.tiles, blocks)
+    blocks = minimum(blocks, tiling.tiles)
     panels = round_up(ceil_div(tiling.panels, parts), tiling.skipping.panels if tiling.skipping else 1)
-    total = groups * ceil_div(tiling.tiles, block) * ceil_div(tiling.panels, panels)
-    return Tasks(total, block * tiling.tile.rows, panels)
+    total = groups * blocks * ceil_div(tiling.panels, panels)
+    return Tasks(total, ceil_div(tiling.tiles, blocks) * height, panels, blocks, height)
 
 
 def _least_own_rows(tiling: Tiling, depth: int) -> int:

@@ -72,15 +72,22 @@ def conversion_record(k: Builder, gemm: Gemm) -> Conversion:
 
 
 class TaskShare:
-    """A record: the running task's part of some products. It takes `block` rows and `panels` panels of one group."""
+    """A record: the running task's part of some products: one block of rows and `panels` panels, of one group.
+
+    The rows are cut into `blocks` of whole tiles, which have `height` rows. The longer blocks are spread among the
+    shorter, so that threads with equal runs of tasks have equal work, and the same pixels in layer after layer.
+    """
 
     def __init__(self, k: Builder, rows: Index, weights: View) -> None:
-        block = k.size("block")
+        blocks = k.size("blocks")
+        height = k.size("height")
         panels = k.size("panels")
         total_panels = weights.shape[1]
-        grid = (0, pieces(rows, block), pieces(total_panels, panels))
+        grid = (0, blocks, pieces(total_panels, panels))
         self.group, row_piece, panel_piece = k.unravel(k.task, grid)
-        self.start, self.stop = share(k, row_piece, block, rows)
+        tile_count = pieces(rows, height)
+        self.start = row_piece * tile_count // blocks * height
+        self.stop = k.minimum((row_piece + 1) * tile_count // blocks * height, rows)
         self.count = self.stop - self.start
         self.panels = share(k, panel_piece, panels, total_panels)
 

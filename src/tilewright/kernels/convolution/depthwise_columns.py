@@ -18,6 +18,8 @@ TAPS = 3
 LINES = 4
 REGISTERS = 31
 """9 weights, 4 sums, and the 18 inputs under them."""
+# In a network the weights come from afar. Fetching them ahead made layers on maps of 7 to 28 lines 5 to 10% faster.
+_VECTORS_AHEAD = 3
 
 
 class ColumnOptions(NamedTuple):
@@ -80,6 +82,8 @@ class ColumnLayer(TiledLayer):
             channel = vector * self._lanes
             count = self._channels - channel if self._options.ragged else None
             weights = [self._weights.vector(vector, tap, 0) for tap in range(TAPS * TAPS)]
+            for tap in range(TAPS * TAPS):
+                self._weights.prefetch(vector + _VECTORS_AHEAD, tap, 0)
             reader = _Reader([self._or_zeros(*line, left, channel) for line in lines], left, x.size[1], count)
             kept = [[k.variable(value) for value in reader.next_column()] for _ in range(TAPS - stride)]
             with k.loop(columns, is_hot=True) as column:

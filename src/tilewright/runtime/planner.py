@@ -29,7 +29,7 @@ from tilewright.runtime.array import (
     Shape,
     dense_strides,
 )
-from tilewright.runtime.memory import CACHE_LINE, allocate_lasting
+from tilewright.runtime.memory import CACHE_LINE, WeightPages
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.report import Report
 from tilewright.runtime.settings import Settings
@@ -91,6 +91,7 @@ class Planner:
         """Keeps what this step has packed from in memory until the step ends, since it may pack a second form."""
         self._packing_kernels: set[Kernel] = set()
         """Keeps the kernels that have packed weights loaded, since the next layer needs the same ones."""
+        self._weight_pages = WeightPages()
         self._ports = self._moment = 0
 
     def begin(self, *ops: str, name: str = "", may_flush: bool = False) -> Step:
@@ -187,7 +188,7 @@ class Planner:
             if is_permutation:
                 self._packed_sources.append(source.buffer.data)
             shape = tuple(map(int, shape))
-            data = allocate_lasting(_size_in_bytes(shape, dtype)).view(dtype).reshape(shape)
+            data = self._weight_pages.allocate(_size_in_bytes(shape, dtype)).view(dtype).reshape(shape)
             with progress.activity("packing weights"):
                 packed = self._pack(self.settings, fill, data)
             # Another thread may have done the same meanwhile.

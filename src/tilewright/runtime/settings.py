@@ -21,6 +21,8 @@ class Packings(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
+    """The options, the threads and the target that plans are made for."""
+
     threads: int
     exact: bool = False
     tune: bool = False

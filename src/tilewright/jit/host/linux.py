@@ -4,6 +4,7 @@ import ctypes
 import os
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import count, takewhile
 from pathlib import Path
 
 from tilewright.jit.host.caches import Cache
@@ -18,7 +19,9 @@ def physical_cores() -> int | None:
 
 
 def data_caches() -> Iterator[Cache]:
-    for folder in sorted((CPUS / "cpu0" / "cache").glob("index*")):
+    # Not a glob, whose pattern every start would take a millisecond to compile.
+    folders = (CPUS / "cpu0" / "cache" / f"index{number}" for number in count())
+    for folder in takewhile(os.path.isdir, folders):
         level = _number(folder / "level")
         if level in (1, 2) and _read(folder / "type") != "Instruction":
             cores = _count_cores(_cpu_list(folder / "shared_cpu_list"))

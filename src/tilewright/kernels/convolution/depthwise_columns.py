@@ -78,6 +78,8 @@ class ColumnLayer(TiledLayer):
         columns = k.minimum(width - position[1], self.tile_shape[1])
         exists = [None, *(position[0] + down < height for down in range(1, LINES))]
         lines = [(x.line([top + down]), (top + down).within(x.size[0])) for down in range(_span(LINES, stride))]
+        # A pass is too long for one call of `x.prefetch`, so each column fetches its own share.
+        unread = self._next_tile_lines(x, position, columns) if x.prefetch else []
         with k.loop(self._weights.shape[0]) as vector:
             channel = vector * self._lanes
             count = self._channels - channel if self._options.ragged else None
@@ -87,6 +89,7 @@ class ColumnLayer(TiledLayer):
             reader = _Reader([self._or_zeros(*line, left, channel) for line in lines], left, x.size[1], count)
             kept = [[k.variable(value) for value in reader.next_column()] for _ in range(TAPS - stride)]
             with k.loop(columns, is_hot=True) as column:
+                self._prefetch(unread, vector * columns + column)
                 inputs = [[each.value for each in held] for held in kept]
                 inputs += [reader.next_column() for _ in range(stride)]
                 row = first_row + column * steps[1]
@@ -96,6 +99,22 @@ class ColumnLayer(TiledLayer):
                 for held, values in zip(kept, inputs[stride:]):
                     for each, value in zip(held, values):
                         each.value = value
+
+    def _next_tile_lines(self, x: TileInput, position: Sequence[Value], columns: Value) -> list[View]:
+        """The lines of input that the next tile is the first to read, from its first window on."""
+        k = self._k
+        stride = self._options.stride
+        line, pixel = position
+        is_last = pixel + columns >= self.window.out_size[1]
+        top, left = self.window.corner([k.select(is_last, line + LINES, line), k.select(is_last, 0, pixel + columns)])
+        return [x.line([top + down]).shifted(left) for down in range(TAPS - stride, _span(LINES, stride))]
+
+    def _prefetch(self, lines: list[View], step: Value) -> None:
+        """Fetch as much of each line as a column reads, in the order of memory. Large maps gained up to a half."""
+        share = self._options.stride * self._lanes
+        for line in lines:
+            for skip in range(0, share, self._k.target.line_bytes // line.dtype.itemsize):
+                line.prefetch(0, step * share + skip)
 
     def _or_zeros(self, line: View, is_inside: Value, pixel: Value, channel: Value) -> View:
         """A line from this pixel and channel on. In the padding, all its pixels lie on one vector of zeros."""

@@ -23,7 +23,9 @@ class TileInput(NamedTuple):
     """Gives the pixels of the input's line at a position on the other spatial axes."""
     size: Sequence[Index]
     prefetch: Callable[[Value], None] | None = None
-    """A tile may call it with the number of each pass over channels, to fetch a share of a later tile's input."""
+    """A tile may call it with the number of each pass over channels, to fetch a share of a later tile's input.
+
+    It is None in a band, whose pointwise layers fetch the input."""
 
 
 class TiledLayer(ABC):

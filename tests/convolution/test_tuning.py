@@ -17,7 +17,7 @@ from tilewright.convolution.geometry import slide
 from tilewright.convolution.problem import Problem
 from tilewright.jit import cache, current_target
 from tilewright.layers.stack import Stack, StackLayer
-from tilewright.runtime import planner
+from tilewright.runtime import memory
 
 X, WEIGHT = random(1, 24, 12, 12), random(24, 24, 3, 3)
 
@@ -224,14 +224,14 @@ def test_real_timing_leaves_the_input_alone_and_prints_nothing(target, capsys):
 
 
 def test_only_the_winner_keeps_packed_weights(monkeypatch):
-    blocks, allocate = [], planner.allocate_lasting
+    blocks, allocate = [], memory.allocate_lasting
 
     def watched(size):
         block = allocate(size)
         blocks.append(weakref.ref(block.base))
         return block
 
-    monkeypatch.setattr(planner, "allocate_lasting", watched)
+    monkeypatch.setattr(memory, "allocate_lasting", watched)
     # Everything is really timed, but the winner is one that packs its weights into a single block.
     measure = tuning.measure
     monkeypatch.setattr(tuning, "measure", lambda *given: measure(*given) | {"im2col": 1e-9})

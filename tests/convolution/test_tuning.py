@@ -17,7 +17,7 @@ from tilewright.convolution.geometry import slide
 from tilewright.convolution.problem import Problem
 from tilewright.jit import cache, current_target
 from tilewright.layers.stack import Stack, StackLayer
-from tilewright.runtime import memory
+from tilewright.runtime import memory, planner
 
 X, WEIGHT = random(1, 24, 12, 12), random(24, 24, 3, 3)
 

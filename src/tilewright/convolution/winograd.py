@@ -49,6 +49,8 @@ _BORDER_SET_UP = 0.7
 # For a thread to transform one more patch costs as much as to read the weights of so many more output channels.
 # Two threads were a quarter faster with their own halves of 49 patches by 128 channels, and slower with 16 by 256.
 _COLUMNS_FOR_A_PATCH = 6
+# Each group reads and writes only a short piece of every pixel. It was fitted to groups of 4 to 56 channels.
+_GROUPED_SLOWDOWN = 1.1
 # Listing the patches that need a point takes a little time, and another kernel. It has to leave at most this share.
 _WORTH_SKIPPING = 0.95
 
@@ -184,6 +186,7 @@ class Winograd(Algorithm):
             converting += vectors_in * timings.byte_to_float_cycles
         transforms = tiling.rows * ((vectors_in + vectors_out) * vector_cycles + converting)
         arithmetic = problem.groups * (self._multiplying_cycles() + points * transforms)
+        arithmetic *= _GROUPED_SLOWDOWN if problem.groups > 1 else 1
         # Only the transforms fetch pixels, so the products do not hide their way from main memory.
         arithmetic += max(problem.data_bytes - timings.cached_map_bytes, 0) / timings.memory_bytes_per_cycle
         blocks = ceil_div(tiling.rows, self.block)

@@ -8,6 +8,7 @@ import pytest
 import tilewright as tw
 from tests import reference
 from tests.convolution.cases import ACTIVATIONS, FOR_3X3, GENERAL, WINOGRAD, Case, activate, tolerance
+from tilewright.convolution.depthwise import Depthwise
 
 # Ragged on both sides for every width of vector, and with enough pixels to get the tallest register tile.
 RAGGED = Case((9, 10), (3, 3), 19, 29, batch=2, padding=1, data_format="NXC")
@@ -90,6 +91,16 @@ def test_depthwise_by_columns_with_every_tail_of_lines_and_any_padding(target, s
     for size in [(7, 1), (9, 2), (11, 7), (13, 131)]:
         for padding in [1, ((0, 1), (0, 2)), ((5, 4), (4, 3))]:
             replace(case, size=size, padding=padding).check("depthwise", threads=3)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_depthwise_by_columns_has_the_bits_of_the_general_tile(stride, take_form, monkeypatch):
+    case = Case((11, 9), (3, 3), 1, 1, groups=19, stride=stride, padding=1, data_format="NXC")
+    take_form("depthwise", "")
+    by_columns = case.run(algorithm="depthwise")
+    monkeypatch.setattr(Depthwise, "suits_columns", lambda _: False)
+    take_form("depthwise", "")
+    np.testing.assert_array_equal(case.run(algorithm="depthwise"), by_columns)
 
 
 @pytest.mark.parametrize(

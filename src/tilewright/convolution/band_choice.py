@@ -32,7 +32,7 @@ def band_length(layers: Sequence[Algorithm]) -> int:
 
 
 def form_of(layers: Sequence[Algorithm]) -> tuple[type[Algorithm], ...]:
-    return tuple(Depthwise if isinstance(layer, IntegerDepthwise) else type(layer) for layer in layers)
+    return tuple(Depthwise if isinstance(layer, Depthwise | IntegerDepthwise) else type(layer) for layer in layers)
 
 
 def can_be_band(layers: Sequence[Algorithm], length: int) -> bool:
@@ -47,7 +47,7 @@ def can_be_band(layers: Sequence[Algorithm], length: int) -> bool:
 
 
 def saved_cycles(layers: Sequence[Algorithm]) -> float:
-    """The cycles that a band saves: the part of its inner maps that outgrows L2 no longer travels to L3 and back."""
+    """The cycles that a band saves: its inner maps stay in L2, and its arithmetic hides the outer maps' traffic."""
     target = layers[0].target
     costs = [layer.cost() for layer in layers]
     arithmetic = sum(cost.arithmetic_cycles for cost in costs)
@@ -55,7 +55,7 @@ def saved_cycles(layers: Sequence[Algorithm]) -> float:
     first = layers[0].problem
     spills = [_spilled_bytes(first, first.input_bytes, target)]
     spills += [_spilled_bytes(layer.problem, layer.problem.output_bytes, target) for layer in layers]
-    # Alone, a depthwise layer has too little arithmetic to hide the way of its own input and result.
+    # Alone, a depthwise layer has too little arithmetic to hide the traffic of its own input and result.
     apart = sum(cost._replace(data_bytes=sum(spills[n : n + 2])).cycles for n, cost in enumerate(costs))
     ends = spills[0] + spills[-1]
 

@@ -184,49 +184,15 @@ class Depthwise(FloatTiles):
             ragged=is_ragged,
             has_one_channel=bool(problem.channels == 1),
         )
-        self._goes_by_columns = self._suits_columns()
-        if self._goes_by_columns:
-            width = max(typical(problem.window.out_size[1]), 1)
-            self.tile_pixels = ceil_div(width, ceil_div(width, _MOST_COLUMNS))
 
-    def _suits_columns(self) -> bool:
-        """Whether the layer can take the tile of `depthwise_columns.py`, which is faster and gives the same bits."""
+    def suits_columns(self) -> bool:
+        """Whether the layer can be a `DepthwiseByColumns`, which is faster and gives the same bits."""
         problem = self.problem
         window = problem.window
         is_small = window.taps == (depthwise_columns.TAPS,) * 2 and window.dilations == (1, 1)
         is_plain = self._options.group == (1, 1) and not problem.quantisation
         fits = self.target.registers >= depthwise_columns.REGISTERS and self.tile_lines == depthwise_columns.LINES
         return is_small and is_plain and fits and window.strides in ((1, 1), (2, 2))
-
-    def tiles_down(self, threads: int) -> int:
-        """Tiles that go by columns may be one line lower, which lets the threads have equally many."""
-        fewest = super().tiles_down(threads)
-        if not self._goes_by_columns:
-            return fewest
-        return minimum(round_up(fewest, threads), ceil_div(self.problem.window.out_size[0], self.tile_lines - 1))
-
-    def tile_cycles(self) -> float:
-        if not self._goes_by_columns:
-            return super().tile_cycles()
-        timings = self.target.timings
-        column = self.tile_lines * self.problem.depth / timings.multiply_adds + timings.depthwise_line_cycles
-        return self.vectors * (timings.depthwise_tile_cycles + self.tile_pixels * column)
-
-    def options(self, epilogue: EpilogueOptions) -> LayerOptions:
-        if not self._goes_by_columns:
-            return super().options(epilogue)
-        return ColumnOptions(self.problem.dtype, self._options.stride, self._options.ragged, epilogue)
-
-    def record(self, planner: Planner, weights: Array, zero_point: Array | None) -> dict[str, Any]:
-        if not self._goes_by_columns:
-            return super().record(planner, weights, zero_point)
-        return {
-            "window": self.problem.window.arguments(),
-            "tile_pixels": self.tile_pixels,
-            "tiles_down": self.tiles_down(planner.threads),
-            "channels": self.problem.groups,
-            "weights": self._packed(planner, weights).view((self.vectors, self.problem.depth, self.lanes)),
-        }
 
     def _packed(self, planner: Planner, weights: Array) -> Array:
         """[vector, line of taps, channel, tap, lane]"""
@@ -246,6 +212,43 @@ class Depthwise(FloatTiles):
 
         shape = (self.vectors, math.prod(problem.window.taps[:-1]), problem.channels, self._options.taps, width)
         return planner.prepare(weights, ("depthwise", width), shape, pack, dtype)
+
+
+class DepthwiseByColumns(Depthwise):
+    """A layer that `suits_columns`, on the tile of `depthwise_columns.py`."""
+
+    def __init__(self, problem: Problem, target: Target) -> None:
+        super().__init__(problem, target)
+        width = max(typical(problem.window.out_size[1]), 1)
+        self.tile_pixels = ceil_div(width, ceil_div(width, _MOST_COLUMNS))
+
+    def tiles_down(self, threads: int) -> int:
+        """A tile may be one line lower, which lets the threads have equally many."""
+        fewest = super().tiles_down(threads)
+        return minimum(round_up(fewest, threads), ceil_div(self.problem.window.out_size[0], self.tile_lines - 1))
+
+    def tile_cycles(self) -> float:
+        timings = self.target.timings
+        column = self.tile_lines * self.problem.depth / timings.multiply_adds + timings.depthwise_line_cycles
+        return self.vectors * (timings.depthwise_tile_cycles + self.tile_pixels * column)
+
+    def options(self, epilogue: EpilogueOptions) -> LayerOptions:
+        return ColumnOptions(self.problem.dtype, self._options.stride, self._options.ragged, epilogue)
+
+    def record(self, planner: Planner, weights: Array, zero_point: Array | None) -> dict[str, Any]:
+        return {
+            "window": self.problem.window.arguments(),
+            "tile_pixels": self.tile_pixels,
+            "tiles_down": self.tiles_down(planner.threads),
+            "channels": self.problem.groups,
+            "weights": self._packed(planner, weights).view((self.vectors, self.problem.depth, self.lanes)),
+        }
+
+
+def float_depthwise(problem: Problem, target: Target) -> Depthwise:
+    """The layer on the fastest tile that multiplies floats."""
+    general = Depthwise(problem, target)
+    return DepthwiseByColumns(problem, target) if general.suits_columns() else general
 
 
 def _tile_lines(problem: Problem, target: Target) -> int:

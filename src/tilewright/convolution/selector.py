@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from typing import Literal, NamedTuple
 
 from tilewright.convolution.algorithm import Algorithm, NotApplicable, Operands
-from tilewright.convolution.depthwise import Depthwise
+from tilewright.convolution.depthwise import float_depthwise
 from tilewright.convolution.direct import Direct
 from tilewright.convolution.dot import Dot
 from tilewright.convolution.fft import Fft
@@ -44,7 +44,7 @@ Build = Callable[[Problem, Target], Algorithm]
 
 
 def _depthwise(problem: Problem, target: Target) -> Algorithm:
-    return Depthwise(problem, target) if problem.number_format.is_plain else IntegerDepthwise(problem, target)
+    return float_depthwise(problem, target) if problem.number_format.is_plain else IntegerDepthwise(problem, target)
 
 
 ALGORITHMS: dict[str, Build] = {

@@ -105,6 +105,7 @@ class Winograd(Algorithm):
         """For each point, the share of the patches whose products are made. See `spare_points`."""
         axes = []
         for spare, side, count in zip(self._spare_outputs(), self.scheme.patch, self.patches):
+            # One spare output lies past the map's end. With more, the patches also start one before the map.
             at_end = 1 - 1 / count if spare else 1
             axes.append([at_end if spare > 1 else 1, *[1] * (side - 2), at_end][:side])
         shares = [down * across for down, across in product(*axes)]
@@ -223,8 +224,8 @@ class Winograd(Algorithm):
         checks_accuracy = self.number_format.is_plain and problem.quantisation is None
         plain_panels = repair_panels(planner, operands.weights, tiling.width) if checks_accuracy else None
         skips_points = min(self._needed_shares()) < 1
-        # The rows that fill up a tile of listed patches all go to one more patch.
-        block = tasks.block + skips_points
+        # Where points are skipped, the spare rows of a point's last tile read and write one more patch, a dummy.
+        block = tasks.block + int(skips_points)
         points = self._points_record(planner, operands.weights, plain_panels, block)
         patches = self._patches_record(planner, operands)
         if skips_points:

@@ -41,7 +41,7 @@ def nearest_level(steps: Value, dtype: np.dtype, fits_int32: bool = False) -> Le
         narrow = _packed(_converted(steps if fits_int32 else steps.k.minimum(steps, limits.max)), dtype)
     else:
         narrow = _low_bits(rounded, dtype)
-    # From AVX2 on, one instruction rounds a float in place. A signed level could then come out as -0.
+    # From AVX2 on, one instruction rounds a float. Signed levels avoid it, as it would turn -0.3 into -0.
     rounds_at_once = dtype == UINT8 and _has_packs(steps, dtype) and steps.k.target.vector_bytes > 16
     return Levels(narrow, steps.k.intrinsic("rint", clipped) if rounds_at_once else rounded - rounder(steps.dtype))
 

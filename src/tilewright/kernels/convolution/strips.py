@@ -117,12 +117,12 @@ class _Ring:
     """One strip's input under some output columns, padded at both ends. It holds as many lines as a window spans."""
 
     def __init__(
-        self, options: StripOptions, store: _Products, image: View, strip: Value, corner: list[Value], outputs: Value
+        self, options: StripOptions, products: _Products, image: View, strip: Value, corner: list[Value], outputs: Value
     ) -> None:
         """`corner` is where the first window starts in image[line, pixel, channel]."""
         k = self._k = image.k
         self._options = options
-        self._store = store
+        self._products = products
         self._strip = strip
         top, left = corner
         channels = options.groups * options.channels
@@ -136,7 +136,7 @@ class _Ring:
 
     def slot(self, number: Value) -> Value:
         """Where the ring holds the image's line with this number."""
-        return number % self._store.slots
+        return number % self._products.slots
 
     def has(self, number: Value) -> Value:
         """Whether the line with this number is in the image, and not in the padding."""
@@ -145,15 +145,15 @@ class _Ring:
     def fill(self, top: Value) -> None:
         """Copy the lines from `top` on that the ring lacks."""
         k = self._k
-        bottom = top + self._store.slots
+        bottom = top + self._products.slots
         with k.loop(k.maximum(self._next_line.value, top), bottom) as number, k.when(self.has(number)):
             slot = self.slot(number)
             pixels = self._source[number].shifted(self._start)
             pixels = pixels.restrided((self._stop - self._start, self._channels), pixels.strides)
-            self._store.copy(pixels, self._strip, slot, self._start)
+            self._products.copy(pixels, self._strip, slot, self._start)
             for padding in ((0, self._start), (self._stop, self._length)):
                 with k.loop(*padding) as pixel:
-                    self._store.clear(slot, pixel)
+                    self._products.clear(slot, pixel)
         self._next_line.value = bottom
 
     def prefetch(self, lines_ahead: Value, pixel: Value) -> None:

@@ -51,7 +51,8 @@ class StoredWeights:
 
     The block's transformed patches are `values[point, patch, depth]`. If the number format converts rows, a patch is
     first transformed into `staged[point, depth]`, and each of its points is a row. An integer scheme sums
-    `parts[point]` terms at a time, which int32 holds, and adds the parts as floats.
+    `parts[point]` terms at a time, which int32 holds, and adds the parts as floats. Where it leaves out
+    `spare_points`, the scratch `order` lists the patches that need the point in hand.
     """
 
     def __init__(self, k: Builder, gemm: Gemm, scheme: Scheme) -> None:

@@ -6,6 +6,8 @@ import weakref
 import numpy as np
 import pytest
 
+from tilewright.runtime import memory
+from tilewright.runtime.headroom import Headroom
 from tilewright.runtime.memory import CACHE_LINE, HUGE_PAGE, WeightPages
 from tilewright.support.internals import address_of
 
@@ -32,3 +34,14 @@ def test_only_a_large_plan_shares_pages_and_they_go_with_its_last_weights():
     assert shared() is not None
     del last
     assert shared() is None
+
+
+@pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="this system has no huge pages to ask for")
+def test_pages_that_finished_plans_left_unused_do_not_count_as_needed(monkeypatch):
+    monkeypatch.setattr(memory, "_granted", memory._GrantedBlocks())
+    monkeypatch.setattr(memory, "headroom", lambda: Headroom(8 * HUGE_PAGE, "in this test"))
+    kept = []
+    for _ in range(12):
+        pages = WeightPages()
+        kept += [pages.allocate(HUGE_PAGE // 4) for _ in range(5)]
+    assert len(kept) == 60

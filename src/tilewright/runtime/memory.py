@@ -49,7 +49,7 @@ class _GrantedBlocks:
         self._bytes_since_check = 0
 
     def add(self, owner: object, address: int, size: int) -> None:
-        """Raise unless a new block, which lives as long as `owner`, can be filled as well as the others."""
+        """Raise unless a new block, which counts as long as `owner` lives, can be filled as well as the others."""
         # Packed weights are many blocks, and they add up.
         self._bytes_since_check += size
         if self._bytes_since_check < _WORTH_ASKING:
@@ -90,8 +90,11 @@ def allocate(size: int, alignment: int = CACHE_LINE) -> np.ndarray:
     return raw[skip : skip + size]
 
 
-def allocate_lasting(size: int) -> np.ndarray:
-    """Bytes for weights or an arena: on huge pages if they are many, and given back to the system when dropped."""
+def allocate_lasting(size: int, filler: object = None) -> np.ndarray:
+    """Bytes for weights or an arena: on huge pages if they are many, and given back to the system when dropped.
+
+    With a `filler`, the bytes that are unwritten when that object is dropped no longer count as needed.
+    """
     if size < HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return allocate(size)
     try:
@@ -100,7 +103,7 @@ def allocate_lasting(size: int) -> np.ndarray:
         raise _out_of_memory(size) from None
     raw = np.frombuffer(pages, np.uint8)
     skip = -address_of(raw) % HUGE_PAGE
-    _granted.add(pages, address_of(raw) + skip, size)
+    _granted.add(pages if filler is None else filler, address_of(raw) + skip, size)
     with contextlib.suppress(OSError):
         # A last page that would be less than half used stays small.
         pages.madvise(mmap.MADV_HUGEPAGE, skip, (size + HUGE_PAGE // 2) // HUGE_PAGE * HUGE_PAGE)
@@ -111,21 +114,21 @@ class WeightPages:
     """Lays the smaller weights of one plan end to end on huge pages, which are given back when all are dropped.
 
     Each run then misses the TLB less, and what a layer fetches past its own weights are the next layer's. That made
-    networks of many small layers 1 to 4% faster. The first few lie on the heap, so a small plan takes no huge page.
+    networks of many small layers 1 to 4% faster. The first 2 MiB share no page, so a small plan wastes none.
     """
 
     def __init__(self) -> None:
-        self._heap_bytes = 0
+        self._unshared_bytes = 0
         self._free = np.empty(0, np.uint8)
 
     def allocate(self, size: int) -> np.ndarray:
         if size >= HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
             return allocate_lasting(size)
         if size > self._free.size:
-            if self._heap_bytes < HUGE_PAGE:
-                self._heap_bytes += size
+            if self._unshared_bytes < HUGE_PAGE:
+                self._unshared_bytes += size
                 return allocate_lasting(size)
-            self._free = allocate_lasting(_SHARED_BLOCK_BYTES)
+            self._free = allocate_lasting(_SHARED_BLOCK_BYTES, filler=self)
         taken = self._free[:size]
         self._free = self._free[round_up(size, CACHE_LINE) :]
         return taken

@@ -2,7 +2,10 @@
 
 import itertools
 import os
+import signal
+import subprocess
 import sys
+import threading
 import time
 from contextlib import closing
 
@@ -13,6 +16,7 @@ from tilewright.jit import INT64, codegen, compile_kernel, current_target, helpe
 from tilewright.jit.kernel import compiling_together
 from tilewright.jit.linker import link
 from tilewright.runtime.immediate import call_now
+from tilewright.support import forking
 
 _serials = itertools.count()
 
@@ -106,6 +110,78 @@ def test_a_fork_ends_the_helpers_and_the_plan_goes_on(helpers):
         os.waitpid(child, 0)
         assert len(helpers) == 1 and have_ended(helpers)
     assert results_of(kernels) == [0, 1, 2]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_a_fork_ends_a_helper_that_started_while_it_waited(helpers):
+    is_forking = threading.Event()
+    is_locked = threading.Event()
+    # The latest handler runs first.
+    os.register_at_fork(before=is_forking.set)
+
+    def plan():
+        with forking.lock:
+            is_locked.set()
+            is_forking.wait(120)
+            time.sleep(0.05)
+            with compiling_together(lambda: 1):
+                queue_kernels()
+
+    thread = threading.Thread(target=plan)
+    thread.start()
+    is_locked.wait(120)
+    if (child := os.fork()) == 0:
+        os._exit(0)
+    os.waitpid(child, 0)
+    thread.join()
+    assert len(helpers) == 1 and have_ended(helpers)
+
+
+def test_a_helper_that_ended_in_a_pause_of_its_plan_is_replaced(helpers, monkeypatch):
+    monkeypatch.setattr(parallel, "IDLE_SECONDS", 0.01)
+    with compiling_together(lambda: 1):
+        queue_kernels()
+        wait_until(lambda: not parallel._crew().helpers)
+        queue_kernels()
+        assert len(helpers) > 1
+
+
+def test_a_helper_that_cannot_work_is_not_started_for_each_plan(helpers, monkeypatch):
+    monkeypatch.setattr(helper, "_PROGRAM", "")
+    for _ in range(2):
+        with compiling_together(lambda: 1):
+            kernels = queue_kernels()
+            wait_until(lambda: not parallel._crew().helpers)
+        assert results_of(kernels) == [0, 1, 2]
+    assert len(helpers) == 1
+
+
+_WRITE_TO_A_DEAD_HELPER = """
+import signal
+from concurrent.futures import Future
+from tilewright.jit import current_target, modules, parallel
+
+def object_code():
+    module = modules.Module("empty", "define void @kernel() { ret void }", current_target().instructions)
+    crew.offer(module, future := Future())
+    return future.result(120)
+
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+parallel.IDLE_SECONDS = 120
+crew = parallel._crew()
+crew.start_helper()
+assert object_code()
+[process] = crew.helpers
+process.kill()
+process._process.wait()
+assert object_code() is None
+"""
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGPIPE"), reason="needs SIGPIPE")
+def test_a_dead_helper_does_not_kill_a_program_that_leaves_sigpipe_at_its_default():
+    subprocess.run([sys.executable, "-c", _WRITE_TO_A_DEAD_HELPER], check=True, timeout=300)
 
 
 def test_a_helper_starts_without_numpy(monkeypatch):

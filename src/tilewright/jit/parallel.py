@@ -1,16 +1,17 @@
 """Shares the modules that a plan needs between the planning thread and helper processes."""
 
 import atexit
-import contextlib
 import itertools
-import os
 import queue
+import signal
+import sys
 import threading
 from concurrent.futures import Future
 from functools import cache
 
 from tilewright.jit import helper
 from tilewright.jit.modules import Module
+from tilewright.support import forking
 
 # LLVM takes about as long over this much IR as a helper takes to start. So a small plan starts none.
 BACKLOG_PER_HELPER = 60_000
@@ -18,6 +19,8 @@ BACKLOG_PER_HELPER = 60_000
 IDLE_SECONDS = 0.5
 # No module takes so long. A helper that does has been stopped, and its module is compiled here.
 _PATIENCE_SECONDS = 60
+# A helper's thread ends at once, unless the garbage collector runs a finalizer there that waits for `forking.lock`.
+_ENDING_SECONDS = 1
 _Request = tuple[Module, str, Future]
 
 
@@ -26,6 +29,8 @@ class _Crew:
 
     def __init__(self) -> None:
         self.helpers: dict[helper.Helper, threading.Thread] = {}
+        self.has_failed = False
+        """Whether a helper could not start, or died. No more are then started, since they would fare no better."""
         self._requests: queue.PriorityQueue[tuple[int, int, _Request | None]] = queue.PriorityQueue()
         self._arrivals = itertools.count()
 
@@ -33,27 +38,38 @@ class _Crew:
         self._requests.put((-len(module.text), next(self._arrivals), (module, module.text, future)))
 
     def start_helper(self) -> None:
-        process = helper.Helper()
         try:
-            self.helpers[process] = thread = threading.Thread(target=self._feed, args=[process], daemon=True)
-            thread.start()
-        except BaseException:
-            self._dismiss(process)
-            raise
+            # A fork must find the helper in the crew that it ends, and may just have ended this one.
+            with forking.lock:
+                if self is not _crew():
+                    return
+                process = helper.Helper()
+                thread = threading.Thread(target=self._feed, args=[process], daemon=True)
+                self.helpers[process] = thread
+            try:
+                thread.start()
+            except BaseException:
+                self._dismiss(process)
+                raise
+        except (OSError, RuntimeError, MemoryError):
+            self.has_failed = True
 
     def end(self) -> None:
         helpers = self.helpers.copy()
         for process in helpers:
             process.kill()
             self._requests.put((0, next(self._arrivals), None))
-        for thread in helpers.values():
+        for process, thread in helpers.items():
             if thread.is_alive() and thread is not threading.current_thread():
-                thread.join()
+                thread.join(_ENDING_SECONDS)
+            self._dismiss(process)
 
     def _feed(self, process: helper.Helper) -> None:
         """Runs on a thread of its own, and hands one helper its modules."""
-        # Whatever went wrong there is raised again, to the caller, if the module fails here too.
-        with contextlib.suppress(Exception):
+        if sys.platform != "win32":
+            # A write to a helper that has died would kill a program that has restored this signal's default.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        try:
             process.wait_until_ready()
             while request := self._requests.get(timeout=IDLE_SECONDS)[-1]:
                 module, text, future = request
@@ -63,6 +79,11 @@ class _Crew:
                         object_code = process.object_code(text, module.instructions)
                     finally:
                         future.set_result(object_code)
+        except queue.Empty:
+            pass
+        except Exception:
+            # Whatever went wrong there is raised again, to the caller, if the module fails here too.
+            self.has_failed = True
         self._dismiss(process)
 
     def _dismiss(self, process: helper.Helper) -> None:
@@ -81,9 +102,8 @@ def end_helpers() -> None:
 
 
 atexit.register(end_helpers)
-if hasattr(os, "register_at_fork"):
-    # A child would keep the helpers' pipes open, and lack the threads that feed them.
-    os.register_at_fork(before=end_helpers, after_in_child=_crew.cache_clear)
+# A child would keep the helpers' pipes open, and lack the threads that feed them.
+forking.call_before_forks(end_helpers)
 
 
 class CompileQueue:
@@ -94,7 +114,6 @@ class CompileQueue:
 
     def __init__(self, most_helpers: int) -> None:
         self._most_helpers = most_helpers if helper.can_start() else 0
-        self._starts_left = self._most_helpers
         self._pending: dict[Module, Future[bytes | None]] = {}
         self._unoffered: list[Module] = []
 
@@ -106,10 +125,8 @@ class CompileQueue:
         crew = _crew()
         backlog = sum(len(other.text) for other in self._unstarted())
         wanted = min(self._most_helpers, backlog // BACKLOG_PER_HELPER, len(self._pending) - 1)
-        if len(crew.helpers) < wanted and self._starts_left:
-            self._starts_left -= 1
-            with contextlib.suppress(OSError, RuntimeError, MemoryError):
-                crew.start_helper()
+        if len(crew.helpers) < wanted and not crew.has_failed:
+            crew.start_helper()
         # Requests that nobody takes would pile up for as long as the process lives.
         if crew.helpers:
             for each in self._unoffered:
@@ -142,5 +159,6 @@ class CompileQueue:
                     object_code = future.result(_PATIENCE_SECONDS)
             except TimeoutError:
                 end_helpers()
+                self._most_helpers = 0
         del self._pending[module]
         module.compile(object_code)

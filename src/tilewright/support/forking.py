@@ -17,13 +17,14 @@ from typing import Any, Generic, TypeVar
 from tilewright.support.signals import signals_deferred
 
 _Value = TypeVar("_Value")
-# The collector searches fewer in well under a millisecond.
+# Fewer new objects than this take the garbage collector well under a millisecond to search.
 _MANY_OBJECTS = 2000
 
 lock = threading.RLock()
 """The lock that a fork waits for. Hold it for any work that a child must not inherit half done."""
 _inner_locks: list["threading.RLock"] = []
 _taken_by_fork: list["threading.RLock"] = []
+_preparations: list[Callable[[], None]] = []
 
 
 def hold_during_forks(inner: "threading.RLock") -> None:
@@ -31,12 +32,19 @@ def hold_during_forks(inner: "threading.RLock") -> None:
     _inner_locks.append(inner)
 
 
+def call_before_forks(prepare: Callable[[], None]) -> None:
+    """Make each fork call `prepare` once it holds its locks, so that no other thread can undo the work."""
+    _preparations.append(prepare)
+
+
 def _before_fork() -> None:
     lock.acquire()
-    # The list is read only now: the import that this fork has waited for may have added to it.
+    # The lists are read only now: the import that this fork has waited for may have added to them.
     for inner in _inner_locks[::-1]:
         inner.acquire()
         _taken_by_fork.append(inner)
+    for prepare in _preparations:
+        prepare()
 
 
 def _after_fork() -> None:
@@ -69,7 +77,8 @@ def _collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
-        # This pair moves all objects to the oldest generation unsearched. It would thaw what the program has frozen.
+        # Freezing and thawing moves all objects to the oldest generation, so the next collection skips them. A program
+        # that has frozen objects of its own is left alone, since those would be thawed too.
         if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
             gc.freeze()
             gc.unfreeze()

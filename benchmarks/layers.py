@@ -18,10 +18,7 @@ import typer
 import tilewright as tw
 from benchmarks.report import Report, run
 from tilewright.cli.terminal import warn
-from tilewright.convolution.geometry import slide
-from tilewright.convolution.problem import Problem
-from tilewright.convolution.selector import best_of_each_algorithm, candidates, select
-from tilewright.jit import current_target
+from tilewright.layers.candidates import Candidate
 from zoo.conv_shapes import FOLDER, ConvShape, read_shapes
 from zoo.tables import Table
 
@@ -57,7 +54,8 @@ class Timing:
     family: str
     threads: int
     chosen: str
-    estimates: dict[str, dict[str, Any]]
+    candidates: list[Candidate]
+    """The algorithms that apply."""
     samples: dict[str, list[float]]
     differences: dict[str, float]
     """Each engine's gap from torch's output, relative to that output's largest value."""
@@ -71,7 +69,7 @@ class Timing:
     @property
     def best(self) -> str:
         """The fastest forced algorithm of those that `auto` may take."""
-        allowed = [name for name, estimate in self.estimates.items() if not estimate["objection"]]
+        allowed = [each.name for each in self.candidates if not each.reason]
         return min((name for name in allowed if name in self.samples), key=self.seconds)
 
     @property
@@ -144,15 +142,17 @@ def time_layer(shape: ConvShape, threads: int, seconds: float, forced: bool, pla
     reference = torch_call(shape, x, weight, planes)
     if planes:
         x = np.ascontiguousarray(np.moveaxis(x, -1, 1))
-    chosen, estimates = estimate(shape)
+    layer = tw.Conv(weight, **options)
+    explanation = layer.explain(x)
+    candidates = [each for each in explanation.candidates if each.applies]
     torch.set_num_threads(threads)
     engines: dict[str, Callable[[], Any]] = {
         TORCH: reference,
-        AUTO: partial(tw.Conv(weight, **options), x),
+        AUTO: partial(layer, x),
         ONE_SHOT: partial(tw.conv, x, weight, **options),
     }
     if forced:
-        engines |= {name: partial(tw.Conv(weight, algorithm=name, **options), x) for name in estimates}
+        engines |= {each.name: partial(tw.Conv(weight, algorithm=each.name, **options), x) for each in candidates}
     expected = np.moveaxis(reference().numpy(), 1, 1 if planes else -1)
     scale = float(np.abs(expected).max())
     differences = {name: float(np.abs(engines[name]() - expected).max()) / scale for name in engines if name != TORCH}
@@ -162,21 +162,7 @@ def time_layer(shape: ConvShape, threads: int, seconds: float, forced: bool, pla
             samples[name] += time_calls(call, seconds / ROUNDS)
             if name == TORCH and threads > 1:
                 time.sleep(PAUSE_SECONDS)
-    return Timing(shape, family_of(shape), threads, chosen, estimates, samples, differences)
-
-
-def estimate(shape: ConvShape) -> tuple[str, dict[str, dict[str, Any]]]:
-    """The selector's choice, and its cost for each algorithm that applies."""
-    window = slide(shape.size, shape.taps, shape.strides, shape.dilations, shape.pads_begin, shape.pads_end)
-    channels = (shape.channels // shape.groups, shape.out_channels // shape.groups)
-    problem = Problem(np.dtype(np.float32), shape.batch, shape.groups, *channels, window)
-    target = current_target()
-    estimates = {}
-    for each in best_of_each_algorithm(candidates(problem, target)):
-        if each.algorithm:
-            cost = each.algorithm.cost()
-            estimates[each.name] = {"cycles": cost.cycles, **cost._asdict(), "objection": each.objection}
-    return select(problem, target).name, estimates
+    return Timing(shape, family_of(shape), threads, explanation.algorithm, candidates, samples, differences)
 
 
 def torch_call(shape: ConvShape, x: np.ndarray, weight: np.ndarray, planes: bool) -> Callable[[], Any]:

@@ -102,3 +102,8 @@ def test_classes_tile_the_sizes_and_hold_their_representatives(ratio):
     for size in range(2, 3000):
         low, high, usual = span = span_of(size, ratio)
         assert low <= size <= high <= ratio * low and low <= usual <= high and span == span_of(low, ratio)
+
+
+def test_a_layer_chooses_its_algorithm_at_a_size_near_its_own():
+    for size in range(9, 3000):
+        assert 0.8 <= span_of(size, NARROW).typical / size <= 1.3

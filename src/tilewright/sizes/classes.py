@@ -12,8 +12,9 @@ from tilewright.sizes.rounding import ceil_div
 
 WIDE = 4
 NARROW = 2
-"""The ratio of a class's largest size to its smallest. A network, whose lowering takes long, gets wide classes."""
+"""The most that a class's largest size is over its smallest. A network, whose lowering takes long, gets wide ones."""
 EXACT = 1
+_LEAST_HALVED = 16
 # An integer input of more elements than this is no shape.
 _MOST_SIZES = 64
 _LARGEST = 1 << 40
@@ -76,7 +77,17 @@ def span_of(size: int, ratio: int) -> int | Span:
     high = 32 if ratio == WIDE else 2
     while high < size:
         high *= ratio
-    return Span(high // ratio + 1, high, ceil_div(7 * high, 4 * ratio))
+    span = Span(high // ratio + 1, high, ceil_div(7 * high, 4 * ratio))
+    return _half_of(span, size) if ratio == NARROW and high >= _LEAST_HALVED else span
+
+
+def _half_of(span: Span, size: int) -> Span:
+    """The lower or the upper part of a narrow class, such as 33 to 44 or 45 to 64.
+
+    Tiles that were chosen for 56 pixels took up to 1.6 times as long on 35 as tiles of their own.
+    """
+    border = span.high * 11 // 16
+    return Span(span.low, border, span.high * 5 // 8) if size <= border else span._replace(low=border + 1)
 
 
 class PortClass(NamedTuple):

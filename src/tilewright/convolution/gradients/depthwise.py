@@ -5,8 +5,8 @@ import math
 from tilewright.convolution.algorithm import Algorithm, Cost, NotApplicable, Operands
 from tilewright.convolution.gradients.parts import count_parts, sum_of_parts
 from tilewright.convolution.problem import Problem
-from tilewright.jit import RegisterTile, Target
-from tilewright.kernels.convolution.gradients.depthwise import depthwise_gradient
+from tilewright.jit import Target
+from tilewright.kernels.convolution.gradients.depthwise import TapTile, depthwise_gradient
 from tilewright.routines.elementwise import as_rows, copy, with_rows
 from tilewright.runtime.array import Array
 from tilewright.runtime.planner import Planner
@@ -34,20 +34,23 @@ class DepthwiseGradient(Algorithm):
         self.parts = count_parts(problem, problem.pixels, _LEAST_PIXELS_IN_PART)
         self.vectors = ceil_div(typical(problem.groups), target.lanes(problem.dtype))
         taps = typical(problem.window.taps[-1])
-        rows = ceil_div(taps, ceil_div(taps, target.depthwise_taps))
-        # Beside its sums, the tile holds a vector of `dy` for each column, and one product.
-        widest = max(min((target.registers - 2) // (rows + 1), _MOST_VECTORS), 1)
-        self.tile = min((RegisterTile(rows, vectors) for vectors in range(widest, 0, -1)), key=self._pixel_cycles)
+        taps = ceil_div(taps, ceil_div(taps, target.depthwise_taps))
+        shared = max(taps - problem.window.strides[-1], 0) if problem.window.dilations[-1] == 1 else 0
+        # Beside its sums and its shared pixels, the tile holds a vector of `dy` for each column, and one product.
+        widest = max(min((target.registers - 2) // (taps + shared + 1), _MOST_VECTORS), 1)
+        self.tile = min((TapTile(taps, vectors, shared) for vectors in range(widest, 0, -1)), key=self._pixel_cycles)
 
-    def _pixel_cycles(self, tile: RegisterTile) -> float:
+    def _pixel_cycles(self, tile: TapTile) -> float:
         """The time that one tile's taps take on one pixel, for all the groups."""
         timings = self.target.timings
+        loaded_taps = tile.taps - tile.shared
 
         def step_cycles(vectors: int) -> float:
-            loading = (tile.rows + 1) * vectors / timings.loads_per_cycle
-            # Each tap takes four instructions to find its pixel.
-            issuing = ((tile.rows + 1) * vectors + 4 * tile.rows) / timings.instructions_per_cycle
-            return max(loading, issuing, timings.multiply_add_latency)
+            loading = (loaded_taps + 1) * vectors / timings.loads_per_cycle
+            multiplying = tile.taps * vectors / timings.multiply_adds
+            # A tap that is loaded takes four instructions to find its pixel, and a shared one a move for each vector.
+            issuing = ((tile.taps + tile.shared + 1) * vectors + 4 * loaded_taps) / timings.instructions_per_cycle
+            return max(loading, multiplying, issuing, timings.multiply_add_latency)
 
         strips = typical(self.problem.groups) // (tile.vectors * self.target.lanes(self.problem.dtype))
         return strips * step_cycles(tile.vectors) + (self.vectors - strips * tile.vectors) * step_cycles(1)
@@ -55,7 +58,7 @@ class DepthwiseGradient(Algorithm):
     def cost(self) -> Cost:
         problem = self.problem
         *outer_taps, taps = problem.window.taps
-        passes = problem.channels * problem.out_channels * math.prod(outer_taps) * ceil_div(taps, self.tile.rows)
+        passes = problem.channels * problem.out_channels * math.prod(outer_taps) * ceil_div(taps, self.tile.taps)
         lines = problem.pixels // problem.window.out_size[-1]
         starting = lines * self.target.timings.depthwise_tile_cycles * ceil_div(self.vectors, self.tile.vectors)
         cycles = passes * (problem.pixels * self._pixel_cycles(self.tile) + starting)

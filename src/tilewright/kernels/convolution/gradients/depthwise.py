@@ -4,10 +4,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.jit import Builder, RegisterTile, Value, View
+from tilewright.jit import Builder, Index, Value, View
 from tilewright.kernels.convolution.gradients.blocks import pixel_blocks
 from tilewright.kernels.loops import nest, runs, walk
 from tilewright.kernels.window import Sliding, inside
+
+
+class TapTile(NamedTuple):
+    """The sums that stay in registers: some taps of one line of the window, by some vectors of groups."""
+
+    taps: int
+    vectors: int
+    shared: int
+    """How many of the last taps lie on pixels that are the next window's first. Those stay in registers too."""
 
 
 class _Line(NamedTuple):
@@ -22,10 +31,10 @@ class _Line(NamedTuple):
     pixels: Value
 
 
-def depthwise_gradient(k: Builder, dtype: np.dtype, rank: int, tile: RegisterTile) -> None:
+def depthwise_gradient(k: Builder, dtype: np.dtype, rank: int, tile: TapTile) -> None:
     """out[part, o, c, line of taps, tap, g] = the sum over the part's pixels of dy[o, pixel, g] * x[c, its window, g].
 
-    A task takes one part, and one pair of a group's filter o and channel c. The tile's rows are the taps of a line.
+    A task takes one part, and one pair of a group's filter o and channel c.
     `zeros` is read in place of a pixel outside `x`.
     """
     x = k.tensor("x", dtype, rank + 3)
@@ -51,7 +60,7 @@ def depthwise_gradient(k: Builder, dtype: np.dtype, rank: int, tile: RegisterTil
         with k.loop(0, whole, tile.vectors * lanes) as group:
             _add_strip(k, window, line, zeros, tile, own, group, None)
         with k.loop(whole, groups, lanes) as group:
-            _add_strip(k, window, line, zeros, RegisterTile(tile.rows, 1), own, group, groups - group)
+            _add_strip(k, window, line, zeros, tile._replace(vectors=1), own, group, groups - group)
 
 
 def _add_strip(
@@ -59,7 +68,7 @@ def _add_strip(
     window: Sliding,
     line: _Line,
     zeros: View,
-    tile: RegisterTile,
+    tile: TapTile,
     out: View,
     group: Value,
     count: Value | None,
@@ -72,7 +81,7 @@ def _add_strip(
     pixel_step = x.strides[-2] * window.strides[-1]
     with (
         walk(k, k.index(0), k.index(tap_lines), window.taps[:-1]) as (outer_taps, tap_line),
-        k.loop(0, taps, tile.rows) as first,
+        k.loop(0, taps, tile.taps) as first,
     ):
         *outer, left = (start + reach for start, reach in zip(line.corner, window.reach([*outer_taps, first])))
         width = k.select(inside(outer, x.shape), x.shape[-2], 0) if outer else x.shape[-2]
@@ -82,16 +91,24 @@ def _add_strip(
         ahead = dy.shifted(line.pixels).where(tap_line.equals(0), next_x)
         ahead = ahead.restrided(dy.shape, (k.select(tap_line.equals(0), dy.strides[0], pixel_step), 1))
 
-        sums = [[k.variable(k.zeros(out.dtype)) for _ in range(tile.vectors)] for _ in range(tile.rows)]
+        def under(pixel: Index, tap: int) -> list[Value]:
+            reach = pixel * window.strides[-1] + tap * window.dilations[-1]
+            source = under_taps[reach].where((left + reach).within(width), zeros)
+            return [source.vector(j * lanes, count=count) for j in range(tile.vectors)]
+
+        sums = [[k.variable(k.zeros(out.dtype)) for _ in range(tile.vectors)] for _ in range(tile.taps)]
+        kept = [[k.variable(vector) for vector in under(0, tap)] for tap in range(tile.shared)]
+        step = tile.taps - tile.shared
         with k.loop(line.pixels, is_hot=True) as pixel:
             upstream = [dy.vector(pixel, j * lanes, count=count) for j in range(tile.vectors)]
             for skip in range(0, tile.vectors * lanes, k.target.line_bytes // out.dtype.itemsize):
                 ahead.prefetch(pixel, skip)
             for tap, totals in enumerate(sums):
-                reach = pixel * window.strides[-1] + tap * window.dilations[-1]
-                source = under_taps[reach].where((left + reach).within(width), zeros)
-                for j, total in enumerate(totals):
-                    total.value = k.fma(source.vector(j * lanes, count=count), upstream[j], total.value)
+                vectors = [each.value for each in kept[tap]] if tap < tile.shared else under(pixel, tap)
+                for total, vector, factor in zip(totals, vectors, upstream):
+                    total.value = k.fma(vector, factor, total.value)
+                for variable, vector in zip(kept[tap - step] if tap >= step else (), vectors):
+                    variable.value = vector
 
         for tap, totals in enumerate(sums):
             with k.when(first + tap < taps):

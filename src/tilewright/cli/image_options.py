@@ -9,6 +9,7 @@ import typer
 
 from tilewright.cli.files.images import MEAN_AND_STD, Fit, ImageOptions, Normalization
 from tilewright.cli.options import parse_floats, parse_sizes
+from tilewright.cli.terminal import warn
 from tilewright.errors import InvalidArgumentError
 
 DEFAULT_IMAGES = ImageOptions()
@@ -57,4 +58,6 @@ def _image_options(
     )
     if 0 in options.std:
         raise InvalidArgumentError(f"--std is {std!r}, but pixels cannot be divided by 0.")
+    if max(options.mean) > 1:
+        warn(f"--mean is {mean}, but it applies to pixels of 0 to 1. Divide a mean and a std for 0 to 255 by 255.")
     return options

@@ -67,6 +67,17 @@ def test_normalisation_reaches_the_model(command, colour_model, options, red):
         assert outputs["scores"][0, 0] == pytest.approx(5 * red, rel=2e-5)
 
 
+@pytest.mark.parametrize(("mean", "is_warned"), [("123.7,116.3,103.5", True), ("1", False)])
+def test_a_mean_for_pixels_of_0_to_255_draws_a_warning(command, colour_model, mean, is_warned):
+    status, _, stderr = command("run", colour_model, "red.png", "--mean", mean)
+    assert (status, "by 255" in stderr) == (0, is_warned)
+
+
+def test_a_file_may_be_named_by_a_number(command, colour_model):
+    Path("red.png").rename("8")
+    assert command("run", colour_model, "8").status == 0
+
+
 def test_size_is_height_then_width(command, write_model):
     model = write_model([helper.make_node("Relu", ["x"], ["y"])], {"x": [1, 3, "h", "w"]}, ["y"])
     assert "[1, 3, 5, 7]" in command("run", model, "red.png", "--size", "5x7").stdout
@@ -83,6 +94,9 @@ def test_size_is_height_then_width(command, write_model):
         (["red.png", "--size", "0"], ["--size", "'0'"]),
         (["red.png", "--mean", "grey"], ["--mean", "'grey'"]),
         (["red.png", "--std", "1,0,1"], ["--std", "divided by 0"]),
+        (["red.png", "--size", "4", "8"], ["no file '8'", "commas"]),
+        (["red.png", "--mean", "0.5", "0.4", "0.3"], ["no file '0.4'", "commas"]),
+        (["red.png", "--top", "3"], ["--top", "--labels"]),
         (["red.png", "--threads", "0"], ["threads", "positive"]),
         (["red.png", "--labels", "absent.txt"], ["absent.txt", "No such file"]),
         (["red.png", "-o", "out.png"], ["out.png", ".npz"]),

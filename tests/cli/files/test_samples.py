@@ -28,6 +28,12 @@ def test_a_command_takes_a_folder_and_the_image_options(command, colour_model, p
     assert "a.png: it is not a .npy file" in stderr
 
 
+@pytest.mark.parametrize("name", ["bench", "explain", "warm", "compile", "export"])
+@pytest.mark.parametrize("shape", ["1 3 8 8", "1, 3, 8, 8"])
+def test_a_shape_with_spaces_is_explained(refusal, colour_model, name, shape):
+    assert "commas and no spaces" in refusal(name, colour_model, "--shape", *shape.split())
+
+
 def test_run_goes_on_after_an_unreadable_file(command, colour_model, photos):
     for inputs in ([photos], ["photos/a.png", "photos/b.png", "photos/inner/c.png"]):
         status, stdout, stderr = command("run", colour_model, *inputs)

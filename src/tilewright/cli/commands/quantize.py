@@ -55,9 +55,7 @@ def quantize(
     if not 0 < max_error < math.inf:
         raise InvalidArgumentError(f"--max-error is {max_error}, but must be a positive number, such as 0.02.")
     if find_spec("onnxruntime") is None:
-        raise UnsupportedError(
-            "quantize needs ONNX Runtime to write the file, of the extra 'quantize': pip install onnxruntime"
-        )
+        raise UnsupportedError("quantize needs ONNX Runtime to write the file: pip install onnxruntime")
     from tilewright.cli.quantising.search import Reference, Search, count_layers
     from tilewright.cli.quantising.sites import find_sites
     from tilewright.cli.quantising.writing import prepared

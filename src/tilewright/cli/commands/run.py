@@ -32,7 +32,9 @@ def run(
     labels_path: Annotated[
         Path | None, typer.Option("--labels", metavar="FILE", help="Print the top classes, named by this file.")
     ] = None,
-    top: Annotated[int, typer.Option(min=1, metavar="N", help="How many classes to print.")] = 5,
+    top: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="How many classes --labels prints.  [default: 5]")
+    ] = None,
     images: ImageOptions = DEFAULT_IMAGES,
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run a folder on the Dask cluster at this address.")
@@ -46,6 +48,8 @@ def run(
     Files fill the model's inputs in order, and the arrays of a .npz file go by name. Further files, and each file in a
     folder, are further runs. With -o, a folder's results go to the folder OUT, and the same command resumes the job.
     """
+    if top and not labels_path:
+        raise InvalidArgumentError("--top needs --labels FILE, which names the classes.")
     if output and any(path.is_dir() for path in paths):
         if len(paths) > 1 or labels_path:
             raise InvalidArgumentError("With -o OUT/, a folder must be the only input, and takes no --labels.")
@@ -67,7 +71,7 @@ def run(
         if output:
             write_arrays(output, results)
         if labels is not None:
-            batch = top_classes(next(iter(results.values()), np.empty(0)), labels, top)
+            batch = top_classes(next(iter(results.values()), np.empty(0)), labels, top or 5)
             for index, guesses in enumerate(batch):
                 show(f"{title}[{index}]" if len(batch) > 1 else title)
                 show_classes(guesses)

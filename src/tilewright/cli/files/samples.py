@@ -1,5 +1,6 @@
 """Divides the files and folders on a command line into samples. A sample is the inputs of one run."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -26,6 +27,7 @@ class Samples:
     """Reads one sample at a time. One that fails is named and left out, unless it is the only one."""
 
     def __init__(self, ports: Sequence[TensorInfo], paths: Sequence[Path], images: ImageOptions) -> None:
+        _refuse_stray_numbers(paths)
         self._ports = ports
         self._images = images
         self.failures: list[str] = []
@@ -74,6 +76,15 @@ class Samples:
     def _leave_out(self, failure: str) -> None:
         self.failures.append(failure)
         warn(f"Failed: {failure}")
+
+
+def _refuse_stray_numbers(paths: Sequence[Path]) -> None:
+    """After `--size 480 640`, the 640 arrives as a file, and the other samples would run at the wrong size."""
+    for path in paths:
+        if re.fullmatch(r"[\d.,]*\d,?", str(path)) and not path.exists():
+            raise InvalidArgumentError(
+                f"There is no file '{path}'. Join an option's numbers with commas and no spaces, as in 480,640."
+            )
 
 
 def _named_samples(ports: Sequence[TensorInfo], paths: Sequence[Path]) -> list[list[Path]]:

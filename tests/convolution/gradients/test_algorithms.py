@@ -28,6 +28,16 @@ def test_depthwise(target):
     check(Case((9, 12), (2, 3), 2, 3, groups=67, stride=2, dilation=(2, 1), padding=2), "depthwise", only=WEIGHT)
 
 
+@pytest.mark.parametrize(
+    ("taps", "stride", "dilation"), [(3, 2, 1), (5, 2, 1), (7, 3, 1), (3, 4, 1), (3, 1, 2), (9, 2, 1), (15, 1, 1)]
+)
+def test_depthwise_windows_that_share_some_pixels_or_none(taps, stride, dilation):
+    """The long line is cut into several runs, and the short one is narrower than the window."""
+    for width in (2, 601):
+        case = Case((width,), (taps,), 1, 1, groups=67, stride=stride, dilation=dilation, padding=((taps, 2),))
+        check(case, "depthwise", only=WEIGHT)
+
+
 def test_winograd(target):
     check(Case((41, 43), (3, 3), 19, 53, batch=2, padding=((1, 1), (2, 0))), "winograd4", only=WEIGHT)
 

@@ -42,6 +42,11 @@ def test_a_graph_survives_being_written_and_read(graph, tmp_path, encoding):
     assert [vars(op) for op in Graph.from_json(tmp_path / "graph.json").ops] == [vars(op) for op in graph.ops]
 
 
+def test_a_graphs_text_is_not_taken_for_a_path(graph):
+    with pytest.raises(tw.InvalidArgumentError, match="named by a path, but this is its text"):
+        Graph.from_json(graph.to_json())
+
+
 def test_onednns_ways_of_leaving_things_open_are_understood(edited):
     def edit(document):
         x, weights = document["graph"][0]["inputs"]

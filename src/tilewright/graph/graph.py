@@ -96,6 +96,8 @@ class Graph:
 def _checked_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgumentError(f"A graph's file is named by a path, not by a {type(path).__name__}.")
+    if isinstance(path, str) and path.startswith("{") and "\n" in path:
+        raise InvalidArgumentError("A graph's file is named by a path, but this is its text. Give to_json a path.")
     return Path(path)
 
 

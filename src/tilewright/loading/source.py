@@ -61,7 +61,9 @@ class Source:
     def plan_again(self, reason: str) -> None:
         """Allow a `.tw` file to be planned from the model inside it, with one warning, or else refuse."""
         if not self.jit:
-            raise UnsupportedError(f"This .tw file cannot serve with jit=False, because {reason}.")
+            raise UnsupportedError(
+                f"This .tw file cannot serve with jit=False, because {reason}. `tilewright info` shows what it holds."
+            )
         if self.file is not None and not self._has_warned:
             self._has_warned = True
             message = f"{self.file[0]} is planned again from the ONNX model inside it, because {reason}."

@@ -60,4 +60,4 @@ def export(
     for caveat in exported.caveats:
         warn(caveat)
     for path in exported.paths:
-        show(f"{path}: {path.stat().st_size / 1e6:.2f} MB")
+        show(f"{path}: {path.stat().st_size:,} bytes")

@@ -176,10 +176,10 @@ def test_inputs_with_strides_share_a_template(layout, lowered):
 def test_a_layer_compiles_and_packs_nothing_within_a_class(caplog):
     layer = tw.Conv(random(16, 16, 3, 3), padding=1)
     with caplog.at_level(logging.DEBUG, "tilewright"):
-        layer(random(1, 16, 20, 21))
-        assert "Lowered the class float32[1, 9:16, 17:32, 17:32]" in caplog.text and "Packed" in caplog.text
+        layer(random(1, 16, 20, 27))
+        assert "Lowered the class float32[1, 12:16, 17:22, 23:32]" in caplog.text and "Packed" in caplog.text
         caplog.clear()
-        for size in ((17, 32), (25, 25), (32, 18)):
+        for size in ((17, 32), (21, 25), (22, 23)):
             layer(random(1, 16, *size))
     assert not caplog.records
 

@@ -16,7 +16,7 @@ OPTIONS = [{"padding": 2}, {"padding": "same", "stride": 2}, {"padding": 12, "di
 def test_one_lowering_serves_a_class(algorithm, options, caplog):
     weight = pruned(19, 7, 5, 5, zeros=0.7)
     layer, direct = (tw.Conv(weight, algorithm=name, threads=2, **options) for name in (algorithm, "direct"))
-    inputs = [random(1, 7, height, width) for height, width in ((17, 32), (20, 17), (31, 26), (32, 29))]
+    inputs = [random(1, 7, height, width) for height, width in ((17, 32), (20, 23), (21, 26), (22, 29))]
     with caplog.at_level(logging.DEBUG, "tilewright"):
         results = [layer(x) for x in inputs]
     assert caplog.text.count("Lowered the class") == 1

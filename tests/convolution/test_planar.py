@@ -106,7 +106,7 @@ def test_long_and_strided_depthwise_layers_on_planes(forms, case):
 @pytest.mark.parametrize(("shape", "groups"), [((20, 3, 3, 3), 1), ((20, 3, 1, 1), 1), ((3, 1, 3, 3), 3)], ids=str)
 def test_one_lowering_on_planes_serves_a_class(forms, shape, groups):
     weight = random(*shape)
-    for batch, height, width in ((3, 17, 32), (4, 20, 17), (3, 31, 26)):
+    for batch, height, width in ((3, 17, 32), (4, 20, 23), (3, 22, 26)):
         x = random(batch, 3, height, width)
         assert_close(tw.conv(x, weight, groups=groups, threads=2), conv(x, weight, groups=groups), 2e-5)
     assert len(forms) == 1

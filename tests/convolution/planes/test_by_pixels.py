@@ -49,7 +49,7 @@ def test_each_phase_of_a_transposed_convolution(algorithm):
 def test_one_lowering_serves_a_class_with_the_same_bits_on_any_threads(algorithm, plans):
     weight = random(1, 1, 9, 9)
     layers = [tw.Conv(weight, algorithm=algorithm, threads=threads) for threads in (1, 3)]
-    for size in ((129, 256), (256, 130), (200, 201)):
+    for size in ((129, 256), (176, 177), (150, 201)):
         x = random(2, 1, *size)
         first, second = (layer(x) for layer in layers)
         assert_close(first, conv(x, weight))

@@ -159,7 +159,7 @@ def test_a_new_process_recalls_the_winner(race):
 
 def test_another_class_of_sizes_thread_count_or_cpu_is_timed_anew(race, monkeypatch):
     tuned()(X)
-    tuned()(random(1, 24, 13, 15))
+    tuned()(random(1, 24, 12, 16)[..., 1:])
     assert len(race.heats) == 1
     tuned()(random(1, 24, 12, 40))
     tuned(threads=2)(X)

@@ -117,12 +117,13 @@ class Direct(Algorithm):
             waiting = planner.scratch((tasks.block + gemm.spare_rows, tiling.width), problem.dtype)
             arguments["depth_blocks"] = {"length": self.depth_block_taps, "waiting": waiting}
         table_shape = (CORNER + window.rank, tasks.block + self.target.lanes(INT64))
-        skips_padding = self._needed_share() < 1
+        taken_share = self._needed_share()
+        skips_padding = taken_share < 1
         if skips_padding:
             arguments["order"] = {
                 "pixels": Array.of(pixel_order(window, problem.batch, tasks.blocks, tasks.height)),
                 "unordered": planner.scratch(table_shape, INT64),
-                "taken_percent": int(100 * self._needed_share()),
+                "taken_percent": int(100 * taken_share),
             }
         planner.call(
             planner.kernel(direct, gemm, window.rank, self.depth_block_taps > 0, skips_padding),

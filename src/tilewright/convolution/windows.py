@@ -68,7 +68,6 @@ def needed_share(window: Window, height: int) -> float:
 def _on_padding(window: Window) -> np.ndarray:
     """[pixel, tap]: whether that tap of the pixel's window lies outside the input."""
     pixels = np.indices(window.out_size).reshape(window.rank, -1).T
-    taps = np.indices(window.taps).reshape(window.rank, -1).T
-    positions = (pixels * window.strides - window.padding)[:, None] + taps * window.dilations
+    positions = (pixels * window.strides - window.padding)[:, None] + _reaches(window.taps, window.dilations)
     outside: np.ndarray = ((positions < 0) | (positions >= window.size)).any(axis=-1)
     return outside

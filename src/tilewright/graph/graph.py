@@ -70,6 +70,8 @@ class Graph:
     @classmethod
     def from_json(cls, path: str | os.PathLike[str]) -> Graph:
         """The finalized graph in a file of oneDNN's graph format."""
+        if isinstance(path, str) and path.startswith("{") and "\n" in path:
+            raise InvalidArgumentError("A graph's file is named by a path, but this is its text. Give to_json a path.")
         graph = cls()
         file = _checked_path(path)
         with blame(file):
@@ -96,8 +98,6 @@ class Graph:
 def _checked_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgumentError(f"A graph's file is named by a path, not by a {type(path).__name__}.")
-    if isinstance(path, str) and path.startswith("{") and "\n" in path:
-        raise InvalidArgumentError("A graph's file is named by a path, but this is its text. Give to_json a path.")
     return Path(path)
 
 

@@ -12,8 +12,9 @@ from tilewright.sizes.rounding import ceil_div
 
 WIDE = 4
 NARROW = 2
-"""The most that a class's largest size is over its smallest. A network, whose lowering takes long, gets wide ones."""
+"""A bound on the ratio of a class's largest size to its smallest. Networks lower slowly, so they get wide classes."""
 EXACT = 1
+# Narrow classes that end at this size or above are cut in two. Smaller ones hold only a few sizes anyway.
 _LEAST_HALVED = 16
 # An integer input of more elements than this is no shape.
 _MOST_SIZES = 64
@@ -84,7 +85,8 @@ def span_of(size: int, ratio: int) -> int | Span:
 def _half_of(span: Span, size: int) -> Span:
     """The lower or the upper part of a narrow class, such as 33 to 44 or 45 to 64.
 
-    Tiles that were chosen for 56 pixels took up to 1.6 times as long on 35 as tiles of their own.
+    The border lies near the geometric mean of the ends, and the lower part's typical size is 10, 20, 40 and so on.
+    Uncut, a map of 35 pixels got the tiles that suit 56, and such maps took up to 1.6 times as long.
     """
     border = span.high * 11 // 16
     return Span(span.low, border, span.high * 5 // 8) if size <= border else span._replace(low=border + 1)

@@ -33,8 +33,8 @@ class DepthwiseGradient(Algorithm):
         super().__init__(problem, target)
         self.parts = count_parts(problem, problem.pixels, _LEAST_PIXELS_IN_PART)
         self.vectors = ceil_div(typical(problem.groups), target.lanes(problem.dtype))
-        taps = typical(problem.window.taps[-1])
-        taps = ceil_div(taps, ceil_div(taps, target.depthwise_taps))
+        taps_in_line = typical(problem.window.taps[-1])
+        taps = ceil_div(taps_in_line, ceil_div(taps_in_line, target.depthwise_taps))
         shared = max(taps - problem.window.strides[-1], 0) if problem.window.dilations[-1] == 1 else 0
         # Beside its sums and its shared pixels, the tile holds a vector of `dy` for each column, and one product.
         widest = max(min((target.registers - 2) // (taps + shared + 1), _MOST_VECTORS), 1)

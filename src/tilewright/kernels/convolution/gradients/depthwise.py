@@ -107,8 +107,10 @@ def _add_strip(
                 vectors = [each.value for each in kept[tap]] if tap < tile.shared else under(pixel, tap)
                 for total, vector, factor in zip(totals, vectors, upstream):
                     total.value = k.fma(vector, factor, total.value)
-                for variable, vector in zip(kept[tap - step] if tap >= step else (), vectors):
-                    variable.value = vector
+                # In the next window, this pixel lies under an earlier tap.
+                if tap >= step:
+                    for variable, vector in zip(kept[tap - step], vectors):
+                        variable.value = vector
 
         for tap, totals in enumerate(sums):
             with k.when(first + tap < taps):
